@@ -1,0 +1,33 @@
+"""The ways in which a query ends without a verdict."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class InputError(ValueError):
+    """Bad or unsupported input. The message is one line that names the place and the cause."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(" ".join(message.split()))
+
+
+class OutOfTime(Exception):
+    """The time budget is spent, or the search was cancelled."""
+
+
+class Undecided(Exception):
+    """A search cannot settle its problem; the message says why."""
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Prefix any InputError with the place in the input where it arose."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+
+
+def quoted(text: str) -> str:
+    """A user's text, short and printable, for use in a message."""
+    return repr(text if len(text) <= 60 else text[:57] + "...")

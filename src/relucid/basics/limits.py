@@ -1,0 +1,9 @@
+"""Sizes past which input is refused. docs/inputs.md states them for users."""
+
+MAX_MODEL_BYTES = 2**31 - 1  # protobuf's own limit
+MAX_TEXT_BYTES = 2**28
+MAX_TENSOR_SIZE = 2**26
+MAX_NESTING = 5_000  # parentheses in a property
+MAX_ALTERNATION = 100  # and within or within and ...
+MAX_DIGITS = 1_100  # of a number; enough to spell any float64 exactly
+MAX_EXPONENT = 400

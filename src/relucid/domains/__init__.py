@@ -1,0 +1,1 @@
+"""Sound bounds on every node of a graph."""

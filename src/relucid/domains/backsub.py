@@ -1,0 +1,157 @@
+"""Back-substitution: replace each node by linear bounds in its sources, all the way back to the input box."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+
+from relucid.basics.arrays import Floats, Indices, Mask
+from relucid.basics.budget import Budget
+from relucid.basics.rounding import TINY, lower_or_unknown
+from relucid.model.graph import INPUT, Graph, Node
+from relucid.model.intervals import Intervals
+from relucid.ops import Activation, Affine, Maximum
+from relucid.ops.activation import Line
+from relucid.ops.maps import Sparse
+
+_CHUNK_CELLS = 2**19  # of one batch at the widest node: large enough for BLAS, small enough for the cache
+_LEAST_CHUNK = 8
+
+
+class Step(Protocol):
+    def pull(self, coefficients: Floats) -> tuple[list[Floats], Floats]:
+        """Coefficients on the sources and a constant, whose sum is a lower bound on `coefficients` times the node."""
+
+
+@dataclass(eq=False)
+class AffineStep:
+    op: Affine
+    noise: Floats
+
+    def pull(self, coefficients: Floats) -> tuple[list[Floats], Floats]:
+        return self.op.transpose(coefficients), self.op.bias.value @ coefficients - self.noise @ np.abs(coefficients)
+
+
+class ActivationStep:
+    """`a * lower` for a > 0 and `a * upper` otherwise is `a * middle - abs(a) * half_gap`, which needs no branch."""
+
+    def __init__(self, lower: Line, upper: Line, noise: Floats) -> None:
+        self.middle = Line((upper.slope + lower.slope)[:, None] / 2, (upper.offset + lower.offset) / 2)
+        self._half_gap = Line((upper.slope - lower.slope)[:, None] / 2, (upper.offset - lower.offset) / 2 + noise)
+
+    def pull(self, coefficients: Floats) -> tuple[list[Floats], Floats]:
+        sizes = np.abs(coefficients)
+        constant = self.middle.offset @ coefficients - self._half_gap.offset @ sizes
+        sizes *= self._half_gap.slope
+        return [np.subtract(coefficients * self.middle.slope, sizes, out=sizes)], constant
+
+
+class MaximumStep:
+    """Below a maximum lies its most promising candidate, and above it a plane."""
+
+    def __init__(self, op: Maximum, low: Floats, high: Floats, phases: Mask, noise: Floats) -> None:
+        low, high, units = low[op.groups], high[op.groups], np.arange(len(op.groups))
+        self.favourites = op.groups[units, np.where(phases, low + high, -np.inf).argmax(axis=1)]
+        slopes, self._offset = op.upper_plane(low, high, phases)
+        rows, candidates = np.nonzero(slopes)
+        self._lower = Sparse(np.ones(len(units)), units, self.favourites, len(units), op.source_size)
+        self._upper = Sparse(slopes[rows, candidates], rows, op.groups[rows, candidates], len(units), op.source_size)
+        self._noise = noise
+
+    def pull(self, coefficients: Floats) -> tuple[list[Floats], Floats]:
+        positive, negative = np.maximum(coefficients, 0), np.minimum(coefficients, 0)
+        pulled = self._lower.apply_transpose(positive) + self._upper.apply_transpose(negative)
+        return [pulled], self._offset @ negative - self._noise @ np.abs(coefficients)
+
+
+@dataclass(eq=False)
+class Bounds(Intervals):
+    """Intervals, the phases that each nonlinear unit can have, and the linear bounds that follow from them."""
+
+    phases: dict[int, Mask] = field(default_factory=dict)
+    steps: dict[int, Step] = field(default_factory=dict)
+    underflow: float = TINY  # a coefficient that underflows is off by less than TINY, times a node's magnitude
+
+    def least(
+        self, node: int, coefficients: Floats, steps: Mapping[int, Step] | None = None
+    ) -> tuple[Floats, Floats]:
+        """A lower bound on each column of `coefficients` times `node`, and its slopes on the inputs."""
+        steps = steps or self.steps
+        pending, total = {node: coefficients}, np.full(coefficients.shape[1], -self.underflow)
+        for current in reversed(self.graph.nodes):
+            if current.id in pending:
+                pulled, constant = steps[current.id].pull(pending.pop(current.id))
+                total += constant
+                for source, part in zip(current.sources, pulled, strict=True):
+                    pending[source] = pending[source] + part if source in pending else part
+        low, high, slopes = self.low[INPUT], self.high[INPUT], pending[INPUT]
+        radius = high / 2 - low / 2 + self.graph.gamma * self.magnitude(INPUT) + TINY
+        return lower_or_unknown(total + (low / 2 + high / 2) @ slopes - radius @ np.abs(slopes)), slopes
+
+    def tighten(self, node: int, elements: Indices, budget: Budget) -> None:
+        chunk = max(_LEAST_CHUNK, _CHUNK_CELLS // self.graph.column_cost // 2)
+        for start in range(0, len(elements), chunk):
+            budget.check()
+            some = elements[start : start + chunk]
+            signs = np.zeros((self.graph.sizes[node], 2, len(some)))
+            signs[some, :, np.arange(len(some))] = 1.0, -1.0
+            lower, negated_upper = self.least(node, signs.reshape(len(signs), -1))[0].reshape(2, -1)
+            self.low[node][some] = np.maximum(self.low[node][some], lower)
+            self.high[node][some] = np.minimum(self.high[node][some], -negated_upper)
+
+    def add_step(self, node: Node) -> None:
+        self.underflow += TINY * float(self.magnitude(node.id).sum())
+        if isinstance(node.op, Affine):
+            self.steps[node.id] = AffineStep(node.op, self.noise[node.id])
+            return
+        (source,) = node.sources
+        low, high, size = self.low[source], self.high[source], self.magnitude(source)
+        self.phases[node.id] = phases = node.op.phases(low, high)
+        if isinstance(node.op, Maximum):
+            self.noise[node.id] = 4 * self.graph.gamma * size[node.op.groups].sum(axis=1) + TINY
+            self.steps[node.id] = MaximumStep(node.op, low, high, phases, self.noise[node.id])
+            return
+        steepest = max(map(abs, node.op.slopes))
+        self.noise[node.id] = 2 * self.graph.gamma * (2 * steepest * size + self.magnitude(node.id)) + TINY
+        self.steps[node.id] = ActivationStep(*enclosing_lines(node.op, low, high, phases), self.noise[node.id])
+
+
+def open_units(phases: Mask) -> Indices:
+    """The units that have more than one phase left."""
+    return np.flatnonzero(phases.sum(axis=1) > 1)
+
+
+def enclosing_lines(op: Activation, low: Floats, high: Floats, phases: Mask) -> tuple[Line, Line]:
+    lower, upper = (Line(*op.piece(phases.argmax(axis=1), low)) for _ in range(2))
+    unstable = open_units(phases)
+    if len(unstable):
+        lines = op.relax(low[unstable], high[unstable])
+        lower.slope[unstable], lower.offset[unstable] = lines.lower
+        upper.slope[unstable], upper.offset[unstable] = lines.upper
+    return lower, upper
+
+
+def back_substitute(graph: Graph, low: Floats, high: Floats, budget: Budget, *, inner: bool = True) -> Bounds:
+    """Bounds on every node of a graph that ends in margins. Without `inner`, the others get intervals only."""
+    bounds = Bounds(graph, None, {INPUT: low}, {INPUT: high})
+    bounds.underflow += TINY * float(bounds.magnitude(INPUT).sum())
+    exact_by_intervals = {INPUT}
+    for node in graph.nodes:
+        budget.check()
+        source = node.sources[0]
+        if inner and not isinstance(node.op, Affine) and source not in exact_by_intervals:
+            phases = node.op.phases(bounds.low[source], bounds.high[source])
+            unsettled = open_units(phases)
+            if isinstance(node.op, Maximum):
+                unsettled = np.unique(node.op.groups[unsettled][phases[unsettled]])
+            bounds.tighten(source, unsettled, budget)
+        bounds.extend(node)
+        bounds.add_step(node)
+        if node.sources == (INPUT,) or (source in exact_by_intervals and isinstance(node.op, Activation)):
+            exact_by_intervals.add(node.id)
+    undecided = np.flatnonzero((bounds.low[graph.last] <= 0) & (bounds.high[graph.last] >= 0))
+    bounds.tighten(graph.last, undecided, budget)
+    return bounds

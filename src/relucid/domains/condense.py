@@ -1,0 +1,211 @@
+"""Rewrite a graph, on one box, as ReLUs in triangular form: each argument is linear in the inputs and earlier ReLUs.
+
+Affine nodes are multiplied out, pinned inputs become constants, every activation and maximum is spelt with ReLUs,
+and a ReLU that is stable, unused or the twin of another takes no variable.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from relucid.basics.arrays import Floats, Indices
+from relucid.basics.budget import Budget
+from relucid.basics.rounding import TINY, gamma
+from relucid.model.graph import INPUT, Graph, Node
+from relucid.ops import Activation, Affine, Maximum
+from relucid.ops.activation import RELU
+
+MOST_CELLS = 2**23  # in any one matrix
+
+
+class TooLarge(Exception):
+    """The triangular form would not fit in MOST_CELLS."""
+
+
+@dataclass(frozen=True, eq=False)
+class Forms:
+    """Linear functions of the variables, one a row. Each is within `error @ abs(variables)` of the true value."""
+
+    matrix: Floats
+    error: Floats
+
+    @staticmethod
+    def stack(parts: list[Forms], width: int) -> Forms:
+        _check_size(sum(len(part.matrix) for part in parts), width)
+        parts = [part.widened(width) for part in parts]
+        return Forms(np.concatenate([part.matrix for part in parts]), np.concatenate([part.error for part in parts]))
+
+    def widened(self, width: int) -> Forms:
+        rows, old = self.matrix.shape
+        if old == width:
+            return self
+        _check_size(rows, width)
+        wider = Forms(np.zeros((rows, width)), np.zeros((rows, width)))
+        wider.matrix[:, :old], wider.error[:, :old] = self.matrix, self.error
+        return wider
+
+    def take(self, rows: Indices) -> Forms:
+        _check_size(len(rows), self.matrix.shape[1])
+        return Forms(self.matrix[rows], self.error[rows])
+
+    def plus(self, factor: float, other: Forms) -> Forms:
+        width = max(self.matrix.shape[1], other.matrix.shape[1])
+        a, b = self.widened(width), other.widened(width)
+        size = np.abs(a.matrix) + abs(factor) * np.abs(b.matrix)
+        return Forms(a.matrix + factor * b.matrix, (a.error + abs(factor) * b.error) * (1 + gamma(0)) + gamma(0) * size)
+
+
+@dataclass(frozen=True, eq=False)
+class Condensed:
+    """The variables are the free inputs, the constant 1, and the ReLUs. The rows are the ReLUs, then the margins."""
+
+    free_inputs: Indices
+    rows: Forms
+    levels: Indices  # ReLUs of one level do not depend on each other
+
+
+def _check_size(rows: int, columns: int) -> None:
+    if rows * columns > MOST_CELLS:
+        raise TooLarge
+
+
+class _Condenser:
+    def __init__(self, graph: Graph, low: Floats, high: Floats, free: Indices) -> None:
+        self.gamma = graph.gamma
+        self.one = len(free)  # the constant's column
+        self.low, self.high = np.append(low[free], 1.0), np.append(high[free], 1.0)  # of each variable
+        self.levels: list[Forms] = []
+        _check_size(len(low), self.one + 1)
+        self.inputs = Forms(np.zeros((len(low), self.one + 1)), np.zeros((len(low), self.one + 1)))
+        self.inputs.matrix[:, self.one], self.inputs.error[:, self.one] = low, high - low
+        self.inputs.matrix[free], self.inputs.error[free] = np.eye(self.one, self.one + 1), 0
+
+    @property
+    def width(self) -> int:
+        return len(self.low)
+
+    def magnitudes(self) -> Floats:
+        return np.maximum(np.abs(self.low), np.abs(self.high))
+
+    def ranges(self, forms: Forms) -> tuple[Floats, Floats]:
+        """NaN where the numbers overflow, which no comparison then accepts."""
+        forms = forms.widened(self.width)
+        centre = forms.matrix @ (self.low / 2 + self.high / 2)
+        radius = np.abs(forms.matrix) @ (self.high / 2 - self.low / 2 + gamma(self.width) * self.magnitudes())
+        radius = (radius + forms.error @ self.magnitudes() + TINY) * (1 + gamma(self.width))
+        radius[~np.isfinite(centre + radius)] = np.nan
+        return centre - radius, centre + radius
+
+    def constant(self, value: float, rows: int) -> Forms:
+        forms = Forms(np.zeros((rows, self.one + 1)), np.zeros((rows, self.one + 1)))
+        forms.matrix[:, self.one] = value
+        return forms
+
+    def affine(self, op: Affine, sources: list[Forms]) -> Forms:
+        width = max(source.matrix.shape[1] for source in sources)
+        _check_size(max(term.map.column_cost for term in op.terms) // 4, width)
+        _check_size(op.size, width)
+        sources = [source.widened(width) for source in sources]
+        sizes = [np.abs(source.matrix) for source in sources]
+        matrix = op.linear(*(source.matrix for source in sources))
+        error = op.spread([source.error + self.gamma * size for source, size in zip(sources, sizes, strict=True)])
+        error += op.weight_error([source.error + size for source, size in zip(sources, sizes, strict=True)])
+        matrix[:, self.one] += op.bias.value
+        underflow = TINY * (1 + np.nan_to_num(self.magnitudes(), nan=np.inf).sum())
+        error[:, self.one] += op.bias.radius + self.gamma * np.abs(op.bias.value) + underflow
+        return Forms(matrix, error * (1 + self.gamma))
+
+    def rectify(self, arguments: Forms) -> Forms:
+        """relu of each row."""
+        arguments = arguments.widened(self.width)
+        low, high = self.ranges(arguments)
+        unstable = np.flatnonzero(~(low >= 0) & ~(high <= 0))
+        # Rows that are equal up to sign share a variable, as relu(-z) = relu(z) - z.
+        rows = arguments.matrix[unstable]
+        signs = np.where(rows[np.arange(len(rows)), (rows != 0).argmax(axis=1)] < 0, -1.0, 1.0)
+        seen: dict[bytes, int] = {}
+        twins = np.array([seen.setdefault(row.tobytes(), i) for i, row in enumerate(rows * signs[:, None] + 0.0)], np.intp)
+        is_new = twins == np.arange(len(twins))
+        columns = self.width + (np.cumsum(is_new) - 1)[twins]
+        self.levels.append(arguments.take(unstable[is_new]))
+        self.low = np.append(self.low, np.zeros(is_new.sum()))
+        self.high = np.append(self.high, high[unstable[is_new]])
+
+        passes = low >= 0
+        passes[unstable] = signs != signs[twins]
+        result = Forms(np.where(passes[:, None], arguments.matrix, 0), np.where((low >= 0)[:, None], arguments.error, 0))
+        copies, originals = unstable[~is_new], unstable[twins[~is_new]]
+        result.error[copies] = (arguments.error[copies] + 2 * arguments.error[originals]) * (1 + gamma(0))
+        result = result.widened(self.width)
+        result.matrix[unstable, columns] = 1.0
+        return result
+
+    def activation(self, op: Activation, x: Forms) -> Forms:
+        """The first piece, plus a ReLU for each change of slope."""
+        rows = len(x.matrix)
+        if op == RELU:
+            return self.rectify(x)
+        hinges = self.rectify(Forms.stack([x.plus(1, self.constant(-at, rows)) for at in op.breakpoints], self.width))
+        result = self.constant(op.intercepts[0], rows).plus(op.slopes[0], x)
+        for k, change in enumerate(np.diff(op.slopes)):
+            result = result.plus(change, hinges.take(np.arange(k * rows, (k + 1) * rows)))
+        return result
+
+    def maximum(self, op: Maximum, x: Forms) -> Forms:
+        """A tournament among the candidates that can win, with max(a, b) = a + relu(b - a)."""
+        low, high = self.ranges(x)
+        possible = op.phases(np.nan_to_num(low, nan=-np.inf), np.nan_to_num(high, nan=np.inf))
+        units, candidates = np.nonzero(possible)
+        players = x.take(op.groups[units, candidates])
+        while len(units) > len(op.groups):
+            is_second = (np.arange(len(units)) - np.searchsorted(units, units)) % 2 == 1
+            seconds, staying = np.flatnonzero(is_second), np.flatnonzero(~is_second)
+            firsts = players.take(seconds - 1)
+            winners = firsts.plus(1, self.rectify(players.take(seconds).plus(-1, firsts)))
+            players, units = players.take(staying).widened(self.width), units[staying]
+            places = np.searchsorted(staying, seconds - 1)
+            players.matrix[places], players.error[places] = winners.matrix, winners.error
+        return players
+
+    def apply(self, node: Node, sources: list[Forms]) -> Forms:
+        if isinstance(node.op, Affine):
+            return self.affine(node.op, sources)
+        if isinstance(node.op, Activation):
+            return self.activation(node.op, sources[0])
+        return self.maximum(node.op, sources[0])
+
+    def without_unused(self, margins: Forms) -> tuple[Forms, Indices]:
+        first = self.one + 1
+        used = (margins.widened(self.width).matrix != 0).any(axis=0)
+        used[:first] = True
+        kept = [margins]
+        for level in reversed(self.levels):
+            rows, start = level.matrix.shape
+            kept.append(level.take(np.flatnonzero(used[start : start + rows])))
+            used[:start] |= (kept[-1].matrix != 0).any(axis=0)
+        parts = []
+        for part in reversed(kept):
+            own = used[: part.matrix.shape[1]]
+            parts.append(Forms(part.matrix[:, own], part.error[:, own]))
+            # An unused variable's coefficient is zero only up to rounding.
+            lost = part.error[:, ~own] @ np.nan_to_num(self.magnitudes(), nan=np.inf)[: len(own)][~own]
+            parts[-1].error[:, self.one] = (parts[-1].error[:, self.one] + lost) * (1 + gamma(self.width))
+        levels = np.repeat(np.arange(len(parts) - 1), [len(part.matrix) for part in parts[:-1]])
+        return Forms.stack(parts, int(used.sum())), levels
+
+
+def condense(graph: Graph, low: Floats, high: Floats, free_inputs: Indices, budget: Budget) -> Condensed:
+    condenser = _Condenser(graph, low, high, free_inputs)
+    forms = {INPUT: condenser.inputs}
+    uses_left = Counter(source for node in graph.nodes for source in node.sources)
+    for node in graph.nodes:
+        budget.check()
+        forms[node.id] = condenser.apply(node, [forms[source] for source in node.sources])
+        for source in node.sources:
+            uses_left[source] -= 1
+            if not uses_left[source]:
+                del forms[source]
+    return Condensed(free_inputs, *condenser.without_unused(forms[graph.last]))

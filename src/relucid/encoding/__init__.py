@@ -1,0 +1,1 @@
+"""Problems as rows of a linear program."""

@@ -1,0 +1,191 @@
+"""The linear relaxation of a graph. Fixing phases changes only bounds, so an LP solver keeps its basis."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from relucid.basics.arrays import Floats, Indices, Mask
+from relucid.basics.rounding import EPSILON
+from relucid.domains.backsub import Bounds, open_units
+from relucid.encoding.rows import Rows
+from relucid.model.graph import INPUT, Node
+from relucid.ops import Activation, Affine, Maximum
+
+_UNUSED = -1
+
+
+class Limits(Protocol):
+    low: Floats
+    high: Floats
+    row_low: Floats
+    row_high: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class ActivationRows:
+    """For each of several slopes, a row holds `output - slope * argument` within its range on the unit's interval."""
+
+    op: Activation
+    units: Indices
+    arguments: Indices
+    outputs: Indices
+    low: Floats
+    high: Floats
+    slopes: Floats  # [slope, unit]
+    rows: Indices  # [slope, unit]
+
+    def restrict(self, phases: Mask, limits: Limits) -> None:
+        low, high = self.op.narrow(self.low, self.high, phases[self.units])
+        np.maximum.at(limits.low, self.arguments, low)
+        np.minimum.at(limits.high, self.arguments, high)
+        limits.row_low[self.rows], limits.row_high[self.rows] = self.op.offset_range(self.slopes, low, high)
+
+    def gaps(self, point: Floats, phases: Mask) -> Floats:
+        """How far each unit's output is from what its argument gives."""
+        return np.abs(point[self.outputs] - self.op.evaluate(point[self.arguments]))
+
+    def order(self, unit: int, point: Floats, phases: Indices) -> Indices:
+        """The unit's phases, arranged so that the first half and the second make a good split."""
+        return phases
+
+
+@dataclass(frozen=True, eq=False)
+class MaximumRows:
+    """The convex hull of a maximum over its candidates' intervals, with a weight in [0, 1] for each winner."""
+
+    op: Maximum
+    units: Indices
+    candidates: Indices  # [unit, candidate] columns; _UNUSED where it cannot win
+    weights: Indices  # likewise
+    outputs: Indices
+
+    def restrict(self, phases: Mask, limits: Limits) -> None:
+        limits.high[self.weights[(self.weights != _UNUSED) & ~phases[self.units]]] = 0
+
+    def gaps(self, point: Floats, phases: Mask) -> Floats:
+        return point[self.outputs] - np.where(phases[self.units], point[self.candidates], -np.inf).max(axis=1)
+
+    def order(self, unit: int, point: Floats, phases: Indices) -> Indices:
+        ranked = phases[np.argsort(-point[self.weights[unit, phases]], kind="stable")]
+        return np.concatenate([ranked[1::2], ranked[::2]])  # so that neither half keeps this point
+
+
+class Encoding:
+    """Rows for all nodes but the last, over `bounds`. Elements that the margins do not depend on are left out."""
+
+    def __init__(self, bounds: Bounds) -> None:
+        self.bounds, self.rows = bounds, Rows()
+        self.columns = {INPUT: self.rows.add_columns(bounds.low[INPUT], bounds.high[INPUT])}
+        self.nonlinear: dict[int, ActivationRows | MaximumRows] = {}
+        self._zero = self.rows.add_columns([0.0], [0.0])
+        needed = _needed_elements(bounds)
+        *inner, last = bounds.graph.nodes
+        for node in inner:
+            self.columns[node.id] = np.full(node.size, _UNUSED)
+            units = np.flatnonzero(needed[node.id])
+            if isinstance(node.op, Affine):
+                outputs = self._new_columns(node, units)
+                rows = self._affine(node, node.op, units)
+                self.rows.add_entries(rows, outputs, -1.0)
+            elif isinstance(node.op, Activation):
+                self._activation(node, node.op, units)
+            else:
+                self._maximum(node, node.op, units)
+        assert isinstance(last.op, Affine)
+        self.margin_rows = self._affine(last, last.op, np.arange(last.size))  # each says `margin = 0` for now
+
+    def restrict(self, phases: Mapping[int, Mask], limits: Limits) -> None:
+        for node, rows in self.nonlinear.items():
+            rows.restrict(phases[node], limits)
+
+    def _new_columns(self, node: Node, units: Indices) -> Indices:
+        self.columns[node.id][units] = self.rows.add_columns(self.bounds.low[node.id][units], self.bounds.high[node.id][units])
+        return self.columns[node.id][units]
+
+    def _affine(self, node: Node, op: Affine, units: Indices) -> Indices:
+        bias, noise = op.bias.value[units], self.bounds.noise[node.id][units]
+        row_of = np.full(node.size, _UNUSED)
+        row_of[units] = self.rows.add_rows(len(units), -bias - noise, -bias + noise)
+        for term, source in zip(op.terms, node.sources, strict=True):
+            outputs, inputs, values = term.map.entries()
+            kept = (row_of[outputs] != _UNUSED) & (values != 0)
+            self.rows.add_entries(row_of[outputs[kept]], self.columns[source][inputs[kept]], values[kept])
+        return row_of[units]
+
+    def _activation(self, node: Node, op: Activation, units: Indices) -> None:
+        (source,) = node.sources
+        phases = self.bounds.phases[node.id][units]
+        slope, intercept = op.piece(phases.argmax(axis=1), np.zeros(0))
+        is_stable = phases.sum(axis=1) == 1
+        is_copy, is_flat = is_stable & (slope == 1) & (intercept == 0), is_stable & (slope == 0)
+        self.columns[node.id][units[is_copy]] = self.columns[source][units[is_copy]]
+        self.columns[node.id][units[is_flat]] = self._zero
+        is_constant = is_flat & (intercept != 0)
+        self.columns[node.id][units[is_constant]] = self.rows.add_columns(*[intercept[is_constant]] * 2)
+        units = units[~is_copy & ~is_flat]
+        if not len(units):
+            return
+        low, high = self.bounds.low[source][units], self.bounds.high[source][units]
+        arguments, outputs = self.columns[source][units], self._new_columns(node, units)
+        slopes = np.array([op.chord(low, high), *(np.full(len(units), slope) for slope in sorted(set(op.slopes)))])
+        rows = [
+            self.rows.add_rows(len(units), *op.offset_range(slope, low, high), (outputs, 1.0), (arguments, -slope))
+            for slope in slopes
+        ]
+        self.nonlinear[node.id] = ActivationRows(op, units, arguments, outputs, low, high, slopes, np.array(rows))
+
+    def _maximum(self, node: Node, op: Maximum, units: Indices) -> None:
+        (source,) = node.sources
+        phases = self.bounds.phases[node.id]
+        self.columns[node.id][units] = self.columns[source][op.groups[units, phases[units].argmax(axis=1)]]
+        units = units[open_units(phases[units])]
+        if not len(units):
+            return
+        outputs, (owner, place) = self._new_columns(node, units), np.nonzero(phases[units])
+        members, count = op.groups[units[owner], place], len(owner)
+        candidates, low = self.columns[source][members], self.bounds.low[source][members]
+        width = (self.bounds.high[source][members] - low) * (1 + 2 * EPSILON)
+        # The winner has weight 1 and its excess over its lower bound; the others have neither.
+        weights, excesses = self.rows.add_columns(np.zeros(count), 1.0), self.rows.add_columns(0.0, width)
+        self.rows.add_rows(count, 0.0, np.inf, (outputs[owner], 1.0), (candidates, -1.0))
+        self.rows.add_rows(count, -np.inf, 0.0, (excesses, 1.0), (weights, -width))
+        self.rows.add_rows(count, -np.inf, -low, (excesses, 1.0), (candidates, -1.0))
+        self.rows.add_entries(self.rows.add_rows(len(units), 1.0, 1.0)[owner], weights, 1.0)
+        tops = self.rows.add_rows(len(units), -np.inf, 0.0, (outputs, 1.0))[owner]
+        self.rows.add_entries(tops, weights, -low)
+        self.rows.add_entries(tops, excesses, -1.0)
+        tables = np.full((2, len(units), op.groups.shape[1]), _UNUSED)
+        tables[:, owner, place] = candidates, weights
+        self.nonlinear[node.id] = MaximumRows(op, units, tables[0], tables[1], outputs)
+
+
+def _needed_elements(bounds: Bounds) -> dict[int, Mask]:
+    needed = {node: np.full(size, node == bounds.graph.last) for node, size in bounds.graph.sizes.items()}
+    for node in reversed(bounds.graph.nodes):
+        own, source = needed[node.id], node.sources[0]
+        if isinstance(node.op, Affine):
+            for term, source in zip(node.op.terms, node.sources, strict=True):
+                outputs, inputs, values = term.map.entries()
+                needed[source][inputs[own[outputs] & (values != 0)]] = True
+        elif isinstance(node.op, Activation):
+            phases = bounds.phases[node.id]
+            needed[source] |= own & ((phases.sum(axis=1) > 1) | (phases @ (np.array(node.op.slopes) != 0)))
+        else:
+            needed[source][node.op.groups[own][bounds.phases[node.id][own]]] = True
+    return needed
+
+
+def estimated_entries(bounds: Bounds) -> float:
+    """Roughly the number of nonzeros in the encoding, without building it."""
+    total = 0.0
+    for node in bounds.graph.nodes:
+        if isinstance(node.op, Affine):
+            alive = min(np.mean((bounds.low[source] != 0) | (bounds.high[source] != 0)) for source in node.sources)
+            total += node.size * (2 + node.op.fan_in * alive)
+        else:
+            total += 6 * bounds.phases[node.id][open_units(bounds.phases[node.id])].sum()
+    return total

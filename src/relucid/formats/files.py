@@ -1,0 +1,64 @@
+"""Bytes, text and numbers out of files that may be gzipped."""
+
+import gzip
+import os
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from decimal import Decimal
+from fractions import Fraction
+from pathlib import Path
+from typing import TypeAlias
+
+from relucid.basics.errors import InputError, located, quoted
+from relucid.basics.limits import MAX_DIGITS, MAX_EXPONENT, MAX_TEXT_BYTES
+from relucid.model.formula import checked
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+DECIMAL = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE]([+-]?[0-9]+))?")
+_CHUNK_BYTES = 2**22
+
+
+def suffix(path: PathLike) -> str:
+    """The file's extension in lower case, not counting `.gz`."""
+    return Path(os.fspath(path).lower().removesuffix(".gz")).suffix
+
+
+@contextmanager
+def reading(path: PathLike) -> Iterator[None]:
+    """Whatever is wrong with a file becomes an InputError that names it."""
+    with located(os.fspath(path)):
+        try:
+            yield
+        except UnicodeDecodeError:
+            raise InputError("not UTF-8 text") from None
+        except (OSError, EOFError, zlib.error) as error:
+            raise InputError(getattr(error, "strerror", None) or str(error)) from None
+
+
+def read_bytes(path: PathLike, limit: int) -> bytes:
+    chunks: list[bytes] = []
+    with (gzip.open if os.fspath(path).lower().endswith(".gz") else open)(path, "rb") as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            chunks.append(chunk)
+            if sum(map(len, chunks)) > limit:
+                raise InputError(f"larger than the limit of {round(limit / 2**20)} MiB")
+    return b"".join(chunks)
+
+
+def read_text(path: PathLike) -> str:
+    return read_bytes(path, MAX_TEXT_BYTES).decode("utf-8-sig")
+
+
+def parse_number(text: str) -> Fraction:
+    """The exact value of a decimal."""
+    if len(text) > MAX_DIGITS:
+        raise InputError(f"a number has more than {MAX_DIGITS} digits")
+    match = DECIMAL.fullmatch(text)
+    if not match:
+        raise InputError(f"{quoted(text)} is not a number")
+    if match[1] and abs(int(match[1])) > MAX_EXPONENT:
+        raise InputError(f"{quoted(text)} is beyond the range of float64")
+    return checked(Fraction(*Decimal(text).as_integer_ratio()))

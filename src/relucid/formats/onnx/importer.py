@@ -1,0 +1,173 @@
+"""Walk an ONNX graph, apply each node's import rule, and check the outcome against onnxruntime."""
+
+import math
+import os
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from relucid.basics.arrays import Shape
+from relucid.basics.budget import Budget
+from relucid.basics.errors import InputError, located, quoted
+from relucid.basics.limits import MAX_MODEL_BYTES
+from relucid.formats.files import PathLike, read_bytes, reading
+from relucid.formats.onnx import layers, movement, sliding
+from relucid.formats.onnx.constants import fold
+from relucid.formats.onnx.runtime import Session
+from relucid.formats.onnx.values import Call, Constant, Tensor, TensorBuilder, Value, checked_size, elements_of
+from relucid.model.graph import INPUT
+from relucid.model.intervals import propagate
+from relucid.model.network import Elements, Network
+
+_RULES = layers.RULES | sliding.RULES | movement.RULES
+_FLOAT_TYPES = {onnx.TensorProto.FLOAT: np.float32, onnx.TensorProto.DOUBLE: np.float64}
+_STANDARD_DOMAINS = ("", "ai.onnx")
+_CHECK_POINTS = 3
+_PLAIN_AGREEMENT = 1e-4  # relative; a larger difference must be explained by rounding
+
+
+def read_onnx(path: PathLike, budget: Budget) -> Network:
+    with reading(path):
+        serialised = read_bytes(path, MAX_MODEL_BYTES)
+        try:
+            model = onnx.load_model_from_string(serialised)
+            if any(map(onnx.external_data_helper.uses_external_data, model.graph.initializer)):
+                onnx.load_external_data_for_model(model, os.path.dirname(os.path.abspath(path)))
+                serialised = model.SerializeToString()
+        except DecodeError:
+            raise InputError("not an ONNX model") from None
+        except (onnx.checker.ValidationError, ValueError) as error:
+            raise InputError(f"its external weights cannot be read: {error}") from None
+        return import_model(model, budget, serialised)
+
+
+def import_model(model: onnx.ModelProto, budget: Budget, serialised: bytes | None = None) -> Network:
+    if not model.graph.output:
+        raise InputError("not an ONNX model with an output")
+    values: dict[str, Value] = {}
+    for tensor in model.graph.initializer:
+        with located(f"weight {quoted(tensor.name)}"):
+            values[tensor.name] = Constant(_array(tensor))
+    ports = [port for port in model.graph.input if port.name not in values]
+    dtype, shapes = _element_type(ports), {port.name: _input_shape(port) for port in ports}
+    builder = TensorBuilder(checked_size([sum(map(math.prod, shapes.values()))]), dtype)
+    start = 0
+    for name, shape in shapes.items():
+        values[name] = Tensor(INPUT, start + builder.whole(INPUT, shape).index)
+        start += math.prod(shape)
+    _refuse_unsupported(model, set(shapes))
+    with np.errstate(all="ignore"):
+        for position, node in enumerate(model.graph.node):
+            budget.check()
+            with located(_describe(node, position)):
+                values.update(zip(node.output, _convert(node, values, builder, model), strict=False))
+        outputs = {port.name: _lookup(values, port.name) for port in model.graph.output}
+        results = [output for output in outputs.values() if isinstance(output, Tensor)]
+        if not results:
+            raise InputError("no output depends on the input")
+        # Constant outputs, such as a Dropout's mask, are no part of Y.
+        computed = [name for name, output in outputs.items() if isinstance(output, Tensor)]
+        inputs = Tensor(INPUT, np.arange(builder.sizes[INPUT]))
+        network = Network(
+            builder.build(),
+            {"X": elements_of(inputs), "Y": Elements.concatenate([elements_of(result) for result in results])},
+            _joint_shape(list(shapes.values())),
+            _joint_shape([result.shape for result in results]),
+            dtype.name,
+            Session(serialised or model.SerializeToString(), shapes, computed),
+        )
+        _check_against_runtime(network)
+    return network
+
+
+def _joint_shape(shapes: list[Shape]) -> Shape:
+    return shapes[0] if len(shapes) == 1 else (sum(map(math.prod, shapes)),)
+
+
+def _array(tensor: onnx.TensorProto) -> np.ndarray[Any, Any]:
+    if onnx.external_data_helper.uses_external_data(tensor):
+        raise InputError("its data is in an external file that is not loaded")
+    try:
+        return onnx.numpy_helper.to_array(tensor)
+    except (ValueError, TypeError, KeyError) as error:
+        raise InputError(f"it is malformed: {error}") from None
+
+
+def _element_type(ports: list[onnx.ValueInfoProto]) -> np.dtype[Any]:
+    types = {port.type.tensor_type.elem_type for port in ports}
+    if not ports:
+        raise InputError("the model has no input")
+    if len(types) > 1 or not types <= _FLOAT_TYPES.keys():
+        raise InputError(f"input {quoted(ports[0].name)}: the inputs must be all float32 or all float64")
+    return np.dtype(_FLOAT_TYPES[types.pop()])
+
+
+def _input_shape(port: onnx.ValueInfoProto) -> Shape:
+    """An open leading dimension is a batch of one. No other may be open."""
+    sizes = [dimension.dim_value for dimension in port.type.tensor_type.shape.dim]
+    if not port.type.tensor_type.HasField("shape") or any(size <= 0 for size in sizes[1:]):
+        raise InputError(f"input {quoted(port.name)} needs a fixed size in every dimension but the first")
+    return tuple(max(size, 1) for size in sizes)
+
+
+def _describe(node: onnx.NodeProto, position: int) -> str:
+    return f"node {quoted(node.name) if node.name else position} ({node.op_type})"
+
+
+def _refuse_unsupported(model: onnx.ModelProto, varying: set[str]) -> None:
+    """Name every operator that is missing at once, so that the user need not find them one by one."""
+    missing: dict[str, str] = {}
+    for position, node in enumerate(model.graph.node):
+        has_subgraph = any(attribute.HasField("g") for attribute in node.attribute)
+        if has_subgraph or (node.op_type not in ("Shape", "Size") and not varying.isdisjoint(node.input)):
+            varying.update(node.output)
+            if node.domain not in _STANDARD_DOMAINS or node.op_type not in _RULES:
+                missing.setdefault(node.op_type, _describe(node, position))
+    if missing:
+        raise InputError(f"unsupported operator{'s' * (len(missing) > 1)}: {', '.join(missing.values())}")
+
+
+def _lookup(values: dict[str, Value], name: str) -> Value:
+    if name not in values:
+        raise InputError(f"{quoted(name)} is used, but no earlier node gives it a value that relucid supports")
+    return values[name]
+
+
+def _attribute(attribute: onnx.AttributeProto) -> Any:
+    value = onnx.helper.get_attribute_value(attribute)
+    if isinstance(value, onnx.TensorProto):
+        return _array(value)
+    return value.decode() if isinstance(value, bytes) else value
+
+
+def _convert(node: onnx.NodeProto, values: dict[str, Value], builder: TensorBuilder, model: onnx.ModelProto) -> list[Value]:
+    inputs = [_lookup(values, name) if name else None for name in node.input]
+    try:
+        call = Call(builder, inputs, {each.name: _attribute(each) for each in node.attribute}, len(node.output))
+        if node.op_type not in movement.RULES and not any(isinstance(value, Tensor) for value in inputs):
+            return list(fold(node, call, model))
+        results = _RULES[node.op_type](call)
+    except InputError:
+        raise
+    except (ValueError, TypeError, LookupError, ArithmeticError) as error:  # NumPy is what checks the shapes
+        raise InputError(f"its inputs or attributes are invalid: {error}") from None
+    return results if isinstance(results, list) else [results]
+
+
+def _check_against_runtime(network: Network) -> None:
+    assert network.replay is not None
+    generator = np.random.default_rng(0)
+    size, outputs = network.graph.input_size, network.variables["Y"]
+    points = np.column_stack([generator.random(size), generator.standard_normal((size, _CHECK_POINTS - 1))])
+    points = points.astype(network.element_type).astype(np.float64)
+    for point, ours in zip(points.T, outputs.read(network.graph.evaluate(points)).T, strict=True):
+        theirs = network.replay(point.astype(network.element_type))
+        if theirs.shape != ours.shape:
+            raise InputError(f"relucid reads {ours.size} outputs in it and onnxruntime gives {theirs.size}")
+        if not np.isfinite(theirs).all() or np.abs(ours - theirs).max() <= _PLAIN_AGREEMENT * np.abs(ours).max():
+            continue
+        enclosure = propagate(network.graph, point, point, execution=network.element_type)
+        if (theirs < outputs.read(enclosure.low)).any() or (theirs > outputs.read(enclosure.high)).any():
+            raise InputError("relucid's reading of this model differs from onnxruntime's, so it gives no verdict")

@@ -1,0 +1,221 @@
+"""Import rules for operators that compute. At least one operand of each depends on the network's input."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+from relucid.basics.arrays import Array, Shape
+from relucid.basics.errors import InputError
+from relucid.basics.rounding import Reals
+from relucid.formats.onnx.values import Call, Constant, Tensor, TensorBuilder, Value, checked_size, elements_of
+from relucid.ops import Activation
+from relucid.ops.activation import RELU
+from relucid.ops.maps import Dense
+
+_ONE = Reals.of(1.0)
+_MINUS_ONE = Reals.of(-1.0)
+
+
+def _times(reals: Reals, factor: float) -> Reals:
+    return reals if factor == 1 else -reals if factor == -1 else reals * Reals.of(factor)
+
+
+def _signed_sum(builder: TensorBuilder, values: Sequence[Value], signs: Sequence[float]) -> Tensor:
+    terms = [(value, Reals.of(sign)) for value, sign in zip(values, signs, strict=True) if isinstance(value, Tensor)]
+    total = terms[0][0] if len(terms) == 1 and terms[0][1].value == 1 else builder.scaled_sum(terms)
+    for value, sign in zip(values, signs, strict=True):
+        if isinstance(value, Constant):
+            total = builder.shifted(total, _times(value.reals, sign))
+    return total
+
+
+def _add(call: Call) -> Value:
+    return _signed_sum(call.builder, call.operands, [1] * len(call.operands))
+
+
+def _mean(call: Call) -> Value:
+    total = _signed_sum(call.builder, call.operands, [1] * len(call.operands))
+    return call.builder.scaled_sum([(total, Reals.of(len(call.operands)).reciprocal())])
+
+
+def _tensor_and_constant(first: Value, second: Value) -> tuple[Tensor, Reals]:
+    tensor, factor = (first, second) if isinstance(first, Tensor) else (second, first)
+    if not (isinstance(tensor, Tensor) and isinstance(factor, Constant)):
+        raise InputError("a product of two tensors that both depend on the input is not supported")
+    return tensor, factor.reals
+
+
+def _multiply(call: Call) -> Value:
+    return call.builder.scaled_sum([_tensor_and_constant(call.value(0), call.value(1))])
+
+
+def _divide(call: Call) -> Value:
+    divisor = call.constant(1).reals
+    if not divisor.value.all():
+        raise InputError("it divides by zero")
+    return call.builder.scaled_sum([(call.tensor(0), divisor.reciprocal())])
+
+
+def _matrix_product(builder: TensorBuilder, left: Value, right: Value) -> Tensor:
+    tensor, weights = _tensor_and_constant(left, right)
+    on_left = tensor is left
+
+    def operands(index: Array, weight: Array) -> tuple[Array, Array]:
+        """Both as [..., row, column, term]."""
+        a, b = (index, weight) if on_left else (weight, index)
+        a, b = (a[None] if a.ndim == 1 else a), (b[:, None] if b.ndim == 1 else b)
+        return a[..., :, None, :], np.swapaxes(b, -1, -2)[..., None, :, :]
+
+    a, b = operands(tensor.index, weights.value)
+    if a.shape[-1] != b.shape[-1]:
+        raise InputError(f"the shapes {list(left.shape)} and {list(right.shape)} do not fit")
+    *batch, rows, columns, depth = full = np.broadcast_shapes(a.shape, b.shape)
+    shape = (*batch, *[rows] * (len(left.shape) > 1), *[columns] * (len(right.shape) > 1))
+
+    def weights_of(array: Array) -> Array:
+        return operands(tensor.index, array)[on_left]
+
+    if tensor.index.size == depth:
+        matrix = weights.rearranged(lambda array: np.ascontiguousarray(weights_of(array).reshape(-1, depth)))
+        return builder.linear(tensor, Dense, matrix, shape)
+    targets = np.arange(checked_size(full)) // depth
+    sources = elements_of(Tensor(tensor.node, np.broadcast_to(a if on_left else b, full)))
+    entries = weights.rearranged(lambda array: np.broadcast_to(weights_of(array), full).ravel())
+    return builder.weighted_sum(sources, targets, entries, shape)
+
+
+def _gemm(call: Call) -> Value:
+    builder, alpha, beta = call.builder, call.attributes.get("alpha", 1.0), call.attributes.get("beta", 1.0)
+    left, right = (
+        builder.move([call.value(position)], np.transpose) if call.attributes.get(flag) else call.value(position)
+        for position, flag in enumerate(("transA", "transB"))
+    )
+    product = _matrix_product(builder, left, right)
+    if alpha != 1:
+        product = builder.scaled_sum([(product, Reals.of(alpha))])
+    return _signed_sum(builder, [product, call.value(2)], [1, beta]) if call.has(2) else product
+
+
+def per_channel(reals: Reals, shape: Shape) -> Reals:
+    return reals.rearranged(lambda array: array.reshape(-1, *[1] * (len(shape) - 2)))
+
+
+def _batch_normalization(call: Call) -> Value:
+    if call.attributes.get("training_mode") or call.output_count > 1:
+        raise InputError("it is in training mode; export the model for inference")
+    x = call.tensor(0)
+    scale, bias, mean, variance = (per_channel(call.constant(position).reals, x.shape) for position in range(1, 5))
+    variance += Reals.of(call.attributes.get("epsilon", float(np.float32(1e-5))))
+    if (variance.value <= 0).any():
+        raise InputError("a variance is not positive")
+    centred = call.builder.shifted(x, -mean)
+    return call.builder.shifted(call.builder.scaled_sum([(centred, scale * variance.sqrt().reciprocal())]), bias)
+
+
+def _plain_scalar(value: Value) -> float | None:
+    is_plain = isinstance(value, Constant) and value.stored.size == 1 and value.computed is None
+    return float(value.stored.item()) if isinstance(value, Constant) and is_plain else None
+
+
+def _extreme(builder: TensorBuilder, values: Sequence[Value], largest: bool) -> Tensor:
+    shape = np.broadcast_shapes(*(value.shape for value in values))
+    checked_size([*shape, len(values)])
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    if len(values) == 2 and (limit := _plain_scalar(values[tensors[0] is values[0]])) is not None:
+        return _clipped(builder, Tensor(tensors[0].node, tensors[0].index.reshape(shape)), *_one_side(limit, largest))
+    stacked = builder.move(values, lambda *parts: np.stack(np.broadcast_arrays(*parts), axis=-1))
+    assert isinstance(stacked, Tensor)
+    return _extreme_of_last_axis(builder, stacked, largest)
+
+
+def _one_side(limit: float, is_floor: bool) -> tuple[float, float]:
+    return (limit, math.inf) if is_floor else (-math.inf, limit)
+
+
+def _extreme_of_last_axis(builder: TensorBuilder, candidates: Tensor, largest: bool) -> Tensor:
+    if largest:
+        return builder.largest(candidates)
+    return builder.scaled_sum([(builder.largest(builder.scaled_sum([(candidates, _MINUS_ONE)])), _MINUS_ONE)])
+
+
+def _clipped(builder: TensorBuilder, x: Tensor, low: float, high: float) -> Tensor:
+    if math.isnan(low) or math.isnan(high) or low == math.inf or high == -math.inf:
+        raise InputError("a limit is NaN or infinite")
+    if low >= high:
+        return builder.shifted(builder.scaled_sum([(x, Reals.of(0.0))]), Reals.of(high))
+    return x if (low, high) == (-math.inf, math.inf) else builder.activate(x, Activation.clip(low, high))
+
+
+def _clip(call: Call) -> Value:
+    low, high = (
+        call.value(position) if call.has(position) else Constant(np.array(call.attributes.get(name, default)))
+        for position, name, default in ((1, "min", -math.inf), (2, "max", math.inf))
+    )
+    floor, ceiling = _plain_scalar(low), _plain_scalar(high)
+    if floor is not None and ceiling is not None:
+        return _clipped(call.builder, call.tensor(0), floor, ceiling)
+    return _extreme(call.builder, [_extreme(call.builder, [call.tensor(0), low], largest=True), high], largest=False)
+
+
+def _leaky_relu(call: Call) -> Value:
+    return call.builder.activate(call.tensor(0), Activation.hinge(call.attributes.get("alpha", float(np.float32(0.01)))))
+
+
+def _prelu(call: Call) -> Value:
+    x, slope = call.tensor(0), call.constant(1)
+    if (shared := _plain_scalar(slope)) is not None:
+        return call.builder.activate(x, Activation.hinge(shared))
+    return call.builder.scaled_sum([(x, slope.reals), (call.builder.activate(x, RELU), _ONE + -slope.reals)])
+
+
+def reduce_last_axis(builder: TensorBuilder, terms: Tensor, kind: str) -> Tensor:
+    if kind in ("max", "min"):
+        return _extreme_of_last_axis(builder, terms, largest=kind == "max")
+    *shape, count = terms.shape
+    weight = Reals.of(count).reciprocal() if kind == "mean" else _ONE
+    weights = weight.rearranged(lambda array: np.broadcast_to(array, terms.index.size))
+    return builder.weighted_sum(elements_of(terms), np.arange(terms.index.size) // count, weights, tuple(shape))
+
+
+def _reduce(kind: str, call: Call, axes: Sequence[int] | None = None) -> Value:
+    x = call.tensor(0)
+    axes = axes or call.setting("axes", 1)
+    if not axes and call.attributes.get("noop_with_empty_axes"):
+        return x
+    reduced = sorted({axis % len(x.shape) for axis in axes or range(len(x.shape))})
+    moved = np.moveaxis(x.index, reduced, range(-len(reduced), 0))
+    result = reduce_last_axis(call.builder, Tensor(x.node, moved.reshape(*moved.shape[: -len(reduced)], -1)), kind)
+    return Tensor(result.node, np.expand_dims(result.index, reduced)) if call.attributes.get("keepdims", 1) else result
+
+
+def _global_pool(kind: str, call: Call) -> Value:
+    return _reduce(kind, call, range(2, len(call.tensor(0).shape)))
+
+
+RULES: dict[str, Callable[[Call], Value | list[Value]]] = {
+    "Abs": lambda call: call.builder.activate(call.tensor(0), Activation.hinge(-1.0)),
+    "Add": _add,
+    "BatchNormalization": _batch_normalization,
+    "Clip": _clip,
+    "Div": _divide,
+    "Gemm": _gemm,
+    "GlobalAveragePool": partial(_global_pool, "mean"),
+    "GlobalMaxPool": partial(_global_pool, "max"),
+    "LeakyRelu": _leaky_relu,
+    "MatMul": lambda call: _matrix_product(call.builder, call.value(0), call.value(1)),
+    "Max": lambda call: _extreme(call.builder, call.operands, largest=True),
+    "Mean": _mean,
+    "Min": lambda call: _extreme(call.builder, call.operands, largest=False),
+    "Mul": _multiply,
+    "Neg": lambda call: _signed_sum(call.builder, call.operands, [-1]),
+    "PRelu": _prelu,
+    "ReduceMax": partial(_reduce, "max"),
+    "ReduceMean": partial(_reduce, "mean"),
+    "ReduceMin": partial(_reduce, "min"),
+    "ReduceSum": partial(_reduce, "sum"),
+    "Relu": lambda call: call.builder.activate(call.tensor(0), RELU),
+    "Sub": lambda call: _signed_sum(call.builder, call.operands, [1, -1]),
+    "Sum": _add,
+}

@@ -1,0 +1,152 @@
+"""Import rules for operators that only move elements. They serve constants and tensors alike."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import onnx
+
+from relucid.basics.arrays import Array
+from relucid.basics.errors import InputError
+from relucid.formats.onnx.values import Call, Constant, Value, checked_size
+
+
+def _moved(call: Call, rearrange: Callable[[Array], Array]) -> Value:
+    return call.builder.move([call.value(0)], rearrange)
+
+
+def _identity(call: Call) -> Value:
+    return call.value(0)
+
+
+def _dropout(call: Call) -> list[Value]:
+    if call.setting("training_mode", 2, False):
+        raise InputError("it is in training mode; export the model for inference")
+    return [call.value(0), Constant(np.ones(call.value(0).shape, bool))]
+
+
+def _reshape(call: Call) -> Value:
+    old, keeps_zero = call.value(0).shape, call.attributes.get("allowzero", 0)
+    shape = [old[axis] if size == 0 and not keeps_zero else size for axis, size in enumerate(call.setting("shape", 1))]
+    return _moved(call, lambda x: x.reshape(shape))
+
+
+def _flatten(call: Call) -> Value:
+    shape, axis = call.value(0).shape, call.attributes.get("axis", 1)
+    return _moved(call, lambda x: x.reshape(math.prod(shape[:axis]), math.prod(shape[axis:])))
+
+
+def _squeeze(call: Call) -> Value:
+    axes = call.setting("axes", 1)
+    return _moved(call, lambda x: x.squeeze(tuple(axes) if axes else None))
+
+
+def _unsqueeze(call: Call) -> Value:
+    return _moved(call, lambda x: np.expand_dims(x, call.setting("axes", 1)))
+
+
+def _transpose(call: Call) -> Value:
+    return _moved(call, lambda x: x.transpose(call.attributes.get("perm")))
+
+
+def _expand(call: Call) -> Value:
+    shape = np.broadcast_shapes(call.value(0).shape, tuple(call.setting("shape", 1)))
+    checked_size(shape)
+    return _moved(call, lambda x: np.broadcast_to(x, shape))
+
+
+def _tile(call: Call) -> Value:
+    repeats = call.setting("repeats", 1)
+    checked_size([*call.value(0).shape, *repeats])
+    return _moved(call, lambda x: np.tile(x, repeats))
+
+
+def _concat(call: Call) -> Value:
+    checked_size([sum(math.prod(value.shape) for value in call.operands)])
+    return call.builder.move(call.operands, lambda *parts: np.concatenate(parts, call.attributes["axis"]))
+
+
+def _gather(call: Call) -> Value:
+    shape, axis, indices = call.value(0).shape, call.attributes.get("axis", 0), call.constant(1).stored
+    checked_size([math.prod(shape) // max(shape[axis], 1), indices.size])
+    return _moved(call, lambda x: x.take(indices, axis))
+
+
+def _split(call: Call) -> list[Value]:
+    axis = call.attributes.get("axis", 0)
+    length = call.value(0).shape[axis]
+    sizes = call.setting("split", 1) or [-(-length // call.output_count)] * call.output_count
+    parts = np.split(np.arange(length), np.cumsum(sizes)[:-1])
+    return [_moved(call, partial(np.take, indices=part, axis=axis)) for part in parts]
+
+
+def _slice(call: Call) -> Value:
+    shape, starts = call.value(0).shape, call.setting("starts", 1)
+    axes, steps = call.setting("axes", 3, range(len(starts))), call.setting("steps", 4, [1] * len(starts))
+    cuts = [slice(None)] * len(shape)
+    for axis, start, end, step in zip(axes, starts, call.setting("ends", 2), steps, strict=True):
+        cuts[axis] = slice(max(start, -shape[axis]), end, step)  # ONNX clamps a backward start to 0, Python to nothing
+    return _moved(call, lambda x: x[tuple(cuts)])
+
+
+def _pad(call: Call) -> Value:
+    shape, pads, mode = call.value(0).shape, call.setting("pads", 1), call.attributes.get("mode", "constant")
+    widths = np.zeros((len(shape), 2), int)
+    widths[list(call.setting("axes", 3, range(len(shape))))] = np.reshape(pads, (2, -1)).T
+    if not widths.any():
+        return call.value(0)
+    grown, cropped = np.maximum(widths, 0), np.maximum(-widths, 0)
+    checked_size(list(shape + grown.sum(axis=1)))
+    kept = tuple(slice(before, size - after) for size, (before, after) in zip(shape, cropped, strict=True))
+    if mode != "constant":
+        return _moved(call, lambda x: np.pad(x[kept], grown, mode))
+    filler = call.value(2) if call.has(2) else Constant(np.array(call.attributes.get("value", 0)))
+    return call.builder.move(
+        [call.value(0), filler], lambda x, fill: np.pad(x[kept], grown, constant_values=fill.item())
+    )
+
+
+def _shape(call: Call) -> Value:
+    shape = call.value(0).shape[call.attributes.get("start", 0) : call.attributes.get("end")]
+    return Constant(np.array(shape, np.int64))
+
+
+def _size(call: Call) -> Value:
+    return Constant(np.array(math.prod(call.value(0).shape), np.int64))
+
+
+def _cast(call: Call) -> Value:
+    value = call.value(0)
+    if call.has(1):
+        like = call.value(1)
+        target = like.stored.dtype if isinstance(like, Constant) else call.builder.dtype
+    else:
+        target = onnx.helper.tensor_dtype_to_np_dtype(call.attributes["to"])
+    if target == (value.stored.dtype if isinstance(value, Constant) else call.builder.dtype):
+        return value
+    if isinstance(value, Constant):
+        return Constant(value.stored.astype(target))
+    raise InputError(f"a cast from {call.builder.dtype} to {target} is not supported")
+
+
+RULES: dict[str, Callable[[Call], Value | list[Value]]] = {
+    "Cast": _cast,
+    "CastLike": _cast,
+    "Concat": _concat,
+    "Dropout": _dropout,
+    "Expand": _expand,
+    "Flatten": _flatten,
+    "Gather": _gather,
+    "Identity": _identity,
+    "Pad": _pad,
+    "Reshape": _reshape,
+    "Shape": _shape,
+    "Size": _size,
+    "Slice": _slice,
+    "Split": _split,
+    "Squeeze": _squeeze,
+    "Tile": _tile,
+    "Transpose": _transpose,
+    "Unsqueeze": _unsqueeze,
+}

@@ -1,0 +1,132 @@
+"""Import rules for operators that slide a window over an image: convolutions and pools."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from relucid.basics.arrays import Indices, Shape
+from relucid.basics.errors import InputError
+from relucid.basics.rounding import Reals
+from relucid.formats.onnx.layers import per_channel
+from relucid.formats.onnx.values import Call, Tensor, Value, checked_size, elements_of
+from relucid.ops.maps import Convolution, Dense
+from relucid.ops.windows import Windows
+
+
+def _per_axis(call: Call, name: str, axes: int, default: int) -> Indices:
+    return np.array(call.attributes.get(name) or [default] * axes)
+
+
+def _tuple(numbers: Indices) -> Shape:
+    return tuple(numbers.tolist())
+
+
+def _geometry(call: Call, kernel: Shape) -> tuple[Indices, Indices, Indices, Indices]:
+    """Strides, dilations, the kernel's span, and the pads as [leading or trailing, axis]."""
+    strides, dilations = (_per_axis(call, name, len(kernel), 1) for name in ("strides", "dilations"))
+    pads = _per_axis(call, "pads", 2 * len(kernel), 0).reshape(2, -1)
+    if (pads < 0).any():
+        raise InputError("a pad is negative")
+    return strides, dilations, (np.array(kernel) - 1) * dilations + 1, pads
+
+
+def _halved(call: Call, total: Indices) -> Indices:
+    smaller, larger = total // 2, total - total // 2
+    return np.array([smaller, larger] if call.attributes.get("auto_pad") == "SAME_UPPER" else [larger, smaller])
+
+
+def _windows(call: Call, image: Shape, kernel: Shape) -> tuple[Windows, Indices]:
+    strides, dilations, span, pads = _geometry(call, kernel)
+    size = np.array(image)
+    if call.attributes.get("auto_pad", "").startswith("SAME"):
+        pads = _halved(call, np.maximum((-(-size // strides) - 1) * strides + span - size, 0))
+    room = size + pads.sum(axis=0) - span
+    positions = room // strides + 1
+    if call.attributes.get("ceil_mode"):
+        positions = -(-room // strides) + 1
+        positions -= (positions - 1) * strides >= size + pads[0]  # no window starts in the trailing padding
+    if (positions < 1).any():
+        raise InputError(f"the kernel {list(kernel)} does not fit in the image {list(image)}")
+    checked_size(list(size + pads.sum(axis=0)))
+    return Windows(image, kernel, _tuple(strides), _tuple(dilations), _tuple(pads[0]), _tuple(positions)), pads
+
+
+def _convolve(call: Call, windows: Windows, transposed: bool) -> Value:
+    x, weights, groups = call.tensor(0), call.constant(1).reals, call.attributes.get("group", 1)
+    outer, inner, *kernel = weights.value.shape
+    samples = x.shape[0]
+    consumed, produced = (outer, inner * groups) if transposed else (inner * groups, outer)
+    if x.shape[1] != consumed:
+        raise InputError(f"the input has {x.shape[1]} channels and the weights need {consumed}")
+    shape = (samples, produced, *(windows.image if transposed else windows.positions))
+    if (samples, groups, transposed) == (1, 1, False) and windows.covers_once:
+        result = call.builder.linear(x, Dense, weights.rearranged(lambda array: array.reshape(outer, -1)), shape)
+    else:
+        # Several samples in one input are so many more groups.
+        filters = weights.rearranged(
+            lambda array: np.tile(array.reshape(groups, -1, inner, math.prod(kernel)), (samples, 1, 1, 1))
+        )
+        result = call.builder.linear(x, partial(Convolution, windows=windows, transposed=transposed), filters, shape)
+    return call.builder.shifted(result, per_channel(call.constant(2).reals, shape)) if call.has(2) else result
+
+
+def _conv(call: Call) -> Value:
+    windows, _ = _windows(call, call.tensor(0).shape[2:], call.constant(1).shape[2:])
+    return _convolve(call, windows, transposed=False)
+
+
+def _conv_transpose(call: Call) -> Value:
+    positions, kernel = call.tensor(0).shape[2:], call.constant(1).shape[2:]
+    strides, dilations, span, pads = _geometry(call, kernel)
+    full = (np.array(positions) - 1) * strides + span + _per_axis(call, "output_padding", len(kernel), 0)
+    image = full - pads.sum(axis=0)
+    if "output_shape" in call.attributes:
+        image = np.array(call.attributes["output_shape"][-len(kernel) :])
+        pads = _halved(call, np.maximum(full - image, 0))
+    elif call.attributes.get("auto_pad", "").startswith("SAME"):
+        image = np.minimum(full, positions * strides)
+        pads = _halved(call, full - image)
+    windows = Windows(_tuple(image), kernel, _tuple(strides), _tuple(dilations), _tuple(pads[0]), positions)
+    return _convolve(call, windows, transposed=True)
+
+
+def _pool_table(call: Call) -> tuple[Indices, Shape, Windows, Indices]:
+    """[output, tap] flat positions in the input, with -1 on padding; the output's shape; the geometry."""
+    x = call.tensor(0)
+    windows, pads = _windows(call, x.shape[2:], tuple(call.attributes["kernel_shape"]))
+    shape = (*x.shape[:2], *windows.positions)
+    checked_size([*shape, *windows.kernel])
+    table = windows.table(x.shape[0] * x.shape[1]).transpose(0, 2, 1).reshape(math.prod(shape), -1)
+    if (table < 0).all(axis=1).any():
+        raise InputError("a window lies wholly in the padding")
+    return table, shape, windows, pads
+
+
+def _max_pool(call: Call) -> Value:
+    x = call.tensor(0)
+    table, shape, _, _ = _pool_table(call)
+    inside = np.where(table < 0, table.max(axis=1, keepdims=True), table)  # padding never wins
+    return call.builder.largest(Tensor(x.node, x.index.ravel()[inside].reshape(*shape, -1)))
+
+
+def _average_pool(call: Call) -> Value:
+    x = call.tensor(0)
+    table, shape, windows, pads = _pool_table(call)
+    counted = table
+    if call.attributes.get("count_include_pad"):  # the stated padding counts, but not what ceil_mode adds to it
+        padded = replace(windows, image=_tuple(windows.image + pads.sum(axis=0)), leading_pads=(0,) * pads.shape[1])
+        counted = np.tile(padded.table(1)[0].T, (shape[0] * shape[1], 1))
+    rows, taps = np.nonzero(table >= 0)
+    weights = Reals.of((counted >= 0).sum(axis=1)).reciprocal().rearranged(lambda array: array[rows])
+    return call.builder.weighted_sum(elements_of(x).take(table[rows, taps]), rows, weights, shape)
+
+
+RULES: dict[str, Callable[[Call], Value | list[Value]]] = {
+    "AveragePool": _average_pool,
+    "Conv": _conv,
+    "ConvTranspose": _conv_transpose,
+    "MaxPool": _max_pool,
+}

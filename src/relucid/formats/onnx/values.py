@@ -1,0 +1,196 @@
+"""What an ONNX name stands for while a model is imported, and how new nodes are made from such values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from relucid.basics.arrays import Array, Indices, Shape
+from relucid.basics.errors import InputError
+from relucid.basics.limits import MAX_TENSOR_SIZE
+from relucid.basics.rounding import Reals
+from relucid.model.graph import GraphBuilder
+from relucid.model.network import Elements
+from relucid.ops import Activation, Affine, Maximum
+from relucid.ops.affine import Term
+from relucid.ops.maps import LinearMap
+
+_CONSTANT = -1  # the node of an element that is a constant
+
+
+def checked_size(shape: Sequence[int]) -> int:
+    size = math.prod(int(length) for length in shape)
+    if size > MAX_TENSOR_SIZE:
+        raise InputError(f"a tensor of {size} elements is over the limit of {MAX_TENSOR_SIZE}")
+    return size
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    """`stored` is what a runtime holds. `computed` is the real value, where folding made the two differ."""
+
+    stored: Array
+    computed: Reals | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return self.stored.shape
+
+    @cached_property
+    def reals(self) -> Reals:
+        if not np.isfinite(self.stored).all():
+            raise InputError("a weight is NaN or infinite")
+        return self.computed or Reals.of(self.stored)
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """A view of a node: `index` has the tensor's shape, and holds each element's position in the node."""
+
+    node: int
+    index: Indices
+
+    @property
+    def shape(self) -> Shape:
+        return self.index.shape
+
+
+Value: TypeAlias = Constant | Tensor
+
+
+def spread_over(reals: Reals, shape: Shape) -> Reals:
+    return reals.rearranged(lambda array: np.broadcast_to(array, shape).ravel())
+
+
+class TensorBuilder(GraphBuilder):
+    def __init__(self, input_size: int, dtype: np.dtype[Any]) -> None:
+        super().__init__(input_size)
+        self.dtype = dtype
+
+    def whole(self, node: int, shape: Shape) -> Tensor:
+        return Tensor(node, np.arange(checked_size(shape)).reshape(shape))
+
+    def is_whole(self, tensor: Tensor) -> bool:
+        return np.array_equal(tensor.index.ravel(), np.arange(self.sizes[tensor.node]))
+
+    def node_of(self, tensor: Tensor) -> int:
+        """A node that holds just this tensor, in row-major order."""
+        if self.is_whole(tensor):
+            return tensor.node
+        size = tensor.index.size
+        return elements_of(tensor).gather(self, np.arange(size), Reals.of(np.zeros(size)))
+
+    def move(self, values: Sequence[Value], rearrange: Callable[..., Array]) -> Value:
+        """Apply an operator that only moves elements. `rearrange` does it on arrays of any type."""
+        first = values[0]
+        constants = [value for value in values if isinstance(value, Constant)]
+        if len(constants) == len(values) and all(constant.computed is None for constant in constants):
+            return Constant(np.asarray(rearrange(*(constant.stored for constant in constants))))
+        if isinstance(first, Tensor) and all(isinstance(v, Tensor) and v.node == first.node for v in values):
+            return Tensor(first.node, np.asarray(rearrange(*(v.index for v in values if isinstance(v, Tensor)))))
+        sizes = [math.prod(value.shape) for value in values]
+        numbered = np.split(np.arange(checked_size([sum(sizes)])), np.cumsum(sizes)[:-1])
+        picks = np.asarray(rearrange(*(ids.reshape(value.shape) for ids, value in zip(numbered, values, strict=True))))
+        checked_size(picks.shape)
+        numbers = Reals.concatenate([v.reals if isinstance(v, Constant) else Reals.of(np.zeros(v.shape)) for v in values])
+        if len(constants) == len(values):
+            stored = np.concatenate([constant.stored.ravel() for constant in constants])
+            return Constant(np.asarray(stored[picks]), numbers.rearranged(lambda array: np.asarray(array[picks])))
+        chosen = Elements.concatenate([elements_of(value) for value in values]).take(picks.ravel())
+        rows = np.flatnonzero(chosen.nodes != _CONSTANT)
+        node = chosen.take(rows).gather(self, rows, numbers.rearranged(lambda array: array[picks.ravel()]))
+        return self.whole(node, picks.shape)
+
+    def linear(self, tensor: Tensor, make_map: Callable[[Array], LinearMap], weights: Reals, shape: Shape) -> Tensor:
+        term = Term(make_map(weights.value), weights)
+        affine = Affine((term,), Reals.of(np.zeros(checked_size(shape))))
+        return self.whole(self.add(affine, self.node_of(tensor)), shape)
+
+    def weighted_sum(self, elements: Elements, rows: Indices, weights: Reals, shape: Shape) -> Tensor:
+        """A tensor whose element `rows[k]` sums `weights[k]` times scalar k."""
+        affine, sources = elements.combine(rows, weights, Reals.of(np.zeros(checked_size(shape))), self.sizes)
+        return self.whole(self.add(affine, *sources), shape)
+
+    def scaled_sum(self, terms: Sequence[tuple[Tensor, Reals]]) -> Tensor:
+        """The elementwise sum of tensors times constants, with broadcasting."""
+        shape = np.broadcast_shapes(*(shape for tensor, factor in terms for shape in (tensor.shape, factor.value.shape)))
+        rows = np.tile(np.arange(checked_size(shape)), len(terms))
+        views = [elements_of(Tensor(tensor.node, np.broadcast_to(tensor.index, shape))) for tensor, _ in terms]
+        weights = Reals.concatenate([spread_over(factor, shape) for _, factor in terms])
+        return self.weighted_sum(Elements.concatenate(views), rows, weights, shape)
+
+    def shifted(self, tensor: Tensor, offset: Reals) -> Tensor:
+        """The tensor plus a constant, which becomes the bias of the node before it where that has none."""
+        shape = np.broadcast_shapes(tensor.shape, offset.value.shape)
+        checked_size(shape)
+        if offset.error is None and not offset.value.any():
+            return Tensor(tensor.node, np.broadcast_to(tensor.index, shape))
+        op = self.nodes[tensor.node - 1].op if tensor.node else None
+        takes_bias = isinstance(op, Affine) and op.bias.error is None and not op.bias.value.any()
+        if not (takes_bias and shape == tensor.shape and self.is_whole(tensor)):
+            tensor = self.scaled_sum([(tensor, Reals.of(np.ones(shape)))])
+        node = self.nodes[tensor.node - 1]
+        assert isinstance(node.op, Affine)
+        return self.whole(self.add(Affine(node.op.terms, spread_over(offset, shape)), *node.sources), shape)
+
+    def activate(self, tensor: Tensor, activation: Activation) -> Tensor:
+        if tensor.index.size == self.sizes[tensor.node]:
+            return Tensor(self.add(activation, tensor.node), tensor.index)
+        return self.whole(self.add(activation, self.node_of(tensor)), tensor.shape)
+
+    def largest(self, candidates: Tensor) -> Tensor:
+        """The maximum over the last axis."""
+        groups = candidates.index.reshape(-1, candidates.shape[-1])
+        node = self.add(Maximum(groups, self.sizes[candidates.node]), candidates.node)
+        return self.whole(node, candidates.shape[:-1])
+
+
+def elements_of(value: Value) -> Elements:
+    size = math.prod(value.shape)
+    if isinstance(value, Tensor):
+        return Elements(np.full(size, value.node), value.index.ravel())
+    return Elements(np.full(size, _CONSTANT), np.zeros(size, np.intp))
+
+
+@dataclass(frozen=True)
+class Call:
+    """One ONNX node, as an operator's import rule sees it."""
+
+    builder: TensorBuilder
+    inputs: Sequence[Value | None]
+    attributes: dict[str, Any]
+    output_count: int
+
+    @property
+    def operands(self) -> list[Value]:
+        return [value for value in self.inputs if value is not None]
+
+    def value(self, position: int) -> Value:
+        value = self.inputs[position]
+        if value is None:
+            raise InputError(f"input {position} is missing")
+        return value
+
+    def tensor(self, position: int) -> Tensor:
+        value = self.value(position)
+        if not isinstance(value, Tensor):
+            raise InputError(f"input {position} must depend on the network's input")
+        return value
+
+    def constant(self, position: int) -> Constant:
+        value = self.value(position)
+        if not isinstance(value, Constant):
+            raise InputError(f"input {position} depends on the network's input, but must be a constant")
+        return value
+
+    def has(self, position: int) -> bool:
+        return position < len(self.inputs) and self.inputs[position] is not None
+
+    def setting(self, name: str, position: int, default: Any = None) -> Any:
+        """A parameter that is an attribute in older opsets and an input in newer ones, as plain Python."""
+        return self.constant(position).stored.tolist() if self.has(position) else self.attributes.get(name, default)

@@ -1,0 +1,150 @@
+"""VNN-LIB 1.0. Each form is evaluated as its parenthesis closes, so nesting costs no recursion."""
+
+import itertools
+import operator
+import re
+from collections.abc import Callable
+from functools import reduce
+from typing import Any, TypeAlias
+
+from relucid.basics.budget import Budget
+from relucid.basics.errors import InputError, quoted
+from relucid.basics.limits import MAX_NESTING
+from relucid.formats.files import DECIMAL, PathLike, parse_number, read_text, reading
+from relucid.model.formula import FALSE, ONE, TRUE, Expression, Property, all_of, any_of
+
+_Item: TypeAlias = str | Expression | Property | list[Any]  # a list is a form that has no value of its own
+
+_TOKEN = re.compile(r'\r\n?|\n|;[^\r\n]*|[()]|"[^"\r\n]*"|\|[^|\r\n]*\||[^\s();]+')
+_VARIABLE = re.compile(r"([XY])_([0-9]{1,9})", re.IGNORECASE)
+_IGNORED = frozenset({"set-logic", "set-info", "set-option", "check-sat", "get-model", "exit"})
+_RELATIONS = {"<=": operator.le, "<": operator.lt, ">=": operator.ge, ">": operator.gt, "=": operator.eq}
+_MOST_DISTINCT = 200  # `distinct` compares every pair
+
+
+def _subtract(terms: list[Expression]) -> Expression:
+    return -terms[0] if len(terms) == 1 else terms[0] - Expression.total(terms[1:])
+
+
+def _distinct(terms: list[Expression]) -> Property:
+    if len(terms) > _MOST_DISTINCT:
+        raise InputError(f"'distinct' has more than {_MOST_DISTINCT} arguments")
+    return all_of(a != b for a, b in itertools.combinations(terms, 2))
+
+
+def _chain(relation: Callable[[Any, Any], Property]) -> Callable[[list[Expression]], Property]:
+    return lambda terms: relation(*terms) if len(terms) == 2 else all_of(map(relation, terms, terms[1:]))
+
+
+def _negate(parts: list[Property]) -> Property:
+    if len(parts) > 1:
+        raise InputError("'not' takes one argument")
+    return ~parts[0]
+
+
+# name: (the type of its arguments, their least number, its meaning)
+_OPERATORS: dict[str, tuple[type, int, Callable[[list[Any]], Expression | Property]]] = {
+    "+": (Expression, 1, Expression.total),
+    "-": (Expression, 1, _subtract),
+    "*": (Expression, 1, lambda terms: reduce(operator.mul, terms)),
+    "/": (Expression, 2, lambda terms: reduce(operator.truediv, terms)),
+    "distinct": (Expression, 2, _distinct),
+    "and": (Property, 0, all_of),
+    "or": (Property, 0, any_of),
+    "not": (Property, 1, _negate),
+    "=>": (Property, 2, lambda parts: any_of([*(~part for part in parts[:-1]), parts[-1]])),
+} | {name: (Expression, 2, _chain(relation)) for name, relation in _RELATIONS.items()}
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.symbols: dict[str, Expression | Property] = {"true": TRUE, "false": FALSE}
+        self.assertions: list[Property] = []
+
+    def value(self, item: _Item, kind: type, user: str) -> Any:
+        if isinstance(item, str):
+            if item not in self.symbols:
+                if not DECIMAL.match(item):
+                    raise InputError(f"{quoted(item)} is not declared")
+                self.symbols[item] = Expression({}, parse_number(item))
+            item = self.symbols[item]
+        if isinstance(item, list):
+            name = item[0] if item and isinstance(item[0], str) else "()"
+            raise InputError(f"{quoted(name)} is not a supported operator")
+        if not isinstance(item, kind):
+            raise InputError(f"'{user}' needs {'comparisons' if kind is Property else 'numeric terms'}")
+        return item
+
+    def term(self, form: list[_Item]) -> _Item:
+        name = form[0].lower() if form and isinstance(form[0], str) else ""
+        if name not in _OPERATORS:
+            if name == "assert" or name.startswith("declare-"):
+                raise InputError(f"a ')' is missing before this {quoted(name)}")
+            return form
+        kind, least, meaning = _OPERATORS[name]
+        if len(form) <= least:
+            raise InputError(f"'{name}' needs at least {least} argument{'s' * (least > 1)}")
+        return meaning([self.value(item, kind, name) for item in form[1:]])
+
+    def command(self, form: list[_Item]) -> None:
+        name = form[0].lower() if form and isinstance(form[0], str) else "()"
+        if name == "assert":
+            if len(form) != 2:
+                raise InputError("'assert' takes one formula")
+            self.assertions.append(self.value(form[1], Property, name))
+        elif name in ("declare-const", "declare-fun"):
+            self.declare([item for item in form[1:] if not (isinstance(item, list) and not item)])
+        elif name in ("vnnlib-version", "declare-network"):
+            raise InputError("this is VNN-LIB 2.0; only 1.0 is supported")
+        elif name not in _IGNORED:
+            raise InputError(f"{quoted(name)} is not a supported command")
+
+    def declare(self, words: list[_Item]) -> None:
+        if len(words) != 2 or not isinstance(words[0], str) or not isinstance(words[1], str):
+            raise InputError("a declaration reads (declare-const X_0 Real)")
+        match = _VARIABLE.fullmatch(words[0])
+        if not match:
+            raise InputError(f"{quoted(words[0])} is neither an input X_i nor an output Y_i")
+        if words[1].lower() != "real":
+            raise InputError(f"{words[0]} has the type {quoted(words[1])}; only Real is supported")
+        variable = match[1].upper(), int(match[2])
+        self.symbols[words[0]] = Expression({variable: ONE})
+
+
+def parse_vnnlib(text: str, budget: Budget) -> Property:
+    reader = _Reader()
+    open_forms: list[list[_Item]] = []
+    line = command_line = 1
+    try:
+        for match in _TOKEN.finditer(text):
+            token = match[0]
+            if token == "(":
+                if not open_forms:
+                    command_line = line
+                open_forms.append([])
+                if len(open_forms) > MAX_NESTING:
+                    raise InputError(f"nested more than {MAX_NESTING} levels deep")
+            elif token[0] in "\r\n;":
+                line += token[0] != ";"
+            elif not open_forms:
+                raise InputError("this ')' closes nothing" if token == ")" else f"expected '(', not {quoted(token)}")
+            elif token != ")":
+                open_forms[-1].append(token)
+            elif len(open_forms) > 1:
+                form = open_forms.pop()
+                open_forms[-1].append(reader.term(form))
+                budget.check()
+            else:
+                reader.command(open_forms.pop())
+    except InputError as error:
+        raise InputError(f"line {line}: {error}") from None
+    if open_forms:
+        raise InputError(f"line {command_line}: this '(' is never closed")
+    if not reader.assertions:
+        raise InputError("it has no assertions")
+    return all_of(reader.assertions)
+
+
+def read_vnnlib(path: PathLike, budget: Budget) -> Property:
+    with reading(path):
+        return parse_vnnlib(read_text(path), budget)

@@ -1,0 +1,215 @@
+"""Depth-first input bisection on a triangular system, for a bounded amount of work."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from relucid.basics.arrays import Floats, Indices
+from relucid.kernels.cache import kernel, routine
+from relucid.kernels.goal import Goal, clip_box, goal_value
+from relucid.kernels.lanes import WIDTH, absolute, load, multiply, multiply_add, store, where_positive
+from relucid.kernels.triangular import (
+    BLOCK,
+    Scratch,
+    System,
+    bound_relus,
+    concretise,
+    evaluate,
+    remove_stable,
+    substitute,
+    target_rows,
+    trusted,
+)
+
+PAUSED, CANDIDATE, STUCK = range(3)  # why `explore` returned
+SHARE, BOUND, SCORE = range(3)  # the columns of `Stack.facts`
+SYSTEM, UNSTABLE, STALL = range(3)  # the columns of `Stack.state`
+
+SHRINK = 0.8  # a smaller system is made when no more than this share of the ReLUs is left
+_FEW_RELUS = 12  # with so few, a box that splitting does not simplify is better left to the LP
+_WITHIN_ROUNDING = 4  # times the error term
+
+
+class Systems(NamedTuple):
+    """System 0 is the whole network; each later one holds inside one box of the one before."""
+
+    arena: Floats  # all the matrices
+    slack: Floats  # of system 0
+    start: Indices
+    count: Indices
+    noise: Floats
+    level: Indices
+    reach: Indices
+    inputs: int
+    first: int
+
+
+class Stack(NamedTuple):
+    """Open boxes. A row of `low` and `high` bounds the inputs and then the ReLUs' arguments."""
+
+    low: Floats
+    high: Floats
+    facts: Floats  # the share of the region; a lower bound on the goal; the least value that was seen
+    state: Indices
+
+
+class Margins(NamedTuple):
+    planes: Floats  # [margin, input + 2]
+    bound: Floats
+    error: Floats
+    gain: Floats  # [margin, input]: how much of the bound's slack is due to each input
+    seen: Floats  # at one probe
+    probes: Floats  # the goal's value at each
+    candidate: Floats
+
+
+@routine
+def _system(systems: Systems, index: int) -> System:
+    count = systems.count[index]
+    stride = (count + BLOCK - 1) // BLOCK * BLOCK
+    matrix = systems.arena[systems.start[index] :]
+    return System(matrix, stride, systems.first, count, systems.noise[index], systems.level[index], systems.reach[index])
+
+
+@routine
+def _bound_margins(system: System, low: Floats, high: Floats, inputs: int, work: Scratch, margins: Margins) -> None:
+    for start in range(0, len(margins.bound), WIDTH):
+        targets = min(WIDTH, len(margins.bound) - start)
+        for lane in range(targets):
+            work.live[lane] = system.count + start + lane
+        target_rows(targets, work)
+        substitute(system, system.count, targets, work)
+        concretise(system.first, low, high, work)
+        gain = work.through  # free again by now
+        for k in range(inputs):
+            store(gain, k, multiply(absolute(load(work.coefficients, k)), P0 * (high[k] - low[k])))
+        for j in range(system.first, system.count):
+            if low[j] < 0 < high[j]:
+                a = load(work.coefficients, j)
+                slack = multiply(absolute(a), where_positive(a, P1 * work.upper_offset[j], work.upper_offset[j]))
+                for k in range(inputs):
+                    store(gain, k, multiply_add(slack, work.sensitivity[j, k], load(gain, k)))
+        for lane in range(targets):
+            margin = start + lane
+            margins.bound[margin], margins.error[margin] = trusted(work.offset[2, lane]), work.offset[1, lane]
+            margins.planes[margin, inputs + 1] = work.offset[0, lane]
+            for k in range(inputs + 1):
+                margins.planes[margin, k] = work.coefficients[k, lane]
+            for k in range(inputs):
+                margins.gain[margin, k] = gain[k, lane]
+
+
+@routine
+def _probe(
+    system: System, low: Floats, high: Floats, plane: Floats, axis: int, goal: Goal, work: Scratch, margins: Margins
+) -> None:
+    """Evaluate the goal at scattered points: even lanes in the lower half along `axis`, odd ones in the upper."""
+    inputs = len(margins.candidate)
+    for k in range(system.first):
+        store(work.values, k, low[k])
+    for k in range(inputs):
+        corner = 0.0 if plane[k] > 0 else 1.0
+        for lane in range(WIDTH):
+            scatter = (lane // 2 - 1) * (0.618034 + 0.414214 * k * k)
+            place = corner if lane < 2 else 0.5 + scatter - np.floor(scatter + 0.5)
+            if k == axis:
+                place = (place + lane % 2) / 2
+            work.values[k, lane] = low[k] + place * (high[k] - low[k])
+    evaluate(system, len(margins.bound), work)
+    for lane in range(WIDTH):
+        for margin in range(len(margins.bound)):
+            margins.seen[margin] = work.values[system.count + margin, lane]
+        margins.probes[lane] = goal_value(goal, margins.seen)
+
+
+@routine
+def _choose_axis(gain: Floats, low: Floats, high: Floats) -> int:
+    """The input to split, or -1 if the box is too small to be split."""
+    axis, best = -1, -1.0
+    for k in range(len(gain)):
+        if low[k] < low[k] / 2 + high[k] / 2 < high[k] and gain[k] > best:
+            axis, best = k, gain[k]
+    return axis
+
+
+@routine
+def _shrink_system(systems: Systems, index: int, unstable: int, rows: int, low: Floats, high: Floats, work: Scratch) -> int:
+    old = _system(systems, index)
+    if unstable >= SHRINK * (old.count - old.first):
+        return index
+    systems.start[index + 1] = systems.start[index] + (old.count + rows) * old.stride
+    systems.count[index + 1] = old.first + unstable
+    remove_stable(old, _system(systems, index + 1), rows, low, high, work)
+    return index + 1
+
+
+@routine
+def _split(stack: Stack, top: int, count: int, axis: int, margins: Margins) -> None:
+    """Replace the top box by its halves, with the more promising one on top."""
+    for k in range(count):
+        stack.low[top + 1, k], stack.high[top + 1, k] = stack.low[top, k], stack.high[top, k]
+    stack.facts[top, SHARE] /= 2
+    for column in range(3):
+        stack.facts[top + 1, column], stack.state[top + 1, column] = stack.facts[top, column], stack.state[top, column]
+    in_lower = in_upper = np.inf
+    for lane in range(0, WIDTH, 2):
+        in_lower, in_upper = min(in_lower, margins.probes[lane]), min(in_upper, margins.probes[lane + 1])
+    lower, upper = (top + 1, top) if in_lower < in_upper else (top, top + 1)
+    stack.high[lower, axis] = stack.low[upper, axis] = stack.low[top, axis] / 2 + stack.high[top, axis] / 2
+    stack.facts[lower, SCORE], stack.facts[upper, SCORE] = in_lower, in_upper
+
+
+@kernel
+def explore(
+    systems: Systems, stack: Stack, goal: Goal, work: Scratch, margins: Margins, effort: float, threshold: float
+) -> tuple[int, int, int, float]:
+    """Search the box in row 0 of `stack`. Return why it stopped, the boxes left and visited, and the share settled.
+
+    CANDIDATE: the goal is below `threshold` at `margins.candidate`. STUCK: splitting will not settle the top box.
+    """
+    inputs, rows = systems.inputs, len(margins.bound)
+    size, visited, settled = 1, 0, 0.0
+    while 0 < size < len(stack.low) and effort > 0:
+        top = size - 1
+        low, high, state = stack.low[top], stack.high[top], stack.state[top]
+        system = _system(systems, state[SYSTEM])
+        unstable = bound_relus(system, systems.slack[: 0 if visited else len(systems.slack)], low, high, inputs, work)
+        visited += 1
+        effort -= 4000 + (unstable + rows + 2 * WIDTH) * system.count * system.count / 32
+        _bound_margins(system, low, high, inputs, work, margins)
+        bound = goal_value(goal, margins.bound)
+        decider = goal.decider[-1]
+        is_open = bound <= 0
+        for _ in range(2):
+            is_open = is_open and clip_box(goal, margins.planes, low, high, inputs)
+        if not is_open:
+            settled += stack.facts[top, SHARE]
+            size -= 1
+            continue
+        stack.facts[top, BOUND] = max(bound, stack.facts[top, BOUND])
+        state[STALL] = state[STALL] + 1 if state[UNSTABLE] <= unstable <= _FEW_RELUS else 0
+        state[UNSTABLE] = unstable
+        axis = _choose_axis(margins.gain[decider], low, high)
+        if axis < 0 or state[STALL] > 2 * inputs + 8:
+            return STUCK, size, visited, settled
+        if not -bound > _WITHIN_ROUNDING * margins.error[decider] or bound == -np.inf:
+            # The error term is as large as the first box made it, and may shrink if the search starts here.
+            return STUCK if visited == 1 else PAUSED, size, visited, settled
+        state[SYSTEM] = _shrink_system(systems, state[SYSTEM], unstable, rows, low, high, work)
+        system = _system(systems, state[SYSTEM])
+        _probe(system, low, high, margins.planes[decider], axis, goal, work, margins)
+        _split(stack, top, system.count, axis, margins)
+        size += 1
+        best = 0
+        for lane in range(WIDTH):
+            best = lane if margins.probes[lane] < margins.probes[best] else best
+        if margins.probes[best] < threshold:
+            for k in range(inputs):
+                margins.candidate[k] = work.values[k, best]
+            return CANDIDATE, size, visited, settled
+    return PAUSED, size, visited, settled
+
+
+import os
+P0 = float(os.environ.get("P0", 0.5))
+P1 = float(os.environ.get("P1", 1))

@@ -1,0 +1,153 @@
+"""The memory that the bisection kernel works in, and the call into it."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba.core import event
+
+from relucid.basics.arrays import Floats, Indices, Mask
+from relucid.basics.rounding import gamma
+from relucid.kernels.bisection import BOUND, CANDIDATE, SCORE, SHARE, SHRINK, STUCK, Margins, Stack, Systems, explore
+from relucid.kernels.goal import Goal
+from relucid.kernels.lanes import WIDTH
+from relucid.kernels.triangular import BLOCK, Scratch
+
+_STACK_DEPTH = 96
+_CACHE_LINE = 64
+
+
+class Task(NamedTuple):
+    """What to search. A row of `matrix` is a ReLU's argument or, at the end, a margin.
+
+    Its columns are the inputs, the constant 1 and the ReLUs. `error` bounds each entry's error.
+    """
+
+    matrix: Floats
+    error: Floats
+    levels: Indices
+    links: tuple[Indices, Indices]
+    needs_all: Mask
+
+
+class OpenBox(NamedTuple):
+    score: float  # the least value of the goal that was seen in it
+    share: float
+    bound: float
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+
+
+class Outcome(NamedTuple):
+    boxes: list[OpenBox]
+    visited: int
+    settled: float
+    candidate: Floats | None
+    stuck: OpenBox | None
+
+
+def _padded(count: int) -> int:
+    return -(-count // BLOCK) * BLOCK
+
+
+def _lanes(rows: int) -> Floats:
+    memory = np.zeros((rows + 1) * WIDTH)
+    skip = -memory.ctypes.data % _CACHE_LINE // memory.itemsize
+    return memory[skip : skip + rows * WIDTH].reshape(rows, WIDTH)
+
+
+def _systems(task: Task, inputs: int) -> Systems:
+    first, relus, margins = _padded(inputs + 1), len(task.levels), len(task.matrix) - len(task.levels)
+    counts = [relus]
+    while counts[-1]:
+        counts.append(math.ceil(SHRINK * counts[-1]) - 1)
+    rows, stride = first + relus + margins, _padded(first + relus)
+    arena, slack = np.zeros(sum((first + n + margins) * _padded(first + n) for n in counts)), np.zeros((rows, stride))
+    error = task.error + _gamma(rows) * np.abs(task.matrix)
+    for target, source in ((arena[: rows * stride].reshape(rows, stride), task.matrix), (slack, error)):
+        target[first:, : inputs + 1], target[first:, first : first + relus] = np.split(source, [inputs + 1], axis=1)
+    start, count = np.zeros((2, len(counts)), np.intp)
+    level, reach = np.zeros((2, len(counts), rows), np.intp)
+    count[0], level[0, first : first + relus] = first + relus, task.levels
+    uses = np.column_stack([task.matrix[:, inputs + 1 :] != 0, np.ones(len(task.matrix), bool)])
+    reach[0, first:] = first + uses.argmax(axis=1)
+    return Systems(arena, slack.ravel(), start, count, np.zeros(level.shape), level, reach, inputs, first)
+
+
+def _gamma(rows: int) -> float:
+    return gamma(4 * rows)
+
+
+class Explorer:
+    """One thread's share of a search."""
+
+    def __init__(self, task: Task) -> None:
+        self._inputs = inputs = task.matrix.shape[1] - len(task.levels) - 1
+        self._systems = _systems(task, inputs)
+        rows, margins, gates = self._systems.level.shape[1], len(task.matrix) - len(task.levels), len(task.needs_all)
+        room, variables = rows + WIDTH + BLOCK, int(self._systems.count[0])
+        self._stack = Stack(
+            low=np.zeros((_STACK_DEPTH, variables)),
+            high=np.zeros((_STACK_DEPTH, variables)),
+            facts=np.zeros((_STACK_DEPTH, 3)),
+            state=np.zeros((_STACK_DEPTH, 3), np.intp),
+        )
+        self._goal = Goal(
+            *task.links, task.needs_all, np.zeros(gates), np.zeros(gates, np.intp), *np.zeros((2, gates + 1, inputs))
+        )
+        self._scratch = Scratch(
+            live=np.zeros(room, np.intp),
+            through=_lanes(room),
+            coefficients=_lanes(room),
+            offset=_lanes(3),
+            lower_slope=_lanes(room),
+            upper_slope=np.zeros(room),
+            upper_offset=np.zeros(room),
+            magnitude=np.zeros(room),
+            sensitivity=np.zeros((variables, inputs)),
+            values=_lanes(room),
+            kept=np.zeros(room, np.intp),
+            gamma=_gamma(rows),
+        )
+        self._margins = Margins(
+            planes=np.zeros((margins, inputs + 2)),
+            bound=np.zeros(margins),
+            error=np.zeros(margins),
+            gain=np.zeros((margins, inputs)),
+            seen=np.zeros(margins),
+            probes=np.zeros(WIDTH),
+            candidate=np.zeros(inputs),
+        )
+
+    def search(self, box: OpenBox, effort: float, threshold: float) -> Outcome:
+        """Work on `box` for about `effort` nanoseconds, or until the goal is seen below `threshold`."""
+        stack, inputs, first = self._stack, self._inputs, self._systems.first
+        for bounds, ends, unknown in ((stack.low, box.low, -np.inf), (stack.high, box.high, np.inf)):
+            bounds[0, :inputs], bounds[0, inputs], bounds[0, first:] = ends, 1.0, unknown
+        stack.facts[0, [SHARE, BOUND, SCORE]], stack.state[0] = (box.share, box.bound, box.score), 0
+        status, size, visited, settled = explore(
+            self._systems, stack, self._goal, self._scratch, self._margins, float(effort), float(threshold)
+        )
+        rows = zip(*(table.tolist() for table in (stack.facts[:size], stack.low[:size, :inputs], stack.high[:size, :inputs])), strict=True)
+        boxes = [OpenBox(facts[SCORE], facts[SHARE], facts[BOUND], tuple(low), tuple(high)) for facts, low, high in rows]
+        candidate = self._margins.candidate.copy() if status == CANDIDATE else None
+        return Outcome(boxes, visited, settled, candidate, boxes.pop() if status == STUCK else None)
+
+
+def load_kernel(on_compile: Callable[[], None]) -> None:
+    """Make the kernel ready to run. `on_compile` is called first if it is not in the cache."""
+
+    class Listener(event.Listener):  # type: ignore[misc]
+        def on_start(self, happening: Any) -> None:
+            if happening.data["dispatcher"] is explore:
+                on_compile()
+
+        def on_end(self, happening: Any) -> None:
+            pass
+
+    if not explore.signatures:  # type: ignore[attr-defined]
+        link = np.zeros(1, np.intp)
+        task = Task(np.ones((1, 2)), np.zeros((1, 2)), link[:0], (link, link), np.ones(1, bool))
+        with event.install_listener("numba:compile", Listener()):
+            Explorer(task).search(OpenBox(0.0, 1.0, 0.0, (0.0,), (1.0,)), 1.0, 0.0)

@@ -1,0 +1,253 @@
+"""Bounds on a ReLU network in triangular form, 16 rows at a time.
+
+The *variables* are the inputs, the constant 1, and then the ReLUs' outputs in order. Row j of the matrix is the
+argument of ReLU j as a linear function of the variables before it, and the last rows are the margins. Removing a
+ReLU that has become stable gives a smaller system of the same form, so small boxes are cheap whatever the network.
+
+`noise[j]` bounds how far row j is from the true value, plus the rounding of any one pass through the row.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from relucid.basics.arrays import Floats, Indices
+from relucid.kernels.cache import routine
+from relucid.kernels.lanes import (
+    WIDTH,
+    absolute,
+    add,
+    any_nonzero,
+    load,
+    multiply,
+    multiply_add,
+    splat,
+    splat_at,
+    store,
+    where_positive,
+)
+
+BLOCK = 4  # columns that are accumulated together; the first ReLU and the row length are multiples of it
+HALF = WIDTH // 2
+LARGEST = 1e140  # magnitudes stay below this, so that UNDERFLOW covers all that underflow can lose
+UNDERFLOW = 1e-160
+
+
+class System(NamedTuple):
+    matrix: Floats  # flat, `stride` to a row
+    stride: int
+    first: int  # the first ReLU
+    count: int  # of variables; the margins' rows follow
+    noise: Floats
+    level: Indices  # rows of one level do not depend on each other
+    reach: Indices  # the first ReLU that a row depends on
+
+
+class Scratch(NamedTuple):
+    live: Indices  # the rows that a substitution has passed through
+    through: Floats  # lanes: the multiple of each live row
+    coefficients: Floats  # lanes: of each variable
+    offset: Floats  # lanes: row 0 is the constant term with the error taken off, row 1 the error, row 2 a bound
+    lower_slope: Floats  # lanes
+    upper_slope: Floats
+    upper_offset: Floats
+    magnitude: Floats
+    sensitivity: Floats  # [ReLU, input]: the share of the ReLU's range that is due to each input
+    values: Floats  # lanes: of each variable and margin, in a forward pass
+    kept: Indices
+    gamma: float
+
+
+@routine
+def substitute(system: System, top: int, targets: int, work: Scratch) -> None:
+    """A linear lower bound on the combination of rows that the first `targets` entries of `live` and `through` give.
+
+    They depend on no variable from `top` on. Each variable's coefficient is left as it was when its turn came.
+    """
+    matrix, stride, live, through, coefficients = system.matrix, system.stride, work.live, work.through, work.coefficients
+    constant = error = splat(0.0)
+    for entry in range(targets):
+        error = multiply_add(absolute(load(through, entry)), system.noise[live[entry]], error)
+    begin, end = 0, targets
+    for block in range((top - 1) // BLOCK * BLOCK, -1, -BLOCK):
+        if block < system.first:
+            begin = 0
+        else:
+            while begin < end and system.reach[live[begin]] >= block + BLOCK:
+                begin += 1
+        a0 = a1 = a2 = a3 = splat(0.0)
+        for entry in range(np.uintp(begin), np.uintp(end)):
+            multiple, at = load(through, entry), live[entry] * stride + block
+            a0 = multiply_add(splat_at(matrix, at), multiple, a0)
+            a1 = multiply_add(splat_at(matrix, at + 1), multiple, a1)
+            a2 = multiply_add(splat_at(matrix, at + 2), multiple, a2)
+            a3 = multiply_add(splat_at(matrix, at + 3), multiple, a3)
+        store(coefficients, block, a0)
+        store(coefficients, block + 1, a1)
+        store(coefficients, block + 2, a2)
+        store(coefficients, block + 3, a3)
+        for j in range(min(block + BLOCK, top) - 1, max(block, system.first) - 1, -1):
+            a = load(coefficients, j)
+            multiple = multiply(a, where_positive(a, load(work.lower_slope, j), splat_at(work.upper_slope, j)))
+            constant = multiply_add(a, where_positive(a, 0.0, splat_at(work.upper_offset, j)), constant)
+            if any_nonzero(multiple):
+                error = multiply_add(absolute(multiple), splat_at(system.noise, j), error)
+                live[end] = j
+                store(through, end, multiple)
+                end += 1
+                for k in range(block, j):
+                    store(coefficients, k, multiply_add(splat_at(matrix, j * stride + k), multiple, load(coefficients, k)))
+    error = multiply_add(error, 1 + work.gamma, UNDERFLOW)
+    store(work.offset, 0, multiply_add(error, -1.0, constant))
+    store(work.offset, 1, error)
+
+
+@routine
+def concretise(first: int, low: Floats, high: Floats, work: Scratch) -> None:
+    """The least value over the box of the last substitution's linear bounds."""
+    total = load(work.offset, 0)
+    for k in range(first):
+        a = load(work.coefficients, k)
+        total = multiply_add(a, where_positive(a, splat_at(low, k), splat_at(high, k)), total)
+    store(work.offset, 2, total)
+
+
+@routine
+def trusted(bound: float) -> float:
+    """A lower bound that overflowed proves nothing."""
+    return bound if abs(bound) < LARGEST else -np.inf
+
+
+@routine
+def target_rows(targets: int, work: Scratch) -> None:
+    """Give each of the first rows in `live` a lane of its own."""
+    for entry in range(targets):
+        store(work.through, entry, 0.0)
+        work.through[entry, entry] = 1.0
+
+
+@routine
+def relax(j: int, low: float, high: float, work: Scratch) -> None:
+    slope, offset = (1.0 if high > 0 else 0.0), 0.0
+    store(work.lower_slope, j, 1.0 if high > 0 and high > -low else 0.0)
+    if low < 0 < high:
+        slope = high / (high - low)
+        offset = max(-slope * low, (1 - slope) * high) * (1 + work.gamma) + UNDERFLOW
+        if not high - low < np.inf:
+            slope, offset = 0.0, np.inf
+    work.upper_slope[j], work.upper_offset[j], work.magnitude[j] = slope, offset, max(high, 0.0)
+
+
+@routine
+def weigh_row(matrix: Floats, start: int, length: int, work: Scratch) -> float:
+    total = 0.0
+    for k in range(length):
+        if matrix[start + k] != 0:
+            total += abs(matrix[start + k]) * work.magnitude[k]
+    return total * (1 + work.gamma) + UNDERFLOW if total < LARGEST else np.inf
+
+
+@routine
+def bound_relus(system: System, slack: Floats, low: Floats, high: Floats, inputs: int, work: Scratch) -> int:
+    """Tighten `low` and `high` for each ReLU that is still unstable, and return how many remain so.
+
+    A `slack` that is not empty has the matrix's layout and holds the error of each entry; it sets the rows' noise.
+    """
+    for k in range(system.first):
+        work.magnitude[k] = max(abs(low[k]), abs(high[k]))
+    unstable, top, targets = 0, system.first, 0
+    for j in range(system.first, system.count):
+        if system.level[j] != system.level[top]:
+            top = j
+        if len(slack):
+            system.noise[j] = weigh_row(slack, j * system.stride, top, work)
+        if low[j] < 0 < high[j]:
+            work.live[targets] = j
+            targets += 1
+        else:
+            relax(j, low[j], high[j], work)
+        if targets == HALF or (targets and (j + 1 == system.count or system.level[j + 1] != system.level[j])):
+            unstable += _bound_targets(system, top, targets, low, high, inputs, work)
+            targets = 0
+    if len(slack):
+        for j in range(system.count, len(slack) // system.stride):
+            system.noise[j] = weigh_row(slack, j * system.stride, system.count, work)
+    return unstable
+
+
+@routine
+def _bound_targets(system: System, top: int, targets: int, low: Floats, high: Floats, inputs: int, work: Scratch) -> int:
+    target_rows(targets, work)
+    for lane in range(targets):
+        work.through[lane, lane + HALF] = -1.0
+    substitute(system, top, targets, work)
+    concretise(system.first, low, high, work)
+    unstable = 0
+    for lane in range(targets):
+        j = work.live[lane]
+        low[j] = max(low[j], trusted(work.offset[2, lane]))
+        high[j] = min(high[j], -trusted(work.offset[2, lane + HALF]))
+        relax(j, low[j], high[j], work)
+        if low[j] < 0 < high[j]:
+            unstable += 1
+            total = UNDERFLOW
+            for k in range(inputs):
+                share = (abs(work.coefficients[k, lane]) + abs(work.coefficients[k, lane + HALF])) * (high[k] - low[k])
+                work.sensitivity[j, k] = share
+                total += share
+            for k in range(inputs):
+                work.sensitivity[j, k] *= 1 / total
+    return unstable
+
+
+@routine
+def remove_stable(old: System, new: System, margins: int, low: Floats, high: Floats, work: Scratch) -> None:
+    """Fill `new` with the ReLUs of `old` that are unstable, and move their bounds to match."""
+    kept, rows = work.kept, 0
+    for j in range(old.count + margins):
+        is_relu = old.first <= j < old.count
+        if not is_relu or low[j] < 0 < high[j]:
+            kept[rows] = j
+            rows += 1
+            if is_relu:  # with both slopes zero, substitution leaves it standing as a variable
+                store(work.lower_slope, j, 0.0)
+                work.upper_slope[j] = work.upper_offset[j] = 0.0
+    for j in range(new.first, new.count):
+        low[j], high[j], work.magnitude[j] = low[kept[j]], high[kept[j]], work.magnitude[kept[j]]
+        new.level[j] = old.level[kept[j]]
+    for start in range(new.first, rows, WIDTH):
+        targets = min(WIDTH, rows - start)
+        for lane in range(targets):
+            work.live[lane] = kept[start + lane]
+        target_rows(targets, work)
+        substitute(old, min(kept[start + targets - 1], old.count), targets, work)
+        for lane in range(targets):
+            j = start + lane
+            length = min(j, new.count)
+            new.reach[j] = length
+            for k in range(new.stride):
+                new.matrix[j * new.stride + k] = work.coefficients[kept[k], lane] if k < length else 0.0
+            for k in range(new.first, length):
+                if new.matrix[j * new.stride + k] != 0:
+                    new.reach[j] = k
+                    break
+            new.noise[j] = work.offset[1, lane] + work.gamma * weigh_row(new.matrix, j * new.stride, length, work)
+
+
+@routine
+def evaluate(system: System, margins: int, work: Scratch) -> None:
+    """Complete `values` from its input rows."""
+    for j in range(system.first, system.count + margins):
+        at, stop = j * system.stride, min(j, system.count)
+        a0 = a1 = a2 = a3 = splat(0.0)
+        block = 0
+        while block < stop:
+            a0 = multiply_add(splat_at(system.matrix, at + block), load(work.values, block), a0)
+            a1 = multiply_add(splat_at(system.matrix, at + block + 1), load(work.values, block + 1), a1)
+            a2 = multiply_add(splat_at(system.matrix, at + block + 2), load(work.values, block + 2), a2)
+            a3 = multiply_add(splat_at(system.matrix, at + block + 3), load(work.values, block + 3), a3)
+            block += BLOCK
+            if block == system.first:
+                block = max(block, system.reach[j] // BLOCK * BLOCK)
+        total = add(add(a0, a1), add(a2, a3))
+        store(work.values, j, where_positive(total, total, 0.0) if j < system.count else total)

@@ -1,0 +1,1 @@
+"""Networks, properties, and the problems that the two make together."""

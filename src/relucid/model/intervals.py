@@ -1,0 +1,51 @@
+"""Enclosures of every node's value, with the error term that goes with each node."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from relucid.basics.arrays import Floats
+from relucid.basics.rounding import execution_error
+from relucid.model.graph import INPUT, Graph, Node
+from relucid.ops import Affine
+
+
+@dataclass(eq=False)
+class Intervals:
+    """`noise` bounds, for each affine node, how far its value can be from what its float64 weights give.
+
+    It includes the rounding of any one float64 pass through the node, forwards or backwards. With an `execution`
+    type such as "float32", it also covers a runtime that computes in that type.
+    """
+
+    graph: Graph
+    execution: str | None
+    low: dict[int, Floats]
+    high: dict[int, Floats]
+    noise: dict[int, Floats] = field(default_factory=dict)
+
+    def magnitude(self, node: int) -> Floats:
+        return np.maximum(np.abs(self.low[node]), np.abs(self.high[node]))
+
+    def extend(self, node: Node) -> None:
+        """Bound `node` from the intervals of its sources."""
+        boxes = [(self.low[source], self.high[source]) for source in node.sources]
+        if isinstance(node.op, Affine):
+            relative, absolute = self.graph.gamma, 0.0
+            if self.execution and not node.op.only_moves:
+                runtime_relative, absolute = execution_error(self.execution, node.op.fan_in)
+                relative += runtime_relative
+            self.noise[node.id] = node.op.noise([self.magnitude(source) for source in node.sources], relative) + absolute
+            self.low[node.id], self.high[node.id] = node.op.interval(boxes, self.noise[node.id])
+        else:
+            self.low[node.id], self.high[node.id] = node.op.interval(*boxes[0])
+
+
+def propagate(graph: Graph, low: Floats, high: Floats, execution: str | None = None) -> Intervals:
+    """Plain interval arithmetic."""
+    intervals = Intervals(graph, execution, {INPUT: low}, {INPUT: high})
+    for node in graph.nodes:
+        intervals.extend(node)
+    return intervals

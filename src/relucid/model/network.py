@@ -1,0 +1,77 @@
+"""A loaded network."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from relucid.basics.arrays import Array, Indices, Shape
+from relucid.basics.rounding import Reals
+from relucid.model.graph import Graph, GraphBuilder
+from relucid.ops.affine import Affine, Term
+from relucid.ops.maps import Sparse
+
+
+@dataclass(frozen=True, eq=False)
+class Elements:
+    """A list of scalars in a graph, each given by its node and its position there."""
+
+    nodes: Indices
+    positions: Indices
+
+    def __len__(self) -> int:
+        return len(self.nodes)
+
+    @staticmethod
+    def concatenate(parts: Sequence[Elements]) -> Elements:
+        return Elements(np.concatenate([part.nodes for part in parts]), np.concatenate([part.positions for part in parts]))
+
+    def take(self, chosen: Indices) -> Elements:
+        return Elements(self.nodes[chosen], self.positions[chosen])
+
+    def read(self, values: Mapping[int, Array]) -> Array:
+        """These scalars, out of the values of all nodes."""
+        any_value = next(iter(values.values()))
+        result = np.empty((len(self), *any_value.shape[1:]), dtype=any_value.dtype)
+        for node in set(self.nodes.tolist()):
+            result[self.nodes == node] = values[node][self.positions[self.nodes == node]]
+        return result
+
+    def combine(
+        self, rows: Indices, weights: Reals, bias: Reals, sizes: Mapping[int, int] | Sequence[int]
+    ) -> tuple[Affine, tuple[int, ...]]:
+        """The operator that adds `weights[k]` times scalar k to output `rows[k]`, and its sources."""
+        sources = tuple(sorted(set(self.nodes.tolist()))) or (0,)
+
+        def term(source: int) -> Term:
+            own = self.nodes == source
+            part = weights.rearranged(lambda array: array[own])
+            return Term(Sparse(part.value, rows[own], self.positions[own], len(bias.value), sizes[source]), part)
+
+        return Affine(tuple(map(term, sources)), bias), sources
+
+    def gather(self, builder: GraphBuilder, rows: Indices, filler: Reals) -> int:
+        """Add a node that holds scalar k at `rows[k]`. Its other elements are `filler`, which is zero at `rows`."""
+        affine, sources = self.combine(rows, Reals.of(np.ones(len(self))), filler, builder.sizes)
+        return builder.add(replace(affine, only_moves=True), *sources)
+
+    def in_one_node(self, builder: GraphBuilder) -> tuple[int, Indices]:
+        """A node that holds all these scalars, and their positions in it."""
+        if (self.nodes == self.nodes[0]).all():
+            return int(self.nodes[0]), self.positions
+        rows = np.arange(len(self))
+        return self.gather(builder, rows, Reals.of(np.zeros(len(self)))), rows
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    """A network that is loaded once and serves any number of queries. Make one with `relucid.load_network`."""
+
+    graph: Graph = field(repr=False)
+    variables: Mapping[str, Elements] = field(repr=False)  # what a property may name: X, Y, and N for .rlv nodes
+    input_shape: Shape
+    output_shape: Shape
+    element_type: str  # "real" for a network that no runtime executes
+    replay: Callable[[Array], Array] | None = field(default=None, repr=False)  # the user's file on a flat input

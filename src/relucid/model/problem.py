@@ -1,0 +1,111 @@
+"""A network and one region of a property, joined into a single graph."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from relucid.basics.arrays import Array, Floats, Indices, Mask
+from relucid.basics.errors import InputError
+from relucid.basics.rounding import Reals
+from relucid.model.formula import ONE, TRUE, Comparison, Junction, Property
+from relucid.model.graph import Graph
+from relucid.model.network import Elements, Network
+from relucid.model.regions import Box, Region
+
+
+@dataclass(frozen=True, eq=False)
+class Gate:
+    """All of, or any of, some margins and some gates of the other kind."""
+
+    needs_all: bool
+    margins: Indices
+    gates: tuple[Gate, ...]
+
+    def value(self, margins: Array) -> Array:
+        """The formula's own margin, for each column. It rises with every margin, so it maps bounds to bounds."""
+        parts = np.concatenate([margins[self.margins], *(gate.value(margins)[None] for gate in self.gates)])
+        return parts.max(axis=0, initial=-np.inf) if self.needs_all else parts.min(axis=0, initial=np.inf)
+
+    def holds(self, met: Mask) -> bool:
+        return bool(self.value(np.where(met, -1.0, 1.0)) < 0)
+
+    def choices(self) -> list[Gate]:
+        """The alternatives of an any-gate, each as an all-gate."""
+        return [*(Gate(True, margin, ()) for margin in self.margins[:, None]), *self.gates]
+
+    def post_order(self) -> Iterator[Gate]:
+        for gate in self.gates:
+            yield from gate.post_order()
+        yield self
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """Is there an input in `box` at which `goal` holds?
+
+    The last node of `graph` gives a *margin* for each comparison: left side minus right side. A comparison is met
+    where its margin is at most zero, so a lower bound above zero refutes it. `goal` is an all-gate.
+    """
+
+    graph: Graph
+    box: Box
+    goal: Gate
+    comparisons: tuple[Comparison, ...]
+
+    @staticmethod
+    def of(network: Network, region: Region) -> Problem:
+        numbered: dict[Comparison, int] = {}
+
+        def gate(formula: Property, needs_all: bool) -> Gate:
+            parts = formula.parts if isinstance(formula, Junction) and formula.needs_all == needs_all else (formula,)
+            margins = [numbered.setdefault(part, len(numbered)) for part in parts if isinstance(part, Comparison)]
+            gates = tuple(gate(part, not needs_all) for part in parts if isinstance(part, Junction))
+            return Gate(needs_all, np.array(margins, dtype=np.intp), gates)
+
+        # Engines may count on there being a margin, so "true" becomes 0 <= 1.
+        goal = gate(Comparison((), ONE, strict=False) if region.rest is TRUE else region.rest, needs_all=True)
+        return Problem(_with_margins(network, list(numbered)), region.box, goal, tuple(numbered))
+
+    def within(self, low: Floats, high: Floats) -> Problem:
+        return replace(self, box=self.box.within(low, high))
+
+    @cached_property
+    def strict(self) -> Mask:
+        return np.array([comparison.strict for comparison in self.comparisons], dtype=bool)
+
+    @cached_property
+    def on_inputs(self) -> Mask:
+        return np.array([comparison.on_inputs for comparison in self.comparisons], dtype=bool)
+
+    @cached_property
+    def free_inputs(self) -> Indices:
+        return np.flatnonzero([low != high for low, high in zip(self.box.lower, self.box.upper, strict=True)])
+
+    def met(self, margins: Array) -> Mask:
+        return np.where(self.strict, margins < 0, margins <= 0)
+
+
+def check_variables(network: Network, formula: Property) -> None:
+    for comparison in formula.comparisons():
+        for (name, index), _ in comparison.terms:
+            count = len(network.variables.get(name, ()))
+            if index >= count:
+                kind = {"X": "inputs", "Y": "outputs"}.get(name, "named nodes")
+                raise InputError(f"the property names {name}_{index}, but the network has {count} {kind}")
+
+
+def _with_margins(network: Network, comparisons: list[Comparison]) -> Graph:
+    terms = [(row, *term) for row, comparison in enumerate(comparisons) for term in comparison.terms]
+    named = [(network.variables[name], index) for _, (name, index), _ in terms]
+    elements = Elements(
+        np.array([tensor.nodes[index] for tensor, index in named], dtype=np.intp),
+        np.array([tensor.positions[index] for tensor, index in named], dtype=np.intp),
+    )
+    rows = np.array([row for row, _, _ in terms], dtype=np.intp)
+    weights = Reals.rounded([weight for _, _, weight in terms])
+    bias = Reals.rounded([-comparison.limit for comparison in comparisons])
+    return network.graph.ending_in(*elements.combine(rows, weights, bias, network.graph.sizes))

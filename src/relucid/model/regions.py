@@ -1,0 +1,192 @@
+"""Turn a property into boxes of inputs, each with what is left to check inside it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
+from typing import TypeAlias
+
+import numpy as np
+
+from relucid.basics.arrays import Floats
+from relucid.basics.budget import Budget
+from relucid.basics.errors import InputError
+from relucid.basics.rounding import round_down, round_up
+from relucid.model.formula import FALSE, TRUE, Comparison, Junction, Property, Variable, all_of, checked, join
+from relucid.solvers.simplex import Simplex
+
+# (input, 1) maps to the limit in `x <= limit`, and (input, -1) to that in `-x <= limit`; then whether it is loose.
+_Limits: TypeAlias = dict[tuple[int, int], tuple[Fraction, bool]]
+
+_MOST_CASES = 64  # that a product of disjunctions over inputs is expanded into
+_PROPAGATION_ROUNDS = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Box:
+    """Exact bounds on every input. An open end excludes the bound itself."""
+
+    lower: tuple[Fraction, ...]
+    upper: tuple[Fraction, ...]
+    open_lower: frozenset[int] = frozenset()
+    open_upper: frozenset[int] = frozenset()
+
+    @cached_property
+    def outer(self) -> tuple[Floats, Floats]:
+        """The smallest float64 box around this one."""
+        return np.array([round_down(low) for low in self.lower]), np.array([round_up(high) for high in self.upper])
+
+    def contains(self, index: int, value: Fraction) -> bool:
+        above = value > self.lower[index] if index in self.open_lower else value >= self.lower[index]
+        return above and (value < self.upper[index] if index in self.open_upper else value <= self.upper[index])
+
+    def nearest(self, index: int, value: Fraction) -> Fraction:
+        """`value` if this input can take it, or else one close to it that it can."""
+        low, high = self.lower[index], self.upper[index]
+        value = min(max(value, low), high)
+        if (self.open_lower or self.open_upper) and not self.contains(index, value):
+            return value + (low + high - 2 * value) / 2**40
+        return value
+
+    def within(self, low: Floats, high: Floats) -> Box:
+        """The part of this box that lies between `low` and `high`."""
+        lower = tuple(map(max, self.lower, map(Fraction, low.tolist())))
+        upper = tuple(map(min, self.upper, map(Fraction, high.tolist())))
+        open_lower = frozenset(i for i in self.open_lower if lower[i] == self.lower[i])
+        return Box(lower, upper, open_lower, frozenset(i for i in self.open_upper if upper[i] == self.upper[i]))
+
+    @property
+    def is_empty(self) -> bool:
+        touching = (self.lower[i] == self.upper[i] for i in self.open_lower | self.open_upper)
+        return any(low > high for low, high in zip(self.lower, self.upper, strict=True)) or any(touching)
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    box: Box
+    rest: Property  # with the box, it says the same as the case that this region stands for
+
+
+def regions(formula: Property, input_size: int, budget: Budget) -> list[Region]:
+    """Regions that together hold exactly the points of `formula`. Cases with no input are left out."""
+    found = []
+    for case in _cases(formula, _MOST_CASES):
+        budget.check()
+        parts = _conjuncts(case)
+        limits = _limits(case)
+        if case is FALSE or limits is None:
+            continue
+        rest = [part for part in parts if not _is_bound(part)]
+        linear = [part for part in rest if isinstance(part, Comparison) and part.on_inputs]
+        if len(limits) < 2 * input_size and not _derive_limits(limits, linear, input_size, budget):
+            continue
+        inputs = range(input_size)
+        box = Box(
+            tuple(-limits[i, -1][0] for i in inputs),
+            tuple(limits[i, 1][0] for i in inputs),
+            frozenset(i for i in inputs if not limits[i, -1][1]),
+            frozenset(i for i in inputs if not limits[i, 1][1]),
+        )
+        undecided = all_of(_decide_bounds(part, limits) for part in rest)
+        if undecided is not FALSE and not box.is_empty:
+            found.append(Region(box, undecided))
+    return found
+
+
+def _conjuncts(formula: Property) -> tuple[Property, ...]:
+    return formula.parts if isinstance(formula, Junction) and formula.needs_all else (formula,)
+
+
+def _is_bound(part: Property) -> bool:
+    return isinstance(part, Comparison) and len(part.terms) == 1 and part.on_inputs
+
+
+def _as_limit(bound: Comparison) -> tuple[tuple[int, int], tuple[Fraction, bool]]:
+    (((_, index), weight),) = bound.terms
+    limit = bound.limit if weight.denominator == 1 == abs(weight.numerator) else checked(bound.limit / abs(weight))
+    return (index, 1 if weight.numerator > 0 else -1), (limit, not bound.strict)
+
+
+def _cases(formula: Property, most: int, is_first: bool = True) -> Iterator[Property]:
+    """Split disjunctions that bound the inputs. One of any length costs only linear work; a product is capped."""
+    parts = _conjuncts(formula)
+    for position, part in enumerate(parts):
+        if not isinstance(part, Junction) or not (is_first or len(part.parts) <= most):
+            continue
+        if any(map(_is_bound, part.comparisons())):
+            for choice in part.parts:
+                case = all_of([*parts[:position], choice, *parts[position + 1 :]])
+                yield from _cases(case, most // len(part.parts), is_first=False)
+            return
+    yield formula
+
+
+def _limits(formula: Property) -> _Limits | None:
+    """The bounds that `formula` implies on single inputs, or None if they contradict each other."""
+    if isinstance(formula, Comparison):
+        return dict([_as_limit(formula)]) if _is_bound(formula) else {}
+    assert isinstance(formula, Junction)
+    children = [_limits(part) for part in formula.parts]
+    possible = [child for child in children if child is not None]
+    if not formula.needs_all:
+        if not possible:
+            return None
+        shared = set(possible[0]).intersection(*possible[1:])
+        return {side: max(child[side] for child in possible) for side in shared}
+    limits: _Limits = {}
+    for side, limit in itertools.chain.from_iterable(child.items() for child in possible):
+        limits[side] = min(limit, limits[side]) if side in limits else limit
+    return limits if len(possible) == len(children) else None
+
+
+def _decide_bounds(formula: Property, limits: _Limits) -> Property:
+    """Replace each bound on one input that the box decides by its truth value."""
+    if isinstance(formula, Junction):
+        return join(formula.needs_all, (_decide_bounds(part, limits) for part in formula.parts))
+    if isinstance(formula, Comparison) and _is_bound(formula):
+        (index, sign), limit = _as_limit(formula)
+        if limits[index, sign] <= limit:
+            return TRUE
+        if -limits[index, -sign][0] > limit[0]:
+            return FALSE
+    return formula
+
+
+def _derive_limits(limits: _Limits, linear: list[Comparison], input_size: int, budget: Budget) -> bool:
+    """Fill in the bounds that only follow from constraints among inputs. False if those admit no input."""
+    for comparison in linear * _PROPAGATION_ROUNDS:
+        budget.check()
+        _propagate(comparison, limits)
+    for index, sign in itertools.product(range(input_size), (-1, 1)):
+        if (index, sign) in limits:
+            continue
+        if not _is_feasible(limits, linear, budget):
+            return False
+        for reach in (Fraction(2) ** power for power in (0, 2, 4, 8, 16, 32, 64)):
+            if not _is_feasible(limits, [*linear, Comparison(((("X", index), Fraction(-sign)),), -reach, True)], budget):
+                limits[index, sign] = reach, True
+                break
+        else:
+            raise InputError(f"input X_{index} has no {'upper' if sign > 0 else 'lower'} bound")
+    return True
+
+
+def _propagate(comparison: Comparison, limits: _Limits) -> None:
+    sides = [(index, 1 if weight > 0 else -1, abs(weight)) for (_, index), weight in comparison.terms]
+    least = {index: -size * limits[index, -sign][0] for index, sign, size in sides if (index, -sign) in limits}
+    room = comparison.limit - sum(least.values())
+    for index, sign, size in sides:
+        if (index, sign) not in limits and len(least) - (index in least) == len(sides) - 1:
+            limits[index, sign] = Fraction(round_up(checked((room + least.get(index, 0)) / size))), True
+
+
+def _is_feasible(limits: _Limits, linear: Iterable[Comparison], budget: Budget) -> bool:
+    simplex: Simplex[Variable] = Simplex(budget)
+    for (index, sign), (limit, loose) in limits.items():
+        simplex.require({("X", index): Fraction(sign)}, limit, strict=not loose)
+    for comparison in linear:
+        simplex.require(dict(comparison.terms), comparison.limit, comparison.strict)
+    return simplex.solve() is not None

@@ -1,0 +1,99 @@
+"""The affine operator: a sum of linear maps, one for each source, plus a bias."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from relucid.basics.arrays import Array, Floats
+from relucid.basics.rounding import TINY, Reals, gamma, lower_or_unknown
+from relucid.ops.maps import LinearMap
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """A linear map, and the real numbers of which its float64 weights are the rounding."""
+
+    map: LinearMap
+    weights: Reals
+
+    @cached_property
+    def absolute(self) -> LinearMap:
+        return self.map.with_weights(np.abs(self.weights.value))
+
+    @cached_property
+    def uncertainty(self) -> LinearMap | None:
+        return None if self.weights.error is None else self.map.with_weights(self.weights.error)
+
+    @cached_property
+    def _exact(self) -> LinearMap:
+        return self.map.with_weights(self.weights.exact)
+
+    @cached_property
+    def _single(self) -> LinearMap:
+        return self.map.with_weights(self.weights.value.astype(np.float32))
+
+    def suited_to(self, vectors: Array) -> LinearMap:
+        if vectors.dtype == object:
+            return self._exact
+        return self._single if vectors.dtype == np.float32 else self.map
+
+
+@dataclass(frozen=True, eq=False)
+class Affine:
+    terms: tuple[Term, ...]
+    bias: Reals
+    only_moves: bool = False  # it copies elements, so a runtime executes it without rounding
+
+    @property
+    def size(self) -> int:
+        return len(self.bias.value)
+
+    @cached_property
+    def longest_sum(self) -> int:
+        return sum(term.map.longest_sum for term in self.terms)
+
+    @cached_property
+    def fan_in(self) -> int:
+        return sum(term.map.fan_in for term in self.terms)
+
+    def bias_like(self, vectors: Array) -> Array:
+        return self.bias.exact if vectors.dtype == object else self.bias.value.astype(vectors.dtype, copy=False)
+
+    def linear(self, *sources: Array) -> Array:
+        """The operator without its bias."""
+        first, *others = (term.suited_to(x).apply(x) for term, x in zip(self.terms, sources, strict=True))
+        return sum(others, first)
+
+    def evaluate(self, *sources: Array) -> Array:
+        return self.linear(*sources) + self.bias_like(sources[0])[:, None]
+
+    def transpose(self, coefficients: Array) -> list[Array]:
+        """Coefficients on the output, as coefficients on each source."""
+        return [term.suited_to(coefficients).apply_transpose(coefficients) for term in self.terms]
+
+    def spread(self, radii: Sequence[Floats]) -> Floats:
+        """|W| r: how far the output moves when the sources move by `radii`."""
+        first, *others = (term.absolute.apply(radius) for term, radius in zip(self.terms, radii, strict=True))
+        return sum(others, first)
+
+    def weight_error(self, magnitudes: Sequence[Floats]) -> Floats | float:
+        """How far the rounding of the weights can move the output, for sources of these magnitudes."""
+        maps = (term.uncertainty for term in self.terms)
+        return sum(errors.apply(size) for errors, size in zip(maps, magnitudes, strict=True) if errors is not None)
+
+    def noise(self, magnitudes: Sequence[Floats], relative: float) -> Floats:
+        """The error term: inexact constants, plus `relative` times the size of all that is summed."""
+        columns = [magnitude[:, None] for magnitude in magnitudes]
+        summed = self.spread(columns) + np.abs(self.bias.value)[:, None]
+        inexact = self.weight_error(columns) + self.bias.radius[:, None]
+        return (relative * summed + (1 + relative) * inexact + TINY)[:, 0]
+
+    def interval(self, boxes: Sequence[tuple[Floats, Floats]], noise: Floats) -> tuple[Floats, Floats]:
+        centre = self.evaluate(*((low / 2 + high / 2)[:, None] for low, high in boxes))[:, 0]
+        radius = self.spread([(high / 2 - low / 2 + TINY)[:, None] for low, high in boxes])[:, 0]
+        radius = (radius + noise) * (1 + gamma(0))
+        return lower_or_unknown(centre - radius), -lower_or_unknown(-centre - radius)

@@ -1,0 +1,194 @@
+"""Linear maps on batches of flat vectors. How one is stored stays private to it."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from relucid.basics.arrays import Array, Indices
+from relucid.ops.windows import Windows
+
+_DENSE_ENOUGH = 2**17  # up to this many cells a plain matrix is as quick, and spares importing SciPy
+
+
+@dataclass(frozen=True, eq=False)
+class LinearMap(ABC):
+    weights: Array
+
+    def with_weights(self, weights: Array) -> Self:
+        """The same structure with other numbers: absolute values, errors or Fractions."""
+        return replace(self, weights=weights)
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, int]:
+        """The sizes of the output and of the input."""
+
+    @property
+    @abstractmethod
+    def fan_in(self) -> int:
+        """The largest number of products that one output sums."""
+
+    @property
+    def longest_sum(self) -> int:
+        """The largest number of products in one sum, in either direction."""
+        return max(self.shape)
+
+    @property
+    def column_cost(self) -> int:
+        """The elements of working memory that each column of a batch takes."""
+        return max(self.shape)
+
+    @abstractmethod
+    def apply(self, vectors: Array) -> Array: ...
+
+    @abstractmethod
+    def apply_transpose(self, vectors: Array) -> Array: ...
+
+    @abstractmethod
+    def entries(self) -> tuple[Indices, Indices, Array]:
+        """Rows, columns and values. Entries in the same cell add up."""
+
+
+@dataclass(frozen=True, eq=False)
+class Dense(LinearMap):
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.weights.shape[0], self.weights.shape[1]
+
+    @property
+    def fan_in(self) -> int:
+        return int(np.count_nonzero(self.weights, axis=1).max())
+
+    def apply(self, vectors: Array) -> Array:
+        return self.weights @ vectors
+
+    def apply_transpose(self, vectors: Array) -> Array:
+        return self.weights.T @ vectors
+
+    def entries(self) -> tuple[Indices, Indices, Array]:
+        rows, columns = np.nonzero(self.weights)
+        return rows, columns, self.weights[rows, columns]
+
+
+@dataclass(frozen=True, eq=False)
+class Sparse(LinearMap):
+    rows: Indices
+    columns: Indices
+    outputs: int
+    inputs: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.outputs, self.inputs
+
+    @property
+    def fan_in(self) -> int:
+        return int(np.bincount(self.rows).max(initial=0))
+
+    @property
+    def longest_sum(self) -> int:
+        return max(self.shape) + self.fan_in  # repeated entries are summed first
+
+    @cached_property
+    def _matrix(self) -> Any:
+        cells = self.outputs * self.inputs
+        if cells <= max(_DENSE_ENOUGH, 4 * len(self.rows)):
+            summed = np.bincount(self.rows * self.inputs + self.columns, self.weights, cells)
+            return summed.astype(self.weights.dtype).reshape(self.shape)
+        from scipy.sparse import csr_array
+
+        return csr_array((self.weights, (self.rows, self.columns)), shape=self.shape)
+
+    @cached_property
+    def _transposed_matrix(self) -> Any:
+        return self._matrix.T
+
+    def _scatter(self, vectors: Array, sources: Indices, targets: Indices, size: int) -> Array:
+        result = np.zeros((size, vectors.shape[1]), dtype=object)
+        np.add.at(result, targets, self.weights[:, None] * vectors[sources])
+        return result
+
+    def apply(self, vectors: Array) -> Array:
+        if vectors.dtype == object:
+            return self._scatter(vectors, self.columns, self.rows, self.outputs)
+        return self._matrix @ vectors
+
+    def apply_transpose(self, vectors: Array) -> Array:
+        if vectors.dtype == object:
+            return self._scatter(vectors, self.rows, self.columns, self.inputs)
+        return self._transposed_matrix @ vectors
+
+    def entries(self) -> tuple[Indices, Indices, Array]:
+        return self.rows, self.columns, self.weights
+
+
+@dataclass(frozen=True, eq=False)
+class Convolution(LinearMap):
+    """`weights` is [group, output channel, input channel, tap]. With `transposed`, the map runs the other way."""
+
+    windows: Windows
+    transposed: bool = False
+
+    @cached_property
+    def _sizes(self) -> tuple[int, int]:
+        groups, outputs, inputs, _ = self.weights.shape
+        return groups * outputs * math.prod(self.windows.positions), groups * inputs * math.prod(self.windows.image)
+
+    @cached_property
+    def _filters(self) -> Array:
+        return self.weights.reshape(*self.weights.shape[:2], -1)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self._sizes[::-1] if self.transposed else self._sizes
+
+    @property
+    def fan_in(self) -> int:
+        return self.weights.shape[1 if self.transposed else 2] * self.weights.shape[3]
+
+    @property
+    def longest_sum(self) -> int:
+        return max(self.weights.shape[1:3]) * self.weights.shape[3]
+
+    @property
+    def column_cost(self) -> int:
+        groups, _, inputs, taps = self.weights.shape
+        return max(*self.shape, groups * inputs * taps * math.prod(self.windows.positions))
+
+    def _correlate(self, vectors: Array) -> Array:
+        groups, _, depth = self._filters.shape
+        batch = vectors.shape[1]
+        patches = self.windows.unfold(vectors.reshape(-1, *self.windows.image, batch))
+        return (self._filters @ patches.reshape(groups, depth, -1)).reshape(-1, batch)
+
+    def _spread(self, vectors: Array) -> Array:
+        groups, outputs, inputs, taps = self.weights.shape
+        batch = vectors.shape[1]
+        patches = self._filters.transpose(0, 2, 1) @ vectors.reshape(groups, outputs, -1)
+        return self.windows.fold(patches.reshape(groups * inputs, taps, *self.windows.positions, batch)).reshape(
+            -1, batch
+        )
+
+    def apply(self, vectors: Array) -> Array:
+        return self._spread(vectors) if self.transposed else self._correlate(vectors)
+
+    def apply_transpose(self, vectors: Array) -> Array:
+        return self._correlate(vectors) if self.transposed else self._spread(vectors)
+
+    def entries(self) -> tuple[Indices, Indices, Array]:
+        groups, outputs, inputs, taps = self.weights.shape
+        rows, columns, values = np.broadcast_arrays(
+            np.arange(self._sizes[0]).reshape(groups, outputs, 1, 1, -1),
+            self.windows.table(groups * inputs).reshape(groups, 1, inputs, taps, -1),
+            self.weights[..., None],
+        )
+        inside = columns >= 0
+        if self.transposed:
+            rows, columns = columns, rows
+        return rows[inside], columns[inside], values[inside]

@@ -1,0 +1,74 @@
+"""The geometry that convolutions and pools share."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from relucid.basics.arrays import Array, Indices, Shape
+
+
+@dataclass(frozen=True)
+class Windows:
+    """A kernel that slides over an image with any number of axes. Taps outside the image read padding."""
+
+    image: Shape
+    kernel: Shape
+    strides: Shape
+    dilations: Shape
+    leading_pads: Shape
+    positions: Shape
+
+    @property
+    def covers_once(self) -> bool:
+        """There is one window, and it is the whole image."""
+        return self.kernel == self.image == self._padded and math.prod(self.positions) == 1
+
+    @cached_property
+    def _padded(self) -> Shape:
+        axes = zip(self.image, self.kernel, self.strides, self.dilations, self.leading_pads, self.positions, strict=True)
+        return tuple(
+            max(pad + size, (count - 1) * stride + (taps - 1) * dilation + 1)
+            for size, taps, stride, dilation, pad, count in axes
+        )
+
+    @cached_property
+    def _interior(self) -> tuple[slice, ...]:
+        return slice(None), *(slice(pad, pad + size) for pad, size in zip(self.leading_pads, self.image, strict=True))
+
+    @cached_property
+    def _taps(self) -> list[tuple[slice, ...]]:
+        def visited(tap: int, stride: int, dilation: int, count: int) -> slice:
+            return slice(tap * dilation, tap * dilation + (count - 1) * stride + 1, stride)
+
+        return [
+            (slice(None), *map(visited, tap, self.strides, self.dilations, self.positions))
+            for tap in np.ndindex(self.kernel)
+        ]
+
+    def unfold(self, images: Array, padding: int = 0) -> Array:
+        """[channel, *image, batch] to [channel, tap, *position, batch]."""
+        channels, batch = images.shape[0], images.shape[-1]
+        if self._padded != self.image:
+            padded = np.full((channels, *self._padded, batch), padding, dtype=images.dtype)
+            padded[self._interior] = images
+            images = padded
+        patches = np.empty((channels, len(self._taps), *self.positions, batch), dtype=images.dtype)
+        for tap, visited in enumerate(self._taps):
+            patches[:, tap] = images[visited]
+        return patches
+
+    def fold(self, patches: Array) -> Array:
+        """The transpose of `unfold`."""
+        padded = np.zeros((patches.shape[0], *self._padded, patches.shape[-1]), dtype=patches.dtype)
+        for tap, visited in enumerate(self._taps):
+            padded[visited] += patches[:, tap]
+        return padded[self._interior]
+
+    def table(self, channels: int) -> Indices:
+        """[channel, tap, position]: the flat index of the element under each tap, or -1 on padding."""
+        elements = np.arange(channels * math.prod(self.image)).reshape(channels, *self.image, 1)
+        return self.unfold(elements, padding=-1).reshape(channels, len(self._taps), -1)

@@ -1,0 +1,1 @@
+"""The attack, the complete engines, and the choice among them."""

@@ -1,0 +1,178 @@
+"""Look for a witness by batched gradient descent on the goal's margin. It never proves anything."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from relucid.basics.arrays import Array
+from relucid.basics.rounding import INPUT_CLEARANCE
+from relucid.model.graph import INPUT, Graph
+from relucid.model.problem import Gate
+from relucid.ops import Activation, Affine, Maximum
+from relucid.ops.maps import Sparse
+from relucid.search.context import Context, Search
+
+if TYPE_CHECKING:
+    from relucid.search.polish import Polisher
+
+_BATCH_CELLS = 2**18
+_FIRST_STEPS, _MOST_STEPS = 24, 384
+_STEPS_PER_TURN = 8
+_PROJECTIONS_PER_STEP = 4
+_MOMENTUM = 0.7
+_FLOOR = 1e-30
+
+
+def _softmax(values: Array, temperature: Array, axis: int) -> Array:
+    weights = values - values.max(axis=axis, keepdims=True)
+    weights /= temperature + _FLOOR
+    np.exp(np.maximum(weights, -30, out=weights), out=weights)
+    weights /= weights.sum(axis=axis, keepdims=True)
+    return weights
+
+
+def _input_gradient(graph: Graph, values: dict[int, Array], weights: Array, warmth: float) -> Array:
+    """The gradient of `weights` times the margins. A maximum passes it through a softmax, so that losers learn too."""
+    pending = {graph.last: weights}
+    for node in reversed(graph.nodes):
+        gradient, argument = pending.pop(node.id), values[node.sources[0]]
+        if isinstance(node.op, Affine):
+            parts = node.op.transpose(gradient)
+        elif isinstance(node.op, Activation):
+            parts = [gradient * node.op.derivative(argument)]
+        else:
+            assert isinstance(node.op, Maximum)
+            shares = _softmax(argument[node.op.groups], warmth * argument.std(axis=0), axis=1)
+            parts = [node.op.scatter(shares * gradient[:, None])]
+        for source, part in zip(node.sources, parts, strict=True):
+            pending[source] = pending[source] + part if source in pending else part
+    return pending[INPUT]
+
+
+def _distribute(gate: Gate, margins: Array, weight: Array, warmth: float, into: Array) -> None:
+    """Share `weight` among a gate's margins: its worst parts if it needs all, its best if it needs any."""
+    parts = np.concatenate([margins[gate.margins], *(child.value(margins)[None] for child in gate.gates)])
+    if gate.needs_all:
+        shares = _softmax(parts, warmth * (np.abs(parts.max(axis=0)) + 0.1 * parts.std(axis=0)), axis=0)
+    else:
+        shares = np.arange(len(parts))[:, None] == parts.argmin(axis=0)
+    np.add.at(into, gate.margins, shares[: len(gate.margins)] * weight)
+    for child, share in zip(gate.gates, shares[len(gate.margins) :], strict=True):
+        _distribute(child, margins, share * weight, warmth, into)
+
+
+class _InputConstraints:
+    """The linear constraints among inputs that every witness meets."""
+
+    def __init__(self, context: Context, margins: Array, dtype: np.dtype) -> None:
+        problem = context.problem
+        comparisons = [problem.comparisons[margin] for margin in margins]
+        terms = [(row, index, float(weight)) for row, each in enumerate(comparisons) for (_, index), weight in each.terms]
+        rows, columns, weights = (np.array(part) for part in zip(*terms, strict=True))
+        self._map = Sparse(weights.astype(dtype), rows, columns, len(margins), problem.graph.input_size)
+        absolute = self._map.with_weights(np.abs(self._map.weights))
+        sizes = absolute.apply(np.abs(problem.box.outer).max(axis=0)[:, None])
+        self._limits = (np.array([[float(each.limit)] for each in comparisons]) - INPUT_CLEARANCE * sizes).astype(dtype)
+        self._norms = np.bincount(rows, weights**2)[:, None].astype(dtype) + _FLOOR
+        self._touches = self._map.with_weights(np.ones(len(rows), dtype))
+
+    def project(self, points: Array) -> Array:
+        """One step towards the polytope: each input moves by the mean of what its broken constraints ask."""
+        excess = np.maximum(self._map.apply(points) - self._limits, 0)
+        broken = self._touches.apply_transpose((excess > 0).astype(points.dtype))
+        return points - 1.5 * self._map.apply_transpose(excess / self._norms) / np.maximum(broken, 1)
+
+
+class _Attack:
+    def __init__(self, context: Context) -> None:
+        self.context, problem = context, context.problem
+        self.dtype = np.dtype(np.float32 if context.judge.network.element_type == "float32" else np.float64)
+        self.low, self.high = (end[:, None].astype(self.dtype) for end in problem.box.outer)
+        self.random = np.random.default_rng(0)
+        self.batch = int(np.clip(_BATCH_CELLS // problem.graph.column_cost, 12, 128))
+        goal = problem.goal
+        hard = goal.margins[[bool(problem.comparisons[m].terms) and problem.on_inputs[m] for m in goal.margins]]
+        self.constraints = _InputConstraints(context, hard, self.dtype) if len(hard) else None
+        is_empty = len(hard) == len(goal.margins) and not goal.gates
+        self.objective = goal if is_empty else Gate(True, goal.margins[~np.isin(goal.margins, hard)], goal.gates)
+        self.rejected = 0.0  # a value that was too close to zero to replay
+
+    def starts(self, count: int) -> Array:
+        """Random points, many of them on faces of the box, and its centre."""
+        spread = 1 + 2 * (np.arange(count) % 2)
+        places = np.clip((self.random.random((len(self.low), count), np.float32) - 0.5) * spread + 0.5, 0, 1)
+        places[:, 0] = 0.5
+        return (self.low * (1 - places) + self.high * places).astype(self.dtype)
+
+    def evaluate(self, points: Array) -> dict[int, Array]:
+        problem = self.context.problem
+        values = problem.graph.evaluate(points)
+        scores = np.nan_to_num(problem.goal.value(values[problem.graph.last]), nan=np.inf)
+        best = scores.argmin()
+        if scores[best] <= self.rejected:
+            self.context.offer(points[:, best].astype(np.float64))
+            self.rejected = float(np.nextafter(1.5 * scores[best], -np.inf))
+        return values
+
+    def descend(self, points: Array, steps: int, handicaps: Array) -> Search:
+        """Leaves the best point that it saw in `self.best`."""
+        graph, least = self.context.problem.graph, np.inf
+        velocity, energy = np.zeros((2, *points.shape), self.dtype)
+        stride = (self.high - self.low) * self.random.uniform(0.08, 0.4, points.shape[1]).astype(self.dtype)
+        for step in range(steps):
+            remaining = 1 - step / steps
+            values = self.evaluate(points)
+            scores = self.objective.value(values[graph.last])
+            if scores.min() < least or step == steps // 2:
+                least, self.best = scores.min(), points[:, scores.argmin()].astype(np.float64)
+            weights = np.zeros_like(values[graph.last])
+            _distribute(self.objective, values[graph.last] + handicaps, np.ones(1, self.dtype), 0.3 * remaining, weights)
+            gradient = np.nan_to_num(_input_gradient(graph, values, weights, 0.4 * remaining**2), copy=False)
+            velocity += (1 - _MOMENTUM) * (gradient - velocity)
+            energy += (1 - _MOMENTUM) * (np.abs(gradient) - energy)
+            points = np.clip(points - (remaining**2 + 0.002) * stride * velocity / (energy + _FLOOR), self.low, self.high)
+            for _ in range(_PROJECTIONS_PER_STEP if self.constraints else 0):
+                assert self.constraints
+                points = np.clip(self.constraints.project(points), self.low, self.high)
+            if step % _STEPS_PER_TURN == _STEPS_PER_TURN - 1:
+                yield None
+        self.evaluate(points)
+
+    def handicaps(self, margins: Array) -> Array:
+        """Offsets that send most starts after one alternative each, rather than all after the nearest."""
+        offsets = np.zeros_like(margins)
+        for gate in self.objective.gates:
+            choices = gate.choices()
+            ranked = np.argsort([choice.value(margins).min() for choice in choices])
+            picks = ranked[self.random.geometric(min(1, 2.5 / len(choices)), margins.shape[1]) % len(choices) - 1]
+            for column in range(1, margins.shape[1]):
+                if column % 4:
+                    for own in choices[picks[column]].post_order():
+                        offsets[own.margins, column] = -4 * np.ptp(margins[:, column])
+        return offsets
+
+
+def attack(context: Context) -> Search:
+    """Ever longer descents from fresh starts. The best point of each is polished by LP, as time allows."""
+    state, graph = _Attack(context), context.problem.graph
+    polisher: Polisher | None = None
+    credit = -0.1  # seconds: loading the LP solver must be earned first
+    for round_number in itertools.count():
+        started = time.perf_counter()
+        samples = state.starts(state.batch * (4 if len(context.problem.free_inputs) < 32 else 1))
+        margins = state.evaluate(samples)[graph.last]
+        chosen = np.argsort(state.objective.value(margins))[: state.batch]
+        steps = min(_FIRST_STEPS << min(round_number, 8), _MOST_STEPS)
+        yield from state.descend(samples[:, chosen], steps, state.handicaps(margins[:, chosen]))
+        context.count("attack rounds")
+        credit += (time.perf_counter() - started) / 2
+        if credit > 0:
+            from relucid.search.polish import Polisher
+
+            started, polisher = time.perf_counter(), polisher or Polisher(context)
+            yield from polisher.improve(state.best)
+            credit -= time.perf_counter() - started

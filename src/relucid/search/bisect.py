@@ -1,0 +1,188 @@
+"""The `bisect` engine: split the input box until bounds refute every part. Sound and complete.
+
+Threads take boxes best first from one queue, and the compiled kernel works through each depth first for a while.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+import threading
+import time
+from collections.abc import Iterator
+
+import numpy as np
+
+from relucid.basics.arrays import Floats
+from relucid.basics.errors import Undecided
+from relucid.basics.result import Progress
+from relucid.domains.condense import Condensed, TooLarge, condense
+from relucid.kernels.explorer import Explorer, OpenBox, Task, load_kernel
+from relucid.model.problem import Gate
+from relucid.search.branch import branch
+from relucid.search.context import Context, Search
+from relucid.search.schedule import Runner, each_of, first_of
+
+_SHORTEST_TURN, _LONGEST_TURN = 0.001, 0.03  # seconds
+_SOLO_SECONDS = 0.004  # before more threads are worth starting
+_MOST_QUEUED = 200_000  # past this, boxes are taken depth first, so memory stays bounded
+_MOST_INPUTS_TO_PRESPLIT = 16
+
+
+def _task(condensed: Condensed, goal: Gate) -> Task:
+    gates = list(goal.post_order())
+    numbers = {gate: number for number, gate in enumerate(gates)}
+    links = [
+        (child, numbers[gate])
+        for gate in gates
+        for child in [*gate.margins.tolist(), *(-1 - numbers[inner] for inner in gate.gates)]
+    ]
+    children, parents = np.array(links, dtype=np.intp).T.copy()
+    needs_all = np.array([gate.needs_all for gate in gates])
+    return Task(condensed.rows.matrix, condensed.rows.error, condensed.levels, (children, parents), needs_all)
+
+
+class _Frontier:
+    """The open boxes, and what the threads have found for the main thread to look at."""
+
+    def __init__(self, task: Task, root: OpenBox) -> None:
+        self.task = task
+        self.changed = threading.Condition()
+        self.queue, self.overflow = [root], list[OpenBox]()
+        self.running: list[OpenBox] = []
+        self.candidates: list[Floats] = []
+        self.stuck: list[OpenBox] = []
+        self.settled, self.visited = 0.0, 0
+        self.threshold = math.ulp(0.0)
+        self.started = time.perf_counter()
+        self.is_closed = False
+
+    def take_turn(self, explorer: Explorer) -> None:
+        with self.changed:
+            if not self.changed.wait_for(lambda: self.queue or self.overflow or not self.running, _LONGEST_TURN):
+                return
+            if not (self.queue or self.overflow):
+                return
+            box = self.overflow.pop() if self.overflow else heapq.heappop(self.queue)
+            self.running.append(box)
+        seconds = min(max((time.perf_counter() - self.started) / 8, _SHORTEST_TURN), _LONGEST_TURN)
+        outcome = explorer.search(box, seconds * 1e9, self.threshold)
+        with self.changed:
+            for child in outcome.boxes:
+                if len(self.queue) < _MOST_QUEUED:
+                    heapq.heappush(self.queue, child)
+                else:
+                    self.overflow.append(child)
+            if outcome.candidate is not None:
+                self.candidates.append(outcome.candidate)
+            if outcome.stuck is not None:
+                self.stuck.append(outcome.stuck)
+            self.settled += outcome.settled
+            self.visited += outcome.visited
+            self.running.remove(box)  # only now, so that a box is never lost to a failing thread
+            self.changed.notify_all()
+
+    @property
+    def has_boxes(self) -> bool:
+        with self.changed:
+            return bool(self.queue or self.overflow or self.running)
+
+    def assist(self) -> None:
+        explorer = Explorer(self.task)
+        while self.has_boxes and not self.is_closed:
+            self.take_turn(explorer)
+
+    def least_bound(self) -> float:
+        with self.changed:
+            return min((box.bound for box in (*self.queue[:1000], *self.running)), default=0.0)
+
+
+class _Bisection:
+    def __init__(self, context: Context, condensed: Condensed) -> None:
+        self.context, self.free = context, condensed.free_inputs
+        low, high = (tuple(end[self.free].tolist()) for end in context.problem.box.outer)
+        self.frontier = _Frontier(_task(condensed, context.problem.goal), OpenBox(0.0, 1.0, -math.inf, low, high))
+        self.explorer = Explorer(self.frontier.task)
+        self.helpers: list[threading.Thread] = []
+        self.doubt: Undecided | None = None
+
+    def _embedded(self, values: Floats | tuple[float, ...], side: int) -> Floats:
+        point = self.context.problem.box.outer[side].copy()
+        point[self.free] = values
+        return point
+
+    def _turns(self) -> Iterator[Progress]:
+        frontier, context = self.frontier, self.context
+        while frontier.has_boxes and not frontier.stuck:
+            frontier.take_turn(self.explorer)
+            if not self.helpers and time.perf_counter() - frontier.started > _SOLO_SECONDS:
+                self.helpers = [threading.Thread(target=frontier.assist, daemon=True) for _ in range(context.query.threads - 1)]
+                for helper in self.helpers:
+                    helper.start()
+            self._judge_candidates()
+            yield Progress(frontier.settled, frontier.least_bound())
+
+    def _judge_candidates(self) -> None:
+        frontier, context = self.frontier, self.context
+        while frontier.candidates:
+            point = self._embedded(frontier.candidates.pop(), 0)
+            context.offer(point)
+            # It was too close to zero to replay, so ask for clearly better ones.
+            value = context.problem.goal.value(context.margins_at(point[:, None]))[0]
+            frontier.threshold = min(2 * frontier.threshold, -2 * abs(value), -1e-12)
+
+    def until_stuck(self) -> Search:
+        yield from self._turns()
+
+    def through_stuck_boxes(self) -> Search:
+        while self.frontier.has_boxes or self.frontier.stuck:
+            yield from self._turns()
+            while self.frontier.stuck:
+                box = self.frontier.stuck.pop()
+                part = self.context.within(self._embedded(box.low, 0), self._embedded(box.high, 1))
+                try:
+                    for _ in () if part.problem.box.is_empty else branch(part):
+                        yield None
+                except Undecided as error:
+                    self.doubt = error
+        if self.doubt:
+            raise self.doubt
+
+
+def bisect(context: Context) -> Search:
+    problem = context.problem
+    if not len(problem.free_inputs):
+        yield from branch(context)
+        return
+    try:
+        condensed = condense(problem.graph, *problem.box.outer, problem.free_inputs, context.budget)
+    except TooLarge:
+        condensed = None
+    if condensed is None:
+        yield from _by_halves(context)
+        return
+    load_kernel(context.query.on_compile)
+    search = _Bisection(context, condensed)
+    try:
+        yield from search.until_stuck()
+        if search.frontier.stuck:
+            # A zero margin along a whole kink leaves endless stuck boxes, but few phases to branch on.
+            yield from first_of([Runner(search.through_stuck_boxes()), Runner(branch(context))])
+    finally:
+        search.frontier.is_closed = True
+        context.count("boxes", search.frontier.visited)
+
+
+def _by_halves(context: Context) -> Search:
+    """Too many ReLUs are unstable for the kernel, so make the box smaller first."""
+    yield None
+    if context.refutes(context.bounds):
+        return
+    low, high = context.problem.box.outer
+    axis = int(np.argmax(high - low))
+    middle = low[axis] / 2 + high[axis] / 2
+    if len(context.problem.free_inputs) > _MOST_INPUTS_TO_PRESPLIT or not low[axis] < middle < high[axis]:
+        raise Undecided("the problem is too large for input bisection")
+    is_axis = np.arange(len(low)) == axis
+    for half in (context.within(low, np.where(is_axis, middle, high)), context.within(np.where(is_axis, middle, low), high)):
+        yield from each_of([bisect(half)], 2)

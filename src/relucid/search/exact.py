@@ -1,0 +1,157 @@
+"""Decide a node of the phase tree in rational arithmetic.
+
+The variables are the inputs and the outputs of open units; everything else is substituted away. Constraints are
+added only when the current solution breaks them, so a zero margin that few units explain costs little.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from fractions import Fraction
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from relucid.basics.arrays import Array, Floats, Indices, Mask
+from relucid.model.graph import INPUT, Node
+from relucid.ops import Activation, Affine, Maximum
+from relucid.search.context import Context
+from relucid.solvers.simplex import Simplex
+
+_Element: TypeAlias = tuple[int, int]  # a node and a position in it
+_ONE = Fraction(1)
+_CUTS_PER_ROUND = 8
+
+
+class Refuted:
+    """No input has these phases and meets the margins."""
+
+
+class Unsettled:
+    """The relaxation of the open units has a solution that the network does not."""
+
+
+class _Cut(NamedTuple):
+    """The sum of `terms` is at most `limit`."""
+
+    terms: list[tuple[_Element, Fraction]]
+    limit: Fraction
+    strict: bool = False
+
+
+def _between(terms: list[tuple[_Element, Fraction]], low: float | Fraction, high: float | Fraction) -> Iterator[_Cut]:
+    if low != -math.inf:
+        yield _Cut([(element, -weight) for element, weight in terms], -Fraction(low))
+    if high != math.inf:
+        yield _Cut(terms, Fraction(high))
+
+
+class _ExactNode:
+    def __init__(self, context: Context, phases: Mapping[int, Mask], start: Floats) -> None:
+        self.problem, self.bounds, self.budget, self.phases = context.problem, context.bounds, context.budget, phases
+        self.simplex: Simplex[_Element] = Simplex(context.budget)
+        self.start = [self.problem.box.nearest(i, Fraction(value)) for i, value in enumerate(np.nan_to_num(start).tolist())]
+
+    def require(self, cut: _Cut) -> None:
+        terms, constant = self._substituted(cut.terms)
+        for element in terms:
+            if element not in self.simplex:
+                self._declare(element)
+        self.simplex.require(terms, cut.limit - constant, cut.strict)
+
+    def _declare(self, element: _Element) -> None:
+        (node, index), box = element, self.problem.box
+        if node == INPUT:
+            self.simplex.declare(element, self.start[index])
+            self.simplex.require({element: _ONE}, box.upper[index], index in box.open_upper)
+            self.simplex.require({element: -_ONE}, -box.lower[index], index in box.open_lower)
+            return
+        for cut in _between([(element, _ONE)], self.bounds.low[node][index], self.bounds.high[node][index]):
+            self.simplex.require(dict(cut.terms), cut.limit)
+
+    def _substituted(self, terms: list[tuple[_Element, Fraction]]) -> tuple[dict[_Element, Fraction], Fraction]:
+        graph, constant = self.problem.graph, Fraction(0)
+        pending = {node: np.zeros(size, dtype=object) for node, size in graph.sizes.items()}
+        for (owner, index), weight in terms:
+            pending[owner][index] += weight
+        for node in reversed(graph.nodes):
+            self.budget.check()
+            weights, source = pending[node.id], pending[node.sources[0]]
+            if isinstance(node.op, Affine):
+                if weights.any():
+                    constant += node.op.bias.exact @ weights
+                    for owner, part in zip(node.sources, node.op.transpose(weights[:, None]), strict=True):
+                        pending[owner] += part[:, 0]
+                    weights[:] = 0
+                continue
+            fixed = np.flatnonzero((weights != 0) & (self.phases[node.id].sum(axis=1) == 1))
+            phase = self.phases[node.id][fixed].argmax(axis=1)
+            if isinstance(node.op, Activation):
+                slopes, intercepts = node.op.piece(phase, weights)
+                source[fixed] += weights[fixed] * slopes
+                constant += (weights[fixed] * intercepts).sum()
+            else:
+                np.add.at(source, node.op.groups[fixed, phase], weights[fixed])
+            weights[fixed] = 0
+        return {(node, int(i)): Fraction(row[i]) for node, row in pending.items() for i in np.flatnonzero(row)}, constant
+
+    def broken_cuts(self, inputs: Array, solution: Mapping[_Element, Fraction]) -> Iterator[_Cut]:
+        """Walk the graph as the solution sees it, and give the constraints that it breaks."""
+        values = {INPUT: inputs}
+        for node in self.problem.graph.nodes:
+            self.budget.check()
+            values[node.id] = node.op.evaluate(*(values[source][:, None] for source in node.sources))[:, 0]
+            if isinstance(node.op, Affine):
+                continue
+            relaxed = [unit for owner, unit in solution if owner == node.id]
+            values[node.id][relaxed] = [solution[node.id, unit] for unit in relaxed]
+            if isinstance(node.op, Activation):
+                cuts = self._activation_cuts(node, node.op, values, relaxed)
+            else:
+                cuts = self._maximum_cuts(node, node.op, values, relaxed)
+            yield from (cut for cut in cuts if sum(w * values[owner][i] for (owner, i), w in cut.terms) > cut.limit)
+
+    def _activation_cuts(self, node: Node, op: Activation, values: dict[int, Array], relaxed: list[int]) -> Iterator[_Cut]:
+        (source,), phases = node.sources, self.phases[node.id]
+        low, high = op.narrow(self.bounds.low[source], self.bounds.high[source], phases)
+        fixed = np.flatnonzero(phases.sum(axis=1) == 1)
+        slopes, intercepts = op.piece(phases[fixed].argmax(axis=1), values[source])
+        values[node.id][fixed] = slopes * values[source][fixed] + intercepts
+        for unit in np.flatnonzero((values[source] < low.astype(object)) | (values[source] > high.astype(object))).tolist():
+            yield from _between([((source, unit), _ONE)], low[unit], high[unit])
+        for unit in relaxed:
+            if math.isfinite(low[unit]) and math.isfinite(high[unit]) and low[unit] < high[unit]:
+                ends = np.array([Fraction(low[unit]), Fraction(high[unit])], dtype=object)
+                chord = np.diff(op.evaluate(ends))[0] / (ends[1] - ends[0])
+                for slope in (*map(Fraction, op.slopes), chord):
+                    (least,), (most,) = op.offset_range(slope, ends[:1], ends[1:])
+                    yield from _between([((node.id, unit), _ONE), ((source, unit), -slope)], least, most)
+
+    def _maximum_cuts(self, node: Node, op: Maximum, values: dict[int, Array], relaxed: list[int]) -> Iterator[_Cut]:
+        (source,), phases = node.sources, self.phases[node.id]
+        fixed = np.flatnonzero(phases.sum(axis=1) == 1)
+        values[node.id][fixed] = values[source][op.groups[fixed, phases[fixed].argmax(axis=1)]]
+        for unit, place in np.argwhere(values[source][op.groups] > values[node.id][:, None]).tolist():
+            yield _Cut([((source, int(op.groups[unit, place])), _ONE), ((node.id, unit), -_ONE)], Fraction(0))
+
+
+def decide_exactly(
+    context: Context, phases: Mapping[int, Mask], required: Indices, start: Floats
+) -> Refuted | Unsettled | list[Fraction]:
+    """A list is an input at which the required margins hold. With no open unit, the answer is never Unsettled."""
+    problem, node = context.problem, _ExactNode(context, phases, start)
+    cuts = [_Cut([((problem.graph.last, m), _ONE)], Fraction(0), bool(problem.strict[m])) for m in required.tolist()]
+    while cuts:
+        for cut in cuts:
+            node.require(cut)
+        solution = node.simplex.solve()
+        if solution is None:
+            return Refuted()
+        point = [solution.get((INPUT, index), value) for index, value in enumerate(node.start)]
+        inputs = np.array(point, dtype=object)
+        if problem.met(problem.graph.evaluate(inputs[:, None])[problem.graph.last][:, 0])[required].all():
+            return point
+        cuts = list(itertools.islice(node.broken_cuts(inputs, solution), _CUTS_PER_ROUND))
+    return Unsettled()

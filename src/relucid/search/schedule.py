@@ -1,0 +1,83 @@
+"""Sharing one thread among several searches."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import time
+from collections.abc import Iterable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+
+from relucid.basics.errors import Undecided
+from relucid.basics.result import Progress
+from relucid.search.context import Search
+
+_MOST_AT_ONCE = 8
+
+
+@dataclass(eq=False)
+class Runner:
+    """A search that gets time in proportion to `weight`, once the leader has had `delay` seconds."""
+
+    search: Search
+    weight: float = 1.0
+    delay: float = 0.0
+    can_prove: bool = True
+    progress: Progress | None = None
+
+    def step(self) -> bool:
+        """Give it one turn, and say whether it has finished."""
+        started = time.perf_counter()
+        try:
+            self.progress = next(self.search) or self.progress
+        except StopIteration:
+            return True
+        self.delay += (time.perf_counter() - started) / self.weight
+        return False
+
+
+def first_of(runners: list[Runner]) -> Search:
+    """Searches of the same region: one that finishes is enough."""
+    with ExitStack() as cleanup:
+        for runner in runners:
+            cleanup.enter_context(closing(runner.search))
+        while True:
+            runner = min(runners, key=lambda each: each.delay)
+            try:
+                if runner.step():
+                    return
+            except Undecided:
+                runners = [other for other in runners if other is not runner]
+                if not any(other.can_prove for other in runners):
+                    raise
+            reports = [each.progress for each in runners if each.progress]
+            yield max(reports, key=lambda report: report.settled, default=None)
+
+
+def each_of(searches: Iterable[Search], count: int) -> Search:
+    """Searches of `count` equal parts: all must finish. They take turns, so a hard part hides no easy witness."""
+    waiting, finished, doubt = iter(searches), 0, None
+    active: list[Runner] = []
+    try:
+        while True:
+            now = min((runner.delay for runner in active), default=0.0)
+            active += (Runner(search, delay=now) for search in itertools.islice(waiting, _MOST_AT_ONCE - len(active)))
+            if not active:
+                break
+            runner = min(active, key=lambda each: each.delay)
+            try:
+                if runner.step():
+                    active.remove(runner)
+                    finished += 1
+            except Undecided as error:
+                active.remove(runner)
+                doubt = error
+            reports = [each.progress for each in active if each.progress]
+            settled = (finished + sum(report.settled for report in reports)) / count
+            yield Progress(settled, min((report.bound for report in reports), default=-math.inf))
+    finally:
+        for runner in active:
+            runner.search.close()
+    if doubt:
+        raise doubt
