@@ -1,1 +1,52 @@
+"""A formal verifier for neural networks: prove that no input in a region misbehaves, or find one that does."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from relucid.api.batch import BatchRow as BatchRow
+    from relucid.api.batch import batch as batch
+    from relucid.api.loading import load_network as load_network
+    from relucid.api.loading import load_property as load_property
+    from relucid.api.verification import verify as verify
+    from relucid.api.verification import warmup as warmup
+    from relucid.basics.errors import InputError as InputError
+    from relucid.basics.result import Progress as Progress
+    from relucid.basics.result import Result as Result
+    from relucid.basics.result import Witness as Witness
+    from relucid.model.formula import Expression as Expression
+    from relucid.model.formula import Property as Property
+    from relucid.model.formula import X as X
+    from relucid.model.formula import Y as Y
+    from relucid.model.formula import all_of as all_of
+    from relucid.model.formula import any_of as any_of
+    from relucid.model.formula import box as box
+    from relucid.model.network import Network as Network
+
 __version__ = "0.1.0"
+
+# Names are imported on first use, because start-up is most of the time that an easy query takes.
+_MODULES = {
+    "api.batch": ("BatchRow", "batch"),
+    "api.loading": ("load_network", "load_property"),
+    "api.verification": ("verify", "warmup"),
+    "basics.errors": ("InputError",),
+    "basics.result": ("Progress", "Result", "Witness"),
+    "model.formula": ("Expression", "Property", "X", "Y", "all_of", "any_of", "box"),
+    "model.network": ("Network",),
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
+__all__ = sorted(_HOMES)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module 'relucid' has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"relucid.{_HOMES[name]}"), name)
+        return globals()[name]

@@ -40,12 +40,18 @@ class Options:
         if self.threads is not None and self.threads < 1:
             raise InputError("the number of threads must be at least 1")
 
-    def thread_limit(self) -> AbstractContextManager[object]:
-        if self.threads is None or self.threads >= available_cores():
-            return nullcontext()
-        from threadpoolctl import threadpool_limits
+    @property
+    def cores(self) -> int:
+        return min(self.threads or available_cores(), available_cores())
 
-        return threadpool_limits(self.threads)
+
+def limited_threads(count: int) -> AbstractContextManager[object]:
+    """Keep NumPy's matrix products to `count` cores."""
+    if count >= available_cores():
+        return nullcontext()
+    from threadpoolctl import threadpool_limits
+
+    return threadpool_limits(count)
 
 
 def decide(load: Callable[[Budget], tuple[Network, Property]], name: str, budget: Budget, options: Options) -> Result:
@@ -59,8 +65,7 @@ def decide(load: Callable[[Budget], tuple[Network, Property]], name: str, budget
             check_variables(network, formula)
             boxes = regions(formula, network.graph.input_size, budget)
         started = time.perf_counter()
-        threads = min(options.threads or available_cores(), available_cores())
-        query = Query(budget, threads, options.on_compile or (lambda: None))
+        query = Query(budget, options.cores, options.on_compile or (lambda: None))
         return solve(network, boxes, query, options.engine, options.attack, options.on_progress)
 
     try:
@@ -98,7 +103,7 @@ def verify(
     budget, options = Budget(timeout), Options(engine, attack, threads, on_progress, on_compile)
     source = network if property is None else property
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else ""
-    with options.thread_limit():
+    with limited_threads(options.cores):
         return decide(lambda budget: as_query(network, property, budget), name, budget, options)
 
 
@@ -106,4 +111,4 @@ def warmup(on_compile: Callable[[], None] | None = None) -> None:
     """Compile the kernels now, unless they are in the cache, so that no query has to."""
     from relucid.kernels.explorer import load_kernel
 
-    load_kernel(on_compile or (lambda: None))
+    Budget().enforce(lambda: load_kernel(on_compile or (lambda: None)))

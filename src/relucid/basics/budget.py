@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import TypeVar
 
-from relucid.basics.errors import OutOfTime
+from relucid.basics.errors import InputError, OutOfTime
 
 T = TypeVar("T")
 
@@ -18,12 +18,16 @@ _POLL_SECONDS = 0.05
 class Budget:
     """A deadline that long loops poll, and that `enforce` holds even where nothing polls."""
 
-    def __init__(self, seconds: float | None = None) -> None:
+    def __init__(self, seconds: float | None = None, within: "Budget | None" = None) -> None:
+        if seconds is not None and math.isnan(seconds):
+            raise InputError("the timeout is not a number")
+        self._within = within
         self._deadline = math.inf if seconds is None else time.monotonic() + seconds
 
     @property
     def remaining(self) -> float:
-        return self._deadline - time.monotonic()
+        own = self._deadline - time.monotonic()
+        return min(own, self._within.remaining) if self._within else own
 
     def check(self) -> None:
         if self.remaining <= 0:

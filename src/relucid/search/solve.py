@@ -56,7 +56,7 @@ def _bisect(context: Context, spare_numba: bool) -> Search:
 def _search(context: Context, engine: Engine, use_attack: bool) -> Search:
     inputs = len(context.problem.free_inputs)
     # Loading Numba takes longer than an easy query does, so until it is loaded the cheap methods go first.
-    is_cold = "relucid.search.bisect" not in sys.modules
+    is_cold = "relucid.kernels.explorer" not in sys.modules
     if engine == "bisect" or (engine == "auto" and inputs <= _FEW_INPUTS):
         runners = [Runner(_bisect(context, is_cold and engine == "auto"), delay=0.04 * is_cold)]
         if engine == "auto":

@@ -1,0 +1,3 @@
+from relucid.cli import main
+
+main()

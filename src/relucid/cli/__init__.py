@@ -1,0 +1,46 @@
+"""The `relucid` command: the only code that prints."""
+
+import gc
+import os
+import sys
+import time
+from contextlib import suppress
+from typing import NoReturn
+
+_BAD_INPUT, _FAILURE, _INTERRUPTED = 2, 1, 130
+
+
+def run(arguments: list[str], started: float) -> int:
+    """Carry out one command line and return its exit status. `started` is when its `--timeout` began."""
+    from relucid.basics.errors import InputError
+    from relucid.cli.arguments import parse
+
+    try:
+        options = parse(arguments)
+        options.started = started
+        options.command(options)
+        sys.stdout.flush()
+    except SystemExit as end:  # --help and --version
+        return int(end.code or 0)
+    except InputError as error:
+        print(f"relucid: error: {error}", file=sys.stderr)
+        return _BAD_INPUT
+    except KeyboardInterrupt:
+        print("relucid: interrupted", file=sys.stderr)
+        return _INTERRUPTED
+    except BrokenPipeError:  # the reader wanted only the first lines
+        return 0
+    except Exception as error:
+        print(f"relucid: failed: {' '.join(repr(error).split())}", file=sys.stderr)
+        return _FAILURE
+    return 0
+
+
+def main() -> NoReturn:
+    started = time.monotonic() - time.thread_time()  # the interpreter's own start-up counts too
+    gc.set_threshold(200_000)  # imports make many objects and no garbage
+    status = run(sys.argv[1:], started)
+    with suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(status)  # a search that ran out of time may still be inside a library call, and is not waited for
