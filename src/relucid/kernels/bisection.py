@@ -7,7 +7,7 @@ import numpy as np
 from relucid.basics.arrays import Floats, Indices
 from relucid.kernels.cache import kernel, routine
 from relucid.kernels.goal import Goal, clip_box, goal_value
-from relucid.kernels.lanes import WIDTH, absolute, load, multiply, multiply_add, store, where_positive
+from relucid.kernels.lanes import WIDTH, absolute, load, multiply, multiply_add, store
 from relucid.kernels.triangular import (
     BLOCK,
     Scratch,
@@ -26,6 +26,7 @@ SHARE, BOUND, SCORE = range(3)  # the columns of `Stack.facts`
 SYSTEM, UNSTABLE, STALL = range(3)  # the columns of `Stack.state`
 
 SHRINK = 0.8  # a smaller system is made when no more than this share of the ReLUs is left
+_LINEAR_GAIN = 0.05  # splitting mends the slack of relaxations; an input's own slope mostly breaks ties
 _FEW_RELUS = 12  # with so few, a box that splitting does not simplify is better left to the LP
 _WITHIN_ROUNDING = 4  # times the error term
 
@@ -82,11 +83,10 @@ def _bound_margins(system: System, low: Floats, high: Floats, inputs: int, work:
         concretise(system.first, low, high, work)
         gain = work.through  # free again by now
         for k in range(inputs):
-            store(gain, k, multiply(absolute(load(work.coefficients, k)), P0 * (high[k] - low[k])))
+            store(gain, k, multiply(absolute(load(work.coefficients, k)), _LINEAR_GAIN * (high[k] - low[k])))
         for j in range(system.first, system.count):
             if low[j] < 0 < high[j]:
-                a = load(work.coefficients, j)
-                slack = multiply(absolute(a), where_positive(a, P1 * work.upper_offset[j], work.upper_offset[j]))
+                slack = multiply(absolute(load(work.coefficients, j)), work.upper_offset[j])
                 for k in range(inputs):
                     store(gain, k, multiply_add(slack, work.sensitivity[j, k], load(gain, k)))
         for lane in range(targets):
@@ -208,8 +208,3 @@ def explore(
                 margins.candidate[k] = work.values[k, best]
             return CANDIDATE, size, visited, settled
     return PAUSED, size, visited, settled
-
-
-import os
-P0 = float(os.environ.get("P0", 0.5))
-P1 = float(os.environ.get("P1", 1))

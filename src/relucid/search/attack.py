@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from relucid.search.polish import Polisher
 
 _BATCH_CELLS = 2**18
+_FEW_INPUTS = 16
 _FIRST_STEPS, _MOST_STEPS = 24, 384
 _STEPS_PER_TURN = 8
 _PROJECTIONS_PER_STEP = 4
@@ -94,6 +95,9 @@ class _Attack:
         self.low, self.high = (end[:, None].astype(self.dtype) for end in problem.box.outer)
         self.random = np.random.default_rng(0)
         self.batch = int(np.clip(_BATCH_CELLS // problem.graph.column_cost, 12, 128))
+        # With few inputs, plain sampling finds what gradients miss.
+        affordable = _BATCH_CELLS // problem.graph.column_cost if len(problem.free_inputs) < _FEW_INPUTS else 0
+        self.sample_count = int(np.clip(affordable, self.batch, 4096))
         goal = problem.goal
         hard = goal.margins[[bool(problem.comparisons[m].terms) and problem.on_inputs[m] for m in goal.margins]]
         self.constraints = _InputConstraints(context, hard, self.dtype) if len(hard) else None
@@ -103,7 +107,7 @@ class _Attack:
 
     def starts(self, count: int) -> Array:
         """Random points, many of them on faces of the box, and its centre."""
-        spread = 1 + 2 * (np.arange(count) % 2)
+        spread = 2 ** (np.arange(count, dtype=np.float32) % 4)
         places = np.clip((self.random.random((len(self.low), count), np.float32) - 0.5) * spread + 0.5, 0, 1)
         places[:, 0] = 0.5
         return (self.low * (1 - places) + self.high * places).astype(self.dtype)
@@ -163,9 +167,12 @@ def attack(context: Context) -> Search:
     credit = -0.1  # seconds: loading the LP solver must be earned first
     for round_number in itertools.count():
         started = time.perf_counter()
-        samples = state.starts(state.batch * (4 if len(context.problem.free_inputs) < 32 else 1))
+        samples = state.starts(state.sample_count)
         margins = state.evaluate(samples)[graph.last]
-        chosen = np.argsort(state.objective.value(margins))[: state.batch]
+        # The best samples crowd into one valley, so half of the starts are random.
+        ranked = np.argsort(state.objective.value(margins))
+        best, others = np.split(ranked, [state.batch // 2])
+        chosen = np.append(best, state.random.choice(others, state.batch - len(best), replace=False))
         steps = min(_FIRST_STEPS << min(round_number, 8), _MOST_STEPS)
         yield from state.descend(samples[:, chosen], steps, state.handicaps(margins[:, chosen]))
         context.count("attack rounds")

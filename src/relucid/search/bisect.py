@@ -6,6 +6,7 @@ Threads take boxes best first from one queue, and the compiled kernel works thro
 from __future__ import annotations
 
 import heapq
+import itertools
 import math
 import threading
 import time
@@ -16,6 +17,7 @@ import numpy as np
 from relucid.basics.arrays import Floats
 from relucid.basics.errors import Undecided
 from relucid.basics.result import Progress
+from relucid.basics.rounding import TINY
 from relucid.domains.condense import Condensed, TooLarge, condense
 from relucid.kernels.explorer import Explorer, OpenBox, Task, load_kernel
 from relucid.model.problem import Gate
@@ -26,6 +28,7 @@ from relucid.search.schedule import Runner, each_of, first_of
 _SHORTEST_TURN, _LONGEST_TURN = 0.001, 0.03  # seconds
 _SOLO_SECONDS = 0.004  # before more threads are worth starting
 _MOST_QUEUED = 200_000  # past this, boxes are taken depth first, so memory stays bounded
+_BOXES_SCANNED_PER_TURN = 500  # on average, for the bound that progress shows
 _MOST_INPUTS_TO_PRESPLIT = 16
 
 
@@ -42,13 +45,40 @@ def _task(condensed: Condensed, goal: Gate) -> Task:
     return Task(condensed.rows.matrix, condensed.rows.error, condensed.levels, (children, parents), needs_all)
 
 
+class _Queue:
+    """Open boxes, taken by turns in two orders, because either alone can dwell on a plateau for long.
+
+    One goes by the least value seen in a box. The other divides that by the box's slack, so favours large ones.
+    """
+
+    def __init__(self) -> None:
+        self.boxes: dict[int, OpenBox] = {}
+        self._heaps: list[list[tuple[float, int]]] = [[], []]
+        self._numbers, self._turn = itertools.count(), 0
+
+    def put(self, box: OpenBox) -> None:
+        number = next(self._numbers)
+        self.boxes[number] = box
+        heapq.heappush(self._heaps[0], (box.score, number))
+        heapq.heappush(self._heaps[1], (box.score / (TINY - box.bound), number))
+
+    def take(self) -> OpenBox:
+        if len(self.boxes) > _MOST_QUEUED:
+            return self.boxes.popitem()[1]
+        self._turn = 1 - self._turn
+        while (number := heapq.heappop(self._heaps[self._turn])[1]) not in self.boxes:
+            pass
+        return self.boxes.pop(number)
+
+
 class _Frontier:
     """The open boxes, and what the threads have found for the main thread to look at."""
 
     def __init__(self, task: Task, root: OpenBox) -> None:
         self.task = task
         self.changed = threading.Condition()
-        self.queue, self.overflow = [root], list[OpenBox]()
+        self.queue = _Queue()
+        self.queue.put(root)
         self.running: list[OpenBox] = []
         self.candidates: list[Floats] = []
         self.stuck: list[OpenBox] = []
@@ -59,20 +89,16 @@ class _Frontier:
 
     def take_turn(self, explorer: Explorer) -> None:
         with self.changed:
-            if not self.changed.wait_for(lambda: self.queue or self.overflow or not self.running, _LONGEST_TURN):
+            self.changed.wait_for(lambda: self.queue.boxes or not self.running, _LONGEST_TURN)
+            if not self.queue.boxes:
                 return
-            if not (self.queue or self.overflow):
-                return
-            box = self.overflow.pop() if self.overflow else heapq.heappop(self.queue)
+            box = self.queue.take()
             self.running.append(box)
         seconds = min(max((time.perf_counter() - self.started) / 8, _SHORTEST_TURN), _LONGEST_TURN)
         outcome = explorer.search(box, seconds * 1e9, self.threshold)
         with self.changed:
             for child in outcome.boxes:
-                if len(self.queue) < _MOST_QUEUED:
-                    heapq.heappush(self.queue, child)
-                else:
-                    self.overflow.append(child)
+                self.queue.put(child)
             if outcome.candidate is not None:
                 self.candidates.append(outcome.candidate)
             if outcome.stuck is not None:
@@ -85,7 +111,7 @@ class _Frontier:
     @property
     def has_boxes(self) -> bool:
         with self.changed:
-            return bool(self.queue or self.overflow or self.running)
+            return bool(self.queue.boxes or self.running)
 
     def assist(self) -> None:
         explorer = Explorer(self.task)
@@ -94,7 +120,7 @@ class _Frontier:
 
     def least_bound(self) -> float:
         with self.changed:
-            return min((box.bound for box in (*self.queue[:1000], *self.running)), default=0.0)
+            return min((box.bound for box in (*self.queue.boxes.values(), *self.running)), default=0.0)
 
 
 class _Bisection:
@@ -113,14 +139,18 @@ class _Bisection:
 
     def _turns(self) -> Iterator[Progress]:
         frontier, context = self.frontier, self.context
+        turn, bound = 0, -math.inf
         while frontier.has_boxes and not frontier.stuck:
+            turn += 1
             frontier.take_turn(self.explorer)
             if not self.helpers and time.perf_counter() - frontier.started > _SOLO_SECONDS:
                 self.helpers = [threading.Thread(target=frontier.assist, daemon=True) for _ in range(context.query.threads - 1)]
                 for helper in self.helpers:
                     helper.start()
             self._judge_candidates()
-            yield Progress(frontier.settled, frontier.least_bound())
+            if turn % (1 + len(frontier.queue.boxes) // _BOXES_SCANNED_PER_TURN) == 0:
+                bound = frontier.least_bound()
+            yield Progress(frontier.settled, bound)
 
     def _judge_candidates(self) -> None:
         frontier, context = self.frontier, self.context

@@ -44,8 +44,8 @@ def timed_out(seconds: float) -> Result:
     return Result("timed-out", _REASONS["timed-out"], seconds)
 
 
-def _bisect(context: Context, spare_numba: bool) -> Search:
-    if spare_numba and context.refutes(context.bounds):
+def _bisect(context: Context, bound_first: bool) -> Search:
+    if bound_first and context.refutes(context.bounds):
         return
     yield None
     from relucid.search.bisect import bisect
@@ -58,7 +58,7 @@ def _search(context: Context, engine: Engine, use_attack: bool) -> Search:
     # Loading Numba takes longer than an easy query does, so until it is loaded the cheap methods go first.
     is_cold = "relucid.kernels.explorer" not in sys.modules
     if engine == "bisect" or (engine == "auto" and inputs <= _FEW_INPUTS):
-        runners = [Runner(_bisect(context, is_cold and engine == "auto"), delay=0.04 * is_cold)]
+        runners = [Runner(_bisect(context, is_cold or engine == "bisect"), delay=0.04 * is_cold)]
         if engine == "auto":
             runners.append(Runner(branch(context), weight=0.05, delay=2.0))
         attacker = Runner(attack(context), weight=0.1, delay=0.02 * (not is_cold), can_prove=False)
