@@ -7,7 +7,7 @@ import numpy as np
 from relucid.basics.arrays import Floats, Indices
 from relucid.kernels.cache import kernel, routine
 from relucid.kernels.goal import Goal, clip_box, goal_value
-from relucid.kernels.lanes import WIDTH, absolute, load, multiply, multiply_add, store
+from relucid.kernels.lanes import WIDTH, absolute, add, load, multiply, multiply_add, store, where_positive
 from relucid.kernels.triangular import (
     BLOCK,
     Scratch,
@@ -17,7 +17,6 @@ from relucid.kernels.triangular import (
     evaluate,
     remove_stable,
     substitute,
-    target_rows,
     trusted,
 )
 
@@ -73,12 +72,28 @@ def _system(systems: Systems, index: int) -> System:
 
 
 @routine
+def _vary_slopes(system: System, low: Floats, high: Floats, targets: int, work: Scratch) -> None:
+    """Let the spare lanes bound the same rows with other lower lines, which costs next to nothing."""
+    for entry in range(targets):
+        store(work.through, entry, 0.0)
+    for lane in range(WIDTH):
+        work.through[lane % targets, lane] = 1.0
+        work.offset[0, lane] = lane // targets
+    variant = load(work.offset, 0)
+    for j in range(system.first, system.count):
+        if low[j] < 0 < high[j]:
+            usual, chord = load(work.lower_slope, j), work.upper_slope[j]
+            other = where_positive(add(variant, -1.0), where_positive(add(variant, -2.0), 1.0, 0.0), chord)
+            store(work.lower_slope, j, where_positive(variant, other, usual))
+
+
+@routine
 def _bound_margins(system: System, low: Floats, high: Floats, inputs: int, work: Scratch, margins: Margins) -> None:
     for start in range(0, len(margins.bound), WIDTH):
         targets = min(WIDTH, len(margins.bound) - start)
-        for lane in range(targets):
-            work.live[lane] = system.count + start + lane
-        target_rows(targets, work)
+        for entry in range(targets):
+            work.live[entry] = system.count + start + entry
+        _vary_slopes(system, low, high, targets, work)
         substitute(system, system.count, targets, work)
         concretise(system.first, low, high, work)
         gain = work.through  # free again by now
@@ -89,8 +104,10 @@ def _bound_margins(system: System, low: Floats, high: Floats, inputs: int, work:
                 slack = multiply(absolute(load(work.coefficients, j)), work.upper_offset[j])
                 for k in range(inputs):
                     store(gain, k, multiply_add(slack, work.sensitivity[j, k], load(gain, k)))
-        for lane in range(targets):
-            margin = start + lane
+        for entry in range(targets):
+            margin, lane = start + entry, entry
+            for other in range(entry, WIDTH, targets):
+                lane = other if work.offset[2, other] > work.offset[2, lane] else lane
             margins.bound[margin], margins.error[margin] = trusted(work.offset[2, lane]), work.offset[1, lane]
             margins.planes[margin, inputs + 1] = work.offset[0, lane]
             for k in range(inputs + 1):
@@ -101,17 +118,18 @@ def _bound_margins(system: System, low: Floats, high: Floats, inputs: int, work:
 
 @routine
 def _probe(
-    system: System, low: Floats, high: Floats, plane: Floats, axis: int, goal: Goal, work: Scratch, margins: Margins
+    system: System, low: Floats, high: Floats, axis: int, seed: int, goal: Goal, work: Scratch, margins: Margins
 ) -> None:
     """Evaluate the goal at scattered points: even lanes in the lower half along `axis`, odd ones in the upper."""
-    inputs = len(margins.candidate)
+    inputs, plane = len(margins.candidate), margins.planes[goal.decider[-1]]
     for k in range(system.first):
         store(work.values, k, low[k])
     for k in range(inputs):
         corner = 0.0 if plane[k] > 0 else 1.0
         for lane in range(WIDTH):
-            scatter = (lane // 2 - 1) * (0.618034 + 0.414214 * k * k)
-            place = corner if lane < 2 else 0.5 + scatter - np.floor(scatter + 0.5)
+            scatter = (lane // 2 - 1) * (0.618034 + 0.414214 * k * k) * (1 + seed % 1024)
+            stretch = 1.0 if lane < WIDTH // 2 else 4.0  # violations like the faces of a region
+            place = corner if lane < 2 else min(max(0.5 + stretch * (scatter - np.floor(scatter + 0.5)), 0.0), 1.0)
             if k == axis:
                 place = (place + lane % 2) / 2
             work.values[k, lane] = low[k] + place * (high[k] - low[k])
@@ -197,7 +215,7 @@ def explore(
             return STUCK if visited == 1 else PAUSED, size, visited, settled
         state[SYSTEM] = _shrink_system(systems, state[SYSTEM], unstable, rows, low, high, work)
         system = _system(systems, state[SYSTEM])
-        _probe(system, low, high, margins.planes[decider], axis, goal, work, margins)
+        _probe(system, low, high, axis, visited, goal, work, margins)
         _split(stack, top, system.count, axis, margins)
         size += 1
         best = 0
