@@ -1,5 +1,6 @@
 """Small ONNX models and queries, written compactly."""
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -60,7 +61,7 @@ IDENTITY = chain([1, 1], dense(1))
 
 def perceptron(seed, *widths):
     random, steps = np.random.default_rng(seed), []
-    for before, after in zip(widths, widths[1:], strict=False):
+    for before, after in itertools.pairwise(widths):
         steps += [dense(random.normal(0, (2 / before) ** 0.5, (after, before)), random.normal(0, 0.1, after)), RELU]
     return chain([1, widths[0]], *steps[:-1])
 

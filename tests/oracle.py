@@ -8,7 +8,6 @@ from fractions import Fraction
 
 import numpy as np
 import z3
-
 from models import chain, node
 
 
@@ -126,7 +125,9 @@ def random_query(seed):
             "inputs": [main, x[0] + 2 * x[len(low) - 1] < number(level)],
             "mixed": [main, any_of([y[1] >= x[0] + number(level), y[0] <= x[0]])],
             "equal": [total == number(threshold - Fraction(1, 3) * int(strict))],
-            "boxes": [any_of([all_of([x[0] < number(middle), main]), all_of([x[0] > number(middle), y[1] > number(9)])])],
+            "boxes": [
+                any_of([all_of([x[0] < number(middle), main]), all_of([x[0] > number(middle), y[1] > number(9)])])
+            ],
         }[shape]
         return all_of(region + extra)
 

@@ -18,7 +18,10 @@ from relucid.search.solve import ENGINES
 def test_verdict_and_witness_match_phase_enumeration(seed):
     tiny, build = random_query(seed)
     expected, model = tiny.verdict(build), tiny.onnx()
-    network, formula = relucid.load_network(model), build(relucid.X, relucid.Y, relucid.all_of, relucid.any_of, Fraction)
+    network, formula = (
+        relucid.load_network(model),
+        build(relucid.X, relucid.Y, relucid.all_of, relucid.any_of, Fraction),
+    )
     for engine, attack in [*((engine, False) for engine in ENGINES), ("auto", True)]:
         result = relucid.verify(network, formula, engine=engine, attack=attack, timeout=30)
         assert result.verdict == expected, (engine, attack, result.reason)

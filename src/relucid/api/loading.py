@@ -58,7 +58,9 @@ def as_query(network: NetworkLike | None, formula: PropertyLike | None, budget: 
             if is_rlv(formula):
                 raise InputError(f"{formula}: a .rlv query holds its own network, and takes no other")
             place = f"{alone}: " if isinstance(alone, str | os.PathLike) else ""
-            raise InputError(f"{place}no {'network' if network is None else 'property'} is given; only a .rlv file holds both")
+            raise InputError(
+                f"{place}no {'network' if network is None else 'property'} is given; only a .rlv file holds both"
+            )
         query = read_rlv(alone, budget)
         return query.network, query.formula
     parsed = as_property(formula, budget)

@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from typing import TypeVar
 
 from relucid.basics.errors import InputError, OutOfTime
@@ -18,16 +18,14 @@ _POLL_SECONDS = 0.05
 class Budget:
     """A deadline that long loops poll, and that `enforce` holds even where nothing polls."""
 
-    def __init__(self, seconds: float | None = None, within: "Budget | None" = None) -> None:
+    def __init__(self, seconds: float | None = None) -> None:
         if seconds is not None and math.isnan(seconds):
             raise InputError("the timeout is not a number")
-        self._within = within
         self._deadline = math.inf if seconds is None else time.monotonic() + seconds
 
     @property
     def remaining(self) -> float:
-        own = self._deadline - time.monotonic()
-        return min(own, self._within.remaining) if self._within else own
+        return self._deadline - time.monotonic()
 
     def check(self) -> None:
         if self.remaining <= 0:
@@ -49,10 +47,12 @@ class Budget:
             except BaseException as error:
                 outcome.set_exception(error)
 
-        threading.Thread(target=run, daemon=True, name="relucid").start()
+        thread = threading.Thread(target=run, daemon=True, name="relucid")
+        thread.start()
         try:
-            while not wait([outcome], _POLL_SECONDS).done:
-                if self.remaining < -_GRACE_SECONDS:
+            while thread.is_alive():
+                thread.join(_POLL_SECONDS)
+                if not outcome.done() and self.remaining < -_GRACE_SECONDS:
                     raise OutOfTime
             return outcome.result()
         finally:

@@ -118,7 +118,7 @@ class Reals:
     def sqrt(self) -> Reals:
         root = np.sqrt(self.value)
         inherited = np.where(root > 0, self.radius / root, np.sqrt(self.radius))
-        return Reals._inexact(root, inherited, lambda: np.frompyfunc(_rational_root, 1, 1)(self.exact))
+        return Reals._inexact(root, inherited, lambda: np.vectorize(_rational_root, [object])(self.exact))
 
 
 def _rational_root(square: Fraction) -> Fraction:

@@ -46,7 +46,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     verify.add_argument("--network", action="append", default=[], metavar="[NAME=]FILE", help="the ONNX model")
     _add_search_options(verify, "give up this many seconds after the start of the process")
 
-    batch = add("batch", "verify every row of a VNN-COMP instances.csv in one process")
+    batch = add("batch", "verify every row of a VNN-COMP instances.csv, with one start-up for all")
     batch.add_argument("instances", metavar="INSTANCES.csv", help="rows of network,property,timeout")
     batch.add_argument("--out", required=True, metavar="RESULTS.csv", help="the file to write")
     _add_search_options(batch, "seconds for each row, in place of the file's own limits")

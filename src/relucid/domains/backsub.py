@@ -75,9 +75,7 @@ class Bounds(Intervals):
     steps: dict[int, Step] = field(default_factory=dict)
     underflow: float = TINY  # a coefficient that underflows is off by less than TINY, times a node's magnitude
 
-    def least(
-        self, node: int, coefficients: Floats, steps: Mapping[int, Step] | None = None
-    ) -> tuple[Floats, Floats]:
+    def least(self, node: int, coefficients: Floats, steps: Mapping[int, Step] | None = None) -> tuple[Floats, Floats]:
         """A lower bound on each column of `coefficients` times `node`, and its slopes on the inputs."""
         steps = steps or self.steps
         pending, total = {node: coefficients}, np.full(coefficients.shape[1], -self.underflow)

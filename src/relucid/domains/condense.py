@@ -127,7 +127,9 @@ class _Condenser:
         rows = arguments.matrix[unstable]
         signs = np.where(rows[np.arange(len(rows)), (rows != 0).argmax(axis=1)] < 0, -1.0, 1.0)
         seen: dict[bytes, int] = {}
-        twins = np.array([seen.setdefault(row.tobytes(), i) for i, row in enumerate(rows * signs[:, None] + 0.0)], np.intp)
+        twins = np.array(
+            [seen.setdefault(row.tobytes(), i) for i, row in enumerate(rows * signs[:, None] + 0.0)], np.intp
+        )
         is_new = twins == np.arange(len(twins))
         columns = self.width + (np.cumsum(is_new) - 1)[twins]
         self.levels.append(arguments.take(unstable[is_new]))
@@ -136,7 +138,9 @@ class _Condenser:
 
         passes = low >= 0
         passes[unstable] = signs != signs[twins]
-        result = Forms(np.where(passes[:, None], arguments.matrix, 0), np.where((low >= 0)[:, None], arguments.error, 0))
+        result = Forms(
+            np.where(passes[:, None], arguments.matrix, 0), np.where((low >= 0)[:, None], arguments.error, 0)
+        )
         copies, originals = unstable[~is_new], unstable[twins[~is_new]]
         result.error[copies] = (arguments.error[copies] + 2 * arguments.error[originals]) * (1 + gamma(0))
         result = result.widened(self.width)

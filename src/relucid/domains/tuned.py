@@ -38,7 +38,9 @@ class TunedActivation:
         self._most_multiplier = np.where(self._high < self._root_high, np.inf, 0)
         is_split = self._least_multiplier != self._most_multiplier
         narrowed = self._op.relax(self._low[is_split], self._high[is_split])
-        lines = Lines(*(Line(*(np.repeat(part, phases.shape[2], axis=1) for part in line)) for line in self._root_lines))
+        lines = Lines(
+            *(Line(*(np.repeat(part, phases.shape[2], axis=1) for part in line)) for line in self._root_lines)
+        )
         for line, own in zip(lines, narrowed, strict=True):
             line.slope[is_split], line.offset[is_split] = own
         self._lower, self._upper = lines.lower, lines.upper
@@ -47,7 +49,9 @@ class TunedActivation:
     def pull(self, coefficients: Floats) -> tuple[list[Floats], Floats]:
         (pulled,), constant = self._stable.pull(coefficients)
         self._coefficients = own = coefficients[self.units]
-        lower = Line(self._lower.slope + self._mix * self._turn.slope, self._lower.offset + self._mix * self._turn.offset)
+        lower = Line(
+            self._lower.slope + self._mix * self._turn.slope, self._lower.offset + self._mix * self._turn.offset
+        )
         self._line = lower.where(own > 0, self._upper)
         self._edge = np.where(self._multiplier > 0, self._high, self._low)
         pulled[self.units] = own * self._line.slope + self._multiplier

@@ -103,7 +103,9 @@ class Encoding:
             rows.restrict(phases[node], limits)
 
     def _new_columns(self, node: Node, units: Indices) -> Indices:
-        self.columns[node.id][units] = self.rows.add_columns(self.bounds.low[node.id][units], self.bounds.high[node.id][units])
+        self.columns[node.id][units] = self.rows.add_columns(
+            self.bounds.low[node.id][units], self.bounds.high[node.id][units]
+        )
         return self.columns[node.id][units]
 
     def _affine(self, node: Node, op: Affine, units: Indices) -> Indices:

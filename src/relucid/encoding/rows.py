@@ -44,5 +44,5 @@ class Rows:
     def entries(self) -> tuple[Indices, Indices, Floats]:
         """Without those that are zero, or that multiply a variable which is."""
         rows, columns, values = (np.concatenate(parts) for parts in zip(*self._entries, strict=True))
-        kept = (values != 0) & self.column_bounds().any(axis=0)[columns]
+        kept = (values != 0) & self.column_bounds()[:, columns].any(axis=0)
         return rows[kept], columns[kept], values[kept].astype(float)

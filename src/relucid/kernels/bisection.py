@@ -36,7 +36,7 @@ class Systems(NamedTuple):
     arena: Floats  # all the matrices
     slack: Floats  # of system 0
     start: Indices
-    count: Indices
+    size: Indices
     noise: Floats
     level: Indices
     reach: Indices
@@ -65,10 +65,12 @@ class Margins(NamedTuple):
 
 @routine
 def _system(systems: Systems, index: int) -> System:
-    count = systems.count[index]
+    count = systems.size[index]
     stride = (count + BLOCK - 1) // BLOCK * BLOCK
     matrix = systems.arena[systems.start[index] :]
-    return System(matrix, stride, systems.first, count, systems.noise[index], systems.level[index], systems.reach[index])
+    return System(
+        matrix, stride, systems.first, count, systems.noise[index], systems.level[index], systems.reach[index]
+    )
 
 
 @routine
@@ -80,7 +82,7 @@ def _vary_slopes(system: System, low: Floats, high: Floats, targets: int, work: 
         work.through[lane % targets, lane] = 1.0
         work.offset[0, lane] = lane // targets
     variant = load(work.offset, 0)
-    for j in range(system.first, system.count):
+    for j in range(system.first, system.size):
         if low[j] < 0 < high[j]:
             usual, chord = load(work.lower_slope, j), work.upper_slope[j]
             other = where_positive(add(variant, -1.0), where_positive(add(variant, -2.0), 1.0, 0.0), chord)
@@ -92,14 +94,14 @@ def _bound_margins(system: System, low: Floats, high: Floats, inputs: int, work:
     for start in range(0, len(margins.bound), WIDTH):
         targets = min(WIDTH, len(margins.bound) - start)
         for entry in range(targets):
-            work.live[entry] = system.count + start + entry
+            work.live[entry] = system.size + start + entry
         _vary_slopes(system, low, high, targets, work)
-        substitute(system, system.count, targets, work)
+        substitute(system, system.size, targets, work)
         concretise(system.first, low, high, work)
         gain = work.through  # free again by now
         for k in range(inputs):
             store(gain, k, multiply(absolute(load(work.coefficients, k)), _LINEAR_GAIN * (high[k] - low[k])))
-        for j in range(system.first, system.count):
+        for j in range(system.first, system.size):
             if low[j] < 0 < high[j]:
                 slack = multiply(absolute(load(work.coefficients, j)), work.upper_offset[j])
                 for k in range(inputs):
@@ -136,7 +138,7 @@ def _probe(
     evaluate(system, len(margins.bound), work)
     for lane in range(WIDTH):
         for margin in range(len(margins.bound)):
-            margins.seen[margin] = work.values[system.count + margin, lane]
+            margins.seen[margin] = work.values[system.size + margin, lane]
         margins.probes[lane] = goal_value(goal, margins.seen)
 
 
@@ -151,12 +153,14 @@ def _choose_axis(gain: Floats, low: Floats, high: Floats) -> int:
 
 
 @routine
-def _shrink_system(systems: Systems, index: int, unstable: int, rows: int, low: Floats, high: Floats, work: Scratch) -> int:
+def _shrink_system(
+    systems: Systems, index: int, unstable: int, rows: int, low: Floats, high: Floats, work: Scratch
+) -> int:
     old = _system(systems, index)
-    if unstable >= SHRINK * (old.count - old.first):
+    if unstable >= SHRINK * (old.size - old.first):
         return index
-    systems.start[index + 1] = systems.start[index] + (old.count + rows) * old.stride
-    systems.count[index + 1] = old.first + unstable
+    systems.start[index + 1] = systems.start[index] + (old.size + rows) * old.stride
+    systems.size[index + 1] = old.first + unstable
     remove_stable(old, _system(systems, index + 1), rows, low, high, work)
     return index + 1
 
@@ -193,7 +197,7 @@ def explore(
         system = _system(systems, state[SYSTEM])
         unstable = bound_relus(system, systems.slack[: 0 if visited else len(systems.slack)], low, high, inputs, work)
         visited += 1
-        effort -= 4000 + (unstable + rows + 2 * WIDTH) * system.count * system.count / 32
+        effort -= 4000 + (unstable + rows + 2 * WIDTH) * system.size * system.size / 32
         _bound_margins(system, low, high, inputs, work, margins)
         bound = goal_value(goal, margins.bound)
         decider = goal.decider[-1]
@@ -216,7 +220,7 @@ def explore(
         state[SYSTEM] = _shrink_system(systems, state[SYSTEM], unstable, rows, low, high, work)
         system = _system(systems, state[SYSTEM])
         _probe(system, low, high, axis, visited, goal, work, margins)
-        _split(stack, top, system.count, axis, margins)
+        _split(stack, top, system.size, axis, margins)
         size += 1
         best = 0
         for lane in range(WIDTH):

@@ -86,7 +86,7 @@ class Explorer:
         self._inputs = inputs = task.matrix.shape[1] - len(task.levels) - 1
         self._systems = _systems(task, inputs)
         rows, margins, gates = self._systems.level.shape[1], len(task.matrix) - len(task.levels), len(task.needs_all)
-        room, variables = rows + WIDTH + BLOCK, int(self._systems.count[0])
+        room, variables = rows + WIDTH + BLOCK, int(self._systems.size[0])
         self._stack = Stack(
             low=np.zeros((_STACK_DEPTH, variables)),
             high=np.zeros((_STACK_DEPTH, variables)),
@@ -129,8 +129,13 @@ class Explorer:
         status, size, visited, settled = explore(
             self._systems, stack, self._goal, self._scratch, self._margins, float(effort), float(threshold)
         )
-        rows = zip(*(table.tolist() for table in (stack.facts[:size], stack.low[:size, :inputs], stack.high[:size, :inputs])), strict=True)
-        boxes = [OpenBox(facts[SCORE], facts[SHARE], facts[BOUND], tuple(low), tuple(high)) for facts, low, high in rows]
+        rows = zip(
+            *(table.tolist() for table in (stack.facts[:size], stack.low[:size, :inputs], stack.high[:size, :inputs])),
+            strict=True,
+        )
+        boxes = [
+            OpenBox(facts[SCORE], facts[SHARE], facts[BOUND], tuple(low), tuple(high)) for facts, low, high in rows
+        ]
         candidate = self._margins.candidate.copy() if status == CANDIDATE else None
         return Outcome(boxes, visited, settled, candidate, boxes.pop() if status == STUCK else None)
 

@@ -82,7 +82,9 @@ def splat_at(typing: Any, vector: Any, index: Any) -> Any:
     """One element of a contiguous vector, in every lane."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return _widened(builder, builder.load(_address(context, builder, vector, values[0], values[1], ir.DoubleType())))
+        return _widened(
+            builder, builder.load(_address(context, builder, vector, values[0], values[1], ir.DoubleType()))
+        )
 
     return _LANES(vector, types.intp), generate
 

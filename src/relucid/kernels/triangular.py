@@ -37,7 +37,7 @@ class System(NamedTuple):
     matrix: Floats  # flat, `stride` to a row
     stride: int
     first: int  # the first ReLU
-    count: int  # of variables; the margins' rows follow
+    size: int  # the number of variables; the margins' rows follow
     noise: Floats
     level: Indices  # rows of one level do not depend on each other
     reach: Indices  # the first ReLU that a row depends on
@@ -64,7 +64,13 @@ def substitute(system: System, top: int, targets: int, work: Scratch) -> None:
 
     They depend on no variable from `top` on. Each variable's coefficient is left as it was when its turn came.
     """
-    matrix, stride, live, through, coefficients = system.matrix, system.stride, work.live, work.through, work.coefficients
+    matrix, stride, live, through, coefficients = (
+        system.matrix,
+        system.stride,
+        work.live,
+        work.through,
+        work.coefficients,
+    )
     constant = error = splat(0.0)
     for entry in range(targets):
         error = multiply_add(absolute(load(through, entry)), system.noise[live[entry]], error)
@@ -96,7 +102,9 @@ def substitute(system: System, top: int, targets: int, work: Scratch) -> None:
                 store(through, end, multiple)
                 end += 1
                 for k in range(block, j):
-                    store(coefficients, k, multiply_add(splat_at(matrix, j * stride + k), multiple, load(coefficients, k)))
+                    store(
+                        coefficients, k, multiply_add(splat_at(matrix, j * stride + k), multiple, load(coefficients, k))
+                    )
     error = multiply_add(error, 1 + work.gamma, UNDERFLOW)
     store(work.offset, 0, multiply_add(error, -1.0, constant))
     store(work.offset, 1, error)
@@ -156,7 +164,7 @@ def bound_relus(system: System, slack: Floats, low: Floats, high: Floats, inputs
     for k in range(system.first):
         work.magnitude[k] = max(abs(low[k]), abs(high[k]))
     unstable, top, targets = 0, system.first, 0
-    for j in range(system.first, system.count):
+    for j in range(system.first, system.size):
         if system.level[j] != system.level[top]:
             top = j
         if len(slack):
@@ -166,17 +174,19 @@ def bound_relus(system: System, slack: Floats, low: Floats, high: Floats, inputs
             targets += 1
         else:
             relax(j, low[j], high[j], work)
-        if targets == HALF or (targets and (j + 1 == system.count or system.level[j + 1] != system.level[j])):
+        if targets == HALF or (targets and (j + 1 == system.size or system.level[j + 1] != system.level[j])):
             unstable += _bound_targets(system, top, targets, low, high, inputs, work)
             targets = 0
     if len(slack):
-        for j in range(system.count, len(slack) // system.stride):
-            system.noise[j] = weigh_row(slack, j * system.stride, system.count, work)
+        for j in range(system.size, len(slack) // system.stride):
+            system.noise[j] = weigh_row(slack, j * system.stride, system.size, work)
     return unstable
 
 
 @routine
-def _bound_targets(system: System, top: int, targets: int, low: Floats, high: Floats, inputs: int, work: Scratch) -> int:
+def _bound_targets(
+    system: System, top: int, targets: int, low: Floats, high: Floats, inputs: int, work: Scratch
+) -> int:
     target_rows(targets, work)
     for lane in range(targets):
         work.through[lane, lane + HALF] = -1.0
@@ -204,15 +214,15 @@ def _bound_targets(system: System, top: int, targets: int, low: Floats, high: Fl
 def remove_stable(old: System, new: System, margins: int, low: Floats, high: Floats, work: Scratch) -> None:
     """Fill `new` with the ReLUs of `old` that are unstable, and move their bounds to match."""
     kept, rows = work.kept, 0
-    for j in range(old.count + margins):
-        is_relu = old.first <= j < old.count
+    for j in range(old.size + margins):
+        is_relu = old.first <= j < old.size
         if not is_relu or low[j] < 0 < high[j]:
             kept[rows] = j
             rows += 1
             if is_relu:  # with both slopes zero, substitution leaves it standing as a variable
                 store(work.lower_slope, j, 0.0)
                 work.upper_slope[j] = work.upper_offset[j] = 0.0
-    for j in range(new.first, new.count):
+    for j in range(new.first, new.size):
         low[j], high[j], work.magnitude[j] = low[kept[j]], high[kept[j]], work.magnitude[kept[j]]
         new.level[j] = old.level[kept[j]]
     for start in range(new.first, rows, WIDTH):
@@ -220,10 +230,10 @@ def remove_stable(old: System, new: System, margins: int, low: Floats, high: Flo
         for lane in range(targets):
             work.live[lane] = kept[start + lane]
         target_rows(targets, work)
-        substitute(old, min(kept[start + targets - 1], old.count), targets, work)
+        substitute(old, min(kept[start + targets - 1], old.size), targets, work)
         for lane in range(targets):
             j = start + lane
-            length = min(j, new.count)
+            length = min(j, new.size)
             new.reach[j] = length
             for k in range(new.stride):
                 new.matrix[j * new.stride + k] = work.coefficients[kept[k], lane] if k < length else 0.0
@@ -237,8 +247,8 @@ def remove_stable(old: System, new: System, margins: int, low: Floats, high: Flo
 @routine
 def evaluate(system: System, margins: int, work: Scratch) -> None:
     """Complete `values` from its input rows."""
-    for j in range(system.first, system.count + margins):
-        at, stop = j * system.stride, min(j, system.count)
+    for j in range(system.first, system.size + margins):
+        at, stop = j * system.stride, min(j, system.size)
         a0 = a1 = a2 = a3 = splat(0.0)
         block = 0
         while block < stop:
@@ -250,4 +260,4 @@ def evaluate(system: System, margins: int, work: Scratch) -> None:
             if block == system.first:
                 block = max(block, system.reach[j] // BLOCK * BLOCK)
         total = add(add(a0, a1), add(a2, a3))
-        store(work.values, j, where_positive(total, total, 0.0) if j < system.count else total)
+        store(work.values, j, where_positive(total, total, 0.0) if j < system.size else total)

@@ -37,7 +37,9 @@ class Intervals:
             if self.execution and not node.op.only_moves:
                 runtime_relative, absolute = execution_error(self.execution, node.op.fan_in)
                 relative += runtime_relative
-            self.noise[node.id] = node.op.noise([self.magnitude(source) for source in node.sources], relative) + absolute
+            self.noise[node.id] = (
+                node.op.noise([self.magnitude(source) for source in node.sources], relative) + absolute
+            )
             self.low[node.id], self.high[node.id] = node.op.interval(boxes, self.noise[node.id])
         else:
             self.low[node.id], self.high[node.id] = node.op.interval(*boxes[0])

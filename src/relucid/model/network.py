@@ -26,7 +26,9 @@ class Elements:
 
     @staticmethod
     def concatenate(parts: Sequence[Elements]) -> Elements:
-        return Elements(np.concatenate([part.nodes for part in parts]), np.concatenate([part.positions for part in parts]))
+        return Elements(
+            np.concatenate([part.nodes for part in parts]), np.concatenate([part.positions for part in parts])
+        )
 
     def take(self, chosen: Indices) -> Elements:
         return Elements(self.nodes[chosen], self.positions[chosen])

@@ -94,8 +94,10 @@ def check_variables(network: Network, formula: Property) -> None:
         for (name, index), _ in comparison.terms:
             count = len(network.variables.get(name, ()))
             if index >= count:
-                kind = {"X": "inputs", "Y": "outputs"}.get(name, "named nodes")
-                raise InputError(f"the property names {name}_{index}, but the network has {count} {kind}")
+                kind = {"X": "input", "Y": "output"}.get(name, "named node")
+                raise InputError(
+                    f"the property names {name}_{index}, but the network has {count} {kind}{'s' * (count != 1)}"
+                )
 
 
 def _with_margins(network: Network, comparisons: list[Comparison]) -> Graph:

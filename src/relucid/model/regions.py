@@ -166,7 +166,9 @@ def _derive_limits(limits: _Limits, linear: list[Comparison], input_size: int, b
         if not _is_feasible(limits, linear, budget):
             return False
         for reach in (Fraction(2) ** power for power in (0, 2, 4, 8, 16, 32, 64)):
-            if not _is_feasible(limits, [*linear, Comparison(((("X", index), Fraction(-sign)),), -reach, True)], budget):
+            if not _is_feasible(
+                limits, [*linear, Comparison(((("X", index), Fraction(-sign)),), -reach, True)], budget
+            ):
                 limits[index, sign] = reach, True
                 break
         else:

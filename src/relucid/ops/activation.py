@@ -88,10 +88,14 @@ class Activation:
         return np.maximum(low, edges[first]), np.minimum(high, edges[past_last])
 
     def offset_range(self, slope: Any, low: Array, high: Array) -> tuple[Array, Array]:
-        """An enclosure of `f(x) - slope * x` on [low, high]. Every relaxation comes from this, and any slope is sound."""
+        """An enclosure of `f(x) - slope * x` on [low, high]. Every relaxation comes from this."""
         exact = low.dtype == object
         lows, highs = [], []
-        for x in (low, high, *(np.minimum(np.maximum(low, point), high) for point in self._like(self.breakpoints, low))):
+        for x in (
+            low,
+            high,
+            *(np.minimum(np.maximum(low, point), high) for point in self._like(self.breakpoints, low)),
+        ):
             own_slope, intercept = self.piece(self.phase_at(x), x)
             tilt = own_slope - slope
             if exact:

@@ -29,7 +29,9 @@ class Windows:
 
     @cached_property
     def _padded(self) -> Shape:
-        axes = zip(self.image, self.kernel, self.strides, self.dilations, self.leading_pads, self.positions, strict=True)
+        axes = zip(
+            self.image, self.kernel, self.strides, self.dilations, self.leading_pads, self.positions, strict=True
+        )
         return tuple(
             max(pad + size, (count - 1) * stride + (taps - 1) * dilation + 1)
             for size, taps, stride, dilation, pad, count in axes

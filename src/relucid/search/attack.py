@@ -72,7 +72,9 @@ class _InputConstraints:
     def __init__(self, context: Context, margins: Array, dtype: np.dtype) -> None:
         problem = context.problem
         comparisons = [problem.comparisons[margin] for margin in margins]
-        terms = [(row, index, float(weight)) for row, each in enumerate(comparisons) for (_, index), weight in each.terms]
+        terms = [
+            (row, index, float(weight)) for row, each in enumerate(comparisons) for (_, index), weight in each.terms
+        ]
         rows, columns, weights = (np.array(part) for part in zip(*terms, strict=True))
         self._map = Sparse(weights.astype(dtype), rows, columns, len(margins), problem.graph.input_size)
         absolute = self._map.with_weights(np.abs(self._map.weights))
@@ -126,7 +128,7 @@ class _Attack:
         """Leaves the best point that it saw in `self.best`."""
         graph, least = self.context.problem.graph, np.inf
         velocity, energy = np.zeros((2, *points.shape), self.dtype)
-        stride = (self.high - self.low) * self.random.uniform(0.08, 0.4, points.shape[1]).astype(self.dtype)
+        stride = (self.high - self.low) * (0.08 + 0.32 * self.random.random(len(points.T), np.float32))
         for step in range(steps):
             remaining = 1 - step / steps
             values = self.evaluate(points)
@@ -134,11 +136,15 @@ class _Attack:
             if scores.min() < least or step == steps // 2:
                 least, self.best = scores.min(), points[:, scores.argmin()].astype(np.float64)
             weights = np.zeros_like(values[graph.last])
-            _distribute(self.objective, values[graph.last] + handicaps, np.ones(1, self.dtype), 0.3 * remaining, weights)
+            _distribute(
+                self.objective, values[graph.last] + handicaps, np.ones(1, self.dtype), 0.3 * remaining, weights
+            )
             gradient = np.nan_to_num(_input_gradient(graph, values, weights, 0.4 * remaining**2), copy=False)
             velocity += (1 - _MOMENTUM) * (gradient - velocity)
             energy += (1 - _MOMENTUM) * (np.abs(gradient) - energy)
-            points = np.clip(points - (remaining**2 + 0.002) * stride * velocity / (energy + _FLOOR), self.low, self.high)
+            points = np.clip(
+                points - (remaining**2 + 0.002) * stride * velocity / (energy + _FLOOR), self.low, self.high
+            )
             for _ in range(_PROJECTIONS_PER_STEP if self.constraints else 0):
                 assert self.constraints
                 points = np.clip(self.constraints.project(points), self.low, self.high)

@@ -144,7 +144,9 @@ class _Bisection:
             turn += 1
             frontier.take_turn(self.explorer)
             if not self.helpers and time.perf_counter() - frontier.started > _SOLO_SECONDS:
-                self.helpers = [threading.Thread(target=frontier.assist, daemon=True) for _ in range(context.query.threads - 1)]
+                self.helpers = [
+                    threading.Thread(target=frontier.assist, daemon=True) for _ in range(context.query.threads - 1)
+                ]
                 for helper in self.helpers:
                     helper.start()
             self._judge_candidates()
@@ -214,5 +216,8 @@ def _by_halves(context: Context) -> Search:
     if len(context.problem.free_inputs) > _MOST_INPUTS_TO_PRESPLIT or not low[axis] < middle < high[axis]:
         raise Undecided("the problem is too large for input bisection")
     is_axis = np.arange(len(low)) == axis
-    for half in (context.within(low, np.where(is_axis, middle, high)), context.within(np.where(is_axis, middle, low), high)):
+    for half in (
+        context.within(low, np.where(is_axis, middle, high)),
+        context.within(np.where(is_axis, middle, low), high),
+    ):
         yield from each_of([bisect(half)], 2)

@@ -50,7 +50,7 @@ class _Brancher:
             if is_open.any():
                 conjunction.offer(outcome.points[:, is_open])
             is_leaf = is_open & (is_small | (outcome.split_unit < 0) | outcome.is_marginal)
-            for column in np.flatnonzero(is_leaf):
+            for column in np.flatnonzero(is_leaf).tolist():
                 share = batch.share[column]
                 for progress in self._lp_tree.decide(conjunction, dual.phases(batch, column)):
                     yield progress and Progress(settled + share * progress.settled, progress.bound)

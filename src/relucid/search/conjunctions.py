@@ -71,7 +71,9 @@ def by_conjunctions(context: Context, decide: Callable[[Conjunction], Search]) -
     while stack:
         (required, pending, share), cause = stack.pop(), chosen_last.pop()
         margins = centre
-        if not pending or (len(required) and math.prod(len(possible(gate)) for gate in pending) > _MOST_EXPANDED and len(pending) > 1):
+        if not pending or (
+            len(required) and math.prod(len(possible(gate)) for gate in pending) > _MOST_EXPANDED and len(pending) > 1
+        ):
             try:
                 if not (lower[required] > 0).any():
                     for progress in decide(Conjunction(context, required, bool(pending))):
@@ -91,7 +93,9 @@ def by_conjunctions(context: Context, decide: Callable[[Conjunction], Search]) -
         gate = max(pending, key=lambda each: (not possible(each), refutations.get(each, 0), float(each.value(margins))))
         choices = sorted(possible(gate), key=lambda choice: -float(choice.value(margins)))
         others = tuple(other for other in pending if other is not gate)
-        stack += [(np.append(required, choice.margins), others + choice.gates, share / len(choices)) for choice in choices]
+        stack += [
+            (np.append(required, choice.margins), others + choice.gates, share / len(choices)) for choice in choices
+        ]
         chosen_last += [gate] * len(choices)
         settled += 0 if choices else share
     if doubt:

@@ -134,7 +134,11 @@ class DualAscent:
             current[weight_rows] = weights / np.maximum(weights.sum(axis=0), TINY)
         scores = np.vstack([np.full((1, len(batch)), -0.5), *(layer.split_scores() for layer in layers)])
         bounded = Subproblems(
-            batch.phases, best[: weight_rows.start].astype(np.float32), best[weight_rows], batch.share, np.maximum(best_bound, batch.bound)
+            batch.phases,
+            best[: weight_rows.start].astype(np.float32),
+            best[weight_rows],
+            batch.share,
+            np.maximum(best_bound, batch.bound),
         )
         rounding = _WITHIN_ROUNDING * self._bounds.noise[last] @ objective
         return Outcome(bounded, points, scores.argmax(axis=0) - 1, ~(best_bound < -rounding) | (best_bound == -np.inf))

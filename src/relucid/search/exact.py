@@ -52,7 +52,9 @@ class _ExactNode:
     def __init__(self, context: Context, phases: Mapping[int, Mask], start: Floats) -> None:
         self.problem, self.bounds, self.budget, self.phases = context.problem, context.bounds, context.budget, phases
         self.simplex: Simplex[_Element] = Simplex(context.budget)
-        self.start = [self.problem.box.nearest(i, Fraction(value)) for i, value in enumerate(np.nan_to_num(start).tolist())]
+        self.start = [
+            self.problem.box.nearest(i, Fraction(value)) for i, value in enumerate(np.nan_to_num(start).tolist())
+        ]
 
     def require(self, cut: _Cut) -> None:
         terms, constant = self._substituted(cut.terms)
@@ -95,7 +97,9 @@ class _ExactNode:
             else:
                 np.add.at(source, node.op.groups[fixed, phase], weights[fixed])
             weights[fixed] = 0
-        return {(node, int(i)): Fraction(row[i]) for node, row in pending.items() for i in np.flatnonzero(row)}, constant
+        return {
+            (node, int(i)): Fraction(row[i]) for node, row in pending.items() for i in np.flatnonzero(row)
+        }, constant
 
     def broken_cuts(self, inputs: Array, solution: Mapping[_Element, Fraction]) -> Iterator[_Cut]:
         """Walk the graph as the solution sees it, and give the constraints that it breaks."""
@@ -113,13 +117,17 @@ class _ExactNode:
                 cuts = self._maximum_cuts(node, node.op, values, relaxed)
             yield from (cut for cut in cuts if sum(w * values[owner][i] for (owner, i), w in cut.terms) > cut.limit)
 
-    def _activation_cuts(self, node: Node, op: Activation, values: dict[int, Array], relaxed: list[int]) -> Iterator[_Cut]:
+    def _activation_cuts(
+        self, node: Node, op: Activation, values: dict[int, Array], relaxed: list[int]
+    ) -> Iterator[_Cut]:
         (source,), phases = node.sources, self.phases[node.id]
         low, high = op.narrow(self.bounds.low[source], self.bounds.high[source], phases)
         fixed = np.flatnonzero(phases.sum(axis=1) == 1)
         slopes, intercepts = op.piece(phases[fixed].argmax(axis=1), values[source])
         values[node.id][fixed] = slopes * values[source][fixed] + intercepts
-        for unit in np.flatnonzero((values[source] < low.astype(object)) | (values[source] > high.astype(object))).tolist():
+        for unit in np.flatnonzero(
+            (values[source] < low.astype(object)) | (values[source] > high.astype(object))
+        ).tolist():
             yield from _between([((source, unit), _ONE)], low[unit], high[unit])
         for unit in relaxed:
             if math.isfinite(low[unit]) and math.isfinite(high[unit]) and low[unit] < high[unit]:

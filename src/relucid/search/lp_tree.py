@@ -57,7 +57,9 @@ class LpTree:
     def _solve(self, phases: Phases, required: Indices) -> Generator[None, None, Solution]:
         self._context.count("LPs")
         seconds = _SECONDS_PER_TURN
-        while (solution := self._relaxation.solve(phases, required, min(seconds, self._context.budget.remaining))).interrupted:
+        while (
+            solution := self._relaxation.solve(phases, required, min(seconds, self._context.budget.remaining))
+        ).interrupted:
             yield None
             seconds = min(2 * seconds, 8 * _SECONDS_PER_TURN)
         return solution
@@ -70,7 +72,10 @@ class LpTree:
         if solution.point is not None:
             start = relaxation.inputs(solution.point)
             conjunction.offer(start[:, None])
-            split, is_marginal = self._widest_gap(phases, solution), relaxation.excess(solution.point) > -relaxation.zero
+            split, is_marginal = (
+                self._widest_gap(phases, solution),
+                relaxation.excess(solution.point) > -relaxation.zero,
+            )
             if not split and not is_marginal:
                 polish_once(context, relaxation, start, conjunction.required)
         fallback = _last_open_unit(phases)
@@ -109,7 +114,10 @@ class LpTree:
             if scores.max() > best:
                 index = int(scores.argmax())
                 unit = int(rows.units[index])
-                best, choice = scores[index], (node, unit, rows.order(index, solution.point, np.flatnonzero(phases[node][unit])))
+                best, choice = (
+                    scores[index],
+                    (node, unit, rows.order(index, solution.point, np.flatnonzero(phases[node][unit]))),
+                )
         return choice
 
 

@@ -101,5 +101,7 @@ def solve(
     except MemoryError:
         outcome = "unknown", "It is not known whether the property holds: memory ran out."
     if query.real_witness:
-        return result("sat", _REASONS["sat only over the reals"].format(element_type=network.element_type), query.real_witness)
+        return result(
+            "sat", _REASONS["sat only over the reals"].format(element_type=network.element_type), query.real_witness
+        )
     return result(*outcome)

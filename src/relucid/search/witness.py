@@ -64,7 +64,9 @@ class Judge:
             return None
         inputs = np.array(exact, dtype=np.float64)
         outputs = self.network.variables["Y"].read(self.network.graph.evaluate(inputs[:, None]))
-        return Witness(inputs.reshape(self.network.input_shape), outputs.reshape(self.network.output_shape), "real", exact)
+        return Witness(
+            inputs.reshape(self.network.input_shape), outputs.reshape(self.network.output_shape), "real", exact
+        )
 
     def _holds_over_reals(self, point: tuple[Fraction, ...]) -> bool:
         problem, nearest = self.problem, np.array(point, dtype=np.float64)

@@ -58,7 +58,9 @@ class LinearProgram:
         scale = _power_of_two(largest)
         starts = np.searchsorted(cells // width, np.arange(count)).astype(np.int32)
         indices = (cells % width).astype(np.int32)
-        self._highs.addRows(count, low / scale, high / scale, len(cells), starts, indices, scaled / scale[cells // width])
+        self._highs.addRows(
+            count, low / scale, high / scale, len(cells), starts, indices, scaled / scale[cells // width]
+        )
         self._rows = np.append(self._rows, rows + len(self.row_low))
         self._columns, self._values = np.append(self._columns, columns), np.append(self._values, values)
         self._row_scale = np.append(self._row_scale, scale)
@@ -85,7 +87,7 @@ class LinearProgram:
 
     def absolute_weighted_rows(self, weights: Floats) -> Floats:
         """|A|^T |weights|: how much each variable takes part in the weighted rows."""
-        return np.bincount(self._columns, np.abs(self._values * weights[self._rows]), len(self.low))
+        return np.bincount(self._columns, np.abs(self._values * weights[self._rows]), len(self.low)).astype(float)
 
     def proved_bound(self, cost: Floats, duals: Floats) -> float:
         """The lower bound that any multipliers give, rounded outwards (Neumaier and Shcherbina)."""
@@ -95,7 +97,9 @@ class LinearProgram:
         sizes = np.abs(cost) + self.absolute_weighted_rows(duals)
         magnitudes = np.maximum(np.abs(self.low), np.abs(self.high))
         error = gamma(len(self._values) + len(cost) + len(duals)) * (np.abs(duals) @ np.abs(sides) + sizes @ magnitudes)
-        bound = duals @ sides + reduced @ np.where(reduced > 0, self.low, self.high) - error - TINY * (1 + magnitudes.sum())
+        bound = (
+            duals @ sides + reduced @ np.where(reduced > 0, self.low, self.high) - error - TINY * (1 + magnitudes.sum())
+        )
         return float(bound) if np.isfinite(bound) else -math.inf
 
     def _send(self, cost: Floats) -> float:

@@ -22,7 +22,7 @@ from relucid.model.intervals import propagate
 from relucid.model.network import Elements, Network
 
 _RULES = layers.RULES | sliding.RULES | movement.RULES
-_FLOAT_TYPES = {onnx.TensorProto.FLOAT: np.float32, onnx.TensorProto.DOUBLE: np.float64}
+_FLOAT_TYPES: dict[int, str] = {onnx.TensorProto.FLOAT: "float32", onnx.TensorProto.DOUBLE: "float64"}
 _STANDARD_DOMAINS = ("", "ai.onnx")
 _CHECK_POINTS = 3
 _PLAIN_AGREEMENT = 1e-4  # relative; a larger difference must be explained by rounding
@@ -142,7 +142,9 @@ def _attribute(attribute: onnx.AttributeProto) -> Any:
     return value.decode() if isinstance(value, bytes) else value
 
 
-def _convert(node: onnx.NodeProto, values: dict[str, Value], builder: TensorBuilder, model: onnx.ModelProto) -> list[Value]:
+def _convert(
+    node: onnx.NodeProto, values: dict[str, Value], builder: TensorBuilder, model: onnx.ModelProto
+) -> list[Value]:
     inputs = [_lookup(values, name) if name else None for name in node.input]
     try:
         call = Call(builder, inputs, {each.name: _attribute(each) for each in node.attribute}, len(node.output))

@@ -160,7 +160,9 @@ def _clip(call: Call) -> Value:
 
 
 def _leaky_relu(call: Call) -> Value:
-    return call.builder.activate(call.tensor(0), Activation.hinge(call.attributes.get("alpha", float(np.float32(0.01)))))
+    return call.builder.activate(
+        call.tensor(0), Activation.hinge(call.attributes.get("alpha", float(np.float32(0.01))))
+    )
 
 
 def _prelu(call: Call) -> Value:

@@ -97,7 +97,9 @@ class TensorBuilder(GraphBuilder):
         numbered = np.split(np.arange(checked_size([sum(sizes)])), np.cumsum(sizes)[:-1])
         picks = np.asarray(rearrange(*(ids.reshape(value.shape) for ids, value in zip(numbered, values, strict=True))))
         checked_size(picks.shape)
-        numbers = Reals.concatenate([v.reals if isinstance(v, Constant) else Reals.of(np.zeros(v.shape)) for v in values])
+        numbers = Reals.concatenate(
+            [v.reals if isinstance(v, Constant) else Reals.of(np.zeros(v.shape)) for v in values]
+        )
         if len(constants) == len(values):
             stored = np.concatenate([constant.stored.ravel() for constant in constants])
             return Constant(np.asarray(stored[picks]), numbers.rearranged(lambda array: np.asarray(array[picks])))
@@ -118,7 +120,9 @@ class TensorBuilder(GraphBuilder):
 
     def scaled_sum(self, terms: Sequence[tuple[Tensor, Reals]]) -> Tensor:
         """The elementwise sum of tensors times constants, with broadcasting."""
-        shape = np.broadcast_shapes(*(shape for tensor, factor in terms for shape in (tensor.shape, factor.value.shape)))
+        shape = np.broadcast_shapes(
+            *(shape for tensor, factor in terms for shape in (tensor.shape, factor.value.shape))
+        )
         rows = np.tile(np.arange(checked_size(shape)), len(terms))
         views = [elements_of(Tensor(tensor.node, np.broadcast_to(tensor.index, shape))) for tensor, _ in terms]
         weights = Reals.concatenate([spread_over(factor, shape) for _, factor in terms])

@@ -1,0 +1,18 @@
+import pytest
+
+import relucid
+from relucid.search.solve import ENGINES
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compiled_kernels():
+    relucid.warmup()
+
+
+@pytest.fixture(
+    params=[*((engine, False) for engine in ENGINES), ("auto", True)], ids=lambda pair: f"{pair[0]}-{pair[1]}"
+)
+def solve(request):
+    """`relucid.verify` on each engine with the attack off, since a good attack hides an unsound proof; then on."""
+    engine, attack = request.param
+    return lambda *query, timeout=60: relucid.verify(*query, engine=engine, attack=attack, timeout=timeout)
