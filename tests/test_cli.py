@@ -29,9 +29,9 @@ def call(*arguments, **options):
 def endless(tmp_path_factory):
     """A query that no engine settles: just out of reach, on a deep random network."""
     model = perceptron(0, 9, *[64] * 12, 1)
-    level = run(model, np.random.default_rng(0).uniform(-9, 9, (500, 9))).max() * 5
+    level = 10 * np.abs(run(model, np.random.default_rng(0).uniform(-9, 9, (500, 9)))).max()
     region = [f"(<= -9 X_{i} 9)" for i in range(9)]
-    network, query = save(tmp_path_factory.mktemp("endless"), model, vnnlib(9, 1, *region, f"(>= Y_0 {abs(level)})"))
+    network, query = save(tmp_path_factory.mktemp("endless"), model, vnnlib(9, 1, *region, f"(>= Y_0 {level})"))
     return [query, "--network", network]
 
 

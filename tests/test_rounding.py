@@ -28,7 +28,7 @@ def ill_conditioned(random):
     twins = np.vstack([first, first * (1 + 1e-13)])  # the next layer nearly cancels them
     steps = [
         dense(twins, weights(4)),
-        node("LeakyRelu", alpha=0.1),
+        node("Abs"),
         dense(np.hstack([first, -first]), weights(2)),
         RELU,
     ]
