@@ -1,7 +1,7 @@
 import pytest
 
 import relucid
-from relucid.search.solve import ENGINES
+from relucid.basics.options import ENGINES
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -11,7 +11,7 @@ from models import run
 from oracle import random_query
 
 import relucid
-from relucid.search.solve import ENGINES
+from relucid.basics.options import ENGINES
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("RELUCID_TEST_SEEDS", 150))))

@@ -43,7 +43,7 @@ def test_bounds_enclose_exact_values_and_no_engine_refutes_one(solve, seed):
     corners = as_fractions(np.array([[a, b] for a in (low[0], high[0]) for b in (low[1], high[1])]).T)
     values = network.graph.evaluate(corners)
     with np.errstate(all="ignore"):
-        bounds = back_substitute(network.graph, low, high, Budget())
+        bounds = back_substitute(network.graph, (low, high), None, Budget())
     for number, exact in values.items():
         assert (as_fractions(bounds.low[number])[:, None] <= exact).all()
         assert (exact <= as_fractions(bounds.high[number])[:, None]).all()
@@ -91,5 +91,5 @@ def test_lp_bound_holds_for_any_multipliers():
     with np.errstate(all="ignore"):
         for dual in (-5, 0, 0.3333333333333334, 7, 1e308, np.nan, np.inf):
             assert lp.proved_bound(np.ones(2), np.array([dual])) <= Fraction(1, 3)
-    lp.high[:] = 0.1
+    lp.limits.high[:] = 0.1
     assert lp.minimise(np.ones(2), 9).bound == math.inf

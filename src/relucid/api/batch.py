@@ -13,13 +13,13 @@ from relucid.api.verification import Options, decide, limited_threads, warmup
 from relucid.api.workers import mapped
 from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError
+from relucid.basics.options import Engine
 from relucid.basics.result import Result
 from relucid.formats.files import PathLike
 from relucid.formats.instances import Instance, read_instances
 from relucid.formats.results import writing_results
 from relucid.model.formula import Property
 from relucid.model.network import Network
-from relucid.search.solve import Engine
 
 T = TypeVar("T")
 

@@ -11,13 +11,15 @@ from dataclasses import dataclass
 from relucid.api.loading import NetworkLike, PropertyLike, as_query
 from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError, OutOfTime, located
+from relucid.basics.options import ENGINES, Engine
 from relucid.basics.result import Progress, Result
 from relucid.model.formula import Property
 from relucid.model.network import Network
 from relucid.model.problem import check_variables
 from relucid.model.regions import regions
 from relucid.search.context import Query
-from relucid.search.solve import ENGINES, Engine, solve, timed_out
+from relucid.search.engines import Strategy
+from relucid.search.solve import solve, timed_out
 
 
 def available_cores() -> int:
@@ -66,12 +68,12 @@ def decide(load: Callable[[Budget], tuple[Network, Property]], name: str, budget
             boxes = regions(formula, network.graph.input_size, budget)
         started = time.perf_counter()
         query = Query(budget, options.cores, options.on_compile or (lambda: None))
-        return solve(network, boxes, query, options.engine, options.attack, options.on_progress)
+        return solve(network, boxes, query, Strategy(options.engine, options.attack), options.on_progress)
 
     try:
         return budget.enforce(work)
     except OutOfTime:
-        return timed_out(time.perf_counter() - started)
+        return timed_out(time.perf_counter() - started, "real")
 
 
 def verify(

@@ -34,7 +34,8 @@ class Result:
     reason: str  # a sentence in plain words
     seconds: float  # verifying alone, without start-up and reading files
     witness: Witness | None = None
-    arithmetic: str = "real"  # the semantics that an `unsat` covers
+    arithmetic: str = "real"  # what an `unsat` covers: the reals, or also execution in "float32"
+    rests_on_tolerances: bool = False  # an `unsat` from the MILP solver, which cannot be checked
     statistics: dict[str, int] = field(default_factory=dict)
 
 
@@ -43,4 +44,4 @@ class Progress:
     """The state of a running search."""
 
     settled: float  # share of the search space that is proved safe
-    bound: float  # proved lower bound on the safety margin in the part being searched; above 0 is a proof
+    bound: float  # proved lower bound on the safety margin in all that is left; above 0 is a proof

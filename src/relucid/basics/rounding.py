@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,8 +19,9 @@ EPSILON = 2.0**-52
 # Far above what any number of underflows can lose, and still a normal float.
 TINY = 2.0**-960
 
-# These two only steer the search. No verdict rests on them.
+# These only steer the search. No checked verdict rests on them.
 LP_ZERO = 1e-7  # a relative margin that HiGHS cannot tell from zero
+MILP_SLACK = 1e-5  # relative to the margins' range: a near miss that the MILP leaves to exact methods
 INPUT_CLEARANCE = 1e-6  # relative room left inside an input constraint, for rounding a witness to float32
 
 
@@ -28,11 +30,15 @@ def gamma(terms: int) -> float:
     return (terms + 8) * EPSILON
 
 
-def execution_error(element_type: str, terms: int) -> tuple[float, float]:
-    """Relative and absolute error bounds for a runtime's sum of this many products and a bias, in any order."""
-    limits = np.finfo(element_type)
-    roundings = (terms + 8) * float(limits.eps) / 2  # the spare ones cover constants that the runtime folds
-    return (roundings / (1 - roundings) if roundings < 1 else math.inf), (terms + 8) * float(limits.tiny)
+class Rounding(NamedTuple):
+    """How a runtime errs on one sum: by `relative` times the size of its terms, plus `absolute` for underflow.
+
+    That holds while the size of the terms is below `largest`. Beyond it, anything can happen.
+    """
+
+    relative: float = 0.0
+    absolute: float = 0.0
+    largest: float = math.inf
 
 
 def round_down(number: Fraction) -> float:

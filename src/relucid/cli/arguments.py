@@ -6,9 +6,8 @@ from typing import NoReturn
 
 import relucid
 from relucid.basics.errors import InputError
+from relucid.basics.options import ENGINES
 from relucid.cli import commands
-
-_ENGINES = ("auto", "bisect", "branch")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -24,7 +23,7 @@ def seconds(text: str) -> float:
 
 def _add_search_options(parser: argparse.ArgumentParser, timeout_help: str) -> None:
     parser.add_argument("--timeout", type=seconds, metavar="S", help=timeout_help)
-    parser.add_argument("--engine", choices=_ENGINES, default="auto", help="how to search (default: auto)")
+    parser.add_argument("--engine", choices=ENGINES, default="auto", help="how to search (default: auto)")
     parser.add_argument("--no-attack", dest="attack", action="store_false", help="do not run the gradient attack")
     parser.add_argument("--threads", type=int, metavar="N", help="the most cores to use (default: all)")
     parser.add_argument("--json", action="store_true", help="print one JSON object")

@@ -11,9 +11,10 @@ import numpy as np
 from relucid.basics.arrays import Floats, Indices, Mask
 from relucid.basics.budget import Budget
 from relucid.basics.rounding import TINY, lower_or_unknown
+from relucid.model.ball import Ball
 from relucid.model.graph import INPUT, Graph, Node
 from relucid.model.intervals import Intervals
-from relucid.ops import Activation, Affine, Maximum
+from relucid.ops import Activation, Affine, Maximum, Nonlinear
 from relucid.ops.activation import Line
 from relucid.ops.maps import Sparse
 
@@ -74,6 +75,7 @@ class Bounds(Intervals):
     phases: dict[int, Mask] = field(default_factory=dict)
     steps: dict[int, Step] = field(default_factory=dict)
     underflow: float = TINY  # a coefficient that underflows is off by less than TINY, times a node's magnitude
+    ball: Ball | None = None
 
     def least(self, node: int, coefficients: Floats, steps: Mapping[int, Step] | None = None) -> tuple[Floats, Floats]:
         """A lower bound on each column of `coefficients` times `node`, and its slopes on the inputs."""
@@ -86,8 +88,19 @@ class Bounds(Intervals):
                 for source, part in zip(current.sources, pulled, strict=True):
                     pending[source] = pending[source] + part if source in pending else part
         low, high, slopes = self.low[INPUT], self.high[INPUT], pending[INPUT]
-        radius = high / 2 - low / 2 + self.graph.gamma * self.magnitude(INPUT) + TINY
-        return lower_or_unknown(total + (low / 2 + high / 2) @ slopes - radius @ np.abs(slopes)), slopes
+        noise = 4 * self.graph.gamma * self.magnitude(INPUT) + TINY
+        if self.ball:
+            total += self.ball.centre @ slopes - noise @ np.abs(slopes) - self.ball.descent(slopes, low, high)[0]
+        else:
+            total += (low / 2 + high / 2) @ slopes - (high / 2 - low / 2 + noise) @ np.abs(slopes)
+        return lower_or_unknown(total), slopes
+
+    def minimisers(self, slopes: Floats) -> Floats:
+        """For each column, an input at which `slopes` times the input is about least."""
+        low, high = self.low[INPUT], self.high[INPUT]
+        if self.ball:
+            return self.ball.centre[:, None] + self.ball.descent(slopes, low, high)[1]
+        return np.where(slopes > 0, low[:, None], high[:, None])
 
     def tighten(self, node: int, elements: Indices, budget: Budget) -> None:
         chunk = max(_LEAST_CHUNK, _CHUNK_CELLS // self.graph.column_cost // 2)
@@ -132,24 +145,42 @@ def enclosing_lines(op: Activation, low: Floats, high: Floats, phases: Mask) -> 
     return lower, upper
 
 
-def back_substitute(graph: Graph, low: Floats, high: Floats, budget: Budget, *, inner: bool = True) -> Bounds:
-    """Bounds on every node of a graph that ends in margins. Without `inner`, the others get intervals only."""
-    bounds = Bounds(graph, None, {INPUT: low}, {INPUT: high})
+def unsettled_arguments(op: Nonlinear, low: Floats, high: Floats) -> Indices:
+    """The elements of a nonlinear node's source whose bounds decide the phases that are still open."""
+    phases = op.phases(low, high)
+    units = open_units(phases)
+    return np.unique(op.groups[units][phases[units]]) if isinstance(op, Maximum) else units
+
+
+def back_substitute(
+    graph: Graph,
+    box: tuple[Floats, Floats],
+    ball: Ball | None,
+    budget: Budget,
+    *,
+    inner: bool = True,
+    known: Intervals | None = None,
+) -> Bounds:
+    """Bounds on every node of a graph that ends in margins, within those that are `known` already.
+
+    Without `inner`, only the margins get more than interval arithmetic.
+    """
+    bounds = Bounds(graph, {INPUT: box[0]}, {INPUT: box[1]}, ball=ball)
     bounds.underflow += TINY * float(bounds.magnitude(INPUT).sum())
     exact_by_intervals = {INPUT}
     for node in graph.nodes:
         budget.check()
         source = node.sources[0]
         if inner and not isinstance(node.op, Affine) and source not in exact_by_intervals:
-            phases = node.op.phases(bounds.low[source], bounds.high[source])
-            unsettled = open_units(phases)
-            if isinstance(node.op, Maximum):
-                unsettled = np.unique(node.op.groups[unsettled][phases[unsettled]])
-            bounds.tighten(source, unsettled, budget)
+            bounds.tighten(source, unsettled_arguments(node.op, bounds.low[source], bounds.high[source]), budget)
         bounds.extend(node)
+        if known:
+            bounds.low[node.id] = np.maximum(bounds.low[node.id], known.low[node.id])
+            bounds.high[node.id] = np.minimum(bounds.high[node.id], known.high[node.id])
         bounds.add_step(node)
-        if node.sources == (INPUT,) or (source in exact_by_intervals and isinstance(node.op, Activation)):
+        if not ball and (node.sources == (INPUT,) or (source in exact_by_intervals and isinstance(node.op, Activation))):
             exact_by_intervals.add(node.id)
-    undecided = np.flatnonzero((bounds.low[graph.last] <= 0) & (bounds.high[graph.last] >= 0))
-    bounds.tighten(graph.last, undecided, budget)
+    # A margin that intervals settle needs no more, and there may be thousands.
+    undecided = (bounds.low[graph.last] <= 0) & (bounds.high[graph.last] >= 0)
+    bounds.tighten(graph.last, np.flatnonzero(undecided | (len(undecided) <= _LEAST_CHUNK * 4)), budget)
     return bounds

@@ -111,11 +111,13 @@ class _Condenser:
         sources = [source.widened(width) for source in sources]
         sizes = [np.abs(source.matrix) for source in sources]
         matrix = op.linear(*(source.matrix for source in sources))
-        error = op.spread([source.error + self.gamma * size for source, size in zip(sources, sizes, strict=True)])
-        error += op.weight_error([source.error + size for source, size in zip(sources, sizes, strict=True)])
+        relative = self.gamma + op.execution.relative
+        true_sizes = [source.error + size for source, size in zip(sources, sizes, strict=True)]
+        error = op.spread([source.error + relative * size for source, size in zip(sources, true_sizes, strict=True)])
+        error += (1 + relative) * op.weight_error(true_sizes)
         matrix[:, self.one] += op.bias.value
-        underflow = TINY * (1 + np.nan_to_num(self.magnitudes(), nan=np.inf).sum())
-        error[:, self.one] += op.bias.radius + self.gamma * np.abs(op.bias.value) + underflow
+        underflow = TINY * (1 + np.nan_to_num(self.magnitudes(), nan=np.inf).sum()) + op.execution.absolute
+        error[:, self.one] += (1 + relative) * op.bias.radius + relative * np.abs(op.bias.value) + underflow
         return Forms(matrix, error * (1 + self.gamma))
 
     def rectify(self, arguments: Forms) -> Forms:

@@ -3,89 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 
-from relucid.basics.arrays import Floats, Indices, Mask
+from relucid.basics.arrays import Indices, Mask
 from relucid.basics.rounding import EPSILON
 from relucid.domains.backsub import Bounds, open_units
+from relucid.encoding.ball import BallRows
 from relucid.encoding.rows import Rows
+from relucid.encoding.units import UNUSED, ActivationRows, MaximumRows
 from relucid.model.graph import INPUT, Node
 from relucid.ops import Activation, Affine, Maximum
-
-_UNUSED = -1
-
-
-class Limits(Protocol):
-    low: Floats
-    high: Floats
-    row_low: Floats
-    row_high: Floats
-
-
-@dataclass(frozen=True, eq=False)
-class ActivationRows:
-    """For each of several slopes, a row holds `output - slope * argument` within its range on the unit's interval."""
-
-    op: Activation
-    units: Indices
-    arguments: Indices
-    outputs: Indices
-    low: Floats
-    high: Floats
-    slopes: Floats  # [slope, unit]
-    rows: Indices  # [slope, unit]
-
-    def restrict(self, phases: Mask, limits: Limits) -> None:
-        low, high = self.op.narrow(self.low, self.high, phases[self.units])
-        np.maximum.at(limits.low, self.arguments, low)
-        np.minimum.at(limits.high, self.arguments, high)
-        limits.row_low[self.rows], limits.row_high[self.rows] = self.op.offset_range(self.slopes, low, high)
-
-    def gaps(self, point: Floats, phases: Mask) -> Floats:
-        """How far each unit's output is from what its argument gives."""
-        return np.abs(point[self.outputs] - self.op.evaluate(point[self.arguments]))
-
-    def order(self, unit: int, point: Floats, phases: Indices) -> Indices:
-        """The unit's phases, arranged so that the first half and the second make a good split."""
-        return phases
-
-
-@dataclass(frozen=True, eq=False)
-class MaximumRows:
-    """The convex hull of a maximum over its candidates' intervals, with a weight in [0, 1] for each winner."""
-
-    op: Maximum
-    units: Indices
-    candidates: Indices  # [unit, candidate] columns; _UNUSED where it cannot win
-    weights: Indices  # likewise
-    outputs: Indices
-
-    def restrict(self, phases: Mask, limits: Limits) -> None:
-        limits.high[self.weights[(self.weights != _UNUSED) & ~phases[self.units]]] = 0
-
-    def gaps(self, point: Floats, phases: Mask) -> Floats:
-        return point[self.outputs] - np.where(phases[self.units], point[self.candidates], -np.inf).max(axis=1)
-
-    def order(self, unit: int, point: Floats, phases: Indices) -> Indices:
-        ranked = phases[np.argsort(-point[self.weights[unit, phases]], kind="stable")]
-        return np.concatenate([ranked[1::2], ranked[::2]])  # so that neither half keeps this point
+from relucid.solvers.propagation import Limits
 
 
 class Encoding:
-    """Rows for all nodes but the last, over `bounds`. Elements that the margins do not depend on are left out."""
+    """Rows for every node, over `bounds`. Elements that the margins do not depend on are left out.
 
-    def __init__(self, bounds: Bounds) -> None:
-        self.bounds, self.rows = bounds, Rows()
+    Where `bounds` hold only if the property does, `unconditional` ones tell which elements those are. Without
+    `padded`, the rows have no error term: they are for other solvers, and prove nothing here.
+    """
+
+    def __init__(self, bounds: Bounds, unconditional: Bounds | None = None, padded: bool = True) -> None:
+        self.bounds, self.rows, self._is_padded = bounds, Rows(), padded
         self.columns = {INPUT: self.rows.add_columns(bounds.low[INPUT], bounds.high[INPUT])}
         self.nonlinear: dict[int, ActivationRows | MaximumRows] = {}
         self._zero = self.rows.add_columns([0.0], [0.0])
-        needed = _needed_elements(bounds)
+        needed = _needed_elements(unconditional or bounds, bounds)
+        self.ball = bounds.ball and BallRows(bounds.ball, self.columns[INPUT], self.rows)
         *inner, last = bounds.graph.nodes
         for node in inner:
-            self.columns[node.id] = np.full(node.size, _UNUSED)
+            self.columns[node.id] = np.full(node.size, UNUSED)
             units = np.flatnonzero(needed[node.id])
             if isinstance(node.op, Affine):
                 outputs = self._new_columns(node, units)
@@ -109,12 +57,12 @@ class Encoding:
         return self.columns[node.id][units]
 
     def _affine(self, node: Node, op: Affine, units: Indices) -> Indices:
-        bias, noise = op.bias.value[units], self.bounds.noise[node.id][units]
-        row_of = np.full(node.size, _UNUSED)
+        bias, noise = op.bias.value[units], self.bounds.noise[node.id][units] if self._is_padded else 0.0
+        row_of = np.full(node.size, UNUSED)
         row_of[units] = self.rows.add_rows(len(units), -bias - noise, -bias + noise)
         for term, source in zip(op.terms, node.sources, strict=True):
             outputs, inputs, values = term.map.entries()
-            kept = (row_of[outputs] != _UNUSED) & (values != 0)
+            kept = (row_of[outputs] != UNUSED) & (values != 0)
             self.rows.add_entries(row_of[outputs[kept]], self.columns[source][inputs[kept]], values[kept])
         return row_of[units]
 
@@ -160,12 +108,12 @@ class Encoding:
         tops = self.rows.add_rows(len(units), -np.inf, 0.0, (outputs, 1.0))[owner]
         self.rows.add_entries(tops, weights, -low)
         self.rows.add_entries(tops, excesses, -1.0)
-        tables = np.full((2, len(units), op.groups.shape[1]), _UNUSED)
+        tables = np.full((2, len(units), op.groups.shape[1]), UNUSED)
         tables[:, owner, place] = candidates, weights
         self.nonlinear[node.id] = MaximumRows(op, units, tables[0], tables[1], outputs)
 
 
-def _needed_elements(bounds: Bounds) -> dict[int, Mask]:
+def _needed_elements(bounds: Bounds, narrower: Bounds) -> dict[int, Mask]:
     needed = {node: np.full(size, node == bounds.graph.last) for node, size in bounds.graph.sizes.items()}
     for node in reversed(bounds.graph.nodes):
         own, source = needed[node.id], node.sources[0]
@@ -174,10 +122,10 @@ def _needed_elements(bounds: Bounds) -> dict[int, Mask]:
                 outputs, inputs, values = term.map.entries()
                 needed[source][inputs[own[outputs] & (values != 0)]] = True
         elif isinstance(node.op, Activation):
-            phases = bounds.phases[node.id]
+            phases = bounds.phases[node.id] | narrower.phases[node.id]
             needed[source] |= own & ((phases.sum(axis=1) > 1) | (phases @ (np.array(node.op.slopes) != 0)))
         else:
-            needed[source][node.op.groups[own][bounds.phases[node.id][own]]] = True
+            needed[source][node.op.groups[own][(bounds.phases[node.id] | narrower.phases[node.id])[own]]] = True
     return needed
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping
 
 import numpy as np
@@ -10,39 +11,82 @@ from relucid.basics.arrays import Floats, Indices, Mask
 from relucid.basics.rounding import INPUT_CLEARANCE, LP_ZERO, TINY
 from relucid.domains.backsub import Bounds
 from relucid.encoding.network import Encoding
+from relucid.encoding.rows import Rows
 from relucid.model.graph import INPUT
 from relucid.solvers.lp import LinearProgram, Solution
+from relucid.solvers.propagation import Limits
+
+_NEGLIGIBLE_GAP = 1e-9  # relative to the unit's range
+_TANGENT_ROUNDS = 12
 
 
 class Relaxation:
-    """Minimise t with each required margin at most t. A margin `on_inputs` must be at most 0 instead."""
+    """Each required margin is at most t, the *excess*. A margin `on_inputs` is at most 0 instead."""
 
-    def __init__(self, bounds: Bounds, on_inputs: Mask) -> None:
-        self.encoding = encoding = Encoding(bounds)
+    def __init__(self, bounds: Bounds, on_inputs: Mask, unconditional: Bounds | None = None) -> None:
+        self.encoding = encoding = Encoding(bounds, unconditional)
         self._on_inputs, self._sizes = on_inputs, bounds.magnitude(bounds.graph.last)
         reach = 2 * self._sizes[~on_inputs].max(initial=0) + TINY
         (self._excess,) = encoding.rows.add_columns([-reach], [reach])
         encoding.rows.add_entries(encoding.margin_rows[~on_inputs], self._excess, -1.0)
-        self._low, self._high = encoding.rows.column_bounds()
-        self.lp = LinearProgram(self._low, self._high)
-        self.lp.add_rows(*encoding.rows.entries(), *encoding.rows.row_bounds())
-        self.lp.row_low[encoding.margin_rows] = -np.inf
-        self._margin_limits = self.lp.row_high[encoding.margin_rows]
-        self._cost = np.zeros(len(self._low))
-        self._cost[self._excess] = 1.0
+        self._root = encoding.rows.limits()
+        self._root.row_low[encoding.margin_rows] = -np.inf
+        self.lp = LinearProgram(self._root.low, self._root.high)
+        self.lp.add_rows(*encoding.rows.entries(), self._root.row_low, self._root.row_high)
+        self._least_excess = np.zeros(encoding.rows.width)
+        self._least_excess[self._excess] = 1.0
         self.zero = LP_ZERO * reach  # a value of t that HiGHS cannot tell from 0
 
-    def solve(self, phases: Mapping[int, Mask], required: Indices, seconds: float, clear: bool = False) -> Solution:
-        """With `clear`, leave room inside the constraints on inputs. The bound then proves nothing."""
-        lp, rows = self.lp, self.encoding.margin_rows
-        lp.low[:], lp.high[:], lp.row_high[rows] = self._low, self._high, np.inf
-        clearance = INPUT_CLEARANCE * self._sizes * self._on_inputs if clear else 0.0
-        lp.row_high[rows[required]] = (self._margin_limits - clearance)[required]
-        self.encoding.restrict(phases, lp)
-        return lp.minimise(self._cost, seconds)
+    def limits(self, phases: Mapping[int, Mask], required: Indices, most_excess: float = np.inf) -> Limits:
+        limits, rows = self._root.copy(), self.encoding.margin_rows
+        limits.row_high[rows] = np.inf
+        limits.row_high[rows[required]] = self._root.row_high[rows[required]]
+        limits.high[self._excess] = min(limits.high[self._excess], most_excess)
+        self.encoding.restrict(phases, limits)
+        return limits
+
+    def restrict(self, phases: Mapping[int, Mask], required: Indices, most_excess: float = np.inf) -> None:
+        self.lp.set_limits(self.limits(phases, required, most_excess))
+
+    def leave_clearance(self) -> None:
+        """Keep away from the constraints on inputs, until the next `restrict`. Bounds prove nothing meanwhile."""
+        self.lp.limits.row_high[self.encoding.margin_rows] -= INPUT_CLEARANCE * self._sizes * self._on_inputs
+
+    def minimise(self, seconds: float, cost: Floats | None = None) -> Solution:
+        """By default, the excess. An L2 ball is closed in by tangents as solutions leave it."""
+        deadline, ball = time.monotonic() + seconds, self.encoding.ball
+        solution = self.lp.minimise(self._least_excess if cost is None else cost, seconds)
+        for _ in range(_TANGENT_ROUNDS):
+            if ball is None or solution.point is None or not ball.cut_off(solution.point, cuts := Rows()):
+                break
+            self.lp.add_rows(*cuts.all_entries(), *cuts.row_bounds())
+            solution = self.lp.minimise(self._least_excess if cost is None else cost, deadline - time.monotonic())
+        return solution
 
     def inputs(self, point: Floats) -> Floats:
         return point[self.encoding.columns[INPUT]]
 
     def excess(self, point: Floats) -> float:
         return float(point[self._excess])
+
+    def wrong_units(self, phases: Mapping[int, Mask], point: Floats) -> dict[int, Floats]:
+        """For each node's rows, how far each unit's output is from the truth; 0 where that is negligible."""
+        ranges, wrong = self._root.high - self._root.low, {}
+        for node, rows in self.encoding.nonlinear.items():
+            gaps = rows.gaps(point, phases[node])
+            wrong[node] = np.where(gaps > _NEGLIGIBLE_GAP * ranges[rows.outputs], gaps, 0)
+        return wrong
+
+    def widest_gap(self, phases: Mapping[int, Mask], solution: Solution) -> tuple[int, int, Indices] | None:
+        """The open unit whose error at the solution moves the objective most: its node, itself, and its phases."""
+        assert solution.point is not None and solution.duals is not None
+        influence, best, choice = self.lp.absolute_weighted_rows(solution.duals), 0.0, None
+        for node, gaps in self.wrong_units(phases, solution.point).items():
+            rows = self.encoding.nonlinear[node]
+            scores = np.where(phases[node][rows.units].sum(axis=1) > 1, gaps * (influence[rows.outputs] + 1e-9), 0)
+            if scores.max() > best:
+                index = int(scores.argmax())
+                unit = int(rows.units[index])
+                options = rows.order(index, solution.point, np.flatnonzero(phases[node][unit]))
+                best, choice = scores[index], (node, unit, options)
+        return choice

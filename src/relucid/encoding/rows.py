@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from relucid.basics.arrays import Floats, Indices
+from relucid.solvers.propagation import Limits
 
 
 class Rows:
@@ -41,8 +42,15 @@ class Rows:
     def row_bounds(self) -> Floats:
         return np.concatenate(self._sides, axis=1)
 
+    def limits(self) -> Limits:
+        return Limits(*self.column_bounds(), *self.row_bounds())
+
+    def all_entries(self) -> tuple[Indices, Indices, Floats]:
+        rows, columns, values = (np.concatenate(parts) for parts in zip(*self._entries, strict=True))
+        return rows, columns, values.astype(float)
+
     def entries(self) -> tuple[Indices, Indices, Floats]:
         """Without those that are zero, or that multiply a variable which is."""
-        rows, columns, values = (np.concatenate(parts) for parts in zip(*self._entries, strict=True))
+        rows, columns, values = self.all_entries()
         kept = (values != 0) & self.column_bounds()[:, columns].any(axis=0)
-        return rows[kept], columns[kept], values[kept].astype(float)
+        return rows[kept], columns[kept], values[kept]

@@ -90,7 +90,8 @@ def _vary_slopes(system: System, low: Floats, high: Floats, targets: int, work: 
 
 
 @routine
-def _bound_margins(system: System, low: Floats, high: Floats, inputs: int, work: Scratch, margins: Margins) -> None:
+def _bound_margins(system: System, low: Floats, high: Floats, level: float, work: Scratch, margins: Margins) -> None:
+    inputs = len(margins.candidate)
     for start in range(0, len(margins.bound), WIDTH):
         targets = min(WIDTH, len(margins.bound) - start)
         for entry in range(targets):
@@ -111,7 +112,7 @@ def _bound_margins(system: System, low: Floats, high: Floats, inputs: int, work:
             for other in range(entry, WIDTH, targets):
                 lane = other if work.offset[2, other] > work.offset[2, lane] else lane
             margins.bound[margin], margins.error[margin] = trusted(work.offset[2, lane]), work.offset[1, lane]
-            margins.planes[margin, inputs + 1] = work.offset[0, lane]
+            margins.planes[margin, inputs + 1] = work.offset[0, lane] - level - work.gamma * abs(level)
             for k in range(inputs + 1):
                 margins.planes[margin, k] = work.coefficients[k, lane]
             for k in range(inputs):
@@ -183,11 +184,12 @@ def _split(stack: Stack, top: int, count: int, axis: int, margins: Margins) -> N
 
 @kernel
 def explore(
-    systems: Systems, stack: Stack, goal: Goal, work: Scratch, margins: Margins, effort: float, threshold: float
+    systems: Systems, stack: Stack, goal: Goal, work: Scratch, margins: Margins, effort: float, level: float, aim: float
 ) -> tuple[int, int, int, float]:
     """Search the box in row 0 of `stack`. Return why it stopped, the boxes left and visited, and the share settled.
 
-    CANDIDATE: the goal is below `threshold` at `margins.candidate`. STUCK: splitting will not settle the top box.
+    A box is settled where the goal is above `level`.
+    CANDIDATE: the goal is below `aim` at `margins.candidate`. STUCK: splitting will not settle the top box.
     """
     inputs, rows = systems.inputs, len(margins.bound)
     size, visited, settled = 1, 0, 0.0
@@ -198,10 +200,10 @@ def explore(
         unstable = bound_relus(system, systems.slack[: 0 if visited else len(systems.slack)], low, high, inputs, work)
         visited += 1
         effort -= 4000 + (unstable + rows + 2 * WIDTH) * system.size * system.size / 32
-        _bound_margins(system, low, high, inputs, work, margins)
+        _bound_margins(system, low, high, level, work, margins)
         bound = goal_value(goal, margins.bound)
         decider = goal.decider[-1]
-        is_open = bound <= 0
+        is_open = bound <= level
         for _ in range(2):
             is_open = is_open and clip_box(goal, margins.planes, low, high, inputs)
         if not is_open:
@@ -214,7 +216,7 @@ def explore(
         axis = _choose_axis(margins.gain[decider], low, high)
         if axis < 0 or state[STALL] > 2 * inputs + 8:
             return STUCK, size, visited, settled
-        if not -bound > _WITHIN_ROUNDING * margins.error[decider] or bound == -np.inf:
+        if not level - bound > _WITHIN_ROUNDING * margins.error[decider] or bound == -np.inf:
             # The error term is as large as the first box made it, and may shrink if the search starts here.
             return STUCK if visited == 1 else PAUSED, size, visited, settled
         state[SYSTEM] = _shrink_system(systems, state[SYSTEM], unstable, rows, low, high, work)
@@ -225,7 +227,7 @@ def explore(
         best = 0
         for lane in range(WIDTH):
             best = lane if margins.probes[lane] < margins.probes[best] else best
-        if margins.probes[best] < threshold:
+        if margins.probes[best] < aim:
             for k in range(inputs):
                 margins.candidate[k] = work.values[k, best]
             return CANDIDATE, size, visited, settled

@@ -120,14 +120,14 @@ class Explorer:
             candidate=np.zeros(inputs),
         )
 
-    def search(self, box: OpenBox, effort: float, threshold: float) -> Outcome:
-        """Work on `box` for about `effort` nanoseconds, or until the goal is seen below `threshold`."""
+    def search(self, box: OpenBox, effort: float, level: float, aim: float) -> Outcome:
+        """Work on `box` for about `effort` nanoseconds, or until the goal is seen below `aim`."""
         stack, inputs, first = self._stack, self._inputs, self._systems.first
         for bounds, ends, unknown in ((stack.low, box.low, -np.inf), (stack.high, box.high, np.inf)):
             bounds[0, :inputs], bounds[0, inputs], bounds[0, first:] = ends, 1.0, unknown
         stack.facts[0, [SHARE, BOUND, SCORE]], stack.state[0] = (box.share, box.bound, box.score), 0
         status, size, visited, settled = explore(
-            self._systems, stack, self._goal, self._scratch, self._margins, float(effort), float(threshold)
+            self._systems, stack, self._goal, self._scratch, self._margins, float(effort), float(level), float(aim)
         )
         rows = zip(
             *(table.tolist() for table in (stack.facts[:size], stack.low[:size, :inputs], stack.high[:size, :inputs])),
@@ -155,4 +155,4 @@ def load_kernel(on_compile: Callable[[], None]) -> None:
         link = np.zeros(1, np.intp)
         task = Task(np.ones((1, 2)), np.zeros((1, 2)), link[:0], (link, link), np.ones(1, bool))
         with event.install_listener("numba:compile", Listener()):
-            Explorer(task).search(OpenBox(0.0, 1.0, 0.0, (0.0,), (1.0,)), 1.0, 0.0)
+            Explorer(task).search(OpenBox(0.0, 1.0, 0.0, (0.0,), (1.0,)), 1.0, 0.0, 0.0)

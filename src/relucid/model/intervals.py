@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from relucid.basics.arrays import Floats
-from relucid.basics.rounding import execution_error
 from relucid.model.graph import INPUT, Graph, Node
 from relucid.ops import Affine
 
@@ -16,12 +15,10 @@ from relucid.ops import Affine
 class Intervals:
     """`noise` bounds, for each affine node, how far its value can be from what its float64 weights give.
 
-    It includes the rounding of any one float64 pass through the node, forwards or backwards. With an `execution`
-    type such as "float32", it also covers a runtime that computes in that type.
+    It includes the rounding of any one float64 pass through the node, forwards or backwards.
     """
 
     graph: Graph
-    execution: str | None
     low: dict[int, Floats]
     high: dict[int, Floats]
     noise: dict[int, Floats] = field(default_factory=dict)
@@ -33,21 +30,15 @@ class Intervals:
         """Bound `node` from the intervals of its sources."""
         boxes = [(self.low[source], self.high[source]) for source in node.sources]
         if isinstance(node.op, Affine):
-            relative, absolute = self.graph.gamma, 0.0
-            if self.execution and not node.op.only_moves:
-                runtime_relative, absolute = execution_error(self.execution, node.op.fan_in)
-                relative += runtime_relative
-            self.noise[node.id] = (
-                node.op.noise([self.magnitude(source) for source in node.sources], relative) + absolute
-            )
+            self.noise[node.id] = node.op.noise([self.magnitude(source) for source in node.sources], self.graph.gamma)
             self.low[node.id], self.high[node.id] = node.op.interval(boxes, self.noise[node.id])
         else:
             self.low[node.id], self.high[node.id] = node.op.interval(*boxes[0])
 
 
-def propagate(graph: Graph, low: Floats, high: Floats, execution: str | None = None) -> Intervals:
+def propagate(graph: Graph, low: Floats, high: Floats) -> Intervals:
     """Plain interval arithmetic."""
-    intervals = Intervals(graph, execution, {INPUT: low}, {INPUT: high})
+    intervals = Intervals(graph, {INPUT: low}, {INPUT: high})
     for node in graph.nodes:
         intervals.extend(node)
     return intervals

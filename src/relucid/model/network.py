@@ -77,3 +77,4 @@ class Network:
     output_shape: Shape
     element_type: str  # "real" for a network that no runtime executes
     replay: Callable[[Array], Array] | None = field(default=None, repr=False)  # the user's file on a flat input
+    arithmetic: str = "real"  # what bounds on `graph` cover besides the reals, if anything

@@ -11,6 +11,7 @@ import numpy as np
 from relucid.basics.arrays import Array, Floats, Indices, Mask
 from relucid.basics.errors import InputError
 from relucid.basics.rounding import Reals
+from relucid.model.ball import Ball
 from relucid.model.formula import ONE, TRUE, Comparison, Junction, Property
 from relucid.model.graph import Graph
 from relucid.model.network import Elements, Network
@@ -45,7 +46,7 @@ class Gate:
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """Is there an input in `box` at which `goal` holds?
+    """Is there an input in `box`, and in `ball` if there is one, at which `goal` holds?
 
     The last node of `graph` gives a *margin* for each comparison: left side minus right side. A comparison is met
     where its margin is at most zero, so a lower bound above zero refutes it. `goal` is an all-gate.
@@ -55,6 +56,7 @@ class Problem:
     box: Box
     goal: Gate
     comparisons: tuple[Comparison, ...]
+    ball: Ball | None
 
     @staticmethod
     def of(network: Network, region: Region) -> Problem:
@@ -68,7 +70,7 @@ class Problem:
 
         # Engines may count on there being a margin, so "true" becomes 0 <= 1.
         goal = gate(Comparison((), ONE, strict=False) if region.rest is TRUE else region.rest, needs_all=True)
-        return Problem(_with_margins(network, list(numbered)), region.box, goal, tuple(numbered))
+        return Problem(_with_margins(network, list(numbered)), region.box, goal, tuple(numbered), region.ball)
 
     def within(self, low: Floats, high: Floats) -> Problem:
         return replace(self, box=self.box.within(low, high))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
@@ -11,11 +11,13 @@ from typing import TypeAlias
 
 import numpy as np
 
-from relucid.basics.arrays import Floats
+from relucid.basics.arrays import Floats, Indices
 from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError
-from relucid.basics.rounding import round_down, round_up
+from relucid.basics.rounding import TINY, gamma, round_down, round_up
+from relucid.model.ball import Ball
 from relucid.model.formula import FALSE, TRUE, Comparison, Junction, Property, Variable, all_of, checked, join
+from relucid.solvers.propagation import Limits, Propagation
 from relucid.solvers.simplex import Simplex
 
 # (input, 1) maps to the limit in `x <= limit`, and (input, -1) to that in `-x <= limit`; then whether it is loose.
@@ -23,6 +25,7 @@ _Limits: TypeAlias = dict[tuple[int, int], tuple[Fraction, bool]]
 
 _MOST_CASES = 64  # that a product of disjunctions over inputs is expanded into
 _PROPAGATION_ROUNDS = 4
+_NARROWING_ROUNDS = 200
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +61,19 @@ class Box:
         open_lower = frozenset(i for i in self.open_lower if lower[i] == self.lower[i])
         return Box(lower, upper, open_lower, frozenset(i for i in self.open_upper if upper[i] == self.upper[i]))
 
+    def narrowed(self, linear: Sequence[Comparison]) -> Box:
+        """A smaller box that still holds every point of this one which meets the comparisons among inputs."""
+        if not linear or self.is_empty:
+            return self
+        rows, columns, weights, limits = as_rows(linear)
+        low, high = self.outer
+        # Room for having rounded the weights and the limits.
+        sizes = np.bincount(rows, (np.abs(weights) + 2.0**-1022) * np.maximum(-low, high)[columns]) + np.abs(limits)
+        bounds = Limits(low.copy(), high.copy(), np.full(len(linear), -np.inf), limits + gamma(0) * sizes + TINY)
+        with np.errstate(all="ignore"):
+            Propagation(*(each[weights != 0] for each in (rows, columns, weights))).run(bounds, _NARROWING_ROUNDS)
+        return self.within(bounds.low, bounds.high)
+
     @property
     def is_empty(self) -> bool:
         touching = (self.lower[i] == self.upper[i] for i in self.open_lower | self.open_upper)
@@ -68,6 +84,14 @@ class Box:
 class Region:
     box: Box
     rest: Property  # with the box, it says the same as the case that this region stands for
+    ball: Ball | None = None  # cuts the box further
+
+
+def as_rows(comparisons: Sequence[Comparison]) -> tuple[Indices, Indices, Floats, Floats]:
+    """Comparisons among inputs as `A x <= b`, rounded: the rows, columns and values of A's entries, and b."""
+    terms = [(row, index, float(weight)) for row, each in enumerate(comparisons) for (_, index), weight in each.terms]
+    rows, columns, weights = (np.array(part) for part in zip(*terms, strict=True))
+    return rows, columns, weights, np.array([float(each.limit) for each in comparisons])
 
 
 def regions(formula: Property, input_size: int, budget: Budget) -> list[Region]:
@@ -90,6 +114,7 @@ def regions(formula: Property, input_size: int, budget: Budget) -> list[Region]:
             frozenset(i for i in inputs if not limits[i, -1][1]),
             frozenset(i for i in inputs if not limits[i, 1][1]),
         )
+        box = box.narrowed(linear)
         undecided = all_of(_decide_bounds(part, limits) for part in rest)
         if undecided is not FALSE and not box.is_empty:
             found.append(Region(box, undecided))

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
 from relucid.basics.arrays import Array, Floats
-from relucid.basics.rounding import TINY, Reals, gamma, lower_or_unknown
+from relucid.basics.rounding import TINY, Reals, Rounding, gamma, lower_or_unknown
 from relucid.ops.maps import LinearMap
 
 
@@ -47,6 +47,7 @@ class Affine:
     terms: tuple[Term, ...]
     bias: Reals
     only_moves: bool = False  # it copies elements, so a runtime executes it without rounding
+    execution: Rounding = field(default_factory=Rounding)  # none, over the reals
 
     @property
     def size(self) -> int:
@@ -85,12 +86,14 @@ class Affine:
         maps = (term.uncertainty for term in self.terms)
         return sum(errors.apply(size) for errors, size in zip(maps, magnitudes, strict=True) if errors is not None)
 
-    def noise(self, magnitudes: Sequence[Floats], relative: float) -> Floats:
-        """The error term: inexact constants, plus `relative` times the size of all that is summed."""
+    def noise(self, magnitudes: Sequence[Floats], own_rounding: float) -> Floats:
+        """The error term: inexact constants, plus our rounding and the runtime's on all that is summed."""
         columns = [magnitude[:, None] for magnitude in magnitudes]
         summed = self.spread(columns) + np.abs(self.bias.value)[:, None]
         inexact = self.weight_error(columns) + self.bias.radius[:, None]
-        return (relative * summed + (1 + relative) * inexact + TINY)[:, 0]
+        relative = own_rounding + self.execution.relative * (1 + own_rounding)
+        noise = relative * summed + (1 + relative) * inexact + self.execution.absolute + TINY
+        return np.where(summed + noise < self.execution.largest, noise, np.inf)[:, 0]
 
     def interval(self, boxes: Sequence[tuple[Floats, Floats]], noise: Floats) -> tuple[Floats, Floats]:
         centre = self.evaluate(*((low / 2 + high / 2)[:, None] for low, high in boxes))[:, 0]

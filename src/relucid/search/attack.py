@@ -12,6 +12,7 @@ from relucid.basics.arrays import Array
 from relucid.basics.rounding import INPUT_CLEARANCE
 from relucid.model.graph import INPUT, Graph
 from relucid.model.problem import Gate
+from relucid.model.regions import as_rows
 from relucid.ops import Activation, Affine, Maximum
 from relucid.ops.maps import Sparse
 from relucid.search.context import Context, Search
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 _BATCH_CELLS = 2**18
 _FEW_INPUTS = 16
-_FIRST_STEPS, _MOST_STEPS = 24, 384
+_FIRST_STEPS, _MOST_STEPS = 24, 1536
 _STEPS_PER_TURN = 8
 _PROJECTIONS_PER_STEP = 4
 _MOMENTUM = 0.7
@@ -58,7 +59,7 @@ def _distribute(gate: Gate, margins: Array, weight: Array, warmth: float, into: 
     """Share `weight` among a gate's margins: its worst parts if it needs all, its best if it needs any."""
     parts = np.concatenate([margins[gate.margins], *(child.value(margins)[None] for child in gate.gates)])
     if gate.needs_all:
-        shares = _softmax(parts, warmth * (np.abs(parts.max(axis=0)) + 0.1 * parts.std(axis=0)), axis=0)
+        shares = _softmax(parts, warmth * (0.1 * np.abs(parts.max(axis=0)) + 0.3 * parts.std(axis=0)), axis=0)
     else:
         shares = np.arange(len(parts))[:, None] == parts.argmin(axis=0)
     np.add.at(into, gate.margins, shares[: len(gate.margins)] * weight)
@@ -71,15 +72,11 @@ class _InputConstraints:
 
     def __init__(self, context: Context, margins: Array, dtype: np.dtype) -> None:
         problem = context.problem
-        comparisons = [problem.comparisons[margin] for margin in margins]
-        terms = [
-            (row, index, float(weight)) for row, each in enumerate(comparisons) for (_, index), weight in each.terms
-        ]
-        rows, columns, weights = (np.array(part) for part in zip(*terms, strict=True))
+        rows, columns, weights, limits = as_rows([problem.comparisons[margin] for margin in margins])
         self._map = Sparse(weights.astype(dtype), rows, columns, len(margins), problem.graph.input_size)
         absolute = self._map.with_weights(np.abs(self._map.weights))
         sizes = absolute.apply(np.abs(problem.box.outer).max(axis=0)[:, None])
-        self._limits = (np.array([[float(each.limit)] for each in comparisons]) - INPUT_CLEARANCE * sizes).astype(dtype)
+        self._limits = (limits[:, None] - INPUT_CLEARANCE * sizes).astype(dtype)
         self._norms = np.bincount(rows, weights**2)[:, None].astype(dtype) + _FLOOR
         self._touches = self._map.with_weights(np.ones(len(rows), dtype))
 
@@ -105,30 +102,47 @@ class _Attack:
         self.constraints = _InputConstraints(context, hard, self.dtype) if len(hard) else None
         is_empty = len(hard) == len(goal.margins) and not goal.gates
         self.objective = goal if is_empty else Gate(True, goal.margins[~np.isin(goal.margins, hard)], goal.gates)
-        self.rejected = 0.0  # a value that was too close to zero to replay
+        self.shortfall = 0.0  # a point that beat the aim by this much did not replay
 
     def starts(self, count: int) -> Array:
         """Random points, many of them on faces of the box, and its centre."""
         spread = 2 ** (np.arange(count, dtype=np.float32) % 4)
         places = np.clip((self.random.random((len(self.low), count), np.float32) - 0.5) * spread + 0.5, 0, 1)
-        places[:, 0] = 0.5
-        return (self.low * (1 - places) + self.high * places).astype(self.dtype)
+        points = (self.low * (1 - places) + self.high * places).astype(self.dtype)
+        points[:, 0] = self.context.centre
+        return self.into_region(points)
+
+    def into_region(self, points: Array) -> Array:
+        points, ball = np.clip(points, self.low, self.high), self.context.problem.ball
+        if self.constraints:
+            for _ in range(_PROJECTIONS_PER_STEP):
+                points = np.clip(self.constraints.project(points), self.low, self.high)
+        return ball.pulled_in(points, self.dtype) if ball else points
+
+    def direction(self, points: Array, velocity: Array, energy: Array) -> Array:
+        """The steepest step that suits the region's shape, about as long as the region is wide."""
+        ball = self.context.problem.ball
+        if not ball:
+            return (self.high - self.low) * velocity / (energy + _FLOOR)
+        free = np.where(velocity > 0, points > self.low, points < self.high) * velocity
+        return 4 * float(ball.radius) * free / (np.linalg.norm(free, axis=0) + _FLOOR)
 
     def evaluate(self, points: Array) -> dict[int, Array]:
         problem = self.context.problem
         values = problem.graph.evaluate(points)
         scores = np.nan_to_num(problem.goal.value(values[problem.graph.last]), nan=np.inf)
         best = scores.argmin()
-        if scores[best] <= self.rejected:
+        if scores[best] <= (aim := self.context.query.aim) - self.shortfall:
             self.context.offer(points[:, best].astype(np.float64))
-            self.rejected = float(np.nextafter(1.5 * scores[best], -np.inf))
+            if self.context.query.aim == aim:
+                self.shortfall = 1.5 * (aim - float(scores[best])) + _FLOOR
         return values
 
     def descend(self, points: Array, steps: int, handicaps: Array) -> Search:
         """Leaves the best point that it saw in `self.best`."""
         graph, least = self.context.problem.graph, np.inf
         velocity, energy = np.zeros((2, *points.shape), self.dtype)
-        stride = (self.high - self.low) * (0.08 + 0.32 * self.random.random(len(points.T), np.float32))
+        stride = 0.08 + 0.32 * self.random.random(len(points.T), np.float32)
         for step in range(steps):
             remaining = 1 - step / steps
             values = self.evaluate(points)
@@ -142,12 +156,8 @@ class _Attack:
             gradient = np.nan_to_num(_input_gradient(graph, values, weights, 0.4 * remaining**2), copy=False)
             velocity += (1 - _MOMENTUM) * (gradient - velocity)
             energy += (1 - _MOMENTUM) * (np.abs(gradient) - energy)
-            points = np.clip(
-                points - (remaining**2 + 0.002) * stride * velocity / (energy + _FLOOR), self.low, self.high
-            )
-            for _ in range(_PROJECTIONS_PER_STEP if self.constraints else 0):
-                assert self.constraints
-                points = np.clip(self.constraints.project(points), self.low, self.high)
+            move = (remaining**2 + 0.002) * stride * self.direction(points, velocity, energy)
+            points = self.into_region(points - move)
             if step % _STEPS_PER_TURN == _STEPS_PER_TURN - 1:
                 yield None
         self.evaluate(points)

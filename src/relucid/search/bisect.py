@@ -10,19 +10,17 @@ import itertools
 import math
 import threading
 import time
-from collections.abc import Iterator
 
 import numpy as np
 
 from relucid.basics.arrays import Floats
 from relucid.basics.errors import Undecided
-from relucid.basics.result import Progress
 from relucid.basics.rounding import TINY
 from relucid.domains.condense import Condensed, TooLarge, condense
 from relucid.kernels.explorer import Explorer, OpenBox, Task, load_kernel
 from relucid.model.problem import Gate
 from relucid.search.branch import branch
-from relucid.search.context import Context, Search
+from relucid.search.context import Context, Doubt, Query, Search
 from relucid.search.schedule import Runner, each_of, first_of
 
 _SHORTEST_TURN, _LONGEST_TURN = 0.001, 0.03  # seconds
@@ -48,10 +46,12 @@ def _task(condensed: Condensed, goal: Gate) -> Task:
 class _Queue:
     """Open boxes, taken by turns in two orders, because either alone can dwell on a plateau for long.
 
-    One goes by the least value seen in a box. The other divides that by the box's slack, so favours large ones.
+    One goes by the least value seen in a box. The other divides that by the box's slack, so favours large ones;
+    when minimising, it goes by the lower bound.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, query: Query) -> None:
+        self._query = query
         self.boxes: dict[int, OpenBox] = {}
         self._heaps: list[list[tuple[float, int]]] = [[], []]
         self._numbers, self._turn = itertools.count(), 0
@@ -60,7 +60,8 @@ class _Queue:
         number = next(self._numbers)
         self.boxes[number] = box
         heapq.heappush(self._heaps[0], (box.score, number))
-        heapq.heappush(self._heaps[1], (box.score / (TINY - box.bound), number))
+        slack = abs(self._query.level - box.bound) + TINY
+        heapq.heappush(self._heaps[1], (box.bound if self._query.is_minimising else box.score / slack, number))
 
     def take(self) -> OpenBox:
         if len(self.boxes) > _MOST_QUEUED:
@@ -74,16 +75,16 @@ class _Queue:
 class _Frontier:
     """The open boxes, and what the threads have found for the main thread to look at."""
 
-    def __init__(self, task: Task, root: OpenBox) -> None:
-        self.task = task
+    def __init__(self, task: Task, root: OpenBox, query: Query) -> None:
+        self.task, self.query = task, query
         self.changed = threading.Condition()
-        self.queue = _Queue()
+        self.queue = _Queue(query)
         self.queue.put(root)
         self.running: list[OpenBox] = []
         self.candidates: list[Floats] = []
         self.stuck: list[OpenBox] = []
         self.settled, self.visited = 0.0, 0
-        self.threshold = math.ulp(0.0)
+        self.shortfall = -TINY  # a point that beat the aim by this much did not replay
         self.started = time.perf_counter()
         self.is_closed = False
 
@@ -95,7 +96,7 @@ class _Frontier:
             box = self.queue.take()
             self.running.append(box)
         seconds = min(max((time.perf_counter() - self.started) / 8, _SHORTEST_TURN), _LONGEST_TURN)
-        outcome = explorer.search(box, seconds * 1e9, self.threshold)
+        outcome = explorer.search(box, seconds * 1e9, self.query.level, self.query.aim - self.shortfall)
         with self.changed:
             for child in outcome.boxes:
                 self.queue.put(child)
@@ -120,24 +121,24 @@ class _Frontier:
 
     def least_bound(self) -> float:
         with self.changed:
-            return min((box.bound for box in (*self.queue.boxes.values(), *self.running)), default=0.0)
+            return min((box.bound for box in (*self.queue.boxes.values(), *self.running, *self.stuck)), default=math.inf)
 
 
 class _Bisection:
     def __init__(self, context: Context, condensed: Condensed) -> None:
         self.context, self.free = context, condensed.free_inputs
         low, high = (tuple(end[self.free].tolist()) for end in context.problem.box.outer)
-        self.frontier = _Frontier(_task(condensed, context.problem.goal), OpenBox(0.0, 1.0, -math.inf, low, high))
+        self.frontier = _Frontier(_task(condensed, context.problem.goal), OpenBox(0.0, 1.0, -math.inf, low, high), context.query)
         self.explorer = Explorer(self.frontier.task)
         self.helpers: list[threading.Thread] = []
-        self.doubt: Undecided | None = None
+        self.doubt = Doubt()
 
     def _embedded(self, values: Floats | tuple[float, ...], side: int) -> Floats:
         point = self.context.problem.box.outer[side].copy()
         point[self.free] = values
         return point
 
-    def _turns(self) -> Iterator[Progress]:
+    def until_stuck(self) -> Search:
         frontier, context = self.frontier, self.context
         turn, bound = 0, -math.inf
         while frontier.has_boxes and not frontier.stuck:
@@ -152,23 +153,22 @@ class _Bisection:
             self._judge_candidates()
             if turn % (1 + len(frontier.queue.boxes) // _BOXES_SCANNED_PER_TURN) == 0:
                 bound = frontier.least_bound()
-            yield Progress(frontier.settled, bound)
+            yield self.doubt.report(frontier.settled, bound)
 
     def _judge_candidates(self) -> None:
         frontier, context = self.frontier, self.context
         while frontier.candidates:
             point = self._embedded(frontier.candidates.pop(), 0)
+            aim = context.query.aim
             context.offer(point)
-            # It was too close to zero to replay, so ask for clearly better ones.
-            value = context.problem.goal.value(context.margins_at(point[:, None]))[0]
-            frontier.threshold = min(2 * frontier.threshold, -2 * abs(value), -1e-12)
-
-    def until_stuck(self) -> Search:
-        yield from self._turns()
+            if context.query.aim == aim:
+                value = context.problem.goal.value(context.margins_at(point[:, None]))[0]
+                if not context.query.is_minimising or value < aim:
+                    frontier.shortfall = max(2 * frontier.shortfall, 2 * abs(aim - value), 1e-12)
 
     def through_stuck_boxes(self) -> Search:
         while self.frontier.has_boxes or self.frontier.stuck:
-            yield from self._turns()
+            yield from self.until_stuck()
             while self.frontier.stuck:
                 box = self.frontier.stuck.pop()
                 part = self.context.within(self._embedded(box.low, 0), self._embedded(box.high, 1))
@@ -176,9 +176,9 @@ class _Bisection:
                     for _ in () if part.problem.box.is_empty else branch(part):
                         yield None
                 except Undecided as error:
-                    self.doubt = error
-        if self.doubt:
-            raise self.doubt
+                    self.doubt.note(error)
+                yield self.doubt.report(self.frontier.settled, self.frontier.least_bound())
+        self.doubt.conclude()
 
 
 def bisect(context: Context) -> Search:

@@ -5,15 +5,17 @@ Large problems are bounded in batches by dual ascent. Small ones, and the leaves
 
 from __future__ import annotations
 
+import math
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from relucid.basics.errors import Undecided
 from relucid.basics.result import Progress
 from relucid.encoding.network import estimated_entries
 from relucid.search.conjunctions import Conjunction, by_conjunctions
-from relucid.search.context import Context, Search
+from relucid.search.context import Context, Doubt, Search
 from relucid.search.dual import DualAscent, Subproblems
 
 if TYPE_CHECKING:
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 
 _SMALL_LP_ENTRIES = 40_000
 _ROOT_STEPS, _CHILD_STEPS = 60, 12
+_BEST_FIRST_BYTES = 2**26
 
 
 class _Brancher:
@@ -35,29 +38,38 @@ class _Brancher:
     def _lp_tree(self) -> LpTree:
         from relucid.search.lp_tree import LpTree  # HiGHS takes a while to load, and most queries end before this
 
-        return LpTree(self._context)
+        return LpTree(self._context, self._context.bounds)
 
     def decide(self, conjunction: Conjunction) -> Search:
         context, dual = self._context, self._dual
         is_small = estimated_entries(context.bounds) <= _SMALL_LP_ENTRIES
-        stack, settled, steps = [dual.root(conjunction.required)], 0.0, _ROOT_STEPS
+        stack, settled, steps, doubt = [dual.root(conjunction.required)], 0.0, _ROOT_STEPS, Doubt()
         while stack:
+            if context.query.is_minimising and sum(part.parameters.nbytes for part in stack) < _BEST_FIRST_BYTES:
+                stack = [Subproblems.concatenate(stack)]  # so that the lowest bounds of all come next
             batch = _pop_batch(stack, dual.batch_size)
-            outcome = dual.improve(batch, conjunction.required, steps, context.budget)
+            outcome = dual.improve(batch, conjunction.required, steps, context)
             context.count("subproblems", len(batch))
-            is_open, steps = ~(outcome.bounded.bound > 0), _CHILD_STEPS
+            bounds, steps = outcome.bounded.bound, _CHILD_STEPS
+            is_open = ~(bounds > context.level)
             settled += batch.share[~is_open].sum()
             if is_open.any():
                 conjunction.offer(outcome.points[:, is_open])
             is_leaf = is_open & (is_small | (outcome.split_unit < 0) | outcome.is_marginal)
-            for column in np.flatnonzero(is_leaf).tolist():
-                share = batch.share[column]
-                for progress in self._lp_tree.decide(conjunction, dual.phases(batch, column)):
-                    yield progress and Progress(settled + share * progress.settled, progress.bound)
-                settled += share
             if (is_split := is_open & ~is_leaf).any():
                 stack.append(dual.split(outcome.bounded.take(is_split), outcome.split_unit[is_split]))
-            yield Progress(settled, min((float(part.bound.min()) for part in stack), default=0.0))
+            floor = min((float(part.bound.min()) for part in stack), default=math.inf)
+            for column in np.flatnonzero(is_leaf).tolist():
+                is_leaf[column], share = False, batch.share[column]
+                others = min(floor, bounds[is_leaf].min(initial=math.inf))
+                try:
+                    for step in self._lp_tree.decide(conjunction, dual.phases(batch, column), bounds[column]):
+                        yield step and doubt.report(settled + share * step.settled, min(others, step.bound))
+                    settled += share
+                except Undecided as error:
+                    doubt.note(error)
+            yield doubt.report(settled, floor)
+        doubt.conclude()
 
 
 def _pop_batch(stack: list[Subproblems], size: int) -> Subproblems:
@@ -73,9 +85,15 @@ def _pop_batch(stack: list[Subproblems], size: int) -> Subproblems:
     return Subproblems.concatenate(parts)
 
 
-def branch(context: Context) -> Search:
+def unless_bounds_refute(context: Context, search: Search) -> Search:
+    """Try intervals, then back-substitution, and only then `search`."""
     if context.refutes(context.rough_bounds):
         return
-    yield None
+    yield Progress(0.0, context.least_value(context.rough_bounds))
     if not context.refutes(context.bounds):
-        yield from by_conjunctions(context, _Brancher(context).decide)
+        yield Progress(0.0, context.least_value(context.bounds))
+        yield from search
+
+
+def branch(context: Context) -> Search:
+    return unless_bounds_refute(context, by_conjunctions(context, _Brancher(context).decide))

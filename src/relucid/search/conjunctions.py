@@ -7,17 +7,18 @@ conjunction so far has been met at a point that breaks it.
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 
 from relucid.basics.arrays import Floats, Indices
 from relucid.basics.errors import Undecided
-from relucid.basics.result import Progress
 from relucid.model.problem import Gate
-from relucid.search.context import Context, Search
+from relucid.search.context import Context, Doubt, Search
 
 _MOST_EXPANDED = 32
 
@@ -39,12 +40,13 @@ class Conjunction:
 
     def offer(self, points: Floats) -> None:
         """Look at the best of a batch of points. Raises if that settles this conjunction."""
-        margins = self.context.margins_at(points)
+        context = self.context
+        margins = context.margins_at(points)
         worst = np.nan_to_num(margins[self.required].max(axis=0), nan=np.inf)
         best = worst.argmin()
-        if worst[best] <= 0:
-            if not self.is_partial or self.context.problem.goal.value(margins[:, best]) <= 0:
-                self.context.offer(points[:, best])
+        if worst[best] <= context.query.aim:
+            if not self.is_partial or context.problem.goal.value(margins[:, best]) <= context.query.aim:
+                context.offer(points[:, best])
             if self.is_partial:
                 raise _Met(margins[:, best])
 
@@ -57,46 +59,47 @@ class Conjunction:
         raise Undecided("a point that exact arithmetic found could not be confirmed")
 
 
+class _Case(NamedTuple):
+    required: Indices
+    pending: tuple[Gate, ...]
+    share: float
+    opened: Gate | None  # the disjunction that was split last
+
+
 def by_conjunctions(context: Context, decide: Callable[[Conjunction], Search]) -> Search:
-    lower = context.bounds.low[context.problem.graph.last]
-    centre = context.margins_at(np.mean(context.problem.box.outer, axis=0)[:, None])[:, 0]
-    stack = [(context.problem.goal.margins, context.problem.goal.gates, 1.0)]
-    settled, doubt = 0.0, None
-    refutations: dict[Gate, int] = {}
-    chosen_last: list[Gate | None] = [None]
+    lower, floor = context.bounds.low[context.problem.graph.last], context.least_value(context.bounds)
+    at_centre = context.margins_at(context.centre[:, None])[:, 0]
+    stack = [_Case(context.problem.goal.margins, context.problem.goal.gates, 1.0, None)]
+    settled, doubt, refutations = 0.0, Doubt(), Counter[Gate | None]()
 
     def possible(gate: Gate) -> list[Gate]:
-        return [choice for choice in gate.choices() if not choice.value(lower) > 0]
+        return [choice for choice in gate.choices() if not choice.value(lower) > context.level]
+
+    def is_large(pending: tuple[Gate, ...]) -> bool:
+        return len(pending) > 1 and math.prod(len(possible(gate)) for gate in pending) > _MOST_EXPANDED
 
     while stack:
-        (required, pending, share), cause = stack.pop(), chosen_last.pop()
-        margins = centre
-        if not pending or (
-            len(required) and math.prod(len(possible(gate)) for gate in pending) > _MOST_EXPANDED and len(pending) > 1
-        ):
+        (required, pending, share, opened), margins = stack.pop(), at_centre
+        if not pending or (len(required) and is_large(pending)):
             try:
-                if not (lower[required] > 0).any():
-                    for progress in decide(Conjunction(context, required, bool(pending))):
-                        yield progress and Progress(settled + share * progress.settled, progress.bound)
+                if not (lower[required] > context.level).any():
+                    for step in decide(Conjunction(context, required, bool(pending))):
+                        yield step and doubt.report(settled + share * step.settled, floor if stack else step.bound)
                 settled += share
-                if cause:
-                    refutations[cause] = refutations.get(cause, 0) + 1
+                refutations[opened] += 1
                 continue
             except _Met as met:
                 margins = met.margins
             except Undecided as error:
                 if not pending:
-                    doubt = error
+                    doubt.note(error)
+                    doubt.report(settled, floor)
                     continue
-        yield None
+        yield doubt.report(settled, floor)
         # A disjunction whose branches keep failing goes first, or every other choice would be tried around it.
-        gate = max(pending, key=lambda each: (not possible(each), refutations.get(each, 0), float(each.value(margins))))
+        gate = max(pending, key=lambda each: (not possible(each), refutations[each], float(each.value(margins))))
         choices = sorted(possible(gate), key=lambda choice: -float(choice.value(margins)))
         others = tuple(other for other in pending if other is not gate)
-        stack += [
-            (np.append(required, choice.margins), others + choice.gates, share / len(choices)) for choice in choices
-        ]
-        chosen_last += [gate] * len(choices)
+        stack += [_Case(np.append(required, c.margins), others + c.gates, share / len(choices), gate) for c in choices]
         settled += 0 if choices else share
-    if doubt:
-        raise doubt
+    doubt.conclude()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections import Counter
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,27 +15,66 @@ import numpy as np
 
 from relucid.basics.arrays import Floats
 from relucid.basics.budget import Budget
+from relucid.basics.errors import Undecided
 from relucid.basics.result import Progress, Witness
 from relucid.domains.backsub import Bounds, back_substitute
 from relucid.model.problem import Problem
 from relucid.search.witness import Found, Judge
 
 # A search yields every few milliseconds so that others get a turn. It *returns* only when it has dealt with its
-# whole region, raises Found with a witness, and raises Undecided when it gives up.
+# whole region, raises Found with a witness, and raises Undecided when it gives up. A Progress that it yields is
+# proved: in the whole region, the goal's value is at least that bound or else above the query's level.
 Search: TypeAlias = Generator[Progress | None, None, None]
 
-_SECONDS_TO_IMPROVE_A_REAL_WITNESS = 1.0
+_GRACE_SECONDS = 1.5  # to look for a better answer, once a poorer one is certain
 
 
 @dataclass(eq=False)
 class Query:
-    """What all regions of one query share."""
+    """What all regions of one query share.
+
+    A part is settled when the goal's value is above `level` all over it. To decide a property, that is 0. With a
+    `tolerance`, the search minimises instead: each better witness lowers the level, and the search goes on.
+    """
 
     budget: Budget
     threads: int
     on_compile: Callable[[], None]
+    tolerance: float | None = None
     statistics: Counter[str] = field(default_factory=Counter)
-    real_witness: Witness | None = None  # the answer, unless one turns up that the runtime can show
+    witness: Witness | None = None  # the best so far; in a decision, one that holds only over the reals
+    witnessed: float = math.inf  # the goal's value at it
+    level: float = 0.0
+    rests_on_tolerances: bool = False
+
+    @property
+    def is_minimising(self) -> bool:
+        return self.tolerance is not None
+
+    @property
+    def aim(self) -> float:
+        """A point is worth offering if the goal's value there is at most this."""
+        return 0.0 if self.tolerance is None else self.witnessed - self.tolerance / 2
+
+
+class Doubt:
+    """A search that cannot settle one part can prove nothing, but looks on a little for a witness."""
+
+    def __init__(self) -> None:
+        self.error: Undecided | None = None
+        self._until = math.inf
+
+    def note(self, error: Undecided) -> None:
+        self.error, self._until = error, min(self._until, time.monotonic() + _GRACE_SECONDS)
+
+    def report(self, settled: float, bound: float) -> Progress:
+        if self.error and time.monotonic() > self._until:
+            raise self.error
+        return Progress(settled, -math.inf if self.error else bound)
+
+    def conclude(self) -> None:
+        if self.error:
+            raise self.error
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +87,10 @@ class Context:
     def budget(self) -> Budget:
         return self.query.budget
 
+    @property
+    def level(self) -> float:
+        return self.query.level
+
     def count(self, what: str, amount: int = 1) -> None:
         self.query.statistics[what] += amount
 
@@ -54,22 +99,35 @@ class Context:
 
     @cached_property
     def rough_bounds(self) -> Bounds:
-        return back_substitute(self.problem.graph, *self.problem.box.outer, self.budget, inner=False)
+        return back_substitute(self.problem.graph, self.problem.box.outer, self.problem.ball, self.budget, inner=False)
 
     @cached_property
     def bounds(self) -> Bounds:
-        return back_substitute(self.problem.graph, *self.problem.box.outer, self.budget)
+        return back_substitute(self.problem.graph, self.problem.box.outer, self.problem.ball, self.budget)
+
+    @cached_property
+    def centre(self) -> Floats:
+        low, high = self.problem.box.outer
+        return self.problem.ball.centre if self.problem.ball else low / 2 + high / 2
+
+    def least_value(self, bounds: Bounds) -> float:
+        return float(self.problem.goal.value(bounds.low[self.problem.graph.last]))
 
     def refutes(self, bounds: Bounds) -> bool:
-        return bool(self.problem.goal.value(bounds.low[self.problem.graph.last]) > 0)
+        return self.least_value(bounds) > self.level
 
     def margins_at(self, points: Floats) -> Floats:
         return self.problem.graph.evaluate(points)[self.problem.graph.last]
 
     def offer(self, point: Floats) -> None:
-        """Raise Found if `point`, rounded for the runtime, is a witness."""
-        if witness := self.judge.confirm(point):
-            raise Found(witness)
+        """Raise Found if `point`, rounded for the runtime, is a witness. When minimising, keep it if it is the best."""
+        query = self.query
+        if query.tolerance is None:
+            if witness := self.judge.confirm(point):
+                raise Found(witness)
+        elif (measured := self.judge.measure(point)) and measured[1] < query.witnessed:
+            query.witness, query.witnessed = measured
+            query.level = min(query.level, query.witnessed - query.tolerance)
 
     def offer_real(self, point: Sequence[Fraction]) -> bool:
         """Like `offer`, but a point that is a witness only over the reals is kept in reserve, and gives True."""
@@ -77,7 +135,7 @@ class Context:
         witness = self.judge.confirm_real(point)
         if witness and self.judge.network.replay is None:
             raise Found(witness)
-        if witness and not self.query.real_witness:
-            self.query.real_witness = witness
-            self.budget.shorten(_SECONDS_TO_IMPROVE_A_REAL_WITNESS)
+        if witness and not self.query.witness:
+            self.query.witness = witness
+            self.budget.shorten(_GRACE_SECONDS)
         return witness is not None

@@ -12,12 +12,12 @@ from dataclasses import dataclass, fields, replace
 import numpy as np
 
 from relucid.basics.arrays import Array, Floats, Indices, Mask
-from relucid.basics.budget import Budget
-from relucid.basics.rounding import TINY
+from relucid.basics.rounding import TINY, gamma, lower_or_unknown
 from relucid.domains.backsub import Bounds, Step
 from relucid.domains.tuned import TunedActivation, TunedMaximum
 from relucid.model.graph import INPUT
 from relucid.ops import Activation, Affine
+from relucid.search.context import Context
 
 _BATCH_CELLS = 2**19
 _RATE, _DECAY = 0.15, 0.96
@@ -101,7 +101,7 @@ class DualAscent:
             children.phases[rows, column + len(parents)] &= ~half
         return replace(children, share=children.share / 2)
 
-    def improve(self, batch: Subproblems, required: Indices, steps: int, budget: Budget) -> Outcome:
+    def improve(self, batch: Subproblems, required: Indices, steps: int, context: Context) -> Outcome:
         layers, last = list(self._tuned.values()), self._bounds.graph.last
         # The margins' weights are the last rows, so that one optimiser serves all.
         current = np.vstack([batch.parameters, batch.weights])
@@ -111,14 +111,16 @@ class DualAscent:
             layer.prepare(batch.phases[phase_rows].reshape(*layer.root_phases.shape, len(batch)), current[rows])
         best, best_bound = current.copy(), np.full(len(batch), -np.inf)
         for step in range(steps):
-            budget.check()
+            context.budget.check()
             objective = np.zeros((self._bounds.graph.sizes[last], len(batch)))
             np.add.at(objective, required, current[weight_rows])
             bound, slopes = self._bounds.least(last, objective, self._steps)
+            # It bounds the largest margin only once divided by the total weight, which rounding keeps from being 1.
+            bound = lower_or_unknown((bound - gamma(len(required)) * np.abs(bound)) / objective.sum(axis=0))
             is_better = bound > best_bound
             best[:, is_better], best_bound[is_better] = current[:, is_better], bound[is_better]
-            points = np.where(slopes > 0, self._bounds.low[INPUT][:, None], self._bounds.high[INPUT][:, None])
-            if step == steps - 1 or (best_bound > 0).all():
+            points = self._bounds.minimisers(slopes)
+            if step == steps - 1 or (best_bound > context.level).all():
                 break
             margins = self._push(points)[required]
             gradient[weight_rows], scale[weight_rows] = margins - (margins * current[weight_rows]).sum(axis=0), 0.5
@@ -141,7 +143,7 @@ class DualAscent:
             np.maximum(best_bound, batch.bound),
         )
         rounding = _WITHIN_ROUNDING * self._bounds.noise[last] @ objective
-        return Outcome(bounded, points, scores.argmax(axis=0) - 1, ~(best_bound < -rounding) | (best_bound == -np.inf))
+        return Outcome(bounded, points, scores.argmax(axis=0) - 1, ~(best_bound < context.level - rounding) | (best_bound == -np.inf))
 
     def _push(self, points: Floats) -> Floats:
         values = {INPUT: points}

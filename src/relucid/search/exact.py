@@ -15,6 +15,9 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from relucid.basics.arrays import Array, Floats, Indices, Mask
+from relucid.basics.rounding import as_fractions
+from relucid.domains.backsub import Bounds
+from relucid.model.ball import Ball
 from relucid.model.graph import INPUT, Node
 from relucid.ops import Activation, Affine, Maximum
 from relucid.search.context import Context
@@ -23,6 +26,7 @@ from relucid.solvers.simplex import Simplex
 _Element: TypeAlias = tuple[int, int]  # a node and a position in it
 _ONE = Fraction(1)
 _CUTS_PER_ROUND = 8
+_MOST_TANGENTS = 40
 
 
 class Refuted:
@@ -48,9 +52,17 @@ def _between(terms: list[tuple[_Element, Fraction]], low: float | Fraction, high
         yield _Cut(terms, Fraction(high))
 
 
+def _tangent(ball: Ball, outside: Array) -> _Cut:
+    """A plane that the ball lies behind, facing a point outside it."""
+    offsets = outside - as_fractions(ball.centre)
+    normal = np.sign(offsets).astype(float) if ball.order == 1 else offsets.astype(float)
+    reach, weights = ball.radius * Fraction(float(ball.dual_norm(normal))), as_fractions(normal)
+    return _Cut([((INPUT, i), weight) for i, weight in enumerate(weights)], reach + weights @ as_fractions(ball.centre))
+
+
 class _ExactNode:
-    def __init__(self, context: Context, phases: Mapping[int, Mask], start: Floats) -> None:
-        self.problem, self.bounds, self.budget, self.phases = context.problem, context.bounds, context.budget, phases
+    def __init__(self, context: Context, bounds: Bounds, phases: Mapping[int, Mask], start: Floats) -> None:
+        self.problem, self.bounds, self.budget, self.phases = context.problem, bounds, context.budget, phases
         self.simplex: Simplex[_Element] = Simplex(context.budget)
         self.start = [
             self.problem.box.nearest(i, Fraction(value)) for i, value in enumerate(np.nan_to_num(start).tolist())
@@ -146,11 +158,12 @@ class _ExactNode:
 
 
 def decide_exactly(
-    context: Context, phases: Mapping[int, Mask], required: Indices, start: Floats
+    context: Context, bounds: Bounds, phases: Mapping[int, Mask], required: Indices, start: Floats
 ) -> Refuted | Unsettled | list[Fraction]:
-    """A list is an input at which the required margins hold. With no open unit, the answer is never Unsettled."""
-    problem, node = context.problem, _ExactNode(context, phases, start)
+    """A list is an input at which the required margins hold. With no open unit, only a ball leaves it Unsettled."""
+    problem, node = context.problem, _ExactNode(context, bounds, phases, start)
     cuts = [_Cut([((problem.graph.last, m), _ONE)], Fraction(0), bool(problem.strict[m])) for m in required.tolist()]
+    tangents = itertools.count()
     while cuts:
         for cut in cuts:
             node.require(cut)
@@ -159,6 +172,9 @@ def decide_exactly(
             return Refuted()
         point = [solution.get((INPUT, index), value) for index, value in enumerate(node.start)]
         inputs = np.array(point, dtype=object)
+        if problem.ball and not problem.ball.contains(point):
+            cuts = [_tangent(problem.ball, inputs)] if next(tangents) < _MOST_TANGENTS else []
+            continue
         if problem.met(problem.graph.evaluate(inputs[:, None])[problem.graph.last][:, 0])[required].all():
             return point
         cuts = list(itertools.islice(node.broken_cuts(inputs, solution), _CUTS_PER_ROUND))

@@ -1,127 +1,145 @@
-"""Depth-first phase splitting with a warm-started LP at every node, and exact arithmetic where that cannot tell."""
+"""Phase splitting with a warm-started LP at every node, and exact arithmetic where that cannot tell."""
 
 from __future__ import annotations
 
+import heapq
+import itertools
 import math
-from collections.abc import Generator
-from typing import TypeAlias
+from collections.abc import Callable, Generator
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from relucid.basics.arrays import Indices, Mask
+from relucid.basics.arrays import Floats, Indices, Mask
 from relucid.basics.errors import Undecided
-from relucid.basics.result import Progress
-from relucid.domains.backsub import open_units
+from relucid.domains.backsub import Bounds, open_units
 from relucid.encoding.relaxation import Relaxation
-from relucid.model.graph import INPUT
 from relucid.search.conjunctions import Conjunction
-from relucid.search.context import Context, Search
+from relucid.search.context import Context, Doubt, Search
 from relucid.search.exact import Refuted, Unsettled, decide_exactly
 from relucid.search.polish import polish_once
 from relucid.solvers.lp import Solution
 
 Phases: TypeAlias = dict[int, Mask]
-_Split: TypeAlias = tuple[int, int, Indices]  # a node, a unit, and its phases in the order in which to halve them
+Split: TypeAlias = tuple[int, int, Indices]  # a node, a unit, and its phases in the order in which to halve them
 
 _SECONDS_PER_TURN = 0.25
-_NEGLIGIBLE_GAP = 1e-9  # relative to the unit's range
+_MOST_QUEUED = 100_000  # best first; past this, depth first
+
+
+class _Node(NamedTuple):
+    priority: float
+    number: int
+    phases: Phases
+    share: float
+    bound: float
+
+
+def patiently(context: Context, solve: Callable[[float], Solution]) -> Generator[None, None, Solution]:
+    """Solve an LP in turns, so that a long one neither holds up the others nor outlasts the deadline."""
+    context.count("LPs")
+    seconds = _SECONDS_PER_TURN
+    while (solution := solve(min(seconds, context.budget.remaining))).interrupted:
+        yield None
+        context.budget.check()
+        seconds = min(2 * seconds, 8 * _SECONDS_PER_TURN)
+    return solution
 
 
 class LpTree:
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self._relaxation = Relaxation(context.bounds, context.problem.on_inputs)
+    def __init__(self, context: Context, bounds: Bounds) -> None:
+        self._context, self._bounds = context, bounds
+        self.relaxation = Relaxation(bounds, context.problem.on_inputs, context.bounds)
         self._exact_pause, self._exact_wait = 1, 0
 
-    def decide(self, conjunction: Conjunction, phases: Phases) -> Search:
-        stack, settled, doubt = [(phases, 1.0, -math.inf)], 0.0, None
-        while stack:
-            phases, share, _ = stack.pop()
-            solution = yield from self._solve(phases, conjunction.required)
-            try:
-                split = None if solution.bound > 0 else self._examine(conjunction, phases, solution)
-            except Undecided as error:
-                split, doubt = None, error
+    def decide(self, conjunction: Conjunction, phases: Phases, bound: float = -math.inf) -> Search:
+        """A proof goes depth first, which keeps the LP's basis warm. Minimising goes best first, to raise the bound."""
+        context, numbers = self._context, itertools.count(step=-1)
+        queue, settled, doubt = [_Node(0.0, next(numbers), phases, 1.0, bound)], 0.0, Doubt()
+        while queue:
+            _, _, phases, share, bound = heapq.heappop(queue)
+            split = None
+            if not bound > context.level:
+                solution = yield from self.solve(phases, conjunction.required)
+                bound = max(bound, solution.bound)
+                try:
+                    split = None if bound > context.level else self.examine(conjunction, phases, solution, bound)
+                except Undecided as error:
+                    doubt.note(error)
             if split:
                 node, unit, options = split
+                is_best_first = context.query.is_minimising and len(queue) < _MOST_QUEUED
                 for half in np.split(options, [len(options) // 2]):
                     own = phases[node].copy()
                     own[unit] = np.isin(np.arange(own.shape[1]), half)
-                    stack.append((phases | {node: own}, share / 2, solution.bound))
+                    priority = bound if is_best_first else -math.inf
+                    heapq.heappush(queue, _Node(priority, next(numbers), phases | {node: own}, share / 2, bound))
             else:
                 settled += share
-            yield Progress(settled, min((bound for _, _, bound in stack), default=0.0))
-        if doubt:
-            raise doubt
+            is_sorted = queue and queue[0].priority == queue[0].bound > -math.inf
+            floor = queue[0].bound if is_sorted else min((each.bound for each in queue), default=math.inf)
+            yield doubt.report(settled, floor)
+        doubt.conclude()
 
-    def _solve(self, phases: Phases, required: Indices) -> Generator[None, None, Solution]:
-        self._context.count("LPs")
-        seconds = _SECONDS_PER_TURN
-        while (
-            solution := self._relaxation.solve(phases, required, min(seconds, self._context.budget.remaining))
-        ).interrupted:
-            yield None
-            seconds = min(2 * seconds, 8 * _SECONDS_PER_TURN)
-        return solution
+    def solve(self, phases: Phases, required: Indices) -> Generator[None, None, Solution]:
+        self.relaxation.restrict(phases, required)
+        return patiently(self._context, self.relaxation.minimise)
 
-    def _examine(self, conjunction: Conjunction, phases: Phases, solution: Solution) -> _Split | None:
+    def examine(self, conjunction: Conjunction, phases: Phases, solution: Solution, bound: float) -> Split | None:
         """How to split a node that the LP did not refute, or None if it is settled in another way."""
-        context, relaxation = self._context, self._relaxation
-        split, is_marginal = None, True
-        start = np.mean([context.bounds.low[INPUT], context.bounds.high[INPUT]], axis=0)
+        context, relaxation = self._context, self.relaxation
+        split, is_marginal, start = None, True, context.centre
         if solution.point is not None:
             start = relaxation.inputs(solution.point)
             conjunction.offer(start[:, None])
-            split, is_marginal = (
-                self._widest_gap(phases, solution),
-                relaxation.excess(solution.point) > -relaxation.zero,
-            )
-            if not split and not is_marginal:
+            split = relaxation.widest_gap(phases, solution)
+            is_marginal = relaxation.excess(solution.point) > context.level - relaxation.zero
+            if not split and not bound > context.level:
+                context.offer(start)  # a runtime's rounding may do what the real network does not
                 polish_once(context, relaxation, start, conjunction.required)
-        fallback = _last_open_unit(phases)
+        if bound > context.level:
+            return None
         if split and not is_marginal:
             return split
-        # Exact arithmetic is slow, so away from the leaves each failure doubles the wait for the next try.
+        fallback = _last_open_unit(phases)
+        if context.query.is_minimising or context.judge.network.arithmetic != "real":
+            return self._without_exact_arithmetic(split or (fallback if solution.point is None else None), bound)
+        return self._with_exact_arithmetic(conjunction, phases, start, split or fallback)
+
+    def _without_exact_arithmetic(self, split: Split | None, bound: float) -> Split | None:
+        query = self._context.query
+        if not split:
+            if not query.is_minimising:
+                raise Undecided(f"the margin is within what {self._context.judge.network.arithmetic} rounding can change")
+            query.level = min(query.level, math.nextafter(bound, -math.inf))  # the bracket can be no narrower
+        return split
+
+    def _with_exact_arithmetic(
+        self, conjunction: Conjunction, phases: Phases, start: Floats, split: Split | None
+    ) -> Split | None:
+        # It is slow, so away from the leaves each failure doubles the wait for the next try.
         self._exact_wait -= 1
-        if fallback and self._exact_wait > 0:
-            return split or fallback
-        context.count("exact LPs")
+        if split and self._exact_wait > 0:
+            return split
+        self._context.count("exact LPs")
         try:
-            answer = decide_exactly(context, phases, conjunction.required, start)
+            answer = decide_exactly(self._context, self._bounds, phases, conjunction.required, start)
         except Undecided:
-            if not fallback:
+            if not split:
                 raise
             answer = Unsettled()
         if isinstance(answer, Unsettled):
             self._exact_pause = self._exact_wait = 2 * self._exact_pause
-            if not fallback:
-                raise Undecided("exact arithmetic left a leaf unsettled")
-            return split or fallback
+            if not split:
+                raise Undecided("the margin is within rounding of zero on the surface of the ball")
+            return split
         self._exact_pause = 1
         if not isinstance(answer, Refuted):
             conjunction.accept(answer)
         return None
 
-    def _widest_gap(self, phases: Phases, solution: Solution) -> _Split | None:
-        """The open unit whose error at the LP's point moves the objective most."""
-        assert solution.point is not None and solution.duals is not None
-        lp, best, choice = self._relaxation.lp, 0.0, None
-        influence = lp.absolute_weighted_rows(solution.duals)
-        for node, rows in self._relaxation.encoding.nonlinear.items():
-            gaps, ranges = rows.gaps(solution.point, phases[node]), (lp.high - lp.low)[rows.outputs]
-            is_wrong = (phases[node][rows.units].sum(axis=1) > 1) & (gaps > _NEGLIGIBLE_GAP * ranges)
-            scores = np.where(is_wrong, gaps * (influence[rows.outputs] + 1e-9), 0)
-            if scores.max() > best:
-                index = int(scores.argmax())
-                unit = int(rows.units[index])
-                best, choice = (
-                    scores[index],
-                    (node, unit, rows.order(index, solution.point, np.flatnonzero(phases[node][unit]))),
-                )
-        return choice
 
-
-def _last_open_unit(phases: Phases) -> _Split | None:
+def _last_open_unit(phases: Phases) -> Split | None:
     for node in sorted(phases, reverse=True):
         for unit in open_units(phases[node])[:1].tolist():
             return node, unit, np.flatnonzero(phases[node][unit])

@@ -38,10 +38,13 @@ def polish_once(context: Context, relaxation: Relaxation, point: Floats, require
     """The best point of the linear region of `point`, which is offered as a witness if it looks like one."""
     phases = phases_at(relaxation.encoding.bounds, point)
     for clear in (True, False) if context.problem.on_inputs[required].any() else (False,):
-        solution = relaxation.solve(phases, required, min(_SECONDS_PER_LP, context.budget.remaining), clear)
+        relaxation.restrict(phases, required)
+        if clear:
+            relaxation.leave_clearance()
+        solution = relaxation.minimise(min(_SECONDS_PER_LP, context.budget.remaining))
         context.count("LPs")
         if solution.point is not None:
-            if relaxation.excess(solution.point) <= relaxation.zero:
+            if relaxation.excess(solution.point) <= context.query.aim + relaxation.zero:
                 context.offer(relaxation.inputs(solution.point))
             return relaxation.inputs(solution.point)
     return None

@@ -14,6 +14,7 @@ from relucid.basics.result import Progress
 from relucid.search.context import Search
 
 _MOST_AT_ONCE = 8
+_NOTHING_YET = Progress(0.0, -math.inf)
 
 
 @dataclass(eq=False)
@@ -51,8 +52,8 @@ def first_of(runners: list[Runner]) -> Search:
                 runners = [other for other in runners if other is not runner]
                 if not any(other.can_prove for other in runners):
                     raise
-            reports = [each.progress for each in runners if each.progress]
-            yield max(reports, key=lambda report: report.settled, default=None)
+            reports = [each.progress for each in runners if each.progress] or [_NOTHING_YET]
+            yield Progress(max(report.settled for report in reports), max(report.bound for report in reports))
 
 
 def each_of(searches: Iterable[Search], count: int) -> Search:
@@ -73,9 +74,10 @@ def each_of(searches: Iterable[Search], count: int) -> Search:
             except Undecided as error:
                 active.remove(runner)
                 doubt = error
-            reports = [each.progress for each in active if each.progress]
+            reports = [each.progress or _NOTHING_YET for each in active]
             settled = (finished + sum(report.settled for report in reports)) / count
-            yield Progress(settled, min((report.bound for report in reports), default=-math.inf))
+            has_all = finished + len(active) == count
+            yield Progress(settled, min((report.bound for report in reports), default=math.inf) if has_all else -math.inf)
     finally:
         for runner in active:
             runner.search.close()

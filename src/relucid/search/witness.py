@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
@@ -12,8 +12,8 @@ import numpy as np
 from relucid.basics.arrays import Array, Floats
 from relucid.basics.errors import Undecided
 from relucid.basics.result import Witness
+from relucid.basics.rounding import round_up
 from relucid.model.formula import Comparison
-from relucid.model.graph import INPUT
 from relucid.model.intervals import propagate
 from relucid.model.network import Network
 from relucid.model.problem import Problem
@@ -26,9 +26,13 @@ class Found(Exception):
         self.witness = witness
 
 
-def _is_met(comparison: Comparison, values: dict[str, Sequence[float] | Sequence[Fraction]]) -> bool:
-    total = sum((weight * Fraction(values[name][index]) for (name, index), weight in comparison.terms), Fraction(0))
-    return comparison.accepts(total)
+def _margin(comparison: Comparison, values: Mapping[str, Sequence[float] | Sequence[Fraction]]) -> Fraction:
+    return sum((weight * Fraction(values[name][i]) for (name, i), weight in comparison.terms), -comparison.limit)
+
+
+def _decimals(point: Floats) -> list[Fraction]:
+    """The shortest decimals that name these floats, so that the witness which is printed is the one checked."""
+    return [Fraction(repr(value)) for value in point.tolist()]
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,42 +42,71 @@ class Judge:
 
     def confirm(self, point: Floats) -> Witness | None:
         """A witness at or next to `point`, in the network's own number type."""
-        if not np.isfinite(point).all():
-            return None
-        if self.network.replay is None:
-            return self.confirm_real([Fraction(repr(value)) for value in point.tolist()])
-        if self._runtime_box is None:
-            return None
-        inputs = np.clip(point.astype(self.network.element_type), *self._runtime_box)
-        outputs = self.network.replay(inputs)
-        if not np.isfinite(outputs).all():
-            return None
-        values = {"X": inputs.tolist(), "Y": outputs.tolist()}
-        met = np.array([_is_met(comparison, values) for comparison in self.problem.comparisons])
-        # Clipping to the exact box puts a pinned input back at its stated value.
-        if not (self.problem.goal.holds(met) and self.confirm_real([Fraction(value) for value in values["X"]])):
-            return None
-        shaped = inputs.reshape(self.network.input_shape), outputs.reshape(self.network.output_shape)
-        return Witness(*shaped, self.network.element_type)
+        for witness, exact in self._rounded(point):
+            if self.network.replay and not self.problem.goal.holds(self.problem.met(self._replayed_margins(witness))):
+                continue
+            if self.network.arithmetic != "real" or self._holds_over_reals(exact):
+                return witness
+        return None
+
+    def measure(self, point: Floats) -> tuple[Witness, float] | None:
+        """An input at or next to `point`, and a number that the goal's value there does not exceed."""
+        for witness, exact in self._rounded(point):
+            margins = np.full(len(self.problem.comparisons), -np.inf)
+            if self.network.replay:
+                margins = np.array([round_up(margin) for margin in self._replayed_margins(witness)])
+            if self.network.arithmetic == "real":
+                margins = np.maximum(margins, self._enclosure(exact)[1])
+            return witness, float(self.problem.goal.value(margins))
+        return None
 
     def confirm_real(self, point: Sequence[Fraction]) -> Witness | None:
         """A witness over the real numbers at the point of the box that is nearest to `point`."""
-        box = self.problem.box
-        exact = tuple(box.nearest(index, value) for index, value in enumerate(point))
-        if not self._holds_over_reals(exact):
-            return None
-        inputs = np.array(exact, dtype=np.float64)
-        outputs = self.network.variables["Y"].read(self.network.graph.evaluate(inputs[:, None]))
-        return Witness(
-            inputs.reshape(self.network.input_shape), outputs.reshape(self.network.output_shape), "real", exact
-        )
+        exact = self._in_region(point)
+        return self._real_witness(exact) if exact and self._holds_over_reals(exact) else None
+
+    def _rounded(self, point: Floats) -> Iterator[tuple[Witness, tuple[Fraction, ...]]]:
+        """Inputs of the region near `point`: as the network takes them, and as real numbers."""
+        network, ball = self.network, self.problem.ball
+        if not np.isfinite(point).all():
+            return
+        dtype = network.element_type if network.replay else "float64"
+        point = np.clip(point, *self.problem.box.outer)
+        for candidate in (point, ball.pulled_in(point[:, None], dtype)[:, 0]) if ball else (point,):
+            if network.replay is None:
+                if exact := self._in_region(_decimals(candidate)):
+                    yield self._real_witness(exact), exact
+            elif self._runtime_box:
+                inputs = np.clip(candidate.astype(dtype), *self._runtime_box)
+                # The exact point has a pinned input back at its stated value.
+                exact = self._in_region([Fraction(value) for value in inputs.tolist()])
+                if exact and np.isfinite(outputs := network.replay(inputs)).all():
+                    yield Witness(inputs.reshape(network.input_shape), outputs.reshape(network.output_shape), dtype), exact
+
+    def _in_region(self, point: Sequence[Fraction]) -> tuple[Fraction, ...] | None:
+        exact = tuple(self.problem.box.nearest(index, value) for index, value in enumerate(point))
+        return exact if self.problem.ball is None or self.problem.ball.contains(exact) else None
+
+    def _replayed_margins(self, witness: Witness) -> Array:
+        values = {"X": witness.inputs.ravel().tolist(), "Y": witness.outputs.ravel().tolist()}
+        return np.array([_margin(comparison, values) for comparison in self.problem.comparisons], dtype=object)
+
+    def _real_witness(self, exact: tuple[Fraction, ...]) -> Witness:
+        network, inputs = self.network, np.array(exact, dtype=np.float64)
+        outputs = network.variables["Y"].read(network.graph.evaluate(inputs[:, None]))
+        return Witness(inputs.reshape(network.input_shape), outputs.reshape(network.output_shape), "real", exact)
+
+    def _enclosure(self, point: tuple[Fraction, ...]) -> tuple[Floats, Floats]:
+        graph, nearest = self.problem.graph, np.array(point, dtype=np.float64)
+        enclosure = propagate(graph, np.nextafter(nearest, -np.inf), np.nextafter(nearest, np.inf))
+        return enclosure.low[graph.last], enclosure.high[graph.last]
 
     def _holds_over_reals(self, point: tuple[Fraction, ...]) -> bool:
-        problem, nearest = self.problem, np.array(point, dtype=np.float64)
-        enclosure = propagate(problem.graph, np.nextafter(nearest, -np.inf), np.nextafter(nearest, np.inf))
-        surely, perhaps = enclosure.high[problem.graph.last] < 0, enclosure.low[problem.graph.last] <= 0
+        problem, (low, high) = self.problem, self._enclosure(point)
+        surely, perhaps = high < 0, low <= 0
         for row in np.flatnonzero(problem.on_inputs & perhaps & ~surely):
-            surely[row] = perhaps[row] = _is_met(problem.comparisons[row], {"X": point})
+            margin = _margin(problem.comparisons[row], {"X": point})
+            surely[row] = perhaps[row] = margin < 0 if problem.strict[row] else margin <= 0
         if problem.goal.holds(surely) or not problem.goal.holds(perhaps):
             return problem.goal.holds(surely)
         try:
@@ -96,6 +129,6 @@ class Judge:
                     if not (np.isfinite(end[index]) and box.contains(index, Fraction(float(end[index])))):
                         return None
             ends.append(end)
-        pinned = np.setdiff1d(np.arange(self.problem.graph.sizes[INPUT]), self.problem.free_inputs, assume_unique=True)
+        pinned = np.setdiff1d(np.arange(len(box.lower)), self.problem.free_inputs, assume_unique=True)
         ends[0][pinned] = ends[1][pinned] = np.array([box.lower[index] for index in pinned], dtype=np.float64)
         return ends[0], ends[1]

@@ -10,9 +10,17 @@ import numpy as np
 
 from relucid.basics.arrays import Floats, Indices
 from relucid.basics.rounding import TINY, gamma
+from relucid.solvers.propagation import Limits
 
-_STATUS = highspy.HighsModelStatus
-_OPTIONS = {"output_flag": False, "presolve": "off", "solver": "simplex", "threads": 1, "small_matrix_value": 1e-12}
+STATUS = highspy.HighsModelStatus
+_PRIMAL_WHEN_FEASIBLE = 0  # a new objective suits the primal simplex, new bounds the dual
+_OPTIONS = {
+    "output_flag": False,
+    "presolve": "off",
+    "simplex_strategy": _PRIMAL_WHEN_FEASIBLE,
+    "small_matrix_value": 1e-12,
+    "threads": 1,
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,99 +29,107 @@ class Solution:
 
     bound: float
     point: Floats | None = None
-    duals: Floats | None = None
+    duals: Floats | None = None  # with no point, a ray
     interrupted: bool = False  # by the time limit; solving again goes on from there
 
 
 def _power_of_two(sizes: Floats) -> Floats:
-    return np.where(np.isfinite(sizes) & (sizes > 0), np.ldexp(1.0, np.clip(np.frexp(sizes)[1], -500, 500)), 1.0)
+    """The greatest that is not above each size."""
+    return np.where(np.isfinite(sizes) & (sizes > 0), np.ldexp(0.5, np.clip(np.frexp(sizes)[1], -500, 500)), 1.0)
 
 
 class LinearProgram:
-    """`row_low <= A x <= row_high` and `low <= x <= high`. Change the four arrays freely between solves.
+    """Change `limits` freely between solves.
 
     HiGHS sees a scaled copy, because it drops small entries and takes large bounds for infinite.
     """
 
-    def __init__(self, low: Floats, high: Floats) -> None:
-        self.low, self.high = low.copy(), high.copy()
-        self.row_low, self.row_high = np.zeros((2, 0))
-        self._rows, self._columns = np.zeros((2, 0), np.intp)
-        self._values = np.zeros(0)
-        self._scale, self._row_scale = _power_of_two(np.maximum(np.abs(low), np.abs(high))), np.zeros(0)
+    def __init__(self, low: Floats, high: Floats, scaled: bool = True) -> None:
+        self.limits = Limits(low.copy(), high.copy(), np.zeros(0), np.zeros(0))
+        self.rows, self.columns = np.zeros((2, 0), np.intp)
+        self.values = np.zeros(0)
+        self._is_scaled = scaled
+        self._scale, self._row_scale = _power_of_two(np.maximum(np.abs(low), np.abs(high)) * scaled), np.zeros(0)
         self._highs = highspy.Highs()
         for name, value in _OPTIONS.items():
             self._highs.setOptionValue(name, value)
         self._highs.addVars(len(low), low / self._scale, high / self._scale)
-        self._sent = [self.low.copy(), self.high.copy(), self.row_low.copy(), self.row_high.copy()]
-        self._cost = np.zeros(len(low))
+        self._sent, self._cost = self.limits.copy(), np.zeros(len(low))
 
     def add_rows(self, rows: Indices, columns: Indices, values: Floats, low: Floats, high: Floats) -> None:
         """`rows` count from 0 within this call. Entries in the same cell add up."""
-        count, width = len(low), len(self.low)
+        count, width = len(low), len(self._scale)
         cells, merged = np.unique(rows * width + columns, return_inverse=True)
         scaled = np.nan_to_num(np.bincount(merged, values * self._scale[columns], len(cells)))
         largest = np.zeros(count)
         np.maximum.at(largest, cells // width, np.abs(scaled))
-        scale = _power_of_two(largest)
+        scale = _power_of_two(largest * self._is_scaled)
         starts = np.searchsorted(cells // width, np.arange(count)).astype(np.int32)
         indices = (cells % width).astype(np.int32)
-        self._highs.addRows(
-            count, low / scale, high / scale, len(cells), starts, indices, scaled / scale[cells // width]
-        )
-        self._rows = np.append(self._rows, rows + len(self.row_low))
-        self._columns, self._values = np.append(self._columns, columns), np.append(self._values, values)
+        self._highs.addRows(count, low / scale, high / scale, len(cells), starts, indices, scaled / scale[cells // width])
+        self.rows = np.append(self.rows, rows + len(self._row_scale))
+        self.columns, self.values = np.append(self.columns, columns), np.append(self.values, values)
         self._row_scale = np.append(self._row_scale, scale)
-        self.row_low, self.row_high = np.append(self.row_low, low), np.append(self.row_high, high)
-        self._sent[2:] = np.append(self._sent[2], low), np.append(self._sent[3], high)
+        for limits in (self.limits, self._sent):
+            limits.row_low, limits.row_high = np.append(limits.row_low, low), np.append(limits.row_high, high)
+
+    def set_limits(self, limits: Limits) -> None:
+        """Rows that `limits` does not reach keep theirs."""
+        own, height = self.limits, len(limits.row_low)
+        own.low, own.high = limits.low, limits.high
+        own.row_low[:height], own.row_high[:height] = limits.row_low, limits.row_high
 
     def minimise(self, cost: Floats, seconds: float) -> Solution:
-        if (self.low > self.high).any() or (self.row_low > self.row_high).any():
+        if self.limits.is_empty:
             return Solution(math.inf)
         cost_scale = self._send(cost)
         self._highs.setOptionValue("time_limit", self._highs.getRunTime() + max(seconds, 1e-3))
         self._highs.run()
         status = self._highs.getModelStatus()
-        if status == _STATUS.kInfeasible:
+        if status == STATUS.kInfeasible:
             _, has_ray, ray = self._highs.getDualRay()
-            if has_ray and len(ray) == len(self.row_low):
+            if has_ray and len(ray) == len(self._row_scale):
                 duals = np.asarray(ray) / self._row_scale
                 return Solution(math.inf if self.proved_bound(0 * cost, duals) > 0 else -math.inf, duals=duals)
-        if status != _STATUS.kOptimal or self._highs.getNumRow() != len(self.row_low):
-            return Solution(-math.inf, interrupted=status == _STATUS.kTimeLimit)
+        if status != STATUS.kOptimal or self._highs.getNumRow() != len(self._row_scale):
+            return Solution(-math.inf, interrupted=status == STATUS.kTimeLimit)
         solution = self._highs.getSolution()
         duals = np.asarray(solution.row_dual) * cost_scale / self._row_scale
         return Solution(self.proved_bound(cost, duals), np.asarray(solution.col_value) * self._scale, duals)
 
     def absolute_weighted_rows(self, weights: Floats) -> Floats:
         """|A|^T |weights|: how much each variable takes part in the weighted rows."""
-        return np.bincount(self._columns, np.abs(self._values * weights[self._rows]), len(self.low)).astype(float)
+        return np.bincount(self.columns, np.abs(self.values * weights[self.rows]), len(self._scale)).astype(float)
+
+    def bound_terms(self, cost: Floats, duals: Floats) -> tuple[Floats, Floats, Floats]:
+        """The multipliers that are usable, then what each row and each variable adds to the bound that they give."""
+        limits = self.limits
+        sides = np.where(duals > 0, limits.row_low, limits.row_high)
+        duals, sides = np.where(np.isfinite(sides), duals, 0), np.where(np.isfinite(sides), sides, 0)
+        reduced = cost - np.bincount(self.columns, self.values * duals[self.rows], len(cost))
+        return duals, duals * sides, reduced * np.where(reduced > 0, limits.low, limits.high)
 
     def proved_bound(self, cost: Floats, duals: Floats) -> float:
         """The lower bound that any multipliers give, rounded outwards (Neumaier and Shcherbina)."""
-        sides = np.where(duals > 0, self.row_low, self.row_high)
-        duals, sides = np.where(np.isfinite(sides), duals, 0), np.where(np.isfinite(sides), sides, 0)
-        reduced = cost - np.bincount(self._columns, self._values * duals[self._rows], len(cost))
-        sizes = np.abs(cost) + self.absolute_weighted_rows(duals)
-        magnitudes = np.maximum(np.abs(self.low), np.abs(self.high))
-        error = gamma(len(self._values) + len(cost) + len(duals)) * (np.abs(duals) @ np.abs(sides) + sizes @ magnitudes)
-        bound = (
-            duals @ sides + reduced @ np.where(reduced > 0, self.low, self.high) - error - TINY * (1 + magnitudes.sum())
-        )
+        duals, of_rows, of_columns = self.bound_terms(cost, duals)
+        magnitudes = np.maximum(np.abs(self.limits.low), np.abs(self.limits.high))
+        size = np.abs(of_rows).sum() + (np.abs(cost) + self.absolute_weighted_rows(duals)) @ magnitudes
+        error = gamma(len(self.values) + len(cost) + len(duals)) * size + TINY * (1 + magnitudes.sum())
+        bound = of_rows.sum() + of_columns.sum() - error
         return float(bound) if np.isfinite(bound) else -math.inf
 
     def _send(self, cost: Floats) -> float:
         """Tell HiGHS what has changed, and return the factor by which its objective is smaller than ours."""
-        low, high, row_low, row_high = self._sent
-        columns = np.flatnonzero((low != self.low) | (high != self.high)).astype(np.int32)
-        rows = np.flatnonzero((row_low != self.row_low) | (row_high != self.row_high)).astype(np.int32)
+        new, old = self.limits, self._sent
+        columns = np.flatnonzero((old.low != new.low) | (old.high != new.high)).astype(np.int32)
+        rows = np.flatnonzero((old.row_low != new.row_low) | (old.row_high != new.row_high)).astype(np.int32)
         if len(columns):
             scale = self._scale[columns]
-            self._highs.changeColsBounds(len(columns), columns, self.low[columns] / scale, self.high[columns] / scale)
+            self._highs.changeColsBounds(len(columns), columns, new.low[columns] / scale, new.high[columns] / scale)
         if len(rows):
             scale = self._row_scale[rows]
-            self._highs.changeRowsBounds(len(rows), rows, self.row_low[rows] / scale, self.row_high[rows] / scale)
-        self._sent = [self.low.copy(), self.high.copy(), self.row_low.copy(), self.row_high.copy()]
+            self._highs.changeRowsBounds(len(rows), rows, new.row_low[rows] / scale, new.row_high[rows] / scale)
+        self._sent = new.copy()
         scaled = cost * self._scale
         factor = float(_power_of_two(np.abs(scaled).max()))
         changed = np.flatnonzero(scaled / factor != self._cost).astype(np.int32)

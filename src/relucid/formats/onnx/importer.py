@@ -17,6 +17,7 @@ from relucid.formats.onnx import layers, movement, sliding
 from relucid.formats.onnx.constants import fold
 from relucid.formats.onnx.runtime import Session
 from relucid.formats.onnx.values import Call, Constant, Tensor, TensorBuilder, Value, checked_size, elements_of
+from relucid.model.execution import as_executed
 from relucid.model.graph import INPUT
 from relucid.model.intervals import propagate
 from relucid.model.network import Elements, Network
@@ -170,6 +171,7 @@ def _check_against_runtime(network: Network) -> None:
             raise InputError(f"relucid reads {ours.size} outputs in it and onnxruntime gives {theirs.size}")
         if not np.isfinite(theirs).all() or np.abs(ours - theirs).max() <= _PLAIN_AGREEMENT * np.abs(ours).max():
             continue
-        enclosure = propagate(network.graph, point, point, execution=network.element_type)
-        if (theirs < outputs.read(enclosure.low)).any() or (theirs > outputs.read(enclosure.high)).any():
+        executed = as_executed(network)
+        enclosure, named = propagate(executed.graph, point, point), executed.variables["Y"]
+        if (theirs < named.read(enclosure.low)).any() or (theirs > named.read(enclosure.high)).any():
             raise InputError("relucid's reading of this model differs from onnxruntime's, so it gives no verdict")

@@ -1,0 +1,13 @@
+"""The named choices that the command line and the API share."""
+
+from typing import Literal, TypeAlias, get_args
+
+Engine: TypeAlias = Literal["auto", "bisect", "branch", "planet", "milp"]
+Arithmetic: TypeAlias = Literal["real", "float32"]
+Norm: TypeAlias = Literal["inf", "2", "1"]
+ExportFormat: TypeAlias = Literal["smt2", "lp", "rlv", "vnnlib"]
+
+ENGINES: tuple[Engine, ...] = get_args(Engine)
+ARITHMETICS: tuple[Arithmetic, ...] = get_args(Arithmetic)
+NORMS: tuple[Norm, ...] = get_args(Norm)
+EXPORT_FORMATS: tuple[ExportFormat, ...] = get_args(ExportFormat)

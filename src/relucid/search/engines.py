@@ -1,0 +1,80 @@
+"""Which searches run on a region, and how they share the time."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from dataclasses import dataclass
+
+import numpy as np
+
+from relucid.basics.errors import Undecided
+from relucid.basics.options import Engine
+from relucid.search.attack import attack
+from relucid.search.branch import branch, unless_bounds_refute
+from relucid.search.context import Context, Search
+from relucid.search.schedule import Runner, first_of
+
+_FEW_INPUTS = 10  # up to here, splitting inputs beats splitting phases
+_SOME_INPUTS = 64  # and up to here it sometimes does
+_ATTACK_TURNS_BEFORE_MILP = 40  # HiGHS runs on a thread of its own, and cannot share it
+
+
+@dataclass(frozen=True)
+class Strategy:
+    engine: Engine = "auto"
+    attack: bool = True
+
+    def search(self, context: Context) -> Search:
+        if context.judge.network.arithmetic != "real":
+            _check_for_overflow(context)
+        provers = self._provers(context)
+        if self.engine == "milp":
+            yield from itertools.islice(attack(context), _ATTACK_TURNS_BEFORE_MILP if self.attack else 0)
+        elif self.attack:
+            # The attack goes first, unless the kernel is loaded and likely to be done before it has begun.
+            weight, delay = (0.1, 0.02 * _is_kernel_loaded()) if self._leads_with_bisect(context) else (0.4, 0.0)
+            provers.insert(0, Runner(attack(context), weight, delay, can_prove=False))
+        yield from first_of(provers)
+
+    def _leads_with_bisect(self, context: Context) -> bool:
+        inputs = len(context.problem.free_inputs)
+        return not context.problem.ball and (self.engine == "bisect" or (self.engine == "auto" and inputs <= _FEW_INPUTS))
+
+    def _provers(self, context: Context) -> list[Runner]:
+        if self.engine == "planet":
+            from relucid.search.planet import planet
+
+            return [Runner(planet(context), delay=0.01)]
+        if self.engine == "milp":
+            from relucid.search.milp import milp
+
+            return [Runner(milp(context))]
+        if not self._leads_with_bisect(context):
+            has_some_inputs = len(context.problem.free_inputs) <= _SOME_INPUTS and not context.problem.ball
+            extra = [Runner(_bisect(context), weight=0.5, delay=0.5)] if self.engine == "auto" and has_some_inputs else []
+            return [Runner(branch(context), delay=0.01), *extra]
+        # Loading Numba takes longer than an easy query does, so until it is loaded the cheap methods go first.
+        bounds_first = self.engine == "bisect" or not _is_kernel_loaded()
+        search = unless_bounds_refute(context, _bisect(context)) if bounds_first else _bisect(context)
+        extra = [Runner(branch(context), weight=0.05, delay=1.0)] if self.engine == "auto" else []
+        return [Runner(search, delay=0.0 if _is_kernel_loaded() else 0.04), *extra]
+
+
+def _is_kernel_loaded() -> bool:
+    return "relucid.kernels.explorer" in sys.modules
+
+
+def _bisect(context: Context) -> Search:
+    from relucid.search.bisect import bisect
+
+    yield from bisect(context)
+
+
+def _check_for_overflow(context: Context) -> None:
+    """The error terms hold only while the runtime's sums stay finite, also in units that the property ignores."""
+    if all(np.isfinite(noise).all() for noise in context.rough_bounds.noise.values()):
+        return
+    if not all(np.isfinite(noise).all() for noise in context.bounds.noise.values()):
+        context.offer(context.centre)
+        raise Undecided(f"{context.judge.network.arithmetic} may overflow in this region")

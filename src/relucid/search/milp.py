@@ -1,0 +1,53 @@
+"""The `milp` engine: HiGHS on the mixed-integer form, with bounds tightened by LP. Complete; sound up to tolerances."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from relucid.basics.result import Progress
+from relucid.basics.rounding import MILP_SLACK
+from relucid.encoding.mixed import MixedEncoding
+from relucid.encoding.network import Encoding
+from relucid.model.graph import INPUT
+from relucid.search.branch import branch, unless_bounds_refute
+from relucid.search.context import Context, Search
+from relucid.search.polish import Polisher
+from relucid.search.refine import refined
+
+_TURN_SECONDS = 0.02
+
+
+def milp(context: Context) -> Search:
+    return unless_bounds_refute(context, _solve(context))
+
+
+def _solve(context: Context) -> Search:
+    query, last = context.query, context.problem.graph.last
+    bounds = yield from refined(context, context.problem.goal.margins)
+    if bounds is None:
+        return
+    if not all(np.isfinite(bounds.magnitude(node)).all() for node in bounds.low):
+        yield from branch(context)
+        return
+    # HiGHS is asked for a little more than the property does, so that a near miss is not taken for a proof.
+    slack = MILP_SLACK * (bounds.high[last] - bounds.low[last]).max()
+    encoding = Encoding(bounds, context.bounds)
+    mixed = MixedEncoding(encoding, context.problem.goal, context.level + slack)
+    program, polisher = mixed.program, Polisher(context)
+    program.start(np.arange(encoding.rows.width) == mixed.excess, (query.tolerance or 0) / 4)
+    query.rests_on_tolerances = True
+    try:
+        is_running = True
+        while is_running and not program.bound - slack > context.level:
+            if not (is_running := program.is_running(_TURN_SECONDS)):
+                context.count("MILP nodes", program.conclude())
+            while program.points:
+                point = program.points.pop()[encoding.columns[INPUT]]
+                context.offer(point)
+                yield from polisher.improve(point)
+            yield Progress(0.0, program.bound - slack)
+    finally:
+        program.stop()
+    if not program.bound - slack > context.level:  # too close for HiGHS to call
+        query.rests_on_tolerances = query.is_minimising
+        yield from branch(context)

@@ -1,0 +1,6 @@
+"""The `planet` engine (Ehlers 2017): a SAT solver searches over phases, with an LP as its theory. Sound and complete."""
+
+from relucid.search.planet.solver import planet
+from relucid.search.planet.theory import Parts
+
+__all__ = ["Parts", "planet"]

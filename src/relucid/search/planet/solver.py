@@ -1,0 +1,143 @@
+"""CaDiCaL, with the network plugged in as its user propagator."""
+
+from __future__ import annotations
+
+import time
+from functools import partial
+
+import numpy as np
+from pysat.engines import Propagator
+from pysat.solvers import Cadical195
+
+from relucid.basics.errors import Undecided
+from relucid.search.branch import unless_bounds_refute
+from relucid.search.conjunctions import Conjunction, by_conjunctions
+from relucid.search.context import Context, Search
+from relucid.search.lp_tree import LpTree
+from relucid.search.planet.theory import Parts, Theory
+from relucid.search.refine import refined
+
+_TURN_SECONDS = 0.25
+
+
+class _Bridge(Propagator):  # type: ignore[misc]
+    """Keeps the trail, and hands the theory's clauses to the solver.
+
+    A callback can neither yield nor raise. So each turn runs under an assumption of its own, and ends by denying it.
+    """
+
+    def __init__(self, theory: Theory) -> None:
+        super().__init__()
+        self._theory = theory
+        self._values = np.zeros(theory.literals.count, np.int8)
+        self._trail: list[int] = []
+        self._level_starts: list[int] = []
+        self._fixed: set[int] = set()
+        self._clauses: list[list[int]] = []
+        self._checked = b""
+        self.error: BaseException | None = None
+        self._turn, self._turn_ends, self.has_ended_turn = 0, 0.0, False
+
+    def begin_turn(self, assumption: int) -> None:
+        self._turn, self._turn_ends, self.has_ended_turn = assumption, time.perf_counter() + _TURN_SECONDS, False
+
+    def on_assignment(self, literal: int, fixed: bool = False) -> None:
+        variable = abs(literal)
+        if variable < len(self._values):
+            self._values[variable] = 1 if literal > 0 else -1
+            if fixed:
+                self._fixed.add(variable)
+            else:
+                self._trail.append(variable)
+
+    def on_new_level(self) -> None:
+        self._level_starts.append(len(self._trail))
+
+    def on_backtrack(self, level: int) -> None:
+        if level < len(self._level_starts):
+            start = self._level_starts[level]
+            self._values[[variable for variable in self._trail[start:] if variable not in self._fixed]] = 0
+            del self._trail[start:], self._level_starts[level:]
+
+    def _end_turn(self) -> None:
+        self.has_ended_turn = True
+        self._clauses.append([-self._turn])
+
+    def propagate(self) -> list[int]:
+        if self._clauses or self.has_ended_turn or self._values.tobytes() == self._checked:
+            return []
+        if time.perf_counter() > self._turn_ends:
+            self._end_turn()
+        elif all((self._values[group] >= 0).any() for group in self._theory.literals.groups):
+            self._checked = self._values.tobytes()
+            try:
+                self._clauses += self._theory.lessons(self._values < 0)
+            except BaseException as error:
+                self.error = error
+                self._end_turn()
+        return []
+
+    def check_model(self, model: list[int]) -> bool:
+        """No model is accepted: a witness ends the search by an exception, and anything else is blocked."""
+        excluded = np.zeros(len(self._values), bool)
+        excluded[[-literal for literal in model if -len(excluded) < literal < 0]] = True
+        try:
+            self._clauses += [[-self._turn]] if self.error else [self._theory.settle(excluded)]
+        except BaseException as error:
+            self.error = error
+            self._end_turn()
+        return False
+
+    def decide(self) -> int:
+        suggestion = self._theory.suggestion
+        return suggestion if suggestion and not self._values[suggestion] else 0
+
+    def provide_reason(self, literal: int) -> list[int]:
+        raise AssertionError("implied phases are given as clauses, so no reason is ever asked for")
+
+    def has_clause(self) -> bool:
+        return bool(self._clauses)
+
+    def add_clause(self) -> list[int]:
+        return self._clauses.pop() if self._clauses else []
+
+
+def _decide(parts: Parts, conjunction: Conjunction) -> Search:
+    context = conjunction.context
+    bounds = (yield from refined(context, conjunction.required)) if parts.refinement else context.bounds
+    if bounds is None:
+        return
+    tree = LpTree(context, bounds)
+    root = yield from tree.solve(bounds.phases, conjunction.required)
+    if root.bound > context.level or not tree.examine(conjunction, bounds.phases, root, root.bound):
+        return
+    theory = Theory(conjunction, tree, parts)
+    bridge, turn = _Bridge(theory), theory.literals.count
+    with Cadical195() as solver:
+        solver.connect_propagator(bridge)
+        for variable in range(1, theory.literals.count):
+            solver.observe(variable)
+        solver.append_formula(list(theory.literals.clauses()))
+        try:
+            while True:
+                yield theory.doubt.report(0.0, root.bound)
+                solver.observe(turn := turn + 1)
+                bridge.begin_turn(turn)
+                found_model = solver.solve([turn])
+                if bridge.error:
+                    raise bridge.error
+                if found_model:
+                    raise Undecided("the SAT solver kept a model that was rejected")
+                if not bridge.has_ended_turn:
+                    break
+        finally:
+            for name in ("decisions", "conflicts"):
+                context.count(name, solver.accum_stats()[name])
+            solver.disconnect_propagator()
+    theory.doubt.conclude()
+
+
+def planet(context: Context, parts: Parts = Parts()) -> Search:  # noqa: B008 (it is immutable)
+    for name in ("decisions", "conflicts", "LPs", "cache hits"):
+        context.count(name, 0)
+    return unless_bounds_refute(context, by_conjunctions(context, partial(_decide, parts)))

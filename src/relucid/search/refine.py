@@ -1,0 +1,80 @@
+"""Tighten bounds by minimising and maximising each node in one LP that includes the property."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Generator
+from functools import partial
+
+import numpy as np
+
+from relucid.basics.arrays import Indices
+from relucid.domains.backsub import Bounds, back_substitute, open_units, unsettled_arguments
+from relucid.encoding.relaxation import Relaxation
+from relucid.model.graph import INPUT
+from relucid.model.intervals import Intervals
+from relucid.search.context import Context
+from relucid.search.lp_tree import patiently
+
+_MOST_ROUNDS = 4
+_PAYS = 0.15  # the share of the open phases that a round must close, for another to follow
+_MOST_INPUTS = 32
+_TRIAL_SECONDS = 0.5  # after this long on one layer, go on only while the LPs cut off a real share
+_WORTHWHILE_SHRINK = 0.25
+
+
+def _open_phases(bounds: Bounds) -> int:
+    return sum(int(phases[open_units(phases)].sum()) for phases in bounds.phases.values())
+
+
+def refined(context: Context, required: Indices) -> Generator[None, None, Bounds | None]:
+    """Bounds that hold wherever the required margins are at most the level, or None if they never are."""
+    problem, bounds = context.problem, context.bounds
+    has_few_inputs = len(problem.free_inputs) <= _MOST_INPUTS and not problem.ball
+    for _ in range(_MOST_ROUNDS):
+        before = _open_phases(bounds)
+        for node, op in [*[(None, None)] * has_few_inputs, *problem.graph.nonlinear()]:
+            source = node.sources[0] if node else INPUT
+            elements = unsettled_arguments(op, bounds.low[source], bounds.high[source]) if op else problem.free_inputs
+            if not len(elements):
+                continue
+            known = yield from _tightened(context, bounds, required, source, elements)
+            if known is None:
+                return None
+            box = known.low[INPUT], known.high[INPUT]
+            bounds = back_substitute(problem.graph, box, problem.ball, context.budget, known=known)
+            is_empty = any((bounds.low[each] > bounds.high[each]).any() for each in bounds.low)
+            if is_empty or (bounds.low[problem.graph.last][required] > context.level).any():
+                return None
+        if _open_phases(bounds) >= (1 - _PAYS) * before:
+            break
+    return bounds
+
+
+def _tightened(
+    context: Context, bounds: Bounds, required: Indices, node: int, elements: Indices
+) -> Generator[None, None, Intervals | None]:
+    relaxation = Relaxation(bounds, context.problem.on_inputs, context.bounds)
+    relaxation.restrict(bounds.phases, required, context.level)
+    columns = relaxation.encoding.columns[node][elements]
+    elements, columns = elements[columns >= 0], columns[columns >= 0]
+    ends = np.array([bounds.low[node][elements], -bounds.high[node][elements]])  # both as lower bounds
+    widths, is_attained = -ends.sum(axis=0), np.zeros(ends.shape, bool)
+    started, shrinks = time.perf_counter(), [_WORTHWHILE_SHRINK]
+    for index, side in np.ndindex(len(columns), 2):
+        if time.perf_counter() - started > _TRIAL_SECONDS and 2 * np.mean(shrinks) < _WORTHWHILE_SHRINK:
+            break
+        if is_attained[side, index]:
+            continue
+        cost = (1.0 - 2 * side) * (np.arange(relaxation.encoding.rows.width) == columns[index])
+        solution = yield from patiently(context, partial(relaxation.minimise, cost=cost))
+        if solution.bound == np.inf:
+            return None
+        shrinks.append(max(solution.bound - ends[side, index], 0) / widths[index])
+        ends[side, index] = max(ends[side, index], solution.bound)
+        if solution.point is not None:  # a bound that one solution reaches needs no LP of its own
+            is_attained |= np.array([solution.point[columns], -solution.point[columns]]) <= ends + 1e-6 * widths
+        yield None
+    low, high = bounds.low[node].copy(), bounds.high[node].copy()
+    low[elements], high[elements] = ends[0], -ends[1]
+    return Intervals(bounds.graph, bounds.low | {node: low}, bounds.high | {node: high})
