@@ -6,11 +6,23 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from relucid.api.batch import BatchRow as BatchRow
     from relucid.api.batch import batch as batch
+    from relucid.api.classifier import NoiseOptions as NoiseOptions
+    from relucid.api.classifier import radius as radius
+    from relucid.api.classifier import reach as reach
+    from relucid.api.classifier import robust as robust
+    from relucid.api.datasets import RobustnessReport as RobustnessReport
+    from relucid.api.datasets import SampleResult as SampleResult
+    from relucid.api.datasets import robust_dataset as robust_dataset
+    from relucid.api.demonstration import DemoStep as DemoStep
+    from relucid.api.demonstration import demo as demo
+    from relucid.api.exporting import export as export
     from relucid.api.loading import load_network as load_network
     from relucid.api.loading import load_property as load_property
+    from relucid.api.options import SearchOptions as SearchOptions
     from relucid.api.verification import verify as verify
     from relucid.api.verification import warmup as warmup
     from relucid.basics.errors import InputError as InputError
+    from relucid.basics.result import Bracket as Bracket
     from relucid.basics.result import Progress as Progress
     from relucid.basics.result import Result as Result
     from relucid.basics.result import Witness as Witness
@@ -28,10 +40,15 @@ __version__ = "0.1.0"
 # Names are imported on first use, because start-up is most of the time that an easy query takes.
 _MODULES = {
     "api.batch": ("BatchRow", "batch"),
+    "api.classifier": ("NoiseOptions", "radius", "reach", "robust"),
+    "api.datasets": ("RobustnessReport", "SampleResult", "robust_dataset"),
+    "api.demonstration": ("DemoStep", "demo"),
+    "api.exporting": ("export",),
     "api.loading": ("load_network", "load_property"),
+    "api.options": ("SearchOptions",),
     "api.verification": ("verify", "warmup"),
     "basics.errors": ("InputError",),
-    "basics.result": ("Progress", "Result", "Witness"),
+    "basics.result": ("Bracket", "Progress", "Result", "Witness"),
     "model.formula": ("Expression", "Property", "X", "Y", "all_of", "any_of", "box"),
     "model.network": ("Network",),
 }

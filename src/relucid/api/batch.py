@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, Unpack
 
 from relucid.api.loading import as_network, as_property, as_query, is_rlv
-from relucid.api.verification import Options, decide, limited_threads, warmup
-from relucid.api.workers import mapped
+from relucid.api.options import Options, SearchOptions
+from relucid.api.verification import UNSTARTED, decision
+from relucid.api.workers import side_by_side
 from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError
-from relucid.basics.options import Engine
 from relucid.basics.result import Result
-from relucid.formats.files import PathLike
+from relucid.formats.files import PathLike, check_not_an_input
 from relucid.formats.instances import Instance, read_instances
 from relucid.formats.results import writing_results
-from relucid.model.formula import Property
-from relucid.model.network import Network
+from relucid.search.solve import Decision
 
 T = TypeVar("T")
 
@@ -53,20 +53,22 @@ class _Loaded(Generic[T]):
 
 
 class _Runner:
-    def __init__(self, options: Options, timeout: float | None) -> None:
-        self._options, self._timeout = options, timeout
+    def __init__(self, options: Options) -> None:
+        self._options = options
         self._networks, self._properties = _Loaded(as_network), _Loaded(as_property)
 
-    def _load(self, instance: Instance, budget: Budget) -> tuple[Network, Property]:
+    def _prepare(self, instance: Instance, budget: Budget) -> Decision:
         network, query = instance.folder / instance.network, instance.folder / instance.property
         if not instance.network or is_rlv(query):
-            return as_query(network if instance.network else None, query, budget)
-        return self._networks.get(network, budget), self._properties.get(query, budget)
+            loaded = as_query(network if instance.network else None, query, budget)
+        else:
+            loaded = self._networks.get(network, budget), self._properties.get(query, budget)
+        return decision(*loaded, query, self._options, budget)
 
     def __call__(self, instance: Instance) -> BatchRow:
-        budget = Budget(instance.timeout if self._timeout is None else self._timeout)
+        options = replace(self._options, timeout=instance.timeout) if self._options.timeout is None else self._options
         try:
-            result = decide(lambda budget: self._load(instance, budget), instance.property, budget, self._options)
+            result = options.run(partial(self._prepare, instance), UNSTARTED)
         except InputError as error:
             return BatchRow(instance.network, instance.property, "error", 0.0, str(error), None)
         return BatchRow(instance.network, instance.property, result.verdict, result.seconds, result.reason, result)
@@ -76,39 +78,29 @@ def batch(
     instances: PathLike,
     out: PathLike | None = None,
     *,
-    timeout: float | None = None,
-    engine: Engine = "auto",
-    attack: bool = True,
-    threads: int | None = None,
     on_row: Callable[[BatchRow, int], None] | None = None,
-    on_compile: Callable[[], None] | None = None,
+    **options: Unpack[SearchOptions],
 ) -> list[BatchRow]:
-    """Verify every row of a VNN-COMP `instances.csv`. A row with bad input does not stop the others.
+    """Verify every row of a VNN-COMP `instances.csv`, on a process for each core. A bad row stops no other.
 
     Args:
         instances: Rows of network, property and timeout, with paths relative to this file.
         out: A CSV file to write, a row at a time and in order.
-        timeout: Seconds for each row, in place of the file's own limits.
-        threads: The most cores to use; by default, all. Rows run side by side, on a process for each core.
         on_row: Called with each finished row and the number of rows in all.
-
-    The other arguments are those of `verify`.
+        options: See `SearchOptions`. A `timeout` replaces the file's own limits.
     """
-    options, listed = Options(engine, attack, threads), read_instances(instances)
-    inputs = {
-        Path(instances),
-        *(each.folder / name for each in listed for name in (each.network, each.property) if name),
-    }
-    if out is not None and Path(out).exists() and any(path.exists() and path.samefile(out) for path in inputs):
-        raise InputError(f"{out}: this is one of the inputs, so it is not overwritten")
-    processes, rows = min(options.cores, len(listed)), []
-    options = replace(options, threads=options.cores // processes)
-    with ExitStack() as cleanup:
-        append = None if out is None else cleanup.enter_context(writing_results(out))
-        if engine != "branch":
-            warmup(on_compile)  # so that compiling counts against no row
-        cleanup.enter_context(limited_threads(options.cores))
-        for row in cleanup.enter_context(mapped(_Runner(options, timeout), listed, processes)):
+    settings, listed, rows = Options(**options), read_instances(instances), []
+    processes = min(settings.cores, len(listed))
+    settings = replace(settings, threads=settings.cores // processes, on_progress=None)
+    if out is not None:
+        check_not_an_input(
+            out, {instances, *(each.folder / name for each in listed for name in (each.network, each.property))}
+        )
+    with (
+        nullcontext() if out is None else writing_results(out) as append,
+        side_by_side(_Runner(replace(settings, on_compile=None)), listed, processes, settings) as finished,
+    ):
+        for row in finished:
             rows.append(row)
             if append:
                 append(row.network, row.property, row.verdict, row.seconds, row.reason)

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import os
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, TypeAlias
 
 from relucid.basics.budget import Budget
-from relucid.basics.errors import InputError
+from relucid.basics.errors import InputError, located
 from relucid.formats.files import PathLike, suffix
 from relucid.formats.rlv import read_rlv
 from relucid.formats.vnnlib import read_vnnlib
 from relucid.model.formula import Property
 from relucid.model.network import Network
+from relucid.model.problem import check_variables
+from relucid.model.regions import Region, regions
 
 if TYPE_CHECKING:
     import onnx
@@ -67,10 +70,20 @@ def as_query(network: NetworkLike | None, formula: PropertyLike | None, budget: 
     return as_network(network, budget), parsed
 
 
+def origin(source: object) -> AbstractContextManager[None]:
+    """Name the source in any InputError, if it is a file."""
+    return located(os.fspath(source)) if isinstance(source, str | os.PathLike) else nullcontext()
+
+
+def regions_of(network: Network, formula: Property, source: object, budget: Budget) -> list[Region]:
+    with origin(source):
+        check_variables(network, formula)
+        return regions(formula, network.graph.input_size, budget)
+
+
 def load_network(source: NetworkLike) -> Network:
     """Read and check a network once, for any number of queries: an .onnx or .rlv file, or an `onnx.ModelProto`."""
-    budget = Budget()
-    return as_network(source, budget)
+    return as_network(source, Budget())
 
 
 def load_property(path: PathLike) -> Property:

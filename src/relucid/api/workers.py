@@ -11,6 +11,11 @@ from contextlib import contextmanager
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
+from relucid.api.options import Options, limited_threads
+from relucid.api.verification import warmup
+
+CAN_FORK = sys.platform == "linux"  # then a worker needs no start-up, and its function need not be picklable
+
 Item = TypeVar("Item")
 Output = TypeVar("Output")
 
@@ -33,15 +38,26 @@ def _call(item: Any) -> Any:
 
 
 @contextmanager
-def mapped(function: Callable[[Item], Output], items: Sequence[Item], processes: int) -> Iterator[Iterator[Output]]:
+def _mapped(function: Callable[[Item], Output], items: Sequence[Item], processes: int) -> Iterator[Iterator[Output]]:
     """The outputs in order. Leaving the block ends the workers at once."""
     if processes == 1:
         yield map(function, items)
         return
-    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")  # a fork needs no start-up
+    context = multiprocessing.get_context("fork" if CAN_FORK else "spawn")
     stop, dismiss = context.Pipe(duplex=False)
     with stop, dismiss, ProcessPoolExecutor(processes, context, _start, (function, stop)) as pool:
         try:
             yield (future.result() for future in [pool.submit(_call, item) for item in items])
         finally:
             dismiss.send(None)
+
+
+@contextmanager
+def side_by_side(
+    function: Callable[[Item], Output], items: Sequence[Item], processes: int, each: Options, needs_kernel: bool = True
+) -> Iterator[Iterator[Output]]:
+    """Run many queries. `each` is the options of one."""
+    if needs_kernel and each.engine in ("auto", "bisect"):
+        warmup(each.on_compile)  # so that compiling counts against no query
+    with limited_threads(each.cores), _mapped(function, items, processes) as outputs:
+        yield outputs

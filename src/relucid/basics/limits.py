@@ -2,6 +2,8 @@
 
 MAX_MODEL_BYTES = 2**31 - 1  # protobuf's own limit
 MAX_TEXT_BYTES = 2**28
+MAX_DATA_BYTES = 2**31
+MAX_EXPORT_TERMS = 2**24
 MAX_TENSOR_SIZE = 2**26
 MAX_NESTING = 5_000  # parentheses in a property
 MAX_ALTERNATION = 100  # and within or within and ...

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Literal, TypeAlias
+from typing import Generic, Literal, TypeAlias, TypeVar
 
 from relucid.basics.arrays import Array
 
 Verdict: TypeAlias = Literal["sat", "unsat", "unknown", "timed-out"]
+BracketVerdict: TypeAlias = Literal["converged", "unknown", "timed-out"]
+_Kind = TypeVar("_Kind")
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,16 +29,27 @@ class Witness:
 
 
 @dataclass(frozen=True, eq=False)
-class Result:
-    """`sat`: some input has the behaviour that the property describes, and `witness` is one. `unsat`: none has."""
-
-    verdict: Verdict
+class _Answer(Generic[_Kind]):
+    verdict: _Kind
     reason: str  # a sentence in plain words
     seconds: float  # verifying alone, without start-up and reading files
     witness: Witness | None = None
-    arithmetic: str = "real"  # what an `unsat` covers: the reals, or also execution in "float32"
-    rests_on_tolerances: bool = False  # an `unsat` from the MILP solver, which cannot be checked
+    arithmetic: str = "real"  # what a proof covers: the reals, or also execution in "float32"
+    rests_on_tolerances: bool = False  # the proof is the MILP solver's, which cannot be checked
     statistics: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Result(_Answer[Verdict]):
+    """`sat`: some input has the behaviour that the property describes, and `witness` is one. `unsat`: none has."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Bracket(_Answer[BracketVerdict]):
+    """The number sought lies between `lower` and `upper`, whatever the verdict. One end is proved, one witnessed."""
+
+    lower: float
+    upper: float
 
 
 @dataclass(frozen=True)
@@ -45,3 +58,4 @@ class Progress:
 
     settled: float  # share of the search space that is proved safe
     bound: float  # proved lower bound on the safety margin in all that is left; above 0 is a proof
+    bracket: tuple[float, float] | None = None  # when a number is sought

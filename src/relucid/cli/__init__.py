@@ -23,8 +23,9 @@ def run(arguments: list[str], started: float) -> int:
     except SystemExit as end:  # --help and --version
         return int(end.code or 0)
     except InputError as error:
-        print(f"relucid: error: {error}", file=sys.stderr)
-        return _BAD_INPUT
+        is_planet = arguments[:1] == ["planet"]  # its callers expect Planet's own manners
+        print(f"{'Error' if is_planet else 'relucid: error'}: {error}", file=sys.stderr)
+        return _FAILURE if is_planet else _BAD_INPUT
     except KeyboardInterrupt:
         print("relucid: interrupted", file=sys.stderr)
         return _INTERRUPTED

@@ -6,8 +6,10 @@ from typing import NoReturn
 
 import relucid
 from relucid.basics.errors import InputError
-from relucid.basics.options import ENGINES
+from relucid.basics.options import ARITHMETICS, ENGINES, EXPORT_FORMATS, NORMS
 from relucid.cli import commands
+
+_FROM_START = "give up this many seconds after the start of the process"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -21,12 +23,46 @@ def seconds(text: str) -> float:
     return float(text)
 
 
-def _add_search_options(parser: argparse.ArgumentParser, timeout_help: str) -> None:
-    parser.add_argument("--timeout", type=seconds, metavar="S", help=timeout_help)
-    parser.add_argument("--engine", choices=ENGINES, default="auto", help="how to search (default: auto)")
-    parser.add_argument("--no-attack", dest="attack", action="store_false", help="do not run the gradient attack")
-    parser.add_argument("--threads", type=int, metavar="N", help="the most cores to use (default: all)")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+def numbers(text: str) -> list[float]:
+    return [float(part) for part in text.split(",")]
+
+
+def _add_search_options(parser: argparse.ArgumentParser, timeout_help: str = _FROM_START) -> None:
+    group = parser.add_argument_group("search")
+    group.add_argument("--timeout", type=seconds, metavar="S", help=timeout_help)
+    group.add_argument("--engine", choices=ENGINES, default="auto", help="how to search (default: auto)")
+    group.add_argument("--no-attack", dest="attack", action="store_false", help="do not run the gradient attack")
+    group.add_argument("--threads", type=int, metavar="N", help="the most cores to use (default: all)")
+    group.add_argument("--arithmetic", choices=ARITHMETICS, help="whether a proof also covers float32 execution")
+    group.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def _add_query(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("query", metavar="QUERY", help="a .vnnlib or .rlv file, which may be gzipped")
+    parser.add_argument("--network", action="append", default=[], metavar="[NAME=]FILE", help="the ONNX model")
+
+
+def _add_classifier(parser: argparse.ArgumentParser, brackets: bool) -> None:
+    parser.add_argument("model", metavar="MODEL", help="an ONNX classifier with a score for each class")
+    range_help = "the least and greatest value of any input (default: 0 1)"
+    parser.add_argument("--range", nargs="+", type=numbers, default=[[0, 1]], metavar="LOW HIGH", help=range_help)
+    parser.add_argument("--picture", metavar="FILE", help="draw the witness, as .png, .pdf or .svg")
+    if brackets:
+        parser.add_argument(
+            "--tolerance", type=float, metavar="T", help="the bracket's width to stop at (default: 1e-4)"
+        )
+
+
+def _add_noise(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--index", type=int, metavar="I", help="which input of a file that holds several, from 0")
+    parser.add_argument("--label", type=int, metavar="K", help="the class to defend (default: the one the model gives)")
+    parser.add_argument("--target", type=int, metavar="K", help="count only this class winning")
+    parser.add_argument("--norm", choices=NORMS, default="inf", help="how distance is measured (default: inf)")
+    parser.add_argument(
+        "--keep-border", type=int, default=0, metavar="N", help="N pixels along each edge do not change"
+    )
+    parser.add_argument("--mask", metavar="FILE", help="an image or array that is nonzero where the input may change")
+    parser.add_argument("--smooth", type=float, metavar="G", help="noise on neighbouring pixels differs by at most G")
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
@@ -34,21 +70,62 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument("--version", action="version", version=relucid.__version__)
     parser.add_argument("--name", action="version", version="relucid", help="show the verifier's name and exit")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    input_help = "an image, or a .npy or CSV file"
 
     def add(name: str, summary: str) -> argparse.ArgumentParser:
         subparser = subparsers.add_parser(name, help=summary, description=summary)
         subparser.set_defaults(command=getattr(commands, name))
         return subparser
 
+    demo = add("demo", "prove and refute properties of a bundled digit classifier, with pictures")
+    demo.add_argument("--out", default="relucid-demo", metavar="DIR", help="the folder to fill (default: relucid-demo)")
+
     verify = add("verify", "decide whether any input has the unwanted behaviour that a query describes")
-    verify.add_argument("query", metavar="QUERY", help="a .vnnlib or .rlv file, which may be gzipped")
-    verify.add_argument("--network", action="append", default=[], metavar="[NAME=]FILE", help="the ONNX model")
-    _add_search_options(verify, "give up this many seconds after the start of the process")
+    _add_query(verify)
+    _add_search_options(verify)
+
+    robust = add("robust", "decide whether noise up to epsilon can change an input's class")
+    source = robust.add_mutually_exclusive_group(required=True)
+    source.add_argument("--input", metavar="FILE", help=input_help)
+    source.add_argument("--data", metavar="PATH", help="a data set: IDX, .npz, CSV, or a folder of images by class")
+    robust.add_argument("--epsilon", type=float, required=True, metavar="E", help="the largest distance")
+    robust.add_argument("--limit", type=int, metavar="N", help="take only the first N samples of --data")
+    _add_classifier(robust, brackets=False)
+    _add_noise(robust)
+    _add_search_options(robust, f"{_FROM_START}; with --data, seconds for each sample (default: 60)")
+
+    radius = add("radius", "bracket the largest epsilon at which an input keeps its class")
+    radius.add_argument("--input", required=True, metavar="FILE", help=input_help)
+    _add_classifier(radius, brackets=True)
+    _add_noise(radius)
+    _add_search_options(radius)
+
+    reach = add("reach", "decide whether a class can lead by a margin, or bracket its largest lead")
+    reach.add_argument("--class", dest="label", type=int, required=True, metavar="K", help="the class that should lead")
+    reach.add_argument("--margin", type=float, metavar="D", help="by how much (default: find the largest)")
+    _add_classifier(reach, brackets=True)
+    _add_search_options(reach)
 
     batch = add("batch", "verify every row of a VNN-COMP instances.csv, with one start-up for all")
     batch.add_argument("instances", metavar="INSTANCES.csv", help="rows of network,property,timeout")
     batch.add_argument("--out", required=True, metavar="RESULTS.csv", help="the file to write")
     _add_search_options(batch, "seconds for each row, in place of the file's own limits")
+
+    export = add("export", "write a query for another solver")
+    _add_query(export)
+    export.add_argument("--to", choices=EXPORT_FORMATS, required=True, help="the format")
+    export.add_argument("--out", required=True, metavar="FILE", help="the file to write")
+
+    planet = add("planet", "stand in for the Planet verifier, with its flags and its output")
+    planet.add_argument("file", metavar="FILE", help="a .rlv query, or /dev/stdin")
+    forms = planet.add_mutually_exclusive_group()
+    for flag, to, form in (("smtlib", "smt2", "SMT-LIB"), ("ilp", "lp", "an LP file")):
+        forms.add_argument(
+            f"--{flag}", dest="form", action="store_const", const=(to, False), help=f"print it as {form}"
+        )
+        approx_help = "the same, with the linear relaxation"
+        forms.add_argument(f"--{flag}Approx", dest="form", action="store_const", const=(to, True), help=approx_help)
+    _add_search_options(planet)
 
     add("warmup", "compile the kernels now, so that no query has to")
     return parser.parse_args(arguments)

@@ -1,64 +1,100 @@
-"""Results as the VNN-LIB standard's text, and as JSON."""
+"""Results as text and as JSON."""
 
 from __future__ import annotations
 
-import decimal
 import math
-from fractions import Fraction
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import relucid
+
 if TYPE_CHECKING:
-    from relucid import BatchRow, Result, Witness
+    from relucid import BatchRow, Bracket, Result, RobustnessReport, Witness
 
 JSON_VERSION = 1
-_REPEATING_DIGITS = 40
+_SHARES = ("certified", "attacked", "undecided")
 
 
-def _decimal(number: Fraction) -> str:
-    """Exact if the decimal ends."""
-    places = number.denominator.bit_length()
-    ends = pow(10, places, number.denominator) == 0
-    context = decimal.Context(prec=number.numerator.bit_length() + places if ends else _REPEATING_DIGITS)
-    text = f"{context.divide(number.numerator, number.denominator):f}"
-    return text if "." in text else text + ".0"
+def _finite(number: float) -> float | None:
+    return number if math.isfinite(number) else None  # JSON has no infinity
 
 
 def _assignment(witness: Witness) -> list[str]:
+    from relucid.formats.files import decimal_text  # not at the top, so that --help needs no NumPy
+
     lines = []
     for name, tensor in (("X", witness.inputs), ("Y", witness.outputs)):
         lines.append(f"{name} {witness.element_type} [{','.join(map(str, tensor.shape))}]")
         exact = witness.exact_inputs if name == "X" else None
-        lines += map(_decimal, exact) if exact else map(repr, tensor.ravel().tolist())
+        lines += map(decimal_text, exact) if exact else map(repr, tensor.ravel().tolist())
     return lines
 
 
-def as_text(result: Result) -> str:
-    return "\n".join([result.verdict, *(_assignment(result.witness) if result.witness else [])])
+def as_text(answer: Result | Bracket, with_witness: bool = True) -> str:
+    """The VNN-LIB standard's form. A bracket has its two ends after the first line."""
+    ends = [f"lower {answer.lower!r}", f"upper {answer.upper!r}"] if isinstance(answer, relucid.Bracket) else []
+    return "\n".join([answer.verdict, *ends, *(_assignment(answer.witness) if answer.witness and with_witness else [])])
+
+
+def as_planet_text(result: Result, values: Mapping[str, float]) -> str:
+    """Planet prints each node's value twice: as its LP found it, and as recomputed. Ours are always recomputed."""
+    valuation = ["", "Valuation:", *(f"- {name}: {value!r} / {value!r}" for name, value in values.items())]
+    return "\n".join([result.verdict.upper(), *(valuation if values else [])])
 
 
 def _witness_as_json(witness: Witness) -> dict[str, Any]:
     fields = {
         "type": witness.element_type,
         "X": witness.inputs.ravel().tolist(),
-        "Y": [value if math.isfinite(value) else None for value in witness.outputs.ravel().tolist()],
+        "Y": list(map(_finite, witness.outputs.ravel().tolist())),
         "X_shape": witness.inputs.shape,
         "Y_shape": witness.outputs.shape,
     }
     return fields | ({"X_exact": list(map(str, witness.exact_inputs))} if witness.exact_inputs else {})
 
 
-def as_json(result: Result) -> dict[str, Any]:
+def as_json(answer: Result | Bracket) -> dict[str, Any]:
+    ends = (
+        {"lower": _finite(answer.lower), "upper": _finite(answer.upper)} if isinstance(answer, relucid.Bracket) else {}
+    )
     return {
         "format_version": JSON_VERSION,
-        "verdict": result.verdict,
-        "seconds": result.seconds,
-        "witness": result.witness and _witness_as_json(result.witness),
-        "reason": result.reason,
-        "arithmetic": result.arithmetic,
-        "statistics": result.statistics,
+        "verdict": answer.verdict,
+        **ends,
+        "seconds": answer.seconds,
+        "witness": answer.witness and _witness_as_json(answer.witness),
+        "reason": answer.reason,
+        "arithmetic": answer.arithmetic,
+        "rests_on_tolerances": answer.rests_on_tolerances,
+        "statistics": answer.statistics,
     }
 
 
 def row_as_json(row: BatchRow) -> dict[str, Any]:
     fields = as_json(row.result) if row.result else {"verdict": row.verdict, "reason": row.reason}
     return {"network": row.network, "property": row.property} | fields
+
+
+def report_as_text(report: RobustnessReport) -> str:
+    total, shares = len(report.samples), ((name, getattr(report, name)) for name in _SHARES)
+    return "\n".join(f"{name:9} {share:6.1%}  {round(share * total)} of {total}" for name, share in shares)
+
+
+def summary(report: RobustnessReport) -> str:
+    is_unchecked = any(sample.result.rests_on_tolerances for sample in report.samples)
+    return (
+        f"Of {len(report.samples)} samples, {report.certified:.1%} are certified robust"
+        f"{', up to the tolerances of HiGHS' * is_unchecked}, {report.attacked:.1%} are attacked and "
+        f"{report.undecided:.1%} are undecided; {report.misclassified:.1%} are misclassified with no noise."
+    )
+
+
+def report_as_json(report: RobustnessReport) -> dict[str, Any]:
+    samples = [
+        {"index": each.index, "label": each.label, "predicted": each.predicted}
+        | {"verdict": each.result.verdict, "seconds": each.result.seconds}
+        for each in report.samples
+    ]
+    shares = {name: getattr(report, name) for name in (*_SHARES, "misclassified")}
+    details = {"seconds": report.seconds, "reason": summary(report), "arithmetic": report.samples[0].result.arithmetic}
+    return {"format_version": JSON_VERSION, **shares, **details, "samples": samples}

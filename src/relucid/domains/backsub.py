@@ -178,7 +178,9 @@ def back_substitute(
             bounds.low[node.id] = np.maximum(bounds.low[node.id], known.low[node.id])
             bounds.high[node.id] = np.minimum(bounds.high[node.id], known.high[node.id])
         bounds.add_step(node)
-        if not ball and (node.sources == (INPUT,) or (source in exact_by_intervals and isinstance(node.op, Activation))):
+        if not ball and (
+            node.sources == (INPUT,) or (source in exact_by_intervals and isinstance(node.op, Activation))
+        ):
             exact_by_intervals.add(node.id)
     # A margin that intervals settle needs no more, and there may be thousands.
     undecided = (bounds.low[graph.last] <= 0) & (bounds.high[graph.last] >= 0)

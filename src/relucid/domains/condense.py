@@ -54,7 +54,8 @@ class Forms:
     def plus(self, factor: float, other: Forms) -> Forms:
         width = max(self.matrix.shape[1], other.matrix.shape[1])
         a, b = self.widened(width), other.widened(width)
-        size = np.abs(a.matrix) + abs(factor) * np.abs(b.matrix)
+        underflow = TINY / gamma(0) * ((b.matrix != 0) | (b.error != 0))
+        size = np.abs(a.matrix) + abs(factor) * np.abs(b.matrix) + underflow
         return Forms(a.matrix + factor * b.matrix, (a.error + abs(factor) * b.error) * (1 + gamma(0)) + gamma(0) * size)
 
 
@@ -78,6 +79,7 @@ class _Condenser:
         self.one = len(free)  # the constant's column
         self.low, self.high = np.append(low[free], 1.0), np.append(high[free], 1.0)  # of each variable
         self.levels: list[Forms] = []
+        self.cells = 0  # in all the levels
         _check_size(len(low), self.one + 1)
         self.inputs = Forms(np.zeros((len(low), self.one + 1)), np.zeros((len(low), self.one + 1)))
         self.inputs.matrix[:, self.one], self.inputs.error[:, self.one] = low, high - low
@@ -135,6 +137,8 @@ class _Condenser:
         is_new = twins == np.arange(len(twins))
         columns = self.width + (np.cumsum(is_new) - 1)[twins]
         self.levels.append(arguments.take(unstable[is_new]))
+        self.cells += self.levels[-1].matrix.size
+        _check_size(self.cells, 1)
         self.low = np.append(self.low, np.zeros(is_new.sum()))
         self.high = np.append(self.high, high[unstable[is_new]])
 

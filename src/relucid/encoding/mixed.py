@@ -19,7 +19,9 @@ class MixedEncoding:
     def __init__(self, encoding: Encoding, goal: Gate, most_excess: float, scaled: bool = True) -> None:
         bounds: Bounds = encoding.bounds
         self._rows, low, high = encoding.rows, bounds.low[bounds.graph.last], bounds.high[bounds.graph.last]
-        self._binaries = [rows.add_choices(bounds.phases[node], self._rows) for node, rows in encoding.nonlinear.items()]
+        self._binaries = [
+            rows.add_choices(bounds.phases[node], self._rows) for node, rows in encoding.nonlinear.items()
+        ]
         self._margins = self._rows.add_columns(low, high)
         self._rows.add_entries(encoding.margin_rows, self._margins, -1.0)
         least = min(float(goal.value(low)), most_excess)

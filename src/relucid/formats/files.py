@@ -1,12 +1,12 @@
-"""Bytes, text and numbers out of files that may be gzipped."""
+"""Bytes, text and numbers, in and out of files that may be gzipped."""
 
 import gzip
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from decimal import Decimal
+from decimal import Context, Decimal
 from fractions import Fraction
 from pathlib import Path
 from typing import TypeAlias
@@ -19,6 +19,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 DECIMAL = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE]([+-]?[0-9]+))?")
 _CHUNK_BYTES = 2**22
+_REPEATING_DIGITS = 40
 
 
 def suffix(path: PathLike) -> str:
@@ -62,3 +63,36 @@ def parse_number(text: str) -> Fraction:
     if match[1] and abs(int(match[1])) > MAX_EXPONENT:
         raise InputError(f"{quoted(text)} is beyond the range of float64")
     return checked(Fraction(*Decimal(text).as_integer_ratio()))
+
+
+def decimal_text(number: Fraction) -> str:
+    """A decimal with no exponent: exact if it ends, and otherwise far closer than float64 can tell."""
+    places = number.denominator.bit_length()
+    ends = pow(10, places, number.denominator) == 0
+    context = Context(prec=number.numerator.bit_length() + places if ends else _REPEATING_DIGITS)
+    text = f"{context.divide(number.numerator, number.denominator):f}"
+    return text if "." in text else text + ".0"
+
+
+def check_not_an_input(path: PathLike, inputs: Iterable[object]) -> None:
+    files = (Path(each) for each in inputs if isinstance(each, str | os.PathLike))
+    if Path(path).is_file() and any(file.exists() and file.samefile(path) for file in files):
+        raise InputError(f"{path}: this is one of the inputs, so it is not overwritten")
+
+
+def write_whole(path: PathLike, content: bytes) -> None:
+    """Write a file so that a failure leaves no half of it, and no damage to one that was there."""
+    target = Path(os.path.realpath(path))
+    content = gzip.compress(content) if target.suffix.lower() == ".gz" else content
+    partial = target.with_name(f".{target.name}.{os.getpid()}.part")
+    try:
+        if Path(path).exists() and not Path(path).is_file():  # a device or a pipe, such as /dev/stdout
+            Path(path).write_bytes(content)
+            return
+        try:
+            partial.write_bytes(content)
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be written: {error.strerror}") from None

@@ -27,6 +27,7 @@ SYSTEM, UNSTABLE, STALL = range(3)  # the columns of `Stack.state`
 SHRINK = 0.8  # a smaller system is made when no more than this share of the ReLUs is left
 _LINEAR_GAIN = 0.05  # splitting mends the slack of relaxations; an input's own slope mostly breaks ties
 _FEW_RELUS = 12  # with so few, a box that splitting does not simplify is better left to the LP
+_LONGEST_STALL = 60  # splits in a row that leave every ReLU unstable
 _WITHIN_ROUNDING = 4  # times the error term
 
 
@@ -211,10 +212,10 @@ def explore(
             size -= 1
             continue
         stack.facts[top, BOUND] = max(bound, stack.facts[top, BOUND])
-        state[STALL] = state[STALL] + 1 if state[UNSTABLE] <= unstable <= _FEW_RELUS else 0
+        state[STALL] = state[STALL] + 1 if state[UNSTABLE] <= unstable else 0
         state[UNSTABLE] = unstable
         axis = _choose_axis(margins.gain[decider], low, high)
-        if axis < 0 or state[STALL] > 2 * inputs + 8:
+        if axis < 0 or state[STALL] > min(2 * inputs + 8 if unstable <= _FEW_RELUS else np.inf, _LONGEST_STALL):
             return STUCK, size, visited, settled
         if not level - bound > _WITHIN_ROUNDING * margins.error[decider] or bound == -np.inf:
             # The error term is as large as the first box made it, and may shrink if the search starts here.

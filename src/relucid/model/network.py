@@ -78,3 +78,8 @@ class Network:
     element_type: str  # "real" for a network that no runtime executes
     replay: Callable[[Array], Array] | None = field(default=None, repr=False)  # the user's file on a flat input
     arithmetic: str = "real"  # what bounds on `graph` cover besides the reals, if anything
+
+    def elements(self, variables: Sequence[tuple[str, int]]) -> Elements:
+        nodes = [self.variables[name].nodes[index] for name, index in variables]
+        positions = [self.variables[name].positions[index] for name, index in variables]
+        return Elements(np.array(nodes, dtype=np.intp), np.array(positions, dtype=np.intp))

@@ -14,7 +14,7 @@ from relucid.basics.rounding import Reals
 from relucid.model.ball import Ball
 from relucid.model.formula import ONE, TRUE, Comparison, Junction, Property
 from relucid.model.graph import Graph
-from relucid.model.network import Elements, Network
+from relucid.model.network import Network
 from relucid.model.regions import Box, Region
 
 
@@ -104,11 +104,7 @@ def check_variables(network: Network, formula: Property) -> None:
 
 def _with_margins(network: Network, comparisons: list[Comparison]) -> Graph:
     terms = [(row, *term) for row, comparison in enumerate(comparisons) for term in comparison.terms]
-    named = [(network.variables[name], index) for _, (name, index), _ in terms]
-    elements = Elements(
-        np.array([tensor.nodes[index] for tensor, index in named], dtype=np.intp),
-        np.array([tensor.positions[index] for tensor, index in named], dtype=np.intp),
-    )
+    elements = network.elements([variable for _, variable, _ in terms])
     rows = np.array([row for row, _, _ in terms], dtype=np.intp)
     weights = Reals.rounded([weight for _, _, weight in terms])
     bias = Reals.rounded([-comparison.limit for comparison in comparisons])

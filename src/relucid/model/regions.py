@@ -16,7 +16,20 @@ from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError
 from relucid.basics.rounding import TINY, gamma, round_down, round_up
 from relucid.model.ball import Ball
-from relucid.model.formula import FALSE, TRUE, Comparison, Junction, Property, Variable, all_of, checked, join
+from relucid.model.formula import (
+    FALSE,
+    TRUE,
+    ZERO,
+    Comparison,
+    Junction,
+    Property,
+    Variable,
+    X,
+    all_of,
+    any_of,
+    checked,
+    join,
+)
 from relucid.solvers.propagation import Limits, Propagation
 from relucid.solvers.simplex import Simplex
 
@@ -121,6 +134,25 @@ def regions(formula: Property, input_size: int, budget: Budget) -> list[Region]:
     return found
 
 
+def joined(parts: Sequence[Region], input_size: int) -> Region:
+    """One region that says the same as several."""
+    if len(parts) == 1:
+        return parts[0]
+    if not parts:
+        return Region(Box((ZERO,) * input_size, (ZERO,) * input_size), X[0] >= 1)
+    lower = tuple(map(min, zip(*(part.box.lower for part in parts), strict=True)))
+    upper = tuple(map(max, zip(*(part.box.upper for part in parts), strict=True)))
+
+    def inside(box: Box) -> Iterator[Property]:
+        for i, (low, high) in enumerate(zip(box.lower, box.upper, strict=True)):
+            if i in box.open_lower or low > lower[i]:
+                yield X[i] > low if i in box.open_lower else X[i] >= low
+            if i in box.open_upper or high < upper[i]:
+                yield X[i] < high if i in box.open_upper else X[i] <= high
+
+    return Region(Box(lower, upper), any_of(all_of([*inside(part.box), part.rest]) for part in parts))
+
+
 def _conjuncts(formula: Property) -> tuple[Property, ...]:
     return formula.parts if isinstance(formula, Junction) and formula.needs_all else (formula,)
 
@@ -136,12 +168,12 @@ def _as_limit(bound: Comparison) -> tuple[tuple[int, int], tuple[Fraction, bool]
 
 
 def _cases(formula: Property, most: int, is_first: bool = True) -> Iterator[Property]:
-    """Split disjunctions that bound the inputs. One of any length costs only linear work; a product is capped."""
+    """Split disjunctions that constrain the inputs. One of any length costs only linear work; a product is capped."""
     parts = _conjuncts(formula)
     for position, part in enumerate(parts):
         if not isinstance(part, Junction) or not (is_first or len(part.parts) <= most):
             continue
-        if any(map(_is_bound, part.comparisons())):
+        if any(comparison.on_inputs for comparison in part.comparisons()):
             for choice in part.parts:
                 case = all_of([*parts[:position], choice, *parts[position + 1 :]])
                 yield from _cases(case, most // len(part.parts), is_first=False)

@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 _BATCH_CELLS = 2**18
 _FEW_INPUTS = 16
 _FIRST_STEPS, _MOST_STEPS = 24, 1536
-_STEPS_PER_TURN = 8
 _PROJECTIONS_PER_STEP = 4
 _MOMENTUM = 0.7
 _FLOOR = 1e-30
@@ -158,8 +157,7 @@ class _Attack:
             energy += (1 - _MOMENTUM) * (np.abs(gradient) - energy)
             move = (remaining**2 + 0.002) * stride * self.direction(points, velocity, energy)
             points = self.into_region(points - move)
-            if step % _STEPS_PER_TURN == _STEPS_PER_TURN - 1:
-                yield None
+            yield None
         self.evaluate(points)
 
     def handicaps(self, margins: Array) -> Array:

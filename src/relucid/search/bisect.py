@@ -21,7 +21,7 @@ from relucid.kernels.explorer import Explorer, OpenBox, Task, load_kernel
 from relucid.model.problem import Gate
 from relucid.search.branch import branch
 from relucid.search.context import Context, Doubt, Query, Search
-from relucid.search.schedule import Runner, each_of, first_of
+from relucid.search.schedule import Runner, first_of
 
 _SHORTEST_TURN, _LONGEST_TURN = 0.001, 0.03  # seconds
 _SOLO_SECONDS = 0.004  # before more threads are worth starting
@@ -87,6 +87,7 @@ class _Frontier:
         self.shortfall = -TINY  # a point that beat the aim by this much did not replay
         self.started = time.perf_counter()
         self.is_closed = False
+        self.failure: Exception | None = None  # of a helping thread
 
     def take_turn(self, explorer: Explorer) -> None:
         with self.changed:
@@ -115,22 +116,30 @@ class _Frontier:
             return bool(self.queue.boxes or self.running)
 
     def assist(self) -> None:
-        explorer = Explorer(self.task)
-        while self.has_boxes and not self.is_closed:
-            self.take_turn(explorer)
+        try:
+            explorer = Explorer(self.task)
+            while self.has_boxes and not self.is_closed:
+                self.take_turn(explorer)
+        except Exception as error:
+            self.failure = error
+        finally:
+            self.query.spare_threads.release()
 
     def least_bound(self) -> float:
         with self.changed:
-            return min((box.bound for box in (*self.queue.boxes.values(), *self.running, *self.stuck)), default=math.inf)
+            return min(
+                (box.bound for box in (*self.queue.boxes.values(), *self.running, *self.stuck)), default=math.inf
+            )
 
 
 class _Bisection:
     def __init__(self, context: Context, condensed: Condensed) -> None:
         self.context, self.free = context, condensed.free_inputs
         low, high = (tuple(end[self.free].tolist()) for end in context.problem.box.outer)
-        self.frontier = _Frontier(_task(condensed, context.problem.goal), OpenBox(0.0, 1.0, -math.inf, low, high), context.query)
+        self.frontier = _Frontier(
+            _task(condensed, context.problem.goal), OpenBox(0.0, 1.0, -math.inf, low, high), context.query
+        )
         self.explorer = Explorer(self.frontier.task)
-        self.helpers: list[threading.Thread] = []
         self.doubt = Doubt()
 
     def _embedded(self, values: Floats | tuple[float, ...], side: int) -> Floats:
@@ -144,12 +153,11 @@ class _Bisection:
         while frontier.has_boxes and not frontier.stuck:
             turn += 1
             frontier.take_turn(self.explorer)
-            if not self.helpers and time.perf_counter() - frontier.started > _SOLO_SECONDS:
-                self.helpers = [
-                    threading.Thread(target=frontier.assist, daemon=True) for _ in range(context.query.threads - 1)
-                ]
-                for helper in self.helpers:
-                    helper.start()
+            if frontier.failure:
+                raise frontier.failure
+            is_worthwhile = time.perf_counter() - frontier.started > _SOLO_SECONDS and frontier.queue.boxes
+            if is_worthwhile and context.query.spare_threads.acquire(blocking=False):
+                threading.Thread(target=frontier.assist, daemon=True).start()
             self._judge_candidates()
             if turn % (1 + len(frontier.queue.boxes) // _BOXES_SCANNED_PER_TURN) == 0:
                 bound = frontier.least_bound()
@@ -215,9 +223,12 @@ def _by_halves(context: Context) -> Search:
     middle = low[axis] / 2 + high[axis] / 2
     if len(context.problem.free_inputs) > _MOST_INPUTS_TO_PRESPLIT or not low[axis] < middle < high[axis]:
         raise Undecided("the problem is too large for input bisection")
-    is_axis = np.arange(len(low)) == axis
-    for half in (
-        context.within(low, np.where(is_axis, middle, high)),
-        context.within(np.where(is_axis, middle, low), high),
-    ):
-        yield from each_of([bisect(half)], 2)
+    is_axis, doubt = np.arange(len(low)) == axis, Doubt()
+    halves = (low, np.where(is_axis, middle, high)), (np.where(is_axis, middle, low), high)
+    for done, half in enumerate(halves):
+        try:
+            for step in bisect(context.within(*half)):
+                yield step and doubt.report((done + step.settled) / 2, context.least_value(context.bounds))
+        except Undecided as error:
+            doubt.note(error)
+    doubt.conclude()

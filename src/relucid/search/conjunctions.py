@@ -1,12 +1,11 @@
 """Reduce an and/or goal to conjunctions of margins, for engines that decide one conjunction at a time.
 
-A small product of disjunctions is expanded. A large one is split lazily: a disjunction is opened only once the
-conjunction so far has been met at a point that breaks it.
+A product of disjunctions is never expanded: one is opened only once the conjunction so far has been met at a point
+that is no witness, and then the one that this point breaks most.
 """
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,8 +18,6 @@ from relucid.basics.arrays import Floats, Indices
 from relucid.basics.errors import Undecided
 from relucid.model.problem import Gate
 from relucid.search.context import Context, Doubt, Search
-
-_MOST_EXPANDED = 32
 
 
 class _Met(Exception):
@@ -75,12 +72,9 @@ def by_conjunctions(context: Context, decide: Callable[[Conjunction], Search]) -
     def possible(gate: Gate) -> list[Gate]:
         return [choice for choice in gate.choices() if not choice.value(lower) > context.level]
 
-    def is_large(pending: tuple[Gate, ...]) -> bool:
-        return len(pending) > 1 and math.prod(len(possible(gate)) for gate in pending) > _MOST_EXPANDED
-
     while stack:
         (required, pending, share, opened), margins = stack.pop(), at_centre
-        if not pending or (len(required) and is_large(pending)):
+        if not pending or (len(required) and len(pending) > 1):
             try:
                 if not (lower[required] > context.level).any():
                     for step in decide(Conjunction(context, required, bool(pending))):

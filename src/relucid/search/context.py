@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Generator, Sequence
@@ -38,7 +39,7 @@ class Query:
     """
 
     budget: Budget
-    threads: int
+    spare_threads: threading.Semaphore  # beyond the one that drives the searches
     on_compile: Callable[[], None]
     tolerance: float | None = None
     statistics: Counter[str] = field(default_factory=Counter)

@@ -143,7 +143,12 @@ class DualAscent:
             np.maximum(best_bound, batch.bound),
         )
         rounding = _WITHIN_ROUNDING * self._bounds.noise[last] @ objective
-        return Outcome(bounded, points, scores.argmax(axis=0) - 1, ~(best_bound < context.level - rounding) | (best_bound == -np.inf))
+        return Outcome(
+            bounded,
+            points,
+            scores.argmax(axis=0) - 1,
+            ~(best_bound < context.level - rounding) | (best_bound == -np.inf),
+        )
 
     def _push(self, points: Floats) -> Floats:
         values = {INPUT: points}

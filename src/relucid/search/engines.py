@@ -17,7 +17,8 @@ from relucid.search.schedule import Runner, first_of
 
 _FEW_INPUTS = 10  # up to here, splitting inputs beats splitting phases
 _SOME_INPUTS = 64  # and up to here it sometimes does
-_ATTACK_TURNS_BEFORE_MILP = 40  # HiGHS runs on a thread of its own, and cannot share it
+_MANY_CASES = 256  # the attack walks the property in Python, so with more than these the bounds go first
+_ATTACK_TURNS_BEFORE_MILP = 300  # HiGHS runs on a thread of its own, and cannot share it
 
 
 @dataclass(frozen=True)
@@ -34,12 +35,15 @@ class Strategy:
         elif self.attack:
             # The attack goes first, unless the kernel is loaded and likely to be done before it has begun.
             weight, delay = (0.1, 0.02 * _is_kernel_loaded()) if self._leads_with_bisect(context) else (0.4, 0.0)
+            delay += 1.0 * (len(context.problem.comparisons) - context.problem.on_inputs.sum() > _MANY_CASES)
             provers.insert(0, Runner(attack(context), weight, delay, can_prove=False))
         yield from first_of(provers)
 
     def _leads_with_bisect(self, context: Context) -> bool:
         inputs = len(context.problem.free_inputs)
-        return not context.problem.ball and (self.engine == "bisect" or (self.engine == "auto" and inputs <= _FEW_INPUTS))
+        return not context.problem.ball and (
+            self.engine == "bisect" or (self.engine == "auto" and inputs <= _FEW_INPUTS)
+        )
 
     def _provers(self, context: Context) -> list[Runner]:
         if self.engine == "planet":
@@ -52,7 +56,9 @@ class Strategy:
             return [Runner(milp(context))]
         if not self._leads_with_bisect(context):
             has_some_inputs = len(context.problem.free_inputs) <= _SOME_INPUTS and not context.problem.ball
-            extra = [Runner(_bisect(context), weight=0.5, delay=0.5)] if self.engine == "auto" and has_some_inputs else []
+            extra = (
+                [Runner(_bisect(context), weight=0.5, delay=0.5)] if self.engine == "auto" and has_some_inputs else []
+            )
             return [Runner(branch(context), delay=0.01), *extra]
         # Loading Numba takes longer than an easy query does, so until it is loaded the cheap methods go first.
         bounds_first = self.engine == "bisect" or not _is_kernel_loaded()

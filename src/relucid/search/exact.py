@@ -10,7 +10,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 from fractions import Fraction
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,11 +19,11 @@ from relucid.basics.rounding import as_fractions
 from relucid.domains.backsub import Bounds
 from relucid.model.ball import Ball
 from relucid.model.graph import INPUT, Node
+from relucid.model.rational import Element, substituted
 from relucid.ops import Activation, Affine, Maximum
 from relucid.search.context import Context
 from relucid.solvers.simplex import Simplex
 
-_Element: TypeAlias = tuple[int, int]  # a node and a position in it
 _ONE = Fraction(1)
 _CUTS_PER_ROUND = 8
 _MOST_TANGENTS = 40
@@ -40,12 +40,12 @@ class Unsettled:
 class _Cut(NamedTuple):
     """The sum of `terms` is at most `limit`."""
 
-    terms: list[tuple[_Element, Fraction]]
+    terms: list[tuple[Element, Fraction]]
     limit: Fraction
     strict: bool = False
 
 
-def _between(terms: list[tuple[_Element, Fraction]], low: float | Fraction, high: float | Fraction) -> Iterator[_Cut]:
+def _between(terms: list[tuple[Element, Fraction]], low: float | Fraction, high: float | Fraction) -> Iterator[_Cut]:
     if low != -math.inf:
         yield _Cut([(element, -weight) for element, weight in terms], -Fraction(low))
     if high != math.inf:
@@ -63,19 +63,20 @@ def _tangent(ball: Ball, outside: Array) -> _Cut:
 class _ExactNode:
     def __init__(self, context: Context, bounds: Bounds, phases: Mapping[int, Mask], start: Floats) -> None:
         self.problem, self.bounds, self.budget, self.phases = context.problem, bounds, context.budget, phases
-        self.simplex: Simplex[_Element] = Simplex(context.budget)
+        self.simplex: Simplex[Element] = Simplex(context.budget)
         self.start = [
             self.problem.box.nearest(i, Fraction(value)) for i, value in enumerate(np.nan_to_num(start).tolist())
         ]
 
     def require(self, cut: _Cut) -> None:
-        terms, constant = self._substituted(cut.terms)
+        self.budget.check()
+        terms, constant = substituted(self.problem.graph, self.phases, cut.terms)
         for element in terms:
             if element not in self.simplex:
                 self._declare(element)
         self.simplex.require(terms, cut.limit - constant, cut.strict)
 
-    def _declare(self, element: _Element) -> None:
+    def _declare(self, element: Element) -> None:
         (node, index), box = element, self.problem.box
         if node == INPUT:
             self.simplex.declare(element, self.start[index])
@@ -85,35 +86,7 @@ class _ExactNode:
         for cut in _between([(element, _ONE)], self.bounds.low[node][index], self.bounds.high[node][index]):
             self.simplex.require(dict(cut.terms), cut.limit)
 
-    def _substituted(self, terms: list[tuple[_Element, Fraction]]) -> tuple[dict[_Element, Fraction], Fraction]:
-        graph, constant = self.problem.graph, Fraction(0)
-        pending = {node: np.zeros(size, dtype=object) for node, size in graph.sizes.items()}
-        for (owner, index), weight in terms:
-            pending[owner][index] += weight
-        for node in reversed(graph.nodes):
-            self.budget.check()
-            weights, source = pending[node.id], pending[node.sources[0]]
-            if isinstance(node.op, Affine):
-                if weights.any():
-                    constant += node.op.bias.exact @ weights
-                    for owner, part in zip(node.sources, node.op.transpose(weights[:, None]), strict=True):
-                        pending[owner] += part[:, 0]
-                    weights[:] = 0
-                continue
-            fixed = np.flatnonzero((weights != 0) & (self.phases[node.id].sum(axis=1) == 1))
-            phase = self.phases[node.id][fixed].argmax(axis=1)
-            if isinstance(node.op, Activation):
-                slopes, intercepts = node.op.piece(phase, weights)
-                source[fixed] += weights[fixed] * slopes
-                constant += (weights[fixed] * intercepts).sum()
-            else:
-                np.add.at(source, node.op.groups[fixed, phase], weights[fixed])
-            weights[fixed] = 0
-        return {
-            (node, int(i)): Fraction(row[i]) for node, row in pending.items() for i in np.flatnonzero(row)
-        }, constant
-
-    def broken_cuts(self, inputs: Array, solution: Mapping[_Element, Fraction]) -> Iterator[_Cut]:
+    def broken_cuts(self, inputs: Array, solution: Mapping[Element, Fraction]) -> Iterator[_Cut]:
         """Walk the graph as the solution sees it, and give the constraints that it breaks."""
         values = {INPUT: inputs}
         for node in self.problem.graph.nodes:

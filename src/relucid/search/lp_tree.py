@@ -6,24 +6,29 @@ import heapq
 import itertools
 import math
 from collections.abc import Callable, Generator
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from fractions import Fraction
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from relucid.basics.arrays import Floats, Indices, Mask
-from relucid.basics.errors import Undecided
+from relucid.basics.budget import Budget
+from relucid.basics.errors import OutOfTime, Undecided
 from relucid.domains.backsub import Bounds, open_units
 from relucid.encoding.relaxation import Relaxation
 from relucid.search.conjunctions import Conjunction
 from relucid.search.context import Context, Doubt, Search
 from relucid.search.exact import Refuted, Unsettled, decide_exactly
-from relucid.search.polish import polish_once
+from relucid.search.polish import phases_at, polish_once
 from relucid.solvers.lp import Solution
 
 Phases: TypeAlias = dict[int, Mask]
 Split: TypeAlias = tuple[int, int, Indices]  # a node, a unit, and its phases in the order in which to halve them
 
 _SECONDS_PER_TURN = 0.25
+_EXACT_SECONDS = 0.1
 _MOST_QUEUED = 100_000  # best first; past this, depth first
 
 
@@ -50,6 +55,7 @@ class LpTree:
     def __init__(self, context: Context, bounds: Bounds) -> None:
         self._context, self._bounds = context, bounds
         self.relaxation = Relaxation(bounds, context.problem.on_inputs, context.bounds)
+        self._is_exact = context.judge.network.arithmetic == "real" and not context.query.is_minimising
         self._exact_pause, self._exact_wait = 1, 0
 
     def decide(self, conjunction: Conjunction, phases: Phases, bound: float = -math.inf) -> Search:
@@ -96,38 +102,64 @@ class LpTree:
             is_marginal = relaxation.excess(solution.point) > context.level - relaxation.zero
             if not split and not bound > context.level:
                 context.offer(start)  # a runtime's rounding may do what the real network does not
-                polish_once(context, relaxation, start, conjunction.required)
+            if (
+                (is_marginal or not split)
+                and not bound > context.level
+                and self._meets_in_region_of(start, conjunction)
+            ):
+                return None
         if bound > context.level:
             return None
         if split and not is_marginal:
             return split
         fallback = _last_open_unit(phases)
-        if context.query.is_minimising or context.judge.network.arithmetic != "real":
+        if not self._is_exact:
             return self._without_exact_arithmetic(split or (fallback if solution.point is None else None), bound)
         return self._with_exact_arithmetic(conjunction, phases, start, split or fallback)
+
+    def _meets_in_region_of(self, point: Floats, conjunction: Conjunction) -> bool:
+        """Look for a witness in one linear region. That is cheap even in rationals, which an equality needs."""
+        context = self._context
+        polished = polish_once(context, self.relaxation, point, conjunction.required)
+        if polished is None or not self._is_exact:
+            return False
+        if context.margins_at(polished[:, None])[conjunction.required].max() > self.relaxation.zero:
+            return False
+        try:
+            answer = decide_exactly(
+                context, self._bounds, phases_at(self._bounds, point), conjunction.required, polished
+            )
+        except Undecided:
+            return False
+        if isinstance(answer, list):
+            conjunction.accept(answer)
+        return isinstance(answer, list)
 
     def _without_exact_arithmetic(self, split: Split | None, bound: float) -> Split | None:
         query = self._context.query
         if not split:
             if not query.is_minimising:
-                raise Undecided(f"the margin is within what {self._context.judge.network.arithmetic} rounding can change")
+                raise Undecided(
+                    f"the margin is within what {self._context.judge.network.arithmetic} rounding can change"
+                )
             query.level = min(query.level, math.nextafter(bound, -math.inf))  # the bracket can be no narrower
         return split
 
     def _with_exact_arithmetic(
         self, conjunction: Conjunction, phases: Phases, start: Floats, split: Split | None
     ) -> Split | None:
-        # It is slow, so away from the leaves each failure doubles the wait for the next try.
+        # It is slow, so away from the leaves it gets a short time, and each failure doubles that and the wait.
         self._exact_wait -= 1
         if split and self._exact_wait > 0:
             return split
         self._context.count("exact LPs")
-        try:
-            answer = decide_exactly(self._context, self._bounds, phases, conjunction.required, start)
-        except Undecided:
-            if not split:
-                raise
-            answer = Unsettled()
+        context = self._context
+        answer: Refuted | Unsettled | list[Fraction] = Unsettled()
+        if split:
+            seconds = min(_EXACT_SECONDS * self._exact_pause, context.budget.remaining)
+            context = replace(context, query=replace(context.query, budget=Budget(seconds)))
+        with suppress(OutOfTime, Undecided) if split else nullcontext():
+            answer = decide_exactly(context, self._bounds, phases, conjunction.required, start)
         if isinstance(answer, Unsettled):
             self._exact_pause = self._exact_wait = 2 * self._exact_pause
             if not split:

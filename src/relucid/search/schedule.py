@@ -77,7 +77,9 @@ def each_of(searches: Iterable[Search], count: int) -> Search:
             reports = [each.progress or _NOTHING_YET for each in active]
             settled = (finished + sum(report.settled for report in reports)) / count
             has_all = finished + len(active) == count
-            yield Progress(settled, min((report.bound for report in reports), default=math.inf) if has_all else -math.inf)
+            yield Progress(
+                settled, min((report.bound for report in reports), default=math.inf) if has_all else -math.inf
+            )
     finally:
         for runner in active:
             runner.search.close()

@@ -5,6 +5,8 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,65 +20,82 @@ from relucid.search.engines import Strategy
 from relucid.search.schedule import each_of
 from relucid.search.witness import Found, Judge
 
-_VIOLATED = "The property is violated: this input has the unwanted behaviour"
-_UNKNOWN = "It is not known whether the property holds"
 ON_TOLERANCES = " This rests on HiGHS's floating-point tolerances, and was not checked."
 
 
-def timed_out(seconds: float, arithmetic: str) -> Result:
-    return Result("timed-out", f"{_UNKNOWN}: time ran out.", seconds, arithmetic=arithmetic)
+class Wording(NamedTuple):
+    """How the closing sentence begins for each verdict."""
+
+    sat: str = "The property is violated: this input has the unwanted behaviour"
+    unsat: str = "The property holds: no input in the region has the unwanted behaviour"
+    unknown: str = "It is not known whether the property holds"
 
 
 def semantics(arithmetic: str) -> str:
-    return "over the real numbers" + ("" if arithmetic == "real" else f" and in {arithmetic} with any order of summation")
+    return "over the real numbers" + (
+        "" if arithmetic == "real" else f" or in {arithmetic} with any order of summation"
+    )
 
 
-def context_of(network: Network, region: Region, query: Query) -> Context:
-    problem = Problem.of(network, region)
-    return Context(problem, Judge(network, problem), query)
+@dataclass(eq=False)
+class Job:
+    """A search whose state can be read at any time, so that being cut off loses nothing."""
+
+    network: Network
+    query: Query
+    strategy: Strategy
+    on_progress: Callable[[Progress], None] | None
+    started: float = field(default_factory=time.perf_counter, init=False)
+
+    def search_of(self, region: Region, query: Query) -> Search:
+        problem = Problem.of(self.network, region)
+        return self.strategy.search(Context(problem, Judge(self.network, problem), query))
+
+    def drive(self, search: Search) -> None:
+        """Run a search to its end, or to the end of the time."""
+        try:
+            with np.errstate(all="ignore"), closing(search):
+                for progress in search:
+                    if self.on_progress and progress:
+                        self.on_progress(progress)
+                    self.query.budget.check()
+        except MemoryError:
+            raise Undecided("memory ran out") from None
 
 
-def run(search: Search, query: Query, on_progress: Callable[[Progress], None] | None) -> None:
-    """Drive a search to its end, or to the end of the time."""
-    try:
-        with np.errstate(all="ignore"), closing(search):
-            for progress in search:
-                if on_progress and progress:
-                    on_progress(progress)
-                query.budget.check()
-    except MemoryError:
-        raise Undecided("memory ran out") from None
+@dataclass(eq=False)
+class Decision(Job):
+    regions: list[Region]
+    wording: Wording
 
+    def run(self) -> Result:
+        if not self.regions:
+            return self._result("unsat", "The property holds, but only because the region is empty: it has no input.")
+        try:
+            self.drive(each_of((self.search_of(region, self.query) for region in self.regions), len(self.regions)))
+        except Found as found:
+            how = ", as onnxruntime confirms." if self.network.replay else ", over the real numbers."
+            return self._result("sat", self.wording.sat + how, found.witness)
+        except OutOfTime:
+            return self.stopped()
+        except Undecided as doubt:
+            return self._without_witness("unknown", f"{self.wording.unknown}: {doubt}.")
+        return self._without_witness("unsat", f"{self.wording.unsat}, {semantics(self.network.arithmetic)}.")
 
-def solve(
-    network: Network,
-    regions: list[Region],
-    query: Query,
-    strategy: Strategy,
-    on_progress: Callable[[Progress], None] | None,
-) -> Result:
-    started = time.perf_counter()
+    def stopped(self) -> Result:
+        return self._without_witness("timed-out", f"{self.wording.unknown}: time ran out.")
 
-    def result(verdict: Verdict, reason: str, witness: Witness | None = None) -> Result:
-        unchecked = verdict == "unsat" and query.rests_on_tolerances
-        seconds, reason = time.perf_counter() - started, reason + ON_TOLERANCES * unchecked
-        return Result(verdict, reason, seconds, witness, network.arithmetic, unchecked, dict(query.statistics))
+    def _without_witness(self, verdict: Verdict, reason: str) -> Result:
+        if self.query.witness:
+            how = (
+                f" over the real numbers; no {self.network.element_type} input was found that shows it in onnxruntime."
+            )
+            return self._result("sat", self.wording.sat + how, self.query.witness)
+        return self._result(verdict, reason)
 
-    if not regions:
-        return result("unsat", "The property holds, but only because the region is empty: no input meets its constraints.")
-    searches = (strategy.search(context_of(network, region, query)) for region in regions)
-    try:
-        run(each_of(searches, len(regions)), query, on_progress)
-        holds = f"The property holds: {semantics(network.arithmetic)}, no input in the region has the unwanted behaviour."
-        outcome = result("unsat", holds)
-    except Found as found:
-        how = ", as replaying it in onnxruntime confirms." if network.replay else " over the real numbers."
-        return result("sat", _VIOLATED + how, found.witness)
-    except OutOfTime:
-        outcome = result("timed-out", f"{_UNKNOWN}: time ran out.")
-    except Undecided as doubt:
-        outcome = result("unknown", f"{_UNKNOWN}: {doubt}.")
-    if query.witness:
-        how = f" over the real numbers; no {network.element_type} input was found that shows it in onnxruntime."
-        return result("sat", _VIOLATED + how, query.witness)
-    return outcome
+    def _result(self, verdict: Verdict, reason: str, witness: Witness | None = None) -> Result:
+        is_unchecked = verdict == "unsat" and self.query.rests_on_tolerances
+        seconds, reason = time.perf_counter() - self.started, reason + ON_TOLERANCES * is_unchecked
+        return Result(
+            verdict, reason, seconds, witness, self.network.arithmetic, is_unchecked, dict(self.query.statistics)
+        )

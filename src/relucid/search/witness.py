@@ -14,9 +14,11 @@ from relucid.basics.errors import Undecided
 from relucid.basics.result import Witness
 from relucid.basics.rounding import round_up
 from relucid.model.formula import Comparison
-from relucid.model.intervals import propagate
+from relucid.model.graph import INPUT
+from relucid.model.intervals import Intervals, propagate
 from relucid.model.network import Network
 from relucid.model.problem import Problem
+from relucid.model.rational import substituted
 
 
 class Found(Exception):
@@ -56,7 +58,7 @@ class Judge:
             if self.network.replay:
                 margins = np.array([round_up(margin) for margin in self._replayed_margins(witness)])
             if self.network.arithmetic == "real":
-                margins = np.maximum(margins, self._enclosure(exact)[1])
+                margins = np.maximum(margins, self._enclosure(exact).high[self.problem.graph.last])
             return witness, float(self.problem.goal.value(margins))
         return None
 
@@ -81,7 +83,10 @@ class Judge:
                 # The exact point has a pinned input back at its stated value.
                 exact = self._in_region([Fraction(value) for value in inputs.tolist()])
                 if exact and np.isfinite(outputs := network.replay(inputs)).all():
-                    yield Witness(inputs.reshape(network.input_shape), outputs.reshape(network.output_shape), dtype), exact
+                    yield (
+                        Witness(inputs.reshape(network.input_shape), outputs.reshape(network.output_shape), dtype),
+                        exact,
+                    )
 
     def _in_region(self, point: Sequence[Fraction]) -> tuple[Fraction, ...] | None:
         exact = tuple(self.problem.box.nearest(index, value) for index, value in enumerate(point))
@@ -96,24 +101,37 @@ class Judge:
         outputs = network.variables["Y"].read(network.graph.evaluate(inputs[:, None]))
         return Witness(inputs.reshape(network.input_shape), outputs.reshape(network.output_shape), "real", exact)
 
-    def _enclosure(self, point: tuple[Fraction, ...]) -> tuple[Floats, Floats]:
-        graph, nearest = self.problem.graph, np.array(point, dtype=np.float64)
-        enclosure = propagate(graph, np.nextafter(nearest, -np.inf), np.nextafter(nearest, np.inf))
-        return enclosure.low[graph.last], enclosure.high[graph.last]
+    def _enclosure(self, point: tuple[Fraction, ...]) -> Intervals:
+        nearest = np.array(point, dtype=np.float64)
+        return propagate(self.problem.graph, np.nextafter(nearest, -np.inf), np.nextafter(nearest, np.inf))
 
     def _holds_over_reals(self, point: tuple[Fraction, ...]) -> bool:
-        problem, (low, high) = self.problem, self._enclosure(point)
-        surely, perhaps = high < 0, low <= 0
-        for row in np.flatnonzero(problem.on_inputs & perhaps & ~surely):
-            margin = _margin(problem.comparisons[row], {"X": point})
-            surely[row] = perhaps[row] = margin < 0 if problem.strict[row] else margin <= 0
-        if problem.goal.holds(surely) or not problem.goal.holds(perhaps):
-            return problem.goal.holds(surely)
+        problem, enclosure = self.problem, self._enclosure(point)
+        met, perhaps = enclosure.high[problem.graph.last] < 0, enclosure.low[problem.graph.last] <= 0
+        for row in np.flatnonzero(perhaps & ~met).tolist():
+            if problem.goal.holds(met) or not problem.goal.holds(perhaps):
+                break
+            margin = self._exact_margin(point, row, enclosure)
+            met[row] = perhaps[row] = margin is not None and (margin < 0 if problem.strict[row] else margin <= 0)
+        return problem.goal.holds(met)
+
+    def _exact_margin(self, point: tuple[Fraction, ...], row: int, enclosure: Intervals) -> Fraction | None:
+        """None if it depends on an irrational weight. Saturated units cut most of a network off, so they go first."""
+        graph = self.problem.graph
+        if self.problem.on_inputs[row]:
+            return _margin(self.problem.comparisons[row], {"X": point})
+        phases = {
+            node.id: op.phases(enclosure.low[node.sources[0]], enclosure.high[node.sources[0]])
+            for node, op in graph.nonlinear()
+        }
         try:
-            margins = problem.graph.evaluate(np.array(point, dtype=object)[:, None])[problem.graph.last]
+            terms, constant = substituted(graph, phases, [((graph.last, row), Fraction(1))])
+            values = {INPUT: np.array(point, dtype=object)[:, None]}
+            if any(node != INPUT for node, _ in terms):
+                values = graph.evaluate(values[INPUT])
         except Undecided:
-            return False
-        return problem.goal.holds(problem.met(margins[:, 0]))
+            return None
+        return sum((weight * values[node][index, 0] for (node, index), weight in terms.items()), constant)
 
     @cached_property
     def _runtime_box(self) -> tuple[Array, Array] | None:
@@ -131,4 +149,4 @@ class Judge:
             ends.append(end)
         pinned = np.setdiff1d(np.arange(len(box.lower)), self.problem.free_inputs, assume_unique=True)
         ends[0][pinned] = ends[1][pinned] = np.array([box.lower[index] for index in pinned], dtype=np.float64)
-        return ends[0], ends[1]
+        return (ends[0], ends[1]) if np.isfinite(ends).all() else None

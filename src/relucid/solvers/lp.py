@@ -66,7 +66,9 @@ class LinearProgram:
         scale = _power_of_two(largest * self._is_scaled)
         starts = np.searchsorted(cells // width, np.arange(count)).astype(np.int32)
         indices = (cells % width).astype(np.int32)
-        self._highs.addRows(count, low / scale, high / scale, len(cells), starts, indices, scaled / scale[cells // width])
+        self._highs.addRows(
+            count, low / scale, high / scale, len(cells), starts, indices, scaled / scale[cells // width]
+        )
         self.rows = np.append(self.rows, rows + len(self._row_scale))
         self.columns, self.values = np.append(self.columns, columns), np.append(self.values, values)
         self._row_scale = np.append(self._row_scale, scale)

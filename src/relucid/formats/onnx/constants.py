@@ -1,4 +1,4 @@
-"""Folding the nodes whose inputs are all constants."""
+"""Folding the nodes whose inputs are all constants, without losing sight of their real values."""
 
 import operator
 from collections.abc import Callable
@@ -7,12 +7,14 @@ from functools import reduce
 import numpy as np
 import onnx
 
-from relucid.basics.errors import InputError
+from relucid.basics.arrays import Array
+from relucid.basics.errors import InputError, Undecided
 from relucid.basics.rounding import Reals, gamma
+from relucid.formats.onnx import layers, sliding
+from relucid.formats.onnx.isolated import Isolated
 from relucid.formats.onnx.runtime import run_node
 from relucid.formats.onnx.values import Call, Constant, checked_size
 
-# Arithmetic whose real value we follow beside the runtime's rounded one.
 _ARITHMETIC: dict[str, Callable[..., Reals]] = {
     "Add": operator.add,
     "Div": lambda a, b: a * b.reciprocal(),
@@ -23,7 +25,21 @@ _ARITHMETIC: dict[str, Callable[..., Reals]] = {
     "Sub": lambda a, b: a + -b,
     "Sum": lambda *terms: reduce(operator.add, terms),
 }
+_LAYERS = layers.RULES | sliding.RULES
+# These round nothing, so on exact operands the runtime's result is the real one.
+_EXACT = frozenset(
+    "Ceil Constant ConstantOfShape EyeLike Floor GatherElements GatherND OneHot Round ScatterND Sign Trilu Where".split()  # noqa: SIM905
+)
+_SMOOTH: dict[str, Callable[..., Array]] = {
+    "Cos": np.cos,
+    "Exp": np.exp,
+    "Log": np.log,
+    "Pow": np.power,
+    "Sin": np.sin,
+    "Tanh": np.tanh,
+}
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
+_FEW = 64  # elements; so few are cheap to compare exactly, and shapes are computed from such
 
 
 def fold(node: onnx.NodeProto, call: Call, model: onnx.ModelProto) -> list[Constant]:
@@ -34,12 +50,34 @@ def fold(node: onnx.NodeProto, call: Call, model: onnx.ModelProto) -> list[Const
     operands = {name: call.constant(position) for position, name in enumerate(node.input) if name}
     _check_result_size(node.op_type, call)
     results = run_node(node, {name: constant.stored for name, constant in operands.items()}, model)
-    if node.op_type not in _ARITHMETIC or results[0].dtype.kind != "f" or not np.isfinite(results[0]).all():
+    stored, are_exact = results[0], all(constant.computed is None for constant in operands.values())
+    is_whole_range = node.op_type == "Range" and all(float(each.stored).is_integer() for each in operands.values())
+    if stored.dtype.kind != "f" or not stored.size or (are_exact and (node.op_type in _EXACT or is_whole_range)):
         return [Constant(result) for result in results]
-    real = _ARITHMETIC[node.op_type](*(operands[name].reals for name in node.input))
-    # The error reaches the runtime's value too, so bounds hold for either reading of the constant.
-    error = np.asarray(np.maximum(real.radius, np.abs(real.value - results[0]) * (1 + gamma(0))))
-    return [Constant(results[0], Reals(real.value, error, lambda: real.exact))]
+    if node.op_type in _ARITHMETIC:
+        real = _ARITHMETIC[node.op_type](*(operands[name].reals for name in node.input))
+    elif node.op_type in _LAYERS:
+        real = Isolated(_LAYERS[node.op_type], call, call.constant(0).shape).on(call.constant(0).reals)
+    elif node.op_type in _SMOOTH and are_exact:
+        real = _approximate(_SMOOTH[node.op_type](*(operands[name].reals.value for name in node.input)))
+    else:
+        raise InputError("relucid cannot follow the real value of this operator on constants; fold it when exporting")
+    return [Constant.rounding_of(real, stored) if stored.size > _FEW else _simplest(real, stored)]
+
+
+def _approximate(values: Array) -> Reals:
+    def refuse() -> Array:
+        raise Undecided("the margin is within rounding of zero, and an irrational weight rules out exact arithmetic")
+
+    return Reals(np.asarray(values), np.asarray(gamma(0) * np.abs(values) + np.finfo(float).tiny), refuse)
+
+
+def _simplest(real: Reals, stored: Array) -> Constant:
+    try:
+        is_exact = np.isfinite(stored).all() and np.array_equal(real.exact, stored.astype(float).astype(object))
+    except (Undecided, ZeroDivisionError):
+        is_exact = False
+    return Constant(stored) if is_exact else Constant.rounding_of(real, stored)
 
 
 def _check_result_size(op_type: str, call: Call) -> None:

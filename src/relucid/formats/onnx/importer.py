@@ -15,7 +15,8 @@ from relucid.basics.limits import MAX_MODEL_BYTES
 from relucid.formats.files import PathLike, read_bytes, reading
 from relucid.formats.onnx import layers, movement, sliding
 from relucid.formats.onnx.constants import fold
-from relucid.formats.onnx.runtime import Session
+from relucid.formats.onnx.isolated import Isolated
+from relucid.formats.onnx.runtime import Session, run_node
 from relucid.formats.onnx.values import Call, Constant, Tensor, TensorBuilder, Value, checked_size, elements_of
 from relucid.model.execution import as_executed
 from relucid.model.graph import INPUT
@@ -25,7 +26,9 @@ from relucid.model.network import Elements, Network
 _RULES = layers.RULES | sliding.RULES | movement.RULES
 _FLOAT_TYPES: dict[int, str] = {onnx.TensorProto.FLOAT: "float32", onnx.TensorProto.DOUBLE: "float64"}
 _STANDARD_DOMAINS = ("", "ai.onnx")
-_CHECK_POINTS = 3
+# onnxruntime departs from the standard on some of these operators' attributes, and a dead unit would hide that.
+_CHECKED_ALONE = frozenset({*sliding.RULES, "Pad", "Slice"})
+_MISMATCH = "relucid's reading of it differs from onnxruntime's, so it gives no verdict"
 _PLAIN_AGREEMENT = 1e-4  # relative; a larger difference must be explained by rounding
 
 
@@ -64,12 +67,9 @@ def import_model(model: onnx.ModelProto, budget: Budget, serialised: bytes | Non
             budget.check()
             with located(_describe(node, position)):
                 values.update(zip(node.output, _convert(node, values, builder, model), strict=False))
-        outputs = {port.name: _lookup(values, port.name) for port in model.graph.output}
-        results = [output for output in outputs.values() if isinstance(output, Tensor)]
-        if not results:
-            raise InputError("no output depends on the input")
-        # Constant outputs, such as a Dropout's mask, are no part of Y.
-        computed = [name for name, output in outputs.items() if isinstance(output, Tensor)]
+        masks = {name for node in model.graph.node if node.op_type == "Dropout" for name in node.output[1:]}
+        computed = [port.name for port in model.graph.output if port.name not in masks]
+        results = [_output(values, name) for name in computed]
         inputs = Tensor(INPUT, np.arange(builder.sizes[INPUT]))
         network = Network(
             builder.build(),
@@ -136,6 +136,13 @@ def _lookup(values: dict[str, Value], name: str) -> Value:
     return values[name]
 
 
+def _output(values: dict[str, Value], name: str) -> Tensor:
+    value = _lookup(values, name)
+    if not isinstance(value, Tensor) or not value.index.size:
+        raise InputError(f"output {quoted(name)} is empty or does not depend on the input")
+    return value
+
+
 def _attribute(attribute: onnx.AttributeProto) -> Any:
     value = onnx.helper.get_attribute_value(attribute)
     if isinstance(value, onnx.TensorProto):
@@ -152,6 +159,8 @@ def _convert(
         if node.op_type not in movement.RULES and not any(isinstance(value, Tensor) for value in inputs):
             return list(fold(node, call, model))
         results = _RULES[node.op_type](call)
+        if node.op_type in _CHECKED_ALONE and isinstance(inputs[0], Tensor):
+            _check_alone(node, call, model)
     except InputError:
         raise
     except (ValueError, TypeError, LookupError, ArithmeticError) as error:  # NumPy is what checks the shapes
@@ -159,11 +168,23 @@ def _convert(
     return results if isinstance(results, list) else [results]
 
 
+def _check_alone(node: onnx.NodeProto, call: Call, model: onnx.ModelProto) -> None:
+    if any(isinstance(value, Tensor) for value in call.inputs[1:]):
+        return
+    sample = np.random.default_rng(0).standard_normal(call.value(0).shape).astype(call.builder.dtype)
+    feeds = {name: call.constant(position).stored for position, name in enumerate(node.input) if name and position}
+    theirs = run_node(node, feeds | {node.input[0]: sample}, model)[0]
+    ours = Isolated(_RULES[node.op_type], call, sample.shape).evaluate(sample.astype(float))
+    tolerance = 10 * _PLAIN_AGREEMENT * np.abs(ours).max(initial=0) + np.finfo(sample.dtype).tiny
+    if ours.shape != theirs.shape or (np.abs(ours - theirs)[np.isfinite(theirs)] > tolerance).any():
+        raise InputError(_MISMATCH)
+
+
 def _check_against_runtime(network: Network) -> None:
     assert network.replay is not None
     generator = np.random.default_rng(0)
     size, outputs = network.graph.input_size, network.variables["Y"]
-    points = np.column_stack([generator.random(size), generator.standard_normal((size, _CHECK_POINTS - 1))])
+    points = np.column_stack([generator.random(size), generator.standard_normal((size, 2)) * (1, 100)])
     points = points.astype(network.element_type).astype(np.float64)
     for point, ours in zip(points.T, outputs.read(network.graph.evaluate(points)).T, strict=True):
         theirs = network.replay(point.astype(network.element_type))
@@ -174,4 +195,4 @@ def _check_against_runtime(network: Network) -> None:
         executed = as_executed(network)
         enclosure, named = propagate(executed.graph, point, point), executed.variables["Y"]
         if (theirs < named.read(enclosure.low)).any() or (theirs > named.read(enclosure.high)).any():
-            raise InputError("relucid's reading of this model differs from onnxruntime's, so it gives no verdict")
+            raise InputError(_MISMATCH)

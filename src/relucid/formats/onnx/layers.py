@@ -42,7 +42,9 @@ def _mean(call: Call) -> Value:
 
 def _tensor_and_constant(first: Value, second: Value) -> tuple[Tensor, Reals]:
     tensor, factor = (first, second) if isinstance(first, Tensor) else (second, first)
-    if not (isinstance(tensor, Tensor) and isinstance(factor, Constant)):
+    if not isinstance(tensor, Tensor):
+        raise InputError("one of its two factors must depend on the network's input")
+    if not isinstance(factor, Constant):
         raise InputError("a product of two tensors that both depend on the input is not supported")
     return tensor, factor.reals
 
@@ -88,6 +90,8 @@ def _matrix_product(builder: TensorBuilder, left: Value, right: Value) -> Tensor
 
 def _gemm(call: Call) -> Value:
     builder, alpha, beta = call.builder, call.attributes.get("alpha", 1.0), call.attributes.get("beta", 1.0)
+    if not math.isfinite(alpha + beta):
+        raise InputError("alpha or beta is NaN or infinite")
     left, right = (
         builder.move([call.value(position)], np.transpose) if call.attributes.get(flag) else call.value(position)
         for position, flag in enumerate(("transA", "transB"))

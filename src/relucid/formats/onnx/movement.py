@@ -20,10 +20,10 @@ def _identity(call: Call) -> Value:
     return call.value(0)
 
 
-def _dropout(call: Call) -> list[Value]:
+def _dropout(call: Call) -> Value:
     if call.setting("training_mode", 2, False):
         raise InputError("it is in training mode; export the model for inference")
-    return [call.value(0), Constant(np.ones(call.value(0).shape, bool))]
+    return call.value(0)  # runtimes differ on the mask, so nothing may use it
 
 
 def _reshape(call: Call) -> Value:
@@ -126,7 +126,12 @@ def _cast(call: Call) -> Value:
     if target == (value.stored.dtype if isinstance(value, Constant) else call.builder.dtype):
         return value
     if isinstance(value, Constant):
-        return Constant(value.stored.astype(target))
+        stored = value.stored.astype(target)
+        return (
+            Constant.rounding_of(value.computed, stored)
+            if value.computed and stored.dtype.kind == "f"
+            else Constant(stored)
+        )
     raise InputError(f"a cast from {call.builder.dtype} to {target} is not supported")
 
 

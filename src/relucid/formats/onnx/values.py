@@ -13,7 +13,7 @@ import numpy as np
 from relucid.basics.arrays import Array, Indices, Shape
 from relucid.basics.errors import InputError
 from relucid.basics.limits import MAX_TENSOR_SIZE
-from relucid.basics.rounding import Reals
+from relucid.basics.rounding import Reals, gamma
 from relucid.model.graph import GraphBuilder
 from relucid.model.network import Elements
 from relucid.ops import Activation, Affine, Maximum
@@ -36,6 +36,12 @@ class Constant:
 
     stored: Array
     computed: Reals | None = None
+
+    @staticmethod
+    def rounding_of(real: Reals, stored: Array) -> Constant:
+        """The error reaches the runtime's value too, so that bounds hold for either reading of the constant."""
+        error = np.asarray(np.maximum(real.radius, np.abs(real.value - stored) * (1 + gamma(0))))
+        return Constant(stored, Reals(real.value, error, lambda: real.exact))
 
     @property
     def shape(self) -> Shape:
@@ -143,6 +149,8 @@ class TensorBuilder(GraphBuilder):
         return self.whole(self.add(Affine(node.op.terms, spread_over(offset, shape)), *node.sources), shape)
 
     def activate(self, tensor: Tensor, activation: Activation) -> Tensor:
+        if not np.isfinite(activation.slopes).all():
+            raise InputError("its slope is NaN or infinite")
         if tensor.index.size == self.sizes[tensor.node]:
             return Tensor(self.add(activation, tensor.node), tensor.index)
         return self.whole(self.add(activation, self.node_of(tensor)), tensor.shape)

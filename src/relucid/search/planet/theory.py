@@ -187,9 +187,15 @@ class Theory:
             if solution.point is None:
                 break
             slacks = {
-                node: np.where((excluded & ~hard)[self.literals.tables[node]].any(axis=1), rows.slacks(solution.point, phases[node]), -np.inf)
+                node: np.where(
+                    (excluded & ~hard)[self.literals.tables[node]].any(axis=1),
+                    rows.slacks(solution.point, phases[node]),
+                    -np.inf,
+                )
                 for node, rows in self._nodes.items()
             }
             largest = max(slack.max() for slack in slacks.values())
-            hard |= excluded & self.literals.marked({node: ~(slack[:, None] < largest) for node, slack in slacks.items()})
+            hard |= excluded & self.literals.marked(
+                {node: ~(slack[:, None] < largest) for node, slack in slacks.items()}
+            )
         return excluded

@@ -1,0 +1,113 @@
+"""Robustness over a data set."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Unpack
+
+from numpy.typing import ArrayLike
+
+from relucid.api.classifier import Defence, InputLike, Noise, NoiseOptions, as_samples
+from relucid.api.loading import NetworkLike, as_network, origin
+from relucid.api.verification import UNSTARTED
+from relucid.api.workers import CAN_FORK, side_by_side
+from relucid.basics.budget import Budget
+from relucid.basics.errors import InputError, located
+from relucid.basics.result import Result
+from relucid.model.formula import Number
+
+DEFAULT_SECONDS_PER_SAMPLE = 60.0
+
+
+@dataclass(frozen=True)
+class SampleResult:
+    index: int  # in the data set
+    label: int  # the class that was defended
+    predicted: int  # with no noise
+    result: Result
+
+
+@dataclass(frozen=True)
+class RobustnessReport:
+    """The three shares add up to 1. `misclassified` is the share that is wrong with no noise at all."""
+
+    samples: tuple[SampleResult, ...]
+    seconds: float
+
+    def _share(self, *verdicts: str) -> float:
+        return sum(sample.result.verdict in verdicts for sample in self.samples) / len(self.samples)
+
+    @property
+    def certified(self) -> float:
+        return self._share("unsat")
+
+    @property
+    def attacked(self) -> float:
+        return self._share("sat")
+
+    @property
+    def undecided(self) -> float:
+        return self._share("unknown", "timed-out")
+
+    @property
+    def misclassified(self) -> float:
+        return sum(sample.label != sample.predicted for sample in self.samples) / len(self.samples)
+
+
+def robust_dataset(
+    network: NetworkLike,
+    data: InputLike,
+    epsilon: Number,
+    *,
+    labels: ArrayLike | None = None,
+    limit: int | None = None,
+    on_sample: Callable[[SampleResult, int], None] | None = None,
+    **options: Unpack[NoiseOptions],
+) -> RobustnessReport:
+    """Run `robust` on every sample, for 60 seconds each unless `timeout` says otherwise.
+
+    Each sample defends its label, or with no labels the class that the network gives it. Samples whose label is the
+    `target` are left out.
+
+    Args:
+        data: An array of inputs; an IDX, .npz, .npy or CSV file; or a folder of IDX files or of images by class.
+        labels: The classes of an array's inputs.
+        limit: Take only the first so many samples.
+        on_sample: Called with each finished sample and the number of samples in all.
+    """
+    noise, settings = Noise.split(options)
+    if limit is not None and limit < 1:
+        raise InputError("the limit must be at least 1")
+    if labels is not None and isinstance(data, str | os.PathLike):
+        raise InputError("labels go with an array; a file brings its own")
+    loaded = as_network(network, Budget())
+    loaded = settings.in_arithmetic(loaded, loaded.element_type)
+    around, samples = noise.around(loaded), as_samples(data, loaded, labels)
+
+    def defence(index: int) -> Defence:
+        label = None if samples.labels is None else int(samples.labels[index])
+        with origin(data), located(f"sample {index}"):
+            return Defence.of(loaded, around, samples, index, label, noise.target)
+
+    def check(index: int) -> SampleResult:
+        own = defence(index)
+        result = settings.run(lambda budget: own.decision(loaded, epsilon, settings, budget), UNSTARTED)
+        return SampleResult(index, own.label, int(own.original.outputs.argmax()), result)
+
+    # Looking at every sample first means that a bad one is refused at once.
+    chosen = [index for index in range(len(samples.values))[:limit] if defence(index).label != noise.target]
+    if not chosen:
+        raise InputError(f"every sample is of the target class, {noise.target}")
+    processes = min(settings.cores, len(chosen)) if CAN_FORK else 1
+    timeout = DEFAULT_SECONDS_PER_SAMPLE if settings.timeout is None else settings.timeout
+    settings = replace(settings, timeout=timeout, threads=settings.cores // processes, on_progress=None)
+    started, results = time.perf_counter(), []
+    with side_by_side(check, chosen, processes, settings, needs_kernel=around.may_change.sum() <= 64) as finished:
+        for result in finished:
+            results.append(result)
+            if on_sample:
+                on_sample(result, len(chosen))
+    return RobustnessReport(tuple(results), time.perf_counter() - started)

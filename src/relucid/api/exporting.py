@@ -1,0 +1,91 @@
+"""Writing a query for other solvers."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from relucid.api.loading import NetworkLike, PropertyLike, as_query, regions_of
+from relucid.basics.budget import Budget
+from relucid.basics.errors import InputError, Undecided
+from relucid.basics.options import EXPORT_FORMATS, ExportFormat
+from relucid.basics.rounding import Reals
+from relucid.domains.backsub import back_substitute
+from relucid.formats.files import PathLike, check_not_an_input, write_whole
+from relucid.model.formula import Property
+from relucid.model.network import Network
+from relucid.model.problem import Problem
+from relucid.model.regions import joined
+from relucid.writers.rlv import as_rlv
+from relucid.writers.scalars import check_size
+from relucid.writers.smtlib import as_smtlib, as_vnnlib
+
+
+def as_text(network: Network, formula: Property, source: object, to: ExportFormat, relaxation: bool = False) -> str:
+    """`relaxation` adds tightened bounds and the linear relaxation, which help a solver and change no verdict."""
+    budget, size = Budget(), network.graph.input_size
+    problem = Problem.of(network, joined(regions_of(network, formula, source, budget), size))
+    check_size(problem.graph)
+    if to == "rlv":
+        return as_rlv(problem)
+    with np.errstate(all="ignore"):
+        bounds = back_substitute(problem.graph, problem.box.outer, None, budget, inner=relaxation)
+        if to == "smt2":
+            named = Problem.of(network, replace(joined([], size), rest=formula)).graph
+            return as_smtlib(network, replace(named, nodes=named.nodes[:-1]), formula, bounds if relaxation else None)
+        from relucid.writers.lp_file import as_lp_file
+
+        try:
+            return as_lp_file(problem, bounds)
+        except Undecided as error:
+            raise InputError(str(error)) from None
+
+
+def _with_own_network(network: Network, formula: Property) -> tuple[str, bytes]:
+    """VNN-LIB for a .rlv query, and the ONNX model that goes with it. Each node that it names becomes an output."""
+    from relucid.writers.onnx_model import as_onnx
+
+    named = sorted({variable for each in formula.comparisons() for variable, _ in each.terms if variable[0] != "X"})
+    named = named or [("Y", 0)]
+    outputs = network.elements(named)
+    count = len(named)
+    output, sources = outputs.combine(
+        np.arange(count), Reals.of(np.ones(count)), Reals.of(np.zeros(count)), network.graph.sizes
+    )
+    names = {variable: f"Y_{index}" for index, variable in enumerate(named)}
+    text = as_vnnlib(network.graph.input_size, count, formula, lambda variable: names.get(variable, f"X_{variable[1]}"))
+    return text, as_onnx(network.graph.ending_in(output, sources)).SerializeToString()
+
+
+def export(
+    network: NetworkLike | None, property: PropertyLike | None = None, *, to: ExportFormat, out: PathLike
+) -> list[Path]:
+    """Write a query as "smt2", "lp", "rlv" or "vnnlib", and return the files written.
+
+    `network` and `property` are as for `verify`. VNN-LIB holds no network, so for a .rlv query an .onnx file of the
+    same name is written beside it.
+    """
+    if to not in EXPORT_FORMATS:
+        raise InputError(f"the format is one of {', '.join(EXPORT_FORMATS)}, not {to!r}")
+    source = network if property is None else property
+    loaded, formula = as_query(network, property, Budget())
+    files: dict[Path, bytes] = {}
+    if to != "vnnlib":
+        text = as_text(loaded, formula, source, to, relaxation=to == "lp")
+    else:
+        regions_of(loaded, formula, source, Budget())
+        if loaded.replay:
+            text = as_vnnlib(loaded.graph.input_size, len(loaded.variables["Y"]), formula, "{0[0]}_{0[1]}".format)
+        else:
+            text, model = _with_own_network(loaded, formula)
+            beside = Path(str(out).removesuffix(".gz")).with_suffix(".onnx")
+            if beside == Path(out) or (beside.exists() and beside.read_bytes() != model):
+                raise InputError(f"{beside}: the network would go here, but another file is; choose another name")
+            files[beside] = model
+    check_not_an_input(out, (network, property))
+    files = {Path(out): text.encode()} | files
+    for path, content in files.items():
+        write_whole(path, content)
+    return list(files)

@@ -1,0 +1,212 @@
+"""Inputs for a network, one or many: images, .npy, .npz, CSV, IDX, and folders."""
+
+from __future__ import annotations
+
+import csv
+import io
+import math
+import re
+import zipfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from relucid.basics.arrays import Array, Floats, Indices, Shape
+from relucid.basics.errors import InputError, quoted
+from relucid.basics.limits import MAX_DATA_BYTES
+from relucid.formats.files import DECIMAL, PathLike, read_bytes, read_text, reading, suffix
+from relucid.model.images import pixel_layout
+
+_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp")
+_IDX_IMAGES = re.compile(r"images([-._])idx[34]", re.IGNORECASE)
+_IDX_TYPES = {0x08: ">u1", 0x09: ">i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_INPUT_NAMES = ("x_test", "test_images", "x", "images", "inputs", "data", "arr_0", "x_train")
+_LABEL_NAMES = ("y_test", "test_labels", "y", "labels", "label", "target", "targets", "class", "arr_1", "y_train")
+_LEAST_IMAGE_SIZE = 64  # a shorter CSV row of whole numbers is not taken for 8-bit pixels
+
+
+@dataclass(frozen=True, eq=False)
+class Samples:
+    """`values` has a flat input in each row. They are 8-bit pixels if their type is uint8."""
+
+    values: Array
+    labels: Indices | None
+    may_be_pixels: bool = False  # text does not say whether 0 to 255 are pixels
+
+    def input(self, index: int, has_unit_range: bool) -> Floats:
+        is_8_bit = self.values.dtype == np.uint8 or (self.may_be_pixels and has_unit_range)
+        return self.values[index].astype(float) / (255 if is_8_bit else 1)
+
+
+def fit_samples(array: Array, labels: Array | None, shape: Shape) -> Samples:
+    """Arrange one input, or several along the first axis, as a network of this input shape takes them."""
+    if array.dtype.kind not in "fiub":
+        raise InputError(f"it holds {array.dtype}, not numbers")
+    size, layout = math.prod(shape), pixel_layout(shape)
+    array = array[None] if array.size == size else array
+    own, values = _squeezed(array.shape[1:]), None
+    if own in (_squeezed(shape), (size,)):
+        values = array.reshape(-1, size)
+    for order in () if layout is None else (layout, layout.transpose(2, 0, 1)):
+        if values is None and own == _squeezed(order.shape):
+            values = array.reshape(-1, size)[:, order.ravel().argsort()]
+    if values is None and len(_squeezed(shape)) == 1 and math.prod(own) == size:
+        values = array.reshape(-1, size)
+    if values is None or not len(values):
+        raise InputError(f"its shape {list(array.shape[array.size == size :])} does not fit the input {list(shape)}")
+    return Samples(values, None if labels is None else _labels(labels, len(values)))
+
+
+def _squeezed(shape: Iterable[int]) -> Shape:
+    return tuple(size for size in shape if size != 1)
+
+
+def _labels(labels: Array, count: int) -> Indices:
+    if labels.ndim == 2 and labels.shape[1] > 1:
+        labels = labels.argmax(axis=1)
+    if labels.size != count:
+        raise InputError(f"it has {count} inputs and {labels.size} labels")
+    if labels.dtype.kind not in "fiub" or not ((labels >= 0) & (labels < 2**31) & (labels == labels.round())).all():
+        raise InputError("a label is not a class number: 0, 1, 2 and so on")
+    return labels.ravel().astype(np.intp)
+
+
+def read_samples(path: PathLike, shape: Shape) -> Samples:
+    path = Path(path)
+    if path.is_dir():
+        return _read_folder(path, shape)
+    kind = suffix(path)
+    if kind in _IMAGE_SUFFIXES:
+        return fit_samples(read_image(path, shape), None, shape)
+    with reading(path):
+        if kind == ".csv":
+            return _read_csv(read_text(path), shape)
+        if kind in (".npy", ".npz"):
+            return fit_samples(*read_numpy(path), shape)
+        images = _read_idx(path)
+    partner = path.with_name(_IDX_IMAGES.sub(r"labels\1idx1", path.name))
+    names = partner.name, partner.name + ".gz", partner.name.removesuffix(".gz")
+    labels = None
+    for found in [each for each in map(path.with_name, names) if partner != path and each.exists()][:1]:
+        with reading(found):
+            labels = _read_idx(found)
+    with reading(path):
+        return fit_samples(images, labels, shape)
+
+
+def read_image(path: PathLike, shape: Shape) -> Array:
+    """[row, column, channel], in grey or in colour as the network needs."""
+    from PIL import Image
+
+    layout = pixel_layout(shape)
+    with reading(path):
+        if layout is None or layout.shape[2] not in (1, 3):
+            raise InputError(f"the network's input {list(shape)} is not a grey or RGB image")
+        try:
+            with Image.open(path, formats=("PNG", "JPEG", "BMP")) as image:
+                if image.size != layout.shape[1::-1]:
+                    raise InputError(
+                        "it is {}x{} and the network takes {}x{}".format(*image.size, *layout.shape[1::-1])
+                    )
+                if image.mode.startswith("I"):  # 16-bit grey
+                    return np.broadcast_to(np.asarray(image)[..., None] / 65535, layout.shape)
+                return np.asarray(image.convert("L" if layout.shape[2] == 1 else "RGB")).reshape(layout.shape)
+        except (Image.DecompressionBombError, SyntaxError) as error:
+            raise InputError(str(error)) from None
+
+
+def read_numpy(path: PathLike) -> tuple[Array, Array | None]:
+    content = io.BytesIO(read_bytes(path, MAX_DATA_BYTES))
+    try:
+        loaded = np.load(content, allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return loaded, None
+        if sum(member.file_size for member in loaded.zip.infolist()) > MAX_DATA_BYTES:
+            raise InputError(f"it unpacks to more than the limit of {MAX_DATA_BYTES // 2**20} MiB")
+        keys = {key.lower(): key for key in loaded.files}
+        inputs, labels = (next((keys[n] for n in names if n in keys), None) for names in (_INPUT_NAMES, _LABEL_NAMES))
+        if inputs is None and len(keys) != 1:
+            raise InputError(f"none of its arrays is named as inputs are: {', '.join(_INPUT_NAMES)}")
+        return (loaded[inputs], labels and loaded[labels]) if inputs else (loaded[loaded.files[0]], None)
+    except InputError:
+        raise
+    except (ValueError, MemoryError, zipfile.BadZipFile):
+        raise InputError("not a NumPy file of plain numbers (pickled objects are never loaded)") from None
+
+
+def _read_idx(path: Path) -> Array:
+    content = read_bytes(path, MAX_DATA_BYTES)
+    if len(content) < 8 or content[:2] != b"\0\0" or content[2] not in _IDX_TYPES:
+        raise InputError("not an image, .npy, .npz, .csv or IDX file")
+    try:
+        sizes = np.frombuffer(content, ">u4", content[3], offset=4)
+        return np.frombuffer(content, _IDX_TYPES[content[2]], offset=4 + sizes.nbytes).reshape(sizes.tolist())
+    except ValueError:
+        raise InputError("the IDX file is not as long as its header says") from None
+
+
+def _read_csv(text: str, shape: Shape) -> Samples:
+    header, rows, reader = list[str](), list[Floats](), csv.reader(io.StringIO(text, newline=None))
+    try:
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            while cells and not cells[-1]:
+                cells.pop()
+            if len(cells) == 1 and re.search(r"[;\t]", cells[0]):
+                raise InputError("values must be separated by commas")
+            if cells and not rows and not DECIMAL.fullmatch(cells[-1]) and not DECIMAL.fullmatch(cells[0]):
+                header = [cell.lower() for cell in cells]
+            elif cells:
+                rows.append(_numbers(cells, len(rows[0]) if rows else len(cells)))
+    except (InputError, csv.Error) as error:
+        raise InputError(f"line {reader.line_num}: {error}") from None
+    table, size, labels = np.array(rows), math.prod(shape), None
+    if not rows:
+        raise InputError("it has no row of numbers")
+    if table.shape[1] == size + 1:
+        column = _label_column(table, header if len(header) == size + 1 else [])
+        table, labels = np.delete(table, column, axis=1), table[:, column]
+    samples = fit_samples(table, labels, shape)
+    is_8_bit = size >= _LEAST_IMAGE_SIZE and table.max() > 1 and (table == table.round().clip(0, 255)).all()
+    return Samples(samples.values, samples.labels, bool(is_8_bit))
+
+
+def _numbers(cells: list[str], count: int) -> Floats:
+    if len(cells) != count:
+        raise InputError(f"it has {len(cells)} values and the rows above have {count}")
+    try:
+        return np.array(cells, dtype=float)
+    except ValueError:
+        raise InputError(f"{quoted(next(c for c in cells if not DECIMAL.fullmatch(c)))} is not a number") from None
+
+
+def _label_column(table: Floats, header: list[str]) -> int:
+    named = [column for column, name in enumerate(header) if name in _LABEL_NAMES]
+    whole = [column for column in (0, -1) if (table[:, column] == table[:, column].round().clip(0)).all()]
+    varied = [column for column in whole if table[:, column].any()]  # an image's corner is often 0 throughout
+    for candidates in (named, [] if header[:1] == [""] else whole, varied if len(whole) == 2 else []):
+        if len(candidates) == 1:
+            return candidates[0]
+    raise InputError("its rows have one value more than the network takes; add a header that names the 'label' column")
+
+
+def _read_folder(folder: Path, shape: Shape) -> Samples:
+    entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "__")))
+    if sets := [entry for entry in entries if entry.is_file() and _IDX_IMAGES.search(entry.name)]:
+        return read_samples(min(sets, key=lambda entry: "train" in entry.name.lower()), shape)
+    classes = [entry for entry in entries if entry.is_dir()]
+    are_numbered = all(entry.name.isdecimal() for entry in classes)
+    files = [
+        (file, int(entry.name) if are_numbered else rank)
+        for rank, entry in enumerate(classes)
+        for file in sorted(entry.iterdir())
+        if suffix(file) in _IMAGE_SUFFIXES and not file.name.startswith(".")
+    ]
+    if not files:
+        raise InputError(f"{folder}: it has neither IDX files nor a folder of images for each class")
+    images = [read_image(file, shape) for file, _ in files]
+    if any(image.dtype != np.uint8 for image in images):
+        images = [image / 255 if image.dtype == np.uint8 else image for image in images]
+    return fit_samples(np.array(images), np.array([label for _, label in files]), shape)

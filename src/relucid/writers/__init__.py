@@ -1,0 +1,1 @@
+"""Queries written out for other solvers."""

@@ -1,0 +1,45 @@
+"""A graph's nodes one scalar at a time, with exact coefficients, as text formats want them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import TypeAlias
+
+import numpy as np
+
+from relucid.basics.errors import InputError, Undecided
+from relucid.basics.limits import MAX_EXPORT_TERMS
+from relucid.basics.rounding import Reals, as_fractions
+from relucid.model.graph import INPUT, Graph, Node
+from relucid.ops import Affine
+
+Sum: TypeAlias = tuple[list[tuple[Fraction, str]], Fraction]  # weighted names, and a constant
+
+
+def name(node: int, index: int) -> str:
+    return f"X_{index}" if node == INPUT else f"n{node}_{index}"
+
+
+def check_size(graph: Graph) -> None:
+    terms = sum(node.size * node.op.fan_in for node in graph.nodes if isinstance(node.op, Affine))
+    if terms > MAX_EXPORT_TERMS:
+        raise InputError(f"written out, the network has {terms} terms, which is over the limit of {MAX_EXPORT_TERMS}")
+
+
+def _rationals(reals: Reals) -> np.ndarray:
+    try:
+        return reals.exact
+    except Undecided:  # irrational, so the nearest float64 has to do
+        return as_fractions(reals.value)
+
+
+def sums(node: Node, op: Affine) -> Iterator[Sum]:
+    """Each output of an affine node. A source is named once in each."""
+    rows: list[dict[str, Fraction]] = [{} for _ in range(node.size)]
+    for term, source in zip(op.terms, node.sources, strict=True):
+        entries = (part.tolist() for part in term.map.with_weights(_rationals(term.weights)).entries())
+        for row, column, weight in zip(*entries, strict=True):
+            rows[row][name(source, column)] = rows[row].get(name(source, column), 0) + weight
+    for weights, constant in zip(rows, _rationals(op.bias), strict=True):
+        yield [(weight, source) for source, weight in weights.items() if weight], constant
