@@ -16,7 +16,8 @@ import torch
 from torch import nn
 
 BUNDLE = Path(__file__).parent.parent / "src" / "relucid" / "data"
-EPOCHS, BATCH, DIGITS_PER_CLASS = 25, 128, 200
+BATCH, DIGITS_PER_CLASS = 256, 200
+SEEDS, TRIAL_EPOCHS, EPOCHS = 8, 4, 60  # so small a network depends much on its start
 
 
 def load(folder, prefix):
@@ -27,13 +28,20 @@ def load(folder, prefix):
     return torch.tensor(images.reshape(-1, 1, 28, 28) / np.float32(255)), torch.tensor(labels.astype(np.int64))
 
 
-def train(images, labels):
-    torch.manual_seed(0)
+def accuracy(network, images, labels):
+    return (network(images).argmax(dim=1) == labels).float().mean()
+
+
+def untrained(seed):
+    torch.manual_seed(seed)
     layers = nn.Conv2d(1, 3, 4, 2), nn.MaxPool2d(4, 3), nn.Flatten(), nn.Linear(48, 8), nn.ReLU(), nn.Linear(8, 10)
-    network = nn.Sequential(*layers)
-    optimiser = torch.optim.AdamW(network.parameters(), weight_decay=0.05)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 0.02, total_steps=EPOCHS * -(-len(images) // BATCH))
-    for _ in range(EPOCHS):
+    return nn.Sequential(*layers)
+
+
+def train(network, epochs, images, labels):
+    optimiser = torch.optim.AdamW(network.parameters(), weight_decay=0.005)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 0.015, total_steps=epochs * -(-len(images) // BATCH))
+    for _ in range(epochs):
         for chosen in torch.randperm(len(images)).split(BATCH):
             optimiser.zero_grad()
             nn.functional.cross_entropy(network(images[chosen]), labels[chosen]).backward()
@@ -53,8 +61,10 @@ def save_digits():
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
-    network, (images, labels) = train(*load(folder, "train")), load(folder, "t10k")
-    print(f"test accuracy: {(network(images).argmax(dim=1) == labels).float().mean():.2%}")
+    training, (images, labels) = load(folder, "train"), load(folder, "t10k")
+    trials = [train(untrained(seed), TRIAL_EPOCHS, *training) for seed in range(SEEDS)]
+    network = train(max(trials, key=lambda trial: accuracy(trial, *training)), EPOCHS, *training)
+    print(f"test accuracy: {accuracy(network, images, labels):.2%}")
     names = {"input_names": ["X"], "output_names": ["Y"]}
     torch.onnx.export(network, (images[:1],), BUNDLE / "lenet.onnx", opset_version=13, dynamo=False, **names)
     save_digits()

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 
 import relucid
@@ -15,4 +17,4 @@ def compiled_kernels():
 def solve(request):
     """`relucid.verify` on each engine with the attack off, since a good attack hides an unsound proof; then on."""
     engine, attack = request.param
-    return lambda *query, timeout=60: relucid.verify(*query, engine=engine, attack=attack, timeout=timeout)
+    return partial(relucid.verify, engine=engine, attack=attack, timeout=60)

@@ -10,10 +10,12 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from models import IDENTITY, RELU, chain, node, perceptron, run, save, unit_box, vnnlib
 
 import relucid
+from relucid.basics.options import ENGINES
 
 COMMAND = [sys.executable, "-m", "relucid"]
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -85,7 +87,7 @@ def test_bad_input_is_one_line_and_exit_2(arguments, message):
     assert message in done.stderr
 
 
-@pytest.mark.parametrize("engine", ["auto", "bisect", "branch"])
+@pytest.mark.parametrize("engine", ENGINES)
 def test_timeout_ends_the_search(endless, engine):
     done = call("verify", *endless, "--timeout", 1.5, "--engine", engine)
     assert (done.returncode, done.stdout) == (0, "timed-out\n")
@@ -164,3 +166,45 @@ def test_a_large_convolution_is_not_made_dense(tmp_path):
         assert child.stdout.read() == "unsat\n"
     peak = os.wait4(child.pid, 0)[2].ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     assert peak < 2**30
+
+
+RLV = "Input x\nReLU r -0.5 1.0 x\nAssert <= 0 1 x\nAssert >= 1 1 x\nAssert <= {} 1 r\n"
+
+
+@posix_only
+def test_planet_drop_in():
+    found = call("planet", "/dev/stdin", input=RLV.format(0.5))
+    assert (found.returncode, found.stdout) == (0, "SAT\n\nValuation:\n- x: 1.0 / 1.0\n- r: 0.5 / 0.5\n")
+    assert call("planet", "/dev/stdin", input=RLV.format(0.6)).stdout == "UNSAT\n"
+    assert call("planet", "--smtlibApprox", "/dev/stdin", input=RLV.format(0.6)).stdout.startswith("(set-logic QF_LRA)")
+    assert "\nbounds\n" in call("planet", "--ilp", "/dev/stdin", input=RLV.format(0.6)).stdout
+    failed = call("planet", "/dev/stdin", input="Input x\n")
+    assert (failed.returncode, failed.stdout, failed.stderr[:7]) == (1, "", "Error: ")
+
+
+def test_demo_and_the_commands_that_it_shows(tmp_path):
+    done = call("demo", cwd=tmp_path)
+    assert (done.returncode, "  unsat. " in done.stdout, "  sat. " in done.stdout) == (0, True, True)
+    folder = tmp_path / "relucid-demo"
+    assert len(list(folder.glob("*.png"))) == 3
+    commands = [line.split()[2:] for line in done.stdout.splitlines() if line.startswith("  $ relucid")]
+    proved, refuted, safe, reached, shares = (json.loads(call(*each, "--json", cwd=folder).stdout) for each in commands)
+    assert [each["verdict"] for each in (proved, refuted, safe, reached)] == ["unsat", "sat", "converged", "sat"]
+    assert 0.02 <= safe["lower"] < safe["upper"] <= 0.1
+    assert shares["certified"] + shares["attacked"] + shares["undecided"] == pytest.approx(1)
+
+
+def test_bundled_network_reads_the_bundled_digits():
+    bundle = Path(relucid.__file__).parent / "data"
+    with np.load(bundle / "digits.npz") as digits:
+        scores = run(onnx.load(bundle / "lenet.onnx"), digits["images"] / 255)
+        assert (scores.argmax(axis=1) == digits["labels"]).mean() > 0.95
+
+
+def test_range_and_bracket_text(tmp_path):
+    (tmp_path / "state.csv").write_text("gap,speed\n80,10\n")
+    arguments = ["radius", SAFE[2], "--input", tmp_path / "state.csv"]
+    assert "--range" in call(*arguments).stderr
+    verdict, lower, upper, header = call(*arguments, "--range", 0, 100, "--tolerance", 0.01).stdout.splitlines()[:4]
+    assert (verdict, header) == ("converged", "X float32 [1,2]")
+    assert 0 < float(upper.removeprefix("upper ")) - float(lower.removeprefix("lower ")) <= 0.01

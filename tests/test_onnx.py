@@ -152,6 +152,12 @@ REFUSED = {
     r"node 'n0' \(RandomNormal\): its result is random": image(
         node("RandomNormal", source=None, shape=[1]), node("Add", "X")
     ),
+    r"node 'n0' \(Conv\): relucid's reading of it differs": chain(
+        [1, 1, 4], node("Conv", w(1, 1, 1), strides=[4], auto_pad="SAME_UPPER"), node("Sub", 1e4), RELU
+    ),
+    r"node 'n0' \(LeakyRelu\): its slope is NaN": image(node("LeakyRelu", alpha=np.nan)),
+    r"node 'n0' \(Erf\): relucid cannot follow": image(node("Erf", 0.5, source=None), node("Add", "X")),
+    r"output 't0' is empty": image(node("Slice", ints(0), ints(0))),
     r"'nowhere' is used": image(node("Add", "nowhere")),
     r"input 'X' needs a fixed size": chain([1, "width"], RELU),
 }

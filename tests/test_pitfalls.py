@@ -19,6 +19,8 @@ PADDED_POOL = chain([1, 1, 5, 5], node("MaxPool", kernel_shape=[3, 3], strides=[
 ABSORBING = chain([1, 1], node("Add", 2.0**24), RELU, node("Sub", 2.0**24))
 ZERO_EVERYWHERE = chain([1, 2], dense([[1, 3], [-1, -3], [1, 3]], [0, 0, 9]), RELU, dense([1, -1, -1], [9]))
 
+NORMALISED = chain([1, 1], node("BatchNormalization", [1.0], [0.0], [0.0], [2.0]), RELU)
+
 CASES = {
     "tiny weights": (chain([1, 1], dense(1e-8), RELU, dense(1e8)), box(0, 1) & (Y[0] >= 0.5), "sat"),
     "tinier weights": (chain([1, 1], dense(1e-30, [-1e-31]), RELU, dense(1e30)), box(0, 1) & (Y[0] >= 0.5), "sat"),
@@ -52,6 +54,12 @@ CASES = {
         "unsat",
     ),
     "bounded by a simplex": (SUM, (X[0] >= 0) & (X[1] >= 0) & (X[0] + 2 * X[1] <= 2) & (Y[0] >= 1.5), "sat"),
+    "bounded in each disjunct": (
+        SUM,
+        (X[0] >= 0) & (X[1] >= 0) & ((X[0] + X[1] <= 1) | (X[0] + 2 * X[1] <= 1.5)) & (Y[0] > 1.5),
+        "unsat",
+    ),
+    "saturated behind an irrational weight": (NORMALISED, box(-1, 1) & (Y[0] <= 0), "sat"),
     "no condition on outputs": (SUM, box([0, 0], 1), "sat"),
 }
 
@@ -132,3 +140,35 @@ def test_zero_margin_behind_many_unstable_relus(solve):
     model.graph.node.add(op_type="Relu", input=[model.graph.output[0].name], output=["rectified"])
     model.graph.output[0].name = "rectified"
     assert solve(model, box(np.full(4, -3), 3) & (Y[0] < 0)).verdict == "unsat"
+
+
+@pytest.mark.parametrize(
+    "one",
+    [
+        [node("MatMul", [[2.0**24, 1]], [[1.0], [1.0]], source=None), node("Sub", 2.0**24)],
+        [node("Add", 2.0**24, 1.0, source=None), node("Abs"), node("Cast", to=1), node("Sub", 2.0**24)],
+    ],
+)
+def test_folded_constants_keep_their_real_value(solve, one):
+    """Over the reals the constant is 1. In float32 it is 0."""
+    network = relucid.load_network(chain([1, 1], *one, node("Add", "X")))
+    assert [solve(network, box(0, 1) & each).verdict for each in (Y[0] >= 1.5, Y[0] <= 0.5)] == ["sat", "unsat"]
+
+
+def test_underflow_is_no_proof(solve):
+    down, up = [node("Mul", 2.0**-94)] * 10, [node("Mul", 2.0**95)] * 10
+    model = chain([1, 1], *down, node("LeakyRelu", alpha=2.0**-137), node("Mul", 2.0**127), *up)
+    assert solve(model, box(-2, -1) & (Y[0] <= -1)).verdict == "sat"
+
+
+@pytest.mark.parametrize("inputs", [2, 12])
+def test_equality_on_an_output(inputs):
+    model = perceptron(0, inputs, 20, 20, 2)
+    level = np.median(run(model, np.random.default_rng(0).uniform(-1, 1, (99, inputs)))[:, 0])
+    formula = box(np.full(inputs, -1), 1) & (Y[0] == level)
+    assert relucid.verify(model, formula, engine="branch", attack=False, timeout=60).verdict == "sat"
+
+
+def test_pinned_input_beyond_float32(solve):
+    result = solve(chain([1, 1], node("Clip", 0.0, 1.0)), (X[0] == 1e39) & (Y[0] >= 0.5))
+    assert (result.verdict, result.witness.element_type) == ("sat", "real")

@@ -164,7 +164,7 @@ class Defence:
         low, high = around.value_range
         dtype = network.element_type if network.replay else "float64"
         with np.errstate(over="ignore"):
-            centre = samples.input(index, (low, high) == (0, 1)).astype(dtype)
+            centre = samples.input(index, low == 0 and high == 1).astype(dtype)
             least, most = np.array([low, high], dtype=float).astype(dtype)
         if not ((least <= centre) & (centre <= most) & np.isfinite(centre)).all():
             spans = f"from {centre.min():g} to {centre.max():g}, outside the range {float(low):g} to {float(high):g}"
@@ -312,7 +312,8 @@ def reach(
 
     def prepare(budget: Budget) -> Decision | LargestLead:
         loaded = question.load(budget)
-        box = Box(*((end,) * loaded.graph.input_size for end in _value_range(value_range)))
+        low, high = _value_range(value_range)
+        box = Box((low,) * loaded.graph.input_size, (high,) * loaded.graph.input_size)
         region = Region(box, leads(label, _check_class(loaded, label, "class"), _decimal(margin or 0, "the margin")))
         if margin is None:
             return LargestLead(*settings.basis(loaded, budget), _checked_tolerance(tolerance), region, label)

@@ -53,8 +53,8 @@ def demo(folder: PathLike = "relucid-demo") -> Iterator[DemoStep]:
     picture = folder / "nearest.png"
     yield DemoStep(
         "How much noise is safe?",
-        f"radius {one} --tolerance 0.001 --timeout 5 --picture {picture.name}",
-        radius(network, digits, index=_DIGIT, tolerance=0.001, picture=picture, timeout=5),
+        f"radius {one} --tolerance 0.005 --picture {picture.name}",
+        radius(network, digits, index=_DIGIT, tolerance=0.005, picture=picture, timeout=8),
         picture,
     )
     picture = folder / "most-confident-2.png"

@@ -98,7 +98,7 @@ class Options:
         return network, query, Strategy(self.engine, self.attack), self.on_progress
 
     def run(self, prepare: Callable[[Budget], Runnable[T]], unstarted: T) -> T:
-        """Prepare a job and run it, all within the time limit. `unstarted` is the answer if preparing takes too long."""
+        """Prepare a job and run it, within the time limit. `unstarted` is the answer if preparing takes too long."""
         budget, jobs = Budget(self.timeout), list[Runnable[T]]()
 
         def work() -> T:

@@ -1,5 +1,6 @@
 """The time that a query may take."""
 
+import atexit
 import math
 import threading
 import time
@@ -13,6 +14,7 @@ T = TypeVar("T")
 
 _GRACE_SECONDS = 0.1  # for the work to notice the deadline by itself and hand in what it has
 _POLL_SECONDS = 0.05
+_SECONDS_TO_WIND_DOWN = 5
 
 
 class Budget:
@@ -57,3 +59,5 @@ class Budget:
             return outcome.result()
         finally:
             self.shorten(0)
+            if thread.is_alive():  # Python aborts if it shuts down while a library call is returning
+                atexit.register(thread.join, _SECONDS_TO_WIND_DOWN)

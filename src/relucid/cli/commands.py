@@ -102,8 +102,8 @@ def robust(options: Namespace) -> None:
         bar.show(verdicts.total() / total, f"{verdicts.total()} of {total} samples, {verdicts['unsat']} certified")
 
     with ProgressBar() as bar:
-        settings = _noise(options) | _search_options(options) | {"limit": options.limit, "on_sample": on_sample}
-        report = relucid.robust_dataset(options.model, options.data, options.epsilon, **settings)
+        settings = _noise(options) | _search_options(options) | _given(options, "limit")
+        report = relucid.robust_dataset(options.model, options.data, options.epsilon, on_sample=on_sample, **settings)
     print(json.dumps(output.report_as_json(report)) if options.json else output.report_as_text(report), flush=True)
     _say(output.summary(report))
 

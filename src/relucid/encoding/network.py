@@ -30,7 +30,7 @@ class Encoding:
         self.nonlinear: dict[int, ActivationRows | MaximumRows] = {}
         self._zero = self.rows.add_columns([0.0], [0.0])
         needed = _needed_elements(unconditional or bounds, bounds)
-        self.ball = bounds.ball and BallRows(bounds.ball, self.columns[INPUT], self.rows)
+        self.ball = BallRows(bounds.ball, self.columns[INPUT], self.rows) if bounds.ball else None
         *inner, last = bounds.graph.nodes
         for node in inner:
             self.columns[node.id] = np.full(node.size, UNUSED)

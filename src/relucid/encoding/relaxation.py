@@ -25,7 +25,7 @@ class Relaxation:
 
     def __init__(self, bounds: Bounds, on_inputs: Mask, unconditional: Bounds | None = None) -> None:
         self.encoding = encoding = Encoding(bounds, unconditional)
-        self._on_inputs, self._sizes = on_inputs, bounds.magnitude(bounds.graph.last)
+        self._on_inputs, self._sizes = on_inputs, (unconditional or bounds).magnitude(bounds.graph.last)
         reach = 2 * self._sizes[~on_inputs].max(initial=0) + TINY
         (self._excess,) = encoding.rows.add_columns([-reach], [reach])
         encoding.rows.add_entries(encoding.margin_rows[~on_inputs], self._excess, -1.0)

@@ -65,7 +65,7 @@ class Ball:
         fall = ((sizes - for_ball) * room).sum(axis=0) + radius * self.dual_norm(for_ball)
         return fall * (1 + gamma(len(slopes))), -np.sign(slopes) * moves
 
-    def pulled_in(self, points: Array, dtype: str | np.dtype[np.floating]) -> Array:
+    def pulled_in(self, points: Array, dtype: str) -> Array:
         """The nearest points of a ball that is smaller by what rounding to `dtype` can add. They stay in the box."""
         centre = self.centre[:, None].astype(points.dtype)
         offsets, resolution = points - centre, float(np.finfo(dtype).eps)

@@ -73,7 +73,7 @@ class Neighbourhood:
             ends[value] if free else (value, value)
             for value, free in zip(self._exact_centre, self.may_change, strict=True)
         ]
-        return Box(*map(tuple, zip(*limits, strict=True)))
+        return Box(tuple(low for low, _ in limits), tuple(high for _, high in limits))
 
     def region(self, radius: Fraction, unwanted: Property) -> Region:
         ball = None if self.norm == "inf" or not radius else Ball(self.centre, radius, 1 if self.norm == "1" else 2)
@@ -86,7 +86,7 @@ class Neighbourhood:
         ends = zip(box.lower, self._exact_centre, box.upper, strict=True)
         return self.distance([low if value - low > high - value else high for low, value, high in ends])
 
-    def distance(self, point: Sequence[Fraction] | Sequence[float]) -> float:
+    def distance(self, point: Sequence[Fraction | float]) -> float:
         """Rounded up."""
         offsets = [abs(Fraction(value) - middle) for value, middle in zip(point, self._exact_centre, strict=True)]
         if self.norm != "2":

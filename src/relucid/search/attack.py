@@ -116,7 +116,7 @@ class _Attack:
         if self.constraints:
             for _ in range(_PROJECTIONS_PER_STEP):
                 points = np.clip(self.constraints.project(points), self.low, self.high)
-        return ball.pulled_in(points, self.dtype) if ball else points
+        return ball.pulled_in(points, self.dtype.name) if ball else points
 
     def direction(self, points: Array, velocity: Array, energy: Array) -> Array:
         """The steepest step that suits the region's shape, about as long as the region is wide."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import decimal
 import math
 import time
 from dataclasses import dataclass, field, replace
@@ -24,6 +25,15 @@ from relucid.search.witness import Found, Judge
 _MOST_PROBES = 4
 _LEAST_PATIENCE = 0.1  # seconds that every probe gets before more are opened
 _POINTS_ON_A_RAY = 64
+
+
+def _floor(number: float) -> str:
+    """Six digits, rounded so that a sentence claims no more than was shown."""
+    return f"{float(decimal.Context(6, decimal.ROUND_FLOOR).create_decimal(number)):g}"
+
+
+def _ceiling(number: float) -> str:
+    return f"{0.0 - float(_floor(-number)):g}"
 
 
 @dataclass(eq=False)
@@ -83,8 +93,10 @@ class LargestLead(_Bracketing):
         return 0.0 - self.query.witnessed, 0.0 - self._proved, self.query.witness
 
     def describe(self, lower: float, upper: float) -> str:
-        found = f"An input makes class {self.label} lead by {lower:.6g}" if lower > -math.inf else "No input was tried"
-        return f"{found}; none makes it lead by more than {upper:.6g}, {semantics(self.network.arithmetic)}."
+        found = (
+            f"An input makes class {self.label} lead by {_floor(lower)}" if lower > -math.inf else "No input was tried"
+        )
+        return f"{found}; none makes it lead by more than {_ceiling(upper)}, {semantics(self.network.arithmetic)}."
 
 
 @dataclass(eq=False)
@@ -117,11 +129,11 @@ class SafeRadius(_Bracketing):
         if lower >= self.neighbourhood.reach:
             return f"No input in the whole range is misclassified, {how}."
         safe = (
-            f"No input within {lower:.6g} is misclassified, {how}"
+            f"No input within {_floor(lower)} is misclassified, {how}"
             if self._is_centre_safe
             else "No radius is proved safe"
         )
-        return safe + (f"; one at distance {upper:.6g} is misclassified." if upper < math.inf else ".")
+        return safe + (f"; one at distance {_ceiling(upper)} is misclassified." if upper < math.inf else ".")
 
     def search(self) -> Search:
         probes, reach = (
@@ -132,7 +144,7 @@ class SafeRadius(_Bracketing):
             while True:
                 for radius in [each for each in probes if not self._is_open(each)]:
                     probes.pop(radius).search.close()
-                if self._nearest[0] - self._lower <= self.tolerance and 0.0 not in probes or self._lower >= reach > 0:
+                if (self._nearest[0] - self._lower <= self.tolerance and 0.0 not in probes) or self._lower >= reach > 0:
                     return
                 self._open_more(probes)
                 running = [radius for radius, probe in probes.items() if not probe.is_blocked]

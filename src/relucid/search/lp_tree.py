@@ -125,15 +125,25 @@ class LpTree:
             return False
         if context.margins_at(polished[:, None])[conjunction.required].max() > self.relaxation.zero:
             return False
+        phases = phases_at(self._bounds, point)
         try:
-            answer = decide_exactly(
-                context, self._bounds, phases_at(self._bounds, point), conjunction.required, polished
-            )
+            answer = decide_exactly(context, self._bounds, phases, conjunction.required, polished)
         except Undecided:
+            self._offer_inner_point(phases, conjunction)
+            self._offer_inner_point(self._bounds.phases, conjunction)
             return False
         if isinstance(answer, list):
             conjunction.accept(answer)
         return isinstance(answer, list)
+
+    def _offer_inner_point(self, phases: Phases, conjunction: Conjunction) -> None:
+        """Off the kinks, a saturated unit hides an irrational weight. An LP's own point lies on them."""
+        relaxation, context = self.relaxation, self._context
+        relaxation.restrict(phases, conjunction.required, relaxation.zero)
+        cost = np.random.default_rng(0).normal(size=relaxation.encoding.rows.width)
+        corners = [relaxation.minimise(_SECONDS_PER_TURN, sign * cost).point for sign in (1, -1)]
+        if corners[0] is not None and corners[1] is not None:
+            context.offer(relaxation.inputs(corners[0] / 2 + corners[1] / 2))
 
     def _without_exact_arithmetic(self, split: Split | None, bound: float) -> Split | None:
         query = self._context.query

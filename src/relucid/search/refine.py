@@ -71,7 +71,7 @@ def _tightened(
         if solution.bound == np.inf:
             return None
         shrinks.append(max(solution.bound - ends[side, index], 0) / widths[index])
-        ends[side, index] = max(ends[side, index], solution.bound)
+        ends[side, index] = np.maximum(ends[side, index], solution.bound)
         if solution.point is not None:  # a bound that one solution reaches needs no LP of its own
             is_attained |= np.array([solution.point[columns], -solution.point[columns]]) <= ends + 1e-6 * widths
         yield None

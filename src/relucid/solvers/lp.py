@@ -46,8 +46,8 @@ class LinearProgram:
 
     def __init__(self, low: Floats, high: Floats, scaled: bool = True) -> None:
         self.limits = Limits(low.copy(), high.copy(), np.zeros(0), np.zeros(0))
-        self.rows, self.columns = np.zeros((2, 0), np.intp)
-        self.values = np.zeros(0)
+        self._rows, self._columns = np.zeros((2, 0), np.intp)
+        self._values = np.zeros(0)
         self._is_scaled = scaled
         self._scale, self._row_scale = _power_of_two(np.maximum(np.abs(low), np.abs(high)) * scaled), np.zeros(0)
         self._highs = highspy.Highs()
@@ -69,8 +69,8 @@ class LinearProgram:
         self._highs.addRows(
             count, low / scale, high / scale, len(cells), starts, indices, scaled / scale[cells // width]
         )
-        self.rows = np.append(self.rows, rows + len(self._row_scale))
-        self.columns, self.values = np.append(self.columns, columns), np.append(self.values, values)
+        self._rows = np.append(self._rows, rows + len(self._row_scale))
+        self._columns, self._values = np.append(self._columns, columns), np.append(self._values, values)
         self._row_scale = np.append(self._row_scale, scale)
         for limits in (self.limits, self._sent):
             limits.row_low, limits.row_high = np.append(limits.row_low, low), np.append(limits.row_high, high)
@@ -101,14 +101,14 @@ class LinearProgram:
 
     def absolute_weighted_rows(self, weights: Floats) -> Floats:
         """|A|^T |weights|: how much each variable takes part in the weighted rows."""
-        return np.bincount(self.columns, np.abs(self.values * weights[self.rows]), len(self._scale)).astype(float)
+        return np.bincount(self._columns, np.abs(self._values * weights[self._rows]), len(self._scale)).astype(float)
 
     def bound_terms(self, cost: Floats, duals: Floats) -> tuple[Floats, Floats, Floats]:
         """The multipliers that are usable, then what each row and each variable adds to the bound that they give."""
         limits = self.limits
         sides = np.where(duals > 0, limits.row_low, limits.row_high)
         duals, sides = np.where(np.isfinite(sides), duals, 0), np.where(np.isfinite(sides), sides, 0)
-        reduced = cost - np.bincount(self.columns, self.values * duals[self.rows], len(cost))
+        reduced = cost - np.bincount(self._columns, self._values * duals[self._rows], len(cost))
         return duals, duals * sides, reduced * np.where(reduced > 0, limits.low, limits.high)
 
     def proved_bound(self, cost: Floats, duals: Floats) -> float:
@@ -116,7 +116,7 @@ class LinearProgram:
         duals, of_rows, of_columns = self.bound_terms(cost, duals)
         magnitudes = np.maximum(np.abs(self.limits.low), np.abs(self.limits.high))
         size = np.abs(of_rows).sum() + (np.abs(cost) + self.absolute_weighted_rows(duals)) @ magnitudes
-        error = gamma(len(self.values) + len(cost) + len(duals)) * size + TINY * (1 + magnitudes.sum())
+        error = gamma(len(self._values) + len(cost) + len(duals)) * size + TINY * (1 + magnitudes.sum())
         bound = of_rows.sum() + of_columns.sum() - error
         return float(bound) if np.isfinite(bound) else -math.inf
 

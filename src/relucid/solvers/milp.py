@@ -51,6 +51,7 @@ class MixedProgram(LinearProgram):
 
     def stop(self) -> None:
         self._is_stopped = True
+        self._thread.join()
 
     def conclude(self) -> int:
         """After the run, bring `bound` and `points` up to date, and return the number of nodes searched."""

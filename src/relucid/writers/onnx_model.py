@@ -13,7 +13,7 @@ from relucid.ops.activation import RELU
 
 def as_onnx(graph: Graph) -> onnx.ModelProto:
     """The output is the graph's last node."""
-    nodes, weights = [], []
+    nodes, weights = [], list[TensorProto]()
     names = {node: f"n{node}" for node in graph.sizes} | {INPUT: "X", graph.last: "Y"}
 
     def constant(array: Array) -> str:

@@ -27,9 +27,8 @@ _ARITHMETIC: dict[str, Callable[..., Reals]] = {
 }
 _LAYERS = layers.RULES | sliding.RULES
 # These round nothing, so on exact operands the runtime's result is the real one.
-_EXACT = frozenset(
-    "Ceil Constant ConstantOfShape EyeLike Floor GatherElements GatherND OneHot Round ScatterND Sign Trilu Where".split()  # noqa: SIM905
-)
+_EXACT = {"Ceil", "Floor", "Round", "Sign", "Constant", "ConstantOfShape", "EyeLike", "OneHot", "Trilu"}
+_EXACT |= {"GatherElements", "GatherND", "ScatterND", "Where"}
 _SMOOTH: dict[str, Callable[..., Array]] = {
     "Cos": np.cos,
     "Exp": np.exp,

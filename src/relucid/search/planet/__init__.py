@@ -1,4 +1,4 @@
-"""The `planet` engine (Ehlers 2017): a SAT solver searches over phases, with an LP as its theory. Sound and complete."""
+"""The `planet` engine (Ehlers 2017): SAT search over phases, with an LP as its theory. Sound and complete."""
 
 from relucid.search.planet.solver import planet
 from relucid.search.planet.theory import Parts

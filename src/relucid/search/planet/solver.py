@@ -131,7 +131,7 @@ def _decide(parts: Parts, conjunction: Conjunction) -> Search:
                 if not bridge.has_ended_turn:
                     break
         finally:
-            for name in ("decisions", "conflicts"):
+            for name in ("decisions", "conflicts"):  # CaDiCaL does not count the theory's conflicts
                 context.count(name, solver.accum_stats()[name])
             solver.disconnect_propagator()
     theory.doubt.conclude()

@@ -15,7 +15,7 @@ import numpy as np
 
 from relucid.basics.arrays import Floats, Mask
 from relucid.basics.errors import Undecided
-from relucid.encoding.network import ActivationRows
+from relucid.encoding.units import ActivationRows
 from relucid.search.conjunctions import Conjunction
 from relucid.search.context import Doubt
 from relucid.search.lp_tree import LpTree, patiently
@@ -48,7 +48,7 @@ class Theory:
         self._relaxation, self._lp = tree.relaxation, tree.relaxation.lp
         self._nodes = tree.relaxation.encoding.nonlinear
         self.literals = Literals(tree.relaxation.encoding)
-        self._propagation = Propagation(self._lp.rows, self._lp.columns, self._lp.values)
+        self._propagation = Propagation(*tree.relaxation.encoding.rows.entries())
         self._feasible: deque[tuple[Mask, int]] = deque(maxlen=_CACHED_ASSIGNMENTS)  # with the suggestion made there
         self._no_cost = np.zeros(len(self._lp.limits.low))
         self.suggestion = 0  # a phase worth deciding next
@@ -113,6 +113,7 @@ class Theory:
 
         everywhere = np.arange(len(limits.low))
         if (crossed := np.flatnonzero(limits.low > limits.high)).size:
+            self._context.count("conflicts")
             return [_needed(reason(everywhere == crossed[0]))]
         clauses = []
         for node, rows in self._nodes.items():
@@ -130,7 +131,7 @@ class Theory:
         for node, rows in self._nodes.items():
             if isinstance(rows, ActivationRows) and rows.is_relu:
                 table = self.literals.tables[node]
-                is_open = (table > 0).all(axis=1) & ~excluded[table].any(axis=1)
+                is_open = ((table > 0) & ~excluded[table]).sum(axis=1) == 2
                 cost[rows.outputs[is_open]] = 1 / rows.high[is_open]
                 escapes[node] = is_open[:, None] & [False, True]
         return cost, self.literals.marked(escapes)
@@ -156,6 +157,7 @@ class Theory:
             core = self._elastic_filter(excluded)
         elif self._parts.conflicts == "ray" and solution.duals is not None:
             core = self._explain(excluded, self._no_cost, solution.duals)
+        self._context.count("conflicts")
         self._context.count("LP conflicts")
         self._context.count("conflict literals", int(core.sum()))
         return core
@@ -169,7 +171,7 @@ class Theory:
         _, free_rows, free_columns = self._lp.bound_terms(cost, duals)
         stakes = {node: each.weight_in(rows - free_rows, columns - free_columns) for node, each in self._nodes.items()}
         ranked = np.sort(np.concatenate([np.zeros(1), *stakes.values()]))
-        cutoff = ranked[min(np.searchsorted(np.cumsum(ranked), 0.99 * room), len(ranked) - 1)]
+        cutoff = ranked[min(int(np.searchsorted(np.cumsum(ranked), 0.99 * room)), len(ranked) - 1)]
         core = excluded & self.literals.marked({node: stake[:, None] >= cutoff for node, stake in stakes.items()})
         self._restrict(core)
         return core if self._lp.proved_bound(cost, duals) > 0 else excluded
