@@ -17,7 +17,7 @@ from torch import nn
 
 BUNDLE = Path(__file__).parent.parent / "src" / "relucid" / "data"
 BATCH, DIGITS_PER_CLASS = 256, 200
-SEEDS, TRIAL_EPOCHS, EPOCHS = 8, 4, 60  # so small a network depends much on its start
+SEEDS, TRIAL_EPOCHS, EPOCHS = 10, 5, 50  # so small a network depends much on its start
 
 
 def load(folder, prefix):
@@ -33,14 +33,24 @@ def accuracy(network, images, labels):
 
 
 def untrained(seed):
+    """Batch normalisation helps the training, and `folded` takes it out again."""
     torch.manual_seed(seed)
-    layers = nn.Conv2d(1, 3, 4, 2), nn.MaxPool2d(4, 3), nn.Flatten(), nn.Linear(48, 8), nn.ReLU(), nn.Linear(8, 10)
-    return nn.Sequential(*layers)
+    features = nn.Conv2d(1, 3, 4, 2), nn.MaxPool2d(4, 3), nn.Flatten(), nn.BatchNorm1d(48, affine=False)
+    return nn.Sequential(*features, nn.Linear(48, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 10))
+
+
+@torch.no_grad()
+def folded(network):
+    *features, before, hidden, after, relu, scores = network
+    linear = nn.Linear(48, 8)
+    linear.bias[:] = after(hidden(before(torch.zeros(1, 48))))[0]
+    linear.weight[:] = (after(hidden(before(torch.eye(48)))) - linear.bias).T
+    return nn.Sequential(*features, linear, relu, scores).eval()
 
 
 def train(network, epochs, images, labels):
-    optimiser = torch.optim.AdamW(network.parameters(), weight_decay=0.005)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 0.015, total_steps=epochs * -(-len(images) // BATCH))
+    optimiser = torch.optim.AdamW(network.train().parameters(), weight_decay=0.02)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 0.03, total_steps=epochs * -(-len(images) // BATCH))
     for _ in range(epochs):
         for chosen in torch.randperm(len(images)).split(BATCH):
             optimiser.zero_grad()
@@ -63,7 +73,7 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1])
     training, (images, labels) = load(folder, "train"), load(folder, "t10k")
     trials = [train(untrained(seed), TRIAL_EPOCHS, *training) for seed in range(SEEDS)]
-    network = train(max(trials, key=lambda trial: accuracy(trial, *training)), EPOCHS, *training)
+    network = folded(train(max(trials, key=lambda trial: accuracy(trial, *training)), EPOCHS, *training))
     print(f"test accuracy: {accuracy(network, images, labels):.2%}")
     names = {"input_names": ["X"], "output_names": ["Y"]}
     torch.onnx.export(network, (images[:1],), BUNDLE / "lenet.onnx", opset_version=13, dynamo=False, **names)

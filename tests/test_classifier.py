@@ -140,7 +140,7 @@ def test_shapes_of_noise(options, largest_sum, attack):
     ("options", "message"),
     [
         ({"input": BLACK + 2}, "outside the range 0 to 1; set --range"),
-        ({"input": BLACK * np.nan}, "--range"),
+        ({"input": BLACK * np.nan}, "NaN"),
         ({"input": np.zeros(7)}, "does not fit the input"),
         ({"input": np.zeros((2, 5, 5))}, "it holds 2 inputs"),
         ({"index": 1}, "it has no input 1"),

@@ -166,7 +166,9 @@ class Defence:
         with np.errstate(over="ignore"):
             centre = samples.input(index, low == 0 and high == 1).astype(dtype)
             least, most = np.array([low, high], dtype=float).astype(dtype)
-        if not ((least <= centre) & (centre <= most) & np.isfinite(centre)).all():
+        if not np.isfinite(centre).all():
+            raise InputError("the input has a value that is NaN or infinite")
+        if not ((least <= centre) & (centre <= most)).all():
             spans = f"from {centre.min():g} to {centre.max():g}, outside the range {float(low):g} to {float(high):g}"
             raise InputError(f"the input runs {spans}; set --range (value_range in Python)")
         _check_class(network, label, "label")

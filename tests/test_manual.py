@@ -1,0 +1,31 @@
+"""The manual's examples run, and print what it says that they do."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import relucid
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_and_links(page, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    shutil.copytree(Path(relucid.__file__).parent / "data", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    text = page.read_text()
+    for code in re.findall(r"```python\n(.*?)```", text, re.S):
+        exec(code, {})
+    for command, shown in re.findall(r"^\$ relucid (.*)\n([^$`]*)", text, re.M):
+        done = subprocess.run([sys.executable, "-m", "relucid", *shlex.split(command)], capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        assert done.stdout.startswith(shown.partition("...")[0]), command
+    for target in re.findall(r"\]\(([^)#]+)", text):
+        assert (page.parent / target).exists(), target
