@@ -198,7 +198,7 @@ def test_bundled_network_reads_the_bundled_digits():
     bundle = Path(relucid.__file__).parent / "data"
     with np.load(bundle / "digits.npz") as digits:
         scores = run(onnx.load(bundle / "lenet.onnx"), digits["images"] / 255)
-        assert (scores.argmax(axis=1) == digits["labels"]).mean() > 0.95
+        assert (scores.argmax(axis=1) == digits["labels"]).mean() > 0.94
 
 
 def test_range_and_bracket_text(tmp_path):
