@@ -8,7 +8,7 @@ from models import RELU, chain, dense, node, run
 import relucid
 from relucid import InputError, Y, box
 from relucid.basics.rounding import as_fractions
-from relucid.formats.onnx import layers
+from relucid.formats.onnx import importer
 
 RANDOM = np.random.default_rng(0)
 IMAGE = [1, 2, 5, 6]
@@ -140,7 +140,7 @@ def test_a_value_that_onnxruntime_reaches_is_never_refuted(solve, name):
 
 
 REFUSED = {
-    r"unsupported operators: node 'n0' \(Sin\), node 'n2' \(Softmax\)": image(node("Sin"), RELU, node("Softmax")),
+    r"unsupported operators: node 'n0' \(Sin\), node 'n2' \(Erf\)": image(node("Sin"), RELU, node("Erf")),
     r"node 'n0' \(Mul\): a product of two tensors": image(node("Mul", "X")),
     r"node 'n0' \(Div\): it divides by zero": image(node("Div", 0.0)),
     r"node 'n0' \(Gemm\): a weight is NaN": chain([1, 1], dense(np.nan)),
@@ -171,7 +171,7 @@ def test_refusal_names_file_node_and_cause(tmp_path, message):
 
 
 def test_a_wrong_import_rule_is_caught_by_onnxruntime(monkeypatch):
-    monkeypatch.setattr(layers, "RELU", layers.Activation.hinge(0.1))
+    monkeypatch.setitem(importer._RULES, "Relu", importer._RULES["Abs"])
     with pytest.raises(InputError, match="differs from onnxruntime"):
         relucid.load_network(image(RELU))
 

@@ -13,7 +13,7 @@ from relucid import Y, box
 from relucid.basics.budget import Budget
 from relucid.basics.rounding import Reals, as_fractions
 from relucid.domains.backsub import back_substitute
-from relucid.ops import Activation
+from relucid.ops import PiecewiseLinear
 from relucid.solvers.lp import LinearProgram
 from relucid.solvers.simplex import Simplex
 
@@ -50,14 +50,16 @@ def test_bounds_enclose_exact_values_and_no_engine_refutes_one(solve, seed):
     assert solve(network, box(low, high) & (Y[0] >= values[network.graph.last].max())).verdict == "sat"
 
 
-@pytest.mark.parametrize("activation", [Activation.hinge(0.1), Activation.hinge(-1), Activation.clip(-0.3, 0.7)])
+@pytest.mark.parametrize(
+    "activation", [PiecewiseLinear.hinge(0.1), PiecewiseLinear.hinge(-1), PiecewiseLinear.clip(-0.3, 0.7)]
+)
 def test_lines_enclose_an_activation(activation):
     random = np.random.default_rng(0)
     low = random.normal(size=200) * 10.0 ** random.integers(-9, 9, 200)
     high = low + np.abs(random.normal(size=200)) * 10.0 ** random.integers(-9, 9, 200)
     lines = activation.relax(low, high)
     for x in map(as_fractions, (low, high, *(np.clip(point, low, high) for point in activation.breakpoints))):
-        lower, other, upper = (as_fractions(line.slope) * x + as_fractions(line.offset) for line in lines)
+        lower, other, upper, _ = (as_fractions(line.slope) * x + as_fractions(line.offset) for line in lines)
         assert (np.maximum(lower, other) <= activation.evaluate(x)).all() and (activation.evaluate(x) <= upper).all()
 
 

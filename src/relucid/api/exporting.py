@@ -19,7 +19,7 @@ from relucid.model.network import Network
 from relucid.model.problem import Problem
 from relucid.model.regions import joined
 from relucid.writers.rlv import as_rlv
-from relucid.writers.scalars import check_size
+from relucid.writers.scalars import check_writable
 from relucid.writers.smtlib import as_smtlib, as_vnnlib
 
 
@@ -27,13 +27,14 @@ def as_text(network: Network, formula: Property, source: object, to: ExportForma
     """`relaxation` adds tightened bounds and the linear relaxation, which help a solver and change no verdict."""
     budget, size = Budget(), network.graph.input_size
     problem = Problem.of(network, joined(regions_of(network, formula, source, budget), size))
-    check_size(problem.graph)
+    check_writable(problem.graph)
     if to == "rlv":
         return as_rlv(problem)
     with np.errstate(all="ignore"):
         bounds = back_substitute(problem.graph, problem.box.outer, None, budget, inner=relaxation)
         if to == "smt2":
-            named = Problem.of(network, replace(joined([], size), rest=formula)).graph
+            named = Problem.of(network, replace(joined([], size), rest=formula), keep_values=True).graph
+            check_writable(named)
             return as_smtlib(network, replace(named, nodes=named.nodes[:-1]), formula, bounds if relaxation else None)
         from relucid.writers.lp_file import as_lp_file
 

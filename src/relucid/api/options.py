@@ -26,7 +26,7 @@ class SearchOptions(TypedDict, total=False):
     """Keyword arguments of `verify`, `robust`, `reach`, `radius`, `batch` and `robust_dataset`.
 
     timeout: Seconds from the call, reading files included. For the last two, seconds for each row or sample.
-    engine: "auto" (the default), "bisect", "branch", "planet" or "milp".
+    engine: "auto" (the default), "bisect", "branch", "planet", "star" or "milp".
     attack: Whether to look for witnesses by gradient descent beside the engine. It is on by default.
     threads: The most cores to use; by default, all.
     arithmetic: What `unsat` covers: the "real" numbers, or "float32" execution too. The default is "real" for

@@ -14,7 +14,7 @@ from relucid.basics.rounding import TINY, lower_or_unknown
 from relucid.model.ball import Ball
 from relucid.model.graph import INPUT, Graph, Node
 from relucid.model.intervals import Intervals
-from relucid.ops import Activation, Affine, Maximum, Nonlinear
+from relucid.ops import Activation, Affine, Maximum, Nonlinear, PiecewiseLinear
 from relucid.ops.activation import Line
 from relucid.ops.maps import Sparse
 
@@ -54,9 +54,8 @@ class MaximumStep:
     """Below a maximum lies its most promising candidate, and above it a plane."""
 
     def __init__(self, op: Maximum, low: Floats, high: Floats, phases: Mask, noise: Floats) -> None:
-        low, high, units = low[op.groups], high[op.groups], np.arange(len(op.groups))
-        self.favourites = op.groups[units, np.where(phases, low + high, -np.inf).argmax(axis=1)]
-        slopes, self._offset = op.upper_plane(low, high, phases)
+        self.favourites, units = op.favourites(low, high, phases), np.arange(len(op.groups))
+        slopes, self._offset = op.upper_plane(low[op.groups], high[op.groups], phases)
         rows, candidates = np.nonzero(slopes)
         self._lower = Sparse(np.ones(len(units)), units, self.favourites, len(units), op.source_size)
         self._upper = Sparse(slopes[rows, candidates], rows, op.groups[rows, candidates], len(units), op.source_size)
@@ -76,9 +75,38 @@ class Bounds(Intervals):
     steps: dict[int, Step] = field(default_factory=dict)
     underflow: float = TINY  # a coefficient that underflows is off by less than TINY, times a node's magnitude
     ball: Ball | None = None
+    exact_by_intervals: set[int] = field(default_factory=lambda: {INPUT})
 
-    def least(self, node: int, coefficients: Floats, steps: Mapping[int, Step] | None = None) -> tuple[Floats, Floats]:
-        """A lower bound on each column of `coefficients` times `node`, and its slopes on the inputs."""
+    @staticmethod
+    def of_inputs(graph: Graph, box: tuple[Floats, Floats], ball: Ball | None) -> Bounds:
+        bounds = Bounds(graph, {INPUT: box[0]}, {INPUT: box[1]}, ball=ball)
+        bounds.underflow += TINY * float(bounds.magnitude(INPUT).sum())
+        return bounds
+
+    @property
+    def is_empty(self) -> bool:
+        """That happens only within bounds that were known to hold under some condition, if it never does."""
+        return any((self.low[node] > self.high[node]).any() for node in self.low)
+
+    def advance(self, node: Node, budget: Budget, inner: bool = True, known: Intervals | None = None) -> None:
+        """Bound the next node, within what is `known`. With `inner`, first tighten what decides its phases."""
+        budget.check()
+        source = node.sources[0]
+        is_exact = source in self.exact_by_intervals
+        if inner and not isinstance(node.op, Affine) and not is_exact:
+            self.tighten(source, unsettled_arguments(node.op, self.low[source], self.high[source]), budget)
+        self.extend(node)
+        if known:
+            self.low[node.id] = np.maximum(self.low[node.id], known.low[node.id])
+            self.high[node.id] = np.minimum(self.high[node.id], known.high[node.id])
+        self._add_step(node)
+        if not self.ball and (node.sources == (INPUT,) or (is_exact and isinstance(node.op, Activation))):
+            self.exact_by_intervals.add(node.id)
+
+    def linear_bound(
+        self, node: int, coefficients: Floats, steps: Mapping[int, Step] | None = None
+    ) -> tuple[Floats, Floats]:
+        """Slopes on the inputs and a constant, whose sum is below each column of `coefficients` times `node`."""
         steps = steps or self.steps
         pending, total = {node: coefficients}, np.full(coefficients.shape[1], -self.underflow)
         for current in reversed(self.graph.nodes):
@@ -87,7 +115,12 @@ class Bounds(Intervals):
                 total += constant
                 for source, part in zip(current.sources, pulled, strict=True):
                     pending[source] = pending[source] + part if source in pending else part
-        low, high, slopes = self.low[INPUT], self.high[INPUT], pending[INPUT]
+        return pending[INPUT], total
+
+    def least(self, node: int, coefficients: Floats, steps: Mapping[int, Step] | None = None) -> tuple[Floats, Floats]:
+        """A lower bound on each column of `coefficients` times `node`, and its slopes on the inputs."""
+        slopes, total = self.linear_bound(node, coefficients, steps)
+        low, high = self.low[INPUT], self.high[INPUT]
         noise = 4 * self.graph.gamma * self.magnitude(INPUT) + TINY
         if self.ball:
             total += self.ball.centre @ slopes - noise @ np.abs(slopes) - self.ball.descent(slopes, low, high)[0]
@@ -102,18 +135,20 @@ class Bounds(Intervals):
             return self.ball.centre[:, None] + self.ball.descent(slopes, low, high)[1]
         return np.where(slopes > 0, low[:, None], high[:, None])
 
+    def chunks(self, elements: Indices) -> list[Indices]:
+        size = max(_LEAST_CHUNK, _CHUNK_CELLS // self.graph.column_cost // 2)
+        return [elements[start : start + size] for start in range(0, len(elements), size)]
+
     def tighten(self, node: int, elements: Indices, budget: Budget) -> None:
-        chunk = max(_LEAST_CHUNK, _CHUNK_CELLS // self.graph.column_cost // 2)
-        for start in range(0, len(elements), chunk):
+        for some in self.chunks(elements):
             budget.check()
-            some = elements[start : start + chunk]
             signs = np.zeros((self.graph.sizes[node], 2, len(some)))
             signs[some, :, np.arange(len(some))] = 1.0, -1.0
             lower, negated_upper = self.least(node, signs.reshape(len(signs), -1))[0].reshape(2, -1)
             self.low[node][some] = np.maximum(self.low[node][some], lower)
             self.high[node][some] = np.minimum(self.high[node][some], -negated_upper)
 
-    def add_step(self, node: Node) -> None:
+    def _add_step(self, node: Node) -> None:
         self.underflow += TINY * float(self.magnitude(node.id).sum())
         if isinstance(node.op, Affine):
             self.steps[node.id] = AffineStep(node.op, self.noise[node.id])
@@ -125,7 +160,7 @@ class Bounds(Intervals):
             self.noise[node.id] = 4 * self.graph.gamma * size[node.op.groups].sum(axis=1) + TINY
             self.steps[node.id] = MaximumStep(node.op, low, high, phases, self.noise[node.id])
             return
-        steepest = max(map(abs, node.op.slopes))
+        steepest = max(map(abs, node.op.slope_range))
         self.noise[node.id] = 2 * self.graph.gamma * (2 * steepest * size + self.magnitude(node.id)) + TINY
         self.steps[node.id] = ActivationStep(*enclosing_lines(node.op, low, high, phases), self.noise[node.id])
 
@@ -136,6 +171,9 @@ def open_units(phases: Mask) -> Indices:
 
 
 def enclosing_lines(op: Activation, low: Floats, high: Floats, phases: Mask) -> tuple[Line, Line]:
+    if not isinstance(op, PiecewiseLinear):
+        lines = op.relax(low, high)
+        return lines.lower, lines.upper
     lower, upper = (Line(*op.piece(phases.argmax(axis=1), low)) for _ in range(2))
     unstable = open_units(phases)
     if len(unstable):
@@ -145,9 +183,9 @@ def enclosing_lines(op: Activation, low: Floats, high: Floats, phases: Mask) -> 
     return lower, upper
 
 
-def unsettled_arguments(op: Nonlinear, low: Floats, high: Floats) -> Indices:
+def unsettled_arguments(op: Nonlinear, low: Floats, high: Floats, allowed: Mask | None = None) -> Indices:
     """The elements of a nonlinear node's source whose bounds decide the phases that are still open."""
-    phases = op.phases(low, high)
+    phases = op.phases(low, high) & (True if allowed is None else allowed)
     units = open_units(phases)
     return np.unique(op.groups[units][phases[units]]) if isinstance(op, Maximum) else units
 
@@ -165,23 +203,9 @@ def back_substitute(
 
     Without `inner`, only the margins get more than interval arithmetic.
     """
-    bounds = Bounds(graph, {INPUT: box[0]}, {INPUT: box[1]}, ball=ball)
-    bounds.underflow += TINY * float(bounds.magnitude(INPUT).sum())
-    exact_by_intervals = {INPUT}
+    bounds = Bounds.of_inputs(graph, box, ball)
     for node in graph.nodes:
-        budget.check()
-        source = node.sources[0]
-        if inner and not isinstance(node.op, Affine) and source not in exact_by_intervals:
-            bounds.tighten(source, unsettled_arguments(node.op, bounds.low[source], bounds.high[source]), budget)
-        bounds.extend(node)
-        if known:
-            bounds.low[node.id] = np.maximum(bounds.low[node.id], known.low[node.id])
-            bounds.high[node.id] = np.minimum(bounds.high[node.id], known.high[node.id])
-        bounds.add_step(node)
-        if not ball and (
-            node.sources == (INPUT,) or (source in exact_by_intervals and isinstance(node.op, Activation))
-        ):
-            exact_by_intervals.add(node.id)
+        bounds.advance(node, budget, inner, known)
     # A margin that intervals settle needs no more, and there may be thousands.
     undecided = (bounds.low[graph.last] <= 0) & (bounds.high[graph.last] >= 0)
     bounds.tighten(graph.last, np.flatnonzero(undecided | (len(undecided) <= _LEAST_CHUNK * 4)), budget)

@@ -1,11 +1,12 @@
 """Rewrite a graph, on one box, as ReLUs in triangular form: each argument is linear in the inputs and earlier ReLUs.
 
-Affine nodes are multiplied out, pinned inputs become constants, every activation and maximum is spelt with ReLUs,
-and a ReLU that is stable, unused or the twin of another takes no variable.
+Affine nodes are multiplied out, pinned inputs become constants, every piecewise-linear operator is spelt with ReLUs,
+and a ReLU that is stable, unused or the twin of another takes no variable. A smooth unit stands where a ReLU would.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from dataclasses import dataclass
 
@@ -15,7 +16,7 @@ from relucid.basics.arrays import Floats, Indices
 from relucid.basics.budget import Budget
 from relucid.basics.rounding import TINY, gamma
 from relucid.model.graph import INPUT, Graph, Node
-from relucid.ops import Activation, Affine, Maximum
+from relucid.ops import Affine, Maximum, PiecewiseLinear, Smooth
 from relucid.ops.activation import RELU
 
 MOST_CELLS = 2**23  # in any one matrix
@@ -66,6 +67,7 @@ class Condensed:
     free_inputs: Indices
     rows: Forms
     levels: Indices  # ReLUs of one level do not depend on each other
+    curves: list[Smooth | None]  # what each "ReLU" is instead, if it is smooth
 
 
 def _check_size(rows: int, columns: int) -> None:
@@ -79,6 +81,7 @@ class _Condenser:
         self.one = len(free)  # the constant's column
         self.low, self.high = np.append(low[free], 1.0), np.append(high[free], 1.0)  # of each variable
         self.levels: list[Forms] = []
+        self.curves: list[Smooth | None] = []
         self.cells = 0  # in all the levels
         _check_size(len(low), self.one + 1)
         self.inputs = Forms(np.zeros((len(low), self.one + 1)), np.zeros((len(low), self.one + 1)))
@@ -122,6 +125,13 @@ class _Condenser:
         error[:, self.one] += (1 + relative) * op.bias.radius + relative * np.abs(op.bias.value) + underflow
         return Forms(matrix, error * (1 + self.gamma))
 
+    def add_level(self, arguments: Forms, low: Floats, high: Floats, curve: Smooth | None = None) -> None:
+        self.levels.append(arguments)
+        self.curves += [curve] * len(low)
+        self.low, self.high = np.append(self.low, low), np.append(self.high, high)
+        self.cells += arguments.matrix.size
+        _check_size(self.cells, 1)
+
     def rectify(self, arguments: Forms) -> Forms:
         """relu of each row."""
         arguments = arguments.widened(self.width)
@@ -136,11 +146,7 @@ class _Condenser:
         )
         is_new = twins == np.arange(len(twins))
         columns = self.width + (np.cumsum(is_new) - 1)[twins]
-        self.levels.append(arguments.take(unstable[is_new]))
-        self.cells += self.levels[-1].matrix.size
-        _check_size(self.cells, 1)
-        self.low = np.append(self.low, np.zeros(is_new.sum()))
-        self.high = np.append(self.high, high[unstable[is_new]])
+        self.add_level(arguments.take(unstable[is_new]), np.zeros(is_new.sum()), high[unstable[is_new]])
 
         passes = low >= 0
         passes[unstable] = signs != signs[twins]
@@ -153,7 +159,15 @@ class _Condenser:
         result.matrix[unstable, columns] = 1.0
         return result
 
-    def activation(self, op: Activation, x: Forms) -> Forms:
+    def curve(self, op: Smooth, arguments: Forms) -> Forms:
+        arguments, count = arguments.widened(self.width), len(arguments.matrix)
+        low, high = self.ranges(arguments)
+        self.add_level(arguments, *op.interval(np.nan_to_num(low, nan=-np.inf), np.nan_to_num(high, nan=np.inf)), op)
+        result = self.constant(0.0, count).widened(self.width)
+        result.matrix[:, -count:] = np.eye(count)
+        return result
+
+    def activation(self, op: PiecewiseLinear, x: Forms) -> Forms:
         """The first piece, plus a ReLU for each change of slope."""
         rows = len(x.matrix)
         if op == RELU:
@@ -183,11 +197,14 @@ class _Condenser:
     def apply(self, node: Node, sources: list[Forms]) -> Forms:
         if isinstance(node.op, Affine):
             return self.affine(node.op, sources)
-        if isinstance(node.op, Activation):
+        if isinstance(node.op, PiecewiseLinear):
             return self.activation(node.op, sources[0])
+        if isinstance(node.op, Smooth):
+            return self.curve(node.op, sources[0])
+        assert isinstance(node.op, Maximum)
         return self.maximum(node.op, sources[0])
 
-    def without_unused(self, margins: Forms) -> tuple[Forms, Indices]:
+    def without_unused(self, margins: Forms) -> tuple[Forms, Indices, list[Smooth | None]]:
         first = self.one + 1
         used = (margins.widened(self.width).matrix != 0).any(axis=0)
         used[:first] = True
@@ -204,7 +221,7 @@ class _Condenser:
             lost = part.error[:, ~own] @ np.nan_to_num(self.magnitudes(), nan=np.inf)[: len(own)][~own]
             parts[-1].error[:, self.one] = (parts[-1].error[:, self.one] + lost) * (1 + gamma(self.width))
         levels = np.repeat(np.arange(len(parts) - 1), [len(part.matrix) for part in parts[:-1]])
-        return Forms.stack(parts, int(used.sum())), levels
+        return Forms.stack(parts, int(used.sum())), levels, list(itertools.compress(self.curves, used[first:]))
 
 
 def condense(graph: Graph, low: Floats, high: Floats, free_inputs: Indices, budget: Budget) -> Condensed:

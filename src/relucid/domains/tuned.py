@@ -7,14 +7,14 @@ import numpy as np
 from relucid.basics.arrays import Floats, Mask
 from relucid.domains.backsub import ActivationStep, Bounds, MaximumStep, enclosing_lines, open_units
 from relucid.model.graph import Node
-from relucid.ops import Activation, Maximum
+from relucid.ops import Activation, Maximum, PiecewiseLinear
 from relucid.ops.activation import Line, Lines
 
 _LOWER_SIDE = 0.1  # a unit on its lower line gains less from a split, because its slope is tuned already
 
 
 class TunedActivation:
-    """Each open unit has a mix of its two lower lines, and a multiplier that holds its argument inside its phase."""
+    """Each open unit has a mix of its two lines on the side in use, and a multiplier that holds its argument inside its phase."""
 
     def __init__(self, bounds: Bounds, node: Node) -> None:
         assert isinstance(node.op, Activation)
@@ -44,15 +44,13 @@ class TunedActivation:
         for line, own in zip(lines, narrowed, strict=True):
             line.slope[is_split], line.offset[is_split] = own
         self._lower, self._upper = lines.lower, lines.upper
-        self._turn = Line(lines.other_lower.slope - lines.lower.slope, lines.other_lower.offset - lines.lower.offset)
+        self._turns = [Line(b.slope - a.slope, b.offset - a.offset) for a, b in (lines[:2], lines[2:])]
 
     def pull(self, coefficients: Floats) -> tuple[list[Floats], Floats]:
         (pulled,), constant = self._stable.pull(coefficients)
         self._coefficients = own = coefficients[self.units]
-        lower = Line(
-            self._lower.slope + self._mix * self._turn.slope, self._lower.offset + self._mix * self._turn.offset
-        )
-        self._line = lower.where(own > 0, self._upper)
+        line, self._turn = self._lower.where(own > 0, self._upper), self._turns[0].where(own > 0, self._turns[1])
+        self._line = Line(line.slope + self._mix * self._turn.slope, line.offset + self._mix * self._turn.offset)
         self._edge = np.where(self._multiplier > 0, self._high, self._low)
         pulled[self.units] = own * self._line.slope + self._multiplier
         constant += (own * self._line.offset - self._multiplier * self._edge).sum(axis=0)
@@ -66,7 +64,7 @@ class TunedActivation:
 
     def write_gradient(self, gradient: Floats, scale: Floats) -> None:
         count, arguments = len(self.units), self._arguments
-        gradient[:count] = np.maximum(self._coefficients, 0) * self._turn.at(arguments)
+        gradient[:count] = self._coefficients * self._turn.at(arguments)
         nearest = np.minimum(np.maximum(arguments, self._low), self._high)
         gradient[count:] = arguments - np.where(self._multiplier == 0, nearest, self._edge)
         sizes = np.abs(self._coefficients)
@@ -78,8 +76,11 @@ class TunedActivation:
 
     def split_scores(self) -> Floats:
         """What each unit's relaxation costs the bound, roughly; -1 where it cannot be split."""
-        kink = np.clip(self._op.breakpoints[0], self._low, self._high)
-        return _scores(self._coefficients, self._upper.at(kink) - self._lower.at(kink), self._is_open)
+        if isinstance(self._op, PiecewiseLinear):
+            kink = np.clip(self._op.breakpoints[0], self._low, self._high)
+            return _scores(self._coefficients, self._upper.at(kink) - self._lower.at(kink), self._is_open)
+        middle = self._low / 2 + self._high / 2
+        return _scores(-np.abs(self._coefficients), self._upper.at(middle) - self._lower.at(middle), self._is_open)
 
 
 class TunedMaximum:

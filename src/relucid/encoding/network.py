@@ -13,7 +13,7 @@ from relucid.encoding.ball import BallRows
 from relucid.encoding.rows import Rows
 from relucid.encoding.units import UNUSED, ActivationRows, MaximumRows
 from relucid.model.graph import INPUT, Node
-from relucid.ops import Activation, Affine, Maximum
+from relucid.ops import Activation, Affine, Maximum, PiecewiseLinear
 from relucid.solvers.propagation import Limits
 
 
@@ -68,25 +68,30 @@ class Encoding:
 
     def _activation(self, node: Node, op: Activation, units: Indices) -> None:
         (source,) = node.sources
-        phases = self.bounds.phases[node.id][units]
-        slope, intercept = op.piece(phases.argmax(axis=1), np.zeros(0))
-        is_stable = phases.sum(axis=1) == 1
-        is_copy, is_flat = is_stable & (slope == 1) & (intercept == 0), is_stable & (slope == 0)
-        self.columns[node.id][units[is_copy]] = self.columns[source][units[is_copy]]
-        self.columns[node.id][units[is_flat]] = self._zero
-        is_constant = is_flat & (intercept != 0)
-        self.columns[node.id][units[is_constant]] = self.rows.add_columns(*[intercept[is_constant]] * 2)
-        units = units[~is_copy & ~is_flat]
+        if isinstance(op, PiecewiseLinear):
+            units = self._without_trivial(node, op, units)
         if not len(units):
             return
         low, high = self.bounds.low[source][units], self.bounds.high[source][units]
         arguments, outputs = self.columns[source][units], self._new_columns(node, units)
-        slopes = np.array([op.chord(low, high), *(np.full(len(units), slope) for slope in sorted(set(op.slopes)))])
+        slopes = np.array(op.row_slopes(low, high))
         rows = [
             self.rows.add_rows(len(units), *op.offset_range(slope, low, high), (outputs, 1.0), (arguments, -slope))
             for slope in slopes
         ]
         self.nonlinear[node.id] = ActivationRows(op, units, arguments, outputs, low, high, slopes, np.array(rows))
+
+    def _without_trivial(self, node: Node, op: PiecewiseLinear, units: Indices) -> Indices:
+        """Give a column to each unit that is a constant or a copy of its argument, and return the others."""
+        phases, columns = self.bounds.phases[node.id][units], self.columns[node.id]
+        slope, intercept = op.piece(phases.argmax(axis=1), np.zeros(0))
+        is_stable = phases.sum(axis=1) == 1
+        is_copy, is_flat = is_stable & (slope == 1) & (intercept == 0), is_stable & (slope == 0)
+        columns[units[is_copy]] = self.columns[node.sources[0]][units[is_copy]]
+        columns[units[is_flat]] = self._zero
+        is_constant = is_flat & (intercept != 0)
+        columns[units[is_constant]] = self.rows.add_columns(*[intercept[is_constant]] * 2)
+        return units[~is_copy & ~is_flat]
 
     def _maximum(self, node: Node, op: Maximum, units: Indices) -> None:
         (source,) = node.sources
@@ -121,9 +126,11 @@ def _needed_elements(bounds: Bounds, narrower: Bounds) -> dict[int, Mask]:
             for term, source in zip(node.op.terms, node.sources, strict=True):
                 outputs, inputs, values = term.map.entries()
                 needed[source][inputs[own[outputs] & (values != 0)]] = True
-        elif isinstance(node.op, Activation):
+        elif isinstance(node.op, PiecewiseLinear):
             phases = bounds.phases[node.id] | narrower.phases[node.id]
             needed[source] |= own & ((phases.sum(axis=1) > 1) | (phases @ (np.array(node.op.slopes) != 0)))
+        elif isinstance(node.op, Activation):
+            needed[source] |= own
         else:
             needed[source][node.op.groups[own][(bounds.phases[node.id] | narrower.phases[node.id])[own]]] = True
     return needed

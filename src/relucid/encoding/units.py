@@ -11,7 +11,7 @@ import numpy as np
 
 from relucid.basics.arrays import Array, Floats, Indices, Mask
 from relucid.encoding.rows import Rows
-from relucid.ops import Activation, Maximum
+from relucid.ops import Activation, Maximum, PiecewiseLinear
 from relucid.ops.activation import RELU
 from relucid.solvers.propagation import Limits
 
@@ -30,6 +30,11 @@ class ActivationRows:
     high: Floats
     slopes: Floats  # [slope, unit]
     rows: Indices  # [slope, unit]
+
+    @property
+    def _pieces(self) -> PiecewiseLinear:
+        assert isinstance(self.op, PiecewiseLinear)  # the engines that ask take no other networks
+        return self.op
 
     @property
     def is_relu(self) -> bool:
@@ -54,11 +59,11 @@ class ActivationRows:
 
     def ruled_out(self, limits: Limits) -> Mask:
         """[unit, phase]: no point within the limits has this phase, not even on its edge."""
-        edges = np.array([-np.inf, *self.op.breakpoints, np.inf])
+        edges = np.array([-np.inf, *self._pieces.breakpoints, np.inf])
         return (limits.low[self.arguments, None] > edges[1:]) | (limits.high[self.arguments, None] < edges[:-1])
 
     def phase_at(self, point: Floats, possible: Mask) -> Indices:
-        return self.op.phase_at(point[self.arguments])
+        return self.op.phase_within(point[self.arguments], self.low, self.high)
 
     def gaps(self, point: Floats, phases: Mask) -> Floats:
         """How far each unit's output is from what its argument gives."""
@@ -66,14 +71,16 @@ class ActivationRows:
 
     def slacks(self, point: Floats, phases: Mask) -> Floats:
         """How far each unit is from its first possible piece."""
-        slope, intercept = self.op.piece(phases[self.units].argmax(axis=1), point)
+        slope, intercept = self._pieces.piece(phases[self.units].argmax(axis=1), point)
         return np.abs(point[self.outputs] - slope * point[self.arguments] - intercept)
 
     def add_slack_cost(self, phases: Mask, cost: Floats) -> None:
         """The fixed units' slacks, as far as they are linear: a convex function lies above each of its pieces."""
         fixed = phases[self.units].sum(axis=1) == 1
         cost[self.outputs[fixed]] += 1
-        np.subtract.at(cost, self.arguments[fixed], self.op.piece(phases[self.units[fixed]].argmax(axis=1), cost)[0])
+        np.subtract.at(
+            cost, self.arguments[fixed], self._pieces.piece(phases[self.units[fixed]].argmax(axis=1), cost)[0]
+        )
 
     def order(self, unit: int, point: Floats, phases: Indices) -> Indices:
         """The unit's phases, arranged so that the first half and the second make a good split."""
@@ -86,7 +93,7 @@ class ActivationRows:
         rows.add_entries(rows.add_rows(count, 1.0, 1.0)[owner], picks, 1.0)
         low, high = self.op.narrow(self.low[owner], self.high[owner], np.arange(phases.shape[1]) == piece[:, None])
         quantities = [(0.0, 1.0, (low, high))]
-        quantities += [(1.0, -slope, self.op.offset_range(slope, low, high)) for slope in set(self.op.slopes)]
+        quantities += [(1.0, -slope, self.op.offset_range(slope, low, high)) for slope in set(self._pieces.slopes)]
         for output_weight, argument_weight, ends in quantities:
             for end, sides in zip(ends, ((0.0, np.inf), (-np.inf, 0.0)), strict=True):
                 added = rows.add_rows(count, *sides, (self.outputs, output_weight), (self.arguments, argument_weight))

@@ -15,6 +15,7 @@ from relucid.kernels.triangular import (
     bound_relus,
     concretise,
     evaluate,
+    is_unstable,
     remove_stable,
     substitute,
     trusted,
@@ -41,6 +42,7 @@ class Systems(NamedTuple):
     noise: Floats
     level: Indices
     reach: Indices
+    curve: Indices
     inputs: int
     first: int
 
@@ -69,9 +71,8 @@ def _system(systems: Systems, index: int) -> System:
     count = systems.size[index]
     stride = (count + BLOCK - 1) // BLOCK * BLOCK
     matrix = systems.arena[systems.start[index] :]
-    return System(
-        matrix, stride, systems.first, count, systems.noise[index], systems.level[index], systems.reach[index]
-    )
+    rows = systems.noise[index], systems.level[index], systems.reach[index], systems.curve[index]
+    return System(matrix, stride, systems.first, count, *rows)
 
 
 @routine
@@ -84,7 +85,7 @@ def _vary_slopes(system: System, low: Floats, high: Floats, targets: int, work: 
         work.offset[0, lane] = lane // targets
     variant = load(work.offset, 0)
     for j in range(system.first, system.size):
-        if low[j] < 0 < high[j]:
+        if low[j] < 0 < high[j] and system.curve[j] < 0:
             usual, chord = load(work.lower_slope, j), work.upper_slope[j]
             other = where_positive(add(variant, -1.0), where_positive(add(variant, -2.0), 1.0, 0.0), chord)
             store(work.lower_slope, j, where_positive(variant, other, usual))
@@ -104,8 +105,11 @@ def _bound_margins(system: System, low: Floats, high: Floats, level: float, work
         for k in range(inputs):
             store(gain, k, multiply(absolute(load(work.coefficients, k)), _LINEAR_GAIN * (high[k] - low[k])))
         for j in range(system.first, system.size):
-            if low[j] < 0 < high[j]:
-                slack = multiply(absolute(load(work.coefficients, j)), work.upper_offset[j])
+            if is_unstable(system, j, low, high):
+                gap = work.upper_offset[j] - work.lower_offset[j]
+                if system.curve[j] >= 0:
+                    gap += (work.upper_slope[j] - work.lower_slope[j, 0]) * (low[j] / 2 + high[j] / 2)
+                slack = multiply(absolute(load(work.coefficients, j)), gap)
                 for k in range(inputs):
                     store(gain, k, multiply_add(slack, work.sensitivity[j, k], load(gain, k)))
         for entry in range(targets):
@@ -215,7 +219,8 @@ def explore(
         state[STALL] = state[STALL] + 1 if state[UNSTABLE] <= unstable else 0
         state[UNSTABLE] = unstable
         axis = _choose_axis(margins.gain[decider], low, high)
-        if axis < 0 or state[STALL] > min(2 * inputs + 8 if unstable <= _FEW_RELUS else np.inf, _LONGEST_STALL):
+        is_simple = unstable <= _FEW_RELUS and not len(work.curves.error)
+        if axis < 0 or state[STALL] > min(2 * inputs + 8 if is_simple else np.inf, _LONGEST_STALL):
             return STUCK, size, visited, settled
         if not level - bound > _WITHIN_ROUNDING * margins.error[decider] or bound == -np.inf:
             # The error term is as large as the first box made it, and may shrink if the search starts here.

@@ -10,6 +10,7 @@ from numba.core import event
 from relucid.basics.arrays import Floats, Indices, Mask
 from relucid.basics.rounding import gamma
 from relucid.kernels.bisection import BOUND, CANDIDATE, SCORE, SHARE, SHRINK, STUCK, Margins, Stack, Systems, explore
+from relucid.kernels.curves import Curves
 from relucid.kernels.goal import Goal
 from relucid.kernels.lanes import WIDTH
 from relucid.kernels.triangular import BLOCK, Scratch
@@ -27,6 +28,8 @@ class Task(NamedTuple):
     matrix: Floats
     error: Floats
     levels: Indices
+    curve_of: Indices  # for each ReLU: -1, or the smooth unit that stands in its place
+    curves: Curves
     links: tuple[Indices, Indices]
     needs_all: Mask
 
@@ -68,11 +71,12 @@ def _systems(task: Task, inputs: int) -> Systems:
     for target, source in ((arena[: rows * stride].reshape(rows, stride), task.matrix), (slack, error)):
         target[first:, : inputs + 1], target[first:, first : first + relus] = np.split(source, [inputs + 1], axis=1)
     start, count = np.zeros((2, len(counts)), np.intp)
-    level, reach = np.zeros((2, len(counts), rows), np.intp)
+    level, reach, curve = np.zeros((3, len(counts), rows), np.intp)
     count[0], level[0, first : first + relus] = first + relus, task.levels
+    curve[0, first : first + relus] = task.curve_of
     uses = np.column_stack([task.matrix[:, inputs + 1 :] != 0, np.ones(len(task.matrix), bool)])
     reach[0, first:] = first + uses.argmax(axis=1)
-    return Systems(arena, slack.ravel(), start, count, np.zeros(level.shape), level, reach, inputs, first)
+    return Systems(arena, slack.ravel(), start, count, np.zeros(level.shape), level, reach, curve, inputs, first)
 
 
 def _gamma(rows: int) -> float:
@@ -102,6 +106,7 @@ class Explorer:
             coefficients=_lanes(room),
             offset=_lanes(3),
             lower_slope=_lanes(room),
+            lower_offset=np.zeros(room),
             upper_slope=np.zeros(room),
             upper_offset=np.zeros(room),
             magnitude=np.zeros(room),
@@ -109,6 +114,7 @@ class Explorer:
             values=_lanes(room),
             kept=np.zeros(room, np.intp),
             gamma=_gamma(rows),
+            curves=task.curves,
         )
         self._margins = Margins(
             planes=np.zeros((margins, inputs + 2)),
@@ -153,6 +159,7 @@ def load_kernel(on_compile: Callable[[], None]) -> None:
 
     if not explore.signatures:  # type: ignore[attr-defined]
         link = np.zeros(1, np.intp)
-        task = Task(np.ones((1, 2)), np.zeros((1, 2)), link[:0], (link, link), np.ones(1, bool))
+        no_curves = Curves(np.zeros((0, 2, 2)), np.zeros(0), np.zeros(0))
+        task = Task(np.ones((1, 2)), np.zeros((1, 2)), link[:0], link[:0], no_curves, (link, link), np.ones(1, bool))
         with event.install_listener("numba:compile", Listener()):
             Explorer(task).search(OpenBox(0.0, 1.0, 0.0, (0.0,), (1.0,)), 1.0, 0.0, 0.0)

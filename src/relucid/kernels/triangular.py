@@ -13,6 +13,7 @@ import numpy as np
 
 from relucid.basics.arrays import Floats, Indices
 from relucid.kernels.cache import routine
+from relucid.kernels.curves import Curves, curve_at, line_below
 from relucid.kernels.lanes import (
     WIDTH,
     absolute,
@@ -41,6 +42,7 @@ class System(NamedTuple):
     noise: Floats
     level: Indices  # rows of one level do not depend on each other
     reach: Indices  # the first ReLU that a row depends on
+    curve: Indices  # -1 for a true ReLU; a smooth unit has its curve here, and is never stable
 
 
 class Scratch(NamedTuple):
@@ -49,6 +51,7 @@ class Scratch(NamedTuple):
     coefficients: Floats  # lanes: of each variable
     offset: Floats  # lanes: row 0 is the constant term with the error taken off, row 1 the error, row 2 a bound
     lower_slope: Floats  # lanes
+    lower_offset: Floats
     upper_slope: Floats
     upper_offset: Floats
     magnitude: Floats
@@ -56,6 +59,7 @@ class Scratch(NamedTuple):
     values: Floats  # lanes: of each variable and margin, in a forward pass
     kept: Indices
     gamma: float
+    curves: Curves
 
 
 @routine
@@ -95,7 +99,9 @@ def substitute(system: System, top: int, targets: int, work: Scratch) -> None:
         for j in range(min(block + BLOCK, top) - 1, max(block, system.first) - 1, -1):
             a = load(coefficients, j)
             multiple = multiply(a, where_positive(a, load(work.lower_slope, j), splat_at(work.upper_slope, j)))
-            constant = multiply_add(a, where_positive(a, 0.0, splat_at(work.upper_offset, j)), constant)
+            constant = multiply_add(
+                a, where_positive(a, splat_at(work.lower_offset, j), splat_at(work.upper_offset, j)), constant
+            )
             if any_nonzero(multiple):
                 error = multiply_add(absolute(multiple), splat_at(system.noise, j), error)
                 live[end] = j
@@ -135,7 +141,24 @@ def target_rows(targets: int, work: Scratch) -> None:
 
 
 @routine
+def is_unstable(system: System, j: int, low: Floats, high: Floats) -> bool:
+    return low[j] < 0 < high[j] or system.curve[j] >= 0
+
+
+@routine
+def _relax_curve(j: int, curve: int, low: float, high: float, work: Scratch) -> None:
+    lower = upper = (0.0, -np.inf)
+    if high - low < np.inf:
+        lower = line_below(work.curves, curve, low, high, work.gamma)
+        upper = line_below(work.curves, curve + 1, -high, -low, work.gamma)
+    store(work.lower_slope, j, lower[0])
+    work.lower_offset[j], work.upper_slope[j], work.upper_offset[j] = lower[1], upper[0], -upper[1]
+    work.magnitude[j] = max(-lower[0] * low - lower[1], upper[0] * high - upper[1]) if high - low < np.inf else np.inf
+
+
+@routine
 def relax(j: int, low: float, high: float, work: Scratch) -> None:
+    work.lower_offset[j] = 0.0
     slope, offset = (1.0 if high > 0 else 0.0), 0.0
     store(work.lower_slope, j, 1.0 if high > 0 and high > -low else 0.0)
     if low < 0 < high:
@@ -169,7 +192,7 @@ def bound_relus(system: System, slack: Floats, low: Floats, high: Floats, inputs
             top = j
         if len(slack):
             system.noise[j] = weigh_row(slack, j * system.stride, top, work)
-        if low[j] < 0 < high[j]:
+        if is_unstable(system, j, low, high):
             work.live[targets] = j
             targets += 1
         else:
@@ -197,8 +220,11 @@ def _bound_targets(
         j = work.live[lane]
         low[j] = max(low[j], trusted(work.offset[2, lane]))
         high[j] = min(high[j], -trusted(work.offset[2, lane + HALF]))
-        relax(j, low[j], high[j], work)
-        if low[j] < 0 < high[j]:
+        if system.curve[j] >= 0:
+            _relax_curve(j, system.curve[j], low[j], high[j], work)
+        else:
+            relax(j, low[j], high[j], work)
+        if is_unstable(system, j, low, high):
             unstable += 1
             total = UNDERFLOW
             for k in range(inputs):
@@ -216,15 +242,15 @@ def remove_stable(old: System, new: System, margins: int, low: Floats, high: Flo
     kept, rows = work.kept, 0
     for j in range(old.size + margins):
         is_relu = old.first <= j < old.size
-        if not is_relu or low[j] < 0 < high[j]:
+        if not is_relu or is_unstable(old, j, low, high):
             kept[rows] = j
             rows += 1
             if is_relu:  # with both slopes zero, substitution leaves it standing as a variable
                 store(work.lower_slope, j, 0.0)
-                work.upper_slope[j] = work.upper_offset[j] = 0.0
+                work.lower_offset[j] = work.upper_slope[j] = work.upper_offset[j] = 0.0
     for j in range(new.first, new.size):
         low[j], high[j], work.magnitude[j] = low[kept[j]], high[kept[j]], work.magnitude[kept[j]]
-        new.level[j] = old.level[kept[j]]
+        new.level[j], new.curve[j] = old.level[kept[j]], old.curve[kept[j]]
     for start in range(new.first, rows, WIDTH):
         targets = min(WIDTH, rows - start)
         for lane in range(targets):
@@ -260,4 +286,7 @@ def evaluate(system: System, margins: int, work: Scratch) -> None:
             if block == system.first:
                 block = max(block, system.reach[j] // BLOCK * BLOCK)
         total = add(add(a0, a1), add(a2, a3))
-        store(work.values, j, where_positive(total, total, 0.0) if j < system.size else total)
+        is_relu = j < system.size and system.curve[j] < 0
+        store(work.values, j, where_positive(total, total, 0.0) if is_relu else total)
+        for lane in range(WIDTH if j < system.size and not is_relu else 0):
+            work.values[j, lane] = curve_at(work.curves, system.curve[j], work.values[j, lane])

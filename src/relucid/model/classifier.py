@@ -77,7 +77,9 @@ class Neighbourhood:
 
     def region(self, radius: Fraction, unwanted: Property) -> Region:
         ball = None if self.norm == "inf" or not radius else Ball(self.centre, radius, 1 if self.norm == "1" else 2)
-        return Region(self._box(radius).narrowed(self._smooth), all_of([*self._smooth, unwanted]), ball)
+        return Region(
+            self._box(radius).narrowed(self._smooth), all_of([*self._smooth, unwanted]), ball, asks_for_the_winner=True
+        )
 
     @cached_property
     def reach(self) -> float:

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from relucid.basics.arrays import Array
 from relucid.basics.rounding import gamma
-from relucid.ops import Affine, Maximum, Nonlinear, Operator
+from relucid.ops import Affine, Maximum, Nonlinear, Operator, Smooth
 
 INPUT = 0  # the id of the input vector
 
@@ -38,6 +38,10 @@ class Graph:
 
     def nonlinear(self) -> Iterator[tuple[Node, Nonlinear]]:
         return ((node, node.op) for node in self.nodes if not isinstance(node.op, Affine))
+
+    @property
+    def is_piecewise_linear(self) -> bool:
+        return not any(isinstance(node.op, Smooth) for node in self.nodes)
 
     @cached_property
     def gamma(self) -> float:

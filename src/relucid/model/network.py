@@ -72,7 +72,8 @@ class Network:
     """A network that is loaded once and serves any number of queries. Make one with `relucid.load_network`."""
 
     graph: Graph = field(repr=False)
-    variables: Mapping[str, Elements] = field(repr=False)  # what a property may name: X, Y, and N for .rlv nodes
+    # X and Y; N for the nodes of a .rlv file; "scores" for what a final Softmax turns into Y.
+    variables: Mapping[str, Elements] = field(repr=False)
     input_shape: Shape
     output_shape: Shape
     element_type: str  # "real" for a network that no runtime executes

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import cached_property
 
 import numpy as np
@@ -12,10 +13,12 @@ from relucid.basics.arrays import Array, Floats, Indices, Mask
 from relucid.basics.errors import InputError
 from relucid.basics.rounding import Reals
 from relucid.model.ball import Ball
-from relucid.model.formula import ONE, TRUE, Comparison, Junction, Property
+from relucid.model.formula import ONE, TRUE, ZERO, Comparison, Junction, Property
 from relucid.model.graph import Graph
 from relucid.model.network import Network
 from relucid.model.regions import Box, Region
+
+_SOFTMAX_TIE = Fraction(1, 2**16)  # scores this close to the highest may get the same float32 probability
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +62,8 @@ class Problem:
     ball: Ball | None
 
     @staticmethod
-    def of(network: Network, region: Region) -> Problem:
+    def of(network: Network, region: Region, keep_values: bool = False) -> Problem:
+        """Unless `keep_values`, only the margins' signs count."""
         numbered: dict[Comparison, int] = {}
 
         def gate(formula: Property, needs_all: bool) -> Gate:
@@ -70,7 +74,14 @@ class Problem:
 
         # Engines may count on there being a margin, so "true" becomes 0 <= 1.
         goal = gate(Comparison((), ONE, strict=False) if region.rest is TRUE else region.rest, needs_all=True)
-        return Problem(_with_margins(network, list(numbered)), region.box, goal, tuple(numbered), region.ball)
+        measured = list(numbered)
+        if (
+            "scores" in network.variables
+            and not keep_values
+            and (network.arithmetic == "real" or region.asks_for_the_winner)
+        ):
+            measured = [_on_scores(each, ZERO if network.arithmetic == "real" else _SOFTMAX_TIE) for each in measured]
+        return Problem(_with_margins(network, measured), region.box, goal, tuple(numbered), region.ball)
 
     def within(self, low: Floats, high: Floats) -> Problem:
         return replace(self, box=self.box.within(low, high))
@@ -89,6 +100,15 @@ class Problem:
 
     def met(self, margins: Array) -> Mask:
         return np.where(self.strict, margins < 0, margins <= 0)
+
+
+def _on_scores(comparison: Comparison, tie: Fraction) -> Comparison:
+    """Softmax keeps the order, so a comparison of two of its outputs needs only the scores."""
+    names, weights = [name for (name, _), _ in comparison.terms], [weight for _, weight in comparison.terms]
+    if names != ["Y", "Y"] or sum(weights) or comparison.limit:
+        return comparison
+    terms = tuple((("scores", index), weight / abs(weight)) for (_, index), weight in comparison.terms)
+    return Comparison(terms, tie, comparison.strict)
 
 
 def check_variables(network: Network, formula: Property) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from relucid.basics.arrays import Mask
 from relucid.model.graph import Graph
-from relucid.ops import Activation, Affine
+from relucid.ops import Affine, Maximum, PiecewiseLinear
 
 Element: TypeAlias = tuple[int, int]  # a node and a position in it
 
@@ -16,7 +16,7 @@ Element: TypeAlias = tuple[int, int]  # a node and a position in it
 def substituted(
     graph: Graph, phases: Mapping[int, Mask], terms: Iterable[tuple[Element, Fraction]]
 ) -> tuple[dict[Element, Fraction], Fraction]:
-    """A sum of elements, as a sum of inputs and of units that have more than one phase, plus a constant."""
+    """A sum of elements, as a sum of inputs and of units that are open or smooth, plus a constant."""
     constant = Fraction(0)
     pending = {node: np.zeros(size, dtype=object) for node, size in graph.sizes.items()}
     for (owner, index), weight in terms:
@@ -32,11 +32,13 @@ def substituted(
             continue
         fixed = np.flatnonzero((weights != 0) & (phases[node.id].sum(axis=1) == 1))
         phase = phases[node.id][fixed].argmax(axis=1)
-        if isinstance(node.op, Activation):
+        if isinstance(node.op, PiecewiseLinear):
             slopes, intercepts = node.op.piece(phase, weights)
             source[fixed] += weights[fixed] * slopes
             constant += (weights[fixed] * intercepts).sum()
-        else:
+        elif isinstance(node.op, Maximum):
             np.add.at(source, node.op.groups[fixed, phase], weights[fixed])
+        else:
+            continue
         weights[fixed] = 0
     return {(node, int(i)): Fraction(row[i]) for node, row in pending.items() for i in np.flatnonzero(row)}, constant

@@ -78,11 +78,9 @@ class Box:
         """A smaller box that still holds every point of this one which meets the comparisons among inputs."""
         if not linear or self.is_empty:
             return self
-        rows, columns, weights, limits = as_rows(linear)
         low, high = self.outer
-        # Room for having rounded the weights and the limits.
-        sizes = np.bincount(rows, (np.abs(weights) + 2.0**-1022) * np.maximum(-low, high)[columns]) + np.abs(limits)
-        bounds = Limits(low.copy(), high.copy(), np.full(len(linear), -np.inf), limits + gamma(0) * sizes + TINY)
+        rows, columns, weights, limits = as_safe_rows(linear, np.maximum(-low, high))
+        bounds = Limits(low.copy(), high.copy(), np.full(len(linear), -np.inf), limits)
         with np.errstate(all="ignore"):
             Propagation(*(each[weights != 0] for each in (rows, columns, weights))).run(bounds, _NARROWING_ROUNDS)
         return self.within(bounds.low, bounds.high)
@@ -98,13 +96,19 @@ class Region:
     box: Box
     rest: Property  # with the box, it says the same as the case that this region stands for
     ball: Ball | None = None  # cuts the box further
+    asks_for_the_winner: bool = False  # `rest` says that some class ties with or beats the one that should lead
 
 
-def as_rows(comparisons: Sequence[Comparison]) -> tuple[Indices, Indices, Floats, Floats]:
-    """Comparisons among inputs as `A x <= b`, rounded: the rows, columns and values of A's entries, and b."""
+def as_safe_rows(comparisons: Sequence[Comparison], magnitudes: Floats) -> tuple[Indices, Indices, Floats, Floats]:
+    """Comparisons among inputs as `A x <= b`: the rows, columns and values of A's entries, and b.
+
+    b has room for the rounding, on inputs of these magnitudes.
+    """
     terms = [(row, index, float(weight)) for row, each in enumerate(comparisons) for (_, index), weight in each.terms]
     rows, columns, weights = (np.array(part) for part in zip(*terms, strict=True))
-    return rows, columns, weights, np.array([float(each.limit) for each in comparisons])
+    limits = np.array([float(each.limit) for each in comparisons])
+    sizes = np.bincount(rows, (np.abs(weights) + 2.0**-1022) * magnitudes[columns]) + np.abs(limits)
+    return rows, columns, weights, limits + gamma(0) * sizes + TINY
 
 
 def regions(formula: Property, input_size: int, budget: Budget) -> list[Region]:
@@ -112,7 +116,7 @@ def regions(formula: Property, input_size: int, budget: Budget) -> list[Region]:
     found = []
     for case in _cases(formula, _MOST_CASES):
         budget.check()
-        parts = _conjuncts(case)
+        parts = conjuncts(case)
         limits = _limits(case)
         if case is FALSE or limits is None:
             continue
@@ -153,7 +157,7 @@ def joined(parts: Sequence[Region], input_size: int) -> Region:
     return Region(Box(lower, upper), any_of(all_of([*inside(part.box), part.rest]) for part in parts))
 
 
-def _conjuncts(formula: Property) -> tuple[Property, ...]:
+def conjuncts(formula: Property) -> tuple[Property, ...]:
     return formula.parts if isinstance(formula, Junction) and formula.needs_all else (formula,)
 
 
@@ -169,7 +173,7 @@ def _as_limit(bound: Comparison) -> tuple[tuple[int, int], tuple[Fraction, bool]
 
 def _cases(formula: Property, most: int, is_first: bool = True) -> Iterator[Property]:
     """Split disjunctions that constrain the inputs. One of any length costs only linear work; a product is capped."""
-    parts = _conjuncts(formula)
+    parts = conjuncts(formula)
     for position, part in enumerate(parts):
         if not isinstance(part, Junction) or not (is_first or len(part.parts) <= most):
             continue

@@ -1,7 +1,8 @@
-"""Elementwise operators. Each is a table of linear pieces, which are also its phases."""
+"""Elementwise operators, and the piecewise-linear ones among them."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -24,34 +25,96 @@ class Line(NamedTuple):
 
 
 class Lines(NamedTuple):
-    """`lower` and `other_lower` lie below the function, and so does any mix of the two. `upper` lies above."""
+    """The first two lie below the function, and so does any mix of them. The last two lie above it."""
 
     lower: Line
     other_lower: Line
     upper: Line
+    other_upper: Line
+
+
+class Activation(ABC):
+    """A continuous function of one number. A unit's *phases* are adjacent parts of its argument's interval."""
+
+    @abstractmethod
+    def evaluate(self, x: Array) -> Array: ...
+
+    @abstractmethod
+    def derivative(self, x: Array) -> Array: ...
+
+    @abstractmethod
+    def offset_range(self, slope: Any, low: Array, high: Array) -> tuple[Array, Array]:
+        """An enclosure of `f(x) - slope * x` on [low, high]. Every relaxation comes from this."""
+
+    @abstractmethod
+    def relax(self, low: Floats, high: Floats) -> Lines:
+        """`lower` and `upper` are the lines that are tightest at the middle of the interval."""
+
+    @abstractmethod
+    def phases(self, low: Floats, high: Floats) -> Mask:
+        """[unit, phase]: the phases that together cover each unit's interval. With only one, the unit is linear."""
+
+    @abstractmethod
+    def edge(self, number: Indices, low: Floats, high: Floats) -> Floats:
+        """Where phase `number` begins, for a unit with this interval."""
+
+    @abstractmethod
+    def phase_within(self, x: Floats, low: Floats, high: Floats) -> Indices: ...
+
+    @abstractmethod
+    def row_slopes(self, low: Floats, high: Floats) -> list[Floats]:
+        """Slopes whose offset ranges together make a good relaxation, on the interval and on its parts."""
+
+    @abstractmethod
+    def parallel_slope(self, low: Floats, high: Floats) -> Floats:
+        """The slope to use where both lines must have the same, as in a zonotope."""
+
+    @property
+    @abstractmethod
+    def slope_range(self) -> tuple[float, float]: ...
+
+    def interval(self, low: Floats, high: Floats) -> tuple[Floats, Floats]:
+        return self.offset_range(0.0, low, high)
+
+    def narrow(self, low: Floats, high: Floats, phases: Mask) -> tuple[Floats, Floats]:
+        """The part of each interval that a run of phases covers. The phases are axis 1."""
+        first, past_last = phases.argmax(axis=1), phases.shape[1] - phases[:, ::-1].argmax(axis=1)
+        return np.fmax(low, self.edge(first, low, high)), np.fmin(high, self.edge(past_last, low, high))
+
+    def chord(self, low: Floats, high: Floats) -> Floats:
+        slope = (self.evaluate(high) - self.evaluate(low)) / np.maximum(high - low, TINY)
+        return np.clip(np.nan_to_num(slope), *self.slope_range)
+
+    def enclosing(self, slope: Floats, low: Floats, high: Floats) -> tuple[Line, Line]:
+        least, most = self.offset_range(slope, low, high)
+        return Line(slope, least), Line(slope, most)
 
 
 @dataclass(frozen=True)
-class Activation:
-    """A continuous function that is `slopes[k] * x + intercepts[k]` between breakpoints k - 1 and k."""
+class PiecewiseLinear(Activation):
+    """`slopes[k] * x + intercepts[k]` between breakpoints k - 1 and k. The pieces are its phases."""
 
     breakpoints: tuple[float, ...]
     slopes: tuple[float, ...]
     intercepts: tuple[float, ...]
 
     @staticmethod
-    def hinge(left_slope: float) -> Activation:
+    def hinge(left_slope: float) -> PiecewiseLinear:
         """ReLU for 0, Abs for -1, LeakyReLU otherwise."""
-        return Activation((0.0,), (left_slope, 1.0), (0.0, 0.0))
+        return PiecewiseLinear((0.0,), (left_slope, 1.0), (0.0, 0.0))
 
     @staticmethod
-    def clip(low: float, high: float) -> Activation:
+    def clip(low: float, high: float) -> PiecewiseLinear:
         """At least one limit must be finite, and `low < high`."""
         if high == np.inf:
-            return Activation((low,), (0.0, 1.0), (low, 0.0))
+            return PiecewiseLinear((low,), (0.0, 1.0), (low, 0.0))
         if low == -np.inf:
-            return Activation((high,), (1.0, 0.0), (0.0, high))
-        return Activation((low, high), (0.0, 1.0, 0.0), (low, 0.0, high))
+            return PiecewiseLinear((high,), (1.0, 0.0), (0.0, high))
+        return PiecewiseLinear((low, high), (0.0, 1.0, 0.0), (low, 0.0, high))
+
+    @property
+    def slope_range(self) -> tuple[float, float]:
+        return min(self.slopes), max(self.slopes)
 
     def _like(self, numbers: tuple[float, ...], x: Array) -> Array:
         return np.array([Fraction(number) for number in numbers] if x.dtype == object else numbers, dtype=x.dtype)
@@ -59,6 +122,9 @@ class Activation:
     def phase_at(self, x: Array) -> Indices:
         first, *others = (x > point for point in self._like(self.breakpoints, x))
         return sum(others, first.astype(np.intp))
+
+    def phase_within(self, x: Floats, low: Floats, high: Floats) -> Indices:
+        return self.phase_at(x)
 
     def piece(self, phase: Indices, like: Array) -> tuple[Array, Array]:
         """The slope and the intercept of each given piece."""
@@ -74,31 +140,22 @@ class Activation:
         return x > 0 if self == RELU else self.piece(self.phase_at(x), x)[0]
 
     def phases(self, low: Floats, high: Floats) -> Mask:
-        """[unit, piece]: the pieces that together cover each unit's interval."""
         points = np.array(self.breakpoints)
         first = (low[:, None] >= points).sum(axis=1)
         last = np.maximum(first, (high[:, None] > points).sum(axis=1))
         pieces = np.arange(len(self.slopes))
         return (first[:, None] <= pieces) & (pieces <= last[:, None])
 
-    def narrow(self, low: Floats, high: Floats, phases: Mask) -> tuple[Floats, Floats]:
-        """The part of each interval that a run of pieces covers. The pieces are axis 1 of `phases`."""
-        edges = np.array([-np.inf, *self.breakpoints, np.inf])
-        first, past_last = phases.argmax(axis=1), len(self.slopes) - phases[:, ::-1].argmax(axis=1)
-        return np.maximum(low, edges[first]), np.minimum(high, edges[past_last])
+    def edge(self, number: Indices, low: Floats, high: Floats) -> Floats:
+        return np.array([-np.inf, *self.breakpoints, np.inf])[number]
 
     def offset_range(self, slope: Any, low: Array, high: Array) -> tuple[Array, Array]:
-        """An enclosure of `f(x) - slope * x` on [low, high]. Every relaxation comes from this."""
-        exact = low.dtype == object
         lows, highs = [], []
-        for x in (
-            low,
-            high,
-            *(np.minimum(np.maximum(low, point), high) for point in self._like(self.breakpoints, low)),
-        ):
+        kinks = (np.minimum(np.maximum(low, point), high) for point in self._like(self.breakpoints, low))
+        for x in (low, high, *kinks):
             own_slope, intercept = self.piece(self.phase_at(x), x)
             tilt = own_slope - slope
-            if exact:
+            if low.dtype == object:
                 lows.append(tilt * x + intercept)
                 highs.append(lows[-1])
                 continue
@@ -110,32 +167,27 @@ class Activation:
         return np.minimum.reduce(lows), np.maximum.reduce(highs)
 
     def interval(self, low: Floats, high: Floats) -> tuple[Floats, Floats]:
-        if self == RELU:
-            return np.maximum(low, 0), np.maximum(high, 0)
-        return self.offset_range(0.0, low, high)
+        return (np.maximum(low, 0), np.maximum(high, 0)) if self == RELU else super().interval(low, high)
 
-    def chord(self, low: Floats, high: Floats) -> Floats:
-        slope = (self.evaluate(high) - self.evaluate(low)) / np.maximum(high - low, TINY)
-        return np.clip(np.nan_to_num(slope), min(self.slopes), max(self.slopes))
+    def _end_slopes(self, low: Floats, high: Floats) -> tuple[Floats, Floats]:
+        return self.piece(self.phase_at(np.nextafter(low, high)), low)[0], self.piece(self.phase_at(high), low)[0]
+
+    def parallel_slope(self, low: Floats, high: Floats) -> Floats:
+        last = self.phase_at(high)
+        is_one_piece = self.phase_at(np.nextafter(low, high)) == last
+        return np.where(is_one_piece, self.piece(last, low)[0], self.chord(low, high))
+
+    def row_slopes(self, low: Floats, high: Floats) -> list[Floats]:
+        return [self.chord(low, high), *(np.full(low.shape, slope) for slope in sorted(set(self.slopes)))]
 
     def relax(self, low: Floats, high: Floats) -> Lines:
-        """Among the two end slopes and the chord, the lines that are tightest at the middle of the interval."""
-        middle = low / 2 + high / 2
-        left = self.piece(self.phase_at(np.nextafter(low, high)), low)[0]
-        right = self.piece(self.phase_at(high), low)[0]
-        below, above = [], []
-        for slope in (left, right, np.where(left == right, left, self.chord(low, high))):
-            least, most = self.offset_range(slope, low, high)
-            below.append(Line(slope, least))
-            above.append(Line(slope, most))
+        middle, slopes = low / 2 + high / 2, (*self._end_slopes(low, high), self.parallel_slope(low, high))
+        below, above = zip(*(self.enclosing(slope, low, high) for slope in slopes), strict=True)
         left_is_better = below[0].at(middle) >= below[1].at(middle)
         lower, other_lower = below[0].where(left_is_better, below[1]), below[1].where(left_is_better, below[0])
         upper = above[0].where(above[0].at(middle) <= above[1].at(middle), above[1])
-        return Lines(
-            lower.where(lower.at(middle) >= below[2].at(middle), below[2]),
-            other_lower,
-            upper.where(upper.at(middle) <= above[2].at(middle), above[2]),
-        )
+        upper = upper.where(upper.at(middle) <= above[2].at(middle), above[2])
+        return Lines(lower.where(lower.at(middle) >= below[2].at(middle), below[2]), other_lower, upper, upper)
 
 
-RELU = Activation.hinge(0.0)
+RELU = PiecewiseLinear.hinge(0.0)

@@ -48,6 +48,7 @@ class Affine:
     bias: Reals
     only_moves: bool = False  # it copies elements, so a runtime executes it without rounding
     execution: Rounding = field(default_factory=Rounding)  # none, over the reals
+    hidden_roundings: int = 0  # that a runtime makes in the operator which this node ends
 
     @property
     def size(self) -> int:

@@ -41,6 +41,9 @@ class Maximum:
     def phase_at(self, x: Array) -> Indices:
         return x[self.groups].argmax(axis=1)
 
+    def phase_within(self, x: Floats, low: Floats, high: Floats) -> Indices:
+        return self.phase_at(x)
+
     def interval(self, low: Floats, high: Floats) -> tuple[Floats, Floats]:
         return self.evaluate(low), self.evaluate(high)
 
@@ -49,6 +52,11 @@ class Maximum:
         possible = (high[self.groups] > self.evaluate(low)[:, None]) & self.distinct
         possible[np.arange(len(self.groups)), self.phase_at(low)] = True
         return possible
+
+    def favourites(self, low: Floats, high: Floats, phases: Mask) -> Indices:
+        """For each unit, the element of the source that is the likeliest winner."""
+        places = np.where(phases, np.nan_to_num(low + high)[self.groups], -np.inf).argmax(axis=1)
+        return self.groups[np.arange(len(places)), places]
 
     @staticmethod
     def upper_plane(low: Floats, high: Floats, phases: Mask) -> tuple[Floats, Floats]:

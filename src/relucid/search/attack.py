@@ -10,12 +10,11 @@ import numpy as np
 
 from relucid.basics.arrays import Array
 from relucid.basics.rounding import INPUT_CLEARANCE
-from relucid.model.graph import INPUT, Graph
 from relucid.model.problem import Gate
-from relucid.model.regions import as_rows
-from relucid.ops import Activation, Affine, Maximum
+from relucid.model.regions import as_safe_rows
 from relucid.ops.maps import Sparse
 from relucid.search.context import Context, Search
+from relucid.search.gradients import FLOOR, input_gradient, softmax
 
 if TYPE_CHECKING:
     from relucid.search.polish import Polisher
@@ -25,40 +24,13 @@ _FEW_INPUTS = 16
 _FIRST_STEPS, _MOST_STEPS = 24, 1536
 _PROJECTIONS_PER_STEP = 4
 _MOMENTUM = 0.7
-_FLOOR = 1e-30
-
-
-def _softmax(values: Array, temperature: Array, axis: int) -> Array:
-    weights = values - values.max(axis=axis, keepdims=True)
-    weights /= temperature + _FLOOR
-    np.exp(np.maximum(weights, -30, out=weights), out=weights)
-    weights /= weights.sum(axis=axis, keepdims=True)
-    return weights
-
-
-def _input_gradient(graph: Graph, values: dict[int, Array], weights: Array, warmth: float) -> Array:
-    """The gradient of `weights` times the margins. A maximum passes it through a softmax, so that losers learn too."""
-    pending = {graph.last: weights}
-    for node in reversed(graph.nodes):
-        gradient, argument = pending.pop(node.id), values[node.sources[0]]
-        if isinstance(node.op, Affine):
-            parts = node.op.transpose(gradient)
-        elif isinstance(node.op, Activation):
-            parts = [gradient * node.op.derivative(argument)]
-        else:
-            assert isinstance(node.op, Maximum)
-            shares = _softmax(argument[node.op.groups], warmth * argument.std(axis=0), axis=1)
-            parts = [node.op.scatter(shares * gradient[:, None])]
-        for source, part in zip(node.sources, parts, strict=True):
-            pending[source] = pending[source] + part if source in pending else part
-    return pending[INPUT]
 
 
 def _distribute(gate: Gate, margins: Array, weight: Array, warmth: float, into: Array) -> None:
     """Share `weight` among a gate's margins: its worst parts if it needs all, its best if it needs any."""
     parts = np.concatenate([margins[gate.margins], *(child.value(margins)[None] for child in gate.gates)])
     if gate.needs_all:
-        shares = _softmax(parts, warmth * (0.1 * np.abs(parts.max(axis=0)) + 0.3 * parts.std(axis=0)), axis=0)
+        shares = softmax(parts, warmth * (0.1 * np.abs(parts.max(axis=0)) + 0.3 * parts.std(axis=0)), axis=0)
     else:
         shares = np.arange(len(parts))[:, None] == parts.argmin(axis=0)
     np.add.at(into, gate.margins, shares[: len(gate.margins)] * weight)
@@ -70,13 +42,13 @@ class _InputConstraints:
     """The linear constraints among inputs that every witness meets."""
 
     def __init__(self, context: Context, margins: Array, dtype: np.dtype) -> None:
-        problem = context.problem
-        rows, columns, weights, limits = as_rows([problem.comparisons[margin] for margin in margins])
+        problem, magnitudes = context.problem, np.abs(context.problem.box.outer).max(axis=0)
+        rows, columns, weights, limits = as_safe_rows([problem.comparisons[m] for m in margins], magnitudes)
         self._map = Sparse(weights.astype(dtype), rows, columns, len(margins), problem.graph.input_size)
         absolute = self._map.with_weights(np.abs(self._map.weights))
-        sizes = absolute.apply(np.abs(problem.box.outer).max(axis=0)[:, None])
+        sizes = absolute.apply(magnitudes[:, None])
         self._limits = (limits[:, None] - INPUT_CLEARANCE * sizes).astype(dtype)
-        self._norms = np.bincount(rows, weights**2)[:, None].astype(dtype) + _FLOOR
+        self._norms = np.bincount(rows, weights**2)[:, None].astype(dtype) + FLOOR
         self._touches = self._map.with_weights(np.ones(len(rows), dtype))
 
     def project(self, points: Array) -> Array:
@@ -122,9 +94,9 @@ class _Attack:
         """The steepest step that suits the region's shape, about as long as the region is wide."""
         ball = self.context.problem.ball
         if not ball:
-            return (self.high - self.low) * velocity / (energy + _FLOOR)
+            return (self.high - self.low) * velocity / (energy + FLOOR)
         free = np.where(velocity > 0, points > self.low, points < self.high) * velocity
-        return 4 * float(ball.radius) * free / (np.linalg.norm(free, axis=0) + _FLOOR)
+        return 4 * float(ball.radius) * free / (np.linalg.norm(free, axis=0) + FLOOR)
 
     def evaluate(self, points: Array) -> dict[int, Array]:
         problem = self.context.problem
@@ -134,7 +106,7 @@ class _Attack:
         if scores[best] <= (aim := self.context.query.aim) - self.shortfall:
             self.context.offer(points[:, best].astype(np.float64))
             if self.context.query.aim == aim:
-                self.shortfall = 1.5 * (aim - float(scores[best])) + _FLOOR
+                self.shortfall = 1.5 * (aim - float(scores[best])) + FLOOR
         return values
 
     def descend(self, points: Array, steps: int, handicaps: Array) -> Search:
@@ -152,7 +124,7 @@ class _Attack:
             _distribute(
                 self.objective, values[graph.last] + handicaps, np.ones(1, self.dtype), 0.3 * remaining, weights
             )
-            gradient = np.nan_to_num(_input_gradient(graph, values, weights, 0.4 * remaining**2), copy=False)
+            gradient = input_gradient(graph, values, weights, 0.4 * remaining**2)
             velocity += (1 - _MOMENTUM) * (gradient - velocity)
             energy += (1 - _MOMENTUM) * (np.abs(gradient) - energy)
             move = (remaining**2 + 0.002) * stride * self.direction(points, velocity, energy)

@@ -10,6 +10,7 @@ import itertools
 import math
 import threading
 import time
+from functools import cache
 
 import numpy as np
 
@@ -17,8 +18,10 @@ from relucid.basics.arrays import Floats
 from relucid.basics.errors import Undecided
 from relucid.basics.rounding import TINY
 from relucid.domains.condense import Condensed, TooLarge, condense
+from relucid.kernels.curves import SEGMENTS_PER_UNIT, Curves
 from relucid.kernels.explorer import Explorer, OpenBox, Task, load_kernel
 from relucid.model.problem import Gate
+from relucid.ops.smooth import FLAT_BEYOND, Smooth
 from relucid.search.branch import branch
 from relucid.search.context import Context, Doubt, Query, Search
 from relucid.search.schedule import Runner, first_of
@@ -28,6 +31,7 @@ _SOLO_SECONDS = 0.004  # before more threads are worth starting
 _MOST_QUEUED = 200_000  # past this, boxes are taken depth first, so memory stays bounded
 _BOXES_SCANNED_PER_TURN = 500  # on average, for the bound that progress shows
 _MOST_INPUTS_TO_PRESPLIT = 16
+_TABLE_ROUNDING = 1e-10  # far above the rounding in a table of segments, and what its straight tails leave out
 
 
 def _task(condensed: Condensed, goal: Gate) -> Task:
@@ -40,7 +44,27 @@ def _task(condensed: Condensed, goal: Gate) -> Task:
     ]
     children, parents = np.array(links, dtype=np.intp).T.copy()
     needs_all = np.array([gate.needs_all for gate in gates])
-    return Task(condensed.rows.matrix, condensed.rows.error, condensed.levels, (children, parents), needs_all)
+    kinds = tuple(dict.fromkeys(filter(None, condensed.curves)))
+    curve_of = np.array([2 * kinds.index(op) if op else -1 for op in condensed.curves], dtype=np.intp)
+    rows = condensed.rows.matrix, condensed.rows.error
+    return Task(*rows, condensed.levels, curve_of, _tabulated(kinds), (children, parents), needs_all)
+
+
+@cache
+def _tabulated(kinds: tuple[Smooth, ...]) -> Curves:
+    reach = int(FLAT_BEYOND * SEGMENTS_PER_UNIT)
+    knots = np.arange(-reach, reach + 1) / SEGMENTS_PER_UNIT
+    lines, errors = np.zeros((2 * len(kinds), len(knots) + 1, 2)), np.zeros(2 * len(kinds))
+    for number, op in enumerate(kinds):
+        slopes = op.chord(knots[:-1], knots[1:])
+        least, most = op.offset_range(slopes, knots[:-1], knots[1:])
+        tails = op.derivative(np.array([-1e9, 1e9]))
+        slopes, anchors = np.concatenate([tails[:1], slopes, tails[1:]]), np.append(knots[0], knots)
+        lines[2 * number] = np.column_stack([slopes, op.evaluate(anchors) - slopes * anchors])
+        lines[2 * number + 1] = lines[2 * number, ::-1] * (1, -1)
+        errors[2 * number : 2 * number + 2] = (most - least).max() + _TABLE_ROUNDING
+    # A convex function's mirror image is concave all over.
+    return Curves(lines, np.array([sign * op.inflection for op in kinds for sign in (1, -1)], dtype=float), errors)
 
 
 class _Queue:

@@ -77,7 +77,7 @@ class LargestLead(_Bracketing):
     _proved: float = field(default=-math.inf, init=False)
 
     def search(self) -> Search:
-        query, problem = self.query, Problem.of(self.network, self.region)
+        query, problem = self.query, Problem.of(self.network, self.region, keep_values=True)
         query.tolerance, query.level = self.tolerance, math.inf
         context = Context(problem, Judge(self.network, problem), query)
         context.offer(context.centre)

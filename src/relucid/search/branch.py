@@ -13,10 +13,10 @@ import numpy as np
 
 from relucid.basics.errors import Undecided
 from relucid.basics.result import Progress
+from relucid.domains.dual import DualAscent, Subproblems
 from relucid.encoding.network import estimated_entries
 from relucid.search.conjunctions import Conjunction, by_conjunctions
 from relucid.search.context import Context, Doubt, Search
-from relucid.search.dual import DualAscent, Subproblems
 
 if TYPE_CHECKING:
     from relucid.search.lp_tree import LpTree
@@ -42,13 +42,14 @@ class _Brancher:
 
     def decide(self, conjunction: Conjunction) -> Search:
         context, dual = self._context, self._dual
-        is_small = estimated_entries(context.bounds) <= _SMALL_LP_ENTRIES
+        # The LP's slopes are fixed, so it gains little from splitting a smooth unit.
+        is_small = context.problem.graph.is_piecewise_linear and estimated_entries(context.bounds) <= _SMALL_LP_ENTRIES
         stack, settled, steps, doubt = [dual.root(conjunction.required)], 0.0, _ROOT_STEPS, Doubt()
         while stack:
             if context.query.is_minimising and sum(part.parameters.nbytes for part in stack) < _BEST_FIRST_BYTES:
                 stack = [Subproblems.concatenate(stack)]  # so that the lowest bounds of all come next
             batch = _pop_batch(stack, dual.batch_size)
-            outcome = dual.improve(batch, conjunction.required, steps, context)
+            outcome = dual.improve(batch, conjunction.required, steps, context.level, context.budget)
             context.count("subproblems", len(batch))
             bounds, steps = outcome.bounded.bound, _CHILD_STEPS
             is_open = ~(bounds > context.level)

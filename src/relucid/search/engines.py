@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from relucid.basics.errors import Undecided
+from relucid.basics.errors import InputError, Undecided
 from relucid.basics.options import Engine
 from relucid.search.attack import attack
 from relucid.search.branch import branch, unless_bounds_refute
@@ -29,6 +29,10 @@ class Strategy:
     def search(self, context: Context) -> Search:
         if context.judge.network.arithmetic != "real":
             _check_for_overflow(context)
+        if self.engine not in ("auto", "bisect", "branch") and not context.problem.graph.is_piecewise_linear:
+            raise InputError(
+                f"the {self.engine} engine needs a piecewise-linear network, and this one has smooth activations"
+            )
         provers = self._provers(context)
         if self.engine == "milp":
             yield from itertools.islice(attack(context), _ATTACK_TURNS_BEFORE_MILP if self.attack else 0)
@@ -50,6 +54,10 @@ class Strategy:
             from relucid.search.planet import planet
 
             return [Runner(planet(context), delay=0.01)]
+        if self.engine == "star":
+            from relucid.search.star import star
+
+            return [Runner(star(context), delay=0.01)]
         if self.engine == "milp":
             from relucid.search.milp import milp
 

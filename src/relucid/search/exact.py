@@ -20,7 +20,7 @@ from relucid.domains.backsub import Bounds
 from relucid.model.ball import Ball
 from relucid.model.graph import INPUT, Node
 from relucid.model.rational import Element, substituted
-from relucid.ops import Activation, Affine, Maximum
+from relucid.ops import Affine, Maximum, PiecewiseLinear
 from relucid.search.context import Context
 from relucid.solvers.simplex import Simplex
 
@@ -96,14 +96,15 @@ class _ExactNode:
                 continue
             relaxed = [unit for owner, unit in solution if owner == node.id]
             values[node.id][relaxed] = [solution[node.id, unit] for unit in relaxed]
-            if isinstance(node.op, Activation):
+            if isinstance(node.op, PiecewiseLinear):
                 cuts = self._activation_cuts(node, node.op, values, relaxed)
             else:
+                assert isinstance(node.op, Maximum)  # a smooth activation has refused Fractions by now
                 cuts = self._maximum_cuts(node, node.op, values, relaxed)
             yield from (cut for cut in cuts if sum(w * values[owner][i] for (owner, i), w in cut.terms) > cut.limit)
 
     def _activation_cuts(
-        self, node: Node, op: Activation, values: dict[int, Array], relaxed: list[int]
+        self, node: Node, op: PiecewiseLinear, values: dict[int, Array], relaxed: list[int]
     ) -> Iterator[_Cut]:
         (source,), phases = node.sources, self.phases[node.id]
         low, high = op.narrow(self.bounds.low[source], self.bounds.high[source], phases)

@@ -24,7 +24,9 @@ def phases_at(bounds: Bounds, point: Floats) -> dict[int, Mask]:
     values, phases = bounds.graph.evaluate(point[:, None]), {}
     for node, op in bounds.graph.nonlinear():
         allowed = bounds.phases[node.id]
-        own = np.arange(allowed.shape[1]) == op.phase_at(values[node.sources[0]])
+        (source,) = node.sources
+        phase = op.phase_within(values[source][:, 0], bounds.low[source], bounds.high[source])
+        own = np.arange(allowed.shape[1]) == phase[:, None]
         phases[node.id] = np.where((own & allowed).any(axis=1, keepdims=True), own, allowed)
     return phases
 

@@ -43,8 +43,7 @@ def refined(context: Context, required: Indices) -> Generator[None, None, Bounds
                 return None
             box = known.low[INPUT], known.high[INPUT]
             bounds = back_substitute(problem.graph, box, problem.ball, context.budget, known=known)
-            is_empty = any((bounds.low[each] > bounds.high[each]).any() for each in bounds.low)
-            if is_empty or (bounds.low[problem.graph.last][required] > context.level).any():
+            if bounds.is_empty or (bounds.low[problem.graph.last][required] > context.level).any():
                 return None
         if _open_phases(bounds) >= (1 - _PAYS) * before:
             break

@@ -12,7 +12,7 @@ from relucid.basics.errors import InputError
 from relucid.formats.files import decimal_text
 from relucid.model.graph import INPUT, Node
 from relucid.model.problem import Gate, Problem
-from relucid.ops import Activation, Affine
+from relucid.ops import Affine, Maximum, PiecewiseLinear
 from relucid.ops.activation import RELU
 from relucid.writers.scalars import Sum, name, sums
 
@@ -28,7 +28,7 @@ def _node_lines(node: Node) -> Iterator[str]:
     op, source = node.op, node.sources[0]
     if isinstance(op, Affine):
         yield from (f"Linear {name(node.id, i)} {_text(total)}" for i, total in enumerate(sums(node, op)))
-    elif isinstance(op, Activation):
+    elif isinstance(op, PiecewiseLinear):
         slopes = [Fraction(slope) for slope in op.slopes]
         for i in range(node.size):
             own, argument = name(node.id, i), name(source, i)
@@ -41,7 +41,7 @@ def _node_lines(node: Node) -> Iterator[str]:
                     for (before, after), hinge in zip(itertools.pairwise(slopes), hinges, strict=True)
                 ]
                 yield f"Linear {own} {_text(([(slopes[0], argument), *changes], Fraction(op.intercepts[0])))}"
-    else:
+    elif isinstance(op, Maximum):
         for i, group in enumerate(op.groups.tolist()):
             yield f"MaxPool {name(node.id, i)} {' '.join(name(source, j) for j in dict.fromkeys(group))}"
 

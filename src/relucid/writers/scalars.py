@@ -21,7 +21,9 @@ def name(node: int, index: int) -> str:
     return f"X_{index}" if node == INPUT else f"n{node}_{index}"
 
 
-def check_size(graph: Graph) -> None:
+def check_writable(graph: Graph) -> None:
+    if not graph.is_piecewise_linear:
+        raise InputError("the network has smooth activations, which these formats cannot express")
     terms = sum(node.size * node.op.fan_in for node in graph.nodes if isinstance(node.op, Affine))
     if terms > MAX_EXPORT_TERMS:
         raise InputError(f"written out, the network has {terms} terms, which is over the limit of {MAX_EXPORT_TERMS}")

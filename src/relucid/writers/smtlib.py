@@ -11,7 +11,7 @@ from relucid.formats.files import decimal_text
 from relucid.model.formula import Comparison, Junction, Property, Variable
 from relucid.model.graph import Graph, Node
 from relucid.model.network import Network
-from relucid.ops import Activation, Affine
+from relucid.ops import Affine, Maximum, PiecewiseLinear
 from relucid.writers.scalars import Sum, name, sums
 
 
@@ -68,13 +68,13 @@ def _definitions(node: Node) -> Iterator[str]:
     op, source = node.op, node.sources[0]
     if isinstance(op, Affine):
         yield from (f"(= {name(node.id, i)} {_sum(total)})" for i, total in enumerate(sums(node, op)))
-    elif isinstance(op, Activation):
+    elif isinstance(op, PiecewiseLinear):
         for i in range(node.size):
             *pieces, value = (_line(s, name(source, i), t) for s, t in zip(op.slopes, op.intercepts, strict=True))
             for point, piece in zip(op.breakpoints[::-1], pieces[::-1], strict=True):
                 value = f"(ite (<= {name(source, i)} {_number(point)}) {piece} {value})"
             yield f"(= {name(node.id, i)} {value})"
-    else:
+    elif isinstance(op, Maximum):
         for i, group in enumerate(op.groups.tolist()):
             above, equal = (" ".join(f"({r} {name(node.id, i)} {name(source, j)})" for j in group) for r in (">=", "="))
             yield f"(and {above} (or false {equal}))"
@@ -87,7 +87,7 @@ def _relaxation(bounds: Bounds) -> Iterator[str]:
         for i, (least, most) in enumerate(zip(low.tolist(), high.tolist(), strict=True)):
             if math.isfinite(most - least):
                 yield f"(<= {_number(least)} {name(node.sources[0], i)} {_number(most)})"
-        if isinstance(op, Activation):
+        if isinstance(op, PiecewiseLinear):
             lines = enclosing_lines(op, low, high, bounds.phases[node.id])
             for i in open_units(bounds.phases[node.id]).tolist():
                 if math.isfinite(lines[1].offset[i] - lines[0].offset[i]):

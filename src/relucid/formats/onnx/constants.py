@@ -35,7 +35,6 @@ _SMOOTH: dict[str, Callable[..., Array]] = {
     "Log": np.log,
     "Pow": np.power,
     "Sin": np.sin,
-    "Tanh": np.tanh,
 }
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 _FEW = 64  # elements; so few are cheap to compare exactly, and shapes are computed from such

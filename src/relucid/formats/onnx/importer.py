@@ -71,9 +71,16 @@ def import_model(model: onnx.ModelProto, budget: Budget, serialised: bytes | Non
         computed = [port.name for port in model.graph.output if port.name not in masks]
         results = [_output(values, name) for name in computed]
         inputs = Tensor(INPUT, np.arange(builder.sizes[INPUT]))
+        variables = {"X": elements_of(inputs), "Y": Elements.concatenate([elements_of(result) for result in results])}
+        if (
+            len(results) == 1
+            and (scores := builder.scores_behind.get(results[0].node))
+            and builder.is_whole(results[0])
+        ):
+            variables["scores"] = elements_of(scores)
         network = Network(
             builder.build(),
-            {"X": elements_of(inputs), "Y": Elements.concatenate([elements_of(result) for result in results])},
+            variables,
             _joint_shape(list(shapes.values())),
             _joint_shape([result.shape for result in results]),
             dtype.name,
@@ -155,7 +162,8 @@ def _convert(
 ) -> list[Value]:
     inputs = [_lookup(values, name) if name else None for name in node.input]
     try:
-        call = Call(builder, inputs, {each.name: _attribute(each) for each in node.attribute}, len(node.output))
+        opset = max((each.version for each in model.opset_import if each.domain in _STANDARD_DOMAINS), default=0)
+        call = Call(builder, inputs, {each.name: _attribute(each) for each in node.attribute}, len(node.output), opset)
         if node.op_type not in movement.RULES and not any(isinstance(value, Tensor) for value in inputs):
             return list(fold(node, call, model))
         results = _RULES[node.op_type](call)

@@ -9,10 +9,12 @@ import numpy as np
 from relucid.basics.arrays import Array, Shape
 from relucid.basics.errors import InputError
 from relucid.basics.rounding import Reals
+from relucid.formats.onnx.softmax import softmax
 from relucid.formats.onnx.values import Call, Constant, Tensor, TensorBuilder, Value, checked_size, elements_of
-from relucid.ops import Activation
+from relucid.ops import Activation, PiecewiseLinear
 from relucid.ops.activation import RELU
 from relucid.ops.maps import Dense
+from relucid.ops.smooth import Sigmoid, Softplus, Tanh
 
 _ONE = Reals.of(1.0)
 _MINUS_ONE = Reals.of(-1.0)
@@ -149,7 +151,7 @@ def _clipped(builder: TensorBuilder, x: Tensor, low: float, high: float) -> Tens
         raise InputError("a limit is NaN or infinite")
     if low >= high:
         return builder.shifted(builder.scaled_sum([(x, Reals.of(0.0))]), Reals.of(high))
-    return x if (low, high) == (-math.inf, math.inf) else builder.activate(x, Activation.clip(low, high))
+    return x if (low, high) == (-math.inf, math.inf) else builder.activate(x, PiecewiseLinear.clip(low, high))
 
 
 def _clip(call: Call) -> Value:
@@ -163,16 +165,20 @@ def _clip(call: Call) -> Value:
     return _extreme(call.builder, [_extreme(call.builder, [call.tensor(0), low], largest=True), high], largest=False)
 
 
+def _activate(activation: Activation, call: Call) -> Value:
+    return call.builder.activate(call.tensor(0), activation)
+
+
 def _leaky_relu(call: Call) -> Value:
     return call.builder.activate(
-        call.tensor(0), Activation.hinge(call.attributes.get("alpha", float(np.float32(0.01))))
+        call.tensor(0), PiecewiseLinear.hinge(call.attributes.get("alpha", float(np.float32(0.01))))
     )
 
 
 def _prelu(call: Call) -> Value:
     x, slope = call.tensor(0), call.constant(1)
     if (shared := _plain_scalar(slope)) is not None:
-        return call.builder.activate(x, Activation.hinge(shared))
+        return call.builder.activate(x, PiecewiseLinear.hinge(shared))
     return call.builder.scaled_sum([(x, slope.reals), (call.builder.activate(x, RELU), _ONE + -slope.reals)])
 
 
@@ -201,7 +207,7 @@ def _global_pool(kind: str, call: Call) -> Value:
 
 
 RULES: dict[str, Callable[[Call], Value | list[Value]]] = {
-    "Abs": lambda call: call.builder.activate(call.tensor(0), Activation.hinge(-1.0)),
+    "Abs": partial(_activate, PiecewiseLinear.hinge(-1.0)),
     "Add": _add,
     "BatchNormalization": _batch_normalization,
     "Clip": _clip,
@@ -221,7 +227,11 @@ RULES: dict[str, Callable[[Call], Value | list[Value]]] = {
     "ReduceMean": partial(_reduce, "mean"),
     "ReduceMin": partial(_reduce, "min"),
     "ReduceSum": partial(_reduce, "sum"),
-    "Relu": lambda call: call.builder.activate(call.tensor(0), RELU),
+    "Relu": partial(_activate, RELU),
+    "Sigmoid": partial(_activate, Sigmoid()),
+    "Softmax": softmax,
+    "Softplus": partial(_activate, Softplus()),
     "Sub": lambda call: _signed_sum(call.builder, call.operands, [1, -1]),
     "Sum": _add,
+    "Tanh": partial(_activate, Tanh()),
 }

@@ -77,6 +77,7 @@ class TensorBuilder(GraphBuilder):
     def __init__(self, input_size: int, dtype: np.dtype[Any]) -> None:
         super().__init__(input_size)
         self.dtype = dtype
+        self.scores_behind: dict[int, Tensor] = {}  # for the node that ends a Softmax over one row
 
     def whole(self, node: int, shape: Shape) -> Tensor:
         return Tensor(node, np.arange(checked_size(shape)).reshape(shape))
@@ -149,7 +150,7 @@ class TensorBuilder(GraphBuilder):
         return self.whole(self.add(Affine(node.op.terms, spread_over(offset, shape)), *node.sources), shape)
 
     def activate(self, tensor: Tensor, activation: Activation) -> Tensor:
-        if not np.isfinite(activation.slopes).all():
+        if not np.isfinite(activation.evaluate(np.array([-1.0, 1.0]))).all():
             raise InputError("its slope is NaN or infinite")
         if tensor.index.size == self.sizes[tensor.node]:
             return Tensor(self.add(activation, tensor.node), tensor.index)
@@ -177,6 +178,7 @@ class Call:
     inputs: Sequence[Value | None]
     attributes: dict[str, Any]
     output_count: int
+    opset: int
 
     @property
     def operands(self) -> list[Value]:

@@ -12,14 +12,15 @@ from dataclasses import dataclass, fields, replace
 import numpy as np
 
 from relucid.basics.arrays import Array, Floats, Indices, Mask
+from relucid.basics.budget import Budget
 from relucid.basics.rounding import TINY, gamma, lower_or_unknown
 from relucid.domains.backsub import Bounds, Step
 from relucid.domains.tuned import TunedActivation, TunedMaximum
 from relucid.model.graph import INPUT
 from relucid.ops import Activation, Affine
-from relucid.search.context import Context
 
 _BATCH_CELLS = 2**19
+_OUTPUT_STEPS = 40
 _RATE, _DECAY = 0.15, 0.96
 _MOMENTUM, _MEMORY = 0.7, 0.95
 _WITHIN_ROUNDING = 20  # times the margins' own error term
@@ -101,7 +102,16 @@ class DualAscent:
             children.phases[rows, column + len(parents)] &= ~half
         return replace(children, share=children.share / 2)
 
-    def improve(self, batch: Subproblems, required: Indices, steps: int, context: Context) -> Outcome:
+    def improve(
+        self,
+        batch: Subproblems,
+        required: Indices,
+        steps: int,
+        level: float,
+        budget: Budget,
+        fixed_weights: bool = False,
+    ) -> Outcome:
+        """Raise the bounds until they are above `level`, for at most so many steps."""
         layers, last = list(self._tuned.values()), self._bounds.graph.last
         # The margins' weights are the last rows, so that one optimiser serves all.
         current = np.vstack([batch.parameters, batch.weights])
@@ -111,7 +121,7 @@ class DualAscent:
             layer.prepare(batch.phases[phase_rows].reshape(*layer.root_phases.shape, len(batch)), current[rows])
         best, best_bound = current.copy(), np.full(len(batch), -np.inf)
         for step in range(steps):
-            context.budget.check()
+            budget.check()
             objective = np.zeros((self._bounds.graph.sizes[last], len(batch)))
             np.add.at(objective, required, current[weight_rows])
             bound, slopes = self._bounds.least(last, objective, self._steps)
@@ -120,10 +130,13 @@ class DualAscent:
             is_better = bound > best_bound
             best[:, is_better], best_bound[is_better] = current[:, is_better], bound[is_better]
             points = self._bounds.minimisers(slopes)
-            if step == steps - 1 or (best_bound > context.level).all():
+            if step == steps - 1 or (best_bound > level).all():
                 break
             margins = self._push(points)[required]
-            gradient[weight_rows], scale[weight_rows] = margins - (margins * current[weight_rows]).sum(axis=0), 0.5
+            gradient[weight_rows], scale[weight_rows] = (
+                margins - (margins * current[weight_rows]).sum(axis=0),
+                0.5 * (not fixed_weights),
+            )
             for layer, rows in zip(layers, self._parameter_rows, strict=True):
                 layer.write_gradient(gradient[rows], scale[rows])
             velocity += (1 - _MOMENTUM) * (gradient - velocity)
@@ -147,7 +160,7 @@ class DualAscent:
             bounded,
             points,
             scores.argmax(axis=0) - 1,
-            ~(best_bound < context.level - rounding) | (best_bound == -np.inf),
+            ~(best_bound < level - rounding) | (best_bound == -np.inf),
         )
 
     def _push(self, points: Floats) -> Floats:
@@ -157,3 +170,11 @@ class DualAscent:
             is_affine = isinstance(node.op, Affine)
             values[node.id] = node.op.evaluate(*sources) if is_affine else self._tuned[node.id].push(*sources)
         return values[self._bounds.graph.last]
+
+
+def optimised_least(bounds: Bounds, rows: Indices, budget: Budget) -> Floats:
+    """Lower bounds on some elements of the last node, each with slopes of its own."""
+    dual = DualAscent(bounds)
+    copies = dual.root(rows).take(np.zeros(len(rows), np.intp))
+    batch = replace(copies, weights=np.eye(len(rows)), bound=bounds.low[bounds.graph.last][rows])
+    return dual.improve(batch, rows, _OUTPUT_STEPS, np.inf, budget, fixed_weights=True).bounded.bound

@@ -1,0 +1,57 @@
+"""Smooth activations inside a kernel, which knows them only as tables of line segments."""
+
+from typing import NamedTuple
+
+from relucid.basics.arrays import Floats
+from relucid.kernels.cache import routine
+
+SEGMENTS_PER_UNIT = 256
+
+
+class Curves(NamedTuple):
+    """Curve 2k is an activation f, and curve 2k + 1 is -f(-x), whose lower lines give f's upper ones.
+
+    The segments are equally long and centred on 0; the first and the last go on for ever.
+    """
+
+    lines: Floats  # [curve, segment, slope or intercept]
+    inflection: Floats  # convex up to here, concave from here
+    error: Floats  # how far the function can be from its table
+
+
+@routine
+def _segment(curves: Curves, x: float) -> int:
+    count = curves.lines.shape[1]
+    place = x * SEGMENTS_PER_UNIT + count // 2
+    return int(min(place, count - 1)) if place > 0 else 0
+
+
+@routine
+def _on_segment(curves: Curves, curve: int, segment: int, x: float) -> float:
+    return curves.lines[curve, segment, 0] * x + curves.lines[curve, segment, 1]
+
+
+@routine
+def curve_at(curves: Curves, curve: int, x: float) -> float:
+    return _on_segment(curves, curve, _segment(curves, x), x)
+
+
+@routine
+def line_below(curves: Curves, curve: int, low: float, high: float, gamma: float) -> tuple[float, float]:
+    """The slope and the offset of a line below the curve: a tangent to its convex part, or else the chord."""
+    bend, at_low, at_high = curves.inflection[curve], curve_at(curves, curve, low), curve_at(curves, curve, high)
+    slope = min(max((at_high - at_low) / (high - low), 0.0), 1.0) if high > low else 0.0
+    offset = min(at_low - slope * low, at_high - slope * high)
+    if low < bend:
+        first = _segment(curves, low)
+        last = max(first, _segment(curves, min(low / 2 + high / 2, bend - 0.5 / SEGMENTS_PER_UNIT)))
+        # A tangent to the convex part stays below the concave part too, if it does so at the far end.
+        if high <= bend or _on_segment(curves, curve, first, high) <= at_high:
+            while high > bend and _on_segment(curves, curve, last, high) > at_high:
+                middle = (first + last) // 2
+                if middle > first and _on_segment(curves, curve, middle, high) <= at_high:
+                    first = middle
+                else:
+                    last = middle
+            slope, offset = curves.lines[curve, last, 0], curves.lines[curve, last, 1]
+    return slope, offset - curves.error[curve] - gamma * (abs(low) + abs(high) + abs(offset))

@@ -1,0 +1,162 @@
+"""Smooth activations. A new one is a subclass of `Smooth` with three short methods."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from relucid.basics.arrays import Array, Floats, Indices, Mask
+from relucid.basics.errors import Undecided
+from relucid.basics.rounding import EPSILON, TINY, lower_or_unknown
+from relucid.ops.activation import Activation, Line, Lines
+
+FLAT_BEYOND = 32.0
+RUNTIME_ERROR = 2.0**-19  # absolute, and relative too; onnxruntime's approximations stay within a fifth of it
+
+_CELLS = 16  # the phases of a unit are so many equal parts of its interval
+_LIBRARY_ERROR = 16 * EPSILON  # of NumPy's functions, relative to the larger of the result and 1
+_TANGENT_ROUNDS = 3
+
+
+class Smooth(Activation):
+    """A rising function with slopes of at most 1, convex up to `inflection` and concave from there.
+
+    Beyond FLAT_BEYOND on either side, it must be within 1e-12 of a straight line.
+    """
+
+    inflection: ClassVar[float] = math.inf
+    limits: ClassVar[tuple[float, float]] = (-math.inf, math.inf)
+
+    @abstractmethod
+    def function(self, x: Array) -> Array: ...
+
+    @abstractmethod
+    def where_slope_is(self, slope: Floats) -> tuple[Floats, Floats]:
+        """About where the convex part, and the concave part, come closest to a slope. Errors only cost tightness."""
+
+    def evaluate(self, x: Array) -> Array:
+        if x.dtype == object:
+            raise Undecided("the margin is too close to zero to decide through a smooth activation")
+        return self.function(x)
+
+    @property
+    def slope_range(self) -> tuple[float, float]:
+        return 0.0, 1.0
+
+    def phases(self, low: Floats, high: Floats) -> Mask:
+        return np.ones((len(low), _CELLS), bool)
+
+    def edge(self, number: Indices, low: Floats, high: Floats) -> Floats:
+        inner = np.clip(low + (high - low) * (number / _CELLS), low, high)
+        return np.where(number == 0, -np.inf, np.where(number == _CELLS, np.inf, inner))
+
+    def phase_within(self, x: Floats, low: Floats, high: Floats) -> Indices:
+        return np.clip(np.nan_to_num((x - low) / (high - low) * _CELLS), 0, _CELLS - 1).astype(np.intp)
+
+    def offset_range(self, slope: Any, low: Array, high: Array) -> tuple[Array, Array]:
+        """On each part one extreme is at an end, and a tangent near the turning point bounds the other."""
+        bend = np.clip(self.inflection, low, high)
+        at_low, at_bend, at_high = (self.function(x) - slope * x for x in (low, bend, high))
+        turns = self.where_slope_is(np.asarray(slope, dtype=float))
+
+        def tangent_ends(x: Floats, start: Floats, end: Floats) -> tuple[Floats, Floats]:
+            x = np.clip(np.nan_to_num(x), start, end)
+            value, tilt = self.function(x) - slope * x, self.derivative(x) - slope
+            return value + tilt * (start - x), value + tilt * (end - x)
+
+        least = np.minimum.reduce([*tangent_ends(turns[0], low, bend), at_bend, at_high])
+        most = np.maximum.reduce([at_low, at_bend, *tangent_ends(turns[1], bend, high)])
+        error = _LIBRARY_ERROR * (1 + (1 + np.abs(slope)) * 2 * (np.abs(low) + np.abs(high)))
+        return lower_or_unknown(least - error), -lower_or_unknown(-most - error)
+
+    def interval(self, low: Floats, high: Floats) -> tuple[Floats, Floats]:
+        least, most = self.function(low), self.function(high)
+        least, most = least - _LIBRARY_ERROR * (1 + np.abs(least)), most + _LIBRARY_ERROR * (1 + np.abs(most))
+        return np.fmax(least, self.limits[0]), np.fmin(most, self.limits[1])
+
+    def parallel_slope(self, low: Floats, high: Floats) -> Floats:
+        if self.inflection == math.inf:
+            return self.chord(low, high)
+        return np.minimum(self.derivative(low), self.derivative(high))
+
+    def row_slopes(self, low: Floats, high: Floats) -> list[Floats]:
+        lines = self.relax(low, high)
+        return [lines.lower.slope, lines.upper.slope, *(self.derivative(low + (high - low) * k / 3) for k in range(4))]
+
+    def _side(self, sign: int, low: Floats, high: Floats) -> tuple[Line, Line]:
+        """Two lines below the function, or for `sign` -1 above it: the best at the middle, and one from further out."""
+        part, (near, far) = (0, (low, high)) if sign > 0 else (1, (high, low))
+        middle, steepest = low / 2 + high / 2, self.chord(low, high)
+        for _ in range(_TANGENT_ROUNDS):  # towards the tangent that passes through the far end
+            touch = np.clip(self.where_slope_is(steepest)[part], low, high)
+            touch = np.where(sign * (far - touch) > 1e-6 * (high - low), touch, near)
+            steepest = self.chord(np.minimum(touch, far), np.maximum(touch, far))
+        is_curved_away = sign * (self.inflection - near) > 0
+        best = np.where(is_curved_away & (sign * (touch - middle) > 0), self.derivative(middle), steepest)
+        best = np.where(sign * (self.inflection - far) >= 0, self.derivative(middle), best)
+        other = np.where(
+            is_curved_away, np.minimum(self.derivative((3 * near + far) / 4 + (near - far) / 8), best), best
+        )
+        return self.enclosing(best, low, high)[part], self.enclosing(other, low, high)[part]
+
+    def relax(self, low: Floats, high: Floats) -> Lines:
+        return Lines(*self._side(1, low, high), *self._side(-1, low, high))
+
+
+def _logistic(x: Array) -> Array:
+    return 0.5 + 0.5 * np.tanh(0.5 * x)
+
+
+def _where_tanh_slope_is(slope: Floats) -> Floats:
+    return np.arccosh(np.clip(slope, TINY, 1) ** -0.5)
+
+
+@dataclass(frozen=True)
+class Sigmoid(Smooth):
+    inflection = 0.0
+    limits = (0.0, 1.0)
+
+    def function(self, x: Array) -> Array:
+        return _logistic(x)
+
+    def derivative(self, x: Array) -> Array:
+        return 0.25 - 0.25 * np.tanh(0.5 * x) ** 2
+
+    def where_slope_is(self, slope: Floats) -> tuple[Floats, Floats]:
+        x = 2 * _where_tanh_slope_is(4 * slope)
+        return -x, x
+
+
+@dataclass(frozen=True)
+class Tanh(Smooth):
+    inflection = 0.0
+    limits = (-1.0, 1.0)
+
+    def function(self, x: Array) -> Array:
+        return np.tanh(x)
+
+    def derivative(self, x: Array) -> Array:
+        return 1 - np.tanh(x) ** 2
+
+    def where_slope_is(self, slope: Floats) -> tuple[Floats, Floats]:
+        x = _where_tanh_slope_is(slope)
+        return -x, x
+
+
+@dataclass(frozen=True)
+class Softplus(Smooth):
+    limits = (0.0, math.inf)
+
+    def function(self, x: Array) -> Array:
+        return np.logaddexp(0, x)
+
+    def derivative(self, x: Array) -> Array:
+        return _logistic(x)
+
+    def where_slope_is(self, slope: Floats) -> tuple[Floats, Floats]:
+        x = np.log(np.maximum(slope, TINY) / np.maximum(1 - slope, EPSILON))
+        return x, x

@@ -1,0 +1,76 @@
+"""Input sets, as a predicate on the inputs of a graph."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from relucid.basics.arrays import Floats
+from relucid.basics.errors import InputError
+from relucid.basics.rounding import Reals
+from relucid.model.formula import Comparison
+from relucid.model.graph import INPUT, Graph, Node
+from relucid.model.regions import Region, as_safe_rows, conjuncts
+from relucid.ops import Affine
+from relucid.ops.affine import Term
+from relucid.ops.maps import Dense
+from relucid.reachability.forms import check_cells
+from relucid.reachability.predicate import Predicate
+from relucid.reachability.shapes import Star
+
+_MIXED_CORNERS = 3
+
+
+@dataclass(frozen=True, eq=False)
+class InputSet:
+    """`embedding` maps the predicate's variables to the network's inputs; without one, they are the same."""
+
+    predicate: Predicate
+    embedding: Affine | None = None
+
+    @staticmethod
+    def of_region(region: Region) -> InputSet:
+        """The box and the linear constraints among inputs. Conditions on outputs are left out."""
+        predicate = Predicate.box(*region.box.outer, region.ball)
+        linear = [part for part in conjuncts(region.rest) if isinstance(part, Comparison) and part.on_inputs]
+        if not linear:
+            return InputSet(predicate)
+        check_cells(len(linear), len(predicate))
+        rows, columns, weights, limits = as_safe_rows(linear, predicate.magnitudes)
+        matrix = np.zeros((len(linear), len(predicate)))
+        matrix[rows, columns] = weights
+        return InputSet(predicate.with_rows(matrix, limits))
+
+    @staticmethod
+    def of_star(star: Star, input_size: int) -> InputSet:
+        if len(star.forms) != input_size:
+            raise InputError(f"the set has {len(star.forms)} dimensions and the network has {input_size} inputs")
+        basis = star.forms.slopes(len(star.predicate))
+        centre = Reals(star.forms.offset, star.forms.error)
+        return InputSet(star.predicate, Affine((Term(Dense(basis), Reals.of(basis)),), centre))
+
+    def feeding(self, graph: Graph) -> Graph:
+        """The graph with the predicate's variables for its inputs."""
+        if self.embedding is None:
+            return graph
+        moved = (replace(node, id=node.id + 1, sources=tuple(s + 1 for s in node.sources)) for node in graph.nodes)
+        return Graph(len(self.predicate), (Node(INPUT + 1, self.embedding, (INPUT,), graph.input_size), *moved))
+
+
+def sample(predicate: Predicate, count: int, random: np.random.Generator) -> Floats:
+    """[variable, point]: points spread over the set, or none if it is empty."""
+    points = random.uniform(predicate.low, predicate.high, (count, len(predicate))).T
+    if not len(predicate.rows) and not predicate.ball:
+        return points
+    corners = predicate.minimisers(random.normal(size=(min(count, 24), len(predicate))))
+    corners = corners[:, np.isfinite(corners).all(axis=0)]
+    if not corners.size:
+        return corners
+    # A mix of corners is inside. Go from one towards each point as far as the set allows.
+    inner = corners[:, random.integers(corners.shape[1], size=(_MIXED_CORNERS, count))].mean(axis=1)
+    if predicate.ball:
+        points, inner = (predicate.ball.pulled_in(each, "float64") for each in (points, inner))
+    room, rise = np.maximum(predicate.limits[:, None] - predicate.rows @ inner, 0), predicate.rows @ (points - inner)
+    reach = np.where(rise > room, room / rise, 1).min(axis=0, initial=1)
+    return inner + (points - inner) * np.where(reach < 1, reach * random.random(count) ** 0.5, 1)

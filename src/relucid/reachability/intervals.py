@@ -1,0 +1,73 @@
+"""The two domains that keep an interval for every node: `interval` and `backsub`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from relucid.basics.arrays import Floats
+from relucid.basics.budget import Budget
+from relucid.domains.backsub import Bounds
+from relucid.domains.dual import optimised_least
+from relucid.model.graph import INPUT, Graph, Node
+from relucid.model.intervals import Intervals
+from relucid.ops import Affine, Nonlinear
+from relucid.reachability.forms import Forms
+from relucid.reachability.predicate import Predicate
+from relucid.reachability.walk import Domain, Part
+
+
+class IntervalDomain(Domain[None]):
+    def start(self, inputs: Predicate) -> Part[None]:
+        self._intervals = Intervals(self.graph, {INPUT: inputs.low}, {INPUT: inputs.high})
+        return Part(inputs, {})
+
+    def affine(self, part: Part[None], node: Node, op: Affine) -> Part[None]:
+        self._intervals.extend(node)
+        return part
+
+    def activation(self, part: Part[None], node: Node, op: Nonlinear) -> list[Part[None]]:
+        self._intervals.extend(node)
+        (source,) = node.sources
+        return [part.with_value(node, None, op.phases(self._intervals.low[source], self._intervals.high[source]))]
+
+    maximum = activation
+
+    def least(self, part: Part[None]) -> Floats:
+        return self._intervals.low[self.graph.last]
+
+
+class BacksubDomain(Domain[None]):
+    """DeepPoly and CROWN. With `optimise`, each output's bound gets slopes of its own, by gradient ascent."""
+
+    def __init__(self, graph: Graph, budget: Budget, optimise: bool = False) -> None:
+        super().__init__(graph, budget)
+        self._optimise = optimise
+
+    def start(self, inputs: Predicate) -> Part[None]:
+        low, high, ball = inputs.low, inputs.high, inputs.ball
+        is_centred = ball is not None and bool(((low <= ball.centre) & (ball.centre <= high)).all())
+        self._bounds = Bounds.of_inputs(self.graph, (low, high), ball if is_centred else None)
+        return Part(inputs, {})
+
+    def affine(self, part: Part[None], node: Node, op: Affine) -> Part[None]:
+        self._bounds.advance(node, self.budget)
+        return part
+
+    def activation(self, part: Part[None], node: Node, op: Nonlinear) -> list[Part[None]]:
+        self._bounds.advance(node, self.budget)
+        return [replace(part, phases=self._bounds.phases)]
+
+    maximum = activation
+
+    def least(self, part: Part[None]) -> Floats:
+        bounds, last, pieces = self._bounds, self.graph.last, []
+        for rows in bounds.chunks(np.arange(self.graph.sizes[last])):
+            self.budget.check()
+            objective = np.equal.outer(np.arange(self.graph.sizes[last]), rows).astype(float)
+            slopes, constant = bounds.linear_bound(last, objective)
+            pieces.append(Forms(slopes.T, constant, np.zeros(len(rows))).least(part.predicate, by_lp=True))
+            if self._optimise:
+                pieces[-1] = np.maximum(pieces[-1], optimised_least(bounds, rows, self.budget))
+        return np.maximum(np.concatenate(pieces), bounds.low[last])

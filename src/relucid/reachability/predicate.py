@@ -1,0 +1,116 @@
+"""The convex set that a star's or a zonotope's variables range over."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from relucid.basics.arrays import Floats
+from relucid.basics.rounding import TINY, gamma, lower_or_unknown, round_up
+from relucid.model.ball import Ball
+from relucid.solvers.propagation import Limits, Propagation
+
+if TYPE_CHECKING:
+    from relucid.solvers.lp import LinearProgram, Solution
+
+_SECONDS_PER_LP = 10.0
+_MOST_TANGENTS = 30
+_MEET_ROUNDS = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Predicate:
+    """`low <= v <= high` and `rows @ v <= limits`. A `ball` holds the first variables."""
+
+    low: Floats
+    high: Floats
+    rows: Floats
+    limits: Floats
+    ball: Ball | None = None
+
+    @staticmethod
+    def box(low: Floats, high: Floats, ball: Ball | None = None) -> Predicate:
+        return Predicate(low, high, np.zeros((0, len(low))), np.zeros(0), ball)
+
+    def __len__(self) -> int:
+        return len(self.low)
+
+    @cached_property
+    def magnitudes(self) -> Floats:
+        return np.maximum(np.abs(self.low), np.abs(self.high))
+
+    def with_variables(self, low: Floats, high: Floats) -> Predicate:
+        rows = np.hstack([self.rows, np.zeros((len(self.rows), len(low)))])
+        return replace(self, low=np.append(self.low, low), high=np.append(self.high, high), rows=rows)
+
+    def with_rows(self, rows: Floats, limits: Floats) -> Predicate:
+        usable = np.isfinite(limits) & np.isfinite(rows).all(axis=1)
+        return replace(self, rows=np.vstack([self.rows, rows[usable]]), limits=np.append(self.limits, limits[usable]))
+
+    def shrunk_to(self, rows: Floats, limits: Floats) -> Predicate | None:
+        """A smaller box that holds the points which meet more constraints, or None if there are none."""
+        bounds, entries = (
+            Limits(self.low.copy(), self.high.copy(), np.full(len(limits), -np.inf), limits),
+            np.nonzero(rows),
+        )
+        Propagation(entries[0], entries[1], rows[entries]).run(bounds, _MEET_ROUNDS)
+        return None if bounds.is_empty else self.within(bounds.low, bounds.high)
+
+    def within(self, low: Floats, high: Floats) -> Predicate:
+        return replace(self, low=low, high=high)
+
+    def quick_least(self, slopes: Floats) -> Floats:
+        """A lower bound on each row of `slopes` times the variables, from the box and the ball alone."""
+        low, high, ball = self.low, self.high, self.ball
+        noise = np.abs(slopes) @ (gamma(len(low)) * self.magnitudes + TINY) + TINY * len(low)
+        least = np.maximum(slopes, 0) @ low + np.minimum(slopes, 0) @ high
+        if ball:
+            own, others = np.split(slopes, [count := len(ball.centre)], axis=1)
+            around = np.minimum(low[:count], ball.centre), np.maximum(high[:count], ball.centre)
+            by_ball = own @ ball.centre - ball.descent(own.T, *around)[0]
+            by_ball -= np.abs(own) @ (gamma(len(low)) * np.maximum(-around[0], around[1]))
+            least = np.fmax(least, by_ball + np.maximum(others, 0) @ low[count:] + np.minimum(others, 0) @ high[count:])
+        return lower_or_unknown(least - noise)
+
+    def least(self, slopes: Floats) -> Floats:
+        """The same by LP, so that the constraints count too. It is inf if the set is empty."""
+        quick = self.quick_least(slopes)
+        return np.maximum(quick, [self.minimise(row).bound for row in slopes]) if len(self.rows) else quick
+
+    def minimisers(self, slopes: Floats) -> Floats:
+        """For each row of `slopes`, a column of variables at which it is about least; NaN if none was found."""
+        if len(self.rows):
+            found = (self.minimise(row).point for row in slopes)
+            return np.column_stack([np.full(len(self), np.nan) if point is None else point for point in found])
+        if self.ball:
+            return self.ball.centre[:, None] + self.ball.descent(slopes.T, self.low, self.high)[1]
+        return np.where(slopes.T > 0, self.low[:, None], self.high[:, None])
+
+    def minimise(self, cost: Floats) -> Solution:
+        lp, ball = self._program, self.ball
+        solution = lp.minimise(cost, _SECONDS_PER_LP)
+        for _ in range(_MOST_TANGENTS):
+            if ball is None or solution.point is None:
+                break
+            normal = solution.point[: len(ball.centre)] - ball.centre
+            if normal @ normal <= float(ball.radius) ** 2 * (1 + 1e-7):
+                break
+            limit = round_up(ball.radius) * ball.dual_norm(normal) + normal @ ball.centre
+            limit += gamma(len(normal)) * (abs(limit) + 2 * np.abs(normal) @ np.abs(ball.centre))
+            lp.add_rows(
+                np.zeros(len(normal), np.intp), np.arange(len(normal)), normal, np.array([-math.inf]), np.array([limit])
+            )
+            solution = lp.minimise(cost, _SECONDS_PER_LP)
+        return solution
+
+    @cached_property
+    def _program(self) -> LinearProgram:
+        from relucid.solvers.lp import LinearProgram
+
+        lp, entries = LinearProgram(self.low, self.high), np.nonzero(self.rows)
+        lp.add_rows(entries[0], entries[1], self.rows[entries], np.full(len(self.limits), -np.inf), self.limits)
+        return lp

@@ -1,0 +1,268 @@
+"""The domains whose elements are affine in shared variables: `zonotope`, `zonotope-join`, `star` and `exact`.
+
+They differ in what they do with a unit that has several phases: relax it with a new variable, or split on it.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from relucid.basics.arrays import Floats, Indices, Mask
+from relucid.basics.budget import Budget
+from relucid.basics.errors import InputError
+from relucid.domains.backsub import open_units, unsettled_arguments
+from relucid.model.graph import INPUT, Graph, Node
+from relucid.model.problem import Gate
+from relucid.ops import Activation, Affine, Maximum, Nonlinear, PiecewiseLinear, Smooth
+from relucid.ops.activation import RELU, Line
+from relucid.reachability.forms import Forms
+from relucid.reachability.predicate import Predicate
+from relucid.reachability.walk import Domain, Part
+
+_MOST_CONJUNCTIONS = 256
+
+
+def phase_rows(op: Nonlinear, arguments: Forms, unit: int, phase: int, predicate: Predicate) -> tuple[Floats, Floats]:
+    """The constraints on the variables under which a unit has a phase."""
+    if isinstance(op, Maximum):
+        rivals = arguments.take(np.delete(op.groups[unit], phase)[np.delete(op.distinct[unit], phase)])
+        winner = arguments.take(np.full(len(rivals), op.groups[unit, phase]))
+        return rivals.plus(-winner, predicate).at_most(0.0, len(predicate))
+    low, high = op.edge(np.array([phase, phase + 1]), np.zeros(2), np.zeros(2))
+    signs = np.array([-1.0, 1.0])
+    both = arguments.take(np.array([unit, unit])).along(Line(signs, np.zeros(2)), predicate)
+    rows, limits = both.at_most(np.array([-low, high]), len(predicate))
+    return rows[np.isfinite(limits)], limits[np.isfinite(limits)]
+
+
+class ZonotopeDomain(Domain[Forms]):
+    """DeepZ: a unit lies between two parallel lines, and a new generator spans the gap."""
+
+    def start(self, inputs: Predicate) -> Part[Forms]:
+        return Part(inputs, {INPUT: Forms.of_variables(len(inputs))})
+
+    def affine(self, part: Part[Forms], node: Node, op: Affine) -> Part[Forms]:
+        sources = [part.values[source] for source in node.sources]
+        return part.with_value(node, Forms.through(op, sources, part.predicate, self.graph.gamma))
+
+    def activation(self, part: Part[Forms], node: Node, op: Nonlinear) -> Iterable[Part[Forms]]:
+        """Split while the part has room to, and relax the units that are then still open."""
+        arguments = part.values[node.sources[0]]
+        stack: list[tuple[Part[Forms], Mask | None]] = [(part, None)]
+        while stack:
+            self.budget.check()
+            part, allowed = stack.pop()
+            low, high = self.ranges(part, op, arguments, allowed)
+            phases = op.phases(low, high) & (True if allowed is None else allowed)
+            if allowed is not None:
+                phases = np.where(phases.any(axis=1, keepdims=True), phases, allowed)
+            if (low > high).any():
+                continue
+            units = np.zeros(0, np.intp) if isinstance(op, Smooth) else open_units(phases)
+            units = units[phases[units].sum(axis=1) <= part.room]
+            if not len(units):
+                yield self.relaxed(part, node, op, (low, high), phases)
+                continue
+            unit = int(units[_stakes(op, low, high)[units].argmax()])
+            options = np.flatnonzero(phases[unit]).tolist()
+            for rank, phase in enumerate(options):
+                predicate = self.meet(part.predicate, *phase_rows(op, arguments, unit, phase, part.predicate))
+                if predicate is not None:
+                    own = phases.copy()
+                    own[unit] = np.arange(own.shape[1]) == phase
+                    child = replace(part, predicate=predicate, room=self.share(part.room, rank, len(options)))
+                    stack += [(kept, own) for kept in self.unless_settled(child, node, own)]
+
+    maximum = activation
+
+    def least(self, part: Part[Forms]) -> Floats:
+        return part.values[self.graph.last].least(part.predicate, by_lp=True)
+
+    def ranges(self, part: Part[Forms], op: Nonlinear, arguments: Forms, allowed: Mask | None) -> tuple[Floats, Floats]:
+        return arguments.range(part.predicate)
+
+    def meet(self, predicate: Predicate, rows: Floats, limits: Floats) -> Predicate | None:
+        return predicate.shrunk_to(rows, limits)
+
+    def share(self, room: int, rank: int, count: int) -> int:
+        return (room + rank) // count
+
+    def unless_settled(self, part: Part[Forms], node: Node, phases: Mask) -> list[Part[Forms]]:
+        """A search may drop a part that is of no interest to it."""
+        return [part]
+
+    def slope(self, op: Activation, low: Floats, high: Floats) -> Floats:
+        return op.parallel_slope(low, high)
+
+    def relaxed(
+        self, part: Part[Forms], node: Node, op: Nonlinear, ranges: tuple[Floats, Floats], phases: Mask
+    ) -> Part[Forms]:
+        arguments, predicate, units = part.values[node.sources[0]], part.predicate, open_units(phases)
+        outputs = _on_first_phase(op, arguments, phases, predicate)
+        if len(units):
+            if isinstance(op, Maximum):
+                forms, predicate = self.around_maximum(
+                    Maximum(op.groups[units], op.source_size), arguments, ranges, phases[units], predicate
+                )
+            else:
+                low, high = op.narrow(ranges[0][units], ranges[1][units], phases[units])
+                forms, predicate = self.around_activation(op, arguments.take(units), low, high, predicate)
+            outputs = outputs.replacing(units, forms)
+        return replace(part.with_value(node, outputs, phases), predicate=predicate)
+
+    def around_activation(
+        self, op: Activation, arguments: Forms, low: Floats, high: Floats, predicate: Predicate
+    ) -> tuple[Forms, Predicate]:
+        slope = self.slope(op, low, high)
+        return arguments.along(Line(slope, 0 * slope), predicate).with_slack(
+            *op.offset_range(slope, low, high), predicate
+        )
+
+    def around_maximum(
+        self, op: Maximum, arguments: Forms, ranges: tuple[Floats, Floats], phases: Mask, predicate: Predicate
+    ) -> tuple[Forms, Predicate]:
+        """The favourite plus the most that a rival can beat it by, unless a plain interval is narrower."""
+        favourite, (low, high) = arguments.take(op.favourites(*ranges, phases)), op.interval(*ranges)
+        beats = [-favourite.plus(-arguments.take(members), predicate).least(predicate) for members in op.groups.T]
+        excess = np.where(phases, np.transpose(beats), 0).max(axis=1, initial=0)
+        is_kept = excess < high - low
+        base = favourite.along(Line(is_kept.astype(float), np.zeros(len(low))), predicate)
+        return base.with_slack(np.where(is_kept, 0, low), np.where(is_kept, excess, high), predicate)
+
+
+class JoinDomain(ZonotopeDomain):
+    """AI2: meet with each phase, and keep up to `keep` zonotopes apart. Past that, the phases of a unit are joined.
+
+    They differ in that one unit only, so its join has a closed form: the slope of least magnitude among theirs.
+    """
+
+    def __init__(self, graph: Graph, budget: Budget, keep: int = 1) -> None:
+        super().__init__(graph, budget)
+        self._keep = keep
+
+    def start(self, inputs: Predicate) -> Part[Forms]:
+        return replace(super().start(inputs), room=self._keep)
+
+    def slope(self, op: Activation, low: Floats, high: Floats) -> Floats:
+        if not isinstance(op, PiecewiseLinear):
+            return np.minimum(op.derivative(low), op.derivative(high))
+        slopes = np.where(op.phases(low, high), op.slopes, np.nan)
+        return np.clip(0, np.nanmin(slopes, axis=1), np.nanmax(slopes, axis=1))
+
+    def around_maximum(
+        self, op: Maximum, arguments: Forms, ranges: tuple[Floats, Floats], phases: Mask, predicate: Predicate
+    ) -> tuple[Forms, Predicate]:
+        members = np.where(phases, op.groups, op.favourites(*ranges, phases)[:, None]).T
+        shared = arguments.take(members[0])
+        for each in members:
+            shared = shared.join(predicate, arguments.take(each), predicate)[0]
+        lows, highs = zip(
+            *(arguments.take(each).plus(-shared, predicate).range(predicate) for each in members), strict=True
+        )
+        return shared.with_slack(np.max(lows, axis=0), np.max(highs, axis=0), predicate)
+
+
+class StarDomain(ZonotopeDomain):
+    """An open unit becomes a variable that its tightest relaxation holds, and ranges come from LPs."""
+
+    def ranges(self, part: Part[Forms], op: Nonlinear, arguments: Forms, allowed: Mask | None) -> tuple[Floats, Floats]:
+        low, high = arguments.range(part.predicate)
+        chosen = unsettled_arguments(op, low, high, allowed)
+        for element in chosen[:, None] if len(part.predicate.rows) else ():
+            self.budget.check()
+            low[element], high[element] = arguments.take(element).range(part.predicate, by_lp=True)
+        return low, high
+
+    def meet(self, predicate: Predicate, rows: Floats, limits: Floats) -> Predicate | None:
+        smaller = predicate.shrunk_to(rows, limits)
+        return None if smaller is None else smaller.with_rows(rows, limits)
+
+    def around_activation(
+        self, op: Activation, arguments: Forms, low: Floats, high: Floats, predicate: Predicate
+    ) -> tuple[Forms, Predicate]:
+        outputs, predicate = (
+            Forms.of_variables(len(low), len(predicate)),
+            predicate.with_variables(*op.interval(low, high)),
+        )
+        slopes = op.row_slopes(low, high)
+        for rank, slope in enumerate(slopes):
+            offsets = outputs.plus(arguments.along(Line(-slope, 0 * slope), predicate), predicate)
+            least, most = op.offset_range(slope, low, high)
+            # For a ReLU, that is the triangle: below the chord, above the two pieces.
+            for forms, limit in [(offsets, most), (-offsets, -least)][
+                (op == RELU and rank > 0) : 2 - (op == RELU and rank == 0)
+            ]:
+                predicate = predicate.with_rows(*forms.at_most(limit, len(predicate)))
+        return outputs, predicate
+
+    def around_maximum(
+        self, op: Maximum, arguments: Forms, ranges: tuple[Floats, Floats], phases: Mask, predicate: Predicate
+    ) -> tuple[Forms, Predicate]:
+        outputs, predicate = (
+            Forms.of_variables(len(phases), len(predicate)),
+            predicate.with_variables(*op.interval(*ranges)),
+        )
+        slopes, offset = op.upper_plane(ranges[0][op.groups], ranges[1][op.groups], phases)
+        above = outputs
+        for members, weights, possible in zip(op.groups.T, slopes.T, phases.T, strict=True):
+            below = arguments.take(members).plus(-outputs, predicate).take(possible)
+            predicate = predicate.with_rows(*below.at_most(0.0, len(predicate)))
+            above = above.plus(arguments.take(members).along(Line(-weights, 0 * weights), predicate), predicate)
+        return outputs, predicate.with_rows(*above.at_most(offset, len(predicate)))
+
+    def refutes(self, part: Part[Forms], goal: Gate) -> bool:
+        return refuted_by_lp(part.values[self.graph.last], part.predicate, goal, 0.0)
+
+
+class ExactDomain(StarDomain):
+    """A union of stars, one for each linear region."""
+
+    def start(self, inputs: Predicate) -> Part[Forms]:
+        if not self.graph.is_piecewise_linear:
+            raise InputError("the exact domain needs a piecewise-linear network, and this one has smooth activations")
+        return replace(super().start(inputs), room=sys.maxsize)
+
+    def share(self, room: int, rank: int, count: int) -> int:
+        return room
+
+
+def refuted_by_lp(margins: Forms, predicate: Predicate, goal: Gate, level: float) -> bool:
+    """Whether the goal's value is above `level` wherever the predicate holds. Margins that go together share an LP."""
+    quick, stack = margins.least(predicate), [(goal.margins, goal.gates)]
+    for _ in range(_MOST_CONJUNCTIONS):
+        if not stack:
+            return True
+        required, pending = stack.pop()
+        if (quick[required] > level).any():
+            continue
+        if pending:
+            stack += [(np.append(required, each.margins), pending[1:] + each.gates) for each in pending[0].choices()]
+            continue
+        narrowed = predicate.with_rows(*margins.take(required).at_most(level, len(predicate)))
+        if narrowed.minimise(np.zeros(len(predicate))).bound < np.inf:
+            return False
+    return not stack
+
+
+def _stakes(op: Nonlinear, low: Floats, high: Floats) -> Floats:
+    """How much relaxing each unit would lose, roughly."""
+    if isinstance(op, Maximum):
+        return op.evaluate(high) - op.evaluate(low)
+    least, most = op.offset_range(op.chord(low, high), low, high)
+    return np.nan_to_num(most - least)
+
+
+def _on_first_phase(op: Nonlinear, arguments: Forms, phases: Mask, predicate: Predicate) -> Forms:
+    """The outputs, which are right for the units that have one phase."""
+    first: Indices = phases.argmax(axis=1)
+    if isinstance(op, Maximum):
+        return arguments.take(op.groups[np.arange(len(first)), first])
+    return (
+        arguments.along(Line(*op.piece(first, arguments.offset)), predicate)
+        if isinstance(op, PiecewiseLinear)
+        else arguments
+    )

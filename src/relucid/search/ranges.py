@@ -1,0 +1,142 @@
+"""What one domain can say on its own, refined by iterative bisection of the input set."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from relucid.basics.arrays import Floats, Mask
+from relucid.basics.budget import Budget
+from relucid.basics.errors import Undecided
+from relucid.basics.result import Progress
+from relucid.model.graph import Graph
+from relucid.model.problem import Gate
+from relucid.reachability.choice import DomainChoice
+from relucid.reachability.inputs import sample
+from relucid.reachability.predicate import Predicate
+from relucid.reachability.walk import merged_phases
+from relucid.search.context import Search
+from relucid.search.gradients import input_gradient
+
+_ATTACK_STEPS = 24
+_ATTACK_CELLS = 2**20
+_MOST_LP_COLUMNS = 64
+
+
+def attained_least(graph: Graph, predicate: Predicate, budget: Budget) -> Floats:
+    """The least value of each element of the last node that an attack reaches.
+
+    It is Frank-Wolfe: each step goes towards a point of the set, so the set may have any convex shape.
+    """
+    random, size = np.random.default_rng(0), graph.sizes[graph.last]
+    most = max(16, _ATTACK_CELLS // graph.column_cost)
+    starts = sample(predicate, min(most, 2048), random)
+    if not starts.size:
+        return np.full(size, np.inf)
+    seen = np.nan_to_num(graph.evaluate(starts)[graph.last], nan=np.inf)
+    least, tries = seen.min(axis=1), 1 if len(predicate.rows) else int(np.clip(most // size, 1, 8))
+    jobs = np.column_stack([np.repeat(np.arange(size), tries), seen.argsort(axis=1)[:, :tries].ravel()])
+    for chunk in np.array_split(jobs, -(-len(jobs) // (_MOST_LP_COLUMNS if len(predicate.rows) else most))):
+        weights, points = np.equal.outer(np.arange(size), chunk[:, 0]).astype(float), starts[:, chunk[:, 1]]
+        values = graph.evaluate(points)
+        for step in range(_ATTACK_STEPS):
+            budget.check()
+            corners = predicate.minimisers(input_gradient(graph, values, weights, 0.2 * (1 - step / _ATTACK_STEPS)).T)
+            if predicate.ball:
+                corners = predicate.ball.pulled_in(corners, "float64")
+            corners = np.where(np.isfinite(corners), corners, points)
+            points = points + (corners - points) * 2 / (2 + step**1.5)
+            values = graph.evaluate(points)
+            least = np.fmin(least, np.fmin.reduce(values[graph.last], axis=1))
+    return least
+
+
+@dataclass(eq=False)
+class Cell:
+    """A part of the input set, and what the domain says of it."""
+
+    predicate: Predicate
+    share: float
+    least: Floats  # of the graph's last node
+    phases: dict[int, Mask] = field(default_factory=dict)
+    is_refuted: bool = False
+
+
+class Bisector:
+    def __init__(self, graph: Graph, choice: DomainChoice, budget: Budget, goal: Gate | None = None) -> None:
+        self._graph, self._choice, self._budget, self._goal = graph, choice, budget, goal
+
+    def cell(self, predicate: Predicate, parent: Cell | None = None) -> Cell:
+        domain, size = self._choice.on(self._graph, self._budget), self._graph.sizes[self._graph.last]
+        cell = Cell(
+            predicate, parent.share / 2 if parent else 1.0, np.full(size, np.inf), is_refuted=self._goal is not None
+        )
+        for part in domain.walk(predicate):
+            cell.least, cell.phases = (
+                np.minimum(cell.least, domain.least(part)),
+                merged_phases(cell.phases, part.phases),
+            )
+            if self._goal and cell.is_refuted and not domain.refutes(part, self._goal):
+                cell.is_refuted, cell.least = (
+                    False,
+                    cell.least if self._choice.name != "exact" else np.full(size, -np.inf),
+                )
+                if self._choice.name == "exact":
+                    break
+        if parent:
+            cell.least = np.maximum(cell.least, parent.least)
+        return cell
+
+    def halves(self, cell: Cell, rows: Mask) -> list[Cell]:
+        """Split the input that moves these rows of the last node most. There are no halves if none can be split."""
+        graph, (low, high) = self._graph, (cell.predicate.low, cell.predicate.high)
+        points = np.random.default_rng(0).uniform(low, high, (8, len(low))).T
+        weights = np.repeat(rows[:, None], points.shape[1], axis=1).astype(float)
+        slopes = np.abs(input_gradient(graph, graph.evaluate(points), weights, 0.1)).max(axis=1)
+        middle = low / 2 + high / 2
+        scores = np.where((low < middle) & (middle < high), (high - low) * (slopes + 0.1 * slopes.mean() + 1e-30), 0)
+        if not scores.max() > 0:
+            return []
+        is_axis = np.arange(len(low)) == scores.argmax()
+        boxes = (low, np.where(is_axis, middle, high)), (np.where(is_axis, middle, low), high)
+        return [self.cell(cell.predicate.within(*box), cell) for box in boxes]
+
+    def narrowing(self, predicate: Predicate) -> Iterator[list[Cell]]:
+        """Ever finer partitions. Each row of the last node takes its turn to have its worst cell split."""
+        cells = [self.cell(predicate)]
+        yield cells
+        rows = np.arange(len(cells[0].least))
+        for row in itertools.islice(itertools.cycle(rows), self._choice.splits):
+            worst = min(cells, key=lambda cell: cell.least[row])
+            if halves := self.halves(worst, rows == row):
+                cells = [*(cell for cell in cells if cell is not worst), *halves]
+                yield cells
+
+    def refuting(self, predicate: Predicate, finished: list[Cell]) -> Search:
+        """Split the largest open cell until none is left. All cells end up in `finished`."""
+        assert self._goal
+        goal, numbers, settled = self._goal, itertools.count(), 0.0
+        queue: list[tuple[float, int, Cell]] = []
+        fresh, splits_left = [self.cell(predicate)], self._choice.splits
+        try:
+            while fresh:
+                for cell in fresh:
+                    if cell.is_refuted:
+                        finished.append(cell)
+                        settled += cell.share
+                    else:
+                        heapq.heappush(queue, (-cell.share, next(numbers), cell))
+                if not queue:
+                    return
+                yield Progress(settled, float(goal.value(queue[0][2].least)) if len(queue) == 1 else -np.inf)
+                worst, splits_left = queue[0][2], splits_left - 1
+                if fresh := self.halves(worst, worst.least == goal.value(worst.least)) if splits_left >= 0 else []:
+                    heapq.heappop(queue)
+        finally:
+            finished += (cell for _, _, cell in queue)
+        after = f" after {self._choice.splits} splits" * bool(self._choice.splits)
+        raise Undecided(f"the {self._choice.name} domain{after} does not rule out the unwanted behaviour")

@@ -1,0 +1,107 @@
+"""The `star` engine: enumerate linear regions as stars, and drop each that an over-approximation refutes.
+
+Sound and complete.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from relucid.basics.arrays import Mask
+from relucid.basics.errors import Undecided
+from relucid.domains.backsub import Bounds
+from relucid.model.graph import INPUT, Node
+from relucid.model.intervals import Intervals
+from relucid.ops import Activation
+from relucid.reachability.forms import Forms
+from relucid.reachability.predicate import Predicate
+from relucid.reachability.stars import ExactDomain, refuted_by_lp
+from relucid.reachability.walk import Part
+from relucid.search.branch import unless_bounds_refute
+from relucid.search.conjunctions import by_conjunctions
+from relucid.search.context import Context, Doubt, Search
+from relucid.search.lp_tree import LpTree
+
+_MOST_INPUTS_TO_CONTRACT = 16
+
+
+class _PrunedStars(ExactDomain):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context.problem.graph, context.budget)
+        self._context = context
+
+    def unless_settled(self, part: Part[Forms], node: Node, phases: Mask) -> list[Part[Forms]]:
+        context, predicate = self._context, self._contracted(part.predicate)
+        context.count("stars")
+        if predicate is None:
+            return []
+        part = replace(part, predicate=predicate)
+        margins = self._over_approximation(part, node, phases)
+        if margins is None or refuted_by_lp(margins, predicate, context.problem.goal, context.level):
+            return []
+        decider = margins.take(margins.least(predicate) == context.problem.goal.value(margins.least(predicate)))
+        for point in predicate.minimisers(decider.matrix[:1]).T if len(decider) else ():
+            if context.problem.goal.value(context.margins_at(point[:, None]))[0] <= context.query.aim:
+                context.offer(point)
+        return [part]
+
+    def _contracted(self, predicate: Predicate) -> Predicate | None:
+        """The star's bounding box, which is what the over-approximation works on."""
+        free = self._context.problem.free_inputs
+        if len(free) > _MOST_INPUTS_TO_CONTRACT:
+            return predicate
+        low, high = predicate.low.copy(), predicate.high.copy()
+        least, most = Forms.of_variables(len(low)).take(free).range(predicate, by_lp=True)
+        low[free], high[free] = np.maximum(low[free], least), np.minimum(high[free], most)
+        return None if (low > high).any() else predicate.within(low, high)
+
+    def _over_approximation(self, part: Part[Forms], node: Node, phases: Mask) -> Forms | None:
+        """Linear lower bounds on the margins over the star, or None if it is empty."""
+        root, graph, predicate = self._context.bounds, self.graph, part.predicate
+        known = Intervals(graph, dict(root.low), dict(root.high))
+        for each, op in graph.nonlinear():
+            allowed, (source,) = (part.phases | {node.id: phases}).get(each.id), each.sources
+            if allowed is not None and isinstance(op, Activation) and source != INPUT:
+                known.low[source], known.high[source] = op.narrow(known.low[source], known.high[source], allowed)
+        bounds = Bounds.of_inputs(graph, (predicate.low, predicate.high), None)
+        for each in graph.nodes:
+            bounds.advance(each, self.budget, known=known)
+        if bounds.is_empty:
+            return None
+        slopes, constant = bounds.linear_bound(graph.last, np.eye(graph.sizes[graph.last]))
+        return Forms(slopes.T, constant, np.zeros(len(constant)))
+
+
+def _regions(context: Context) -> Iterator[Part[Forms]]:
+    ball = context.problem.ball
+    return _PrunedStars(context).walk(
+        Predicate.box(*context.problem.box.outer, ball if ball and ball.order == 2 else None)
+    )
+
+
+def _search(context: Context) -> Search:
+    tree, doubt, floor = LpTree(context, context.bounds), Doubt(), context.least_value(context.bounds)
+    for part in _regions(context):
+        # A region that is left is linear, so the LP, or else exact arithmetic, settles it.
+        if not refuted_by_lp(
+            part.values[context.problem.graph.last], part.predicate, context.problem.goal, context.level
+        ):
+            shared = {node: mask & context.bounds.phases[node] for node, mask in part.phases.items()}
+            phases = {
+                node: np.where(mask.any(axis=1, keepdims=True), mask, context.bounds.phases[node])
+                for node, mask in shared.items()
+            }
+            try:
+                for _ in by_conjunctions(context, lambda conjunction, own=phases: tree.decide(conjunction, own)):
+                    yield None
+            except Undecided as error:
+                doubt.note(error)
+        yield doubt.report(0.0, floor)
+    doubt.conclude()
+
+
+def star(context: Context) -> Search:
+    return unless_bounds_refute(context, _search(context))
