@@ -15,7 +15,7 @@ import pytest
 from models import IDENTITY, RELU, chain, node, perceptron, run, save, unit_box, vnnlib
 
 import relucid
-from relucid.basics.options import ENGINES
+from relucid.basics.options import DOMAINS, ENGINES
 
 COMMAND = [sys.executable, "-m", "relucid"]
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -208,3 +208,14 @@ def test_range_and_bracket_text(tmp_path):
     verdict, lower, upper, header = call(*arguments, "--range", 0, 100, "--tolerance", 0.01).stdout.splitlines()[:4]
     assert (verdict, header) == ("converged", "X float32 [1,2]")
     assert 0 < float(upper.removeprefix("upper ")) - float(lower.removeprefix("lower ")) <= 0.01
+
+
+def test_bounds_as_text_json_and_pictures(tmp_path):
+    answer = json.loads(call("bounds", *SAFE, "--domain", "exact", "--json").stdout)
+    assert answer["lower"] == pytest.approx(answer["attained_lower"], abs=0.05)
+    assert call("bounds", *SAFE).stdout.splitlines()[1].startswith("Y_0")
+    table = call("bounds", *SAFE, "--domain", "all", "--plot", tmp_path / "sets.png").stdout.splitlines()
+    assert [line.split()[0] for line in table] == ["domain", *DOMAINS, "(attained)"]
+    call("bounds", *SAFE, "--domain", "star", "--show", "relaxation", "--plot", tmp_path / "relaxation.svg")
+    assert call("verify", *SAFE, "--domain", "interval", "--plot", tmp_path / "boxes.png").stdout == "unknown\n"
+    assert all((tmp_path / name).stat().st_size > 5000 for name in ("sets.png", "relaxation.svg", "boxes.png"))

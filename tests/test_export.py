@@ -57,7 +57,7 @@ def test_disjunctions_in_lp_and_rlv(tmp_path, seed):
         assert by_highs(tmp_path / "q.lp") == relucid.verify(tmp_path / "q.rlv").verdict == expected
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [name for name in MODELS if not name.startswith(("sigmoid", "soft"))])
 def test_every_operator_survives_rlv(tmp_path, name):
     network = relucid.load_network(MODELS[name])
     point = np.random.default_rng(0).normal(size=network.graph.input_size)
@@ -83,6 +83,8 @@ def test_refusals(tmp_path):
     (tmp_path / "out.onnx").write_bytes(b"precious")
     with pytest.raises(InputError, match="no strict comparisons"):
         relucid.export(model, box([0, 0, 0], 1) & (Y[0] > 0), to="rlv", out=tmp_path / "q.rlv")
+    with pytest.raises(InputError, match="smooth activations"):
+        relucid.export(MODELS["softmax"], box([0, 0, 0], 1) & (Y[0] >= 0.5), to="smt2", out=tmp_path / "q.smt2")
     with pytest.raises(InputError, match="not overwritten"):
         relucid.export(source, to="rlv", out=source)
     with pytest.raises(InputError, match="another file is"):

@@ -109,6 +109,11 @@ MODELS = {
         node("Transpose"),
         node("MatMul", "X", position=1),
     ),
+    "sigmoid and tanh": chain([1, 3], dense(3 * w(4, 3)), node("Sigmoid"), dense(3 * w(2, 4), w(2)), node("Tanh")),
+    "softplus": chain([1, 3], dense(3 * w(3, 3)), node("Softplus"), node("Sub", "X")),
+    "softmax": chain([1, 3], dense(w(5, 3)), node("Softmax")),
+    "softmax on an axis": chain([2, 3, 1], node("Softmax", axis=1)),
+    "softmax, old style": chain([1, 2, 2], node("Softmax"), opset=11),
     "float64": chain([1, 3], dense(w(2, 3), w(2)), RELU, dtype=np.float64),
 }
 
@@ -123,13 +128,20 @@ def test_graph_computes_what_onnxruntime_does(name):
     points = np.random.default_rng(1).normal(size=(8, network.graph.input_size)).astype(np.float32).astype(float)
     expected = run(MODELS[name], points)
     np.testing.assert_allclose(outputs(network, points), expected, atol=2e-5)
-    if name not in ("batch norm", "folded weights"):  # their square roots are irrational
+    if network.graph.is_piecewise_linear and name not in (
+        "batch norm",
+        "folded weights",
+    ):  # their square roots are irrational
         np.testing.assert_allclose(outputs(network, as_fractions(points[:1])).astype(float), expected[:1], atol=2e-5)
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_value_that_onnxruntime_reaches_is_never_refuted(solve, name):
     network, random = relucid.load_network(MODELS[name]), np.random.default_rng(2)
+    if not network.graph.is_piecewise_linear and solve.keywords["engine"] in ("planet", "star", "milp"):
+        with pytest.raises(InputError, match="needs a piecewise-linear network"):
+            solve(network, box(np.zeros(network.graph.input_size), 1) & (Y[0] >= 0.5))
+        return
     low = random.normal(size=network.graph.input_size)
     high = low + 2 * (random.permutation(len(low)) < 5)
     samples = run(MODELS[name], low + (high - low) * random.integers(0, 5, (40, len(low))) / 4)

@@ -19,6 +19,13 @@ if TYPE_CHECKING:
     from relucid.api.loading import load_network as load_network
     from relucid.api.loading import load_property as load_property
     from relucid.api.options import SearchOptions as SearchOptions
+    from relucid.api.plots import plot_bisection as plot_bisection
+    from relucid.api.plots import plot_relaxation as plot_relaxation
+    from relucid.api.plots import plot_sets as plot_sets
+    from relucid.api.ranges import DomainOptions as DomainOptions
+    from relucid.api.ranges import OutputBounds as OutputBounds
+    from relucid.api.ranges import bounds as bounds
+    from relucid.api.ranges import compare_domains as compare_domains
     from relucid.api.verification import verify as verify
     from relucid.api.verification import warmup as warmup
     from relucid.basics.errors import InputError as InputError
@@ -34,6 +41,8 @@ if TYPE_CHECKING:
     from relucid.model.formula import any_of as any_of
     from relucid.model.formula import box as box
     from relucid.model.network import Network as Network
+    from relucid.reachability.shapes import Star as Star
+    from relucid.reachability.shapes import Zonotope as Zonotope
 
 __version__ = "0.1.0"
 
@@ -46,11 +55,14 @@ _MODULES = {
     "api.exporting": ("export",),
     "api.loading": ("load_network", "load_property"),
     "api.options": ("SearchOptions",),
+    "api.plots": ("plot_bisection", "plot_relaxation", "plot_sets"),
+    "api.ranges": ("DomainOptions", "OutputBounds", "bounds", "compare_domains"),
     "api.verification": ("verify", "warmup"),
     "basics.errors": ("InputError",),
     "basics.result": ("Bracket", "Progress", "Result", "Witness"),
     "model.formula": ("Expression", "Property", "X", "Y", "all_of", "any_of", "box"),
     "model.network": ("Network",),
+    "reachability.shapes": ("Star", "Zonotope"),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = sorted(_HOMES)

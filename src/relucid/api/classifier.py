@@ -19,7 +19,7 @@ from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError
 from relucid.basics.options import NORMS, Norm
 from relucid.basics.result import Bracket, Result, Witness
-from relucid.formats.files import PathLike, check_not_an_input, suffix, write_whole
+from relucid.formats.files import PathLike, picture_type, write_whole
 from relucid.formats.samples import Samples, fit_samples, read_samples
 from relucid.model.classifier import Neighbourhood, leads, misclassified, neighbours
 from relucid.model.formula import Number, Property, checked, exact_number
@@ -32,7 +32,6 @@ from relucid.search.solve import Decision, Wording
 InputLike: TypeAlias = PathLike | ArrayLike
 
 DEFAULT_TOLERANCE = 1e-4
-_PICTURE_TYPES = ("png", "pdf", "svg", "jpg", "jpeg")
 _UNSTARTED_BRACKET = Bracket("timed-out", UNSTARTED.reason, 0.0, lower=-math.inf, upper=math.inf)
 
 
@@ -197,10 +196,7 @@ class _Question:
     def __init__(self, source: NetworkLike, options: Options, picture: PathLike | None, *inputs: object) -> None:
         self._source, self._options, self._picture = source, options, picture
         self._original: Witness | None = None
-        if picture is not None:
-            check_not_an_input(picture, (source, *inputs))
-            if suffix(picture)[1:] not in _PICTURE_TYPES:
-                raise InputError(f"{picture}: a picture's name must end in one of .{', .'.join(_PICTURE_TYPES)}")
+        self._file_type = "" if picture is None else picture_type(picture, (source, *inputs))
 
     def load(self, budget: Budget) -> Network:
         network = as_network(self._source, budget)
@@ -226,7 +222,7 @@ class _Question:
             from relucid.report.pictures import draw_witness  # Matplotlib is slow to import
 
             layout, limits = pixel_layout(self.network.input_shape), (float(value_range[0]), float(value_range[1]))
-            write_whole(self._picture, draw_witness(witness, self._original, layout, limits, suffix(self._picture)[1:]))
+            write_whole(self._picture, draw_witness(witness, self._original, layout, limits, self._file_type))
 
 
 def _checked_tolerance(tolerance: float) -> float:

@@ -11,7 +11,6 @@ from relucid.api.loading import NetworkLike, PropertyLike, as_query, regions_of
 from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError, Undecided
 from relucid.basics.options import EXPORT_FORMATS, ExportFormat
-from relucid.basics.rounding import Reals
 from relucid.domains.backsub import back_substitute
 from relucid.formats.files import PathLike, check_not_an_input, write_whole
 from relucid.model.formula import Property
@@ -50,14 +49,11 @@ def _with_own_network(network: Network, formula: Property) -> tuple[str, bytes]:
 
     named = sorted({variable for each in formula.comparisons() for variable, _ in each.terms if variable[0] != "X"})
     named = named or [("Y", 0)]
-    outputs = network.elements(named)
     count = len(named)
-    output, sources = outputs.combine(
-        np.arange(count), Reals.of(np.ones(count)), Reals.of(np.zeros(count)), network.graph.sizes
-    )
+    graph = network.measuring(network.elements(named), np.arange(count), np.ones(count))
     names = {variable: f"Y_{index}" for index, variable in enumerate(named)}
     text = as_vnnlib(network.graph.input_size, count, formula, lambda variable: names.get(variable, f"X_{variable[1]}"))
-    return text, as_onnx(network.graph.ending_in(output, sources)).SerializeToString()
+    return text, as_onnx(graph).SerializeToString()
 
 
 def export(

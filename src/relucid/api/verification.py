@@ -10,10 +10,13 @@ import numpy as np
 from relucid.api.loading import NetworkLike, PropertyLike, as_query, regions_of
 from relucid.api.options import Options, SearchOptions
 from relucid.basics.budget import Budget
+from relucid.basics.errors import InputError
+from relucid.basics.options import DomainName
 from relucid.basics.result import Result
 from relucid.model.formula import Property
 from relucid.model.network import Network
 from relucid.model.regions import Box
+from relucid.search.engines import Strategy
 from relucid.search.solve import Decision, Wording
 
 UNSTARTED = Result("timed-out", "Time ran out while the input was being read.", 0.0)
@@ -34,22 +37,40 @@ def decision(network: Network, formula: Property, source: object, options: Optio
 
 
 def verify(
-    network: NetworkLike | None, property: PropertyLike | None = None, **options: Unpack[SearchOptions]
+    network: NetworkLike | None,
+    property: PropertyLike | None = None,
+    *,
+    domain: DomainName | None = None,
+    splits: int = 0,
+    keep: int = 1,
+    optimise: bool = False,
+    **options: Unpack[SearchOptions],
 ) -> Result:
     """Decide whether any input has the unwanted behaviour that `property` describes.
 
     Args:
         network: An .onnx or .rlv file, an `onnx.ModelProto`, or the result of `load_network`.
         property: A .vnnlib file or a `Property`. Leave it out to use a .rlv file's own assertions.
+        domain: Answer with this abstract domain alone, so `unsat` or `unknown`. `splits`, `keep` and `optimise`
+            go with it; see `DomainOptions`.
         options: See `SearchOptions`.
 
     Raises:
         InputError: The input is bad or unsupported.
     """
     settings, source = Options(**options), network if property is None else property
-    return settings.run_alone(
-        lambda budget: decision(*as_query(network, property, budget), source, settings, budget), UNSTARTED
-    )
+    if (domain is None and (splits or keep != 1 or optimise)) or (domain is not None and settings.engine != "auto"):
+        raise InputError("splits, keep and optimise go with a domain, and a domain goes with no engine")
+
+    def prepare(budget: Budget) -> Decision:
+        job = decision(*as_query(network, property, budget), source, settings, budget)
+        if domain is not None:
+            from relucid.reachability.choice import DomainChoice
+
+            job.strategy = Strategy(domain=DomainChoice(domain, splits, keep, optimise))
+        return job
+
+    return settings.run_alone(prepare, UNSTARTED)
 
 
 def warmup(on_compile: Callable[[], None] | None = None) -> None:

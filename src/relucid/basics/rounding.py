@@ -48,7 +48,7 @@ def round_down(number: Fraction) -> float:
 
 
 def round_up(number: Fraction) -> float:
-    return -round_down(-number)
+    return 0.0 - round_down(-number)
 
 
 def as_fractions(values: Array) -> Array:

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import relucid
 from relucid.basics.errors import InputError
-from relucid.basics.options import ARITHMETICS, ENGINES, EXPORT_FORMATS, NORMS
+from relucid.basics.options import ARITHMETICS, DOMAINS, ENGINES, EXPORT_FORMATS, NORMS
 from relucid.cli import commands
 
 _FROM_START = "give up this many seconds after the start of the process"
@@ -27,14 +27,23 @@ def numbers(text: str) -> list[float]:
     return [float(part) for part in text.split(",")]
 
 
-def _add_search_options(parser: argparse.ArgumentParser, timeout_help: str = _FROM_START) -> None:
+def _add_search_options(parser: argparse.ArgumentParser, timeout_help: str = _FROM_START, engines: bool = True) -> None:
     group = parser.add_argument_group("search")
     group.add_argument("--timeout", type=seconds, metavar="S", help=timeout_help)
-    group.add_argument("--engine", choices=ENGINES, default="auto", help="how to search (default: auto)")
-    group.add_argument("--no-attack", dest="attack", action="store_false", help="do not run the gradient attack")
+    if engines:
+        group.add_argument("--engine", choices=ENGINES, default="auto", help="how to search (default: auto)")
+        group.add_argument("--no-attack", dest="attack", action="store_false", help="do not run the gradient attack")
     group.add_argument("--threads", type=int, metavar="N", help="the most cores to use (default: all)")
     group.add_argument("--arithmetic", choices=ARITHMETICS, help="whether a proof also covers float32 execution")
     group.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def _add_domain_options(parser: argparse.ArgumentParser, plot_help: str) -> None:
+    parser.add_argument("--splits", type=int, metavar="N", help="refine the domain by bisecting the input N times")
+    parser.add_argument("--keep", type=int, metavar="K", help="zonotopes that zonotope-join keeps apart (default: 1)")
+    parser.add_argument("--optimise", action="store_const", const=True, help="tune backsub's slopes for each output")
+    parser.add_argument("--plot", metavar="FILE", help=plot_help)
+    parser.add_argument("--axes", type=int, nargs=2, metavar=("I", "J"), help="the two outputs, or inputs, to plot")
 
 
 def _add_query(parser: argparse.ArgumentParser) -> None:
@@ -83,6 +92,15 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     verify = add("verify", "decide whether any input has the unwanted behaviour that a query describes")
     _add_query(verify)
     _add_search_options(verify)
+    verify.add_argument("--domain", choices=DOMAINS, help="answer with this abstract domain alone: unsat or unknown")
+    _add_domain_options(verify, "draw a slice of the input region as bisection settles it")
+
+    bounds = add("bounds", "print each output's range over a query's input region")
+    _add_query(bounds)
+    bounds.add_argument("--domain", choices=(*DOMAINS, "all"), default="backsub", help="default: backsub")
+    _add_domain_options(bounds, "draw what --show names")
+    bounds.add_argument("--show", choices=("sets", "relaxation", "bisection"), default="sets", help="default: sets")
+    _add_search_options(bounds, f"{_FROM_START}; with all, seconds for each domain (default: 10)", engines=False)
 
     robust = add("robust", "decide whether noise up to epsilon can change an input's class")
     source = robust.add_mutually_exclusive_group(required=True)

@@ -19,6 +19,7 @@ from relucid.cli.progress import ProgressBar
 T = TypeVar("T")
 
 _MOST_VALUES_ON_A_TERMINAL = 40
+_DOMAIN_OPTIONS = ("splits", "keep", "optimise")
 
 
 def _say(message: str) -> None:
@@ -34,12 +35,16 @@ def _search_options(options: Namespace) -> dict[str, Any]:
     return named | {"on_compile": _announce_compiling}
 
 
+def _time_left(options: Namespace) -> float | None:
+    return None if options.timeout is None else options.timeout - (time.monotonic() - options.started)
+
+
 def _search(function: Callable[..., T], options: Namespace, *arguments: object, **more: object) -> T:
     """One query, with a progress bar and with the time limit counted from the start of the process."""
-    left = None if options.timeout is None else options.timeout - (time.monotonic() - options.started)
     with ProgressBar() as bar:
         return function(
-            *arguments, **_search_options(options) | more | {"timeout": left, "on_progress": bar.show_search}
+            *arguments,
+            **_search_options(options) | more | {"timeout": _time_left(options), "on_progress": bar.show_search},
         )
 
 
@@ -80,8 +85,47 @@ def _given(options: Namespace, *names: str) -> dict[str, Any]:
     return {name: getattr(options, name) for name in names if getattr(options, name) is not None}
 
 
+def _plot(kind: str, domain: str, options: Namespace) -> None:
+    query = _network_path(options.network), options.query
+    settings = _given(options, *_DOMAIN_OPTIONS, "timeout", "threads", "arithmetic") | {"out": options.plot}
+    if kind == "bisection":
+        relucid.plot_bisection(
+            *query, inputs=options.axes, **settings | ({} if domain == "all" else {"domain": domain})
+        )
+    else:
+        settings |= {} if domain == "all" else {"domains": [domain]}
+        if kind == "sets":
+            relucid.plot_sets(*query, outputs=options.axes or (0, 1), **settings)
+        else:
+            relucid.plot_relaxation(*query, **settings)
+    _say(f"The picture is in {options.plot}.")
+
+
 def verify(options: Namespace) -> None:
-    _report(_search(relucid.verify, options, _network_path(options.network), options.query), options, may_shorten=False)
+    more = _given(options, "domain", *_DOMAIN_OPTIONS) if options.domain or not options.plot else {}
+    result = _search(relucid.verify, options, _network_path(options.network), options.query, **more)
+    _report(result, options, may_shorten=False)
+    if options.plot:
+        _plot("bisection", options.domain or "all", options)
+
+
+def bounds(options: Namespace) -> None:
+    query, settings = (
+        (_network_path(options.network), options.query),
+        _given(options, *_DOMAIN_OPTIONS, "threads", "arithmetic"),
+    )
+    if options.domain == "all":
+        results = relucid.compare_domains(*query, timeout=options.timeout, **settings)
+        print(
+            json.dumps(output.domains_as_json(results)) if options.json else output.domains_as_text(results), flush=True
+        )
+    else:
+        run = relucid.bounds  # importing it takes time, which the limit includes
+        result = run(*query, options.domain, timeout=_time_left(options), **settings)
+        print(json.dumps(output.ranges_as_json(result)) if options.json else output.ranges_as_text(result), flush=True)
+        _say(result.reason)
+    if options.plot:
+        _plot(options.show, options.domain, options)
 
 
 def robust(options: Namespace) -> None:

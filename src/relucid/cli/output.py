@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import relucid
+from relucid.basics.text import text_down, text_up
 
 if TYPE_CHECKING:
-    from relucid import BatchRow, Bracket, Result, RobustnessReport, Witness
+    from relucid import BatchRow, Bracket, OutputBounds, Result, RobustnessReport, Witness
 
 JSON_VERSION = 1
 _SHARES = ("certified", "attacked", "undecided")
@@ -98,3 +99,60 @@ def report_as_json(report: RobustnessReport) -> dict[str, Any]:
     shares = {name: getattr(report, name) for name in (*_SHARES, "misclassified")}
     details = {"seconds": report.seconds, "reason": summary(report), "arithmetic": report.samples[0].result.arithmetic}
     return {"format_version": JSON_VERSION, **shares, **details, "samples": samples}
+
+
+def _table(*rows: Sequence[str]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in rows)
+    return "\n".join("  ".join(line).rstrip() for line in lines)
+
+
+def ranges_as_text(ranges: OutputBounds) -> str:
+    ends = zip(
+        *(each.tolist() for each in (ranges.lower, ranges.upper, ranges.attained_lower, ranges.attained_upper)),
+        strict=True,
+    )
+    rows = (
+        [f"Y_{i}", text_down(low), text_up(high), f"{least:g}", f"{most:g}"]
+        for i, (low, high, least, most) in enumerate(ends)
+    )
+    return _table(["output", "lower", "upper", "attained lower", "attained upper"], *rows)
+
+
+def domains_as_text(results: Sequence[OutputBounds]) -> str:
+    rows = [
+        [
+            each.domain,
+            f"{(each.upper - each.lower).mean():.6g}",
+            " ".join(map(str, each.unstable)),
+            f"{each.seconds:.3f}",
+        ]
+        if each.unstable or each.verdict == "bounded"
+        else [each.domain, each.verdict, "", f"{each.seconds:.3f}"]
+        for each in results
+    ]
+    attained = ["(attained)", f"{(results[0].attained_upper - results[0].attained_lower).mean():.6g}", "", ""]
+    return _table(["domain", "mean width", "unstable by layer", "seconds"], *rows, attained)
+
+
+def ranges_as_json(ranges: OutputBounds) -> dict[str, Any]:
+    ends = {
+        name: list(map(_finite, getattr(ranges, name).tolist()))
+        for name in ("lower", "upper", "attained_lower", "attained_upper")
+    }
+    others = {
+        name: getattr(ranges, name) for name in ("domain", "verdict", "seconds", "reason", "unstable", "arithmetic")
+    }
+    return {"format_version": JSON_VERSION, **others, "witness": None, **ends}
+
+
+def domains_as_json(results: Sequence[OutputBounds]) -> dict[str, Any]:
+    """`lower` and `upper` are the best ends that any of the domains gave."""
+    lower = [_finite(max(ends)) for ends in zip(*(each.lower.tolist() for each in results), strict=True)]
+    upper = [_finite(min(ends)) for ends in zip(*(each.upper.tolist() for each in results), strict=True)]
+    return {
+        "format_version": JSON_VERSION,
+        "lower": lower,
+        "upper": upper,
+        "domains": list(map(ranges_as_json, results)),
+    }

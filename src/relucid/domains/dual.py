@@ -23,7 +23,7 @@ _BATCH_CELLS = 2**19
 _OUTPUT_STEPS = 40
 _RATE, _DECAY = 0.15, 0.96
 _MOMENTUM, _MEMORY = 0.7, 0.95
-_WITHIN_ROUNDING = 20  # times the margins' own error term
+WITHIN_ROUNDING = 20  # times the margins' own error term
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,7 +155,7 @@ class DualAscent:
             batch.share,
             np.maximum(best_bound, batch.bound),
         )
-        rounding = _WITHIN_ROUNDING * self._bounds.noise[last] @ objective
+        rounding = WITHIN_ROUNDING * self._bounds.noise[last] @ objective
         return Outcome(
             bounded,
             points,

@@ -20,6 +20,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 DECIMAL = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE]([+-]?[0-9]+))?")
 _CHUNK_BYTES = 2**22
 _REPEATING_DIGITS = 40
+_PICTURE_TYPES = ("png", "pdf", "svg", "jpg", "jpeg")
 
 
 def suffix(path: PathLike) -> str:
@@ -78,6 +79,14 @@ def check_not_an_input(path: PathLike, inputs: Iterable[object]) -> None:
     files = (Path(each) for each in inputs if isinstance(each, str | os.PathLike))
     if Path(path).is_file() and any(file.exists() and file.samefile(path) for file in files):
         raise InputError(f"{path}: this is one of the inputs, so it is not overwritten")
+
+
+def picture_type(path: PathLike, inputs: Iterable[object]) -> str:
+    """Check where a picture is to go, before the work of making it."""
+    check_not_an_input(path, inputs)
+    if suffix(path)[1:] not in _PICTURE_TYPES:
+        raise InputError(f"{path}: a picture's name must end in one of .{', .'.join(_PICTURE_TYPES)}")
+    return suffix(path)[1:]
 
 
 def write_whole(path: PathLike, content: bytes) -> None:

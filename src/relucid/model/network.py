@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from relucid.basics.arrays import Array, Indices, Shape
+from relucid.basics.arrays import Array, Floats, Indices, Shape
 from relucid.basics.rounding import Reals
 from relucid.model.graph import Graph, GraphBuilder
 from relucid.ops.affine import Affine, Term
@@ -79,6 +79,11 @@ class Network:
     element_type: str  # "real" for a network that no runtime executes
     replay: Callable[[Array], Array] | None = field(default=None, repr=False)  # the user's file on a flat input
     arithmetic: str = "real"  # what bounds on `graph` cover besides the reals, if anything
+
+    def measuring(self, elements: Elements, rows: Indices, weights: Floats) -> Graph:
+        """The part of the graph that these scalars need, ending in sums of them: `weights[k]` times scalar k in `rows[k]`."""
+        zero = Reals.of(np.zeros(rows.max() + 1))
+        return self.graph.ending_in(*elements.combine(rows, Reals.of(weights), zero, self.graph.sizes))
 
     def elements(self, variables: Sequence[tuple[str, int]]) -> Elements:
         nodes = [self.variables[name].nodes[index] for name, index in variables]

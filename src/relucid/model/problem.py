@@ -94,9 +94,9 @@ class Problem:
     def on_inputs(self) -> Mask:
         return np.array([comparison.on_inputs for comparison in self.comparisons], dtype=bool)
 
-    @cached_property
+    @property
     def free_inputs(self) -> Indices:
-        return np.flatnonzero([low != high for low, high in zip(self.box.lower, self.box.upper, strict=True)])
+        return self.box.free_inputs
 
     def met(self, margins: Array) -> Mask:
         return np.where(self.strict, margins < 0, margins <= 0)

@@ -55,6 +55,10 @@ class Box:
         """The smallest float64 box around this one."""
         return np.array([round_down(low) for low in self.lower]), np.array([round_up(high) for high in self.upper])
 
+    @cached_property
+    def free_inputs(self) -> Indices:
+        return np.flatnonzero([low != high for low, high in zip(self.lower, self.upper, strict=True)])
+
     def contains(self, index: int, value: Fraction) -> bool:
         above = value > self.lower[index] if index in self.open_lower else value >= self.lower[index]
         return above and (value < self.upper[index] if index in self.open_upper else value <= self.upper[index])
@@ -155,6 +159,13 @@ def joined(parts: Sequence[Region], input_size: int) -> Region:
                 yield X[i] < high if i in box.open_upper else X[i] <= high
 
     return Region(Box(lower, upper), any_of(all_of([*inside(part.box), part.rest]) for part in parts))
+
+
+def without_outputs(formula: Property) -> Property:
+    """The formula with each comparison that names an output taken as true: its input region."""
+    if isinstance(formula, Junction):
+        return join(formula.needs_all, map(without_outputs, formula.parts))
+    return formula if isinstance(formula, Comparison) and formula.on_inputs else TRUE
 
 
 def conjuncts(formula: Property) -> tuple[Property, ...]:

@@ -17,7 +17,7 @@ from relucid.ops.activation import Activation, Line, Lines
 FLAT_BEYOND = 32.0
 RUNTIME_ERROR = 2.0**-19  # absolute, and relative too; onnxruntime's approximations stay within a fifth of it
 
-_CELLS = 16  # the phases of a unit are so many equal parts of its interval
+_CELLS = 64  # the phases of a unit are so many equal parts of its interval
 _LIBRARY_ERROR = 16 * EPSILON  # of NumPy's functions, relative to the larger of the result and 1
 _TANGENT_ROUNDS = 3
 

@@ -11,10 +11,10 @@ from relucid.basics.errors import InputError
 from relucid.basics.rounding import Reals
 from relucid.model.formula import Comparison
 from relucid.model.graph import INPUT, Graph, Node
-from relucid.model.regions import Region, as_safe_rows, conjuncts
+from relucid.model.regions import Box, Region, as_safe_rows, conjuncts
 from relucid.ops import Affine
 from relucid.ops.affine import Term
-from relucid.ops.maps import Dense
+from relucid.ops.maps import Dense, Sparse
 from relucid.reachability.forms import check_cells
 from relucid.reachability.predicate import Predicate
 from relucid.reachability.shapes import Star
@@ -33,14 +33,28 @@ class InputSet:
     def of_region(region: Region) -> InputSet:
         """The box and the linear constraints among inputs. Conditions on outputs are left out."""
         predicate = Predicate.box(*region.box.outer, region.ball)
-        linear = [part for part in conjuncts(region.rest) if isinstance(part, Comparison) and part.on_inputs]
+        linear = [
+            part for part in conjuncts(region.rest) if isinstance(part, Comparison) and part.terms and part.on_inputs
+        ]
         if not linear:
-            return InputSet(predicate)
+            return InputSet(predicate) if region.ball else InputSet._without_pinned(region.box)
         check_cells(len(linear), len(predicate))
         rows, columns, weights, limits = as_safe_rows(linear, predicate.magnitudes)
         matrix = np.zeros((len(linear), len(predicate)))
         matrix[rows, columns] = weights
         return InputSet(predicate.with_rows(matrix, limits))
+
+    @staticmethod
+    def _without_pinned(box: Box) -> InputSet:
+        (low, high), free = box.outer, box.free_inputs
+        if len(free) in (0, len(low)):
+            return InputSet(Predicate.box(low, high))
+        ones, values = (
+            np.ones(len(free)),
+            [end * (end == other) for end, other in zip(box.lower, box.upper, strict=True)],
+        )
+        term = Term(Sparse(ones, free, np.arange(len(free)), len(low), len(free)), Reals.of(ones))
+        return InputSet(Predicate.box(low[free], high[free]), Affine((term,), Reals.rounded(values)))
 
     @staticmethod
     def of_star(star: Star, input_size: int) -> InputSet:

@@ -80,7 +80,7 @@ class Star:
             raise InputError("a lower bound is above its upper bound")
 
     @classmethod
-    def _of(cls, forms: Forms, predicate: Predicate) -> Self:
+    def of_forms(cls, forms: Forms, predicate: Predicate) -> Self:
         shape = cls.__new__(cls)
         shape.forms, shape.predicate = forms, predicate
         return shape
@@ -89,7 +89,7 @@ class Star:
     def box(cls, lower: ArrayLike, upper: ArrayLike) -> Self:
         low, high = (end.ravel() for end in np.broadcast_arrays(np.asarray(lower), np.asarray(upper)))
         star = Star(np.zeros(len(low)), Forms.of_variables(len(low)).matrix, low, high)
-        return cls._of(star.forms, star.predicate)
+        return cls.of_forms(star.forms, star.predicate)
 
     @staticmethod
     def ball(centre: ArrayLike, radius: float) -> Star:
@@ -97,7 +97,7 @@ class Star:
         middle, (size,) = _array(centre, "centre", None), _array(radius, "radius", 1)
         ends = np.full(len(middle), size)
         star = Star(middle, Forms.of_variables(len(middle)).matrix, -ends, ends)
-        return Star._of(star.forms, replace(star.predicate, ball=Ball(np.zeros(len(middle)), Fraction(size), 2)))
+        return Star.of_forms(star.forms, replace(star.predicate, ball=Ball(np.zeros(len(middle)), Fraction(size), 2)))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({len(self.forms)} dimensions, {len(self.predicate)} variables)"
@@ -107,7 +107,7 @@ class Star:
         matrix = _array(weights, "weights", None, len(self.forms))
         offset = np.zeros(len(matrix)) if bias is None else _array(bias, "bias", len(matrix))
         op = Affine((Term(Dense(matrix), Reals.of(matrix)),), Reals.of(offset))
-        return self._of(Forms.through(op, [self.forms], self.predicate, gamma(len(self.forms))), self.predicate)
+        return self.of_forms(Forms.through(op, [self.forms], self.predicate, gamma(len(self.forms))), self.predicate)
 
     def bounds(self) -> tuple[Floats, Floats]:
         """Each coordinate's least and greatest value; inf and -inf if the set is empty."""
@@ -119,7 +119,11 @@ class Star:
     def meet(self, normal: ArrayLike, limit: float) -> Star | None:
         """The part where `normal @ x <= limit`, or None if there is none."""
         predicate = self.predicate.with_rows(*self._below(normal, limit))
-        return None if predicate.minimise(np.zeros(len(predicate))).bound == np.inf else Star._of(self.forms, predicate)
+        return (
+            None
+            if predicate.minimise(np.zeros(len(predicate))).bound == np.inf
+            else Star.of_forms(self.forms, predicate)
+        )
 
     def contains(self, point: ArrayLike, tolerance: float = 1e-9) -> bool:
         """False only if no point of the set is within `tolerance` of this one in every coordinate."""
@@ -133,7 +137,7 @@ class Star:
         forms = self.forms.take(np.array([first, second]))
         if self.predicate.ball:
             normals = directions(_DIRECTIONS)
-            return outline(normals, Star._of(forms, self.predicate).affine(normals).bounds()[0])
+            return outline(normals, Star.of_forms(forms, self.predicate).affine(normals).bounds()[0])
         slopes = forms.slopes(len(self.predicate))
 
         def farthest(direction: Floats) -> Floats:
@@ -177,7 +181,7 @@ class Zonotope(Star):
         """A zonotope around the part where `normal @ x <= limit`, or None if there is none."""
         rows, limits = self._below(normal, limit)
         predicate = self.predicate.shrunk_to(rows, limits) if self.predicate.quick_least(rows) <= limits else None
-        return None if predicate is None else Zonotope._of(self.forms, predicate)
+        return None if predicate is None else Zonotope.of_forms(self.forms, predicate)
 
     def join(self, other: Zonotope) -> Zonotope:
         """A zonotope around both. Generators at the same position are taken to belong together."""
@@ -189,4 +193,4 @@ class Zonotope(Star):
         )
         shared, low, high = self.forms.join(ours, other.forms, theirs)
         hull = Predicate.box(np.minimum(ours.low, theirs.low), np.maximum(ours.high, theirs.high))
-        return Zonotope._of(*shared.with_slack(low, high, hull))
+        return Zonotope.of_forms(*shared.with_slack(low, high, hull))

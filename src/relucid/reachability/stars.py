@@ -13,7 +13,7 @@ import numpy as np
 
 from relucid.basics.arrays import Floats, Indices, Mask
 from relucid.basics.budget import Budget
-from relucid.basics.errors import InputError
+from relucid.basics.errors import Undecided
 from relucid.domains.backsub import open_units, unsettled_arguments
 from relucid.model.graph import INPUT, Graph, Node
 from relucid.model.problem import Gate
@@ -56,7 +56,7 @@ class ZonotopeDomain(Domain[Forms]):
         while stack:
             self.budget.check()
             part, allowed = stack.pop()
-            low, high = self.ranges(part, op, arguments, allowed)
+            low, high = self.ranges(part, node, op, allowed)
             phases = op.phases(low, high) & (True if allowed is None else allowed)
             if allowed is not None:
                 phases = np.where(phases.any(axis=1, keepdims=True), phases, allowed)
@@ -67,7 +67,7 @@ class ZonotopeDomain(Domain[Forms]):
             if not len(units):
                 yield self.relaxed(part, node, op, (low, high), phases)
                 continue
-            unit = int(units[_stakes(op, low, high)[units].argmax()])
+            unit = int(units[self.stakes(part, node, op, low, high)[units].argmax()])
             options = np.flatnonzero(phases[unit]).tolist()
             for rank, phase in enumerate(options):
                 predicate = self.meet(part.predicate, *phase_rows(op, arguments, unit, phase, part.predicate))
@@ -82,8 +82,16 @@ class ZonotopeDomain(Domain[Forms]):
     def least(self, part: Part[Forms]) -> Floats:
         return part.values[self.graph.last].least(part.predicate, by_lp=True)
 
-    def ranges(self, part: Part[Forms], op: Nonlinear, arguments: Forms, allowed: Mask | None) -> tuple[Floats, Floats]:
-        return arguments.range(part.predicate)
+    def ranges(self, part: Part[Forms], node: Node, op: Nonlinear, allowed: Mask | None) -> tuple[Floats, Floats]:
+        """Of the node's arguments. They are crossed if the part is empty."""
+        return part.values[node.sources[0]].range(part.predicate)
+
+    def stakes(self, part: Part[Forms], node: Node, op: Nonlinear, low: Floats, high: Floats) -> Floats:
+        """How much relaxing each unit would lose, roughly. The highest is split first."""
+        if isinstance(op, Maximum):
+            return op.evaluate(high) - op.evaluate(low)
+        least, most = op.offset_range(op.chord(low, high), low, high)
+        return np.nan_to_num(most - least)
 
     def meet(self, predicate: Predicate, rows: Floats, limits: Floats) -> Predicate | None:
         return predicate.shrunk_to(rows, limits)
@@ -169,7 +177,8 @@ class JoinDomain(ZonotopeDomain):
 class StarDomain(ZonotopeDomain):
     """An open unit becomes a variable that its tightest relaxation holds, and ranges come from LPs."""
 
-    def ranges(self, part: Part[Forms], op: Nonlinear, arguments: Forms, allowed: Mask | None) -> tuple[Floats, Floats]:
+    def ranges(self, part: Part[Forms], node: Node, op: Nonlinear, allowed: Mask | None) -> tuple[Floats, Floats]:
+        arguments = part.values[node.sources[0]]
         low, high = arguments.range(part.predicate)
         chosen = unsettled_arguments(op, low, high, allowed)
         for element in chosen[:, None] if len(part.predicate.rows) else ():
@@ -223,11 +232,27 @@ class ExactDomain(StarDomain):
 
     def start(self, inputs: Predicate) -> Part[Forms]:
         if not self.graph.is_piecewise_linear:
-            raise InputError("the exact domain needs a piecewise-linear network, and this one has smooth activations")
+            raise Undecided("the exact domain needs a piecewise-linear network, and this one has smooth activations")
         return replace(super().start(inputs), room=sys.maxsize)
 
     def share(self, room: int, rank: int, count: int) -> int:
         return room
+
+    def ranges(self, part: Part[Forms], node: Node, op: Nonlinear, allowed: Mask | None) -> tuple[Floats, Floats]:
+        """LPs run only until the next unit to split is known to be open."""
+        arguments, predicate = part.values[node.sources[0]], part.predicate
+        low, high = arguments.range(predicate)
+        if not len(predicate.rows):
+            return low, high
+        if isinstance(op, Maximum):
+            return (high + 1, high) if predicate.minimise(np.zeros(len(predicate))).bound == np.inf else (low, high)
+        units = open_units(op.phases(low, high) & (True if allowed is None else allowed))
+        for unit in units[np.argsort(-self.stakes(part, node, op, low, high)[units])][:, None]:
+            least, most = arguments.take(unit).range(predicate, by_lp=True)
+            if len(open_units(op.phases(least, most))) and least <= most:
+                break
+            low[unit], high[unit] = least, most
+        return low, high
 
 
 def refuted_by_lp(margins: Forms, predicate: Predicate, goal: Gate, level: float) -> bool:
@@ -246,14 +271,6 @@ def refuted_by_lp(margins: Forms, predicate: Predicate, goal: Gate, level: float
         if narrowed.minimise(np.zeros(len(predicate))).bound < np.inf:
             return False
     return not stack
-
-
-def _stakes(op: Nonlinear, low: Floats, high: Floats) -> Floats:
-    """How much relaxing each unit would lose, roughly."""
-    if isinstance(op, Maximum):
-        return op.evaluate(high) - op.evaluate(low)
-    least, most = op.offset_range(op.chord(low, high), low, high)
-    return np.nan_to_num(most - least)
 
 
 def _on_first_phase(op: Nonlinear, arguments: Forms, phases: Mask, predicate: Predicate) -> Forms:

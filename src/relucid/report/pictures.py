@@ -13,6 +13,12 @@ _ORIGINAL, _WITNESS = "#4477aa", "#ee6677"
 _MOST_BARS = 20
 
 
+def encoded(figure: Figure, file_type: str) -> bytes:
+    content = io.BytesIO()
+    figure.savefig(content, format=file_type, dpi=110)
+    return content.getvalue()
+
+
 def _show(
     axes: Axes, title: str, values: Floats, layout: Indices | None, limits: tuple[float, float], colours: str
 ) -> None:
@@ -60,6 +66,4 @@ def draw_witness(
     leaders = " and ".join(map(str, np.flatnonzero(scores == scores.max())[:3]))
     _show(panels[0], f"{series[-1][0]}: class {leaders}", inputs, layout, value_range, "gray")
     _show_scores(last, series)
-    content = io.BytesIO()
-    figure.savefig(content, format=file_type, dpi=110)
-    return content.getvalue()
+    return encoded(figure, file_type)

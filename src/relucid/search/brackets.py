@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import decimal
 import math
 import time
 from dataclasses import dataclass, field, replace
@@ -13,6 +12,7 @@ import numpy as np
 from relucid.basics.budget import Budget
 from relucid.basics.errors import OutOfTime, Undecided
 from relucid.basics.result import Bracket, BracketVerdict, Progress, Witness
+from relucid.basics.text import text_down, text_up
 from relucid.model.classifier import Neighbourhood
 from relucid.model.formula import Property
 from relucid.model.problem import Problem
@@ -25,15 +25,6 @@ from relucid.search.witness import Found, Judge
 _MOST_PROBES = 4
 _LEAST_PATIENCE = 0.1  # seconds that every probe gets before more are opened
 _POINTS_ON_A_RAY = 64
-
-
-def _floor(number: float) -> str:
-    """Six digits, rounded so that a sentence claims no more than was shown."""
-    return f"{float(decimal.Context(6, decimal.ROUND_FLOOR).create_decimal(number)):g}"
-
-
-def _ceiling(number: float) -> str:
-    return f"{0.0 - float(_floor(-number)):g}"
 
 
 @dataclass(eq=False)
@@ -94,9 +85,11 @@ class LargestLead(_Bracketing):
 
     def describe(self, lower: float, upper: float) -> str:
         found = (
-            f"An input makes class {self.label} lead by {_floor(lower)}" if lower > -math.inf else "No input was tried"
+            f"An input makes class {self.label} lead by {text_down(lower)}"
+            if lower > -math.inf
+            else "No input was tried"
         )
-        return f"{found}; none makes it lead by more than {_ceiling(upper)}, {semantics(self.network.arithmetic)}."
+        return f"{found}; none makes it lead by more than {text_up(upper)}, {semantics(self.network.arithmetic)}."
 
 
 @dataclass(eq=False)
@@ -129,11 +122,11 @@ class SafeRadius(_Bracketing):
         if lower >= self.neighbourhood.reach:
             return f"No input in the whole range is misclassified, {how}."
         safe = (
-            f"No input within {_floor(lower)} is misclassified, {how}"
+            f"No input within {text_down(lower)} is misclassified, {how}"
             if self._is_centre_safe
             else "No radius is proved safe"
         )
-        return safe + (f"; one at distance {_ceiling(upper)} is misclassified." if upper < math.inf else ".")
+        return safe + (f"; one at distance {text_up(upper)} is misclassified." if upper < math.inf else ".")
 
     def search(self) -> Search:
         probes, reach = (

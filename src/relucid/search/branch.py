@@ -13,7 +13,7 @@ import numpy as np
 
 from relucid.basics.errors import Undecided
 from relucid.basics.result import Progress
-from relucid.domains.dual import DualAscent, Subproblems
+from relucid.domains.dual import WITHIN_ROUNDING, DualAscent, Subproblems
 from relucid.encoding.network import estimated_entries
 from relucid.search.conjunctions import Conjunction, by_conjunctions
 from relucid.search.context import Context, Doubt, Search
@@ -94,6 +94,13 @@ def unless_bounds_refute(context: Context, search: Search) -> Search:
     if not context.refutes(context.bounds):
         yield Progress(0.0, context.least_value(context.bounds))
         yield from search
+
+
+def unless_marginal(context: Context, search: Search) -> Search:
+    """A bound within rounding of the level may never rise, and only `branch` goes to exact arithmetic early."""
+    bounds, last = context.bounds, context.problem.graph.last
+    is_marginal = context.problem.goal.value(bounds.low[last] + WITHIN_ROUNDING * bounds.noise[last]) > context.level
+    yield from branch(context) if is_marginal else search
 
 
 def branch(context: Context) -> Search:

@@ -5,15 +5,21 @@ from __future__ import annotations
 import itertools
 import sys
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from relucid.basics.errors import InputError, Undecided
 from relucid.basics.options import Engine
+from relucid.model.formula import all_of
+from relucid.model.regions import Region
 from relucid.search.attack import attack
 from relucid.search.branch import branch, unless_bounds_refute
 from relucid.search.context import Context, Search
 from relucid.search.schedule import Runner, first_of
+
+if TYPE_CHECKING:
+    from relucid.reachability.choice import DomainChoice
 
 _FEW_INPUTS = 10  # up to here, splitting inputs beats splitting phases
 _SOME_INPUTS = 64  # and up to here it sometimes does
@@ -25,10 +31,14 @@ _ATTACK_TURNS_BEFORE_MILP = 300  # HiGHS runs on a thread of its own, and cannot
 class Strategy:
     engine: Engine = "auto"
     attack: bool = True
+    domain: DomainChoice | None = None  # answers alone, in place of the engine and the attack
 
     def search(self, context: Context) -> Search:
         if context.judge.network.arithmetic != "real":
             _check_for_overflow(context)
+        if self.domain:
+            yield from _by_domain(context, self.domain)
+            return
         if self.engine not in ("auto", "bisect", "branch") and not context.problem.graph.is_piecewise_linear:
             raise InputError(
                 f"the {self.engine} engine needs a piecewise-linear network, and this one has smooth activations"
@@ -77,6 +87,16 @@ class Strategy:
 
 def _is_kernel_loaded() -> bool:
     return "relucid.kernels.explorer" in sys.modules
+
+
+def _by_domain(context: Context, choice: DomainChoice) -> Search:
+    from relucid.reachability.inputs import InputSet
+    from relucid.search.ranges import Bisector
+
+    problem = context.problem
+    linear = [problem.comparisons[margin] for margin in problem.goal.margins]
+    inputs = InputSet.of_region(Region(problem.box, all_of(linear), None))
+    return Bisector(inputs.feeding(problem.graph), choice, context.budget, problem.goal).refuting(inputs.predicate, [])
 
 
 def _bisect(context: Context) -> Search:

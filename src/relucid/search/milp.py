@@ -9,7 +9,7 @@ from relucid.basics.rounding import MILP_SLACK
 from relucid.encoding.mixed import MixedEncoding
 from relucid.encoding.network import Encoding
 from relucid.model.graph import INPUT
-from relucid.search.branch import branch, unless_bounds_refute
+from relucid.search.branch import branch, unless_bounds_refute, unless_marginal
 from relucid.search.context import Context, Search
 from relucid.search.polish import Polisher
 from relucid.search.refine import refined
@@ -18,7 +18,7 @@ _TURN_SECONDS = 0.02
 
 
 def milp(context: Context) -> Search:
-    return unless_bounds_refute(context, _solve(context))
+    return unless_bounds_refute(context, unless_marginal(context, _solve(context)))
 
 
 def _solve(context: Context) -> Search:

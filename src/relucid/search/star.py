@@ -6,21 +6,21 @@ Sound and complete.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from relucid.basics.arrays import Mask
+from relucid.basics.arrays import Floats, Mask
 from relucid.basics.errors import Undecided
-from relucid.domains.backsub import Bounds
+from relucid.domains.backsub import Bounds, Step
 from relucid.model.graph import INPUT, Node
 from relucid.model.intervals import Intervals
-from relucid.ops import Activation
+from relucid.ops import Activation, Nonlinear
 from relucid.reachability.forms import Forms
 from relucid.reachability.predicate import Predicate
 from relucid.reachability.stars import ExactDomain, refuted_by_lp
 from relucid.reachability.walk import Part
-from relucid.search.branch import unless_bounds_refute
+from relucid.search.branch import unless_bounds_refute, unless_marginal
 from relucid.search.conjunctions import by_conjunctions
 from relucid.search.context import Context, Doubt, Search
 from relucid.search.lp_tree import LpTree
@@ -28,10 +28,26 @@ from relucid.search.lp_tree import LpTree
 _MOST_INPUTS_TO_CONTRACT = 16
 
 
+@dataclass(eq=False)
+class _Watched:
+    """A step of back-substitution that notes how much each unit counts."""
+
+    step: Step
+
+    def pull(self, coefficients: Floats) -> tuple[list[Floats], Floats]:
+        sizes = np.nan_to_num(np.abs(coefficients).sum(axis=1))
+        self.influence = sizes + 0.1 * sizes.mean()
+        return self.step.pull(coefficients)
+
+
 class _PrunedStars(ExactDomain):
     def __init__(self, context: Context) -> None:
         super().__init__(context.problem.graph, context.budget)
         self._context = context
+        self._influence: dict[int, Floats] = {}  # of each unit on the margins, in the last over-approximation
+
+    def stakes(self, part: Part[Forms], node: Node, op: Nonlinear, low: Floats, high: Floats) -> Floats:
+        return super().stakes(part, node, op, low, high) * self._influence.get(node.id, 1.0)
 
     def unless_settled(self, part: Part[Forms], node: Node, phases: Mask) -> list[Part[Forms]]:
         context, predicate = self._context, self._contracted(part.predicate)
@@ -71,7 +87,9 @@ class _PrunedStars(ExactDomain):
             bounds.advance(each, self.budget, known=known)
         if bounds.is_empty:
             return None
-        slopes, constant = bounds.linear_bound(graph.last, np.eye(graph.sizes[graph.last]))
+        steps = {number: _Watched(step) for number, step in bounds.steps.items()}
+        slopes, constant = bounds.linear_bound(graph.last, np.eye(graph.sizes[graph.last]), steps)
+        self._influence = {number: step.influence for number, step in steps.items()}
         return Forms(slopes.T, constant, np.zeros(len(constant)))
 
 
@@ -104,4 +122,4 @@ def _search(context: Context) -> Search:
 
 
 def star(context: Context) -> Search:
-    return unless_bounds_refute(context, _search(context))
+    return unless_bounds_refute(context, unless_marginal(context, _search(context)))

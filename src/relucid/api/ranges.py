@@ -1,0 +1,209 @@
+"""Output ranges under an abstract domain."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias, TypedDict, Unpack
+
+import numpy as np
+
+from relucid.api.loading import NetworkLike, PropertyLike, as_network, as_query, regions_of
+from relucid.api.options import Options
+from relucid.basics.arrays import Floats
+from relucid.basics.budget import Budget
+from relucid.basics.errors import InputError, OutOfTime, Undecided
+from relucid.basics.options import DOMAINS, Arithmetic, DomainName
+from relucid.model.formula import Property
+from relucid.model.graph import Graph
+from relucid.model.network import Network
+from relucid.model.regions import without_outputs
+from relucid.reachability.choice import DomainChoice
+from relucid.reachability.inputs import InputSet
+from relucid.reachability.shapes import Star
+from relucid.reachability.walk import merged_phases, unstable_counts
+from relucid.search.ranges import Bisector, Cell, attained_least
+
+RegionLike: TypeAlias = PropertyLike | Star
+
+DEFAULT_SECONDS_PER_DOMAIN = 10.0
+
+
+class DomainOptions(TypedDict, total=False):
+    """Keyword arguments of `bounds`, `compare_domains` and the plots.
+
+    splits: How many times to bisect the input region; 0 by default.
+    keep: How many zonotopes `zonotope-join` keeps apart; 1 by default.
+    optimise: Whether `backsub` tunes its slopes for each output.
+    timeout: Seconds from the call; where several domains run, for each of them, and 10 by default.
+    threads: The most cores to use.
+    arithmetic: "float32" makes the ranges cover float32 execution too.
+    """
+
+    splits: int
+    keep: int
+    optimise: bool
+    timeout: float | None
+    threads: int | None
+    arithmetic: Arithmetic | None
+
+
+@dataclass(frozen=True, eq=False)
+class OutputBounds:
+    """Every output lies between `lower` and `upper`. An attack reached the attained ends, so the rest is slack.
+
+    `verdict` is "bounded", or else "timed-out" or "unknown" with the best ranges that were had by then.
+    """
+
+    domain: str
+    verdict: str
+    reason: str
+    seconds: float
+    lower: Floats
+    upper: Floats
+    attained_lower: Floats
+    attained_upper: Floats
+    unstable: list[int]  # units with more than one phase, for each nonlinear layer
+    arithmetic: str
+
+
+@dataclass(frozen=True, eq=False)
+class Setting:
+    """A network, and the sets whose union is the input region."""
+
+    network: Network
+    sets: list[InputSet]
+    formula: Property | None
+
+    @staticmethod
+    def of(network: NetworkLike | None, region: RegionLike | None, options: Options, budget: Budget) -> Setting:
+        if isinstance(region, Star):
+            if network is None:
+                raise InputError("no network is given")
+            loaded = options.in_arithmetic(as_network(network, budget), "real", rounds_inputs=True)
+            return Setting(loaded, [InputSet.of_star(region, loaded.graph.input_size)], None)
+        loaded, formula = as_query(network, region, budget)
+        regions = regions_of(loaded, without_outputs(formula), network if region is None else region, budget)
+        if not regions:
+            raise InputError("the input region is empty")
+        return Setting(
+            options.in_arithmetic(loaded, "real", True), [InputSet.of_region(each) for each in regions], formula
+        )
+
+    def both_signs(self) -> Graph:
+        """A graph that ends in the outputs and then their negations, so that lower bounds say everything."""
+        outputs = self.network.variables["Y"]
+        count = len(outputs)
+        twice, signs = outputs.take(np.tile(np.arange(count), 2)), np.repeat([1.0, -1.0], count)
+        return self.network.measuring(twice, np.arange(2 * count), signs)
+
+
+def split_options(options: DomainOptions, name: DomainName = "backsub") -> tuple[DomainChoice, Options]:
+    own = {key: value for key, value in options.items() if key in ("splits", "keep", "optimise")}
+    others = {key: value for key, value in options.items() if key not in own}
+    return DomainChoice(name, **own), Options(**others)  # type: ignore[arg-type]
+
+
+@dataclass(eq=False)
+class _Bounding:
+    setting: Setting
+    choice: DomainChoice
+    budget: Budget
+    attained: Floats | None = None
+    partitions: dict[int, list[Cell]] = field(default_factory=dict)
+    started: float = field(default_factory=time.perf_counter)
+
+    def attack(self) -> Floats:
+        graph = self.setting.both_signs()
+        return np.min(
+            [attained_least(each.feeding(graph), each.predicate, self.budget) for each in self.setting.sets], axis=0
+        )
+
+    def run(self) -> OutputBounds:
+        try:
+            with np.errstate(all="ignore"):
+                self.attained = self.attack() if self.attained is None else self.attained
+                self.started, graph = time.perf_counter(), self.setting.both_signs()
+                runs = [
+                    Bisector(each.feeding(graph), self.choice, self.budget).narrowing(each.predicate)
+                    for each in self.setting.sets
+                ]
+                self.partitions = dict(enumerate(map(next, runs)))
+                for number, partitions in enumerate(runs):
+                    for self.partitions[number] in partitions:  # noqa: B020 (each is kept, in case time runs out)
+                        pass
+        except (Undecided, MemoryError) as doubt:
+            return self._result("unknown", f"No ranges: {str(doubt) or 'memory ran out'}.")
+        except OutOfTime:
+            return self.stopped()
+        return self._result("bounded", f"Every output stays within its {self.choice.name} range.")
+
+    def stopped(self) -> OutputBounds:
+        return self._result("timed-out", "Time ran out" + ("; the ranges so far hold." if self.partitions else "."))
+
+    def _result(self, verdict: str, reason: str) -> OutputBounds:
+        network, phases = self.setting.network, dict[int, np.ndarray]()
+        cells, size = (
+            [cell for each in list(self.partitions.values()) for cell in each],
+            2 * len(network.variables["Y"]),
+        )
+        least = np.min([cell.least for cell in cells], axis=0) if cells else np.full(size, -np.inf)
+        for cell in cells:
+            phases = merged_phases(phases, cell.phases)
+        attained = np.full(size, np.inf) if self.attained is None else self.attained
+        ends = [end for both in (least, attained) for end in (both[: size // 2], 0.0 - both[size // 2 :])]
+        seconds = time.perf_counter() - self.started
+        return OutputBounds(
+            self.choice.name, verdict, reason, seconds, *ends, unstable_counts(phases), network.arithmetic
+        )  # type: ignore[call-arg, arg-type]
+
+
+def bounds(
+    network: NetworkLike | None,
+    region: RegionLike | None = None,
+    domain: DomainName = "backsub",
+    **options: Unpack[DomainOptions],
+) -> OutputBounds:
+    """The range of each output over an input region, as one domain sees it.
+
+    Args:
+        region: A query file or a `Property`, of which only the conditions on inputs count; a `Zonotope`; or a `Star`.
+        domain: "interval", "symbolic", "relaxed", "zonotope", "zonotope-join", "backsub", "star" or "exact".
+        options: See `DomainOptions`.
+    """
+    choice, settings = split_options(options, domain)
+    nothing = np.zeros(0)
+    unstarted = OutputBounds(
+        domain,
+        "timed-out",
+        "Time ran out while the input was being read.",
+        0.0,
+        nothing,
+        nothing,
+        nothing,
+        nothing,
+        [],
+        "real",
+    )
+    return settings.run_alone(
+        lambda budget: _Bounding(Setting.of(network, region, settings, budget), choice, budget), unstarted
+    )
+
+
+def compare_domains(
+    network: NetworkLike | None,
+    region: RegionLike | None = None,
+    domains: Sequence[DomainName] = DOMAINS,
+    **options: Unpack[DomainOptions],
+) -> list[OutputBounds]:
+    """`bounds` under several domains. One that fails or does not apply says so in its result."""
+    choice, settings = split_options(options)
+    setting = Setting.of(network, region, settings, Budget())
+    settings = replace(settings, timeout=DEFAULT_SECONDS_PER_DOMAIN if settings.timeout is None else settings.timeout)
+    results: list[OutputBounds] = []
+    for name in domains:
+        attained = np.append(results[0].attained_lower, -results[0].attained_upper) if results else None
+        job = _Bounding(setting, replace(choice, name=name), Budget(), attained)
+        results.append(settings.run_alone(lambda budget, own=job: replace(own, budget=budget), job.stopped()))  # type: ignore[misc]
+    return results
