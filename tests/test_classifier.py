@@ -98,7 +98,7 @@ def test_reach_with_a_margin():
 
 def test_radius_at_its_extremes():
     wrong, safe = (relucid.radius(summing([1, 2], 5.0), [0.25, 0.5], label=label) for label in (1, 0))
-    assert (wrong.lower, wrong.upper, "misclassified" in wrong.reason) == (0, 0, True)
+    assert (wrong.lower, wrong.upper, "No radius is safe" in wrong.reason) == (0, 0, True)
     assert (safe.verdict, safe.lower, safe.upper, safe.witness) == ("converged", 0.75, math.inf, None)
 
 

@@ -90,3 +90,16 @@ def test_refusals(tmp_path):
     with pytest.raises(InputError, match="another file is"):
         relucid.export(source, to="vnnlib", out=tmp_path / "out.vnnlib")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in.rlv", "out.onnx"]
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        ("Linear y 0 1e16 x\nAssert <= 2e16 1 y", "unsat"),
+        ("Linear z 0 1e-13 x\nLinear y 0 1e13 z\nAssert <= 0.5 1 y", "sat"),
+    ],
+)
+def test_extreme_weights_survive_in_an_lp_file(tmp_path, lines, expected):
+    (tmp_path / "in.rlv").write_text(f"Input x\nAssert <= 0 1 x\nAssert >= 1 1 x\n{lines}\n")
+    relucid.export(tmp_path / "in.rlv", to="lp", out=tmp_path / "q.lp")
+    assert by_highs(tmp_path / "q.lp") == expected

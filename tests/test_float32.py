@@ -78,3 +78,29 @@ def test_classifier_questions_cover_float32_unless_told_otherwise():
 def test_float32_needs_a_float32_model():
     with pytest.raises(InputError, match="needs a float32 model"):
         relucid.verify(MODELS["float64"], box([0, 0, 0], 1), arithmetic="float32")
+
+
+HUGE = box([2e38, 2e38], 2.1e38) & (Y[0] >= 5)
+AFTER_AVERAGE = node("Mul", 1e-38), node("Clip", 0.0, 10.0)
+REORDERED = {
+    "a scale moves": (
+        chain([1, 1], node("Mul", 1e30), node("MatMul", [[1e-30]]), RELU, dense(1e20)),
+        box(1e-20, 2e-20) & (Y[0] <= 0.5),
+    ),
+    "a scale is folded": (
+        chain([1, 1, 1, 1], node("Conv", [[[[1e-25]]]]), node("Mul", 1e-25), RELU, node("Mul", 1e25)),
+        box(1e25, 2e25) & (Y[0] <= 0.5),
+    ),
+    "a pool sums first": (chain([1, 1, 2], node("AveragePool", kernel_shape=[2]), *AFTER_AVERAGE), HUGE),
+    "a mean sums first": (chain([1, 2], node("ReduceMean"), *AFTER_AVERAGE), HUGE),
+}
+
+
+@pytest.mark.parametrize("name", REORDERED)
+def test_a_runtime_may_underflow_or_overflow_where_the_graph_does_not(solve, name):
+    assert solve(*REORDERED[name], arithmetic="float32").verdict in ("sat", "unknown")
+
+
+def test_a_radius_that_rounding_leaves_open_is_not_converged():
+    tied = chain([1, 1], node("Add", 2.0**24), RELU, node("Sub", 2.0**24), dense([[1], [0]], [0, -0.5]))
+    assert relucid.radius(tied, [0.5]).verdict == "unknown"

@@ -2,17 +2,20 @@
 
 import gzip
 import struct
+from functools import partial
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from relucid import InputError
-from relucid.formats.samples import read_samples
+from relucid.formats import samples
+
+read_samples = partial(samples.read_samples, classes=11)
 
 SHAPE = (1, 1, 8, 9)
 PIXELS = np.random.default_rng(0).integers(0, 256, (3, 8, 9), dtype=np.uint8)
-PIXELS[:, 0, 0] = PIXELS[:, -1, -1] = 0
+PIXELS[:, 0, :2] = PIXELS[:, -1, -2:] = 0
 LABELS = np.array([0, 1, 10], np.uint8)
 
 
@@ -66,9 +69,9 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_data_set(tmp_path, form):
-    samples = read_samples(FORMS[form](tmp_path), SHAPE)
-    np.testing.assert_array_equal([samples.input(i, True) for i in range(3)], PIXELS.reshape(3, -1) / 255)
-    assert samples.labels.tolist() == LABELS.tolist()
+    read = read_samples(FORMS[form](tmp_path), SHAPE)
+    np.testing.assert_array_equal([read.input(i) for i in range(3)], PIXELS.reshape(3, -1) / 255)
+    assert read.labels.tolist() == LABELS.tolist()
 
 
 def test_named_class_folders_count_in_order(tmp_path):
@@ -88,12 +91,12 @@ def test_sixteen_bit_image_and_csv_grid(tmp_path):
     Image.fromarray(PIXELS[0].astype(np.uint16) * 257).save(tmp_path / "a.png")
     np.savetxt(tmp_path / "a.csv", PIXELS[0], "%d", delimiter=",")
     for name in ("a.png", "a.csv"):
-        np.testing.assert_allclose(read_samples(tmp_path / name, SHAPE).input(0, True), PIXELS[0].ravel() / 255)
+        np.testing.assert_allclose(read_samples(tmp_path / name, SHAPE).input(0), PIXELS[0].ravel() / 255)
 
 
 def test_a_short_row_of_whole_numbers_is_not_scaled(tmp_path):
     (tmp_path / "a.csv").write_text("2,30\n")
-    assert read_samples(tmp_path / "a.csv", (1, 2)).input(0, True).tolist() == [2, 30]
+    assert read_samples(tmp_path / "a.csv", (1, 2)).input(0).tolist() == [2, 30]
 
 
 @pytest.mark.parametrize(
@@ -107,12 +110,26 @@ def test_a_short_row_of_whole_numbers_is_not_scaled(tmp_path):
         ("a.npz", {"x": PIXELS, "y": LABELS[:2]}, "3 inputs and 2 labels"),
         ("a.npz", {"x": PIXELS, "y": [0.5, 1, 2]}, "not a class number"),
         ("a.npz", {"x": PIXELS.transpose(0, 2, 1)}, "does not fit"),
+        ("a.npz", {"x": PIXELS, "lbl": LABELS}, "named as labels are"),
+        ("a.csv", csv_text(LABELS, PIXELS, header="id" + ",p" * 72 + "\n"), "names the 'label' column"),
+        ("a.csv", csv_text(PIXELS, header="label" + ",p" * 71 + "\n"), "does not fit"),
         ("a.png", b"not a picture", "cannot identify"),
         ("a-images-idx3-ubyte", idx(PIXELS)[:-1], "not as long as its header says"),
         ("a.txt", b"some plain text", "not an image"),
     ],
-    ids=range(11),
+    ids=range(14),
 )
 def test_refusals(tmp_path, name, content, message):
     with pytest.raises(InputError, match=f"{name}: .*{message}"):
         read_samples(write(name, content)(tmp_path), SHAPE)
+
+
+def test_label_zero_first_is_not_taken_for_a_pixel(tmp_path):
+    (tmp_path / "a.csv").write_text(",".join(map(str, [0, *range(100, 172)])))
+    read = read_samples(tmp_path / "a.csv", SHAPE)
+    assert (read.labels.tolist(), read.values[0, 0]) == ([0], 100)
+
+
+def test_pixels_are_not_scaled_when_the_range_takes_them(tmp_path):
+    Image.fromarray(PIXELS[0]).save(tmp_path / "a.png")
+    assert read_samples(tmp_path / "a.png", SHAPE).input(0, 0, 255).tolist() == PIXELS[0].ravel().tolist()

@@ -32,6 +32,7 @@ from relucid.search.solve import Decision, Wording
 InputLike: TypeAlias = PathLike | ArrayLike
 
 DEFAULT_TOLERANCE = 1e-4
+_LARGEST_END = 1e60  # of the range, so that squared distances stay finite
 _UNSTARTED_BRACKET = Bracket("timed-out", UNSTARTED.reason, 0.0, lower=-math.inf, upper=math.inf)
 
 
@@ -63,6 +64,8 @@ def _decimal(number: Number, what: str, least: float = -math.inf) -> Fraction:
 
 def _value_range(ends: tuple[Number, Number]) -> tuple[Fraction, Fraction]:
     low, high = (_decimal(end, "an end of the range") for end in ends)
+    if max(-low, high) > _LARGEST_END:
+        raise InputError(f"the range (--range) must lie within {_LARGEST_END:g} of zero")
     if low >= high:
         raise InputError("the range (--range) must go from a lower value to a higher one")
     return low, high
@@ -73,14 +76,14 @@ def _check_class(network: Network, label: int | None, what: str) -> int:
     classes = len(network.variables["Y"])
     if classes < 2:
         raise InputError("the network has one output, so it is not a classifier with a score for each class")
-    if label is not None and not 0 <= label < classes:
+    if label is not None and not (isinstance(label, int | np.integer) and 0 <= label < classes):
         raise InputError(f"{what} {label} is not one of the network's classes, 0 to {classes - 1}")
     return classes
 
 
 def as_samples(source: InputLike, network: Network, labels: ArrayLike | None = None) -> Samples:
     if isinstance(source, str | os.PathLike):
-        return read_samples(source, network.input_shape)
+        return read_samples(source, network.input_shape, len(network.variables["Y"]))
     return fit_samples(np.asarray(source), None if labels is None else np.asarray(labels), network.input_shape)
 
 
@@ -163,7 +166,7 @@ class Defence:
         low, high = around.value_range
         dtype = network.element_type if network.replay else "float64"
         with np.errstate(over="ignore"):
-            centre = samples.input(index, low == 0 and high == 1).astype(dtype)
+            centre = samples.input(index, float(low), float(high)).astype(dtype)
             least, most = np.array([low, high], dtype=float).astype(dtype)
         if not np.isfinite(centre).all():
             raise InputError("the input has a value that is NaN or infinite")
@@ -179,11 +182,14 @@ class Defence:
     def unwanted(self) -> Property:
         return misclassified(self.label, len(self.original.outputs), self.target)
 
+    @property
+    def change(self) -> str:
+        return f"takes the lead from class {self.label}" if self.target is None else f"makes class {self.target} win"
+
     def decision(self, network: Network, epsilon: Number, options: Options, budget: Budget) -> Decision:
-        region = self.neighbourhood.region(_decimal(epsilon, "epsilon", least=0), self.unwanted)
-        change = f"within {float(epsilon):g} " + (
-            f"takes the lead from class {self.label}" if self.target is None else f"makes class {self.target} win"
-        )
+        size = _decimal(epsilon, "epsilon", least=0)
+        region = self.neighbourhood.region(min(size, Fraction(_LARGEST_END) ** 2), self.unwanted)
+        change = f"within {float(epsilon):g} {self.change}"
         wording = Wording(
             f"Not robust: an input {change}", f"Robust: no input {change}", "It is not known whether it is robust"
         )
@@ -283,7 +289,9 @@ def radius(
     def prepare(budget: Budget) -> SafeRadius:
         defence = question.defence(noise, input, index, label, budget)
         basis = settings.basis(question.network, budget)
-        return SafeRadius(*basis, _checked_tolerance(tolerance), defence.neighbourhood, defence.unwanted)
+        return SafeRadius(
+            *basis, _checked_tolerance(tolerance), defence.neighbourhood, defence.unwanted, defence.change
+        )
 
     result = settings.run_alone(prepare, replace(_UNSTARTED_BRACKET, lower=0.0))
     question.draw(result.witness, noise.value_range)

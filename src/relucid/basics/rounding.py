@@ -31,13 +31,15 @@ def gamma(terms: int) -> float:
 
 
 class Rounding(NamedTuple):
-    """How a runtime errs on one sum: by `relative` times the size of its terms, plus `absolute` for underflow.
+    """How a runtime errs on one sum: by `relative` times the size of its terms, plus `absolute`, plus
+    `underflow` times its largest operand.
 
     That holds while the size of the terms is below `largest`. Beyond it, anything can happen.
     """
 
     relative: float = 0.0
     absolute: float = 0.0
+    underflow: float = 0.0
     largest: float = math.inf
 
 

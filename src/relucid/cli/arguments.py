@@ -23,8 +23,13 @@ def seconds(text: str) -> float:
     return float(text)
 
 
-def numbers(text: str) -> list[float]:
-    return [float(part) for part in text.split(",")]
+def _with_plain_range(arguments: list[str]) -> list[str]:
+    """Accept LOW,HIGH too. argparse takes a word such as -1e-3 for an option, unless it starts with a space."""
+    if "--range" not in arguments[:-1]:
+        return arguments
+    at = arguments.index("--range") + 1
+    low, high, *rest = [*arguments[at].split(",", 1), *arguments[at + 1 :], ""]
+    return [*arguments[:at], f" {low}", f" {high}", *rest[:-1]]
 
 
 def _add_search_options(parser: argparse.ArgumentParser, timeout_help: str = _FROM_START, engines: bool = True) -> None:
@@ -54,7 +59,7 @@ def _add_query(parser: argparse.ArgumentParser) -> None:
 def _add_classifier(parser: argparse.ArgumentParser, brackets: bool) -> None:
     parser.add_argument("model", metavar="MODEL", help="an ONNX classifier with a score for each class")
     range_help = "the least and greatest value of any input (default: 0 1)"
-    parser.add_argument("--range", nargs="+", type=numbers, default=[[0, 1]], metavar="LOW HIGH", help=range_help)
+    parser.add_argument("--range", nargs=2, type=float, default=(0, 1), metavar=("LOW", "HIGH"), help=range_help)
     parser.add_argument("--picture", metavar="FILE", help="draw the witness, as .png, .pdf or .svg")
     if brackets:
         parser.add_argument(
@@ -146,4 +151,4 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     _add_search_options(planet)
 
     add("warmup", "compile the kernels now, so that no query has to")
-    return parser.parse_args(arguments)
+    return parser.parse_args(_with_plain_range(arguments))

@@ -69,16 +69,9 @@ def _network_path(given: list[str]) -> str | None:
     return None
 
 
-def _value_range(options: Namespace) -> tuple[float, ...]:
-    ends = tuple(end for word in options.range for end in word)
-    if len(ends) != 2:
-        raise InputError("--range takes two numbers, the least value and the greatest")
-    return ends
-
-
 def _noise(options: Namespace) -> dict[str, Any]:
     named = {name: getattr(options, name) for name in ("norm", "target", "keep_border", "mask", "smooth")}
-    return named | {"value_range": _value_range(options)}
+    return named | {"value_range": options.range}
 
 
 def _given(options: Namespace, *names: str) -> dict[str, Any]:
@@ -158,7 +151,7 @@ def radius(options: Namespace) -> None:
 
 
 def reach(options: Namespace) -> None:
-    more = _given(options, "margin", "picture", "tolerance") | {"value_range": _value_range(options)}
+    more = _given(options, "margin", "picture", "tolerance") | {"value_range": options.range}
     _report(_search(relucid.reach, options, options.model, options.label, **more), options)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -75,6 +75,7 @@ class Bounds(Intervals):
     steps: dict[int, Step] = field(default_factory=dict)
     underflow: float = TINY  # a coefficient that underflows is off by less than TINY, times a node's magnitude
     ball: Ball | None = None
+    least_on_inputs: Callable[[Floats], Floats] | None = None  # for each row of slopes, if the inputs are no box
     exact_by_intervals: set[int] = field(default_factory=lambda: {INPUT})
 
     @staticmethod
@@ -100,7 +101,8 @@ class Bounds(Intervals):
             self.low[node.id] = np.maximum(self.low[node.id], known.low[node.id])
             self.high[node.id] = np.minimum(self.high[node.id], known.high[node.id])
         self._add_step(node)
-        if not self.ball and (node.sources == (INPUT,) or (is_exact and isinstance(node.op, Activation))):
+        is_box = not self.ball and not self.least_on_inputs
+        if is_box and (node.sources == (INPUT,) or (is_exact and isinstance(node.op, Activation))):
             self.exact_by_intervals.add(node.id)
 
     def linear_bound(
@@ -122,7 +124,9 @@ class Bounds(Intervals):
         slopes, total = self.linear_bound(node, coefficients, steps)
         low, high = self.low[INPUT], self.high[INPUT]
         noise = 4 * self.graph.gamma * self.magnitude(INPUT) + TINY
-        if self.ball:
+        if self.least_on_inputs:
+            total += self.least_on_inputs(slopes.T) - noise @ np.abs(slopes)
+        elif self.ball:
             total += self.ball.centre @ slopes - noise @ np.abs(slopes) - self.ball.descent(slopes, low, high)[0]
         else:
             total += (low / 2 + high / 2) @ slopes - (high / 2 - low / 2 + noise) @ np.abs(slopes)

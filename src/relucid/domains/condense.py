@@ -122,6 +122,8 @@ class _Condenser:
         error += (1 + relative) * op.weight_error(true_sizes)
         matrix[:, self.one] += op.bias.value
         underflow = TINY * (1 + np.nan_to_num(self.magnitudes(), nan=np.inf).sum()) + op.execution.absolute
+        if op.execution.underflow:
+            underflow += op.execution.underflow * max((size @ self.magnitudes()[:width]).max() for size in true_sizes)
         error[:, self.one] += (1 + relative) * op.bias.radius + relative * np.abs(op.bias.value) + underflow
         return Forms(matrix, error * (1 + self.gamma))
 

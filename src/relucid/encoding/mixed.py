@@ -16,7 +16,7 @@ from relucid.solvers.milp import MixedProgram
 class MixedEncoding:
     """The goal's value is at most the variable `excess`, and that is at most `most_excess`."""
 
-    def __init__(self, encoding: Encoding, goal: Gate, most_excess: float, scaled: bool = True) -> None:
+    def __init__(self, encoding: Encoding, goal: Gate, most_excess: float, unscaled: Indices | None = None) -> None:
         bounds: Bounds = encoding.bounds
         self._rows, low, high = encoding.rows, bounds.low[bounds.graph.last], bounds.high[bounds.graph.last]
         self._binaries = [
@@ -31,7 +31,7 @@ class MixedEncoding:
         limits = self._rows.limits()
         if not np.isfinite([limits.low, limits.high]).all():
             raise Undecided("the bounds overflow, so there is no mixed-integer form")
-        self.program = MixedProgram(limits.low, limits.high, scaled)
+        self.program = MixedProgram(limits.low, limits.high, unscaled)
         self.program.add_rows(*self._rows.entries(), limits.row_low, limits.row_high)
         self.program.make_binary(np.concatenate([np.zeros(0, np.intp), *self._binaries]))
 

@@ -22,8 +22,8 @@ from relucid.model.images import pixel_layout
 _IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp")
 _IDX_IMAGES = re.compile(r"images([-._])idx[34]", re.IGNORECASE)
 _IDX_TYPES = {0x08: ">u1", 0x09: ">i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-_INPUT_NAMES = ("x_test", "test_images", "x", "images", "inputs", "data", "arr_0", "x_train")
-_LABEL_NAMES = ("y_test", "test_labels", "y", "labels", "label", "target", "targets", "class", "arr_1", "y_train")
+_INPUT_NAMES = ("x_test", "test_images", "x", "images", "inputs", "data", "arr_0", "x_train", "train_images")
+_LABEL_NAMES = ("y", "labels", "label", "target", "targets", "class", "arr_1")
 _LEAST_IMAGE_SIZE = 64  # a shorter CSV row of whole numbers is not taken for 8-bit pixels
 
 
@@ -35,9 +35,10 @@ class Samples:
     labels: Indices | None
     may_be_pixels: bool = False  # text does not say whether 0 to 255 are pixels
 
-    def input(self, index: int, has_unit_range: bool) -> Floats:
-        is_8_bit = self.values.dtype == np.uint8 or (self.may_be_pixels and has_unit_range)
-        return self.values[index].astype(float) / (255 if is_8_bit else 1)
+    def input(self, index: int, low: float = 0, high: float = 1) -> Floats:
+        """8-bit pixels are scaled to [0, 1], unless the inputs' range has room for them as they are."""
+        is_8_bit = self.values.dtype == np.uint8 or (self.may_be_pixels and (low, high) == (0, 1))
+        return self.values[index].astype(float) / (255 if is_8_bit and high < 255 else 1)
 
 
 def fit_samples(array: Array, labels: Array | None, shape: Shape) -> Samples:
@@ -73,16 +74,16 @@ def _labels(labels: Array, count: int) -> Indices:
     return labels.ravel().astype(np.intp)
 
 
-def read_samples(path: PathLike, shape: Shape) -> Samples:
+def read_samples(path: PathLike, shape: Shape, classes: int) -> Samples:
     path = Path(path)
     if path.is_dir():
-        return _read_folder(path, shape)
+        return _read_folder(path, shape, classes)
     kind = suffix(path)
     if kind in _IMAGE_SUFFIXES:
         return fit_samples(read_image(path, shape), None, shape)
     with reading(path):
         if kind == ".csv":
-            return _read_csv(read_text(path), shape)
+            return _read_csv(read_text(path), shape, classes)
         if kind in (".npy", ".npz"):
             return fit_samples(*read_numpy(path), shape)
         images = _read_idx(path)
@@ -110,6 +111,8 @@ def read_image(path: PathLike, shape: Shape) -> Array:
                     raise InputError(
                         "it is {}x{} and the network takes {}x{}".format(*image.size, *layout.shape[1::-1])
                     )
+                if image.has_transparency_data and np.asarray(image.convert("RGBA"))[..., 3].min() < 255:
+                    raise InputError("it is partly transparent; save it on the background that the network expects")
                 if image.mode.startswith("I"):  # 16-bit grey
                     return np.broadcast_to(np.asarray(image)[..., None] / 65535, layout.shape)
                 return np.asarray(image.convert("L" if layout.shape[2] == 1 else "RGB")).reshape(layout.shape)
@@ -126,10 +129,15 @@ def read_numpy(path: PathLike) -> tuple[Array, Array | None]:
         if sum(member.file_size for member in loaded.zip.infolist()) > MAX_DATA_BYTES:
             raise InputError(f"it unpacks to more than the limit of {MAX_DATA_BYTES // 2**20} MiB")
         keys = {key.lower(): key for key in loaded.files}
-        inputs, labels = (next((keys[n] for n in names if n in keys), None) for names in (_INPUT_NAMES, _LABEL_NAMES))
-        if inputs is None and len(keys) != 1:
+        inputs = next((name for name in _INPUT_NAMES if name in keys), next(iter(keys)) if len(keys) == 1 else None)
+        if inputs is None:
             raise InputError(f"none of its arrays is named as inputs are: {', '.join(_INPUT_NAMES)}")
-        return (loaded[inputs], labels and loaded[labels]) if inputs else (loaded[loaded.files[0]], None)
+        is_one_part = "test" in inputs or "train" in inputs
+        names = [inputs.replace("x_", "y_").replace("images", "labels")] if is_one_part else _LABEL_NAMES
+        labels = next((keys[name] for name in names if name in keys), None)
+        if labels is None and len(keys) > 1 and not is_one_part:
+            raise InputError(f"none of its other arrays is named as labels are: {', '.join(_LABEL_NAMES)}")
+        return loaded[keys[inputs]], None if labels is None else loaded[labels]
     except InputError:
         raise
     except (ValueError, MemoryError, zipfile.BadZipFile):
@@ -147,7 +155,7 @@ def _read_idx(path: Path) -> Array:
         raise InputError("the IDX file is not as long as its header says") from None
 
 
-def _read_csv(text: str, shape: Shape) -> Samples:
+def _read_csv(text: str, shape: Shape, classes: int) -> Samples:
     header, rows, reader = list[str](), list[Floats](), csv.reader(io.StringIO(text, newline=None))
     try:
         for row in reader:
@@ -165,8 +173,11 @@ def _read_csv(text: str, shape: Shape) -> Samples:
     table, size, labels = np.array(rows), math.prod(shape), None
     if not rows:
         raise InputError("it has no row of numbers")
-    if table.shape[1] == size + 1:
-        column = _label_column(table, header if len(header) == size + 1 else [])
+    if not header and len(table) > 1 and len(table[0]) > 1 and np.array_equal(table[0], np.arange(len(table[0]))):
+        raise InputError("line 1: it counts 0, 1, 2, which may be a header or an input; name the columns in a header")
+    named = [column for column, name in enumerate(header) if name in _LABEL_NAMES and len(header) == table.shape[1]]
+    if table.shape[1] == size + 1 or set(header) & set(_LABEL_NAMES) - {"y"}:
+        column = named[-1] if named else _label_column(table, classes, len(header) == table.shape[1])
         table, labels = np.delete(table, column, axis=1), table[:, column]
     samples = fit_samples(table, labels, shape)
     is_8_bit = size >= _LEAST_IMAGE_SIZE and table.max() > 1 and (table == table.round().clip(0, 255)).all()
@@ -182,20 +193,21 @@ def _numbers(cells: list[str], count: int) -> Floats:
         raise InputError(f"{quoted(next(c for c in cells if not DECIMAL.fullmatch(c)))} is not a number") from None
 
 
-def _label_column(table: Floats, header: list[str]) -> int:
-    named = [column for column, name in enumerate(header) if name in _LABEL_NAMES]
-    whole = [column for column in (0, -1) if (table[:, column] == table[:, column].round().clip(0)).all()]
-    varied = [column for column in whole if table[:, column].any()]  # an image's corner is often 0 throughout
-    for candidates in (named, [] if header[:1] == [""] else whole, varied if len(whole) == 2 else []):
-        if len(candidates) == 1:
-            return candidates[0]
-    raise InputError("its rows have one value more than the network takes; add a header that names the 'label' column")
+def _label_column(table: Floats, classes: int, has_header: bool) -> int:
+    fits = [end for end in (0, -1) if not has_header and np.isin(table[:, end], np.arange(classes)).all()]
+    if len(fits) == 2 and table.shape[1] > _LEAST_IMAGE_SIZE and not table[:, [1, -2]].any():
+        fits = [end for end in fits if table[:, end].any()]  # the other is the corner of a black background
+    if len(fits) != 1:
+        raise InputError(
+            "its rows have one value more than the network takes; add a header that names the 'label' column"
+        )
+    return fits[0]
 
 
-def _read_folder(folder: Path, shape: Shape) -> Samples:
+def _read_folder(folder: Path, shape: Shape, class_count: int) -> Samples:
     entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "__")))
     if sets := [entry for entry in entries if entry.is_file() and _IDX_IMAGES.search(entry.name)]:
-        return read_samples(min(sets, key=lambda entry: "train" in entry.name.lower()), shape)
+        return read_samples(min(sets, key=lambda entry: "train" in entry.name.lower()), shape, class_count)
     classes = [entry for entry in entries if entry.is_dir()]
     are_numbered = all(entry.name.isdecimal() for entry in classes)
     files = [

@@ -17,11 +17,39 @@ from relucid.ops.smooth import RUNTIME_ERROR
 _SPARE_ROUNDINGS = 6
 
 
-def _rounding(element_type: str, roundings: int) -> Rounding:
+def _rounding(element_type: str, roundings: int, leeway: float = 1.0, largest_weight: float = 0.0) -> Rounding:
+    """A runtime may compute the sum `leeway` times too large or too small, and put that right afterwards."""
     limits = np.finfo(element_type)
-    total = roundings * float(limits.eps) / 2
+    total, underflow = roundings * float(limits.eps) / 2, 2 * roundings * float(limits.tiny) * leeway
     relative = total / (1 - total) if total < 0.5 else math.inf
-    return Rounding(relative, 2 * roundings * float(limits.tiny), float(limits.max))
+    # An average is summed before it is divided.
+    largest = float(limits.max) / leeway / roundings if largest_weight * leeway < float(limits.max) else 0.0
+    return Rounding(relative, underflow * (1 + largest_weight), underflow, largest)
+
+
+def _weight_sizes(op: Affine) -> tuple[float, float]:
+    """The least that is not zero, and the greatest."""
+    sizes = [np.abs(term.weights.value) for term in op.terms]
+    return min(float(size.min(initial=1, where=size > 0)) for size in sizes), max(
+        float(size.max(initial=0)) for size in sizes
+    )
+
+
+def _leeways(graph: Graph) -> dict[int, float]:
+    """Runtimes move a scaling past the affine nodes next to it, or fold it into their weights."""
+    affine = {node.id: node for node in graph.nodes if isinstance(node.op, Affine)}
+    own, before, after = (dict.fromkeys(affine, 1.0) for _ in range(3))
+    for node in affine.values():
+        if isinstance(node.op, Affine) and node.op.fan_in == 1:
+            least, greatest = _weight_sizes(node.op)
+            own[node.id] = max(1 / least, greatest)
+        before[node.id] = max(
+            (before[source] * own[source] for source in node.sources if source in affine), default=1.0
+        )
+    for node in reversed(affine.values()):
+        for source in affine.keys() & node.sources:
+            after[source] = max(after[source], after[node.id] * own[node.id])
+    return {number: before[number] * after[number] for number in affine}
 
 
 def _rounded_copy(builder: GraphBuilder, source: int, rounding: Rounding) -> int:
@@ -40,7 +68,7 @@ def as_executed(network: Network, rounds_inputs: bool = False) -> Network:
     builder, element_type = GraphBuilder(graph.input_size), network.element_type
     once = _rounding(element_type, 1)
     renamed = {INPUT: _rounded_copy(builder, INPUT, once) if rounds_inputs else INPUT}
-    terms: dict[int, int] = {}
+    terms, leeways = dict[int, int](), _leeways(graph)
     for node in graph.nodes:
         op = node.op
         if isinstance(op, Affine):
@@ -48,9 +76,8 @@ def as_executed(network: Network, rounds_inputs: bool = False) -> Network:
             fused = max(terms.get(source, 0) for source in node.sources) if op.fan_in <= len(op.terms) + 1 else 0
             terms[node.id] = fused + (0 if op.only_moves else op.fan_in)
             if not op.only_moves:
-                op = replace(
-                    op, execution=_rounding(element_type, terms[node.id] + op.hidden_roundings + _SPARE_ROUNDINGS)
-                )
+                roundings = terms[node.id] + op.hidden_roundings + _SPARE_ROUNDINGS
+                op = replace(op, execution=_rounding(element_type, roundings, leeways[node.id], _weight_sizes(op)[1]))
         renamed[node.id] = builder.add(op, *(renamed[source] for source in node.sources))
         if isinstance(op, Smooth):
             renamed[node.id] = _rounded_copy(

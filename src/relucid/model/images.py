@@ -24,5 +24,9 @@ def pixel_layout(shape: Shape) -> Indices | None:
     if len(sizes) == 2:
         return positions[..., None]
     if len(sizes) == 3:
-        return positions if sizes[2] <= _MOST_CHANNELS < sizes[0] else positions.transpose(1, 2, 0)
+        return (
+            positions
+            if sizes[2] == 3 != sizes[0] or sizes[2] <= _MOST_CHANNELS < min(sizes[:2])
+            else positions.transpose(1, 2, 0)
+        )
     return None

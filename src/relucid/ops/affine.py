@@ -94,6 +94,8 @@ class Affine:
         inexact = self.weight_error(columns) + self.bias.radius[:, None]
         relative = own_rounding + self.execution.relative * (1 + own_rounding)
         noise = relative * summed + (1 + relative) * inexact + self.execution.absolute + TINY
+        if self.execution.underflow:
+            noise += self.execution.underflow * max(magnitude.max() for magnitude in magnitudes)
         return np.where(summed + noise < self.execution.largest, noise, np.inf)[:, 0]
 
     def interval(self, boxes: Sequence[tuple[Floats, Floats]], noise: Floats) -> tuple[Floats, Floats]:

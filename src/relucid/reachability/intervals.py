@@ -38,6 +38,13 @@ class IntervalDomain(Domain[None]):
         return self._intervals.low[self.graph.last]
 
 
+def bounds_over(graph: Graph, inputs: Predicate) -> Bounds:
+    """The start of a back-substitution."""
+    bounds = Bounds.of_inputs(graph, (inputs.low, inputs.high), None)
+    bounds.least_on_inputs = inputs.quick_least if inputs.ball or inputs.corners else None
+    return bounds
+
+
 class BacksubDomain(Domain[None]):
     """DeepPoly and CROWN. With `optimise`, each output's bound gets slopes of its own, by gradient ascent."""
 
@@ -46,9 +53,7 @@ class BacksubDomain(Domain[None]):
         self._optimise = optimise
 
     def start(self, inputs: Predicate) -> Part[None]:
-        low, high, ball = inputs.low, inputs.high, inputs.ball
-        is_centred = ball is not None and bool(((low <= ball.centre) & (ball.centre <= high)).all())
-        self._bounds = Bounds.of_inputs(self.graph, (low, high), ball if is_centred else None)
+        self._bounds = bounds_over(self.graph, inputs)
         return Part(inputs, {})
 
     def affine(self, part: Part[None], node: Node, op: Affine) -> Part[None]:

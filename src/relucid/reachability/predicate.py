@@ -12,6 +12,7 @@ import numpy as np
 from relucid.basics.arrays import Floats
 from relucid.basics.rounding import TINY, gamma, lower_or_unknown, round_up
 from relucid.model.ball import Ball
+from relucid.reachability.corners import MOST_DIMENSIONS, Corners
 from relucid.solvers.propagation import Limits, Propagation
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ class Predicate:
     rows: Floats
     limits: Floats
     ball: Ball | None = None
+    corners: Corners | None = None  # of a polytope around the set, if it has few dimensions
 
     @staticmethod
     def box(low: Floats, high: Floats, ball: Ball | None = None) -> Predicate:
@@ -45,11 +47,16 @@ class Predicate:
 
     def with_variables(self, low: Floats, high: Floats) -> Predicate:
         rows = np.hstack([self.rows, np.zeros((len(self.rows), len(low)))])
-        return replace(self, low=np.append(self.low, low), high=np.append(self.high, high), rows=rows)
+        return replace(self, low=np.append(self.low, low), high=np.append(self.high, high), rows=rows, corners=None)
 
     def with_rows(self, rows: Floats, limits: Floats) -> Predicate:
         usable = np.isfinite(limits) & np.isfinite(rows).all(axis=1)
-        return replace(self, rows=np.vstack([self.rows, rows[usable]]), limits=np.append(self.limits, limits[usable]))
+        rows, limits, corners = rows[usable], limits[usable], self.corners
+        if not len(self.rows) and len(self) <= MOST_DIMENSIONS:
+            corners = Corners.of_box(self.low, self.high)
+        for row, limit in zip(rows, limits.tolist(), strict=True):
+            corners = corners and corners.cut(row, limit)
+        return replace(self, rows=np.vstack([self.rows, rows]), limits=np.append(self.limits, limits), corners=corners)
 
     def shrunk_to(self, rows: Floats, limits: Floats) -> Predicate | None:
         """A smaller box that holds the points which meet more constraints, or None if there are none."""
@@ -64,7 +71,18 @@ class Predicate:
         return replace(self, low=low, high=high)
 
     def quick_least(self, slopes: Floats) -> Floats:
-        """A lower bound on each row of `slopes` times the variables, from the box and the ball alone."""
+        """A lower bound on each row of `slopes` times the variables, with no LP."""
+        least = self._least_unconstrained(slopes)
+        if self.corners is None:
+            return least
+        normals, limits, weights = self.corners.normals, self.corners.limits, self.corners.multipliers(slopes)
+        sizes = np.abs(slopes) @ self.magnitudes + weights @ (np.abs(normals) @ self.magnitudes + np.abs(limits))
+        rounding = 2 * gamma(len(limits) + len(self)) * sizes
+        return np.maximum(
+            least, lower_or_unknown(self._least_unconstrained(slopes + weights @ normals) - weights @ limits - rounding)
+        )
+
+    def _least_unconstrained(self, slopes: Floats) -> Floats:
         low, high, ball = self.low, self.high, self.ball
         noise = np.abs(slopes) @ (gamma(len(low)) * self.magnitudes + TINY) + TINY * len(low)
         least = np.maximum(slopes, 0) @ low + np.minimum(slopes, 0) @ high

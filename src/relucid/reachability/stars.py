@@ -242,7 +242,7 @@ class ExactDomain(StarDomain):
         """LPs run only until the next unit to split is known to be open."""
         arguments, predicate = part.values[node.sources[0]], part.predicate
         low, high = arguments.range(predicate)
-        if not len(predicate.rows):
+        if not len(predicate.rows) or predicate.corners:
             return low, high
         if isinstance(op, Maximum):
             return (high + 1, high) if predicate.minimise(np.zeros(len(predicate))).bound == np.inf else (low, high)

@@ -24,6 +24,7 @@ from relucid.search.witness import Found, Judge
 
 _MOST_PROBES = 4
 _LEAST_PATIENCE = 0.1  # seconds that every probe gets before more are opened
+_CLOSE_ENOUGH = 1.01  # the ratio of a bracket's ends, where rounding keeps it from narrowing
 _POINTS_ON_A_RAY = 64
 
 
@@ -56,7 +57,9 @@ class _Bracketing(Job):
         (lower, upper, witness), query = self.ends(), self.query
         reason = self.describe(lower, upper) + remark + ON_TOLERANCES * query.rests_on_tolerances
         details = witness, self.network.arithmetic, query.rests_on_tolerances, dict(query.statistics)
-        return Bracket(verdict, reason, time.perf_counter() - self.started, *details, lower=lower, upper=upper)
+        return Bracket(
+            verdict, reason, time.perf_counter() - self.started, *details, lower=float(lower), upper=float(upper)
+        )
 
 
 @dataclass(eq=False)
@@ -108,6 +111,8 @@ class SafeRadius(_Bracketing):
 
     neighbourhood: Neighbourhood
     unwanted: Property
+    change: str  # what the unwanted input does, in words
+    _doubt: Undecided | None = field(default=None, init=False)
     _lower: float = field(default=0.0, init=False)
     _nearest: tuple[float, Witness | None] = field(default=(math.inf, None), init=False)
     _is_centre_safe: bool = field(default=False, init=False)
@@ -117,16 +122,11 @@ class SafeRadius(_Bracketing):
 
     def describe(self, lower: float, upper: float) -> str:
         if upper == 0:
-            return "The input itself is misclassified, so no radius is safe."
-        how = semantics(self.network.arithmetic)
-        if lower >= self.neighbourhood.reach:
-            return f"No input in the whole range is misclassified, {how}."
-        safe = (
-            f"No input within {text_down(lower)} is misclassified, {how}"
-            if self._is_centre_safe
-            else "No radius is proved safe"
-        )
-        return safe + (f"; one at distance {text_up(upper)} is misclassified." if upper < math.inf else ".")
+            return f"No radius is safe: the input itself {self.change}."
+        within = "that the noise allows" if lower >= self.neighbourhood.reach else f"within {text_down(lower)}"
+        safe = f"No input {within} {self.change}, {semantics(self.network.arithmetic)}"
+        found = f"; one at distance {text_up(upper)} {self.change}." if upper < math.inf else "."
+        return (safe if self._is_centre_safe else "No radius is proved safe") + found
 
     def search(self) -> Search:
         probes, reach = (
@@ -142,6 +142,11 @@ class SafeRadius(_Bracketing):
                 self._open_more(probes)
                 running = [radius for radius, probe in probes.items() if not probe.is_blocked]
                 if not running:
+                    is_vague = (
+                        not self._is_centre_safe or self._nearest[0] > _CLOSE_ENOUGH * self._lower + 2 * self.tolerance
+                    )
+                    if self._doubt and is_vague:
+                        raise self._doubt
                     return
                 radius = min(running, key=lambda each: probes[each].delay)
                 self._step(radius, probes[radius])
@@ -182,7 +187,9 @@ class SafeRadius(_Bracketing):
         except Found as found:
             self._keep(self._pulled_back(found.witness, radius))
             probe.is_blocked = True
-        except (Undecided, OutOfTime):
+        except Undecided as doubt:
+            self._doubt, probe.is_blocked = doubt, True
+        except OutOfTime:
             self.query.budget.check()
             probe.is_blocked = True
         if probe.query.witness:

@@ -42,8 +42,7 @@ class _Brancher:
 
     def decide(self, conjunction: Conjunction) -> Search:
         context, dual = self._context, self._dual
-        # The LP's slopes are fixed, so it gains little from splitting a smooth unit.
-        is_small = context.problem.graph.is_piecewise_linear and estimated_entries(context.bounds) <= _SMALL_LP_ENTRIES
+        is_small = estimated_entries(context.bounds) <= _SMALL_LP_ENTRIES
         stack, settled, steps, doubt = [dual.root(conjunction.required)], 0.0, _ROOT_STEPS, Doubt()
         while stack:
             if context.query.is_minimising and sum(part.parameters.nbytes for part in stack) < _BEST_FIRST_BYTES:

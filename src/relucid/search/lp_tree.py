@@ -114,6 +114,8 @@ class LpTree:
             return split
         fallback = _last_open_unit(phases)
         if not self._is_exact:
+            if not split and not context.query.is_minimising:
+                self._offer_inner_point(phases, conjunction)
             return self._without_exact_arithmetic(split or (fallback if solution.point is None else None), bound)
         return self._with_exact_arithmetic(conjunction, phases, start, split or fallback)
 
@@ -137,7 +139,7 @@ class LpTree:
         return isinstance(answer, list)
 
     def _offer_inner_point(self, phases: Phases, conjunction: Conjunction) -> None:
-        """Off the kinks, a saturated unit hides an irrational weight. An LP's own point lies on them."""
+        """Off the kinks, a saturated unit gives a tie exactly, whatever the weights. An LP's own point lies on them."""
         relaxation, context = self.relaxation, self._context
         relaxation.restrict(phases, conjunction.required, relaxation.zero)
         cost = np.random.default_rng(0).normal(size=relaxation.encoding.rows.width)

@@ -35,7 +35,7 @@ def _solve(context: Context) -> Search:
     mixed = MixedEncoding(encoding, context.problem.goal, context.level + slack)
     program, polisher = mixed.program, Polisher(context)
     program.start(np.arange(encoding.rows.width) == mixed.excess, (query.tolerance or 0) / 4)
-    query.rests_on_tolerances = True
+    query.rests_on_tolerances |= query.is_minimising  # its bound counts from the start
     try:
         is_running = True
         while is_running and not program.bound - slack > context.level:
@@ -48,6 +48,7 @@ def _solve(context: Context) -> Search:
             yield Progress(0.0, program.bound - slack)
     finally:
         program.stop()
-    if not program.bound - slack > context.level:  # too close for HiGHS to call
-        query.rests_on_tolerances = query.is_minimising
+    if program.bound - slack > context.level:
+        query.rests_on_tolerances = True
+    else:  # too close for HiGHS to call
         yield from branch(context)

@@ -6,17 +6,17 @@ Sound and complete.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
-from relucid.basics.arrays import Floats, Mask
+from relucid.basics.arrays import Mask
 from relucid.basics.errors import Undecided
-from relucid.domains.backsub import Bounds, Step
 from relucid.model.graph import INPUT, Node
 from relucid.model.intervals import Intervals
-from relucid.ops import Activation, Nonlinear
+from relucid.ops import Activation
 from relucid.reachability.forms import Forms
+from relucid.reachability.intervals import bounds_over
 from relucid.reachability.predicate import Predicate
 from relucid.reachability.stars import ExactDomain, refuted_by_lp
 from relucid.reachability.walk import Part
@@ -28,26 +28,10 @@ from relucid.search.lp_tree import LpTree
 _MOST_INPUTS_TO_CONTRACT = 16
 
 
-@dataclass(eq=False)
-class _Watched:
-    """A step of back-substitution that notes how much each unit counts."""
-
-    step: Step
-
-    def pull(self, coefficients: Floats) -> tuple[list[Floats], Floats]:
-        sizes = np.nan_to_num(np.abs(coefficients).sum(axis=1))
-        self.influence = sizes + 0.1 * sizes.mean()
-        return self.step.pull(coefficients)
-
-
 class _PrunedStars(ExactDomain):
     def __init__(self, context: Context) -> None:
         super().__init__(context.problem.graph, context.budget)
         self._context = context
-        self._influence: dict[int, Floats] = {}  # of each unit on the margins, in the last over-approximation
-
-    def stakes(self, part: Part[Forms], node: Node, op: Nonlinear, low: Floats, high: Floats) -> Floats:
-        return super().stakes(part, node, op, low, high) * self._influence.get(node.id, 1.0)
 
     def unless_settled(self, part: Part[Forms], node: Node, phases: Mask) -> list[Part[Forms]]:
         context, predicate = self._context, self._contracted(part.predicate)
@@ -70,7 +54,7 @@ class _PrunedStars(ExactDomain):
         if len(free) > _MOST_INPUTS_TO_CONTRACT:
             return predicate
         low, high = predicate.low.copy(), predicate.high.copy()
-        least, most = Forms.of_variables(len(low)).take(free).range(predicate, by_lp=True)
+        least, most = Forms.of_variables(len(low)).take(free).range(predicate, by_lp=not predicate.corners)
         low[free], high[free] = np.maximum(low[free], least), np.minimum(high[free], most)
         return None if (low > high).any() else predicate.within(low, high)
 
@@ -82,14 +66,12 @@ class _PrunedStars(ExactDomain):
             allowed, (source,) = (part.phases | {node.id: phases}).get(each.id), each.sources
             if allowed is not None and isinstance(op, Activation) and source != INPUT:
                 known.low[source], known.high[source] = op.narrow(known.low[source], known.high[source], allowed)
-        bounds = Bounds.of_inputs(graph, (predicate.low, predicate.high), None)
+        bounds = bounds_over(graph, predicate)
         for each in graph.nodes:
             bounds.advance(each, self.budget, known=known)
         if bounds.is_empty:
             return None
-        steps = {number: _Watched(step) for number, step in bounds.steps.items()}
-        slopes, constant = bounds.linear_bound(graph.last, np.eye(graph.sizes[graph.last]), steps)
-        self._influence = {number: step.influence for number, step in steps.items()}
+        slopes, constant = bounds.linear_bound(graph.last, np.eye(graph.sizes[graph.last]))
         return Forms(slopes.T, constant, np.zeros(len(constant)))
 
 

@@ -44,12 +44,13 @@ class LinearProgram:
     HiGHS sees a scaled copy, because it drops small entries and takes large bounds for infinite.
     """
 
-    def __init__(self, low: Floats, high: Floats, scaled: bool = True) -> None:
+    def __init__(self, low: Floats, high: Floats, unscaled: Indices | None = None) -> None:
         self.limits = Limits(low.copy(), high.copy(), np.zeros(0), np.zeros(0))
         self._rows, self._columns = np.zeros((2, 0), np.intp)
         self._values = np.zeros(0)
-        self._is_scaled = scaled
-        self._scale, self._row_scale = _power_of_two(np.maximum(np.abs(low), np.abs(high)) * scaled), np.zeros(0)
+        self._scale, self._row_scale = _power_of_two(np.maximum(np.abs(low), np.abs(high))), np.zeros(0)
+        if unscaled is not None:
+            self._scale[unscaled] = 1
         self._highs = highspy.Highs()
         for name, value in _OPTIONS.items():
             self._highs.setOptionValue(name, value)
@@ -63,7 +64,7 @@ class LinearProgram:
         scaled = np.nan_to_num(np.bincount(merged, values * self._scale[columns], len(cells)))
         largest = np.zeros(count)
         np.maximum.at(largest, cells // width, np.abs(scaled))
-        scale = _power_of_two(largest * self._is_scaled)
+        scale = _power_of_two(largest)
         starts = np.searchsorted(cells // width, np.arange(count)).astype(np.int32)
         indices = (cells % width).astype(np.int32)
         self._highs.addRows(
