@@ -12,6 +12,7 @@ from oracle import random_query
 
 import relucid
 from relucid.basics.options import ENGINES
+from relucid.search import branch
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("RELUCID_TEST_SEEDS", 150))))
@@ -31,3 +32,13 @@ def test_verdict_and_witness_match_phase_enumeration(seed):
             if witness.element_type == "float32":
                 y = run(model, [point])[0].tolist()
                 assert build(list(map(Fraction, point)), list(map(Fraction, y)), all, any, Fraction)
+
+
+@pytest.mark.parametrize("seed", range(5000, 5060))
+def test_branching_by_dual_ascent_alone(seed, monkeypatch):
+    """Problems this small would otherwise go straight to the LP."""
+    monkeypatch.setattr(branch, "_SMALL_LP_ENTRIES", 0)
+    monkeypatch.setattr(branch, "_TUNED_STEP_COST", seed % 2)
+    tiny, build = random_query(seed)
+    formula = build(relucid.X, relucid.Y, relucid.all_of, relucid.any_of, Fraction)
+    assert relucid.verify(tiny.onnx(), formula, engine="branch", attack=False).verdict == tiny.verdict(build)

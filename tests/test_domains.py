@@ -187,7 +187,7 @@ def test_refinements_tighten():
         ("interval", {"splits": 30}),
     ):
         plain, refined = (np.diff(ranges(model, region, domain, **own)).sum() for own in ({}, option))
-        assert refined < 0.98 * plain
+        assert refined < plain - 0.1
     above = region & (Y[0] >= ranges(model, region, "exact")[0, 1] + 0.5)
     assert [relucid.verify(model, above, domain="zonotope", splits=n).verdict for n in (0, 500)] == ["unknown", "unsat"]
 

@@ -59,8 +59,8 @@ def test_lines_enclose_an_activation(activation):
     high = low + np.abs(random.normal(size=200)) * 10.0 ** random.integers(-9, 9, 200)
     lines = activation.relax(low, high)
     for x in map(as_fractions, (low, high, *(np.clip(point, low, high) for point in activation.breakpoints))):
-        lower, other, upper, _ = (as_fractions(line.slope) * x + as_fractions(line.offset) for line in lines)
-        assert (np.maximum(lower, other) <= activation.evaluate(x)).all() and (activation.evaluate(x) <= upper).all()
+        lower, upper = (as_fractions(line.slope) * x + as_fractions(line.offset) for line in lines)
+        assert (lower <= activation.evaluate(x)).all() and (activation.evaluate(x) <= upper).all()
 
 
 def test_reals_know_their_error():

@@ -39,9 +39,9 @@ def test_lines_and_ranges_enclose_the_function(op):
             x = Decimal(min(low[i] + (high[i] - low[i]) * share / 8, high[i]))
             at = [Decimal(line.slope[i]) * x + Decimal(line.offset[i]) for line in (odd[0], *lines, odd[1])]
             assert (
-                max(*at[:3], Decimal(interval[0][i]))
+                max(*at[:2], Decimal(interval[0][i]))
                 <= PRECISE[type(op).__name__](x)
-                <= min(*at[3:], Decimal(interval[1][i]))
+                <= min(*at[2:], Decimal(interval[1][i]))
             )
 
 

@@ -235,6 +235,7 @@ def plot_bisection(
         return np.concatenate(verdicts)
 
     is_refuted = np.array([cell.is_refuted for cell in cells])[is_crossed]
-    title = f"{domain}: {sum(cell.share for cell in cells if cell.is_refuted):.1%} of the region proved in {len(cells)} boxes"
+    proved = sum(cell.share for cell in cells if cell.is_refuted)
+    title = f"{domain}: {proved:.1%} of the region proved in {len(cells)} boxes"
     boxes, labels = (lows[is_crossed][:, axes], highs[is_crossed][:, axes]), (f"X_{axes[0]}", f"X_{axes[1]}")
     write_whole(out, sets.draw_bisection(boxes, is_refuted, labels, is_unsafe, title, file_type))

@@ -131,8 +131,8 @@ class _Bounding:
                 ]
                 self.partitions = dict(enumerate(map(next, runs)))
                 for number, partitions in enumerate(runs):
-                    for self.partitions[number] in partitions:  # noqa: B020 (each is kept, in case time runs out)
-                        pass
+                    for cells in partitions:
+                        self.partitions[number] = cells  # each is kept, in case time runs out
         except (Undecided, MemoryError) as doubt:
             return self._result("unknown", f"No ranges: {str(doubt) or 'memory ran out'}.")
         except OutOfTime:
@@ -152,11 +152,10 @@ class _Bounding:
         for cell in cells:
             phases = merged_phases(phases, cell.phases)
         attained = np.full(size, np.inf) if self.attained is None else self.attained
-        ends = [end for both in (least, attained) for end in (both[: size // 2], 0.0 - both[size // 2 :])]
-        seconds = time.perf_counter() - self.started
-        return OutputBounds(
-            self.choice.name, verdict, reason, seconds, *ends, unstable_counts(phases), network.arithmetic
-        )  # type: ignore[call-arg, arg-type]
+        (lower, negated), (reached, reached_negated) = np.split(least, 2), np.split(attained, 2)
+        timing = self.choice.name, verdict, reason, time.perf_counter() - self.started
+        ends = lower, 0.0 - negated, reached, 0.0 - reached_negated
+        return OutputBounds(*timing, *ends, unstable_counts(phases), network.arithmetic)
 
 
 def bounds(

@@ -82,9 +82,8 @@ def _plot(kind: str, domain: str, options: Namespace) -> None:
     query = _network_path(options.network), options.query
     settings = _given(options, *_DOMAIN_OPTIONS, "timeout", "threads", "arithmetic") | {"out": options.plot}
     if kind == "bisection":
-        relucid.plot_bisection(
-            *query, inputs=options.axes, **settings | ({} if domain == "all" else {"domain": domain})
-        )
+        settings |= {} if domain == "all" else {"domain": domain}
+        relucid.plot_bisection(*query, inputs=options.axes, **settings)
     else:
         settings |= {} if domain == "all" else {"domains": [domain]}
         if kind == "sets":

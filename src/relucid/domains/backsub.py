@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import numpy as np
@@ -83,6 +83,11 @@ class Bounds(Intervals):
         bounds = Bounds(graph, {INPUT: box[0]}, {INPUT: box[1]}, ball=ball)
         bounds.underflow += TINY * float(bounds.magnitude(INPUT).sum())
         return bounds
+
+    def continued_on(self, graph: Graph) -> Bounds:
+        """A copy that can advance through another ending of the same graph."""
+        tables = {name: dict(getattr(self, name)) for name in ("low", "high", "noise", "phases", "steps")}
+        return replace(self, graph=graph, exact_by_intervals=set(self.exact_by_intervals), **tables)  # type: ignore[arg-type]
 
     @property
     def is_empty(self) -> bool:
@@ -176,14 +181,12 @@ def open_units(phases: Mask) -> Indices:
 
 def enclosing_lines(op: Activation, low: Floats, high: Floats, phases: Mask) -> tuple[Line, Line]:
     if not isinstance(op, PiecewiseLinear):
-        lines = op.relax(low, high)
-        return lines.lower, lines.upper
+        return op.relax(low, high)
     lower, upper = (Line(*op.piece(phases.argmax(axis=1), low)) for _ in range(2))
     unstable = open_units(phases)
     if len(unstable):
-        lines = op.relax(low[unstable], high[unstable])
-        lower.slope[unstable], lower.offset[unstable] = lines.lower
-        upper.slope[unstable], upper.offset[unstable] = lines.upper
+        for line, own in zip((lower, upper), op.relax(low[unstable], high[unstable]), strict=True):
+            line.slope[unstable], line.offset[unstable] = own
     return lower, upper
 
 

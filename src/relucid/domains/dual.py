@@ -6,21 +6,22 @@ gradient needs no autodiff: it is read off a forward pass through the very lines
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
 from relucid.basics.arrays import Array, Floats, Indices, Mask
 from relucid.basics.budget import Budget
-from relucid.basics.rounding import TINY, gamma, lower_or_unknown
-from relucid.domains.backsub import Bounds, Step
+from relucid.basics.rounding import TINY, Reals, gamma, lower_or_unknown
+from relucid.domains.backsub import Bounds, Step, unsettled_arguments
 from relucid.domains.tuned import TunedActivation, TunedMaximum
 from relucid.model.graph import INPUT
+from relucid.model.network import Elements
 from relucid.ops import Activation, Affine
 
 _BATCH_CELLS = 2**19
-_OUTPUT_STEPS = 40
+_OUTPUT_STEPS, INNER_STEPS = 40, 6
 _RATE, _DECAY = 0.15, 0.96
 _MOMENTUM, _MEMORY = 0.7, 0.95
 WITHIN_ROUNDING = 20  # times the margins' own error term
@@ -172,9 +173,29 @@ class DualAscent:
         return values[self._bounds.graph.last]
 
 
-def optimised_least(bounds: Bounds, rows: Indices, budget: Budget) -> Floats:
+def optimised_least(bounds: Bounds, rows: Indices, budget: Budget, steps: int = _OUTPUT_STEPS) -> Floats:
     """Lower bounds on some elements of the last node, each with slopes of its own."""
     dual = DualAscent(bounds)
     copies = dual.root(rows).take(np.zeros(len(rows), np.intp))
     batch = replace(copies, weights=np.eye(len(rows)), bound=bounds.low[bounds.graph.last][rows])
-    return dual.improve(batch, rows, _OUTPUT_STEPS, np.inf, budget, fixed_weights=True).bounded.bound
+    return dual.improve(batch, rows, steps, np.inf, budget, fixed_weights=True).bounded.bound
+
+
+def optimised_bounds(plain: Bounds, budget: Budget) -> Generator[None, None, Bounds]:
+    """The bounds once more, layer by layer, with slopes tuned for each open unit. It yields between batches."""
+    graph = plain.graph
+    bounds = Bounds.of_inputs(graph, (plain.low[INPUT], plain.high[INPUT]), plain.ball)
+    for node in graph.nodes:
+        source = node.sources[0]
+        if not isinstance(node.op, Affine) and bounds.phases:
+            for some in bounds.chunks(unsettled_arguments(node.op, bounds.low[source], bounds.high[source])):
+                rows, signs = np.arange(2 * len(some)), Reals.of(np.repeat([1.0, -1.0], len(some)))
+                elements = Elements(np.full(len(rows), source), np.tile(some, 2))
+                part = graph.ending_in(*elements.combine(rows, signs, Reals.of(0.0 * rows), graph.sizes))
+                own = bounds.continued_on(part)
+                own.advance(part.nodes[-1], budget)
+                lower, negated_upper = optimised_least(own, rows, budget, INNER_STEPS).reshape(2, -1)
+                bounds.low[source][some], bounds.high[source][some] = lower, -negated_upper
+                yield None
+        bounds.advance(node, budget, inner=False, known=plain)
+    return bounds

@@ -8,13 +8,13 @@ from relucid.basics.arrays import Floats, Mask
 from relucid.domains.backsub import ActivationStep, Bounds, MaximumStep, enclosing_lines, open_units
 from relucid.model.graph import Node
 from relucid.ops import Activation, Maximum, PiecewiseLinear
-from relucid.ops.activation import Line, Lines
+from relucid.ops.activation import Line
 
 _LOWER_SIDE = 0.1  # a unit on its lower line gains less from a split, because its slope is tuned already
 
 
 class TunedActivation:
-    """Each open unit has a mix of its two lines on the side in use, and a multiplier that holds its argument inside its phase."""
+    """Each open unit has a place in its fan of lines, and a multiplier that holds its argument inside its phase."""
 
     def __init__(self, bounds: Bounds, node: Node) -> None:
         assert isinstance(node.op, Activation)
@@ -26,31 +26,43 @@ class TunedActivation:
             array[self.units] = 0
         self._stable = ActivationStep(*lines, bounds.noise[node.id])
         self._root_low, self._root_high = bounds.low[source][self.units, None], bounds.high[source][self.units, None]
-        self._root_lines = node.op.relax(self._root_low, self._root_high)
+        self._root_table, self._root_starts = self._tabulate(self._root_low[:, 0], self._root_high[:, 0])
         self._multiplier_noise = 4 * bounds.graph.gamma * bounds.magnitude(source)[self.units]
 
+    def _tabulate(self, low: Floats, high: Floats) -> tuple[Floats, Floats]:
+        """[slope, offset and their steps to the next line; interval; side; line], and where in each fan to start."""
+        fans = [self._op.fan(side, low, high) for side in (0, 1)]
+        self._last = max(1, *(len(fan.lines.slope) - 1 for fan in fans))
+        lines = np.array([np.take(fan.lines, np.arange(self._last + 1), axis=1, mode="clip") for fan in fans])
+        lines = lines.transpose(1, 3, 0, 2)
+        return np.concatenate([lines[..., :-1], np.diff(lines)]), np.array([fan.best for fan in fans], dtype=float)
+
     def prepare(self, phases: Mask, parameters: Floats) -> None:
-        """`phases` is [unit, piece, column]. `parameters` is kept, and read afresh in each pass."""
-        self._mix, self._multiplier = np.split(parameters, 2)
+        """`phases` is [unit, phase, column]. `parameters` is kept, and read afresh in each pass."""
+        self._shift, self._multiplier = np.split(parameters, 2)
         self._is_open = phases.sum(axis=1) > 1
         self._low, self._high = self._op.narrow(self._root_low, self._root_high, phases)
         self._least_multiplier = np.where(self._low > self._root_low, -np.inf, 0)
         self._most_multiplier = np.where(self._high < self._root_high, np.inf, 0)
         is_split = self._least_multiplier != self._most_multiplier
-        narrowed = self._op.relax(self._low[is_split], self._high[is_split])
-        lines = Lines(
-            *(Line(*(np.repeat(part, phases.shape[2], axis=1) for part in line)) for line in self._root_lines)
-        )
-        for line, own in zip(lines, narrowed, strict=True):
-            line.slope[is_split], line.offset[is_split] = own
-        self._lower, self._upper = lines.lower, lines.upper
-        self._turns = [Line(b.slope - a.slope, b.offset - a.offset) for a, b in (lines[:2], lines[2:])]
+        table, starts = self._tabulate(self._low[is_split], self._high[is_split])
+        fan_of = np.repeat(np.arange(len(self.units))[:, None], phases.shape[2], axis=1)
+        fan_of[is_split] = len(self.units) + np.arange(is_split.sum())
+        self._table = np.concatenate([self._root_table, table], axis=1).reshape(4, -1)
+        self._starts, self._first = np.hstack([self._root_starts, starts])[:, fan_of], 2 * self._last * fan_of
+
+    def _line_at(self, is_lower: Mask, shift: Floats | float) -> tuple[Line, Line]:
+        """The mix of two neighbours in each fan, and the step from the one to the other."""
+        self._start = np.where(is_lower, self._starts[0], self._starts[1])
+        place = np.clip(self._start + shift * self._last, 0, self._last)
+        number = np.minimum(place.astype(np.intp), self._last - 1) if self._last > 1 else 0
+        slope, offset, *steps = self._table.take(self._first + ~is_lower * self._last + number, axis=1)
+        return Line(slope + (place - number) * steps[0], offset + (place - number) * steps[1]), Line(*steps)
 
     def pull(self, coefficients: Floats) -> tuple[list[Floats], Floats]:
         (pulled,), constant = self._stable.pull(coefficients)
         self._coefficients = own = coefficients[self.units]
-        line, self._turn = self._lower.where(own > 0, self._upper), self._turns[0].where(own > 0, self._turns[1])
-        self._line = Line(line.slope + self._mix * self._turn.slope, line.offset + self._mix * self._turn.offset)
+        self._line, self._turn = self._line_at(own > 0, self._shift)
         self._edge = np.where(self._multiplier > 0, self._high, self._low)
         pulled[self.units] = own * self._line.slope + self._multiplier
         constant += (own * self._line.offset - self._multiplier * self._edge).sum(axis=0)
@@ -71,16 +83,17 @@ class TunedActivation:
         scale[:count], scale[count:] = 1.0, sizes + sizes.sum(axis=0) / max(count, 1)
 
     def project(self) -> None:
-        np.clip(self._mix, 0, 1, out=self._mix)
+        np.clip(self._shift, -self._start / self._last, 1 - self._start / self._last, out=self._shift)
         np.clip(self._multiplier, self._least_multiplier, self._most_multiplier, out=self._multiplier)
 
     def split_scores(self) -> Floats:
         """What each unit's relaxation costs the bound, roughly; -1 where it cannot be split."""
+        lower, upper = (self._line_at(np.full(self._low.shape, side), 0.0)[0] for side in (True, False))
         if isinstance(self._op, PiecewiseLinear):
             kink = np.clip(self._op.breakpoints[0], self._low, self._high)
-            return _scores(self._coefficients, self._upper.at(kink) - self._lower.at(kink), self._is_open)
+            return _scores(self._coefficients, upper.at(kink) - lower.at(kink), self._is_open)
         middle = self._low / 2 + self._high / 2
-        return _scores(-np.abs(self._coefficients), self._upper.at(middle) - self._lower.at(middle), self._is_open)
+        return _scores(-np.abs(self._coefficients), upper.at(middle) - lower.at(middle), self._is_open)
 
 
 class TunedMaximum:

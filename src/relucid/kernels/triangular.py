@@ -78,15 +78,17 @@ def substitute(system: System, top: int, targets: int, work: Scratch) -> None:
     constant = error = splat(0.0)
     for entry in range(targets):
         error = multiply_add(absolute(load(through, entry)), system.noise[live[entry]], error)
-    begin, end = 0, targets
+    begin, usable, end = 0, targets, targets  # the live rows from `begin` to `usable` can have entries in a block
     for block in range((top - 1) // BLOCK * BLOCK, -1, -BLOCK):
         if block < system.first:
-            begin = 0
+            begin, usable = 0, end
         else:
-            while begin < end and system.reach[live[begin]] >= block + BLOCK:
+            while usable < end and system.level[live[usable]] > system.level[block]:
+                usable += 1
+            while begin < usable and system.reach[live[begin]] >= block + BLOCK:
                 begin += 1
         a0 = a1 = a2 = a3 = splat(0.0)
-        for entry in range(np.uintp(begin), np.uintp(end)):
+        for entry in range(np.uintp(begin), np.uintp(usable)):
             multiple, at = load(through, entry), live[entry] * stride + block
             a0 = multiply_add(splat_at(matrix, at), multiple, a0)
             a1 = multiply_add(splat_at(matrix, at + 1), multiple, a1)
@@ -273,8 +275,11 @@ def remove_stable(old: System, new: System, margins: int, low: Floats, high: Flo
 @routine
 def evaluate(system: System, margins: int, work: Scratch) -> None:
     """Complete `values` from its input rows."""
+    stop = system.first
     for j in range(system.first, system.size + margins):
-        at, stop = j * system.stride, min(j, system.size)
+        if j >= system.size or system.level[j] != system.level[stop]:
+            stop = min(j, system.size)
+        at = j * system.stride
         a0 = a1 = a2 = a3 = splat(0.0)
         block = 0
         while block < stop:

@@ -81,7 +81,7 @@ class Network:
     arithmetic: str = "real"  # what bounds on `graph` cover besides the reals, if anything
 
     def measuring(self, elements: Elements, rows: Indices, weights: Floats) -> Graph:
-        """The part of the graph that these scalars need, ending in sums of them: `weights[k]` times scalar k in `rows[k]`."""
+        """The part of the graph that these scalars need, then a node with `weights[k]` times scalar k in `rows[k]`."""
         zero = Reals.of(np.zeros(rows.max() + 1))
         return self.graph.ending_in(*elements.combine(rows, Reals.of(weights), zero, self.graph.sizes))
 

@@ -105,7 +105,7 @@ class Problem:
 def _on_scores(comparison: Comparison, tie: Fraction) -> Comparison:
     """Softmax keeps the order, so a comparison of two of its outputs needs only the scores."""
     names, weights = [name for (name, _), _ in comparison.terms], [weight for _, weight in comparison.terms]
-    if names != ["Y", "Y"] or sum(weights) or comparison.limit:
+    if names != ["Y", "Y"] or weights[0] != -weights[1] or comparison.limit:
         return comparison
     terms = tuple((("scores", index), weight / abs(weight)) for (_, index), weight in comparison.terms)
     return Comparison(terms, tie, comparison.strict)

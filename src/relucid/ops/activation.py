@@ -24,13 +24,14 @@ class Line(NamedTuple):
         return self.slope * x + self.offset
 
 
-class Lines(NamedTuple):
-    """The first two lie below the function, and so does any mix of them. The last two lie above it."""
+class Fan(NamedTuple):
+    """Lines on one side of the function, along axis 0 of `lines`. Any mix of two neighbours is on that side too."""
 
-    lower: Line
-    other_lower: Line
-    upper: Line
-    other_upper: Line
+    lines: Line
+    best: Indices  # the one that is tightest at the middle of the interval
+
+    def line(self, number: Indices) -> Line:
+        return Line(*(np.take_along_axis(part, number[None], axis=0)[0] for part in self.lines))
 
 
 class Activation(ABC):
@@ -47,8 +48,8 @@ class Activation(ABC):
         """An enclosure of `f(x) - slope * x` on [low, high]. Every relaxation comes from this."""
 
     @abstractmethod
-    def relax(self, low: Floats, high: Floats) -> Lines:
-        """`lower` and `upper` are the lines that are tightest at the middle of the interval."""
+    def fan_slopes(self, side: int, low: Floats, high: Floats) -> Floats:
+        """Along a new first axis, in order, the slopes worth trying below (`side` 0) or above (1) the function."""
 
     @abstractmethod
     def phases(self, low: Floats, high: Floats) -> Mask:
@@ -88,6 +89,15 @@ class Activation(ABC):
     def enclosing(self, slope: Floats, low: Floats, high: Floats) -> tuple[Line, Line]:
         least, most = self.offset_range(slope, low, high)
         return Line(slope, least), Line(slope, most)
+
+    def fan(self, side: int, low: Floats, high: Floats) -> Fan:
+        lines = self.enclosing(self.fan_slopes(side, low, high), low, high)[side]
+        return Fan(lines, ((1 - 2 * side) * lines.at(low / 2 + high / 2)).argmax(axis=0))
+
+    def relax(self, low: Floats, high: Floats) -> tuple[Line, Line]:
+        """The lines below and above that are tightest at the middle of the interval."""
+        lower, upper = (self.fan(side, low, high) for side in (0, 1))
+        return lower.line(lower.best), upper.line(upper.best)
 
 
 @dataclass(frozen=True)
@@ -180,14 +190,11 @@ class PiecewiseLinear(Activation):
     def row_slopes(self, low: Floats, high: Floats) -> list[Floats]:
         return [self.chord(low, high), *(np.full(low.shape, slope) for slope in sorted(set(self.slopes)))]
 
-    def relax(self, low: Floats, high: Floats) -> Lines:
-        middle, slopes = low / 2 + high / 2, (*self._end_slopes(low, high), self.parallel_slope(low, high))
-        below, above = zip(*(self.enclosing(slope, low, high) for slope in slopes), strict=True)
-        left_is_better = below[0].at(middle) >= below[1].at(middle)
-        lower, other_lower = below[0].where(left_is_better, below[1]), below[1].where(left_is_better, below[0])
-        upper = above[0].where(above[0].at(middle) <= above[1].at(middle), above[1])
-        upper = upper.where(upper.at(middle) <= above[2].at(middle), above[2])
-        return Lines(lower.where(lower.at(middle) >= below[2].at(middle), below[2]), other_lower, upper, upper)
+    def fan_slopes(self, side: int, low: Floats, high: Floats) -> Floats:
+        if len(self.slopes) == 2 and (self.slopes[0] < self.slopes[1]) == side:  # the side that one bend curves towards
+            return self.parallel_slope(low, high)[None]
+        left, right = self._end_slopes(low, high)
+        return np.array([left, right] if len(self.slopes) == 2 else [left, self.parallel_slope(low, high), right])
 
 
 RELU = PiecewiseLinear.hinge(0.0)

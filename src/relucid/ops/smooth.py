@@ -12,7 +12,7 @@ import numpy as np
 from relucid.basics.arrays import Array, Floats, Indices, Mask
 from relucid.basics.errors import Undecided
 from relucid.basics.rounding import EPSILON, TINY, lower_or_unknown
-from relucid.ops.activation import Activation, Line, Lines
+from relucid.ops.activation import Activation
 
 FLAT_BEYOND = 32.0
 RUNTIME_ERROR = 2.0**-19  # absolute, and relative too; onnxruntime's approximations stay within a fifth of it
@@ -20,6 +20,7 @@ RUNTIME_ERROR = 2.0**-19  # absolute, and relative too; onnxruntime's approximat
 _CELLS = 64  # the phases of a unit are so many equal parts of its interval
 _LIBRARY_ERROR = 16 * EPSILON  # of NumPy's functions, relative to the larger of the result and 1
 _TANGENT_ROUNDS = 3
+_FAN = 5
 
 
 class Smooth(Activation):
@@ -84,27 +85,22 @@ class Smooth(Activation):
         return np.minimum(self.derivative(low), self.derivative(high))
 
     def row_slopes(self, low: Floats, high: Floats) -> list[Floats]:
-        lines = self.relax(low, high)
-        return [lines.lower.slope, lines.upper.slope, *(self.derivative(low + (high - low) * k / 3) for k in range(4))]
+        tangents = (self.derivative(low + (high - low) * k / 3) for k in range(4))
+        return [*(line.slope for line in self.relax(low, high)), *tangents]
 
-    def _side(self, sign: int, low: Floats, high: Floats) -> tuple[Line, Line]:
-        """Two lines below the function, or for `sign` -1 above it: the best at the middle, and one from further out."""
-        part, (near, far) = (0, (low, high)) if sign > 0 else (1, (high, low))
-        middle, steepest = low / 2 + high / 2, self.chord(low, high)
-        for _ in range(_TANGENT_ROUNDS):  # towards the tangent that passes through the far end
-            touch = np.clip(self.where_slope_is(steepest)[part], low, high)
+    def fan_slopes(self, side: int, low: Floats, high: Floats) -> Floats:
+        """Tangents from the end that curves away from this side, up to the one that passes through the other end."""
+        sign, (near, far) = (1, (low, high)) if side == 0 else (-1, (high, low))
+        steepest = self.chord(low, high)
+        for _ in range(_TANGENT_ROUNDS):
+            touch = np.clip(self.where_slope_is(steepest)[side], low, high)
             touch = np.where(sign * (far - touch) > 1e-6 * (high - low), touch, near)
             steepest = self.chord(np.minimum(touch, far), np.maximum(touch, far))
-        is_curved_away = sign * (self.inflection - near) > 0
-        best = np.where(is_curved_away & (sign * (touch - middle) > 0), self.derivative(middle), steepest)
-        best = np.where(sign * (self.inflection - far) >= 0, self.derivative(middle), best)
-        other = np.where(
-            is_curved_away, np.minimum(self.derivative((3 * near + far) / 4 + (near - far) / 8), best), best
-        )
-        return self.enclosing(best, low, high)[part], self.enclosing(other, low, high)[part]
-
-    def relax(self, low: Floats, high: Floats) -> Lines:
-        return Lines(*self._side(1, low, high), *self._side(-1, low, high))
+        is_one_curve = sign * (self.inflection - far) >= 0
+        shares = np.linspace(0, 1, _FAN).reshape(-1, *[1] * low.ndim)
+        tangents = self.derivative(near + (np.where(is_one_curve, far, touch) - near) * shares)
+        is_free = is_one_curve | ((shares < 1) & (sign * (self.inflection - near) > 0) & (tangents < steepest))
+        return np.where(is_free, tangents, steepest)
 
 
 def _logistic(x: Array) -> Array:

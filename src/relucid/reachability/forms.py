@@ -107,11 +107,17 @@ class Forms:
         rests = [forms.plus(-shared, own).range(own) for forms, own in ((self, predicate), (other, other_predicate))]
         return shared, np.minimum(rests[0][0], rests[1][0]), np.maximum(rests[0][1], rests[1][1])
 
-    def with_slack(self, low: Floats, high: Floats, predicate: Predicate) -> tuple[Forms, Predicate]:
+    def rounding_level(self, predicate: Predicate) -> Floats:
+        """A difference that is smaller than this is lost in each element's error."""
+        return 1e-12 * self.sizes(predicate) + 8 * self.error + 1e-200
+
+    def with_slack(
+        self, low: Floats, high: Floats, predicate: Predicate, as_error: bool = False
+    ) -> tuple[Forms, Predicate]:
         """Add to each element a number between `low` and `high`: a new variable, unless it is mere rounding."""
         middle, radius = low / 2 + high / 2, (high / 2 - low / 2) * (1 + gamma(0)) + gamma(0) * np.abs(low + high)
         sizes = self.sizes(predicate) + np.abs(middle)
-        wide = np.flatnonzero(~(radius <= 1e-12 * sizes + 4 * self.error + 1e-200))
+        wide = np.flatnonzero(~(radius <= self.rounding_level(predicate) + gamma(0) * sizes) & (not as_error))
         check_cells(len(self), len(predicate) + len(wide))
         generators = np.zeros((len(self), len(wide)))
         generators[wide, np.arange(len(wide))], radius[wide] = radius[wide], 0

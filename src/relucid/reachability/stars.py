@@ -42,6 +42,8 @@ def phase_rows(op: Nonlinear, arguments: Forms, unit: int, phase: int, predicate
 class ZonotopeDomain(Domain[Forms]):
     """DeepZ: a unit lies between two parallel lines, and a new generator spans the gap."""
 
+    slack_is_error = False  # it never gets a generator
+
     def start(self, inputs: Predicate) -> Part[Forms]:
         return Part(inputs, {INPUT: Forms.of_variables(len(inputs))})
 
@@ -64,10 +66,11 @@ class ZonotopeDomain(Domain[Forms]):
                 continue
             units = np.zeros(0, np.intp) if isinstance(op, Smooth) else open_units(phases)
             units = units[phases[units].sum(axis=1) <= part.room]
-            if not len(units):
+            stakes = _stakes(op, arguments, (low, high), phases, part.predicate)[units] if len(units) else np.zeros(0)
+            if not stakes.any():
                 yield self.relaxed(part, node, op, (low, high), phases)
                 continue
-            unit = int(units[self.stakes(part, node, op, low, high)[units].argmax()])
+            unit = int(units[stakes.argmax()])
             options = np.flatnonzero(phases[unit]).tolist()
             for rank, phase in enumerate(options):
                 predicate = self.meet(part.predicate, *phase_rows(op, arguments, unit, phase, part.predicate))
@@ -85,13 +88,6 @@ class ZonotopeDomain(Domain[Forms]):
     def ranges(self, part: Part[Forms], node: Node, op: Nonlinear, allowed: Mask | None) -> tuple[Floats, Floats]:
         """Of the node's arguments. They are crossed if the part is empty."""
         return part.values[node.sources[0]].range(part.predicate)
-
-    def stakes(self, part: Part[Forms], node: Node, op: Nonlinear, low: Floats, high: Floats) -> Floats:
-        """How much relaxing each unit would lose, roughly. The highest is split first."""
-        if isinstance(op, Maximum):
-            return op.evaluate(high) - op.evaluate(low)
-        least, most = op.offset_range(op.chord(low, high), low, high)
-        return np.nan_to_num(most - least)
 
     def meet(self, predicate: Predicate, rows: Floats, limits: Floats) -> Predicate | None:
         return predicate.shrunk_to(rows, limits)
@@ -126,20 +122,20 @@ class ZonotopeDomain(Domain[Forms]):
         self, op: Activation, arguments: Forms, low: Floats, high: Floats, predicate: Predicate
     ) -> tuple[Forms, Predicate]:
         slope = self.slope(op, low, high)
-        return arguments.along(Line(slope, 0 * slope), predicate).with_slack(
-            *op.offset_range(slope, low, high), predicate
-        )
+        tilted = arguments.along(Line(slope, 0 * slope), predicate)
+        return tilted.with_slack(*op.offset_range(slope, low, high), predicate, self.slack_is_error)
 
     def around_maximum(
         self, op: Maximum, arguments: Forms, ranges: tuple[Floats, Floats], phases: Mask, predicate: Predicate
     ) -> tuple[Forms, Predicate]:
         """The favourite plus the most that a rival can beat it by, unless a plain interval is narrower."""
         favourite, (low, high) = arguments.take(op.favourites(*ranges, phases)), op.interval(*ranges)
-        beats = [-favourite.plus(-arguments.take(members), predicate).least(predicate) for members in op.groups.T]
-        excess = np.where(phases, np.transpose(beats), 0).max(axis=1, initial=0)
+        excess = _excess(op, arguments, favourite, phases, predicate)
         is_kept = excess < high - low
         base = favourite.along(Line(is_kept.astype(float), np.zeros(len(low))), predicate)
-        return base.with_slack(np.where(is_kept, 0, low), np.where(is_kept, excess, high), predicate)
+        return base.with_slack(
+            np.where(is_kept, 0, low), np.where(is_kept, excess, high), predicate, self.slack_is_error
+        )
 
 
 class JoinDomain(ZonotopeDomain):
@@ -230,6 +226,11 @@ class StarDomain(ZonotopeDomain):
 class ExactDomain(StarDomain):
     """A union of stars, one for each linear region."""
 
+    # The only units that it leaves open are those whose phases differ by mere rounding.
+    slack_is_error = True
+    around_activation = ZonotopeDomain.around_activation
+    around_maximum = ZonotopeDomain.around_maximum
+
     def start(self, inputs: Predicate) -> Part[Forms]:
         if not self.graph.is_piecewise_linear:
             raise Undecided("the exact domain needs a piecewise-linear network, and this one has smooth activations")
@@ -246,8 +247,9 @@ class ExactDomain(StarDomain):
             return low, high
         if isinstance(op, Maximum):
             return (high + 1, high) if predicate.minimise(np.zeros(len(predicate))).bound == np.inf else (low, high)
-        units = open_units(op.phases(low, high) & (True if allowed is None else allowed))
-        for unit in units[np.argsort(-self.stakes(part, node, op, low, high)[units])][:, None]:
+        phases = op.phases(low, high) & (True if allowed is None else allowed)
+        units = open_units(phases)
+        for unit in units[np.argsort(-_stakes(op, arguments, (low, high), phases, predicate)[units])][:, None]:
             least, most = arguments.take(unit).range(predicate, by_lp=True)
             if len(open_units(op.phases(least, most))) and least <= most:
                 break
@@ -271,6 +273,23 @@ def refuted_by_lp(margins: Forms, predicate: Predicate, goal: Gate, level: float
         if narrowed.minimise(np.zeros(len(predicate))).bound < np.inf:
             return False
     return not stack
+
+
+def _excess(op: Maximum, arguments: Forms, favourite: Forms, phases: Mask, predicate: Predicate) -> Floats:
+    """The most that a possible winner can beat each unit's favourite by."""
+    beats = [-favourite.plus(-arguments.take(members), predicate).least(predicate) for members in op.groups.T]
+    return np.where(phases, np.transpose(beats), 0).max(axis=1, initial=0)
+
+
+def _stakes(
+    op: Nonlinear, arguments: Forms, ranges: tuple[Floats, Floats], phases: Mask, predicate: Predicate
+) -> Floats:
+    """How much relaxing each unit would lose. It is 0 for a tie, as splitting ties only doubles the parts."""
+    if isinstance(op, Maximum):
+        loss = _excess(op, arguments, arguments.take(op.favourites(*ranges, phases)), phases, predicate)
+        return np.where(loss <= op.evaluate(arguments.rounding_level(predicate)), 0, np.nan_to_num(loss, nan=np.inf))
+    least, most = op.offset_range(op.chord(*ranges), *ranges)
+    return np.where(most - least <= arguments.rounding_level(predicate), 0, np.nan_to_num(most - least, nan=np.inf))
 
 
 def _on_first_phase(op: Nonlinear, arguments: Forms, phases: Mask, predicate: Predicate) -> Forms:

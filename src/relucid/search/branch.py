@@ -6,6 +6,8 @@ Large problems are bounded in batches by dual ascent. Small ones, and the leaves
 from __future__ import annotations
 
 import math
+import time
+from contextlib import closing
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -13,7 +15,8 @@ import numpy as np
 
 from relucid.basics.errors import Undecided
 from relucid.basics.result import Progress
-from relucid.domains.dual import WITHIN_ROUNDING, DualAscent, Subproblems
+from relucid.domains.backsub import open_units
+from relucid.domains.dual import INNER_STEPS, WITHIN_ROUNDING, DualAscent, Subproblems, optimised_bounds
 from relucid.encoding.network import estimated_entries
 from relucid.search.conjunctions import Conjunction, by_conjunctions
 from relucid.search.context import Context, Doubt, Search
@@ -23,6 +26,8 @@ if TYPE_CHECKING:
 
 _SMALL_LP_ENTRIES = 40_000
 _ROOT_STEPS, _CHILD_STEPS = 60, 12
+_TRIAL_COLUMNS = 16
+_TUNED_STEP_COST = 2  # in plain passes over the whole graph
 _BEST_FIRST_BYTES = 2**26
 
 
@@ -102,5 +107,26 @@ def unless_marginal(context: Context, search: Search) -> Search:
     yield from branch(context) if is_marginal else search
 
 
+def _in_two_stages(context: Context) -> Search:
+    """If a quick search does not do, tune the inner bounds too, and start again from those."""
+    started = time.perf_counter()
+    context.bounds.least(context.problem.graph.last, np.ones((len(context.problem.comparisons), _TRIAL_COLUMNS)))
+    columns = 2 * sum(len(open_units(phases)) for phases in list(context.bounds.phases.values())[1:])
+    tuning_seconds = (time.perf_counter() - started) / _TRIAL_COLUMNS * columns * INNER_STEPS * _TUNED_STEP_COST
+    is_worth_tuning = columns > 0 and estimated_entries(context.bounds) > _SMALL_LP_ENTRIES
+    spent, started = 0.0, time.perf_counter()
+    with closing(by_conjunctions(context, _Brancher(context).decide)) as search:
+        for step in search:
+            spent += time.perf_counter() - started
+            yield step
+            if is_worth_tuning and step and spent * (1 - step.settled) > tuning_seconds * (0.3 + step.settled):
+                break
+            started = time.perf_counter()
+        else:
+            return
+    context = context.with_bounds((yield from optimised_bounds(context.bounds, context.budget)))
+    yield from by_conjunctions(context, _Brancher(context).decide)
+
+
 def branch(context: Context) -> Search:
-    return unless_bounds_refute(context, by_conjunctions(context, _Brancher(context).decide))
+    return unless_bounds_refute(context, _in_two_stages(context))

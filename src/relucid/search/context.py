@@ -98,6 +98,11 @@ class Context:
     def within(self, low: Floats, high: Floats) -> Context:
         return replace(self, problem=self.problem.within(low, high))
 
+    def with_bounds(self, bounds: Bounds) -> Context:
+        better = replace(self)
+        vars(better).update(bounds=bounds, rough_bounds=bounds)
+        return better
+
     @cached_property
     def rough_bounds(self) -> Bounds:
         return back_substitute(self.problem.graph, self.problem.box.outer, self.problem.ball, self.budget, inner=False)

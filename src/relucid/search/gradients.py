@@ -18,7 +18,7 @@ def softmax(values: Array, temperature: Array, axis: int) -> Array:
 
 
 def input_gradient(graph: Graph, values: dict[int, Array], weights: Array, warmth: float) -> Array:
-    """The gradient of `weights` times the last node. A maximum passes it through a softmax, so that losers learn too."""
+    """The gradient of `weights` times the last node. A maximum passes it by a softmax, so that losers learn too."""
     pending = {graph.last: weights}
     for node in reversed(graph.nodes):
         gradient, argument = pending.pop(node.id), values[node.sources[0]]

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -95,7 +96,7 @@ def _search(context: Context) -> Search:
                 for node, mask in shared.items()
             }
             try:
-                for _ in by_conjunctions(context, lambda conjunction, own=phases: tree.decide(conjunction, own)):
+                for _ in by_conjunctions(context, partial(tree.decide, phases=phases)):
                     yield None
             except Undecided as error:
                 doubt.note(error)

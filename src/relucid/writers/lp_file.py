@@ -15,7 +15,7 @@ _PLAIN_SIZE = 1e4
 def as_lp_file(problem: Problem, bounds: Bounds) -> str:
     encoding, sizes = Encoding(bounds, padded=False), bounds.magnitude(INPUT)
     # Solvers drop extreme coefficients, so variables are scaled. An input keeps its name only if it needs no scaling.
-    plain = np.flatnonzero((sizes == 0) | ((1 / _PLAIN_SIZE <= sizes) & (sizes <= _PLAIN_SIZE)))
+    plain = np.flatnonzero((sizes == 0) | ((sizes >= 1 / _PLAIN_SIZE) & (sizes <= _PLAIN_SIZE)))
     program = MixedEncoding(encoding, problem.goal, 0.0, encoding.columns[INPUT][plain]).program
     is_strict = problem.strict.any() or problem.box.open_lower or problem.box.open_upper
     note = "\\ The format has no strict comparisons, so they are loose here.\n" if is_strict else ""
