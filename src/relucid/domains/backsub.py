@@ -144,12 +144,15 @@ class Bounds(Intervals):
             return self.ball.centre[:, None] + self.ball.descent(slopes, low, high)[1]
         return np.where(slopes > 0, low[:, None], high[:, None])
 
-    def chunks(self, elements: Indices) -> list[Indices]:
+    def chunks(self, node: int, elements: Indices) -> list[Indices]:
+        """Elements of a node in batches, with neighbours together."""
+        if isinstance(step := self.steps.get(node), AffineStep):
+            elements = elements[np.argsort(step.op.terms[0].map.places(elements), kind="stable")]
         size = max(_LEAST_CHUNK, _CHUNK_CELLS // self.graph.column_cost // 2)
         return [elements[start : start + size] for start in range(0, len(elements), size)]
 
     def tighten(self, node: int, elements: Indices, budget: Budget) -> None:
-        for some in self.chunks(elements):
+        for some in self.chunks(node, elements):
             budget.check()
             signs = np.zeros((self.graph.sizes[node], 2, len(some)))
             signs[some, :, np.arange(len(some))] = 1.0, -1.0

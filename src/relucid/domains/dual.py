@@ -188,7 +188,7 @@ def optimised_bounds(plain: Bounds, budget: Budget) -> Generator[None, None, Bou
     for node in graph.nodes:
         source = node.sources[0]
         if not isinstance(node.op, Affine) and bounds.phases:
-            for some in bounds.chunks(unsettled_arguments(node.op, bounds.low[source], bounds.high[source])):
+            for some in bounds.chunks(source, unsettled_arguments(node.op, bounds.low[source], bounds.high[source])):
                 rows, signs = np.arange(2 * len(some)), Reals.of(np.repeat([1.0, -1.0], len(some)))
                 elements = Elements(np.full(len(rows), source), np.tile(some, 2))
                 part = graph.ending_in(*elements.combine(rows, signs, Reals.of(0.0 * rows), graph.sizes))

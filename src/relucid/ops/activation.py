@@ -160,21 +160,17 @@ class PiecewiseLinear(Activation):
         return np.array([-np.inf, *self.breakpoints, np.inf])[number]
 
     def offset_range(self, slope: Any, low: Array, high: Array) -> tuple[Array, Array]:
-        lows, highs = [], []
         kinks = (np.minimum(np.maximum(low, point), high) for point in self._like(self.breakpoints, low))
-        for x in (low, high, *kinks):
-            own_slope, intercept = self.piece(self.phase_at(x), x)
-            tilt = own_slope - slope
-            if low.dtype == object:
-                lows.append(tilt * x + intercept)
-                highs.append(lows[-1])
-                continue
-            moves = (tilt != 0) & (x != 0)
-            product = np.where(moves, tilt * x, 0)
-            error = np.where(moves, 3 * EPSILON * (np.abs(product) + np.abs(intercept)) + TINY, 0)
-            lows.append(lower_or_unknown(product + intercept - error))
-            highs.append(-lower_or_unknown(-product - intercept - error))
-        return np.minimum.reduce(lows), np.maximum.reduce(highs)
+        x = np.array([low, high, *kinks])
+        x = x[:, None] if np.ndim(slope) > low.ndim else x  # several slopes for each interval
+        own_slope, intercept = self.piece(self.phase_at(x), x)
+        tilt = own_slope - slope
+        if low.dtype == object:
+            return (tilt * x + intercept).min(axis=0), (tilt * x + intercept).max(axis=0)
+        moves = (tilt != 0) & (x != 0)
+        product = np.where(moves, tilt * x, 0)
+        value, error = product + intercept, (3 * EPSILON * (np.abs(product) + np.abs(intercept)) + TINY) * moves
+        return lower_or_unknown((value - error).min(axis=0)), -lower_or_unknown(-(value + error).max(axis=0))
 
     def interval(self, low: Floats, high: Floats) -> tuple[Floats, Floats]:
         return (np.maximum(low, 0), np.maximum(high, 0)) if self == RELU else super().interval(low, high)

@@ -14,6 +14,7 @@ from relucid.basics.arrays import Array, Indices
 from relucid.ops.windows import Windows
 
 _DENSE_ENOUGH = 2**17  # up to this many cells a plain matrix is as quick, and spares importing SciPy
+_WORTH_SKIPPING = 2**12
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +45,10 @@ class LinearMap(ABC):
         """The elements of working memory that each column of a batch takes."""
         return max(self.shape)
 
+    def places(self, outputs: Indices) -> Indices:
+        """Numbers that are close for outputs which depend on much the same inputs."""
+        return outputs
+
     @abstractmethod
     def apply(self, vectors: Array) -> Array: ...
 
@@ -69,6 +74,10 @@ class Dense(LinearMap):
         return self.weights @ vectors
 
     def apply_transpose(self, vectors: Array) -> Array:
+        if vectors.size >= _WORTH_SKIPPING:  # rows of zeros are common: dead units, and units that were not asked for
+            used = np.flatnonzero((vectors != 0).any(axis=1))
+            if len(used) < 0.8 * len(vectors):
+                return self.weights[used].T @ vectors[used]
         return self.weights.T @ vectors
 
     def entries(self) -> tuple[Indices, Indices, Array]:
@@ -169,11 +178,21 @@ class Convolution(LinearMap):
 
     def _spread(self, vectors: Array) -> Array:
         groups, outputs, inputs, taps = self.weights.shape
-        batch = vectors.shape[1]
-        patches = self._filters.transpose(0, 2, 1) @ vectors.reshape(groups, outputs, -1)
-        return self.windows.fold(patches.reshape(groups * inputs, taps, *self.windows.positions, batch)).reshape(
-            -1, batch
+        images, first = (
+            vectors.reshape(groups * outputs, *self.windows.positions, -1),
+            [0] * len(self.windows.positions),
         )
+        if vectors.size >= _WORTH_SKIPPING and not (images[:, 0].any() and images[:, -1].any()):
+            # Bounds on neighbouring units involve only a block of positions.
+            used = np.nonzero((images != 0).any(axis=0).any(axis=-1))
+            first, last = ([int(pick(axis, default=0)) for axis in used] for pick in (min, max))
+            images = images[:, *(slice(start, end + 1) for start, end in zip(first, last, strict=True))]
+        patches = self._filters.transpose(0, 2, 1) @ images.reshape(groups, outputs, -1)
+        spread = self.windows.fold(patches.reshape(groups * inputs, taps, *images.shape[1:]), tuple(first))
+        return spread.reshape(-1, vectors.shape[1])
+
+    def places(self, outputs: Indices) -> Indices:
+        return outputs % math.prod(self.windows.image if self.transposed else self.windows.positions)
 
     def apply(self, vectors: Array) -> Array:
         return self._spread(vectors) if self.transposed else self._correlate(vectors)

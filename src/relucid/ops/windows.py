@@ -63,11 +63,15 @@ class Windows:
             patches[:, tap] = images[visited]
         return patches
 
-    def fold(self, patches: Array) -> Array:
-        """The transpose of `unfold`."""
+    def fold(self, patches: Array, first: Shape) -> Array:
+        """The transpose of `unfold`, for patches at a block of positions that begins at `first`."""
         padded = np.zeros((patches.shape[0], *self._padded, patches.shape[-1]), dtype=patches.dtype)
+        block = (
+            slice(None),
+            *(slice(start, start + count) for start, count in zip(first, patches.shape[2:-1], strict=True)),
+        )
         for tap, visited in enumerate(self._taps):
-            padded[visited] += patches[:, tap]
+            padded[visited][block] += patches[:, tap]
         return padded[self._interior]
 
     def table(self, channels: int) -> Indices:

@@ -67,12 +67,13 @@ class BacksubDomain(Domain[None]):
     maximum = activation
 
     def least(self, part: Part[None]) -> Floats:
-        bounds, last, pieces = self._bounds, self.graph.last, []
-        for rows in bounds.chunks(np.arange(self.graph.sizes[last])):
+        bounds, last, least = self._bounds, self.graph.last, self._bounds.low[self.graph.last].copy()
+        for rows in bounds.chunks(last, np.arange(self.graph.sizes[last])):
             self.budget.check()
             objective = np.equal.outer(np.arange(self.graph.sizes[last]), rows).astype(float)
             slopes, constant = bounds.linear_bound(last, objective)
-            pieces.append(Forms(slopes.T, constant, np.zeros(len(rows))).least(part.predicate, by_lp=True))
+            linear = Forms(slopes.T, constant, np.zeros(len(rows))).least(part.predicate, by_lp=True)
+            least[rows] = np.maximum(least[rows], linear)
             if self._optimise:
-                pieces[-1] = np.maximum(pieces[-1], optimised_least(bounds, rows, self.budget))
-        return np.maximum(np.concatenate(pieces), bounds.low[last])
+                least[rows] = np.maximum(least[rows], optimised_least(bounds, rows, self.budget))
+        return least
