@@ -211,3 +211,18 @@ def test_public_shapes():
     assert (ellipse.contains([1.4, 0.7]), ellipse.contains([1.5, 0.7])) == (True, False)
     with pytest.raises(InputError, match="expected the shape"):
         hexagon.affine([[1, 2]])
+
+
+def test_edge_cases_of_shapes():
+    line, point = Star.ball(np.zeros(50), 1).affine(np.ones((1, 50))), Zonotope([1, 2], np.zeros((2, 0)))
+    assert [line.contains([share * 50**0.5]) for share in (0.99, 1.01)] == [True, False]
+    assert [point.contains(each) for each in ([1, 2], [1, 3])] == [True, False]
+    with pytest.raises(InputError, match="empty"):
+        relucid.bounds(RUNNING, Star([0, 0], np.eye(2), rows=[[1, 1], [-1, -1]], limits=[0, -0.1]))
+    assert ranges(RUNNING, box([-1.7e308] * 2, 1.7e308), "interval").tolist() == [[-np.inf, np.inf]]
+
+
+def test_a_slow_attack_costs_no_ranges_and_jobs_share_no_lp():
+    cut_ball, model = Star.ball(np.zeros(8), 1).meet(np.ones(8), 0), relucid.load_network(perceptron(0, 8, 4, 3))
+    assert relucid.bounds(model, cut_ball, "interval", timeout=2).verdict == "bounded"
+    assert {relucid.bounds(model, cut_ball, "exact", timeout=0.05).verdict for _ in range(5)} == {"timed-out"}

@@ -22,7 +22,7 @@ def test_absorption(solve):
     assert (result.verdict, result.arithmetic, result.witness.outputs.item()) == ("sat", "float32", 0)
 
 
-@pytest.mark.parametrize("weights", itertools.permutations([2.0**24, 1, -(2.0**24)]))
+@pytest.mark.parametrize("weights", list(itertools.permutations([2.0**24, 1, -(2.0**24)])))
 def test_summation_order(solve, weights):
     network = relucid.load_network(chain([1, 3], dense(weights)))
     for condition in (Y[0] <= 0.5, Y[0] >= 0.5):

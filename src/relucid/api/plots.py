@@ -213,13 +213,17 @@ def plot_bisection(
     loaded, formula = as_query(network, property, Budget())
     loaded, size = settings.in_arithmetic(loaded, "real", True), loaded.graph.input_size
     region: Region = joined(regions_of(loaded, formula, property, Budget()), size)
-    problem, whole, cells = Problem.of(loaded, region), Predicate.box(*region.box.outer), list[Cell]()
+    problem, whole, found = Problem.of(loaded, region), Predicate.box(*region.box.outer), list[Cell]()
     _pair((0, 1) if inputs is None else inputs, size, "input")
     budget = Budget(DEFAULT_SECONDS_PER_DOMAIN if settings.timeout is None else settings.timeout)
-    with np.errstate(all="ignore"), limited_threads(settings.cores), suppress(OutOfTime, Undecided):
-        deque(Bisector(problem.graph, choice, budget, problem.goal).refuting(whole, cells), maxlen=0)
-    if not cells:
-        raise InputError(f"the {domain} domain gave no result in time, so there is nothing to draw")
+
+    def bisect() -> None:
+        with np.errstate(all="ignore"):
+            deque(Bisector(problem.graph, choice, budget, problem.goal).refuting(whole, found), maxlen=0)
+
+    with limited_threads(settings.cores), suppress(OutOfTime, Undecided):
+        budget.enforce(bisect)
+    cells = found.copy() or [Cell(whole, 1.0, np.zeros(0))]
     lows, highs = (np.array([getattr(cell.predicate, end) for cell in cells]) for end in ("low", "high"))
     cuts = np.array([len(set(column)) for column in lows.T.tolist()]) + (whole.high > whole.low)
     axes = np.sort(np.argsort(-cuts, kind="stable")[:2]) if inputs is None else np.array(inputs)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TypeAlias, TypedDict, Unpack
 
 import numpy as np
@@ -28,6 +29,7 @@ from relucid.search.ranges import Bisector, Cell, attained_least
 RegionLike: TypeAlias = PropertyLike | Star
 
 DEFAULT_SECONDS_PER_DOMAIN = 10.0
+_ATTACK_SECONDS = 2.0
 
 
 class DomainOptions(TypedDict, total=False):
@@ -82,6 +84,8 @@ class Setting:
             if network is None:
                 raise InputError("no network is given")
             loaded = options.in_arithmetic(as_network(network, budget), "real", rounds_inputs=True)
+            if region.predicate.under(budget).is_empty:
+                raise InputError("the input region is empty")
             return Setting(loaded, [InputSet.of_star(region, loaded.graph.input_size)], None)
         loaded, formula = as_query(network, region, budget)
         regions = regions_of(loaded, without_outputs(formula), network if region is None else region, budget)
@@ -90,6 +94,12 @@ class Setting:
         return Setting(
             options.in_arithmetic(loaded, "real", True), [InputSet.of_region(each) for each in regions], formula
         )
+
+    def attack(self, most_seconds: float) -> Floats:
+        """What it attains of `both_signs`."""
+        graph, seconds = self.both_signs(), min(_ATTACK_SECONDS, most_seconds) / len(self.sets)
+        with np.errstate(all="ignore"):
+            return np.min([attained_least(each.feeding(graph), each.predicate, seconds) for each in self.sets], axis=0)
 
     def both_signs(self) -> Graph:
         """A graph that ends in the outputs and then their negations, so that lower bounds say everything."""
@@ -111,20 +121,14 @@ class _Bounding:
     choice: DomainChoice
     budget: Budget
     attained: Floats | None = None
-    partitions: dict[int, list[Cell]] = field(default_factory=dict)
-    started: float = field(default_factory=time.perf_counter)
-
-    def attack(self) -> Floats:
-        graph = self.setting.both_signs()
-        return np.min(
-            [attained_least(each.feeding(graph), each.predicate, self.budget) for each in self.setting.sets], axis=0
-        )
+    partitions: dict[int, list[Cell]] = field(default_factory=dict, init=False)
+    started: float = field(default_factory=time.perf_counter, init=False)
+    seconds: float | None = None  # that the domain took, once it is done
 
     def run(self) -> OutputBounds:
         try:
             with np.errstate(all="ignore"):
-                self.attained = self.attack() if self.attained is None else self.attained
-                self.started, graph = time.perf_counter(), self.setting.both_signs()
+                graph = self.setting.both_signs()
                 runs = [
                     Bisector(each.feeding(graph), self.choice, self.budget).narrowing(each.predicate)
                     for each in self.setting.sets
@@ -137,9 +141,14 @@ class _Bounding:
             return self._result("unknown", f"No ranges: {str(doubt) or 'memory ran out'}.")
         except OutOfTime:
             return self.stopped()
-        return self._result("bounded", f"Every output stays within its {self.choice.name} range.")
+        self.seconds = time.perf_counter() - self.started
+        if self.attained is None:
+            self.attained = self.setting.attack(self.budget.remaining / 2)
+        return self.stopped()
 
     def stopped(self) -> OutputBounds:
+        if self.seconds is not None:
+            return self._result("bounded", f"Every output stays within its {self.choice.name} range.")
         return self._result("timed-out", "Time ran out" + ("; the ranges so far hold." if self.partitions else "."))
 
     def _result(self, verdict: str, reason: str) -> OutputBounds:
@@ -153,7 +162,7 @@ class _Bounding:
             phases = merged_phases(phases, cell.phases)
         attained = np.full(size, np.inf) if self.attained is None else self.attained
         (lower, negated), (reached, reached_negated) = np.split(least, 2), np.split(attained, 2)
-        timing = self.choice.name, verdict, reason, time.perf_counter() - self.started
+        timing = self.choice.name, verdict, reason, self.seconds or time.perf_counter() - self.started
         ends = lower, 0.0 - negated, reached, 0.0 - reached_negated
         return OutputBounds(*timing, *ends, unstable_counts(phases), network.arithmetic)
 
@@ -200,9 +209,10 @@ def compare_domains(
     choice, settings = split_options(options)
     setting = Setting.of(network, region, settings, Budget())
     settings = replace(settings, timeout=DEFAULT_SECONDS_PER_DOMAIN if settings.timeout is None else settings.timeout)
-    results: list[OutputBounds] = []
-    for name in domains:
-        attained = np.append(results[0].attained_lower, -results[0].attained_upper) if results else None
-        job = _Bounding(setting, replace(choice, name=name), Budget(), attained)
-        results.append(settings.run_alone(lambda budget, own=job: replace(own, budget=budget), job.stopped()))  # type: ignore[misc]
-    return results
+    attained = setting.attack(settings.timeout or 0)
+
+    def under(name: DomainName) -> OutputBounds:
+        job = partial(_Bounding, setting, replace(choice, name=name), attained=attained)
+        return settings.run_alone(job, job(Budget()).stopped())
+
+    return [under(name) for name in domains]

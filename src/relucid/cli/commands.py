@@ -80,7 +80,8 @@ def _given(options: Namespace, *names: str) -> dict[str, Any]:
 
 def _plot(kind: str, domain: str, options: Namespace) -> None:
     query = _network_path(options.network), options.query
-    settings = _given(options, *_DOMAIN_OPTIONS, "timeout", "threads", "arithmetic") | {"out": options.plot}
+    settings = _given(options, *_DOMAIN_OPTIONS, "threads", "arithmetic") | {"out": options.plot}
+    settings["timeout"] = options.timeout if domain == "all" and kind != "bisection" else _time_left(options)
     if kind == "bisection":
         settings |= {} if domain == "all" else {"domain": domain}
         relucid.plot_bisection(*query, inputs=options.axes, **settings)

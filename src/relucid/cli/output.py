@@ -131,7 +131,7 @@ def domains_as_text(results: Sequence[OutputBounds]) -> str:
         else [each.domain, each.verdict, "", f"{each.seconds:.3f}"]
         for each in results
     ]
-    attained = ["(attained)", f"{(results[0].attained_upper - results[0].attained_lower).mean():.6g}", "", ""]
+    attained = ["(attained)", f"{max((results[0].attained_upper - results[0].attained_lower).mean(), 0):.6g}", "", ""]
     return _table(["domain", "mean width", "unstable by layer", "seconds"], *rows, attained)
 
 

@@ -74,7 +74,7 @@ class InputSet:
 
 def sample(predicate: Predicate, count: int, random: np.random.Generator) -> Floats:
     """[variable, point]: points spread over the set, or none if it is empty."""
-    points = random.uniform(predicate.low, predicate.high, (count, len(predicate))).T
+    points = predicate.random_points(count, random)
     if not len(predicate.rows) and not predicate.ball:
         return points
     corners = predicate.minimisers(random.normal(size=(min(count, 24), len(predicate))))

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from relucid.basics.arrays import Floats
+from relucid.basics.budget import Budget
 from relucid.basics.rounding import TINY, gamma, lower_or_unknown, round_up
 from relucid.model.ball import Ball
 from relucid.reachability.corners import MOST_DIMENSIONS, Corners
@@ -33,6 +34,7 @@ class Predicate:
     limits: Floats
     ball: Ball | None = None
     corners: Corners | None = None  # of a polytope around the set, if it has few dimensions
+    budget: Budget = field(default_factory=Budget)
 
     @staticmethod
     def box(low: Floats, high: Floats, ball: Ball | None = None) -> Predicate:
@@ -45,14 +47,30 @@ class Predicate:
     def magnitudes(self) -> Floats:
         return np.maximum(np.abs(self.low), np.abs(self.high))
 
+    def under(self, budget: Budget) -> Predicate:
+        """A copy with an LP of its own. A job that is cut off may still be inside its LP when the next one starts."""
+        return replace(self, budget=budget)
+
     def with_variables(self, low: Floats, high: Floats) -> Predicate:
         rows = np.hstack([self.rows, np.zeros((len(self.rows), len(low)))])
         return replace(self, low=np.append(self.low, low), high=np.append(self.high, high), rows=rows, corners=None)
 
+    def random_points(self, count: int, random: np.random.Generator) -> Floats:
+        """[variable, point], in the box."""
+        shares = random.random((len(self), count))
+        return self.low[:, None] * (1 - shares) + self.high[:, None] * shares
+
+    @property
+    def is_empty(self) -> bool:
+        """True only if that is proved."""
+        if not len(self):
+            return bool((self.limits < 0).any())
+        return self.minimise(np.zeros(len(self))).bound == np.inf
+
     def with_rows(self, rows: Floats, limits: Floats) -> Predicate:
         usable = np.isfinite(limits) & np.isfinite(rows).all(axis=1)
         rows, limits, corners = rows[usable], limits[usable], self.corners
-        if not len(self.rows) and len(self) <= MOST_DIMENSIONS:
+        if not len(self.rows) and 0 < len(self) <= MOST_DIMENSIONS:
             corners = Corners.of_box(self.low, self.high)
         for row, limit in zip(rows, limits.tolist(), strict=True):
             corners = corners and corners.cut(row, limit)
@@ -110,7 +128,7 @@ class Predicate:
 
     def minimise(self, cost: Floats) -> Solution:
         lp, ball = self._program, self.ball
-        solution = lp.minimise(cost, _SECONDS_PER_LP)
+        solution = self._solve(cost)
         for _ in range(_MOST_TANGENTS):
             if ball is None or solution.point is None:
                 break
@@ -122,8 +140,12 @@ class Predicate:
             lp.add_rows(
                 np.zeros(len(normal), np.intp), np.arange(len(normal)), normal, np.array([-math.inf]), np.array([limit])
             )
-            solution = lp.minimise(cost, _SECONDS_PER_LP)
+            solution = self._solve(cost)
         return solution
+
+    def _solve(self, cost: Floats) -> Solution:
+        self.budget.check()
+        return self._program.minimise(cost, min(_SECONDS_PER_LP, self.budget.remaining))
 
     @cached_property
     def _program(self) -> LinearProgram:

@@ -114,26 +114,29 @@ class Star:
         return self.forms.range(self.predicate, by_lp=True)
 
     def _below(self, normal: ArrayLike, limit: float) -> tuple[Floats, Floats]:
-        return self.affine([np.ravel(normal)]).forms.at_most(limit, len(self.predicate))
+        return self.affine([np.ravel(normal)]).forms.at_most(_array(limit, "limit", 1), len(self.predicate))
 
     def meet(self, normal: ArrayLike, limit: float) -> Star | None:
         """The part where `normal @ x <= limit`, or None if there is none."""
         predicate = self.predicate.with_rows(*self._below(normal, limit))
-        return (
-            None
-            if predicate.minimise(np.zeros(len(predicate))).bound == np.inf
-            else Star.of_forms(self.forms, predicate)
-        )
+        return None if predicate.is_empty else Star.of_forms(self.forms, predicate)
 
     def contains(self, point: ArrayLike, tolerance: float = 1e-9) -> bool:
         """False only if no point of the set is within `tolerance` of this one in every coordinate."""
         target, predicate = _array(point, "point", len(self.forms)), self.predicate
+        if predicate.ball:  # the normal of the least-norm preimage separates the point from a ball's image
+            inverse = np.linalg.pinv(self.forms.slopes(len(predicate)))
+            normal = inverse.T @ inverse @ (target - self.forms.offset)
+            if -self.affine([-normal]).forms.least(predicate)[0] < normal @ target - tolerance * np.abs(normal).sum():
+                return False
         for forms, limit in ((self.forms, target), (-self.forms, -target)):
             predicate = predicate.with_rows(*forms.at_most(limit + tolerance, len(predicate)))
-        return predicate.minimise(np.zeros(len(predicate))).bound < np.inf
+        return not predicate.is_empty
 
     def project(self, first: int = 0, second: int = 1) -> Floats:
         """[corner, 2]: the set's shadow on two coordinates, as a polygon whose corners run anticlockwise."""
+        if not (0 <= first < len(self.forms) and 0 <= second < len(self.forms)):
+            raise InputError(f"the set has {len(self.forms)} coordinates, counted from 0")
         forms = self.forms.take(np.array([first, second]))
         if self.predicate.ball:
             normals = directions(_DIRECTIONS)

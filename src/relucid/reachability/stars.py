@@ -246,7 +246,7 @@ class ExactDomain(StarDomain):
         if not len(predicate.rows) or predicate.corners:
             return low, high
         if isinstance(op, Maximum):
-            return (high + 1, high) if predicate.minimise(np.zeros(len(predicate))).bound == np.inf else (low, high)
+            return (high + 1, high) if predicate.is_empty else (low, high)
         phases = op.phases(low, high) & (True if allowed is None else allowed)
         units = open_units(phases)
         for unit in units[np.argsort(-_stakes(op, arguments, (low, high), phases, predicate)[units])][:, None]:
@@ -270,7 +270,7 @@ def refuted_by_lp(margins: Forms, predicate: Predicate, goal: Gate, level: float
             stack += [(np.append(required, each.margins), pending[1:] + each.gates) for each in pending[0].choices()]
             continue
         narrowed = predicate.with_rows(*margins.take(required).at_most(level, len(predicate)))
-        if narrowed.minimise(np.zeros(len(predicate))).bound < np.inf:
+        if not narrowed.is_empty:
             return False
     return not stack
 

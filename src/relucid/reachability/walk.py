@@ -72,7 +72,7 @@ class Domain(ABC, Generic[Value]):
         """The parts at the end of the graph, depth first, so that few are held at once."""
         nodes = self.graph.nodes
         last_use = {INPUT: 0} | {source: position for position, node in enumerate(nodes) for source in node.sources}
-        stack = [iter([self.start(inputs)])]
+        stack = [iter([self.start(inputs.under(self.budget))])]
         while stack:
             part, position = next(stack[-1], None), len(stack) - 1
             if part is None:
@@ -96,4 +96,4 @@ def unstable_counts(phases: dict[int, Mask]) -> list[int]:
 
 
 def merged_phases(known: dict[int, Mask], more: dict[int, Mask]) -> dict[int, Mask]:
-    return {node: np.logical_or(mask, known.get(node, False)) for node, mask in more.items()}
+    return known | {node: np.logical_or(mask, known.get(node, False)) for node, mask in more.items()}

@@ -11,6 +11,7 @@ import numpy as np
 
 from relucid.basics.errors import InputError, Undecided
 from relucid.basics.options import Engine
+from relucid.domains.backsub import Bounds
 from relucid.model.formula import all_of
 from relucid.model.regions import Region
 from relucid.search.attack import attack
@@ -34,8 +35,10 @@ class Strategy:
     domain: DomainChoice | None = None  # answers alone, in place of the engine and the attack
 
     def search(self, context: Context) -> Search:
-        if context.judge.network.arithmetic != "real":
-            _check_for_overflow(context)
+        if context.judge.network.arithmetic != "real" and _may_overflow(context):
+            if not self.domain:
+                context.offer(context.centre)
+            raise Undecided(f"{context.judge.network.arithmetic} may overflow in this region")
         if self.domain:
             yield from _by_domain(context, self.domain)
             return
@@ -105,10 +108,10 @@ def _bisect(context: Context) -> Search:
     yield from bisect(context)
 
 
-def _check_for_overflow(context: Context) -> None:
-    """The error terms hold only while the runtime's sums stay finite, also in units that the property ignores."""
-    if all(np.isfinite(noise).all() for noise in context.rough_bounds.noise.values()):
-        return
-    if not all(np.isfinite(noise).all() for noise in context.bounds.noise.values()):
-        context.offer(context.centre)
-        raise Undecided(f"{context.judge.network.arithmetic} may overflow in this region")
+def _may_overflow(context: Context) -> bool:
+    """The error terms hold only while the runtime's sums stay finite."""
+
+    def is_finite(bounds: Bounds) -> bool:
+        return all(np.isfinite(noise).all() for noise in bounds.noise.values())
+
+    return not (is_finite(context.rough_bounds) or is_finite(context.bounds))

@@ -5,13 +5,14 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from relucid.basics.arrays import Floats, Mask
 from relucid.basics.budget import Budget
-from relucid.basics.errors import Undecided
+from relucid.basics.errors import OutOfTime, Undecided
 from relucid.basics.result import Progress
 from relucid.model.graph import Graph
 from relucid.model.problem import Gate
@@ -27,32 +28,38 @@ _ATTACK_CELLS = 2**20
 _MOST_LP_COLUMNS = 64
 
 
-def attained_least(graph: Graph, predicate: Predicate, budget: Budget) -> Floats:
-    """The least value of each element of the last node that an attack reaches.
+def attained_least(graph: Graph, predicate: Predicate, seconds: float) -> Floats:
+    """The least value of each element of the last node that an attack reaches in so many seconds."""
+    least, budget = np.full(graph.sizes[graph.last], np.inf), Budget(seconds)
+    with suppress(OutOfTime):
+        for values in _attack(graph, predicate.under(budget)):
+            least = np.fmin(least, np.fmin.reduce(values, axis=1))
+            budget.check()
+    return least
 
-    It is Frank-Wolfe: each step goes towards a point of the set, so the set may have any convex shape.
-    """
+
+def _attack(graph: Graph, predicate: Predicate) -> Iterator[Floats]:
+    """Frank-Wolfe: each step goes towards a point of the set, so the set may have any convex shape."""
     random, size = np.random.default_rng(0), graph.sizes[graph.last]
     most = max(16, _ATTACK_CELLS // graph.column_cost)
     starts = sample(predicate, min(most, 2048), random)
     if not starts.size:
-        return np.full(size, np.inf)
+        return
     seen = np.nan_to_num(graph.evaluate(starts)[graph.last], nan=np.inf)
-    least, tries = seen.min(axis=1), 1 if len(predicate.rows) else int(np.clip(most // size, 1, 8))
+    yield seen
+    tries = 1 if len(predicate.rows) else int(np.clip(most // size, 1, 8))
     jobs = np.column_stack([np.repeat(np.arange(size), tries), seen.argsort(axis=1)[:, :tries].ravel()])
     for chunk in np.array_split(jobs, -(-len(jobs) // (_MOST_LP_COLUMNS if len(predicate.rows) else most))):
         weights, points = np.equal.outer(np.arange(size), chunk[:, 0]).astype(float), starts[:, chunk[:, 1]]
         values = graph.evaluate(points)
         for step in range(_ATTACK_STEPS):
-            budget.check()
             corners = predicate.minimisers(input_gradient(graph, values, weights, 0.2 * (1 - step / _ATTACK_STEPS)).T)
             if predicate.ball:
                 corners = predicate.ball.pulled_in(corners, "float64")
             corners = np.where(np.isfinite(corners), corners, points)
             points = points + (corners - points) * 2 / (2 + step**1.5)
             values = graph.evaluate(points)
-            least = np.fmin(least, np.fmin.reduce(values[graph.last], axis=1))
-    return least
+            yield values[graph.last]
 
 
 @dataclass(eq=False)
@@ -94,7 +101,7 @@ class Bisector:
     def halves(self, cell: Cell, rows: Mask) -> list[Cell]:
         """Split the input that moves these rows of the last node most. There are no halves if none can be split."""
         graph, (low, high) = self._graph, (cell.predicate.low, cell.predicate.high)
-        points = np.random.default_rng(0).uniform(low, high, (8, len(low))).T
+        points = cell.predicate.random_points(8, np.random.default_rng(0))
         weights = np.repeat(rows[:, None], points.shape[1], axis=1).astype(float)
         slopes = np.abs(input_gradient(graph, graph.evaluate(points), weights, 0.1)).max(axis=1)
         middle = low / 2 + high / 2
