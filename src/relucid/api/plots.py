@@ -80,7 +80,8 @@ def _polygons(
             for inputs in setting.sets:
                 own, predicates = inputs.feeding(graph), [inputs.predicate]
                 if choice.splits:
-                    (cells,) = deque(Bisector(own, choice, budget).narrowing(inputs.predicate), maxlen=1)
+                    bisector = Bisector(own, choice, budget)
+                    bisector.narrow(cells := {bisector.cell(inputs.predicate)})
                     predicates = [cell.predicate for cell in cells]
                 found += (polygon * scale for predicate in predicates for polygon in outlines(own, predicate))
         return found

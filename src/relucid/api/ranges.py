@@ -121,7 +121,7 @@ class _Bounding:
     choice: DomainChoice
     budget: Budget
     attained: Floats | None = None
-    partitions: dict[int, list[Cell]] = field(default_factory=dict, init=False)
+    partitions: list[set[Cell]] = field(default_factory=list, init=False)
     started: float = field(default_factory=time.perf_counter, init=False)
     seconds: float | None = None  # that the domain took, once it is done
 
@@ -129,14 +129,11 @@ class _Bounding:
         try:
             with np.errstate(all="ignore"):
                 graph = self.setting.both_signs()
-                runs = [
-                    Bisector(each.feeding(graph), self.choice, self.budget).narrowing(each.predicate)
-                    for each in self.setting.sets
-                ]
-                self.partitions = dict(enumerate(map(next, runs)))
-                for number, partitions in enumerate(runs):
-                    for cells in partitions:
-                        self.partitions[number] = cells  # each is kept, in case time runs out
+                sets = self.setting.sets
+                bisectors = [Bisector(each.feeding(graph), self.choice, self.budget) for each in sets]
+                self.partitions = [{own.cell(each.predicate)} for own, each in zip(bisectors, sets, strict=True)]
+                for bisector, cells in zip(bisectors, self.partitions, strict=True):
+                    bisector.narrow(cells)
         except (Undecided, MemoryError) as doubt:
             return self._result("unknown", f"No ranges: {str(doubt) or 'memory ran out'}.")
         except OutOfTime:
@@ -154,7 +151,7 @@ class _Bounding:
     def _result(self, verdict: str, reason: str) -> OutputBounds:
         network, phases = self.setting.network, dict[int, np.ndarray]()
         cells, size = (
-            [cell for each in list(self.partitions.values()) for cell in each],
+            [cell for each in self.partitions for cell in each.copy()],
             2 * len(network.variables["Y"]),
         )
         least = np.min([cell.least for cell in cells], axis=0) if cells else np.full(size, -np.inf)

@@ -27,7 +27,7 @@ def _say(message: str) -> None:
 
 
 def _announce_compiling() -> None:
-    _say("Compiling the search kernels for this machine. This happens once, and takes some seconds.")
+    _say("Compiling the search kernels, once. If a time limit cuts that short, run `relucid warmup`.")
 
 
 def _search_options(options: Namespace) -> dict[str, Any]:

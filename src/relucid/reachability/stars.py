@@ -71,14 +71,20 @@ class ZonotopeDomain(Domain[Forms]):
                 yield self.relaxed(part, node, op, (low, high), phases)
                 continue
             unit = int(units[stakes.argmax()])
-            options = np.flatnonzero(phases[unit]).tolist()
-            for rank, phase in enumerate(options):
+            children = []
+            for phase in np.flatnonzero(phases[unit]).tolist():
                 predicate = self.meet(part.predicate, *phase_rows(op, arguments, unit, phase, part.predicate))
                 if predicate is not None:
                     own = phases.copy()
                     own[unit] = np.arange(own.shape[1]) == phase
-                    child = replace(part, predicate=predicate, room=self.share(part.room, rank, len(options)))
-                    stack += [(kept, own) for kept in self.unless_settled(child, node, own)]
+                    children.append((replace(part, predicate=predicate), own))
+            for rank, (child, own) in enumerate(children):
+                room = self.room_of_child(part.room, rank, len(children))
+                child = self.after_split(replace(child, room=room, share=part.share / len(children)), node, own)
+                if child.is_settled:
+                    yield child
+                else:
+                    stack.append((child, own))
 
     maximum = activation
 
@@ -92,12 +98,12 @@ class ZonotopeDomain(Domain[Forms]):
     def meet(self, predicate: Predicate, rows: Floats, limits: Floats) -> Predicate | None:
         return predicate.shrunk_to(rows, limits)
 
-    def share(self, room: int, rank: int, count: int) -> int:
+    def room_of_child(self, room: int, rank: int, count: int) -> int:
         return (room + rank) // count
 
-    def unless_settled(self, part: Part[Forms], node: Node, phases: Mask) -> list[Part[Forms]]:
-        """A search may drop a part that is of no interest to it."""
-        return [part]
+    def after_split(self, part: Part[Forms], node: Node, phases: Mask) -> Part[Forms]:
+        """A search may tighten the part, or settle it."""
+        return part
 
     def slope(self, op: Activation, low: Floats, high: Floats) -> Floats:
         return op.parallel_slope(low, high)
@@ -236,7 +242,7 @@ class ExactDomain(StarDomain):
             raise Undecided("the exact domain needs a piecewise-linear network, and this one has smooth activations")
         return replace(super().start(inputs), room=sys.maxsize)
 
-    def share(self, room: int, rank: int, count: int) -> int:
+    def room_of_child(self, room: int, rank: int, count: int) -> int:
         return room
 
     def ranges(self, part: Part[Forms], node: Node, op: Nonlinear, allowed: Mask | None) -> tuple[Floats, Floats]:

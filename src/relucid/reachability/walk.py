@@ -28,6 +28,8 @@ class Part(Generic[Value]):
     values: dict[int, Value]  # of the nodes that are still needed
     phases: dict[int, Mask] = field(default_factory=dict)  # that each nonlinear node's units can have
     room: int = 1  # how many parts it may yet become
+    share: float = 1.0  # of all the parts, by the splits that led to it
+    is_settled: bool = False  # a search has no more interest in it, so the walk takes it no further
 
     def with_value(self, node: Node, value: Value, phases: Mask | None = None) -> Part[Value]:
         known = self.phases if phases is None else self.phases | {node.id: phases}
@@ -77,7 +79,7 @@ class Domain(ABC, Generic[Value]):
             part, position = next(stack[-1], None), len(stack) - 1
             if part is None:
                 stack.pop()
-            elif position == len(nodes):
+            elif position == len(nodes) or part.is_settled:
                 yield part
             else:
                 needed = {node: value for node, value in part.values.items() if last_use[node] >= position}

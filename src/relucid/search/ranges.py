@@ -78,25 +78,16 @@ class Bisector:
         self._graph, self._choice, self._budget, self._goal = graph, choice, budget, goal
 
     def cell(self, predicate: Predicate, parent: Cell | None = None) -> Cell:
-        domain, size = self._choice.on(self._graph, self._budget), self._graph.sizes[self._graph.last]
-        cell = Cell(
-            predicate, parent.share / 2 if parent else 1.0, np.full(size, np.inf), is_refuted=self._goal is not None
-        )
+        """With a goal, it stops at the first part that is not refuted, and `least` then only guides the splitting."""
+        domain, least = self._choice.on(self._graph, self._budget), np.full(self._graph.sizes[self._graph.last], np.inf)
+        phases, is_refuted = dict[int, Mask](), self._goal is not None
         for part in domain.walk(predicate):
-            cell.least, cell.phases = (
-                np.minimum(cell.least, domain.least(part)),
-                merged_phases(cell.phases, part.phases),
-            )
-            if self._goal and cell.is_refuted and not domain.refutes(part, self._goal):
-                cell.is_refuted, cell.least = (
-                    False,
-                    cell.least if self._choice.name != "exact" else np.full(size, -np.inf),
-                )
-                if self._choice.name == "exact":
-                    break
-        if parent:
-            cell.least = np.maximum(cell.least, parent.least)
-        return cell
+            least, phases = np.minimum(least, domain.least(part)), merged_phases(phases, part.phases)
+            if self._goal and not (is_refuted := domain.refutes(part, self._goal)):
+                break
+        if parent is None:
+            return Cell(predicate, 1.0, least, phases, is_refuted)
+        return Cell(predicate, parent.share / 2, np.maximum(least, parent.least), phases, is_refuted)
 
     def halves(self, cell: Cell, rows: Mask) -> list[Cell]:
         """Split the input that moves these rows of the last node most. There are no halves if none can be split."""
@@ -112,16 +103,19 @@ class Bisector:
         boxes = (low, np.where(is_axis, middle, high)), (np.where(is_axis, middle, low), high)
         return [self.cell(cell.predicate.within(*box), cell) for box in boxes]
 
-    def narrowing(self, predicate: Predicate) -> Iterator[list[Cell]]:
-        """Ever finer partitions. Each row of the last node takes its turn to have its worst cell split."""
-        cells = [self.cell(predicate)]
-        yield cells
-        rows = np.arange(len(cells[0].least))
+    def narrow(self, cells: set[Cell]) -> None:
+        """Refine a partition in place; it covers the set at every moment. Each row in turn has its worst cell split."""
+        fresh, numbers = list(cells), itertools.count()
+        rows = np.arange(self._graph.sizes[self._graph.last])
+        queues: list[list[tuple[float, int, Cell]]] = [[] for _ in rows[: self._choice.splits]]
         for row in itertools.islice(itertools.cycle(rows), self._choice.splits):
-            worst = min(cells, key=lambda cell: cell.least[row])
-            if halves := self.halves(worst, rows == row):
-                cells = [*(cell for cell in cells if cell is not worst), *halves]
-                yield cells
+            for cell, (own_row, queue) in itertools.product(fresh, enumerate(queues)):
+                heapq.heappush(queue, (cell.least[own_row], next(numbers), cell))
+            while (worst := queues[row][0][2]) not in cells:
+                heapq.heappop(queues[row])
+            if fresh := self.halves(worst, rows == row):
+                cells.update(fresh)
+                cells.remove(worst)
 
     def refuting(self, predicate: Predicate, finished: list[Cell]) -> Search:
         """Split the largest open cell until none is left. All cells end up in `finished`."""
@@ -139,7 +133,7 @@ class Bisector:
                         heapq.heappush(queue, (-cell.share, next(numbers), cell))
                 if not queue:
                     return
-                yield Progress(settled, float(goal.value(queue[0][2].least)) if len(queue) == 1 else -np.inf)
+                yield Progress(settled, -np.inf)
                 worst, splits_left = queue[0][2], splits_left - 1
                 if fresh := self.halves(worst, worst.least == goal.value(worst.least)) if splits_left >= 0 else []:
                     heapq.heappop(queue)

@@ -5,7 +5,6 @@ Sound and complete.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -34,20 +33,21 @@ class _PrunedStars(ExactDomain):
         super().__init__(context.problem.graph, context.budget)
         self._context = context
 
-    def unless_settled(self, part: Part[Forms], node: Node, phases: Mask) -> list[Part[Forms]]:
+    def after_split(self, part: Part[Forms], node: Node, phases: Mask) -> Part[Forms]:
         context, predicate = self._context, self._contracted(part.predicate)
         context.count("stars")
         if predicate is None:
-            return []
+            return replace(part, is_settled=True)
         part = replace(part, predicate=predicate)
         margins = self._over_approximation(part, node, phases)
         if margins is None or refuted_by_lp(margins, predicate, context.problem.goal, context.level):
-            return []
-        decider = margins.take(margins.least(predicate) == context.problem.goal.value(margins.least(predicate)))
+            return replace(part, is_settled=True)
+        least = margins.least(predicate)
+        decider = margins.take(least == context.problem.goal.value(least))
         for point in predicate.minimisers(decider.matrix[:1]).T if len(decider) else ():
             if context.problem.goal.value(context.margins_at(point[:, None]))[0] <= context.query.aim:
                 context.offer(point)
-        return [part]
+        return part
 
     def _contracted(self, predicate: Predicate) -> Predicate | None:
         """The star's bounding box, which is what the over-approximation works on."""
@@ -76,31 +76,29 @@ class _PrunedStars(ExactDomain):
         return Forms(slopes.T, constant, np.zeros(len(constant)))
 
 
-def _regions(context: Context) -> Iterator[Part[Forms]]:
-    ball = context.problem.ball
-    return _PrunedStars(context).walk(
-        Predicate.box(*context.problem.box.outer, ball if ball and ball.order == 2 else None)
-    )
+def _settle_region(context: Context, tree: LpTree, part: Part[Forms]) -> Search:
+    """A region that is left is linear, so the LP, or else exact arithmetic, settles it."""
+    problem, phases = context.problem, {}
+    if refuted_by_lp(part.values[problem.graph.last], part.predicate, problem.goal, context.level):
+        return
+    for node, root in context.bounds.phases.items():
+        shared = part.phases[node] & root
+        phases[node] = np.where(shared.any(axis=1, keepdims=True), shared, root)
+    for _ in by_conjunctions(context, partial(tree.decide, phases=phases)):
+        yield None
 
 
 def _search(context: Context) -> Search:
     tree, doubt, floor = LpTree(context, context.bounds), Doubt(), context.least_value(context.bounds)
-    for part in _regions(context):
-        # A region that is left is linear, so the LP, or else exact arithmetic, settles it.
-        if not refuted_by_lp(
-            part.values[context.problem.graph.last], part.predicate, context.problem.goal, context.level
-        ):
-            shared = {node: mask & context.bounds.phases[node] for node, mask in part.phases.items()}
-            phases = {
-                node: np.where(mask.any(axis=1, keepdims=True), mask, context.bounds.phases[node])
-                for node, mask in shared.items()
-            }
-            try:
-                for _ in by_conjunctions(context, partial(tree.decide, phases=phases)):
-                    yield None
-            except Undecided as error:
-                doubt.note(error)
-        yield doubt.report(0.0, floor)
+    ball, settled = context.problem.ball, 0.0
+    inputs = Predicate.box(*context.problem.box.outer, ball if ball and ball.order == 2 else None)
+    for part in _PrunedStars(context).walk(inputs):
+        try:
+            yield from () if part.is_settled else _settle_region(context, tree, part)
+        except Undecided as error:
+            doubt.note(error)
+        settled += part.share
+        yield doubt.report(settled, floor)
     doubt.conclude()
 
 
