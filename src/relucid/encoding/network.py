@@ -16,6 +16,8 @@ from relucid.model.graph import INPUT, Node
 from relucid.ops import Activation, Affine, Maximum, PiecewiseLinear
 from relucid.solvers.propagation import Limits
 
+_ENTRIES_PER_ROUND_INPUT = 100  # an L2 ball takes many rounds of tangents
+
 
 class Encoding:
     """Rows for every node, over `bounds`. Elements that the margins do not depend on are left out.
@@ -138,7 +140,8 @@ def _needed_elements(bounds: Bounds, narrower: Bounds) -> dict[int, Mask]:
 
 def estimated_entries(bounds: Bounds) -> float:
     """Roughly the number of nonzeros in the encoding, without building it."""
-    total = 0.0
+    is_round = bounds.ball is not None and bounds.ball.order == 2
+    total = float(_ENTRIES_PER_ROUND_INPUT * bounds.graph.input_size * is_round)
     for node in bounds.graph.nodes:
         if isinstance(node.op, Affine):
             alive = min(np.mean((bounds.low[source] != 0) | (bounds.high[source] != 0)) for source in node.sources)
