@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
+
+from relucid.formats.onnx.runtime import onnxruntime  # loaded with its telemetry off
 
 
 @dataclass

@@ -219,3 +219,10 @@ def test_bounds_as_text_json_and_pictures(tmp_path):
     call("bounds", *SAFE, "--domain", "star", "--show", "relaxation", "--plot", tmp_path / "relaxation.svg")
     assert call("verify", *SAFE, "--domain", "interval", "--plot", tmp_path / "boxes.png").stdout == "unknown\n"
     assert all((tmp_path / name).stat().st_size > 5000 for name in ("sets.png", "relaxation.svg", "boxes.png"))
+
+
+def test_onnxruntime_starts_no_telemetry(tmp_path):
+    """With telemetry on, it stores a device identifier in the user's folders."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(("ORT_", "XDG_")) and name != "CI"}
+    assert call("verify", *SAFE, "--engine", "branch", env=kept | {"HOME": str(tmp_path)}).stdout == "unsat\n"
+    assert not list(tmp_path.iterdir())

@@ -1,14 +1,18 @@
 """onnxruntime, the independent judge of what a model computes."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import numpy as np
 import onnx
-import onnxruntime
 
 from relucid.basics.arrays import Array, Shape
 from relucid.basics.errors import InputError
+
+# Official builds report usage to their maker, unless this is set before they load.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+import onnxruntime
 
 _SILENT = 4
 
