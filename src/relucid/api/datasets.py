@@ -18,6 +18,7 @@ from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError, located
 from relucid.basics.result import Result
 from relucid.model.formula import Number
+from relucid.search.engines import SOME_INPUTS
 
 DEFAULT_SECONDS_PER_SAMPLE = 60.0
 
@@ -102,10 +103,11 @@ def robust_dataset(
     if not chosen:
         raise InputError(f"every sample is of the target class, {noise.target}")
     processes = min(settings.cores, len(chosen)) if CAN_FORK else 1
-    timeout = DEFAULT_SECONDS_PER_SAMPLE if settings.timeout is None else settings.timeout
+    timeout = settings.timeout_or(DEFAULT_SECONDS_PER_SAMPLE)
     settings = replace(settings, timeout=timeout, threads=settings.cores // processes, on_progress=None)
     started, results = time.perf_counter(), []
-    with side_by_side(check, chosen, processes, settings, needs_kernel=around.may_change.sum() <= 64) as finished:
+    needs_kernel = around.may_change.sum() <= SOME_INPUTS
+    with side_by_side(check, chosen, processes, settings, needs_kernel) as finished:
         for result in finished:
             results.append(result)
             if on_sample:

@@ -85,6 +85,9 @@ class Options:
     def cores(self) -> int:
         return min(self.threads or available_cores(), available_cores())
 
+    def timeout_or(self, default: float) -> float:
+        return default if self.timeout is None else self.timeout
+
     def in_arithmetic(self, network: Network, default: str, rounds_inputs: bool = False) -> Network:
         if self.arithmetic == "float32" != network.element_type:
             raise InputError(f"float32 arithmetic needs a float32 model, and this one is {network.element_type}")

@@ -103,9 +103,25 @@ def _under_domains(
     options: Options,
 ) -> dict[str, list[Floats] | str]:
     scale = np.where(np.ptp(points, axis=1) > 0, np.ptp(points, axis=1), 1.0)
-    seconds = DEFAULT_SECONDS_PER_DOMAIN if options.timeout is None else options.timeout
+    seconds = options.timeout_or(DEFAULT_SECONDS_PER_DOMAIN)
     with limited_threads(options.cores):
         return {name: _polygons(setting, pair, scale, replace(choice, name=name), seconds) for name in domains}
+
+
+def _unsafe_outputs(network: Network, region: Region, point: Floats, pair: Elements) -> sets.Test:
+    """Which values of two outputs are unsafe, with the inputs and the other outputs as they are at `point`."""
+    problem = Problem.of(network, region, keep_values=True)
+    at_point, last = problem.graph.evaluate(point), problem.graph.nodes[-1]
+
+    def is_unsafe(grid: Floats) -> np.ndarray:
+        sources = [np.repeat(at_point[source], grid.shape[1], axis=1) for source in last.sources]
+        for node, position, row in zip(pair.nodes, pair.positions, grid, strict=True):
+            if node in last.sources:
+                sources[last.sources.index(node)][position] = row
+        margins = np.where(problem.on_inputs[:, None], -1.0, last.op.evaluate(*sources))
+        return problem.goal.value(margins) <= 0
+
+    return is_unsafe
 
 
 def plot_sets(
@@ -127,31 +143,14 @@ def plot_sets(
     if not points.size:
         raise InputError("the input region is empty")
     values = every.read(loaded.graph.evaluate(points))
-
-    def is_unsafe(grid: Floats) -> np.ndarray:
-        """With the inputs, and the other outputs, as they are at the first sample."""
-        assert setting.formula is not None
-        problem = Problem.of(
-            loaded, joined(regions_of(loaded, setting.formula, region, Budget()), len(points)), keep_values=True
-        )
-        at_sample = problem.graph.evaluate(points[:, :1])
-        last = problem.graph.nodes[-1]
-        sources = [np.repeat(at_sample[source], grid.shape[1], axis=1) for source in last.sources]
-        for index, row in zip(chosen, grid, strict=True):
-            if every.nodes[index] in last.sources:
-                sources[last.sources.index(every.nodes[index])][every.positions[index]] = row
-        margins = np.where(problem.on_inputs[:, None], -1.0, last.op.evaluate(*sources))
-        return problem.goal.value(margins) <= 0
-
     shapes = _under_domains(setting, every.take(chosen), values[chosen], domains, choice, settings)
     labels = f"Y_{chosen[0]}", f"Y_{chosen[1]}"
-    note = "unsafe" + ", with the other outputs as at one sample" * (len(every) > 2)
-    write_whole(
-        out,
-        sets.draw_sets(
-            shapes, values[chosen], labels, None if setting.formula is None else (is_unsafe, note), file_type
-        ),
-    )
+    unsafe = None
+    if setting.formula is not None:
+        whole = joined(regions_of(loaded, setting.formula, region, Budget()), len(points))
+        note = "unsafe" + ", with the other outputs as at one sample" * (len(every) > 2)
+        unsafe = _unsafe_outputs(loaded, whole, points[:, :1], every.take(chosen)), note
+    write_whole(out, sets.draw_sets(shapes, values[chosen], labels, unsafe, file_type))
 
 
 def plot_relaxation(
@@ -216,7 +215,7 @@ def plot_bisection(
     region: Region = joined(regions_of(loaded, formula, property, Budget()), size)
     problem, whole, found = Problem.of(loaded, region), Predicate.box(*region.box.outer), list[Cell]()
     _pair((0, 1) if inputs is None else inputs, size, "input")
-    budget = Budget(DEFAULT_SECONDS_PER_DOMAIN if settings.timeout is None else settings.timeout)
+    budget = Budget(settings.timeout_or(DEFAULT_SECONDS_PER_DOMAIN))
 
     def bisect() -> None:
         with np.errstate(all="ignore"):

@@ -205,7 +205,7 @@ def compare_domains(
     """`bounds` under several domains. One that fails or does not apply says so in its result."""
     choice, settings = split_options(options)
     setting = Setting.of(network, region, settings, Budget())
-    settings = replace(settings, timeout=DEFAULT_SECONDS_PER_DOMAIN if settings.timeout is None else settings.timeout)
+    settings = replace(settings, timeout=settings.timeout_or(DEFAULT_SECONDS_PER_DOMAIN))
     attained = setting.attack(settings.timeout or 0)
 
     def under(name: DomainName) -> OutputBounds:

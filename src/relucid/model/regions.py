@@ -103,6 +103,12 @@ class Region:
     asks_for_the_winner: bool = False  # `rest` says that some class ties with or beats the one that should lead
 
 
+def box_halves(low: Floats, high: Floats, axis: int) -> list[tuple[Floats, Floats]]:
+    """A box's two halves. They share the cut, so they cover it however the middle is rounded."""
+    is_axis, middle = np.arange(len(low)) == axis, low[axis] / 2 + high[axis] / 2
+    return [(low, np.where(is_axis, middle, high)), (np.where(is_axis, middle, low), high)]
+
+
 def as_safe_rows(comparisons: Sequence[Comparison], magnitudes: Floats) -> tuple[Indices, Indices, Floats, Floats]:
     """Comparisons among inputs as `A x <= b`: the rows, columns and values of A's entries, and b.
 

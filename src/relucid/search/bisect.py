@@ -21,6 +21,7 @@ from relucid.domains.condense import Condensed, TooLarge, condense
 from relucid.kernels.curves import SEGMENTS_PER_UNIT, Curves
 from relucid.kernels.explorer import Explorer, OpenBox, Task, load_kernel
 from relucid.model.problem import Gate
+from relucid.model.regions import box_halves
 from relucid.ops.smooth import FLAT_BEYOND, Smooth
 from relucid.search.branch import branch
 from relucid.search.context import Context, Doubt, Query, Search
@@ -247,9 +248,8 @@ def _by_halves(context: Context) -> Search:
     middle = low[axis] / 2 + high[axis] / 2
     if len(context.problem.free_inputs) > _MOST_INPUTS_TO_PRESPLIT or not low[axis] < middle < high[axis]:
         raise Undecided("the problem is too large for input bisection")
-    is_axis, doubt = np.arange(len(low)) == axis, Doubt()
-    halves = (low, np.where(is_axis, middle, high)), (np.where(is_axis, middle, low), high)
-    for done, half in enumerate(halves):
+    doubt = Doubt()
+    for done, half in enumerate(box_halves(low, high, axis)):
         try:
             for step in bisect(context.within(*half)):
                 yield step and doubt.report((done + step.settled) / 2, context.least_value(context.bounds))

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from relucid.reachability.choice import DomainChoice
 
 _FEW_INPUTS = 10  # up to here, splitting inputs beats splitting phases
-_SOME_INPUTS = 64  # and up to here it sometimes does
+SOME_INPUTS = 64  # and up to here it sometimes does
 _MANY_CASES = 256  # the attack walks the property in Python, so with more than these the bounds go first
 _ATTACK_TURNS_BEFORE_MILP = 300  # HiGHS runs on a thread of its own, and cannot share it
 
@@ -76,7 +76,7 @@ class Strategy:
 
             return [Runner(milp(context))]
         if not self._leads_with_bisect(context):
-            has_some_inputs = len(context.problem.free_inputs) <= _SOME_INPUTS and not context.problem.ball
+            has_some_inputs = len(context.problem.free_inputs) <= SOME_INPUTS and not context.problem.ball
             extra = (
                 [Runner(_bisect(context), weight=0.5, delay=0.5)] if self.engine == "auto" and has_some_inputs else []
             )

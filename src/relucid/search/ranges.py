@@ -16,6 +16,7 @@ from relucid.basics.errors import OutOfTime, Undecided
 from relucid.basics.result import Progress
 from relucid.model.graph import Graph
 from relucid.model.problem import Gate
+from relucid.model.regions import box_halves
 from relucid.reachability.choice import DomainChoice
 from relucid.reachability.inputs import sample
 from relucid.reachability.predicate import Predicate
@@ -99,9 +100,7 @@ class Bisector:
         scores = np.where((low < middle) & (middle < high), (high - low) * (slopes + 0.1 * slopes.mean() + 1e-30), 0)
         if not scores.max() > 0:
             return []
-        is_axis = np.arange(len(low)) == scores.argmax()
-        boxes = (low, np.where(is_axis, middle, high)), (np.where(is_axis, middle, low), high)
-        return [self.cell(cell.predicate.within(*box), cell) for box in boxes]
+        return [self.cell(cell.predicate.within(*box), cell) for box in box_halves(low, high, int(scores.argmax()))]
 
     def narrow(self, cells: set[Cell]) -> None:
         """Refine a partition in place; it covers the set at every moment. Each row in turn has its worst cell split."""

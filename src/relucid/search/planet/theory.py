@@ -55,7 +55,7 @@ class Theory:
         self.doubt = Doubt()
 
     def lessons(self, excluded: Mask) -> list[list[int]]:
-        """Clauses that are false or unit under this assignment, or that its LP has shown. None if it is consistent."""
+        """Clauses that are false or unit under this assignment, or that its LP has shown. Empty if it is consistent."""
         self.suggestion = 0
         if self._parts.implied_phases and (clauses := self._implied(excluded)):
             return clauses
