@@ -50,6 +50,7 @@ __version__ = "0.1.0"
 _MODULES = {
     "api.batch": ("BatchRow", "batch"),
     "api.classifier": ("NoiseOptions", "radius", "reach", "robust"),
+    "api.comparison": ("compare",),
     "api.datasets": ("RobustnessReport", "SampleResult", "robust_dataset"),
     "api.demonstration": ("DemoStep", "demo"),
     "api.exporting": ("export",),
@@ -57,12 +58,16 @@ _MODULES = {
     "api.options": ("SearchOptions",),
     "api.plots": ("plot_bisection", "plot_relaxation", "plot_sets"),
     "api.ranges": ("DomainOptions", "OutputBounds", "bounds", "compare_domains"),
+    "api.reduction": ("Reduction", "reduce"),
+    "api.studies": ("Study", "study"),
+    "api.tuning": ("Tuning", "tune"),
     "api.verification": ("verify", "warmup"),
     "basics.errors": ("InputError",),
     "basics.result": ("Bracket", "Progress", "Result", "Witness"),
     "model.formula": ("Expression", "Property", "X", "Y", "all_of", "any_of", "box"),
     "model.network": ("Network",),
     "reachability.shapes": ("Star", "Zonotope"),
+    "studies.rne": ("rne",),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = sorted(_HOMES)

@@ -1,26 +1,19 @@
 """The command line's grammar."""
 
 import argparse
-import math
+from collections.abc import Callable
 from typing import NoReturn
 
 import relucid
 from relucid.basics.errors import InputError
-from relucid.basics.options import ARITHMETICS, DOMAINS, ENGINES, EXPORT_FORMATS, NORMS
-from relucid.cli import commands
-
-_FROM_START = "give up this many seconds after the start of the process"
+from relucid.basics.options import DOMAINS, EXPORT_FORMATS, NORMS
+from relucid.cli import commands, comparison, reduction, studies
+from relucid.cli.shared import FROM_START, add_query, add_search_options
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see '{self.prog} --help')")
-
-
-def seconds(text: str) -> float:
-    if not 0 <= float(text) <= math.inf:
-        raise ValueError(text)
-    return float(text)
 
 
 def _with_plain_range(arguments: list[str]) -> list[str]:
@@ -32,28 +25,12 @@ def _with_plain_range(arguments: list[str]) -> list[str]:
     return [*arguments[:at], f" {low}", f" {high}", *rest[:-1]]
 
 
-def _add_search_options(parser: argparse.ArgumentParser, timeout_help: str = _FROM_START, engines: bool = True) -> None:
-    group = parser.add_argument_group("search")
-    group.add_argument("--timeout", type=seconds, metavar="S", help=timeout_help)
-    if engines:
-        group.add_argument("--engine", choices=ENGINES, default="auto", help="how to search (default: auto)")
-        group.add_argument("--no-attack", dest="attack", action="store_false", help="do not run the gradient attack")
-    group.add_argument("--threads", type=int, metavar="N", help="the most cores to use (default: all)")
-    group.add_argument("--arithmetic", choices=ARITHMETICS, help="whether a proof also covers float32 execution")
-    group.add_argument("--json", action="store_true", help="print one JSON object")
-
-
 def _add_domain_options(parser: argparse.ArgumentParser, plot_help: str) -> None:
     parser.add_argument("--splits", type=int, metavar="N", help="refine the domain by bisecting the input N times")
     parser.add_argument("--keep", type=int, metavar="K", help="zonotopes that zonotope-join keeps apart (default: 1)")
     parser.add_argument("--optimise", action="store_const", const=True, help="tune backsub's slopes for each output")
     parser.add_argument("--plot", metavar="FILE", help=plot_help)
     parser.add_argument("--axes", type=int, nargs=2, metavar=("I", "J"), help="the two outputs, or inputs, to plot")
-
-
-def _add_query(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("query", metavar="QUERY", help="a .vnnlib or .rlv file, which may be gzipped")
-    parser.add_argument("--network", action="append", default=[], metavar="[NAME=]FILE", help="the ONNX model")
 
 
 def _add_classifier(parser: argparse.ArgumentParser, brackets: bool) -> None:
@@ -86,28 +63,31 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     input_help = "an image, or a .npy or CSV file"
 
-    def add(name: str, summary: str) -> argparse.ArgumentParser:
-        subparser = subparsers.add_parser(name, help=summary, description=summary)
-        subparser.set_defaults(command=getattr(commands, name))
+    def add(command: Callable[[argparse.Namespace], None], summary: str) -> argparse.ArgumentParser:
+        subparser = subparsers.add_parser(command.__name__, help=summary, description=summary)
+        subparser.set_defaults(command=command)
         return subparser
 
-    demo = add("demo", "prove and refute properties of a bundled digit classifier, with pictures")
+    demo = add(commands.demo, "prove and refute properties of a bundled digit classifier, with pictures")
     demo.add_argument("--out", default="relucid-demo", metavar="DIR", help="the folder to fill (default: relucid-demo)")
 
-    verify = add("verify", "decide whether any input has the unwanted behaviour that a query describes")
-    _add_query(verify)
-    _add_search_options(verify)
+    verify = add(commands.verify, "decide whether any input has the unwanted behaviour that a query describes")
+    add_query(verify)
+    add_search_options(verify)
+    verify.add_argument(
+        "--via", metavar="REDUCED", help="try a reduced network first; the verdict is about the original"
+    )
     verify.add_argument("--domain", choices=DOMAINS, help="answer with this abstract domain alone: unsat or unknown")
     _add_domain_options(verify, "draw a slice of the input region as bisection settles it")
 
-    bounds = add("bounds", "print each output's range over a query's input region")
-    _add_query(bounds)
+    bounds = add(commands.bounds, "print each output's range over a query's input region")
+    add_query(bounds)
     bounds.add_argument("--domain", choices=(*DOMAINS, "all"), default="backsub", help="default: backsub")
     _add_domain_options(bounds, "draw what --show names")
     bounds.add_argument("--show", choices=("sets", "relaxation", "bisection"), default="sets", help="default: sets")
-    _add_search_options(bounds, f"{_FROM_START}; with all, seconds for each domain (default: 10)", engines=False)
+    add_search_options(bounds, f"{FROM_START}; with all, seconds for each domain (default: 10)", engines=False)
 
-    robust = add("robust", "decide whether noise up to epsilon can change an input's class")
+    robust = add(commands.robust, "decide whether noise up to epsilon can change an input's class")
     source = robust.add_mutually_exclusive_group(required=True)
     source.add_argument("--input", metavar="FILE", help=input_help)
     source.add_argument("--data", metavar="PATH", help="a data set: IDX, .npz, CSV, or a folder of images by class")
@@ -115,31 +95,34 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     robust.add_argument("--limit", type=int, metavar="N", help="take only the first N samples of --data")
     _add_classifier(robust, brackets=False)
     _add_noise(robust)
-    _add_search_options(robust, f"{_FROM_START}; with --data, seconds for each sample (default: 60)")
+    add_search_options(robust, f"{FROM_START}; with --data, seconds for each sample (default: 60)")
 
-    radius = add("radius", "bracket the largest epsilon at which an input keeps its class")
+    radius = add(commands.radius, "bracket the largest epsilon at which an input keeps its class")
     radius.add_argument("--input", required=True, metavar="FILE", help=input_help)
     _add_classifier(radius, brackets=True)
     _add_noise(radius)
-    _add_search_options(radius)
+    add_search_options(radius)
 
-    reach = add("reach", "decide whether a class can lead by a margin, or bracket its largest lead")
+    reach = add(commands.reach, "decide whether a class can lead by a margin, or bracket its largest lead")
     reach.add_argument("--class", dest="label", type=int, required=True, metavar="K", help="the class that should lead")
     reach.add_argument("--margin", type=float, metavar="D", help="by how much (default: find the largest)")
     _add_classifier(reach, brackets=True)
-    _add_search_options(reach)
+    add_search_options(reach)
 
-    batch = add("batch", "verify every row of a VNN-COMP instances.csv, with one start-up for all")
+    for module in (comparison, reduction, studies):
+        module.declare(add)
+
+    batch = add(commands.batch, "verify every row of a VNN-COMP instances.csv, with one start-up for all")
     batch.add_argument("instances", metavar="INSTANCES.csv", help="rows of network,property,timeout")
     batch.add_argument("--out", required=True, metavar="RESULTS.csv", help="the file to write")
-    _add_search_options(batch, "seconds for each row, in place of the file's own limits")
+    add_search_options(batch, "seconds for each row, in place of the file's own limits")
 
-    export = add("export", "write a query for another solver")
-    _add_query(export)
+    export = add(commands.export, "write a query for another solver")
+    add_query(export)
     export.add_argument("--to", choices=EXPORT_FORMATS, required=True, help="the format")
     export.add_argument("--out", required=True, metavar="FILE", help="the file to write")
 
-    planet = add("planet", "stand in for the Planet verifier, with its flags and its output")
+    planet = add(commands.planet, "stand in for the Planet verifier, with its flags and its output")
     planet.add_argument("file", metavar="FILE", help="a .rlv query, or /dev/stdin")
     forms = planet.add_mutually_exclusive_group()
     for flag, to, form in (("smtlib", "smt2", "SMT-LIB"), ("ilp", "lp", "an LP file")):
@@ -148,7 +131,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         )
         approx_help = "the same, with the linear relaxation"
         forms.add_argument(f"--{flag}Approx", dest="form", action="store_const", const=(to, True), help=approx_help)
-    _add_search_options(planet)
+    add_search_options(planet)
 
-    add("warmup", "compile the kernels now, so that no query has to")
+    add(commands.warmup, "compile the kernels now, so that no query has to")
     return parser.parse_args(_with_plain_range(arguments))

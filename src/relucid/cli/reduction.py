@@ -1,0 +1,7 @@
+"""`reduce`."""
+
+from relucid.cli.shared import AddCommand
+
+
+def declare(add: AddCommand) -> None:
+    pass

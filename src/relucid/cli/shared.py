@@ -1,0 +1,99 @@
+"""What the commands share: options, running a search, and reporting its answer."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import os
+import sys
+import time
+from argparse import Namespace
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+import relucid
+from relucid.basics.errors import InputError
+from relucid.basics.options import ARITHMETICS, ENGINES
+from relucid.cli import output
+from relucid.cli.progress import ProgressBar
+
+T = TypeVar("T")
+# Adds the command that is named after the function, with a one-line summary.
+AddCommand: TypeAlias = Callable[[Callable[[Namespace], None], str], argparse.ArgumentParser]
+
+FROM_START = "give up this many seconds after the start of the process"
+_MOST_VALUES_ON_A_TERMINAL = 40
+
+
+def seconds(text: str) -> float:
+    if not 0 <= float(text) <= math.inf:
+        raise ValueError(text)
+    return float(text)
+
+
+def add_search_options(parser: argparse.ArgumentParser, timeout_help: str = FROM_START, engines: bool = True) -> None:
+    group = parser.add_argument_group("search")
+    group.add_argument("--timeout", type=seconds, metavar="S", help=timeout_help)
+    if engines:
+        group.add_argument("--engine", choices=ENGINES, default="auto", help="how to search (default: auto)")
+        group.add_argument("--no-attack", dest="attack", action="store_false", help="do not run the gradient attack")
+    group.add_argument("--threads", type=int, metavar="N", help="the most cores to use (default: all)")
+    group.add_argument("--arithmetic", choices=ARITHMETICS, help="whether a proof also covers float32 execution")
+    group.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def add_query(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("query", metavar="QUERY", help="a .vnnlib or .rlv file, which may be gzipped")
+    parser.add_argument("--network", action="append", default=[], metavar="[NAME=]FILE", help="the ONNX model")
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
+def announce_compiling() -> None:
+    say("Compiling the search kernels, once. If a time limit cuts that short, run `relucid warmup`.")
+
+
+def search_options(options: Namespace) -> dict[str, Any]:
+    named = {name: getattr(options, name) for name in ("timeout", "engine", "attack", "threads", "arithmetic")}
+    return named | {"on_compile": announce_compiling}
+
+
+def time_left(options: Namespace) -> float | None:
+    return None if options.timeout is None else options.timeout - (time.monotonic() - options.started)
+
+
+def run_search(function: Callable[..., T], options: Namespace, *arguments: object, **more: object) -> T:
+    """One query, with a progress bar and with the time limit counted from the start of the process."""
+    with ProgressBar() as bar:
+        return function(
+            *arguments,
+            **search_options(options) | more | {"timeout": time_left(options), "on_progress": bar.show_search},
+        )
+
+
+def report_answer(answer: relucid.Result | relucid.Bracket, options: Namespace, may_shorten: bool = True) -> None:
+    is_long = answer.witness is not None and answer.witness.inputs.size > _MOST_VALUES_ON_A_TERMINAL
+    is_shortened = may_shorten and is_long and sys.stdout.isatty() and not options.json
+    print(json.dumps(output.as_json(answer)) if options.json else output.as_text(answer, not is_shortened), flush=True)
+    say(answer.reason)
+    if answer.witness and getattr(options, "picture", None):
+        say(f"The witness is drawn in {options.picture}.")
+    elif is_shortened:
+        say("To see the witness, add --picture FILE or --json, or send the output to a file.")
+
+
+def network_path(named: list[str]) -> str | None:
+    if len(named) > 1:
+        raise InputError("a VNN-LIB 1.0 query takes one --network")
+    for text in named:
+        name, separator, path = text.partition("=")
+        has_name = separator and name and not os.path.dirname(name) and not os.path.exists(text)
+        return path if has_name else text
+    return None
+
+
+def given(options: Namespace, *names: str) -> dict[str, Any]:
+    return {name: getattr(options, name) for name in names if getattr(options, name) is not None}

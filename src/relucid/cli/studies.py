@@ -1,0 +1,7 @@
+"""`study` and `tune`."""
+
+from relucid.cli.shared import AddCommand
+
+
+def declare(add: AddCommand) -> None:
+    pass

@@ -1,0 +1,1 @@
+"""Sweeps over reductions, their RNE, and choosing among them."""
