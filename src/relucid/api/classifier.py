@@ -62,7 +62,7 @@ def _decimal(number: Number, what: str, least: float = -math.inf) -> Fraction:
     return checked(Fraction(str(number)) if isinstance(number, float | np.floating) else exact_number(number))
 
 
-def _value_range(ends: tuple[Number, Number]) -> tuple[Fraction, Fraction]:
+def checked_range(ends: tuple[Number, Number]) -> tuple[Fraction, Fraction]:
     low, high = (_decimal(end, "an end of the range") for end in ends)
     if max(-low, high) > _LARGEST_END:
         raise InputError(f"the range (--range) must lie within {_LARGEST_END:g} of zero")
@@ -71,7 +71,7 @@ def _value_range(ends: tuple[Number, Number]) -> tuple[Fraction, Fraction]:
     return low, high
 
 
-def _check_class(network: Network, label: int | None, what: str) -> int:
+def check_class(network: Network, label: int | None, what: str) -> int:
     """Return the number of classes."""
     classes = len(network.variables["Y"])
     if classes < 2:
@@ -115,10 +115,10 @@ class Noise:
         norm = self.norm if isinstance(self.norm, str) else f"{self.norm:g}"
         if norm not in NORMS:
             raise InputError(f"the norm is one of {', '.join(NORMS)}, not {self.norm!r}")
-        _check_class(network, self.target, "target")
+        check_class(network, self.target, "target")
         pairs = np.zeros((0, 2), np.intp) if self.smooth is None else neighbours(_layout(network, "--smooth"))
         smoothness, centre = _decimal(self.smooth or 0, "smooth", least=0), np.zeros(network.graph.input_size)
-        return Neighbourhood(centre, norm, _value_range(self.value_range), self._may_change(network), pairs, smoothness)
+        return Neighbourhood(centre, norm, checked_range(self.value_range), self._may_change(network), pairs, smoothness)
 
     def _may_change(self, network: Network) -> Mask:
         free = np.ones(network.graph.input_size, bool)
@@ -173,7 +173,7 @@ class Defence:
         if not ((least <= centre) & (centre <= most)).all():
             spans = f"from {centre.min():g} to {centre.max():g}, outside the range {float(low):g} to {float(high):g}"
             raise InputError(f"the input runs {spans}; set --range (value_range in Python)")
-        _check_class(network, label, "label")
+        check_class(network, label, "label")
         original = _evaluated(network, centre.astype(float))
         label = int(original.outputs.argmax()) if label is None else label
         return Defence(replace(around, centre=original.inputs), original, label, target)
@@ -318,9 +318,9 @@ def reach(
 
     def prepare(budget: Budget) -> Decision | LargestLead:
         loaded = question.load(budget)
-        low, high = _value_range(value_range)
+        low, high = checked_range(value_range)
         box = Box((low,) * loaded.graph.input_size, (high,) * loaded.graph.input_size)
-        region = Region(box, leads(label, _check_class(loaded, label, "class"), _decimal(margin or 0, "the margin")))
+        region = Region(box, leads(label, check_class(loaded, label, "class"), _decimal(margin or 0, "the margin")))
         if margin is None:
             return LargestLead(*settings.basis(loaded, budget), _checked_tolerance(tolerance), region, label)
         lead = f"makes class {label} lead by {float(margin):g}"
