@@ -9,11 +9,10 @@ from pathlib import Path
 from relucid.api.classifier import radius, reach, robust
 from relucid.api.datasets import RobustnessReport, robust_dataset
 from relucid.api.loading import load_network
-from relucid.basics.errors import InputError
 from relucid.basics.result import Bracket, Result
-from relucid.formats.files import PathLike, write_whole
+from relucid.formats.files import PathLike, make_folder, write_whole
 
-_BUNDLE = Path(__file__).parent.parent / "data"
+BUNDLE = Path(__file__).parent.parent / "data"
 _DIGIT = 3  # its index among the bundled digits, which count 0 to 9 over and over
 
 
@@ -27,15 +26,11 @@ class DemoStep:
 
 def demo(folder: PathLike = "relucid-demo") -> Iterator[DemoStep]:
     """Answer a few questions one by one. The network, the digits and the pictures are left in `folder`."""
-    folder = Path(folder)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"{folder}: cannot be made: {error.strerror}") from None
+    folder = make_folder(folder)
     for name in ("lenet.onnx", "digits.npz"):
         if not (folder / name).exists():
-            write_whole(folder / name, (_BUNDLE / name).read_bytes())
-    network, digits = load_network(_BUNDLE / "lenet.onnx"), _BUNDLE / "digits.npz"
+            write_whole(folder / name, (BUNDLE / name).read_bytes())
+    network, digits = load_network(BUNDLE / "lenet.onnx"), BUNDLE / "digits.npz"
     one = f"lenet.onnx --input digits.npz --index {_DIGIT}"
 
     yield DemoStep(

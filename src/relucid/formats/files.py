@@ -89,6 +89,14 @@ def picture_type(path: PathLike, inputs: Iterable[object]) -> str:
     return suffix(path)[1:]
 
 
+def make_folder(path: PathLike) -> Path:
+    try:
+        Path(path).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{path}: cannot be made: {error.strerror}") from None
+    return Path(path)
+
+
 def write_whole(path: PathLike, content: bytes) -> None:
     """Write a file so that a failure leaves no half of it, and no damage to one that was there."""
     target = Path(os.path.realpath(path))
