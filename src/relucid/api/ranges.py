@@ -159,7 +159,7 @@ class _Bounding:
             phases = merged_phases(phases, cell.phases)
         attained = np.full(size, np.inf) if self.attained is None else self.attained
         (lower, negated), (reached, reached_negated) = np.split(least, 2), np.split(attained, 2)
-        timing = self.choice.name, verdict, reason, self.seconds or time.perf_counter() - self.started
+        timing = self.choice.name, verdict, network.labelled(reason), self.seconds or time.perf_counter() - self.started
         ends = lower, 0.0 - negated, reached, 0.0 - reached_negated
         return OutputBounds(*timing, *ends, unstable_counts(phases), network.arithmetic)
 

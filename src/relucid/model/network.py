@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from relucid.basics.arrays import Array, Floats, Indices, Shape
+from relucid.basics.errors import quoted
 from relucid.basics.rounding import Reals
 from relucid.model.graph import Graph, GraphBuilder
 from relucid.ops.affine import Affine, Term
@@ -79,6 +80,20 @@ class Network:
     element_type: str  # "real" for a network that no runtime executes
     replay: Callable[[Array], Array] | None = field(default=None, repr=False)  # the user's file on a flat input
     arithmetic: str = "real"  # what bounds on `graph` cover besides the reals, if anything
+    reduction: str | None = None  # how it was made from another network, if its file says so
+    second_from: int | None = None  # in a pair of networks, the first node that belongs to the second alone
+
+    def labelled(self, reason: str) -> str:
+        """The closing sentence of any answer, so that one about a reduced network is never taken for the original's."""
+        if self.reduction is None:
+            return reason
+        return f"{reason} This is about the reduced network ({quoted(self.reduction)}), not about the original."
+
+    def run(self, point: Array) -> Array:
+        """The outputs on a flat input: from the user's file if a runtime executes it, or else in float64."""
+        if self.replay:
+            return self.replay(point.astype(self.element_type))
+        return self.variables["Y"].read(self.graph.evaluate(point.astype(float)[:, None]))[:, 0]
 
     def measuring(self, elements: Elements, rows: Indices, weights: Floats) -> Graph:
         """The part of the graph that these scalars need, then a node with `weights[k]` times scalar k in `rows[k]`."""

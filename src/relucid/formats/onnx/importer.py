@@ -85,6 +85,7 @@ def import_model(model: onnx.ModelProto, budget: Budget, serialised: bytes | Non
             _joint_shape([result.shape for result in results]),
             dtype.name,
             Session(serialised or model.SerializeToString(), shapes, computed),
+            reduction={each.key: each.value for each in model.metadata_props}.get("relucid.reduced"),
         )
         _check_against_runtime(network)
     return network
