@@ -33,7 +33,7 @@ InputLike: TypeAlias = PathLike | ArrayLike
 
 DEFAULT_TOLERANCE = 1e-4
 _LARGEST_END = 1e60  # of the range, so that squared distances stay finite
-_UNSTARTED_BRACKET = Bracket("timed-out", UNSTARTED.reason, 0.0, lower=-math.inf, upper=math.inf)
+UNSTARTED_BRACKET = Bracket("timed-out", UNSTARTED.reason, 0.0, lower=-math.inf, upper=math.inf)
 
 
 class NoiseOptions(SearchOptions, total=False):
@@ -55,7 +55,7 @@ class NoiseOptions(SearchOptions, total=False):
     smooth: Number | None
 
 
-def _decimal(number: Number, what: str, least: float = -math.inf) -> Fraction:
+def as_decimal(number: Number, what: str, least: float = -math.inf) -> Fraction:
     """A float stands for the decimal that was typed: 0.1 is a tenth."""
     if not least <= number < math.inf or number == -math.inf:
         raise InputError(f"{what} must be a finite number{' and not negative' * (least == 0)}, not {number}")
@@ -63,7 +63,7 @@ def _decimal(number: Number, what: str, least: float = -math.inf) -> Fraction:
 
 
 def checked_range(ends: tuple[Number, Number]) -> tuple[Fraction, Fraction]:
-    low, high = (_decimal(end, "an end of the range") for end in ends)
+    low, high = (as_decimal(end, "an end of the range") for end in ends)
     if max(-low, high) > _LARGEST_END:
         raise InputError(f"the range (--range) must lie within {_LARGEST_END:g} of zero")
     if low >= high:
@@ -88,11 +88,7 @@ def as_samples(source: InputLike, network: Network, labels: ArrayLike | None = N
 
 
 def _evaluated(network: Network, point: Floats) -> Witness:
-    if network.replay:
-        outputs = network.replay(point.astype(network.element_type))
-    else:
-        outputs = network.variables["Y"].read(network.graph.evaluate(point[:, None]))
-    return Witness(point, outputs.ravel(), network.element_type)
+    return Witness(point, network.run(point), network.element_type)
 
 
 @dataclass(frozen=True)
@@ -117,8 +113,10 @@ class Noise:
             raise InputError(f"the norm is one of {', '.join(NORMS)}, not {self.norm!r}")
         check_class(network, self.target, "target")
         pairs = np.zeros((0, 2), np.intp) if self.smooth is None else neighbours(_layout(network, "--smooth"))
-        smoothness, centre = _decimal(self.smooth or 0, "smooth", least=0), np.zeros(network.graph.input_size)
-        return Neighbourhood(centre, norm, checked_range(self.value_range), self._may_change(network), pairs, smoothness)
+        smoothness, centre = as_decimal(self.smooth or 0, "smooth", least=0), np.zeros(network.graph.input_size)
+        return Neighbourhood(
+            centre, norm, checked_range(self.value_range), self._may_change(network), pairs, smoothness
+        )
 
     def _may_change(self, network: Network) -> Mask:
         free = np.ones(network.graph.input_size, bool)
@@ -187,7 +185,7 @@ class Defence:
         return f"takes the lead from class {self.label}" if self.target is None else f"makes class {self.target} win"
 
     def decision(self, network: Network, epsilon: Number, options: Options, budget: Budget) -> Decision:
-        size = _decimal(epsilon, "epsilon", least=0)
+        size = as_decimal(epsilon, "epsilon", least=0)
         region = self.neighbourhood.region(min(size, Fraction(_LARGEST_END) ** 2), self.unwanted)
         change = f"within {float(epsilon):g} {self.change}"
         wording = Wording(
@@ -231,9 +229,9 @@ class _Question:
             write_whole(self._picture, draw_witness(witness, self._original, layout, limits, self._file_type))
 
 
-def _checked_tolerance(tolerance: float) -> float:
+def checked_tolerance(tolerance: float, what: str = "tolerance") -> float:
     if not 0 < tolerance < math.inf:
-        raise InputError(f"the tolerance must be above 0, not {tolerance}")
+        raise InputError(f"the {what} must be above 0, not {tolerance}")
     return tolerance
 
 
@@ -289,11 +287,9 @@ def radius(
     def prepare(budget: Budget) -> SafeRadius:
         defence = question.defence(noise, input, index, label, budget)
         basis = settings.basis(question.network, budget)
-        return SafeRadius(
-            *basis, _checked_tolerance(tolerance), defence.neighbourhood, defence.unwanted, defence.change
-        )
+        return SafeRadius(*basis, checked_tolerance(tolerance), defence.neighbourhood, defence.unwanted, defence.change)
 
-    result = settings.run_alone(prepare, replace(_UNSTARTED_BRACKET, lower=0.0))
+    result = settings.run_alone(prepare, replace(UNSTARTED_BRACKET, lower=0.0))
     question.draw(result.witness, noise.value_range)
     return result
 
@@ -320,16 +316,16 @@ def reach(
         loaded = question.load(budget)
         low, high = checked_range(value_range)
         box = Box((low,) * loaded.graph.input_size, (high,) * loaded.graph.input_size)
-        region = Region(box, leads(label, check_class(loaded, label, "class"), _decimal(margin or 0, "the margin")))
+        region = Region(box, leads(label, check_class(loaded, label, "class"), as_decimal(margin or 0, "the margin")))
         if margin is None:
-            return LargestLead(*settings.basis(loaded, budget), _checked_tolerance(tolerance), region, label)
+            return LargestLead(*settings.basis(loaded, budget), checked_tolerance(tolerance), region, label)
         lead = f"makes class {label} lead by {float(margin):g}"
         wording = Wording(
             f"Reachable: an input {lead}", f"Unreachable: no input {lead}", f"It is not known whether any input {lead}"
         )
         return Decision(*settings.basis(loaded, budget), [region], wording)
 
-    unstarted: Result | Bracket = _UNSTARTED_BRACKET if margin is None else UNSTARTED
+    unstarted: Result | Bracket = UNSTARTED_BRACKET if margin is None else UNSTARTED
     result = settings.run_alone(prepare, unstarted)
     question.draw(result.witness, value_range)
     return result

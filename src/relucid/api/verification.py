@@ -7,7 +7,7 @@ from typing import Unpack
 
 import numpy as np
 
-from relucid.api.loading import NetworkLike, PropertyLike, as_query, regions_of
+from relucid.api.loading import NetworkLike, PropertyLike, as_network, as_query, origin, regions_of
 from relucid.api.options import Options, SearchOptions
 from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError
@@ -15,7 +15,7 @@ from relucid.basics.options import DomainName
 from relucid.basics.result import Result
 from relucid.model.formula import Property
 from relucid.model.network import Network
-from relucid.model.regions import Box
+from relucid.model.regions import Box, Region
 from relucid.search.engines import Strategy
 from relucid.search.solve import Decision, Wording
 
@@ -28,18 +28,34 @@ def _has_inexact_pin(box: Box) -> bool:
         return pinned != np.array(pinned, dtype=np.float64).astype(np.float32).tolist()
 
 
+def in_query_arithmetic(network: Network, regions: list[Region], options: Options) -> Network:
+    # The runtime is given the nearest float32 for a pinned input that is none.
+    rounds_inputs = options.arithmetic == "float32" and any(_has_inexact_pin(region.box) for region in regions)
+    return options.in_arithmetic(network, "real", rounds_inputs)
+
+
 def decision(network: Network, formula: Property, source: object, options: Options, budget: Budget) -> Decision:
     """`source` is where the property came from."""
     regions = regions_of(network, formula, source, budget)
-    # The runtime is given the nearest float32 for a pinned input that is none.
-    rounds_inputs = options.arithmetic == "float32" and any(_has_inexact_pin(region.box) for region in regions)
-    return Decision(*options.basis(options.in_arithmetic(network, "real", rounds_inputs), budget), regions, Wording())
+    return Decision(*options.basis(in_query_arithmetic(network, regions, options), budget), regions, Wording())
+
+
+def _by_way_of(source: NetworkLike, job: Decision, options: Options, budget: Budget) -> Decision:
+    from relucid.model.pair import paired, without_scores
+    from relucid.search.detour import Detour
+
+    reduced = as_network(source, budget)
+    with origin(source):
+        reduced = in_query_arithmetic(reduced, job.regions, options)
+        pair = without_scores(paired(job.network, reduced))
+    return Detour(*options.basis(job.network, budget), job.regions, job.wording, reduced, pair)
 
 
 def verify(
     network: NetworkLike | None,
     property: PropertyLike | None = None,
     *,
+    via: NetworkLike | None = None,
     domain: DomainName | None = None,
     splits: int = 0,
     keep: int = 1,
@@ -51,6 +67,7 @@ def verify(
     Args:
         network: An .onnx or .rlv file, an `onnx.ModelProto`, or the result of `load_network`.
         property: A .vnnlib file or a `Property`. Leave it out to use a .rlv file's own assertions.
+        via: A reduced copy of the network to try first. The verdict is still about `network`.
         domain: Answer with this abstract domain alone, so `unsat` or `unknown`. `splits`, `keep` and `optimise`
             go with it; see `DomainOptions`.
         options: See `SearchOptions`.
@@ -61,6 +78,8 @@ def verify(
     settings, source = Options(**options), network if property is None else property
     if (domain is None and (splits or keep != 1 or optimise)) or (domain is not None and settings.engine != "auto"):
         raise InputError("splits, keep and optimise go with a domain, and a domain goes with no engine")
+    if via is not None and domain is not None:
+        raise InputError("a domain answers alone, so it does not go with a reduced network (--via)")
 
     def prepare(budget: Budget) -> Decision:
         job = decision(*as_query(network, property, budget), source, settings, budget)
@@ -68,7 +87,7 @@ def verify(
             from relucid.reachability.choice import DomainChoice
 
             job.strategy = Strategy(domain=DomainChoice(domain, splits, keep, optimise))
-        return job
+        return job if via is None else _by_way_of(via, job, settings, budget)
 
     return settings.run_alone(prepare, UNSTARTED)
 

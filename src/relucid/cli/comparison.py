@@ -1,7 +1,25 @@
 """`compare`."""
 
-from relucid.cli.shared import AddCommand
+from argparse import Namespace
+
+from relucid.cli.shared import AddCommand, add_search_options, given, report_answer, run_search
+
+
+def compare(options: Namespace) -> None:
+    from relucid.api import comparison
+
+    arguments, more = (options.first, options.second, options.query), given(options, "tolerance", "precision")
+    answer = run_search(comparison.compare, options, *arguments, top_class=options.top_class, **more)
+    report_answer(answer, options, may_shorten=False)
 
 
 def declare(add: AddCommand) -> None:
-    pass
+    parser = add(compare, "decide whether two networks agree over a region, or bracket their largest difference")
+    parser.add_argument("first", metavar="MODEL_A", help="an .onnx or .rlv network")
+    parser.add_argument("second", metavar="MODEL_B", help="another, with as many inputs and outputs")
+    parser.add_argument("query", metavar="QUERY", help="a .vnnlib or .rlv file; only its input region counts")
+    question = parser.add_mutually_exclusive_group()
+    question.add_argument("--tolerance", type=float, metavar="T", help="can an output differ by more than T?")
+    question.add_argument("--top-class", action="store_true", help="can their top classes differ?")
+    question.add_argument("--precision", type=float, metavar="P", help="the bracket's width to stop at (default: 1e-4)")
+    add_search_options(parser)

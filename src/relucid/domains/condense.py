@@ -68,6 +68,7 @@ class Condensed:
     rows: Forms
     levels: Indices  # ReLUs of one level do not depend on each other
     curves: list[Smooth | None]  # what each "ReLU" is instead, if it is smooth
+    origins: Indices  # the node that each comes from
 
 
 def _check_size(rows: int, columns: int) -> None:
@@ -82,6 +83,7 @@ class _Condenser:
         self.low, self.high = np.append(low[free], 1.0), np.append(high[free], 1.0)  # of each variable
         self.levels: list[Forms] = []
         self.curves: list[Smooth | None] = []
+        self.origins: list[int] = []
         self.cells = 0  # in all the levels
         _check_size(len(low), self.one + 1)
         self.inputs = Forms(np.zeros((len(low), self.one + 1)), np.zeros((len(low), self.one + 1)))
@@ -206,7 +208,7 @@ class _Condenser:
         assert isinstance(node.op, Maximum)
         return self.maximum(node.op, sources[0])
 
-    def without_unused(self, margins: Forms) -> tuple[Forms, Indices, list[Smooth | None]]:
+    def without_unused(self, margins: Forms) -> tuple[Forms, Indices, list[Smooth | None], Indices]:
         first = self.one + 1
         used = (margins.widened(self.width).matrix != 0).any(axis=0)
         used[:first] = True
@@ -223,7 +225,8 @@ class _Condenser:
             lost = part.error[:, ~own] @ np.nan_to_num(self.magnitudes(), nan=np.inf)[: len(own)][~own]
             parts[-1].error[:, self.one] = (parts[-1].error[:, self.one] + lost) * (1 + gamma(self.width))
         levels = np.repeat(np.arange(len(parts) - 1), [len(part.matrix) for part in parts[:-1]])
-        return Forms.stack(parts, int(used.sum())), levels, list(itertools.compress(self.curves, used[first:]))
+        curves = list(itertools.compress(self.curves, used[first:]))
+        return Forms.stack(parts, int(used.sum())), levels, curves, np.array(self.origins, np.intp)[used[first:]]
 
 
 def condense(graph: Graph, low: Floats, high: Floats, free_inputs: Indices, budget: Budget) -> Condensed:
@@ -233,6 +236,7 @@ def condense(graph: Graph, low: Floats, high: Floats, free_inputs: Indices, budg
     for node in graph.nodes:
         budget.check()
         forms[node.id] = condenser.apply(node, [forms[source] for source in node.sources])
+        condenser.origins += [node.id] * (len(condenser.curves) - len(condenser.origins))
         for source in node.sources:
             uses_left[source] -= 1
             if not uses_left[source]:

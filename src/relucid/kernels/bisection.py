@@ -10,11 +10,13 @@ from relucid.kernels.goal import Goal, clip_box, goal_value
 from relucid.kernels.lanes import WIDTH, absolute, add, load, multiply, multiply_add, store, where_positive
 from relucid.kernels.triangular import (
     BLOCK,
+    OFFSET,
     Scratch,
     System,
     bound_relus,
     concretise,
     evaluate,
+    is_in_step,
     is_unstable,
     remove_stable,
     substitute,
@@ -43,6 +45,7 @@ class Systems(NamedTuple):
     level: Indices
     reach: Indices
     curve: Indices
+    twin: Indices
     inputs: int
     first: int
 
@@ -72,7 +75,7 @@ def _system(systems: Systems, index: int) -> System:
     stride = (count + BLOCK - 1) // BLOCK * BLOCK
     matrix = systems.arena[systems.start[index] :]
     rows = systems.noise[index], systems.level[index], systems.reach[index], systems.curve[index]
-    return System(matrix, stride, systems.first, count, *rows)
+    return System(matrix, stride, systems.first, count, *rows, systems.twin[index])
 
 
 @routine
@@ -92,14 +95,17 @@ def _vary_slopes(system: System, low: Floats, high: Floats, targets: int, work: 
 
 
 @routine
-def _bound_margins(system: System, low: Floats, high: Floats, level: float, work: Scratch, margins: Margins) -> None:
+def _bound_margins(
+    system: System, low: Floats, high: Floats, level: float, work: Scratch, margins: Margins, in_step: bool
+) -> None:
+    """With `in_step`, improve on the bounds that are there."""
     inputs = len(margins.candidate)
     for start in range(0, len(margins.bound), WIDTH):
         targets = min(WIDTH, len(margins.bound) - start)
         for entry in range(targets):
             work.live[entry] = system.size + start + entry
         _vary_slopes(system, low, high, targets, work)
-        substitute(system, system.size, targets, work)
+        substitute(system, system.size, targets, work, in_step)
         concretise(system.first, low, high, work)
         gain = work.through  # free again by now
         for k in range(inputs):
@@ -110,12 +116,17 @@ def _bound_margins(system: System, low: Floats, high: Floats, level: float, work
                 if system.curve[j] >= 0:
                     gap += (work.upper_slope[j] - work.lower_slope[j, 0]) * (low[j] / 2 + high[j] / 2)
                 slack = multiply(absolute(load(work.coefficients, j)), gap)
+                if in_step and is_in_step(j, work):
+                    gap = (work.in_step[j, 1, OFFSET] - work.in_step[j, 0, OFFSET]) / 2
+                    slack = multiply_add(absolute(load(work.shared, j)), gap, slack)
                 for k in range(inputs):
                     store(gain, k, multiply_add(slack, work.sensitivity[j, k], load(gain, k)))
         for entry in range(targets):
             margin, lane = start + entry, entry
             for other in range(entry, WIDTH, targets):
                 lane = other if work.offset[2, other] > work.offset[2, lane] else lane
+            if in_step and not trusted(work.offset[2, lane]) > margins.bound[margin]:
+                continue
             margins.bound[margin], margins.error[margin] = trusted(work.offset[2, lane]), work.offset[1, lane]
             margins.planes[margin, inputs + 1] = work.offset[0, lane] - level - work.gamma * abs(level)
             for k in range(inputs + 1):
@@ -205,7 +216,11 @@ def explore(
         unstable = bound_relus(system, systems.slack[: 0 if visited else len(systems.slack)], low, high, inputs, work)
         visited += 1
         effort -= 4000 + (unstable + rows + 2 * WIDTH) * system.size * system.size / 32
-        _bound_margins(system, low, high, level, work, margins)
+        pairs = 0
+        for j in range(system.first, system.size):
+            pairs += is_in_step(j, work)
+        for attempt in range(2 if pairs else 1):
+            _bound_margins(system, low, high, level, work, margins, attempt > 0)
         bound = goal_value(goal, margins.bound)
         decider = goal.decider[-1]
         is_open = bound <= level

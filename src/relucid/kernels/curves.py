@@ -6,6 +6,7 @@ from relucid.basics.arrays import Floats
 from relucid.kernels.cache import routine
 
 SEGMENTS_PER_UNIT = 256
+_SLOPE_ROUNDING = 1e-9  # far above the rounding in a segment's slope
 
 
 class Curves(NamedTuple):
@@ -34,6 +35,15 @@ def _on_segment(curves: Curves, curve: int, segment: int, x: float) -> float:
 @routine
 def curve_at(curves: Curves, curve: int, x: float) -> float:
     return _on_segment(curves, curve, _segment(curves, x), x)
+
+
+@routine
+def slopes_between(curves: Curves, curve: int, low: float, high: float) -> tuple[float, float]:
+    """The least and the greatest slope of the table. Its slopes rise up to the inflection, and then fall."""
+    first, last, bend = _segment(curves, low), _segment(curves, high), _segment(curves, curves.inflection[curve])
+    slopes = curves.lines[curve, :, 0]
+    steepest = max(slopes[min(max(bend - 1, first), last)], slopes[min(max(bend, first), last)])
+    return min(slopes[first], slopes[last]) - _SLOPE_ROUNDING, steepest + _SLOPE_ROUNDING
 
 
 @routine

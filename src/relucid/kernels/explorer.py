@@ -29,6 +29,7 @@ class Task(NamedTuple):
     error: Floats
     levels: Indices
     curve_of: Indices  # for each ReLU: -1, or the smooth unit that stands in its place
+    twin_of: Indices  # for each ReLU: -1, or its counterpart in the network that this one is compared with
     curves: Curves
     links: tuple[Indices, Indices]
     needs_all: Mask
@@ -71,12 +72,13 @@ def _systems(task: Task, inputs: int) -> Systems:
     for target, source in ((arena[: rows * stride].reshape(rows, stride), task.matrix), (slack, error)):
         target[first:, : inputs + 1], target[first:, first : first + relus] = np.split(source, [inputs + 1], axis=1)
     start, count = np.zeros((2, len(counts)), np.intp)
-    level, reach, curve = np.zeros((3, len(counts), rows), np.intp)
+    level, reach, curve, twin = np.zeros((4, len(counts), rows), np.intp)
     count[0], level[0, first : first + relus] = first + relus, task.levels
     curve[0, first : first + relus] = task.curve_of
+    twin[0, first : first + relus] = np.where(task.twin_of < 0, -1, first + task.twin_of)
     uses = np.column_stack([task.matrix[:, inputs + 1 :] != 0, np.ones(len(task.matrix), bool)])
     reach[0, first:] = first + uses.argmax(axis=1)
-    return Systems(arena, slack.ravel(), start, count, np.zeros(level.shape), level, reach, curve, inputs, first)
+    return Systems(arena, slack.ravel(), start, count, np.zeros(level.shape), level, reach, curve, twin, inputs, first)
 
 
 def _gamma(rows: int) -> float:
@@ -113,6 +115,9 @@ class Explorer:
             sensitivity=np.zeros((variables, inputs)),
             values=_lanes(room),
             kept=np.zeros(room, np.intp),
+            in_step=np.zeros((room, 2, 3)),
+            shared=_lanes(room),
+            carried=_lanes(2 * room),
             gamma=_gamma(rows),
             curves=task.curves,
         )
@@ -160,6 +165,8 @@ def load_kernel(on_compile: Callable[[], None]) -> None:
     if not explore.signatures:  # type: ignore[attr-defined]
         link = np.zeros(1, np.intp)
         no_curves = Curves(np.zeros((0, 2, 2)), np.zeros(0), np.zeros(0))
-        task = Task(np.ones((1, 2)), np.zeros((1, 2)), link[:0], link[:0], no_curves, (link, link), np.ones(1, bool))
+        task = Task(
+            np.ones((1, 2)), np.zeros((1, 2)), link[:0], link[:0], link[:0], no_curves, (link, link), np.ones(1, bool)
+        )
         with event.install_listener("numba:compile", Listener()):
             Explorer(task).search(OpenBox(0.0, 1.0, 0.0, (0.0,), (1.0,)), 1.0, 0.0, 0.0)

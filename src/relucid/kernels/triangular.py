@@ -5,6 +5,9 @@ argument of ReLU j as a linear function of the variables before it, and the last
 ReLU that has become stable gives a smaller system of the same form, so small boxes are cheap whatever the network.
 
 `noise[j]` bounds how far row j is from the true value, plus the rounding of any one pass through the row.
+
+When two networks are compared, a ReLU of the second may have a *twin* in the first. A substitution *in step* writes
+it as its twin plus a line in the difference of their arguments, wherever that is tighter than relaxing the two apart.
 """
 
 from typing import NamedTuple
@@ -13,7 +16,7 @@ import numpy as np
 
 from relucid.basics.arrays import Floats, Indices
 from relucid.kernels.cache import routine
-from relucid.kernels.curves import Curves, curve_at, line_below
+from relucid.kernels.curves import Curves, curve_at, line_below, slopes_between
 from relucid.kernels.lanes import (
     WIDTH,
     absolute,
@@ -32,6 +35,7 @@ BLOCK = 4  # columns that are accumulated together; the first ReLU and the row l
 HALF = WIDTH // 2
 LARGEST = 1e140  # magnitudes stay below this, so that UNDERFLOW covers all that underflow can lose
 UNDERFLOW = 1e-160
+IS_USED, SLOPE, OFFSET = range(3)  # the last axis of `Scratch.in_step`
 
 
 class System(NamedTuple):
@@ -43,6 +47,7 @@ class System(NamedTuple):
     level: Indices  # rows of one level do not depend on each other
     reach: Indices  # the first ReLU that a row depends on
     curve: Indices  # -1 for a true ReLU; a smooth unit has its curve here, and is never stable
+    twin: Indices  # -1, or a unit of the same kind on an earlier level
 
 
 class Scratch(NamedTuple):
@@ -58,12 +63,20 @@ class Scratch(NamedTuple):
     sensitivity: Floats  # [ReLU, input]: the share of the ReLU's range that is due to each input
     values: Floats  # lanes: of each variable and margin, in a forward pass
     kept: Indices
+    in_step: Floats  # [ReLU, below or above, fact]: a line that bounds the ReLU minus its twin
+    shared: Floats  # lanes: the part of each ReLU's coefficient that went to its twin
+    carried: Floats  # lanes: row 2j is owed to variable j and row 2j + 1 to its argument; zero between substitutions
     gamma: float
     curves: Curves
 
 
 @routine
-def substitute(system: System, top: int, targets: int, work: Scratch) -> None:
+def is_in_step(j: int, work: Scratch) -> bool:
+    return work.in_step[j, 0, IS_USED] + work.in_step[j, 1, IS_USED] > 0
+
+
+@routine
+def substitute(system: System, top: int, targets: int, work: Scratch, in_step: bool) -> None:
     """A linear lower bound on the combination of rows that the first `targets` entries of `live` and `through` give.
 
     They depend on no variable from `top` on. Each variable's coefficient is left as it was when its turn came.
@@ -75,6 +88,7 @@ def substitute(system: System, top: int, targets: int, work: Scratch) -> None:
         work.through,
         work.coefficients,
     )
+    carried, lines = work.carried, work.in_step
     constant = error = splat(0.0)
     for entry in range(targets):
         error = multiply_add(absolute(load(through, entry)), system.noise[live[entry]], error)
@@ -99,8 +113,23 @@ def substitute(system: System, top: int, targets: int, work: Scratch) -> None:
         store(coefficients, block + 2, a2)
         store(coefficients, block + 3, a3)
         for j in range(min(block + BLOCK, top) - 1, max(block, system.first) - 1, -1):
-            a = load(coefficients, j)
-            multiple = multiply(a, where_positive(a, load(work.lower_slope, j), splat_at(work.upper_slope, j)))
+            a, multiple = load(coefficients, j), splat(0.0)
+            if in_step:
+                a, multiple = add(a, load(carried, 2 * j)), load(carried, 2 * j + 1)
+                store(carried, 2 * j, 0.0)
+                store(carried, 2 * j + 1, 0.0)
+                if is_in_step(j, work):
+                    shared = multiply(a, where_positive(a, lines[j, 0, IS_USED], lines[j, 1, IS_USED]))
+                    along = multiply(shared, where_positive(a, lines[j, 0, SLOPE], lines[j, 1, SLOPE]))
+                    offset, at = where_positive(a, lines[j, 0, OFFSET], lines[j, 1, OFFSET]), 2 * system.twin[j]
+                    constant = multiply_add(shared, offset, constant)
+                    store(carried, at, add(load(carried, at), shared))
+                    store(carried, at + 1, multiply_add(along, -1.0, load(carried, at + 1)))
+                    store(work.shared, j, shared)
+                    a, multiple = multiply_add(shared, -1.0, a), add(multiple, along)
+                store(coefficients, j, a)
+            slope = where_positive(a, load(work.lower_slope, j), splat_at(work.upper_slope, j))
+            multiple = multiply_add(a, slope, multiple)
             constant = multiply_add(
                 a, where_positive(a, splat_at(work.lower_offset, j), splat_at(work.upper_offset, j)), constant
             )
@@ -199,9 +228,12 @@ def bound_relus(system: System, slack: Floats, low: Floats, high: Floats, inputs
             targets += 1
         else:
             relax(j, low[j], high[j], work)
-        if targets == HALF or (targets and (j + 1 == system.size or system.level[j + 1] != system.level[j])):
+        ends_level = j + 1 == system.size or system.level[j + 1] != system.level[j]
+        if targets == HALF or (targets and ends_level):
             unstable += _bound_targets(system, top, targets, low, high, inputs, work)
             targets = 0
+        if ends_level:
+            _bound_differences(system, top, j + 1, low, high, work)
     if len(slack):
         for j in range(system.size, len(slack) // system.stride):
             system.noise[j] = weigh_row(slack, j * system.stride, system.size, work)
@@ -209,14 +241,69 @@ def bound_relus(system: System, slack: Floats, low: Floats, high: Floats, inputs
 
 
 @routine
-def _bound_targets(
-    system: System, top: int, targets: int, low: Floats, high: Floats, inputs: int, work: Scratch
-) -> int:
+def _bound_both_ways(
+    system: System, top: int, targets: int, low: Floats, high: Floats, work: Scratch, in_step: bool
+) -> None:
+    """Bound each target row, or with `in_step` that row minus its twin's, and HALF lanes later its negation."""
     target_rows(targets, work)
     for lane in range(targets):
         work.through[lane, lane + HALF] = -1.0
-    substitute(system, top, targets, work)
+        if in_step:
+            at = 2 * system.twin[work.live[lane]] + 1
+            work.carried[at, lane], work.carried[at, lane + HALF] = -1.0, 1.0
+    substitute(system, top, targets, work, in_step)
     concretise(system.first, low, high, work)
+
+
+@routine
+def _bound_differences(system: System, top: int, stop: int, low: Floats, high: Floats, work: Scratch) -> None:
+    """Fill `in_step` for one level. Beside a stable twin, a ReLU's own slack is within their difference already."""
+    targets = 0
+    for j in range(top, stop):
+        work.in_step[j, 0, IS_USED] = work.in_step[j, 1, IS_USED] = 0.0
+        if system.twin[j] >= 0 and is_unstable(system, j, low, high) and is_unstable(system, system.twin[j], low, high):
+            work.live[targets] = j
+            targets += 1
+        if targets == HALF or (targets and j + 1 == stop):
+            _bound_both_ways(system, top, targets, low, high, work, True)
+            for lane in range(targets):
+                least, most = trusted(work.offset[2, lane]), -trusted(work.offset[2, lane + HALF])
+                _relax_difference(system, work.live[lane], least, most, low, high, work)
+            targets = 0
+
+
+@routine
+def _relax_difference(
+    system: System, j: int, least: float, most: float, low: Floats, high: Floats, work: Scratch
+) -> None:
+    """f(z + d) - f(z) is d times a slope of f. That has a concave bound below and a convex one above: take chords."""
+    twin, flattest, steepest, error = system.twin[j], 0.0, 1.0, 0.0
+    start, end = min(low[j], low[twin]), max(high[j], high[twin])
+    if system.curve[j] >= 0:
+        flattest, steepest = slopes_between(work.curves, system.curve[j], start, end)
+        error = 2 * work.curves.error[system.curve[j]]
+    # This pays for rounding in what is carried to the twin, in the ends of d and in the lines.
+    error += 4 * work.gamma * (abs(start) + abs(end) + abs(least) + abs(most) + work.magnitude[twin]) + UNDERFLOW
+    rise = (steepest - flattest) * (min(max(most / (most - least), 0.0), 1.0) if most > least else 0.0)
+    for side in range(2):
+        sign, slope = (-1.0, steepest - rise) if side == 0 else (1.0, flattest + rise)
+        gap = 0.0
+        for d in (least, most):
+            gap = max(gap, sign * (flattest - slope) * d, sign * (steepest - slope) * d)
+        below, above = (j, twin) if side == 0 else (twin, j)
+        apart = work.upper_slope[above] * (low[above] / 2 + high[above] / 2) + work.upper_offset[above]
+        apart -= work.lower_slope[below, 0] * (low[below] / 2 + high[below] / 2) + work.lower_offset[below]
+        is_used = error < LARGEST and sign * slope * (least / 2 + most / 2) + gap + error < apart
+        work.in_step[j, side, IS_USED] = is_used
+        work.in_step[j, side, SLOPE] = slope if is_used else 0.0
+        work.in_step[j, side, OFFSET] = sign * (gap + error) if is_used else 0.0
+
+
+@routine
+def _bound_targets(
+    system: System, top: int, targets: int, low: Floats, high: Floats, inputs: int, work: Scratch
+) -> int:
+    _bound_both_ways(system, top, targets, low, high, work, False)
     unstable = 0
     for lane in range(targets):
         j = work.live[lane]
@@ -253,12 +340,16 @@ def remove_stable(old: System, new: System, margins: int, low: Floats, high: Flo
     for j in range(new.first, new.size):
         low[j], high[j], work.magnitude[j] = low[kept[j]], high[kept[j]], work.magnitude[kept[j]]
         new.level[j], new.curve[j] = old.level[kept[j]], old.curve[kept[j]]
+        new.twin[j] = -1
+        for k in range(new.first, j if old.twin[kept[j]] >= 0 else 0):
+            if kept[k] == old.twin[kept[j]]:
+                new.twin[j] = k
     for start in range(new.first, rows, WIDTH):
         targets = min(WIDTH, rows - start)
         for lane in range(targets):
             work.live[lane] = kept[start + lane]
         target_rows(targets, work)
-        substitute(old, min(kept[start + targets - 1], old.size), targets, work)
+        substitute(old, min(kept[start + targets - 1], old.size), targets, work, False)
         for lane in range(targets):
             j = start + lane
             length = min(j, new.size)

@@ -18,9 +18,9 @@ from relucid.basics.arrays import Floats
 from relucid.basics.errors import Undecided
 from relucid.basics.rounding import TINY
 from relucid.domains.condense import Condensed, TooLarge, condense
+from relucid.domains.twins import condensed_twins
 from relucid.kernels.curves import SEGMENTS_PER_UNIT, Curves
 from relucid.kernels.explorer import Explorer, OpenBox, Task, load_kernel
-from relucid.model.problem import Gate
 from relucid.model.regions import box_halves
 from relucid.ops.smooth import FLAT_BEYOND, Smooth
 from relucid.search.branch import branch
@@ -35,8 +35,8 @@ _MOST_INPUTS_TO_PRESPLIT = 16
 _TABLE_ROUNDING = 1e-10  # far above the rounding in a table of segments, and what its straight tails leave out
 
 
-def _task(condensed: Condensed, goal: Gate) -> Task:
-    gates = list(goal.post_order())
+def _task(condensed: Condensed, context: Context) -> Task:
+    gates = list(context.problem.goal.post_order())
     numbers = {gate: number for number, gate in enumerate(gates)}
     links = [
         (child, numbers[gate])
@@ -48,7 +48,10 @@ def _task(condensed: Condensed, goal: Gate) -> Task:
     kinds = tuple(dict.fromkeys(filter(None, condensed.curves)))
     curve_of = np.array([2 * kinds.index(op) if op else -1 for op in condensed.curves], dtype=np.intp)
     rows = condensed.rows.matrix, condensed.rows.error
-    return Task(*rows, condensed.levels, curve_of, _tabulated(kinds), (children, parents), needs_all)
+    twin_of = np.full(len(curve_of), -1, np.intp)
+    if (second := context.judge.network.second_from) is not None:
+        twin_of = condensed_twins(condensed, context.problem.box.outer, second)
+    return Task(*rows, condensed.levels, curve_of, twin_of, _tabulated(kinds), (children, parents), needs_all)
 
 
 @cache
@@ -161,9 +164,7 @@ class _Bisection:
     def __init__(self, context: Context, condensed: Condensed) -> None:
         self.context, self.free = context, condensed.free_inputs
         low, high = (tuple(end[self.free].tolist()) for end in context.problem.box.outer)
-        self.frontier = _Frontier(
-            _task(condensed, context.problem.goal), OpenBox(0.0, 1.0, -math.inf, low, high), context.query
-        )
+        self.frontier = _Frontier(_task(condensed, context), OpenBox(0.0, 1.0, -math.inf, low, high), context.query)
         self.explorer = Explorer(self.frontier.task)
         self.doubt = Doubt()
 

@@ -9,22 +9,22 @@ from fractions import Fraction
 
 import numpy as np
 
-from relucid.basics.budget import Budget
 from relucid.basics.errors import OutOfTime, Undecided
 from relucid.basics.result import Bracket, BracketVerdict, Progress, Witness
 from relucid.basics.text import text_down, text_up
 from relucid.model.classifier import Neighbourhood
-from relucid.model.formula import Property
+from relucid.model.formula import ZERO, Property, all_of
+from relucid.model.pair import apart, is_one_network
 from relucid.model.problem import Problem
-from relucid.model.regions import Region
+from relucid.model.regions import Box, Region
 from relucid.search.context import Context, Query, Search
-from relucid.search.schedule import Runner
+from relucid.search.schedule import Runner, each_of
 from relucid.search.solve import ON_TOLERANCES, Job, semantics
 from relucid.search.witness import Found, Judge
 
 _MOST_PROBES = 4
 _LEAST_PATIENCE = 0.1  # seconds that every probe gets before more are opened
-_CLOSE_ENOUGH = 1.01  # the ratio of a bracket's ends, where rounding keeps it from narrowing
+_CLOSE_ENOUGH = 0.01  # a bracket's relative width, where rounding keeps it from narrowing
 _POINTS_ON_A_RAY = 64
 
 
@@ -55,7 +55,7 @@ class _Bracketing(Job):
 
     def _bracket(self, verdict: BracketVerdict, remark: str) -> Bracket:
         (lower, upper, witness), query = self.ends(), self.query
-        reason = self.describe(lower, upper) + remark + ON_TOLERANCES * query.rests_on_tolerances
+        reason = self.network.labelled(self.describe(lower, upper) + remark) + ON_TOLERANCES * query.rests_on_tolerances
         details = witness, self.network.arithmetic, query.rests_on_tolerances, dict(query.statistics)
         return Bracket(
             verdict, reason, time.perf_counter() - self.started, *details, lower=float(lower), upper=float(upper)
@@ -63,28 +63,38 @@ class _Bracketing(Job):
 
 
 @dataclass(eq=False)
-class LargestLead(_Bracketing):
-    """One branch-and-bound search that minimises the goal's value, which is the lead negated."""
+class _Largest(_Bracketing):
+    """One branch-and-bound search that minimises the goal's value, which is the number sought negated."""
 
-    region: Region
-    label: int
     _proved: float = field(default=-math.inf, init=False)
 
-    def search(self) -> Search:
-        query, problem = self.query, Problem.of(self.network, self.region, keep_values=True)
+    def minimise(self, regions: list[Region]) -> Search:
+        """They must be plain boxes, because a comparison among inputs would count as part of the value."""
+        query = self.query
         query.tolerance, query.level = self.tolerance, math.inf
-        context = Context(problem, Judge(self.network, problem), query)
-        context.offer(context.centre)
+        contexts = [Context.of(self.network, region, query, keep_values=True) for region in regions]
+        for context in contexts:
+            query.budget.check()
+            context.offer(context.centre)
         if not math.isfinite(query.witnessed):
             raise Undecided("the network's output is not finite in the middle of the range")
-        self._proved = context.least_value(context.rough_bounds)
-        for progress in self.strategy.search(context):
+        self._proved = min(context.least_value(context.rough_bounds) for context in contexts)
+        for progress in each_of(map(self.strategy.search, contexts), len(contexts)):
             self._proved = max(self._proved, min(progress.bound, query.level)) if progress else self._proved
             yield progress and Progress(progress.settled, self._proved, self.ends()[:2])
         self._proved = max(self._proved, query.level)
 
     def ends(self) -> tuple[float, float, Witness | None]:
         return 0.0 - self.query.witnessed, 0.0 - self._proved, self.query.witness
+
+
+@dataclass(eq=False)
+class LargestLead(_Largest):
+    region: Region
+    label: int
+
+    def search(self) -> Search:
+        return self.minimise([self.region])
 
     def describe(self, lower: float, upper: float) -> str:
         found = (
@@ -102,20 +112,96 @@ class _Probe(Runner):
 
 
 @dataclass(eq=False)
-class SafeRadius(_Bracketing):
-    """Every relaxation depends on the radius, so the radius is what this search branches on first.
+class _Probing(_Bracketing):
+    """Find the largest size at which a growing set of unwanted inputs is still empty, by deciding it at several.
 
-    A few radii are open at once and take turns. None is started over: a proof at one settles all below it, and a
-    witness settles all from its own distance up.
+    A few sizes are open at once and take turns. None is started over: a proof at one settles all below it, and a
+    witness settles all from its own size up.
     """
+
+    _doubt: Undecided | None = field(default=None, init=False)
+    _lower: float = field(default=0.0, init=False)
+    _nearest: tuple[float, Witness | None] = field(default=(math.inf, None), init=False)
+    _is_start_safe: bool = field(default=False, init=False)
+
+    def regions_at(self, size: float) -> list[Region]:
+        raise NotImplementedError
+
+    def size_of(self, witness: Witness, size: float) -> tuple[float, Witness]:
+        """A witness that is as good as one that was found at this size, and the size from which it counts."""
+        raise NotImplementedError
+
+    def between(self, start: float, reach: float) -> Search:
+        self._lower, probes = start, {size: self._probe(size) for size in (start, reach)}
+        try:
+            while True:
+                for size in [each for each in probes if not self._is_open(each)]:
+                    probes.pop(size).search.close()
+                width = self._nearest[0] - self._lower
+                if (width <= self.tolerance and start not in probes) or self._lower >= reach > start:
+                    return
+                self._open_more(probes, reach)
+                running = [size for size, probe in probes.items() if not probe.is_blocked]
+                if not running:
+                    is_vague = not self._is_start_safe or width > _CLOSE_ENOUGH * abs(self._lower) + 2 * self.tolerance
+                    if self._doubt and is_vague:
+                        raise self._doubt
+                    return
+                size = min(running, key=lambda each: probes[each].delay)
+                self._step(size, probes[size])
+                near, far = sorted([abs(self._lower), abs(min(self._nearest[0], reach))])
+                yield Progress(near / far if near else 0.0, -math.inf, self.ends()[:2])
+        finally:
+            for probe in probes.values():
+                probe.search.close()
+
+    def _is_open(self, size: float) -> bool:
+        return (size > self._lower or not self._is_start_safe) and size < self._nearest[0]
+
+    def _probe(self, size: float) -> _Probe:
+        query = self.query.apart()
+        return _Probe(self.search_of_all(self.regions_at(size), query), query=query)
+
+    def _open_more(self, probes: dict[float, _Probe], reach: float) -> None:
+        """When every open size is proving hard, try an easier one at each end."""
+        patience = max(_LEAST_PATIENCE, (time.perf_counter() - self.started) / 8)
+        if any(probe.delay < patience and not probe.is_blocked for probe in probes.values()):
+            return
+        marks = [self._lower, *sorted(probes), min(self._nearest[0], reach)]
+        for low, high in {(marks[0], marks[1]), (marks[-2], marks[-1])}:
+            middle = high / 4 if low == 0 else low / 2 + high / 2
+            if high - low > self.tolerance / 2 and low < middle < high:
+                probes[middle] = self._probe(middle)
+        inner = [size for size in sorted(probes)[1:-1] if not probes[size].is_blocked]
+        for size in sorted(inner, key=lambda each: -probes[each].delay)[_MOST_PROBES - 2 :]:
+            probes.pop(size).search.close()
+
+    def _step(self, size: float, probe: _Probe) -> None:
+        assert probe.query
+        try:
+            probe.query.budget.check()
+            if probe.step() and not probe.query.witness:
+                self._lower, self._is_start_safe = max(self._lower, size), True
+                self.query.rests_on_tolerances |= probe.query.rests_on_tolerances
+        except Found as found:
+            probe.query.witness = found.witness
+        except Undecided as doubt:
+            self._doubt, probe.is_blocked = doubt, True
+        except OutOfTime:
+            self.query.budget.check()
+            probe.is_blocked = True
+        if probe.query.witness:
+            self._nearest = min(self._nearest, self.size_of(probe.query.witness, size), key=lambda each: each[0])
+            probe.is_blocked = True
+
+
+@dataclass(eq=False)
+class SafeRadius(_Probing):
+    """Every relaxation depends on the radius, so the radius is what this search branches on first."""
 
     neighbourhood: Neighbourhood
     unwanted: Property
     change: str  # what the unwanted input does, in words
-    _doubt: Undecided | None = field(default=None, init=False)
-    _lower: float = field(default=0.0, init=False)
-    _nearest: tuple[float, Witness | None] = field(default=(math.inf, None), init=False)
-    _is_centre_safe: bool = field(default=False, init=False)
 
     def ends(self) -> tuple[float, float, Witness | None]:
         return self._lower, *self._nearest
@@ -126,86 +212,90 @@ class SafeRadius(_Bracketing):
         within = "that the noise allows" if lower >= self.neighbourhood.reach else f"within {text_down(lower)}"
         safe = f"No input {within} {self.change}, {semantics(self.network.arithmetic)}"
         found = f"; one at distance {text_up(upper)} {self.change}." if upper < math.inf else "."
-        return (safe if self._is_centre_safe else "No radius is proved safe") + found
+        return (safe if self._is_start_safe else "No radius is proved safe") + found
 
     def search(self) -> Search:
-        probes, reach = (
-            {radius: self._probe(radius) for radius in (0.0, self.neighbourhood.reach)},
-            self.neighbourhood.reach,
-        )
-        try:
-            while True:
-                for radius in [each for each in probes if not self._is_open(each)]:
-                    probes.pop(radius).search.close()
-                if (self._nearest[0] - self._lower <= self.tolerance and 0.0 not in probes) or self._lower >= reach > 0:
-                    return
-                self._open_more(probes)
-                running = [radius for radius, probe in probes.items() if not probe.is_blocked]
-                if not running:
-                    is_vague = (
-                        not self._is_centre_safe or self._nearest[0] > _CLOSE_ENOUGH * self._lower + 2 * self.tolerance
-                    )
-                    if self._doubt and is_vague:
-                        raise self._doubt
-                    return
-                radius = min(running, key=lambda each: probes[each].delay)
-                self._step(radius, probes[radius])
-                settled = self._lower / min(self._nearest[0], reach) if self._lower else 0.0
-                yield Progress(settled, -math.inf, self.ends()[:2])
-        finally:
-            for probe in probes.values():
-                probe.search.close()
+        return self.between(0.0, self.neighbourhood.reach)
 
-    def _is_open(self, radius: float) -> bool:
-        return (radius > self._lower or not self._is_centre_safe) and radius < self._nearest[0]
+    def regions_at(self, size: float) -> list[Region]:
+        return [self.neighbourhood.region(Fraction(size), self.unwanted)]
 
-    def _probe(self, radius: float) -> _Probe:
-        query = replace(self.query, budget=Budget(self.query.budget.remaining))
-        return _Probe(self.search_of(self.neighbourhood.region(Fraction(radius), self.unwanted), query), query=query)
-
-    def _open_more(self, probes: dict[float, _Probe]) -> None:
-        """When every open radius is proving hard, try an easier one at each end."""
-        patience = max(_LEAST_PATIENCE, (time.perf_counter() - self.started) / 8)
-        if any(probe.delay < patience and not probe.is_blocked for probe in probes.values()):
-            return
-        marks = [self._lower, *sorted(probes), min(self._nearest[0], self.neighbourhood.reach)]
-        for low, high in {(marks[0], marks[1]), (marks[-2], marks[-1])}:
-            middle = high / 4 if low == 0 else low / 2 + high / 2
-            if high - low > self.tolerance / 2 and low < middle < high:
-                probes[middle] = self._probe(middle)
-        inner = [radius for radius in sorted(probes)[1:-1] if not probes[radius].is_blocked]
-        for radius in sorted(inner, key=lambda each: -probes[each].delay)[_MOST_PROBES - 2 :]:
-            probes.pop(radius).search.close()
-
-    def _step(self, radius: float, probe: _Probe) -> None:
-        assert probe.query
-        try:
-            probe.query.budget.check()
-            if probe.step() and not probe.query.witness:
-                self._lower, self._is_centre_safe = max(self._lower, radius), True
-                self.query.rests_on_tolerances |= probe.query.rests_on_tolerances
-        except Found as found:
-            self._keep(self._pulled_back(found.witness, radius))
-            probe.is_blocked = True
-        except Undecided as doubt:
-            self._doubt, probe.is_blocked = doubt, True
-        except OutOfTime:
-            self.query.budget.check()
-            probe.is_blocked = True
-        if probe.query.witness:
-            self._keep(probe.query.witness)
-            probe.is_blocked = True
-
-    def _keep(self, witness: Witness) -> None:
-        distance = self.neighbourhood.distance(witness.exact_inputs or witness.inputs.ravel().tolist())
-        if distance < self._nearest[0]:
-            self._nearest = distance, witness
+    def size_of(self, witness: Witness, size: float) -> tuple[float, Witness]:
+        if witness.element_type == self.network.element_type:
+            witness = self._pulled_back(witness, size)
+        return self.neighbourhood.distance(witness.exact_inputs or witness.inputs.ravel().tolist()), witness
 
     def _pulled_back(self, witness: Witness, radius: float) -> Witness:
         """A witness that is as near as can be found on the line from the centre to this one."""
-        problem = Problem.of(self.network, self.neighbourhood.region(Fraction(radius), self.unwanted))
+        problem = Problem.of(self.network, self.regions_at(radius)[0])
         centre, judge = self.neighbourhood.centre[:, None], Judge(self.network, problem)
         points = centre + (witness.inputs.reshape(-1, 1) - centre) * np.linspace(0, 1, _POINTS_ON_A_RAY, endpoint=False)
         values = problem.goal.value(problem.graph.evaluate(points)[problem.graph.last])
         nearer = (judge.confirm(point) for point in points.T[values <= 0][:3])
         return next(filter(None, nearer), witness)
+
+
+@dataclass(eq=False)
+class _Difference(_Bracketing):
+    """The largest difference between the outputs of a pair of networks."""
+
+    regions: list[Region]
+
+    def measuring(self, box: Box) -> Region:
+        """Its goal's value is the largest difference negated."""
+        return Region(box, apart(self.network, ZERO))
+
+    def describe(self, lower: float, upper: float) -> str:
+        if is_one_network(self.network):
+            return "The networks compute the same, so they never differ."
+        found = f"An input makes the networks differ by {text_down(lower)}; none" if lower else "No input"
+        return f"{found} makes them differ by more than {text_up(upper)}, {semantics(self.network.arithmetic)}."
+
+
+@dataclass(eq=False)
+class LargestDifference(_Difference, _Largest):
+    """Over plain boxes."""
+
+    def search(self) -> Search:
+        if is_one_network(self.network):
+            self._proved = 0.0
+        else:
+            yield from self.minimise([self.measuring(region.box) for region in self.regions])
+
+    def ends(self) -> tuple[float, float, Witness | None]:
+        lower, upper, witness = super().ends()
+        return max(0.0, lower), upper, witness
+
+
+@dataclass(eq=False)
+class LargestDifferenceByProbes(_Difference, _Probing):
+    """Over regions with comparisons among their inputs. A size is a tolerance negated."""
+
+    def search(self) -> Search:
+        contexts = (Context.of(self.network, self.measuring(region.box), self.query) for region in self.regions)
+        start = min(0.0, *(context.least_value(context.bounds) for context in contexts))
+        if not math.isfinite(start):
+            raise Undecided("the bounds on the networks' outputs overflow")
+        self._lower, self._is_start_safe = start, True
+        yield from self.between(start, 0.0) if start else ()
+
+    def ends(self) -> tuple[float, float, Witness | None]:
+        size, witness = self._nearest
+        return max(0.0, -size), 0.0 - self._lower if self._is_start_safe else math.inf, witness
+
+    def regions_at(self, size: float) -> list[Region]:
+        unwanted = apart(self.network, -Fraction(size))
+        return [replace(region, rest=all_of([region.rest, unwanted])) for region in self.regions]
+
+    def size_of(self, witness: Witness, size: float) -> tuple[float, Witness]:
+        point = witness.inputs.ravel().astype(float)
+        for region in self.regions:
+            measured = Context.of(self.network, self.measuring(region.box), self.query).judge.measure(point)
+            # Measuring rounds the point into the box, and only the witness itself is known to be in the region.
+            if (
+                measured
+                and measured[0].exact_inputs == witness.exact_inputs
+                and (measured[0].inputs == witness.inputs).all()
+            ):
+                return min(size, measured[1]), witness
+        return size, witness

@@ -19,7 +19,9 @@ from relucid.basics.budget import Budget
 from relucid.basics.errors import Undecided
 from relucid.basics.result import Progress, Witness
 from relucid.domains.backsub import Bounds, back_substitute
+from relucid.model.network import Network
 from relucid.model.problem import Problem
+from relucid.model.regions import Region
 from relucid.search.witness import Found, Judge
 
 # A search yields every few milliseconds so that others get a turn. It *returns* only when it has dealt with its
@@ -47,6 +49,10 @@ class Query:
     witnessed: float = math.inf  # the goal's value at it
     level: float = 0.0
     rests_on_tolerances: bool = False
+
+    def apart(self) -> Query:
+        """A decision on the way to this query's answer. It has the same deadline, but may cut its own short."""
+        return Query(Budget(self.budget.remaining), self.spare_threads, self.on_compile, statistics=self.statistics)
 
     @property
     def is_minimising(self) -> bool:
@@ -84,6 +90,11 @@ class Context:
     judge: Judge
     query: Query
 
+    @staticmethod
+    def of(network: Network, region: Region, query: Query, keep_values: bool = False) -> Context:
+        problem = Problem.of(network, region, keep_values)
+        return Context(problem, Judge(network, problem), query)
+
     @property
     def budget(self) -> Budget:
         return self.query.budget
@@ -109,7 +120,13 @@ class Context:
 
     @cached_property
     def bounds(self) -> Bounds:
-        return back_substitute(self.problem.graph, self.problem.box.outer, self.problem.ball, self.budget)
+        bounds = back_substitute(self.problem.graph, self.problem.box.outer, self.problem.ball, self.budget)
+        if (second_from := self.judge.network.second_from) is not None and not self.refutes(bounds):
+            from relucid.domains.difference import tighten_in_step
+
+            is_open = ~(bounds.low[self.problem.graph.last] > self.level)
+            tighten_in_step(bounds, second_from, np.flatnonzero(is_open), self.budget)
+        return bounds
 
     @cached_property
     def centre(self) -> Floats:

@@ -12,13 +12,13 @@ import numpy as np
 
 from relucid.basics.errors import OutOfTime, Undecided
 from relucid.basics.result import Progress, Result, Verdict, Witness
+from relucid.model.formula import FALSE
 from relucid.model.network import Network
-from relucid.model.problem import Problem
 from relucid.model.regions import Region
 from relucid.search.context import Context, Query, Search
 from relucid.search.engines import Strategy
 from relucid.search.schedule import each_of
-from relucid.search.witness import Found, Judge
+from relucid.search.witness import Found
 
 ON_TOLERANCES = " This rests on HiGHS's floating-point tolerances, and was not checked."
 
@@ -48,8 +48,11 @@ class Job:
     started: float = field(default_factory=time.perf_counter, init=False)
 
     def search_of(self, region: Region, query: Query) -> Search:
-        problem = Problem.of(self.network, region)
-        return self.strategy.search(Context(problem, Judge(self.network, problem), query))
+        return self.strategy.search(Context.of(self.network, region, query))
+
+    def search_of_all(self, regions: list[Region], query: Query) -> Search:
+        possible = [region for region in regions if region.rest is not FALSE]
+        return each_of((self.search_of(region, query) for region in possible), len(possible))
 
     def drive(self, search: Search) -> None:
         """Run a search to its end, or to the end of the time."""
@@ -72,7 +75,7 @@ class Decision(Job):
         if not self.regions:
             return self._result("unsat", "The property holds, but only because the region is empty: it has no input.")
         try:
-            self.drive(each_of((self.search_of(region, self.query) for region in self.regions), len(self.regions)))
+            self.drive(self.search_of_all(self.regions, self.query))
         except Found as found:
             how = ", as onnxruntime confirms." if self.network.replay else ", over the real numbers."
             return self._result("sat", self.wording.sat + how, found.witness)
@@ -95,7 +98,10 @@ class Decision(Job):
 
     def _result(self, verdict: Verdict, reason: str, witness: Witness | None = None) -> Result:
         is_unchecked = verdict == "unsat" and self.query.rests_on_tolerances
-        seconds, reason = time.perf_counter() - self.started, reason + ON_TOLERANCES * is_unchecked
+        seconds, reason = (
+            time.perf_counter() - self.started,
+            self.network.labelled(reason) + ON_TOLERANCES * is_unchecked,
+        )
         return Result(
             verdict, reason, seconds, witness, self.network.arithmetic, is_unchecked, dict(self.query.statistics)
         )

@@ -1,0 +1,84 @@
+"""How far two networks are apart over a region."""
+
+from __future__ import annotations
+
+import filecmp
+import os
+from dataclasses import replace
+from typing import Unpack
+
+from relucid.api.classifier import DEFAULT_TOLERANCE, UNSTARTED_BRACKET, as_decimal, checked_tolerance
+from relucid.api.loading import NetworkLike, PropertyLike, as_network, as_property, regions_of
+from relucid.api.options import Options, SearchOptions
+from relucid.api.verification import UNSTARTED, in_query_arithmetic
+from relucid.basics.budget import Budget
+from relucid.basics.errors import InputError
+from relucid.basics.result import Bracket, Result
+from relucid.model.formula import TRUE, Number, all_of
+from relucid.model.network import Network
+from relucid.model.pair import apart, disagree, is_one_network, paired, without_scores
+from relucid.model.regions import without_outputs
+from relucid.search.brackets import LargestDifference, LargestDifferenceByProbes
+from relucid.search.solve import Decision, Wording
+
+
+def _is_one_file(first: NetworkLike, second: NetworkLike) -> bool:
+    if isinstance(first, str | os.PathLike) and isinstance(second, str | os.PathLike):
+        return filecmp.cmp(first, second, shallow=False)
+    return type(first) is type(second) and first == second
+
+
+def compare(
+    first: NetworkLike,
+    second: NetworkLike,
+    region: PropertyLike,
+    tolerance: Number | None = None,
+    *,
+    top_class: bool = False,
+    precision: float | None = None,
+    **options: Unpack[SearchOptions],
+) -> Result | Bracket:
+    """Decide whether any input of `region` makes an output of the two networks differ by more than `tolerance`.
+
+    `unsat` means that they agree. Without a tolerance, bracket the largest difference: the witness attains `lower`,
+    and `upper` is proved. A witness has the first network's outputs in row 0 and the second's in row 1.
+
+    Args:
+        region: A query file or a `Property`, of which only the conditions on inputs count.
+        top_class: Decide instead whether any input makes their top classes differ.
+        precision: The bracket's width to stop at; 1e-4 by default.
+        options: See `SearchOptions`.
+
+    Raises:
+        InputError: The input is bad or unsupported, or the networks differ in their number of inputs or outputs.
+    """
+    settings, is_bracket = Options(**options), tolerance is None and not top_class
+    if (top_class and tolerance is not None) or (precision is not None and not is_bracket):
+        raise InputError("give at most one of a tolerance, the top class and a precision")
+    width = checked_tolerance(DEFAULT_TOLERANCE if precision is None else precision, "precision")
+    limit = as_decimal(tolerance or 0, "the tolerance", least=0)
+
+    def prepare(budget: Budget) -> Decision | LargestDifference | LargestDifferenceByProbes:
+        formula = without_outputs(as_property(region, budget))
+        networks: list[Network] = [as_network(source, budget) for source in (first, second)]
+        regions = regions_of(networks[0], formula, region, budget)
+        one, other = (in_query_arithmetic(network, regions, settings) for network in networks)
+        pair = paired(one, other, _is_one_file(first, second))
+        basis = settings.basis(pair if top_class else without_scores(pair), budget)
+        if is_bracket:
+            if not regions:
+                raise InputError("the input region is empty")
+            is_boxes = is_one_network(pair) or all(each.rest is TRUE for each in regions)
+            return (LargestDifference if is_boxes else LargestDifferenceByProbes)(*basis, width, regions)
+        unwanted = disagree(pair) if top_class else apart(pair, limit)
+        change = "gives them different top classes" if top_class else f"makes them differ by more than {float(limit):g}"
+        wording = Wording(
+            f"The networks disagree: an input {change}",
+            f"The networks agree: no input in the region {change}",
+            "It is not known whether the networks agree",
+        )
+        regions = [replace(each, rest=all_of([each.rest, unwanted]), asks_for_the_winner=top_class) for each in regions]
+        return Decision(*basis, regions, wording)
+
+    unstarted: Result | Bracket = replace(UNSTARTED_BRACKET, lower=0.0) if is_bracket else UNSTARTED
+    return settings.run_alone(prepare, unstarted)
