@@ -22,7 +22,10 @@ from relucid.model.images import pixel_layout
 _IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp")
 _IDX_IMAGES = re.compile(r"images([-._])idx[34]", re.IGNORECASE)
 _IDX_TYPES = {0x08: ">u1", 0x09: ">i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-_INPUT_NAMES = ("x_test", "test_images", "x", "images", "inputs", "data", "arr_0", "x_train", "train_images")
+_TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
+_TEST = re.compile(r"(?<![a-z])(test(ing)?|t10k|val(id(ation)?)?)(?![a-z])", re.IGNORECASE)
+_TRAINING_NAMES = ("x_train", "train_images")
+_INPUT_NAMES = ("x_test", "test_images", "x", "images", "inputs", "data", "arr_0", *_TRAINING_NAMES)
 _LABEL_NAMES = ("y", "labels", "label", "target", "targets", "class", "arr_1")
 _LEAST_IMAGE_SIZE = 64  # a shorter CSV row of whole numbers is not taken for 8-bit pixels
 
@@ -35,10 +38,13 @@ class Samples:
     labels: Indices | None
     may_be_pixels: bool = False  # text does not say whether 0 to 255 are pixels
 
-    def input(self, index: int, low: float = 0, high: float = 1) -> Floats:
+    def input(self, index: int | Indices, low: float = 0, high: float = 1) -> Floats:
         """8-bit pixels are scaled to [0, 1], unless the inputs' range has room for them as they are."""
         is_8_bit = self.values.dtype == np.uint8 or (self.may_be_pixels and (low, high) == (0, 1))
         return self.values[index].astype(float) / (255 if is_8_bit and high < 255 else 1)
+
+    def take(self, chosen: Indices) -> Samples:
+        return Samples(self.values[chosen], None if self.labels is None else self.labels[chosen], self.may_be_pixels)
 
 
 def fit_samples(array: Array, labels: Array | None, shape: Shape) -> Samples:
@@ -97,6 +103,27 @@ def read_samples(path: PathLike, shape: Shape, classes: int) -> Samples:
         return fit_samples(images, labels, shape)
 
 
+def read_split(path: PathLike, shape: Shape, classes: int) -> tuple[Samples, Samples | None]:
+    """The training set and the test set. Where names do not tell two apart, all the samples and None."""
+    path = Path(path)
+    if path.is_dir():
+        entries = [entry for entry in sorted(path.iterdir()) if _may_hold_samples(entry)]
+        parts = [next((entry for entry in entries if name.search(entry.name)), None) for name in (_TRAINING, _TEST)]
+        if parts[0] and parts[1] and parts[0] != parts[1]:
+            return read_samples(parts[0], shape, classes), read_samples(parts[1], shape, classes)
+    elif suffix(path) == ".npz":
+        with reading(path):
+            training, test = (read_numpy(path, names) for names in (_TRAINING_NAMES + _INPUT_NAMES, _INPUT_NAMES))
+            if not np.array_equal(training[0], test[0], equal_nan=test[0].dtype.kind == training[0].dtype.kind == "f"):
+                return fit_samples(*training, shape), fit_samples(*test, shape)
+    return read_samples(path, shape, classes), None
+
+
+def _may_hold_samples(entry: Path) -> bool:
+    is_table = suffix(entry) in (".csv", ".npz") or bool(_IDX_IMAGES.search(entry.name))
+    return not entry.name.startswith((".", "__")) and (is_table or entry.is_dir())
+
+
 def read_image(path: PathLike, shape: Shape) -> Array:
     """[row, column, channel], in grey or in colour as the network needs."""
     from PIL import Image
@@ -120,7 +147,7 @@ def read_image(path: PathLike, shape: Shape) -> Array:
             raise InputError(str(error)) from None
 
 
-def read_numpy(path: PathLike) -> tuple[Array, Array | None]:
+def read_numpy(path: PathLike, input_names: Iterable[str] = _INPUT_NAMES) -> tuple[Array, Array | None]:
     content = io.BytesIO(read_bytes(path, MAX_DATA_BYTES))
     try:
         loaded = np.load(content, allow_pickle=False)
@@ -129,7 +156,7 @@ def read_numpy(path: PathLike) -> tuple[Array, Array | None]:
         if sum(member.file_size for member in loaded.zip.infolist()) > MAX_DATA_BYTES:
             raise InputError(f"it unpacks to more than the limit of {MAX_DATA_BYTES // 2**20} MiB")
         keys = {key.lower(): key for key in loaded.files}
-        inputs = next((name for name in _INPUT_NAMES if name in keys), next(iter(keys)) if len(keys) == 1 else None)
+        inputs = next((name for name in input_names if name in keys), next(iter(keys)) if len(keys) == 1 else None)
         if inputs is None:
             raise InputError(f"none of its arrays is named as inputs are: {', '.join(_INPUT_NAMES)}")
         is_one_part = "test" in inputs or "train" in inputs

@@ -1,47 +1,256 @@
-"""A graph as a float64 ONNX model, for a network that came from a .rlv file."""
+"""A graph as an ONNX model, with the operators that an exporter would have used."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import helper, numpy_helper
 
-from relucid.basics.arrays import Array
-from relucid.formats.onnx.values import checked_size
-from relucid.model.graph import INPUT, Graph
-from relucid.ops import Affine, Maximum
-from relucid.ops.activation import RELU
+from relucid.basics.arrays import Array, Indices, Shape
+from relucid.basics.errors import InputError
+from relucid.basics.rounding import as_fractions
+from relucid.model.graph import INPUT, Graph, Node
+from relucid.ops import Activation, Affine, Maximum, PiecewiseLinear
+from relucid.ops.affine import Term
+from relucid.ops.maps import Convolution, Dense, Sparse
+from relucid.ops.smooth import Sigmoid, Softplus, Tanh
+from relucid.ops.windows import Windows
+from relucid.writers import layout
+
+Place: TypeAlias = tuple[int, int]  # of a term: its node, and its number there
+
+_OPSET, _IR_VERSION = 14, 7
+
+
+class Port(NamedTuple):
+    name: str
+    shape: Shape  # for one sample
+    batch: str | None = None  # the name of the leading dimension, if that is open
+
+
+@dataclass(frozen=True)
+class Interface:
+    """A model as its callers see it. The graph's input and last node hold the ports one after another."""
+
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    softmax: bool = False  # the last node holds the scores before one
+
+    @staticmethod
+    def flat(inputs: int, outputs: int) -> Interface:
+        return Interface((Port("X", (1, inputs)),), (Port("Y", (1, outputs)),))
+
+    @property
+    def input_shape(self) -> Shape:
+        return self.inputs[0].shape if len(self.inputs) == 1 else ()
+
+
+class Value(NamedTuple):
+    name: str
+    shape: Shape  # without the batch axis, which every value has
+
+
+def spelling(op: Activation) -> tuple[str, tuple[float, ...]] | None:
+    """The ONNX operator for an activation and its parameters, if there is one."""
+    if isinstance(op, Sigmoid | Softplus | Tanh):
+        return type(op).__name__, ()
+    if not isinstance(op, PiecewiseLinear):
+        return None
+    if op == PiecewiseLinear.hinge(op.slopes[0]):
+        return {0.0: ("Relu", ()), -1.0: ("Abs", ())}.get(op.slopes[0], ("LeakyRelu", op.slopes[:1]))
+    limits = -math.inf if op.slopes[0] else op.breakpoints[0], math.inf if op.slopes[-1] else op.breakpoints[-1]
+    return ("Clip", limits) if op == PiecewiseLinear.clip(*limits) else None
+
+
+def float32_divisors(term: Term) -> Array | None:
+    """The float32 numbers that a term divides by, if that is exactly what it does and no product would be exact."""
+    if term.weights.error is None or not layout.is_diagonal(term.map):
+        return None
+    with np.errstate(all="ignore"):
+        divisors = (1 / term.weights.value).astype(np.float32)
+    return (
+        divisors if np.isfinite(divisors).all() and (as_fractions(divisors) * term.weights.exact == 1).all() else None
+    )
+
+
+class OnnxWriter:
+    """Subclasses can change how a layer gets its `weights` and its `operand`."""
+
+    def __init__(self, graph: Graph, interface: Interface, dtype: type[np.floating[Any]] = np.float32) -> None:
+        self.graph, self.interface, self.dtype = graph, interface, dtype
+        self.shapes = layout.node_shapes(graph, interface.input_shape)
+        self.values: dict[int, Value] = {}
+        self._nodes: list[onnx.NodeProto] = []
+        self._constants: list[onnx.TensorProto] = []
+        self._taken = {port.name for port in (*interface.inputs, *interface.outputs)}
+
+    def weights(self, array: Array, axis: int, place: Place) -> str:
+        """`axis` counts the layer's output channels."""
+        return self.numbers(array)
+
+    def operand(self, source: int, shape: Shape, place: Place) -> str:
+        return self.shaped(self.values[source], shape)
+
+    def model(self) -> onnx.ModelProto:
+        self.values[INPUT] = self._inputs()
+        for node in self.graph.nodes:
+            self.values[node.id] = self._node(node)
+        self._outputs(self.values[self.graph.last])
+        inputs, outputs = (list(map(self._port, ports)) for ports in (self.interface.inputs, self.interface.outputs))
+        body = helper.make_graph(self._nodes, "network", inputs, outputs, self._constants)
+        opsets = [helper.make_opsetid("", _OPSET)]
+        return helper.make_model(body, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="relucid")
+
+    def _name(self, kind: str) -> str:
+        name = f"{kind.lower()}_{len(self._taken)}"
+        while name in self._taken:
+            name += "_"
+        self._taken.add(name)
+        return name
+
+    def emit_several(self, kind: str, inputs: list[str], count: int, **attributes: Any) -> list[str]:
+        outputs = [self._name(kind) for _ in range(count)]
+        self._nodes.append(helper.make_node(kind, inputs, outputs, outputs[0], **attributes))
+        return outputs
+
+    def emit(self, kind: str, *inputs: str, **attributes: Any) -> str:
+        return self.emit_several(kind, list(inputs), 1, **attributes)[0]
+
+    def constant(self, array: Array) -> str:
+        self._constants.append(numpy_helper.from_array(array, self._name("constant")))
+        return self._constants[-1].name
+
+    def numbers(self, values: Array | float) -> str:
+        with np.errstate(over="ignore"):
+            array = np.asarray(values).astype(self.dtype)
+        if not np.isfinite(array).all():
+            raise InputError(f"a weight is beyond the range of {array.dtype}")
+        return self.constant(array)
+
+    def _integers(self, values: Indices | Shape) -> str:
+        return self.constant(np.array(values, np.int64))
+
+    def shaped(self, value: Value, shape: Shape) -> str:
+        if value.shape == shape:
+            return value.name
+        if len(shape) == 1:
+            return self.emit("Flatten", value.name)
+        return self.emit("Reshape", value.name, self._integers((-1, *shape)))
+
+    def _flat(self, value: Value) -> str:
+        return self.shaped(value, (math.prod(value.shape),))
+
+    def _port(self, port: Port) -> onnx.ValueInfoProto:
+        shape = port.shape if port.batch is None else (port.batch or None, *port.shape[1:])
+        return helper.make_tensor_value_info(port.name, helper.np_dtype_to_tensor_dtype(np.dtype(self.dtype)), shape)
+
+    def _inputs(self) -> Value:
+        first, *others = ports = self.interface.inputs
+        if not others and len(first.shape) > 1 and first.shape[0] == 1:
+            return Value(first.name, first.shape[1:])
+        rows = [self.emit("Reshape", port.name, self._integers((-1, math.prod(port.shape)))) for port in ports]
+        return Value(self.emit("Concat", *rows, axis=1) if others else rows[0], (self.graph.input_size,))
+
+    def _outputs(self, last: Value) -> None:
+        if self.interface.softmax:
+            last = Value(self.emit("Softmax", self._flat(last), axis=1), (math.prod(last.shape),))
+        start = 0
+        for port in self.interface.outputs:
+            value, size = last, math.prod(port.shape)
+            if len(self.interface.outputs) > 1:
+                value, start = Value(self._gather(last, start + np.arange(size)), (size,)), start + size
+            if port.shape != (1, *value.shape):
+                shape = port.shape if port.batch is None else (-1, *port.shape[1:])
+                self.emit("Reshape", value.name, self._integers(shape))
+            elif not self._nodes or self._nodes[-1].output[0] != value.name:
+                self.emit("Identity", value.name)
+            self._nodes[-1].output[0] = port.name
+
+    def _node(self, node: Node) -> Value:
+        if isinstance(node.op, Affine):
+            return self._affine(node, node.op)
+        source, shape = self.values[node.sources[0]], self.shapes[node.sources[0]]
+        if not isinstance(node.op, Maximum):
+            return Value(self._activation(node.op, source.name), source.shape)
+        if windows := layout.pool_windows(node.op.groups, shape):
+            pool = self.emit("MaxPool", self.shaped(source, shape), **_geometry(windows))
+            return Value(pool, self.shapes[node.id])
+        return Value(self.emit("ReduceMax", self._gather(source, node.op.groups), axes=[2], keepdims=0), (node.size,))
+
+    def _activation(self, op: Activation, source: str) -> str:
+        spelt = spelling(op)
+        assert spelt is not None
+        kind, parameters = spelt
+        if kind == "LeakyRelu":
+            return self.emit(kind, source, alpha=parameters[0])
+        return self.emit(kind, source, *(self.numbers(limit) if math.isfinite(limit) else "" for limit in parameters))
+
+    def _gather(self, source: Value, table: Indices) -> str:
+        if table.ndim == 2 and min(table.shape) > 2 and (table - table[:, :1] == table[:1] - table[0, 0]).all():
+            # Windows of one shape need only their corners.
+            index = self.emit("Add", self._integers(table[:, :1]), self._integers(table[0] - table[0, 0]))
+        else:
+            index = self._integers(table)
+        return self.emit("Gather", self._flat(source), index, axis=1)
+
+    def _affine(self, node: Node, op: Affine) -> Value:
+        shape, bias, total = self.shapes[node.id], op.bias.value, ""
+        for number, (term, source) in enumerate(zip(op.terms, node.sources, strict=True)):
+            if isinstance(term.map, Sparse):
+                value = self._sparse(term, term.map, source, (node.id, number))
+            else:
+                assert isinstance(term.map, Dense | Convolution)
+                channels = bias.reshape(layout.output_shape(term.map, ())[0], -1)
+                takes_bias = bool(bias.any() and (channels == channels[:, :1]).all())
+                value = self._layer(term.map, source, (node.id, number), channels[:, 0] if takes_bias else None)
+                bias = 0 * bias if takes_bias else bias
+            total = self.emit("Add", total, self.shaped(value, shape)) if total else self.shaped(value, shape)
+        return Value(self.emit("Add", total, self.numbers(layout.compact(bias, shape))) if bias.any() else total, shape)
+
+    def _layer(self, linear: Dense | Convolution, source: int, place: Place, bias: Array | None) -> Value:
+        shift = [] if bias is None else [self.numbers(bias)]
+        weights = self.weights(*layout.stored_weights(linear), place)
+        if isinstance(linear, Dense):
+            product = self.emit("Gemm", self.operand(source, linear.shape[1:], place), weights, *shift, transB=1)
+            return Value(product, linear.shape[:1])
+        shape, source_shape = layout.convolution_shapes(linear)
+        operands = self.operand(source, source_shape, place), weights
+        kind, attributes = "Conv", _geometry(linear.windows)
+        if linear.transposed:
+            kind, attributes["output_padding"] = "ConvTranspose", (-layout.overhang(linear.windows)).clip(0).tolist()
+        return Value(self.emit(kind, *operands, *shift, group=len(linear.weights), **attributes), shape)
+
+    def _sparse(self, term: Term, linear: Sparse, source: int, place: Place) -> Value:
+        value, shape = self.values[source], self.shapes[source]
+        if (divisors := float32_divisors(term)) is not None:
+            return Value(self.emit("Div", value.name, self.numbers(layout.compact(divisors, value.shape))), value.shape)
+        if layout.is_diagonal(linear):
+            return Value(self._scaled(value.name, linear.weights, value.shape), value.shape)
+        if windows := layout.average_windows(linear, shape):
+            attributes = {name: each for name, each in _geometry(windows).items() if name != "dilations"}
+            pool = self.emit("AveragePool", self.shaped(value, shape), **attributes)
+            return Value(pool, (shape[0], *windows.positions))
+        columns, weights = layout.row_table(linear)
+        if linear.fan_in <= 1:
+            return Value(self._scaled(self._gather(value, columns[:, 0]), weights, linear.shape[:1]), linear.shape[:1])
+        products = self._gather(Value(self.operand(source, linear.shape[1:], place), linear.shape[1:]), columns)
+        if (weights != 1).any():
+            products = self.emit("Mul", products, self.weights(*layout.stored_weights(linear), place))
+        return Value(self.emit("ReduceSum", products, self._integers((2,)), keepdims=0), linear.shape[:1])
+
+    def _scaled(self, name: str, factors: Array, shape: Shape) -> str:
+        return name if (factors == 1).all() else self.emit("Mul", name, self.numbers(layout.compact(factors, shape)))
+
+
+def _geometry(windows: Windows) -> dict[str, Any]:
+    pads = [*windows.leading_pads, *layout.overhang(windows).clip(0).tolist()]
+    return {"kernel_shape": windows.kernel, "strides": windows.strides, "dilations": windows.dilations, "pads": pads}
 
 
 def as_onnx(graph: Graph) -> onnx.ModelProto:
-    """The output is the graph's last node."""
-    nodes, weights = [], list[TensorProto]()
-    names = {node: f"n{node}" for node in graph.sizes} | {INPUT: "X", graph.last: "Y"}
-
-    def constant(array: Array) -> str:
-        weights.append(numpy_helper.from_array(array, f"w{len(weights)}"))
-        return weights[-1].name
-
-    for node in graph.nodes:
-        own, source = names[node.id], names[node.sources[0]]
-        if isinstance(node.op, Affine):
-            total = constant(node.op.bias.value)
-            for k, (term, operand) in enumerate(zip(node.op.terms, node.sources, strict=True), start=1):
-                checked_size(term.map.shape)
-                matrix, (rows, columns, values) = np.zeros(term.map.shape), term.map.entries()
-                np.add.at(matrix, (rows, columns), values)
-                operands, total = (
-                    [names[operand], constant(matrix), total],
-                    own if k == len(node.sources) else f"{own}_{k}",
-                )
-                nodes.append(helper.make_node("Gemm", operands, [total], transB=1))
-        elif isinstance(node.op, Maximum):
-            nodes.append(helper.make_node("Gather", [source, constant(node.op.groups)], [f"{own}_groups"], axis=1))
-            nodes.append(helper.make_node("ReduceMax", [f"{own}_groups"], [own], axes=[2], keepdims=0))
-        else:
-            assert node.op == RELU
-            nodes.append(helper.make_node("Relu", [source], [own]))
-    ports = (
-        [helper.make_tensor_value_info(names[end], TensorProto.DOUBLE, [1, graph.sizes[end]])]
-        for end in (INPUT, graph.last)
-    )
-    body = helper.make_graph(nodes, "network", next(ports), next(ports), weights)
-    return helper.make_model(body, opset_imports=[helper.make_opsetid("", 14)], ir_version=7, producer_name="relucid")
+    """A float64 model from X to Y, which is the graph's last node."""
+    return OnnxWriter(graph, Interface.flat(graph.input_size, graph.sizes[graph.last]), np.float64).model()

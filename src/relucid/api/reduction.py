@@ -1,0 +1,96 @@
+"""Making a network smaller, or easier to verify."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Unpack
+
+from numpy.typing import ArrayLike
+
+from relucid.api.classifier import InputLike, as_samples
+from relucid.api.loading import NetworkLike, PropertyLike, as_network, as_property, as_query, is_rlv, origin
+from relucid.basics.budget import Budget
+from relucid.basics.errors import InputError
+from relucid.formats.files import PathLike, check_not_an_input, suffix, write_whole
+from relucid.formats.samples import read_split
+from relucid.model.formula import Property
+from relucid.model.network import Network
+from relucid.model.problem import check_variables
+from relucid.model.regions import regions, without_outputs
+from relucid.reduction.data import Boxes, Data
+from relucid.reduction.methods import ReduceOptions, Settings, steps_of
+from relucid.reduction.reducer import Reducer
+from relucid.reduction.reducer import Reduction as Reduction
+
+
+def as_data(data: InputLike, network: Network, labels: ArrayLike | None = None, hold_out: bool = True) -> Data:
+    """With `hold_out`, a fifth of a set that has no test part becomes one."""
+    if not isinstance(data, str | os.PathLike):
+        return Data.of(as_samples(data, network, labels), None, hold_out)
+    if labels is not None:
+        raise InputError("labels go with an array; a file brings its own")
+    parts = read_split(data, network.input_shape, len(network.variables["Y"]))
+    with origin(data):
+        return Data.of(*parts, hold_out)
+
+
+def input_boxes(network: Network, formula: Property) -> Boxes:
+    """Boxes that cover the inputs of a query."""
+    inputs = without_outputs(formula)
+    check_variables(network, inputs)
+    boxes = [region.box.outer for region in regions(inputs, network.graph.input_size, Budget())]
+    if not boxes:
+        raise InputError("the query's input region is empty")
+    return boxes
+
+
+def reduce(
+    network: NetworkLike,
+    method: str | Sequence[str],
+    *,
+    amount: float | Sequence[float] | None = None,
+    bits: int | None = None,
+    data: InputLike | None = None,
+    labels: ArrayLike | None = None,
+    query: PropertyLike | None = None,
+    epsilon: float | None = None,
+    seed: int = 0,
+    out: PathLike | None = None,
+    lowest_wins: bool = False,
+    on_progress: Callable[[str, float], None] | None = None,
+    **options: Unpack[ReduceOptions],
+) -> Reduction:
+    """Apply one method, or several in turn, and measure the network before and after.
+
+    Args:
+        method: "prune-weights", "prune-units", "prune-correlation", "dropout", "dropout-train", "distill",
+            "low-rank", "stabilize", "exact" or "quantize".
+        amount: A share in [0, 1): one for all methods, or one for each that takes one.
+        bits: For "quantize", from 2 to 8 (the default).
+        data: Inputs to learn from and to measure on, as for `robust_dataset`. `labels` are those of an array.
+        query: Its input region is where "exact" and "stabilize" work, and is sampled if there is no data.
+            A .rlv network brings its own.
+        epsilon: For "stabilize", the radius around each input.
+        out: Where to write the ONNX model.
+        lowest_wins: The lowest output names the class, as in ACAS Xu.
+        on_progress: Called with a method's name and the share of it that is done.
+    """
+    steps, settings = steps_of(method, amount), Settings(seed, epsilon, 8 if bits is None else bits, **options)
+    if out is not None:
+        check_not_an_input(out, (network, data, query))
+        if suffix(out) == ".rlv" or Path(out).is_dir() or not Path(out).parent.is_dir():
+            raise InputError(f"{out}: the result is an ONNX file, in a folder that exists")
+    formula: Property | None
+    if is_rlv(network) and query is None:
+        loaded, formula = as_query(network, None, Budget())
+    else:
+        loaded, formula = as_network(network, Budget()), None if query is None else as_property(query, Budget())
+    with origin(network if query is None else query):
+        boxes = () if formula is None else input_boxes(loaded, formula)
+    samples = None if data is None else as_data(data, loaded, labels, hold_out=any(map(settings.needs_data, steps)))
+    reduction = Reducer(loaded, samples, boxes, lowest_wins).reduce(steps, settings, on_progress)
+    if out is not None:
+        write_whole(out, reduction.model.SerializeToString())
+    return reduction

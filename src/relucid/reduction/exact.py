@@ -1,0 +1,146 @@
+"""Removing the units that are provably constant or linear on a region.
+
+No two constants are ever added or multiplied here, because float32 could not hold the result. So a unit that is
+always active loses its activation, and its layer is not multiplied into the next.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+
+from relucid.basics.arrays import Floats, Indices, Mask, Shape
+from relucid.basics.budget import Budget
+from relucid.basics.rounding import TINY, Reals, as_fractions
+from relucid.domains.backsub import back_substitute
+from relucid.model.graph import INPUT, Graph, GraphBuilder, Node
+from relucid.model.regions import box_halves
+from relucid.ops import Affine, Maximum, PiecewiseLinear
+from relucid.ops.affine import Term
+from relucid.ops.maps import Sparse
+from relucid.reduction.data import Boxes, Job
+from relucid.reduction.layers import count_parameters, count_units, rebuilt, selection, term_of, without_inputs
+from relucid.reduction.tidying import swept, without_moves
+from relucid.writers.layout import average_windows, node_shapes
+from relucid.writers.onnx_model import Interface, float32_divisors
+
+_FEW_INPUTS = 12  # with no more free inputs than this, halving a box pays
+_MOST_PIECES = 256
+_WORK = 2**31  # pieces times units times parameters
+
+
+def remove_stable_units(graph: Graph, amount: None, job: Job) -> Graph:
+    pieces = _pieces(graph, job.boxes)
+    phases: dict[int, Mask] = {}
+    is_zero = {node: np.ones(size, bool) for node, size in graph.sizes.items()}
+    for number, box in enumerate(pieces):
+        job.on_progress(number / len(pieces))
+        bounds = back_substitute(graph, box, None, Budget())
+        for node, op in graph.nonlinear():
+            source = node.sources[0]
+            phases[node.id] = phases.get(node.id, False) | op.phases(bounds.low[source], bounds.high[source])
+        for each, mask in is_zero.items():
+            mask &= (bounds.low[each] == 0) & (bounds.high[each] == 0)
+    sources = {node.id: node.sources for node in graph.nodes}
+
+    def add(builder: GraphBuilder, node: Node) -> int | None:
+        op = node.op
+        if isinstance(op, Affine):
+            terms = (without_inputs(term, is_zero[old]) for term, old in zip(op.terms, sources[node.id], strict=True))
+            return None if op.only_moves else builder.add(replace(op, terms=tuple(terms)), *node.sources)
+        if isinstance(op, Maximum):
+            return _narrow_pool(builder, op, node.sources[0], phases[node.id])
+        return _split(builder, op, node.sources[0], phases[node.id]) if isinstance(op, PiecewiseLinear) else None
+
+    graph = without_moves(rebuilt(graph, add))
+    return swept(graph, job.shapes(graph))
+
+
+def _pieces(graph: Graph, boxes: Boxes) -> Boxes:
+    most = min(_WORK // (count_units(graph) * count_parameters(graph) + 1), _MOST_PIECES)
+    while 2 * len(boxes) <= most and all(0 < (low < high).sum() <= _FEW_INPUTS for low, high in boxes):
+        boxes = [half for low, high in boxes for half in box_halves(low, high, int((high - low).argmax()))]
+    return boxes
+
+
+def _split(builder: GraphBuilder, op: PiecewiseLinear, source: int, phases: Mask) -> int | None:
+    is_open = phases.sum(axis=1) > 1
+    if is_open.all():
+        return None
+    slopes, intercepts = (np.where(is_open, 0, each) for each in op.piece(phases.argmax(axis=1), np.zeros(0)))
+    rest = (
+        builder.add(op, builder.add(selection(np.flatnonzero(is_open), len(is_open)), source))
+        if is_open.any()
+        else None
+    )
+    return _joined(builder, rest, is_open, source, np.arange(len(is_open)), slopes, intercepts)
+
+
+def _narrow_pool(builder: GraphBuilder, op: Maximum, source: int, phases: Mask) -> int | None:
+    counts = phases.sum(axis=1, keepdims=True)
+    is_open = counts[:, 0] > 1
+    if is_open.all() and counts.max() == phases.shape[1]:
+        return None
+    ordered = np.take_along_axis(op.groups, (~phases).argsort(axis=1, kind="stable"), axis=1)[:, : counts.max()]
+    groups = np.where(np.arange(counts.max()) < counts, ordered, ordered[:, :1])
+    rest = builder.add(Maximum(groups[is_open], op.source_size), source) if is_open.any() else None
+    return _joined(builder, rest, is_open, source, groups[:, 0], 1.0 - is_open, np.zeros(len(groups)))
+
+
+def _joined(
+    builder: GraphBuilder, rest: int | None, is_open: Mask, source: int, picks: Indices, slopes: Floats, shift: Floats
+) -> int:
+    """A node with the elements of `rest` where `is_open`, and elsewhere `slopes * source[picks] + shift`."""
+    size, linear, nonlinear = len(is_open), np.flatnonzero(slopes), np.flatnonzero(is_open)
+    maps = {source: Sparse(slopes[linear], linear, picks[linear], size, builder.sizes[source])}
+    if rest is not None:
+        maps[rest] = Sparse(np.ones(len(nonlinear)), nonlinear, np.arange(len(nonlinear)), size, len(nonlinear))
+    only_moves = bool((slopes[linear] == 1).all())
+    return builder.add(Affine(tuple(map(term_of, maps.values())), Reals.of(shift), only_moves), *maps)
+
+
+def rounding_bound(graph: Graph, interface: Interface, boxes: Boxes) -> float:
+    """How far any output can move on the boxes, over the reals, because the graph's constants become float32."""
+    shapes = node_shapes(graph, interface.input_shape)
+    hull = reduce(np.minimum, (low for low, _ in boxes)), reduce(np.maximum, (high for _, high in boxes))
+    bounds, moved = back_substitute(graph, hull, None, Budget()), {INPUT: np.zeros((graph.input_size, 1))}
+    is_exact = True
+    for node in graph.nodes:
+        op, shifts = node.op, [moved[source] for source in node.sources]
+        sizes = [bounds.magnitude(source)[:, None] + moved[source] for source in node.sources]
+        if isinstance(op, Affine):
+            errors = [_written_error(term, shapes[source]) for term, source in zip(op.terms, node.sources, strict=True)]
+            own = sum(t.map.with_weights(e).apply(size) for t, e, size in zip(op.terms, errors, sizes, strict=True))
+            errors.append(_float32_error(op.bias))
+            total = op.spread(shifts) + op.weight_error(shifts) + own + errors[-1][:, None]
+        elif isinstance(op, Maximum):
+            errors, total = [], op.evaluate(shifts[0])
+        else:
+            numbers = (*op.slopes, *op.breakpoints) if isinstance(op, PiecewiseLinear) else (0.0,)
+            errors = [_float32_error(Reals.of(np.array(numbers)))]
+            total = np.abs(op.slope_range).max() * shifts[0] + errors[0].max() * (sizes[0] + 1)
+        is_exact = is_exact and not any(each.any() for each in errors)
+        moved[node.id] = np.zeros((node.size, 1)) if is_exact else total * (1 + graph.gamma) + TINY
+    largest = float(moved[graph.last].max())  # a Softmax after it only brings outputs closer
+    return largest if largest >= 0 else np.inf
+
+
+def _float32_error(reals: Reals) -> Floats:
+    error = np.abs(reals.value - reals.value.astype(np.float32))
+    if reals.error is not None and not error.any() and np.array_equal(reals.exact, as_fractions(reals.value)):
+        return error
+    return error + reals.radius
+
+
+def _written_error(term: Term, source: Shape) -> Floats:
+    """A division and an average are written as such, and so lose nothing."""
+    linear = term.map
+    is_average = (
+        isinstance(linear, Sparse)
+        and average_windows(linear, source)
+        and (term.weights.exact * np.bincount(linear.rows)[linear.rows] == 1).all()
+    )
+    is_exact = is_average or float32_divisors(term) is not None
+    return np.zeros(linear.weights.shape) if is_exact else _float32_error(term.weights)

@@ -1,0 +1,57 @@
+"""A loaded network, as a graph to reduce and the interface that its reductions keep."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from relucid.basics.errors import InputError
+from relucid.formats.onnx.runtime import Session
+from relucid.model.graph import Graph
+from relucid.model.network import Network
+from relucid.ops import Activation, Affine, Maximum
+from relucid.reduction.layers import with_operators
+from relucid.reduction.tidying import with_matrices, without_moves
+from relucid.writers.layout import is_diagonal
+from relucid.writers.onnx_model import Interface, Port, spelling
+
+
+def graph_of(network: Network) -> Graph:
+    """It ends in an affine node that holds the outputs, or the scores before a final Softmax."""
+    outputs = network.variables.get("scores", network.variables["Y"])
+    count = len(outputs)
+    graph = network.measuring(outputs, np.arange(count), np.ones(count))
+    *others, copy = graph.nodes
+    assert isinstance(copy.op, Affine)
+    if (
+        others
+        and copy.sources == (others[-1].id,)
+        and isinstance(others[-1].op, Affine)
+        and is_diagonal(copy.op.terms[0].map)
+    ):
+        graph = Graph(graph.input_size, tuple(others))
+    else:
+        graph = with_operators(graph, {copy.id: replace(copy.op, only_moves=True)})
+    graph = without_moves(with_matrices(graph, all_are_layers=network.element_type == "real"))
+    for _, nonlinear in graph.nonlinear():
+        if not isinstance(nonlinear, Maximum) and not (isinstance(nonlinear, Activation) and spelling(nonlinear)):
+            raise InputError("its activations are quantized already; reduce the network that it was made from")
+    return graph
+
+
+def interface_of(network: Network) -> Interface:
+    session = network.replay
+    if not isinstance(session, Session):
+        return Interface.flat(network.graph.input_size, len(network.variables["Y"]))
+    runtime, shapes = session._session, session._input_shapes
+    declared = {port.name: port.shape for port in (*runtime.get_inputs(), *runtime.get_outputs())}
+    results = session.run({name: np.zeros(shape, network.element_type) for name, shape in shapes.items()})
+
+    def port(name: str, shape: tuple[int, ...]) -> Port:
+        is_open = shape[:1] == (1,) and declared[name] and not isinstance(declared[name][0], int)
+        return Port(name, shape, (declared[name][0] or "") if is_open else None)
+
+    inputs = tuple(port(name, shape) for name, shape in shapes.items())
+    outputs = tuple(port(name, result.shape) for name, result in zip(session._outputs, results, strict=True))
+    return Interface(inputs, outputs, softmax="scores" in network.variables)

@@ -1,0 +1,120 @@
+"""The levels that a tensor is rounded to. `values` always has a row for each set of levels."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from relucid.basics.arrays import Array, Floats
+from relucid.reduction.methods import Scheme, Settings
+
+LEAST_SCALE = 2.0**-100
+
+_SHRINKINGS = np.geomspace(1, 1 / 16, 49)  # of the full range, tried in turn
+_BINS = 2048
+_LLOYD_ROUNDS = 50
+
+
+@dataclass(frozen=True)
+class Integers:
+    least: int
+    most: int
+
+    @staticmethod
+    def of(scheme: Scheme, bits: int) -> Integers:
+        half = 2 ** (bits - 1)
+        if scheme in ("symmetric", "restricted"):
+            return Integers(-half + (scheme == "restricted"), half - 1)
+        return Integers(0, 2 * half - 1)
+
+    @property
+    def is_symmetric(self) -> bool:
+        return self.least < 0
+
+    @property
+    def dtype(self) -> type[np.integer[Any]]:
+        return np.int8 if self.is_symmetric else np.uint8
+
+    @property
+    def fill_their_type(self) -> bool:
+        return self.most - self.least == 255
+
+    def covering(self, low: Floats, high: Floats) -> Grid:
+        """Zero is always a level, so that padding and pruned weights stay zero."""
+        low, high = np.minimum(low, 0), np.maximum(high, 0)
+        width = 2 * np.maximum(-low, high) if self.is_symmetric else high - low
+        scale = np.where(width > 0, np.maximum(width / (self.most - self.least), LEAST_SCALE), 1).astype(np.float32)
+        return Grid(self, scale, np.zeros(scale.shape) if self.is_symmetric else np.rint(-low / scale))
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """The levels are `scale * (q - zero)`, as in ONNX. Both have a row for each channel, or just one."""
+
+    integers: Integers
+    scale: Array
+    zero: Floats
+
+    def codes(self, values: Array) -> Array:
+        return (np.rint(values / self.scale) + self.zero).clip(self.integers.least, self.integers.most)
+
+    def level(self, codes: Array | int) -> Floats:
+        return (codes - self.zero) * self.scale
+
+
+def calibrated(values: Array, settings: Settings) -> Grid:
+    """Learnt ranges start from those of least squared error."""
+    integers = Integers.of(settings.scheme, settings.bits)
+    outside = 100 - settings.percentile if settings.calibration == "percentile" else 0
+    low, high = np.percentile(values, [outside, 100 - outside], axis=1, keepdims=True)
+    if settings.calibration in ("min-max", "percentile"):
+        return integers.covering(low, high)
+    if settings.calibration == "entropy":
+        losses = np.array([_divergences(row, integers) for row in values]).T
+    else:
+        grids = (integers.covering(low * share, high * share) for share in _SHRINKINGS)
+        losses = np.array([np.square(grid.level(grid.codes(values)) - values).sum(axis=1) for grid in grids])
+    shares = _SHRINKINGS[losses.argmin(axis=0), None]
+    return integers.covering(low * shares, high * shares)
+
+
+def _divergences(values: Array, integers: Integers) -> Floats:
+    """For each shrinking, the relative entropy between the clipped histogram and that with one height a level."""
+    losses, values = np.zeros(len(_SHRINKINGS)), values[values != 0].astype(float)  # zero loses nothing
+    if len(values) < 2 or values.min() == values.max():
+        return losses
+    counts, edges = np.histogram(values, min(_BINS, len(values)))
+    centres, counts = ((edges[:-1] + edges[1:]) / 2)[counts > 0], counts[counts > 0]
+    for number, share in enumerate(_SHRINKINGS):
+        grid = integers.covering(values.min(keepdims=True) * share, values.max(keepdims=True) * share)
+        codes = grid.codes(centres)
+        inside = np.flatnonzero(np.abs(grid.level(codes) - centres) <= grid.scale * 0.501)
+        if len(inside) < len(counts) / 4:  # a few bins always match, however much is lost
+            losses[number] = np.inf
+            continue
+        clipped = np.bincount(np.arange(len(counts)).clip(inside[0], inside[-1]), counts)[inside] / counts.sum()
+        levels = (codes[inside] - integers.least).astype(np.intp)
+        merged = np.bincount(levels, counts[inside])[levels] / np.bincount(levels)[levels]
+        losses[number] = (clipped * np.log(clipped * merged.sum() / merged)).sum()
+    return losses
+
+
+def codebook(values: Floats, bits: int) -> tuple[Floats, Array]:
+    """Levels for one row by Lloyd's algorithm, and the number of each value's level. Zeros stay zero."""
+    count, distinct = 2**bits, np.unique(values)
+    if len(distinct) <= count:
+        return np.pad(distinct, (0, count - len(distinct)), "edge"), distinct.searchsorted(values)
+    # Levels are best spaced between equal widths and equal shares.
+    levels = (
+        np.quantile(distinct, (np.arange(count) + 0.5) / count) + np.linspace(distinct[0], distinct[-1], count)
+    ) / 2
+    pinned = np.abs(levels).argmin(keepdims=True) if 0 in distinct else []
+    for _ in range(_LLOYD_ROUNDS):
+        levels[pinned] = 0
+        codes = ((levels[:-1] + levels[1:]) / 2).searchsorted(values)
+        members = np.bincount(codes, minlength=count)
+        levels = np.where(members, np.bincount(codes, values, count) / members.clip(1), levels)
+    levels[pinned] = 0
+    return levels, codes

@@ -1,0 +1,141 @@
+"""The table of methods and their settings. It imports nothing slow, because the command line reads it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias, TypedDict, get_args
+
+from relucid.basics.errors import InputError, quoted
+
+METADATA_KEY = "relucid.reduced"
+
+Units: TypeAlias = Literal["auto", "filters", "windows"]
+Activations: TypeAlias = Literal["float", "static", "dynamic"]
+Scheme: TypeAlias = Literal["asymmetric", "symmetric", "restricted", "codebook"]
+Calibration: TypeAlias = Literal["min-max", "percentile", "mse", "entropy", "learnt"]
+CHOICES = {
+    "units": get_args(Units),
+    "activations": get_args(Activations),
+    "scheme": get_args(Scheme),
+    "calibration": get_args(Calibration),
+}
+
+
+class Method(NamedTuple):
+    function: str  # "module.name" in this package, from a graph, an amount and a `Job` to a graph
+    default_amount: float | None  # None: it takes no amount
+    needs_data: bool = False  # or a query, whose region is then sampled
+    trains: bool = False  # so it needs PyTorch
+
+
+METHODS = {
+    "prune-weights": Method("pruning.prune_weights", 0.1),
+    "prune-units": Method("pruning.prune_units", 0.1),
+    "prune-correlation": Method("pruning.prune_by_correlation", 0.1, needs_data=True),
+    "dropout": Method("pruning.drop_out", 0.1),
+    "dropout-train": Method("training.train_with_dropout", 0.1, needs_data=True, trains=True),
+    "distill": Method("training.distill", 0.5, needs_data=True, trains=True),
+    "low-rank": Method("factoring.low_rank", 0.5),
+    "stabilize": Method("stability.stabilize", 0.3, needs_data=True, trains=True),
+    "exact": Method("exact.remove_stable_units", None),
+    "quantize": Method("", None),  # it changes how the graph is written, so it comes last
+}
+
+
+class Step(NamedTuple):
+    method: str
+    amount: float | None = None
+
+
+def steps_of(method: str | Sequence[str], amount: float | Sequence[float] | None = None) -> tuple[Step, ...]:
+    """Names may be joined by commas. There is one amount for all, or one for each method that takes one."""
+    names = [name.strip() for each in ([method] if isinstance(method, str) else method) for name in each.split(",")]
+    for name in names or [""]:
+        if name not in METHODS:
+            raise InputError(f"the method is one of {', '.join(METHODS)}, not {quoted(name)}")
+    if "quantize" in names[:-1]:
+        raise InputError("quantize must be the last method")
+    defaults = [METHODS[name].default_amount for name in names]
+    amounts = [default for default in defaults if default is not None]
+    if amount is not None:
+        given = list(amount) if isinstance(amount, Sequence) else [amount]
+        if len(given) not in (1, len(amounts)):
+            raise InputError(f"{len(given)} amounts are given, and {len(amounts)} of the methods take one")
+        if not all(0 <= each < 1 for each in given):
+            raise InputError("an amount is a share, from 0 up to but not including 1: write 10% as 0.1")
+        amounts = given * len(amounts) if len(given) == 1 else given
+    left = iter(amounts)
+    return tuple(
+        Step(name, None if each is None else float(next(left))) for name, each in zip(names, defaults, strict=True)
+    )
+
+
+class ReduceOptions(TypedDict, total=False):
+    """Further keyword arguments of `reduce`.
+
+    refit: After pruning or dropout, fit the weights that are left to the old layers' values by least squares.
+    units: What goes from a pooled layer: whole "filters", single "windows", or by default whichever suits it.
+    steps: The number of training steps; by default it depends on the method and the network's size.
+    activations: For `quantize`: they stay "float" (the default), or get "static" or "dynamic" ranges.
+    scheme: The levels: "asymmetric" (the default), "symmetric", "restricted", or for weights a "codebook".
+    calibration: How ranges are chosen: "min-max" (the default), "percentile", "mse", "entropy" or "learnt".
+    percentile: The share of values, in percent, that "percentile" keeps in range.
+    per_channel: Each output channel of a layer's weights gets levels of its own.
+    """
+
+    refit: bool
+    units: Units
+    steps: int | None
+    activations: Activations
+    scheme: Scheme
+    calibration: Calibration
+    percentile: float
+    per_channel: bool
+
+
+@dataclass(frozen=True)
+class Settings:
+    seed: int = 0
+    epsilon: float | None = None
+    bits: int = 8
+    refit: bool = False
+    units: Units = "auto"
+    steps: int | None = None
+    activations: Activations = "float"
+    scheme: Scheme = "asymmetric"
+    calibration: Calibration = "min-max"
+    percentile: float = 99.9
+    per_channel: bool = False
+
+    def __post_init__(self) -> None:
+        for name, choices in CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise InputError(f"{name} is one of {', '.join(choices)}, not {getattr(self, name)!r}")
+        for is_right, rule in (
+            (0 <= self.seed < 2**63, "the seed must be from 0 to 2^63 - 1"),
+            (self.epsilon is None or 0 < self.epsilon < math.inf, "epsilon must be above 0 and finite"),
+            (self.bits in range(2, 9), "the number of bits must be from 2 to 8"),
+            (self.steps is None or self.steps >= 1, "the number of steps must be at least 1"),
+            (50 < self.percentile <= 100, "the percentile must be above 50 and at most 100"),
+        ):
+            if not is_right:
+                raise InputError(rule)
+
+    def trains(self, step: Step) -> bool:
+        return METHODS[step.method].trains or (step.method == "quantize" and self.calibration == "learnt")
+
+    def needs_data(self, step: Step) -> bool:
+        is_calibrated = step.method == "quantize" and self.activations == "static"
+        is_refitted = self.refit and METHODS[step.method].function.startswith("pruning.")
+        return METHODS[step.method].needs_data or self.trains(step) or is_calibrated or is_refitted
+
+    def describe(self, steps: Sequence[Step]) -> str:
+        def one(step: Step) -> str:
+            if step.method == "quantize":
+                return f"quantize {self.bits} bits {self.scheme}, {self.activations} activations"
+            return step.method if step.amount is None else f"{step.method} {step.amount:g}"
+
+        extras = ["refit"] * self.refit + ([f"epsilon {self.epsilon:g}"] if self.epsilon else [])
+        return ", ".join([" then ".join(map(one, steps)), *extras, f"seed {self.seed}"])

@@ -1,0 +1,156 @@
+"""Fine-tuning with PyTorch: the loop, and the methods that need little more."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from relucid.basics.errors import InputError
+from relucid.model.graph import Graph, Node
+from relucid.reduction.data import Job, rows_of
+from relucid.reduction.layers import learnt_terms
+from relucid.reduction.pruning import prune_units
+from relucid.reduction.torch_graph import Tensor, TorchGraph, tensor
+from relucid.reduction.units import sites
+
+BATCH = 128
+
+_STEPS = 200, 4000
+_WORK = 1.2e9  # steps times the products in one pass: what sets the default length of training
+_RATE = 0.04  # of the size of a layer's weights, in one step at most
+_FINE_PACE = 0.02  # matching values takes smaller steps than matching classes
+_WARM_UP = 0.05
+_TEMPERATURE = 2.0
+_TEACHER_SHARE = 0.3  # of the loss, where there are labels too
+
+
+class Batch(NamedTuple):
+    inputs: Tensor
+    taught: Tensor  # the original's outputs
+    labels: Tensor | None
+
+
+class Teacher:
+    """The training inputs, and what a network should make of them: their labels and the original's outputs."""
+
+    def __init__(self, job: Job) -> None:
+        assert job.training is not None
+        self._job, self._samples, self._original = job, job.training, TorchGraph(job.original)
+        outputs = job.original.sizes[job.original.last]
+        self._labels = self._samples.labels if outputs > 1 else None
+        self._taught = torch.empty(len(self._samples.values), outputs)
+        self._is_taught = np.zeros(len(self._taught), bool)
+        self._queue = np.zeros(0, np.intp)
+        self.pace = 1.0 if self._labels is not None else _FINE_PACE
+        self.sign = -1.0 if job.lowest_wins else 1.0
+        taught = torch.cat([self.batch().taught for _ in range(8)])
+        self.spread = float(taught.std(0).square().mean().sqrt()) or 1.0
+        leaders = (self.sign * taught).topk(min(outputs, 2)).values
+        self.typical_lead = float((leaders[:, 0] - leaders[:, -1]).median()) or self.spread
+
+    def outputs(self, inputs: Tensor) -> Tensor:
+        with torch.no_grad():
+            return self._original(inputs)
+
+    def batch(self) -> Batch:
+        while len(self._queue) < BATCH:
+            self._queue = np.r_[self._queue, self._job.generator.permutation(len(self._taught))]
+        chosen, self._queue = self._queue[:BATCH], self._queue[BATCH:]
+        inputs = torch.from_numpy(rows_of(self._samples, chosen))
+        if not self._is_taught[chosen].all():
+            self._taught[chosen], self._is_taught[chosen] = self.outputs(inputs), True
+        return Batch(inputs, self._taught[chosen], None if self._labels is None else torch.tensor(self._labels[chosen]))
+
+    def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        if batch.labels is not None:
+            own = functional.cross_entropy(self.sign * outputs, batch.labels)
+            return own + _TEACHER_SHARE * (_TEMPERATURE**2 * self._divergence(outputs, batch, _TEMPERATURE) - own)
+        # The outputs may be quantities or scores, so both their values and their order count.
+        error = functional.smooth_l1_loss(outputs / self.spread, batch.taught / self.spread, beta=0.1)
+        return error + 0.1 * self._divergence(outputs, batch, self.typical_lead / 2)
+
+    def _divergence(self, outputs: Tensor, batch: Batch, temperature: float) -> Tensor:
+        ours, theirs = ((self.sign / temperature * each).log_softmax(1) for each in (outputs, batch.taught))
+        return functional.kl_div(ours, theirs, reduction="batchmean", log_target=True)
+
+
+def optimise(
+    groups: Sequence[tuple[Tensor, float]],
+    steps: int,
+    loss: Callable[[float], Tensor],
+    job: Job,
+    after: Callable[[], None] = lambda: None,
+) -> None:
+    """Adam on tensors that each have a peak rate. `loss` gets the share of the steps that is done."""
+    if not groups:
+        return
+    optimiser = torch.optim.Adam([{"params": [each]} for each, _ in groups], betas=(0.9, 0.99), fused=True)
+    torch.set_flush_denormal(True)  # decayed weights would otherwise slow every step
+    try:
+        for step in range(steps):
+            done = (step + 0.5) / steps
+            job.on_progress(done)
+            for group, (_, rate) in zip(optimiser.param_groups, groups, strict=True):
+                group["lr"] = rate * min(done / _WARM_UP, 1, 1.5 * (1 - done))
+            optimiser.zero_grad()
+            value = loss(done)
+            if not math.isfinite(value.item()):
+                raise InputError("training overflowed float32: the network's values are too large on these inputs")
+            value.backward()
+            optimiser.step()
+            after()
+    finally:
+        torch.set_flush_denormal(False)
+
+
+def step_count(graph: Graph, job: Job) -> int:
+    products = sum(node.size * term.map.fan_in for node, _, term in learnt_terms(graph))
+    return job.settings.steps or int(np.clip(_WORK / (products + 1), *_STEPS))
+
+
+def train(network: TorchGraph, loss: Callable[[float], Tensor], job: Job, pace: float = 1.0) -> Graph:
+    def keep_zeros() -> None:
+        for layer in network.layers:
+            layer.keep_zeros()
+
+    optimise(network.rates(_RATE * pace), step_count(network.graph, job), loss, job, keep_zeros)
+    return network.trained()
+
+
+def _imitate(network: TorchGraph, job: Job) -> Graph:
+    teacher = Teacher(job)
+
+    def loss(done: float) -> Tensor:
+        batch = teacher.batch()
+        return teacher.loss(network(batch.inputs), batch)
+
+    return train(network, loss, job, teacher.pace)
+
+
+def distill(graph: Graph, amount: float, job: Job) -> Graph:
+    """The student starts as the pruned and refitted network, which is far closer than a random one."""
+    student = prune_units(graph, amount, replace(job, settings=replace(job.settings, refit=True)))
+    return _imitate(TorchGraph(student), job)
+
+
+def train_with_dropout(graph: Graph, amount: float, job: Job) -> Graph:
+    return _imitate(_WithDropout(graph, amount, job), job)
+
+
+class _WithDropout(TorchGraph):
+    def __init__(self, graph: Graph, rate: float, job: Job) -> None:
+        super().__init__(graph)
+        self._rate, self._generator = rate, job.generator
+        self._sites = {site.node for site in sites(graph, job.shapes(graph), "windows")}
+
+    def nonlinear(self, node: Node, x: Tensor) -> Tensor:
+        y = super().nonlinear(node, x)
+        if node.id not in self._sites:
+            return y
+        return y * tensor((self._generator.random(y.shape, np.float32) >= self._rate) / (1 - self._rate))

@@ -1,0 +1,94 @@
+"""Which units a network can lose, and cutting them out."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from relucid.basics.arrays import Array, Mask, Shape
+from relucid.basics.rounding import Reals
+from relucid.model.graph import INPUT, Graph, Node
+from relucid.ops import Activation, Affine, Maximum, Operator
+from relucid.ops.maps import Convolution
+from relucid.reduction.layers import channel_means, learnt_terms, with_operators, without_inputs
+from relucid.reduction.methods import Units
+from relucid.writers.layout import convolution_shapes
+
+
+@dataclass(frozen=True)
+class Site:
+    """A hidden nonlinear node, as `count` equal runs of elements that stay or go together."""
+
+    node: int
+    size: int
+    count: int
+
+    def spread(self, per_unit: Array) -> Array:
+        return np.repeat(per_unit, self.size // self.count)
+
+    def means(self, per_element: Array) -> Array:
+        return per_element.reshape(self.count, -1, *per_element.shape[1:]).mean(axis=1)
+
+    def keeps(self, amount: float) -> int:
+        return max(self.count - round(amount * self.count), 1)
+
+
+def hidden_nodes(graph: Graph) -> list[Node]:
+    """The nonlinear nodes that have a layer before them and one after them."""
+    layers = {node.id for node, _, _ in learnt_terms(graph)}
+    follows, precedes = set(layers), set(layers)
+    for node in graph.nodes:
+        if follows.intersection(node.sources):
+            follows.add(node.id)
+    for node in reversed(graph.nodes):
+        if node.id in precedes:
+            precedes.update(node.sources)
+    return [node for node, _ in graph.nonlinear() if node.id in follows & precedes]
+
+
+def sites(graph: Graph, shapes: Mapping[int, Shape], units: Units) -> list[Site]:
+    """One for each run of nonlinear nodes, such as a ReLU and its pool, so that no layer is thinned twice."""
+    runs: dict[int, list[Node]] = {}
+    for node in hidden_nodes(graph):
+        runs[node.id] = [*runs.pop(node.sources[0], []), node]
+    found = []
+    for last, run in runs.items():
+        readers = [
+            convolution_shapes(term.map)[1][0]
+            for node, number, term in learnt_terms(graph)
+            if node.sources[number] == last and isinstance(term.map, Convolution)
+        ]
+        is_pooled = any(isinstance(node.op, Maximum) for node in run)
+        is_bare = not any(isinstance(node.op, Activation) for node in run)
+        by_window = is_pooled and (units == "windows" or (units == "auto" and is_bare))
+        size = graph.sizes[last]
+        found.append(Site(last, size, readers[0] if readers else size if by_window else shapes[last][0]))
+    return sorted(found, key=lambda site: site.node)
+
+
+def cut(graph: Graph, chosen: Mapping[int, Mask], values: Mapping[int, Array], shapes: Mapping[int, Shape]) -> Graph:
+    """Layers stop reading the chosen elements, and any that are then constant. Their means go into the biases."""
+    gone = {INPUT: np.zeros(graph.input_size, bool)}
+    changed: dict[int, Operator] = {}
+    for node in graph.nodes:
+        op, first = node.op, gone[node.sources[0]]
+        if isinstance(op, Affine):
+            terms = (without_inputs(term, gone[source]) for term, source in zip(op.terms, node.sources, strict=True))
+            new = replace(op, terms=tuple(terms), only_moves=False)
+            if any(gone[source].any() for source in node.sources):
+                means = [values[source].mean(axis=1, keepdims=True, dtype=float) for source in node.sources]
+                shift = channel_means((op.linear(*means) - new.linear(*means))[:, 0], shapes[node.id][0])
+                changed[node.id] = replace(new, bias=Reals.of(op.bias.value + shift))
+            gone[node.id] = new.spread([1.0 - gone[source][:, None] for source in node.sources])[:, 0] == 0
+        elif isinstance(op, Maximum):
+            gone[node.id] = first[op.groups].min(axis=1)
+            if node.sources[0] in chosen:  # a candidate that goes is replaced by a repeat of one that stays
+                stays = np.take_along_axis(op.groups, first[op.groups].argmin(axis=1, keepdims=True), axis=1)
+                is_replaced = first[op.groups] & ~gone[node.id][:, None]
+                changed[node.id] = Maximum(np.where(is_replaced, stays, op.groups), op.source_size)
+        else:
+            gone[node.id] = first
+        gone[node.id] = gone[node.id] | chosen.get(node.id, False)
+    return with_operators(graph, changed)
