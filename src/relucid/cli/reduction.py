@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
@@ -31,13 +31,17 @@ def declare(add: AddCommand) -> None:
     parser.add_argument("--out", required=True, metavar="FILE.onnx", help="where to write the network")
     parser.add_argument("--epsilon", type=float, metavar="E", help="for stabilize, the radius around each input")
     parser.add_argument("--seed", type=int, metavar="N", help="for every random choice (default: 0)")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--bits", type=int, metavar="B", help="for quantize, from 2 to 8 (default: 8)")
+    add_method_options(parser)
+
+
+def add_method_options(parser: ArgumentParser) -> None:
     parser.add_argument("--refit", action="store_true", help="after pruning, refit the layers by least squares")
     parser.add_argument("--units", choices=CHOICES["units"], help="what goes from a pooled layer (default: auto)")
     parser.add_argument("--steps", type=int, metavar="N", help="the length of training")
     parser.add_argument("--lowest-wins", action="store_true", help="the lowest output names the class, as in ACAS Xu")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
     group = parser.add_argument_group("quantize")
-    group.add_argument("--bits", type=int, metavar="B", help="from 2 to 8 (default: 8)")
     group.add_argument("--activations", choices=CHOICES["activations"], help="their ranges (default: they stay float)")
     group.add_argument("--scheme", choices=CHOICES["scheme"], help="where the levels lie (default: asymmetric)")
     group.add_argument("--calibration", choices=CHOICES["calibration"], help="how to find ranges (default: min-max)")

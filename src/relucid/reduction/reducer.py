@@ -119,9 +119,12 @@ class Reducer:
             proved = rounding_bound(graph, self.interface, self.boxes)
         measured: tuple[str | None, int, float | None] = None, 0, None
         if self.data and outputs is not None and original is not None:
-            measure = "agreement" if self._labels is None else "accuracy"
-            measured = measure, len(outputs), float(np.abs(outputs - original).max())
+            measured = self.measure, len(outputs), float(np.abs(outputs - original).max())
         return Reduction(model, self.before, self._summary(graph, outputs), description, *measured, proved)
+
+    @property
+    def measure(self) -> str:
+        return "agreement" if self._labels is None else "accuracy"
 
     @property
     def _labels(self) -> Array | None:
