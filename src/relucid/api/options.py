@@ -91,7 +91,8 @@ class Options:
     def in_arithmetic(self, network: Network, default: str, rounds_inputs: bool = False) -> Network:
         if self.arithmetic == "float32" != network.element_type:
             raise InputError(f"float32 arithmetic needs a float32 model, and this one is {network.element_type}")
-        return as_executed(network, rounds_inputs) if (self.arithmetic or default) == "float32" else network
+        is_executed = network.is_quantized or (self.arithmetic or default) == "float32"
+        return as_executed(network, rounds_inputs) if is_executed else network
 
     def basis(
         self, network: Network, budget: Budget

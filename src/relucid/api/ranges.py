@@ -129,9 +129,9 @@ class _Bounding:
         try:
             with np.errstate(all="ignore"):
                 graph = self.setting.both_signs()
-                sets = self.setting.sets
-                bisectors = [Bisector(each.feeding(graph), self.choice, self.budget) for each in sets]
-                self.partitions = [{own.cell(each.predicate)} for own, each in zip(bisectors, sets, strict=True)]
+                posed = [each.posed(graph) for each in self.setting.sets]
+                bisectors = [Bisector(own, self.choice, self.budget) for own, _ in posed]
+                self.partitions = [{own.cell(inputs)} for own, (_, inputs) in zip(bisectors, posed, strict=True)]
                 for bisector, cells in zip(bisectors, self.partitions, strict=True):
                     bisector.narrow(cells)
         except (Undecided, MemoryError) as doubt:
@@ -145,7 +145,8 @@ class _Bounding:
 
     def stopped(self) -> OutputBounds:
         if self.seconds is not None:
-            return self._result("bounded", f"Every output stays within its {self.choice.name} range.")
+            caveat = self.setting.network.caveat
+            return self._result("bounded", f"Every output stays within its {self.choice.name} range.{caveat}")
         return self._result("timed-out", "Time ran out" + ("; the ranges so far hold." if self.partitions else "."))
 
     def _result(self, verdict: str, reason: str) -> OutputBounds:

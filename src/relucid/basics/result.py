@@ -19,13 +19,15 @@ class Witness:
 
     `element_type` is the model's own, such as "float32", when onnxruntime showed the behaviour on these inputs.
     It is "real" when the behaviour was confirmed over the real numbers alone: then `exact_inputs` is the witness,
-    and `inputs` its nearest float64.
+    and `inputs` its nearest float64. For a quantized model, `replays` says how onnxruntime showed it: "fused" into
+    integer kernels, which is its default, or "as written", or both.
     """
 
     inputs: Array
     outputs: Array
     element_type: str
     exact_inputs: tuple[Fraction, ...] | None = None
+    replays: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +36,7 @@ class _Answer(Generic[_Kind]):
     reason: str  # a sentence in plain words
     seconds: float  # verifying alone, without start-up and reading files
     witness: Witness | None = None
-    arithmetic: str = "real"  # what a proof covers: the reals, or also execution in "float32"
+    arithmetic: str = "real"  # what a proof covers: the reals, also execution in "float32", or "quantized"
     rests_on_tolerances: bool = False  # the proof is the MILP solver's, which cannot be checked
     statistics: dict[str, int] = field(default_factory=dict)
 

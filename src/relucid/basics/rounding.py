@@ -42,6 +42,12 @@ class Rounding(NamedTuple):
     underflow: float = 0.0
     largest: float = math.inf
 
+    def and_then(self, other: Rounding) -> Rounding:
+        """Both errors, one made on top of the other."""
+        growth = (1 + self.relative) * (1 + other.relative) * (1 + gamma(0))
+        relative, absolute, underflow = (growth * (own + more) for own, more in zip(self[:3], other[:3], strict=True))
+        return Rounding(relative, absolute, underflow, min(self.largest, other.largest))
+
 
 def round_down(number: Fraction) -> float:
     """The greatest float64 that is not above `number`."""

@@ -51,6 +51,7 @@ def _witness_as_json(witness: Witness) -> dict[str, Any]:
         "X_shape": witness.inputs.shape,
         "Y_shape": witness.outputs.shape,
     }
+    fields |= {"replays": witness.replays} if witness.replays else {}
     return fields | ({"X_exact": list(map(str, witness.exact_inputs))} if witness.exact_inputs else {})
 
 

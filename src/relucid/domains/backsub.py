@@ -14,7 +14,7 @@ from relucid.basics.rounding import TINY, lower_or_unknown
 from relucid.model.ball import Ball
 from relucid.model.graph import INPUT, Graph, Node
 from relucid.model.intervals import Intervals
-from relucid.ops import Activation, Affine, Maximum, Nonlinear, PiecewiseLinear
+from relucid.ops import Activation, Affine, Maximum, Nonlinear, Piecewise
 from relucid.ops.activation import Line
 from relucid.ops.maps import Sparse
 
@@ -77,6 +77,7 @@ class Bounds(Intervals):
     ball: Ball | None = None
     least_on_inputs: Callable[[Floats], Floats] | None = None  # for each row of slopes, if the inputs are no box
     exact_by_intervals: set[int] = field(default_factory=lambda: {INPUT})
+    boxes: set[int] = field(default_factory=lambda: {INPUT})  # nodes whose elements vary independently
 
     @staticmethod
     def of_inputs(graph: Graph, box: tuple[Floats, Floats], ball: Ball | None) -> Bounds:
@@ -87,7 +88,8 @@ class Bounds(Intervals):
     def continued_on(self, graph: Graph) -> Bounds:
         """A copy that can advance through another ending of the same graph."""
         tables = {name: dict(getattr(self, name)) for name in ("low", "high", "noise", "phases", "steps")}
-        return replace(self, graph=graph, exact_by_intervals=set(self.exact_by_intervals), **tables)  # type: ignore[arg-type]
+        sets = {name: set(getattr(self, name)) for name in ("exact_by_intervals", "boxes")}
+        return replace(self, graph=graph, **tables, **sets)  # type: ignore[arg-type]
 
     @property
     def is_empty(self) -> bool:
@@ -107,8 +109,11 @@ class Bounds(Intervals):
             self.high[node.id] = np.minimum(self.high[node.id], known.high[node.id])
         self._add_step(node)
         is_box = not self.ball and not self.least_on_inputs
-        if is_box and (node.sources == (INPUT,) or (is_exact and isinstance(node.op, Activation))):
+        is_on_box = len(node.sources) == 1 and source in self.boxes
+        if is_box and (is_on_box or (is_exact and isinstance(node.op, Activation))):
             self.exact_by_intervals.add(node.id)
+            if is_on_box and (isinstance(node.op, Activation) or (isinstance(node.op, Affine) and node.op.fan_in == 1)):
+                self.boxes.add(node.id)
 
     def linear_bound(
         self, node: int, coefficients: Floats, steps: Mapping[int, Step] | None = None
@@ -183,7 +188,7 @@ def open_units(phases: Mask) -> Indices:
 
 
 def enclosing_lines(op: Activation, low: Floats, high: Floats, phases: Mask) -> tuple[Line, Line]:
-    if not isinstance(op, PiecewiseLinear):
+    if not isinstance(op, Piecewise):
         return op.relax(low, high)
     lower, upper = (Line(*op.piece(phases.argmax(axis=1), low)) for _ in range(2))
     unstable = open_units(phases)

@@ -19,7 +19,7 @@ class MixedEncoding:
     def __init__(self, encoding: Encoding, goal: Gate, most_excess: float, unscaled: Indices | None = None) -> None:
         bounds: Bounds = encoding.bounds
         self._rows, low, high = encoding.rows, bounds.low[bounds.graph.last], bounds.high[bounds.graph.last]
-        self._binaries = [
+        self._integers = [
             rows.add_choices(bounds.phases[node], self._rows) for node, rows in encoding.nonlinear.items()
         ]
         self._margins = self._rows.add_columns(low, high)
@@ -31,9 +31,12 @@ class MixedEncoding:
         limits = self._rows.limits()
         if not np.isfinite([limits.low, limits.high]).all():
             raise Undecided("the bounds overflow, so there is no mixed-integer form")
-        self.program = MixedProgram(limits.low, limits.high, unscaled)
+        integers = np.concatenate([np.zeros(0, np.intp), *self._integers])
+        self.program = MixedProgram(
+            limits.low, limits.high, np.append(integers, unscaled if unscaled is not None else integers)
+        )
         self.program.add_rows(*self._rows.entries(), limits.row_low, limits.row_high)
-        self.program.make_binary(np.concatenate([np.zeros(0, np.intp), *self._binaries]))
+        self.program.make_integer(integers)
 
     def _require(self, gate: Gate, switch: Indices) -> None:
         """An all-gate holds when the variable `switch` is 1."""
@@ -42,7 +45,7 @@ class MixedEncoding:
         for child in gate.gates:
             choices = child.choices()
             picks = self._rows.add_columns(np.zeros(len(choices)), 1.0)
-            self._binaries.append(picks)
+            self._integers.append(picks)
             self._rows.add_entries(np.repeat(self._rows.add_rows(1, 0.0, 0.0, (switch, -1.0)), len(picks)), picks, 1.0)
             for choice, pick in zip(choices, picks[:, None], strict=True):
                 self._require(choice, pick)

@@ -11,9 +11,9 @@ from relucid.basics.rounding import EPSILON
 from relucid.domains.backsub import Bounds, open_units
 from relucid.encoding.ball import BallRows
 from relucid.encoding.rows import Rows
-from relucid.encoding.units import UNUSED, ActivationRows, MaximumRows
+from relucid.encoding.units import UNUSED, ActivationRows, MaximumRows, StaircaseRows
 from relucid.model.graph import INPUT, Node
-from relucid.ops import Activation, Affine, Maximum, PiecewiseLinear
+from relucid.ops import Activation, Affine, Maximum, Piecewise, Staircase
 from relucid.solvers.propagation import Limits
 
 _ENTRIES_PER_ROUND_INPUT = 100  # an L2 ball takes many rounds of tangents
@@ -70,7 +70,7 @@ class Encoding:
 
     def _activation(self, node: Node, op: Activation, units: Indices) -> None:
         (source,) = node.sources
-        if isinstance(op, PiecewiseLinear):
+        if isinstance(op, Piecewise):
             units = self._without_trivial(node, op, units)
         if not len(units):
             return
@@ -81,9 +81,10 @@ class Encoding:
             self.rows.add_rows(len(units), *op.offset_range(slope, low, high), (outputs, 1.0), (arguments, -slope))
             for slope in slopes
         ]
-        self.nonlinear[node.id] = ActivationRows(op, units, arguments, outputs, low, high, slopes, np.array(rows))
+        kind: type[ActivationRows] = StaircaseRows if isinstance(op, Staircase) else ActivationRows
+        self.nonlinear[node.id] = kind(op, units, arguments, outputs, low, high, slopes, np.array(rows))
 
-    def _without_trivial(self, node: Node, op: PiecewiseLinear, units: Indices) -> Indices:
+    def _without_trivial(self, node: Node, op: Piecewise, units: Indices) -> Indices:
         """Give a column to each unit that is a constant or a copy of its argument, and return the others."""
         phases, columns = self.bounds.phases[node.id][units], self.columns[node.id]
         slope, intercept = op.piece(phases.argmax(axis=1), np.zeros(0))
@@ -128,7 +129,7 @@ def _needed_elements(bounds: Bounds, narrower: Bounds) -> dict[int, Mask]:
             for term, source in zip(node.op.terms, node.sources, strict=True):
                 outputs, inputs, values = term.map.entries()
                 needed[source][inputs[own[outputs] & (values != 0)]] = True
-        elif isinstance(node.op, PiecewiseLinear):
+        elif isinstance(node.op, Piecewise):
             phases = bounds.phases[node.id] | narrower.phases[node.id]
             needed[source] |= own & ((phases.sum(axis=1) > 1) | (phases @ (np.array(node.op.slopes) != 0)))
         elif isinstance(node.op, Activation):
@@ -146,6 +147,8 @@ def estimated_entries(bounds: Bounds) -> float:
         if isinstance(node.op, Affine):
             alive = min(np.mean((bounds.low[source] != 0) | (bounds.high[source] != 0)) for source in node.sources)
             total += node.size * (2 + node.op.fan_in * alive)
+        elif isinstance(node.op, Staircase):
+            total += 6 * len(open_units(bounds.phases[node.id]))
         else:
             total += 6 * bounds.phases[node.id][open_units(bounds.phases[node.id])].sum()
     return total

@@ -77,8 +77,8 @@ class Relaxation:
             wrong[node] = np.where(gaps > _NEGLIGIBLE_GAP * ranges[rows.outputs], gaps, 0)
         return wrong
 
-    def widest_gap(self, phases: Mapping[int, Mask], solution: Solution) -> tuple[int, int, Indices] | None:
-        """The open unit whose error at the solution moves the objective most: its node, itself, and its phases."""
+    def widest_gap(self, phases: Mapping[int, Mask], solution: Solution) -> tuple[int, int, list[Indices]] | None:
+        """The open unit whose error at the solution moves the objective most: its node, itself, and its halves."""
         assert solution.point is not None and solution.duals is not None
         influence, best, choice = self.lp.absolute_weighted_rows(solution.duals), 0.0, None
         for node, gaps in self.wrong_units(phases, solution.point).items():
@@ -87,6 +87,6 @@ class Relaxation:
             if scores.max() > best:
                 index = int(scores.argmax())
                 unit = int(rows.units[index])
-                options = rows.order(index, solution.point, np.flatnonzero(phases[node][unit]))
-                best, choice = scores[index], (node, unit, options)
+                halves = rows.halves(index, solution.point, np.flatnonzero(phases[node][unit]))
+                best, choice = scores[index], (node, unit, halves)
         return choice

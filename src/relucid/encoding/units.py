@@ -10,8 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from relucid.basics.arrays import Array, Floats, Indices, Mask
+from relucid.basics.rounding import LP_ZERO
 from relucid.encoding.rows import Rows
-from relucid.ops import Activation, Maximum, PiecewiseLinear
+from relucid.ops import Activation, Maximum, Piecewise, Staircase
 from relucid.ops.activation import RELU
 from relucid.solvers.propagation import Limits
 
@@ -32,8 +33,8 @@ class ActivationRows:
     rows: Indices  # [slope, unit]
 
     @property
-    def _pieces(self) -> PiecewiseLinear:
-        assert isinstance(self.op, PiecewiseLinear)  # the engines that ask take no other networks
+    def _pieces(self) -> Piecewise:
+        assert isinstance(self.op, Piecewise)  # the engines that ask take no other networks
         return self.op
 
     @property
@@ -82,12 +83,12 @@ class ActivationRows:
             cost, self.arguments[fixed], self._pieces.piece(phases[self.units[fixed]].argmax(axis=1), cost)[0]
         )
 
-    def order(self, unit: int, point: Floats, phases: Indices) -> Indices:
-        """The unit's phases, arranged so that the first half and the second make a good split."""
-        return phases
+    def halves(self, unit: int, point: Floats, phases: Indices) -> list[Indices]:
+        """The unit's phases in two groups that make a good split. The second is the likelier to hold a witness."""
+        return np.split(phases, [len(phases) // 2])
 
     def add_choices(self, phases: Mask, rows: Rows) -> Indices:
-        """Add a binary for each piece. The argument and each slope's offset lie in the chosen piece's range."""
+        """Add and return a binary for each piece. The argument and each slope's offset lie in that piece's range."""
         owner, piece = np.nonzero(phases[self.units])
         picks, count = rows.add_columns(np.zeros(len(owner)), 1.0), len(self.units)
         rows.add_entries(rows.add_rows(count, 1.0, 1.0)[owner], picks, 1.0)
@@ -99,6 +100,47 @@ class ActivationRows:
                 added = rows.add_rows(count, *sides, (self.outputs, output_weight), (self.arguments, argument_weight))
                 rows.add_entries(added[owner], picks, -end)
         return picks
+
+
+@dataclass(frozen=True, eq=False)
+class StaircaseRows(ActivationRows):
+    """The output is the code itself, so an integer program needs no variable for each step."""
+
+    op: Staircase
+
+    def _beyond_steps(self, point: Floats) -> tuple[Floats, Floats]:
+        """How far each output is above what its argument allows, and how far below."""
+        outputs, arguments = point[self.outputs], point[self.arguments]
+        ramp = np.clip(arguments, self.op.least - self.op.reach, self.op.greatest + self.op.reach)
+        return outputs - ramp - self.op.reach, ramp - outputs - self.op.reach
+
+    def phase_at(self, point: Floats, possible: Mask) -> Indices:
+        return self.op.phase_at(point[self.outputs])
+
+    def gaps(self, point: Floats, phases: Mask) -> Floats:
+        outputs = point[self.outputs]
+        return np.maximum.reduce([np.abs(outputs - np.rint(outputs)), *self._beyond_steps(point)])
+
+    def halves(self, unit: int, point: Floats, phases: Indices) -> list[Indices]:
+        """Saturation goes first. Otherwise the cut is at the output, so that neither half keeps this point."""
+        above, below = (beyond[unit] for beyond in self._beyond_steps(point))
+        place = point[self.outputs[unit]] - self.op.least
+        cut = phases[0] if above > LP_ZERO else phases[-1] - 1 if below > LP_ZERO else place
+        halves = np.split(phases, [np.clip(np.searchsorted(phases, cut, side="right"), 1, len(phases) - 1)])
+        return halves if 2 * place > halves[0][-1] + halves[1][0] else halves[::-1]
+
+    def add_choices(self, phases: Mask, rows: Rows) -> Indices:
+        """The codes, and a binary for each end at which a unit may saturate."""
+        op, integers = self.op, [self.outputs]
+        first, last = op.interval(self.low, self.high)
+        ends = (1.0, op.least, self.low, last), (-1.0, op.greatest, self.high, first)
+        for can_saturate, (sign, code, farthest, other) in zip(op.saturates(self.low, self.high), ends, strict=True):
+            outputs, arguments, count = self.outputs[can_saturate], self.arguments[can_saturate], can_saturate.sum()
+            integers.append(picks := rows.add_columns(np.zeros(count), 1.0))
+            excess, span = sign * (code - farthest[can_saturate]), sign * (other[can_saturate] - code)
+            rows.add_rows(count, -np.inf, op.reach, (outputs, sign), (arguments, -sign), (picks, -excess))
+            rows.add_rows(count, -np.inf, sign * code + span, (outputs, sign), (picks, span))
+        return np.concatenate(integers)
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,9 +180,9 @@ class MaximumRows:
     def add_slack_cost(self, phases: Mask, cost: Floats) -> None:
         cost[self.weights[(self.weights != UNUSED) & ~phases[self.units]]] += 1
 
-    def order(self, unit: int, point: Floats, phases: Indices) -> Indices:
+    def halves(self, unit: int, point: Floats, phases: Indices) -> list[Indices]:
         ranked = phases[np.argsort(-point[self.weights[unit, phases]], kind="stable")]
-        return np.concatenate([ranked[1::2], ranked[::2]])  # so that neither half keeps this point
+        return [ranked[1::2], ranked[::2]]  # so that neither half keeps this point
 
     def add_choices(self, phases: Mask, rows: Rows) -> Indices:
         return self.weights[self.weights != UNUSED]

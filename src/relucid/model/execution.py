@@ -77,7 +77,8 @@ def as_executed(network: Network, rounds_inputs: bool = False) -> Network:
             terms[node.id] = fused + (0 if op.only_moves else op.fan_in)
             if not op.only_moves:
                 roundings = terms[node.id] + op.hidden_roundings + _SPARE_ROUNDINGS
-                op = replace(op, execution=_rounding(element_type, roundings, leeways[node.id], _weight_sizes(op)[1]))
+                rounding = _rounding(element_type, roundings, leeways[node.id], _weight_sizes(op)[1])
+                op = replace(op, execution=op.execution.and_then(rounding))
         renamed[node.id] = builder.add(op, *(renamed[source] for source in node.sources))
         if isinstance(op, Smooth):
             renamed[node.id] = _rounded_copy(
@@ -88,4 +89,14 @@ def as_executed(network: Network, rounds_inputs: bool = False) -> Network:
     numbers = np.zeros(max(renamed) + 1, np.intp)
     numbers[list(renamed)[1:]] = list(renamed.values())[1:]
     variables = {name: Elements(numbers[each.nodes], each.positions) for name, each in network.variables.items()}
-    return replace(network, graph=builder.build(), variables=variables, arithmetic=element_type)
+    arithmetic = "quantized" if network.is_quantized else element_type
+    return replace(network, graph=builder.build(), variables=variables, arithmetic=arithmetic)
+
+
+def over_the_reals(graph: Graph) -> Graph:
+    """The same graph with no runtime's rounding."""
+    nodes = (
+        replace(node, op=replace(node.op, execution=Rounding())) if isinstance(node.op, Affine) else node
+        for node in graph.nodes
+    )
+    return Graph(graph.input_size, tuple(nodes))

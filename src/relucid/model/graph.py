@@ -8,7 +8,7 @@ from functools import cached_property
 
 from relucid.basics.arrays import Array
 from relucid.basics.rounding import gamma
-from relucid.ops import Affine, Maximum, Nonlinear, Operator, Smooth
+from relucid.ops import Affine, Maximum, Nonlinear, Operator, Smooth, Staircase
 
 INPUT = 0  # the id of the input vector
 
@@ -42,6 +42,15 @@ class Graph:
     @property
     def is_piecewise_linear(self) -> bool:
         return not any(isinstance(node.op, Smooth) for node in self.nodes)
+
+    @property
+    def has_steps(self) -> bool:
+        return any(isinstance(node.op, Staircase) for node in self.nodes)
+
+    @property
+    def has_dynamic_steps(self) -> bool:
+        """A quantizer whose step depends on the input is known only by its error, far above any underflow's."""
+        return any(isinstance(node.op, Affine) and node.op.execution.underflow > 1e-3 for node in self.nodes)
 
     @cached_property
     def gamma(self) -> float:

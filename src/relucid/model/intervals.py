@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -42,3 +43,15 @@ def propagate(graph: Graph, low: Floats, high: Floats) -> Intervals:
     for node in graph.nodes:
         intervals.extend(node)
     return intervals
+
+
+def enclose(graph: Graph, points: Floats, noise: Mapping[int, Floats]) -> Floats:
+    """Lower bounds on the last node at each of a batch of points, given error terms that hold at them all."""
+    boxes = {INPUT: (points, points)}
+    for node in graph.nodes:
+        sources = [boxes[source] for source in node.sources]
+        if isinstance(node.op, Affine):
+            boxes[node.id] = node.op.interval(sources, noise[node.id])
+        else:
+            boxes[node.id] = node.op.interval(*sources[0])
+    return boxes[graph.last][0]

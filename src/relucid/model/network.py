@@ -82,6 +82,8 @@ class Network:
     arithmetic: str = "real"  # what bounds on `graph` cover besides the reals, if anything
     reduction: str | None = None  # how it was made from another network, if its file says so
     second_from: int | None = None  # in a pair of networks, the first node that belongs to the second alone
+    replay_as_written: Callable[[Array], Array] | None = field(default=None, repr=False)  # if fusing can change it
+    caveat: str = ""  # sentences that go with every proof
 
     def labelled(self, reason: str) -> str:
         """The closing sentence of any answer, so that one about a reduced network is never taken for the original's."""
@@ -94,6 +96,11 @@ class Network:
         if self.replay:
             return self.replay(point.astype(self.element_type))
         return self.variables["Y"].read(self.graph.evaluate(point.astype(float)[:, None]))[:, 0]
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether it rounds activations to a grid."""
+        return self.graph.has_steps or self.graph.has_dynamic_steps
 
     def measuring(self, elements: Elements, rows: Indices, weights: Floats) -> Graph:
         """The part of the graph that these scalars need, then a node with `weights[k]` times scalar k in `rows[k]`."""

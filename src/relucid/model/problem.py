@@ -48,6 +48,22 @@ class Gate:
 
 
 @dataclass(frozen=True, eq=False)
+class Decoding:
+    """From a quantizer's codes back to inputs: code k is the rounding of `slopes[k] * x[inputs[k]] + offsets[k]`."""
+
+    centre: Floats
+    inputs: Indices
+    slopes: Floats
+    offsets: Floats
+
+    def __call__(self, codes: Floats) -> Floats:
+        """The middle of each step, for one point or a batch. The nearest input in the box has that code if any has."""
+        points = np.broadcast_to(self.centre, (*codes.shape[1:], len(self.centre))).copy()
+        points[..., self.inputs] = (np.rint(codes.T) - self.offsets) / self.slopes
+        return points.T
+
+
+@dataclass(frozen=True, eq=False)
 class Problem:
     """Is there an input in `box`, and in `ball` if there is one, at which `goal` holds?
 
@@ -60,6 +76,7 @@ class Problem:
     goal: Gate
     comparisons: tuple[Comparison, ...]
     ball: Ball | None
+    decoding: Decoding | None = None  # if the inputs are a quantizer's codes, and so only integers count
 
     @staticmethod
     def of(network: Network, region: Region, keep_values: bool = False) -> Problem:

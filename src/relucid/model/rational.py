@@ -8,7 +8,7 @@ import numpy as np
 
 from relucid.basics.arrays import Mask
 from relucid.model.graph import Graph
-from relucid.ops import Affine, Maximum, PiecewiseLinear
+from relucid.ops import Affine, Maximum, Piecewise
 
 Element: TypeAlias = tuple[int, int]  # a node and a position in it
 
@@ -32,7 +32,7 @@ def substituted(
             continue
         fixed = np.flatnonzero((weights != 0) & (phases[node.id].sum(axis=1) == 1))
         phase = phases[node.id][fixed].argmax(axis=1)
-        if isinstance(node.op, PiecewiseLinear):
+        if isinstance(node.op, Piecewise):
             slopes, intercepts = node.op.piece(phase, weights)
             source[fixed] += weights[fixed] * slopes
             constant += (weights[fixed] * intercepts).sum()

@@ -6,12 +6,23 @@ number type of its arguments: float32, float64 or Fractions.
 
 from typing import TypeAlias
 
-from relucid.ops.activation import Activation, PiecewiseLinear
+from relucid.ops.activation import Activation, Piecewise, PiecewiseLinear
 from relucid.ops.affine import Affine
 from relucid.ops.maximum import Maximum
 from relucid.ops.smooth import Smooth
+from relucid.ops.staircase import Staircase
 
 Nonlinear: TypeAlias = Activation | Maximum
 Operator: TypeAlias = Affine | Nonlinear
 
-__all__ = ["Activation", "Affine", "Maximum", "Nonlinear", "Operator", "PiecewiseLinear", "Smooth"]
+__all__ = [
+    "Activation",
+    "Affine",
+    "Maximum",
+    "Nonlinear",
+    "Operator",
+    "Piecewise",
+    "PiecewiseLinear",
+    "Smooth",
+    "Staircase",
+]

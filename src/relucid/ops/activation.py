@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -35,7 +35,9 @@ class Fan(NamedTuple):
 
 
 class Activation(ABC):
-    """A continuous function of one number. A unit's *phases* are adjacent parts of its argument's interval."""
+    """A function of one number. A unit's *phases* are adjacent parts of its argument's interval."""
+
+    is_continuous: ClassVar[bool] = True  # if not, `slope_range` limits only the slopes of its relaxations
 
     @abstractmethod
     def evaluate(self, x: Array) -> Array: ...
@@ -51,9 +53,13 @@ class Activation(ABC):
     def fan_slopes(self, side: int, low: Floats, high: Floats) -> Floats:
         """Along a new first axis, in order, the slopes worth trying below (`side` 0) or above (1) the function."""
 
+    @property
     @abstractmethod
-    def phases(self, low: Floats, high: Floats) -> Mask:
-        """[unit, phase]: the phases that together cover each unit's interval. With only one, the unit is linear."""
+    def phase_count(self) -> int: ...
+
+    @abstractmethod
+    def phase_range(self, low: Floats, high: Floats) -> tuple[Indices, Indices]:
+        """The first and the last of the phases that cover each unit's interval. With only one, the unit is linear."""
 
     @abstractmethod
     def edge(self, number: Indices, low: Floats, high: Floats) -> Floats:
@@ -77,10 +83,19 @@ class Activation(ABC):
     def interval(self, low: Floats, high: Floats) -> tuple[Floats, Floats]:
         return self.offset_range(0.0, low, high)
 
+    def phases(self, low: Floats, high: Floats) -> Mask:
+        """`phase_range` as a [unit, phase] table."""
+        first, last = (end.astype(np.int16)[:, None] for end in self.phase_range(low, high))
+        numbers = np.arange(self.phase_count, dtype=np.int16)
+        return (first <= numbers) & (numbers <= last)
+
+    def between(self, low: Floats, high: Floats, first: Indices, last: Indices) -> tuple[Floats, Floats]:
+        """The part of each interval that a run of phases covers."""
+        return np.fmax(low, self.edge(first, low, high)), np.fmin(high, self.edge(last + 1, low, high))
+
     def narrow(self, low: Floats, high: Floats, phases: Mask) -> tuple[Floats, Floats]:
-        """The part of each interval that a run of phases covers. The phases are axis 1."""
-        first, past_last = phases.argmax(axis=1), phases.shape[1] - phases[:, ::-1].argmax(axis=1)
-        return np.fmax(low, self.edge(first, low, high)), np.fmin(high, self.edge(past_last, low, high))
+        """`between`, for a table whose axis 1 is the phases."""
+        return self.between(low, high, *phase_run(phases))
 
     def chord(self, low: Floats, high: Floats) -> Floats:
         slope = (self.evaluate(high) - self.evaluate(low)) / np.maximum(high - low, TINY)
@@ -100,9 +115,42 @@ class Activation(ABC):
         return lower.line(lower.best), upper.line(upper.best)
 
 
-@dataclass(frozen=True)
-class PiecewiseLinear(Activation):
+def phase_run(phases: Mask) -> tuple[Indices, Indices]:
+    """The first and the last true entry along axis 1."""
+    return phases.argmax(axis=1), phases.shape[1] - 1 - phases[:, ::-1].argmax(axis=1)
+
+
+class Piecewise(Activation):
     """`slopes[k] * x + intercepts[k]` between breakpoints k - 1 and k. The pieces are its phases."""
+
+    breakpoints: tuple[float, ...]
+    slopes: tuple[float, ...]
+    intercepts: tuple[float, ...]
+
+    @abstractmethod
+    def phase_at(self, x: Array) -> Indices: ...
+
+    @property
+    def phase_count(self) -> int:
+        return len(self.slopes)
+
+    def _like(self, numbers: tuple[float, ...], x: Array) -> Array:
+        return np.array([Fraction(number) for number in numbers] if x.dtype == object else numbers, dtype=x.dtype)
+
+    def phase_within(self, x: Floats, low: Floats, high: Floats) -> Indices:
+        return self.phase_at(x)
+
+    def piece(self, phase: Indices, like: Array) -> tuple[Array, Array]:
+        """The slope and the intercept of each given piece."""
+        return self._like(self.slopes, like)[phase], self._like(self.intercepts, like)[phase]
+
+    def edge(self, number: Indices, low: Floats, high: Floats) -> Floats:
+        return np.array([-np.inf, *self.breakpoints, np.inf])[number]
+
+
+@dataclass(frozen=True)
+class PiecewiseLinear(Piecewise):
+    """A continuous one."""
 
     breakpoints: tuple[float, ...]
     slopes: tuple[float, ...]
@@ -126,19 +174,9 @@ class PiecewiseLinear(Activation):
     def slope_range(self) -> tuple[float, float]:
         return min(self.slopes), max(self.slopes)
 
-    def _like(self, numbers: tuple[float, ...], x: Array) -> Array:
-        return np.array([Fraction(number) for number in numbers] if x.dtype == object else numbers, dtype=x.dtype)
-
     def phase_at(self, x: Array) -> Indices:
         first, *others = (x > point for point in self._like(self.breakpoints, x))
         return sum(others, first.astype(np.intp))
-
-    def phase_within(self, x: Floats, low: Floats, high: Floats) -> Indices:
-        return self.phase_at(x)
-
-    def piece(self, phase: Indices, like: Array) -> tuple[Array, Array]:
-        """The slope and the intercept of each given piece."""
-        return self._like(self.slopes, like)[phase], self._like(self.intercepts, like)[phase]
 
     def evaluate(self, x: Array) -> Array:
         if self == RELU:
@@ -149,15 +187,9 @@ class PiecewiseLinear(Activation):
     def derivative(self, x: Array) -> Array:
         return x > 0 if self == RELU else self.piece(self.phase_at(x), x)[0]
 
-    def phases(self, low: Floats, high: Floats) -> Mask:
-        points = np.array(self.breakpoints)
-        first = (low[:, None] >= points).sum(axis=1)
-        last = np.maximum(first, (high[:, None] > points).sum(axis=1))
-        pieces = np.arange(len(self.slopes))
-        return (first[:, None] <= pieces) & (pieces <= last[:, None])
-
-    def edge(self, number: Indices, low: Floats, high: Floats) -> Floats:
-        return np.array([-np.inf, *self.breakpoints, np.inf])[number]
+    def phase_range(self, low: Floats, high: Floats) -> tuple[Indices, Indices]:
+        first = np.sum([low >= point for point in self.breakpoints], axis=0)
+        return first, np.maximum(first, np.sum([~(high <= point) for point in self.breakpoints], axis=0))
 
     def offset_range(self, slope: Any, low: Array, high: Array) -> tuple[Array, Array]:
         kinks = (np.minimum(np.maximum(low, point), high) for point in self._like(self.breakpoints, low))

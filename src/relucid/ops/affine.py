@@ -20,6 +20,9 @@ class Term:
     map: LinearMap
     weights: Reals
 
+    def with_weights(self, weights: Reals) -> Term:
+        return Term(self.map.with_weights(weights.value), weights)
+
     @cached_property
     def absolute(self) -> LinearMap:
         return self.map.with_weights(np.abs(self.weights.value))
@@ -99,7 +102,9 @@ class Affine:
         return np.where(summed + noise < self.execution.largest, noise, np.inf)[:, 0]
 
     def interval(self, boxes: Sequence[tuple[Floats, Floats]], noise: Floats) -> tuple[Floats, Floats]:
-        centre = self.evaluate(*((low / 2 + high / 2)[:, None] for low, high in boxes))[:, 0]
-        radius = self.spread([(high / 2 - low / 2 + TINY)[:, None] for low, high in boxes])[:, 0]
-        radius = (radius + noise) * (1 + gamma(0))
+        """For one box of each source, or for a batch of them."""
+        shape = (self.size, *boxes[0][0].shape[1:])
+        centre = self.evaluate(*((low / 2 + high / 2).reshape(len(low), -1) for low, high in boxes)).reshape(shape)
+        radius = self.spread([(high / 2 - low / 2 + TINY).reshape(len(low), -1) for low, high in boxes])
+        radius = ((radius + noise[:, None]) * (1 + gamma(0))).reshape(shape)
         return lower_or_unknown(centre - radius), -lower_or_unknown(-centre - radius)

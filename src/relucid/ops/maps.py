@@ -118,17 +118,26 @@ class Sparse(LinearMap):
     def _transposed_matrix(self) -> Any:
         return self._matrix.T
 
+    @cached_property
+    def is_diagonal(self) -> bool:
+        order = np.arange(self.outputs)
+        return self.outputs == self.inputs and np.array_equal(self.rows, order) and np.array_equal(self.columns, order)
+
     def _scatter(self, vectors: Array, sources: Indices, targets: Indices, size: int) -> Array:
         result = np.zeros((size, vectors.shape[1]), dtype=object)
         np.add.at(result, targets, self.weights[:, None] * vectors[sources])
         return result
 
     def apply(self, vectors: Array) -> Array:
+        if self.is_diagonal:
+            return self.weights[:, None] * vectors
         if vectors.dtype == object:
             return self._scatter(vectors, self.columns, self.rows, self.outputs)
         return self._matrix @ vectors
 
     def apply_transpose(self, vectors: Array) -> Array:
+        if self.is_diagonal:
+            return self.weights[:, None] * vectors
         if vectors.dtype == object:
             return self._scatter(vectors, self.rows, self.columns, self.inputs)
         return self._transposed_matrix @ vectors

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from relucid.basics.arrays import Array, Floats, Indices, Mask
+from relucid.basics.arrays import Array, Floats, Indices
 from relucid.basics.errors import Undecided
 from relucid.basics.rounding import EPSILON, TINY, lower_or_unknown
 from relucid.ops.activation import Activation
@@ -48,8 +48,12 @@ class Smooth(Activation):
     def slope_range(self) -> tuple[float, float]:
         return 0.0, 1.0
 
-    def phases(self, low: Floats, high: Floats) -> Mask:
-        return np.ones((len(low), _CELLS), bool)
+    @property
+    def phase_count(self) -> int:
+        return _CELLS
+
+    def phase_range(self, low: Floats, high: Floats) -> tuple[Indices, Indices]:
+        return np.zeros(low.shape, np.intp), np.full(low.shape, _CELLS - 1)
 
     def edge(self, number: Indices, low: Floats, high: Floats) -> Floats:
         inner = np.clip(low + (high - low) * (number / _CELLS), low, high)

@@ -11,6 +11,7 @@ from relucid.basics.errors import InputError
 from relucid.basics.rounding import Reals
 from relucid.model.formula import Comparison
 from relucid.model.graph import INPUT, Graph, Node
+from relucid.model.lattice import on_codes
 from relucid.model.regions import Box, Region, as_safe_rows, conjuncts
 from relucid.ops import Affine
 from relucid.ops.affine import Term
@@ -28,6 +29,7 @@ class InputSet:
 
     predicate: Predicate
     embedding: Affine | None = None
+    box: Box | None = None  # if that is all there is to it
 
     @staticmethod
     def of_region(region: Region) -> InputSet:
@@ -37,7 +39,7 @@ class InputSet:
             part for part in conjuncts(region.rest) if isinstance(part, Comparison) and part.terms and part.on_inputs
         ]
         if not linear:
-            return InputSet(predicate) if region.ball else InputSet._without_pinned(region.box)
+            return InputSet(predicate) if region.ball else replace(InputSet._without_pinned(region.box), box=region.box)
         check_cells(len(linear), len(predicate))
         rows, columns, weights, limits = as_safe_rows(linear, predicate.magnitudes)
         matrix = np.zeros((len(linear), len(predicate)))
@@ -63,6 +65,12 @@ class InputSet:
         basis = star.forms.slopes(len(star.predicate))
         centre = Reals(star.forms.offset, star.forms.error)
         return InputSet(star.predicate, Affine((Term(Dense(basis), Reals.of(basis)),), centre))
+
+    def posed(self, graph: Graph) -> tuple[Graph, Predicate]:
+        """`feeding` and the predicate; but a box goes over to its codes, if that is all that the graph sees of it."""
+        restated = on_codes(graph, self.box) if self.box and graph.has_steps else None
+        own = InputSet._without_pinned(restated[1]) if restated else self
+        return own.feeding(restated[0] if restated else graph), own.predicate
 
     def feeding(self, graph: Graph) -> Graph:
         """The graph with the predicate's variables for its inputs."""

@@ -17,7 +17,7 @@ from relucid.basics.errors import Undecided
 from relucid.domains.backsub import open_units, unsettled_arguments
 from relucid.model.graph import INPUT, Graph, Node
 from relucid.model.problem import Gate
-from relucid.ops import Activation, Affine, Maximum, Nonlinear, PiecewiseLinear, Smooth
+from relucid.ops import Activation, Affine, Maximum, Nonlinear, Piecewise, PiecewiseLinear, Smooth
 from relucid.ops.activation import RELU, Line
 from relucid.reachability.forms import Forms
 from relucid.reachability.predicate import Predicate
@@ -158,6 +158,8 @@ class JoinDomain(ZonotopeDomain):
         return replace(super().start(inputs), room=self._keep)
 
     def slope(self, op: Activation, low: Floats, high: Floats) -> Floats:
+        if not op.is_continuous:
+            return np.zeros(len(low))
         if not isinstance(op, PiecewiseLinear):
             return np.minimum(op.derivative(low), op.derivative(high))
         slopes = np.where(op.phases(low, high), op.slopes, np.nan)
@@ -304,7 +306,5 @@ def _on_first_phase(op: Nonlinear, arguments: Forms, phases: Mask, predicate: Pr
     if isinstance(op, Maximum):
         return arguments.take(op.groups[np.arange(len(first)), first])
     return (
-        arguments.along(Line(*op.piece(first, arguments.offset)), predicate)
-        if isinstance(op, PiecewiseLinear)
-        else arguments
+        arguments.along(Line(*op.piece(first, arguments.offset)), predicate) if isinstance(op, Piecewise) else arguments
     )

@@ -14,6 +14,7 @@ from relucid.basics.result import Bracket, BracketVerdict, Progress, Witness
 from relucid.basics.text import text_down, text_up
 from relucid.model.classifier import Neighbourhood
 from relucid.model.formula import ZERO, Property, all_of
+from relucid.model.lattice import value_spacing
 from relucid.model.pair import apart, is_one_network
 from relucid.model.problem import Problem
 from relucid.model.regions import Box, Region
@@ -26,6 +27,7 @@ _MOST_PROBES = 4
 _LEAST_PATIENCE = 0.1  # seconds that every probe gets before more are opened
 _CLOSE_ENOUGH = 0.01  # a bracket's relative width, where rounding keeps it from narrowing
 _POINTS_ON_A_RAY = 64
+_NEARLY = 63 / 64
 
 
 @dataclass(eq=False)
@@ -55,7 +57,10 @@ class _Bracketing(Job):
 
     def _bracket(self, verdict: BracketVerdict, remark: str) -> Bracket:
         (lower, upper, witness), query = self.ends(), self.query
-        reason = self.network.labelled(self.describe(lower, upper) + remark) + ON_TOLERANCES * query.rests_on_tolerances
+        reason = (
+            self.network.labelled(self.describe(lower, upper) + remark + self.network.caveat)
+            + ON_TOLERANCES * query.rests_on_tolerances
+        )
         details = witness, self.network.arithmetic, query.rests_on_tolerances, dict(query.statistics)
         return Bracket(
             verdict, reason, time.perf_counter() - self.started, *details, lower=float(lower), upper=float(upper)
@@ -67,12 +72,14 @@ class _Largest(_Bracketing):
     """One branch-and-bound search that minimises the goal's value, which is the number sought negated."""
 
     _proved: float = field(default=-math.inf, init=False)
+    _spacing: tuple[float, float] = field(default=(0.0, 0.0), init=False)
 
     def minimise(self, regions: list[Region]) -> Search:
         """They must be plain boxes, because a comparison among inputs would count as part of the value."""
         query = self.query
-        query.tolerance, query.level = self.tolerance, math.inf
         contexts = [Context.of(self.network, region, query, keep_values=True) for region in regions]
+        self._spacing = value_spacing(contexts[0].problem.graph)
+        query.tolerance, query.level = max(self.tolerance, _NEARLY * self._spacing[0]), math.inf
         for context in contexts:
             query.budget.check()
             context.offer(context.centre)
@@ -85,7 +92,10 @@ class _Largest(_Bracketing):
         self._proved = max(self._proved, query.level)
 
     def ends(self) -> tuple[float, float, Witness | None]:
-        return 0.0 - self.query.witnessed, 0.0 - self._proved, self.query.witness
+        (step, error), proved = self._spacing, self._proved
+        if step and math.isfinite(proved):  # the value is a whole number of steps
+            proved = max(proved, math.ceil((proved - 2 * error) / step) * step - 2 * error)
+        return 0.0 - self.query.witnessed, 0.0 - proved, self.query.witness
 
 
 @dataclass(eq=False)

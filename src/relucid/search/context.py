@@ -144,7 +144,8 @@ class Context:
 
     def offer(self, point: Floats) -> None:
         """Raise Found if `point`, rounded for the runtime, is a witness. When minimising, keep it if it is the best."""
-        query = self.query
+        query, decoding = self.query, self.problem.decoding
+        point = decoding(point) if decoding else point
         if query.tolerance is None:
             if witness := self.judge.confirm(point):
                 raise Found(witness)
@@ -158,7 +159,25 @@ class Context:
         witness = self.judge.confirm_real(point)
         if witness and self.judge.network.replay is None:
             raise Found(witness)
+        self._reserve(witness)
+        return witness is not None
+
+    def settle(self, codes: Floats) -> None:
+        """Run a batch of a quantized input's codes in every arithmetic, which leaves nothing to prove of them."""
+        assert self.problem.decoding
+        query, points = self.query, self.problem.decoding(codes)
+        values = self.judge.least_values(points)
+        for column in np.argsort(values).tolist():
+            self.budget.check()
+            if values[column] > query.level:
+                continue
+            self.offer(codes[:, column])
+            if query.tolerance is not None:
+                query.level = min(query.level, self.judge.least_unfused(points[:, column]) - query.tolerance)
+            elif not query.witness:
+                self._reserve(self.judge.confirm_unfused(points[:, column]))
+
+    def _reserve(self, witness: Witness | None) -> None:
         if witness and not self.query.witness:
             self.query.witness = witness
             self.budget.shorten(_GRACE_SECONDS)
-        return witness is not None

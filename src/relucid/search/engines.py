@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,10 +13,12 @@ from relucid.basics.errors import InputError, Undecided
 from relucid.basics.options import Engine
 from relucid.domains.backsub import Bounds
 from relucid.model.formula import all_of
+from relucid.model.lattice import with_integers
 from relucid.model.regions import Region
 from relucid.search.attack import attack
 from relucid.search.branch import branch, unless_bounds_refute
 from relucid.search.context import Context, Search
+from relucid.search.grid import grid_search
 from relucid.search.schedule import Runner, first_of
 
 if TYPE_CHECKING:
@@ -35,10 +37,12 @@ class Strategy:
     domain: DomainChoice | None = None  # answers alone, in place of the engine and the attack
 
     def search(self, context: Context) -> Search:
+        if (problem := with_integers(context.problem, context.query.is_minimising)) is not context.problem:
+            context = replace(context, problem=problem)
         if context.judge.network.arithmetic != "real" and _may_overflow(context):
             if not self.domain:
                 context.offer(context.centre)
-            raise Undecided(f"{context.judge.network.arithmetic} may overflow in this region")
+            raise Undecided(f"{context.judge.network.element_type} may overflow in this region")
         if self.domain:
             yield from _by_domain(context, self.domain)
             return
@@ -67,6 +71,8 @@ class Strategy:
             from relucid.search.planet import planet
 
             return [Runner(planet(context), delay=0.01)]
+        if self.engine == "star" and context.problem.decoding:  # each linear region is a single input's codes
+            return [Runner(grid_search(context))]
         if self.engine == "star":
             from relucid.search.star import star
 
@@ -103,6 +109,9 @@ def _by_domain(context: Context, choice: DomainChoice) -> Search:
 
 
 def _bisect(context: Context) -> Search:
+    if context.problem.graph.has_steps:
+        yield from grid_search(context) if context.problem.decoding else branch(context)
+        return
     from relucid.search.bisect import bisect
 
     yield from bisect(context)

@@ -18,14 +18,16 @@ from relucid.basics.budget import Budget
 from relucid.basics.errors import OutOfTime, Undecided
 from relucid.domains.backsub import Bounds, open_units
 from relucid.encoding.relaxation import Relaxation
+from relucid.ops import Staircase
 from relucid.search.conjunctions import Conjunction
 from relucid.search.context import Context, Doubt, Search
 from relucid.search.exact import Refuted, Unsettled, decide_exactly
+from relucid.search.grid import is_small, run_every_code
 from relucid.search.polish import phases_at, polish_once
 from relucid.solvers.lp import Solution
 
 Phases: TypeAlias = dict[int, Mask]
-Split: TypeAlias = tuple[int, int, Indices]  # a node, a unit, and its phases in the order in which to halve them
+Split: TypeAlias = tuple[int, int, list[Indices]]  # a node, a unit, and its phases in two groups
 
 _SECONDS_PER_TURN = 0.25
 _EXACT_SECONDS = 0.1
@@ -73,9 +75,9 @@ class LpTree:
                 except Undecided as error:
                     doubt.note(error)
             if split:
-                node, unit, options = split
+                node, unit, halves = split
                 is_best_first = context.query.is_minimising and len(queue) < _MOST_QUEUED
-                for half in np.split(options, [len(options) // 2]):
+                for half in halves:
                     own = phases[node].copy()
                     own[unit] = np.isin(np.arange(own.shape[1]), half)
                     priority = bound if is_best_first else -math.inf
@@ -94,6 +96,8 @@ class LpTree:
     def examine(self, conjunction: Conjunction, phases: Phases, solution: Solution, bound: float) -> Split | None:
         """How to split a node that the LP did not refute, or None if it is settled in another way."""
         context, relaxation = self._context, self.relaxation
+        if context.problem.decoding:
+            return self._examine_on_codes(conjunction, phases, solution)
         split, is_marginal, start = None, True, context.centre
         if solution.point is not None:
             start = relaxation.inputs(solution.point)
@@ -118,6 +122,20 @@ class LpTree:
                 self._offer_inner_point(phases, conjunction)
             return self._without_exact_arithmetic(split or (fallback if solution.point is None else None), bound)
         return self._with_exact_arithmetic(conjunction, phases, start, split or fallback)
+
+    def _examine_on_codes(self, conjunction: Conjunction, phases: Phases, solution: Solution) -> Split | None:
+        """An LP cannot tell what happens at a tie, but the inputs can always be split until few enough are left."""
+        context, codes = self._context, self._bounds.graph.nodes[0]
+        assert isinstance(codes.op, Staircase)
+        low, high = codes.op.narrow(self._bounds.low[codes.id], self._bounds.high[codes.id], phases[codes.id])
+        if is_small(context, low, high):
+            run_every_code(context, low, high)
+            return None
+        split = None
+        if solution.point is not None:
+            conjunction.offer(self.relaxation.inputs(solution.point)[:, None])
+            split = self.relaxation.widest_gap(phases, solution)
+        return split or _halved(phases, codes.id, int((high - low).argmax()))
 
     def _meets_in_region_of(self, point: Floats, conjunction: Conjunction) -> bool:
         """Look for a witness in one linear region. That is cheap even in rationals, which an equality needs."""
@@ -151,9 +169,9 @@ class LpTree:
         query = self._context.query
         if not split:
             if not query.is_minimising:
-                raise Undecided(
-                    f"the margin is within what {self._context.judge.network.arithmetic} rounding can change"
-                )
+                network = self._context.judge.network
+                rounding = "quantization" if network.is_quantized else f"{network.element_type} rounding"
+                raise Undecided(f"the margin is within what {rounding} can change")
             query.level = min(query.level, math.nextafter(bound, -math.inf))  # the bracket can be no narrower
         return split
 
@@ -183,8 +201,13 @@ class LpTree:
         return None
 
 
+def _halved(phases: Phases, node: int, unit: int) -> Split:
+    options = np.flatnonzero(phases[node][unit])
+    return node, unit, np.split(options, [len(options) // 2])
+
+
 def _last_open_unit(phases: Phases) -> Split | None:
     for node in sorted(phases, reverse=True):
         for unit in open_units(phases[node])[:1].tolist():
-            return node, unit, np.flatnonzero(phases[node][unit])
+            return _halved(phases, node, unit)
     return None

@@ -59,7 +59,8 @@ class Polisher:
     @cached_property
     def _relaxation(self) -> Relaxation | None:
         bounds = self._context.rough_bounds
-        is_affordable = estimated_entries(bounds) <= _MOST_ENTRIES
+        # With its codes fixed, a quantized input is a single point.
+        is_affordable = not self._context.problem.decoding and estimated_entries(bounds) <= _MOST_ENTRIES
         return Relaxation(bounds, self._context.problem.on_inputs) if is_affordable else None
 
     def improve(self, point: Floats) -> Search:

@@ -21,6 +21,15 @@ from relucid.search.schedule import each_of
 from relucid.search.witness import Found
 
 ON_TOLERANCES = " This rests on HiGHS's floating-point tolerances, and was not checked."
+_REPLAYS: dict[tuple[str, ...], str] = {
+    (): ", as onnxruntime confirms.",
+    (
+        "fused",
+        "as written",
+    ): ", as onnxruntime confirms both with its fused integer kernels and as the graph is written.",
+    ("fused",): ", as onnxruntime confirms with its fused integer kernels, but not as the graph is written.",
+    ("as written",): ", as onnxruntime confirms as the graph is written, but not with its fused integer kernels.",
+}
 
 
 class Wording(NamedTuple):
@@ -32,6 +41,8 @@ class Wording(NamedTuple):
 
 
 def semantics(arithmetic: str) -> str:
+    if arithmetic == "quantized":
+        return "over the real numbers or in onnxruntime, as written or with fused integer kernels"
     return "over the real numbers" + (
         "" if arithmetic == "real" else f" or in {arithmetic} with any order of summation"
     )
@@ -77,13 +88,15 @@ class Decision(Job):
         try:
             self.drive(self.search_of_all(self.regions, self.query))
         except Found as found:
-            how = ", as onnxruntime confirms." if self.network.replay else ", over the real numbers."
+            how = _REPLAYS[found.witness.replays] if self.network.replay else ", over the real numbers."
             return self._result("sat", self.wording.sat + how, found.witness)
         except OutOfTime:
             return self.stopped()
         except Undecided as doubt:
             return self._without_witness("unknown", f"{self.wording.unknown}: {doubt}.")
-        return self._without_witness("unsat", f"{self.wording.unsat}, {semantics(self.network.arithmetic)}.")
+        return self._without_witness(
+            "unsat", f"{self.wording.unsat}, {semantics(self.network.arithmetic)}.{self.network.caveat}"
+        )
 
     def stopped(self) -> Result:
         return self._without_witness("timed-out", f"{self.wording.unknown}: time ran out.")
@@ -93,6 +106,7 @@ class Decision(Job):
             how = (
                 f" over the real numbers; no {self.network.element_type} input was found that shows it in onnxruntime."
             )
+            how = _REPLAYS[self.query.witness.replays] if self.query.witness.replays else how
             return self._result("sat", self.wording.sat + how, self.query.witness)
         return self._result(verdict, reason)
 

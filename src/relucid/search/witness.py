@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
 
@@ -12,10 +13,11 @@ import numpy as np
 from relucid.basics.arrays import Array, Floats
 from relucid.basics.errors import Undecided
 from relucid.basics.result import Witness
-from relucid.basics.rounding import round_up
+from relucid.basics.rounding import TINY, gamma, round_down, round_up
+from relucid.model.execution import over_the_reals
 from relucid.model.formula import Comparison
-from relucid.model.graph import INPUT
-from relucid.model.intervals import Intervals, propagate
+from relucid.model.graph import INPUT, Graph
+from relucid.model.intervals import Intervals, enclose, propagate
 from relucid.model.network import Network
 from relucid.model.problem import Problem
 from relucid.model.rational import substituted
@@ -32,6 +34,10 @@ def _margin(comparison: Comparison, values: Mapping[str, Sequence[float] | Seque
     return sum((weight * Fraction(values[name][i]) for (name, i), weight in comparison.terms), -comparison.limit)
 
 
+def _down(number: Fraction | float) -> float:
+    return round_down(number) if isinstance(number, Fraction) else number
+
+
 def _decimals(point: Floats) -> list[Fraction]:
     """The shortest decimals that name these floats, so that the witness which is printed is the one checked."""
     return [Fraction(repr(value)) for value in point.tolist()]
@@ -45,11 +51,75 @@ class Judge:
     def confirm(self, point: Floats) -> Witness | None:
         """A witness at or next to `point`, in the network's own number type."""
         for witness, exact in self._rounded(point):
-            if self.network.replay and not self.problem.goal.holds(self.problem.met(self._replayed_margins(witness))):
+            if self.network.replay and not self._shows(witness):
                 continue
+            if self.network.arithmetic == "quantized":
+                return replace(witness, replays=("fused", "as written")[: 1 + self._shows(self._as_written(witness))])
             if self.network.arithmetic != "real" or self._holds_over_reals(exact):
                 return witness
         return None
+
+    def confirm_unfused(self, point: Floats) -> Witness | None:
+        """A witness for a quantized graph as it is written: in float32, or else over the reals."""
+        for witness, _ in self._rounded(point):
+            if self._shows(as_written := self._as_written(witness)):
+                return as_written
+        return self.confirm_real([Fraction(value) for value in point.tolist()])
+
+    def least_unfused(self, point: Floats) -> float:
+        """A number that the goal's value is not below, in either of those two arithmetics."""
+        exact = np.array(self._in_region([Fraction(value) for value in point.tolist()]), dtype=object)
+        enclosure, last = self._enclosure(tuple(exact)), self.problem.graph.last
+        margins = [enclosure.low[last]]
+        if not np.allclose(margins[0], enclosure.high[last]):  # some quantizer is at a tie
+            with suppress(Undecided):
+                margins = [self.problem.graph.evaluate(exact[:, None])[last][:, 0]]
+        margins += [self._replayed_margins(self._as_written(witness)) for witness, _ in self._rounded(point)]
+        return min(float(self.problem.goal.value(np.array([_down(margin) for margin in own]))) for own in margins)
+
+    def least_values(self, points: Floats) -> Floats:
+        """For a batch of inputs to a quantized network, numbers that no arithmetic takes the goal's value below.
+
+        It is a quick screen, for goals that name only outputs.
+        """
+        network, graph = self.network, self._real_graph
+        points = np.clip(points, *(end[:, None] for end in self.problem.box.outer))
+        values = self.problem.goal.value(enclose(graph, points, self._real_noise))
+        if self._runtime_box is None:
+            return values
+        weights, limits = self._on_outputs
+        inputs = np.clip(points.T.astype(network.element_type, order="C"), *self._runtime_box)
+        for replay in filter(None, (network.replay, network.replay_as_written)):
+            outputs = np.array([replay(each) for each in inputs], dtype=float).T
+            error = gamma(len(outputs)) * (np.abs(weights) @ np.abs(outputs) + np.abs(limits)) + TINY
+            values = np.minimum(values, self.problem.goal.value(weights @ outputs - limits - error))
+        return values
+
+    @cached_property
+    def _on_outputs(self) -> tuple[Floats, Floats]:
+        comparisons = self.problem.comparisons
+        weights = np.zeros((len(comparisons), len(self.network.variables["Y"])))
+        for row, comparison in enumerate(comparisons):
+            for (_, index), weight in comparison.terms:
+                weights[row, index] = weight
+        return weights, np.array([[each.limit] for each in comparisons], dtype=float)
+
+    @cached_property
+    def _real_graph(self) -> Graph:
+        return over_the_reals(self.problem.graph)
+
+    @cached_property
+    def _real_noise(self) -> dict[int, Floats]:
+        return propagate(self._real_graph, *self.problem.box.outer).noise
+
+    def _as_written(self, witness: Witness) -> Witness:
+        assert self.network.replay_as_written
+        outputs = self.network.replay_as_written(witness.inputs.ravel()).reshape(witness.outputs.shape)
+        return replace(witness, outputs=outputs, replays=("as written",))
+
+    def _shows(self, witness: Witness) -> bool:
+        is_finite = bool(np.isfinite(witness.outputs).all())
+        return is_finite and self.problem.goal.holds(self.problem.met(self._replayed_margins(witness)))
 
     def measure(self, point: Floats) -> tuple[Witness, float] | None:
         """An input at or next to `point`, and a number that the goal's value there does not exceed."""
@@ -103,7 +173,7 @@ class Judge:
 
     def _enclosure(self, point: tuple[Fraction, ...]) -> Intervals:
         nearest = np.array(point, dtype=np.float64)
-        return propagate(self.problem.graph, np.nextafter(nearest, -np.inf), np.nextafter(nearest, np.inf))
+        return propagate(self._real_graph, np.nextafter(nearest, -np.inf), np.nextafter(nearest, np.inf))
 
     def _holds_over_reals(self, point: tuple[Fraction, ...]) -> bool:
         problem, enclosure = self.problem, self._enclosure(point)

@@ -22,7 +22,7 @@ _OPTIONS = {"presolve": "on", "simplex_strategy": 1, "mip_rel_gap": 0.0}
 class MixedProgram(LinearProgram):
     """It is solved on a thread of its own, which fills `points` and raises `bound` as it goes."""
 
-    def make_binary(self, columns: Indices) -> None:
+    def make_integer(self, columns: Indices) -> None:
         kinds = np.full(len(columns), highspy.HighsVarType.kInteger)
         self._highs.changeColsIntegrality(len(columns), columns.astype(np.int32), kinds)
 

@@ -130,7 +130,7 @@ def _extreme(builder: TensorBuilder, values: Sequence[Value], largest: bool) -> 
     checked_size([*shape, len(values)])
     tensors = [value for value in values if isinstance(value, Tensor)]
     if len(values) == 2 and (limit := _plain_scalar(values[tensors[0] is values[0]])) is not None:
-        return _clipped(builder, Tensor(tensors[0].node, tensors[0].index.reshape(shape)), *_one_side(limit, largest))
+        return clipped(builder, Tensor(tensors[0].node, tensors[0].index.reshape(shape)), *_one_side(limit, largest))
     stacked = builder.move(values, lambda *parts: np.stack(np.broadcast_arrays(*parts), axis=-1))
     assert isinstance(stacked, Tensor)
     return _extreme_of_last_axis(builder, stacked, largest)
@@ -146,7 +146,7 @@ def _extreme_of_last_axis(builder: TensorBuilder, candidates: Tensor, largest: b
     return builder.scaled_sum([(builder.largest(builder.scaled_sum([(candidates, _MINUS_ONE)])), _MINUS_ONE)])
 
 
-def _clipped(builder: TensorBuilder, x: Tensor, low: float, high: float) -> Tensor:
+def clipped(builder: TensorBuilder, x: Tensor, low: float, high: float) -> Tensor:
     if math.isnan(low) or math.isnan(high) or low == math.inf or high == -math.inf:
         raise InputError("a limit is NaN or infinite")
     if low >= high:
@@ -161,7 +161,7 @@ def _clip(call: Call) -> Value:
     )
     floor, ceiling = _plain_scalar(low), _plain_scalar(high)
     if floor is not None and ceiling is not None:
-        return _clipped(call.builder, call.tensor(0), floor, ceiling)
+        return clipped(call.builder, call.tensor(0), floor, ceiling)
     return _extreme(call.builder, [_extreme(call.builder, [call.tensor(0), low], largest=True), high], largest=False)
 
 

@@ -1,6 +1,7 @@
 """onnxruntime, the independent judge of what a model computes."""
 
 import os
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -15,6 +16,20 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 import onnxruntime
 
 _SILENT = 4
+_FLOAT_FUSIONS = [
+    "ConvActivationFusion",
+    "ConvAddFusion",
+    "ConvBNFusion",
+    "ConvMulFusion",
+    "DynamicQuantizeMatMulFusion",
+    "GemmActivationFusion",
+    "GemmSumFusion",
+    "MatMulIntegerToFloatFusion",
+    "MatMulScaleFusion",
+    "MatMul_BatchNormalization_Fusion",
+    "MatmulTransposeFusion",
+    "Pad_Fusion",
+]
 
 
 @contextmanager
@@ -25,13 +40,40 @@ def _refusals() -> Iterator[None]:
         raise InputError(f"onnxruntime cannot run it: {str(error).rpartition(' : ')[2][:300]}") from None
 
 
-class Session:
-    """A model with default optimisations, as users run it. Calling it maps a flat input to a flat output."""
+def _options() -> onnxruntime.SessionOptions:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _SILENT
+    options.intra_op_num_threads = 1
+    return options
 
-    def __init__(self, model: bytes, input_shapes: Mapping[str, Shape], outputs: Sequence[str]) -> None:
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = _SILENT
-        options.intra_op_num_threads = 1
+
+def optimised(model: bytes) -> onnx.ModelProto:
+    """The graph that onnxruntime would run, short of changes of layout and of fusions among float operators."""
+    options = _options()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    with tempfile.TemporaryDirectory() as folder, _refusals():
+        options.optimized_model_filepath = os.path.join(folder, "model.onnx")
+        onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"], disabled_optimizers=_FLOAT_FUSIONS)
+        return onnx.load_model(options.optimized_model_filepath)
+
+
+def integer_kernels_saturate() -> bool:
+    """Whether they do on this machine."""
+    operands = {"a": np.full((1, 64), 255, np.uint8), "b": np.full((64, 64), 127, np.int8)}
+    host = onnx.ModelProto(ir_version=7, opset_import=[onnx.helper.make_opsetid("", 13)])
+    (sums,) = run_node(onnx.helper.make_node("MatMulInteger", ["a", "b"], ["y"]), operands, host)
+    return bool((sums != 64 * 255 * 127).any())
+
+
+class Session:
+    """A model with default optimisations, as users run it, or with none. It maps a flat input to a flat output."""
+
+    def __init__(
+        self, model: bytes, input_shapes: Mapping[str, Shape], outputs: Sequence[str], as_written: bool = False
+    ) -> None:
+        options = _options()
+        if as_written:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         self._input_shapes, self._outputs = input_shapes, list(outputs)
         with _refusals():
             self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -36,6 +36,7 @@ class Constant:
 
     stored: Array
     computed: Reals | None = None
+    step: float = 0.0  # its largest scale, if it was dequantized
 
     @staticmethod
     def rounding_of(real: Reals, stored: Array) -> Constant:
@@ -73,11 +74,37 @@ def spread_over(reals: Reals, shape: Shape) -> Reals:
     return reals.rearranged(lambda array: np.broadcast_to(array, shape).ravel())
 
 
+class Grid(NamedTuple):
+    """A node that is `step * (codes + shift)`, where the node `codes` holds integers."""
+
+    codes: int
+    step: float
+    shift: int
+
+
 class TensorBuilder(GraphBuilder):
     def __init__(self, input_size: int, dtype: np.dtype[Any]) -> None:
         super().__init__(input_size)
         self.dtype = dtype
         self.scores_behind: dict[int, Tensor] = {}  # for the node that ends a Softmax over one row
+        self.grids: dict[int, Grid] = {}
+        self.code_ranges: dict[int, tuple[int, int]] = {}
+
+    def note_codes(self, node: int, least: int, greatest: int) -> None:
+        self.grids[node], self.code_ranges[node] = Grid(node, 1.0, 0), (least, greatest)
+
+    def multiple(self, codes: Tensor, step: float, shift: int) -> Tensor:
+        if (step, shift) == (1, 0):
+            return codes
+        scaled = self.scaled_sum([(self.whole(codes.node, (self.sizes[codes.node],)), Reals.of(step))])
+        node = self.shifted(scaled, Reals.of(step * shift)).node  # 24 bits times 10, so the product is exact
+        self.grids[node] = Grid(codes.node, step, shift)
+        return Tensor(node, codes.index)
+
+    def _unscaled(self, node: int) -> tuple[int, float]:
+        """A node and a factor whose product this node is."""
+        grid = self.grids.get(node)
+        return (grid.codes, grid.step) if grid and not grid.shift else (node, 1.0)
 
     def whole(self, node: int, shape: Shape) -> Tensor:
         return Tensor(node, np.arange(checked_size(shape)).reshape(shape))
@@ -116,12 +143,18 @@ class TensorBuilder(GraphBuilder):
         return self.whole(node, picks.shape)
 
     def linear(self, tensor: Tensor, make_map: Callable[[Array], LinearMap], weights: Reals, shape: Shape) -> Tensor:
+        node, step = self._unscaled(tensor.node)
+        tensor, weights = Tensor(node, tensor.index), weights if step == 1 else weights * Reals.of(step)
         term = Term(make_map(weights.value), weights)
         affine = Affine((term,), Reals.of(np.zeros(checked_size(shape))))
         return self.whole(self.add(affine, self.node_of(tensor)), shape)
 
     def weighted_sum(self, elements: Elements, rows: Indices, weights: Reals, shape: Shape) -> Tensor:
         """A tensor whose element `rows[k]` sums `weights[k]` times scalar k."""
+        for scaled in self.grids.keys() & set(np.unique(elements.nodes).tolist()) if self.grids else ():
+            (node, step), is_own = self._unscaled(scaled), elements.nodes == scaled
+            elements = Elements(np.where(is_own, node, elements.nodes), elements.positions)
+            weights = weights if step == 1 else weights * Reals.of(np.where(is_own, step, 1))
         affine, sources = elements.combine(rows, weights, Reals.of(np.zeros(checked_size(shape))), self.sizes)
         return self.whole(self.add(affine, *sources), shape)
 
@@ -147,7 +180,8 @@ class TensorBuilder(GraphBuilder):
             tensor = self.scaled_sum([(tensor, Reals.of(np.ones(shape)))])
         node = self.nodes[tensor.node - 1]
         assert isinstance(node.op, Affine)
-        return self.whole(self.add(Affine(node.op.terms, spread_over(offset, shape)), *node.sources), shape)
+        op = replace(node.op, bias=spread_over(offset, shape), only_moves=False)
+        return self.whole(self.add(op, *node.sources), shape)
 
     def activate(self, tensor: Tensor, activation: Activation) -> Tensor:
         if not np.isfinite(activation.evaluate(np.array([-1.0, 1.0]))).all():
@@ -159,8 +193,13 @@ class TensorBuilder(GraphBuilder):
     def largest(self, candidates: Tensor) -> Tensor:
         """The maximum over the last axis."""
         groups = candidates.index.reshape(-1, candidates.shape[-1])
-        node = self.add(Maximum(groups, self.sizes[candidates.node]), candidates.node)
-        return self.whole(node, candidates.shape[:-1])
+        grid = self.grids.get(candidates.node)
+        source = grid.codes if grid else candidates.node
+        result = self.whole(self.add(Maximum(groups, self.sizes[source]), source), candidates.shape[:-1])
+        if not grid:
+            return result
+        self.note_codes(result.node, *self.code_ranges[source])
+        return self.multiple(result, grid.step, grid.shift)
 
 
 def elements_of(value: Value) -> Elements:

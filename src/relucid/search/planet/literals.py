@@ -26,10 +26,28 @@ class Literals:
             self.count += int(possible.sum())
         self.groups = [row[row > 0] for table in self.tables.values() for row in table if row.any()]
 
+    def at_least(self, variable: int) -> int:
+        """A further variable: the unit has this phase or a later one. Deciding it halves a quantizer's range."""
+        return self.count - 1 + variable
+
+    @property
+    def end(self) -> int:
+        return self.at_least(self.count)
+
     def clauses(self) -> Iterator[list[int]]:
-        for group in self.groups:
-            yield group.tolist()
-            yield from ([-a, -b] for a, b in itertools.combinations(group.tolist(), 2))
+        for group in map(np.ndarray.tolist, self.groups):
+            yield from (group, [self.at_least(group[0])], [group[-1], -self.at_least(group[-1])])
+            yield from ([-phase, self.at_least(phase)] for phase in group)
+            for phase, following in itertools.pairwise(group):
+                reached, passed = self.at_least(phase), self.at_least(following)
+                yield from ([reached, -passed], [-phase, -passed], [phase, -reached, passed])
+
+    def choosing(self, node: int, unit: int, halves: list[Indices]) -> int:
+        """A literal that keeps the second half, or as much of it as one can."""
+        others, wanted = (self.tables[node][self.units[node] == unit][0][half] for half in halves)
+        if wanted.min() > others.max():
+            return self.at_least(int(wanted.min()))
+        return -self.at_least(int(others.min())) if wanted.max() < others.min() else int(wanted[0])
 
     def phases(self, excluded: Mask) -> dict[int, Mask]:
         phases = dict(self._root)

@@ -29,7 +29,7 @@ class _Bridge(Propagator):  # type: ignore[misc]
     def __init__(self, theory: Theory) -> None:
         super().__init__()
         self._theory = theory
-        self._values = np.zeros(theory.literals.count, np.int8)
+        self._values = np.zeros(theory.literals.end, np.int8)
         self._trail: list[int] = []
         self._level_starts: list[int] = []
         self._fixed: set[int] = set()
@@ -71,7 +71,7 @@ class _Bridge(Propagator):  # type: ignore[misc]
         elif all((self._values[group] >= 0).any() for group in self._theory.literals.groups):
             self._checked = self._values.tobytes()
             try:
-                self._clauses += self._theory.lessons(self._values < 0)
+                self._clauses += self._theory.lessons(self._values[: self._theory.literals.count] < 0)
             except BaseException as error:
                 self.error = error
                 self._end_turn()
@@ -79,7 +79,7 @@ class _Bridge(Propagator):  # type: ignore[misc]
 
     def check_model(self, model: list[int]) -> bool:
         """No model is accepted: a witness ends the search by an exception, and anything else is blocked."""
-        excluded = np.zeros(len(self._values), bool)
+        excluded = np.zeros(self._theory.literals.count, bool)
         excluded[[-literal for literal in model if -len(excluded) < literal < 0]] = True
         try:
             self._clauses += [[-self._turn]] if self.error else [self._theory.settle(excluded)]
@@ -90,7 +90,7 @@ class _Bridge(Propagator):  # type: ignore[misc]
 
     def decide(self) -> int:
         suggestion = self._theory.suggestion
-        return suggestion if suggestion and not self._values[suggestion] else 0
+        return suggestion if suggestion and not self._values[abs(suggestion)] else 0
 
     def provide_reason(self, literal: int) -> list[int]:
         raise AssertionError("implied phases are given as clauses, so no reason is ever asked for")
@@ -112,10 +112,10 @@ def _decide(parts: Parts, conjunction: Conjunction) -> Search:
     if root.bound > context.level or not tree.examine(conjunction, bounds.phases, root, root.bound):
         return
     theory = Theory(conjunction, tree, parts)
-    bridge, turn = _Bridge(theory), theory.literals.count
+    bridge, turn = _Bridge(theory), theory.literals.end
     with Cadical195() as solver:
         solver.connect_propagator(bridge)
-        for variable in range(1, theory.literals.count):
+        for variable in range(1, theory.literals.end):
             solver.observe(variable)
         solver.append_formula(list(theory.literals.clauses()))
         try:

@@ -51,7 +51,7 @@ class Theory:
         self._propagation = Propagation(*tree.relaxation.encoding.rows.entries())
         self._feasible: deque[tuple[Mask, int]] = deque(maxlen=_CACHED_ASSIGNMENTS)  # with the suggestion made there
         self._no_cost = np.zeros(len(self._lp.limits.low))
-        self.suggestion = 0  # a phase worth deciding next
+        self.suggestion = 0  # a literal worth deciding next
         self.doubt = Doubt()
 
     def lessons(self, excluded: Mask) -> list[list[int]]:
@@ -146,8 +146,7 @@ class Theory:
             own = np.arange(possible.shape[1]) == rows.phase_at(solution.point, possible)[:, None]
             relied_on[node] = possible & (own | (gaps > 0)[:, None] | ~(own & possible).any(axis=1, keepdims=True))
         if split := self._relaxation.widest_gap(phases, solution):
-            node, unit, options = split
-            self.suggestion = int(self.literals.tables[node][self.literals.units[node] == unit, options[-1]][0])
+            self.suggestion = self.literals.choosing(*split)
         self._feasible.appendleft((self.literals.marked(relied_on), self.suggestion))
 
     def _conflict(self, excluded: Mask, solution: Solution) -> Mask:

@@ -1,0 +1,81 @@
+"""Which uses of integer tensors the importer's real-valued reading is right for."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+import onnx
+
+from relucid.basics.errors import InputError
+from relucid.formats.onnx import movement
+
+_READ_CODES = {"ConvInteger", "DequantizeLinear", "MatMulInteger"}
+# None of these can wrap around or truncate.
+_KEEP_INTEGERS = {*movement.RULES, "Clip", "GlobalMaxPool", "Max", "MaxPool", "Min", "ReduceMax", "ReduceMin", "Relu"}
+_KEEP_DYNAMIC = {"Flatten", "Identity", "MaxPool", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
+_UNCANCELLED = "a dynamic quantizer's codes may only go into a product whose result is then multiplied by their scale"
+
+
+class _Dynamic(NamedTuple):
+    """A value that still depends on the scale which a DynamicQuantizeLinear chose."""
+
+    quantizer: str
+    role: Literal["codes", "scale", "zero", "sum"]
+
+
+def _is_integer_operator(node: onnx.NodeProto) -> bool:
+    return node.op_type.startswith("QLinear") or node.op_type in {"QGemm", *_READ_CODES}
+
+
+class IntegerUse:
+    """Show it each node that depends on the input, in order."""
+
+    def __init__(self) -> None:
+        self._integers: set[str] = set()
+        self._dynamic: dict[str, _Dynamic] = {}
+
+    def check(self, node: onnx.NodeProto) -> None:
+        if node.op_type in ("Shape", "Size"):
+            return
+        self._follow_dynamic(node)
+        takes_integers = not self._integers.isdisjoint(node.input)
+        if takes_integers and not (_is_integer_operator(node) or node.op_type in _KEEP_INTEGERS):
+            raise InputError("it is not supported on integer tensors; dequantize them first")
+        ends_in_floats = node.op_type in ("Cast", "CastLike", "DequantizeLinear") or (
+            node.op_type == "QGemm" and not any(node.input[7:])
+        )
+        if node.op_type.endswith("QuantizeLinear") or (takes_integers and not ends_in_floats):
+            self._integers.update(node.output[:1])
+
+    def check_output(self, name: str) -> None:
+        if name in self._dynamic:
+            raise InputError(_UNCANCELLED)
+
+    def _follow_dynamic(self, node: onnx.NodeProto) -> None:
+        uses = [self._dynamic.get(name) for name in node.input]
+        if not any(uses):
+            if node.op_type == "DynamicQuantizeLinear":
+                roles: tuple[Literal["codes", "scale", "zero"], ...] = "codes", "scale", "zero"
+                self._dynamic |= {
+                    name: _Dynamic(node.output[0], role) for name, role in zip(node.output, roles, strict=False)
+                }
+            return
+        quantizer = next(use.quantizer for use in uses if use)
+        places = {k: use.role for k, use in enumerate(uses) if use}
+        if any(use and use.quantizer != quantizer for use in uses):
+            raise InputError(_UNCANCELLED)
+        found = sorted(places.values())
+        if node.op_type in ("ConvInteger", "MatMulInteger") and places in (
+            {0: "codes", 2: "zero"},
+            {1: "codes", 3: "zero"},
+        ):
+            self._dynamic[node.output[0]] = _Dynamic(quantizer, "sum")
+        elif (node.op_type in _KEEP_DYNAMIC and list(places) == [0]) or (
+            node.op_type in ("Cast", "Mul") and found in (["scale"], ["sum"])
+        ):
+            self._dynamic[node.output[0]] = _Dynamic(quantizer, found[0])
+        elif not (
+            (node.op_type == "Mul" and found == ["scale", "sum"])
+            or (node.op_type == "DequantizeLinear" and places == {0: "codes", 1: "scale", 2: "zero"})
+        ):
+            raise InputError(_UNCANCELLED)

@@ -1,0 +1,302 @@
+"""Import rules for quantized operators. Each integer operator is spelt as: dequantize, compute, quantize.
+
+An integer tensor is a node like any other. The builder remembers which nodes are multiples of a quantizer's codes, so
+scales end up in the weights, and quantizing what is on the grid already costs nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+
+from relucid.basics.arrays import Array, Floats, Shape
+from relucid.basics.errors import InputError
+from relucid.basics.rounding import Reals, Rounding
+from relucid.formats.onnx import layers, movement, sliding
+from relucid.formats.onnx.values import Call, Constant, Tensor, TensorBuilder, Value
+from relucid.ops import Affine, Maximum, PiecewiseLinear, Staircase
+from relucid.ops.activation import RELU
+
+_CODES = {"int8": (-128, 127), "uint8": (0, 255), "int4": (-8, 7), "uint4": (0, 15), "int2": (-2, 1), "uint2": (0, 3)}
+_SCALES = 2.0**-40, 2.0**40  # of activations: within these, moving a scale across a sum cannot overflow it
+# A kernel may work on codes with their zero points still in them, so its rounding is relative to 256 steps.
+_RAW_ROUNDING = 256 * 2.0**-21
+_QUANTIZER = Rounding(absolute=_RAW_ROUNDING, largest=2.0**80)
+_FOLDED_ROUNDINGS = 4  # in the scales that a sum absorbs
+_FAR_FROM_A_TIE = 0.499
+
+
+class _Scaling(NamedTuple):
+    """A scale and a zero point that broadcast against their tensor."""
+
+    scale: Array
+    zero: Array
+    codes: str  # the integer type
+
+    @property
+    def is_uniform(self) -> bool:
+        return bool((self.scale == self.scale.flat[0]).all() and (self.zero == self.zero.flat[0]).all())
+
+
+def _along(values: Array, shape: Shape, axis: int, block: int) -> Array:
+    if values.size == 1:
+        return values.reshape(())
+    if block:
+        return np.repeat(values, block, axis).take(np.arange(shape[axis]), axis)
+    if values.ndim > 1:
+        return values
+    return values.reshape(-1, *[1] * (len(shape) - 1 - axis % len(shape)))
+
+
+def _scaling(call: Call, scale_at: int | None, zero_at: int, shape: Shape, axis: int = 0) -> _Scaling:
+    scale = np.ones((), np.float32) if scale_at is None else call.constant(scale_at).stored
+    stated = onnx.helper.tensor_dtype_to_np_dtype(call.attributes.get("output_dtype") or onnx.TensorProto.UINT8)
+    zero = call.constant(zero_at).stored if call.has(zero_at) else np.zeros((), stated)
+    if scale.dtype != np.float32 or call.attributes.get("precision", 0) > onnx.TensorProto.FLOAT:
+        raise InputError("its scale must be float32")
+    if not np.isfinite(scale).all():
+        raise InputError("its scale is NaN or infinite")
+    block = call.attributes.get("block_size", 0)
+    return _Scaling(
+        _along(scale, shape, axis, block), _along(zero.astype(np.int64), shape, axis, block), zero.dtype.name
+    )
+
+
+def _checked_step(scale: Array) -> Floats:
+    if not ((_SCALES[0] <= scale) & (scale <= _SCALES[1])).all():
+        raise InputError(f"the scale of an activation must lie between {_SCALES[0]:.0e} and {_SCALES[1]:.0e}")
+    return scale.astype(float)
+
+
+def _dequantize(builder: TensorBuilder, x: Value, scaling: _Scaling) -> Value:
+    if isinstance(x, Constant):
+        if "int" not in x.stored.dtype.name:
+            raise InputError(f"only integers can be dequantized, not {x.stored.dtype.name}")
+        centred = x.stored.astype(np.int64) - scaling.zero
+        stored = np.asarray(centred.astype(np.float32) * scaling.scale)
+        if (scaling.scale == 1).all() and np.array_equal(centred, stored):
+            return Constant(stored)
+        real = Constant.rounding_of(Reals.of(centred) * Reals.of(scaling.scale), stored)
+        return replace(real, step=float(np.abs(scaling.scale).max()))
+    step, grid = _checked_step(scaling.scale), builder.grids.get(x.node)
+    if grid and grid.step == 1 and scaling.is_uniform:
+        shift = grid.shift - int(scaling.zero.flat[0])
+        return builder.multiple(Tensor(grid.codes, x.index), float(step.flat[0]), shift)
+    return builder.scaled_sum([(builder.shifted(x, Reals.of(-scaling.zero)), Reals.of(step))])
+
+
+def _with_error(builder: TensorBuilder, x: Tensor, error: Rounding, roundings: int = 0) -> Tensor:
+    """`x` is a view of an affine node."""
+    node = builder.nodes[x.node - 1]
+    assert isinstance(node.op, Affine)
+    op = replace(node.op, hidden_roundings=node.op.hidden_roundings + roundings, only_moves=False)
+    return Tensor(builder.add(replace(op, execution=op.execution.and_then(error)), *node.sources), x.index)
+
+
+def _in_steps(builder: TensorBuilder, x: Tensor, step: Floats) -> Tensor:
+    """x / step, as the whole of an affine node."""
+    factor, node = Reals.of(step).reciprocal(), builder.nodes[x.node - 1] if x.node else None
+    is_foldable = step.ndim == 0 and x.index.size == builder.sizes[x.node]
+    if is_foldable and node and isinstance(node.op, Affine) and set(node.sources) <= builder.code_ranges.keys():
+        terms = tuple(term.with_weights(term.weights * factor) for term in node.op.terms)
+        execution = node.op.execution._replace(absolute=node.op.execution.absolute / float(step))
+        op = replace(node.op, terms=terms, bias=node.op.bias * factor, execution=execution)
+        scaled = Tensor(builder.add(op, *node.sources), x.index)
+    else:
+        scaled = builder.scaled_sum([(x, factor)])
+    return _with_error(builder, scaled, _QUANTIZER, _FOLDED_ROUNDINGS)
+
+
+def _rounded(builder: TensorBuilder, argument: Tensor, least: int, greatest: int) -> Tensor:
+    codes = builder.activate(argument, Staircase(least, greatest))
+    builder.note_codes(codes.node, least, greatest)
+    return codes
+
+
+def _clamped(builder: TensorBuilder, codes: Tensor, least: int, greatest: int) -> Tensor:
+    """Codes within narrower limits."""
+    (low, high), node = builder.code_ranges[codes.node], builder.nodes[codes.node - 1]
+    if least <= low and high <= greatest:
+        return codes
+    low, high = min(max(low, least), greatest), max(min(high, greatest), least)
+    if isinstance(node.op, Staircase):
+        return _rounded(builder, Tensor(node.sources[0], codes.index), low, high)
+    clipped = layers.clipped(builder, codes, least, greatest)
+    builder.note_codes(clipped.node, low, high)
+    return clipped
+
+
+def _clip_limits(builder: TensorBuilder, x: Tensor) -> tuple[float, float] | None:
+    op = builder.nodes[x.node - 1].op if x.node else None
+    if op == RELU:
+        return 0.0, np.inf
+    is_clip = isinstance(op, PiecewiseLinear) and len(op.breakpoints) == 2 and op == op.clip(*op.breakpoints)
+    return (op.breakpoints[0], op.breakpoints[1]) if isinstance(op, PiecewiseLinear) and is_clip else None
+
+
+def _centred_codes(builder: TensorBuilder, x: Tensor, step: float, least: int, greatest: int) -> Tensor:
+    if limits := _clip_limits(builder, x):  # a clip before a quantizer only narrows its range
+        ends = np.clip(np.array(limits) / step, least, greatest)
+        if (np.abs(ends - np.rint(ends)) < _FAR_FROM_A_TIE).all():
+            unclipped = Tensor(builder.nodes[x.node - 1].sources[0], x.index)
+            return _centred_codes(builder, unclipped, step, round(ends[0]), round(ends[1]))
+    grid = builder.grids.get(x.node)
+    if grid and grid.step == step and not grid.shift:
+        return _clamped(builder, Tensor(grid.codes, x.index), least, greatest)
+    return _rounded(builder, _in_steps(builder, x, np.array(step)), least, greatest)
+
+
+def _quantize(builder: TensorBuilder, x: Value, scaling: _Scaling) -> Value:
+    if isinstance(x, Constant):
+        limits = _CODES.get(scaling.codes) or (np.iinfo(scaling.codes).min, np.iinfo(scaling.codes).max)
+        codes = np.rint(x.reals.value.astype(np.float32) / scaling.scale).astype(float) + scaling.zero
+        return Constant(np.clip(codes, *limits).astype(np.int64).astype(scaling.codes))
+    if scaling.codes not in _CODES:
+        raise InputError(f"activations are quantized to integers of at most 8 bits, not to {scaling.codes}")
+    (least, greatest), step = _CODES[scaling.codes], _checked_step(scaling.scale)
+    if scaling.is_uniform:
+        zero = int(scaling.zero.flat[0])
+        return builder.multiple(_centred_codes(builder, x, float(step.flat[0]), least - zero, greatest - zero), 1, zero)
+    argument, zeros = _in_steps(builder, x, step), np.broadcast_to(scaling.zero, x.shape)
+    parts = [
+        _rounded(builder, Tensor(argument.node, argument.index[zeros == zero]), least - zero, greatest - zero)
+        for zero in np.unique(zeros).tolist()
+    ]
+    order = zeros.ravel().argsort(kind="stable").argsort().reshape(x.shape)
+    joined = builder.move(parts, lambda *pieces: np.concatenate(pieces)[order])
+    assert isinstance(joined, Tensor)
+    return builder.shifted(joined, Reals.of(zeros))
+
+
+def _convert(function: Callable[[TensorBuilder, Value, _Scaling], Value], call: Call) -> Value:
+    x = call.value(0)
+    return function(call.builder, x, _scaling(call, 1, 2, x.shape, call.attributes.get("axis", 1)))
+
+
+def _operand(call: Call, position: int, axis: int = 0) -> Value:
+    """The real value of an input that its scale and its zero point follow."""
+    x = call.value(position)
+    return _dequantize(call.builder, x, _scaling(call, position + 1, position + 2, x.shape, axis))
+
+
+def _then_quantize(call: Call, rule: Callable[[Call], Any], operands: Sequence[Value | None], scale_at: int) -> Value:
+    if call.attributes.get("channels_last"):
+        raise InputError("channels_last is not supported")
+    result = rule(replace(call, inputs=operands))
+    if not call.has(scale_at):
+        return result
+    return _quantize(call.builder, result, _scaling(call, scale_at, scale_at + 1, result.shape))
+
+
+def _bias(call: Call, position: int, factor: float = 1.0) -> Value | None:
+    """It is in units of the two factors' scales."""
+    if not call.has(position):
+        return None
+    codes, scales = call.constant(position).stored, (call.constant(1).stored, call.constant(4).stored)
+    if np.abs(codes.astype(float)).max() + 255.0**2 * call.constant(3).stored.size / codes.shape[-1] >= 2**31:
+        raise InputError("its 32-bit sums may overflow")
+    real = Reals.of(codes) * Reals.of(scales[0]) * Reals.of(scales[1]) * Reals.of(factor)
+    return Constant.rounding_of(real, real.value.astype(np.float32))
+
+
+def _conv(call: Call) -> Value:
+    return _then_quantize(call, sliding.RULES["Conv"], [_operand(call, 0), _operand(call, 3), _bias(call, 8)], 6)
+
+
+def _matmul(call: Call) -> Value:
+    return _then_quantize(call, layers.RULES["MatMul"], [_operand(call, 0, -2), _operand(call, 3, -1)], 6)
+
+
+def _gemm(call: Call) -> Value:
+    weights = _operand(call, 3, 0 if call.attributes.get("transB") else 1)
+    bias = _bias(call, 6, call.attributes.get("alpha", 1.0))
+    return _then_quantize(call, layers.RULES["Gemm"], [_operand(call, 0), weights, bias], 7)
+
+
+def _on_integers(rule: Callable[[Call], Any], axes: tuple[int, int], call: Call) -> Value:
+    centred = [
+        _dequantize(call.builder, call.value(k), _scaling(call, None, k + 2, call.value(k).shape, axis))
+        for k, axis in enumerate(axes)
+    ]
+    return rule(replace(call, inputs=centred))
+
+
+def _add(call: Call) -> Value:
+    total, builder = layers.RULES["Add"](call), call.builder
+    assert isinstance(total, Tensor)
+    steps = sum(
+        value.step if isinstance(value, Constant) else builder.grids[value.node].step
+        for value in call.operands
+        if isinstance(value, Constant) or value.node in builder.grids
+    )
+    is_sum = total.node and isinstance(builder.nodes[total.node - 1].op, Affine)
+    return _with_error(builder, total, Rounding(absolute=2 * _RAW_ROUNDING * steps)) if steps and is_sum else total
+
+
+def _binary(rule: Callable[[Call], Any], call: Call) -> Value:
+    return _then_quantize(call, rule, [_operand(call, 0), _operand(call, 3)], 6)
+
+
+def _unary(rule: Callable[[Call], Any], call: Call) -> Value:
+    return _then_quantize(call, rule, [_operand(call, 0)], 3)
+
+
+def _concat(call: Call) -> Value:
+    operands = [_operand(call, position) for position in range(2, len(call.inputs), 3)]
+    return _then_quantize(call, movement.RULES["Concat"], operands, 0)
+
+
+def _clip(call: Call) -> Value:
+    """On integers, it makes a quantizer of fewer bits."""
+    x, builder = call.value(0), call.builder
+    grid, limits = isinstance(x, Tensor) and builder.grids.get(x.node), call.inputs[1:]
+    ends = [each.stored for each in limits if isinstance(each, Constant) and each.stored.dtype.kind in "iu"]
+    if not (isinstance(x, Tensor) and grid and grid.step == 1 and len(ends) == 2 and ends[0] < ends[1]):
+        return layers.RULES["Clip"](call)  # type: ignore[return-value]
+    least, greatest = (end.item() - grid.shift for end in ends)
+    return builder.multiple(_clamped(builder, Tensor(grid.codes, x.index), least, greatest), 1, grid.shift)
+
+
+def _is_never_negative(builder: TensorBuilder, node: int) -> bool:
+    op = builder.nodes[node - 1].op if node else None
+    return op == RELU or (isinstance(op, Maximum) and _is_never_negative(builder, builder.nodes[node - 1].sources[0]))
+
+
+def _dynamic(call: Call) -> list[Value]:
+    """The input itself, within half a step, as if the scale were 1. `integers.py` checks that the scale cancels."""
+    x, builder = call.tensor(0), call.builder
+    half_step = (0.5 + 2.0**-10) / 255 * (1 if _is_never_negative(builder, x.node) else 2)
+    copy = builder.scaled_sum([(x, Reals.of(np.ones(x.shape)))])
+    noisy = _with_error(builder, copy, Rounding(absolute=2.0**-100, underflow=half_step))
+    return [noisy, Constant(np.ones((), np.float32)), Constant(np.zeros((), np.uint8))]
+
+
+ON_CONSTANTS_TOO: dict[str, Callable[[Call], Value | list[Value]]] = {
+    "DequantizeLinear": partial(_convert, _dequantize),
+    "QuantizeLinear": partial(_convert, _quantize),
+}
+# In onnxruntime's own domain.
+CONTRIBUTED: dict[str, Callable[[Call], Value | list[Value]]] = ON_CONSTANTS_TOO | {
+    "QGemm": _gemm,
+    "QLinearAdd": partial(_binary, _add),
+    "QLinearAveragePool": partial(_unary, sliding.RULES["AveragePool"]),
+    "QLinearConcat": _concat,
+    "QLinearGlobalAveragePool": partial(_unary, layers.RULES["GlobalAveragePool"]),
+    "QLinearLeakyRelu": partial(_unary, layers.RULES["LeakyRelu"]),
+    "QLinearMul": partial(_binary, layers.RULES["Mul"]),
+    "QLinearSigmoid": partial(_unary, layers.RULES["Sigmoid"]),
+}
+RULES: dict[str, Callable[[Call], Value | list[Value]]] = ON_CONSTANTS_TOO | {
+    "Add": _add,
+    "Clip": _clip,
+    "ConvInteger": partial(_on_integers, sliding.RULES["Conv"], (0, 0)),
+    "DynamicQuantizeLinear": _dynamic,
+    "MatMulInteger": partial(_on_integers, layers.RULES["MatMul"], (-2, -1)),
+    "QLinearConv": _conv,
+    "QLinearMatMul": _matmul,
+}

@@ -1,0 +1,77 @@
+"""Bisection on a quantized input's codes: split until bounds refute a box, or it is small enough to run whole.
+
+Sound and complete.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from relucid.basics.arrays import Floats
+from relucid.basics.result import Progress
+from relucid.domains.backsub import back_substitute
+from relucid.model.intervals import enclose
+from relucid.search.context import Context, Search
+
+_BATCH_CELLS = 2**18
+_MOST_QUEUED = 100_000  # best first; past this, depth first
+
+
+class _Box(NamedTuple):
+    priority: float  # at most the bound
+    number: int
+    bound: float
+    share: float
+    low: Floats
+    high: Floats
+
+
+def is_small(context: Context, low: Floats, high: Floats) -> bool:
+    """Whether running every code in a box takes about as long as bounding it once."""
+    affordable = np.clip(_BATCH_CELLS // sum(context.problem.graph.sizes.values()), 16, 8192)
+    return bool(np.log(high - low + 1).sum() <= math.log(affordable))
+
+
+def run_every_code(context: Context, low: Floats, high: Floats) -> None:
+    """Settle a small box. Only inputs at which some choice at the ties is unwanted go to the runtime."""
+    problem, free = context.problem, np.flatnonzero(high > low)
+    counts = (high - low + 1)[free].astype(int)
+    points = np.repeat(low[:, None], math.prod(counts.tolist()), axis=1)
+    points[free] += np.indices(counts.tolist()).reshape(len(free), len(points.T))
+    context.count("codes run", len(points.T))
+    values = problem.goal.value(enclose(problem.graph, points, context.rough_bounds.noise))
+    order = np.argsort(np.nan_to_num(values, nan=-np.inf))
+    for chunk in np.split(order, 4 ** np.arange(7)):
+        if len(chunk := chunk[~(values[chunk] > context.level)]):
+            context.settle(points[:, chunk])
+
+
+def grid_search(context: Context) -> Search:
+    graph, goal, numbers = context.problem.graph, context.problem.goal, itertools.count(step=-1)
+    queue, settled = [_Box(-math.inf, next(numbers), -math.inf, 1.0, *context.problem.box.outer)], 0.0
+    while queue:
+        _, _, bound, share, low, high = heapq.heappop(queue)
+        context.count("boxes")
+        if is_small(context, low, high) and not bound > context.level:
+            run_every_code(context, low, high)
+            bound = math.inf
+        if not bound > context.level:
+            bounds = back_substitute(graph, (low, high), None, context.budget)
+            bound = max(bound, context.least_value(bounds))
+        if bound > context.level:
+            settled += share
+        else:
+            lower = bounds.low[graph.last]
+            deciding = np.eye(len(lower), 1, -int(np.abs(lower - goal.value(lower)).argmin()))
+            slopes = np.nan_to_num(np.abs(bounds.linear_bound(graph.last, deciding)[0][:, 0]))
+            axis = int(((high - low) * (slopes + slopes.mean() + 1e-30)).argmax())
+            is_axis, middle = np.arange(len(low)) == axis, (low[axis] + high[axis]) // 2
+            priority = bound if len(queue) < _MOST_QUEUED else -math.inf
+            for half in ((low, np.where(is_axis, middle, high)), (np.where(is_axis, middle + 1, low), high)):
+                heapq.heappush(queue, _Box(priority, next(numbers), bound, share / 2, *half))
+        yield Progress(settled, queue[0].priority if queue else math.inf)
