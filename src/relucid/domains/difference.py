@@ -13,7 +13,7 @@ import numpy as np
 
 from relucid.basics.arrays import Floats, Indices, Mask
 from relucid.basics.budget import Budget
-from relucid.basics.rounding import TINY, Reals
+from relucid.basics.rounding import TINY, Reals, gamma
 from relucid.domains.backsub import Bounds, Step, open_units
 from relucid.domains.twins import Twin, node_twins
 from relucid.model.graph import INPUT, Graph, Node
@@ -21,6 +21,9 @@ from relucid.model.network import Elements
 from relucid.ops import Activation, Maximum, PiecewiseLinear
 from relucid.ops.activation import RELU
 from relucid.ops.maps import Sparse
+
+# Of the ordinary relaxations' gap. Their slopes do not cancel, which costs more than the centre of the box shows.
+_PREFERENCE = 0.25
 
 
 class _Plane(NamedTuple):
@@ -105,13 +108,21 @@ def _activation_planes(bounds: Bounds, link: _Link, least: Floats, most: Floats)
     op, model, (source,) = link.node.op, link.twin.node.op, link.node.sources
     assert isinstance(op, Activation)
     assert isinstance(model, Activation)
-    (flattest, steepest), chord, zero = model.slope_range, RELU.parallel_slope(least, most), np.zeros(len(least))
-    rise, gap = (steepest - flattest) * chord, (steepest - flattest) * RELU.offset_range(chord, least, most)[1]
-    planes = [_Plane((steepest - rise)[:, None], -gap, zero), _Plane((flattest + rise)[:, None], gap, zero)]
+    (flattest, steepest), zero, planes = model.slope_range, np.zeros(len(least)), []
+    low, high = bounds.low[source][link.units], bounds.high[source][link.units]
+    its_low, its_high = (end[link.twin.node.sources[0]][link.partners] for end in (bounds.low, bounds.high))
+    stretch = link.twin.scale * (1 + gamma(0))
+    for side, (start, end) in enumerate([(-stretch * its_high, -stretch * its_low), (low, high)]):
+        # With a ReLU, no more of d counts than takes one argument from the kink to an end.
+        left, right = (np.maximum(least, start), np.minimum(most, end)) if model == RELU else (least, most)
+        left, right = np.minimum(left, 0), np.maximum(right, 0)
+        chord = RELU.parallel_slope(left, right)
+        rise, gap = (steepest - flattest) * chord, (steepest - flattest) * RELU.offset_range(chord, left, right)[1]
+        slope = flattest + rise if side else steepest - rise
+        planes.append(_Plane(slope[:, None], gap if side else -gap, zero))
     if op == model and link.twin.scale == 1:
         return planes
     # Where a quantizer saturates and the twin does not, a tilted line is nearer than a level one.
-    low, high = bounds.low[source][link.units], bounds.high[source][link.units]
     at_low, at_high = (op.evaluate(x) - link.twin.scale * model.evaluate(x / link.twin.scale) for x in (low, high))
     tilts = np.array([zero, np.clip(np.nan_to_num((at_high - at_low) / (high - low)), -1, 1)])
     ranges, units = np.array([_departure(op, link.twin, tilt, low, high) for tilt in tilts]), np.arange(len(low))
@@ -151,12 +162,13 @@ def _step(bounds: Bounds, link: _Link) -> _InStep:
     sizes = 4 * steepest * (np.abs(least) + np.abs(most) + bounds.magnitude(source)[arguments]).sum(axis=1)
     sizes += bounds.magnitude(node.id)[units] + twin.scale * bounds.magnitude(twin.node.id)[link.partners]
     own, theirs, is_used = _at_centre(bounds, node, units), _at_centre(bounds, twin.node, link.partners), []
+    apart = [own[side] - twin.scale * theirs[1 - side] for side in (0, 1)]
     middle = (bounds.low[source] / 2 + bounds.high[source] / 2)[arguments[:, 0]]
     for side, sign in enumerate((-1, 1)):
         slopes, offset, tilt = planes[side]
         offset = offset + sign * (2 * bounds.graph.gamma * (sizes + np.abs(offset)) + TINY)
         value = (slopes * (least / 2 + most / 2)).sum(axis=1) + tilt * middle + offset
-        is_used.append(np.isfinite(value) & (sign * value < sign * (own[side] - twin.scale * theirs[1 - side])))
+        is_used.append(np.isfinite(value) & (sign * (value - apart[side]) < _PREFERENCE * (apart[1] - apart[0])))
         planes[side] = _Plane(*(np.where(is_used[side], part.T, 0).T for part in (slopes, offset, tilt)))
     rows = np.arange(len(units))
     to_twin = Sparse(np.full(len(units), twin.scale), rows, link.partners, len(units), twin.node.size)

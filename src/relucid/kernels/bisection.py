@@ -16,7 +16,6 @@ from relucid.kernels.triangular import (
     bound_relus,
     concretise,
     evaluate,
-    is_in_step,
     is_unstable,
     remove_stable,
     substitute,
@@ -116,8 +115,8 @@ def _bound_margins(
                 if system.curve[j] >= 0:
                     gap += (work.upper_slope[j] - work.lower_slope[j, 0]) * (low[j] / 2 + high[j] / 2)
                 slack = multiply(absolute(load(work.coefficients, j)), gap)
-                if in_step and is_in_step(j, work):
-                    gap = (work.in_step[j, 1, OFFSET] - work.in_step[j, 0, OFFSET]) / 2
+                if in_step and work.is_in_step[j]:
+                    gap = (work.lines[j, 1, OFFSET] - work.lines[j, 0, OFFSET]) / 2
                     slack = multiply_add(absolute(load(work.shared, j)), gap, slack)
                 for k in range(inputs):
                     store(gain, k, multiply_add(slack, work.sensitivity[j, k], load(gain, k)))
@@ -218,7 +217,7 @@ def explore(
         effort -= 4000 + (unstable + rows + 2 * WIDTH) * system.size * system.size / 32
         pairs = 0
         for j in range(system.first, system.size):
-            pairs += is_in_step(j, work)
+            pairs += work.is_in_step[j]
         for attempt in range(2 if pairs else 1):
             _bound_margins(system, low, high, level, work, margins, attempt > 0)
         bound = goal_value(goal, margins.bound)

@@ -7,14 +7,14 @@ ReLU that has become stable gives a smaller system of the same form, so small bo
 `noise[j]` bounds how far row j is from the true value, plus the rounding of any one pass through the row.
 
 When two networks are compared, a ReLU of the second may have a *twin* in the first. A substitution *in step* writes
-it as its twin plus a line in the difference of their arguments, wherever that is tighter than relaxing the two apart.
+it as its twin plus a line in the difference of their arguments, so that the twin's coefficient all but cancels.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from relucid.basics.arrays import Floats, Indices
+from relucid.basics.arrays import Floats, Indices, Mask
 from relucid.kernels.cache import routine
 from relucid.kernels.curves import Curves, curve_at, line_below, slopes_between
 from relucid.kernels.lanes import (
@@ -35,7 +35,7 @@ BLOCK = 4  # columns that are accumulated together; the first ReLU and the row l
 HALF = WIDTH // 2
 LARGEST = 1e140  # magnitudes stay below this, so that UNDERFLOW covers all that underflow can lose
 UNDERFLOW = 1e-160
-IS_USED, SLOPE, OFFSET = range(3)  # the last axis of `Scratch.in_step`
+SLOPE, OFFSET = range(2)  # the last axis of `Scratch.lines`
 
 
 class System(NamedTuple):
@@ -63,16 +63,12 @@ class Scratch(NamedTuple):
     sensitivity: Floats  # [ReLU, input]: the share of the ReLU's range that is due to each input
     values: Floats  # lanes: of each variable and margin, in a forward pass
     kept: Indices
-    in_step: Floats  # [ReLU, below or above, fact]: a line that bounds the ReLU minus its twin
-    shared: Floats  # lanes: the part of each ReLU's coefficient that went to its twin
+    is_in_step: Mask
+    lines: Floats  # [ReLU, below or above, slope or offset]: a line that bounds the ReLU minus its twin
+    shared: Floats  # lanes: the coefficient that each ReLU passed to its twin
     carried: Floats  # lanes: row 2j is owed to variable j and row 2j + 1 to its argument; zero between substitutions
     gamma: float
     curves: Curves
-
-
-@routine
-def is_in_step(j: int, work: Scratch) -> bool:
-    return work.in_step[j, 0, IS_USED] + work.in_step[j, 1, IS_USED] > 0
 
 
 @routine
@@ -88,7 +84,7 @@ def substitute(system: System, top: int, targets: int, work: Scratch, in_step: b
         work.through,
         work.coefficients,
     )
-    carried, lines = work.carried, work.in_step
+    carried, lines = work.carried, work.lines
     constant = error = splat(0.0)
     for entry in range(targets):
         error = multiply_add(absolute(load(through, entry)), system.noise[live[entry]], error)
@@ -118,15 +114,14 @@ def substitute(system: System, top: int, targets: int, work: Scratch, in_step: b
                 a, multiple = add(a, load(carried, 2 * j)), load(carried, 2 * j + 1)
                 store(carried, 2 * j, 0.0)
                 store(carried, 2 * j + 1, 0.0)
-                if is_in_step(j, work):
-                    shared = multiply(a, where_positive(a, lines[j, 0, IS_USED], lines[j, 1, IS_USED]))
-                    along = multiply(shared, where_positive(a, lines[j, 0, SLOPE], lines[j, 1, SLOPE]))
+                if work.is_in_step[j]:
+                    along = multiply(a, where_positive(a, lines[j, 0, SLOPE], lines[j, 1, SLOPE]))
                     offset, at = where_positive(a, lines[j, 0, OFFSET], lines[j, 1, OFFSET]), 2 * system.twin[j]
-                    constant = multiply_add(shared, offset, constant)
-                    store(carried, at, add(load(carried, at), shared))
+                    constant = multiply_add(a, offset, constant)
+                    store(carried, at, add(load(carried, at), a))
                     store(carried, at + 1, multiply_add(along, -1.0, load(carried, at + 1)))
-                    store(work.shared, j, shared)
-                    a, multiple = multiply_add(shared, -1.0, a), add(multiple, along)
+                    store(work.shared, j, a)
+                    a, multiple = splat(0.0), add(multiple, along)
                 store(coefficients, j, a)
             slope = where_positive(a, load(work.lower_slope, j), splat_at(work.upper_slope, j))
             multiple = multiply_add(a, slope, multiple)
@@ -257,10 +252,10 @@ def _bound_both_ways(
 
 @routine
 def _bound_differences(system: System, top: int, stop: int, low: Floats, high: Floats, work: Scratch) -> None:
-    """Fill `in_step` for one level. Beside a stable twin, a ReLU's own slack is within their difference already."""
+    """Fill `lines` for one level. Beside a stable twin, a ReLU's own slack is within their difference already."""
     targets = 0
     for j in range(top, stop):
-        work.in_step[j, 0, IS_USED] = work.in_step[j, 1, IS_USED] = 0.0
+        work.is_in_step[j] = False
         if system.twin[j] >= 0 and is_unstable(system, j, low, high) and is_unstable(system, system.twin[j], low, high):
             work.live[targets] = j
             targets += 1
@@ -284,19 +279,19 @@ def _relax_difference(
         error = 2 * work.curves.error[system.curve[j]]
     # This pays for rounding in what is carried to the twin, in the ends of d and in the lines.
     error += 4 * work.gamma * (abs(start) + abs(end) + abs(least) + abs(most) + work.magnitude[twin]) + UNDERFLOW
-    rise = (steepest - flattest) * (min(max(most / (most - least), 0.0), 1.0) if most > least else 0.0)
+    work.is_in_step[j] = error < LARGEST
     for side in range(2):
+        left, right = least, most
+        if system.curve[j] < 0:  # no more of d counts than takes one ReLU's argument from its kink to an end
+            left, right = (-high[twin], -low[twin]) if side == 0 else (low[j], high[j])
+            left, right = max(left, least), min(right, most)
+        left, right = min(left, 0.0), max(right, 0.0)
+        rise = (steepest - flattest) * (right / (right - left) if right > left else 0.0)
         sign, slope = (-1.0, steepest - rise) if side == 0 else (1.0, flattest + rise)
         gap = 0.0
-        for d in (least, most):
+        for d in (left, right):
             gap = max(gap, sign * (flattest - slope) * d, sign * (steepest - slope) * d)
-        below, above = (j, twin) if side == 0 else (twin, j)
-        apart = work.upper_slope[above] * (low[above] / 2 + high[above] / 2) + work.upper_offset[above]
-        apart -= work.lower_slope[below, 0] * (low[below] / 2 + high[below] / 2) + work.lower_offset[below]
-        is_used = error < LARGEST and sign * slope * (least / 2 + most / 2) + gap + error < apart
-        work.in_step[j, side, IS_USED] = is_used
-        work.in_step[j, side, SLOPE] = slope if is_used else 0.0
-        work.in_step[j, side, OFFSET] = sign * (gap + error) if is_used else 0.0
+        work.lines[j, side, SLOPE], work.lines[j, side, OFFSET] = slope, sign * (gap + error)
 
 
 @routine
