@@ -38,7 +38,7 @@ METHODS = {
     "dropout-train": Method("training.train_with_dropout", 0.1, needs_data=True, trains=True),
     "distill": Method("training.distill", 0.5, needs_data=True, trains=True),
     "low-rank": Method("factoring.low_rank", 0.5),
-    "stabilize": Method("stability.stabilize", 0.3, needs_data=True, trains=True),
+    "stabilize": Method("stability.stabilize", 0.1, needs_data=True, trains=True),
     "exact": Method("exact.remove_stable_units", None),
     "quantize": Method("", None),  # it changes how the graph is written, so it comes last
 }

@@ -5,140 +5,97 @@ It trains on interval bounds. They are looser than a verifier's, so a network th
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch.nn import functional
 
-from relucid.model.graph import INPUT, Graph, Node
-from relucid.ops import Activation, Affine, PiecewiseLinear
-from relucid.ops.maps import Dense
+from relucid.model.graph import Graph
 from relucid.reduction.data import Job
-from relucid.reduction.torch_graph import Tensor, TorchGraph, activate, gathered, tensor
+from relucid.reduction.intervals import BoxBatch, IntervalPass
+from relucid.reduction.tidying import swept
+from relucid.reduction.torch_graph import Tensor, TorchGraph, tensor
 from relucid.reduction.training import Batch, Teacher, train
+from relucid.reduction.units import cut, sites
 
 _RAMP = 0.3  # the share of the steps over which the boxes grow to their full size
-_STABILITY = 0.3
-_DECAY = 0.02
-_BOXES = 64  # in a step
+_STABILITY, _WIDTH, _DECAY = 0.5, 0.1, 0.2  # weights in the loss, beside 1 for the worst case's class
+_BOXES = 32  # in a step
 _SMALLEST_PART = 2**-6  # of a query's box, along each side
+_LAST_LOOKS = 128  # batches of boxes on which a unit must be silent to be removed
 
 
-class Boxes(NamedTuple):
-    centre: Tensor
-    radius: Tensor
+class _Regions:
+    """Where the network is to be stable: around the data, within a query, or both."""
 
-    @staticmethod
-    def between(low: Tensor, high: Tensor) -> Boxes:
-        return Boxes((low + high) / 2, (high - low) / 2)
+    def __init__(self, job: Job) -> None:
+        self._epsilon, self._limits, self._generator = job.settings.epsilon, job.input_range, job.generator
+        self._boxes = tensor(np.array(job.boxes))
 
+    def around(self, batch: Batch, growth: float) -> BoxBatch | None:
+        if self._epsilon is None:
+            return None
+        inputs, radius = batch.inputs[:_BOXES], growth * self._epsilon
+        return BoxBatch.between((inputs - radius).clamp(*self._limits), (inputs + radius).clamp(*self._limits))
 
-class _Intervals:
-    """Interval arithmetic on a batch of boxes."""
-
-    def __init__(self, network: TorchGraph, inputs: Boxes) -> None:
-        self._network, self._centres, self._radii = network, {INPUT: inputs.centre}, {INPUT: inputs.radius}
-        doubts = []
-        for node in network.graph.nodes:
-            if isinstance(node.op, Affine):
-                self._centres[node.id], self._radii[node.id] = network.affine(node, self._centres), self._spread(node)
-                continue
-            centre, radius = self._centres[node.sources[0]], self._radii[node.sources[0]]
-            step = self._activation if isinstance(node.op, Activation) else self._pool
-            (self._centres[node.id], self._radii[node.id]), gap = step(node, centre - radius, centre + radius)
-            doubts.append(gap.mean() / (centre.std() + radius.mean() + 1e-12))
-        # The mean slack of a unit's relaxation, relative to its layer's values. It is zero for a stable unit.
-        self.instability = sum(doubts) / max(len(doubts), 1)
-
-    def _spread(self, node: Node) -> Tensor:
-        terms = ((self._network.terms[node.id, number], source) for number, source in enumerate(node.sources))
-        return sum(term.apply(self._radii[source], term.weights.abs()) for term, source in terms)
-
-    def _activation(self, node: Node, low: Tensor, high: Tensor) -> tuple[Boxes, Tensor]:
-        op = node.op
-        assert isinstance(op, Activation)
-        at_low, at_high = activate(op, low), activate(op, high)
-        if not isinstance(op, PiecewiseLinear):
-            return Boxes.between(at_low, at_high), (at_low + at_high - 2 * activate(op, (low + high) / 2)).abs()
-        gap = sum(torch.minimum(point - low, high - point).relu() for point in op.breakpoints)
-        if op.slope_range[0] < 0:
-            return Boxes.between(activate(op, low.relu() - (-high).relu()), torch.maximum(at_low, at_high)), gap
-        return Boxes.between(at_low, at_high), gap
-
-    def _pool(self, node: Node, low: Tensor, high: Tensor) -> tuple[Boxes, Tensor]:
-        groups = self._network.groups[node.id]
-        floor, leader = gathered(low, groups).max(2)
-        ceilings = gathered(high, groups)
-        is_leader = groups == groups[torch.arange(len(groups)), leader][..., None]
-        rival = ceilings.masked_fill(is_leader, -torch.inf).max(2).values
-        ceiling = torch.maximum(rival, ceilings.gather(2, leader[..., None])[..., 0])
-        return Boxes.between(floor, ceiling), (rival - floor).relu()
-
-    @property
-    def output_radius(self) -> Tensor:
-        return self._radii[self._network.graph.last]
-
-    def worst_scores(self, classes: Tensor, sign: float) -> Tensor:
-        """Upper bounds on how far each class can lead the given one."""
-        network, last = self._network, self._network.graph.nodes[-1]
-        scores, term = sign * self._centres[last.id], network.terms[last.id, 0]
-        if len(last.sources) == 1 and isinstance(term.map, Dense):  # subtracting the rows first is tighter
-            differences = (term.weights - term.weights.index_select(0, classes)[:, None]).abs()
-            slack = (differences @ self._radii[last.sources[0]][..., None])[..., 0]
-        else:
-            radius = self.output_radius
-            slack = (radius + radius.gather(1, classes[:, None])).scatter(1, classes[:, None], 0)
-        return scores - scores.gather(1, classes[:, None]) + slack
+    def within_query(self, growth: float) -> BoxBatch | None:
+        """Parts of all sizes, as a search that splits the region meets them."""
+        if not len(self._boxes):
+            return None
+        low, high = self._boxes[self._generator.integers(len(self._boxes), size=_BOXES)].unbind(1)
+        part = growth * _SMALLEST_PART ** self._generator.random((_BOXES, 1))
+        middle = part / 2 + (1 - part) * self._generator.random(low.shape)
+        return BoxBatch(low + (high - low) * tensor(middle), (high - low) * tensor(part / 2))
 
 
 def stabilize(graph: Graph, amount: float, job: Job) -> Graph:
     """`amount` is the weight of the worst case on a box against the plain loss."""
-    network, teacher, epsilon = TorchGraph(graph), Teacher(job), job.settings.epsilon
-    assert job.training is not None
-    lows, highs = (tensor(np.array(each)) for each in zip(*job.boxes, strict=True)) if job.boxes else (None, None)
-    limits = job.input_range
-    sizes = [float(layer.weights.detach().abs().sum()) or 1.0 for layer in network.layers]
+    network, teacher, regions = TorchGraph(graph), Teacher(job), _Regions(job)
+    sizes = {layer: float(layer.weights.detach().abs().sum()) or 1.0 for layer in network.layers}
 
-    def around_data(batch: Batch, growth: float) -> tuple[Boxes, Tensor | None]:
-        assert epsilon is not None
-        inputs, radius = batch.inputs[:_BOXES], growth * epsilon
-        boxes = Boxes.between((inputs - radius).clamp(*limits), (inputs + radius).clamp(*limits))
-        return boxes, None if batch.labels is None else batch.labels[:_BOXES]
-
-    def within_query(growth: float) -> Boxes:
-        """Parts of all sizes, as a search that splits the region meets them."""
-        assert lows is not None and highs is not None
-        chosen = job.generator.integers(len(lows), size=_BOXES)
-        part, place = (
-            growth * _SMALLEST_PART ** job.generator.random((_BOXES, 1)),
-            job.generator.random((_BOXES, graph.input_size)),
-        )
-        low, width = lows[chosen], highs[chosen] - lows[chosen]
-        return Boxes(low + width * tensor(part / 2 + place * (1 - part)), width * tensor(part / 2))
-
-    def on_boxes(boxes: Boxes, labels: Tensor | None) -> Tensor:
-        bounds = _Intervals(network, boxes)
+    def on_boxes(boxes: BoxBatch, labels: Tensor | None) -> Tensor:
+        bounds = IntervalPass(network, boxes)
         if labels is None:
-            worst = 0.1 * (bounds.output_radius.mean(1) / teacher.spread).log1p().mean()
+            weight, worst = _WIDTH, bounds.output_radius.mean(1) / teacher.spread
         else:
-            # Bounds start out huge, and the logarithm keeps those from drowning the plain loss.
-            worst = functional.cross_entropy(bounds.worst_scores(labels, teacher.sign), labels, reduction="none")
-            worst = worst.log1p().mean()
-        return worst + _STABILITY * bounds.instability
+            own = labels[:_BOXES]
+            weight, worst = 1.0, functional.cross_entropy(bounds.worst_scores(own, teacher.sign), own, reduction="none")
+        # Bounds start out huge, and the logarithm keeps those from drowning the plain loss.
+        return weight * worst.log1p().mean() + _STABILITY * bounds.instability
 
     def loss(done: float) -> Tensor:
         batch, growth = teacher.batch(), min(done / _RAMP, 1)
         plain = teacher.loss(network(batch.inputs), batch)
-        robust = _DECAY * sum(
-            layer.weights.abs().sum() / size for layer, size in zip(network.layers, sizes, strict=True)
-        )
-        if epsilon is not None:
-            robust = robust + on_boxes(*around_data(batch, growth))
-        if job.boxes:
-            boxes = within_query(growth)
-            inside = Batch(boxes.centre, teacher.outputs(boxes.centre), None)
-            robust, plain = robust + on_boxes(boxes, None), plain + teacher.loss(network(inside.inputs), inside)
+        robust = _DECAY * sum(layer.weights.abs().sum() / size for layer, size in sizes.items()) / max(len(sizes), 1)
+        if boxes := regions.around(batch, growth):
+            robust = robust + on_boxes(boxes, batch.labels)
+        if boxes := regions.within_query(growth):
+            robust = robust + on_boxes(boxes, None)
+            plain = plain + teacher.loss(
+                network(boxes.centre), Batch(boxes.centre, teacher.outputs(boxes.centre), None)
+            )
         return (1 - amount) * plain + amount * robust
 
-    return train(network, loss, job, teacher.pace)
+    def last_looks() -> Iterator[BoxBatch]:
+        for _ in range(_LAST_LOOKS):
+            batch = teacher.batch()
+            yield BoxBatch(batch.inputs, 0 * batch.inputs)
+            yield from filter(None, (regions.around(batch, 1), regions.within_query(1)))
+
+    graph = train(network, loss, job, teacher.pace)
+    return _without_silent_units(graph, network, last_looks(), job)
+
+
+def _without_silent_units(graph: Graph, network: TorchGraph, samples: Iterator[BoxBatch], job: Job) -> Graph:
+    """Training makes many units stable by switching them off."""
+    shapes = job.shapes(graph)
+    silent = {site: np.ones(site.count, bool) for site in sites(graph, shapes, job.settings.units)}
+    with torch.no_grad():
+        for boxes in samples:
+            bounds = IntervalPass(network, boxes)
+            for site, mask in silent.items():
+                mask &= site.means(bounds.is_silent(site.node)) == 1
+    gone = {site.node: site.spread(mask) for site, mask in silent.items()}
+    values = job.observe(graph)
+    return swept(cut(graph, gone, values, shapes), shapes)

@@ -21,10 +21,10 @@ from relucid.reduction.units import sites
 
 BATCH = 128
 
-_STEPS = 200, 4000
-_WORK = 1.2e9  # steps times the products in one pass: what sets the default length of training
+_STEPS = 200, 3000
+_WORK = 6e8  # steps times the products in one pass: what sets the default length of training
 _RATE = 0.04  # of the size of a layer's weights, in one step at most
-_FINE_PACE = 0.02  # matching values takes smaller steps than matching classes
+_FINE_PACE = 0.05  # matching values takes smaller steps than matching classes
 _WARM_UP = 0.05
 _TEMPERATURE = 2.0
 _TEACHER_SHARE = 0.3  # of the loss, where there are labels too
