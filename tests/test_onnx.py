@@ -153,7 +153,7 @@ def test_a_value_that_onnxruntime_reaches_is_never_refuted(solve, name):
 
 REFUSED = {
     r"unsupported operators: node 'n0' \(Sin\), node 'n2' \(Erf\)": image(node("Sin"), RELU, node("Erf")),
-    r"node 'n0' \(Mul\): a product of two tensors": image(node("Mul", "X")),
+    r"node 'n0' \(Pow\): input 1 depends on the network's input": image(node("Pow", "X")),
     r"node 'n0' \(Div\): it divides by zero": image(node("Div", 0.0)),
     r"node 'n0' \(Gemm\): a weight is NaN": chain([1, 1], dense(np.nan)),
     r"node 'n0' \(MatMul\): the shapes \[1, 3\] and \[2, 2\] do not fit": chain([1, 3], node("MatMul", w(2, 2))),

@@ -10,7 +10,7 @@ import relucid
 from relucid import Y, any_of, box
 from relucid.kernels.cache import kernel
 from relucid.kernels.curves import line_below
-from relucid.ops.smooth import FLAT_BEYOND, RUNTIME_ERROR, Smooth
+from relucid.ops.smooth import FLAT_BEYOND, RUNTIME_ERROR, Gentle
 from relucid.search.bisect import _tabulated
 
 # A new activation needs a row here.
@@ -19,7 +19,7 @@ PRECISE = {
     "Tanh": lambda x: 1 - 2 / (1 + (2 * x).exp()),
     "Softplus": lambda x: (1 + x.exp()).ln(),
 }
-each_activation = pytest.mark.parametrize("op", [kind() for kind in Smooth.__subclasses__()], ids=repr)
+each_activation = pytest.mark.parametrize("op", [kind() for kind in Gentle.__subclasses__()], ids=repr)
 each_engine = pytest.mark.parametrize("engine", ["auto", "bisect", "branch"])
 
 

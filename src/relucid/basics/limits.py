@@ -6,6 +6,7 @@ MAX_DATA_BYTES = 2**31
 MAX_EXPORT_TERMS = 2**24
 MAX_TENSOR_SIZE = 2**26
 MAX_SOFTMAX_CLASSES = 256
+MAX_EXPONENT_OF_POWER = 64
 MAX_NESTING = 5_000  # parentheses in a property
 MAX_ALTERNATION = 100  # and within or within and ...
 MAX_DIGITS = 1_100  # of a number; enough to spell any float64 exactly

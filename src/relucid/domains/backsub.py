@@ -177,7 +177,7 @@ class Bounds(Intervals):
             self.noise[node.id] = 4 * self.graph.gamma * size[node.op.groups].sum(axis=1) + TINY
             self.steps[node.id] = MaximumStep(node.op, low, high, phases, self.noise[node.id])
             return
-        steepest = max(map(abs, node.op.slope_range))
+        steepest = node.op.steepest(low, high)
         self.noise[node.id] = 2 * self.graph.gamma * (2 * steepest * size + self.magnitude(node.id)) + TINY
         self.steps[node.id] = ActivationStep(*enclosing_lines(node.op, low, high, phases), self.noise[node.id])
 

@@ -14,9 +14,10 @@ import numpy as np
 
 from relucid.basics.arrays import Floats, Indices
 from relucid.basics.budget import Budget
+from relucid.basics.errors import Undecided
 from relucid.basics.rounding import TINY, gamma
 from relucid.model.graph import INPUT, Graph, Node
-from relucid.ops import Affine, Maximum, PiecewiseLinear, Smooth
+from relucid.ops import Affine, Maximum, PiecewiseLinear, Power, Smooth
 from relucid.ops.activation import RELU
 
 MOST_CELLS = 2**23  # in any one matrix
@@ -166,7 +167,10 @@ class _Condenser:
     def curve(self, op: Smooth, arguments: Forms) -> Forms:
         arguments, count = arguments.widened(self.width), len(arguments.matrix)
         low, high = self.ranges(arguments)
-        self.add_level(arguments, *op.interval(np.nan_to_num(low, nan=-np.inf), np.nan_to_num(high, nan=np.inf)), op)
+        low, high = op.interval(np.nan_to_num(low, nan=-np.inf), np.nan_to_num(high, nan=np.inf))
+        if isinstance(op, Power) and not np.isfinite(high - low).all():
+            raise Undecided("a power, a root or a quotient may be undefined or overflow in this region")
+        self.add_level(arguments, low, high, op)
         result = self.constant(0.0, count).widened(self.width)
         result.matrix[:, -count:] = np.eye(count)
         return result

@@ -179,7 +179,8 @@ def _relax_curve(j: int, curve: int, low: float, high: float, work: Scratch) -> 
         upper = line_below(work.curves, curve + 1, -high, -low, work.gamma)
     store(work.lower_slope, j, lower[0])
     work.lower_offset[j], work.upper_slope[j], work.upper_offset[j] = lower[1], upper[0], -upper[1]
-    work.magnitude[j] = max(-lower[0] * low - lower[1], upper[0] * high - upper[1]) if high - low < np.inf else np.inf
+    depth, height = -min(lower[0] * low, lower[0] * high) - lower[1], max(upper[0] * low, upper[0] * high) - upper[1]
+    work.magnitude[j] = max(depth, height) if high - low < np.inf else np.inf
 
 
 @routine

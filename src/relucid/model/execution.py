@@ -10,7 +10,8 @@ import numpy as np
 from relucid.basics.rounding import Reals, Rounding
 from relucid.model.graph import INPUT, Graph, GraphBuilder
 from relucid.model.network import Elements, Network
-from relucid.ops import Affine, PiecewiseLinear, Smooth
+from relucid.ops import Affine, PiecewiseLinear, Power, Smooth
+from relucid.ops.power import SQUARE
 from relucid.ops.smooth import RUNTIME_ERROR
 
 # Beyond a sum's own terms: its bias, a scale such as Gemm's alpha, and constants that a runtime folds into weights.
@@ -36,8 +37,11 @@ def _weight_sizes(op: Affine) -> tuple[float, float]:
 
 
 def _leeways(graph: Graph) -> dict[int, float]:
-    """Runtimes move a scaling past the affine nodes next to it, or fold it into their weights."""
-    affine = {node.id: node for node in graph.nodes if isinstance(node.op, Affine)}
+    """Runtimes move a scaling past the affine nodes next to it, or fold it into their weights.
+
+    A product of two tensors is linear in each, so a scaling can pass the squares that spell it too.
+    """
+    affine = {node.id: node for node in graph.nodes if isinstance(node.op, Affine) or node.op == SQUARE}
     own, before, after = (dict.fromkeys(affine, 1.0) for _ in range(3))
     for node in affine.values():
         if isinstance(node.op, Affine) and node.op.fan_in == 1:
@@ -46,6 +50,8 @@ def _leeways(graph: Graph) -> dict[int, float]:
         before[node.id] = max(
             (before[source] * own[source] for source in node.sources if source in affine), default=1.0
         )
+        if node.op == SQUARE:
+            before[node.id] *= before[node.id]
     for node in reversed(affine.values()):
         for source in affine.keys() & node.sources:
             after[source] = max(after[source], after[node.id] * own[node.id])
@@ -80,7 +86,10 @@ def as_executed(network: Network, rounds_inputs: bool = False) -> Network:
                 rounding = _rounding(element_type, roundings, leeways[node.id], _weight_sizes(op)[1])
                 op = replace(op, execution=op.execution.and_then(rounding))
         renamed[node.id] = builder.add(op, *(renamed[source] for source in node.sources))
-        if isinstance(op, Smooth):
+        if isinstance(op, Power):
+            roundings = _SPARE_ROUNDINGS + math.ceil(abs(op.exponent))  # it may be so many products
+            renamed[node.id] = _rounded_copy(builder, renamed[node.id], _rounding(element_type, roundings))
+        elif isinstance(op, Smooth):
             renamed[node.id] = _rounded_copy(
                 builder, renamed[node.id], once._replace(relative=RUNTIME_ERROR, absolute=RUNTIME_ERROR)
             )

@@ -9,6 +9,7 @@ from typing import TypeAlias
 from relucid.ops.activation import Activation, Piecewise, PiecewiseLinear
 from relucid.ops.affine import Affine
 from relucid.ops.maximum import Maximum
+from relucid.ops.power import Power
 from relucid.ops.smooth import Smooth
 from relucid.ops.staircase import Staircase
 
@@ -23,6 +24,7 @@ __all__ = [
     "Operator",
     "Piecewise",
     "PiecewiseLinear",
+    "Power",
     "Smooth",
     "Staircase",
 ]

@@ -78,7 +78,12 @@ class Activation(ABC):
 
     @property
     @abstractmethod
-    def slope_range(self) -> tuple[float, float]: ...
+    def slope_range(self) -> tuple[float, float]:
+        """Over all arguments, so it can be infinite."""
+
+    def steepest(self, low: Floats, high: Floats) -> Floats | float:
+        """No relaxation on these intervals, or on parts of them, has a larger slope in either direction."""
+        return max(map(abs, self.slope_range))
 
     def interval(self, low: Floats, high: Floats) -> tuple[Floats, Floats]:
         return self.offset_range(0.0, low, high)

@@ -1,4 +1,4 @@
-"""Smooth activations. A new one is a subclass of `Smooth` with three short methods."""
+"""Smooth activations. A new one is a subclass of `Gentle` with three short methods."""
 
 from __future__ import annotations
 
@@ -16,14 +16,37 @@ from relucid.ops.activation import Activation
 
 FLAT_BEYOND = 32.0
 RUNTIME_ERROR = 2.0**-19  # absolute, and relative too; onnxruntime's approximations stay within a fifth of it
+LIBRARY_ERROR = 16 * EPSILON  # of NumPy's functions, relative to the larger of the result and 1
+FAN = 5
+NOT_EXACT = "the margin is too close to zero to decide through a smooth activation"
 
 _CELLS = 64  # the phases of a unit are so many equal parts of its interval
-_LIBRARY_ERROR = 16 * EPSILON  # of NumPy's functions, relative to the larger of the result and 1
 _TANGENT_ROUNDS = 3
-_FAN = 5
 
 
 class Smooth(Activation):
+    """A curve. No phase of it is linear, so splitting only narrows its relaxations."""
+
+    @property
+    def phase_count(self) -> int:
+        return _CELLS
+
+    def phase_range(self, low: Floats, high: Floats) -> tuple[Indices, Indices]:
+        return np.zeros(low.shape, np.intp), np.full(low.shape, _CELLS - 1)
+
+    def edge(self, number: Indices, low: Floats, high: Floats) -> Floats:
+        inner = np.clip(low + (high - low) * (number / _CELLS), low, high)
+        return np.where(number == 0, -np.inf, np.where(number == _CELLS, np.inf, inner))
+
+    def phase_within(self, x: Floats, low: Floats, high: Floats) -> Indices:
+        return np.clip(np.nan_to_num((x - low) / (high - low) * _CELLS), 0, _CELLS - 1).astype(np.intp)
+
+    def row_slopes(self, low: Floats, high: Floats) -> list[Floats]:
+        tangents = (self.derivative(low + (high - low) * k / 3) for k in range(4))
+        return [*(line.slope for line in self.relax(low, high)), *tangents]
+
+
+class Gentle(Smooth):
     """A rising function with slopes of at most 1, convex up to `inflection` and concave from there.
 
     Beyond FLAT_BEYOND on either side, it must be within 1e-12 of a straight line.
@@ -41,26 +64,12 @@ class Smooth(Activation):
 
     def evaluate(self, x: Array) -> Array:
         if x.dtype == object:
-            raise Undecided("the margin is too close to zero to decide through a smooth activation")
+            raise Undecided(NOT_EXACT)
         return self.function(x)
 
     @property
     def slope_range(self) -> tuple[float, float]:
         return 0.0, 1.0
-
-    @property
-    def phase_count(self) -> int:
-        return _CELLS
-
-    def phase_range(self, low: Floats, high: Floats) -> tuple[Indices, Indices]:
-        return np.zeros(low.shape, np.intp), np.full(low.shape, _CELLS - 1)
-
-    def edge(self, number: Indices, low: Floats, high: Floats) -> Floats:
-        inner = np.clip(low + (high - low) * (number / _CELLS), low, high)
-        return np.where(number == 0, -np.inf, np.where(number == _CELLS, np.inf, inner))
-
-    def phase_within(self, x: Floats, low: Floats, high: Floats) -> Indices:
-        return np.clip(np.nan_to_num((x - low) / (high - low) * _CELLS), 0, _CELLS - 1).astype(np.intp)
 
     def offset_range(self, slope: Any, low: Array, high: Array) -> tuple[Array, Array]:
         """On each part one extreme is at an end, and a tangent near the turning point bounds the other."""
@@ -75,22 +84,18 @@ class Smooth(Activation):
 
         least = np.minimum.reduce([*tangent_ends(turns[0], low, bend), at_bend, at_high])
         most = np.maximum.reduce([at_low, at_bend, *tangent_ends(turns[1], bend, high)])
-        error = _LIBRARY_ERROR * (1 + (1 + np.abs(slope)) * 2 * (np.abs(low) + np.abs(high)))
+        error = LIBRARY_ERROR * (1 + (1 + np.abs(slope)) * 2 * (np.abs(low) + np.abs(high)))
         return lower_or_unknown(least - error), -lower_or_unknown(-most - error)
 
     def interval(self, low: Floats, high: Floats) -> tuple[Floats, Floats]:
         least, most = self.function(low), self.function(high)
-        least, most = least - _LIBRARY_ERROR * (1 + np.abs(least)), most + _LIBRARY_ERROR * (1 + np.abs(most))
+        least, most = least - LIBRARY_ERROR * (1 + np.abs(least)), most + LIBRARY_ERROR * (1 + np.abs(most))
         return np.fmax(least, self.limits[0]), np.fmin(most, self.limits[1])
 
     def parallel_slope(self, low: Floats, high: Floats) -> Floats:
         if self.inflection == math.inf:
             return self.chord(low, high)
         return np.minimum(self.derivative(low), self.derivative(high))
-
-    def row_slopes(self, low: Floats, high: Floats) -> list[Floats]:
-        tangents = (self.derivative(low + (high - low) * k / 3) for k in range(4))
-        return [*(line.slope for line in self.relax(low, high)), *tangents]
 
     def fan_slopes(self, side: int, low: Floats, high: Floats) -> Floats:
         """Tangents from the end that curves away from this side, up to the one that passes through the other end."""
@@ -101,7 +106,7 @@ class Smooth(Activation):
             touch = np.where(sign * (far - touch) > 1e-6 * (high - low), touch, near)
             steepest = self.chord(np.minimum(touch, far), np.maximum(touch, far))
         is_one_curve = sign * (self.inflection - far) >= 0
-        shares = np.linspace(0, 1, _FAN).reshape(-1, *[1] * low.ndim)
+        shares = np.linspace(0, 1, FAN).reshape(-1, *[1] * low.ndim)
         tangents = self.derivative(near + (np.where(is_one_curve, far, touch) - near) * shares)
         is_free = is_one_curve | ((shares < 1) & (sign * (self.inflection - near) > 0) & (tangents < steepest))
         return np.where(is_free, tangents, steepest)
@@ -116,7 +121,7 @@ def _where_tanh_slope_is(slope: Floats) -> Floats:
 
 
 @dataclass(frozen=True)
-class Sigmoid(Smooth):
+class Sigmoid(Gentle):
     inflection = 0.0
     limits = (0.0, 1.0)
 
@@ -132,7 +137,7 @@ class Sigmoid(Smooth):
 
 
 @dataclass(frozen=True)
-class Tanh(Smooth):
+class Tanh(Gentle):
     inflection = 0.0
     limits = (-1.0, 1.0)
 
@@ -148,7 +153,7 @@ class Tanh(Smooth):
 
 
 @dataclass(frozen=True)
-class Softplus(Smooth):
+class Softplus(Gentle):
     limits = (0.0, math.inf)
 
     def function(self, x: Array) -> Array:

@@ -36,7 +36,9 @@ def graph_of(network: Network) -> Graph:
     graph = without_moves(with_matrices(graph, all_are_layers=network.element_type == "real"))
     for _, nonlinear in graph.nonlinear():
         if not isinstance(nonlinear, Maximum) and not (isinstance(nonlinear, Activation) and spelling(nonlinear)):
-            raise InputError("its activations are quantized already; reduce the network that it was made from")
+            if graph.has_steps:
+                raise InputError("its activations are quantized already; reduce the network that it was made from")
+            raise InputError("it has a product of tensors, a power or an activation that cannot be reduced")
     return graph
 
 

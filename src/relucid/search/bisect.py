@@ -22,7 +22,8 @@ from relucid.domains.twins import condensed_twins
 from relucid.kernels.curves import SEGMENTS_PER_UNIT, Curves
 from relucid.kernels.explorer import Explorer, OpenBox, Task, load_kernel
 from relucid.model.regions import box_halves
-from relucid.ops.smooth import FLAT_BEYOND, Smooth
+from relucid.ops import Power
+from relucid.ops.smooth import FLAT_BEYOND, Gentle, Smooth
 from relucid.search.branch import branch
 from relucid.search.context import Context, Doubt, Query, Search
 from relucid.search.schedule import Runner, first_of
@@ -59,7 +60,14 @@ def _tabulated(kinds: tuple[Smooth, ...]) -> Curves:
     reach = int(FLAT_BEYOND * SEGMENTS_PER_UNIT)
     knots = np.arange(-reach, reach + 1) / SEGMENTS_PER_UNIT
     lines, errors = np.zeros((2 * len(kinds), len(knots) + 1, 2)), np.zeros(2 * len(kinds))
+    inflections, powers = np.zeros((len(kinds), 2)), np.zeros((len(kinds), 2, 3))
     for number, op in enumerate(kinds):
+        if isinstance(op, Power):
+            powers[number] = (op.exponent, 1, op.at_minus_one), (op.exponent, -op.at_minus_one, -1)
+            errors[2 * number : 2 * number + 2] = np.inf  # so that no unit follows a twin
+            continue
+        assert isinstance(op, Gentle)
+        inflections[number] = op.inflection, -op.inflection  # a convex function's mirror image is concave all over
         slopes = op.chord(knots[:-1], knots[1:])
         least, most = op.offset_range(slopes, knots[:-1], knots[1:])
         tails = op.derivative(np.array([-1e9, 1e9]))
@@ -67,8 +75,7 @@ def _tabulated(kinds: tuple[Smooth, ...]) -> Curves:
         lines[2 * number] = np.column_stack([slopes, op.evaluate(anchors) - slopes * anchors])
         lines[2 * number + 1] = lines[2 * number, ::-1] * (1, -1)
         errors[2 * number : 2 * number + 2] = (most - least).max() + _TABLE_ROUNDING
-    # A convex function's mirror image is concave all over.
-    return Curves(lines, np.array([sign * op.inflection for op in kinds for sign in (1, -1)], dtype=float), errors)
+    return Curves(lines, inflections.ravel(), errors, powers.reshape(-1, 3))
 
 
 class _Queue:

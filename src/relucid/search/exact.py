@@ -15,12 +15,14 @@ from typing import NamedTuple
 import numpy as np
 
 from relucid.basics.arrays import Array, Floats, Indices, Mask
+from relucid.basics.errors import Undecided
 from relucid.basics.rounding import as_fractions
 from relucid.domains.backsub import Bounds
 from relucid.model.ball import Ball
 from relucid.model.graph import INPUT, Node
 from relucid.model.rational import Element, substituted
 from relucid.ops import Affine, Maximum, PiecewiseLinear
+from relucid.ops.smooth import NOT_EXACT
 from relucid.search.context import Context
 from relucid.solvers.simplex import Simplex
 
@@ -98,9 +100,10 @@ class _ExactNode:
             values[node.id][relaxed] = [solution[node.id, unit] for unit in relaxed]
             if isinstance(node.op, PiecewiseLinear):
                 cuts = self._activation_cuts(node, node.op, values, relaxed)
-            else:
-                assert isinstance(node.op, Maximum)  # a smooth activation has refused Fractions by now
+            elif isinstance(node.op, Maximum):
                 cuts = self._maximum_cuts(node, node.op, values, relaxed)
+            else:
+                raise Undecided(NOT_EXACT)
             yield from (cut for cut in cuts if sum(w * values[owner][i] for (owner, i), w in cut.terms) > cut.limit)
 
     def _activation_cuts(

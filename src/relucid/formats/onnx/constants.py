@@ -54,10 +54,10 @@ def fold(node: onnx.NodeProto, call: Call, model: onnx.ModelProto) -> list[Const
         return [Constant(result) for result in results]
     if node.op_type in _ARITHMETIC:
         real = _ARITHMETIC[node.op_type](*(operands[name].reals for name in node.input))
-    elif node.op_type in _LAYERS:
-        real = Isolated(_LAYERS[node.op_type], call, call.constant(0).shape).on(call.constant(0).reals)
     elif node.op_type in _SMOOTH and are_exact:
         real = _approximate(_SMOOTH[node.op_type](*(operands[name].reals.value for name in node.input)))
+    elif node.op_type in _LAYERS:
+        real = Isolated(_LAYERS[node.op_type], call, call.constant(0).shape).on(call.constant(0).reals)
     else:
         raise InputError("relucid cannot follow the real value of this operator on constants; fold it when exporting")
     return [Constant.rounding_of(real, stored) if stored.size > _FEW else _simplest(real, stored)]

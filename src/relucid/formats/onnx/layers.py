@@ -8,10 +8,11 @@ import numpy as np
 
 from relucid.basics.arrays import Array, Shape
 from relucid.basics.errors import InputError
+from relucid.basics.limits import MAX_EXPONENT_OF_POWER
 from relucid.basics.rounding import Reals
 from relucid.formats.onnx.softmax import softmax
 from relucid.formats.onnx.values import Call, Constant, Tensor, TensorBuilder, Value, checked_size, elements_of
-from relucid.ops import Activation, PiecewiseLinear
+from relucid.ops import Activation, PiecewiseLinear, Power
 from relucid.ops.activation import RELU
 from relucid.ops.maps import Dense
 from relucid.ops.smooth import Sigmoid, Softplus, Tanh
@@ -42,51 +43,72 @@ def _mean(call: Call) -> Value:
     return call.builder.scaled_sum([(total, Reals.of(len(call.operands)).reciprocal())])
 
 
-def _tensor_and_constant(first: Value, second: Value) -> tuple[Tensor, Reals]:
+def multiplied(builder: TensorBuilder, first: Value, second: Value) -> Tensor:
+    tensor, factor = _tensor_first(first, second)
+    return (
+        builder.products(tensor, factor) if isinstance(factor, Tensor) else builder.scaled_sum([(tensor, factor.reals)])
+    )
+
+
+def _tensor_first(first: Value, second: Value) -> tuple[Tensor, Value]:
     tensor, factor = (first, second) if isinstance(first, Tensor) else (second, first)
     if not isinstance(tensor, Tensor):
         raise InputError("one of its two factors must depend on the network's input")
-    if not isinstance(factor, Constant):
-        raise InputError("a product of two tensors that both depend on the input is not supported")
-    return tensor, factor.reals
-
-
-def _multiply(call: Call) -> Value:
-    return call.builder.scaled_sum([_tensor_and_constant(call.value(0), call.value(1))])
+    return tensor, factor
 
 
 def _divide(call: Call) -> Value:
-    divisor = call.constant(1).reals
-    if not divisor.value.all():
+    if isinstance(divisor := call.value(1), Tensor):
+        return multiplied(call.builder, call.value(0), call.builder.activate(divisor, Power(-1.0)))
+    if not divisor.reals.value.all():
         raise InputError("it divides by zero")
-    return call.builder.scaled_sum([(call.tensor(0), divisor.reciprocal())])
+    return call.builder.scaled_sum([(call.tensor(0), divisor.reals.reciprocal())])
 
 
-def _matrix_product(builder: TensorBuilder, left: Value, right: Value) -> Tensor:
-    tensor, weights = _tensor_and_constant(left, right)
-    on_left = tensor is left
+def _power(call: Call) -> Value:
+    builder, x, exponents = call.builder, call.tensor(0), call.constant(1)
+    if exponents.computed is not None:
+        raise InputError("its exponent is the result of rounding; fold it when exporting")
+    values = np.unique(exponents.reals.value).tolist()
+    if max(map(abs, values)) > MAX_EXPONENT_OF_POWER:
+        raise InputError(f"an exponent is beyond the limit of {MAX_EXPONENT_OF_POWER} in size")
+    shape = np.broadcast_shapes(x.shape, exponents.shape)
+    checked_size(shape)
+    index, each = (np.broadcast_to(array, shape).ravel() for array in (x.index, exponents.stored))
+    parts = [_raised(builder, Tensor(x.node, index[each == value]), value) for value in values]
+    places = each.argsort(kind="stable").argsort().reshape(shape)
+    return builder.move(parts, lambda *arrays: np.concatenate(arrays)[places])
 
-    def operands(index: Array, weight: Array) -> tuple[Array, Array]:
-        """Both as [..., row, column, term]."""
-        a, b = (index, weight) if on_left else (weight, index)
-        a, b = (a[None] if a.ndim == 1 else a), (b[:, None] if b.ndim == 1 else b)
-        return a[..., :, None, :], np.swapaxes(b, -1, -2)[..., None, :, :]
 
-    a, b = operands(tensor.index, weights.value)
-    if a.shape[-1] != b.shape[-1]:
+def _raised(builder: TensorBuilder, x: Tensor, exponent: float) -> Tensor:
+    if exponent == 0:
+        return builder.shifted(builder.scaled_sum([(x, Reals.of(0.0))]), _ONE)
+    return x if exponent == 1 else builder.activate(x, Power(exponent))
+
+
+def matrix_product(builder: TensorBuilder, left: Value, right: Value) -> Tensor:
+    def as_left(a: Array) -> Array:
+        """[..., row, column, term], like `as_right`."""
+        return np.atleast_2d(a)[..., :, None, :]
+
+    def as_right(b: Array) -> Array:
+        return np.swapaxes(b[:, None] if b.ndim == 1 else b, -1, -2)[..., None, :, :]
+
+    tensor, other = _tensor_first(left, right)
+    own_side, other_side = (as_left, as_right) if tensor is left else (as_right, as_left)
+    own, theirs = own_side(tensor.index), other_side(other.index if isinstance(other, Tensor) else other.stored)
+    if own.shape[-1] != theirs.shape[-1]:
         raise InputError(f"the shapes {list(left.shape)} and {list(right.shape)} do not fit")
-    *batch, rows, columns, depth = full = np.broadcast_shapes(a.shape, b.shape)
+    *batch, rows, columns, depth = full = np.broadcast_shapes(own.shape, theirs.shape)
     shape = (*batch, *[rows] * (len(left.shape) > 1), *[columns] * (len(right.shape) > 1))
-
-    def weights_of(array: Array) -> Array:
-        return operands(tensor.index, array)[on_left]
-
+    if isinstance(other, Tensor):
+        return builder.products(Tensor(tensor.node, own), Tensor(other.node, theirs), shape)
     if tensor.index.size == depth:
-        matrix = weights.rearranged(lambda array: np.ascontiguousarray(weights_of(array).reshape(-1, depth)))
+        matrix = other.reals.rearranged(lambda array: np.ascontiguousarray(other_side(array).reshape(-1, depth)))
         return builder.linear(tensor, Dense, matrix, shape)
     targets = np.arange(checked_size(full)) // depth
-    sources = elements_of(Tensor(tensor.node, np.broadcast_to(a if on_left else b, full)))
-    entries = weights.rearranged(lambda array: np.broadcast_to(weights_of(array), full).ravel())
+    sources = elements_of(Tensor(tensor.node, np.broadcast_to(own, full)))
+    entries = other.reals.rearranged(lambda array: np.broadcast_to(other_side(array), full).ravel())
     return builder.weighted_sum(sources, targets, entries, shape)
 
 
@@ -98,7 +120,7 @@ def _gemm(call: Call) -> Value:
         builder.move([call.value(position)], np.transpose) if call.attributes.get(flag) else call.value(position)
         for position, flag in enumerate(("transA", "transB"))
     )
-    product = _matrix_product(builder, left, right)
+    product = matrix_product(builder, left, right)
     if alpha != 1:
         product = builder.scaled_sum([(product, Reals.of(alpha))])
     return _signed_sum(builder, [product, call.value(2)], [1, beta]) if call.has(2) else product
@@ -216,13 +238,15 @@ RULES: dict[str, Callable[[Call], Value | list[Value]]] = {
     "GlobalAveragePool": partial(_global_pool, "mean"),
     "GlobalMaxPool": partial(_global_pool, "max"),
     "LeakyRelu": _leaky_relu,
-    "MatMul": lambda call: _matrix_product(call.builder, call.value(0), call.value(1)),
+    "MatMul": lambda call: matrix_product(call.builder, call.value(0), call.value(1)),
     "Max": lambda call: _extreme(call.builder, call.operands, largest=True),
     "Mean": _mean,
     "Min": lambda call: _extreme(call.builder, call.operands, largest=False),
-    "Mul": _multiply,
+    "Mul": lambda call: multiplied(call.builder, call.value(0), call.value(1)),
     "Neg": lambda call: _signed_sum(call.builder, call.operands, [-1]),
+    "Pow": _power,
     "PRelu": _prelu,
+    "Reciprocal": partial(_activate, Power(-1.0)),
     "ReduceMax": partial(_reduce, "max"),
     "ReduceMean": partial(_reduce, "mean"),
     "ReduceMin": partial(_reduce, "min"),
@@ -231,6 +255,7 @@ RULES: dict[str, Callable[[Call], Value | list[Value]]] = {
     "Sigmoid": partial(_activate, Sigmoid()),
     "Softmax": softmax,
     "Softplus": partial(_activate, Softplus()),
+    "Sqrt": partial(_activate, Power(0.5)),
     "Sub": lambda call: _signed_sum(call.builder, call.operands, [1, -1]),
     "Sum": _add,
     "Tanh": partial(_activate, Tanh()),

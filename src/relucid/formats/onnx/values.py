@@ -16,7 +16,8 @@ from relucid.basics.limits import MAX_TENSOR_SIZE
 from relucid.basics.rounding import Reals, gamma
 from relucid.model.graph import GraphBuilder
 from relucid.model.network import Elements
-from relucid.ops import Activation, Affine, Maximum
+from relucid.model.products import add_products
+from relucid.ops import Activation, Affine, Maximum, PiecewiseLinear
 from relucid.ops.affine import Term
 from relucid.ops.maps import LinearMap
 
@@ -168,6 +169,14 @@ class TensorBuilder(GraphBuilder):
         weights = Reals.concatenate([spread_over(factor, shape) for _, factor in terms])
         return self.weighted_sum(Elements.concatenate(views), rows, weights, shape)
 
+    def products(self, left: Tensor, right: Tensor, shape: Shape | None = None) -> Tensor:
+        """Elementwise, with broadcasting. Given a `shape`, runs of products are summed to fill it."""
+        full = np.broadcast_shapes(left.shape, right.shape)
+        shape, count = full if shape is None else shape, checked_size([2, *full]) // 2
+        factors = [elements_of(Tensor(each.node, np.broadcast_to(each.index, full))) for each in (left, right)]
+        rows = np.arange(count) // (count // math.prod(shape))
+        return self.whole(add_products(self, factors[0], factors[1], rows, math.prod(shape)), shape)
+
     def shifted(self, tensor: Tensor, offset: Reals) -> Tensor:
         """The tensor plus a constant, which becomes the bias of the node before it where that has none."""
         shape = np.broadcast_shapes(tensor.shape, offset.value.shape)
@@ -184,7 +193,7 @@ class TensorBuilder(GraphBuilder):
         return self.whole(self.add(op, *node.sources), shape)
 
     def activate(self, tensor: Tensor, activation: Activation) -> Tensor:
-        if not np.isfinite(activation.evaluate(np.array([-1.0, 1.0]))).all():
+        if isinstance(activation, PiecewiseLinear) and not np.isfinite(activation.slopes).all():
             raise InputError("its slope is NaN or infinite")
         if tensor.index.size == self.sizes[tensor.node]:
             return Tensor(self.add(activation, tensor.node), tensor.index)
