@@ -37,6 +37,7 @@ class RobustnessReport:
 
     samples: tuple[SampleResult, ...]
     seconds: float
+    remark: str = ""  # a sentence that says so, if the network is a reduced one
 
     def _share(self, *verdicts: str) -> float:
         return sum(sample.result.verdict in verdicts for sample in self.samples) / len(self.samples)
@@ -112,4 +113,4 @@ def robust_dataset(
             results.append(result)
             if on_sample:
                 on_sample(result, len(chosen))
-    return RobustnessReport(tuple(results), time.perf_counter() - started)
+    return RobustnessReport(tuple(results), time.perf_counter() - started, loaded.labelled(""))

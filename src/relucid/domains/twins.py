@@ -15,14 +15,15 @@ from relucid.basics.budget import Budget
 from relucid.basics.rounding import TINY
 from relucid.domains.condense import Condensed
 from relucid.model.graph import INPUT, Graph, Node
-from relucid.ops import Activation, Affine, Maximum, PiecewiseLinear
+from relucid.ops import Activation, Affine, Maximum, PiecewiseLinear, Smooth
 
 _SAMPLES, _LEAST_SAMPLES = 64, 8
 _BATCH_CELLS = 2**22
 _MOST_PAIRS = 2**30  # of units, for which a search is worth its time
 _LAYERS_AHEAD = 2  # that are searched, where no layer agrees unit for unit
 _ALIKE = 0.9  # the correlation at which two layers agree unit for unit
-_NEAR = 0.7  # times a unit's own variation
+_SAME_SCALE = 0.25  # a ratio this close to 1 comes from noise, unless values are counted in a quantizer's steps
+_NEAR = 0.7  # the distance between twins, relative to their size
 
 
 class Twin(NamedTuple):
@@ -73,7 +74,7 @@ def condensed_twins(condensed: Condensed, box: tuple[Floats, Floats], second_fro
 def _can_follow(op: Activation | Maximum, other: Activation | Maximum) -> bool:
     if isinstance(op, Maximum) or isinstance(other, Maximum):
         return isinstance(op, Maximum) and isinstance(other, Maximum) and op.groups.shape[1] == other.groups.shape[1]
-    return isinstance(other, PiecewiseLinear) or (op == other and getattr(other, "is_continuous", True))
+    return isinstance(other, PiecewiseLinear) or (op == other and other.is_continuous)
 
 
 def _behaviour(node: Node, values: dict[int, Floats]) -> Floats:
@@ -82,15 +83,15 @@ def _behaviour(node: Node, values: dict[int, Floats]) -> Floats:
     return output if isinstance(node.op, Maximum) else np.hstack([values[node.sources[0]], output])
 
 
-def _in_order(node: Node, others: list[Node], behaviours: dict[int, Floats]) -> Twin | None:
+def _in_order(node: Node, others: list[Node], behaviours: dict[int, Floats], has_codes: bool) -> Twin | None:
     """The layer that agrees best unit for unit, in whatever units of measurement."""
     own, best, twin = behaviours[node.id].ravel(), _ALIKE, None
     for other in others:
         theirs = behaviours[other.id].ravel()
         if other.size == node.size and (likeness := (moments := np.cov(own, theirs))[0, 1]) > 0:
             scale, likeness = likeness / moments[1, 1], likeness / np.sqrt(moments[0, 0] * moments[1, 1])
-            is_unscaled = node.op == other.op or (isinstance(node.op, Maximum) and 0.5 < scale < 2)
-            if likeness > best and (is_unscaled or isinstance(other.op, PiecewiseLinear | Maximum)):
+            is_unscaled = isinstance(other.op, Smooth) or (abs(scale - 1) < _SAME_SCALE and not has_codes)
+            if likeness > best:
                 best, twin = likeness, Twin(other, np.arange(node.size), 1.0 if is_unscaled else float(scale))
     return twin
 
@@ -122,6 +123,6 @@ def node_twins(graph: Graph, box: tuple[Floats, Floats], second_from: int, budge
         budget.check()
         others = [each for each, its in graph.nonlinear() if each.id < second_from <= node.id and _can_follow(op, its)]
         ahead = [each for each in others if each.id > reached][:_LAYERS_AHEAD]
-        if twin := _in_order(node, others, behaviours) or _searched(node, ahead, behaviours, budget):
+        if twin := _in_order(node, others, behaviours, graph.has_steps) or _searched(node, ahead, behaviours, budget):
             twins[node.id], reached = twin, twin.node.id
     return twins

@@ -81,7 +81,7 @@ class Network:
     replay: Callable[[Array], Array] | None = field(default=None, repr=False)  # the user's file on a flat input
     arithmetic: str = "real"  # what bounds on `graph` cover besides the reals, if anything
     reduction: str | None = None  # how it was made from another network, if its file says so
-    second_from: int | None = None  # in a pair of networks, the first node that belongs to the second alone
+    second_from: int | None = None  # in a pair of networks, where the nodes of the one that follows the other begin
     replay_as_written: Callable[[Array], Array] | None = field(default=None, repr=False)  # if fusing can change it
     caveat: str = ""  # sentences that go with every proof
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields, is_dataclass, replace
 from fractions import Fraction
 from typing import Any
@@ -13,10 +13,11 @@ import numpy as np
 from relucid.basics.arrays import Array
 from relucid.basics.errors import InputError, Undecided
 from relucid.basics.rounding import Reals, Rounding
+from relucid.model.execution import as_executed
 from relucid.model.formula import FALSE, Expression, Property, Y, all_of, any_of
 from relucid.model.graph import INPUT, GraphBuilder, Node
 from relucid.model.network import Elements, Network
-from relucid.ops import Affine, Operator
+from relucid.ops import Affine, Operator, Staircase
 
 MOST_CLASSES = 200  # the property has a comparison for every two
 _MOST_EXACT_CONSTANTS = 2**15  # that are worth comparing as fractions
@@ -42,11 +43,11 @@ def _equal(a: Any, b: Any, by_value: bool) -> bool:
 
 def _has_one_result(op: Operator) -> bool:
     """Two models may round one operator differently, for instance if only one of them has it fused with the next."""
-    return op.execution == Rounding() if isinstance(op, Affine) else getattr(op, "is_continuous", True)
+    return op.execution == Rounding() if isinstance(op, Affine) else not isinstance(op, Staircase)
 
 
-def _replay_both(first: Network, second: Network) -> Callable[[Array], Array] | None:
-    return (lambda x: np.concatenate([first.run(x), second.run(x)])) if first.replay or second.replay else None
+def _replay_both(networks: Sequence[Network]) -> Callable[[Array], Array]:
+    return lambda point: np.concatenate([network.run(point) for network in networks])
 
 
 def paired(first: Network, second: Network, is_one_file: bool = False) -> Network:
@@ -65,18 +66,34 @@ def paired(first: Network, second: Network, is_one_file: bool = False) -> Networ
             renamed[node.id] = same or builder.add(node.op, *sources)
         return {name: Elements(renamed[each.nodes], each.positions) for name, each in network.variables.items()}
 
-    halves, second_from = [add(first)], len(builder.sizes)
+    networks, is_quantized = [first, second], first.is_quantized or second.is_quantized
+    if is_quantized:  # an answer about a quantized network speaks of the runtime, so it must for the other too
+        networks = [as_executed(each, True) if each.replay and each.arithmetic == "real" else each for each in networks]
+    # A quantizer can follow a continuous unit, but not lead it.
+    order = -1 if first.is_quantized else 1
+    leader, follower = networks[::order]
+    halves, second_from = [add(leader)], len(builder.sizes)
     for node in builder.nodes:
         readers[node.sources].append(node)
-    halves.append(add(second))
+    halves = [*halves, add(follower)][::order]
     variables = {"X": halves[0]["X"], "Y": Elements.concatenate([half["Y"] for half in halves])}
     if any("scores" in half for half in halves):
         variables["scores"] = Elements.concatenate([half.get("scores", half["Y"]) for half in halves])
     # The input of a witness must suit both, so it has the coarser type.
     element_type = min(first.element_type, second.element_type, key=["float32", "float64", "real"].index)
-    shapes = first.input_shape, (2, len(first.variables["Y"]))
-    replay = _replay_both(first, second)
-    return Network(builder.build(), variables, *shapes, element_type, replay, first.arithmetic, second_from=second_from)
+    as_written = [replace(each, replay=each.replay_as_written or each.replay) for each in networks]
+    return Network(
+        builder.build(),
+        variables,
+        first.input_shape,
+        (2, len(first.variables["Y"])),
+        element_type,
+        _replay_both(networks) if first.replay or second.replay else None,
+        "quantized" if is_quantized else first.arithmetic,
+        second_from=second_from,
+        replay_as_written=_replay_both(as_written) if is_quantized else None,
+        caveat=first.caveat + second.caveat * (second.caveat != first.caveat),
+    )
 
 
 def without_scores(pair: Network) -> Network:
