@@ -236,7 +236,9 @@ def explore(
         is_simple = unstable <= _FEW_RELUS and not len(work.curves.error)
         if axis < 0 or state[STALL] > min(2 * inputs + 8 if is_simple else np.inf, _LONGEST_STALL):
             return STUCK, size, visited, settled
-        if not level - bound > _WITHIN_ROUNDING * margins.error[decider] or bound == -np.inf:
+        # A bound can be next to the level by chance, and then the values that were seen are well clear of it.
+        rounding = _WITHIN_ROUNDING * margins.error[decider]
+        if not (level - bound > rounding or stack.facts[top, SCORE] - level > rounding) or bound == -np.inf:
             # The error term is as large as the first box made it, and may shrink if the search starts here.
             return STUCK if visited == 1 else PAUSED, size, visited, settled
         state[SYSTEM] = _shrink_system(systems, state[SYSTEM], unstable, rows, low, high, work)
