@@ -87,7 +87,8 @@ def summary(report: RobustnessReport) -> str:
     return (
         f"Of {len(report.samples)} samples, {report.certified:.1%} are certified robust"
         f"{', up to the tolerances of HiGHS' * is_unchecked}, {report.attacked:.1%} are attacked and "
-        f"{report.undecided:.1%} are undecided; {report.misclassified:.1%} are misclassified with no noise.{report.remark}"
+        f"{report.undecided:.1%} are undecided; {report.misclassified:.1%} are misclassified with no noise."
+        f"{report.remark}"
     )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,6 +10,8 @@ import numpy as np
 from relucid.basics.arrays import Floats
 from relucid.model.graph import INPUT, Graph, Node
 from relucid.ops import Affine
+
+Boxes = dict[int, tuple[Floats, Floats]]  # of some nodes
 
 
 @dataclass(eq=False)
@@ -45,13 +47,17 @@ def propagate(graph: Graph, low: Floats, high: Floats) -> Intervals:
     return intervals
 
 
-def enclose(graph: Graph, points: Floats, noise: Mapping[int, Floats]) -> Floats:
-    """Lower bounds on the last node at each of a batch of points, given error terms that hold at them all."""
-    boxes = {INPUT: (points, points)}
-    for node in graph.nodes:
+def enclosures(nodes: Iterable[Node], boxes: Boxes, noise: Mapping[int, Floats]) -> Boxes:
+    """Add these nodes to a batch of boxes, given error terms that hold in them all."""
+    for node in nodes:
         sources = [boxes[source] for source in node.sources]
         if isinstance(node.op, Affine):
             boxes[node.id] = node.op.interval(sources, noise[node.id])
         else:
             boxes[node.id] = node.op.interval(*sources[0])
-    return boxes[graph.last][0]
+    return boxes
+
+
+def enclose(graph: Graph, points: Floats, noise: Mapping[int, Floats]) -> Floats:
+    """Lower bounds on the last node at each of a batch of points."""
+    return enclosures(graph.nodes, {INPUT: (points, points)}, noise)[graph.last][0]

@@ -38,7 +38,7 @@ def _path_to_quantizer(graph: Graph) -> list[Node] | None:
     return path if len(path) > 1 else None
 
 
-def _decoding(path: list[Node], centre: Floats) -> Decoding | None:
+def decoding_of(path: list[Node], centre: Floats) -> Decoding | None:
     """None unless each code comes from an input of its own."""
     inputs, slopes, offsets = np.arange(len(centre)), np.ones(len(centre)), np.zeros(len(centre))
     for node in path:
@@ -66,7 +66,7 @@ def _codes_at(op: Staircase, division: Affine, ends: tuple[Fraction, ...], input
 def on_codes(graph: Graph, box: Box) -> tuple[Graph, Box, Decoding] | None:
     """If the graph sees its inputs only through a quantizer: the rest of it, on the box of that quantizer's codes."""
     path, (low, high) = _path_to_quantizer(graph), box.outer
-    if path is None or (decoding := _decoding(path[:-1], low / 2 + high / 2)) is None:
+    if path is None or (decoding := decoding_of(path[:-1], low / 2 + high / 2)) is None:
         return None
     *scalings, quantizer = path
     op, argument, division = quantizer.op, scalings[-1].id, scalings[0].op

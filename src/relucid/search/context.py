@@ -19,6 +19,7 @@ from relucid.basics.budget import Budget
 from relucid.basics.errors import Undecided
 from relucid.basics.result import Progress, Witness
 from relucid.domains.backsub import Bounds, back_substitute
+from relucid.model.intervals import Intervals
 from relucid.model.network import Network
 from relucid.model.problem import Problem
 from relucid.model.regions import Region
@@ -120,11 +121,15 @@ class Context:
 
     @cached_property
     def bounds(self) -> Bounds:
-        bounds = back_substitute(self.problem.graph, self.problem.box.outer, self.problem.ball, self.budget)
+        return self.bounds_within(None)
+
+    def bounds_within(self, known: Intervals | None) -> Bounds:
+        problem = self.problem
+        bounds = back_substitute(problem.graph, problem.box.outer, problem.ball, self.budget, known=known)
         if (second_from := self.judge.network.second_from) is not None and not self.refutes(bounds):
             from relucid.domains.difference import tighten_in_step
 
-            is_open = ~(bounds.low[self.problem.graph.last] > self.level)
+            is_open = ~(bounds.low[problem.graph.last] > self.level)
             tighten_in_step(bounds, second_from, np.flatnonzero(is_open), self.budget)
         return bounds
 

@@ -17,6 +17,7 @@ from relucid.model.lattice import with_integers
 from relucid.model.regions import Region
 from relucid.search.attack import attack
 from relucid.search.branch import branch, unless_bounds_refute
+from relucid.search.cells import cell_search
 from relucid.search.context import Context, Search
 from relucid.search.grid import grid_search
 from relucid.search.schedule import Runner, first_of
@@ -110,7 +111,7 @@ def _by_domain(context: Context, choice: DomainChoice) -> Search:
 
 def _bisect(context: Context) -> Search:
     if context.problem.graph.has_steps:
-        yield from grid_search(context) if context.problem.decoding else branch(context)
+        yield from grid_search(context) if context.problem.decoding else cell_search(context)
         return
     from relucid.search.bisect import bisect
 

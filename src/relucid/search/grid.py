@@ -31,6 +31,43 @@ class _Box(NamedTuple):
     high: Floats
 
 
+class CodeQueue:
+    """Open boxes of codes, each with a bound and its share of the region."""
+
+    def __init__(self, low: Floats, high: Floats) -> None:
+        self._boxes, self._numbers = list[_Box](), itertools.count(step=-1)
+        self.put(-math.inf, 1.0, low, high)
+
+    def __len__(self) -> int:
+        return len(self._boxes)
+
+    def put(self, bound: float, share: float, low: Floats, high: Floats) -> None:
+        priority = bound if len(self) < _MOST_QUEUED else -math.inf
+        heapq.heappush(self._boxes, _Box(priority, next(self._numbers), bound, share, low, high))
+
+    def take(self) -> tuple[float, float, Floats, Floats]:
+        return heapq.heappop(self._boxes)[2:]
+
+    @property
+    def least(self) -> float:
+        return self._boxes[0].priority if self._boxes else math.inf
+
+
+def code_halves(low: Floats, high: Floats, scores: Floats) -> list[tuple[Floats, Floats]]:
+    """A box of codes, split along the axis with the highest score."""
+    axis = int(scores.argmax())
+    is_axis, middle = np.arange(len(low)) == axis, (low[axis] + high[axis]) // 2
+    return [(low, np.where(is_axis, middle, high)), (np.where(is_axis, middle + 1, low), high)]
+
+
+def every_code(low: Floats, high: Floats) -> Floats:
+    free = np.flatnonzero(high > low)
+    counts = (high - low + 1)[free].astype(int)
+    points = np.repeat(low[:, None], math.prod(counts.tolist()), axis=1)
+    points[free] += np.indices(counts.tolist()).reshape(len(free), len(points.T))
+    return points
+
+
 def is_small(context: Context, low: Floats, high: Floats) -> bool:
     """Whether running every code in a box takes about as long as bounding it once."""
     affordable = np.clip(_BATCH_CELLS // sum(context.problem.graph.sizes.values()), 16, 8192)
@@ -39,10 +76,7 @@ def is_small(context: Context, low: Floats, high: Floats) -> bool:
 
 def run_every_code(context: Context, low: Floats, high: Floats) -> None:
     """Settle a small box. Only inputs at which some choice at the ties is unwanted go to the runtime."""
-    problem, free = context.problem, np.flatnonzero(high > low)
-    counts = (high - low + 1)[free].astype(int)
-    points = np.repeat(low[:, None], math.prod(counts.tolist()), axis=1)
-    points[free] += np.indices(counts.tolist()).reshape(len(free), len(points.T))
+    problem, points = context.problem, every_code(low, high)
     context.count("codes run", len(points.T))
     values = problem.goal.value(enclose(problem.graph, points, context.rough_bounds.noise))
     order = np.argsort(np.nan_to_num(values, nan=-np.inf))
@@ -52,10 +86,10 @@ def run_every_code(context: Context, low: Floats, high: Floats) -> None:
 
 
 def grid_search(context: Context) -> Search:
-    graph, goal, numbers = context.problem.graph, context.problem.goal, itertools.count(step=-1)
-    queue, settled = [_Box(-math.inf, next(numbers), -math.inf, 1.0, *context.problem.box.outer)], 0.0
+    graph, goal = context.problem.graph, context.problem.goal
+    queue, settled = CodeQueue(*context.problem.box.outer), 0.0
     while queue:
-        _, _, bound, share, low, high = heapq.heappop(queue)
+        bound, share, low, high = queue.take()
         context.count("boxes")
         if is_small(context, low, high) and not bound > context.level:
             run_every_code(context, low, high)
@@ -69,9 +103,6 @@ def grid_search(context: Context) -> Search:
             lower = bounds.low[graph.last]
             deciding = np.eye(len(lower), 1, -int(np.abs(lower - goal.value(lower)).argmin()))
             slopes = np.nan_to_num(np.abs(bounds.linear_bound(graph.last, deciding)[0][:, 0]))
-            axis = int(((high - low) * (slopes + slopes.mean() + 1e-30)).argmax())
-            is_axis, middle = np.arange(len(low)) == axis, (low[axis] + high[axis]) // 2
-            priority = bound if len(queue) < _MOST_QUEUED else -math.inf
-            for half in ((low, np.where(is_axis, middle, high)), (np.where(is_axis, middle + 1, low), high)):
-                heapq.heappush(queue, _Box(priority, next(numbers), bound, share / 2, *half))
-        yield Progress(settled, queue[0].priority if queue else math.inf)
+            for half in code_halves(low, high, (high - low) * (slopes + slopes.mean() + 1e-30)):
+                queue.put(bound, share / 2, *half)
+        yield Progress(settled, queue.least)
