@@ -8,7 +8,7 @@ import relucid
 from relucid.basics.errors import InputError
 from relucid.basics.options import DOMAINS, EXPORT_FORMATS, NORMS
 from relucid.cli import commands, comparison, reduction, studies
-from relucid.cli.shared import FROM_START, add_query, add_search_options
+from relucid.cli.shared import FROM_START, add_query, add_range, add_search_options
 
 
 class _Parser(argparse.ArgumentParser):
@@ -35,8 +35,7 @@ def _add_domain_options(parser: argparse.ArgumentParser, plot_help: str) -> None
 
 def _add_classifier(parser: argparse.ArgumentParser, brackets: bool) -> None:
     parser.add_argument("model", metavar="MODEL", help="an ONNX classifier with a score for each class")
-    range_help = "the least and greatest value of any input (default: 0 1)"
-    parser.add_argument("--range", nargs=2, type=float, default=(0, 1), metavar=("LOW", "HIGH"), help=range_help)
+    add_range(parser)
     parser.add_argument("--picture", metavar="FILE", help="draw the witness, as .png, .pdf or .svg")
     if brackets:
         parser.add_argument(

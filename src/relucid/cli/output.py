@@ -13,10 +13,10 @@ if TYPE_CHECKING:
     from relucid import BatchRow, Bracket, OutputBounds, Result, RobustnessReport, Witness
 
 JSON_VERSION = 1
-_SHARES = ("certified", "attacked", "undecided")
+SHARES = ("certified", "attacked", "undecided")
 
 
-def _finite(number: float) -> float | None:
+def finite(number: float) -> float | None:
     return number if math.isfinite(number) else None  # JSON has no infinity
 
 
@@ -47,7 +47,7 @@ def _witness_as_json(witness: Witness) -> dict[str, Any]:
     fields = {
         "type": witness.element_type,
         "X": witness.inputs.ravel().tolist(),
-        "Y": list(map(_finite, witness.outputs.ravel().tolist())),
+        "Y": list(map(finite, witness.outputs.ravel().tolist())),
         "X_shape": witness.inputs.shape,
         "Y_shape": witness.outputs.shape,
     }
@@ -56,9 +56,7 @@ def _witness_as_json(witness: Witness) -> dict[str, Any]:
 
 
 def as_json(answer: Result | Bracket) -> dict[str, Any]:
-    ends = (
-        {"lower": _finite(answer.lower), "upper": _finite(answer.upper)} if isinstance(answer, relucid.Bracket) else {}
-    )
+    ends = {"lower": finite(answer.lower), "upper": finite(answer.upper)} if isinstance(answer, relucid.Bracket) else {}
     return {
         "format_version": JSON_VERSION,
         "verdict": answer.verdict,
@@ -78,7 +76,7 @@ def row_as_json(row: BatchRow) -> dict[str, Any]:
 
 
 def report_as_text(report: RobustnessReport) -> str:
-    total, shares = len(report.samples), ((name, getattr(report, name)) for name in _SHARES)
+    total, shares = len(report.samples), ((name, getattr(report, name)) for name in SHARES)
     return "\n".join(f"{name:9} {share:6.1%}  {round(share * total)} of {total}" for name, share in shares)
 
 
@@ -98,7 +96,7 @@ def report_as_json(report: RobustnessReport) -> dict[str, Any]:
         | {"verdict": each.result.verdict, "seconds": each.result.seconds}
         for each in report.samples
     ]
-    shares = {name: getattr(report, name) for name in (*_SHARES, "misclassified")}
+    shares = {name: getattr(report, name) for name in (*SHARES, "misclassified")}
     details = {"seconds": report.seconds, "reason": summary(report), "arithmetic": report.samples[0].result.arithmetic}
     return {"format_version": JSON_VERSION, **shares, **details, "samples": samples}
 
@@ -139,7 +137,7 @@ def domains_as_text(results: Sequence[OutputBounds]) -> str:
 
 def ranges_as_json(ranges: OutputBounds) -> dict[str, Any]:
     ends = {
-        name: list(map(_finite, getattr(ranges, name).tolist()))
+        name: list(map(finite, getattr(ranges, name).tolist()))
         for name in ("lower", "upper", "attained_lower", "attained_upper")
     }
     others = {
@@ -150,8 +148,8 @@ def ranges_as_json(ranges: OutputBounds) -> dict[str, Any]:
 
 def domains_as_json(results: Sequence[OutputBounds]) -> dict[str, Any]:
     """`lower` and `upper` are the best ends that any of the domains gave."""
-    lower = [_finite(max(ends)) for ends in zip(*(each.lower.tolist() for each in results), strict=True)]
-    upper = [_finite(min(ends)) for ends in zip(*(each.upper.tolist() for each in results), strict=True)]
+    lower = [finite(max(ends)) for ends in zip(*(each.lower.tolist() for each in results), strict=True)]
+    upper = [finite(min(ends)) for ends in zip(*(each.upper.tolist() for each in results), strict=True)]
     return {
         "format_version": JSON_VERSION,
         "lower": lower,

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from relucid import Progress
 
 _QUIET_SECONDS = 0.7
+_SECONDS_BETWEEN_LINES = 5
 
 
 class ProgressBar:
@@ -42,6 +43,20 @@ class ProgressBar:
             if time.monotonic() >= self._due:
                 self._bar = self._bar or _start_bar()
                 self._bar.update(self._bar.task_ids[0], completed=share, description=text)
+
+
+class StageBar(ProgressBar):
+    """For work that takes minutes. Off a terminal, it prints a line now and then."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._line_due = math.inf if sys.stderr.isatty() else time.monotonic() + _QUIET_SECONDS
+
+    def show_stage(self, text: str, share: float) -> None:
+        self.show(share, text)
+        if time.monotonic() >= self._line_due:
+            self._line_due = time.monotonic() + _SECONDS_BETWEEN_LINES
+            print(f"[{share:4.0%}] {text}", file=sys.stderr, flush=True)
 
 
 def _start_bar() -> rich.progress.Progress:

@@ -48,6 +48,11 @@ def add_query(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--network", action="append", default=[], metavar="[NAME=]FILE", help="the ONNX model")
 
 
+def add_range(parser: argparse.ArgumentParser) -> None:
+    range_help = "the least and greatest value of any input (default: 0 1)"
+    parser.add_argument("--range", nargs=2, type=float, default=(0, 1), metavar=("LOW", "HIGH"), help=range_help)
+
+
 def say(message: str) -> None:
     print(message, file=sys.stderr)
 
@@ -95,5 +100,5 @@ def network_path(named: list[str]) -> str | None:
     return None
 
 
-def given(options: Namespace, *names: str) -> dict[str, Any]:
+def given(options: object, *names: str) -> dict[str, Any]:
     return {name: getattr(options, name) for name in names if getattr(options, name) is not None}

@@ -1,7 +1,165 @@
 """`study` and `tune`."""
 
-from relucid.cli.shared import AddCommand
+from __future__ import annotations
+
+import json
+from argparse import Namespace
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from relucid.basics.options import NORMS
+from relucid.cli.output import JSON_VERSION, SHARES, finite
+from relucid.cli.progress import StageBar
+from relucid.cli.reduction import add_method_options
+from relucid.cli.shared import AddCommand, add_range, add_search_options, given, say, search_options, seconds, time_left
+from relucid.reduction.methods import METHODS, ReduceOptions
+
+if TYPE_CHECKING:
+    from relucid.api.studies import Study
+    from relucid.api.tuning import Tuning
+    from relucid.studies.findings import Score
+
+T = TypeVar("T")
+
+_LISTS = "methods", "amounts", "bits", "seeds", "deltas", "epsilons"
+
+
+def _list_of(kind: Callable[[str], T], metavar: str) -> dict[str, Any]:
+    """Values may be separated by commas or by spaces."""
+
+    def values(text: str) -> list[T]:
+        return [kind(part) for part in text.split(",") if part.strip()]
+
+    return {"type": values, "nargs": "+", "action": "extend", "metavar": metavar}
 
 
 def declare(add: AddCommand) -> None:
-    pass
+    parser = add(study, "time a family of queries on a network and on its reductions, and report")
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="an ONNX or .rlv network (default: a bundled LeNet)")
+    parser.add_argument("--data", metavar="PATH", help="inputs to learn from and to measure accuracy on")
+    parser.add_argument("--out", metavar="DIR", help="the folder to fill, or to resume in (default: relucid-study)")
+    parser.add_argument("--restart", action="store_true", help="discard the rows that the folder holds")
+    method_help = f"any of {', '.join(METHODS)}; A+B applies two in turn (default: prune-weights dropout)"
+    parser.add_argument("--methods", **_list_of(str, "NAME"), help=method_help)
+    parser.add_argument("--amounts", **_list_of(float, "A"), help="shares in [0,1) to try with each method")
+    parser.add_argument("--bits", **_list_of(int, "B"), help="widths to try with quantize (default: 8 4 2)")
+    parser.add_argument("--seeds", **_list_of(int, "N"), help="seeds to try with each (default: 0)")
+    add_method_options(parser)
+    group = parser.add_argument_group("queries")
+    group.add_argument("--sweep", choices=("delta", "epsilon"), help="default: delta, unless an option implies another")
+    group.add_argument("--class", dest="label", type=int, metavar="K", help="the class that should lead (default: 2)")
+    group.add_argument("--deltas", **_list_of(float, "D"), help="default: around the original's largest lead")
+    group.add_argument("--epsilons", **_list_of(float, "E"), help="default: around the original's median radius")
+    group.add_argument("--images", type=int, metavar="N", help="how many to sweep epsilon over (default: 5)")
+    group.add_argument("--norm", choices=NORMS, help="as for robust")
+    group.add_argument("--target", type=int, metavar="K", help="as for robust")
+    group.add_argument("--keep-border", type=int, metavar="N", help="as for robust")
+    group.add_argument("--instances", metavar="INSTANCES.csv", help="take the queries from this file")
+    add_range(parser)
+    add_search_options(parser, "seconds for each query (default: 3, or the instances' own limits)")
+
+    parser = add(tune, "find the reduction of a classifier whose robustness is quickest to verify")
+    parser.add_argument("model", metavar="MODEL", help="an ONNX classifier with a score for each class")
+    parser.add_argument(
+        "--data", required=True, metavar="PATH", help="inputs to learn from, to choose by and to confirm on"
+    )
+    parser.add_argument("--max-accuracy-loss", type=float, required=True, metavar="P", help="in percentage points")
+    parser.add_argument("--out", required=True, metavar="DIR", help="the folder for tuned.onnx and report.html")
+    parser.add_argument("--epsilon", type=float, metavar="E", help="the queries' radius (default: where search begins)")
+    parser.add_argument("--max-certified-loss", type=float, metavar="P", help="in percentage points (default: 0)")
+    parser.add_argument("--query-timeout", type=seconds, metavar="S", help="default: a hundredth of --timeout")
+    parser.add_argument("--seed", type=int, metavar="N", help="for the split and for training (default: 0)")
+    add_range(parser)
+    add_search_options(parser, "end this many seconds after the start of the process (default: 540)")
+
+
+def study(options: Namespace) -> None:
+    from relucid.api.studies import study
+
+    names = "data", "out", "restart", "sweep", "label", "images", "norm", "target", "keep_border", "instances"
+    settings = given(options, *names, "lowest_wins", *ReduceOptions.__annotations__) | search_options(options)
+    settings |= {name: [each for part in parts for each in part] for name, parts in given(options, *_LISTS).items()}
+    with StageBar() as bar:
+        result = study(options.model, value_range=options.range, on_status=bar.show_stage, **settings)
+    print(json.dumps(_study_as_json(result)) if options.json else _study_as_text(result), flush=True)
+    if result.measure != "accuracy":
+        say("With no labels, agreement with the original stands in for accuracy; see --data.")
+    for reason in dict.fromkeys(row.timing.reason for row in result.rows if row.timing.verdict == "error"):
+        say(f"relucid: a reduced network could not be verified: {reason}")
+    kept = f", {result.resumed} of them from an earlier run," if result.resumed else ""
+    say(f"Wrote {len(result.rows)} rows{kept} to {result.results}, and {result.report}.")
+    say("Each verdict is about the network in its own row; those of a reduced one say nothing about the original.")
+
+
+def _study_as_text(result: Study) -> str:
+    from relucid.studies.pages import short
+
+    lines = [("network", "seed", "units", result.measure, "seconds", "speed-up", "decided", "flips", "RNE")]
+    for score in result.scores:
+        variant, recipe = score.variant, score.variant.recipe
+        sizes = recipe.name, "" if recipe.seed is None else str(recipe.seed), str(variant.units)
+        times = f"{variant.accuracy:.2f}%", short(score.seconds), f"{short(score.speed_up)}x"
+        value = "" if score.rne is None else short(score.rne) + "*" * score.is_floored
+        lines.append((*sizes, *times, f"{score.decided}/{len(score.rows)}", str(score.flips), value))
+    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
+    table = ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in lines]
+    note = f"* the {result.measure} did not fall, so the loss is taken as one sample"
+    return "\n".join(table + [note] * any(score.is_floored for score in result.scores))
+
+
+def _study_as_json(result: Study) -> dict[str, Any]:
+    def network(score: Score) -> dict[str, Any]:
+        variant = asdict(score.variant)
+        figures = given(score, "seconds", "speed_up", "decided", "flips", "is_floored") | {"rne": score.rne}
+        return (
+            variant.pop("recipe") | variant | figures | {"boundary": score.boundary and [*map(finite, score.boundary)]}
+        )
+
+    fields = given(result, "sweep", "measure", "samples", "resumed") | {"rows": len(result.rows)}
+    files = {"results": str(result.results), "report": str(result.report)}
+    return {"format_version": JSON_VERSION, **fields, **files, "networks": list(map(network, result.scores))}
+
+
+def tune(options: Namespace) -> None:
+    from relucid.api.tuning import tune
+
+    names = "max_accuracy_loss", "out", "epsilon", "max_certified_loss", "query_timeout", "seed"
+    settings = given(options, *names) | search_options(options)
+    settings["timeout"] = time_left(options)
+    with StageBar() as bar:
+        result = tune(options.model, options.data, value_range=options.range, on_status=bar.show_stage, **settings)
+    print(json.dumps(_tuning_as_json(result)) if options.json else _tuning_as_text(result), flush=True)
+    caveat = " It is another network: its verdicts say nothing about the original." * result.is_reduced
+    for sentence in (result.summary, *result.remarks, f"Wrote {result.report} and {result.network}.{caveat}"):
+        say(sentence)
+
+
+def _tuning_as_text(result: Tuning) -> str:
+    before, after = result.confirmation.original, result.confirmation.reduced
+    rows = [
+        f"{'':10} {'original':>10} {'chosen':>10}",
+        f"{'units':10} {result.original.units:10} {result.chosen.units:10}",
+        f"{'parameters':10} {result.original.parameters:10} {result.chosen.parameters:10}",
+        f"{result.measure:10} {before.accuracy:9.2f}% {after.accuracy:9.2f}%  on {result.samples} unseen samples",
+        f"{'seconds':10} {before.seconds:10.3g} {after.seconds:10.3g}  for each of {len(after.timings)} unseen queries",
+    ]
+    return "\n".join(
+        rows + [f"{name:10} {getattr(before, name):10.1%} {getattr(after, name):10.1%}" for name in SHARES]
+    )
+
+
+def _tuning_as_json(result: Tuning) -> dict[str, Any]:
+    confirmation = result.confirmation
+    sides = {"original": (result.original, confirmation.original), "chosen": (result.chosen, confirmation.reduced)}
+    return {
+        "format_version": JSON_VERSION,
+        **given(result, "is_reduced", "epsilon", "query_timeout", "measure", "samples", "seconds", "remarks"),
+        **given(confirmation, "speed_up", "fair_speed_up"),
+        "queries": len(confirmation.reduced.timings),
+        "network": str(result.network),
+        "report": str(result.report),
+    } | {
+        name: given(candidate, "description", "units", "parameters") | given(measured, "accuracy", "seconds", *SHARES)
+        for name, (candidate, measured) in sides.items()
+    }

@@ -50,6 +50,17 @@ class Data:
             training.take(np.sort(order[count // _HELD_OUT :])), training.take(np.sort(order[: count // _HELD_OUT]))
         )
 
+    def in_range(self, low: float, high: float) -> Data:
+        """With 8-bit pixels converted as a network whose inputs have this range takes them."""
+
+        def converted(part: Samples) -> Samples:
+            return Samples(part.input(np.arange(len(part.values)), low, high).astype(np.float32), part.labels)
+
+        if (low, high) == (0, 1):
+            return self
+        test = converted(self.test)
+        return Data(test if self.training is self.test else converted(self.training), test)
+
     @staticmethod
     def sampled(boxes: Boxes) -> Data:
         generator, (lows, highs) = np.random.default_rng(0), np.array(boxes).transpose(1, 0, 2)

@@ -1,0 +1,258 @@
+"""Measuring what reductions do to verification time, and to accuracy."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal, Unpack
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from relucid.api.classifier import InputLike, Noise
+from relucid.api.demonstration import BUNDLE
+from relucid.api.loading import NetworkLike, load_network
+from relucid.api.options import Options, SearchOptions
+from relucid.api.reduction import as_data
+from relucid.api.sweeps import DeltaSweep, EpsilonSweep, Listed, Question, Sweep, rows_for
+from relucid.api.trials import Trial, limited_training, model_name, portable, timed
+from relucid.basics.errors import InputError, located
+from relucid.basics.limits import MAX_MODEL_BYTES
+from relucid.basics.options import Norm
+from relucid.formats.files import PathLike, check_not_an_input, make_folder, read_bytes, write_whole
+from relucid.model.network import Network
+from relucid.ops import Affine
+from relucid.reduction.data import Data
+from relucid.reduction.methods import ReduceOptions, Settings
+from relucid.reduction.reducer import Reducer
+from relucid.search.engines import SOME_INPUTS
+from relucid.studies.findings import Score, boundary, scores
+from relucid.studies.pages import Setup, study_page
+from relucid.studies.rows import ResultsFile, Row
+from relucid.studies.shelf import Shelf
+from relucid.studies.variants import Recipe, Variant, digest, plan
+
+DEFAULT_SECONDS_PER_QUERY = 3.0
+_IMAGES = 5
+_MOST_RUNS = 5
+_BOUNDARY_PATIENCE = 4  # times the limit, for the original's largest lead: the whole sweep is laid around it
+
+
+class StudyOptions(SearchOptions, ReduceOptions, total=False):
+    """Further keyword arguments of `study`: those of `reduce`, and `SearchOptions` with a timeout for each query."""
+
+
+@dataclass(frozen=True)
+class Study:
+    """`scores` has an entry for each network, the original first. `resumed` rows were taken from an earlier run."""
+
+    rows: tuple[Row, ...]
+    scores: tuple[Score, ...]
+    sweep: str  # "delta", "epsilon" or "instances"
+    measure: str  # "accuracy", or with no labels "agreement" with the original
+    samples: int  # that it was measured on
+    resumed: int
+    results: Path
+    report: Path
+
+
+def _model_digest(model: Path | bytes, network: Network) -> str:
+    """The weights count apart from the file, which may keep them elsewhere."""
+    layers = [node.op for node in network.graph.nodes if isinstance(node.op, Affine)]
+    weights = [each.value.tobytes() for op in layers for each in (op.bias, *(term.weights for term in op.terms))]
+    return digest(read_bytes(model, MAX_MODEL_BYTES) if isinstance(model, Path) else model, *weights)
+
+
+def _data_digest(data: Data) -> str:
+    arrays = [array for part in (data.training, data.test) for array in (part.values, part.labels)]
+    return digest(*(np.ascontiguousarray(array).tobytes() for array in arrays if array is not None))
+
+
+def _checked_values(values: Iterable[float] | None) -> tuple[float, ...]:
+    numbers = tuple(sorted({float(value) for value in (() if values is None else values)}))
+    if not all(map(math.isfinite, numbers)):
+        raise InputError("a delta or an epsilon must be a finite number")
+    return numbers
+
+
+class _Bench:
+    """Times what the results file does not have yet, and saves each row as it comes."""
+
+    def __init__(
+        self,
+        file: ResultsFile,
+        rows: Iterable[Row],
+        options: Options,
+        needs_kernel: bool,
+        on_status: Callable[[str, float], None],
+    ) -> None:
+        self._file, self._options, self._needs_kernel, self._on_status = file, options, needs_kernel, on_status
+        self._rows = {(row.variant, row.topic): row for row in rows}
+        self.timed = 0
+        file.rewrite(self._rows.values())
+
+    def forget_others(self, variants: Iterable[Variant]) -> None:
+        """A network that was made anew and came out differently must be timed anew."""
+        current = {variant.recipe: variant for variant in variants}
+        self._rows = {key: row for key, row in self._rows.items() if current.get(key[0].recipe, key[0]) == key[0]}
+        self._file.rewrite(self._rows.values())
+
+    def rows(self, models: dict[Variant, Path | bytes], questions: Sequence[Question], patience: int = 1) -> list[Row]:
+        def limit(question: Question) -> float:
+            return patience * self._options.timeout_or(question.timeout or DEFAULT_SECONDS_PER_QUERY)
+
+        pairs = [(variant, question) for variant in models for question in questions]
+        missing = [(variant, question) for variant, question in pairs if (variant, question.topic) not in self._rows]
+        trials = [Trial(models[variant], question.ask, limit(question), _MOST_RUNS) for variant, question in missing]
+        with timed(trials, self._options, self._needs_kernel) as timings:
+            for done, ((variant, question), timing) in enumerate(
+                zip(missing, timings, strict=True), len(pairs) - len(missing) + 1
+            ):
+                if timing.verdict == "error" and variant.is_original:
+                    raise InputError(f"{question.topic.query}: {timing.reason}")
+                self._rows[variant, question.topic] = row = Row(variant, question.topic, timing)
+                self._file.append(row)
+                self.timed += 1
+                self._on_status(
+                    f"{variant.recipe.name}, {question.topic.query}: {done} of {len(pairs)}", done / len(pairs)
+                )
+        return [self._rows[variant, question.topic] for variant, question in pairs]
+
+
+def _kind_of_sweep(named: str | None, **given: dict[str, object]) -> str:
+    """Each sweep has options of its own, and giving one chooses that sweep."""
+    if named not in (None, "delta", "epsilon"):
+        raise InputError(f"the sweep is delta or epsilon, not {named!r}")
+    reasons = {} if named is None else {named: f"the {named} sweep"}
+    reasons |= {kind: name for kind, own in given.items() for name, value in own.items() if value is not None}
+    if len(reasons) > 1:
+        raise InputError("{} does not go with {}: a study has one family of queries".format(*reasons.values()))
+    return next(iter(reasons), "delta")
+
+
+def study(
+    network: NetworkLike | None = None,
+    *,
+    data: InputLike | None = None,
+    labels: ArrayLike | None = None,
+    out: PathLike = "relucid-study",
+    methods: Sequence[str] | None = None,
+    amounts: Sequence[float] | None = None,
+    bits: Sequence[int] | None = None,
+    seeds: Sequence[int] = (0,),
+    sweep: Literal["delta", "epsilon"] | None = None,
+    label: int | None = None,
+    deltas: Iterable[float] | None = None,
+    epsilons: Iterable[float] | None = None,
+    images: int | None = None,
+    norm: Norm | None = None,
+    target: int | None = None,
+    keep_border: int | None = None,
+    instances: PathLike | None = None,
+    value_range: tuple[float, float] = (0, 1),
+    lowest_wins: bool = False,
+    restart: bool = False,
+    on_status: Callable[[str, float], None] | None = None,
+    **options: Unpack[StudyOptions],
+) -> Study:
+    """Time a family of queries on a network and on its reductions. Rows that `out` already holds are not run again.
+
+    Args:
+        network: A path or an `onnx.ModelProto`. By default, the one that `instances` names, or the bundled LeNet.
+        data: As for `reduce`. Without it, agreement with the original on random inputs stands in for accuracy.
+        out: The folder for results.csv, report.html and the reduced networks.
+        methods: Those of `reduce`; "a+b" applies two in turn. By default, prune-weights and dropout.
+        amounts: Each method is tried at each of these, and at each of `seeds`; "quantize" at each of `bits`.
+        sweep: "delta" (the default) asks whether class `label` can lead by each of `deltas`. "epsilon" asks whether
+            so many `images` are robust at each of `epsilons`, with `norm`, `target` and `keep_border` as for `robust`.
+            By default the values span the original's boundary.
+        instances: An instances.csv whose rows are the queries, in place of a sweep.
+        restart: Discard the rows that `out` holds.
+        on_status: Called with a few words on the present stage, and the share of it that is done.
+        options: See `StudyOptions`. The `timeout` is 3 seconds, or that of the row in `instances`.
+
+    Raises:
+        InputError: The input is bad, or `out` holds a study of another model, other data or other settings.
+    """
+    for_reduce = {name: value for name, value in options.items() if name in ReduceOptions.__annotations__}
+    search = Options(**{name: value for name, value in options.items() if name not in for_reduce})  # type: ignore[arg-type]
+    if not 0 < search.timeout_or(1) < math.inf:
+        raise InputError("the timeout must be above 0 and finite, since a time-out counts as the limit")
+    settings, status = Settings(**for_reduce), on_status or (lambda text, share: None)  # type: ignore[arg-type]
+    recipes = plan([methods] if isinstance(methods, str) else methods, amounts, bits, seeds)
+    noise = {"norm": norm, "target": target, "keep_border": keep_border}
+    kind = _kind_of_sweep(
+        sweep,
+        delta={"a class": label, "deltas": deltas},
+        epsilon={"epsilons": epsilons, "images": images, **noise},
+        instances={"instances": instances},
+    )
+    if instances is not None:
+        named, listed = rows_for(network, instances)
+        network = named if network is None else network
+    elif network is None:
+        network, data = BUNDLE / "lenet.onnx", BUNDLE / "digits.npz" if data is None else data
+    model, loaded = portable(network), load_network(network)
+    steps = [step for recipe in recipes for step in recipe.steps]
+    hold_out = any(map(settings.needs_data, steps))
+    samples = None if data is None else as_data(data, loaded, labels, hold_out).in_range(*value_range)
+
+    family: Sweep
+    if kind == "instances":
+        family = Listed(loaded, listed)
+    elif kind == "delta":
+        family = DeltaSweep(loaded, label, _checked_values(deltas), value_range)
+    elif samples is None:
+        raise InputError("an epsilon sweep needs images (--data)")
+    else:
+        around = Noise(norm or "inf", target, value_range, keep_border or 0)
+        count = _IMAGES if images is None else images
+        family = EpsilonSweep(loaded, samples.test, count, _checked_values(epsilons), around)
+    reducer = Reducer(loaded, samples, family.boxes, lowest_wins)
+    for recipe in recipes:
+        reducer.check(recipe.steps, recipe.applied_to(settings))
+    assert reducer.data
+    original = Variant.of(Recipe(), reducer.before, _model_digest(model, loaded))
+
+    shelf, results, report = Shelf(Path(out, "models")), Path(out, "results.csv"), Path(out, "report.html")
+    for path in (results, report, *map(shelf.path, recipes)):
+        check_not_an_input(path, (network, data, instances))
+    file = ResultsFile(
+        results,
+        {
+            "model": original.digest,
+            "data": _data_digest(reducer.data),
+            "queries": f"{family.name}:{digest(family.identity.encode())}",
+            "reduction": digest(repr((settings, lowest_wins)).encode()),
+            "engine": search.engine,
+            "attack": search.attack,
+            "arithmetic": search.arithmetic,
+            "timeout": search.timeout and float(search.timeout),
+        },
+    )
+    earlier = [] if restart else file.read()
+    make_folder(shelf.folder)
+    needs_kernel = kind == "instances" or loaded.graph.input_size <= SOME_INPUTS
+    bench = _Bench(file, earlier, search, needs_kernel, status)
+    bench.forget_others([original])
+
+    status("finding the original's boundary", 0.0)
+    turn = boundary(bench.rows({original: model}, family.boundaries(), _BOUNDARY_PATIENCE if kind == "delta" else 1))
+    questions = [*family.boundaries(), *family.questions(turn)]
+    reducer.boxes, epsilon = family.focus(turn)
+    variants, settings = [], replace(settings, epsilon=epsilon)
+    with limited_training(search.cores, any(map(settings.trains, steps))):
+        for recipe in recipes:
+            with located(recipe.name):
+                variants.append(shelf.find(recipe, earlier) or shelf.make(recipe, reducer, settings, status))
+    models = {original: model} | {variant: shelf.path(variant.recipe) for variant in shelf.distinct(variants)}
+    bench.forget_others(models)
+    rows = bench.rows(models, questions)
+
+    count, measure = len(reducer.data.test.values), reducer.measure
+    scored = scores(rows, count)
+    setup = Setup(model_name(model), family.name, family.description, search.engine, measure, count)
+    write_whole(report, study_page(setup, scored))
+    return Study(tuple(rows), tuple(scored), family.name, measure, count, len(rows) - bench.timed, results, report)

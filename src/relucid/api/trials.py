@@ -1,0 +1,93 @@
+"""Timing queries on networks, each on one core. A trial holds all that it needs, so any process can run it."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import median
+
+import onnx
+
+from relucid.api.loading import load_network
+from relucid.api.options import Options, limited_threads
+from relucid.api.workers import side_by_side
+from relucid.basics.errors import InputError
+from relucid.basics.result import Bracket, Result
+from relucid.model.network import Network
+from relucid.studies.rows import Timing
+
+_SHORT_SECONDS = 0.3  # a query is run again until its runs add up to this
+_LEAST_SECONDS = 1e-6
+# The engines import these when they first need them, which would count against whichever query came first.
+_LATE_IMPORTS = ("search.lp_tree", "search.polish", "search.planet", "search.star", "search.milp")
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """`ask` is a function such as `robust`, with all arguments filled in but the network and the search options."""
+
+    model: Path | bytes
+    ask: Callable[..., Result | Bracket]
+    timeout: float
+    most_runs: int = 1  # for a short timing; its median is taken
+
+
+def portable(model: object) -> Path | bytes:
+    if isinstance(model, onnx.ModelProto):
+        return model.SerializeToString()
+    if not isinstance(model, str | os.PathLike):
+        raise InputError(f"the network must be a path or an onnx.ModelProto here, not {type(model).__name__}")
+    return Path(model).absolute()
+
+
+def model_name(model: Path | bytes) -> str:
+    return model.name if isinstance(model, Path) else "a model in memory"
+
+
+def limited_training(cores: int, trains: bool) -> AbstractContextManager[object]:
+    """Only the thread pools of libraries that are loaded can be limited."""
+    if trains:
+        importlib.import_module("torch")
+    return limited_threads(cores)
+
+
+class _Timer:
+    def __init__(self, options: Options) -> None:
+        self._options = {name: getattr(options, name) for name in ("engine", "attack", "threads", "arithmetic")}
+        self._last: tuple[Path | bytes, Network] | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_last": None}  # a loaded network cannot be pickled
+
+    def _network(self, model: Path | bytes) -> Network:
+        last = self._last
+        if last is None or last[0] != model:
+            for name in _LATE_IMPORTS:
+                importlib.import_module(f"relucid.{name}")
+            self._last = last = model, load_network(model if isinstance(model, Path) else onnx.load_from_string(model))
+        return last[1]
+
+    def __call__(self, trial: Trial) -> Timing:
+        def run() -> Result | Bracket:
+            return trial.ask(self._network(trial.model), timeout=trial.timeout, **self._options)
+
+        try:
+            first = run()
+            times = [first.seconds]
+            while first.verdict in ("sat", "unsat") and sum(times) < _SHORT_SECONDS and len(times) < trial.most_runs:
+                times.append(run().seconds)
+        except InputError as error:
+            return Timing("error", 0.0, 0, trial.timeout, str(error))
+        seconds = max(round(median(times), 6), _LEAST_SECONDS)
+        bracket = (first.lower, first.upper) if isinstance(first, Bracket) else None
+        return Timing(first.verdict, seconds, len(times), trial.timeout, first.reason, bracket)
+
+
+def timed(trials: Sequence[Trial], options: Options, needs_kernel: bool) -> AbstractContextManager[Iterator[Timing]]:
+    """The timings in order. There are never more processes than cores, so that none slows another."""
+    each = replace(options, threads=1)
+    return side_by_side(_Timer(each), trials, max(1, min(options.cores, len(trials))), each, needs_kernel)

@@ -1,0 +1,116 @@
+"""What a study's rows add up to."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from statistics import median
+from typing import TypeVar
+
+from relucid.basics.errors import InputError
+from relucid.studies.rne import rne
+from relucid.studies.rows import Row, Timing, Topic
+from relucid.studies.variants import Variant
+
+T = TypeVar("T")
+Key = TypeVar("Key", bound=Hashable)
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A query on which a reduced network's verdict is not the original's."""
+
+    topic: Topic
+    original: Timing
+    reduced: Timing
+
+    @property
+    def is_flip(self) -> bool:
+        """One is sat and the other unsat. Otherwise, one of them is not decided."""
+        return self.original.is_decided and self.reduced.is_decided
+
+
+@dataclass(frozen=True)
+class Score:
+    """One network over all the queries. What is not decided counts as the time limit."""
+
+    variant: Variant
+    rows: tuple[Row, ...]  # without the boundaries
+    seconds: float
+    speed_up: float
+    rne: float | None  # None for the original
+    is_floored: bool  # accuracy did not fall, so RNE takes the loss as one test sample
+    boundary: tuple[float, float] | None  # a bracket; of the median, if there are several images
+    differences: tuple[Difference, ...]
+
+    @property
+    def decided(self) -> int:
+        return sum(row.timing.is_decided for row in self.rows)
+
+    @property
+    def flips(self) -> int:
+        return sum(difference.is_flip for difference in self.differences)
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Key]) -> dict[Key, list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
+
+
+def boundary(rows: Iterable[Row]) -> tuple[float, float] | None:
+    """The medians of the brackets' ends, which bracket the median."""
+    brackets = [row.timing.bracket for row in rows if row.timing.bracket]
+    return (median(low for low, _ in brackets), median(high for _, high in brackets)) if brackets else None
+
+
+def spanning(bracket: tuple[float, float] | None, offsets: Sequence[float]) -> list[float]:
+    """Round values below, inside and above a bracket, each offset being a share of the end that it starts from."""
+    ends = [end for end in bracket or () if math.isfinite(end)]
+    if not ends:
+        raise InputError("the original's boundary was not found in time; raise --timeout, or give the sweep's values")
+    low, high = ends[0], ends[-1]
+    below, above = (abs(end) or high - low or 1.0 for end in (low, high))
+    values = [
+        (low + high) / 2,
+        *(low - share * below for share in offsets),
+        *(high + share * above for share in offsets),
+    ]
+    return sorted({float(f"{value:.3g}") for value in values})
+
+
+def scores(rows: Sequence[Row], samples: int) -> list[Score]:
+    """The original's rows come first, and every network has the same topics. `samples` is the test set's size."""
+    networks = grouped(rows, lambda row: row.variant)
+    original = rows[0].variant
+    before = {row.topic: row.timing for row in networks[original] if not row.topic.is_boundary}
+    old_costs = [timing.cost for timing in before.values()]
+
+    def score(variant: Variant, own: list[Row]) -> Score:
+        queries = tuple(row for row in own if not row.topic.is_boundary)
+        costs, is_reduced = [row.timing.cost for row in queries], not variant.is_original
+        differences = [Difference(row.topic, before[row.topic], row.timing) for row in queries]
+        return Score(
+            variant,
+            queries,
+            sum(costs),
+            sum(old_costs) / sum(costs),
+            rne(old_costs, costs, original.accuracy, variant.accuracy, samples=samples) if is_reduced else None,
+            is_reduced and variant.accuracy >= original.accuracy,
+            boundary(own),
+            tuple(each for each in differences if each.original.verdict != each.reduced.verdict),
+        )
+
+    return [score(variant, own) for variant, own in networks.items()]
+
+
+def front(all_scores: Iterable[Score]) -> list[Score]:
+    """The networks that no other beats in both time and accuracy, the quickest first."""
+    kept: list[Score] = []
+    for score in sorted(all_scores, key=lambda each: (each.seconds, -each.variant.accuracy)):
+        if not kept or score.variant.accuracy > kept[-1].variant.accuracy:
+            kept.append(score)
+    return kept
