@@ -93,7 +93,7 @@ def test_vnnlib_errors(tmp_path, assertion, message):
         (vnnlib(1, 1, "(>= X_0 0)", "(>= Y_0 0)"), "input X_0 has no upper bound"),
         (vnnlib(1, 2, *REGION, "(>= Y_1 0)"), "the property names Y_1, but the network has 1 output"),
         ("", "it has no assertions"),
-        ("(vnnlib-version <2.0>)", "line 1: this is VNN-LIB 2.0"),
+        ("(declare-const X_0 Real)(vnnlib-version <2.0>)", "line 1: 'vnnlib-version' is VNN-LIB 2.0"),
         ("(declare-const X_0 Int)", "line 1: X_0 has the type 'Int'"),
         (vnnlib(1, 1, *REGION).encode("utf-16"), "not UTF-8"),
     ],

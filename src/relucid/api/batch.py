@@ -10,16 +10,16 @@ from pathlib import Path
 from typing import Generic, TypeVar, Unpack
 
 from relucid.api.loading import as_network, as_property, as_query, is_rlv
-from relucid.api.options import Options, SearchOptions
+from relucid.api.options import Options, Runnable, SearchOptions
 from relucid.api.verification import UNSTARTED, decision
 from relucid.api.workers import side_by_side
 from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError
 from relucid.basics.result import Result
 from relucid.formats.files import PathLike, check_not_an_input
-from relucid.formats.instances import Instance, read_instances
+from relucid.formats.instances import Instance, models_of, read_instances
 from relucid.formats.results import writing_results
-from relucid.search.solve import Decision
+from relucid.model.formula import Property
 
 T = TypeVar("T")
 
@@ -57,13 +57,16 @@ class _Runner:
         self._options = options
         self._networks, self._properties = _Loaded(as_network), _Loaded(as_property)
 
-    def _prepare(self, instance: Instance, budget: Budget) -> Decision:
-        network, query = instance.folder / instance.network, instance.folder / instance.property
-        if not instance.network or is_rlv(query):
-            loaded = as_query(network if instance.network else None, query, budget)
-        else:
-            loaded = self._networks.get(network, budget), self._properties.get(query, budget)
-        return decision(*loaded, query, self._options, budget)
+    def _prepare(self, instance: Instance, budget: Budget) -> Runnable[Result]:
+        networks, query = models_of(instance.network, instance.folder), instance.folder / instance.property
+        parsed = query if networks is None or is_rlv(query) else self._properties.get(query, budget)
+        # What a VNN-LIB 2.0 query loads depends on its declarations.
+        sources = (
+            self._networks.get(networks, budget)
+            if isinstance(networks, Path) and isinstance(parsed, Property)
+            else networks
+        )
+        return decision(*as_query(sources, parsed, budget, self._options.arithmetic), query, self._options, budget)
 
     def __call__(self, instance: Instance) -> BatchRow:
         options = replace(self._options, timeout=instance.timeout) if self._options.timeout is None else self._options
@@ -93,9 +96,8 @@ def batch(
     processes = min(settings.cores, len(listed))
     settings = replace(settings, threads=settings.cores // processes, on_progress=None)
     if out is not None:
-        check_not_an_input(
-            out, {instances, *(each.folder / name for each in listed for name in (each.network, each.property))}
-        )
+        networks = (models_of(each.network, each.folder) for each in listed)
+        check_not_an_input(out, [instances, *networks, *{each.folder / each.property for each in listed}])
     with (
         nullcontext() if out is None else writing_results(out) as append,
         side_by_side(_Runner(replace(settings, on_compile=None)), listed, processes, settings) as finished,

@@ -2,30 +2,21 @@
 
 from __future__ import annotations
 
-import filecmp
-import os
 from dataclasses import replace
 from typing import Unpack
 
 from relucid.api.classifier import DEFAULT_TOLERANCE, UNSTARTED_BRACKET, as_decimal, checked_tolerance
-from relucid.api.loading import NetworkLike, PropertyLike, as_network, as_property, regions_of
-from relucid.api.options import Options, SearchOptions
+from relucid.api.declared import InDeclaredTerms
+from relucid.api.loading import NetworkLike, PropertyLike, as_network, as_region, is_one_file, regions_of
+from relucid.api.options import Options, Runnable, SearchOptions
 from relucid.api.verification import UNSTARTED, in_query_arithmetic
 from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError
 from relucid.basics.result import Bracket, Result
 from relucid.model.formula import TRUE, Number, all_of
-from relucid.model.network import Network
 from relucid.model.pair import apart, disagree, is_one_network, paired, without_scores
-from relucid.model.regions import without_outputs
 from relucid.search.brackets import LargestDifference, LargestDifferenceByProbes
 from relucid.search.solve import Decision, Wording
-
-
-def _is_one_file(first: NetworkLike, second: NetworkLike) -> bool:
-    if isinstance(first, str | os.PathLike) and isinstance(second, str | os.PathLike):
-        return filecmp.cmp(first, second, shallow=False)
-    return type(first) is type(second) and first == second
 
 
 def compare(
@@ -58,12 +49,12 @@ def compare(
     width = checked_tolerance(DEFAULT_TOLERANCE if precision is None else precision, "precision")
     limit = as_decimal(tolerance or 0, "the tolerance", least=0)
 
-    def prepare(budget: Budget) -> Decision | LargestDifference | LargestDifferenceByProbes:
-        formula = without_outputs(as_property(region, budget))
-        networks: list[Network] = [as_network(source, budget) for source in (first, second)]
+    def prepare(budget: Budget) -> Runnable[Result | Bracket]:
+        networks = [as_network(source, budget) for source in (first, second)[: 2 - is_one_file(first, second)]]
+        formula, specification = as_region(region, networks[0], budget)
         regions = regions_of(networks[0], formula, region, budget)
-        one, other = (in_query_arithmetic(network, regions, settings) for network in networks)
-        pair = paired(one, other, _is_one_file(first, second))
+        networks = [in_query_arithmetic(network, regions, settings, specification) for network in networks]
+        pair = paired(networks[0], networks[-1])
         basis = settings.basis(pair if top_class else without_scores(pair), budget)
         if is_bracket:
             if not regions:
@@ -78,7 +69,8 @@ def compare(
             "It is not known whether the networks agree",
         )
         regions = [replace(each, rest=all_of([each.rest, unwanted]), asks_for_the_winner=top_class) for each in regions]
-        return Decision(*basis, regions, wording)
+        job = Decision(*basis, regions, wording)
+        return InDeclaredTerms(job, specification, names_witness=False) if specification else job
 
     unstarted: Result | Bracket = replace(UNSTARTED_BRACKET, lower=0.0) if is_bracket else UNSTARTED
     return settings.run_alone(prepare, unstarted)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from relucid.api.loading import NetworkLike, PropertyLike, as_query, regions_of
+from relucid.api.loading import NetworksLike, PropertyLike, as_query, regions_of
 from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError, Undecided
 from relucid.basics.options import EXPORT_FORMATS, ExportFormat
@@ -44,7 +44,7 @@ def as_text(network: Network, formula: Property, source: object, to: ExportForma
 
 
 def _with_own_network(network: Network, formula: Property) -> tuple[str, bytes]:
-    """VNN-LIB for a .rlv query, and the ONNX model that goes with it. Each node that it names becomes an output."""
+    """VNN-LIB 1.0, and an ONNX model that goes with it. Each node that the formula names becomes an output."""
     from relucid.writers.onnx_model import as_onnx
 
     named = sorted({variable for each in formula.comparisons() for variable, _ in each.terms if variable[0] != "X"})
@@ -57,23 +57,23 @@ def _with_own_network(network: Network, formula: Property) -> tuple[str, bytes]:
 
 
 def export(
-    network: NetworkLike | None, property: PropertyLike | None = None, *, to: ExportFormat, out: PathLike
+    network: NetworksLike | None, property: PropertyLike | None = None, *, to: ExportFormat, out: PathLike
 ) -> list[Path]:
     """Write a query as "smt2", "lp", "rlv" or "vnnlib", and return the files written.
 
     `network` and `property` are as for `verify`. VNN-LIB holds no network, so for a .rlv query an .onnx file of the
-    same name is written beside it.
+    same name is written beside it. So it is for a 2.0 query that needs more than one model's own inputs and outputs.
     """
     if to not in EXPORT_FORMATS:
         raise InputError(f"the format is one of {', '.join(EXPORT_FORMATS)}, not {to!r}")
     source = network if property is None else property
-    loaded, formula = as_query(network, property, Budget())
+    loaded, formula = as_query(network, property, Budget(), "real")
     files: dict[Path, bytes] = {}
     if to != "vnnlib":
         text = as_text(loaded, formula, source, to, relaxation=to == "lp")
     else:
         regions_of(loaded, formula, source, Budget())
-        if loaded.replay:
+        if loaded.replay and not (loaded.specification and loaded.specification.extends_the_model):
             text = as_vnnlib(loaded.graph.input_size, len(loaded.variables["Y"]), formula, "{0[0]}_{0[1]}".format)
         else:
             text, model = _with_own_network(loaded, formula)

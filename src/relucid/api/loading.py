@@ -2,32 +2,46 @@
 
 from __future__ import annotations
 
+import filecmp
 import os
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, TypeAlias
 
 from relucid.basics.budget import Budget
-from relucid.basics.errors import InputError, located
+from relucid.basics.errors import InputError, Unbounded, located, quoted
 from relucid.formats.files import PathLike, suffix
 from relucid.formats.rlv import read_rlv
-from relucid.formats.vnnlib import read_vnnlib
+from relucid.formats.vnnlib2 import read_vnnlib
+from relucid.model.execution import as_executed, check_arithmetic
 from relucid.model.formula import Property
 from relucid.model.network import Network
 from relucid.model.problem import check_variables
-from relucid.model.regions import Region, regions
+from relucid.model.regions import Region, regions, without_outputs
+from relucid.model.specification import DeclaredNetwork, Specification
 
 if TYPE_CHECKING:
     import onnx
 
 NetworkLike: TypeAlias = "Network | onnx.ModelProto | PathLike"
-PropertyLike: TypeAlias = Property | PathLike
+NetworksLike: TypeAlias = "NetworkLike | Mapping[str, NetworkLike]"  # by the names that a query declares
+PropertyLike: TypeAlias = Property | Specification | PathLike
 
 
 def is_rlv(source: object) -> bool:
     return isinstance(source, str | os.PathLike) and suffix(source) == ".rlv"
 
 
-def as_network(source: NetworkLike, budget: Budget) -> Network:
+def is_one_file(first: NetworkLike, second: NetworkLike) -> bool:
+    if isinstance(first, str | os.PathLike) and isinstance(second, str | os.PathLike):
+        return os.path.isfile(first) and os.path.isfile(second) and filecmp.cmp(first, second, shallow=False)
+    return type(first) is type(second) and first == second
+
+
+def as_network(
+    source: NetworkLike, budget: Budget, change: Callable[[onnx.ModelProto], onnx.ModelProto] | None = None
+) -> Network:
+    """`change` is applied to an ONNX model before it is imported."""
     if isinstance(source, Network):
         return source
     if isinstance(source, str | os.PathLike) and is_rlv(source):
@@ -37,14 +51,14 @@ def as_network(source: NetworkLike, budget: Budget) -> Network:
     from relucid.formats.onnx import import_model, read_onnx
 
     if isinstance(source, str | os.PathLike):
-        return read_onnx(source, budget)
+        return read_onnx(source, budget, change)
     if not isinstance(source, onnx.ModelProto):
         raise InputError(f"a network is a path, an onnx.ModelProto or a Network, not {type(source).__name__}")
-    return import_model(source, budget)
+    return import_model(change(source) if change else source, budget)
 
 
-def as_property(source: PropertyLike, budget: Budget) -> Property:
-    if isinstance(source, Property):
+def as_property(source: PropertyLike, budget: Budget) -> Property | Specification:
+    if isinstance(source, Property | Specification):
         return source
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"a property is a path or a Property, not {type(source).__name__}")
@@ -53,10 +67,93 @@ def as_property(source: PropertyLike, budget: Budget) -> Property:
     return read_rlv(source, budget).formula if is_rlv(source) else read_vnnlib(source, budget)
 
 
-def as_query(network: NetworkLike | None, formula: PropertyLike | None, budget: Budget) -> tuple[Network, Property]:
-    """A .rlv file holds both, so it may stand alone in either place."""
+def input_region(formula: Property, specification: Specification | None) -> Property:
+    """The conditions on inputs alone."""
+    if specification and specification.has_curved_region:
+        raise InputError("an input region that needs products of variables can only be verified")
+    return without_outputs(formula)
+
+
+def as_region(source: PropertyLike, network: Network, budget: Budget) -> tuple[Property, Specification | None]:
+    """The input region of a query, for a network that need not be one of those that it declares."""
+    parsed = as_property(source, budget)
+    if isinstance(parsed, Property):
+        return input_region(parsed, None), None
+    with origin(source):
+        if parsed.input_size != network.graph.input_size:
+            raise InputError(f"it declares {parsed.input_size} inputs, but the network has {network.graph.input_size}")
+        return input_region(parsed.formula, parsed), parsed
+
+
+def in_declared_arithmetic(network: Network, specification: Specification, arithmetic: str | None) -> Network:
+    """`arithmetic` is the caller's choice, which goes before the query's."""
+    check_arithmetic(network, arithmetic)
+    is_typed = network.replay and (arithmetic == "float32" or (arithmetic is None and not specification.is_real))
+    return as_executed(network, specification.rounds_inputs) if is_typed else network
+
+
+def _sources(networks: NetworksLike, specification: Specification) -> dict[str, NetworkLike]:
+    needed = [each.name for each in specification.networks if each.equal_to is None]
+    if not isinstance(networks, Mapping):
+        if len(needed) > 1:
+            raise InputError(f"it declares the networks {', '.join(needed)}; give each a model by its name")
+        return {needed[0]: networks}
+    for name in networks.keys() - set(needed):
+        raise InputError(f"a model is given for {quoted(str(name))}, but only {', '.join(needed)} can take one")
+    for name in needed:
+        if name not in networks:
+            raise InputError(f"no model is given for the network {name}")
+    return dict(networks)
+
+
+def _as_declared(
+    sources: Mapping[str, NetworkLike], specification: Specification, arithmetic: str | None, budget: Budget
+) -> tuple[Network, Property]:
+    from relucid.api.binding import Model, bound
+
+    def source_of(declared: DeclaredNetwork) -> NetworkLike:
+        return sources[declared.equal_to or declared.name]
+
+    def load(first: DeclaredNetwork, group: list[DeclaredNetwork]) -> Model:
+        from relucid.formats.onnx.declared import as_declared
+
+        hidden = list(dict.fromkeys(tensor.onnx_name for each in group for tensor in each.of_kind("hidden")))
+        source = source_of(first)
+        if (hidden or first.of_kind("initialized")) and (isinstance(source, Network) or is_rlv(source)):
+            raise InputError("hidden nodes and defaults need the ONNX model itself: a path or an onnx.ModelProto")
+        network = as_network(source, budget, lambda model: as_declared(model, first, hidden))
+        return Model(in_declared_arithmetic(network, specification, arithmetic), hidden)
+
+    # Declarations of one file with the same inputs share one loaded network.
+    groups: dict[DeclaredNetwork, list[DeclaredNetwork]] = {}
+    for declared in specification.networks:
+        alike = (
+            each
+            for each in groups
+            if each.feeding == declared.feeding and is_one_file(*map(source_of, (each, declared)))
+        )
+        groups.setdefault(next(alike, declared), []).append(declared)
+    models = {}
+    for first, group in groups.items():
+        with located(f"network {first.name}"):
+            model = load(first, group)
+        for declared in group:
+            with located(f"network {declared.name}"), origin(source_of(first)):
+                models[declared.name] = model.network, model.places(declared)
+    is_typed = not specification.is_real and arithmetic != "real"
+    formula = specification.typed_formula if is_typed else specification.formula
+    return bound(specification, formula, [models[each.name] for each in specification.networks])
+
+
+def as_query(
+    network: NetworksLike | None, formula: PropertyLike | None, budget: Budget, arithmetic: str | None = None
+) -> tuple[Network, Property]:
+    """A .rlv file holds both, so it may stand alone in either place.
+
+    The network of a VNN-LIB 2.0 query comes in `arithmetic`, or else in that of its declarations.
+    """
     if network is None or formula is None or is_rlv(formula):
-        alone = formula if network is None else network
+        alone = formula if network is None else only_network(network)
         if not (isinstance(alone, str | os.PathLike) and is_rlv(alone)) or formula not in (None, alone):
             if is_rlv(formula):
                 raise InputError(f"{formula}: a .rlv query holds its own network, and takes no other")
@@ -67,7 +164,20 @@ def as_query(network: NetworkLike | None, formula: PropertyLike | None, budget: 
         query = read_rlv(alone, budget)
         return query.network, query.formula
     parsed = as_property(formula, budget)
-    return as_network(network, budget), parsed
+    if isinstance(parsed, Specification):
+        with origin(formula):
+            sources = _sources(network, parsed)
+        return _as_declared(sources, parsed, arithmetic, budget)
+    return as_network(only_network(network), budget), parsed
+
+
+def only_network(networks: NetworksLike) -> NetworkLike:
+    """Where no network is declared, any name will do."""
+    if not isinstance(networks, Mapping):
+        return networks
+    if len(networks) != 1:
+        raise InputError("a VNN-LIB 1.0 query takes one --network")
+    return next(iter(networks.values()))
 
 
 def origin(source: object) -> AbstractContextManager[None]:
@@ -78,7 +188,12 @@ def origin(source: object) -> AbstractContextManager[None]:
 def regions_of(network: Network, formula: Property, source: object, budget: Budget) -> list[Region]:
     with origin(source):
         check_variables(network, formula)
-        return regions(formula, network.graph.input_size, budget)
+        try:
+            return regions(formula, network.graph.input_size, budget)
+        except Unbounded as error:
+            if network.specification is None:
+                raise
+            raise Unbounded(error.index, error.side, network.specification.input_name(error.index)) from None
 
 
 def load_network(source: NetworkLike) -> Network:
@@ -86,6 +201,6 @@ def load_network(source: NetworkLike) -> Network:
     return as_network(source, Budget())
 
 
-def load_property(path: PathLike) -> Property:
-    """Read a VNN-LIB 1.0 file, or the assertions of a .rlv file."""
+def load_property(path: PathLike) -> Property | Specification:
+    """Read a VNN-LIB file of either version, or the assertions of a .rlv file."""
     return as_property(path, Budget())

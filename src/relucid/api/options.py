@@ -13,7 +13,7 @@ from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError, OutOfTime
 from relucid.basics.options import ARITHMETICS, ENGINES, Arithmetic, Engine
 from relucid.basics.result import Progress
-from relucid.model.execution import as_executed
+from relucid.model.execution import as_executed, check_arithmetic
 from relucid.model.network import Network
 from relucid.search.context import Query
 from relucid.search.engines import Strategy
@@ -29,8 +29,8 @@ class SearchOptions(TypedDict, total=False):
     engine: "auto" (the default), "bisect", "branch", "planet", "star" or "milp".
     attack: Whether to look for witnesses by gradient descent beside the engine. It is on by default.
     threads: The most cores to use; by default, all.
-    arithmetic: What `unsat` covers: the "real" numbers, or "float32" execution too. The default is "real" for
-        `verify` and `batch`, and for the others "float32" if the model is.
+    arithmetic: What `unsat` covers: the "real" numbers, or "float32" execution too. The default is what the query
+        declares, so "real" for VNN-LIB 1.0, and for the questions about a classifier "float32" if the model is.
     on_progress: Called many times a second, on another thread, while a single query is searched.
     on_compile: Called before the kernels are compiled, which happens once for each installation.
     """
@@ -89,8 +89,9 @@ class Options:
         return default if self.timeout is None else self.timeout
 
     def in_arithmetic(self, network: Network, default: str, rounds_inputs: bool = False) -> Network:
-        if self.arithmetic == "float32" != network.element_type:
-            raise InputError(f"float32 arithmetic needs a float32 model, and this one is {network.element_type}")
+        check_arithmetic(network, self.arithmetic)
+        if network.arithmetic != "real":  # its query declared one
+            return network
         is_executed = network.is_quantized or (self.arithmetic or default) == "float32"
         return as_executed(network, rounds_inputs) if is_executed else network
 

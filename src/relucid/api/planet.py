@@ -4,21 +4,20 @@ from __future__ import annotations
 
 from typing import Unpack
 
-from relucid.api.options import Options, SearchOptions
+from relucid.api.options import Options, Runnable, SearchOptions
 from relucid.api.verification import UNSTARTED, decision
 from relucid.basics.budget import Budget
 from relucid.basics.options import ExportFormat
 from relucid.basics.result import Result
 from relucid.formats.files import PathLike
 from relucid.formats.rlv import RlvQuery, read_rlv
-from relucid.search.solve import Decision
 
 
 def solve_rlv(path: PathLike, **options: Unpack[SearchOptions]) -> tuple[Result, dict[str, float]]:
     """The verdict on a .rlv file of any name, and with `sat` the value of every node."""
     settings, queries = Options(**options), list[RlvQuery]()
 
-    def prepare(budget: Budget) -> Decision:
+    def prepare(budget: Budget) -> Runnable[Result]:
         queries.append(read_rlv(path, budget))
         return decision(queries[0].network, queries[0].formula, path, settings, budget)
 

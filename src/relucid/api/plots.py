@@ -10,7 +10,7 @@ from typing import Unpack
 
 import numpy as np
 
-from relucid.api.loading import NetworkLike, PropertyLike, as_query, regions_of
+from relucid.api.loading import NetworksLike, PropertyLike, as_query, regions_of
 from relucid.api.options import Options, limited_threads
 from relucid.api.ranges import DEFAULT_SECONDS_PER_DOMAIN, DomainOptions, RegionLike, Setting, split_options
 from relucid.basics.arrays import Floats, Indices
@@ -125,7 +125,7 @@ def _unsafe_outputs(network: Network, region: Region, point: Floats, pair: Eleme
 
 
 def plot_sets(
-    network: NetworkLike | None,
+    network: NetworksLike | None,
     region: RegionLike | None = None,
     *,
     out: PathLike,
@@ -154,7 +154,7 @@ def plot_sets(
 
 
 def plot_relaxation(
-    network: NetworkLike | None,
+    network: NetworksLike | None,
     region: RegionLike | None = None,
     *,
     out: PathLike,
@@ -196,7 +196,7 @@ def plot_relaxation(
 
 
 def plot_bisection(
-    network: NetworkLike | None,
+    network: NetworksLike | None,
     property: PropertyLike | None = None,
     *,
     out: PathLike,
@@ -210,7 +210,7 @@ def plot_bisection(
     """
     (choice, settings), file_type = split_options(options, domain), picture_type(out, (network, property))
     choice = replace(choice, splits=choice.splits or _DEFAULT_PICTURE_SPLITS)
-    loaded, formula = as_query(network, property, Budget())
+    loaded, formula = as_query(network, property, Budget(), settings.arithmetic)
     loaded, size = settings.in_arithmetic(loaded, "real", True), loaded.graph.input_size
     region: Region = joined(regions_of(loaded, formula, property, Budget()), size)
     problem, whole, found = Problem.of(loaded, region), Predicate.box(*region.box.outer), list[Cell]()

@@ -10,7 +10,7 @@ from typing import TypeAlias, TypedDict, Unpack
 
 import numpy as np
 
-from relucid.api.loading import NetworkLike, PropertyLike, as_network, as_query, regions_of
+from relucid.api.loading import NetworksLike, PropertyLike, as_network, as_query, input_region, only_network, regions_of
 from relucid.api.options import Options
 from relucid.basics.arrays import Floats
 from relucid.basics.budget import Budget
@@ -19,7 +19,6 @@ from relucid.basics.options import DOMAINS, Arithmetic, DomainName
 from relucid.model.formula import Property
 from relucid.model.graph import Graph
 from relucid.model.network import Network
-from relucid.model.regions import without_outputs
 from relucid.reachability.choice import DomainChoice
 from relucid.reachability.inputs import InputSet
 from relucid.reachability.shapes import Star
@@ -68,6 +67,7 @@ class OutputBounds:
     attained_upper: Floats
     unstable: list[int]  # units with more than one phase, for each nonlinear layer
     arithmetic: str
+    names: tuple[str, ...] = ()  # of the outputs and hidden nodes, if a VNN-LIB 2.0 query declares them
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,16 +79,17 @@ class Setting:
     formula: Property | None
 
     @staticmethod
-    def of(network: NetworkLike | None, region: RegionLike | None, options: Options, budget: Budget) -> Setting:
+    def of(network: NetworksLike | None, region: RegionLike | None, options: Options, budget: Budget) -> Setting:
         if isinstance(region, Star):
             if network is None:
                 raise InputError("no network is given")
-            loaded = options.in_arithmetic(as_network(network, budget), "real", rounds_inputs=True)
+            loaded = options.in_arithmetic(as_network(only_network(network), budget), "real", rounds_inputs=True)
             if region.predicate.under(budget).is_empty:
                 raise InputError("the input region is empty")
             return Setting(loaded, [InputSet.of_star(region, loaded.graph.input_size)], None)
-        loaded, formula = as_query(network, region, budget)
-        regions = regions_of(loaded, without_outputs(formula), network if region is None else region, budget)
+        loaded, formula = as_query(network, region, budget, options.arithmetic)
+        inputs = input_region(formula, loaded.specification)
+        regions = regions_of(loaded, inputs, network if region is None else region, budget)
         if not regions:
             raise InputError("the input region is empty")
         return Setting(
@@ -161,12 +162,14 @@ class _Bounding:
         attained = np.full(size, np.inf) if self.attained is None else self.attained
         (lower, negated), (reached, reached_negated) = np.split(least, 2), np.split(attained, 2)
         timing = self.choice.name, verdict, network.labelled(reason), self.seconds or time.perf_counter() - self.started
-        ends = lower, 0.0 - negated, reached, 0.0 - reached_negated
-        return OutputBounds(*timing, *ends, unstable_counts(phases), network.arithmetic)
+        names = tuple(network.specification.output_names()) if network.specification else ()
+        own = slice(len(names) or None)  # without the products that assertions add
+        ends = lower[own], 0.0 - negated[own], reached[own], 0.0 - reached_negated[own]
+        return OutputBounds(*timing, *ends, unstable_counts(phases), network.arithmetic, names)
 
 
 def bounds(
-    network: NetworkLike | None,
+    network: NetworksLike | None,
     region: RegionLike | None = None,
     domain: DomainName = "backsub",
     **options: Unpack[DomainOptions],
@@ -198,7 +201,7 @@ def bounds(
 
 
 def compare_domains(
-    network: NetworkLike | None,
+    network: NetworksLike | None,
     region: RegionLike | None = None,
     domains: Sequence[DomainName] = DOMAINS,
     **options: Unpack[DomainOptions],

@@ -10,7 +10,7 @@ from typing import Unpack
 from numpy.typing import ArrayLike
 
 from relucid.api.classifier import InputLike, as_samples
-from relucid.api.loading import NetworkLike, PropertyLike, as_network, as_property, as_query, is_rlv, origin
+from relucid.api.loading import NetworkLike, PropertyLike, as_network, as_query, as_region, is_rlv, origin
 from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError
 from relucid.formats.files import PathLike, check_not_an_input, suffix, write_whole
@@ -86,7 +86,8 @@ def reduce(
     if is_rlv(network) and query is None:
         loaded, formula = as_query(network, None, Budget())
     else:
-        loaded, formula = as_network(network, Budget()), None if query is None else as_property(query, Budget())
+        loaded = as_network(network, Budget())
+        formula = None if query is None else as_region(query, loaded, Budget())[0]
     with origin(network if query is None else query):
         boxes = () if formula is None else input_boxes(loaded, formula)
     samples = None if data is None else as_data(data, loaded, labels, hold_out=any(map(settings.needs_data, steps)))

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from relucid.api.classifier import Defence, Noise, check_class, checked_range, radius, reach, robust
-from relucid.api.loading import as_query, is_rlv, load_property, origin
+from relucid.api.loading import as_query, as_region, is_rlv, load_property, origin
 from relucid.api.reduction import input_boxes
 from relucid.api.verification import verify
 from relucid.basics.budget import Budget
@@ -178,8 +178,11 @@ class Listed(Sweep):
             path = (instance.folder / instance.property).absolute()
             formula = _read_on_outputs(path) if is_rlv(path) else load_property(path)
             with origin(path):
-                check_variables(network, formula)
-                self.boxes += input_boxes(network, formula)
+                if isinstance(formula, Property):
+                    check_variables(network, formula)
+                elif formula.extends_the_model:
+                    raise InputError("a study takes linear queries about one network's own inputs and outputs")
+                self.boxes += input_boxes(network, as_region(formula, network, Budget())[0])
             self._questions.append(Question(Topic(name), partial(verify, property=formula), instance.timeout))
             contents += [f"{name} {instance.timeout}".encode(), read_bytes(path, MAX_TEXT_BYTES)]
         self.identity = digest(*contents)

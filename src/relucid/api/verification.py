@@ -7,19 +7,33 @@ from typing import Unpack
 
 import numpy as np
 
-from relucid.api.loading import NetworkLike, PropertyLike, as_network, as_query, origin, regions_of
-from relucid.api.options import Options, SearchOptions
+from relucid.api.declared import InDeclaredTerms, fenced
+from relucid.api.loading import (
+    NetworkLike,
+    NetworksLike,
+    PropertyLike,
+    as_network,
+    as_query,
+    in_declared_arithmetic,
+    origin,
+    regions_of,
+)
+from relucid.api.options import Options, Runnable, SearchOptions
 from relucid.basics.budget import Budget
-from relucid.basics.errors import InputError
+from relucid.basics.errors import InputError, Unbounded
 from relucid.basics.options import DomainName
 from relucid.basics.result import Result
+from relucid.formats.assignments import serialise
+from relucid.formats.files import PathLike, make_folder
 from relucid.model.formula import Property
 from relucid.model.network import Network
 from relucid.model.regions import Box, Region
+from relucid.model.specification import Specification
 from relucid.search.engines import Strategy
 from relucid.search.solve import Decision, Wording
 
 UNSTARTED = Result("timed-out", "Time ran out while the input was being read.", 0.0)
+_SECONDS_WITHOUT_BOUNDS = 3.0
 
 
 def _has_inexact_pin(box: Box) -> bool:
@@ -28,16 +42,36 @@ def _has_inexact_pin(box: Box) -> bool:
         return pinned != np.array(pinned, dtype=np.float64).astype(np.float32).tolist()
 
 
-def in_query_arithmetic(network: Network, regions: list[Region], options: Options) -> Network:
+def in_query_arithmetic(
+    network: Network, regions: list[Region], options: Options, specification: Specification | None = None
+) -> Network:
+    if specification:
+        network = in_declared_arithmetic(network, specification, options.arithmetic)
     # The runtime is given the nearest float32 for a pinned input that is none.
     rounds_inputs = options.arithmetic == "float32" and any(_has_inexact_pin(region.box) for region in regions)
     return options.in_arithmetic(network, "real", rounds_inputs)
 
 
-def decision(network: Network, formula: Property, source: object, options: Options, budget: Budget) -> Decision:
+def decision(
+    network: Network,
+    formula: Property,
+    source: object,
+    options: Options,
+    budget: Budget,
+    adjusted: Callable[[Decision], Decision] = lambda job: job,
+) -> Runnable[Result]:
     """`source` is where the property came from."""
-    regions = regions_of(network, formula, source, budget)
-    return Decision(*options.basis(in_query_arithmetic(network, regions, options), budget), regions, Wording())
+    specification, refusal = network.specification, None
+    try:
+        regions = regions_of(network, formula, source, budget)
+    except Unbounded as error:
+        if specification is None:
+            raise
+        # The standard needs no bounds. Without them nothing can be proved, but a witness may be near.
+        regions, refusal = regions_of(network, fenced(formula, network.graph.input_size), source, budget), error
+        budget.shorten(_SECONDS_WITHOUT_BOUNDS)
+    job = adjusted(Decision(*options.basis(in_query_arithmetic(network, regions, options), budget), regions, Wording()))
+    return job if specification is None else InDeclaredTerms(job, specification, refusal)
 
 
 def _by_way_of(source: NetworkLike, job: Decision, options: Options, budget: Budget) -> Decision:
@@ -46,13 +80,13 @@ def _by_way_of(source: NetworkLike, job: Decision, options: Options, budget: Bud
 
     reduced = as_network(source, budget)
     with origin(source):
-        reduced = in_query_arithmetic(reduced, job.regions, options)
+        reduced = in_query_arithmetic(reduced, job.regions, options, job.network.specification)
         pair = without_scores(paired(job.network, reduced))
     return Detour(*options.basis(job.network, budget), job.regions, job.wording, reduced, pair)
 
 
 def verify(
-    network: NetworkLike | None,
+    network: NetworksLike | None,
     property: PropertyLike | None = None,
     *,
     via: NetworkLike | None = None,
@@ -60,16 +94,19 @@ def verify(
     splits: int = 0,
     keep: int = 1,
     optimise: bool = False,
+    serialise_assignments: PathLike | None = None,
     **options: Unpack[SearchOptions],
 ) -> Result:
     """Decide whether any input has the unwanted behaviour that `property` describes.
 
     Args:
-        network: An .onnx or .rlv file, an `onnx.ModelProto`, or the result of `load_network`.
+        network: An .onnx or .rlv file, an `onnx.ModelProto`, or the result of `load_network`. For a VNN-LIB 2.0 query
+            with several networks, a mapping from their names to such models.
         property: A .vnnlib file or a `Property`. Leave it out to use a .rlv file's own assertions.
         via: A reduced copy of the network to try first. The verdict is still about `network`.
         domain: Answer with this abstract domain alone, so `unsat` or `unknown`. `splits`, `keep` and `optimise`
             go with it; see `DomainOptions`.
+        serialise_assignments: A folder, in which each variable of a witness becomes an ONNX tensor `NAME.pb`.
         options: See `SearchOptions`.
 
     Raises:
@@ -81,15 +118,22 @@ def verify(
     if via is not None and domain is not None:
         raise InputError("a domain answers alone, so it does not go with a reduced network (--via)")
 
-    def prepare(budget: Budget) -> Decision:
-        job = decision(*as_query(network, property, budget), source, settings, budget)
+    def adjusted(job: Decision) -> Decision:
         if domain is not None:
             from relucid.reachability.choice import DomainChoice
 
             job.strategy = Strategy(domain=DomainChoice(domain, splits, keep, optimise))
-        return job if via is None else _by_way_of(via, job, settings, budget)
+        return job if via is None else _by_way_of(via, job, settings, job.query.budget)
 
-    return settings.run_alone(prepare, UNSTARTED)
+    def prepare(budget: Budget) -> Runnable[Result]:
+        return decision(*as_query(network, property, budget, settings.arithmetic), source, settings, budget, adjusted)
+
+    if serialise_assignments is not None:
+        make_folder(serialise_assignments)
+    result = settings.run_alone(prepare, UNSTARTED)
+    if serialise_assignments is not None and result.witness:
+        serialise(result.witness, serialise_assignments, (network, property, via))
+    return result
 
 
 def warmup(on_compile: Callable[[], None] | None = None) -> None:

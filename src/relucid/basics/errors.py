@@ -11,6 +11,12 @@ class InputError(ValueError):
         super().__init__(" ".join(message.split()))
 
 
+class Unbounded(InputError):
+    def __init__(self, index: int, side: str, name: str | None = None) -> None:
+        super().__init__(f"input {name or f'X_{index}'} has no {side} bound")
+        self.index, self.side = index, side
+
+
 class OutOfTime(Exception):
     """The time budget is spent, or the search was cancelled."""
 
@@ -25,7 +31,8 @@ def located(place: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{place}: {error}") from None
+        error.args = InputError(f"{place}: {error}").args
+        raise
 
 
 def quoted(text: str) -> str:

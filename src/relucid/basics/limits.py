@@ -9,5 +9,7 @@ MAX_SOFTMAX_CLASSES = 256
 MAX_EXPONENT_OF_POWER = 64
 MAX_NESTING = 5_000  # parentheses in a property
 MAX_ALTERNATION = 100  # and within or within and ...
+MAX_NETWORKS = 100  # in a query
+MAX_DEGREE = 32  # of a polynomial in a property
 MAX_DIGITS = 1_100  # of a number; enough to spell any float64 exactly
 MAX_EXPONENT = 400

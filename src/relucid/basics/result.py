@@ -14,6 +14,15 @@ _Kind = TypeVar("_Kind")
 
 
 @dataclass(frozen=True, eq=False)
+class Assignment:
+    """One variable of a witness. `exact` is there for an input that is a witness over the real numbers alone."""
+
+    element_type: str
+    values: Array
+    exact: tuple[Fraction, ...] | None = None
+
+
+@dataclass(frozen=True, eq=False)
 class Witness:
     """An input with the unwanted behaviour, and the network's output on it.
 
@@ -28,6 +37,15 @@ class Witness:
     element_type: str
     exact_inputs: tuple[Fraction, ...] | None = None
     replays: tuple[str, ...] = ()
+    declared: dict[str, Assignment] = field(default_factory=dict, repr=False)  # by a VNN-LIB 2.0 query
+
+    @property
+    def assignments(self) -> dict[str, Assignment]:
+        """The query's variables by name, in the order of their declarations; X and Y if it declares no tensors."""
+        return self.declared or {
+            "X": Assignment(self.element_type, self.inputs, self.exact_inputs),
+            "Y": Assignment(self.element_type, self.outputs),
+        }
 
 
 @dataclass(frozen=True, eq=False)

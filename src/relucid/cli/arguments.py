@@ -7,7 +7,7 @@ from typing import NoReturn
 import relucid
 from relucid.basics.errors import InputError
 from relucid.basics.options import DOMAINS, EXPORT_FORMATS, NORMS
-from relucid.cli import commands, comparison, reduction, studies
+from relucid.cli import commands, comparison, reduction, standard, studies
 from relucid.cli.shared import FROM_START, add_query, add_range, add_search_options
 
 
@@ -76,6 +76,9 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     verify.add_argument(
         "--via", metavar="REDUCED", help="try a reduced network first; the verdict is about the original"
     )
+    verify.add_argument(
+        "--serialise-assignments", metavar="DIR", help="write a witness as DIR/VARIABLE.pb, in place of printing it"
+    )
     verify.add_argument("--domain", choices=DOMAINS, help="answer with this abstract domain alone: unsat or unknown")
     _add_domain_options(verify, "draw a slice of the input region as bisection settles it")
 
@@ -132,5 +135,6 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         forms.add_argument(f"--{flag}Approx", dest="form", action="store_const", const=(to, True), help=approx_help)
     add_search_options(planet)
 
+    standard.declare(add)
     add(commands.warmup, "compile the kernels now, so that no query has to")
     return parser.parse_args(_with_plain_range(arguments))

@@ -14,7 +14,7 @@ from relucid.cli.progress import ProgressBar
 from relucid.cli.shared import (
     announce_compiling,
     given,
-    network_path,
+    networks_of,
     report_answer,
     run_search,
     say,
@@ -31,7 +31,7 @@ def _noise(options: Namespace) -> dict[str, Any]:
 
 
 def _plot(kind: str, domain: str, options: Namespace) -> None:
-    query = network_path(options.network), options.query
+    query = networks_of(options), options.query
     settings = given(options, *_DOMAIN_OPTIONS, "threads", "arithmetic") | {"out": options.plot}
     settings["timeout"] = options.timeout if domain == "all" and kind != "bisection" else time_left(options)
     if kind == "bisection":
@@ -48,8 +48,8 @@ def _plot(kind: str, domain: str, options: Namespace) -> None:
 
 def verify(options: Namespace) -> None:
     more = given(options, "domain", *_DOMAIN_OPTIONS) if options.domain or not options.plot else {}
-    more |= given(options, "via")
-    result = run_search(relucid.verify, options, network_path(options.network), options.query, **more)
+    more |= given(options, "via", "serialise_assignments")
+    result = run_search(relucid.verify, options, networks_of(options), options.query, **more)
     report_answer(result, options, may_shorten=False)
     if options.plot:
         _plot("bisection", options.domain or "all", options)
@@ -57,7 +57,7 @@ def verify(options: Namespace) -> None:
 
 def bounds(options: Namespace) -> None:
     query, settings = (
-        (network_path(options.network), options.query),
+        (networks_of(options), options.query),
         given(options, *_DOMAIN_OPTIONS, "threads", "arithmetic"),
     )
     if options.domain == "all":
@@ -126,7 +126,7 @@ def batch(options: Namespace) -> None:
 
 
 def export(options: Namespace) -> None:
-    written = relucid.export(network_path(options.network), options.query, to=options.to, out=options.out)
+    written = relucid.export(networks_of(options), options.query, to=options.to, out=options.out)
     say(f"Wrote {' and '.join(map(str, written))}.")
 
 

@@ -20,21 +20,12 @@ def finite(number: float) -> float | None:
     return number if math.isfinite(number) else None  # JSON has no infinity
 
 
-def _assignment(witness: Witness) -> list[str]:
-    from relucid.formats.files import decimal_text  # not at the top, so that --help needs no NumPy
-
-    lines = []
-    for name, tensor in (("X", witness.inputs), ("Y", witness.outputs)):
-        lines.append(f"{name} {witness.element_type} [{','.join(map(str, tensor.shape))}]")
-        exact = witness.exact_inputs if name == "X" else None
-        lines += map(decimal_text, exact) if exact else map(repr, tensor.ravel().tolist())
-    return lines
-
-
 def as_text(answer: Result | Bracket, with_witness: bool = True) -> str:
     """The VNN-LIB standard's form. A bracket has its two ends after the first line."""
+    from relucid.formats.assignments import as_lines  # not at the top, so that --help needs no NumPy
+
     ends = [f"lower {answer.lower!r}", f"upper {answer.upper!r}"] if isinstance(answer, relucid.Bracket) else []
-    return "\n".join([answer.verdict, *ends, *(_assignment(answer.witness) if answer.witness and with_witness else [])])
+    return "\n".join([answer.verdict, *ends, *(as_lines(answer.witness) if answer.witness and with_witness else [])])
 
 
 def as_planet_text(result: Result, values: Mapping[str, float]) -> str:
@@ -44,13 +35,22 @@ def as_planet_text(result: Result, values: Mapping[str, float]) -> str:
 
 
 def _witness_as_json(witness: Witness) -> dict[str, Any]:
-    fields = {
+    fields: dict[str, Any] = {
         "type": witness.element_type,
         "X": witness.inputs.ravel().tolist(),
         "Y": list(map(finite, witness.outputs.ravel().tolist())),
         "X_shape": witness.inputs.shape,
         "Y_shape": witness.outputs.shape,
     }
+    if witness.declared:
+        fields["assignments"] = {
+            name: {
+                "type": each.element_type,
+                "shape": each.values.shape,
+                "values": list(map(finite, each.values.ravel().tolist())),
+            }
+            for name, each in witness.declared.items()
+        }
     fields |= {"replays": witness.replays} if witness.replays else {}
     return fields | ({"X_exact": list(map(str, witness.exact_inputs))} if witness.exact_inputs else {})
 
@@ -113,7 +113,7 @@ def ranges_as_text(ranges: OutputBounds) -> str:
         strict=True,
     )
     rows = (
-        [f"Y_{i}", text_down(low), text_up(high), f"{least:g}", f"{most:g}"]
+        [ranges.names[i] if ranges.names else f"Y_{i}", text_down(low), text_up(high), f"{least:g}", f"{most:g}"]
         for i, (low, high, least, most) in enumerate(ends)
     )
     return _table(["output", "lower", "upper", "attained lower", "attained upper"], *rows)
@@ -140,10 +140,11 @@ def ranges_as_json(ranges: OutputBounds) -> dict[str, Any]:
         name: list(map(finite, getattr(ranges, name).tolist()))
         for name in ("lower", "upper", "attained_lower", "attained_upper")
     }
+    names = {"names": ranges.names} if ranges.names else {}
     others = {
         name: getattr(ranges, name) for name in ("domain", "verdict", "seconds", "reason", "unstable", "arithmetic")
     }
-    return {"format_version": JSON_VERSION, **others, "witness": None, **ends}
+    return {"format_version": JSON_VERSION, **others, "witness": None, **ends, **names}
 
 
 def domains_as_json(results: Sequence[OutputBounds]) -> dict[str, Any]:

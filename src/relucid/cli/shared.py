@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
 import relucid
-from relucid.basics.errors import InputError
+from relucid.basics.errors import InputError, quoted
 from relucid.basics.options import ARITHMETICS, ENGINES
 from relucid.cli import output
 from relucid.cli.progress import ProgressBar
@@ -45,7 +45,13 @@ def add_search_options(parser: argparse.ArgumentParser, timeout_help: str = FROM
 
 def add_query(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("query", metavar="QUERY", help="a .vnnlib or .rlv file, which may be gzipped")
-    parser.add_argument("--network", action="append", default=[], metavar="[NAME=]FILE", help="the ONNX model")
+    parser.add_argument(
+        "--network",
+        action="append",
+        default=[],
+        metavar="[NAME=]FILE",
+        help="the ONNX model; one for each network that a VNN-LIB 2.0 query declares",
+    )
 
 
 def add_range(parser: argparse.ArgumentParser) -> None:
@@ -82,22 +88,30 @@ def run_search(function: Callable[..., T], options: Namespace, *arguments: objec
 def report_answer(answer: relucid.Result | relucid.Bracket, options: Namespace, may_shorten: bool = True) -> None:
     is_long = answer.witness is not None and answer.witness.inputs.size > _MOST_VALUES_ON_A_TERMINAL
     is_shortened = may_shorten and is_long and sys.stdout.isatty() and not options.json
-    print(json.dumps(output.as_json(answer)) if options.json else output.as_text(answer, not is_shortened), flush=True)
+    folder = getattr(options, "serialise_assignments", None)
+    with_witness = not is_shortened and folder is None
+    print(json.dumps(output.as_json(answer)) if options.json else output.as_text(answer, with_witness), flush=True)
     say(answer.reason)
-    if answer.witness and getattr(options, "picture", None):
+    if answer.witness and folder is not None:
+        say(f"The witness is in {folder}.")
+    elif answer.witness and getattr(options, "picture", None):
         say(f"The witness is drawn in {options.picture}.")
     elif is_shortened:
         say("To see the witness, add --picture FILE or --json, or send the output to a file.")
 
 
-def network_path(named: list[str]) -> str | None:
-    if len(named) > 1:
-        raise InputError("a VNN-LIB 1.0 query takes one --network")
-    for text in named:
+def networks_of(options: Namespace) -> str | dict[str, str] | None:
+    named = {}
+    for text in options.network:
         name, separator, path = text.partition("=")
-        has_name = separator and name and not os.path.dirname(name) and not os.path.exists(text)
-        return path if has_name else text
-    return None
+        if not (separator and name and not os.path.dirname(name) and not os.path.exists(text)):
+            if len(options.network) > 1:
+                raise InputError("only a VNN-LIB 2.0 query takes more than one --network, and then each as NAME=FILE")
+            return text
+        if name in named:
+            raise InputError(f"--network gives {quoted(name)} twice")
+        named[name] = path
+    return named or None
 
 
 def given(options: object, *names: str) -> dict[str, Any]:

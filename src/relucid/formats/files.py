@@ -4,7 +4,7 @@ import gzip
 import os
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from decimal import Context, Decimal
 from fractions import Fraction
@@ -76,7 +76,8 @@ def decimal_text(number: Fraction) -> str:
 
 
 def check_not_an_input(path: PathLike, inputs: Iterable[object]) -> None:
-    files = (Path(each) for each in inputs if isinstance(each, str | os.PathLike))
+    sources = (one for each in inputs for one in (each.values() if isinstance(each, Mapping) else [each]))
+    files = (Path(each) for each in sources if isinstance(each, str | os.PathLike))
     if Path(path).is_file() and any(file.exists() and file.samefile(path) for file in files):
         raise InputError(f"{path}: this is one of the inputs, so it is not overwritten")
 

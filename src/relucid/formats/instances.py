@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,9 @@ from relucid.basics.errors import InputError, quoted
 from relucid.formats.files import DECIMAL, PathLike, read_text, reading
 
 _EXPECTED = "expected network,property,timeout separated by commas"
+_TEXT = r"""\s*('[^']+'|"[^"]+")\s*"""
+_NAMED = rf"\({_TEXT},{_TEXT}\)"
+_NAMED_LIST = re.compile(rf"\[\s*(?:{_NAMED}\s*+,?\s*+)+\]")
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,13 @@ class Instance:
     network: str
     property: str
     timeout: float | None
+
+
+def models_of(cell: str, folder: Path = Path()) -> Path | dict[str, Path] | None:
+    """The network column: nothing, a path, or a list of names and paths such as [('f', 'a.onnx'), ('g', 'b.onnx')]."""
+    if _NAMED_LIST.fullmatch(cell):
+        return {name[1:-1]: folder / path[1:-1] for name, path in re.findall(_NAMED, cell)}
+    return folder / cell if cell else None
 
 
 def read_instances(path: PathLike) -> list[Instance]:

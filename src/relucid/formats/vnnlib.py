@@ -1,4 +1,7 @@
-"""VNN-LIB 1.0. Each form is evaluated as its parenthesis closes, so nesting costs no recursion."""
+"""VNN-LIB 1.0, and what 2.0 shares with it.
+
+Each form is evaluated as its parenthesis closes, so nesting costs no recursion.
+"""
 
 import itertools
 import operator
@@ -10,10 +13,12 @@ from typing import Any, TypeAlias
 from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError, quoted
 from relucid.basics.limits import MAX_NESTING
-from relucid.formats.files import DECIMAL, PathLike, parse_number, read_text, reading
+from relucid.formats.files import DECIMAL, parse_number
 from relucid.model.formula import FALSE, ONE, TRUE, Expression, Property, all_of, any_of
 
-_Item: TypeAlias = str | Expression | Property | list[Any]  # a list is a form that has no value of its own
+Item: TypeAlias = str | Expression | Property | list[Any]  # a list is a form that has no value of its own
+# The type of its arguments, their least number, and its meaning.
+Operator: TypeAlias = tuple[type, int, Callable[[list[Any]], Expression | Property]]
 
 _TOKEN = re.compile(r'\r\n?|\n|;[^\r\n]*|[()]|"[^"\r\n]*"|\|[^|\r\n]*\||[^\s();]+')
 _VARIABLE = re.compile(r"([XY])_([0-9]{1,9})", re.IGNORECASE)
@@ -42,8 +47,7 @@ def _negate(parts: list[Property]) -> Property:
     return ~parts[0]
 
 
-# name: (the type of its arguments, their least number, its meaning)
-_OPERATORS: dict[str, tuple[type, int, Callable[[list[Any]], Expression | Property]]] = {
+OPERATORS: dict[str, Operator] = {
     "+": (Expression, 1, Expression.total),
     "-": (Expression, 1, _subtract),
     "*": (Expression, 1, lambda terms: reduce(operator.mul, terms)),
@@ -56,12 +60,19 @@ _OPERATORS: dict[str, tuple[type, int, Callable[[list[Any]], Expression | Proper
 } | {name: (Expression, 2, _chain(relation)) for name, relation in _RELATIONS.items()}
 
 
-class _Reader:
+def head(form: list[Item]) -> str:
+    return form[0].lower() if form and isinstance(form[0], str) else "()"
+
+
+class Reader:
+    tokens = _TOKEN
+
     def __init__(self) -> None:
+        self.operators = OPERATORS
         self.symbols: dict[str, Expression | Property] = {"true": TRUE, "false": FALSE}
         self.assertions: list[Property] = []
 
-    def value(self, item: _Item, kind: type, user: str) -> Any:
+    def value(self, item: Item, kind: type, user: str) -> Any:
         if isinstance(item, str):
             if item not in self.symbols:
                 if not DECIMAL.match(item):
@@ -75,19 +86,19 @@ class _Reader:
             raise InputError(f"'{user}' needs {'comparisons' if kind is Property else 'numeric terms'}")
         return item
 
-    def term(self, form: list[_Item]) -> _Item:
-        name = form[0].lower() if form and isinstance(form[0], str) else ""
-        if name not in _OPERATORS:
+    def term(self, form: list[Item]) -> Item:
+        name = head(form)
+        if name not in self.operators:
             if name == "assert" or name.startswith("declare-"):
                 raise InputError(f"a ')' is missing before this {quoted(name)}")
             return form
-        kind, least, meaning = _OPERATORS[name]
+        kind, least, meaning = self.operators[name]
         if len(form) <= least:
             raise InputError(f"'{name}' needs at least {least} argument{'s' * (least > 1)}")
         return meaning([self.value(item, kind, name) for item in form[1:]])
 
-    def command(self, form: list[_Item]) -> None:
-        name = form[0].lower() if form and isinstance(form[0], str) else "()"
+    def command(self, form: list[Item]) -> None:
+        name = head(form)
         if name == "assert":
             if len(form) != 2:
                 raise InputError("'assert' takes one formula")
@@ -95,11 +106,11 @@ class _Reader:
         elif name in ("declare-const", "declare-fun"):
             self.declare([item for item in form[1:] if not (isinstance(item, list) and not item)])
         elif name in ("vnnlib-version", "declare-network"):
-            raise InputError("this is VNN-LIB 2.0; only 1.0 is supported")
+            raise InputError(f"{quoted(name)} is VNN-LIB 2.0, where it comes before everything else")
         elif name not in _IGNORED:
             raise InputError(f"{quoted(name)} is not a supported command")
 
-    def declare(self, words: list[_Item]) -> None:
+    def declare(self, words: list[Item]) -> None:
         if len(words) != 2 or not isinstance(words[0], str) or not isinstance(words[1], str):
             raise InputError("a declaration reads (declare-const X_0 Real)")
         match = _VARIABLE.fullmatch(words[0])
@@ -110,41 +121,37 @@ class _Reader:
         variable = match[1].upper(), int(match[2])
         self.symbols[words[0]] = Expression({variable: ONE})
 
-
-def parse_vnnlib(text: str, budget: Budget) -> Property:
-    reader = _Reader()
-    open_forms: list[list[_Item]] = []
-    line = command_line = 1
-    try:
-        for match in _TOKEN.finditer(text):
-            token = match[0]
-            if token == "(":
-                if not open_forms:
-                    command_line = line
-                open_forms.append([])
-                if len(open_forms) > MAX_NESTING:
-                    raise InputError(f"nested more than {MAX_NESTING} levels deep")
-            elif token[0] in "\r\n;":
-                line += token[0] != ";"
-            elif not open_forms:
-                raise InputError("this ')' closes nothing" if token == ")" else f"expected '(', not {quoted(token)}")
-            elif token != ")":
-                open_forms[-1].append(token)
-            elif len(open_forms) > 1:
-                form = open_forms.pop()
-                open_forms[-1].append(reader.term(form))
-                budget.check()
-            else:
-                reader.command(open_forms.pop())
-    except InputError as error:
-        raise InputError(f"line {line}: {error}") from None
-    if open_forms:
-        raise InputError(f"line {command_line}: this '(' is never closed")
-    if not reader.assertions:
-        raise InputError("it has no assertions")
-    return all_of(reader.assertions)
-
-
-def read_vnnlib(path: PathLike, budget: Budget) -> Property:
-    with reading(path):
-        return parse_vnnlib(read_text(path), budget)
+    def read(self, text: str, budget: Budget) -> Property:
+        """The conjunction of the assertions."""
+        open_forms: list[list[Item]] = []
+        line = command_line = 1
+        try:
+            for match in self.tokens.finditer(text):
+                token = match[0]
+                if token == "(":
+                    if not open_forms:
+                        command_line = line
+                    open_forms.append([])
+                    if len(open_forms) > MAX_NESTING:
+                        raise InputError(f"nested more than {MAX_NESTING} levels deep")
+                elif token[0] in "\r\n;":
+                    line += token[0] != ";"
+                elif not open_forms:
+                    raise InputError(
+                        "this ')' closes nothing" if token == ")" else f"expected '(', not {quoted(token)}"
+                    )
+                elif token != ")":
+                    open_forms[-1].append(token)
+                elif len(open_forms) > 1:
+                    form = open_forms.pop()
+                    open_forms[-1].append(self.term(form))
+                    budget.check()
+                else:
+                    self.command(open_forms.pop())
+        except InputError as error:
+            raise InputError(f"line {line}: {error}") from None
+        if open_forms:
+            raise InputError(f"line {command_line}: this '(' is never closed")
+        if not self.assertions:
+            raise InputError("it has no assertions")
+        return all_of(self.assertions)

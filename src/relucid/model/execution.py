@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from relucid.basics.errors import InputError
 from relucid.basics.rounding import Reals, Rounding
 from relucid.model.graph import INPUT, Graph, GraphBuilder
 from relucid.model.network import Elements, Network
@@ -63,6 +64,11 @@ def _rounded_copy(builder: GraphBuilder, source: int, rounding: Rounding) -> int
     elements = Elements(np.full(len(positions), source), positions)
     copy, _ = elements.combine(positions, Reals.of(np.ones(len(positions))), Reals.of(0.0 * positions), builder.sizes)
     return builder.add(replace(copy, execution=rounding), source)
+
+
+def check_arithmetic(network: Network, arithmetic: str | None) -> None:
+    if arithmetic == "float32" != network.element_type:
+        raise InputError(f"float32 arithmetic needs a float32 model, and this one is {network.element_type}")
 
 
 def as_executed(network: Network, rounds_inputs: bool = False) -> Network:

@@ -11,6 +11,7 @@ from relucid.basics.arrays import Array, Floats, Indices, Shape
 from relucid.basics.errors import quoted
 from relucid.basics.rounding import Reals
 from relucid.model.graph import Graph, GraphBuilder
+from relucid.model.specification import Specification
 from relucid.ops.affine import Affine, Term
 from relucid.ops.maps import Sparse
 
@@ -84,6 +85,7 @@ class Network:
     second_from: int | None = None  # in a pair of networks, where the nodes of the one that follows the other begin
     replay_as_written: Callable[[Array], Array] | None = field(default=None, repr=False)  # if fusing can change it
     caveat: str = ""  # sentences that go with every proof
+    specification: Specification | None = field(default=None, repr=False)  # the VNN-LIB 2.0 query that names X and Y
 
     def labelled(self, reason: str) -> str:
         """The closing sentence of any answer, so that one about a reduced network is never taken for the original's."""

@@ -13,7 +13,7 @@ import numpy as np
 
 from relucid.basics.arrays import Floats, Indices
 from relucid.basics.budget import Budget
-from relucid.basics.errors import InputError
+from relucid.basics.errors import Unbounded
 from relucid.basics.rounding import TINY, gamma, round_down, round_up
 from relucid.model.ball import Ball
 from relucid.model.formula import (
@@ -250,7 +250,7 @@ def _derive_limits(limits: _Limits, linear: list[Comparison], input_size: int, b
                 limits[index, sign] = reach, True
                 break
         else:
-            raise InputError(f"input X_{index} has no {'upper' if sign > 0 else 'lower'} bound")
+            raise Unbounded(index, "upper" if sign > 0 else "lower")
     return True
 
 

@@ -29,6 +29,7 @@ from relucid.model.intervals import propagate
 from relucid.model.network import Elements, Network
 
 _RULES = layers.RULES | sliding.RULES | movement.RULES | quantized.RULES
+OPERATORS = frozenset({*_RULES, "Constant", "ConstantOfShape", "Range"})  # the last ones only ever make constants
 _FLOAT_TYPES: dict[int, str] = {onnx.TensorProto.FLOAT: "float32", onnx.TensorProto.DOUBLE: "float64"}
 _STANDARD_DOMAINS = ("", "ai.onnx")
 _RULES_BY_DOMAIN = dict.fromkeys(_STANDARD_DOMAINS, _RULES) | {"com.microsoft": quantized.CONTRIBUTED}
@@ -44,7 +45,9 @@ _SATURATES = " These weights can saturate onnxruntime's kernels on this machine,
 _PLAIN_AGREEMENT = 1e-4  # relative; a larger difference must be explained by rounding
 
 
-def read_onnx(path: PathLike, budget: Budget) -> Network:
+def read_onnx(
+    path: PathLike, budget: Budget, change: Callable[[onnx.ModelProto], onnx.ModelProto] | None = None
+) -> Network:
     with reading(path):
         serialised = read_bytes(path, MAX_MODEL_BYTES)
         try:
@@ -56,7 +59,7 @@ def read_onnx(path: PathLike, budget: Budget) -> Network:
             raise InputError("not an ONNX model") from None
         except (onnx.checker.ValidationError, ValueError) as error:
             raise InputError(f"its external weights cannot be read: {error}") from None
-        return import_model(model, budget, serialised)
+        return import_model(change(model), budget) if change else import_model(model, budget, serialised)
 
 
 def import_model(model: onnx.ModelProto, budget: Budget, serialised: bytes | None = None) -> Network:

@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import onnx
@@ -16,6 +16,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 import onnxruntime
 
 _SILENT = 4
+_OLDEST_OPSET = 7
 _FLOAT_FUSIONS = [
     "ConvActivationFusion",
     "ConvAddFusion",
@@ -57,6 +58,18 @@ def optimised(model: bytes) -> onnx.ModelProto:
         return onnx.load_model(options.optimized_model_filepath)
 
 
+def opset_range() -> tuple[int, int]:
+    """The oldest opset that onnxruntime promises to run, and the newest that this one accepts."""
+    newest, node = onnx.defs.onnx_opset_version(), onnx.helper.make_node("Relu", ["x"], ["y"])
+    while newest > _OLDEST_OPSET:
+        with suppress(InputError):
+            host = onnx.ModelProto(ir_version=7, opset_import=[onnx.helper.make_opsetid("", newest)])
+            run_node(node, {"x": np.zeros(1, np.float32)}, host)
+            break
+        newest -= 1
+    return _OLDEST_OPSET, newest
+
+
 def integer_kernels_saturate() -> bool:
     """Whether they do on this machine."""
     operands = {"a": np.full((1, 64), 255, np.uint8), "b": np.full((64, 64), 127, np.int8)}
@@ -81,6 +94,15 @@ class Session:
     def run(self, feeds: Mapping[str, Array]) -> list[Array]:
         with _refusals():
             return self._session.run(self._outputs, feeds)
+
+    def sample(self) -> tuple[list[Array], list[Array]]:
+        """An array of the shape and type of each input, and of each output."""
+        kinds = {port.name: port.type.removeprefix("tensor(")[:-1].upper() for port in self._session.get_inputs()}
+        feeds = {
+            name: np.zeros(shape, onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.DataType.Value(kinds[name])))
+            for name, shape in self._input_shapes.items()
+        }
+        return list(feeds.values()), self.run(feeds)
 
     def __call__(self, inputs: Array) -> Array:
         feeds = {}

@@ -1,0 +1,74 @@
+"""Answers to a VNN-LIB 2.0 query in its own terms: its names, and its element types."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from relucid.api.options import Runnable
+from relucid.basics.arrays import Array
+from relucid.basics.errors import InputError
+from relucid.basics.result import Assignment, Result, Witness
+from relucid.model.formula import ONE, Property, X, all_of
+from relucid.model.regions import conjuncts
+from relucid.model.specification import Specification
+
+_ONLY_REAL = (
+    "It is not known: an input has the behaviour over the real numbers, but none was found that has it in {}, which"
+    " the query declares."
+)
+
+
+@dataclass(frozen=True)
+class InDeclaredTerms:
+    job: Runnable[Result]
+    specification: Specification
+    refusal: InputError | None = None  # the job has only a part of the region, so this stands for all but `sat`
+    names_witness: bool = True
+
+    def run(self) -> Result:
+        return self._restated(self.job.run())
+
+    def stopped(self) -> Result:
+        return self._restated(self.job.stopped())
+
+    def _restated(self, result: Result) -> Result:
+        specification, witness = self.specification, result.witness
+        if witness and witness.exact_inputs and not specification.is_real and result.arithmetic != "real":
+            result = replace(
+                result, verdict="unknown", witness=None, reason=_ONLY_REAL.format(specification.input_type)
+            )
+        elif witness and self.names_witness:
+            result = replace(result, witness=_named(witness, specification))
+        if self.refusal and result.verdict != "sat":
+            raise self.refusal
+        return result
+
+
+def _named(witness: Witness, specification: Specification) -> Witness:
+    flat = {"X": witness.inputs.ravel()[specification.feeds], "Y": witness.outputs.ravel()[: specification.count("Y")]}
+    exact = witness.exact_inputs and tuple(witness.exact_inputs[place] for place in specification.feeds)
+    declared = {}
+    for tensor in specification.tensors:
+        element_type = "real" if exact else tensor.element_type
+        values = flat[tensor.side][tensor.span].reshape(tensor.shape)
+        values = values if element_type == "real" else values.astype(element_type)
+        declared[tensor.name] = Assignment(
+            element_type, values, exact[tensor.span] if exact and tensor.side == "X" else None
+        )
+
+    def shaped(side: str) -> Array:
+        shapes = [tensor.shape for tensor in specification.tensors if tensor.side == side]
+        return np.reshape(flat[side], shapes[0] if len(shapes) == 1 else -1)
+
+    return replace(witness, inputs=shaped("X"), outputs=shaped("Y"), exact_inputs=exact, declared=declared)
+
+
+def fenced(formula: Property, input_size: int) -> Property:
+    """The formula on a part of its unbounded region that reaches well beyond all its constants."""
+    reach = 2 * max((abs(each.limit / max(abs(w) for _, w in each.terms)) for each in formula.comparisons()), default=0)
+    reach = min(max(reach, ONE), ONE * 2**100)
+    return all_of(
+        [*conjuncts(formula), *(bound for i in range(input_size) for bound in (X[i] >= -reach, X[i] <= reach))]
+    )

@@ -1,0 +1,39 @@
+"""A witness as the VNN-LIB standard and VNN-COMP want it."""
+
+from collections.abc import Iterable, Iterator
+
+from relucid.basics.result import Assignment, Witness
+from relucid.formats.files import PathLike, check_not_an_input, decimal_text, make_folder, write_whole
+
+
+def _values(assignment: Assignment) -> Iterator[str]:
+    if assignment.exact:
+        return map(decimal_text, assignment.exact)
+    values = assignment.values.ravel()
+    return map(repr, (values.astype(int) if values.dtype == bool else values).tolist())
+
+
+def as_lines(witness: Witness) -> Iterator[str]:
+    for name, assignment in witness.assignments.items():
+        yield f"{name} {assignment.element_type} [{','.join(map(str, assignment.values.shape))}]"
+        yield from _values(assignment)
+
+
+def as_pairs(witness: Witness) -> str:
+    """The competition's form for VNN-LIB 1.0."""
+    pairs = (
+        f"({name}_{i} {text})" for name, each in witness.assignments.items() for i, text in enumerate(_values(each))
+    )
+    return "(" + "\n ".join(pairs) + ")"
+
+
+def serialise(witness: Witness, folder: PathLike, inputs: Iterable[object]) -> None:
+    """An ONNX TensorProto for each variable. ONNX has no real type, so such values keep the floats that they are in."""
+    from onnx import numpy_helper
+
+    paths = {name: make_folder(folder) / f"{name}.pb" for name in witness.assignments}
+    inputs = list(inputs)
+    for path in paths.values():
+        check_not_an_input(path, inputs)
+    for name, assignment in witness.assignments.items():
+        write_whole(paths[name], numpy_helper.from_array(assignment.values, name).SerializeToString())

@@ -1,0 +1,100 @@
+"""Several networks side by side, as a single one."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import fields, is_dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from relucid.basics.arrays import Array, Indices
+from relucid.basics.errors import Undecided
+from relucid.basics.rounding import Reals, Rounding
+from relucid.model.execution import as_executed
+from relucid.model.graph import INPUT, GraphBuilder, Node
+from relucid.model.network import Elements, Network
+from relucid.ops import Affine, Operator, Staircase
+
+_MOST_EXACT_CONSTANTS = 2**15  # that are worth comparing as fractions
+
+
+def _equal(a: Any, b: Any) -> bool:
+    """Whether two operators are the same. Constants that were rounded must be so exactly."""
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, Reals):
+        if not np.array_equal(a.value, b.value) or (a.error is None and b.error is None):
+            return np.array_equal(a.value, b.value)
+        try:
+            return a.value.size <= _MOST_EXACT_CONSTANTS and np.array_equal(a.exact, b.exact)
+        except Undecided:
+            return False
+    if is_dataclass(a):
+        return all(_equal(getattr(a, each.name), getattr(b, each.name)) for each in fields(a))
+    if isinstance(a, tuple):
+        return len(a) == len(b) and all(map(_equal, a, b))
+    return np.array_equal(a, b)
+
+
+def _has_one_result(op: Operator) -> bool:
+    """Two models may round one operator differently, for instance if only one of them has it fused with the next."""
+    return op.execution == Rounding() if isinstance(op, Affine) else not isinstance(op, Staircase)
+
+
+def _replay_all(networks: Sequence[Network], feeds: Sequence[Indices]) -> Callable[[Array], Array]:
+    return lambda point: np.concatenate([each.run(point[feed]) for each, feed in zip(networks, feeds, strict=True)])
+
+
+def as_one_network(networks: Sequence[Network], feeds: Sequence[Indices]) -> Network:
+    """Each network takes the elements of X that its feed lists, and Y is all their outputs in order.
+
+    Nodes that compute the same in two of them are shared. One object that is listed twice counts as one file.
+    """
+    is_quantized = any(each.is_quantized for each in networks)
+    if is_quantized:  # an answer about a quantized network speaks of the runtime, so it must for the others too
+        executed = {each: as_executed(each, True) for each in networks if each.replay and each.arithmetic == "real"}
+        networks = [executed.get(each, each) for each in networks]
+    size = max(int(feed.max()) for feed in feeds) + 1
+    builder, readers = GraphBuilder(size), defaultdict[tuple[int, ...], list[Node]](list)
+    inputs = Elements(np.full(size, INPUT), np.arange(size))
+
+    def add(network: Network, feed: Indices) -> dict[str, Elements]:
+        renamed, known = np.full(max(network.graph.sizes) + 1, INPUT, np.intp), len(builder.nodes)
+        if not np.array_equal(feed, inputs.positions):
+            renamed[INPUT] = inputs.take(feed).gather(builder, np.arange(len(feed)), Reals.of(np.zeros(len(feed))))
+        for node in network.graph.nodes:
+            op, sources = node.op, tuple(renamed[list(node.sources)].tolist())
+            same = (
+                each.id for each in readers[sources] if each.op is op or (_has_one_result(op) and _equal(each.op, op))
+            )
+            renamed[node.id] = next(same, None) or builder.add(op, *sources)
+        for node in builder.nodes[known:]:
+            readers[node.sources].append(node)
+        return {name: Elements(renamed[each.nodes], each.positions) for name, each in network.variables.items()}
+
+    # A quantizer can follow a continuous unit, but not lead it.
+    added = {}
+    for number in sorted(range(len(networks)), key=lambda number: networks[number].is_quantized):
+        last_from = len(builder.sizes)
+        added[number] = add(networks[number], feeds[number])
+    parts = [added[number] for number in range(len(networks))]
+    variables = {"X": inputs, "Y": Elements.concatenate([part["Y"] for part in parts])}
+    if any("scores" in part for part in parts):
+        variables["scores"] = Elements.concatenate([part.get("scores", part["Y"]) for part in parts])
+    as_written = [replace(each, replay=each.replay_as_written or each.replay) for each in networks]
+    # The input of a witness must suit all, so it has the coarsest type. The types' names sort that way.
+    coarsest = min(networks, key=lambda each: each.element_type)
+    return Network(
+        builder.build(),
+        variables,
+        (size,),
+        (len(variables["Y"]),),
+        coarsest.element_type,
+        _replay_all(networks, feeds) if any(each.replay for each in networks) else None,
+        "quantized" if is_quantized else coarsest.arithmetic,
+        second_from=last_from if len(networks) == 2 and sum(map(len, feeds)) > size else None,
+        replay_as_written=_replay_all(as_written, feeds) if is_quantized else None,
+        caveat="".join(dict.fromkeys(each.caveat for each in networks)),
+    )

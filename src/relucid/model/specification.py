@@ -1,0 +1,231 @@
+"""A VNN-LIB 2.0 query: networks with named tensors, and assertions on them as a property of one flat X and Y."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from functools import cached_property
+
+import numpy as np
+
+from relucid.basics.arrays import Indices, Shape
+from relucid.model.formula import ONE, Comparison, Expression, Junction, Property, Variable, join
+from relucid.model.regions import conjuncts
+
+FLOAT_TYPES = ("float16", "float32", "float64")
+
+
+@dataclass(frozen=True)
+class Declared:
+    """A tensor whose elements are `side[start]` onwards, where `side` is X or Y."""
+
+    name: str
+    kind: str  # "input", "hidden", "output", or "initialized" for an input that keeps the model's default
+    element_type: str
+    shape: Shape
+    start: int
+    onnx_name: str = ""  # of a hidden one
+
+    @property
+    def side(self) -> str:
+        return "X" if self.kind == "input" else "Y"
+
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.start + math.prod(self.shape))
+
+    def element_name(self, position: int) -> str:
+        indices = np.unravel_index(position, self.shape)
+        return f"{self.name}[{','.join(map(str, indices))}]" if self.shape else self.name
+
+
+@dataclass(frozen=True)
+class DeclaredNetwork:
+    name: str
+    tensors: tuple[Declared, ...]
+    equal_to: str | None = None
+
+    @property
+    def feeding(self) -> list[tuple[str, Shape]]:
+        return [(tensor.kind, tensor.shape) for tensor in self.of_kind("input", "initialized")]
+
+    def of_kind(self, *kinds: str) -> list[Declared]:
+        return [tensor for tensor in self.tensors if tensor.kind in kinds]
+
+
+@dataclass(frozen=True, eq=False)
+class Specification:
+    """A VNN-LIB 2.0 query, as `relucid.load_property` reads it. Pass it wherever a property goes."""
+
+    networks: tuple[DeclaredNetwork, ...]
+    # X is the declared inputs, and Y the other declared tensors and then `products`.
+    formula: Property = field(repr=False)
+    products: tuple[tuple[Expression, Expression], ...] = field(default=(), repr=False)
+    ties: dict[int, int] = field(default_factory=dict, repr=False)  # from an input to an earlier one that it equals
+
+    @cached_property
+    def tensors(self) -> list[Declared]:
+        return [tensor for network in self.networks for tensor in network.tensors]
+
+    @property
+    def is_real(self) -> bool:
+        return self.tensors[0].element_type == "real"
+
+    @cached_property
+    def input_type(self) -> str:
+        """The coarsest."""
+        return min(tensor.element_type for tensor in self._sides["X"])
+
+    @property
+    def extends_the_model(self) -> bool:
+        """Whether X and Y are more than the inputs and outputs of one model."""
+        return bool(self.networks[1:] or self.products or self.networks[0].of_kind("hidden", "initialized"))
+
+    def count(self, side: str) -> int:
+        """Of declared elements."""
+        return sum(math.prod(tensor.shape) for tensor in self._sides[side])
+
+    @property
+    def input_size(self) -> int:
+        return self.count("X") - len(self.ties)
+
+    @cached_property
+    def feeds(self) -> Indices:
+        """For each declared input, its place in X. Tied inputs share one."""
+        first = np.arange(self.count("X"))
+        first[list(self.ties)] = list(self.ties.values())
+        return np.unique(first, return_inverse=True)[1]
+
+    @cached_property
+    def _first_fed(self) -> Indices:
+        return np.unique(self.feeds, return_index=True)[1]
+
+    @cached_property
+    def _sides(self) -> dict[str, list[Declared]]:
+        return {side: [tensor for tensor in self.tensors if tensor.side == side] for side in "XY"}
+
+    def _declared(self, side: str, index: int) -> tuple[Declared, int]:
+        """A variable's tensor and its position there. A product counts as beyond the end of the last."""
+        index = int(self._first_fed[index]) if side == "X" else index
+        tensor = self._sides[side][bisect_right(self._sides[side], index, key=lambda each: each.start) - 1]
+        return tensor, index - tensor.start
+
+    def input_name(self, index: int) -> str:
+        return Declared.element_name(*self._declared("X", index))
+
+    def output_names(self) -> Iterator[str]:
+        for tensor in self._sides["Y"]:
+            yield from map(tensor.element_name, range(math.prod(tensor.shape)))
+
+    def with_shared_inputs(self) -> Specification:
+        """Make one input of those that are asserted equal, which no search could otherwise make use of."""
+        ties = _ties(self.formula) if len(self.networks) > 1 else {}
+        if not ties:
+            return self
+        feeds = replace(self, ties=ties).feeds
+        products = tuple((_moved(left, "X", feeds), _moved(right, "X", feeds)) for left, right in self.products)
+        return Specification(self.networks, renamed(self.formula, "X", feeds), products, ties)
+
+    @cached_property
+    def typed_formula(self) -> Property:
+        """The standard reads a constant in the type of the variable that it is compared with.
+
+        Loose bounds on inputs stay as they are written, so that a witness is within them in either reading. A proof
+        covers both by allowing for the rounding of the inputs.
+        """
+
+        def typed(comparison: Comparison) -> Property:
+            variable, weight = comparison.terms[0]
+            if len(comparison.terms) > 1 or abs(weight) != ONE or (variable[0] == "X" and not comparison.strict):
+                return comparison
+            tensor, position = self._declared(*variable)
+            is_product = position >= math.prod(tensor.shape)
+            return (
+                comparison if is_product else replace(comparison, limit=_nearest(comparison.limit, tensor.element_type))
+            )
+
+        return _mapped(self.formula, typed)
+
+    @cached_property
+    def rounds_inputs(self) -> bool:
+        """Whether a condition on the inputs can end at a number that their type does not have."""
+        return any(
+            len(each.terms) > 1 or abs(each.terms[0][1]) != ONE or _nearest(each.limit, self.input_type) != each.limit
+            for each in self.formula.comparisons()
+            if each.on_inputs
+        )
+
+    @property
+    def has_curved_region(self) -> bool:
+        """Whether some comparison among inputs alone has a product."""
+        first, curved = self.count("Y"), set[Variable]()
+
+        def is_on_inputs(variables: Iterable[Variable]) -> bool:
+            return all(variable[0] == "X" or variable in curved for variable in variables)
+
+        for number, (left, right) in enumerate(self.products):
+            if is_on_inputs(left.terms | right.terms):
+                curved.add(("Y", first + number))
+        return bool(curved) and any(
+            not each.on_inputs and is_on_inputs(variable for variable, _ in each.terms)
+            for each in self.formula.comparisons()
+        )
+
+
+def _nearest(number: Fraction, element_type: str) -> Fraction:
+    if element_type not in FLOAT_TYPES:
+        return number
+    with np.errstate(over="ignore"):
+        nearest = float(np.dtype(element_type).type(float(number)))
+    return Fraction(nearest) if math.isfinite(nearest) else number
+
+
+def _mapped(formula: Property, change: Callable[[Comparison], Property]) -> Property:
+    if isinstance(formula, Junction):
+        return join(formula.needs_all, (_mapped(part, change) for part in formula.parts))
+    assert isinstance(formula, Comparison)
+    return change(formula)
+
+
+def _moved(expression: Expression, side: str, places: Indices) -> Expression:
+    terms = (
+        Expression({(own, int(places[index]) if own == side and index < len(places) else index): weight})
+        for (own, index), weight in expression.terms.items()
+    )
+    return Expression.total([Expression({}, expression.constant), *terms])
+
+
+def renamed(formula: Property, side: str, places: Indices) -> Property:
+    """With `side[places[i]]` for `side[i]`."""
+
+    def compared(comparison: Comparison) -> Property:
+        left = _moved(Expression(dict(comparison.terms)), side, places)
+        return left < comparison.limit if comparison.strict else left <= comparison.limit
+
+    return _mapped(formula, compared)
+
+
+def _ties(formula: Property) -> dict[int, int]:
+    """For each input that must equal an earlier one, the earliest."""
+    ordered, parents = set[tuple[int, int]](), dict[int, int]()
+
+    def earliest(index: int) -> int:
+        path = []
+        while index in parents:
+            path.append(index)
+            index = parents[index]
+        parents.update(dict.fromkeys(path, index))
+        return index
+
+    for part in conjuncts(formula):
+        if isinstance(part, Comparison) and len(part.terms) == 2 and part.on_inputs and not (part.limit or part.strict):
+            ((_, above), minus), ((_, below), plus) = sorted(part.terms, key=lambda term: term[1])
+            if plus == -minus:
+                ordered.add((below, above))
+                if (above, below) in ordered and earliest(above) != earliest(below):
+                    first, second = sorted([earliest(above), earliest(below)])
+                    parents[second] = first
+    return {index: earliest(index) for index in list(parents)}
