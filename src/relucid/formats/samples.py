@@ -66,6 +66,11 @@ def fit_samples(array: Array, labels: Array | None, shape: Shape) -> Samples:
     return Samples(values, None if labels is None else _labels(labels, len(values)))
 
 
+def _labelled(array: Array, labels: Array | None, shape: Shape, classes: int) -> Samples:
+    """What goes with the inputs of a network that has one output is a quantity, and no class."""
+    return fit_samples(array, labels if classes > 1 else None, shape)
+
+
 def _squeezed(shape: Iterable[int]) -> Shape:
     return tuple(size for size in shape if size != 1)
 
@@ -91,7 +96,7 @@ def read_samples(path: PathLike, shape: Shape, classes: int) -> Samples:
         if kind == ".csv":
             return _read_csv(read_text(path), shape, classes)
         if kind in (".npy", ".npz"):
-            return fit_samples(*read_numpy(path), shape)
+            return _labelled(*read_numpy(path), shape, classes)
         images = _read_idx(path)
     partner = path.with_name(_IDX_IMAGES.sub(r"labels\1idx1", path.name))
     names = partner.name, partner.name + ".gz", partner.name.removesuffix(".gz")
@@ -115,7 +120,7 @@ def read_split(path: PathLike, shape: Shape, classes: int) -> tuple[Samples, Sam
         with reading(path):
             training, test = (read_numpy(path, names) for names in (_TRAINING_NAMES + _INPUT_NAMES, _INPUT_NAMES))
             if not np.array_equal(training[0], test[0], equal_nan=test[0].dtype.kind == training[0].dtype.kind == "f"):
-                return fit_samples(*training, shape), fit_samples(*test, shape)
+                return _labelled(*training, shape, classes), _labelled(*test, shape, classes)
     return read_samples(path, shape, classes), None
 
 
@@ -206,7 +211,7 @@ def _read_csv(text: str, shape: Shape, classes: int) -> Samples:
     if table.shape[1] == size + 1 or set(header) & set(_LABEL_NAMES) - {"y"}:
         column = named[-1] if named else _label_column(table, classes, len(header) == table.shape[1])
         table, labels = np.delete(table, column, axis=1), table[:, column]
-    samples = fit_samples(table, labels, shape)
+    samples = _labelled(table, labels, shape, classes)
     is_8_bit = size >= _LEAST_IMAGE_SIZE and table.max() > 1 and (table == table.round().clip(0, 255)).all()
     return Samples(samples.values, samples.labels, bool(is_8_bit))
 

@@ -7,11 +7,10 @@ always active loses its activation, and its layer is not multiplied into the nex
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import reduce
 
 import numpy as np
 
-from relucid.basics.arrays import Floats, Indices, Mask, Shape
+from relucid.basics.arrays import Floats, Indices, Mask
 from relucid.basics.budget import Budget
 from relucid.basics.rounding import TINY, Reals, as_fractions
 from relucid.domains.backsub import back_substitute
@@ -23,8 +22,7 @@ from relucid.ops.maps import Sparse
 from relucid.reduction.data import Boxes, Job
 from relucid.reduction.layers import count_parameters, count_units, rebuilt, selection, term_of, without_inputs
 from relucid.reduction.tidying import swept, without_moves
-from relucid.writers.layout import average_windows, node_shapes
-from relucid.writers.onnx_model import Interface, float32_divisors
+from relucid.writers.onnx_model import are_exactly, float32_divisors
 
 _FEW_INPUTS = 12  # with no more free inputs than this, halving a box pays
 _MOST_PIECES = 256
@@ -101,17 +99,16 @@ def _joined(
     return builder.add(Affine(tuple(map(term_of, maps.values())), Reals.of(shift), only_moves), *maps)
 
 
-def rounding_bound(graph: Graph, interface: Interface, boxes: Boxes) -> float:
+def rounding_bound(graph: Graph, boxes: Boxes) -> float:
     """How far any output can move on the boxes, over the reals, because the graph's constants become float32."""
-    shapes = node_shapes(graph, interface.input_shape)
-    hull = reduce(np.minimum, (low for low, _ in boxes)), reduce(np.maximum, (high for _, high in boxes))
+    hull = np.min(boxes, axis=0)[0], np.max(boxes, axis=0)[1]
     bounds, moved = back_substitute(graph, hull, None, Budget()), {INPUT: np.zeros((graph.input_size, 1))}
     is_exact = True
     for node in graph.nodes:
         op, shifts = node.op, [moved[source] for source in node.sources]
         sizes = [bounds.magnitude(source)[:, None] + moved[source] for source in node.sources]
         if isinstance(op, Affine):
-            errors = [_written_error(term, shapes[source]) for term, source in zip(op.terms, node.sources, strict=True)]
+            errors = list(map(_written_error, op.terms))
             own = sum(t.map.with_weights(e).apply(size) for t, e, size in zip(op.terms, errors, sizes, strict=True))
             errors.append(_float32_error(op.bias))
             total = op.spread(shifts) + op.weight_error(shifts) + own + errors[-1][:, None]
@@ -129,18 +126,11 @@ def rounding_bound(graph: Graph, interface: Interface, boxes: Boxes) -> float:
 
 def _float32_error(reals: Reals) -> Floats:
     error = np.abs(reals.value - reals.value.astype(np.float32))
-    if reals.error is not None and not error.any() and np.array_equal(reals.exact, as_fractions(reals.value)):
+    if reals.error is not None and not error.any() and are_exactly(reals, as_fractions(reals.value)):
         return error
     return error + reals.radius
 
 
-def _written_error(term: Term, source: Shape) -> Floats:
+def _written_error(term: Term) -> Floats:
     """A division and an average are written as such, and so lose nothing."""
-    linear = term.map
-    is_average = (
-        isinstance(linear, Sparse)
-        and average_windows(linear, source)
-        and (term.weights.exact * np.bincount(linear.rows)[linear.rows] == 1).all()
-    )
-    is_exact = is_average or float32_divisors(term) is not None
-    return np.zeros(linear.weights.shape) if is_exact else _float32_error(term.weights)
+    return _float32_error(term.weights) if float32_divisors(term) is None else np.zeros(term.map.weights.shape)

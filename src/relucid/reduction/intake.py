@@ -10,15 +10,17 @@ from relucid.basics.errors import InputError
 from relucid.formats.onnx.runtime import Session
 from relucid.model.graph import Graph
 from relucid.model.network import Network
-from relucid.ops import Activation, Affine, Maximum
+from relucid.ops import Affine
 from relucid.reduction.layers import with_operators
 from relucid.reduction.tidying import with_matrices, without_moves
 from relucid.writers.layout import is_diagonal
-from relucid.writers.onnx_model import Interface, Port, spelling
+from relucid.writers.onnx_model import Interface, Port
 
 
 def graph_of(network: Network) -> Graph:
     """It ends in an affine node that holds the outputs, or the scores before a final Softmax."""
+    if network.is_quantized:
+        raise InputError("the network's activations are quantized already; reduce the one that it was made from")
     outputs = network.variables.get("scores", network.variables["Y"])
     count = len(outputs)
     graph = network.measuring(outputs, np.arange(count), np.ones(count))
@@ -33,13 +35,7 @@ def graph_of(network: Network) -> Graph:
         graph = Graph(graph.input_size, tuple(others))
     else:
         graph = with_operators(graph, {copy.id: replace(copy.op, only_moves=True)})
-    graph = without_moves(with_matrices(graph, all_are_layers=network.element_type == "real"))
-    for _, nonlinear in graph.nonlinear():
-        if not isinstance(nonlinear, Maximum) and not (isinstance(nonlinear, Activation) and spelling(nonlinear)):
-            if graph.has_steps:
-                raise InputError("its activations are quantized already; reduce the network that it was made from")
-            raise InputError("it has a product of tensors, a power or an activation that cannot be reduced")
-    return graph
+    return without_moves(with_matrices(graph, all_are_layers=network.element_type == "real"))
 
 
 def interface_of(network: Network) -> Interface:

@@ -14,6 +14,7 @@ LEAST_SCALE = 2.0**-100
 
 _SHRINKINGS = np.geomspace(1, 1 / 16, 49)  # of the full range, tried in turn
 _BINS = 2048
+_LEAST_PER_LEVEL = 8  # with fewer values a histogram is noise, and the range stays whole
 _LLOYD_ROUNDS = 50
 
 
@@ -72,18 +73,21 @@ def calibrated(values: Array, settings: Settings) -> Grid:
     if settings.calibration in ("min-max", "percentile"):
         return integers.covering(low, high)
     if settings.calibration == "entropy":
-        losses = np.array([_divergences(row, integers) for row in values]).T
-    else:
-        grids = (integers.covering(low * share, high * share) for share in _SHRINKINGS)
-        losses = np.array([np.square(grid.level(grid.codes(values)) - values).sum(axis=1) for grid in grids])
-    shares = _SHRINKINGS[losses.argmin(axis=0), None]
-    return integers.covering(low * shares, high * shares)
+        shares = _SHRINKINGS[[_divergences(row, integers).argmin() for row in values], None]
+        return integers.covering(low * shares, high * shares)
+    best = full = np.array([low, high])
+    for moves in ((True, True), (False, True), (True, False))[: 1 if integers.is_symmetric else None]:
+        ranges = np.array([np.where(np.reshape(moves, (2, 1, 1)), full * share, best) for share in _SHRINKINGS])
+        grids = (integers.covering(*each) for each in ranges)
+        errors = np.array([np.square(grid.level(grid.codes(values)) - values).sum(axis=1) for grid in grids])
+        best = np.take_along_axis(ranges, errors.argmin(axis=0)[None, None, :, None], axis=0)[0]
+    return integers.covering(*best)
 
 
 def _divergences(values: Array, integers: Integers) -> Floats:
     """For each shrinking, the relative entropy between the clipped histogram and that with one height a level."""
     losses, values = np.zeros(len(_SHRINKINGS)), values[values != 0].astype(float)  # zero loses nothing
-    if len(values) < 2 or values.min() == values.max():
+    if len(np.unique(values)) < _LEAST_PER_LEVEL * (integers.most - integers.least + 1):
         return losses
     counts, edges = np.histogram(values, min(_BINS, len(values)))
     centres, counts = ((edges[:-1] + edges[1:]) / 2)[counts > 0], counts[counts > 0]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias, TypedDict, get_args
 
@@ -60,7 +60,7 @@ def steps_of(method: str | Sequence[str], amount: float | Sequence[float] | None
     defaults = [METHODS[name].default_amount for name in names]
     amounts = [default for default in defaults if default is not None]
     if amount is not None:
-        given = list(amount) if isinstance(amount, Sequence) else [amount]
+        given = list(amount) if isinstance(amount, Iterable) else [amount]
         if len(given) not in (1, len(amounts)):
             raise InputError(f"{len(given)} amounts are given, and {len(amounts)} of the methods take one")
         if not all(0 <= each < 1 for each in given):

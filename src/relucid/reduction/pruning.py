@@ -8,6 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from relucid.basics.arrays import Array, Floats, Indices
+from relucid.basics.errors import InputError
+from relucid.basics.limits import MAX_CORRELATED_UNITS
 from relucid.model.graph import INPUT, Graph
 from relucid.ops import Affine, Maximum
 from relucid.reduction.data import Job
@@ -52,9 +54,12 @@ def drop_out(graph: Graph, amount: float, job: Job) -> Graph:
 
 def prune_by_correlation(graph: Graph, amount: float, job: Job) -> Graph:
     """From the output down, each layer keeps the units that say most about those kept in the layer above."""
+    layers = _sites(graph, job)
+    if (widest := max([graph.sizes[graph.last], *(site.count for site in layers)])) > MAX_CORRELATED_UNITS:
+        raise InputError(f"prune-correlation takes layers of up to {MAX_CORRELATED_UNITS} units, and one has {widest}")
     values, kept = job.observe(graph), {}
     above = values[graph.last]
-    for site in reversed(_sites(graph, job)):
+    for site in reversed(layers):
         own = site.means(values[site.node])
         kept[site] = most_informative(own, above, site.keeps(amount))
         above = own[kept[site]]
@@ -73,7 +78,7 @@ def most_informative(candidates: Array, targets: Array, count: int) -> Indices:
     for step in range(count):  # two pivoted Cholesky factorisations with the same pivots
         variances[:, chosen] = [[0.0], [1.0]]
         chosen.append(best := int((variances[0] / variances[1]).argmax()))
-        column = covariances[:, best] - np.einsum("sk,skn->sn", factors[:, :step, best], factors[:, :step])
+        column = covariances[:, best] - (factors[:, None, :step, best] @ factors[:, :step])[:, 0]
         factors[:, step] = column / np.sqrt(variances[:, best, None])
         variances -= factors[:, step] ** 2
     return np.array(chosen)

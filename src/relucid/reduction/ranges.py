@@ -51,13 +51,9 @@ def learnt_grids(
     on_weights = {place: _Rounder(grid) for place, grid in weights.items()}
     on_operands = {node: _Rounder(grid) for node, grid in operands.items()}
     network, teacher = _Rounded(graph, on_weights, on_operands), Teacher(job)
-
-    def loss(done: float) -> Tensor:
-        batch = teacher.batch()
-        return teacher.loss(network(batch.inputs), batch)
-
     scales = [(each.log_scale, _RATE) for each in (*on_weights.values(), *on_operands.values())]
-    optimise(scales, job.settings.steps or min(step_count(graph, job), _MOST_STEPS), loss, job)
+    steps = step_count(graph, job, _MOST_STEPS)
+    optimise(network, scales, steps, lambda done: teacher.loss(network, teacher.batch()), job)
     return (
         {place: each.learnt() for place, each in on_weights.items()},
         {node: each.learnt() for node, each in on_operands.items()},

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import importlib.util
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -45,6 +44,13 @@ class Reduction:
     proved_difference: float | None  # for `exact` alone: a bound on it over the query's region, in real arithmetic
 
 
+def _require_pytorch(method: str) -> None:
+    try:
+        importlib.import_module("torch")
+    except ImportError:
+        raise InputError(f"{method} needs PyTorch; install it with: pip install 'relucid[train]'") from None
+
+
 class Reducer:
     """One network with its data, for any number of reductions. With no data, `boxes` are sampled."""
 
@@ -56,8 +62,8 @@ class Reducer:
         self.graph, self.interface = graph_of(network), interface_of(network)
         outputs = len(network.variables["Y"])
         for part in (self.data.training, self.data.test) if self.data else ():
-            if part.labels is not None and part.labels.max() >= max(outputs, 2):
-                raise InputError(f"a label is {part.labels.max()}, and the network has {outputs} output(s)")
+            if part.labels is not None and 1 < outputs <= part.labels.max():
+                raise InputError(f"a label is {part.labels.max()}, and the network has {outputs} outputs")
 
     @cached_property
     def before(self) -> Summary:
@@ -66,8 +72,8 @@ class Reducer:
     def check(self, steps: Sequence[Step], settings: Settings) -> None:
         """Refuse what cannot be done, before any of the work."""
         for step in steps:
-            if settings.trains(step) and not importlib.util.find_spec("torch"):
-                raise InputError(f"{step.method} needs PyTorch; install it with: pip install 'relucid[train]'")
+            if settings.trains(step):
+                _require_pytorch(step.method)
             if step.method == "exact" and not self.boxes:
                 raise InputError("exact needs the region of a query (--query)")
             if settings.needs_data(step) and not self.data:
@@ -109,6 +115,8 @@ class Reducer:
 
     def _result(self, graph: Graph, model: onnx.ModelProto, steps: Sequence[Step], settings: Settings) -> Reduction:
         description, proved = settings.describe(steps), None
+        if self.network.reduction:
+            description = f"{self.network.reduction}; then {description}"
         onnx.helper.set_model_props(model, {METADATA_KEY: description})
         shapes = {port.name: port.shape for port in self.interface.inputs}
         session = Session(model.SerializeToString(), shapes, [port.name for port in self.interface.outputs])
@@ -116,7 +124,7 @@ class Reducer:
         if all(step.method == "exact" for step in steps):
             from relucid.reduction.exact import rounding_bound
 
-            proved = rounding_bound(graph, self.interface, self.boxes)
+            proved = rounding_bound(graph, self.boxes)
         measured: tuple[str | None, int, float | None] = None, 0, None
         if self.data and outputs is not None and original is not None:
             measured = self.measure, len(outputs), float(np.abs(outputs - original).max())

@@ -66,15 +66,13 @@ def stabilize(graph: Graph, amount: float, job: Job) -> Graph:
 
     def loss(done: float) -> Tensor:
         batch, growth = teacher.batch(), min(done / _RAMP, 1)
-        plain = teacher.loss(network(batch.inputs), batch)
+        plain = teacher.loss(network, batch)
         robust = _DECAY * sum(layer.weights.abs().sum() / size for layer, size in sizes.items()) / max(len(sizes), 1)
         if boxes := regions.around(batch, growth):
             robust = robust + on_boxes(boxes, batch.labels)
         if boxes := regions.within_query(growth):
             robust = robust + on_boxes(boxes, None)
-            plain = plain + teacher.loss(
-                network(boxes.centre), Batch(boxes.centre, teacher.outputs(boxes.centre), None)
-            )
+            plain = plain + teacher.loss(network, teacher.unlabelled(boxes.centre))
         return (1 - amount) * plain + amount * robust
 
     def last_looks() -> Iterator[BoxBatch]:

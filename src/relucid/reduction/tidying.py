@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from operator import itemgetter
 
 import numpy as np
 
@@ -53,7 +54,7 @@ def with_matrices(graph: Graph, all_are_layers: bool) -> Graph:
         )
 
     affine = {node.id: node.op for node in graph.nodes if isinstance(node.op, Affine) and not node.op.only_moves}
-    return with_operators(graph, {id: replace(op, terms=tuple(map(filled, op.terms))) for id, op in affine.items()})
+    return with_operators(graph, {node: replace(op, terms=tuple(map(filled, op.terms))) for node, op in affine.items()})
 
 
 def without_moves(graph: Graph) -> Graph:
@@ -146,7 +147,7 @@ def swept(graph: Graph, shapes: dict[int, Shape]) -> Graph:
                     columns = held[source] if isinstance(term.map, Sparse) or _takes_all(term, source) else columns
                     parts.append((_restricted(term, rows, columns), just(source, columns)))
             terms, sources = zip(*parts or [(_nothing(int(rows.sum()), graph.input_size), INPUT)], strict=True)
-            bias = op.bias.rearranged(lambda array, rows=rows: array[rows])  # type: ignore[misc]
+            bias = op.bias.rearranged(itemgetter(rows))
             renamed[node.id] = builder.add(Affine(terms, bias, op.only_moves), *sources)
     return builder.build()
 
@@ -202,11 +203,11 @@ def _restricted(term: Term, rows: Mask, columns: Mask) -> Term:
         own = rows[linear.rows] & columns[linear.columns]
         places = _places(rows)[linear.rows[own]], _places(columns)[linear.columns[own]]
         like = Sparse(linear.weights[own], *places, int(rows.sum()), int(columns.sum()))
-        return rearranged(term, lambda array: array[own], like)
+        return rearranged(term, itemgetter(own), like)
     if not isinstance(linear, Convolution):
-        return rearranged(term, lambda array: array[np.ix_(rows, columns)])
+        return rearranged(term, itemgetter(np.ix_(rows, columns)))
     kept = [mask.reshape(_blocks(linear, side), -1)[:, 0] for side, mask in enumerate((rows, columns))]
     if len(linear.weights) > 1:
-        return rearranged(term, lambda array: array[kept[0]])
+        return rearranged(term, itemgetter(kept[0]))
     outer, inner = kept[::-1] if linear.transposed else kept
     return rearranged(term, lambda array: array[:, outer][:, :, inner])

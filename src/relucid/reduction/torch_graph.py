@@ -38,9 +38,8 @@ def tensor(array: Array) -> Tensor:
 
 
 def activate(op: Activation, x: Tensor) -> Tensor:
-    spelt = spelling(op)
-    assert spelt is not None
-    return _ACTIVATIONS[spelt[0]](x, *spelt[1])
+    kind, parameters = spelling(op)
+    return _ACTIVATIONS[kind](x, *parameters)
 
 
 def gathered(x: Tensor, table: Tensor) -> Tensor:

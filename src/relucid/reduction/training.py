@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -19,10 +20,12 @@ from relucid.reduction.pruning import prune_units
 from relucid.reduction.torch_graph import Tensor, TorchGraph, tensor
 from relucid.reduction.units import sites
 
-BATCH = 128
+Loss: TypeAlias = Callable[[float], Tensor]  # of a new batch, given the share of the steps that is done
 
-_STEPS = 200, 3000
+_BATCH = 128
+_LEAST_STEPS, _MOST_STEPS = 200, 3000
 _WORK = 6e8  # steps times the products in one pass: what sets the default length of training
+_WORTH_THREADS = 2**20  # products in one pass
 _RATE = 0.04  # of the size of a layer's weights, in one step at most
 _FINE_PACE = 0.05  # matching values takes smaller steps than matching classes
 _WARM_UP = 0.05
@@ -52,51 +55,65 @@ class Teacher:
         taught = torch.cat([self.batch().taught for _ in range(8)])
         self.spread = float(taught.std(0).square().mean().sqrt()) or 1.0
         leaders = (self.sign * taught).topk(min(outputs, 2)).values
-        self.typical_lead = float((leaders[:, 0] - leaders[:, -1]).median()) or self.spread
+        self._typical_lead = float((leaders[:, 0] - leaders[:, -1]).median()) or self.spread
 
-    def outputs(self, inputs: Tensor) -> Tensor:
+    def unlabelled(self, inputs: Tensor) -> Batch:
         with torch.no_grad():
-            return self._original(inputs)
+            return Batch(inputs, self._original(inputs), None)
 
     def batch(self) -> Batch:
-        while len(self._queue) < BATCH:
+        while len(self._queue) < _BATCH:
             self._queue = np.r_[self._queue, self._job.generator.permutation(len(self._taught))]
-        chosen, self._queue = self._queue[:BATCH], self._queue[BATCH:]
+        chosen, self._queue = self._queue[:_BATCH], self._queue[_BATCH:]
         inputs = torch.from_numpy(rows_of(self._samples, chosen))
         if not self._is_taught[chosen].all():
-            self._taught[chosen], self._is_taught[chosen] = self.outputs(inputs), True
+            self._taught[chosen], self._is_taught[chosen] = self.unlabelled(inputs).taught, True
         return Batch(inputs, self._taught[chosen], None if self._labels is None else torch.tensor(self._labels[chosen]))
 
-    def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+    def loss(self, network: TorchGraph, batch: Batch) -> Tensor:
+        outputs = network(batch.inputs)
         if batch.labels is not None:
             own = functional.cross_entropy(self.sign * outputs, batch.labels)
             return own + _TEACHER_SHARE * (_TEMPERATURE**2 * self._divergence(outputs, batch, _TEMPERATURE) - own)
         # The outputs may be quantities or scores, so both their values and their order count.
         error = functional.smooth_l1_loss(outputs / self.spread, batch.taught / self.spread, beta=0.1)
-        return error + 0.1 * self._divergence(outputs, batch, self.typical_lead / 2)
+        return error + 0.1 * self._divergence(outputs, batch, self._typical_lead / 2)
 
     def _divergence(self, outputs: Tensor, batch: Batch, temperature: float) -> Tensor:
         ours, theirs = ((self.sign / temperature * each).log_softmax(1) for each in (outputs, batch.taught))
         return functional.kl_div(ours, theirs, reduction="batchmean", log_target=True)
 
 
-def optimise(
-    groups: Sequence[tuple[Tensor, float]],
-    steps: int,
-    loss: Callable[[float], Tensor],
-    job: Job,
-    after: Callable[[], None] = lambda: None,
-) -> None:
-    """Adam on tensors that each have a peak rate. `loss` gets the share of the steps that is done."""
-    if not groups:
-        return
-    optimiser = torch.optim.Adam([{"params": [each]} for each, _ in groups], betas=(0.9, 0.99), fused=True)
+def _products(graph: Graph) -> int:
+    return sum(node.size * term.map.fan_in for node, _, term in learnt_terms(graph))
+
+
+def step_count(graph: Graph, job: Job, most: int = _MOST_STEPS) -> int:
+    return job.settings.steps or int(np.clip(_WORK / (_products(graph) + 1), _LEAST_STEPS, most))
+
+
+@contextmanager
+def _suited_to(graph: Graph) -> Iterator[None]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(threads if _products(graph) > _WORTH_THREADS else 1)
     torch.set_flush_denormal(True)  # decayed weights would otherwise slow every step
     try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)  # bounds count on gradual underflow
+        torch.set_num_threads(threads)
+
+
+def optimise(network: TorchGraph, rates: Sequence[tuple[Tensor, float]], steps: int, loss: Loss, job: Job) -> None:
+    """Adam, on tensors that each have a peak rate."""
+    if not rates:
+        return
+    optimiser = torch.optim.Adam([{"params": [each]} for each, _ in rates], betas=(0.9, 0.99), fused=True)
+    with _suited_to(network.graph):
         for step in range(steps):
             done = (step + 0.5) / steps
             job.on_progress(done)
-            for group, (_, rate) in zip(optimiser.param_groups, groups, strict=True):
+            for group, (_, rate) in zip(optimiser.param_groups, rates, strict=True):
                 group["lr"] = rate * min(done / _WARM_UP, 1, 1.5 * (1 - done))
             optimiser.zero_grad()
             value = loss(done)
@@ -104,33 +121,18 @@ def optimise(
                 raise InputError("training overflowed float32: the network's values are too large on these inputs")
             value.backward()
             optimiser.step()
-            after()
-    finally:
-        torch.set_flush_denormal(False)
+            for layer in network.layers:
+                layer.keep_zeros()
 
 
-def step_count(graph: Graph, job: Job) -> int:
-    products = sum(node.size * term.map.fan_in for node, _, term in learnt_terms(graph))
-    return job.settings.steps or int(np.clip(_WORK / (products + 1), *_STEPS))
-
-
-def train(network: TorchGraph, loss: Callable[[float], Tensor], job: Job, pace: float = 1.0) -> Graph:
-    def keep_zeros() -> None:
-        for layer in network.layers:
-            layer.keep_zeros()
-
-    optimise(network.rates(_RATE * pace), step_count(network.graph, job), loss, job, keep_zeros)
+def train(network: TorchGraph, loss: Loss, job: Job, pace: float) -> Graph:
+    optimise(network, network.rates(_RATE * pace), step_count(network.graph, job), loss, job)
     return network.trained()
 
 
 def _imitate(network: TorchGraph, job: Job) -> Graph:
     teacher = Teacher(job)
-
-    def loss(done: float) -> Tensor:
-        batch = teacher.batch()
-        return teacher.loss(network(batch.inputs), batch)
-
-    return train(network, loss, job, teacher.pace)
+    return train(network, lambda done: teacher.loss(network, teacher.batch()), job, teacher.pace)
 
 
 def distill(graph: Graph, amount: float, job: Job) -> Graph:

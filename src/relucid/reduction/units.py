@@ -12,7 +12,7 @@ from relucid.basics.rounding import Reals
 from relucid.model.graph import INPUT, Graph, Node
 from relucid.ops import Activation, Affine, Maximum, Operator
 from relucid.ops.maps import Convolution
-from relucid.reduction.layers import channel_means, learnt_terms, with_operators, without_inputs
+from relucid.reduction.layers import channel_means, learnt_terms, uses, with_operators, without_inputs
 from relucid.reduction.methods import Units
 from relucid.writers.layout import convolution_shapes
 
@@ -51,8 +51,10 @@ def hidden_nodes(graph: Graph) -> list[Node]:
 def sites(graph: Graph, shapes: Mapping[int, Shape], units: Units) -> list[Site]:
     """One for each run of nonlinear nodes, such as a ReLU and its pool, so that no layer is thinned twice."""
     runs: dict[int, list[Node]] = {}
+    readings = uses(graph)
     for node in hidden_nodes(graph):
-        runs[node.id] = [*runs.pop(node.sources[0], []), node]
+        source = node.sources[0]
+        runs[node.id] = [*runs.pop(source, []), node] if readings[source] == 1 else [node]
     found = []
     for last, run in runs.items():
         readers = [

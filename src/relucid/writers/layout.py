@@ -28,13 +28,7 @@ def overhang(windows: Windows) -> Indices:
 
 
 def is_diagonal(linear: LinearMap) -> bool:
-    size = linear.shape[0]
-    return (
-        isinstance(linear, Sparse)
-        and linear.inputs == size
-        and np.array_equal(linear.rows, np.arange(size))
-        and np.array_equal(linear.columns, linear.rows)
-    )
+    return isinstance(linear, Sparse) and linear.is_diagonal
 
 
 def row_table(linear: Sparse) -> tuple[Indices, Array]:

@@ -11,8 +11,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from relucid.basics.arrays import Array, Indices, Shape
-from relucid.basics.errors import InputError
-from relucid.basics.rounding import as_fractions
+from relucid.basics.errors import InputError, Undecided
+from relucid.basics.rounding import Reals, as_fractions
 from relucid.model.graph import INPUT, Graph, Node
 from relucid.ops import Activation, Affine, Maximum, PiecewiseLinear
 from relucid.ops.affine import Term
@@ -54,27 +54,38 @@ class Value(NamedTuple):
     shape: Shape  # without the batch axis, which every value has
 
 
-def spelling(op: Activation) -> tuple[str, tuple[float, ...]] | None:
-    """The ONNX operator for an activation and its parameters, if there is one."""
+def spelling(op: Activation) -> tuple[str, tuple[float, ...]]:
+    """The ONNX operator for an activation and its parameters."""
     if isinstance(op, Sigmoid | Softplus | Tanh):
         return type(op).__name__, ()
-    if not isinstance(op, PiecewiseLinear):
-        return None
+    assert isinstance(op, PiecewiseLinear)
     if op == PiecewiseLinear.hinge(op.slopes[0]):
         return {0.0: ("Relu", ()), -1.0: ("Abs", ())}.get(op.slopes[0], ("LeakyRelu", op.slopes[:1]))
     limits = -math.inf if op.slopes[0] else op.breakpoints[0], math.inf if op.slopes[-1] else op.breakpoints[-1]
-    return ("Clip", limits) if op == PiecewiseLinear.clip(*limits) else None
+    assert op == PiecewiseLinear.clip(*limits)
+    return "Clip", limits
 
 
 def float32_divisors(term: Term) -> Array | None:
-    """The float32 numbers that a term divides by, if that is exactly what it does and no product would be exact."""
-    if term.weights.error is None or not layout.is_diagonal(term.map):
+    """One for each output, if the term adds up elements and divides by it. Its reciprocal would be rounded."""
+    linear = term.map
+    if term.weights.error is None or not isinstance(linear, Sparse):
         return None
+    sums = np.bincount(linear.rows, linear.weights, linear.outputs)
+    counts = np.bincount(linear.rows, linear.weights != 0, linear.outputs)
     with np.errstate(all="ignore"):
-        divisors = (1 / term.weights.value).astype(np.float32)
-    return (
-        divisors if np.isfinite(divisors).all() and (as_fractions(divisors) * term.weights.exact == 1).all() else None
-    )
+        divisors = np.where(counts, counts / sums, 1).astype(np.float32)
+        if not np.allclose(linear.weights * divisors[linear.rows], linear.weights != 0, rtol=1e-12, atol=0):
+            return None
+    reciprocals = np.where(linear.weights != 0, (1 / as_fractions(divisors))[linear.rows], 0)
+    return divisors if are_exactly(term.weights, reciprocals) else None
+
+
+def are_exactly(reals: Reals, fractions: Array) -> bool:
+    try:
+        return np.array_equal(reals.exact, fractions)
+    except Undecided:  # they are irrational
+        return False
 
 
 class OnnxWriter:
@@ -182,9 +193,7 @@ class OnnxWriter:
         return Value(self.emit("ReduceMax", self._gather(source, node.op.groups), axes=[2], keepdims=0), (node.size,))
 
     def _activation(self, op: Activation, source: str) -> str:
-        spelt = spelling(op)
-        assert spelt is not None
-        kind, parameters = spelt
+        kind, parameters = spelling(op)
         if kind == "LeakyRelu":
             return self.emit(kind, source, alpha=parameters[0])
         return self.emit(kind, source, *(self.numbers(limit) if math.isfinite(limit) else "" for limit in parameters))
@@ -226,14 +235,19 @@ class OnnxWriter:
 
     def _sparse(self, term: Term, linear: Sparse, source: int, place: Place) -> Value:
         value, shape = self.values[source], self.shapes[source]
-        if (divisors := float32_divisors(term)) is not None:
-            return Value(self.emit("Div", value.name, self.numbers(layout.compact(divisors, value.shape))), value.shape)
-        if layout.is_diagonal(linear):
-            return Value(self._scaled(value.name, linear.weights, value.shape), value.shape)
         if windows := layout.average_windows(linear, shape):
             attributes = {name: each for name, each in _geometry(windows).items() if name != "dilations"}
             pool = self.emit("AveragePool", self.shaped(value, shape), **attributes)
             return Value(pool, (shape[0], *windows.positions))
+        if (divisors := float32_divisors(term)) is None:
+            return self._weighted_sum(linear, source, place)
+        sums = self._weighted_sum(linear.with_weights(1.0 * (linear.weights != 0)), source, place)
+        return Value(self.emit("Div", sums.name, self.numbers(layout.compact(divisors, sums.shape))), sums.shape)
+
+    def _weighted_sum(self, linear: Sparse, source: int, place: Place) -> Value:
+        value = self.values[source]
+        if linear.is_diagonal:
+            return Value(self._scaled(value.name, linear.weights, value.shape), value.shape)
         columns, weights = layout.row_table(linear)
         if linear.fan_in <= 1:
             return Value(self._scaled(self._gather(value, columns[:, 0]), weights, linear.shape[:1]), linear.shape[:1])
