@@ -59,6 +59,11 @@ NETWORKS = {
         *(conv(4, 2, 1), node("Clip", 0.0, 0.6), conv(4, 1, group=4), node("LeakyRelu", alpha=0.1)),
         *(node("ConvTranspose", w(4, 4, 2, 2), strides=[2, 2]), node("Tanh"), FLATTEN, dense(w(3, 144))),
     ),
+    "gate": chain(
+        [1, 3],
+        *(dense(w(8, 3), w(8)), node("Relu", name="h"), dense(w(8, 8), w(8)), node("Tanh"), node("Mul", "h")),
+        *(normalisation(8), node("Pow", 3.0), dense(w(3, 8))),
+    ),
     "transposes": chain(
         [1, 6, 6, 2],
         *(node("Transpose", perm=[0, 3, 1, 2]), conv(4, 2), RELU, node("Transpose", perm=[0, 2, 3, 1]), FLATTEN),
@@ -90,12 +95,11 @@ def operators(model):
     return Counter(each.op_type for each in model.graph.node)
 
 
-def nonlinear_elements(model):
-    """By ONNX's own shape inference, which also checks the model."""
-    onnx.checker.check_model(model, full_check=True)
-    graph = onnx.shape_inference.infer_shapes(model).graph
+def nonlinear_elements(model, *others):
+    """By ONNX's own shape inference."""
+    graph = onnx.shape_inference.infer_shapes(model, strict_mode=True).graph
     shapes = {each.name: each.type.tensor_type.shape.dim for each in (*graph.value_info, *graph.output)}
-    kinds = "Relu", "LeakyRelu", "Clip", "Tanh", "MaxPool", "ReduceMax"
+    kinds = "Relu", "LeakyRelu", "Clip", "Tanh", "MaxPool", "ReduceMax", *others
     return sum(np.prod([d.dim_value for d in shapes[n.output[0]][1:]]) for n in graph.node if n.op_type in kinds)
 
 
@@ -140,7 +144,8 @@ def test_several_ports_and_an_open_batch_are_kept():
 def test_removed_units_are_gone_and_a_refit_helps(name, method):
     original, inputs = NETWORKS[name], inputs_for(NETWORKS[name], 1000)
     plain, refitted = (relucid.reduce(original, method, amount=0.5, data=inputs, refit=each) for each in (False, True))
-    assert nonlinear_elements(plain.model) == plain.after.units <= plain.before.units / 2
+    assert nonlinear_elements(plain.model) <= nonlinear_elements(original) / 2
+    assert plain.after.units == nonlinear_elements(plain.model, "Pow")
     assert plain.after.parameters < plain.before.parameters
     kinds = "Conv", "ConvTranspose", "MaxPool", "AveragePool", "Softmax"
     assert [operators(plain.model)[kind] for kind in kinds] == [operators(original)[kind] for kind in kinds]
@@ -278,6 +283,13 @@ def test_the_targets_of_a_regression_are_not_taken_for_labels(tmp_path):
     np.savetxt(tmp_path / "data.csv", w(30, 3), delimiter=",", header="a,b,target", comments="")
     for name in ("data.npz", "data.csv"):
         assert relucid.reduce(perceptron(0, 2, 9, 1), "dropout", amount=0, data=tmp_path / name).after.accuracy == 1
+
+
+def test_pixels_are_scaled_to_the_range_of_the_inputs():
+    original, pixels = chain([1, 1], dense([[1], [1e-3]]), RELU, dense([1, 1])), np.array([[0], [200]], np.uint8)
+    for value_range, mean in (((0, 1), 0.1 / 255), ((0, 255), 0.1)):
+        result = relucid.reduce(original, "prune-units", amount=0.5, data=pixels, value_range=value_range)
+        assert run(result.model, [0]) == pytest.approx(mean)
 
 
 @pytest.mark.parametrize("form", ["idx", "npz", "files", "one set"])

@@ -59,6 +59,7 @@ def reduce(
     seed: int = 0,
     out: PathLike | None = None,
     lowest_wins: bool = False,
+    value_range: tuple[float, float] = (0, 1),
     on_progress: Callable[[str, float], None] | None = None,
     **options: Unpack[ReduceOptions],
 ) -> Reduction:
@@ -75,6 +76,7 @@ def reduce(
         epsilon: For "stabilize", the radius around each input.
         out: Where to write the ONNX model.
         lowest_wins: The lowest output names the class, as in ACAS Xu.
+        value_range: That of the network's inputs. 8-bit pixels are scaled to [0, 1] unless it has room for them.
         on_progress: Called with a method's name and the share of it that is done.
     """
     steps, settings = steps_of(method, amount), Settings(seed, epsilon, 8 if bits is None else bits, **options)
@@ -91,7 +93,9 @@ def reduce(
     with origin(network if query is None else query):
         boxes = () if formula is None else input_boxes(loaded, formula)
     samples = None if data is None else as_data(data, loaded, labels, hold_out=any(map(settings.needs_data, steps)))
-    reduction = Reducer(loaded, samples, boxes, lowest_wins).reduce(steps, settings, on_progress)
+    reduction = Reducer(loaded, samples and samples.in_range(*value_range), boxes, lowest_wins).reduce(
+        steps, settings, on_progress
+    )
     if out is not None:
         write_whole(out, reduction.model.SerializeToString())
     return reduction

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from relucid.cli.progress import ProgressBar
-from relucid.cli.shared import AddCommand, given, say
+from relucid.cli.shared import AddCommand, add_range, given, say
 from relucid.reduction.methods import CHOICES, METHODS, ReduceOptions
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ def declare(add: AddCommand) -> None:
     parser.add_argument("--seed", type=int, metavar="N", help="for every random choice (default: 0)")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--bits", type=int, metavar="B", help="for quantize, from 2 to 8 (default: 8)")
+    add_range(parser)
     add_method_options(parser)
 
 
@@ -52,11 +53,22 @@ def add_method_options(parser: ArgumentParser) -> None:
 def reduce(options: Namespace) -> None:
     from relucid.api.reduction import reduce
 
-    names = "amount", "bits", "data", "query", "epsilon", "seed", "out", "lowest_wins", *ReduceOptions.__annotations__
+    names = (
+        "amount",
+        "bits",
+        "data",
+        "query",
+        "epsilon",
+        "seed",
+        "out",
+        "lowest_wins",
+        *ReduceOptions.__annotations__,
+    )
     with ProgressBar() as bar:
         result = reduce(
             options.model,
             options.method,
+            value_range=tuple(options.range),
             on_progress=lambda name, share: bar.show(share, name),
             **given(options, *names),
         )

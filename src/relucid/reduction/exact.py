@@ -16,7 +16,7 @@ from relucid.basics.rounding import TINY, Reals, as_fractions
 from relucid.domains.backsub import back_substitute
 from relucid.model.graph import INPUT, Graph, GraphBuilder, Node
 from relucid.model.regions import box_halves
-from relucid.ops import Affine, Maximum, PiecewiseLinear
+from relucid.ops import Affine, Maximum, PiecewiseLinear, Power
 from relucid.ops.affine import Term
 from relucid.ops.maps import Sparse
 from relucid.reduction.data import Boxes, Job
@@ -114,6 +114,14 @@ def rounding_bound(graph: Graph, boxes: Boxes) -> float:
             total = op.spread(shifts) + op.weight_error(shifts) + own + errors[-1][:, None]
         elif isinstance(op, Maximum):
             errors, total = [], op.evaluate(shifts[0])
+        elif isinstance(op, Power):
+            low, high = (
+                bounds.low[node.sources[0]][:, None] - shifts[0],
+                bounds.high[node.sources[0]][:, None] + shifts[0],
+            )
+            slopes = abs(op.exponent) * np.abs([low, np.clip(0, low, high), high]) ** (op.exponent - 1)
+            errors = [_float32_error(Reals.of(op.exponent))]
+            total = slopes.max(axis=0) * shifts[0] + (np.inf if errors[0] else 0)
         else:
             numbers = (*op.slopes, *op.breakpoints) if isinstance(op, PiecewiseLinear) else (0.0,)
             errors = [_float32_error(Reals.of(np.array(numbers)))]

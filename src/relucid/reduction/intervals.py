@@ -47,11 +47,13 @@ class IntervalPass:
         op = node.op
         assert isinstance(op, Activation)
         at_low, at_high = activate(op, low), activate(op, high)
-        if not isinstance(op, PiecewiseLinear):
-            return BoxBatch.between(at_low, at_high), (at_low + at_high - 2 * activate(op, (low + high) / 2)).abs()
-        gap = sum(torch.minimum(point - low, high - point).relu() for point in op.breakpoints)
-        if op.slope_range[0] < 0:
-            return BoxBatch.between(activate(op, low.relu() - (-high).relu()), torch.maximum(at_low, at_high)), gap
+        if isinstance(op, PiecewiseLinear):
+            gap = sum(torch.minimum(point - low, high - point).relu() for point in op.breakpoints)
+        else:
+            gap = (at_low + at_high - 2 * activate(op, (low + high) / 2)).abs()
+        if op.slope_range[0] < 0:  # such a function turns at zero, if at all
+            values = torch.stack([at_low, activate(op, low.relu() - (-high).relu()), at_high])
+            at_low, at_high = values.amin(0), values.amax(0)
         return BoxBatch.between(at_low, at_high), gap
 
     def _pool(self, node: Node, low: Tensor, high: Tensor) -> tuple[BoxBatch, Tensor]:

@@ -26,6 +26,7 @@ _ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "Abs": torch.abs,
     "Clip": torch.clamp,
     "LeakyRelu": functional.leaky_relu,
+    "Pow": torch.pow,
     "Relu": torch.relu,
     "Sigmoid": torch.sigmoid,
     "Softplus": functional.softplus,

@@ -10,7 +10,7 @@ import numpy as np
 from relucid.basics.arrays import Array, Mask, Shape
 from relucid.basics.rounding import Reals
 from relucid.model.graph import INPUT, Graph, Node
-from relucid.ops import Activation, Affine, Maximum, Operator
+from relucid.ops import Activation, Affine, Maximum, Operator, Power
 from relucid.ops.maps import Convolution
 from relucid.reduction.layers import channel_means, learnt_terms, uses, with_operators, without_inputs
 from relucid.reduction.methods import Units
@@ -36,7 +36,7 @@ class Site:
 
 
 def hidden_nodes(graph: Graph) -> list[Node]:
-    """The nonlinear nodes that have a layer before them and one after them."""
+    """The nonlinear nodes that have a layer before them and one after them. Powers spell products, and stay."""
     layers = {node.id for node, _, _ in learnt_terms(graph)}
     follows, precedes = set(layers), set(layers)
     for node in graph.nodes:
@@ -45,7 +45,7 @@ def hidden_nodes(graph: Graph) -> list[Node]:
     for node in reversed(graph.nodes):
         if node.id in precedes:
             precedes.update(node.sources)
-    return [node for node, _ in graph.nonlinear() if node.id in follows & precedes]
+    return [node for node, op in graph.nonlinear() if node.id in follows & precedes and not isinstance(op, Power)]
 
 
 def sites(graph: Graph, shapes: Mapping[int, Shape], units: Units) -> list[Site]:

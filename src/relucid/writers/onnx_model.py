@@ -14,7 +14,7 @@ from relucid.basics.arrays import Array, Indices, Shape
 from relucid.basics.errors import InputError, Undecided
 from relucid.basics.rounding import Reals, as_fractions
 from relucid.model.graph import INPUT, Graph, Node
-from relucid.ops import Activation, Affine, Maximum, PiecewiseLinear
+from relucid.ops import Activation, Affine, Maximum, PiecewiseLinear, Power
 from relucid.ops.affine import Term
 from relucid.ops.maps import Convolution, Dense, Sparse
 from relucid.ops.smooth import Sigmoid, Softplus, Tanh
@@ -58,6 +58,8 @@ def spelling(op: Activation) -> tuple[str, tuple[float, ...]]:
     """The ONNX operator for an activation and its parameters."""
     if isinstance(op, Sigmoid | Softplus | Tanh):
         return type(op).__name__, ()
+    if isinstance(op, Power):
+        return "Pow", (op.exponent,)
     assert isinstance(op, PiecewiseLinear)
     if op == PiecewiseLinear.hinge(op.slopes[0]):
         return {0.0: ("Relu", ()), -1.0: ("Abs", ())}.get(op.slopes[0], ("LeakyRelu", op.slopes[:1]))
