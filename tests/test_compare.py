@@ -15,6 +15,7 @@ import relucid
 from relucid import X, Y
 from relucid.basics.budget import Budget
 from relucid.cli import run as run_command
+from relucid.cli.output import summary
 from relucid.domains.backsub import back_substitute
 from relucid.domains.difference import tighten_in_step
 from relucid.model.pair import apart, paired
@@ -211,6 +212,25 @@ def test_only_the_input_region_counts(region, largest):
     assert [relucid.compare(*question, each).verdict for each in (largest, largest - 0.01)] == ["unsat", "sat"]
 
 
+def test_classes_that_cannot_win_are_left_out():
+    first = chain([1, 1], dense(np.r_[np.zeros(298), 1, -1][:, None], np.r_[-np.ones(298), 0, 1]))
+    second = disturbed(first, 0.01)
+    for high, verdict in ((0.4, "unsat"), (0.6, "sat")):
+        assert relucid.compare(first, second, relucid.box([0], high), top_class=True).verdict == verdict
+    crowd = perceptron(0, 2, 30, 300)
+    with pytest.raises(relucid.InputError, match="the limit is 100"):
+        relucid.compare(crowd, disturbed(crowd, 0.01), relucid.box([-9, -9], 9), top_class=True)
+
+
+@pytest.mark.parametrize("classes", [3, 20])
+def test_the_lowest_output_can_name_the_class(classes):
+    slopes = np.r_[np.zeros(classes - 1), 1][:, None]
+    models = (chain([1, 1], dense(slopes, np.r_[np.full(classes - 2, 5), 0, offset])) for offset in (0, 0.1))
+    question = *models, relucid.box([-1], 1)
+    assert relucid.compare(*question, top_class=True).verdict == "unsat"
+    assert -0.1001 <= relucid.compare(*question, top_class=True, lowest_wins=True).witness.inputs.item() < 0
+
+
 def test_bad_input_is_refused():
     model = perceptron(0, 2, 3, 1)
     for other, region, options, cause in [
@@ -219,7 +239,7 @@ def test_bad_input_is_refused():
         (model, SQUARE, {"tolerance": -1}, "not negative"),
         (model, SQUARE, {"tolerance": float("nan")}, "finite"),
         (model, SQUARE, {"precision": 0}, "above 0"),
-        (model, SQUARE, {"top_class": True}, "2 to 200 outputs"),
+        (model, SQUARE, {"top_class": True}, "no top class"),
         (model, SQUARE, {"top_class": True, "tolerance": 1}, "at most one"),
         (model, SQUARE & (X[0] >= 2), {}, "empty"),
     ]:
@@ -257,6 +277,15 @@ def test_a_needle_that_the_reduced_network_lacks_is_found(attack):
     assert run(needle, [result.witness.inputs])[0, 0] >= 0.5
 
 
+@pytest.mark.parametrize(("name", "route"), [("y", "proved difference"), ("h", "original's own")])
+def test_a_detour_for_a_query_that_names_nodes(tmp_path, name, route):
+    query = tmp_path / "query.rlv"
+    query.write_text(f"Input x\nReLU h 0 1 x\nLinear y 0 1 h\nAssert <= 0 1 x\nAssert >= 1 1 x\nAssert <= 2 1 {name}\n")
+    result = relucid.verify(query, via=line(1, 0.01))
+    assert result.verdict == "unsat"
+    assert route in result.reason
+
+
 def test_every_answer_on_a_reduced_network_says_so():
     model = perceptron(0, 2, 3, 2)
     for is_reduced in (False, True):
@@ -269,6 +298,7 @@ def test_every_answer_on_a_reduced_network_says_so():
             relucid.bounds(model, SQUARE),
         ]
         assert [("reduced network ('pruned')" in each.reason) for each in answers] == [is_reduced] * 5
+        assert ("reduced" in summary(relucid.robust_dataset(model, [[0.5, 0.5]], 0.1))) == is_reduced
 
 
 def test_the_commands(tmp_path, monkeypatch, capsys):

@@ -5,18 +5,39 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Unpack
 
+import numpy as np
+
 from relucid.api.classifier import DEFAULT_TOLERANCE, UNSTARTED_BRACKET, as_decimal, checked_tolerance
 from relucid.api.declared import InDeclaredTerms
 from relucid.api.loading import NetworkLike, PropertyLike, as_network, as_region, is_one_file, regions_of
 from relucid.api.options import Options, Runnable, SearchOptions
 from relucid.api.verification import UNSTARTED, in_query_arithmetic
+from relucid.basics.arrays import Mask
 from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError
 from relucid.basics.result import Bracket, Result
+from relucid.domains.backsub import back_substitute
 from relucid.model.formula import TRUE, Number, all_of
+from relucid.model.network import Network
 from relucid.model.pair import apart, disagree, is_one_network, paired, without_scores
+from relucid.model.regions import Region
 from relucid.search.brackets import LargestDifference, LargestDifferenceByProbes
 from relucid.search.solve import Decision, Wording
+
+_FEW_CLASSES = 16
+
+
+def _may_win(pair: Network, region: Region, sign: int, budget: Budget) -> Mask:
+    """[network, class]. The property grows with the square of the classes, so with many it pays to rule some out."""
+    if pair.output_shape[1] <= _FEW_CLASSES:
+        return np.ones(pair.output_shape, bool)
+    rows = np.arange(len(pair.variables["Y"]))
+    graph = pair.measuring(pair.variables["Y"], rows, np.full(len(rows), float(sign)))
+    with np.errstate(all="ignore"):
+        bounds = back_substitute(graph, region.box.outer, None, budget)
+        bounds.tighten(graph.last, rows, budget)
+    low, high = (end[graph.last].reshape(pair.output_shape) for end in (bounds.low, bounds.high))
+    return ~(high < low.max(axis=1, keepdims=True))
 
 
 def compare(
@@ -26,6 +47,7 @@ def compare(
     tolerance: Number | None = None,
     *,
     top_class: bool = False,
+    lowest_wins: bool = False,
     precision: float | None = None,
     **options: Unpack[SearchOptions],
 ) -> Result | Bracket:
@@ -37,6 +59,7 @@ def compare(
     Args:
         region: A query file or a `Property`, of which only the conditions on inputs count.
         top_class: Decide instead whether any input makes their top classes differ.
+        lowest_wins: The top class is the one with the lowest output, as in ACAS Xu.
         precision: The bracket's width to stop at; 1e-4 by default.
         options: See `SearchOptions`.
 
@@ -46,6 +69,8 @@ def compare(
     settings, is_bracket = Options(**options), tolerance is None and not top_class
     if (top_class and tolerance is not None) or (precision is not None and not is_bracket):
         raise InputError("give at most one of a tolerance, the top class and a precision")
+    if lowest_wins and not top_class:
+        raise InputError("--lowest-wins goes with --top-class")
     width = checked_tolerance(DEFAULT_TOLERANCE if precision is None else precision, "precision")
     limit = as_decimal(tolerance or 0, "the tolerance", least=0)
 
@@ -61,14 +86,20 @@ def compare(
                 raise InputError("the input region is empty")
             is_boxes = is_one_network(pair) or all(each.rest is TRUE for each in regions)
             return (LargestDifference if is_boxes else LargestDifferenceByProbes)(*basis, width, regions)
-        unwanted = disagree(pair) if top_class else apart(pair, limit)
+        if top_class and pair.output_shape[1] < 2:
+            raise InputError("the networks have one output, so they have no top class")
         change = "gives them different top classes" if top_class else f"makes them differ by more than {float(limit):g}"
         wording = Wording(
             f"The networks disagree: an input {change}",
             f"The networks agree: no input in the region {change}",
             "It is not known whether the networks agree",
         )
-        regions = [replace(each, rest=all_of([each.rest, unwanted]), asks_for_the_winner=top_class) for each in regions]
+        is_contest, sign = top_class and not is_one_network(pair), -1 if lowest_wins else 1
+        for number, each in enumerate(regions):
+            unwanted = disagree(pair, _may_win(pair, each, sign, budget), sign) if is_contest else apart(pair, limit)
+            regions[number] = replace(
+                each, rest=all_of([each.rest, unwanted]), asks_for_the_winner=is_contest and sign > 0
+            )
         job = Decision(*basis, regions, wording)
         return InDeclaredTerms(job, specification, names_witness=False) if specification else job
 

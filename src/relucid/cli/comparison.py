@@ -8,8 +8,11 @@ from relucid.cli.shared import AddCommand, add_search_options, given, report_ans
 def compare(options: Namespace) -> None:
     from relucid.api import comparison
 
-    arguments, more = (options.first, options.second, options.query), given(options, "tolerance", "precision")
-    answer = run_search(comparison.compare, options, *arguments, top_class=options.top_class, **more)
+    arguments, more = (
+        (options.first, options.second, options.query),
+        given(options, "tolerance", "top_class", "lowest_wins", "precision"),
+    )
+    answer = run_search(comparison.compare, options, *arguments, **more)
     report_answer(answer, options, may_shorten=False)
 
 
@@ -22,4 +25,5 @@ def declare(add: AddCommand) -> None:
     question.add_argument("--tolerance", type=float, metavar="T", help="can an output differ by more than T?")
     question.add_argument("--top-class", action="store_true", help="can their top classes differ?")
     question.add_argument("--precision", type=float, metavar="P", help="the bracket's width to stop at (default: 1e-4)")
+    parser.add_argument("--lowest-wins", action="store_true", help="the lowest output names the class, as in ACAS Xu")
     add_search_options(parser)

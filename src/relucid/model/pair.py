@@ -8,12 +8,13 @@ from fractions import Fraction
 
 import numpy as np
 
+from relucid.basics.arrays import Mask
 from relucid.basics.errors import InputError
-from relucid.model.formula import FALSE, Expression, Property, Y, all_of, any_of
+from relucid.model.formula import Expression, Property, Y, all_of, any_of
 from relucid.model.joining import as_one_network
 from relucid.model.network import Network
 
-MOST_CLASSES = 200  # the property has a comparison for every two
+_MOST_CONTENDERS = 100  # the property has a comparison for every two
 
 
 def paired(first: Network, second: Network) -> Network:
@@ -46,26 +47,30 @@ def apart(pair: Network, tolerance: Fraction) -> Property:
     return any_of(sign * difference > tolerance for difference in differences(pair) for sign in (1, -1))
 
 
-def disagree(pair: Network) -> Property:
-    """The top classes differ. Of classes that tie, the first is on top, as with argmax."""
-    count, gaps = pair.output_shape[1], differences(pair)
-    if not 2 <= count <= MOST_CLASSES:
-        raise InputError(f"comparing top classes needs 2 to {MOST_CLASSES} outputs, and the networks have {count}")
-    if is_one_network(pair):
-        return FALSE
+def disagree(pair: Network, may_win: Mask, sign: int) -> Property:
+    """The top classes of `sign` times the outputs differ. Of classes that tie, the first is on top, as with argmax.
+
+    `may_win` is [network, class], and false only for a class that is known never to be on top.
+    """
+    count, gaps, (tops, rivals) = (
+        pair.output_shape[1],
+        differences(pair),
+        (np.flatnonzero(row).tolist() for row in may_win),
+    )
+    if (contenders := max(len(tops), len(rivals))) > _MOST_CONTENDERS:
+        raise InputError(f"{contenders} classes may be on top in this region, and the limit is {_MOST_CONTENDERS}")
 
     def beats(winner: int, loser: int, start: int) -> Property:
-        lead = Y[start + winner] - Y[start + loser]
+        lead = sign * (Y[start + winner] - Y[start + loser])
         return lead >= 0 if winner < loser else lead > 0
 
     def upsets(top: int) -> Iterator[Property]:
-        for rival in range(count):
+        for rival in rivals:
             if rival != top:
                 # This follows from the two leads, but differences have tighter bounds. Softmax would hide the scores.
-                shift = [] if "scores" in pair.variables else [gaps[top] - gaps[rival] > 0]
+                shift = [] if "scores" in pair.variables else [sign * (gaps[top] - gaps[rival]) > 0]
                 yield all_of([beats(rival, top, count), *shift])
 
     return any_of(
-        all_of([*(beats(top, rival, 0) for rival in range(count) if rival != top), any_of(upsets(top))])
-        for top in range(count)
+        all_of([*(beats(top, rival, 0) for rival in tops if rival != top), any_of(upsets(top))]) for top in tops
     )

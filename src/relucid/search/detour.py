@@ -51,8 +51,7 @@ class Detour(Decision):
         return first_of([Runner(self._by_way_of_copy(region, context)), direct])
 
     def _by_way_of_copy(self, region: Region, context: Context) -> Search:
-        if any(name not in ("X", "Y") for each in region.rest.comparisons() for (name, _), _ in each.terms):
-            raise Undecided("the property names an inner node, which the reduced network need not have")
+        region = replace(region, rest=_mapped(region.rest, self._on_outputs))
         copy = Problem.of(self.reduced, region, keep_values=True)
         original = Problem.of(self.network, region, keep_values=True)
         hidden = np.where(copy.on_inputs, -np.inf, 0)[:, None]
@@ -78,6 +77,19 @@ class Detour(Decision):
         if (point := (yield from self._witness(self.reduced, region, region.rest))) is not None:
             self._replay(point, context)
         raise Undecided("the reduced network is too far from the original")
+
+    def _on_outputs(self, comparison: Comparison) -> Comparison:
+        """A .rlv property names nodes, but the two networks have only their inputs and outputs in common."""
+        outputs, terms = self.network.variables["Y"], []
+        for variable, weight in comparison.terms:
+            if variable[0] == "N":
+                named = self.network.elements([variable])
+                places = np.flatnonzero((outputs.nodes == named.nodes) & (outputs.positions == named.positions))
+                if not len(places):
+                    raise Undecided("the property names an inner node")
+                variable = "Y", int(places[0])
+            terms.append((variable, weight))
+        return replace(comparison, terms=tuple(terms))
 
     def _kinder(self, region: Region, room: float) -> Property:
         """Some margin of the copy is more than `room` above the original's."""
