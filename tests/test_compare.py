@@ -225,7 +225,7 @@ def test_classes_that_cannot_win_are_left_out():
 @pytest.mark.parametrize("classes", [3, 20])
 def test_the_lowest_output_can_name_the_class(classes):
     slopes = np.r_[np.zeros(classes - 1), 1][:, None]
-    models = (chain([1, 1], dense(slopes, np.r_[np.full(classes - 2, 5), 0, offset])) for offset in (0, 0.1))
+    models = (chain([1, 1], dense(slopes, np.r_[5 + np.arange(classes - 2), 0, offset])) for offset in (0, 0.1))
     question = *models, relucid.box([-1], 1)
     assert relucid.compare(*question, top_class=True).verdict == "unsat"
     assert -0.1001 <= relucid.compare(*question, top_class=True, lowest_wins=True).witness.inputs.item() < 0
