@@ -178,6 +178,15 @@ def test_weights_that_differ_only_beyond_float64_are_not_shared(tmp_path):
     assert mixed.lower <= 0.4 <= mixed.upper < 0.401
 
 
+def test_equal_files_with_other_external_weights_differ(tmp_path):
+    paths = [tmp_path / folder / "net.onnx" for folder in "ab"]
+    for slope, path in enumerate(paths, start=1):
+        path.parent.mkdir()
+        onnx.save(chain([1, 1], dense(slope)), path, save_as_external_data=True, location="weights", size_threshold=0)
+    assert paths[0].read_bytes() == paths[1].read_bytes()
+    assert relucid.compare(*paths, relucid.box([0], 1), 0.5).verdict == "sat"
+
+
 def test_float32_rounding_counts_when_asked_for():
     absorbing, plain = chain([1, 1], dense(1, [2**24]), RELU, dense(1, [-(2**24)])), chain([1, 1], dense(1))
     question = absorbing, plain, relucid.box([0.7], 0.8), 0.5

@@ -34,7 +34,10 @@ def is_rlv(source: object) -> bool:
 
 def is_one_file(first: NetworkLike, second: NetworkLike) -> bool:
     if isinstance(first, str | os.PathLike) and isinstance(second, str | os.PathLike):
-        return os.path.isfile(first) and os.path.isfile(second) and filecmp.cmp(first, second, shallow=False)
+        # Equal files in two folders can have different external weights.
+        folders = {os.path.dirname(os.path.abspath(path)) for path in (first, second)}
+        are_files = os.path.isfile(first) and os.path.isfile(second)
+        return len(folders) == 1 and are_files and filecmp.cmp(first, second, shallow=False)
     return type(first) is type(second) and first == second
 
 
