@@ -5,9 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import helper, numpy_helper
 
+import relucid
 from relucid.formats.onnx.runtime import onnxruntime  # loaded with its telemetry off
+from relucid.model.execution import as_executed
+from relucid.model.intervals import propagate
 
 
 @dataclass
@@ -43,7 +46,7 @@ def chain(shape, *steps, opset=19, dtype=np.float32, weights_are_inputs=False):
         outputs = step.name if isinstance(step.name, list) else [step.name or f"t{number}"]
         nodes.append(helper.make_node(step.op, names, outputs, name=f"n{number}", **step.attributes))
         last = outputs[0]
-    kind = TensorProto.FLOAT if dtype == np.float32 else TensorProto.DOUBLE
+    kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     ports = [helper.make_tensor_value_info("X", kind, shape)]
     if weights_are_inputs:
         ports += [helper.make_tensor_value_info(w.name, w.data_type, w.dims) for w in weights]
@@ -73,8 +76,17 @@ def run(model, inputs):
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     port = session.get_inputs()[0]
     shape = [size if isinstance(size, int) else 1 for size in port.shape]
-    dtype = np.float64 if "double" in port.type else np.float32
+    dtype = {"tensor(double)": np.float64, "tensor(float16)": np.float16}.get(port.type, np.float32)
     return np.array([session.run(None, {port.name: np.reshape(x, shape).astype(dtype)})[0].ravel() for x in inputs])
+
+
+def assert_encloses_onnxruntime(model, points):
+    executed = as_executed(relucid.load_network(model))
+    for point, theirs in zip(points.astype(float), run(model, points), strict=True):
+        with np.errstate(all="ignore"):
+            enclosure = propagate(executed.graph, point, point)
+        low, high = (executed.variables["Y"].read(end) for end in (enclosure.low, enclosure.high))
+        assert (low <= theirs).all() and (theirs <= high).all()
 
 
 def vnnlib(inputs, outputs, *assertions):

@@ -3,15 +3,19 @@
 import numpy as np
 import onnx
 import pytest
-from models import RELU, chain, dense, node, run
+from models import RELU, assert_encloses_onnxruntime, chain, dense, node, run
+from onnx.numpy_helper import from_array
 
 import relucid
 from relucid import InputError, Y, box
 from relucid.basics.rounding import as_fractions
 from relucid.formats.onnx import importer
+from relucid.model.execution import as_executed
+from relucid.model.intervals import propagate
 
 RANDOM = np.random.default_rng(0)
 IMAGE = [1, 2, 5, 6]
+SPELT = ["Elu", "Erf", "Gelu", "HardSwish", "Mish", "Selu", "Softsign"]
 
 
 def w(*shape):
@@ -114,6 +118,42 @@ MODELS = {
     "softmax": chain([1, 3], dense(w(5, 3)), node("Softmax")),
     "softmax on an axis": chain([2, 3, 1], node("Softmax", axis=1)),
     "softmax, old style": chain([1, 2, 2], node("Softmax"), opset=11),
+    "log softmax": chain([2, 3], node("Mul", w(3)), node("LogSoftmax", axis=0), node("LogSoftmax")),
+    "hard sigmoid": chain([1, 3], node("HardSigmoid", alpha=0.7), node("Sub", "X")),
+    **{name: chain([1, 3], dense(w(2, 3)), node(name), opset=22) for name in SPELT},
+    "elu, celu": chain([1, 3], node("Elu", alpha=1.5), node("Celu", alpha=0.3)),
+    "gelu by tanh": chain([1, 3], node("Gelu", approximate="tanh"), opset=20),
+    "swish": chain([1, 3], node("Swish", alpha=0.7), opset=24),
+    "product": chain([2, 1], node("Transpose"), RELU, node("Mul", "X")),
+    "matmul of two tensors": chain([2, 2], node("Add", w(2, 1, 2)), node("MatMul", "X")),
+    "gemm of two tensors": chain([1, 3], RELU, node("Gemm", "X", w(1), transB=1, alpha=0.5)),
+    "powers": chain([1, 4], node("Pow", [2.0, 0.0, 3.0, 1.0]), node("Pow", ints(1))),
+    "root and quotient": chain([1, 2], node("Abs"), node("Add", 1.0), node("Sqrt"), node("Div", "X", position=1)),
+    "norms": chain([2, 2], node("ReduceL2", ints(0)), node("Sub", "X"), node("ReduceL1", ints(1), keepdims=0)),
+    "layer norm": chain([1, 3], node("LayerNormalization", w(3), w(3), epsilon=2.0)),
+    "rms norm": chain([1, 3], node("RMSNormalization", w(3), epsilon=2.0), opset=23),
+    "instance norm": chain([1, 2, 2], node("InstanceNormalization", w(2), w(2), epsilon=2.0)),
+    "group norm": chain([1, 4, 1], node("GroupNormalization", w(4), w(4), num_groups=2, epsilon=2.0), opset=21),
+    "einsum": image(node("Einsum", w(6, 2, 3), equation="...chw,wck->k...h")),
+    "einsum, implicit trace": chain([2, 3, 3], node("Einsum", equation="bii")),
+    "einsum of two tensors": chain([2, 2], RELU, node("Einsum", "X", equation="ij,kj")),
+    "cumulative sum": image(node("CumSum", np.array(-1), exclusive=1, reverse=1), node("CumSum", np.array(1))),
+    "depth and space": chain(
+        [1, 8, 1, 2],
+        node("DepthToSpace", blocksize=2, mode="CRD"),
+        node("SpaceToDepth", blocksize=2),
+        node("Mul", w(8, 1, 1)),
+        node("DepthToSpace", blocksize=2),
+    ),
+    "gathers and where": chain(
+        [2, 3],
+        node("GatherElements", ints([2, 0], [-1, 1]), axis=1),
+        node("GatherND", ints([1], [0]), batch_dims=1),
+        node("Where", np.array([[True], [False]]), w(2), position=1),
+    ),
+    "resize": image(node("Resize", "", [1.0, 1.0, 1.5, 0.7], mode="linear"), node("Resize", "", "", ints(1, 2, 9, 3))),
+    "upsample": image(node("Upsample", [1.0, 1.0, 2.0, 1.5], mode="linear"), opset=9),
+    "upsample, old style": image(node("Upsample", scales=[1.0, 1.0, 2.0, 3.0]), opset=7),
     "float64": chain([1, 3], dense(w(2, 3), w(2)), RELU, dtype=np.float64),
 }
 
@@ -147,12 +187,15 @@ def test_a_value_that_onnxruntime_reaches_is_never_refuted(solve, name):
     samples = run(MODELS[name], low + (high - low) * random.integers(0, 5, (40, len(low))) / 4)
     direction = random.normal(size=samples.shape[1])
     total = sum(weight * Y[i] for i, weight in enumerate(direction))
-    assert solve(network, box(low, high) & (total >= (samples @ direction).max() - 1e-3)).verdict == "sat"
+    slack = 1e-3 if network.graph.is_piecewise_linear else 1e-2  # `branch` cuts a curve into only so many parts
+    assert solve(network, box(low, high) & (total >= (samples @ direction).max() - slack)).verdict == "sat"
     assert solve(network, box(low, high) & (total >= 1e4)).verdict == "unsat"
 
 
 REFUSED = {
-    r"unsupported operators: node 'n0' \(Sin\), node 'n2' \(Erf\)": image(node("Sin"), RELU, node("Erf")),
+    r"unsupported operators: node 'n0' \(Sin\), node 'n2' \(Tan\), node 'n3' \(my.Relu\)": image(
+        node("Sin"), RELU, node("Tan"), node("Relu", 1.0, source=None, domain="my")
+    ),
     r"node 'n0' \(Pow\): input 1 depends on the network's input": image(node("Pow", "X")),
     r"node 'n0' \(Div\): it divides by zero": image(node("Div", 0.0)),
     r"node 'n0' \(Gemm\): a weight is NaN": chain([1, 1], dense(np.nan)),
@@ -167,8 +210,12 @@ REFUSED = {
     r"node 'n0' \(Conv\): relucid's reading of it differs": chain(
         [1, 1, 4], node("Conv", w(1, 1, 1), strides=[4], auto_pad="SAME_UPPER"), node("Sub", 1e4), RELU
     ),
-    r"node 'n0' \(LeakyRelu\): its slope is NaN": image(node("LeakyRelu", alpha=np.nan)),
-    r"node 'n0' \(Erf\): relucid cannot follow": image(node("Erf", 0.5, source=None), node("Add", "X")),
+    r"node 'n0' \(LeakyRelu\): its alpha is NaN": image(node("LeakyRelu", alpha=np.nan)),
+    r"node 'n0' \(Tan\): relucid cannot follow": image(node("Tan", 0.5, source=None), node("Add", "X")),
+    r"node 'n0' \(Resize\): only the nearest and linear": image(node("Resize", "", [1.0, 1, 2, 2], mode="cubic")),
+    r"node 'n0' \(Resize\): a tensor of .* is over the limit": image(node("Resize", "", [1.0, 1, 1e5, 1e5])),
+    r"node 'n1' \(MatMul\): a tensor of .* is over the limit": chain([400, 400], RELU, node("MatMul", "X")),
+    r"node 'n0' \(Pow\): an exponent is beyond the limit": image(node("Pow", 65.0)),
     r"output 't0' is empty": image(node("Slice", ints(0), ints(0))),
     r"'nowhere' is used": image(node("Add", "nowhere")),
     r"input 'X' needs a fixed size": chain([1, "width"], RELU),
@@ -188,10 +235,76 @@ def test_a_wrong_import_rule_is_caught_by_onnxruntime(monkeypatch):
         relucid.load_network(image(RELU))
 
 
+COORDINATES = ["align_corners", "asymmetric", "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel"]
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "float64"])
+def test_the_float32_error_terms_cover_onnxruntime(name):
+    random, size = np.random.default_rng(3), relucid.load_network(MODELS[name]).graph.input_size
+    points = random.normal(size=(12, size)) * np.geomspace(1e-3, 30, 12)[:, None] + random.choice([0, 0, 100], (12, 1))
+    assert_encloses_onnxruntime(MODELS[name], points.astype(np.float32))
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+@pytest.mark.parametrize("coordinates", [*COORDINATES, "tf_crop_and_resize", "tf_half_pixel_for_nn"])
+def test_resize_in_every_coordinate_mode(mode, coordinates):
+    random, roi = np.random.default_rng(4), [0, 0, -0.1, 0.2, 1, 1, 0.8, 1.1]
+    options = {"mode": mode, "coordinate_transformation_mode": coordinates, "extrapolation_value": 2.5}
+    targets = [
+        [[1.0, 1, 2, 0.5]],
+        [[1.0, 1, 0.7, 2.3]],
+        [np.zeros(0), ints(1, 2, 1, 7)],
+        [np.zeros(0), ints(1, 2, 13, 4)],
+    ]
+    for target, rule in zip(targets, ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil"), strict=True):
+        model = image(
+            node("Resize", roi, *target, nearest_mode=rule, **options), opset=11 if "nn" in coordinates else 19
+        )
+        points = (random.normal(size=(3, 60)) * 10.0 ** random.integers(-4, 4, (3, 60))).astype(np.float32)
+        assert_encloses_onnxruntime(model, points)
+
+
+def test_a_variance_may_be_taken_as_a_difference_of_two_means():
+    x = np.float32([10020.7, 9970.1, 10011.9])
+    executed = as_executed(relucid.load_network(chain([1, 3], node("LayerNormalization", np.ones(3), epsilon=10.0))))
+    enclosure = propagate(executed.graph, x.astype(float), x.astype(float))
+    in_one_pass = (x - x.mean()) / np.sqrt((x * x).mean() - x.mean() ** 2 + 10)
+    low, high = (executed.variables["Y"].read(end) for end in (enclosure.low, enclosure.high))
+    assert (low <= in_one_pass).all() and (in_one_pass <= high).all() and np.isfinite(high - low).all()
+
+
+def saved_apart(folder, location="weights", **entries):
+    """2 x + 1, with the weights in a file of their own, and then their entries changed."""
+    model = chain([1, 1], dense(2), node("Constant", source=None, value=from_array(np.float32([1]))), node("Add", "t0"))
+    path, options = folder / "net.onnx", {"size_threshold": 0, "convert_attribute": True}
+    onnx.save(model, path, save_as_external_data=True, location="weights", **options)
+    model = onnx.load(path, load_external_data=False)
+    for entry in model.graph.initializer[0].external_data:
+        entry.value = str((entries | {"location": location}).get(entry.key, entry.value))
+    path.write_bytes(model.SerializeToString())
+    return path
+
+
 def test_external_weights_load_from_the_models_folder(tmp_path):
-    path = tmp_path / "net.onnx"
-    onnx.save(chain([1, 1], dense(2)), path, save_as_external_data=True, size_threshold=0, location="weights")
-    assert relucid.verify(path, box(0, 1) & (Y[0] > 2)).verdict == "unsat"
+    path = saved_apart(tmp_path)
+    assert [relucid.verify(path, box(0, 1) & (Y[0] > level)).verdict for level in (2.9, 3)] == ["sat", "unsat"]
     (tmp_path / "weights").unlink()
-    with pytest.raises(InputError, match="external weights"):
+    with pytest.raises(InputError, match="'weights' are not in the model's folder"):
         relucid.load_network(path)
+
+
+@pytest.mark.parametrize("location", ["../other", "{}/other", "link"])
+def test_external_weights_outside_the_folder_are_refused(tmp_path, location):
+    (tmp_path / "other").write_bytes(bytes(64))
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model" / "link").symlink_to(tmp_path / "other")
+    with pytest.raises(InputError, match="lie outside the model's folder"):
+        relucid.load_network(saved_apart(tmp_path / "model", location.format(tmp_path)))
+
+
+@pytest.mark.parametrize(
+    ("length", "message"), [(2**40, "over the limit"), (999, "cannot be read"), ("x", "cannot be")]
+)
+def test_external_weights_of_a_wrong_length_are_refused(tmp_path, length, message):
+    with pytest.raises(InputError, match=message):
+        relucid.load_network(saved_apart(tmp_path, length=length))

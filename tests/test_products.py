@@ -5,7 +5,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from models import RELU, chain, dense, node, run
+from models import RELU, assert_encloses_onnxruntime, chain, dense, node, run
 from test_smooth import each_engine, intervals
 
 import relucid
@@ -14,8 +14,6 @@ from relucid.basics.options import DOMAINS
 from relucid.basics.rounding import as_fractions
 from relucid.kernels.cache import kernel
 from relucid.kernels.curves import line_below
-from relucid.model.execution import as_executed
-from relucid.model.intervals import propagate
 from relucid.ops import Power
 from relucid.search.bisect import _tabulated
 
@@ -107,13 +105,9 @@ def test_a_square_is_never_negative():
 @pytest.mark.parametrize("exponent", [None, *EXPONENTS])
 def test_the_float32_error_term_covers_onnxruntime(exponent):
     model = PRODUCT if exponent is None else chain([1, 2], node("Abs"), node("Pow", exponent))
-    executed, random = as_executed(relucid.load_network(model)), np.random.default_rng(0)
-    points = (random.normal(size=(60, 2)) * 10.0 ** random.integers(-25, 25, (60, 2))).astype(np.float32)
-    for point, theirs in zip(points.astype(float), run(model, points), strict=True):
-        with np.errstate(all="ignore"):
-            enclosure = propagate(executed.graph, point, point)
-        low, high = (executed.variables["Y"].read(end) for end in (enclosure.low, enclosure.high))
-        assert (low <= theirs).all() and (theirs <= high).all()
+    random = np.random.default_rng(0)
+    points = random.normal(size=(60, 2)) * 10.0 ** random.integers(-25, 25, (60, 2))
+    assert_encloses_onnxruntime(model, points.astype(np.float32))
 
 
 def test_float32_can_round_a_product_up():
@@ -129,3 +123,19 @@ def test_nothing_is_proved_where_a_power_is_undefined(step, engine):
     model, options = chain([1, 1], step), {"engine": engine, "attack": False, "timeout": 60}
     assert relucid.verify(model, box(0.25, 4) & (Y[0] >= 4.01), **options).verdict == "unsat"
     assert relucid.verify(model, box(-1, 4) & (Y[0] >= 4.01), **options).verdict in ("sat", "unknown")
+
+
+def test_no_witness_lies_where_the_network_is_undefined():
+    model = chain([1, 1], node("Sqrt"), node("Sigmoid"))
+    for engine in ("auto", "branch"):
+        assert relucid.verify(model, box(-2, -1) & (Y[0] >= -1), engine=engine, timeout=60).verdict == "unknown"
+
+
+@pytest.mark.parametrize(("engine", "levels"), [("bisect", (0.37, 0.38)), ("branch", (0.1, 2))])
+def test_two_networks_with_products_are_compared(engine, levels):
+    first, second = (chain([1, 2], dense([[1, 2], [weight, -1]]), HALVES, node("Mul", "b")) for weight in (30, 30.125))
+    results = [
+        relucid.compare(first, second, box([-1, -1], 1), tolerance=level, engine=engine, attack=False, timeout=60)
+        for level in levels
+    ]
+    assert [result.verdict for result in results] == ["sat", "unsat"]  # they differ by x (x + 2 y) / 8

@@ -13,12 +13,31 @@ from relucid.kernels.curves import line_below
 from relucid.ops.smooth import FLAT_BEYOND, RUNTIME_ERROR, Gentle
 from relucid.search.bisect import _tabulated
 
+ROOT_OF_TAU = Decimal("2.50662827463100050241576528481104525300698674060993831662992")
+
+
+def normal_cdf(x):
+    """By its power series, and taken as constant where it is within 1e-32 of 0 or 1."""
+    term = total = x = max(min(x, Decimal(12)), Decimal(-12))
+    for odd in range(3, 700, 2):
+        term *= x * x / odd
+        total += term
+    return Decimal("0.5") + total * (-x * x / 2).exp() / ROOT_OF_TAU
+
+
+def in_onnx(op):
+    return IN_ONNX.get(type(op).__name__, [node(type(op).__name__)])
+
+
 # A new activation needs a row here.
 PRECISE = {
     "Sigmoid": lambda x: 1 / (1 + (-x).exp()),
     "Tanh": lambda x: 1 - 2 / (1 + (2 * x).exp()),
     "Softplus": lambda x: (1 + x.exp()).ln(),
+    "Elu": lambda x: x if x > 0 else x.exp() - 1,
+    "NormalCdf": normal_cdf,
 }
+IN_ONNX = {"NormalCdf": [node("Div", 2**0.5), node("Erf"), node("Add", 1.0), node("Mul", 0.5)]}
 each_activation = pytest.mark.parametrize("op", [kind() for kind in Gentle.__subclasses__()], ids=repr)
 each_engine = pytest.mark.parametrize("engine", ["auto", "bisect", "branch"])
 
@@ -59,7 +78,7 @@ def test_it_is_straight_far_out_and_onnxruntime_is_within_the_allowance(op):
     for far in np.outer([-1, 1], [FLAT_BEYOND, 99]):
         assert np.ptp(op.evaluate(far) - op.derivative(1e9 * far[:1]) * far) < 1e-12
     x = np.append(np.linspace(-20, 20, 200001), np.outer([-1, 1], np.geomspace(1e-30, 1e30, 999))).astype(np.float32)
-    (theirs,), ours = run(chain([len(x)], node(type(op).__name__)), [x]), op.evaluate(x.astype(float))
+    (theirs,), ours = run(chain([len(x)], *in_onnx(op)), [x]), op.evaluate(x.astype(float))
     assert (np.abs(theirs - ours) <= RUNTIME_ERROR / 2 * (1 + np.abs(ours))).all()
 
 
@@ -67,9 +86,9 @@ def test_it_is_straight_far_out_and_onnxruntime_is_within_the_allowance(op):
 @each_activation
 @pytest.mark.parametrize("seed", range(3))
 def test_branching_closes_in_on_the_maximum(op, seed, engine):
-    random, activation = np.random.default_rng(seed), node(type(op).__name__)
+    random, activation = np.random.default_rng(seed), in_onnx(op)
     layers = [dense(2 * random.normal(size=shape), random.normal(size=shape[0])) for shape in ((3, 2), (2, 3), (1, 2))]
-    network = relucid.load_network(chain([1, 2], layers[0], activation, layers[1], activation, layers[2]))
+    network = relucid.load_network(chain([1, 2], layers[0], *activation, layers[1], *activation, layers[2]))
     grid = np.stack(np.meshgrid(*[np.linspace(-1, 1, 401)] * 2)).reshape(2, -1)
     values = network.variables["Y"].read(network.graph.evaluate(grid))
     for share, expected in ((-0.02, "sat"), (0.02, "unsat")):
@@ -87,8 +106,9 @@ def test_a_final_softmax_is_not_dropped(engine, arithmetic):
     assert verdicts == ["sat", "unsat", "unsat"]
 
 
-def test_order_among_softmax_outputs_is_decided_exactly_by_any_engine(solve):
-    network = relucid.load_network(chain([1, 1], dense([[1], [0], [-1]]), node("Softmax")))
+@pytest.mark.parametrize("last", ["Softmax", "LogSoftmax"])
+def test_order_among_softmax_outputs_is_decided_exactly_by_any_engine(solve, last):
+    network = relucid.load_network(chain([1, 1], dense([[1], [0], [-1]]), node(last)))
     assert solve(network, box(0, 2) & any_of(Y[j] > Y[0] for j in (1, 2))).verdict == "unsat"
     assert solve(network, box(0, 2) & (Y[1] >= Y[0])).verdict == "sat"
 

@@ -91,7 +91,7 @@ def as_region(source: PropertyLike, network: Network, budget: Budget) -> tuple[P
 def in_declared_arithmetic(network: Network, specification: Specification, arithmetic: str | None) -> Network:
     """`arithmetic` is the caller's choice, which goes before the query's."""
     check_arithmetic(network, arithmetic)
-    is_typed = network.replay and (arithmetic == "float32" or (arithmetic is None and not specification.is_real))
+    is_typed = network.replay and (arithmetic != "real" if arithmetic else not specification.is_real)
     return as_executed(network, specification.rounds_inputs) if is_typed else network
 
 

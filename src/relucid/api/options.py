@@ -29,8 +29,8 @@ class SearchOptions(TypedDict, total=False):
     engine: "auto" (the default), "bisect", "branch", "planet", "star" or "milp".
     attack: Whether to look for witnesses by gradient descent beside the engine. It is on by default.
     threads: The most cores to use; by default, all.
-    arithmetic: What `unsat` covers: the "real" numbers, or "float32" execution too. The default is what the query
-        declares, so "real" for VNN-LIB 1.0, and for the questions about a classifier "float32" if the model is.
+    arithmetic: What `unsat` covers: the "real" numbers, or "float32" or "float16" execution too. The default is what
+        the query declares, so "real" for VNN-LIB 1.0, and for questions about a classifier "float32" if the model is.
     on_progress: Called many times a second, on another thread, while a single query is searched.
     on_compile: Called before the kernels are compiled, which happens once for each installation.
     """
@@ -92,7 +92,8 @@ class Options:
         check_arithmetic(network, self.arithmetic)
         if network.arithmetic != "real":  # its query declared one
             return network
-        is_executed = network.is_quantized or (self.arithmetic or default) == "float32"
+        arithmetic = self.arithmetic or ("float32" if default != "real" and network.precision == "float32" else "real")
+        is_executed = network.is_quantized or arithmetic != "real"
         return as_executed(network, rounds_inputs) if is_executed else network
 
     def basis(

@@ -36,10 +36,10 @@ UNSTARTED = Result("timed-out", "Time ran out while the input was being read.", 
 _SECONDS_WITHOUT_BOUNDS = 3.0
 
 
-def _has_inexact_pin(box: Box) -> bool:
+def _has_inexact_pin(box: Box, element_type: str) -> bool:
     pinned = [low for low, high in zip(box.lower, box.upper, strict=True) if low == high]
     with np.errstate(over="ignore"):
-        return pinned != np.array(pinned, dtype=np.float64).astype(np.float32).tolist()
+        return pinned != np.array(pinned, dtype=np.float64).astype(element_type).tolist()
 
 
 def in_query_arithmetic(
@@ -48,7 +48,9 @@ def in_query_arithmetic(
     if specification:
         network = in_declared_arithmetic(network, specification, options.arithmetic)
     # The runtime is given the nearest float32 for a pinned input that is none.
-    rounds_inputs = options.arithmetic == "float32" and any(_has_inexact_pin(region.box) for region in regions)
+    rounds_inputs = options.arithmetic == network.precision != "real" and any(
+        _has_inexact_pin(region.box, network.element_type) for region in regions
+    )
     return options.in_arithmetic(network, "real", rounds_inputs)
 
 

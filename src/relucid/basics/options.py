@@ -6,7 +6,7 @@ Engine: TypeAlias = Literal["auto", "bisect", "branch", "planet", "star", "milp"
 DomainName: TypeAlias = Literal[
     "interval", "symbolic", "relaxed", "zonotope", "zonotope-join", "backsub", "star", "exact"
 ]
-Arithmetic: TypeAlias = Literal["real", "float32"]
+Arithmetic: TypeAlias = Literal["real", "float32", "float16"]
 Norm: TypeAlias = Literal["inf", "2", "1"]
 ExportFormat: TypeAlias = Literal["smt2", "lp", "rlv", "vnnlib"]
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from relucid.basics.budget import Budget
 from relucid.basics.errors import Undecided
 from relucid.basics.rounding import TINY, gamma
 from relucid.model.graph import INPUT, Graph, Node
+from relucid.model.intervals import Intervals, propagate
 from relucid.ops import Affine, Maximum, PiecewiseLinear, Power, Smooth
 from relucid.ops.activation import RELU
 
@@ -79,7 +81,7 @@ def _check_size(rows: int, columns: int) -> None:
 
 class _Condenser:
     def __init__(self, graph: Graph, low: Floats, high: Floats, free: Indices) -> None:
-        self.gamma = graph.gamma
+        self.graph, self.box, self.gamma = graph, (low, high), graph.gamma
         self.one = len(free)  # the constant's column
         self.low, self.high = np.append(low[free], 1.0), np.append(high[free], 1.0)  # of each variable
         self.levels: list[Forms] = []
@@ -90,6 +92,11 @@ class _Condenser:
         self.inputs = Forms(np.zeros((len(low), self.one + 1)), np.zeros((len(low), self.one + 1)))
         self.inputs.matrix[:, self.one], self.inputs.error[:, self.one] = low, high - low
         self.inputs.matrix[free], self.inputs.error[free] = np.eye(self.one, self.one + 1), 0
+
+    @cached_property
+    def intervals(self) -> Intervals:
+        """Unlike `ranges`, these know that an absolute value or a maximum keeps its sign."""
+        return propagate(self.graph, *self.box)
 
     @property
     def width(self) -> int:
@@ -164,10 +171,12 @@ class _Condenser:
         result.matrix[unstable, columns] = 1.0
         return result
 
-    def curve(self, op: Smooth, arguments: Forms) -> Forms:
+    def curve(self, node: int, op: Smooth, arguments: Forms) -> Forms:
         arguments, count = arguments.widened(self.width), len(arguments.matrix)
         low, high = self.ranges(arguments)
         low, high = op.interval(np.nan_to_num(low, nan=-np.inf), np.nan_to_num(high, nan=np.inf))
+        if isinstance(op, Power) and not np.isfinite(high - low).all():
+            low, high = np.maximum(low, self.intervals.low[node]), np.minimum(high, self.intervals.high[node])
         if isinstance(op, Power) and not np.isfinite(high - low).all():
             raise Undecided("a power, a root or a quotient may be undefined or overflow in this region")
         self.add_level(arguments, low, high, op)
@@ -208,7 +217,7 @@ class _Condenser:
         if isinstance(node.op, PiecewiseLinear):
             return self.activation(node.op, sources[0])
         if isinstance(node.op, Smooth):
-            return self.curve(node.op, sources[0])
+            return self.curve(node.id, node.op, sources[0])
         assert isinstance(node.op, Maximum)
         return self.maximum(node.op, sources[0])
 

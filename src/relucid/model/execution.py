@@ -67,19 +67,20 @@ def _rounded_copy(builder: GraphBuilder, source: int, rounding: Rounding) -> int
 
 
 def check_arithmetic(network: Network, arithmetic: str | None) -> None:
-    if arithmetic == "float32" != network.element_type:
-        raise InputError(f"float32 arithmetic needs a float32 model, and this one is {network.element_type}")
+    if arithmetic not in (None, "real", network.precision):
+        raise InputError(f"{arithmetic} arithmetic needs a {arithmetic} model, and this one is {network.precision}")
 
 
 def as_executed(network: Network, rounds_inputs: bool = False) -> Network:
-    """Bounds on the result hold over the reals, and in the network's own float type for any order of summation.
+    """Bounds on the result hold over the reals, and in the network's coarsest float type for any order of summation.
 
-    With `rounds_inputs`, they also hold when an input is first rounded to that type.
+    With `rounds_inputs`, they also hold when an input is first rounded to the type of the inputs.
     """
     graph: Graph = network.graph
-    builder, element_type = GraphBuilder(graph.input_size), network.element_type
-    once = _rounding(element_type, 1)
-    renamed = {INPUT: _rounded_copy(builder, INPUT, once) if rounds_inputs else INPUT}
+    builder, element_type = GraphBuilder(graph.input_size), network.precision
+    once, on_input = _rounding(element_type, 1), _rounding(network.element_type, 1)
+    curve_error = max(RUNTIME_ERROR, 4 * once.relative)
+    renamed = {INPUT: _rounded_copy(builder, INPUT, on_input) if rounds_inputs else INPUT}
     terms, leeways = dict[int, int](), _leeways(graph)
     for node in graph.nodes:
         op = node.op
@@ -97,10 +98,10 @@ def as_executed(network: Network, rounds_inputs: bool = False) -> Network:
             renamed[node.id] = _rounded_copy(builder, renamed[node.id], _rounding(element_type, roundings))
         elif isinstance(op, Smooth):
             renamed[node.id] = _rounded_copy(
-                builder, renamed[node.id], once._replace(relative=RUNTIME_ERROR, absolute=RUNTIME_ERROR)
+                builder, renamed[node.id], once._replace(relative=curve_error, absolute=curve_error)
             )
         elif isinstance(op, PiecewiseLinear) and not set(op.slopes) <= {-1.0, 0.0, 1.0}:
-            renamed[node.id] = _rounded_copy(builder, renamed[node.id], once)
+            renamed[node.id] = _rounded_copy(builder, renamed[node.id], _rounding(element_type, 2))
     numbers = np.zeros(max(renamed) + 1, np.intp)
     numbers[list(renamed)[1:]] = list(renamed.values())[1:]
     variables = {name: Elements(numbers[each.nodes], each.positions) for name, each in network.variables.items()}

@@ -85,15 +85,15 @@ def as_one_network(networks: Sequence[Network], feeds: Sequence[Indices]) -> Net
         variables["scores"] = Elements.concatenate([part.get("scores", part["Y"]) for part in parts])
     as_written = [replace(each, replay=each.replay_as_written or each.replay) for each in networks]
     # The input of a witness must suit all, so it has the coarsest type. The types' names sort that way.
-    coarsest = min(networks, key=lambda each: each.element_type)
     return Network(
         builder.build(),
         variables,
         (size,),
         (len(variables["Y"]),),
-        coarsest.element_type,
+        min(each.element_type for each in networks),
         _replay_all(networks, feeds) if any(each.replay for each in networks) else None,
-        "quantized" if is_quantized else coarsest.arithmetic,
+        "quantized" if is_quantized else min(each.arithmetic for each in networks),
+        computes_in=min(each.precision for each in networks),
         second_from=last_from if len(networks) == 2 and sum(map(len, feeds)) > size else None,
         replay_as_written=_replay_all(as_written, feeds) if is_quantized else None,
         caveat="".join(dict.fromkeys(each.caveat for each in networks)),

@@ -81,6 +81,8 @@ class Network:
     element_type: str  # "real" for a network that no runtime executes
     replay: Callable[[Array], Array] | None = field(default=None, repr=False)  # the user's file on a flat input
     arithmetic: str = "real"  # what bounds on `graph` cover besides the reals, if anything
+    computes_in: str | None = None  # the coarsest float type that it rounds to, where that may not be `element_type`
+    after_scores: str = ""  # the operator that turns "scores" into Y: Softmax or LogSoftmax
     reduction: str | None = None  # how it was made from another network, if its file says so
     second_from: int | None = None  # in a pair of networks, where the nodes of the one that follows the other begin
     replay_as_written: Callable[[Array], Array] | None = field(default=None, repr=False)  # if fusing can change it
@@ -98,6 +100,11 @@ class Network:
         if self.replay:
             return self.replay(point.astype(self.element_type))
         return self.variables["Y"].read(self.graph.evaluate(point.astype(float)[:, None]))[:, 0]
+
+    @property
+    def precision(self) -> str:
+        """The arithmetic that a proof about its execution names."""
+        return self.computes_in or self.element_type
 
     @property
     def is_quantized(self) -> bool:

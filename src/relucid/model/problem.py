@@ -18,7 +18,8 @@ from relucid.model.graph import Graph
 from relucid.model.network import Network
 from relucid.model.regions import Box, Region
 
-_SOFTMAX_TIE = Fraction(1, 2**16)  # scores this close to the highest may get the same float32 probability
+# Scores this close to the highest may get the same probability.
+_SOFTMAX_TIE, _FLOAT16_SOFTMAX_TIE = Fraction(1, 2**16), Fraction(1, 2**3)
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +98,8 @@ class Problem:
             and not keep_values
             and (network.arithmetic == "real" or region.asks_for_the_winner)
         ):
-            measured = [_on_scores(each, ZERO if network.arithmetic == "real" else _SOFTMAX_TIE) for each in measured]
+            tie = _FLOAT16_SOFTMAX_TIE if network.precision == "float16" else _SOFTMAX_TIE
+            measured = [_on_scores(each, ZERO if network.arithmetic == "real" else tie) for each in measured]
         return Problem(_with_margins(network, measured), region.box, goal, tuple(numbered), region.ball)
 
     def within(self, low: Floats, high: Floats) -> Problem:

@@ -165,3 +165,38 @@ class Softplus(Gentle):
     def where_slope_is(self, slope: Floats) -> tuple[Floats, Floats]:
         x = np.log(np.maximum(slope, TINY) / np.maximum(1 - slope, EPSILON))
         return x, x
+
+
+@dataclass(frozen=True)
+class Elu(Gentle):
+    limits = (-1.0, math.inf)
+
+    def function(self, x: Array) -> Array:
+        return np.maximum(x, 0) + np.expm1(np.minimum(x, 0))
+
+    def derivative(self, x: Array) -> Array:
+        return np.exp(np.minimum(x, 0))
+
+    def where_slope_is(self, slope: Floats) -> tuple[Floats, Floats]:
+        x = np.where(slope > 1, np.inf, np.log(np.maximum(slope, TINY)))
+        return x, x
+
+
+@dataclass(frozen=True)
+class NormalCdf(Gentle):
+    """The share of a standard normal distribution below x, which spells Erf and Gelu."""
+
+    inflection = 0.0
+    limits = (0.0, 1.0)
+
+    def function(self, x: Array) -> Array:
+        from scipy.special import ndtr
+
+        return ndtr(x)
+
+    def derivative(self, x: Array) -> Array:
+        return np.exp(-(np.clip(x, -FLAT_BEYOND, FLAT_BEYOND) ** 2) / 2) / math.sqrt(math.tau)
+
+    def where_slope_is(self, slope: Floats) -> tuple[Floats, Floats]:
+        x = np.sqrt(-2 * np.log(np.clip(slope * math.sqrt(math.tau), TINY, 1)))
+        return -x, x

@@ -41,7 +41,9 @@ def graph_of(network: Network) -> Graph:
 def interface_of(network: Network) -> Interface:
     session = network.replay
     if not isinstance(session, Session):
-        return Interface.flat(network.graph.input_size, len(network.variables["Y"]))
+        return replace(
+            Interface.flat(network.graph.input_size, len(network.variables["Y"])), softmax=network.after_scores
+        )
     runtime, shapes = session._session, session._input_shapes
     declared = {port.name: port.shape for port in (*runtime.get_inputs(), *runtime.get_outputs())}
     results = session.run({name: np.zeros(shape, network.element_type) for name, shape in shapes.items()})
@@ -52,4 +54,4 @@ def interface_of(network: Network) -> Interface:
 
     inputs = tuple(port(name, shape) for name, shape in shapes.items())
     outputs = tuple(port(name, result.shape) for name, result in zip(session._outputs, results, strict=True))
-    return Interface(inputs, outputs, softmax="scores" in network.variables)
+    return Interface(inputs, outputs, softmax=network.after_scores)

@@ -38,7 +38,7 @@ class Interface:
 
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
-    softmax: bool = False  # the last node holds the scores before one
+    softmax: str = ""  # Softmax or LogSoftmax, if the last node holds the scores before one
 
     @staticmethod
     def flat(inputs: int, outputs: int) -> Interface:
@@ -170,7 +170,7 @@ class OnnxWriter:
 
     def _outputs(self, last: Value) -> None:
         if self.interface.softmax:
-            last = Value(self.emit("Softmax", self._flat(last), axis=1), (math.prod(last.shape),))
+            last = Value(self.emit(self.interface.softmax, self._flat(last), axis=1), (math.prod(last.shape),))
         start = 0
         for port in self.interface.outputs:
             value, size = last, math.prod(port.shape)

@@ -9,11 +9,11 @@ import onnx
 
 from relucid.basics.arrays import Array
 from relucid.basics.errors import InputError, Undecided
-from relucid.basics.rounding import Reals, gamma
-from relucid.formats.onnx import layers, sliding
+from relucid.basics.rounding import Reals
+from relucid.formats.onnx import activations, einsum, layers, normalising, resizing, sliding
 from relucid.formats.onnx.isolated import Isolated
 from relucid.formats.onnx.runtime import run_node
-from relucid.formats.onnx.values import Call, Constant, checked_size
+from relucid.formats.onnx.values import Call, Constant, approximate, checked_size
 
 _ARITHMETIC: dict[str, Callable[..., Reals]] = {
     "Add": operator.add,
@@ -25,10 +25,10 @@ _ARITHMETIC: dict[str, Callable[..., Reals]] = {
     "Sub": lambda a, b: a + -b,
     "Sum": lambda *terms: reduce(operator.add, terms),
 }
-_LAYERS = layers.RULES | sliding.RULES
+LAYERS = layers.RULES | sliding.RULES | activations.RULES | normalising.RULES | resizing.RULES | einsum.RULES
 # These round nothing, so on exact operands the runtime's result is the real one.
 _EXACT = {"Ceil", "Floor", "Round", "Sign", "Constant", "ConstantOfShape", "EyeLike", "OneHot", "Trilu"}
-_EXACT |= {"GatherElements", "GatherND", "ScatterND", "Where"}
+_EXACT |= {"ScatterND"}
 _SMOOTH: dict[str, Callable[..., Array]] = {
     "Cos": np.cos,
     "Exp": np.exp,
@@ -55,19 +55,12 @@ def fold(node: onnx.NodeProto, call: Call, model: onnx.ModelProto) -> list[Const
     if node.op_type in _ARITHMETIC:
         real = _ARITHMETIC[node.op_type](*(operands[name].reals for name in node.input))
     elif node.op_type in _SMOOTH and are_exact:
-        real = _approximate(_SMOOTH[node.op_type](*(operands[name].reals.value for name in node.input)))
-    elif node.op_type in _LAYERS:
-        real = Isolated(_LAYERS[node.op_type], call, call.constant(0).shape).on(call.constant(0).reals)
+        real = approximate(_SMOOTH[node.op_type](*(operands[name].reals.value for name in node.input)))
+    elif node.op_type in LAYERS:
+        real = Isolated(LAYERS[node.op_type], call, call.constant(0).shape).on(call.constant(0).reals)
     else:
         raise InputError("relucid cannot follow the real value of this operator on constants; fold it when exporting")
     return [Constant.rounding_of(real, stored) if stored.size > _FEW else _simplest(real, stored)]
-
-
-def _approximate(values: Array) -> Reals:
-    def refuse() -> Array:
-        raise Undecided("the margin is within rounding of zero, and an irrational weight rules out exact arithmetic")
-
-    return Reals(np.asarray(values), np.asarray(gamma(0) * np.abs(values) + np.finfo(float).tiny), refuse)
 
 
 def _simplest(real: Reals, stored: Array) -> Constant:

@@ -1,10 +1,10 @@
 """Walk an ONNX graph, apply each node's import rule, and check the outcome against onnxruntime."""
 
 import math
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,25 +16,39 @@ from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError, located, quoted
 from relucid.basics.limits import MAX_MODEL_BYTES
 from relucid.formats.files import PathLike, read_bytes, reading
-from relucid.formats.onnx import layers, movement, quantized, sliding
-from relucid.formats.onnx.constants import fold
+from relucid.formats.onnx import layers, movement, quantized, resizing, sliding
+from relucid.formats.onnx.constants import LAYERS, fold
 from relucid.formats.onnx.fusion import covering, may_saturate
 from relucid.formats.onnx.integers import IntegerUse
 from relucid.formats.onnx.isolated import Isolated
-from relucid.formats.onnx.runtime import Session, integer_kernels_saturate, optimised, run_node
-from relucid.formats.onnx.values import Call, Constant, Tensor, TensorBuilder, Value, checked_size, elements_of
+from relucid.formats.onnx.preparation import in_float32, with_softplus_thresholds, without_labels
+from relucid.formats.onnx.runtime import NoKernel, Session, integer_kernels_saturate, optimised, run_node
+from relucid.formats.onnx.values import (
+    Call,
+    Constant,
+    Tensor,
+    TensorBuilder,
+    Value,
+    checked_size,
+    elements_of,
+)
+from relucid.formats.onnx.weights import load_external, read_array
 from relucid.model.execution import as_executed
 from relucid.model.graph import INPUT
 from relucid.model.intervals import propagate
 from relucid.model.network import Elements, Network
+from relucid.model.specification import FLOAT_TYPES
 
-_RULES = layers.RULES | sliding.RULES | movement.RULES | quantized.RULES
+_RULES = LAYERS | movement.RULES | quantized.RULES
 OPERATORS = frozenset({*_RULES, "Constant", "ConstantOfShape", "Range"})  # the last ones only ever make constants
-_FLOAT_TYPES: dict[int, str] = {onnx.TensorProto.FLOAT: "float32", onnx.TensorProto.DOUBLE: "float64"}
+_FLOAT_TYPES: dict[int, str] = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)): name for name in FLOAT_TYPES}
 _STANDARD_DOMAINS = ("", "ai.onnx")
-_RULES_BY_DOMAIN = dict.fromkeys(_STANDARD_DOMAINS, _RULES) | {"com.microsoft": quantized.CONTRIBUTED}
+_RULES_BY_DOMAIN = dict.fromkeys(_STANDARD_DOMAINS, _RULES) | {
+    "com.microsoft": quantized.CONTRIBUTED,
+    "ai.onnx.ml": layers.MACHINE_LEARNING | movement.MACHINE_LEARNING,
+}
 # onnxruntime departs from the standard on some of these operators' attributes, and a dead unit would hide that.
-_CHECKED_ALONE = frozenset({*sliding.RULES, "Pad", "Slice"})
+_CHECKED_ALONE = frozenset({*sliding.RULES, *resizing.RULES, "Pad", "Slice"})
 _MISMATCH = "relucid's reading of it differs from onnxruntime's, so it gives no verdict"
 _REWRITTEN = (
     " onnxruntime's optimiser changes what this model computes by more than rounding, so a proof covers only the graph"
@@ -52,21 +66,30 @@ def read_onnx(
         serialised = read_bytes(path, MAX_MODEL_BYTES)
         try:
             model = onnx.load_model_from_string(serialised)
-            if any(map(onnx.external_data_helper.uses_external_data, model.graph.initializer)):
-                onnx.load_external_data_for_model(model, os.path.dirname(os.path.abspath(path)))
-                serialised = model.SerializeToString()
         except DecodeError:
             raise InputError("not an ONNX model") from None
-        except (onnx.checker.ValidationError, ValueError) as error:
-            raise InputError(f"its external weights cannot be read: {error}") from None
+        if load_external(model, Path(path).parent):
+            serialised = model.SerializeToString()
         return import_model(change(model), budget) if change else import_model(model, budget, serialised)
 
 
 def import_model(model: onnx.ModelProto, budget: Budget, serialised: bytes | None = None) -> Network:
-    network, shapes, outputs = _translate(model, budget)
+    if (numbers := without_labels(model)) is not model:
+        model, serialised = numbers, None
+    network, shapes, outputs = _translate(with_softplus_thresholds(model), budget)
     serialised = serialised or model.SerializeToString()
     reduction = {each.key: each.value for each in model.metadata_props}.get("relucid.reduced")
-    network = replace(network, replay=Session(serialised, shapes, outputs), reduction=reduction)
+    network = replace(network, reduction=reduction)
+    try:
+        network = replace(network, replay=Session(serialised, shapes, outputs))
+    except NoKernel:
+        if network.element_type != "float64":
+            raise
+        # onnxruntime has no float64 Conv, for one. A float32 copy checks the reading, and nothing replays witnesses.
+        narrow = Session(in_float32(model).SerializeToString(), shapes, outputs)
+        if not _agrees(replace(network, element_type="float32", computes_in="float32"), narrow):
+            raise InputError(_MISMATCH) from None
+        return replace(network, element_type="real", computes_in=None)
     if any("quantizelinear" in node.op_type.lower() for node in model.graph.node):
         network = replace(network, replay_as_written=Session(serialised, shapes, outputs, as_written=True))
         return _with_fused_kernels(network, model, serialised, budget)
@@ -94,49 +117,53 @@ def _translate(model: onnx.ModelProto, budget: Budget) -> tuple[Network, dict[st
     """The network with no runtime yet, the shapes of its inputs, and the names of its outputs."""
     if not model.graph.output:
         raise InputError("not an ONNX model with an output")
+    weights = {tensor.name for tensor in model.graph.initializer}
+    ports = [port for port in model.graph.input if port.name not in weights]
+    varying, integers = _refuse_unsupported(model, {port.name for port in ports}), IntegerUse()
     values: dict[str, Value] = {}
     for tensor in model.graph.initializer:
         with located(f"weight {quoted(tensor.name)}"):
-            values[tensor.name] = Constant(_array(tensor))
-    ports = [port for port in model.graph.input if port.name not in values]
+            values[tensor.name] = Constant(read_array(tensor))
     dtype, shapes = _element_type(ports), {port.name: _input_shape(port) for port in ports}
     builder = TensorBuilder(checked_size([sum(map(math.prod, shapes.values()))]), dtype)
     start = 0
     for name, shape in shapes.items():
         values[name] = Tensor(INPUT, start + builder.whole(INPUT, shape).index)
         start += math.prod(shape)
-    varying, integers = _refuse_unsupported(model, set(shapes)), IntegerUse()
+    types, used = dict.fromkeys(shapes, dtype), set[str]()
     with np.errstate(all="ignore"):
         for position, node in enumerate(model.graph.node):
             budget.check()
             with located(_describe(node, position)):
                 if not varying.isdisjoint(node.input):
                     integers.check(node)
-                values.update(zip(node.output, _convert(node, values, builder, model), strict=False))
+                builder.dtype, count = (
+                    next((types[name] for name in node.input if name in types), dtype),
+                    len(builder.nodes),
+                )
+                results = dict(zip(node.output, _convert(node, values, types, builder, model), strict=False))
+            values |= results
+            types |= {name: builder.dtype for name, result in results.items() if isinstance(result, Tensor)}
+            used |= {builder.dtype.name} if len(builder.nodes) > count else set()
     masks = {name for node in model.graph.node if node.op_type == "Dropout" for name in node.output[1:]}
     computed = [port.name for port in model.graph.output if port.name not in masks]
     for name in computed:
         integers.check_output(name)
-    results = [_output(values, name) for name in computed]
+    outputs = [_output(values, name) for name in computed]
     inputs = Tensor(INPUT, np.arange(builder.sizes[INPUT]))
-    variables = {"X": elements_of(inputs), "Y": Elements.concatenate([elements_of(result) for result in results])}
-    if len(results) == 1 and (scores := builder.scores_behind.get(results[0].node)) and builder.is_whole(results[0]):
-        variables["scores"] = elements_of(scores)
-    joint_shapes = _joint_shape(list(shapes.values())), _joint_shape([result.shape for result in results])
-    return Network(builder.build(), variables, *joint_shapes, dtype.name), shapes, computed
+    variables = {"X": elements_of(inputs), "Y": Elements.concatenate([elements_of(output) for output in outputs])}
+    joint_shapes = _joint_shape(list(shapes.values())), _joint_shape([output.shape for output in outputs])
+    coarsest = min(used, key=FLOAT_TYPES.index, default=None)
+    network = Network(builder.build(), variables, *joint_shapes, dtype.name, computes_in=coarsest)
+    if network.is_quantized and {dtype.name, *used} != {"float32"}:
+        raise InputError("a quantized model must take float32, and compute in no other float type")
+    if len(outputs) == 1 and (behind := builder.scores_behind.get(outputs[0].node)) and builder.is_whole(outputs[0]):
+        network = replace(network, variables=variables | {"scores": elements_of(behind[0])}, after_scores=behind[1])
+    return network, shapes, computed
 
 
 def _joint_shape(shapes: list[Shape]) -> Shape:
     return shapes[0] if len(shapes) == 1 else (sum(map(math.prod, shapes)),)
-
-
-def _array(tensor: onnx.TensorProto) -> np.ndarray[Any, Any]:
-    if onnx.external_data_helper.uses_external_data(tensor):
-        raise InputError("its data is in an external file that is not loaded")
-    try:
-        return onnx.numpy_helper.to_array(tensor)
-    except (ValueError, TypeError, KeyError) as error:
-        raise InputError(f"it is malformed: {error}") from None
 
 
 def _element_type(ports: list[onnx.ValueInfoProto]) -> np.dtype[Any]:
@@ -144,7 +171,7 @@ def _element_type(ports: list[onnx.ValueInfoProto]) -> np.dtype[Any]:
     if not ports:
         raise InputError("the model has no input")
     if len(types) > 1 or not types <= _FLOAT_TYPES.keys():
-        raise InputError(f"input {quoted(ports[0].name)}: the inputs must be all float32 or all float64")
+        raise InputError(f"input {quoted(ports[0].name)}: the inputs must be all float16, all float32 or all float64")
     return np.dtype(_FLOAT_TYPES[types.pop()])
 
 
@@ -157,7 +184,8 @@ def _input_shape(port: onnx.ValueInfoProto) -> Shape:
 
 
 def _describe(node: onnx.NodeProto, position: int) -> str:
-    return f"node {quoted(node.name) if node.name else position} ({node.op_type})"
+    kind = node.op_type if node.domain in _STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+    return f"node {quoted(node.name) if node.name else position} ({kind})"
 
 
 def _refuse_unsupported(model: onnx.ModelProto, varying: set[str]) -> set[str]:
@@ -165,7 +193,8 @@ def _refuse_unsupported(model: onnx.ModelProto, varying: set[str]) -> set[str]:
     missing: dict[str, str] = {}
     for position, node in enumerate(model.graph.node):
         has_subgraph = any(attribute.HasField("g") for attribute in node.attribute)
-        if has_subgraph or (node.op_type not in ("Shape", "Size") and not varying.isdisjoint(node.input)):
+        is_foreign = node.domain not in _RULES_BY_DOMAIN
+        if has_subgraph or is_foreign or (node.op_type not in ("Shape", "Size") and not varying.isdisjoint(node.input)):
             varying.update(node.output)
             if node.op_type not in _RULES_BY_DOMAIN.get(node.domain, ()):
                 missing.setdefault(node.op_type, _describe(node, position))
@@ -190,17 +219,23 @@ def _output(values: dict[str, Value], name: str) -> Tensor:
 def _attribute(attribute: onnx.AttributeProto) -> Any:
     value = onnx.helper.get_attribute_value(attribute)
     if isinstance(value, onnx.TensorProto):
-        return _array(value)
+        return read_array(value)
     return value.decode() if isinstance(value, bytes) else value
 
 
 def _convert(
-    node: onnx.NodeProto, values: dict[str, Value], builder: TensorBuilder, model: onnx.ModelProto
+    node: onnx.NodeProto,
+    values: dict[str, Value],
+    types: dict[str, np.dtype[Any]],
+    builder: TensorBuilder,
+    model: onnx.ModelProto,
 ) -> list[Value]:
     inputs = [_lookup(values, name) if name else None for name in node.input]
     try:
         opset = max((each.version for each in model.opset_import if each.domain in _STANDARD_DOMAINS), default=0)
         call = Call(builder, inputs, {each.name: _attribute(each) for each in node.attribute}, len(node.output), opset)
+        if node.op_type == "CastLike" and node.input[1] in types:
+            call.attributes["to"] = onnx.helper.np_dtype_to_tensor_dtype(types[node.input[1]])
         takes_constants = node.op_type in movement.RULES or node.op_type in quantized.ON_CONSTANTS_TOO
         if not takes_constants and not any(isinstance(value, Tensor) for value in inputs):
             return list(fold(node, call, model))
@@ -217,10 +252,12 @@ def _convert(
 def _check_alone(node: onnx.NodeProto, call: Call, model: onnx.ModelProto) -> None:
     if any(isinstance(value, Tensor) for value in call.inputs[1:]):
         return
-    sample = np.random.default_rng(0).standard_normal(call.value(0).shape).astype(call.builder.dtype)
+    # In float32, which onnxruntime has every kernel for.
+    sample = np.random.default_rng(0).standard_normal(call.value(0).shape, np.float32)
     feeds = {name: call.constant(position).stored for position, name in enumerate(node.input) if name and position}
+    feeds = {name: each.astype(np.float32) if each.dtype.kind == "f" else each for name, each in feeds.items()}
     if node.op_type == "Pad" and call.has(2):  # it may pad integers
-        feeds[node.input[2]] = feeds[node.input[2]].astype(sample.dtype)
+        feeds[node.input[2]] = feeds[node.input[2]].astype(np.float32)
     theirs = run_node(node, feeds | {node.input[0]: sample}, model)[0]
     ours = Isolated(_RULES[node.op_type], call, sample.shape).evaluate(sample.astype(float))
     tolerance = 10 * _PLAIN_AGREEMENT * np.abs(ours).max(initial=0) + np.finfo(sample.dtype).tiny

@@ -39,7 +39,8 @@ class IntegerUse:
             return
         self._follow_dynamic(node)
         takes_integers = not self._integers.isdisjoint(node.input)
-        if takes_integers and not (_is_integer_operator(node) or node.op_type in _KEEP_INTEGERS):
+        makes_integers = node.op_type == "CastLike" and not self._integers.isdisjoint(node.input[1:])
+        if makes_integers or (takes_integers and not (_is_integer_operator(node) or node.op_type in _KEEP_INTEGERS)):
             raise InputError("it is not supported on integer tensors; dequantize them first")
         ends_in_floats = node.op_type in ("Cast", "CastLike", "DequantizeLinear") or (
             node.op_type == "QGemm" and not any(node.input[7:])

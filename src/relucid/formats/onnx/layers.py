@@ -10,12 +10,14 @@ from relucid.basics.arrays import Array, Shape
 from relucid.basics.errors import InputError
 from relucid.basics.limits import MAX_EXPONENT_OF_POWER
 from relucid.basics.rounding import Reals
-from relucid.formats.onnx.softmax import softmax
+from relucid.formats.onnx.softmax import log_softmax, softmax
 from relucid.formats.onnx.values import Call, Constant, Tensor, TensorBuilder, Value, checked_size, elements_of
+from relucid.model.network import Elements
 from relucid.ops import Activation, PiecewiseLinear, Power
 from relucid.ops.activation import RELU
 from relucid.ops.maps import Dense
-from relucid.ops.smooth import Sigmoid, Softplus, Tanh
+from relucid.ops.power import SQUARE
+from relucid.ops.smooth import Sigmoid, Tanh
 
 _ONE = Reals.of(1.0)
 _MINUS_ONE = Reals.of(-1.0)
@@ -113,9 +115,7 @@ def matrix_product(builder: TensorBuilder, left: Value, right: Value) -> Tensor:
 
 
 def _gemm(call: Call) -> Value:
-    builder, alpha, beta = call.builder, call.attributes.get("alpha", 1.0), call.attributes.get("beta", 1.0)
-    if not math.isfinite(alpha + beta):
-        raise InputError("alpha or beta is NaN or infinite")
+    builder, alpha, beta = call.builder, call.number("alpha", 1.0), call.number("beta", 1.0)
     left, right = (
         builder.move([call.value(position)], np.transpose) if call.attributes.get(flag) else call.value(position)
         for position, flag in enumerate(("transA", "transB"))
@@ -135,7 +135,7 @@ def _batch_normalization(call: Call) -> Value:
         raise InputError("it is in training mode; export the model for inference")
     x = call.tensor(0)
     scale, bias, mean, variance = (per_channel(call.constant(position).reals, x.shape) for position in range(1, 5))
-    variance += Reals.of(call.attributes.get("epsilon", float(np.float32(1e-5))))
+    variance += Reals.of(call.number("epsilon", 1e-5))
     if (variance.value <= 0).any():
         raise InputError("a variance is not positive")
     centred = call.builder.shifted(x, -mean)
@@ -192,14 +192,12 @@ def _activate(activation: Activation, call: Call) -> Value:
 
 
 def _leaky_relu(call: Call) -> Value:
-    return call.builder.activate(
-        call.tensor(0), PiecewiseLinear.hinge(call.attributes.get("alpha", float(np.float32(0.01))))
-    )
+    return call.builder.activate(call.tensor(0), PiecewiseLinear.hinge(call.number("alpha", 0.01)))
 
 
 def _prelu(call: Call) -> Value:
     x, slope = call.tensor(0), call.constant(1)
-    if (shared := _plain_scalar(slope)) is not None:
+    if (shared := _plain_scalar(slope)) is not None and math.isfinite(shared):
         return call.builder.activate(x, PiecewiseLinear.hinge(shared))
     return call.builder.scaled_sum([(x, slope.reals), (call.builder.activate(x, RELU), _ONE + -slope.reals)])
 
@@ -210,22 +208,59 @@ def reduce_last_axis(builder: TensorBuilder, terms: Tensor, kind: str) -> Tensor
     *shape, count = terms.shape
     weight = Reals.of(count).reciprocal() if kind == "mean" else _ONE
     weights = weight.rearranged(lambda array: np.broadcast_to(array, terms.index.size))
-    return builder.weighted_sum(elements_of(terms), np.arange(terms.index.size) // count, weights, tuple(shape))
+    elements, rows = elements_of(terms), np.arange(terms.index.size) // count
+    if kind == "mean" and (centre := _centre_of(builder, terms)):
+        # A runtime may take a variance as the mean of squares minus the square of the mean, and that errs by this much.
+        zero, eps = np.zeros(centre.shape), min(np.finfo(builder.dtype).eps, np.finfo(np.float32).eps)
+        allowance = Reals(zero, zero + 2 * (count + 2) * float(eps), lambda: Reals.of(zero).exact)
+        elements = Elements.concatenate([elements, elements_of(builder.activate(centre, SQUARE))])
+        rows, weights = np.append(rows, np.arange(len(zero))), Reals.concatenate([weights, allowance])
+    result = builder.weighted_sum(elements, rows, weights, tuple(shape))
+    if kind == "mean":
+        builder.means.add(result.node)
+    return result
 
 
-def _reduce(kind: str, call: Call, axes: Sequence[int] | None = None) -> Value:
-    x = call.tensor(0)
+def _centre_of(builder: TensorBuilder, terms: Tensor) -> Tensor | None:
+    """If each run of terms holds squared distances from a mean, those means."""
+    if not terms.node or (squares := builder.nodes[terms.node - 1]).op != SQUARE or not squares.sources[0]:
+        return None
+    runs = math.prod(terms.shape[:-1])
+    sources = builder.means.intersection(builder.nodes[squares.sources[0] - 1].sources)
+    return next((builder.whole(node, (runs,)) for node in sources if builder.sizes[node] == runs), None)
+
+
+def reduced(kind: str, call: Call, x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
     axes = axes or call.setting("axes", 1)
     if not axes and call.attributes.get("noop_with_empty_axes"):
         return x
-    reduced = sorted({axis % len(x.shape) for axis in axes or range(len(x.shape))})
-    moved = np.moveaxis(x.index, reduced, range(-len(reduced), 0))
-    result = reduce_last_axis(call.builder, Tensor(x.node, moved.reshape(*moved.shape[: -len(reduced)], -1)), kind)
-    return Tensor(result.node, np.expand_dims(result.index, reduced)) if call.attributes.get("keepdims", 1) else result
+    gone = sorted({range(len(x.shape))[axis] for axis in axes or range(len(x.shape))})
+    moved = np.moveaxis(x.index, gone, range(-len(gone), 0))
+    result = reduce_last_axis(call.builder, Tensor(x.node, moved.reshape(*moved.shape[: -len(gone)], -1)), kind)
+    return Tensor(result.node, np.expand_dims(result.index, gone)) if call.attributes.get("keepdims", 1) else result
+
+
+def _reduce(kind: str, call: Call) -> Value:
+    return reduced(kind, call, call.tensor(0))
 
 
 def _global_pool(kind: str, call: Call) -> Value:
-    return _reduce(kind, call, range(2, len(call.tensor(0).shape)))
+    return reduced(kind, call, call.tensor(0), range(2, len(call.tensor(0).shape)))
+
+
+def _cumulative_sum(call: Call) -> Value:
+    x, axis = call.tensor(0), call.constant(1).stored.item()
+    checked_size([x.index.size, x.shape[axis]])
+    later, earlier = np.tril_indices(x.shape[axis], -call.attributes.get("exclusive", 0))
+    totals, terms = (earlier, later) if call.attributes.get("reverse") else (later, earlier)
+    rows = np.arange(x.index.size).reshape(x.shape).take(totals, axis).ravel()
+    sources = elements_of(Tensor(x.node, x.index.take(terms, axis)))
+    return call.builder.weighted_sum(sources, rows, Reals.of(np.ones(len(rows))), x.shape)
+
+
+def _scaler(call: Call) -> Value:
+    offset, scale = (Constant(np.array(call.attributes[name])).reals for name in ("offset", "scale"))
+    return call.builder.scaled_sum([(call.builder.shifted(call.tensor(0), -offset), scale)])
 
 
 RULES: dict[str, Callable[[Call], Value | list[Value]]] = {
@@ -233,11 +268,13 @@ RULES: dict[str, Callable[[Call], Value | list[Value]]] = {
     "Add": _add,
     "BatchNormalization": _batch_normalization,
     "Clip": _clip,
+    "CumSum": _cumulative_sum,
     "Div": _divide,
     "Gemm": _gemm,
     "GlobalAveragePool": partial(_global_pool, "mean"),
     "GlobalMaxPool": partial(_global_pool, "max"),
     "LeakyRelu": _leaky_relu,
+    "LogSoftmax": log_softmax,
     "MatMul": lambda call: matrix_product(call.builder, call.value(0), call.value(1)),
     "Max": lambda call: _extreme(call.builder, call.operands, largest=True),
     "Mean": _mean,
@@ -254,9 +291,9 @@ RULES: dict[str, Callable[[Call], Value | list[Value]]] = {
     "Relu": partial(_activate, RELU),
     "Sigmoid": partial(_activate, Sigmoid()),
     "Softmax": softmax,
-    "Softplus": partial(_activate, Softplus()),
     "Sqrt": partial(_activate, Power(0.5)),
     "Sub": lambda call: _signed_sum(call.builder, call.operands, [1, -1]),
     "Sum": _add,
     "Tanh": partial(_activate, Tanh()),
 }
+MACHINE_LEARNING: dict[str, Callable[[Call], Value | list[Value]]] = {"Scaler": _scaler}

@@ -9,7 +9,9 @@ import onnx
 
 from relucid.basics.arrays import Array
 from relucid.basics.errors import InputError
+from relucid.basics.rounding import Reals
 from relucid.formats.onnx.values import Call, Constant, Value, checked_size
+from relucid.model.specification import FLOAT_TYPES
 
 
 def _moved(call: Call, rearrange: Callable[[Array], Array]) -> Value:
@@ -117,41 +119,85 @@ def _size(call: Call) -> Value:
 
 
 def _cast(call: Call) -> Value:
-    value = call.value(0)
-    if call.has(1):
-        like = call.value(1)
-        target = like.stored.dtype if isinstance(like, Constant) else call.builder.dtype
-    else:
-        target = onnx.helper.tensor_dtype_to_np_dtype(call.attributes["to"])
-    if target == (value.stored.dtype if isinstance(value, Constant) else call.builder.dtype):
-        return value
+    """Between float types it changes nothing over the reals, and a narrower one rounds when executed."""
+    builder, value, to = call.builder, call.value(0), call.attributes.get("to")
+    target = call.constant(1).stored.dtype if to is None else onnx.helper.tensor_dtype_to_np_dtype(to)
     if isinstance(value, Constant):
+        if target == value.stored.dtype:
+            return value
         stored = value.stored.astype(target)
         return (
             Constant.rounding_of(value.computed, stored)
             if value.computed and stored.dtype.kind == "f"
             else Constant(stored)
         )
-    raise InputError(f"a cast from {call.builder.dtype} to {target} is not supported")
+    if target.name not in FLOAT_TYPES:
+        raise InputError(f"a cast from {builder.dtype} to {target} is not supported")
+    is_narrower, builder.dtype = target.itemsize < builder.dtype.itemsize, target
+    if not is_narrower:
+        return value
+    rounded = builder.scaled_sum([(value, Reals.of(1.0))])
+    if value.node in builder.scores_behind and builder.is_whole(value):
+        builder.scores_behind[rounded.node] = builder.scores_behind[value.node]
+    return rounded
+
+
+def _depth_to_space(call: Call) -> Value:
+    (samples, _, height, width), block = call.value(0).shape, call.attributes["blocksize"]
+    is_crd = call.attributes.get("mode") == "CRD"
+    depth, order = ((-1, block, block), (0, 1, 4, 2, 5, 3)) if is_crd else ((block, block, -1), (0, 3, 4, 1, 5, 2))
+    shape = samples, -1, height * block, width * block
+    return _moved(call, lambda x: x.reshape(samples, *depth, height, width).transpose(order).reshape(shape))
+
+
+def _space_to_depth(call: Call) -> Value:
+    (samples, channels, height, width), block = call.value(0).shape, call.attributes["blocksize"]
+    order = (0, 1, 3, 5, 2, 4) if call.attributes.get("mode") == "CRD" else (0, 3, 5, 1, 2, 4)
+    blocks, shape = (height // block, block, width // block, block), (samples, -1, height // block, width // block)
+    return _moved(call, lambda x: x.reshape(samples, channels, *blocks).transpose(order).reshape(shape))
+
+
+def _gather_elements(call: Call) -> Value:
+    indices = call.constant(1).stored
+    places: list[Array] = list(np.indices(indices.shape, sparse=True))
+    places[call.attributes.get("axis", 0)] = indices
+    return _moved(call, lambda x: x[tuple(places)])
+
+
+def _gather_nd(call: Call) -> Value:
+    indices, batch = call.constant(1).stored, call.attributes.get("batch_dims", 0)
+    checked_size([*indices.shape[:-1], *call.value(0).shape[batch + indices.shape[-1] :]])
+    places = *np.indices(indices.shape[:-1], sparse=True)[:batch], *np.moveaxis(indices, -1, 0)
+    return _moved(call, lambda x: x[places])
+
+
+def _features(call: Call) -> Value:
+    return _moved(call, lambda x: np.atleast_2d(x).take(call.constant(1).stored.ravel(), -1))
 
 
 RULES: dict[str, Callable[[Call], Value | list[Value]]] = {
     "Cast": _cast,
     "CastLike": _cast,
     "Concat": _concat,
+    "DepthToSpace": _depth_to_space,
     "Dropout": _dropout,
     "Expand": _expand,
     "Flatten": _flatten,
     "Gather": _gather,
+    "GatherElements": _gather_elements,
+    "GatherND": _gather_nd,
     "Identity": _identity,
     "Pad": _pad,
     "Reshape": _reshape,
     "Shape": _shape,
     "Size": _size,
     "Slice": _slice,
+    "SpaceToDepth": _space_to_depth,
     "Split": _split,
     "Squeeze": _squeeze,
     "Tile": _tile,
     "Transpose": _transpose,
     "Unsqueeze": _unsqueeze,
+    "Where": lambda call: call.builder.chosen(call.constant(0).stored, call.value(1), call.value(2)),
 }
+MACHINE_LEARNING: dict[str, Callable[[Call], Value | list[Value]]] = {"ArrayFeatureExtractor": _features}

@@ -33,12 +33,17 @@ _FLOAT_FUSIONS = [
 ]
 
 
+class NoKernel(InputError):
+    """The model is valid, but onnxruntime lacks one of its operators, at least in that type."""
+
+
 @contextmanager
 def _refusals() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # onnxruntime's errors share no narrower base class
-        raise InputError(f"onnxruntime cannot run it: {str(error).rpartition(' : ')[2][:300]}") from None
+        kind = NoKernel if type(error).__name__ == "NotImplemented" else InputError
+        raise kind(f"onnxruntime cannot run it: {str(error).rpartition(' : ')[2][:300]}") from None
 
 
 def _options() -> onnxruntime.SessionOptions:
@@ -115,12 +120,15 @@ class Session:
 def run_node(node: onnx.NodeProto, inputs: Mapping[str, Array], model: onnx.ModelProto) -> Sequence[Array]:
     """The outputs of one node of `model` on constant inputs."""
     helper = onnx.helper
+    # An empty tensor stands for an input that is left out, but only as an initializer.
+    empty = [onnx.numpy_helper.from_array(value, name) for name, value in inputs.items() if not value.size]
+    inputs = {name: value for name, value in inputs.items() if value.size}
     ports = [
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
         for name, value in inputs.items()
     ]
     results = [helper.make_empty_tensor_value_info(name) for name in node.output]
-    graph = helper.make_graph([node], "fold", ports, results)
+    graph = helper.make_graph([node], "fold", ports, results, empty)
     single = helper.make_model(graph, opset_imports=model.opset_import, ir_version=model.ir_version)
     session = Session(single.SerializeToString(), {}, node.output)
     return session.run({name: value.copy() for name, value in inputs.items()})

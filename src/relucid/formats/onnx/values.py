@@ -11,13 +11,13 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from relucid.basics.arrays import Array, Indices, Shape
-from relucid.basics.errors import InputError
+from relucid.basics.errors import InputError, Undecided
 from relucid.basics.limits import MAX_TENSOR_SIZE
 from relucid.basics.rounding import Reals, gamma
 from relucid.model.graph import GraphBuilder
 from relucid.model.network import Elements
 from relucid.model.products import add_products
-from relucid.ops import Activation, Affine, Maximum, PiecewiseLinear
+from relucid.ops import Activation, Affine, Maximum
 from relucid.ops.affine import Term
 from relucid.ops.maps import LinearMap
 
@@ -29,6 +29,15 @@ def checked_size(shape: Sequence[int]) -> int:
     if size > MAX_TENSOR_SIZE:
         raise InputError(f"a tensor of {size} elements is over the limit of {MAX_TENSOR_SIZE}")
     return size
+
+
+def approximate(values: Array | float, error: float = 0.0) -> Reals:
+    """Irrational numbers, from a library function or known only to within `error`."""
+
+    def refuse() -> Array:
+        raise Undecided("the margin is within rounding of zero, and an irrational weight rules out exact arithmetic")
+
+    return Reals(np.asarray(values), np.asarray(gamma(0) * np.abs(values) + error + np.finfo(float).tiny), refuse)
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,8 +95,9 @@ class Grid(NamedTuple):
 class TensorBuilder(GraphBuilder):
     def __init__(self, input_size: int, dtype: np.dtype[Any]) -> None:
         super().__init__(input_size)
-        self.dtype = dtype
-        self.scores_behind: dict[int, Tensor] = {}  # for the node that ends a Softmax over one row
+        self.dtype = dtype  # of the tensors that the ONNX node at hand works on
+        self.scores_behind: dict[int, tuple[Tensor, str]] = {}  # for a Softmax or LogSoftmax over one row, and which
+        self.means: set[int] = set()
         self.grids: dict[int, Grid] = {}
         self.code_ranges: dict[int, tuple[int, int]] = {}
 
@@ -143,6 +153,10 @@ class TensorBuilder(GraphBuilder):
         node = chosen.take(rows).gather(self, rows, numbers.rearranged(lambda array: array[picks.ravel()]))
         return self.whole(node, picks.shape)
 
+    def chosen(self, condition: Array, if_true: Value, if_false: Value) -> Value:
+        checked_size(np.broadcast_shapes(condition.shape, if_true.shape, if_false.shape))
+        return self.move([if_true, if_false], lambda yes, no: np.asarray(np.where(condition, yes, no)))
+
     def linear(self, tensor: Tensor, make_map: Callable[[Array], LinearMap], weights: Reals, shape: Shape) -> Tensor:
         node, step = self._unscaled(tensor.node)
         tensor, weights = Tensor(node, tensor.index), weights if step == 1 else weights * Reals.of(step)
@@ -193,8 +207,6 @@ class TensorBuilder(GraphBuilder):
         return self.whole(self.add(op, *node.sources), shape)
 
     def activate(self, tensor: Tensor, activation: Activation) -> Tensor:
-        if isinstance(activation, PiecewiseLinear) and not np.isfinite(activation.slopes).all():
-            raise InputError("its slope is NaN or infinite")
         if tensor.index.size == self.sizes[tensor.node]:
             return Tensor(self.add(activation, tensor.node), tensor.index)
         return self.whole(self.add(activation, self.node_of(tensor)), tensor.shape)
@@ -252,6 +264,12 @@ class Call:
 
     def has(self, position: int) -> bool:
         return position < len(self.inputs) and self.inputs[position] is not None
+
+    def number(self, name: str, default: float) -> float:
+        """A float attribute. Those are float32, and so are their defaults."""
+        if not math.isfinite(value := float(np.float32(self.attributes.get(name, default)))):
+            raise InputError(f"its {name} is NaN or infinite")
+        return value
 
     def setting(self, name: str, position: int, default: Any = None) -> Any:
         """A parameter that is an attribute in older opsets and an input in newer ones, as plain Python."""

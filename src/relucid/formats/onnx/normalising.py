@@ -1,0 +1,67 @@
+"""Import rules for operators that divide by a measure of their input's size, and for those measures."""
+
+from collections.abc import Callable
+from functools import partial
+
+from relucid.basics.arrays import Shape
+from relucid.basics.rounding import Reals
+from relucid.formats.onnx.layers import multiplied, per_channel, reduce_last_axis, reduced
+from relucid.formats.onnx.values import Call, Tensor, Value
+from relucid.ops import PiecewiseLinear, Power
+from relucid.ops.activation import RELU
+from relucid.ops.power import SQUARE
+
+_ONE = Reals.of(1.0)
+
+
+def _standardised(call: Call, rows: Shape, centres: bool = True) -> Tensor:
+    """The input, with each run of elements that shares an index in `rows` brought to mean 0 and variance 1."""
+    builder, x = call.builder, call.tensor(0)
+
+    def mean(terms: Tensor) -> Tensor:
+        result = reduce_last_axis(builder, terms, "mean")
+        return Tensor(result.node, result.index[..., None])
+
+    runs = Tensor(x.node, x.index.reshape(*rows, -1))
+    if centres:
+        runs = builder.scaled_sum([(runs, _ONE), (mean(runs), -_ONE)])
+    variance = builder.shifted(mean(builder.activate(runs, SQUARE)), Reals.of(call.number("epsilon", 1e-5)))
+    result = builder.products(runs, builder.activate(variance, Power(-0.5)))
+    return Tensor(result.node, result.index.reshape(x.shape))
+
+
+def _layer(centres: bool, call: Call) -> Value:
+    rows = call.tensor(0).shape[: call.attributes.get("axis", -1)]
+    scaled = multiplied(call.builder, _standardised(call, rows, centres), call.value(1))
+    return call.builder.shifted(scaled, call.constant(2).reals) if call.has(2) else scaled
+
+
+def _by_groups(call: Call) -> Value:
+    """InstanceNormalization has a group for each channel."""
+    samples, channels, *_ = shape = call.tensor(0).shape
+    standard = _standardised(call, (samples, call.attributes.get("num_groups", channels)))
+    scale, bias = (
+        per_channel(call.constant(position).reals.rearranged(lambda each: each.repeat(channels // each.size)), shape)
+        for position in (1, 2)
+    )
+    return call.builder.shifted(call.builder.scaled_sum([(standard, scale)]), bias)
+
+
+def _sum_of(activation: PiecewiseLinear | Power, call: Call) -> Tensor:
+    return reduced("sum", call, call.builder.activate(call.tensor(0), activation))
+
+
+def _length(call: Call) -> Value:
+    """The ReLU changes nothing, but tells the bounds that the root is defined."""
+    return call.builder.activate(call.builder.activate(_sum_of(SQUARE, call), RELU), Power(0.5))
+
+
+RULES: dict[str, Callable[[Call], Value | list[Value]]] = {
+    "GroupNormalization": _by_groups,
+    "InstanceNormalization": _by_groups,
+    "LayerNormalization": partial(_layer, True),
+    "ReduceL1": partial(_sum_of, PiecewiseLinear.hinge(-1.0)),
+    "ReduceL2": _length,
+    "ReduceSumSquare": partial(_sum_of, SQUARE),
+    "RMSNormalization": partial(_layer, False),
+}

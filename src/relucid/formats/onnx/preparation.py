@@ -1,0 +1,89 @@
+"""Changes to a whole model before it is read. Each returns a copy, or the model itself if there is nothing to do."""
+
+from collections.abc import Iterable
+from copy import deepcopy
+
+import numpy as np
+import onnx
+
+from relucid.formats.onnx.weights import read_array, tensors_of
+
+_DECIDING = {"ArgMax", "ArgMin", "Binarizer", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
+_FLOAT, _DOUBLE = onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE
+_NUMBERS = (onnx.TensorProto.FLOAT16, _FLOAT, _DOUBLE)
+
+
+def _needed(nodes: Iterable[onnx.NodeProto], outputs: Iterable[onnx.ValueInfoProto]) -> list[onnx.NodeProto]:
+    names, kept = {port.name for port in outputs}, []
+    for node in reversed(list(nodes)):
+        if not names.isdisjoint(node.output):
+            kept.append(node)
+            names.update(filter(None, node.input))
+    return kept[::-1]
+
+
+def _rebuilt(
+    model: onnx.ModelProto, nodes: Iterable[onnx.NodeProto], outputs: list[onnx.ValueInfoProto]
+) -> onnx.ModelProto:
+    copy = deepcopy(model)
+    del copy.graph.node[:], copy.graph.output[:]
+    copy.graph.node.extend(_needed(nodes, outputs))
+    copy.graph.output.extend(outputs)
+    return copy
+
+
+def without_labels(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A classifier's numbers alone: no label that is picked from them, and no ZipMap around them."""
+    decided, zipped = set[str](), dict[str, str]()
+    for node in model.graph.node:
+        if node.op_type in _DECIDING or not decided.isdisjoint(node.input):
+            decided.update(filter(None, node.output))
+        if node.op_type == "ZipMap":
+            zipped.update(zip(node.output, node.input, strict=False))
+    outputs = [
+        onnx.helper.make_empty_tensor_value_info(zipped[port.name]) if port.name in zipped else port
+        for port in model.graph.output
+        if port.name in zipped or port.name not in decided or port.type.tensor_type.elem_type in _NUMBERS
+    ]
+    return _rebuilt(model, model.graph.node, outputs) if outputs and outputs != list(model.graph.output) else model
+
+
+def with_softplus_thresholds(model: onnx.ModelProto) -> onnx.ModelProto:
+    """PyTorch writes Where(b x > t, x, Softplus(b x) / b). Here t becomes an attribute that only relucid knows."""
+    makers = {name: node for node in model.graph.node for name in node.output}
+    scalars = {tensor.name: tensor for tensor in model.graph.initializer if not tensor.dims}
+
+    def operands(name: str, op_type: str) -> list[str]:
+        return list(makers[name].input) if name in makers and makers[name].op_type == op_type else []
+
+    def rewritten(node: onnx.NodeProto) -> list[onnx.NodeProto]:
+        if node.op_type != "Where" or len(node.input) != 3 or len(test := operands(node.input[0], "Greater")) != 2:
+            return [node]
+        (_, x, otherwise), (argument, threshold) = node.input, test
+        curve, *beta = operands(otherwise, "Div") or [otherwise]
+        is_scaled_back = operands(argument, "Mul") == [x, *beta] if beta else argument == x
+        if not is_scaled_back or operands(curve, "Softplus") != [argument] or threshold not in scalars:
+            return [node]
+        limit, inner = float(read_array(scalars[threshold])), f"{node.output[0]} before its division"
+        return [
+            onnx.helper.make_node("Softplus", [argument], [inner], threshold=limit),
+            onnx.helper.make_node("Div" if beta else "Identity", [inner, *beta], node.output),
+        ]
+
+    nodes = [new for node in model.graph.node for new in rewritten(node)]
+    return model if len(nodes) == len(model.graph.node) else _rebuilt(model, nodes, list(model.graph.output))
+
+
+def in_float32(model: onnx.ModelProto) -> onnx.ModelProto:
+    copy = deepcopy(model)
+    graph = copy.graph
+    for tensor in tensors_of(copy):
+        if tensor.data_type == _DOUBLE:
+            tensor.CopyFrom(onnx.numpy_helper.from_array(read_array(tensor).astype(np.float32), tensor.name))
+    for port in (*graph.input, *graph.output, *graph.value_info):
+        if port.type.tensor_type.elem_type == _DOUBLE:
+            port.type.tensor_type.elem_type = _FLOAT
+    for attribute in (each for node in graph.node if node.op_type == "Cast" for each in node.attribute):
+        if attribute.name == "to" and attribute.i == _DOUBLE:
+            attribute.i = _FLOAT
+    return copy

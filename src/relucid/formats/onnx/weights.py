@@ -1,0 +1,49 @@
+"""The tensors that a model stores, in its own file or beside it."""
+
+from pathlib import Path
+
+import onnx
+from onnx import external_data_helper
+
+from relucid.basics.arrays import Array
+from relucid.basics.errors import InputError, quoted
+from relucid.basics.limits import MAX_MODEL_BYTES
+
+
+def tensors_of(model: onnx.ModelProto) -> list[onnx.TensorProto]:
+    attributes = (attribute for node in model.graph.node for attribute in node.attribute)
+    return [*model.graph.initializer, *(attribute.t for attribute in attributes if attribute.HasField("t"))]
+
+
+def read_array(tensor: onnx.TensorProto) -> Array:
+    if external_data_helper.uses_external_data(tensor):
+        raise InputError("its data is in an external file that is not loaded")
+    try:
+        return onnx.numpy_helper.to_array(tensor)
+    except (ValueError, TypeError, KeyError) as error:
+        raise InputError(f"it is malformed: {error}") from None
+
+
+def load_external(model: onnx.ModelProto, folder: Path) -> bool:
+    """Bring external weights into the model, and say whether it had any."""
+    external = list(filter(external_data_helper.uses_external_data, tensors_of(model)))
+    room = MAX_MODEL_BYTES - model.ByteSize() if external else 0
+    for tensor in external:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location = entries.get("location", "")
+        try:
+            if not (file := (folder / location).resolve()).is_relative_to(folder.resolve()):
+                raise InputError(f"its external weights {quoted(location)} lie outside the model's folder")
+            if not file.is_file():
+                raise InputError(f"its external weights {quoted(location)} are not in the model's folder")
+            room -= int(entries.get("length", 0)) or file.stat().st_size - int(entries.get("offset", 0))
+            if room < 0:
+                raise InputError(f"with its external weights it is over the limit of {MAX_MODEL_BYTES} bytes")
+            external_data_helper.load_external_data_for_tensor(tensor, str(folder))
+        except InputError:
+            raise
+        except (onnx.checker.ValidationError, ValueError, OSError, RuntimeError) as error:
+            raise InputError(f"its external weights {quoted(location)} cannot be read: {error}") from None
+        tensor.data_location = onnx.TensorProto.DEFAULT
+        del tensor.external_data[:]
+    return bool(external)
