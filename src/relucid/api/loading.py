@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import filecmp
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -22,8 +22,9 @@ from relucid.model.specification import DeclaredNetwork, Specification
 
 if TYPE_CHECKING:
     import onnx
+    import torch
 
-NetworkLike: TypeAlias = "Network | onnx.ModelProto | PathLike"
+NetworkLike: TypeAlias = "Network | onnx.ModelProto | torch.nn.Module | PathLike"
 NetworksLike: TypeAlias = "NetworkLike | Mapping[str, NetworkLike]"  # by the names that a query declares
 PropertyLike: TypeAlias = Property | Specification | PathLike
 
@@ -51,12 +52,14 @@ def as_network(
         return read_rlv(source, budget).network
     import onnx  # slow to import, and a .rlv query does without
 
-    from relucid.formats.onnx import import_model, read_onnx
+    from relucid.formats.onnx import exported, import_model, is_module, read_onnx
 
+    if is_module(source):
+        source = exported(source)
     if isinstance(source, str | os.PathLike):
         return read_onnx(source, budget, change)
     if not isinstance(source, onnx.ModelProto):
-        raise InputError(f"a network is a path, an onnx.ModelProto or a Network, not {type(source).__name__}")
+        raise InputError(f"a network is a path, an ONNX model, a Module or a Network, not {type(source).__name__}")
     return import_model(change(source) if change else source, budget)
 
 
@@ -199,8 +202,20 @@ def regions_of(network: Network, formula: Property, source: object, budget: Budg
             raise Unbounded(error.index, error.side, network.specification.input_name(error.index)) from None
 
 
-def load_network(source: NetworkLike) -> Network:
-    """Read and check a network once, for any number of queries: an .onnx or .rlv file, or an `onnx.ModelProto`."""
+def load_network(source: NetworkLike, *, input_shape: Sequence[int] | None = None, example: object = None) -> Network:
+    """Read and check a network once, for any number of queries.
+
+    Args:
+        source: An .onnx or .rlv file, an `onnx.ModelProto` or a `torch.nn.Module`.
+        input_shape: Of a module's input, batch included. One that starts with a Linear layer needs none.
+        example: In place of `input_shape`: an input that the module takes, or a tuple of them.
+    """
+    if input_shape is not None or example is not None:
+        from relucid.formats.onnx import exported, is_module
+
+        if not is_module(source):
+            raise InputError("an input_shape or an example goes only with a torch.nn.Module")
+        source = exported(source, input_shape, example)
     return as_network(source, Budget())
 
 
