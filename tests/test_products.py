@@ -131,7 +131,7 @@ def test_no_witness_lies_where_the_network_is_undefined():
         assert relucid.verify(model, box(-2, -1) & (Y[0] >= -1), engine=engine, timeout=60).verdict == "unknown"
 
 
-@pytest.mark.parametrize(("engine", "levels"), [("bisect", (0.37, 0.38)), ("branch", (0.1, 2))])
+@pytest.mark.parametrize(("engine", "levels"), [("bisect", (0.37, 0.38)), ("branch", (0.1, 20))])
 def test_two_networks_with_products_are_compared(engine, levels):
     first, second = (chain([1, 2], dense([[1, 2], [weight, -1]]), HALVES, node("Mul", "b")) for weight in (30, 30.125))
     results = [

@@ -128,8 +128,7 @@ def rounding_bound(graph: Graph, boxes: Boxes) -> float:
             total = np.abs(op.slope_range).max() * shifts[0] + errors[0].max() * (sizes[0] + 1)
         is_exact = is_exact and not any(each.any() for each in errors)
         moved[node.id] = np.zeros((node.size, 1)) if is_exact else total * (1 + graph.gamma) + TINY
-    # A Softmax after it only brings outputs closer, and a LogSoftmax at most doubles their distance.
-    largest = float(moved[graph.last].max()) * (2 if interface.softmax == "LogSoftmax" else 1)
+    largest = float(moved[graph.last].max())
     return largest if largest >= 0 else np.inf
 
 

@@ -124,7 +124,8 @@ class Reducer:
         if all(step.method == "exact" for step in steps):
             from relucid.reduction.exact import rounding_bound
 
-            proved = rounding_bound(graph, self.boxes)
+            # A final Softmax only brings outputs closer, and a LogSoftmax at most doubles their distance.
+            proved = rounding_bound(graph, self.boxes) * (2 if self.network.after_scores == "LogSoftmax" else 1)
         measured: tuple[str | None, int, float | None] = None, 0, None
         if self.data and outputs is not None and original is not None:
             measured = self.measure, len(outputs), float(np.abs(outputs - original).max())
