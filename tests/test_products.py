@@ -14,6 +14,7 @@ from relucid.basics.options import DOMAINS
 from relucid.basics.rounding import as_fractions
 from relucid.kernels.cache import kernel
 from relucid.kernels.curves import line_below
+from relucid.model.products import balanced
 from relucid.ops import Power
 from relucid.search.bisect import _tabulated
 
@@ -139,3 +140,22 @@ def test_two_networks_with_products_are_compared(engine, levels):
         for level in levels
     ]
     assert [result.verdict for result in results] == ["sat", "unsat"]  # they differ by x (x + 2 y) / 8
+
+
+@pytest.mark.parametrize("engine", ["bisect", "branch"])
+@pytest.mark.parametrize("arithmetic", ["real", "float32"])
+def test_factors_of_very_different_sizes(engine, arithmetic):
+    options = {"engine": engine, "arithmetic": arithmetic, "attack": False, "timeout": 60}
+    results = [relucid.verify(PRODUCT, box([0, 0], [1e4, 1e-4]) & (Y[0] >= level), **options) for level in (0.95, 1.05)]
+    assert [result.verdict for result in results] == ["sat", "unsat"]
+
+
+def test_balancing_leaves_the_function_exactly_as_it_is():
+    scaled = node("Mul", [[1e-9, 3e4], [0, 1]])
+    network = relucid.load_network(chain([2, 2], scaled, node("MatMul", "X"), node("Mul", "X"), node("Mul", "t1")))
+    graph, point = (
+        balanced(network.graph, np.zeros(4), np.array([1, 1e3, 0, 1e-3])),
+        as_fractions(np.array([[0.3, 7, -2, 0.1]]).T),
+    )
+    before, after = network.graph.evaluate(point), graph.evaluate(point)
+    assert (before[graph.last] == after[graph.last]).all() and (before[graph.last - 1] != after[graph.last - 1]).any()

@@ -16,6 +16,7 @@ from relucid.model.ball import Ball
 from relucid.model.formula import ONE, TRUE, ZERO, Comparison, Junction, Property
 from relucid.model.graph import Graph
 from relucid.model.network import Network
+from relucid.model.products import balanced
 from relucid.model.regions import Box, Region
 
 # Scores this close to the highest may get the same probability.
@@ -100,7 +101,8 @@ class Problem:
         ):
             tie = _FLOAT16_SOFTMAX_TIE if network.precision == "float16" else _SOFTMAX_TIE
             measured = [_on_scores(each, ZERO if network.arithmetic == "real" else tie) for each in measured]
-        return Problem(_with_margins(network, measured), region.box, goal, tuple(numbered), region.ball)
+        graph = balanced(_with_margins(network, measured), *region.box.outer)
+        return Problem(graph, region.box, goal, tuple(numbered), region.ball)
 
     def within(self, low: Floats, high: Floats) -> Problem:
         return replace(self, box=self.box.within(low, high))

@@ -12,7 +12,7 @@ import numpy as np
 
 from relucid.basics.arrays import Array, Indices, Shape
 from relucid.basics.errors import InputError, Undecided
-from relucid.basics.limits import MAX_TENSOR_SIZE
+from relucid.basics.limits import MAX_PRODUCTS, MAX_TENSOR_SIZE
 from relucid.basics.rounding import Reals, gamma
 from relucid.model.graph import GraphBuilder
 from relucid.model.network import Elements
@@ -186,7 +186,9 @@ class TensorBuilder(GraphBuilder):
     def products(self, left: Tensor, right: Tensor, shape: Shape | None = None) -> Tensor:
         """Elementwise, with broadcasting. Given a `shape`, runs of products are summed to fill it."""
         full = np.broadcast_shapes(left.shape, right.shape)
-        shape, count = full if shape is None else shape, checked_size([2, *full]) // 2
+        shape, count = full if shape is None else shape, math.prod(full)
+        if count > MAX_PRODUCTS:
+            raise InputError(f"{count} products of two variables are over the limit of {MAX_PRODUCTS}")
         factors = [elements_of(Tensor(each.node, np.broadcast_to(each.index, full))) for each in (left, right)]
         rows = np.arange(count) // (count // math.prod(shape))
         return self.whole(add_products(self, factors[0], factors[1], rows, math.prod(shape)), shape)
