@@ -202,7 +202,7 @@ REFUSED = {
     r"node 'n0' \(MatMul\): the shapes \[1, 3\] and \[2, 2\] do not fit": chain([1, 3], node("MatMul", w(2, 2))),
     r"node 'n0' \(Reshape\): its inputs or attributes are invalid": image(node("Reshape", ints(7))),
     r"node 'n0' \(Dropout\): it is in training mode": image(node("Dropout", 0.5, True)),
-    r"node 'n0' \(Cast\): a cast from float32 to int64": image(node("Cast", to=7)),
+    r"node 'n0' \(Cast\): a cast from float32 to object": image(node("Cast", to=8)),
     r"node 'n0' \(Expand\): a tensor of .* is over the limit": chain([1, 1], node("Expand", ints(10**6, 10**6))),
     r"node 'n0' \(RandomNormal\): its result is random": image(
         node("RandomNormal", source=None, shape=[1]), node("Add", "X")

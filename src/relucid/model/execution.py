@@ -96,7 +96,7 @@ def as_executed(network: Network, rounds_inputs: bool = False) -> Network:
         if isinstance(op, Power):
             roundings = _SPARE_ROUNDINGS + math.ceil(abs(op.exponent))  # it may be so many products
             renamed[node.id] = _rounded_copy(builder, renamed[node.id], _rounding(element_type, roundings))
-        elif isinstance(op, Smooth):
+        elif isinstance(op, Smooth) and op.is_continuous:
             renamed[node.id] = _rounded_copy(
                 builder, renamed[node.id], once._replace(relative=curve_error, absolute=curve_error)
             )

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from relucid.basics.arrays import Array
 from relucid.basics.rounding import gamma
-from relucid.ops import Affine, Maximum, Nonlinear, Operator, Smooth, Staircase
+from relucid.ops import Activation, Affine, Maximum, Nonlinear, Operator, Smooth
 
 INPUT = 0  # the id of the input vector
 
@@ -45,7 +45,7 @@ class Graph:
 
     @property
     def has_steps(self) -> bool:
-        return any(isinstance(node.op, Staircase) for node in self.nodes)
+        return any(isinstance(node.op, Activation) and not node.op.is_continuous for node in self.nodes)
 
     @property
     def has_dynamic_steps(self) -> bool:

@@ -15,7 +15,7 @@ from relucid.basics.rounding import Reals, Rounding
 from relucid.model.execution import as_executed
 from relucid.model.graph import INPUT, GraphBuilder, Node
 from relucid.model.network import Elements, Network
-from relucid.ops import Affine, Operator, Staircase
+from relucid.ops import Affine, Operator
 
 _MOST_EXACT_CONSTANTS = 2**15  # that are worth comparing as fractions
 
@@ -40,7 +40,7 @@ def _equal(a: Any, b: Any) -> bool:
 
 def _has_one_result(op: Operator) -> bool:
     """Two models may round one operator differently, for instance if only one of them has it fused with the next."""
-    return op.execution == Rounding() if isinstance(op, Affine) else not isinstance(op, Staircase)
+    return op.execution == Rounding() if isinstance(op, Affine) else getattr(op, "is_continuous", True)
 
 
 def _replay_all(networks: Sequence[Network], feeds: Sequence[Indices]) -> Callable[[Array], Array]:
@@ -94,7 +94,7 @@ def as_one_network(networks: Sequence[Network], feeds: Sequence[Indices]) -> Net
         _replay_all(networks, feeds) if any(each.replay for each in networks) else None,
         "quantized" if is_quantized else min(each.arithmetic for each in networks),
         computes_in=min(each.precision for each in networks),
-        second_from=last_from if len(networks) == 2 and sum(map(len, feeds)) > size else None,
+        second_from=last_from if len(networks) == 2 else None,
         replay_as_written=_replay_all(as_written, feeds) if is_quantized else None,
         caveat="".join(dict.fromkeys(each.caveat for each in networks)),
     )

@@ -12,6 +12,7 @@ from relucid.basics.errors import quoted
 from relucid.basics.rounding import Reals
 from relucid.model.graph import Graph, GraphBuilder
 from relucid.model.specification import Specification
+from relucid.ops import Staircase
 from relucid.ops.affine import Affine, Term
 from relucid.ops.maps import Sparse
 
@@ -109,7 +110,7 @@ class Network:
     @property
     def is_quantized(self) -> bool:
         """Whether it rounds activations to a grid."""
-        return self.graph.has_steps or self.graph.has_dynamic_steps
+        return any(isinstance(node.op, Staircase) for node in self.graph.nodes) or self.graph.has_dynamic_steps
 
     def measuring(self, elements: Elements, rows: Indices, weights: Floats) -> Graph:
         """The part of the graph that these scalars need, then a node with `weights[k]` times scalar k in `rows[k]`."""

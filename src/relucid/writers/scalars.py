@@ -23,7 +23,7 @@ def name(node: int, index: int) -> str:
 
 def check_writable(graph: Graph) -> None:
     if not graph.is_piecewise_linear:
-        raise InputError("the network has smooth activations, which these formats cannot express")
+        raise InputError("the network has smooth activations or jumps, which these formats cannot express")
     if graph.has_steps or graph.has_dynamic_steps:
         raise InputError("the network quantizes its activations, which cannot be exported")
     terms = sum(node.size * node.op.fan_in for node in graph.nodes if isinstance(node.op, Affine))

@@ -15,8 +15,9 @@ from relucid.basics.arrays import Array, Shape
 from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError, located, quoted
 from relucid.basics.limits import MAX_MODEL_BYTES
+from relucid.basics.rounding import Reals
 from relucid.formats.files import PathLike, read_bytes, reading
-from relucid.formats.onnx import layers, movement, quantized, resizing, sliding
+from relucid.formats.onnx import layers, logic, movement, quantized, resizing, sliding
 from relucid.formats.onnx.constants import LAYERS, fold
 from relucid.formats.onnx.fusion import covering, may_saturate
 from relucid.formats.onnx.integers import IntegerUse
@@ -39,7 +40,7 @@ from relucid.model.intervals import propagate
 from relucid.model.network import Elements, Network
 from relucid.model.specification import FLOAT_TYPES
 
-_RULES = LAYERS | movement.RULES | quantized.RULES
+_RULES = LAYERS | movement.RULES | logic.RULES | quantized.RULES
 OPERATORS = frozenset({*_RULES, "Constant", "ConstantOfShape", "Range"})  # the last ones only ever make constants
 _FLOAT_TYPES: dict[int, str] = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)): name for name in FLOAT_TYPES}
 _STANDARD_DOMAINS = ("", "ai.onnx")
@@ -137,19 +138,18 @@ def _translate(model: onnx.ModelProto, budget: Budget) -> tuple[Network, dict[st
             with located(_describe(node, position)):
                 if not varying.isdisjoint(node.input):
                     integers.check(node)
-                builder.dtype, count = (
-                    next((types[name] for name in node.input if name in types), dtype),
-                    len(builder.nodes),
-                )
+                operands = node.input[::-1] if node.op_type == "Where" else node.input  # its condition comes first
+                builder.dtype = next((types[name] for name in operands if name in types), dtype)
+                count = len(builder.nodes)
                 results = dict(zip(node.output, _convert(node, values, types, builder, model), strict=False))
             values |= results
             types |= {name: builder.dtype for name, result in results.items() if isinstance(result, Tensor)}
-            used |= {builder.dtype.name} if len(builder.nodes) > count else set()
+            used |= {builder.dtype.name} if len(builder.nodes) > count and builder.dtype.kind == "f" else set()
     masks = {name for node in model.graph.node if node.op_type == "Dropout" for name in node.output[1:]}
     computed = [port.name for port in model.graph.output if port.name not in masks]
     for name in computed:
         integers.check_output(name)
-    outputs = [_output(values, name) for name in computed]
+    outputs = [_output(builder, values, name) for name in computed]
     inputs = Tensor(INPUT, np.arange(builder.sizes[INPUT]))
     variables = {"X": elements_of(inputs), "Y": Elements.concatenate([elements_of(output) for output in outputs])}
     joint_shapes = _joint_shape(list(shapes.values())), _joint_shape([output.shape for output in outputs])
@@ -209,11 +209,14 @@ def _lookup(values: dict[str, Value], name: str) -> Value:
     return values[name]
 
 
-def _output(values: dict[str, Value], name: str) -> Tensor:
+def _output(builder: TensorBuilder, values: dict[str, Value], name: str) -> Tensor:
     value = _lookup(values, name)
-    if not isinstance(value, Tensor) or not value.index.size:
-        raise InputError(f"output {quoted(name)} is empty or does not depend on the input")
-    return value
+    if not math.prod(value.shape) or (isinstance(value, Constant) and value.stored.dtype.kind not in "biuf"):
+        raise InputError(f"output {quoted(name)} is empty or holds no numbers")
+    if isinstance(value, Tensor):
+        return value
+    zeros = builder.scaled_sum([(Tensor(INPUT, np.zeros(value.shape, np.intp)), Reals.of(0.0))])
+    return builder.shifted(zeros, value.reals)
 
 
 def _attribute(attribute: onnx.AttributeProto) -> Any:
@@ -239,7 +242,9 @@ def _convert(
         takes_constants = node.op_type in movement.RULES or node.op_type in quantized.ON_CONSTANTS_TOO
         if not takes_constants and not any(isinstance(value, Tensor) for value in inputs):
             return list(fold(node, call, model))
-        results = _RULES_BY_DOMAIN[node.domain][node.op_type](call)
+        rule = _RULES_BY_DOMAIN[node.domain][node.op_type]
+        is_whole = any(types[name].kind != "f" for name in node.input if name in types)
+        results = logic.on_whole_numbers(node.op_type, rule, call) if is_whole else rule(call)
         if node.op_type in _CHECKED_ALONE and isinstance(inputs[0], Tensor):
             _check_alone(node, call, model)
     except InputError:

@@ -11,7 +11,16 @@ from relucid.basics.errors import InputError
 from relucid.basics.limits import MAX_EXPONENT_OF_POWER
 from relucid.basics.rounding import Reals
 from relucid.formats.onnx.softmax import log_softmax, softmax
-from relucid.formats.onnx.values import Call, Constant, Tensor, TensorBuilder, Value, checked_size, elements_of
+from relucid.formats.onnx.values import (
+    Call,
+    Constant,
+    Tensor,
+    TensorBuilder,
+    Value,
+    approximate,
+    checked_size,
+    elements_of,
+)
 from relucid.model.network import Elements
 from relucid.ops import Activation, PiecewiseLinear, Power
 from relucid.ops.activation import RELU
@@ -27,7 +36,7 @@ def _times(reals: Reals, factor: float) -> Reals:
     return reals if factor == 1 else -reals if factor == -1 else reals * Reals.of(factor)
 
 
-def _signed_sum(builder: TensorBuilder, values: Sequence[Value], signs: Sequence[float]) -> Tensor:
+def signed_sum(builder: TensorBuilder, values: Sequence[Value], signs: Sequence[float]) -> Tensor:
     terms = [(value, Reals.of(sign)) for value, sign in zip(values, signs, strict=True) if isinstance(value, Tensor)]
     total = terms[0][0] if len(terms) == 1 and terms[0][1].value == 1 else builder.scaled_sum(terms)
     for value, sign in zip(values, signs, strict=True):
@@ -37,11 +46,11 @@ def _signed_sum(builder: TensorBuilder, values: Sequence[Value], signs: Sequence
 
 
 def _add(call: Call) -> Value:
-    return _signed_sum(call.builder, call.operands, [1] * len(call.operands))
+    return signed_sum(call.builder, call.operands, [1] * len(call.operands))
 
 
 def _mean(call: Call) -> Value:
-    total = _signed_sum(call.builder, call.operands, [1] * len(call.operands))
+    total = signed_sum(call.builder, call.operands, [1] * len(call.operands))
     return call.builder.scaled_sum([(total, Reals.of(len(call.operands)).reciprocal())])
 
 
@@ -67,7 +76,17 @@ def _divide(call: Call) -> Value:
     return call.builder.scaled_sum([(call.tensor(0), divisor.reals.reciprocal())])
 
 
+def _exponential(builder: TensorBuilder, base: Constant, x: Tensor) -> Tensor:
+    """exp(z) is 1 / sigmoid(-z) - 1."""
+    if base.computed is not None or (base.reals.value <= 0).any():
+        raise InputError("a constant base must be positive, and not the result of rounding")
+    share = builder.activate(builder.scaled_sum([(x, approximate(-np.log(base.reals.value)))]), Sigmoid())
+    return builder.shifted(builder.activate(share, Power(-1.0)), _MINUS_ONE)
+
+
 def _power(call: Call) -> Value:
+    if isinstance(base := call.value(0), Constant):
+        return _exponential(call.builder, base, call.tensor(1))
     builder, x, exponents = call.builder, call.tensor(0), call.constant(1)
     if exponents.computed is not None:
         raise InputError("its exponent is the result of rounding; fold it when exporting")
@@ -123,7 +142,7 @@ def _gemm(call: Call) -> Value:
     product = matrix_product(builder, left, right)
     if alpha != 1:
         product = builder.scaled_sum([(product, Reals.of(alpha))])
-    return _signed_sum(builder, [product, call.value(2)], [1, beta]) if call.has(2) else product
+    return signed_sum(builder, [product, call.value(2)], [1, beta]) if call.has(2) else product
 
 
 def per_channel(reals: Reals, shape: Shape) -> Reals:
@@ -280,7 +299,7 @@ RULES: dict[str, Callable[[Call], Value | list[Value]]] = {
     "Mean": _mean,
     "Min": lambda call: _extreme(call.builder, call.operands, largest=False),
     "Mul": lambda call: multiplied(call.builder, call.value(0), call.value(1)),
-    "Neg": lambda call: _signed_sum(call.builder, call.operands, [-1]),
+    "Neg": lambda call: signed_sum(call.builder, call.operands, [-1]),
     "Pow": _power,
     "PRelu": _prelu,
     "Reciprocal": partial(_activate, Power(-1.0)),
@@ -292,7 +311,7 @@ RULES: dict[str, Callable[[Call], Value | list[Value]]] = {
     "Sigmoid": partial(_activate, Sigmoid()),
     "Softmax": softmax,
     "Sqrt": partial(_activate, Power(0.5)),
-    "Sub": lambda call: _signed_sum(call.builder, call.operands, [1, -1]),
+    "Sub": lambda call: signed_sum(call.builder, call.operands, [1, -1]),
     "Sum": _add,
     "Tanh": partial(_activate, Tanh()),
 }

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import onnx
@@ -118,10 +119,14 @@ def _size(call: Call) -> Value:
     return Constant(np.array(math.prod(call.value(0).shape), np.int64))
 
 
+def cast_target(call: Call) -> np.dtype[Any]:
+    to = call.attributes.get("to")
+    return call.constant(1).stored.dtype if to is None else onnx.helper.tensor_dtype_to_np_dtype(to)
+
+
 def _cast(call: Call) -> Value:
     """Between float types it changes nothing over the reals, and a narrower one rounds when executed."""
-    builder, value, to = call.builder, call.value(0), call.attributes.get("to")
-    target = call.constant(1).stored.dtype if to is None else onnx.helper.tensor_dtype_to_np_dtype(to)
+    builder, value, target = call.builder, call.value(0), cast_target(call)
     if isinstance(value, Constant):
         if target == value.stored.dtype:
             return value

@@ -10,7 +10,7 @@ from relucid.formats.onnx.weights import read_array, tensors_of
 
 _DECIDING = {"ArgMax", "ArgMin", "Binarizer", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 _FLOAT, _DOUBLE = onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE
-_NUMBERS = (onnx.TensorProto.FLOAT16, _FLOAT, _DOUBLE)
+_NUMBERS = (onnx.TensorProto.UNDEFINED, onnx.TensorProto.FLOAT16, _FLOAT, _DOUBLE)
 
 
 def _needed(nodes: Iterable[onnx.NodeProto], outputs: Iterable[onnx.ValueInfoProto]) -> list[onnx.NodeProto]:

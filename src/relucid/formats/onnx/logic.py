@@ -1,0 +1,115 @@
+"""Import rules for comparisons, for choices that depend on the input, and for casts to and from whole numbers.
+
+True and false are 1 and 0.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from relucid.basics.errors import InputError
+from relucid.basics.rounding import Reals, Rounding
+from relucid.formats.onnx import layers, movement
+from relucid.formats.onnx.values import Call, Constant, Tensor, TensorBuilder, Value, elements_of
+from relucid.ops import PiecewiseLinear
+from relucid.ops.jumps import Indicator, Truncation
+
+_BOOL, _ONE = np.dtype(bool), Reals.of(1.0)
+_LARGEST_WHOLE = 2**53  # up to which float64 holds every integer
+_CAN_WRAP = {"Abs", "Add", "Mul", "Neg", "ReduceSum", "Sub"}
+_CANNOT_WRAP = {*movement.RULES, "Clip", "Max", "Min", "ReduceMax", "ReduceMin", "Relu"}
+
+
+def _copy(builder: TensorBuilder, x: Tensor, **changes: Any) -> Tensor:
+    size = x.index.size
+    op, sources = elements_of(x).combine(
+        np.arange(size), Reals.of(np.ones(size)), Reals.of(np.zeros(size)), builder.sizes
+    )
+    return builder.whole(builder.add(replace(op, **changes), *sources), x.shape)
+
+
+def _by_sign(builder: TensorBuilder, x: Tensor, values: tuple[int, int, int]) -> Tensor:
+    """`values` are for below zero, zero and above."""
+    if builder.dtype.kind == "f":
+        return builder.activate(x, Indicator(values))
+    # Ramps agree with that on integers, and an error term cannot blur their ties.
+    below, at, above = values
+    ramps = [(PiecewiseLinear.clip(-1.0, 0.0), at - below), (PiecewiseLinear.clip(0.0, 1.0), above - at)]
+    total = builder.scaled_sum([(builder.activate(x, ramp), Reals.of(rise)) for ramp, rise in ramps if rise])
+    return builder.shifted(total, Reals.of(at))
+
+
+def _compare(values: tuple[int, int, int], call: Call) -> Value:
+    result = _by_sign(call.builder, layers.signed_sum(call.builder, call.operands, [1, -1]), values)
+    call.builder.dtype = _BOOL
+    return result
+
+
+def _negated(builder: TensorBuilder, truth: Tensor) -> Tensor:
+    return builder.shifted(builder.scaled_sum([(truth, -_ONE)]), _ONE)
+
+
+def _where(call: Call) -> Value:
+    builder, truth, branches = call.builder, call.value(0), [call.value(1), call.value(2)]
+    if isinstance(truth, Constant):
+        return builder.chosen(truth.stored, *branches)
+    if all(isinstance(branch, Tensor) for branch in branches):
+        parts = [layers.multiplied(builder, truth, layers.signed_sum(builder, branches, [1, -1])), branches[1]]
+    else:
+        builder.dtype = next(branch.stored.dtype for branch in branches if isinstance(branch, Constant))
+        parts = [
+            layers.multiplied(builder, *pair) for pair in zip((truth, _negated(builder, truth)), branches, strict=True)
+        ]
+    return layers.signed_sum(builder, parts, [1, 1])
+
+
+def _cast(call: Call) -> Value | list[Value]:
+    builder, x, source, target = call.builder, call.value(0), call.builder.dtype, movement.cast_target(call)
+    if isinstance(x, Constant) or target.kind not in "biuf" or source.kind == target.kind == "f":
+        return movement.RULES["Cast"](call)
+    if source in (_BOOL, target) or (target.kind != "f" and np.can_cast(source, target)):
+        result = x
+    elif target == _BOOL:
+        result = _by_sign(builder, x, (1, 0, 1))
+    elif target.kind == "f":
+        result = _copy(builder, x)  # which rounds when it is executed
+    elif source.kind == "f":
+        limits = np.iinfo(target)
+        truncation = Truncation(max(limits.min, -_LARGEST_WHOLE), min(limits.max, _LARGEST_WHOLE))
+        result = builder.activate(_copy(builder, x, only_moves=True), truncation)
+    else:
+        raise InputError(f"a cast from {source} to {target} is not supported")
+    builder.dtype = target
+    return result
+
+
+def on_whole_numbers(op_type: str, rule: Callable[[Call], Value | list[Value]], call: Call) -> Value | list[Value]:
+    """Apply a rule to integers or truths, if its reading over the reals is right. What may wrap gets no bounds."""
+    dtype = call.builder.dtype
+    if op_type in _CANNOT_WRAP or op_type in RULES:
+        return rule(call)
+    if op_type not in _CAN_WRAP or dtype.kind != "i":
+        raise InputError(f"it is not supported on {dtype} tensors; cast them to floats first")
+    result = rule(call)
+    assert isinstance(result, Tensor)
+    fits = Rounding(largest=min(np.iinfo(dtype).max, _LARGEST_WHOLE))
+    return _copy(call.builder, result, only_moves=True, execution=fits)
+
+
+RULES: dict[str, Callable[[Call], Value | list[Value]]] = {
+    "And": layers.RULES["Min"],
+    "Cast": _cast,
+    "CastLike": _cast,
+    "Equal": partial(_compare, (0, 1, 0)),
+    "Greater": partial(_compare, (0, 0, 1)),
+    "GreaterOrEqual": partial(_compare, (0, 1, 1)),
+    "Less": partial(_compare, (1, 0, 0)),
+    "LessOrEqual": partial(_compare, (1, 1, 0)),
+    "Not": lambda call: _negated(call.builder, call.tensor(0)),
+    "Or": layers.RULES["Max"],
+    "Where": _where,
+    "Xor": partial(_compare, (1, 0, 1)),
+}
