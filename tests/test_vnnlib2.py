@@ -115,6 +115,21 @@ def test_two_networks_with_one_tied_input_against_a_grid(seed, relation):
     assert y - v > largest - 0.01
 
 
+@pytest.mark.parametrize("kind", ["real", "float32"])
+@pytest.mark.parametrize("seed", range(3))
+def test_nearby_inputs_against_a_grid(kind, seed):
+    model, axis = perceptron(seed, 2, 6, 1), np.linspace(-1, 1, 81)
+    values = run(model, itertools.product(axis, axis)).reshape(81, 81)
+    largest = max((values[k:] - values[: 81 - k]).max() for k in range(1, 5))  # at most 0.1 further
+    declared = network(inputs="1,2", kind=kind) + network("g", "U", "V", "1,2", more="(equal-to f)", kind=kind)
+    region = within("X", -1, 1, 2), "(<= U[0,0] 1) (<= 0.025 (- U[0,0] X[0,0]) 0.1) (== U[0,1] X[0,1])"
+    assert verdict(model, declared, *region, f"(> (- V[0,0] Y[0,0]) {largest + 0.02})", attack=False) == "unsat"
+    found = relucid.verify(model, query(declared, *region, f"(> (- V[0,0] Y[0,0]) {largest - 0.002})"), timeout=20)
+    x, y, u, v = (each.values[0].astype(float) for each in found.witness.assignments.values())
+    assert 0.025 <= u[0] - x[0] <= 0.1 and u[0] <= 1 and u[1] == x[1] and v - y > largest - 0.002
+    assert run(model, [x, u]).tolist() == [y, v]
+
+
 def test_one_model_on_one_input_has_one_result():
     declared = network(inputs="1,2") + network(
         "g", "U", "V", "1,2", more='(equal-to f) (declare-hidden H float32 [1,2] "units")'
@@ -153,6 +168,16 @@ def test_a_constant_has_the_type_of_its_variable():
     assert verdict(rectifier, network(), within("X", 0, 0.1), "(>= Y[0,0] 0.100000001)") != "unsat"
 
 
+def test_strict_and_loose_differ_in_float32_too(solve):
+    model = chain([1, 1], dense(3, [0.1]), RELU)
+    for relation, expected in (("<", "unsat"), ("<=", "sat")):
+        assert solve(model, query(network(), within("X", -1, 1), f"({relation} Y[0,0] 0)")).verdict == expected
+    for level, expected in ((1, "unsat"), (0.99, "sat")):
+        assert (
+            solve(chain([1, 1], RELU), query(network(), within("X", -2, 1), f"(> Y[0,0] {level})")).verdict == expected
+        )
+
+
 @pytest.mark.parametrize("kind", ["real", "float32"])
 @pytest.mark.parametrize(
     ("term", "largest"),
@@ -176,6 +201,33 @@ def test_an_input_with_a_default():
     assert verdict(model, network(), *parts) == "unsat"
     free = network().replace("(declare-output", "(declare-input W float32 [1,1]) (declare-output")
     assert verdict(model, free, *parts, within("W", 0, 9)) == "sat"
+    kept = free.replace("W float32 [1,1]", "W float32 [1,1] initialized")
+    assert verdict(model, kept, *parts) == "unsat"
+    assert relucid.verify(model, query(kept, parts[0])).witness.assignments["W"].values == 5
+
+
+def test_whole_numbers_and_truths_are_shown_as_such(command):
+    model = chain([1, 1], node("Greater", 1.0, name="big"), node("Cast", source="X", to=TensorProto.INT64))
+    model.graph.output[0].type.tensor_type.elem_type = TensorProto.INT64
+    onnx.save(model, "m.onnx")
+    declared = network().replace(
+        "(declare-output Y float32", '(declare-hidden H bool [1,1] "big") (declare-output Y int64'
+    )
+    query(declared, "(== X[0,0] 2.5) (== H[0,0] 1)")
+    assert (
+        command("verify q.vnnlib --network m.onnx") == "sat\nX float32 [1,1]\n2.5\nH bool [1,1]\n1\nY int64 [1,1]\n2\n"
+    )
+
+
+def test_networks_of_two_float_types():
+    half = chain([1, 1], node("Add", 2048.0), RELU, node("Sub", 2048.0), dtype=np.float16)
+    half.graph.input[0].type.tensor_type.elem_type = half.graph.output[0].type.tensor_type.elem_type = (
+        TensorProto.FLOAT16
+    )
+    models, declared = {"f": IDENTITY, "g": half}, network() + network("g", "U", "V", kind="float16")
+    region = within("X", 0, 1), within("U", 0.25, 0.5)
+    assert verdict(models, declared, *region, "(>= Y[0,0] 1.001)") == "unsat"
+    assert verdict(models, declared, *region, "(<= V[0,0] 0.1)", attack=False) != "unsat"
 
 
 def test_an_unbounded_region_gives_a_witness_or_names_the_input():

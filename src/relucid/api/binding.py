@@ -26,7 +26,7 @@ class Model:
 
     def places(self, declared: DeclaredNetwork) -> Indices:
         """Where the declaration's share of Y is among the outputs."""
-        inputs, results = self._samples(declared)
+        inputs, results = self._samples()
         own, kept = declared.of_kind("output"), declared.of_kind("initialized")
         for kind, count, expected in (
             ("inputs", len(inputs), declared.of_kind("input")),
@@ -45,7 +45,7 @@ class Model:
             places.append(np.arange(starts[number], starts[number + 1]))
         return np.concatenate(places)
 
-    def _samples(self, declared: DeclaredNetwork) -> tuple[list[Array], list[Array]]:
+    def _samples(self) -> tuple[list[Array], list[Array]]:
         """An array of the shape and type of each input, and of each output."""
         if sample := getattr(self.network.replay, "sample", None):
             return sample()
@@ -56,9 +56,9 @@ def _check(tensor: Declared, sample: Array) -> None:
     """Dimensions of one do not count: they change no element's place."""
     if sample.squeeze().shape != tuple(length for length in tensor.shape if length != 1):
         raise InputError(f"{tensor.name} is declared {list(tensor.shape)}, but is {list(sample.shape)} in the model")
-    actual = "real" if sample.dtype == object else sample.dtype.name
-    if tensor.element_type not in ("real", actual):
-        raise InputError(f"{tensor.name} is declared {tensor.element_type}, but is {actual} in the model")
+    if tensor.element_type not in ("real", sample.dtype.name):
+        actual = "no runtime executes the model" if sample.dtype == object else f"is {sample.dtype} in the model"
+        raise InputError(f"{tensor.name} is declared {tensor.element_type}, but {actual}")
 
 
 def _with_outputs(network: Network, places: Indices) -> Network:

@@ -17,7 +17,7 @@ def _opsets() -> list[str]:
 
 CAPABILITIES = {
     "onnx-opset-versions": _opsets,
-    "onnx-element-types": "real float32 float64".split,
+    "onnx-element-types": "real float16 float32 float64".split,
     "onnx-operators": _operators,
     "vnnlib-versions": "1.0 2.0".split,
     "hidden-node-theories": "NH H".split,

@@ -11,7 +11,6 @@ from relucid.basics.arrays import Array
 from relucid.basics.errors import InputError
 from relucid.basics.result import Assignment, Result, Witness
 from relucid.model.formula import ONE, Property, X, all_of
-from relucid.model.regions import conjuncts
 from relucid.model.specification import Specification
 
 _ONLY_REAL = (
@@ -69,6 +68,4 @@ def fenced(formula: Property, input_size: int) -> Property:
     """The formula on a part of its unbounded region that reaches well beyond all its constants."""
     reach = 2 * max((abs(each.limit / max(abs(w) for _, w in each.terms)) for each in formula.comparisons()), default=0)
     reach = min(max(reach, ONE), ONE * 2**100)
-    return all_of(
-        [*conjuncts(formula), *(bound for i in range(input_size) for bound in (X[i] >= -reach, X[i] <= reach))]
-    )
+    return all_of([formula, *(bound for i in range(input_size) for bound in (X[i] >= -reach, X[i] <= reach))])

@@ -121,12 +121,15 @@ def _as_declared(
         return sources[declared.equal_to or declared.name]
 
     def load(first: DeclaredNetwork, group: list[DeclaredNetwork]) -> Model:
+        from relucid.formats.onnx import exported, is_module
         from relucid.formats.onnx.declared import as_declared
 
         hidden = list(dict.fromkeys(tensor.onnx_name for each in group for tensor in each.of_kind("hidden")))
         source = source_of(first)
         if (hidden or first.of_kind("initialized")) and (isinstance(source, Network) or is_rlv(source)):
             raise InputError("hidden nodes and defaults need the ONNX model itself: a path or an onnx.ModelProto")
+        if is_module(source) and len(first.feeding) == 1:
+            source = exported(source, first.feeding[0][1])
         network = as_network(source, budget, lambda model: as_declared(model, first, hidden))
         return Model(in_declared_arithmetic(network, specification, arithmetic), hidden)
 

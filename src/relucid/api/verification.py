@@ -7,6 +7,7 @@ from typing import Unpack
 
 import numpy as np
 
+from relucid.api.banded import ByOffsets
 from relucid.api.declared import InDeclaredTerms, fenced
 from relucid.api.loading import (
     NetworkLike,
@@ -27,7 +28,9 @@ from relucid.formats.assignments import serialise
 from relucid.formats.files import PathLike, make_folder
 from relucid.model.formula import Property
 from relucid.model.network import Network
+from relucid.model.offsets import Offsets
 from relucid.model.regions import Box, Region
+from relucid.model.screening import screened
 from relucid.model.specification import Specification
 from relucid.search.engines import Strategy
 from relucid.search.solve import Decision, Wording
@@ -64,16 +67,29 @@ def decision(
 ) -> Runnable[Result]:
     """`source` is where the property came from."""
     specification, refusal = network.specification, None
+
+    def deciding(network: Network, regions: list[Region]) -> Decision:
+        network = in_query_arithmetic(network, regions, options)
+        regions = [screened(network, region) for region in regions]
+        return adjusted(Decision(*options.basis(network, budget), regions, Wording()))
+
     try:
         regions = regions_of(network, formula, source, budget)
     except Unbounded as error:
         if specification is None:
             raise
         # The standard needs no bounds. Without them nothing can be proved, but a witness may be near.
-        regions, refusal = regions_of(network, fenced(formula, network.graph.input_size), source, budget), error
+        formula, refusal = fenced(formula, network.graph.input_size), error
+        regions = regions_of(network, formula, source, budget)
         budget.shorten(_SECONDS_WITHOUT_BOUNDS)
-    job = adjusted(Decision(*options.basis(in_query_arithmetic(network, regions, options), budget), regions, Wording()))
-    return job if specification is None else InDeclaredTerms(job, specification, refusal)
+    job = deciding(network, regions)
+    if specification is None:
+        return job
+    if specification.networks[1:] and regions and not network.is_quantized and (offsets := Offsets.of(formula)):
+        restated = offsets.in_network(job.network)
+        first = deciding(restated, regions_of(restated, offsets.in_formula(formula), source, budget))
+        return InDeclaredTerms(ByOffsets(first, job, offsets), specification, refusal)
+    return InDeclaredTerms(job, specification, refusal)
 
 
 def _by_way_of(source: NetworkLike, job: Decision, options: Options, budget: Budget) -> Decision:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 import operator
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
@@ -79,6 +79,9 @@ class Comparison(Property):
     def __invert__(self) -> Property:
         return Comparison(tuple((name, -weight) for name, weight in self.terms), -self.limit, not self.strict)
 
+    def with_left(self, left: Expression) -> Property:
+        return left < self.limit if self.strict else left <= self.limit
+
     def accepts(self, total: Fraction) -> bool:
         return total < self.limit if self.strict else total <= self.limit
 
@@ -139,6 +142,13 @@ def all_of(parts: Iterable[Property]) -> Property:
 def any_of(parts: Iterable[Property]) -> Property:
     """The property that holds when at least one of `parts` does."""
     return join(False, parts)
+
+
+def mapped(formula: Property, change: Callable[[Comparison], Property]) -> Property:
+    if isinstance(formula, Junction):
+        return join(formula.needs_all, (mapped(part, change) for part in formula.parts))
+    assert isinstance(formula, Comparison)
+    return change(formula)
 
 
 class Expression:

@@ -29,6 +29,7 @@ from relucid.model.formula import (
     any_of,
     checked,
     join,
+    mapped,
 )
 from relucid.solvers.propagation import Limits, Propagation
 from relucid.solvers.simplex import Simplex
@@ -169,13 +170,20 @@ def joined(parts: Sequence[Region], input_size: int) -> Region:
 
 def without_outputs(formula: Property) -> Property:
     """The formula with each comparison that names an output taken as true: its input region."""
-    if isinstance(formula, Junction):
-        return join(formula.needs_all, map(without_outputs, formula.parts))
-    return formula if isinstance(formula, Comparison) and formula.on_inputs else TRUE
+    return mapped(formula, lambda comparison: comparison if comparison.on_inputs else TRUE)
 
 
 def conjuncts(formula: Property) -> tuple[Property, ...]:
     return formula.parts if isinstance(formula, Junction) and formula.needs_all else (formula,)
+
+
+def input_gaps(formula: Property) -> Iterator[tuple[tuple[int, int], Fraction, bool]]:
+    """Each `X[a] - X[b] <= limit` that must hold: (a, b), the limit, and whether it is strict."""
+    for part in conjuncts(formula):
+        if isinstance(part, Comparison) and len(part.terms) == 2 and part.on_inputs:
+            ((_, b), minus), ((_, a), plus) = sorted(part.terms, key=lambda term: term[1])
+            if plus == -minus:
+                yield (a, b), part.limit / plus, part.strict
 
 
 def _is_bound(part: Property) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
@@ -12,8 +12,8 @@ from functools import cached_property
 import numpy as np
 
 from relucid.basics.arrays import Indices, Shape
-from relucid.model.formula import ONE, Comparison, Expression, Junction, Property, Variable, join
-from relucid.model.regions import conjuncts
+from relucid.model.formula import ONE, Comparison, Expression, Property, Variable, mapped
+from relucid.model.regions import input_gaps
 
 FLOAT_TYPES = ("float16", "float32", "float64")
 
@@ -147,7 +147,7 @@ class Specification:
                 comparison if is_product else replace(comparison, limit=_nearest(comparison.limit, tensor.element_type))
             )
 
-        return _mapped(self.formula, typed)
+        return mapped(self.formula, typed)
 
     @cached_property
     def rounds_inputs(self) -> bool:
@@ -183,13 +183,6 @@ def _nearest(number: Fraction, element_type: str) -> Fraction:
     return Fraction(nearest) if math.isfinite(nearest) else number
 
 
-def _mapped(formula: Property, change: Callable[[Comparison], Property]) -> Property:
-    if isinstance(formula, Junction):
-        return join(formula.needs_all, (_mapped(part, change) for part in formula.parts))
-    assert isinstance(formula, Comparison)
-    return change(formula)
-
-
 def _moved(expression: Expression, side: str, places: Indices) -> Expression:
     terms = (
         Expression({(own, int(places[index]) if own == side and index < len(places) else index): weight})
@@ -200,17 +193,13 @@ def _moved(expression: Expression, side: str, places: Indices) -> Expression:
 
 def renamed(formula: Property, side: str, places: Indices) -> Property:
     """With `side[places[i]]` for `side[i]`."""
-
-    def compared(comparison: Comparison) -> Property:
-        left = _moved(Expression(dict(comparison.terms)), side, places)
-        return left < comparison.limit if comparison.strict else left <= comparison.limit
-
-    return _mapped(formula, compared)
+    return mapped(formula, lambda each: each.with_left(_moved(Expression(dict(each.terms)), side, places)))
 
 
 def _ties(formula: Property) -> dict[int, int]:
     """For each input that must equal an earlier one, the earliest."""
-    ordered, parents = set[tuple[int, int]](), dict[int, int]()
+    ordered = {pair for pair, limit, is_strict in input_gaps(formula) if not (limit or is_strict)}
+    parents: dict[int, int] = {}
 
     def earliest(index: int) -> int:
         path = []
@@ -220,12 +209,8 @@ def _ties(formula: Property) -> dict[int, int]:
         parents.update(dict.fromkeys(path, index))
         return index
 
-    for part in conjuncts(formula):
-        if isinstance(part, Comparison) and len(part.terms) == 2 and part.on_inputs and not (part.limit or part.strict):
-            ((_, above), minus), ((_, below), plus) = sorted(part.terms, key=lambda term: term[1])
-            if plus == -minus:
-                ordered.add((below, above))
-                if (above, below) in ordered and earliest(above) != earliest(below):
-                    first, second = sorted([earliest(above), earliest(below)])
-                    parents[second] = first
+    for a, b in ordered:
+        if (b, a) in ordered and earliest(a) != earliest(b):
+            first, second = sorted([earliest(a), earliest(b)])
+            parents[second] = first
     return {index: earliest(index) for index in list(parents)}

@@ -1,0 +1,84 @@
+"""Two inputs that must stay close, restated as one input and an offset from it.
+
+`|u - x| <= e` is a thin diagonal band, which takes very many boxes to cover. In x and `u - x` it is one box, and on
+that the two networks are bounded in step.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+import numpy as np
+
+from relucid.basics.arrays import Array, Floats, Indices
+from relucid.basics.rounding import Reals
+from relucid.model.formula import Comparison, Expression, Property, mapped
+from relucid.model.graph import INPUT, GraphBuilder
+from relucid.model.network import Elements, Network
+from relucid.model.regions import input_gaps
+
+
+@dataclass(frozen=True, eq=False)
+class Offsets:
+    """Input `followers[k]` becomes its own offset from input `anchors[k]`, whose range has `middles[k]` inside."""
+
+    followers: Indices
+    anchors: Indices
+    middles: Floats
+
+    @staticmethod
+    def of(formula: Property) -> Offsets | None:
+        limits = {pair: limit for pair, limit, _ in input_gaps(formula)}
+        chosen, anchors = dict[int, tuple[int, Fraction]](), set[int]()
+        for (later, earlier), most in limits.items():
+            is_free = not (later in chosen or later in anchors or earlier in chosen)
+            if earlier < later and (earlier, later) in limits and is_free:
+                chosen[later] = earlier, (most - limits[earlier, later]) / 2
+                anchors.add(earlier)
+        if not chosen:
+            return None
+        own, middles = zip(*chosen.values(), strict=True)
+        return Offsets(np.array(list(chosen)), np.array(own), np.array(middles, dtype=float))
+
+    def original(self, point: Array, pull: float = 0) -> Array:
+        """The inputs at a point, with each offset moved this share of the way to its middle."""
+        inputs = point.copy()
+        if pull:
+            inputs[self.followers] += pull * (self.middles - point[self.followers])
+        inputs[self.followers] += point[self.anchors]
+        return inputs
+
+    def in_formula(self, formula: Property) -> Property:
+        anchors = dict(zip(self.followers.tolist(), self.anchors.tolist(), strict=True))
+
+        def restated(comparison: Comparison) -> Property:
+            added = (
+                Expression({("X", anchors[index]): weight})
+                for (side, index), weight in comparison.terms
+                if side == "X" and index in anchors
+            )
+            return comparison.with_left(Expression.total([Expression(dict(comparison.terms)), *added]))
+
+        return mapped(formula, restated)
+
+    def in_network(self, network: Network) -> Network:
+        size, replay = network.graph.input_size, network.replay
+        builder, (columns, rows) = (
+            GraphBuilder(size),
+            (np.append(np.arange(size), each) for each in (self.anchors, self.followers)),
+        )
+        op, sources = Elements(np.full(len(rows), INPUT), columns).combine(
+            rows, Reals.of(np.ones(len(rows))), Reals.of(np.zeros(size)), builder.sizes
+        )
+        builder.add(op, *sources)
+        for node in network.graph.nodes:
+            builder.add(node.op, *(source + 1 for source in node.sources))
+        outputs = network.variables["Y"]
+        return replace(
+            network,
+            graph=builder.build(),
+            variables={"X": network.variables["X"], "Y": Elements(outputs.nodes + 1, outputs.positions)},
+            replay=replay and (lambda point: replay(self.original(point))),
+            second_from=network.second_from and network.second_from + 1,
+        )
