@@ -130,6 +130,29 @@ def test_nearby_inputs_against_a_grid(kind, seed):
     assert run(model, [x, u]).tolist() == [y, v]
 
 
+@pytest.mark.parametrize("kind", ["real", "float32"])
+def test_a_network_feeds_later_ones(solve, kind):
+    first, second = perceptron(0, 1, 6, 2), perceptron(1, 2, 6, 1)
+    largest = run(second, run(first, run(second, run(first, np.linspace(-1, 1, 401))))).max()
+    declared = (
+        network("f", "A", "B", outputs="1,2", kind=kind)
+        + network("g", "C", "D", "1,2", kind=kind)
+        + network("h", "E", "F", outputs="1,2", more="(equal-to f)", kind=kind)
+        + network("k", "G", "H", "1,2", more="(equal-to g)", kind=kind)
+    )
+    wires = [
+        f"(== {a}[0,{i}] {b}[0,{i}])"
+        for a, b, size in (("B", "C", 2), ("E", "D", 1), ("F", "G", 2))
+        for i in range(size)
+    ]
+    models, parts = {"f": first, "g": second}, (declared, within("A", -1, 1), *wires)
+    assert solve(models, query(*parts, f"(> H[0,0] {largest + 0.01})")).verdict == "unsat"
+    shown = solve(models, query(*parts, f"(> H[0,0] {largest - 0.001})")).witness.assignments
+    a, b, c, d, e, f, g, h = (each.values.tolist() for each in shown.values())
+    assert b == c == run(first, a).tolist() and d == e == run(second, c).tolist() and f == g
+    assert h == run(second, g).tolist() and h[0][0] > largest - 0.001
+
+
 def test_one_model_on_one_input_has_one_result():
     declared = network(inputs="1,2") + network(
         "g", "U", "V", "1,2", more='(equal-to f) (declare-hidden H float32 [1,2] "units")'

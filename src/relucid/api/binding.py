@@ -82,25 +82,29 @@ def bound(
 ) -> tuple[Network, Property]:
     """The network whose X and Y are the specification's. `models` has each declaration's network and `places`."""
     runs: dict[tuple[Network, bytes], int] = {}  # where the outputs of a network on some inputs start
-    feeds, places, taken, size = [], [], 0, 0
+    feeds, places, inputs, taken, size = [], list[Indices](), specification.input_size, 0, 0
     for declared, (network, own) in zip(specification.networks, models, strict=True):
         count = sum(math.prod(tensor.shape) for tensor in declared.of_kind("input"))
         feed, taken = specification.feeds[taken : taken + count], taken + count
+        if (is_wired := feed >= inputs).any():
+            feed = feed.copy()
+            feed[is_wired] = inputs + np.concatenate(places)[feed[is_wired] - inputs]
         if (run := (network, feed.tobytes())) not in runs:
             runs[run], size = size, size + len(network.variables["Y"])
             feeds.append(feed)
         places.append(runs[run] + own)
     networks, chosen = [network for network, _ in runs], np.concatenate(places)
-    if len(networks) == 1 and len(feeds[0]) == specification.input_size:
+    if len(networks) == 1 and len(feeds[0]) == inputs:
         whole = networks[0]
     else:
-        whole = as_one_network(networks, feeds)
+        whole = as_one_network(networks, feeds, inputs)
         # Scores stand for the order of one network's outputs, and say nothing about an order between two.
         reduction = next((each.reduction for each in networks if each.reduction), None)
         whole = replace(whole, variables={name: whole.variables[name] for name in "XY"}, reduction=reduction)
     whole = _with_outputs(whole, chosen)
     _, firsts, which = np.unique(chosen, return_index=True, return_inverse=True)
     if len(firsts) < len(chosen):  # no bound shows that a number minus itself is zero in float32
-        formula = renamed(formula, "Y", firsts[which])
+        same = {("Y", index): ("Y", first) for index, first in enumerate(firsts[which].tolist())}
+        formula = renamed(formula, lambda variable: same.get(variable, variable))
     whole = with_products(whole, specification.products) if specification.products else whole
     return replace(whole, specification=specification), formula

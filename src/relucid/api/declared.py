@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from fractions import Fraction
 
 import numpy as np
 
@@ -46,8 +47,12 @@ class InDeclaredTerms:
 
 
 def _named(witness: Witness, specification: Specification) -> Witness:
-    flat = {"X": witness.inputs.ravel()[specification.feeds], "Y": witness.outputs.ravel()[: specification.count("Y")]}
-    exact = witness.exact_inputs and tuple(witness.exact_inputs[place] for place in specification.feeds)
+    outputs, exact = witness.outputs.ravel()[: specification.count("Y")], witness.exact_inputs
+    sources = np.concatenate([witness.inputs.ravel(), outputs]) if specification.wires else witness.inputs.ravel()
+    flat = {"X": sources[specification.feeds], "Y": outputs}
+    if exact:  # an input that an output feeds is shown as that is
+        shown = zip(specification.feeds.tolist(), flat["X"].tolist(), strict=True)
+        exact = tuple(exact[place] if place < len(exact) else Fraction(repr(value)) for place, value in shown)
     declared = {}
     for tensor in specification.tensors:
         element_type = "real" if exact else tensor.element_type

@@ -44,11 +44,18 @@ def _has_one_result(op: Operator) -> bool:
 
 
 def _replay_all(networks: Sequence[Network], feeds: Sequence[Indices]) -> Callable[[Array], Array]:
-    return lambda point: np.concatenate([each.run(point[feed]) for each, feed in zip(networks, feeds, strict=True)])
+    def replay(point: Array) -> Array:
+        outputs: list[Array] = []
+        for network, feed in zip(networks, feeds, strict=True):
+            outputs.append(network.run(np.concatenate([point, *outputs])[feed]))
+        return np.concatenate(outputs)
+
+    return replay
 
 
-def as_one_network(networks: Sequence[Network], feeds: Sequence[Indices]) -> Network:
-    """Each network takes the elements of X that its feed lists, and Y is all their outputs in order.
+def as_one_network(networks: Sequence[Network], feeds: Sequence[Indices], size: int) -> Network:
+    """X has `size` elements, and Y is all the outputs in order. A feed lists a network's inputs by their places in X
+    followed by Y, so it may have outputs of earlier networks.
 
     Nodes that compute the same in two of them are shared. One object that is listed twice counts as one file.
     """
@@ -56,14 +63,18 @@ def as_one_network(networks: Sequence[Network], feeds: Sequence[Indices]) -> Net
     if is_quantized:  # an answer about a quantized network speaks of the runtime, so it must for the others too
         executed = {each: as_executed(each, True) for each in networks if each.replay and each.arithmetic == "real"}
         networks = [executed.get(each, each) for each in networks]
-    size = max(int(feed.max()) for feed in feeds) + 1
     builder, readers = GraphBuilder(size), defaultdict[tuple[int, ...], list[Node]](list)
     inputs = Elements(np.full(size, INPUT), np.arange(size))
+
+    is_chain, added = any(feed.max() >= size for feed in feeds), dict[int, dict[str, Elements]]()
 
     def add(network: Network, feed: Indices) -> dict[str, Elements]:
         renamed, known = np.full(max(network.graph.sizes) + 1, INPUT, np.intp), len(builder.nodes)
         if not np.array_equal(feed, inputs.positions):
-            renamed[INPUT] = inputs.take(feed).gather(builder, np.arange(len(feed)), Reals.of(np.zeros(len(feed))))
+            sources_so_far = Elements.concatenate([inputs, *(part["Y"] for part in added.values())])
+            renamed[INPUT] = sources_so_far.take(feed).gather(
+                builder, np.arange(len(feed)), Reals.of(np.zeros(len(feed)))
+            )
         for node in network.graph.nodes:
             op, sources = node.op, tuple(renamed[list(node.sources)].tolist())
             same = (
@@ -75,8 +86,7 @@ def as_one_network(networks: Sequence[Network], feeds: Sequence[Indices]) -> Net
         return {name: Elements(renamed[each.nodes], each.positions) for name, each in network.variables.items()}
 
     # A quantizer can follow a continuous unit, but not lead it.
-    added = {}
-    for number in sorted(range(len(networks)), key=lambda number: networks[number].is_quantized):
+    for number in sorted(range(len(networks)), key=lambda number: networks[number].is_quantized and not is_chain):
         last_from = len(builder.sizes)
         added[number] = add(networks[number], feeds[number])
     parts = [added[number] for number in range(len(networks))]
@@ -94,7 +104,7 @@ def as_one_network(networks: Sequence[Network], feeds: Sequence[Indices]) -> Net
         _replay_all(networks, feeds) if any(each.replay for each in networks) else None,
         "quantized" if is_quantized else min(each.arithmetic for each in networks),
         computes_in=min(each.precision for each in networks),
-        second_from=last_from if len(networks) == 2 else None,
+        second_from=last_from if len(networks) == 2 and not is_chain else None,
         replay_as_written=_replay_all(as_written, feeds) if is_quantized else None,
         caveat="".join(dict.fromkeys(each.caveat for each in networks)),
     )

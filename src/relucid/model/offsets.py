@@ -16,7 +16,7 @@ from relucid.basics.rounding import Reals
 from relucid.model.formula import Comparison, Expression, Property, mapped
 from relucid.model.graph import INPUT, GraphBuilder
 from relucid.model.network import Elements, Network
-from relucid.model.regions import input_gaps
+from relucid.model.regions import gaps
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +29,7 @@ class Offsets:
 
     @staticmethod
     def of(formula: Property) -> Offsets | None:
-        limits = {pair: limit for pair, limit, _ in input_gaps(formula)}
+        limits = {(a[1], b[1]): limit for a, b, limit, _ in gaps(formula) if a[0] == b[0] == "X"}
         chosen, anchors = dict[int, tuple[int, Fraction]](), set[int]()
         for (later, earlier), most in limits.items():
             is_free = not (later in chosen or later in anchors or earlier in chosen)

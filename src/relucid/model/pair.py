@@ -22,7 +22,7 @@ def paired(first: Network, second: Network) -> Network:
     for what, name in (("inputs", "X"), ("outputs", "Y")):
         if (count := len(first.variables[name])) != (other := len(second.variables[name])):
             raise InputError(f"the networks differ in their number of {what}: {count} and {other}")
-    both = as_one_network([first, second], [np.arange(first.graph.input_size)] * 2)
+    both = as_one_network([first, second], [np.arange(first.graph.input_size)] * 2, first.graph.input_size)
     return replace(both, input_shape=first.input_shape, output_shape=(2, len(first.variables["Y"])))
 
 

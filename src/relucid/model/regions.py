@@ -177,13 +177,13 @@ def conjuncts(formula: Property) -> tuple[Property, ...]:
     return formula.parts if isinstance(formula, Junction) and formula.needs_all else (formula,)
 
 
-def input_gaps(formula: Property) -> Iterator[tuple[tuple[int, int], Fraction, bool]]:
-    """Each `X[a] - X[b] <= limit` that must hold: (a, b), the limit, and whether it is strict."""
+def gaps(formula: Property) -> Iterator[tuple[Variable, Variable, Fraction, bool]]:
+    """Each `a - b <= limit` that must hold: a, b, the limit, and whether it is strict."""
     for part in conjuncts(formula):
-        if isinstance(part, Comparison) and len(part.terms) == 2 and part.on_inputs:
-            ((_, b), minus), ((_, a), plus) = sorted(part.terms, key=lambda term: term[1])
+        if isinstance(part, Comparison) and len(part.terms) == 2:
+            (b, minus), (a, plus) = sorted(part.terms, key=lambda term: term[1])
             if plus == -minus:
-                yield (a, b), part.limit / plus, part.strict
+                yield a, b, part.limit / plus, part.strict
 
 
 def _is_bound(part: Property) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
@@ -13,7 +13,7 @@ import numpy as np
 
 from relucid.basics.arrays import Indices, Shape
 from relucid.model.formula import ONE, Comparison, Expression, Property, Variable, mapped
-from relucid.model.regions import input_gaps
+from relucid.model.regions import gaps
 
 FLOAT_TYPES = ("float16", "float32", "float64")
 
@@ -65,6 +65,7 @@ class Specification:
     formula: Property = field(repr=False)
     products: tuple[tuple[Expression, Expression], ...] = field(default=(), repr=False)
     ties: dict[int, int] = field(default_factory=dict, repr=False)  # from an input to an earlier one that it equals
+    wires: dict[int, int] = field(default_factory=dict, repr=False)  # from an input to the element of Y that feeds it
 
     @cached_property
     def tensors(self) -> list[Declared]:
@@ -90,14 +91,16 @@ class Specification:
 
     @property
     def input_size(self) -> int:
-        return self.count("X") - len(self.ties)
+        return self.count("X") - len(self.ties) - len(self.wires)
 
     @cached_property
     def feeds(self) -> Indices:
-        """For each declared input, its place in X. Tied inputs share one."""
+        """For each declared input, its place in X followed by Y. Tied inputs share one."""
         first = np.arange(self.count("X"))
-        first[list(self.ties)] = list(self.ties.values())
-        return np.unique(first, return_inverse=True)[1]
+        first[list(self.ties)], first[list(self.wires)] = list(self.ties.values()), len(first)
+        places = np.unique(first, return_inverse=True)[1]
+        places[list(self.wires)] += np.array(list(self.wires.values()), np.intp)
+        return places
 
     @cached_property
     def _first_fed(self) -> Indices:
@@ -121,13 +124,34 @@ class Specification:
             yield from map(tensor.element_name, range(math.prod(tensor.shape)))
 
     def with_shared_inputs(self) -> Specification:
-        """Make one input of those that are asserted equal, which no search could otherwise make use of."""
-        ties = _ties(self.formula) if len(self.networks) > 1 else {}
-        if not ties:
+        """Build equalities between networks into the graph, since no search could otherwise make use of them."""
+        ordered = {(a, b) for a, b, limit, is_strict in gaps(self.formula) if not (limit or is_strict)}
+        equal = sorted((a, b) for a, b in ordered if a < b and (b, a) in ordered and a[0] == "X")
+        if len(self.networks) == 1 or not equal:
             return self
-        feeds = replace(self, ties=ties).feeds
-        products = tuple((_moved(left, "X", feeds), _moved(right, "X", feeds)) for left, right in self.products)
-        return Specification(self.networks, renamed(self.formula, "X", feeds), products, ties)
+        ties = _ties((a[1], b[1]) for a, b in equal if b[0] == "X")
+        tied = {*ties, *ties.values()}
+        wires = {a[1]: b[1] for a, b in equal if b[0] == "Y" and a[1] not in tied and self._can_feed(b[1], a[1])}
+        shared = replace(self, ties=ties, wires=wires)
+        places, size = shared.feeds.tolist(), shared.input_size
+
+        def source(variable: Variable) -> Variable:
+            if variable[0] == "Y":
+                return variable
+            place = places[variable[1]]
+            return ("X", place) if place < size else ("Y", place - size)
+
+        products = tuple((_moved(left, source), _moved(right, source)) for left, right in self.products)
+        return replace(shared, formula=renamed(self.formula, source), products=products)
+
+    def _can_feed(self, output: int, fed: int) -> bool:
+        (source, position), (target, _) = self._declared("Y", output), self._declared("X", fed)
+        is_earlier = position < math.prod(source.shape) and self._owners[source] < self._owners[target]
+        return is_earlier and source.element_type == target.element_type
+
+    @cached_property
+    def _owners(self) -> dict[Declared, int]:
+        return {tensor: number for number, network in enumerate(self.networks) for tensor in network.tensors}
 
     @cached_property
     def typed_formula(self) -> Property:
@@ -183,22 +207,17 @@ def _nearest(number: Fraction, element_type: str) -> Fraction:
     return Fraction(nearest) if math.isfinite(nearest) else number
 
 
-def _moved(expression: Expression, side: str, places: Indices) -> Expression:
-    terms = (
-        Expression({(own, int(places[index]) if own == side and index < len(places) else index): weight})
-        for (own, index), weight in expression.terms.items()
-    )
+def _moved(expression: Expression, new_name: Callable[[Variable], Variable]) -> Expression:
+    terms = (Expression({new_name(variable): weight}) for variable, weight in expression.terms.items())
     return Expression.total([Expression({}, expression.constant), *terms])
 
 
-def renamed(formula: Property, side: str, places: Indices) -> Property:
-    """With `side[places[i]]` for `side[i]`."""
-    return mapped(formula, lambda each: each.with_left(_moved(Expression(dict(each.terms)), side, places)))
+def renamed(formula: Property, new_name: Callable[[Variable], Variable]) -> Property:
+    return mapped(formula, lambda each: each.with_left(_moved(Expression(dict(each.terms)), new_name)))
 
 
-def _ties(formula: Property) -> dict[int, int]:
-    """For each input that must equal an earlier one, the earliest."""
-    ordered = {pair for pair, limit, is_strict in input_gaps(formula) if not (limit or is_strict)}
+def _ties(equal: Iterable[tuple[int, int]]) -> dict[int, int]:
+    """For each input that equals an earlier one, the earliest."""
     parents: dict[int, int] = {}
 
     def earliest(index: int) -> int:
@@ -209,8 +228,8 @@ def _ties(formula: Property) -> dict[int, int]:
         parents.update(dict.fromkeys(path, index))
         return index
 
-    for a, b in ordered:
-        if (b, a) in ordered and earliest(a) != earliest(b):
+    for a, b in equal:
+        if earliest(a) != earliest(b):
             first, second = sorted([earliest(a), earliest(b)])
             parents[second] = first
     return {index: earliest(index) for index in list(parents)}
