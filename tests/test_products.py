@@ -84,10 +84,10 @@ def test_branching_closes_in_on_the_maximum(seed, arithmetic, engine):
         assert result.verdict == expected
 
 
-@pytest.mark.parametrize("domain", sorted(set(DOMAINS) - {"exact"}))
-def test_each_domain_encloses_products(domain):
+@pytest.mark.parametrize("options", [{"optimise": True}, *({"domain": name} for name in DOMAINS if name != "exact")])
+def test_each_domain_encloses_products(options):
     values = on_a_grid(polynomial(0))
-    ranges = relucid.bounds(polynomial(0), box([-1, -1], 1), domain=domain)
+    ranges = relucid.bounds(polynomial(0), box([-1, -1], 1), **options)
     assert -1e6 < ranges.lower.item() <= values.min() and values.max() <= ranges.upper.item() < 1e6
 
 
@@ -159,3 +159,18 @@ def test_balancing_leaves_the_function_exactly_as_it_is():
     )
     before, after = network.graph.evaluate(point), graph.evaluate(point)
     assert (before[graph.last] == after[graph.last]).all() and (before[graph.last - 1] != after[graph.last - 1]).any()
+
+
+def test_bisection_knows_that_a_divisor_stays_positive():
+    """x / (relu(x + 2 y) + 0.1) is greatest at (1, -0.5) and below."""
+    model = chain(
+        [1, 2],
+        dense([[1, 0], [1, 2]]),
+        HALVES,
+        node("Relu", source="b"),
+        node("Add", 0.1),
+        node("Div", "a", position=1),
+    )
+    for level, expected in ((9.999, "sat"), (10.001, "unsat")):
+        result = relucid.verify(model, box([-1, -1], 1) & (Y[0] >= level), engine="bisect", attack=False, timeout=60)
+        assert result.verdict == expected and "LPs" not in result.statistics

@@ -197,3 +197,11 @@ def test_a_reduced_copy_keeps_a_final_log_softmax(tmp_path, dtype):
     onnx.save(model, tmp_path / "net.onnx")
     relucid.reduce(tmp_path / "net.onnx", "prune-weights", amount=0.1, out=tmp_path / "small.onnx")
     np.testing.assert_allclose(np.exp(relucid.load_network(tmp_path / "small.onnx").run(x)).sum(), 1, atol=1e-2)
+
+
+def test_a_reduced_copy_keeps_elu_and_gelu(tmp_path):
+    w = np.random.default_rng(0).normal
+    model = chain([1, 2], dense(w(size=(3, 2))), node("Elu"), dense(w(size=(3, 3))), node("Gelu"), opset=20)
+    relucid.reduce(model, "exact", query=box([-2, -2], 2), out=tmp_path / "copy.onnx")
+    points = np.clip(w(size=(9, 2)), -2, 2)
+    np.testing.assert_allclose(run(onnx.load(tmp_path / "copy.onnx"), points), run(model, points), atol=1e-4)

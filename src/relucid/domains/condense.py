@@ -72,6 +72,7 @@ class Condensed:
     levels: Indices  # ReLUs of one level do not depend on each other
     curves: list[Smooth | None]  # what each "ReLU" is instead, if it is smooth
     origins: Indices  # the node that each comes from
+    known: Floats  # [ReLU, least or greatest]: limits on its argument that hold on the whole box
 
 
 def _check_size(rows: int, columns: int) -> None:
@@ -87,6 +88,7 @@ class _Condenser:
         self.levels: list[Forms] = []
         self.curves: list[Smooth | None] = []
         self.origins: list[int] = []
+        self.known = [np.zeros((0, 2))]
         self.cells = 0  # in all the levels
         _check_size(len(low), self.one + 1)
         self.inputs = Forms(np.zeros((len(low), self.one + 1)), np.zeros((len(low), self.one + 1)))
@@ -140,6 +142,7 @@ class _Condenser:
     def add_level(self, arguments: Forms, low: Floats, high: Floats, curve: Smooth | None = None) -> None:
         self.levels.append(arguments)
         self.curves += [curve] * len(low)
+        self.known.append(np.full((len(low), 2), (-np.inf, np.inf)))
         self.low, self.high = np.append(self.low, low), np.append(self.high, high)
         self.cells += arguments.matrix.size
         _check_size(self.cells, 1)
@@ -171,15 +174,18 @@ class _Condenser:
         result.matrix[unstable, columns] = 1.0
         return result
 
-    def curve(self, node: int, op: Smooth, arguments: Forms) -> Forms:
+    def curve(self, op: Smooth, arguments: Forms, source: int) -> Forms:
         arguments, count = arguments.widened(self.width), len(arguments.matrix)
         low, high = self.ranges(arguments)
-        low, high = op.interval(np.nan_to_num(low, nan=-np.inf), np.nan_to_num(high, nan=np.inf))
-        if isinstance(op, Power) and not np.isfinite(high - low).all():
-            low, high = np.maximum(low, self.intervals.low[node]), np.minimum(high, self.intervals.high[node])
-        if isinstance(op, Power) and not np.isfinite(high - low).all():
+        low, high = np.nan_to_num(low, nan=-np.inf), np.nan_to_num(high, nan=np.inf)
+        if isinstance(op, Power):
+            low, high = np.maximum(low, self.intervals.low[source]), np.minimum(high, self.intervals.high[source])
+        least, most = op.interval(low, high)
+        if isinstance(op, Power) and not np.isfinite(most - least).all():
             raise Undecided("a power, a root or a quotient may be undefined or overflow in this region")
-        self.add_level(arguments, low, high, op)
+        self.add_level(arguments, least, most, op)
+        if isinstance(op, Power):  # linear bounds alone may leave its domain
+            self.known[-1] = np.column_stack([low, high])
         result = self.constant(0.0, count).widened(self.width)
         result.matrix[:, -count:] = np.eye(count)
         return result
@@ -217,11 +223,11 @@ class _Condenser:
         if isinstance(node.op, PiecewiseLinear):
             return self.activation(node.op, sources[0])
         if isinstance(node.op, Smooth):
-            return self.curve(node.id, node.op, sources[0])
+            return self.curve(node.op, sources[0], node.sources[0])
         assert isinstance(node.op, Maximum)
         return self.maximum(node.op, sources[0])
 
-    def without_unused(self, margins: Forms) -> tuple[Forms, Indices, list[Smooth | None], Indices]:
+    def without_unused(self, margins: Forms) -> tuple[Forms, Indices, list[Smooth | None], Indices, Floats]:
         first = self.one + 1
         used = (margins.widened(self.width).matrix != 0).any(axis=0)
         used[:first] = True
@@ -239,7 +245,8 @@ class _Condenser:
             parts[-1].error[:, self.one] = (parts[-1].error[:, self.one] + lost) * (1 + gamma(self.width))
         levels = np.repeat(np.arange(len(parts) - 1), [len(part.matrix) for part in parts[:-1]])
         curves = list(itertools.compress(self.curves, used[first:]))
-        return Forms.stack(parts, int(used.sum())), levels, curves, np.array(self.origins, np.intp)[used[first:]]
+        origins, known = np.array(self.origins, np.intp)[used[first:]], np.concatenate(self.known)[used[first:]]
+        return Forms.stack(parts, int(used.sum())), levels, curves, origins, known
 
 
 def condense(graph: Graph, low: Floats, high: Floats, free_inputs: Indices, budget: Budget) -> Condensed:

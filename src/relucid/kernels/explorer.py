@@ -33,6 +33,7 @@ class Task(NamedTuple):
     curves: Curves
     links: tuple[Indices, Indices]
     needs_all: Mask
+    known: Floats  # [ReLU, least or greatest]: limits on its argument that hold in every box
 
 
 class OpenBox(NamedTuple):
@@ -90,7 +91,7 @@ class Explorer:
 
     def __init__(self, task: Task) -> None:
         self._inputs = inputs = task.matrix.shape[1] - len(task.levels) - 1
-        self._systems = _systems(task, inputs)
+        self._systems, self._known = _systems(task, inputs), task.known
         rows, margins, gates = self._systems.level.shape[1], len(task.matrix) - len(task.levels), len(task.needs_all)
         room, variables = rows + WIDTH + BLOCK, int(self._systems.size[0])
         self._stack = Stack(
@@ -135,8 +136,8 @@ class Explorer:
     def search(self, box: OpenBox, effort: float, level: float, aim: float) -> Outcome:
         """Work on `box` for about `effort` nanoseconds, or until the goal is seen below `aim`."""
         stack, inputs, first = self._stack, self._inputs, self._systems.first
-        for bounds, ends, unknown in ((stack.low, box.low, -np.inf), (stack.high, box.high, np.inf)):
-            bounds[0, :inputs], bounds[0, inputs], bounds[0, first:] = ends, 1.0, unknown
+        for bounds, ends, known in zip((stack.low, stack.high), (box.low, box.high), self._known.T, strict=True):
+            bounds[0, :inputs], bounds[0, inputs], bounds[0, first:] = ends, 1.0, known
         stack.facts[0, [SHARE, BOUND, SCORE]], stack.state[0] = (box.share, box.bound, box.score), 0
         status, size, visited, settled = explore(
             self._systems, stack, self._goal, self._scratch, self._margins, float(effort), float(level), float(aim)
@@ -167,7 +168,15 @@ def load_kernel(on_compile: Callable[[], None]) -> None:
         link = np.zeros(1, np.intp)
         no_curves = Curves(np.zeros((0, 2, 2)), np.zeros(0), np.zeros(0), np.zeros((0, 3)))
         task = Task(
-            np.ones((1, 2)), np.zeros((1, 2)), link[:0], link[:0], link[:0], no_curves, (link, link), np.ones(1, bool)
+            np.ones((1, 2)),
+            np.zeros((1, 2)),
+            link[:0],
+            link[:0],
+            link[:0],
+            no_curves,
+            (link, link),
+            np.ones(1, bool),
+            np.zeros((0, 2)),
         )
         with event.install_listener("numba:compile", Listener()):
             Explorer(task).search(OpenBox(0.0, 1.0, 0.0, (0.0,), (1.0,)), 1.0, 0.0, 0.0)

@@ -1,4 +1,4 @@
-"""Smooth activations. A new one is a subclass of `Gentle` with three short methods."""
+"""Smooth activations. A new one of bounded slope is a subclass of `Gentle` with three short methods."""
 
 from __future__ import annotations
 

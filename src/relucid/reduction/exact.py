@@ -6,12 +6,14 @@ always active loses its activation, and its layer is not multiplied into the nex
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
 from relucid.basics.arrays import Floats, Indices, Mask
 from relucid.basics.budget import Budget
+from relucid.basics.errors import Undecided
 from relucid.basics.rounding import TINY, Reals, as_fractions
 from relucid.domains.backsub import back_substitute
 from relucid.model.graph import INPUT, Graph, GraphBuilder, Node
@@ -19,10 +21,11 @@ from relucid.model.regions import box_halves
 from relucid.ops import Affine, Maximum, PiecewiseLinear, Power
 from relucid.ops.affine import Term
 from relucid.ops.maps import Sparse
+from relucid.ops.smooth import NormalCdf
 from relucid.reduction.data import Boxes, Job
 from relucid.reduction.layers import count_parameters, count_units, rebuilt, selection, term_of, without_inputs
 from relucid.reduction.tidying import swept, without_moves
-from relucid.writers.onnx_model import are_exactly, float32_divisors
+from relucid.writers.onnx_model import float32_divisors
 
 _FEW_INPUTS = 12  # with no more free inputs than this, halving a box pays
 _MOST_PIECES = 256
@@ -124,6 +127,7 @@ def rounding_bound(graph: Graph, boxes: Boxes) -> float:
             total = slopes.max(axis=0) * shifts[0] + (np.inf if errors[0] else 0)
         else:
             numbers = (*op.slopes, *op.breakpoints) if isinstance(op, PiecewiseLinear) else (0.0,)
+            numbers = (0.5**0.5,) if isinstance(op, NormalCdf) else numbers  # as it is written with Erf
             errors = [_float32_error(Reals.of(np.array(numbers)))]
             total = np.abs(op.slope_range).max() * shifts[0] + errors[0].max() * (sizes[0] + 1)
         is_exact = is_exact and not any(each.any() for each in errors)
@@ -134,8 +138,9 @@ def rounding_bound(graph: Graph, boxes: Boxes) -> float:
 
 def _float32_error(reals: Reals) -> Floats:
     error = np.abs(reals.value - reals.value.astype(np.float32))
-    if reals.error is not None and not error.any() and are_exactly(reals, as_fractions(reals.value)):
-        return error
+    with suppress(Undecided):  # an irrational number
+        if reals.error is not None and not error.any() and np.array_equal(reals.exact, as_fractions(reals.value)):
+            return error
     return error + reals.radius
 
 

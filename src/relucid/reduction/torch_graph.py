@@ -25,7 +25,9 @@ Tensor: TypeAlias = Any
 _ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "Abs": torch.abs,
     "Clip": torch.clamp,
+    "Elu": functional.elu,
     "LeakyRelu": functional.leaky_relu,
+    "NormalCdf": torch.special.ndtr,
     "Pow": torch.pow,
     "Relu": torch.relu,
     "Sigmoid": torch.sigmoid,

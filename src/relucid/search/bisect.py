@@ -52,7 +52,9 @@ def _task(condensed: Condensed, context: Context) -> Task:
     twin_of = np.full(len(curve_of), -1, np.intp)
     if (second := context.judge.network.second_from) is not None:
         twin_of = condensed_twins(condensed, context.problem.box.outer, second)
-    return Task(*rows, condensed.levels, curve_of, twin_of, _tabulated(kinds), (children, parents), needs_all)
+    return Task(
+        *rows, condensed.levels, curve_of, twin_of, _tabulated(kinds), (children, parents), needs_all, condensed.known
+    )
 
 
 @cache

@@ -17,7 +17,7 @@ from relucid.model.graph import INPUT, Graph, Node
 from relucid.ops import Activation, Affine, Maximum, PiecewiseLinear, Power
 from relucid.ops.affine import Term
 from relucid.ops.maps import Convolution, Dense, Sparse
-from relucid.ops.smooth import Sigmoid, Softplus, Tanh
+from relucid.ops.smooth import Elu, NormalCdf, Sigmoid, Softplus, Tanh
 from relucid.ops.windows import Windows
 from relucid.writers import layout
 
@@ -55,8 +55,8 @@ class Value(NamedTuple):
 
 
 def spelling(op: Activation) -> tuple[str, tuple[float, ...]]:
-    """The ONNX operator for an activation and its parameters."""
-    if isinstance(op, Sigmoid | Softplus | Tanh):
+    """The ONNX operator for an activation and its parameters. NormalCdf is none, and is written with Erf."""
+    if isinstance(op, Elu | NormalCdf | Sigmoid | Softplus | Tanh):
         return type(op).__name__, ()
     if isinstance(op, Power):
         return "Pow", (op.exponent,)
@@ -196,6 +196,9 @@ class OnnxWriter:
 
     def _activation(self, op: Activation, source: str) -> str:
         kind, parameters = spelling(op)
+        if kind == "NormalCdf":
+            erf = self.emit("Erf", self.emit("Mul", source, self.numbers(math.sqrt(0.5))))
+            return self.emit("Mul", self.emit("Add", erf, self.numbers(1.0)), self.numbers(0.5))
         if kind == "LeakyRelu":
             return self.emit(kind, source, alpha=parameters[0])
         return self.emit(kind, source, *(self.numbers(limit) if math.isfinite(limit) else "" for limit in parameters))

@@ -249,7 +249,7 @@ def _convert(
             _check_alone(node, call, model)
     except InputError:
         raise
-    except (ValueError, TypeError, LookupError, ArithmeticError) as error:  # NumPy is what checks the shapes
+    except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:  # NumPy checks the shapes
         raise InputError(f"its inputs or attributes are invalid: {error}") from None
     return results if isinstance(results, list) else [results]
 

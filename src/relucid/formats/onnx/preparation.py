@@ -51,7 +51,9 @@ def without_labels(model: onnx.ModelProto) -> onnx.ModelProto:
 def with_softplus_thresholds(model: onnx.ModelProto) -> onnx.ModelProto:
     """PyTorch writes Where(b x > t, x, Softplus(b x) / b). Here t becomes an attribute that only relucid knows."""
     makers = {name: node for node in model.graph.node for name in node.output}
-    scalars = {tensor.name: tensor for tensor in model.graph.initializer if not tensor.dims}
+    scalars = {
+        tensor.name: tensor for tensor in model.graph.initializer if not tensor.dims and tensor.data_type in _NUMBERS
+    }
 
     def operands(name: str, op_type: str) -> list[str]:
         return list(makers[name].input) if name in makers and makers[name].op_type == op_type else []
