@@ -27,6 +27,8 @@ class Power(Smooth):
 
     exponent: float
 
+    row_tangents = 16  # it bends all along, and in a product the errors of two large squares add up
+
     @property
     def is_whole(self) -> bool:
         return self.exponent % 1 == 0

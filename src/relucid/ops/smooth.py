@@ -27,6 +27,8 @@ _TANGENT_ROUNDS = 3
 class Smooth(Activation):
     """A curve. No phase of it is linear, so splitting only narrows its relaxations."""
 
+    row_tangents: ClassVar[int] = 4
+
     @property
     def phase_count(self) -> int:
         return _CELLS
@@ -42,7 +44,7 @@ class Smooth(Activation):
         return np.clip(np.nan_to_num((x - low) / (high - low) * _CELLS), 0, _CELLS - 1).astype(np.intp)
 
     def row_slopes(self, low: Floats, high: Floats) -> list[Floats]:
-        tangents = (self.derivative(low + (high - low) * k / 3) for k in range(4))
+        tangents = (self.derivative(low + (high - low) * share) for share in np.linspace(0, 1, self.row_tangents))
         return [*(line.slope for line in self.relax(low, high)), *tangents]
 
 
