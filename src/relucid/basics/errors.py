@@ -16,6 +16,9 @@ class Unbounded(InputError):
         super().__init__(f"input {name or f'X_{index}'} has no {side} bound")
         self.index, self.side = index, side
 
+    def __reduce__(self) -> tuple[type[InputError], tuple[object, ...]]:
+        return InputError, self.args  # all that another process needs of it
+
 
 class OutOfTime(Exception):
     """The time budget is spent, or the search was cancelled."""
