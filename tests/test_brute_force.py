@@ -38,7 +38,7 @@ def test_verdict_and_witness_match_phase_enumeration(seed):
 def test_branching_by_dual_ascent_alone(seed, monkeypatch):
     """Problems this small would otherwise go straight to the LP."""
     monkeypatch.setattr(branch, "_SMALL_LP_ENTRIES", 0)
-    monkeypatch.setattr(branch, "_TUNED_STEP_COST", seed % 2)
+    monkeypatch.setattr(branch, "_MOST_PATIENCE", 1e9 * (seed % 2))
     tiny, build = random_query(seed)
     formula = build(relucid.X, relucid.Y, relucid.all_of, relucid.any_of, Fraction)
     assert relucid.verify(tiny.onnx(), formula, engine="branch", attack=False).verdict == tiny.verdict(build)

@@ -94,7 +94,7 @@ def batch(
     """
     settings, listed, rows = Options(**options), read_instances(instances), []
     processes = min(settings.cores, len(listed))
-    settings = replace(settings, threads=settings.cores // processes, on_progress=None)
+    settings = settings.shared_by(processes)
     if out is not None:
         networks = (models_of(each.network, each.folder) for each in listed)
         check_not_an_input(out, [instances, *networks, *{each.folder / each.property for each in listed}])

@@ -13,9 +13,10 @@ from numpy.typing import ArrayLike
 from relucid.api.classifier import Defence, InputLike, Noise, NoiseOptions, as_samples
 from relucid.api.loading import NetworkLike, as_network, origin
 from relucid.api.verification import UNSTARTED
-from relucid.api.workers import CAN_FORK, side_by_side
+from relucid.api.workers import side_by_side
 from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError, located
+from relucid.basics.processes import CAN_FORK
 from relucid.basics.result import Result
 from relucid.model.formula import Number
 from relucid.search.engines import SOME_INPUTS
@@ -105,7 +106,7 @@ def robust_dataset(
         raise InputError(f"every sample is of the target class, {noise.target}")
     processes = min(settings.cores, len(chosen)) if CAN_FORK else 1
     timeout = settings.timeout_or(DEFAULT_SECONDS_PER_SAMPLE)
-    settings = replace(settings, timeout=timeout, threads=settings.cores // processes, on_progress=None)
+    settings = replace(settings, timeout=timeout).shared_by(processes)
     started, results = time.perf_counter(), []
     needs_kernel = around.may_change.sum() <= SOME_INPUTS
     with side_by_side(check, chosen, processes, settings, needs_kernel) as finished:

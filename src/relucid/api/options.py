@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
+import math
 import os
+import re
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol, TypedDict, TypeVar
 
 from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError, OutOfTime
 from relucid.basics.options import ARITHMETICS, ENGINES, Arithmetic, Engine
 from relucid.basics.result import Progress
+from relucid.domains.device import Device, TorchDevice
 from relucid.model.execution import as_executed, check_arithmetic
 from relucid.model.network import Network
 from relucid.search.context import Query
+from relucid.search.crew import Crew
 from relucid.search.engines import Strategy
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
+
+_MEGABYTE = 2**20
 
 
 class SearchOptions(TypedDict, total=False):
@@ -31,6 +37,8 @@ class SearchOptions(TypedDict, total=False):
     threads: The most cores to use; by default, all.
     arithmetic: What `unsat` covers: the "real" numbers, or "float32" or "float16" execution too. The default is what
         the query declares, so "real" for VNN-LIB 1.0, and for questions about a classifier "float32" if the model is.
+    memory: Megabytes of working memory for the search; by default, 60% of what is free.
+    device: Where `branch` bounds its batches: "cpu" (the default), "cuda" or "cuda:N", or "torch" for PyTorch's CPU.
     on_progress: Called many times a second, on another thread, while a single query is searched.
     on_compile: Called before the kernels are compiled, which happens once for each installation.
     """
@@ -40,6 +48,8 @@ class SearchOptions(TypedDict, total=False):
     attack: bool
     threads: int | None
     arithmetic: Arithmetic | None
+    memory: float | None
+    device: str
     on_progress: Callable[[Progress], None] | None
     on_compile: Callable[[], None] | None
 
@@ -70,6 +80,8 @@ class Options:
     attack: bool = True
     threads: int | None = None
     arithmetic: Arithmetic | None = None
+    memory: float | None = None
+    device: str = "cpu"
     on_progress: Callable[[Progress], None] | None = None
     on_compile: Callable[[], None] | None = None
 
@@ -80,10 +92,23 @@ class Options:
             raise InputError(f"the arithmetic is one of {', '.join(ARITHMETICS)}, not {self.arithmetic!r}")
         if self.threads is not None and self.threads < 1:
             raise InputError("the number of threads must be at least 1")
+        if self.memory is not None and not 1 <= self.memory < math.inf:
+            raise InputError("the memory must be at least 1 MB")
+        if not re.fullmatch(r"cpu|torch|cuda(:\d{1,3})?", self.device):
+            raise InputError(f"the device is cpu, cuda, cuda:N or torch, not {self.device!r}")
+        self._device()
 
     @property
     def cores(self) -> int:
         return min(self.threads or available_cores(), available_cores())
+
+    def _device(self) -> Device:
+        return Device() if self.device == "cpu" else TorchDevice("cpu" if self.device == "torch" else self.device)
+
+    def shared_by(self, processes: int) -> Options:
+        """For each of so many queries that run side by side."""
+        memory = max((self.memory or Budget().memory / _MEGABYTE) / processes, 1) if processes > 1 else self.memory
+        return replace(self, threads=max(self.cores // processes, 1), memory=memory, on_progress=None)
 
     def timeout_or(self, default: float) -> float:
         return default if self.timeout is None else self.timeout
@@ -100,12 +125,15 @@ class Options:
         self, network: Network, budget: Budget
     ) -> tuple[Network, Query, Strategy, Callable[[Progress], None] | None]:
         """The first arguments of any job."""
-        query = Query(budget, threading.Semaphore(self.cores - 1), self.on_compile or (lambda: None))
+        spare_cores = threading.Semaphore(self.cores - 1)
+        query = Query(budget, spare_cores, self.on_compile or (lambda: None), device=self._device())
+        if self.device == "cpu" and self.cores > 1:
+            query.crew = Crew.on_cores(spare_cores)
         return network, query, Strategy(self.engine, self.attack), self.on_progress
 
     def run(self, prepare: Callable[[Budget], Runnable[T]], unstarted: T) -> T:
         """Prepare a job and run it, within the time limit. `unstarted` is the answer if preparing takes too long."""
-        budget, jobs = Budget(self.timeout), list[Runnable[T]]()
+        budget, jobs = Budget(self.timeout, int(self.memory * _MEGABYTE) if self.memory else None), list[Runnable[T]]()
 
         def work() -> T:
             jobs.append(prepare(budget))

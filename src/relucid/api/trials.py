@@ -89,5 +89,6 @@ class _Timer:
 
 def timed(trials: Sequence[Trial], options: Options, needs_kernel: bool) -> AbstractContextManager[Iterator[Timing]]:
     """The timings in order. There are never more processes than cores, so that none slows another."""
-    each = replace(options, threads=1)
-    return side_by_side(_Timer(each), trials, max(1, min(options.cores, len(trials))), each, needs_kernel)
+    processes = max(1, min(options.cores, len(trials)))
+    each = replace(options.shared_by(processes), threads=1)
+    return side_by_side(_Timer(each), trials, processes, each, needs_kernel)

@@ -156,6 +156,7 @@ def verify(
 
 def warmup(on_compile: Callable[[], None] | None = None) -> None:
     """Compile the kernels now, unless they are in the cache, so that no query has to."""
-    from relucid.kernels.explorer import load_kernel
+    from relucid.kernels import explorer, sparse
 
-    Budget().enforce(lambda: load_kernel(on_compile or (lambda: None)))
+    Budget().enforce(lambda: explorer.load_kernel(on_compile or (lambda: None)))
+    Budget().enforce(sparse.load_kernel)

@@ -32,12 +32,20 @@ def seconds(text: str) -> float:
     return float(text)
 
 
+def megabytes(text: str) -> float:
+    """A plain number is in megabytes."""
+    number = text.upper().removesuffix("B").removesuffix("I")
+    return float(number.rstrip("KMGT")) * 1024.0 ** ("KMGT".find(number[-1:]) - 1 if number[-1:].isalpha() else 0)
+
+
 def add_search_options(parser: argparse.ArgumentParser, timeout_help: str = FROM_START, engines: bool = True) -> None:
     group = parser.add_argument_group("search")
     group.add_argument("--timeout", type=seconds, metavar="S", help=timeout_help)
     if engines:
         group.add_argument("--engine", choices=ENGINES, default="auto", help="how to search (default: auto)")
         group.add_argument("--no-attack", dest="attack", action="store_false", help="do not run the gradient attack")
+        group.add_argument("--memory", type=megabytes, metavar="SIZE", help="working memory, such as 500M or 4G")
+        group.add_argument("--device", default="cpu", help="cpu (the default), cuda or cuda:N")
     group.add_argument("--threads", type=int, metavar="N", help="the most cores to use (default: all)")
     group.add_argument("--arithmetic", choices=ARITHMETICS, help="whether a proof also covers float32 execution")
     group.add_argument("--json", action="store_true", help="print one JSON object")
@@ -68,7 +76,10 @@ def announce_compiling() -> None:
 
 
 def search_options(options: Namespace) -> dict[str, Any]:
-    named = {name: getattr(options, name) for name in ("timeout", "engine", "attack", "threads", "arithmetic")}
+    named = {
+        name: getattr(options, name)
+        for name in ("timeout", "engine", "attack", "threads", "arithmetic", "memory", "device")
+    }
     return named | {"on_compile": announce_compiling}
 
 

@@ -1,201 +1,264 @@
 """Lower bounds on batches of subproblems, improved by ascent on slopes and multipliers.
 
-Any slopes and any multipliers of the right sign give a sound bound, so the optimiser can only cost tightness. The
-gradient needs no autodiff: it is read off a forward pass through the very lines that the backward pass chose.
+Any slopes and multipliers give a sound bound, so the ascent runs in float32, and one float64 pass then proves the bound
+of the best that it found. The gradient needs no autodiff: it is read off a forward pass through the very planes that
+the backward pass chose.
 """
 
 from __future__ import annotations
 
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from relucid.basics.arrays import Array, Floats, Indices, Mask
 from relucid.basics.budget import Budget
-from relucid.basics.rounding import TINY, Reals, gamma, lower_or_unknown
-from relucid.domains.backsub import Bounds, Step, unsettled_arguments
-from relucid.domains.tuned import TunedActivation, TunedMaximum
-from relucid.model.graph import INPUT
-from relucid.model.network import Elements
-from relucid.ops import Activation, Affine
+from relucid.basics.rounding import gamma, lower_or_unknown
+from relucid.domains.circuit import Circuit, Layer
+from relucid.domains.device import Batch, Device
+from relucid.domains.tuned import OpenUnits, Relaxed
 
-_BATCH_CELLS = 2**19
-_OUTPUT_STEPS, INNER_STEPS = 40, 6
-_RATE, _DECAY = 0.15, 0.96
-_MOMENTUM, _MEMORY = 0.7, 0.95
-WITHIN_ROUNDING = 20  # times the margins' own error term
+_QUICK, _PRECISE = "float32", "float64"
+_CHOICES = 4
+_BYTES_PER_VARIABLE, _BYTES_PER_PARAMETER = 32, 160  # of working memory, in each column
+_QUICK_ERROR = 1e-5  # about how far a float32 bound is off
+
+
+class Effort(NamedTuple):
+    steps: int
+    rate: float
+    decay: float
+
+
+FROM_SCRATCH, THOROUGH, FROM_PARENT = Effort(10, 0.5, 0.85), Effort(30, 0.4, 0.92), Effort(6, 0.3, 0.95)
 
 
 @dataclass(frozen=True, eq=False)
 class Subproblems:
-    """One a column."""
+    """One a row. Each has a proved `bound` on a weighted sum of the last layer."""
 
-    phases: Mask  # of the units that are open at the root, node after node
+    states: Array
     parameters: Array
-    weights: Floats  # of the required margins
+    weights: Array
     share: Floats
     bound: Floats
+    choices: Indices  # the units most worth splitting, best first; -1 where there are no more
+    hints: Array  # for each choice
 
     def __len__(self) -> int:
         return len(self.share)
 
-    def take(self, columns: Indices | Mask) -> Subproblems:
-        return Subproblems(*(getattr(self, each.name)[..., columns] for each in fields(self)))
+    @property
+    def arrays(self) -> list[Array]:
+        return [getattr(self, each.name) for each in fields(self)]
+
+    def take(self, rows: Indices | Mask | slice) -> Subproblems:
+        return Subproblems(*(array[rows] for array in self.arrays))
 
     @staticmethod
     def concatenate(parts: Sequence[Subproblems]) -> Subproblems:
-        return Subproblems(*(np.hstack([getattr(part, each.name) for part in parts]) for each in fields(Subproblems)))
+        return Subproblems(*map(np.concatenate, zip(*(part.arrays for part in parts), strict=True)))
 
 
-@dataclass(frozen=True, eq=False)
-class Outcome:
-    bounded: Subproblems
-    points: Floats  # where each relaxation is least
-    split_unit: Indices  # -1 if every unit has one phase
-    is_marginal: Mask  # the bound is within rounding of zero, so splitting may never raise it
+class Improved(NamedTuple):
+    subproblems: Subproblems
+    point: Floats  # an input at which the worst one's relaxation is least
+    proved: Floats  # by these very parameters, without what each had from its parent
+    pulls: dict[int, tuple[Batch, Batch, Batch]]  # what each layer's units took and gave in that proof
 
 
-def first_half(options: Mask) -> Mask:
-    """The first half of the true entries along axis 0."""
-    return options & (np.cumsum(options, axis=0) <= options.sum(axis=0) // 2)
+class _Part(NamedTuple):
+    """A layer's open units, and where they are among those of all layers."""
+
+    units: OpenUnits
+    numbers: slice
+    state: slice
+    parameters: slice
 
 
-def _slices(sizes: Sequence[int]) -> list[slice]:
-    return [slice(end - size, end) for size, end in zip(sizes, np.cumsum(sizes, dtype=int).tolist(), strict=True)]
+class Dual:
+    """With `mixes`, the bound is on the largest element of `last`, and the weights are optimised too."""
 
+    def __init__(self, circuit: Circuit, last: Layer, device: Device, mixes: bool = False) -> None:
+        self._layers, self._device, self._mixes = [*circuit.layers, last], device, mixes and len(last.bias) > 1
+        self._inputs, self._widths, self._underflow = (
+            circuit.inputs,
+            np.diff(circuit.starts).tolist(),
+            circuit.underflow,
+        )
+        self._parts: dict[int, _Part] = {}
+        ends = [0, 0, 0]
+        for number, layer in enumerate(circuit.layers, 1):
+            if layer.units:
+                starts, sizes = ends, (layer.units.positions, *layer.units.root)
+                ends = [start + len(each) for start, each in zip(starts, sizes, strict=True)]
+                self._parts[number] = _Part(layer.units, *map(slice, starts, ends))
+        self.unit_count = ends[0]
+        self.root_state, self._root_parameters = (
+            np.concatenate([np.zeros(0, dtype), *(part.units.root[k] for part in self._parts.values())], dtype=dtype)
+            for k, dtype in enumerate((np.uint8, np.float32))
+        )
+        self._column_bytes = _BYTES_PER_VARIABLE * sum(self._widths) + _BYTES_PER_PARAMETER * ends[2] + 1
 
-class DualAscent:
-    def __init__(self, bounds: Bounds) -> None:
-        self._bounds = bounds
-        self._tuned = {
-            node.id: (TunedActivation if isinstance(op, Activation) else TunedMaximum)(bounds, node)
-            for node, op in bounds.graph.nonlinear()
-        }
-        self._steps: dict[int, Step] = bounds.steps | self._tuned
-        layers = list(self._tuned.values())
-        self._phase_rows = _slices([layer.root_phases.size for layer in layers])
-        self._parameter_rows = _slices([layer.parameter_count for layer in layers])
-        counts = [layer.root_phases.shape[1] for layer in layers for _ in layer.units]
-        self._unit_rows = _slices(counts)
-        self.batch_size = int(np.clip(_BATCH_CELLS // bounds.graph.column_cost, 4, 256))
+    def batch_size(self, memory: int) -> int:
+        size = min(self._device.batch_size(self._column_bytes), memory // 4 // self._column_bytes)
+        return 1 << max(size.bit_length() - 1, 1)
 
-    def root(self, required: Indices) -> Subproblems:
-        layers = self._tuned.values()
-        phases = np.concatenate([np.zeros(0, bool), *(layer.root_phases.ravel() for layer in layers)])
-        parameters = np.zeros((sum(layer.parameter_count for layer in layers), 1), np.float32)
-        lower = self._bounds.low[self._bounds.graph.last][required]
-        weights = (np.arange(len(required)) == lower.argmax()).astype(float)
-        return Subproblems(phases[:, None], parameters, weights[:, None], np.ones(1), lower.max(keepdims=True))
+    def roots(self, weights: Floats, bound: Floats) -> Subproblems:
+        count = len(bound)
+        states, parameters = (np.tile(row, (count, 1)) for row in (self.root_state, self._root_parameters))
+        advice = np.full((count, _CHOICES), -1), np.zeros((count, _CHOICES), np.float32)
+        return Subproblems(states, parameters, weights.astype(np.float32), np.ones(count), bound, *advice)
 
-    def phases(self, batch: Subproblems, column: int) -> dict[int, Mask]:
-        phases = {node: mask.copy() for node, mask in self._bounds.phases.items()}
-        for (node, layer), rows in zip(self._tuned.items(), self._phase_rows, strict=True):
-            phases[node][layer.units] = batch.phases[rows, column].reshape(layer.root_phases.shape)
+    def phases(self, state: Array, root: dict[int, Mask]) -> dict[int, Mask]:
+        phases = dict(root)
+        for units, _, entries, _ in self._parts.values():
+            phases[units.node] = root[units.node].copy()
+            phases[units.node][units.positions] = units.phases(state[entries])
         return phases
 
-    def split(self, parents: Subproblems, units: Indices) -> Subproblems:
-        children = parents.take(np.tile(np.arange(len(parents)), 2))
-        for column, unit in enumerate(units.tolist()):
-            rows = self._unit_rows[unit]
-            half = first_half(parents.phases[rows, column])
-            children.phases[rows, column] = half
-            children.phases[rows, column + len(parents)] &= ~half
+    def opposites(self) -> Indices:
+        own = ((part.units.opposites(), part.state.start) for part in self._parts.values())
+        return np.concatenate([np.zeros(0, np.intp), *(np.where(each < 0, -1, each + start) for each, start in own)])
+
+    def release_costs(self, improved: Improved, rows: Indices, entries: Indices) -> Floats:
+        """At most how much each row's `proved` falls if one entry of its state goes back to the root's."""
+        costs = np.empty(len(rows))
+        for number, (units, _, state, _) in self._parts.items():
+            if len(own := np.flatnonzero((state.start <= entries) & (entries < state.stop))):
+                cells = (entries[own] - state.start) % len(units.positions), rows[own]
+                values = (self._device.get(each)[cells] for each in improved.pulls[number])
+                costs[own] = units.release_costs(entries[own] - state.start, *values)
+        return costs
+
+    def split(self, parents: Subproblems, choice: Indices | int = 0) -> Subproblems:
+        """All first halves, then all second halves."""
+        rows = np.arange(len(parents))
+        children, units, hints = (
+            parents.take(np.tile(rows, 2)),
+            parents.choices[rows, choice],
+            parents.hints[rows, choice],
+        )
+        states = children.states.reshape(2, len(parents), -1)
+        for part in self._parts.values():
+            if len(own := np.flatnonzero((part.numbers.start <= units) & (units < part.numbers.stop))):
+                halves = states[:, own, part.state]
+                part.units.split(halves, units[own] - part.numbers.start, hints[own])
+                states[:, own, part.state] = halves
         return replace(children, share=children.share / 2)
 
-    def improve(
-        self,
-        batch: Subproblems,
-        required: Indices,
-        steps: int,
-        level: float,
-        budget: Budget,
-        fixed_weights: bool = False,
-    ) -> Outcome:
-        """Raise the bounds until they are above `level`, for at most so many steps."""
-        layers, last = list(self._tuned.values()), self._bounds.graph.last
-        # The margins' weights are the last rows, so that one optimiser serves all.
-        current = np.vstack([batch.parameters, batch.weights])
-        gradient, velocity, energy, scale = np.zeros((4, *current.shape))
-        weight_rows = slice(len(batch.parameters), None)
-        for layer, phase_rows, rows in zip(layers, self._phase_rows, self._parameter_rows, strict=True):
-            layer.prepare(batch.phases[phase_rows].reshape(*layer.root_phases.shape, len(batch)), current[rows])
-        best, best_bound = current.copy(), np.full(len(batch), -np.inf)
-        for step in range(steps):
+    def improve(self, batch: Subproblems, effort: Effort, level: float, budget: Budget) -> Improved:
+        """Raise the bounds until all are above `level`, or the effort is spent."""
+        device, xp = self._device, self._device.xp
+        quick, precise = dict[int, Relaxed](), dict[int, Relaxed]()
+        for number, part in self._parts.items():
+            quick[number], precise[number] = part.units.relaxed(batch.states[:, part.state], device, (_QUICK, _PRECISE))
+        parameters, weights = device.put(batch.parameters.T, _QUICK), device.put(batch.weights.T, _QUICK)
+        best, best_weights, highest = 0 * parameters, weights, device.put(np.full(len(batch), -np.inf), _QUICK)
+        for step in range(effort.steps):
             budget.check()
-            objective = np.zeros((self._bounds.graph.sizes[last], len(batch)))
-            np.add.at(objective, required, current[weight_rows])
-            bound, slopes = self._bounds.least(last, objective, self._steps)
-            # It bounds the largest margin only once divided by the total weight, which rounding keeps from being 1.
-            bound = lower_or_unknown((bound - gamma(len(required)) * np.abs(bound)) / objective.sum(axis=0))
-            is_better = bound > best_bound
-            best[:, is_better], best_bound[is_better] = current[:, is_better], bound[is_better]
-            points = self._bounds.minimisers(slopes)
-            if step == steps - 1 or (best_bound > level).all():
-                break
-            margins = self._push(points)[required]
-            gradient[weight_rows], scale[weight_rows] = (
-                margins - (margins * current[weight_rows]).sum(axis=0),
-                0.5 * (not fixed_weights),
+            total, slopes = self._pull(weights, parameters, quick, _QUICK)
+            fall, inputs = self._inputs.descent(slopes, device, _QUICK)
+            is_better = (total - fall > highest) | (step == 0)
+            highest, best_weights = (
+                xp.where(is_better, total - fall, highest),
+                xp.where(is_better, weights, best_weights),
             )
-            for layer, rows in zip(layers, self._parameter_rows, strict=True):
-                layer.write_gradient(gradient[rows], scale[rows])
-            velocity += (1 - _MOMENTUM) * (gradient - velocity)
-            energy += (1 - _MEMORY) * (gradient**2 - energy)
-            rate = _RATE * _DECAY**step * np.sqrt(1 - _MEMORY ** (step + 1)) / (1 - _MOMENTUM ** (step + 1))
-            current += np.nan_to_num(rate * scale * velocity / (np.sqrt(energy) + TINY), copy=False, posinf=0, neginf=0)
-            for layer in layers:
-                layer.project()
-            weights = np.maximum(current[weight_rows], 0) + 1e-12 * (len(required) == 1)
-            current[weight_rows] = weights / np.maximum(weights.sum(axis=0), TINY)
-        scores = np.vstack([np.full((1, len(batch)), -0.5), *(layer.split_scores() for layer in layers)])
-        bounded = Subproblems(
-            batch.phases,
-            best[: weight_rows.start].astype(np.float32),
-            best[weight_rows],
-            batch.share,
-            np.maximum(best_bound, batch.bound),
+            best *= xp.astype(~is_better, best.dtype)
+            best += parameters * xp.astype(is_better, best.dtype)
+            if step and (step == effort.steps - 1 or bool(xp.all(highest > level + _QUICK_ERROR))):
+                break
+            last, rate = self._push(inputs, quick), effort.rate * effort.decay**step
+            for number, own in quick.items():
+                own.climb(parameters[self._parts[number].parameters], rate)
+            if self._mixes:
+                last = last - xp.sum(last * weights, axis=0)
+                weights = xp.clip(weights + 0.5 * rate * last / (xp.max(xp.abs(last), axis=0) + 1e-30), 0.0, 1.0)
+                weights = weights / xp.sum(weights, axis=0)
+        if not bool(xp.all(xp.isfinite(highest) & xp.isfinite(xp.ones_like(best[:, :1]).T @ best)[0])):  # overflow
+            best, best_weights = device.put(batch.parameters.T, _QUICK), device.put(batch.weights.T, _QUICK)
+        pulls: dict[int, tuple[Batch, Batch, Batch]] = {}
+        total, slopes = self._pull(
+            xp.astype(best_weights, xp.float64), xp.astype(best, xp.float64), precise, _PRECISE, pulls
         )
-        rounding = WITHIN_ROUNDING * self._bounds.noise[last] @ objective
-        return Outcome(
-            bounded,
-            points,
-            scores.argmax(axis=0) - 1,
-            ~(best_bound < level - rounding) | (best_bound == -np.inf),
+        proved = device.get(total - self._inputs.descent(slopes, device, _PRECISE)[0]) - self._underflow
+        weights = device.get(best_weights).T
+        if self._mixes:  # rounding keeps the total weight from being 1
+            proved = (proved - gamma(weights.shape[1]) * np.abs(proved)) / weights.sum(axis=1, dtype=float)
+        proved = lower_or_unknown(proved)
+        bound = np.maximum(proved, batch.bound)
+        subproblems = Subproblems(
+            batch.states, device.get(best).T, weights, batch.share, bound, *self._advice(quick, len(batch))
         )
+        return Improved(subproblems, self._inputs.point(device.get(inputs[:, int(bound.argmin())])), proved, pulls)
 
-    def _push(self, points: Floats) -> Floats:
-        values = {INPUT: points}
-        for node in self._bounds.graph.nodes:
-            sources = [values[source] for source in node.sources]
-            is_affine = isinstance(node.op, Affine)
-            values[node.id] = node.op.evaluate(*sources) if is_affine else self._tuned[node.id].push(*sources)
-        return values[self._bounds.graph.last]
+    def _advice(self, relaxed: dict[int, Relaxed], count: int) -> tuple[Indices, Array]:
+        rows, choices = np.arange(count), np.empty((count, _CHOICES), np.intp)
+        costs, hints = np.full((2, count, 1 + self.unit_count), -0.5, np.float32)
+        for number, own in relaxed.items():
+            numbers = self._parts[number].numbers
+            costs[:, 1:][:, numbers], hints[:, 1:][:, numbers] = (self._device.get(each).T for each in own.advice())
+        for rank in range(_CHOICES):
+            choices[:, rank] = costs.argmax(axis=1)
+            costs[rows, choices[:, rank]], costs[:, 0] = -1, -0.5
+        choices[np.isnan(costs).any(axis=1) | np.isnan(hints).any(axis=1)] = 0
+        return choices - 1, np.take_along_axis(hints, choices, axis=1)
 
+    def _pull(
+        self,
+        weights: Batch,
+        parameters: Batch,
+        relaxed: dict[int, Relaxed],
+        dtype: str,
+        record: dict[int, tuple[Batch, Batch, Batch]] | None = None,
+    ) -> tuple[Batch, Batch]:
+        """The constant of a lower bound, and its slopes on the inputs."""
+        device, xp, pending, total = self._device, self._device.xp, {len(self._layers): weights}, 0.0
 
-def optimised_least(bounds: Bounds, rows: Indices, budget: Budget, steps: int = _OUTPUT_STEPS) -> Floats:
-    """Lower bounds on some elements of the last node, each with slopes of its own."""
-    dual = DualAscent(bounds)
-    copies = dual.root(rows).take(np.zeros(len(rows), np.intp))
-    batch = replace(copies, weights=np.eye(len(rows)), bound=bounds.low[bounds.graph.last][rows])
-    return dual.improve(batch, rows, steps, np.inf, budget, fixed_weights=True).bounded.bound
+        def arrived(number: int) -> Batch:
+            is_read = number in pending
+            return (
+                pending.pop(number)
+                if is_read
+                else device.put(np.zeros((self._widths[number], weights.shape[1])), dtype)
+            )
 
+        for number in range(len(self._layers), 0, -1):
+            coefficients = arrived(number)
+            if part := self._parts.get(number):
+                own = coefficients[: len(part.units.positions)]
+                pulled, terms = relaxed[number].pull(own, parameters[part.parameters])
+                total += xp.ones_like(terms[:, 0]) @ terms
+                if record is not None:
+                    record[number] = own + 0.0, pulled, terms
+                if len(pulled) == len(own):
+                    own[:] = pulled
+                else:
+                    coefficients = pulled
+            blocks, bias, error = self._layers[number - 1].on(device, dtype)
+            total += bias @ coefficients - error @ xp.abs(coefficients)
+            for source, (_, transpose) in blocks.items():
+                if source in pending:
+                    pending[source] += transpose @ coefficients
+                else:
+                    pending[source] = transpose @ coefficients
+        return total, arrived(0)
 
-def optimised_bounds(plain: Bounds, budget: Budget) -> Generator[None, None, Bounds]:
-    """The bounds once more, layer by layer, with slopes tuned for each open unit. It yields between batches."""
-    graph = plain.graph
-    bounds = Bounds.of_inputs(graph, (plain.low[INPUT], plain.high[INPUT]), plain.ball)
-    for node in graph.nodes:
-        source = node.sources[0]
-        if not isinstance(node.op, Affine) and bounds.phases:
-            for some in bounds.chunks(source, unsettled_arguments(node.op, bounds.low[source], bounds.high[source])):
-                rows, signs = np.arange(2 * len(some)), Reals.of(np.repeat([1.0, -1.0], len(some)))
-                elements = Elements(np.full(len(rows), source), np.tile(some, 2))
-                part = graph.ending_in(*elements.combine(rows, signs, Reals.of(0.0 * rows), graph.sizes))
-                own = bounds.continued_on(part)
-                own.advance(part.nodes[-1], budget)
-                lower, negated_upper = optimised_least(own, rows, budget, INNER_STEPS).reshape(2, -1)
-                bounds.low[source][some], bounds.high[source][some] = lower, -negated_upper
-                yield None
-        bounds.advance(node, budget, inner=False, known=plain)
-    return bounds
+    def _push(self, inputs: Batch, relaxed: dict[int, Relaxed]) -> Batch:
+        """Gives the last layer if its weights are optimised."""
+        values = [inputs]
+        for number, layer in enumerate(self._layers if self._mixes else self._layers[:-1], 1):
+            blocks, bias, _ = layer.on(self._device, _QUICK)
+            products = [matrix @ values[source] for source, (matrix, _) in blocks.items()]
+            sums = products.pop() if products else self._device.put(np.zeros((len(bias), inputs.shape[1])), _QUICK)
+            for other in (*products, bias[:, None]):
+                sums += other
+            if part := self._parts.get(number):
+                if len(sums) == self._widths[number]:
+                    sums[: len(part.units.positions)] = relaxed[number].push(sums[: len(part.units.positions)])
+                else:
+                    sums = relaxed[number].push(sums)
+            values.append(sums)
+        return values[-1]

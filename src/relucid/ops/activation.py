@@ -98,6 +98,10 @@ class Activation(ABC):
         """The part of each interval that a run of phases covers."""
         return np.fmax(low, self.edge(first, low, high)), np.fmin(high, self.edge(last + 1, low, high))
 
+    def cut(self, low: Floats, high: Floats, first: Indices, last: Indices, x: Floats) -> Indices:
+        """The last phase of the lower half, in a split of a run of phases. The argument is likely to be near `x`."""
+        return (first + last) // 2
+
     def narrow(self, low: Floats, high: Floats, phases: Mask) -> tuple[Floats, Floats]:
         """`between`, for a table whose axis 1 is the phases."""
         return self.between(low, high, *phase_run(phases))
@@ -113,6 +117,16 @@ class Activation(ABC):
     def fan(self, side: int, low: Floats, high: Floats) -> Fan:
         lines = self.enclosing(self.fan_slopes(side, low, high), low, high)[side]
         return Fan(lines, ((1 - 2 * side) * lines.at(low / 2 + high / 2)).argmax(axis=0))
+
+    def gaps(self, low: Floats, high: Floats, below: Line, above: Line) -> tuple[Floats, Floats]:
+        """About how far the function gets from the best line of each fan: what splitting can win on that side."""
+        x = self._probes(low, high)[:, None]
+        values = self.evaluate(x)
+        distances = (values - below.at(x)).min(axis=1), (above.at(x) - values).min(axis=1)
+        return np.maximum(distances[0].max(axis=0), 0), np.maximum(distances[1].max(axis=0), 0)
+
+    def _probes(self, low: Floats, high: Floats) -> Floats:
+        return low + np.multiply.outer([0.125, 0.375, 0.625, 0.875], high - low)
 
     def relax(self, low: Floats, high: Floats) -> tuple[Line, Line]:
         """The lines below and above that are tightest at the middle of the interval."""
@@ -211,6 +225,9 @@ class PiecewiseLinear(Piecewise):
 
     def interval(self, low: Floats, high: Floats) -> tuple[Floats, Floats]:
         return (np.maximum(low, 0), np.maximum(high, 0)) if self == RELU else super().interval(low, high)
+
+    def _probes(self, low: Floats, high: Floats) -> Floats:
+        return np.array([np.minimum(np.maximum(low, point), high) for point in self.breakpoints])
 
     def _end_slopes(self, low: Floats, high: Floats) -> tuple[Floats, Floats]:
         return self.piece(self.phase_at(np.nextafter(low, high)), low)[0], self.piece(self.phase_at(high), low)[0]

@@ -10,7 +10,7 @@ import numpy as np
 
 from relucid.basics.arrays import Array, Floats, Indices, Mask
 from relucid.basics.rounding import EPSILON, TINY, lower_or_unknown
-from relucid.ops.activation import Piecewise
+from relucid.ops.activation import Line, Piecewise
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,12 @@ class Staircase(Piecewise):
         is_lowest, is_highest = first == 0, last == self.greatest - self.least
         return np.where(is_lowest, low, np.fmax(low, start)), np.where(is_highest, high, np.fmin(high, end))
 
+    def cut(self, low: Floats, high: Floats, first: Indices, last: Indices, x: Floats) -> Indices:
+        """Saturation goes first, since it makes the widest gap."""
+        below, above = self.saturates(*self.between(low, high, first, last))
+        nearest = np.clip(np.nan_to_num(np.floor(x)) - self.least, first, last - 1).astype(np.intp)
+        return np.where(below, first, np.where(above, last - 1, nearest))
+
     def offset_range(self, slope: Any, low: Array, high: Array) -> tuple[Array, Array]:
         """The jumps lie on two parallel lines, so only the first and the last can be extreme."""
         first, last = self.interval(low, high)
@@ -79,6 +85,15 @@ class Staircase(Piecewise):
         product = np.where(moves, slope * x, 0)
         value, error = codes - product, (3 * EPSILON * (np.abs(product) + np.abs(codes)) + TINY) * moves
         return lower_or_unknown((value - error).min(axis=0)), -lower_or_unknown(-(value + error).max(axis=0))
+
+    def gaps(self, low: Floats, high: Floats, below: Line, above: Line) -> tuple[Floats, Floats]:
+        """Between its ends, a unit is within a step of either line, and wins that only when few steps are left."""
+        first, last = self.interval(low, high)
+        rounding = self.reach / np.maximum(last - first, 1) * (first < last)
+        ends = np.clip(self.greatest, low, high), np.clip(self.least, low, high)
+        under, over = last - below.at(ends[0]).max(axis=0), above.at(ends[1]).min(axis=0) - first
+        saturates_below, saturates_above = self.saturates(low, high)
+        return np.maximum(under * saturates_above, rounding), np.maximum(over * saturates_below, rounding)
 
     def _ramps(self, low: Floats, high: Floats) -> tuple[Floats, Floats]:
         """The slopes of the convex hull's rising sides, below and above. They are 1 unless the unit saturates."""

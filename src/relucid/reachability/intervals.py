@@ -9,7 +9,9 @@ import numpy as np
 from relucid.basics.arrays import Floats
 from relucid.basics.budget import Budget
 from relucid.domains.backsub import Bounds
-from relucid.domains.dual import optimised_least
+from relucid.domains.circuit import Circuit
+from relucid.domains.device import Device
+from relucid.domains.tightening import optimised_least
 from relucid.model.graph import INPUT, Graph, Node
 from relucid.model.intervals import Intervals
 from relucid.ops import Affine, Nonlinear
@@ -68,12 +70,13 @@ class BacksubDomain(Domain[None]):
 
     def least(self, part: Part[None]) -> Floats:
         bounds, last, least = self._bounds, self.graph.last, self._bounds.low[self.graph.last].copy()
+        circuit = Circuit.of(replace(bounds, ball=part.predicate.ball), self.budget) if self._optimise else None
         for rows in bounds.chunks(last, np.arange(self.graph.sizes[last])):
             self.budget.check()
             objective = np.equal.outer(np.arange(self.graph.sizes[last]), rows).astype(float)
             slopes, constant = bounds.linear_bound(last, objective)
             linear = Forms(slopes.T, constant, np.zeros(len(rows))).least(part.predicate, by_lp=True)
             least[rows] = np.maximum(least[rows], linear)
-            if self._optimise:
-                least[rows] = np.maximum(least[rows], optimised_least(bounds, rows, self.budget))
+            if circuit:
+                least[rows] = np.maximum(least[rows], optimised_least(circuit, rows, np.inf, Device(), self.budget))
         return least

@@ -12,6 +12,7 @@ from relucid.basics.arrays import Array
 from relucid.basics.rounding import INPUT_CLEARANCE
 from relucid.model.problem import Gate
 from relucid.model.regions import as_safe_rows
+from relucid.ops import Affine
 from relucid.ops.maps import Sparse
 from relucid.search.context import Context, Search
 from relucid.search.gradients import FLOOR, input_gradient, softmax
@@ -24,6 +25,7 @@ _FEW_INPUTS = 16
 _FIRST_STEPS, _MOST_STEPS = 24, 1536
 _PROJECTIONS_PER_STEP = 4
 _MOMENTUM = 0.7
+_LP_SECONDS_PER_WEIGHT = 1e-6
 
 
 def _distribute(gate: Gate, margins: Array, weight: Array, warmth: float, into: Array) -> None:
@@ -150,7 +152,10 @@ def attack(context: Context) -> Search:
     """Ever longer descents from fresh starts. The best point of each is polished by LP, as time allows."""
     state, graph = _Attack(context), context.problem.graph
     polisher: Polisher | None = None
-    credit = -0.1  # seconds: loading the LP solver must be earned first
+    # In seconds. Loading the LP solver, and a first LP, must be earned.
+    credit = -0.1 - _LP_SECONDS_PER_WEIGHT * sum(
+        node.size * node.op.fan_in for node in graph.nodes if isinstance(node.op, Affine)
+    )
     for round_number in itertools.count():
         started = time.perf_counter()
         samples = state.starts(state.sample_count)
@@ -160,7 +165,10 @@ def attack(context: Context) -> Search:
         best, others = np.split(ranked, [state.batch // 2])
         chosen = np.append(best, state.random.choice(others, state.batch - len(best), replace=False))
         steps = min(_FIRST_STEPS << min(round_number, 8), _MOST_STEPS)
-        yield from state.descend(samples[:, chosen], steps, state.handicaps(margins[:, chosen]))
+        starts = samples[:, chosen]
+        if seeds := [context.seeds.pop() for _ in range(min(len(context.seeds), state.batch // 3))]:
+            starts[:, -len(seeds) :] = state.into_region(np.column_stack(seeds).astype(state.dtype))
+        yield from state.descend(starts, steps, state.handicaps(margins[:, chosen]))
         context.count("attack rounds")
         credit += (time.perf_counter() - started) / 2
         if credit > 0:

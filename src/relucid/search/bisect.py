@@ -31,6 +31,7 @@ from relucid.search.schedule import Runner, first_of
 _SHORTEST_TURN, _LONGEST_TURN = 0.001, 0.03  # seconds
 _SOLO_SECONDS = 0.004  # before more threads are worth starting
 _MOST_QUEUED = 200_000  # past this, boxes are taken depth first, so memory stays bounded
+_BOX_BYTES = 600
 _BOXES_SCANNED_PER_TURN = 500  # on average, for the bound that progress shows
 _MOST_INPUTS_TO_PRESPLIT = 16
 _TABLE_ROUNDING = 1e-10  # far above the rounding in a table of segments, and what its straight tails leave out
@@ -94,14 +95,14 @@ class _Queue:
         self._numbers, self._turn = itertools.count(), 0
 
     def put(self, box: OpenBox) -> None:
-        number = next(self._numbers)
+        number, self._box_bytes = next(self._numbers), _BOX_BYTES + 64 * len(box.low)
         self.boxes[number] = box
         heapq.heappush(self._heaps[0], (box.score, number))
         slack = abs(self._query.level - box.bound) + TINY
         heapq.heappush(self._heaps[1], (box.bound if self._query.is_minimising else box.score / slack, number))
 
     def take(self) -> OpenBox:
-        if len(self.boxes) > _MOST_QUEUED:
+        if len(self.boxes) > _MOST_QUEUED or not self._query.budget.fits(len(self.boxes) * self._box_bytes):
             return self.boxes.popitem()[1]
         self._turn = 1 - self._turn
         while (number := heapq.heappop(self._heaps[self._turn])[1]) not in self.boxes:

@@ -1,13 +1,14 @@
 """The `branch` engine: split the phases of activations and maxima. Sound and complete.
 
-Large problems are bounded in batches by dual ascent. Small ones, and the leaves of large ones, go to the LP.
+Large problems are bounded in batches by dual ascent. Small ones, and the leaves of large ones, go to the LP. A search
+that makes too little headway starts again from tighter bounds on the units.
 """
 
 from __future__ import annotations
 
 import math
 import time
-from contextlib import closing
+from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -16,28 +17,46 @@ import numpy as np
 from relucid.basics.errors import Undecided
 from relucid.basics.result import Progress
 from relucid.domains.backsub import open_units
-from relucid.domains.dual import INNER_STEPS, WITHIN_ROUNDING, DualAscent, Subproblems, optimised_bounds
+from relucid.domains.circuit import Circuit
+from relucid.domains.conflicts import Conflicts
+from relucid.domains.dual import THOROUGH, Dual, Subproblems
+from relucid.domains.tightening import optimised_least
 from relucid.encoding.network import estimated_entries
+from relucid.ops import PiecewiseLinear, Smooth
 from relucid.search.conjunctions import Conjunction, by_conjunctions
 from relucid.search.context import Context, Doubt, Search
+from relucid.search.crew import Errands
+from relucid.search.frontier import Findings, Frontier
+from relucid.search.schedule import Runner
+from relucid.search.tighten import tightened
 
 if TYPE_CHECKING:
     from relucid.search.lp_tree import LpTree
 
+_WITHIN_ROUNDING = 20  # times the margins' own error term
 _SMALL_LP_ENTRIES = 40_000
-_ROOT_STEPS, _CHILD_STEPS = 60, 12
-_TRIAL_COLUMNS = 16
-_TUNED_STEP_COST = 2  # in plain passes over the whole graph
-_BEST_FIRST_BYTES = 2**26
+_FEW_UNITS = 24
+_MOST_MARGINS_TO_TUNE = 1024
+_SPLITS = 0, 8, 32, 128, 512, 2048  # for each unit's bounds, in each round of tightening
+_SHORTEST_ERRAND, _LONGEST_ERRAND = 0.2, 2.0  # seconds
+_LEAST_PATIENCE, _MOST_PATIENCE = 0.1, 2.0  # with a search, relative to what the next round of tightening costs
+_LITTLE_GAIN = 0.1  # of the gap at the root
 
 
 class _Brancher:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    """A search on one set of bounds. `refuted` has the conjunctions that need none, and gains those that it settles."""
 
-    @cached_property
-    def _dual(self) -> DualAscent:
-        return DualAscent(self._context.bounds)
+    def __init__(self, context: Context, circuit: Circuit, refuted: set[bytes]) -> None:
+        self._context, self._circuit, self._refuted = context.with_bounds(circuit.bounds), circuit, refuted
+        bounds = circuit.bounds
+        kinds = [op for node, op in bounds.graph.nonlinear() if len(open_units(bounds.phases[node.id]))]
+        self.unit_counts = [len(layer.units.positions) for layer in circuit.layers if layer.units]
+        # Only the LP has the convex hull of a maximum, and the point that tells where to cut a staircase.
+        is_plain = all(isinstance(op, PiecewiseLinear | Smooth) for op in kinds)
+        self.suits_lp = estimated_entries(bounds) <= _SMALL_LP_ENTRIES and (
+            not is_plain or sum(self.unit_counts) <= _FEW_UNITS
+        )
+        self.seconds_per_subproblem = math.inf
 
     @cached_property
     def _lp_tree(self) -> LpTree:
@@ -45,49 +64,123 @@ class _Brancher:
 
         return LpTree(self._context, self._context.bounds)
 
-    def decide(self, conjunction: Conjunction) -> Search:
-        context, dual = self._context, self._dual
-        is_small = estimated_entries(context.bounds) <= _SMALL_LP_ENTRIES
-        stack, settled, steps, doubt = [dual.root(conjunction.required)], 0.0, _ROOT_STEPS, Doubt()
-        while stack:
-            if context.query.is_minimising and sum(part.parameters.nbytes for part in stack) < _BEST_FIRST_BYTES:
-                stack = [Subproblems.concatenate(stack)]  # so that the lowest bounds of all come next
-            batch = _pop_batch(stack, dual.batch_size)
-            outcome = dual.improve(batch, conjunction.required, steps, context.level, context.budget)
-            context.count("subproblems", len(batch))
-            bounds, steps = outcome.bounded.bound, _CHILD_STEPS
-            is_open = ~(bounds > context.level)
-            settled += batch.share[~is_open].sum()
-            if is_open.any():
-                conjunction.offer(outcome.points[:, is_open])
-            is_leaf = is_open & (is_small | (outcome.split_unit < 0) | outcome.is_marginal)
-            if (is_split := is_open & ~is_leaf).any():
-                stack.append(dual.split(outcome.bounded.take(is_split), outcome.split_unit[is_split]))
-            floor = min((float(part.bound.min()) for part in stack), default=math.inf)
-            for column in np.flatnonzero(is_leaf).tolist():
-                is_leaf[column], share = False, batch.share[column]
-                others = min(floor, bounds[is_leaf].min(initial=math.inf))
+    def search(self) -> Search:
+        context, lower = self._context, self._circuit.bounds.low[self._context.problem.graph.last]
+        margins = np.flatnonzero(~(lower > context.level))
+        for start in range(0, len(margins) * (1 < len(margins) <= _MOST_MARGINS_TO_TUNE), 64):
+            rows = margins[start : start + 64]
+            lower[rows] = optimised_least(self._circuit, rows, context.level, context.query.device, context.budget)
+            yield None
+        yield from by_conjunctions(context, self._decide)
+
+    @property
+    def gap(self) -> float:
+        return self._context.level - self._context.least_value(self._circuit.bounds)
+
+    def _frontier(self, conjunction: Conjunction) -> Frontier:
+        context, required = self._context, np.unique(conjunction.required)
+        bounds, last = context.bounds, context.problem.graph.last
+        dual = Dual(self._circuit, self._circuit.reading(last, required), context.query.device, mixes=True)
+        frontier = Frontier(
+            dual, _WITHIN_ROUNDING * bounds.noise[last][required], context.query.is_minimising, Conflicts(dual)
+        )
+        lower = bounds.low[last][required]
+        root = dual.roots(np.eye(1, len(lower), int(lower.argmax())), lower.max(keepdims=True))
+        improved = dual.improve(root, THOROUGH, context.level, context.budget)
+        if len(required) == 1:
+            bounds.low[last][required] = improved.subproblems.bound
+        frontier.file(improved, context.level)
+        if self.suits_lp:
+            frontier.found.leaves, frontier.found.stack = frontier.found.leaves + frontier.found.stack, []
+        return frontier
+
+    def _decide(self, conjunction: Conjunction) -> Search:
+        if conjunction.required.tobytes() in self._refuted:
+            return
+        context, frontier, doubt = self._context, self._frontier(conjunction), Doubt()
+        found, crew, started = frontier.found, context.query.crew, time.perf_counter()
+        errands = Errands[Findings](crew)
+
+        def least_bound() -> float:
+            return min(each.least_bound for each in (found, *errands))
+
+        while True:
+            if found.points:
+                conjunction.offer(points := np.column_stack(found.points[-8:]))
+                context.seeds.extend(points.T)
+                found.points.clear()
+            for name in list(found.counts):
+                context.count(name, found.counts.pop(name))
+            for leaf in _one_by_one(found.leaves):
+                phases, share, floor = (
+                    frontier.dual.phases(leaf.states[0], context.bounds.phases),
+                    leaf.share[0],
+                    least_bound(),
+                )
                 try:
-                    for step in self._lp_tree.decide(conjunction, dual.phases(batch, column), bounds[column]):
-                        yield step and doubt.report(settled + share * step.settled, min(others, step.bound))
-                    settled += share
+                    for step in self._lp_tree.decide(conjunction, phases, leaf.bound[0]):
+                        yield step and doubt.report(found.settled + share * step.settled, min(floor, step.bound))
+                    found.settled += share
                 except Undecided as error:
                     doubt.note(error)
-            yield doubt.report(settled, floor)
+            yield doubt.report(found.settled, least_bound())
+            if not (found.stack or errands):
+                break
+            budget = context.budget.part(sharers=1 + crew.size)
+            while found.stack and crew.has_room and (spare := frontier.spare(budget.memory)):
+                seconds = np.clip((time.perf_counter() - started) / 8, _SHORTEST_ERRAND, _LONGEST_ERRAND)
+                errands.send(Findings(spare.found.stack.copy()), spare.turn, context.level, budget.part(seconds))
+            if found.stack:
+                before, count = time.perf_counter(), found.counts["subproblems"]
+                frontier.step(context.level, budget)
+                each = (time.perf_counter() - before) / (found.counts["subproblems"] - count)
+                self.seconds_per_subproblem = min(self.seconds_per_subproblem, each)
+            for given, result in errands.returned(is_idle=not found.stack):
+                found.add(result or given)
         doubt.conclude()
+        self._refuted.add(conjunction.required.tobytes())
 
 
-def _pop_batch(stack: list[Subproblems], size: int) -> Subproblems:
-    """The newest subproblems. Depth first keeps the stack small, and a proof must visit them all anyway."""
-    parts: list[Subproblems] = []
-    while stack and size:
-        parts.append(stack.pop())
-        if len(parts[-1]) > size:
-            order = np.argsort(parts[-1].bound)
-            stack.append(parts[-1].take(order[size:]))
-            parts[-1] = parts[-1].take(order[:size])
-        size -= len(parts[-1])
-    return Subproblems.concatenate(parts)
+def _one_by_one(pile: list[Subproblems]) -> Iterator[Subproblems]:
+    """Each leaves the pile only when its turn comes."""
+    while pile:
+        first, rest = pile[-1].take(slice(1)), pile.pop().take(slice(1, None))
+        pile += [rest] * bool(len(rest))
+        yield first
+
+
+def _in_rounds(context: Context) -> Search:
+    """Tightening goes on while the search would take longer than it, and while it pays."""
+    refuted: set[bytes] = set()
+    brancher = _Brancher(context, Circuit.of(context.bounds, context.budget), refuted)
+    runner, reluctance = Runner(brancher.search()), 1.0
+    try:
+        for splits in (*_SPLITS, None):
+            while splits is None or not _is_worth_tightening(brancher, runner, splits, reluctance):
+                if runner.step():
+                    return
+                yield runner.progress
+            circuit = yield from tightened(context, splits)
+            context.count("rounds of tightening")
+            context, old_gap = context.with_bounds(circuit.bounds), brancher.gap
+            fresh = _Brancher(context, circuit, refuted)
+            fresh.seconds_per_subproblem = brancher.seconds_per_subproblem
+            runner.search.close()
+            brancher, runner = fresh, Runner(fresh.search())
+            if runner.step():
+                return
+            reluctance = 3.0 if splits and brancher.gap > (1 - _LITTLE_GAIN) * old_gap else 1.0
+    finally:
+        runner.search.close()
+
+
+def _is_worth_tightening(brancher: _Brancher, runner: Runner, splits: int, reluctance: float) -> bool:
+    if brancher.suits_lp or not runner.progress or len(brancher.unit_counts) < 2:
+        return False
+    # On average, a unit's bounds pass through half of the layers.
+    cost = brancher.seconds_per_subproblem * sum(brancher.unit_counts[1:]) * (1.5 + 1.5 * splits)
+    odds = runner.progress.settled / max(1 - runner.progress.settled, 1e-9)
+    return runner.delay > reluctance * cost * min(_LEAST_PATIENCE + odds, _MOST_PATIENCE)
 
 
 def unless_bounds_refute(context: Context, search: Search) -> Search:
@@ -103,30 +196,9 @@ def unless_bounds_refute(context: Context, search: Search) -> Search:
 def unless_marginal(context: Context, search: Search) -> Search:
     """A bound within rounding of the level may never rise, and only `branch` goes to exact arithmetic early."""
     bounds, last = context.bounds, context.problem.graph.last
-    is_marginal = context.problem.goal.value(bounds.low[last] + WITHIN_ROUNDING * bounds.noise[last]) > context.level
+    is_marginal = context.problem.goal.value(bounds.low[last] + _WITHIN_ROUNDING * bounds.noise[last]) > context.level
     yield from branch(context) if is_marginal else search
 
 
-def _in_two_stages(context: Context) -> Search:
-    """If a quick search does not do, tune the inner bounds too, and start again from those."""
-    started = time.perf_counter()
-    context.bounds.least(context.problem.graph.last, np.ones((len(context.problem.comparisons), _TRIAL_COLUMNS)))
-    columns = 2 * sum(len(open_units(phases)) for phases in list(context.bounds.phases.values())[1:])
-    tuning_seconds = (time.perf_counter() - started) / _TRIAL_COLUMNS * columns * INNER_STEPS * _TUNED_STEP_COST
-    is_worth_tuning = columns > 0 and estimated_entries(context.bounds) > _SMALL_LP_ENTRIES
-    spent, started = 0.0, time.perf_counter()
-    with closing(by_conjunctions(context, _Brancher(context).decide)) as search:
-        for step in search:
-            spent += time.perf_counter() - started
-            yield step
-            if is_worth_tuning and step and spent * (1 - step.settled) > tuning_seconds * (0.3 + step.settled):
-                break
-            started = time.perf_counter()
-        else:
-            return
-    context = context.with_bounds((yield from optimised_bounds(context.bounds, context.budget)))
-    yield from by_conjunctions(context, _Brancher(context).decide)
-
-
 def branch(context: Context) -> Search:
-    return unless_bounds_refute(context, _in_two_stages(context))
+    return unless_bounds_refute(context, _in_rounds(context))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
@@ -19,10 +19,12 @@ from relucid.basics.budget import Budget
 from relucid.basics.errors import Undecided
 from relucid.basics.result import Progress, Witness
 from relucid.domains.backsub import Bounds, back_substitute
+from relucid.domains.device import Device
 from relucid.model.intervals import Intervals
 from relucid.model.network import Network
 from relucid.model.problem import Problem
 from relucid.model.regions import Region
+from relucid.search.crew import Crew
 from relucid.search.witness import Found, Judge
 
 # A search yields every few milliseconds so that others get a turn. It *returns* only when it has dealt with its
@@ -50,10 +52,19 @@ class Query:
     witnessed: float = math.inf  # the goal's value at it
     level: float = 0.0
     rests_on_tolerances: bool = False
+    device: Device = field(default_factory=Device)
+    crew: Crew = field(default_factory=Crew)
 
     def apart(self) -> Query:
         """A decision on the way to this query's answer. It has the same deadline, but may cut its own short."""
-        return Query(Budget(self.budget.remaining), self.spare_threads, self.on_compile, statistics=self.statistics)
+        return Query(
+            self.budget.part(),
+            self.spare_threads,
+            self.on_compile,
+            statistics=self.statistics,
+            device=self.device,
+            crew=self.crew,
+        )
 
     @property
     def is_minimising(self) -> bool:
@@ -90,6 +101,7 @@ class Context:
     problem: Problem
     judge: Judge
     query: Query
+    seeds: deque[Floats] = field(default_factory=lambda: deque(maxlen=64))  # where proofs are failing; for the attack
 
     @staticmethod
     def of(network: Network, region: Region, query: Query, keep_values: bool = False) -> Context:

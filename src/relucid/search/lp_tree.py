@@ -14,7 +14,6 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from relucid.basics.arrays import Floats, Indices, Mask
-from relucid.basics.budget import Budget
 from relucid.basics.errors import OutOfTime, Undecided
 from relucid.domains.backsub import Bounds, open_units
 from relucid.encoding.relaxation import Relaxation
@@ -76,7 +75,8 @@ class LpTree:
                     doubt.note(error)
             if split:
                 node, unit, halves = split
-                is_best_first = context.query.is_minimising and len(queue) < _MOST_QUEUED
+                has_room = len(queue) < _MOST_QUEUED and context.budget.fits(len(queue) * (1000 + phases[node].nbytes))
+                is_best_first = context.query.is_minimising and has_room
                 for half in halves:
                     own = phases[node].copy()
                     own[unit] = np.isin(np.arange(own.shape[1]), half)
@@ -186,8 +186,8 @@ class LpTree:
         context = self._context
         answer: Refuted | Unsettled | list[Fraction] = Unsettled()
         if split:
-            seconds = min(_EXACT_SECONDS * self._exact_pause, context.budget.remaining)
-            context = replace(context, query=replace(context.query, budget=Budget(seconds)))
+            budget = context.budget.part(_EXACT_SECONDS * self._exact_pause)
+            context = replace(context, query=replace(context.query, budget=budget))
         with suppress(OutOfTime, Undecided) if split else nullcontext():
             answer = decide_exactly(context, self._bounds, phases, conjunction.required, start)
         if isinstance(answer, Unsettled):

@@ -14,6 +14,7 @@ from relucid.basics.result import Progress
 from relucid.search.context import Search
 
 _MOST_AT_ONCE = 8
+_MOST_FADING = 6
 _NOTHING_YET = Progress(0.0, -math.inf)
 
 
@@ -26,6 +27,7 @@ class Runner:
     delay: float = 0.0
     can_prove: bool = True
     progress: Progress | None = None
+    half_life: float = math.inf  # seconds of the leader's after which its weight is halved, down to a limit
 
     def step(self) -> bool:
         """Give it one turn, and say whether it has finished."""
@@ -34,7 +36,7 @@ class Runner:
             self.progress = next(self.search) or self.progress
         except StopIteration:
             return True
-        self.delay += (time.perf_counter() - started) / self.weight
+        self.delay += (time.perf_counter() - started) / self.weight * min(1 + self.delay / self.half_life, _MOST_FADING)
         return False
 
 

@@ -75,6 +75,8 @@ class Job:
                     self.query.budget.check()
         except MemoryError:
             raise Undecided("memory ran out") from None
+        finally:
+            self.query.crew.dismiss()
 
 
 @dataclass(eq=False)

@@ -1,0 +1,70 @@
+"""Bounding a whole graph once more, layer by layer, with a branch and bound of its own for each open unit."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Generator
+
+import numpy as np
+
+from relucid.basics.arrays import Floats, Indices
+from relucid.domains.backsub import Bounds, unsettled_arguments
+from relucid.domains.circuit import Circuit
+from relucid.domains.dual import Dual
+from relucid.domains.tightening import Tightening
+from relucid.model.graph import INPUT
+from relucid.ops import Affine, Nonlinear
+from relucid.search.context import Context
+from relucid.search.crew import Errands
+
+_LONGEST_ERRAND = 20.0  # seconds, so that a cluster is soon free of a query that has ended
+
+
+def _tighten(context: Context, circuit: Circuit, node: int, op: Nonlinear, splits: int) -> Generator[None, None, None]:
+    low, high, crew = circuit.bounds.low[node], circuit.bounds.high[node], context.query.crew
+    elements = unsettled_arguments(op, low, high)
+
+    def task(some: Indices) -> Tightening:
+        dual = Dual(circuit, circuit.reading(node, some), context.query.device)
+        return Tightening(dual, op, some, np.append(low[some], -high[some]), splits)
+
+    def keep(some: Indices, ends: Floats) -> None:
+        low[some], high[some] = ends[: len(some)], -ends[len(some) :]
+
+    budget = context.budget.part(sharers=1 + crew.size)
+    size = max(task(elements[:1]).dual.batch_size(budget.memory) // (4 if splits else 2), 1)
+    waiting = deque(elements[start : start + size] for start in range(0, len(elements), size))
+    errands = Errands[Indices](crew)
+
+    def exchange(is_idle: bool) -> None:
+        for some, ends in errands.returned(is_idle):
+            if ends is None:
+                waiting.append(some)
+            else:
+                keep(some, ends)
+        # The last few are not queued behind others, or we would sit idle until they are done.
+        while splits and len(waiting) > (len(errands) >= crew.size) * crew.size and crew.has_room:
+            errands.send(some := waiting.pop(), task(some).finished, budget.part(_LONGEST_ERRAND))
+
+    while waiting or errands:
+        own = task(waiting.popleft()) if waiting else None
+        exchange(is_idle=own is None)
+        if own:
+            for _ in own.steps(budget):
+                exchange(is_idle=False)
+                yield None
+            keep(own.elements, own.ends)
+        yield None
+
+
+def tightened(context: Context, splits: int) -> Generator[None, None, Circuit]:
+    """The circuit of the new bounds. Each bound gets so many splits."""
+    known = context.bounds
+    bounds = Bounds.of_inputs(known.graph, (known.low[INPUT], known.high[INPUT]), known.ball)
+    circuit = Circuit(bounds, context.budget)
+    for node in known.graph.nodes:
+        if not isinstance(node.op, Affine) and any(layer.units for layer in circuit.layers):
+            yield from _tighten(context, circuit, node.sources[0], node.op, splits)
+        bounds.advance(node, context.budget, inner=False, known=known)
+        circuit.add(node)
+    return circuit
