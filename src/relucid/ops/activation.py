@@ -243,8 +243,14 @@ class PiecewiseLinear(Piecewise):
     def fan_slopes(self, side: int, low: Floats, high: Floats) -> Floats:
         if len(self.slopes) == 2 and (self.slopes[0] < self.slopes[1]) == side:  # the side that one bend curves towards
             return self.parallel_slope(low, high)[None]
-        left, right = self._end_slopes(low, high)
-        return np.array([left, right] if len(self.slopes) == 2 else [left, self.parallel_slope(low, high), right])
+        if len(self.slopes) == 2:
+            return np.array(self._end_slopes(low, high))
+        # The first and the last side of the convex hull, which for a clip are all that it has.
+        sign, kinks = 1 - 2 * side, self._probes(low, high)
+        whole = sign * self.parallel_slope(low, high)
+        first = np.where(kinks > low, sign * self.chord(np.broadcast_to(low, kinks.shape), kinks), whole).min(axis=0)
+        last = np.where(kinks < high, sign * self.chord(kinks, np.broadcast_to(high, kinks.shape)), whole).max(axis=0)
+        return sign * np.array([np.minimum(first, whole), np.maximum(last, whole)])
 
 
 RELU = PiecewiseLinear.hinge(0.0)

@@ -51,11 +51,13 @@ class _Brancher:
         bounds = circuit.bounds
         kinds = [op for node, op in bounds.graph.nonlinear() if len(open_units(bounds.phases[node.id]))]
         self.unit_counts = [len(layer.units.positions) for layer in circuit.layers if layer.units]
-        # Only the LP has the convex hull of a maximum, and the point that tells where to cut a staircase.
+        # Only the LP has the hull of a maximum, the point at which to cut a staircase, and exact weights for margins.
         is_plain = all(isinstance(op, PiecewiseLinear | Smooth) for op in kinds)
-        self.suits_lp = estimated_entries(bounds) <= _SMALL_LP_ENTRIES and (
-            not is_plain or sum(self.unit_counts) <= _FEW_UNITS
+        has_one_margin = all(
+            len(gate.margins) + len(gate.gates) <= 1 for gate in context.problem.goal.post_order() if gate.needs_all
         )
+        suits_batches = is_plain and has_one_margin and sum(self.unit_counts) > _FEW_UNITS
+        self.suits_lp = not suits_batches and estimated_entries(bounds) <= _SMALL_LP_ENTRIES
         self.seconds_per_subproblem = math.inf
 
     @cached_property

@@ -44,7 +44,7 @@ class Strategy:
         if context.judge.network.arithmetic != "real" and _may_overflow(context):
             if not self.domain:
                 context.offer(context.centre)
-            raise Undecided(f"{context.judge.network.element_type} may overflow in this region")
+            raise Undecided(f"{context.judge.network.precision} may overflow in this region")
         if self.domain:
             yield from _by_domain(context, self.domain)
             return

@@ -170,7 +170,7 @@ class LpTree:
         if not split:
             if not query.is_minimising:
                 network = self._context.judge.network
-                rounding = "quantization" if network.is_quantized else f"{network.element_type} rounding"
+                rounding = "quantization" if network.is_quantized else f"{network.precision} rounding"
                 raise Undecided(f"the margin is within what {rounding} can change")
             query.level = min(query.level, math.nextafter(bound, -math.inf))  # the bracket can be no narrower
         return split
