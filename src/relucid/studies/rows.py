@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import csv
-import io
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from relucid.basics.errors import InputError
-from relucid.basics.limits import MAX_TEXT_BYTES
-from relucid.formats.files import read_bytes, reading, write_whole
+from relucid.formats.journal import Journal
 from relucid.formats.results import as_text
 from relucid.studies.variants import Recipe, Variant
 
@@ -66,12 +63,6 @@ def plain(text: str) -> str:
     return as_text(" ".join(text.split()))
 
 
-def _lines(rows: Iterable[Iterable[object]]) -> bytes:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(rows)
-    return text.getvalue().encode(errors="backslashreplace")
-
-
 def _parse(cells: Mapping[str, str]) -> Row:
     def number(name: str) -> float | None:
         return float(cells[name]) if cells[name] else None
@@ -91,24 +82,11 @@ class ResultsFile:
     """`settings` is whatever must be the same for two rows to be compared."""
 
     def __init__(self, path: Path, settings: Mapping[str, object]) -> None:
-        self._path = path
+        self._journal = Journal(path, COLUMNS, "a study", _WAY_OUT)
         self._settings = [f"{name}={value}" for name, value in settings.items()]
 
     def read(self) -> list[Row]:
-        """The rows of an earlier run, without a last line that was cut short."""
-        if not self._path.exists():
-            return []
-        with reading(self._path):
-            whole, _, rest = read_bytes(self._path, MAX_TEXT_BYTES).rpartition(b"\n")
-            reader = csv.DictReader(io.StringIO((whole or rest).decode("utf-8-sig"), newline=None), restval="")
-            try:
-                if reader.fieldnames and not set(COLUMNS) <= set(reader.fieldnames):
-                    raise InputError(f"it does not have a study's columns, separated by commas; {_WAY_OUT}")
-                return [self._checked(cells) for cells in reader if any(cells.values())]
-            except InputError:
-                raise
-            except (ValueError, csv.Error):
-                raise InputError(f"line {reader.line_num} is damaged; delete that line, or {_WAY_OUT}") from None
+        return self._journal.read(self._checked)
 
     def _checked(self, cells: Mapping[str, str]) -> Row:
         if int(cells["format_version"]) != FORMAT_VERSION:
@@ -118,14 +96,10 @@ class ResultsFile:
         return _parse(cells)
 
     def rewrite(self, rows: Iterable[Row]) -> None:
-        write_whole(self._path, _lines([COLUMNS, *map(self._cells, rows)]))
+        self._journal.rewrite(map(self._cells, rows))
 
     def append(self, row: Row) -> None:
-        try:
-            with self._path.open("ab") as file:
-                file.write(_lines([self._cells(row)]))
-        except OSError as error:
-            raise InputError(f"{self._path}: cannot be written: {error.strerror}") from None
+        self._journal.append(self._cells(row))
 
     def _cells(self, row: Row) -> list[object]:
         variant, recipe, topic, timing = row.variant, row.variant.recipe, row.topic, row.timing

@@ -1,0 +1,56 @@
+"""A CSV file that grows a row at a time, so that a run which was cut short can go on from it."""
+
+import csv
+import io
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from relucid.basics.errors import InputError
+from relucid.basics.limits import MAX_TEXT_BYTES
+from relucid.formats.files import read_bytes, reading, write_whole
+
+T = TypeVar("T")
+
+
+def _lines(rows: Iterable[Iterable[object]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(rows)
+    return text.getvalue().encode(errors="backslashreplace")
+
+
+@dataclass(frozen=True)
+class Journal:
+    """`owner` and `way_out` are for messages: whose columns these are, and what to do about a file that is refused."""
+
+    path: Path
+    columns: Sequence[str]
+    owner: str
+    way_out: str
+
+    def read(self, parse: Callable[[Mapping[str, str]], T]) -> list[T]:
+        """The rows of an earlier run, without a last line that was cut short."""
+        if not self.path.exists():
+            return []
+        with reading(self.path):
+            whole, _, rest = read_bytes(self.path, MAX_TEXT_BYTES).rpartition(b"\n")
+            reader = csv.DictReader(io.StringIO((whole or rest).decode("utf-8-sig"), newline=None), restval="")
+            try:
+                if reader.fieldnames and not set(self.columns) <= set(reader.fieldnames):
+                    raise InputError(f"it does not have {self.owner}'s columns, separated by commas; {self.way_out}")
+                return [parse(cells) for cells in reader if any(cells.values())]
+            except InputError:
+                raise
+            except (ValueError, csv.Error):
+                raise InputError(f"line {reader.line_num} is damaged; delete that line, or {self.way_out}") from None
+
+    def rewrite(self, rows: Iterable[Iterable[object]]) -> None:
+        write_whole(self.path, _lines([self.columns, *rows]))
+
+    def append(self, row: Iterable[object]) -> None:
+        try:
+            with self.path.open("ab") as file:
+                file.write(_lines([row]))
+        except OSError as error:
+            raise InputError(f"{self.path}: cannot be written: {error.strerror}") from None
