@@ -157,6 +157,17 @@ def test_an_rlv_instance_is_asked_of_the_reduced_network_too(no_page):
     assert [row.timing.verdict for row in result.rows] == ["sat", "unsat"]
 
 
+def test_quantized_activations_as_a_method_and_as_the_model():
+    options = {"deltas": [3.5, 4.5], "threads": 1, "timeout": 20}
+    made = relucid.study(LEAD, methods=["quantize"], bits=[8], activations="static", **options)
+    quantized = "relucid-study/models/quantize_bits8_seed0.onnx"
+    (alone,) = relucid.study(quantized, out="alone", **options).scores
+    for score in (made.scores[1], alone):
+        assert [row.timing.verdict for row in score.rows] == ["sat", "unsat"]
+    with pytest.raises(InputError, match="quantized already"):
+        relucid.study(quantized, methods=["dropout"])
+
+
 def test_a_query_that_is_not_decided_counts_as_the_limit(no_page):
     model = perceptron(0, 40, 60, 60, 60, 2)
     result = relucid.study(model, deltas=[2.5], engine="branch", attack=False, **QUICK | {"timeout": 0.01})

@@ -163,7 +163,8 @@ def study(
         network: A path or an `onnx.ModelProto`. By default, the one that `instances` names, or the bundled LeNet.
         data: As for `reduce`. Without it, agreement with the original on random inputs stands in for accuracy.
         out: The folder for results.csv, report.html and the reduced networks.
-        methods: Those of `reduce`; "a+b" applies two in turn. By default, prune-weights and dropout.
+        methods: Those of `reduce`; "a+b" applies two in turn. By default, prune-weights and dropout, or
+            none if the network's activations are quantized, as it cannot be reduced further.
         amounts: Each method is tried at each of these, and at each of `seeds`; "quantize" at each of `bits`.
         sweep: "delta" (the default) asks whether class `label` can lead by each of `deltas`. "epsilon" asks whether
             so many `images` are robust at each of `epsilons`, with `norm`, `target` and `keep_border` as for `robust`.
@@ -211,6 +212,8 @@ def study(
         count = _IMAGES if images is None else images
         family = EpsilonSweep(loaded, samples.test, count, _checked_values(epsilons), around)
     reducer = Reducer(loaded, samples, family.boxes, lowest_wins)
+    if methods is None and loaded.is_quantized:
+        recipes = []
     for recipe in recipes:
         reducer.check(recipe.steps, recipe.applied_to(settings))
     assert reducer.data

@@ -158,7 +158,7 @@ def tune(
         Budget(total),
         float(f"{total / _QUERIES_IN_THE_LIMIT:.2g}") if query_timeout is None else query_timeout,
     )
-    Settings(seed, epsilon)  # checks them
+    settings = Settings(seed, epsilon)
     if not (0 <= max_accuracy_loss <= 100 and 0 <= max_certified_loss <= 100):
         raise InputError("a loss is in percentage points, from 0 to 100")
     if not 0 < each <= total / 5 < math.inf:
@@ -174,6 +174,7 @@ def tune(
         training, for_choosing, unseen = (_labelled(part, loaded) for part in parts)
         choosing, confirming = (_images(loaded, part, noise) for part in (for_choosing, unseen))
     reducer = Reducer(loaded, Data(training, for_choosing))
+    reducer.check([], settings)
     make_folder(out)
 
     def status(text: str) -> None:

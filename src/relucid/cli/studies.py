@@ -83,6 +83,8 @@ def study(options: Namespace) -> None:
     with StageBar() as bar:
         result = study(options.model, value_range=options.range, on_status=bar.show_stage, **settings)
     print(json.dumps(_study_as_json(result)) if options.json else _study_as_text(result), flush=True)
+    if len(result.scores) == 1:
+        say("A quantized network cannot be reduced further, so it is timed alone.")
     if result.measure != "accuracy":
         say("With no labels, agreement with the original stands in for accuracy; see --data.")
     for reason in dict.fromkeys(row.timing.reason for row in result.rows if row.timing.verdict == "error"):

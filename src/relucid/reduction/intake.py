@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from relucid.basics.errors import InputError
 from relucid.formats.onnx.runtime import Session
 from relucid.model.graph import Graph
 from relucid.model.network import Network
@@ -19,8 +18,6 @@ from relucid.writers.onnx_model import Interface, Port
 
 def graph_of(network: Network) -> Graph:
     """It ends in an affine node that holds the outputs, or the scores before a final Softmax."""
-    if network.is_quantized:
-        raise InputError("the network's activations are quantized already; reduce the one that it was made from")
     outputs = network.variables.get("scores", network.variables["Y"])
     count = len(outputs)
     graph = network.measuring(outputs, np.arange(count), np.ones(count))

@@ -71,6 +71,8 @@ class Reducer:
 
     def check(self, steps: Sequence[Step], settings: Settings) -> None:
         """Refuse what cannot be done, before any of the work."""
+        if self.network.is_quantized:
+            raise InputError("the network's activations are quantized already; reduce the one that it was made from")
         for step in steps:
             if settings.trains(step):
                 _require_pytorch(step.method)

@@ -67,7 +67,7 @@ def times(scores: Sequence[Score], sweep: str) -> bytes:
         axes.plot([place for place, _ in columns], means, color=colour, linewidth=1.2, label=label)
         _mark(axes, points, colour)
 
-    methods = _methods(scores)
+    methods = _methods(scores) or {"": []}
     figure = _figure(0.4 + 3.6 * math.ceil(len(methods) / 2))
     for axes, (method, own) in zip(_panels(figure, len(methods)), methods.items(), strict=True):
         draw(axes, scores[:1], "original", "black")

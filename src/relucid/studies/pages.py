@@ -46,11 +46,10 @@ def page(template: str, pictures: dict[str, bytes], **values: object) -> bytes:
 
 
 def study_page(setup: Setup, scores: Sequence[Score]) -> bytes:
-    pictures = {
-        "times": charts.times(scores, setup.sweep),
-        "accuracies": charts.accuracies(scores, setup.measure),
-        "trade_off": charts.trade_off(scores, setup.measure),
-    }
+    pictures = {"times": charts.times(scores, setup.sweep)}
+    if len(scores) > 1:
+        pictures["accuracies"] = charts.accuracies(scores, setup.measure)
+        pictures["trade_off"] = charts.trade_off(scores, setup.measure)
     if setup.sweep != "instances":
         pictures["boundaries"] = charts.boundaries(scores, setup.sweep)
     by_seed = grouped(scores[1:], lambda score: score.variant.recipe.name)

@@ -61,6 +61,8 @@ def plan(
     methods: Sequence[str] | None, amounts: Sequence[float] | None, bits: Sequence[int] | None, seeds: Sequence[int]
 ) -> list[Recipe]:
     """Each method at each amount and number of bits that it takes, for each seed."""
+    if not len(seeds):
+        raise InputError("a study needs at least one seed")
     recipes: list[Recipe] = []
     for method in _PAPERS_PLAN if methods is None else methods:
         names = [step.method for step in steps_of(method.split("+"))]
@@ -72,8 +74,6 @@ def plan(
             for width in (bits or _BITS if "quantize" in names else [None])
             for seed in seeds
         )
-    if not recipes:
-        raise InputError("a study needs at least one method and one seed")
     if bits and all(recipe.bits is None for recipe in recipes):
         raise InputError("bits go with the method quantize")
     return list(dict.fromkeys(recipes))
