@@ -183,6 +183,7 @@ def study(
         raise InputError("the timeout must be above 0 and finite, since a time-out counts as the limit")
     settings, status = Settings(**for_reduce), on_status or (lambda text, share: None)  # type: ignore[arg-type]
     recipes = plan([methods] if isinstance(methods, str) else methods, amounts, bits, seeds)
+    value_range = float(value_range[0]), float(value_range[1])
     noise = {"norm": norm, "target": target, "keep_border": keep_border}
     kind = _kind_of_sweep(
         sweep,

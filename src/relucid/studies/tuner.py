@@ -6,7 +6,7 @@ import importlib.util
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean
@@ -26,7 +26,7 @@ from relucid.studies.variants import percent
 
 # Shares of the time limit. The first two are lengths, and the others are when a stage must have ended.
 _BASELINE, _TRAINING = 0.12, 0.12
-_UNTRAINED_END, _SEARCH_END, _BASELINE_END, _END = 0.3, 0.65, 0.82, 0.97
+_UNTRAINED_END, _TRAINED_END, _SEARCH_END, _BASELINE_END, _END = 0.25, 0.55, 0.65, 0.82, 0.97
 MOST_QUERIES = 400  # for confirming; half as many are for choosing
 
 _LEAST_GAIN = 1.1  # a smaller speed-up may be noise
@@ -199,16 +199,21 @@ class Tuner:
         """The choice, which is the original if nothing beats it, and how it does on the unseen data."""
         original = self.original
         while self.finalists < _MOST_FINALISTS:
-            try:
-                self._search()
-            except OutOfTime:
-                self.was_cut_short = True
+            self._search()
             if (best := self._best()) is None or self._until(_END).remaining <= 0:
                 break
             self.finalists += 1
             if confirmation := self._confirm(best):
                 return best, confirmation
         return original, Comparison(self._unseen_original, self._unseen_original)
+
+    @contextmanager
+    def _stage(self) -> Iterator[None]:
+        """One that runs out of time leaves the later ones theirs."""
+        try:
+            yield
+        except OutOfTime:
+            self.was_cut_short = True
 
     def _until(self, share: float) -> Budget:
         return Budget(self.budget.remaining - (1 - share) * self.limits.seconds)
@@ -240,18 +245,20 @@ class Tuner:
     def _search(self) -> None:
         """Candidates are remembered, so a second search goes on from where a failed finalist leaves it."""
         spare = 0.0  # the share of units that can go with no training
-        with suppress(OutOfTime):
+        with self._stage():
             spare = self._strongest_untrained(_UNTRAINED[0])
             for method in _UNTRAINED[1:]:
                 self._strongest_untrained(method)
         if can_train():
-            # Training wins back what cutting half of the remaining units loses, if there are any to spare.
+            # A network with units to spare can usually lose half of the rest too, and win that back in training.
             cut = (1 + spare) / 2 if spare >= 0.2 else 0.0
             first = next(rung for rung, each in enumerate(_TRAINED) if each[0] <= cut and each[1] < 0.5)
-            _bisect(len(_TRAINED), first, self._try_trained)
+            with self._stage():
+                _bisect(len(_TRAINED), first, self._try_trained)
         waiting = [each for each in self.candidates.values() if not each.objection and not each.trial]
-        for candidate in sorted(waiting, key=lambda each: each.expected_cost)[:_MOST_FINALISTS]:
-            self._time(candidate, 1 / _LEAST_GAIN)
+        with self._stage():
+            for candidate in sorted(waiting, key=lambda each: each.expected_cost)[:_MOST_FINALISTS]:
+                self._time(candidate, 1 / _LEAST_GAIN)
 
     def _strongest_untrained(self, method: str) -> float:
         def passes(rung: int) -> bool:
@@ -267,7 +274,7 @@ class Tuner:
         cut, weight, share = _TRAINED[rung]
         steps = (*[Step("prune-units", cut)] * (cut > 0), Step("stabilize", weight))
         settings = Settings(self.seed, float(f"{share * self.epsilon:.3g}"), refit=cut > 0, steps=_STEPS)
-        candidate = self._candidate(steps, settings, self._until(_SEARCH_END))
+        candidate = self._candidate(steps, settings, self._until(_TRAINED_END))
         if not candidate.objection and not candidate.trial:
             self._time(candidate, _LEAST_GAIN)  # timing it costs less than training it did
         return not candidate.is_too_strong

@@ -61,20 +61,22 @@ def plan(
     methods: Sequence[str] | None, amounts: Sequence[float] | None, bits: Sequence[int] | None, seeds: Sequence[int]
 ) -> list[Recipe]:
     """Each method at each amount and number of bits that it takes, for each seed."""
-    if not len(seeds):
-        raise InputError("a study needs at least one seed")
+    if any(each is not None and not len(each) for each in (methods, amounts, bits, seeds)):
+        raise InputError("a list of methods, amounts, bits or seeds is empty")
     recipes: list[Recipe] = []
     for method in _PAPERS_PLAN if methods is None else methods:
         names = [step.method for step in steps_of(method.split("+"))]
         takes_amount = any(METHODS[name].default_amount is not None for name in names)
-        own_amounts = amounts or _PAPERS_PLAN.get(method, _AMOUNTS)
+        own_amounts = _PAPERS_PLAN.get(method, _AMOUNTS) if amounts is None else amounts
         recipes += (
             Recipe("+".join(names), amount, width, int(seed))
             for amount in (map(float, own_amounts) if takes_amount else [None])
-            for width in (bits or _BITS if "quantize" in names else [None])
+            for width in (map(int, _BITS if bits is None else bits) if "quantize" in names else [None])
             for seed in seeds
         )
-    if bits and all(recipe.bits is None for recipe in recipes):
+    if amounts is not None and all(recipe.amount is None for recipe in recipes):
+        raise InputError("none of the methods takes an amount; quantize takes bits")
+    if bits is not None and all(recipe.bits is None for recipe in recipes):
         raise InputError("bits go with the method quantize")
     return list(dict.fromkeys(recipes))
 
