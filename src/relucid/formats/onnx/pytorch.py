@@ -24,7 +24,8 @@ _HOW = "call load_network with its input_shape, batch included, or with an examp
 
 def is_module(source: object) -> bool:
     """Whoever has one has imported PyTorch, so nobody else waits for that."""
-    return "torch" in sys.modules and isinstance(source, sys.modules["torch"].nn.Module)
+    torch = sys.modules.get("torch")  # None also where its import is blocked
+    return torch is not None and isinstance(source, torch.nn.Module)
 
 
 def _inferred_shape(module: Module) -> Sequence[int]:
