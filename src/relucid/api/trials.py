@@ -17,6 +17,7 @@ from relucid.api.options import Options, limited_threads
 from relucid.api.workers import side_by_side
 from relucid.basics.errors import InputError
 from relucid.basics.result import Bracket, Result
+from relucid.formats.onnx import exported, is_module
 from relucid.model.network import Network
 from relucid.studies.rows import Timing
 
@@ -37,10 +38,11 @@ class Trial:
 
 
 def portable(model: object) -> Path | bytes:
+    model = exported(model) if is_module(model) else model
     if isinstance(model, onnx.ModelProto):
         return model.SerializeToString()
     if not isinstance(model, str | os.PathLike):
-        raise InputError(f"the network must be a path or an onnx.ModelProto here, not {type(model).__name__}")
+        raise InputError(f"the network must be a path, an ONNX model or a Module here, not {type(model).__name__}")
     return Path(model).absolute()
 
 
