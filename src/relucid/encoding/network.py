@@ -75,14 +75,19 @@ class Encoding:
         if not len(units):
             return
         low, high = self.bounds.low[source][units], self.bounds.high[source][units]
-        arguments, outputs = self.columns[source][units], self._new_columns(node, units)
-        slopes = np.array(op.row_slopes(low, high))
+        arguments, slopes = self.columns[source][units], np.array(op.row_slopes(low, high))
+        if isinstance(op, Staircase) and not op.reach:  # its argument is the code
+            self.columns[node.id][units], outputs, slopes = arguments, arguments, slopes[:0]
+        else:
+            outputs = self._new_columns(node, units)
         rows = [
             self.rows.add_rows(len(units), *op.offset_range(slope, low, high), (outputs, 1.0), (arguments, -slope))
             for slope in slopes
         ]
         kind: type[ActivationRows] = StaircaseRows if isinstance(op, Staircase) else ActivationRows
-        self.nonlinear[node.id] = kind(op, units, arguments, outputs, low, high, slopes, np.array(rows))
+        self.nonlinear[node.id] = kind(
+            op, units, arguments, outputs, low, high, slopes, np.array(rows, np.intp).reshape(slopes.shape)
+        )
 
     def _without_trivial(self, node: Node, op: Piecewise, units: Indices) -> Indices:
         """Give a column to each unit that is a constant or a copy of its argument, and return the others."""

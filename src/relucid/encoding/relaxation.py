@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping
+from functools import cached_property
 
 import numpy as np
 
@@ -13,11 +14,13 @@ from relucid.domains.backsub import Bounds
 from relucid.encoding.network import Encoding
 from relucid.encoding.rows import Rows
 from relucid.model.graph import INPUT
+from relucid.ops import Staircase
 from relucid.solvers.lp import LinearProgram, Solution
-from relucid.solvers.propagation import Limits
+from relucid.solvers.propagation import Limits, Propagation
 
 _NEGLIGIBLE_GAP = 1e-9  # relative to the unit's range
 _TANGENT_ROUNDS = 12
+_ROUNDINGS = 4
 
 
 class Relaxation:
@@ -63,6 +66,30 @@ class Relaxation:
             solution = self.lp.minimise(self._least_excess if cost is None else cost, deadline - time.monotonic())
         return solution
 
+    @cached_property
+    def propagation(self) -> Propagation:
+        return Propagation(*self.encoding.rows.entries())
+
+    def implied(self, phases: Mapping[int, Mask], solution: Solution, level: float) -> dict[int, Mask] | None:
+        """The phases that are left where the excess is at most `level`, or None if there is no such point.
+
+        The solution's prices narrow the limits, and rounding those of integers narrows others in turn.
+        """
+        limits, nodes = self.lp.limits_within(self._least_excess, solution, level), self.encoding.nonlinear
+        integers = np.concatenate([rows.integers for rows in nodes.values()])
+        for rounds in (0, *[1] * _ROUNDINGS):
+            self.propagation.run(limits, rounds)
+            limits.low[integers], limits.high[integers] = np.ceil(limits.low[integers]), np.floor(limits.high[integers])
+            if limits.is_empty:
+                return None
+        left = dict(phases)
+        for node, rows in nodes.items():
+            left[node] = phases[node].copy()
+            left[node][rows.units] &= ~rows.ruled_out(limits)
+            if not left[node][rows.units].any(axis=1).all():
+                return None
+        return left
+
     def inputs(self, point: Floats) -> Floats:
         return point[self.encoding.columns[INPUT]]
 
@@ -84,6 +111,8 @@ class Relaxation:
         for node, gaps in self.wrong_units(phases, solution.point).items():
             rows = self.encoding.nonlinear[node]
             scores = np.where(phases[node][rows.units].sum(axis=1) > 1, gaps * (influence[rows.outputs] + 1e-9), 0)
+            if isinstance(rows.op, Staircase) and not rows.op.reach:  # splitting an input proves little
+                scores *= 1e-9
             if scores.max() > best:
                 index = int(scores.argmax())
                 unit = int(rows.units[index])

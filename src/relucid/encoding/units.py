@@ -13,7 +13,7 @@ from relucid.basics.arrays import Array, Floats, Indices, Mask
 from relucid.basics.rounding import LP_ZERO
 from relucid.encoding.rows import Rows
 from relucid.ops import Activation, Maximum, Piecewise, Staircase
-from relucid.ops.activation import RELU
+from relucid.ops.activation import RELU, phase_run
 from relucid.solvers.propagation import Limits
 
 UNUSED = -1
@@ -36,6 +36,11 @@ class ActivationRows:
     def _pieces(self) -> Piecewise:
         assert isinstance(self.op, Piecewise)  # the engines that ask take no other networks
         return self.op
+
+    @property
+    def integers(self) -> Indices:
+        """The variables that are whole numbers at every real point."""
+        return self.outputs[:0]
 
     @property
     def is_relu(self) -> bool:
@@ -108,6 +113,26 @@ class StaircaseRows(ActivationRows):
 
     op: Staircase
 
+    def restrict(self, phases: Mask, limits: Limits) -> None:
+        super().restrict(phases, limits)
+        first, last = (self.op.least + end for end in phase_run(phases[self.units]))
+        limits.low[self.outputs] = np.maximum(limits.low[self.outputs], first)
+        limits.high[self.outputs] = np.minimum(limits.high[self.outputs], last)
+
+    def weight_in(self, rows: Array, columns: Array) -> Floats:
+        return super().weight_in(rows, columns) + columns[self.outputs] * (self.outputs != self.arguments)
+
+    @property
+    def integers(self) -> Indices:
+        return self.outputs
+
+    def columns_of(self, unit: int) -> Indices:
+        return self.outputs[unit : unit + 1]
+
+    def ruled_out(self, limits: Limits) -> Mask:
+        codes = np.array(self.op.intercepts)
+        return (limits.low[self.outputs, None] > codes) | (limits.high[self.outputs, None] < codes)
+
     def _beyond_steps(self, point: Floats) -> tuple[Floats, Floats]:
         """How far each output is above what its argument allows, and how far below."""
         outputs, arguments = point[self.outputs], point[self.arguments]
@@ -156,6 +181,10 @@ class MaximumRows:
     weights: Indices  # likewise
     outputs: Indices
 
+    @property
+    def integers(self) -> Indices:
+        return self.weights[self.weights != UNUSED]
+
     def restrict(self, phases: Mask, limits: Limits) -> None:
         limits.high[self.weights[(self.weights != UNUSED) & ~phases[self.units]]] = 0
 
@@ -163,10 +192,11 @@ class MaximumRows:
         return np.where(self.weights != UNUSED, columns[self.weights], 0.0).sum(axis=1)
 
     def columns_of(self, unit: int) -> Indices:
-        return np.append(self.candidates[unit][self.candidates[unit] != UNUSED], self.outputs[unit])
+        own = np.concatenate([self.candidates[unit], self.weights[unit], self.outputs[unit : unit + 1]])
+        return own[own != UNUSED]
 
     def ruled_out(self, limits: Limits) -> Mask:
-        return limits.high[self.candidates] < limits.low[self.outputs, None]
+        return (limits.high[self.candidates] < limits.low[self.outputs, None]) | (limits.high[self.weights] < 1)
 
     def phase_at(self, point: Floats, possible: Mask) -> Indices:
         return np.where(possible, point[self.candidates], -np.inf).argmax(axis=1)
@@ -185,4 +215,4 @@ class MaximumRows:
         return [ranked[1::2], ranked[::2]]  # so that neither half keeps this point
 
     def add_choices(self, phases: Mask, rows: Rows) -> Indices:
-        return self.weights[self.weights != UNUSED]
+        return self.integers

@@ -51,6 +51,10 @@ class Staircase(Piecewise):
         """That of the ramp which the steps climb."""
         return (x > self.least - 0.5) & (x < self.greatest + 0.5)
 
+    def nearness_to_a_jump(self, x: Array, width: float) -> Array:
+        """1 at a tie, and fading within about `width` of it."""
+        return np.exp((np.abs(x - np.rint(x)) - 0.5) / width) + 0.01
+
     def phase_at(self, x: Array) -> Indices:
         return np.nan_to_num(self.evaluate(x) - self.least).astype(np.intp)
 
@@ -111,7 +115,10 @@ class Staircase(Piecewise):
         return np.where(most - least < last - first, ramp, 0)
 
     def row_slopes(self, low: Floats, high: Floats) -> list[Floats]:
-        return [np.zeros(low.shape), np.ones(low.shape), np.minimum(*self._ramps(low, high))]
+        """A slope of 0 needs no row, since the output's own bounds say as much."""
+        if not np.any(self.saturates(low, high)):
+            return [np.ones(low.shape)]
+        return [np.ones(low.shape), np.minimum(*self._ramps(low, high))]
 
     def saturates(self, low: Floats, high: Floats) -> tuple[Mask, Mask]:
         """Whether each argument can be beyond the lowest step, and beyond the highest."""

@@ -65,6 +65,10 @@ class _Attack:
         self.context, problem = context, context.problem
         self.dtype = np.dtype(np.float32 if context.judge.network.element_type == "float32" else np.float64)
         self.low, self.high = (end[:, None].astype(self.dtype) for end in problem.box.outer)
+        self.least_stride: Array | float = 0.002
+        if problem.decoding:  # every code gets a whole step to be in, and the last moves can still change one
+            self.low, self.high = self.low - 0.45, self.high + 0.45
+            self.least_stride = 0.3 / np.maximum(self.high - self.low, 1)
         self.random = np.random.default_rng(0)
         self.batch = int(np.clip(_BATCH_CELLS // problem.graph.column_cost, 12, 128))
         # With few inputs, plain sampling finds what gradients miss.
@@ -129,7 +133,7 @@ class _Attack:
             gradient = input_gradient(graph, values, weights, 0.4 * remaining**2)
             velocity += (1 - _MOMENTUM) * (gradient - velocity)
             energy += (1 - _MOMENTUM) * (np.abs(gradient) - energy)
-            move = (remaining**2 + 0.002) * stride * self.direction(points, velocity, energy)
+            move = (remaining**2 + self.least_stride) * stride * self.direction(points, velocity, energy)
             points = self.into_region(points - move)
             yield None
         self.evaluate(points)

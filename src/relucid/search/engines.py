@@ -59,8 +59,9 @@ class Strategy:
             # The attack goes first, unless the kernel is loaded and likely to be done before it has begun.
             weight, delay = (0.1, 0.02 * _is_kernel_loaded()) if self._leads_with_bisect(context) else (0.4, 0.0)
             delay += 1.0 * (len(context.problem.comparisons) - context.problem.on_inputs.sum() > _MANY_CASES)
-            # Most witnesses come early or not at all. A bracket gains from every better one.
-            half_life = math.inf if context.query.is_minimising or self._leads_with_bisect(context) else 0.5
+            # Most witnesses come early or not at all. But a bracket gains from each better one, and codes take luck.
+            is_steady = context.query.is_minimising or context.problem.decoding or self._leads_with_bisect(context)
+            half_life = math.inf if is_steady else 0.5
             provers.insert(0, Runner(attack(context), weight, delay, can_prove=False, half_life=half_life))
         yield from first_of(provers)
 

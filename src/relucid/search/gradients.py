@@ -4,9 +4,11 @@ import numpy as np
 
 from relucid.basics.arrays import Array
 from relucid.model.graph import INPUT, Graph
-from relucid.ops import Activation, Affine
+from relucid.ops import Activation, Affine, Staircase
 
 FLOOR = 1e-30
+_JUMP_WIDTH = 0.07
+_REACH = 8  # of an element over the region, in standard deviations over a batch
 
 
 def softmax(values: Array, temperature: Array, axis: int) -> Array:
@@ -20,14 +22,20 @@ def softmax(values: Array, temperature: Array, axis: int) -> Array:
 def input_gradient(graph: Graph, values: dict[int, Array], weights: Array, warmth: float) -> Array:
     """The gradient of `weights` times the last node. A maximum passes it by a softmax, so that losers learn too."""
     pending = {graph.last: weights}
+    roundings = [node for node in graph.nodes if isinstance(node.op, Staircase) and node.op.reach]
     for node in reversed(graph.nodes):
         gradient, argument = pending.pop(node.id), values[node.sources[0]]
         if isinstance(node.op, Affine):
             parts = node.op.transpose(gradient)
         elif isinstance(node.op, Activation):
             parts = [gradient * node.op.derivative(argument)]
+            # Only a unit near a jump gains from a small move. Past the first layer, moves are not small.
+            if isinstance(node.op, Staircase) and node in roundings[:1]:
+                parts[0] *= node.op.nearness_to_a_jump(argument, _JUMP_WIDTH + warmth)
         else:
-            shares = softmax(argument[node.op.groups], warmth * argument.std(axis=0), axis=1)
+            # In a small region, only candidates that are close to the winner can overtake it.
+            spread = np.minimum(argument.std(axis=0), _REACH * argument.std(axis=1).mean())
+            shares = softmax(argument[node.op.groups], warmth * spread, axis=1)
             parts = [node.op.scatter(shares * gradient[:, None])]
         for source, part in zip(node.sources, parts, strict=True):
             pending[source] = pending[source] + part if source in pending else part

@@ -58,6 +58,8 @@ class LpTree:
         self.relaxation = Relaxation(bounds, context.problem.on_inputs, context.bounds)
         self._is_exact = context.judge.network.arithmetic == "real" and not context.query.is_minimising
         self._exact_pause, self._exact_wait = 1, 0
+        rows = self.relaxation.encoding.nonlinear.values()
+        self._has_integers = not bounds.ball and any(len(each.integers) for each in rows)
 
     def decide(self, conjunction: Conjunction, phases: Phases, bound: float = -math.inf) -> Search:
         """A proof goes depth first, which keeps the LP's basis warm. Minimising goes best first, to raise the bound."""
@@ -69,6 +71,12 @@ class LpTree:
             if not bound > context.level:
                 solution = yield from self.solve(phases, conjunction.required)
                 bound = max(bound, solution.bound)
+                if self._has_integers and -math.inf < solution.bound <= bound <= context.level < math.inf:
+                    left = self.relaxation.implied(phases, solution, context.level)
+                    if left is None:
+                        bound = math.inf
+                    elif self.relaxation.widest_gap(left, solution):  # or else a leaf would be judged by a stale LP
+                        phases = left
                 try:
                     split = None if bound > context.level else self.examine(conjunction, phases, solution, bound)
                 except Undecided as error:

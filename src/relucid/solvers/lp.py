@@ -109,7 +109,7 @@ class LinearProgram:
         limits = self.limits
         sides = np.where(duals > 0, limits.row_low, limits.row_high)
         duals, sides = np.where(np.isfinite(sides), duals, 0), np.where(np.isfinite(sides), sides, 0)
-        reduced = cost - np.bincount(self._columns, self._values * duals[self._rows], len(cost))
+        reduced = self._reduced(cost, duals)
         return duals, duals * sides, reduced * np.where(reduced > 0, limits.low, limits.high)
 
     def proved_bound(self, cost: Floats, duals: Floats) -> float:
@@ -120,6 +120,23 @@ class LinearProgram:
         error = gamma(len(self._values) + len(cost) + len(duals)) * size + TINY * (1 + magnitudes.sum())
         bound = of_rows.sum() + of_columns.sum() - error
         return float(bound) if np.isfinite(bound) else -math.inf
+
+    def limits_within(self, cost: Floats, solution: Solution, most: float) -> Limits:
+        """Limits that hold where the cost is at most `most`: leaving a side that the bound rests on uses up room."""
+        assert solution.duals is not None
+        duals, own, room = self.bound_terms(cost, solution.duals)[0], self.limits, most - solution.bound
+        ends = []
+        for prices, low, high in (self._reduced(cost, duals), own.low, own.high), (duals, own.row_low, own.row_high):
+            side = np.where(prices > 0, low, high)
+            reach = (room / np.abs(prices) + TINY) * (1 + gamma(0)) + gamma(0) * np.abs(side)
+            ends += (
+                np.fmax(low, np.where(prices < 0, side - reach, low)),
+                np.fmin(high, np.where(prices > 0, side + reach, high)),
+            )
+        return Limits(*ends)
+
+    def _reduced(self, cost: Floats, duals: Floats) -> Floats:
+        return cost - np.bincount(self._columns, self._values * duals[self._rows], len(cost))
 
     def _send(self, cost: Floats) -> float:
         """Tell HiGHS what has changed, and return the factor by which its objective is smaller than ours."""

@@ -21,7 +21,6 @@ from relucid.search.context import Doubt
 from relucid.search.lp_tree import LpTree, patiently
 from relucid.search.planet.literals import Literals
 from relucid.solvers.lp import Solution
-from relucid.solvers.propagation import Propagation
 
 _PROPAGATION_ROUNDS = 6
 _CACHED_ASSIGNMENTS = 512
@@ -48,7 +47,7 @@ class Theory:
         self._relaxation, self._lp = tree.relaxation, tree.relaxation.lp
         self._nodes = tree.relaxation.encoding.nonlinear
         self.literals = Literals(tree.relaxation.encoding)
-        self._propagation = Propagation(*tree.relaxation.encoding.rows.entries())
+        self._propagation = tree.relaxation.propagation
         self._feasible: deque[tuple[Mask, int]] = deque(maxlen=_CACHED_ASSIGNMENTS)  # with the suggestion made there
         self._no_cost = np.zeros(len(self._lp.limits.low))
         self.suggestion = 0  # a literal worth deciding next
