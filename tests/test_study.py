@@ -19,6 +19,7 @@ from models import RELU, chain, dense, perceptron, run, unit_box, vnnlib
 import relucid
 from relucid import InputError
 from relucid.cli import run as command
+from relucid.studies.findings import spanning
 
 T = None
 ORIGINAL = [95.402, 117.9088, 137.2168, 1433.9259, T, T, T, T, 80.9785, 70.0088, 60.004]
@@ -109,6 +110,11 @@ def test_a_delta_sweep_spans_the_boundary_and_reports_what_moves(capsys):
     assert name in page.text and "says nothing about" in page.text and "class 1, delta 3.96" in page.text
     assert len(page.addresses) == 4 and all(each.startswith("data:image/svg") for each in page.addresses)
     assert not page.tags & {"script", "link", "iframe"}
+
+
+def test_a_loose_bracket_gets_more_values_inside():
+    assert spanning((10, 12), [0.5]) == [5, 11, 18]
+    assert spanning((1, 16), [0.5]) == [0.5, 2, 4, 8, 24]
 
 
 def test_an_epsilon_sweep_measures_accuracy_and_rne(no_page):

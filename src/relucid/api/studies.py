@@ -37,7 +37,7 @@ from relucid.studies.variants import Recipe, Variant, digest, plan
 DEFAULT_SECONDS_PER_QUERY = 3.0
 _IMAGES = 5
 _MOST_RUNS = 5
-_BOUNDARY_PATIENCE = 4  # times the limit, for the original's largest lead: the whole sweep is laid around it
+_BOUNDARY_PATIENCE = 4  # times the limit, for the original's boundary: the whole sweep is laid around it
 
 
 class StudyOptions(SearchOptions, ReduceOptions, total=False):
@@ -243,7 +243,7 @@ def study(
     bench.forget_others([original])
 
     status("finding the original's boundary", 0.0)
-    turn = boundary(bench.rows({original: model}, family.boundaries(), _BOUNDARY_PATIENCE if kind == "delta" else 1))
+    turn = boundary(bench.rows({original: model}, family.boundaries(), _BOUNDARY_PATIENCE))
     questions = [*family.boundaries(), *family.questions(turn)]
     reducer.boxes, epsilon = family.focus(turn)
     variants, settings = [], replace(settings, epsilon=epsilon)

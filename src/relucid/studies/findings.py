@@ -17,6 +17,8 @@ from relucid.studies.variants import Variant
 T = TypeVar("T")
 Key = TypeVar("Key", bound=Hashable)
 
+_LOOSE = 1.5  # the ratio of a bracket's ends
+
 
 @dataclass(frozen=True)
 class Difference:
@@ -74,8 +76,11 @@ def spanning(bracket: tuple[float, float] | None, offsets: Sequence[float]) -> l
         raise InputError("the original's boundary was not found in time; raise --timeout, or give the sweep's values")
     low, high = ends[0], ends[-1]
     below, above = (abs(end) or high - low or 1.0 for end in (low, high))
+    # A loose bracket says little of where the hard queries are, so it gets more values.
+    is_loose = 0 < _LOOSE * low < high
+    inside = [low * (high / low) ** share for share in (0.25, 0.5, 0.75)] if is_loose else [(low + high) / 2]
     values = [
-        (low + high) / 2,
+        *inside,
         *(low - share * below for share in offsets),
         *(high + share * above for share in offsets),
     ]
