@@ -1,0 +1,57 @@
+"""Put seeded random problems to every engine and every domain, and compare the answers with brute force.
+
+Each seed's outcome is added to a CSV file, so the same command goes on where it stopped. The exit code is 1 if any
+seed in the range has a disagreement. It needs the `test` extra.
+"""
+
+import argparse
+import sys
+from collections import Counter
+from pathlib import Path
+
+import relucid
+from relucid.basics.processes import process_pool
+from relucid.formats.journal import Journal
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+from differential import compare
+
+
+def outcome(seed: int) -> tuple[int, str, str]:
+    try:
+        truth, faults = compare(seed)
+    except Exception as error:
+        return seed, "failed", " ".join(repr(error).split())
+    return seed, truth, "; ".join(faults)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("first", type=int, help="the first seed")
+    parser.add_argument("stop", type=int, help="the seed after the last")
+    parser.add_argument("--processes", type=int, default=1)
+    parser.add_argument("--out", type=Path, default=Path("differential.csv"))
+    arguments = parser.parse_args()
+
+    seeds = range(arguments.first, arguments.stop)
+    journal = Journal(arguments.out, ("seed", "truth", "disagreements"), "a differential run", "give another --out")
+    rows = journal.read(lambda cells: (int(cells["seed"]), cells["truth"], cells["disagreements"]))
+    journal.rewrite(rows)
+    relucid.warmup()
+    with process_pool(arguments.processes, relucid.warmup) as pool:
+        for row in pool.map(outcome, sorted(set(seeds) - {seed for seed, _, _ in rows})):
+            journal.append(row)
+            rows.append(row)
+            if len(rows) % 100 == 0:
+                print(f"{len(rows)} done, {sum(bool(each[2]) for each in rows)} disagree", file=sys.stderr)
+
+    rows = [row for row in rows if row[0] in seeds]
+    wrong, truths = [row for row in rows if row[2]], Counter(truth for _, truth, _ in rows)
+    for seed, truth, faults in wrong:
+        print(f"seed {seed} ({truth}): {faults}")
+    print(f"{len(rows)} problems, {truths['sat']} sat and {truths['unsat']} unsat; {len(wrong)} with a disagreement")
+    return int(bool(wrong))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
