@@ -125,7 +125,7 @@ class LinearProgram:
         """Limits that hold where the cost is at most `most`: leaving a side that the bound rests on uses up room."""
         assert solution.duals is not None
         duals, own, room = self.bound_terms(cost, solution.duals)[0], self.limits, most - solution.bound
-        ends = []
+        ends: list[Floats] = []
         for prices, low, high in (self._reduced(cost, duals), own.low, own.high), (duals, own.row_low, own.row_high):
             side = np.where(prices > 0, low, high)
             reach = (room / np.abs(prices) + TINY) * (1 + gamma(0)) + gamma(0) * np.abs(side)
