@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from relucid.api.batch import BatchRow as BatchRow
     from relucid.api.batch import batch as batch
+    from relucid.api.capabilities import supports as supports
     from relucid.api.classifier import NoiseOptions as NoiseOptions
     from relucid.api.classifier import radius as radius
     from relucid.api.classifier import reach as reach
     from relucid.api.classifier import robust as robust
+    from relucid.api.comparison import compare as compare
     from relucid.api.datasets import RobustnessReport as RobustnessReport
     from relucid.api.datasets import SampleResult as SampleResult
     from relucid.api.datasets import robust_dataset as robust_dataset
@@ -26,9 +28,17 @@ if TYPE_CHECKING:
     from relucid.api.ranges import OutputBounds as OutputBounds
     from relucid.api.ranges import bounds as bounds
     from relucid.api.ranges import compare_domains as compare_domains
+    from relucid.api.reduction import ReduceOptions as ReduceOptions
+    from relucid.api.reduction import Reduction as Reduction
+    from relucid.api.reduction import reduce as reduce
+    from relucid.api.studies import Study as Study
+    from relucid.api.studies import study as study
+    from relucid.api.tuning import Tuning as Tuning
+    from relucid.api.tuning import tune as tune
     from relucid.api.verification import verify as verify
     from relucid.api.verification import warmup as warmup
     from relucid.basics.errors import InputError as InputError
+    from relucid.basics.result import Assignment as Assignment
     from relucid.basics.result import Bracket as Bracket
     from relucid.basics.result import Progress as Progress
     from relucid.basics.result import Result as Result
@@ -41,14 +51,17 @@ if TYPE_CHECKING:
     from relucid.model.formula import any_of as any_of
     from relucid.model.formula import box as box
     from relucid.model.network import Network as Network
+    from relucid.model.specification import Specification as Specification
     from relucid.reachability.shapes import Star as Star
     from relucid.reachability.shapes import Zonotope as Zonotope
+    from relucid.studies.rne import rne as rne
 
 __version__ = "0.1.0"
 
 # Names are imported on first use, because start-up is most of the time that an easy query takes.
 _MODULES = {
     "api.batch": ("BatchRow", "batch"),
+    "api.capabilities": ("supports",),
     "api.classifier": ("NoiseOptions", "radius", "reach", "robust"),
     "api.comparison": ("compare",),
     "api.datasets": ("RobustnessReport", "SampleResult", "robust_dataset"),
@@ -58,14 +71,15 @@ _MODULES = {
     "api.options": ("SearchOptions",),
     "api.plots": ("plot_bisection", "plot_relaxation", "plot_sets"),
     "api.ranges": ("DomainOptions", "OutputBounds", "bounds", "compare_domains"),
-    "api.reduction": ("Reduction", "reduce"),
+    "api.reduction": ("ReduceOptions", "Reduction", "reduce"),
     "api.studies": ("Study", "study"),
     "api.tuning": ("Tuning", "tune"),
     "api.verification": ("verify", "warmup"),
     "basics.errors": ("InputError",),
-    "basics.result": ("Bracket", "Progress", "Result", "Witness"),
+    "basics.result": ("Assignment", "Bracket", "Progress", "Result", "Witness"),
     "model.formula": ("Expression", "Property", "X", "Y", "all_of", "any_of", "box"),
     "model.network": ("Network",),
+    "model.specification": ("Specification",),
     "reachability.shapes": ("Star", "Zonotope"),
     "studies.rne": ("rne",),
 }

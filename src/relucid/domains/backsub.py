@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -20,11 +20,22 @@ from relucid.ops.maps import Sparse
 
 _CHUNK_CELLS = 2**19  # of one batch at the widest node: large enough for BLAS, small enough for the cache
 _LEAST_CHUNK = 8
+_SPARSE_FROM_CELLS = 2**26  # of all batches together; below that, loading SciPy takes longer than it saves
+_SPARSE_SHARE = 0.03  # of the inputs that an element depends on
 
 
 class Step(Protocol):
     def pull(self, coefficients: Floats) -> tuple[list[Floats], Floats]:
         """Coefficients on the sources and a constant, whose sum is a lower bound on `coefficients` times the node."""
+
+
+def _rows_scaled(coefficients: Any, factors: Floats) -> Any:
+    """Coefficients may be a SciPy array of compressed columns, which broadcasting would first convert."""
+    if isinstance(coefficients, np.ndarray):
+        return coefficients * factors
+    scaled = coefficients.copy()
+    scaled.data *= factors[scaled.indices, 0]
+    return scaled
 
 
 @dataclass(eq=False)
@@ -33,7 +44,7 @@ class AffineStep:
     noise: Floats
 
     def pull(self, coefficients: Floats) -> tuple[list[Floats], Floats]:
-        return self.op.transpose(coefficients), self.op.bias.value @ coefficients - self.noise @ np.abs(coefficients)
+        return self.op.transpose(coefficients), self.op.bias.value @ coefficients - self.noise @ abs(coefficients)
 
 
 class ActivationStep:
@@ -44,10 +55,11 @@ class ActivationStep:
         self._half_gap = Line((upper.slope - lower.slope)[:, None] / 2, (upper.offset - lower.offset) / 2 + noise)
 
     def pull(self, coefficients: Floats) -> tuple[list[Floats], Floats]:
-        sizes = np.abs(coefficients)
+        sizes = abs(coefficients)
         constant = self.middle.offset @ coefficients - self._half_gap.offset @ sizes
-        sizes *= self._half_gap.slope
-        return [np.subtract(coefficients * self.middle.slope, sizes, out=sizes)], constant
+        pulled = _rows_scaled(coefficients, self.middle.slope)
+        pulled -= _rows_scaled(sizes, self._half_gap.slope)
+        return [pulled], constant
 
 
 class MaximumStep:
@@ -62,9 +74,9 @@ class MaximumStep:
         self._noise = noise
 
     def pull(self, coefficients: Floats) -> tuple[list[Floats], Floats]:
-        positive, negative = np.maximum(coefficients, 0), np.minimum(coefficients, 0)
-        pulled = self._lower.apply_transpose(positive) + self._upper.apply_transpose(negative)
-        return [pulled], self._offset @ negative - self._noise @ np.abs(coefficients)
+        negative = coefficients * (coefficients < 0)
+        pulled = self._lower.pull(coefficients - negative) + self._upper.pull(negative)
+        return [pulled], self._offset @ negative - self._noise @ abs(coefficients)
 
 
 @dataclass(eq=False)
@@ -139,7 +151,7 @@ class Bounds(Intervals):
         elif self.ball:
             total += self.ball.centre @ slopes - noise @ np.abs(slopes) - self.ball.descent(slopes, low, high)[0]
         else:
-            total += (low / 2 + high / 2) @ slopes - (high / 2 - low / 2 + noise) @ np.abs(slopes)
+            total += (low / 2 + high / 2) @ slopes - (high / 2 - low / 2 + noise) @ abs(slopes)
         return lower_or_unknown(total), slopes
 
     def minimisers(self, slopes: Floats) -> Floats:
@@ -149,21 +161,34 @@ class Bounds(Intervals):
             return self.ball.centre[:, None] + self.ball.descent(slopes, low, high)[1]
         return np.where(slopes > 0, low[:, None], high[:, None])
 
-    def chunks(self, node: int, elements: Indices) -> list[Indices]:
+    def chunks(self, node: int, elements: Indices, density: float = 1.0) -> list[Indices]:
         """Elements of a node in batches, with neighbours together."""
         if isinstance(step := self.steps.get(node), AffineStep):
             elements = elements[np.argsort(step.op.terms[0].map.places(elements), kind="stable")]
-        size = max(_LEAST_CHUNK, _CHUNK_CELLS // self.graph.column_cost // 2)
+        size = max(_LEAST_CHUNK, int(_CHUNK_CELLS / density) // self.graph.column_cost // 2)
         return [elements[start : start + size] for start in range(0, len(elements), size)]
 
     def tighten(self, node: int, elements: Indices, budget: Budget) -> None:
-        for some in self.chunks(node, elements):
+        density = self._density(node, elements, budget)
+        for some in self.chunks(node, elements, density):
             budget.check()
-            signs = np.zeros((self.graph.sizes[node], 2, len(some)))
-            signs[some, :, np.arange(len(some))] = 1.0, -1.0
-            lower, negated_upper = self.least(node, signs.reshape(len(signs), -1))[0].reshape(2, -1)
+            signs = _both_signs(self.graph.sizes[node], some, is_sparse=density < 1)
+            lower, negated_upper = self.least(node, signs)[0].reshape(2, -1)
             self.low[node][some] = np.maximum(self.low[node][some], lower)
             self.high[node][some] = np.minimum(self.high[node][some], -negated_upper)
+
+    def _density(self, node: int, elements: Indices, budget: Budget) -> float:
+        """The share of the inputs that these elements see, if it pays to keep their coefficients sparse; else 1.
+
+        On a large image each sees a small patch, so full columns would make the time grow with the area squared.
+        """
+        if self.ball or self.least_on_inputs or 2 * len(elements) * self.graph.column_cost < _SPARSE_FROM_CELLS:
+            return 1.0
+        trial = _both_signs(self.graph.sizes[node], elements[:: len(elements) // 4 + 1], is_sparse=False)
+        share = max(np.mean(self.linear_bound(node, trial)[0] != 0), 1e-3)
+        earlier = (each for each in self.graph.nodes if each.id <= node)
+        entries = sum(each.size * each.op.fan_in for each in earlier if isinstance(each.op, Affine))
+        return float(share) if share < _SPARSE_SHARE and budget.fits(64 * entries) else 1.0
 
     def _add_step(self, node: Node) -> None:
         self.underflow += TINY * float(self.magnitude(node.id).sum())
@@ -180,6 +205,18 @@ class Bounds(Intervals):
         steepest = node.op.steepest(low, high)
         self.noise[node.id] = 2 * self.graph.gamma * (2 * steepest * size + self.magnitude(node.id)) + TINY
         self.steps[node.id] = ActivationStep(*enclosing_lines(node.op, low, high, phases), self.noise[node.id])
+
+
+def _both_signs(size: int, elements: Indices, is_sparse: bool) -> Any:
+    """A column for each element, and then one for each one's negation."""
+    values, rows, columns = np.repeat([1.0, -1.0], len(elements)), np.tile(elements, 2), np.arange(2 * len(elements))
+    if is_sparse:
+        from scipy.sparse import csc_array
+
+        return csc_array((values, (rows, columns)), shape=(size, len(columns)))
+    signs = np.zeros((size, len(columns)))
+    signs[rows, columns] = values
+    return signs
 
 
 def open_units(phases: Mask) -> Indices:

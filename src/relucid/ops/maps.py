@@ -45,6 +45,19 @@ class LinearMap(ABC):
         """The elements of working memory that each column of a batch takes."""
         return max(self.shape)
 
+    @cached_property
+    def _sparse_transpose(self) -> Any:
+        from scipy.sparse import csc_array
+
+        rows, columns, values = self.entries()
+        return csc_array((values, (columns, rows)), shape=self.shape[::-1])
+
+    def pull(self, coefficients: Any) -> Any:
+        """`apply_transpose`, which also takes a SciPy sparse array and then gives one."""
+        if isinstance(coefficients, np.ndarray):
+            return self.apply_transpose(coefficients)
+        return self._sparse_transpose @ coefficients
+
     def places(self, outputs: Indices) -> Indices:
         """Numbers that are close for outputs which depend on much the same inputs."""
         return outputs
