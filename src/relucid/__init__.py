@@ -28,8 +28,6 @@ if TYPE_CHECKING:
     from relucid.api.ranges import OutputBounds as OutputBounds
     from relucid.api.ranges import bounds as bounds
     from relucid.api.ranges import compare_domains as compare_domains
-    from relucid.api.reduction import ReduceOptions as ReduceOptions
-    from relucid.api.reduction import Reduction as Reduction
     from relucid.api.reduction import reduce as reduce
     from relucid.api.studies import Study as Study
     from relucid.api.studies import study as study
@@ -54,6 +52,8 @@ if TYPE_CHECKING:
     from relucid.model.specification import Specification as Specification
     from relucid.reachability.shapes import Star as Star
     from relucid.reachability.shapes import Zonotope as Zonotope
+    from relucid.reduction.methods import ReduceOptions as ReduceOptions
+    from relucid.reduction.reducer import Reduction as Reduction
     from relucid.studies.rne import rne as rne
 
 __version__ = "0.1.0"
@@ -71,7 +71,7 @@ _MODULES = {
     "api.options": ("SearchOptions",),
     "api.plots": ("plot_bisection", "plot_relaxation", "plot_sets"),
     "api.ranges": ("DomainOptions", "OutputBounds", "bounds", "compare_domains"),
-    "api.reduction": ("ReduceOptions", "Reduction", "reduce"),
+    "api.reduction": ("reduce",),
     "api.studies": ("Study", "study"),
     "api.tuning": ("Tuning", "tune"),
     "api.verification": ("verify", "warmup"),
@@ -81,6 +81,8 @@ _MODULES = {
     "model.network": ("Network",),
     "model.specification": ("Specification",),
     "reachability.shapes": ("Star", "Zonotope"),
+    "reduction.methods": ("ReduceOptions",),
+    "reduction.reducer": ("Reduction",),
     "studies.rne": ("rne",),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
