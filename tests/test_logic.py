@@ -9,6 +9,7 @@ from onnx import TensorProto
 
 import relucid
 from relucid import InputError, X, Y, box
+from relucid.basics.options import DOMAINS
 from relucid.ops.jumps import Indicator, Truncation
 
 FLOAT, INTEGER, TRUTH = (node("Cast", to=kind) for kind in (TensorProto.FLOAT, TensorProto.INT32, TensorProto.BOOL))
@@ -90,3 +91,21 @@ def test_integers_that_may_wrap_prove_nothing():
     assert relucid.verify(model, unwanted, arithmetic="float32", attack=False, timeout=5).verdict != "unsat"
     with pytest.raises(InputError, match="not supported on int32"):
         relucid.load_network(chain([1, 1], INTEGER, node("Div", np.int32(2)), FLOAT))
+
+
+@pytest.mark.parametrize("jump", [node("Greater", [-5.0, 0.5]), INTEGER], ids=lambda step: step.op)
+def test_a_jump_that_the_region_never_crosses_keeps_its_value(jump):
+    bent = dense([[0, 1], [0, -1]], source="X"), node("Relu"), dense([[1, -1]], name="r")
+    model = chain([1, 2], *bent, node("Identity", source="X"), jump, FLOAT, dense([[1, 0]]), node("Add", "r"))
+    region = box([1.2, -1], [1.3, 1])
+    assert relucid.verify(model, region & (Y[0] >= 1.5), engine="branch", attack=False, timeout=10).verdict == "sat"
+    for domain in set(DOMAINS) - {"exact"}:
+        ranges = relucid.bounds(model, region, domain)
+        assert ranges.lower[0] <= 0 and ranges.upper[0] >= 2, domain
+
+
+@pytest.mark.parametrize("domain", ["symbolic", "relaxed"])
+def test_a_comparison_that_falls_is_not_taken_to_rise(domain):
+    model = chain([1, 1], node("Relu"), node("Less", 0.5), FLOAT)
+    ranges = relucid.bounds(model, box([-1], 1), domain)
+    assert ranges.lower[0] <= 0 and ranges.upper[0] >= 1

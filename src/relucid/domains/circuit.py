@@ -234,10 +234,11 @@ class Circuit:
         low, high, arguments = bounds.low[source], bounds.high[source], self._sums[source]
         first, last = op.phase_range(low, high)
         slopes, least = op.piece(first, low) if isinstance(op, Piecewise) else np.zeros((2, len(low)))
-        units, most = np.flatnonzero(first < last), least.copy()
+        units, most = np.flatnonzero((first < last) | (not isinstance(op, Piecewise))), least.copy()
         slopes[units] = op.parallel_slope(low[units], high[units])
         least[units], most[units] = op.offset_range(slopes[units], low[units], high[units])
         is_linear = most - least <= _NEGLIGIBLE * np.max(bounds.high[node.id] - bounds.low[node.id])
+        is_linear |= first == last
         units = self._in_order(source, units[~is_linear[units]])
         passing = np.zeros(0, np.intp) if arguments.is_view else np.flatnonzero(is_linear & (slopes != 0))
         chosen = np.append(units, self._in_order(source, passing))

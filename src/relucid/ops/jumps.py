@@ -54,6 +54,11 @@ class Indicator(Jumping):
     values: tuple[int, int, int]
 
     @property
+    def slope_range(self) -> tuple[float, float]:
+        """A negative slope tells the domains that it does not keep the order of its arguments."""
+        return (0.0 if sorted(self.values) == list(self.values) else -1.0), 1.0
+
+    @property
     def phase_count(self) -> int:
         return 3
 

@@ -111,7 +111,8 @@ class ZonotopeDomain(Domain[Forms]):
     def relaxed(
         self, part: Part[Forms], node: Node, op: Nonlinear, ranges: tuple[Floats, Floats], phases: Mask
     ) -> Part[Forms]:
-        arguments, predicate, units = part.values[node.sources[0]], part.predicate, open_units(phases)
+        arguments, predicate = part.values[node.sources[0]], part.predicate
+        units = np.arange(node.size) if isinstance(op, Smooth) else open_units(phases)
         outputs = _on_first_phase(op, arguments, phases, predicate)
         if len(units):
             if isinstance(op, Maximum):
@@ -301,7 +302,7 @@ def _stakes(
 
 
 def _on_first_phase(op: Nonlinear, arguments: Forms, phases: Mask, predicate: Predicate) -> Forms:
-    """The outputs, which are right for the units that have one phase."""
+    """The outputs, which are right for the units that have one phase, unless they are `Smooth`."""
     first: Indices = phases.argmax(axis=1)
     if isinstance(op, Maximum):
         return arguments.take(op.groups[np.arange(len(first)), first])
