@@ -162,3 +162,11 @@ def test_little_memory_shrinks_the_batches_and_less_is_named():
 def test_a_device_that_is_not_there_is_refused(device):
     with pytest.raises(relucid.InputError, match="device"):
         relucid.verify(perceptron(0, 1, 1), box([0], 1), device=device)
+
+
+def test_a_pool_beside_a_curve():
+    random = np.random.default_rng(0)
+    pool = node("Reshape", np.array([1, 1, 8])), node("MaxPool", kernel_shape=[2], strides=[2]), node("Flatten")
+    model = chain([1, 3], dense(random.normal(size=(8, 3))), *pool, node("Sigmoid"), dense(random.normal(size=(1, 4))))
+    query = box([-1] * 3, 1) & (Y[0] >= run(model, random.uniform(-1, 1, (300, 3))).max())
+    assert relucid.verify(model, query, engine="branch", attack=False, timeout=60).verdict == "sat"

@@ -65,7 +65,9 @@ class ActivationRows:
 
     def ruled_out(self, limits: Limits) -> Mask:
         """[unit, phase]: no point within the limits has this phase, not even on its edge."""
-        edges = np.array([-np.inf, *self._pieces.breakpoints, np.inf])
+        if not isinstance(self.op, Piecewise):
+            return np.zeros((len(self.units), self.op.phase_count), bool)
+        edges = np.array([-np.inf, *self.op.breakpoints, np.inf])
         return (limits.low[self.arguments, None] > edges[1:]) | (limits.high[self.arguments, None] < edges[:-1])
 
     def phase_at(self, point: Floats, possible: Mask) -> Indices:
