@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import pickle
 import signal
 
 import numpy as np
@@ -15,10 +16,12 @@ from relucid.domains import backsub
 from relucid.domains import device as devices
 from relucid.domains.backsub import back_substitute
 from relucid.domains.circuit import Circuit
+from relucid.domains.conflicts import Conflicts
 from relucid.domains.dual import THOROUGH, Dual
 from relucid.encoding.relaxation import Relaxation
 from relucid.kernels.sparse import RowMatrix
 from relucid.search import branch, crew
+from relucid.search.frontier import Findings, Frontier
 
 DEVICES = ["cpu", "torch"]
 
@@ -170,3 +173,14 @@ def test_a_pool_beside_a_curve():
     model = chain([1, 3], dense(random.normal(size=(8, 3))), *pool, node("Sigmoid"), dense(random.normal(size=(1, 4))))
     query = box([-1] * 3, 1) & (Y[0] >= run(model, random.uniform(-1, 1, (300, 3))).max())
     assert relucid.verify(model, query, engine="branch", attack=False, timeout=60).verdict == "sat"
+
+
+def test_work_that_is_given_away_does_not_change_while_it_waits_to_be_sent():
+    dual, _ = dual_of(convolutional(0), "cpu", 0.3)
+    improved = dual.improve(dual.roots(np.ones((4, 1)), np.full(4, -np.inf)), THOROUGH, np.inf, Budget())
+    frontier = Frontier(dual, np.zeros(1), False, Conflicts(dual), Findings([improved.subproblems]))
+    given = frontier.spare(memory=0)
+    before = pickle.dumps(given.conflicts)
+    children = dual.improve(dual.split(improved.subproblems), THOROUGH, np.inf, Budget())
+    frontier.conflicts.learn(children, -1e9)
+    assert pickle.dumps(given.conflicts) == before != pickle.dumps(frontier.conflicts)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+
 import numpy as np
 
 from relucid.basics.arrays import Array, Indices, Mask
@@ -18,6 +20,12 @@ class Conflicts:
         self._dual, self._opposites = dual, dual.opposites()
         self._literals = np.zeros((_KEPT, len(dual.root_state)), np.float32)
         self._lengths, self._count = np.full(_KEPT, np.inf, np.float32), 0
+
+    def snapshot(self) -> Conflicts:
+        """For another process. A pool pickles on a thread of its own, which could catch `learn` halfway."""
+        other = copy.copy(self)
+        other._literals, other._lengths = self._literals.copy(), self._lengths.copy()
+        return other
 
     def learn(self, improved: Improved, level: float) -> None:
         """With its multipliers held, a bound is a sum over units, so the splits that add least to it can be undone."""

@@ -100,7 +100,7 @@ class Frontier:
             return None
         given, kept = _newest(stack[::-1], size)
         self.found.stack = kept[::-1]
-        return replace(self, found=Findings([given]))
+        return replace(self, conflicts=self.conflicts.snapshot(), found=Findings([given]))
 
     def turn(self, level: float, budget: Budget) -> Findings:
         with np.errstate(all="ignore"), suppress(OutOfTime):
