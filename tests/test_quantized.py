@@ -270,3 +270,8 @@ def test_weights_alone_leave_an_ordinary_network():
     most = outputs(model, list(itertools.product(np.linspace(0, 1, 41), repeat=2))).max()
     results = [relucid.verify(model, box([0, 0], 1) & (Y[0] >= most + more)) for more in (-1e-4, 0.05)]
     assert [(each.verdict, each.arithmetic) for each in results] == [("sat", "real"), ("unsat", "real")]
+
+
+def test_an_offset_that_float32_rounds_is_no_whole_number_of_steps():
+    model = chain([1, 1], *rounded(1), node("Add", 2.0**24))
+    assert relucid.verify(model, box([0], 3) & (Y[0] >= 2**24 + 4), attack=False).verdict == "sat"

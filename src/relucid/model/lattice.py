@@ -22,6 +22,7 @@ from relucid.ops import Affine, Maximum, Staircase
 _MOST_NOISE = 0.25  # in steps: the middle of a step must have its code in every arithmetic
 _CLEARANCE = Fraction(1, 64)  # of a step, so that no margin is ever zero
 _FLOAT32_ERROR = Fraction(1, 2**24)
+_LARGEST_SHIFT = 2**23
 
 
 def _path_to_quantizer(graph: Graph) -> list[Node] | None:
@@ -115,8 +116,9 @@ def _lattice(graph: Graph) -> _Lattice | None:
     codes = node.id
     while isinstance(node.op, Maximum) and node.sources != (INPUT,):
         node = nodes[node.sources[0]]
-    # With an offset, a runtime may round twice, unless all the numbers are integers.
-    if not isinstance(node.op, Staircase) or step <= 0 or (offset and (step != 1 or not offset.is_integer())):
+    # With an offset, a runtime may round twice, unless all the numbers are integers that float32 holds.
+    is_whole = step == 1 and offset.is_integer() and abs(offset) <= _LARGEST_SHIFT
+    if not isinstance(node.op, Staircase) or step <= 0 or (offset and not is_whole):
         return None
     largest = max(abs(node.op.least + int(offset)), abs(node.op.greatest + int(offset)))
     return _Lattice(codes, Fraction(step), int(offset), largest)
