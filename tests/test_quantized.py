@@ -275,3 +275,10 @@ def test_weights_alone_leave_an_ordinary_network():
 def test_an_offset_that_float32_rounds_is_no_whole_number_of_steps():
     model = chain([1, 1], *rounded(1), node("Add", 2.0**24))
     assert relucid.verify(model, box([0], 3) & (Y[0] >= 2**24 + 4), attack=False).verdict == "sat"
+
+
+def test_a_dynamic_quantizer_after_a_static_one():
+    dynamic = node("DynamicQuantizeLinear", name=["q", "s", "z"]), node("DequantizeLinear", "s", "z")
+    model, point = chain([1, 2], *rounded(100), *dynamic), [10000, 100]
+    ranges, (truth,) = relucid.bounds(model, box(point, point)), outputs(model, [point])
+    assert (ranges.lower <= truth).all() and (truth <= ranges.upper).all()

@@ -18,7 +18,7 @@ from relucid.basics.arrays import Array, Floats, Shape
 from relucid.basics.errors import InputError
 from relucid.basics.rounding import Reals, Rounding
 from relucid.formats.onnx import layers, movement, sliding
-from relucid.formats.onnx.values import Call, Constant, Tensor, TensorBuilder, Value
+from relucid.formats.onnx.values import Call, Constant, Tensor, TensorBuilder, Value, elements_of
 from relucid.ops import Affine, Maximum, PiecewiseLinear, Staircase
 from relucid.ops.activation import RELU
 
@@ -271,7 +271,9 @@ def _dynamic(call: Call) -> list[Value]:
     """The input itself, within half a step, as if the scale were 1. `integers.py` checks that the scale cancels."""
     x, builder = call.tensor(0), call.builder
     half_step = (0.5 + 2.0**-10) / 255 * (1 if _is_never_negative(builder, x.node) else 2)
-    copy = builder.scaled_sum([(x, Reals.of(np.ones(x.shape)))])
+    # The error is relative to the copy's source, which must be x itself and not codes that x is a multiple of.
+    rows = np.arange(x.index.size)
+    copy = builder.whole(elements_of(x).gather(builder, rows, Reals.of(np.zeros(len(rows)))), x.shape)
     noisy = _with_error(builder, copy, Rounding(absolute=2.0**-100, underflow=half_step))
     return [noisy, Constant(np.ones((), np.float32)), Constant(np.zeros((), np.uint8))]
 
