@@ -282,3 +282,8 @@ def test_a_dynamic_quantizer_after_a_static_one():
     model, point = chain([1, 2], *rounded(100), *dynamic), [10000, 100]
     ranges, (truth,) = relucid.bounds(model, box(point, point)), outputs(model, [point])
     assert (ranges.lower <= truth).all() and (truth <= ranges.upper).all()
+
+
+def test_scores_that_nearly_tie_are_no_witness_over_the_reals():
+    model = chain([1, 1], *rounded(1), dense([[1], [0]], [1e-5, 0]), node("Softmax"))
+    assert relucid.robust(model, [1.0], 1.0, attack=False).verdict == "unsat"

@@ -78,6 +78,7 @@ class Problem:
     goal: Gate
     comparisons: tuple[Comparison, ...]
     ball: Ball | None
+    real_graph: Graph  # on the network's own inputs; over the reals, its margins have just the comparisons' signs
     decoding: Decoding | None = None  # if the inputs are a quantizer's codes, and so only integers count
 
     @staticmethod
@@ -93,16 +94,16 @@ class Problem:
 
         # Engines may count on there being a margin, so "true" becomes 0 <= 1.
         goal = gate(Comparison((), ONE, strict=False) if region.rest is TRUE else region.rest, needs_all=True)
-        measured = list(numbered)
-        if (
-            "scores" in network.variables
-            and not keep_values
-            and (network.arithmetic == "real" or region.asks_for_the_winner)
-        ):
+
+        def measuring(tie: Fraction | None) -> Graph:
+            measured = [each if tie is None else _on_scores(each, tie) for each in numbered]
+            return balanced(_with_margins(network, measured), *region.box.outer)
+
+        graph = real_graph = measuring(ZERO if "scores" in network.variables and not keep_values else None)
+        if "scores" in network.variables and not keep_values and network.arithmetic != "real":
             tie = _FLOAT16_SOFTMAX_TIE if network.precision == "float16" else _SOFTMAX_TIE
-            measured = [_on_scores(each, ZERO if network.arithmetic == "real" else tie) for each in measured]
-        graph = balanced(_with_margins(network, measured), *region.box.outer)
-        return Problem(graph, region.box, goal, tuple(numbered), region.ball)
+            graph = measuring(tie if region.asks_for_the_winner else None)
+        return Problem(graph, region.box, goal, tuple(numbered), region.ball, real_graph)
 
     def within(self, low: Floats, high: Floats) -> Problem:
         return replace(self, box=self.box.within(low, high))

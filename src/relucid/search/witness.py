@@ -106,7 +106,7 @@ class Judge:
 
     @cached_property
     def _real_graph(self) -> Graph:
-        return over_the_reals(self.problem.graph)
+        return over_the_reals(self.problem.real_graph)
 
     @cached_property
     def _real_noise(self) -> dict[int, Floats]:
@@ -187,7 +187,7 @@ class Judge:
 
     def _exact_margin(self, point: tuple[Fraction, ...], row: int, enclosure: Intervals) -> Fraction | None:
         """None if it depends on an irrational weight. Saturated units cut most of a network off, so they go first."""
-        graph = self.problem.graph
+        graph = self._real_graph
         if self.problem.on_inputs[row]:
             return _margin(self.problem.comparisons[row], {"X": point})
         phases = {
