@@ -287,3 +287,11 @@ def test_a_dynamic_quantizer_after_a_static_one():
 def test_scores_that_nearly_tie_are_no_witness_over_the_reals():
     model = chain([1, 1], *rounded(1), dense([[1], [0]], [1e-5, 0]), node("Softmax"))
     assert relucid.robust(model, [1.0], 1.0, attack=False).verdict == "unsat"
+
+
+@pytest.mark.parametrize("engine", ["bisect", "branch"])
+def test_a_code_that_exact_arithmetic_cannot_judge_is_not_taken_for_safe(engine):
+    model, real = chain([1, 1], *rounded(1), node("Tanh")), np.tanh(1.0)
+    beyond = Y[0] >= real - 1e-15 if outputs(model, [[1]])[0, 0] < real else Y[0] <= real + 1e-15
+    query = box([0], 2) & beyond & (Y[0] >= 0.7) & (Y[0] <= 0.8)
+    assert relucid.verify(model, query, engine=engine, attack=False).verdict in ("sat", "unknown")

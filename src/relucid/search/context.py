@@ -183,7 +183,7 @@ class Context:
         """Run a batch of a quantized input's codes in every arithmetic, which leaves nothing to prove of them."""
         assert self.problem.decoding
         query, points = self.query, self.problem.decoding(codes)
-        values = self.judge.least_values(points)
+        values, doubt = self.judge.least_values(points), Doubt()
         for column in np.argsort(values).tolist():
             self.budget.check()
             if values[column] > query.level:
@@ -192,7 +192,11 @@ class Context:
             if query.tolerance is not None:
                 query.level = min(query.level, self.judge.least_unfused(points[:, column]) - query.tolerance)
             elif not query.witness:
-                self._reserve(self.judge.confirm_unfused(points[:, column]))
+                try:
+                    self._reserve(self.judge.confirm_unfused(points[:, column]))
+                except Undecided as error:
+                    doubt.note(error)
+        doubt.conclude()
 
     def _reserve(self, witness: Witness | None) -> None:
         if witness and not self.query.witness:

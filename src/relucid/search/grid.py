@@ -13,10 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from relucid.basics.arrays import Floats
-from relucid.basics.result import Progress
+from relucid.basics.errors import Undecided
 from relucid.domains.backsub import back_substitute
 from relucid.model.intervals import enclose
-from relucid.search.context import Context, Search
+from relucid.search.context import Context, Doubt, Search
 
 _BATCH_CELLS = 2**18
 _MOST_QUEUED = 100_000  # best first; past this, depth first
@@ -87,12 +87,15 @@ def run_every_code(context: Context, low: Floats, high: Floats) -> None:
 
 def grid_search(context: Context) -> Search:
     graph, goal = context.problem.graph, context.problem.goal
-    queue, settled = CodeQueue(*context.problem.box.outer), 0.0
+    queue, settled, doubt = CodeQueue(*context.problem.box.outer), 0.0, Doubt()
     while queue:
         bound, share, low, high = queue.take()
         context.count("boxes")
         if is_small(context, low, high) and not bound > context.level:
-            run_every_code(context, low, high)
+            try:
+                run_every_code(context, low, high)
+            except Undecided as error:
+                doubt.note(error)
             bound = math.inf
         if not bound > context.level:
             bounds = back_substitute(graph, (low, high), None, context.budget)
@@ -105,4 +108,5 @@ def grid_search(context: Context) -> Search:
             slopes = np.nan_to_num(np.abs(bounds.linear_bound(graph.last, deciding)[0][:, 0]))
             for half in code_halves(low, high, (high - low) * (slopes + slopes.mean() + 1e-30)):
                 queue.put(bound, share / 2, *half)
-        yield Progress(settled, queue.least)
+        yield doubt.report(settled, queue.least)
+    doubt.conclude()

@@ -60,11 +60,17 @@ class Judge:
         return None
 
     def confirm_unfused(self, point: Floats) -> Witness | None:
-        """A witness for a quantized graph as it is written: in float32, or else over the reals."""
+        """A witness for a quantized graph as it is written: in float32, or else over the reals.
+
+        None means that the point is none in either. If that cannot be told, this raises Undecided.
+        """
         for witness, _ in self._rounded(point):
             if self._shows(as_written := self._as_written(witness)):
                 return as_written
-        return self.confirm_real([Fraction(value) for value in point.tolist()])
+        exact = self._in_region([Fraction(value) for value in point.tolist()])
+        if (holds := exact and self._holds_over_reals(exact)) is None and exact:
+            raise Undecided("at some input the margin is within rounding of zero, and exact arithmetic cannot tell")
+        return self._real_witness(exact) if exact and holds else None
 
     def least_unfused(self, point: Floats) -> float:
         """A number that the goal's value is not below, in either of those two arithmetics."""
@@ -175,15 +181,16 @@ class Judge:
         nearest = np.array(point, dtype=np.float64)
         return propagate(self._real_graph, np.nextafter(nearest, -np.inf), np.nextafter(nearest, np.inf))
 
-    def _holds_over_reals(self, point: tuple[Fraction, ...]) -> bool:
+    def _holds_over_reals(self, point: tuple[Fraction, ...]) -> bool | None:
+        """None if that depends on a margin which has no exact value."""
         problem, enclosure = self.problem, self._enclosure(point)
         met, perhaps = enclosure.high[problem.graph.last] < 0, enclosure.low[problem.graph.last] <= 0
         for row in np.flatnonzero(perhaps & ~met).tolist():
             if problem.goal.holds(met) or not problem.goal.holds(perhaps):
                 break
-            margin = self._exact_margin(point, row, enclosure)
-            met[row] = perhaps[row] = margin is not None and (margin < 0 if problem.strict[row] else margin <= 0)
-        return problem.goal.holds(met)
+            if (margin := self._exact_margin(point, row, enclosure)) is not None:
+                met[row] = perhaps[row] = margin < 0 if problem.strict[row] else margin <= 0
+        return problem.goal.holds(met) or (None if problem.goal.holds(perhaps) else False)
 
     def _exact_margin(self, point: tuple[Fraction, ...], row: int, enclosure: Intervals) -> Fraction | None:
         """None if it depends on an irrational weight. Saturated units cut most of a network off, so they go first."""
