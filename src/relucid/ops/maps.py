@@ -138,7 +138,8 @@ class Sparse(LinearMap):
 
     def _scatter(self, vectors: Array, sources: Indices, targets: Indices, size: int) -> Array:
         result = np.zeros((size, vectors.shape[1]), dtype=object)
-        np.add.at(result, targets, self.weights[:, None] * vectors[sources])
+        used = (vectors != 0).any(axis=1)[sources]  # products of Fractions are slow, and most of these are zero
+        np.add.at(result, targets[used], self.weights[used, None] * vectors[sources[used]])
         return result
 
     def apply(self, vectors: Array) -> Array:

@@ -116,7 +116,7 @@ def cell_search(context: Context) -> Search:
     if cells is None:
         yield from branch(context)
         return
-    queue, settled, doubt = CodeQueue(*cells.codes), 0.0, Doubt()
+    queue, settled, doubt = CodeQueue(*cells.codes, context.budget), 0.0, Doubt()
     while queue:
         bound, share, first, last = queue.take()
         context.count("boxes")

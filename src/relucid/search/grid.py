@@ -13,12 +13,14 @@ from typing import NamedTuple
 import numpy as np
 
 from relucid.basics.arrays import Floats
+from relucid.basics.budget import Budget
 from relucid.basics.errors import Undecided
 from relucid.domains.backsub import back_substitute
 from relucid.model.intervals import enclose
 from relucid.search.context import Context, Doubt, Search
 
 _BATCH_CELLS = 2**18
+_BOX_BYTES = 500
 _MOST_QUEUED = 100_000  # best first; past this, depth first
 
 
@@ -34,7 +36,8 @@ class _Box(NamedTuple):
 class CodeQueue:
     """Open boxes of codes, each with a bound and its share of the region."""
 
-    def __init__(self, low: Floats, high: Floats) -> None:
+    def __init__(self, low: Floats, high: Floats, budget: Budget) -> None:
+        self._budget = budget
         self._boxes, self._numbers = list[_Box](), itertools.count(step=-1)
         self.put(-math.inf, 1.0, low, high)
 
@@ -42,7 +45,8 @@ class CodeQueue:
         return len(self._boxes)
 
     def put(self, bound: float, share: float, low: Floats, high: Floats) -> None:
-        priority = bound if len(self) < _MOST_QUEUED else -math.inf
+        has_room = len(self) < _MOST_QUEUED and self._budget.fits(len(self) * (_BOX_BYTES + 2 * low.nbytes))
+        priority = bound if has_room else -math.inf
         heapq.heappush(self._boxes, _Box(priority, next(self._numbers), bound, share, low, high))
 
     def take(self) -> tuple[float, float, Floats, Floats]:
@@ -87,7 +91,7 @@ def run_every_code(context: Context, low: Floats, high: Floats) -> None:
 
 def grid_search(context: Context) -> Search:
     graph, goal = context.problem.graph, context.problem.goal
-    queue, settled, doubt = CodeQueue(*context.problem.box.outer), 0.0, Doubt()
+    queue, settled, doubt = CodeQueue(*context.problem.box.outer, context.budget), 0.0, Doubt()
     while queue:
         bound, share, low, high = queue.take()
         context.count("boxes")
