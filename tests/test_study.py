@@ -181,8 +181,9 @@ def test_a_query_that_is_not_decided_counts_as_the_limit(no_page):
 
 
 def test_work_items_survive_pickling(no_page, monkeypatch):
-    def elsewhere(function, items, *_):
-        return nullcontext(pickle.loads(pickle.dumps(function))(pickle.loads(pickle.dumps(item))) for item in items)
+    def elsewhere(function, items, options, *_):
+        copies = (pickle.loads(pickle.dumps((function, item))) for item in items)
+        return nullcontext(own(item, options) for own, item in copies)
 
     monkeypatch.setattr("relucid.api.trials.side_by_side", elsewhere)
     assert [row.timing.verdict for row in relucid.study(LEAD, deltas=[1, 5], **QUICK).scores[0].rows] == [

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from concurrent.futures import BrokenExecutor
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Generic, TypeVar, Unpack
 
-from relucid.api.loading import as_network, as_property, as_query, is_rlv
+import relucid
+from relucid.api.loading import as_network, as_property, as_query, is_rlv, whole_contents
 from relucid.api.options import Options, Runnable, SearchOptions
 from relucid.api.verification import UNSTARTED, decision
-from relucid.api.workers import side_by_side
+from relucid.api.workers import side_by_side, why_lost
 from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError
 from relucid.basics.result import Result
-from relucid.formats.files import PathLike, check_not_an_input
+from relucid.formats.files import PathLike, check_not_an_input, digest
+from relucid.formats.finished import Finished
 from relucid.formats.instances import Instance, models_of, read_instances
 from relucid.formats.results import writing_results
 from relucid.model.formula import Property
@@ -24,11 +27,12 @@ from relucid.model.formula import Property
 T = TypeVar("T")
 
 _KEPT_FILE_BYTES = 2**23
+_KEY_DIGITS = 64
 
 
 @dataclass(frozen=True)
 class BatchRow:
-    """One row of an instances file. If its input was bad, `verdict` is "error" and `result` is None."""
+    """One row of an instances file. If its input was bad or it failed, `verdict` is "error" and `result` is None."""
 
     network: str
     property: str
@@ -36,6 +40,40 @@ class BatchRow:
     seconds: float
     reason: str
     result: Result | None
+    is_resumed: bool = False  # answered by an earlier run that was cut short
+
+
+@dataclass(frozen=True, eq=False)
+class _Question:
+    """On a cluster, the paths are those of copies. `names` has the originals."""
+
+    cells: tuple[str, str]
+    networks: Path | dict[str, Path] | None
+    query: Path
+    timeout: float | None
+    names: tuple[str, ...] = ()
+
+    @staticmethod
+    def of(instance: Instance, timeout: float | None) -> _Question:
+        files = models_of(instance.network, instance.folder), instance.folder / instance.property
+        own = _Question((instance.network, instance.property), *files, instance.timeout if timeout is None else timeout)
+        return replace(own, names=tuple(map(str, own.files)))
+
+    @property
+    def files(self) -> list[Path]:
+        networks = self.networks.values() if isinstance(self.networks, dict) else [self.networks]
+        return [*filter(None, networks), self.query]
+
+    def answered(self, result: Result, is_resumed: bool = False) -> BatchRow:
+        return BatchRow(*self.cells, result.verdict, result.seconds, result.reason, result, is_resumed)
+
+    def failed(self, error: BaseException) -> BatchRow:
+        reason = str(error) if isinstance(error, InputError) else f"failed: {' '.join(repr(error).split())}"
+        for file, name in zip(self.files, self.names, strict=True):
+            reason = reason.replace(str(file), name)
+        return BatchRow(
+            *self.cells, "error", 0.0, why_lost(error) if isinstance(error, BrokenExecutor) else reason, None
+        )
 
 
 class _Loaded(Generic[T]):
@@ -53,12 +91,11 @@ class _Loaded(Generic[T]):
 
 
 class _Runner:
-    def __init__(self, options: Options) -> None:
-        self._options = options
+    def __init__(self) -> None:
         self._networks, self._properties = _Loaded(as_network), _Loaded(as_property)
 
-    def _prepare(self, instance: Instance, budget: Budget) -> Runnable[Result]:
-        networks, query = models_of(instance.network, instance.folder), instance.folder / instance.property
+    def _prepare(self, question: _Question, options: Options, budget: Budget) -> Runnable[Result]:
+        networks, query = question.networks, question.query
         parsed = query if networks is None or is_rlv(query) else self._properties.get(query, budget)
         # What a VNN-LIB 2.0 query loads depends on its declarations.
         sources = (
@@ -66,15 +103,51 @@ class _Runner:
             if isinstance(networks, Path) and isinstance(parsed, Property)
             else networks
         )
-        return decision(*as_query(sources, parsed, budget, self._options.arithmetic), query, self._options, budget)
+        return decision(*as_query(sources, parsed, budget, options.arithmetic), query, options, budget)
 
-    def __call__(self, instance: Instance) -> BatchRow:
-        options = replace(self._options, timeout=instance.timeout) if self._options.timeout is None else self._options
+    def __call__(self, question: _Question, options: Options) -> BatchRow:
+        options = replace(options, timeout=question.timeout)
         try:
-            result = options.run(partial(self._prepare, instance), UNSTARTED)
-        except InputError as error:
-            return BatchRow(instance.network, instance.property, "error", 0.0, str(error), None)
-        return BatchRow(instance.network, instance.property, result.verdict, result.seconds, result.reason, result)
+            return question.answered(options.run(partial(self._prepare, question, options), UNSTARTED))
+        except Exception as error:
+            return question.failed(error)
+
+
+class _Memory:
+    """The answers that a later run may take over: those to the very same question."""
+
+    def __init__(self, out: PathLike, questions: list[_Question], options: Options) -> None:
+        self.finished = Finished(out)
+        self._settings = relucid.__version__, options.engine, options.attack, options.arithmetic
+        self._resources = options.memory_bytes, options.device
+        self._files: dict[Path, tuple[object, str]] = {}
+        for path in {path for question in questions for path in question.files}:
+            with suppress(InputError):
+                if stamp := self._stamp(path):
+                    self._files[path] = stamp, digest(whole_contents(path), digits=_KEY_DIGITS)
+
+    @staticmethod
+    def _stamp(path: Path) -> object:
+        with suppress(OSError, ValueError):
+            status = path.stat()
+            return path.is_file() and (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        return None
+
+    def _key(self, question: _Question) -> str | None:
+        """There is none once a file has changed, since it is not known which contents the answer is about."""
+        if any(path not in self._files or self._files[path][0] != self._stamp(path) for path in question.files):
+            return None
+        contents, timeout = [self._files[path][1] for path in question.files], question.timeout
+        facts = question.cells, contents, timeout and float(timeout), self._settings, self._resources
+        return digest(ascii(facts).encode(), digits=_KEY_DIGITS)
+
+    def recall(self, question: _Question) -> BatchRow | None:
+        result = self.finished.get(key) if (key := self._key(question)) else None
+        return question.answered(result, is_resumed=True) if result else None
+
+    def keep(self, question: _Question, row: BatchRow) -> None:
+        if row.result and (key := self._key(question)):
+            self.finished.put(key, row.result)
 
 
 def batch(
@@ -86,26 +159,31 @@ def batch(
 ) -> list[BatchRow]:
     """Verify every row of a VNN-COMP `instances.csv`, on a process for each core. A bad row stops no other.
 
+    If a run with the same `out` was cut short, its rows are taken over where their files and options are unchanged.
+
     Args:
         instances: Rows of network, property and timeout, with paths relative to this file.
         out: A CSV file to write, a row at a time and in order.
         on_row: Called with each finished row and the number of rows in all.
         options: See `SearchOptions`. A `timeout` replaces the file's own limits.
     """
-    settings, listed, rows = Options(**options), read_instances(instances), []
-    processes = min(settings.cores, len(listed))
-    settings = settings.shared_by(processes)
+    settings, rows = Options(**options), list[BatchRow]()
+    questions = [_Question.of(each, settings.timeout) for each in read_instances(instances)]
     if out is not None:
-        networks = (models_of(each.network, each.folder) for each in listed)
-        check_not_an_input(out, [instances, *networks, *{each.folder / each.property for each in listed}])
+        check_not_an_input(out, [instances, *{path for question in questions for path in question.files}])
+    memory = None if out is None else _Memory(out, questions, settings)
+    known = [memory.recall(question) if memory else None for question in questions]
+    missing = [question for question, row in zip(questions, known, strict=True) if row is None]
     with (
+        side_by_side(_Runner(), missing, settings, _Question.failed, on_end=memory.keep if memory else None) as fresh,
         nullcontext() if out is None else writing_results(out) as append,
-        side_by_side(_Runner(replace(settings, on_compile=None)), listed, processes, settings) as finished,
     ):
-        for row in finished:
-            rows.append(row)
+        for earlier in known:
+            rows.append(row := earlier or next(fresh))
             if append:
                 append(row.network, row.property, row.verdict, row.seconds, row.reason)
             if on_row:
-                on_row(row, len(listed))
+                on_row(row, len(questions))
+    if memory:
+        memory.finished.discard()
     return rows

@@ -6,19 +6,24 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Unpack
 
 from numpy.typing import ArrayLike
 
 from relucid.api.classifier import Defence, InputLike, Noise, NoiseOptions, as_samples
 from relucid.api.loading import NetworkLike, as_network, origin
+from relucid.api.options import Options
 from relucid.api.verification import UNSTARTED
-from relucid.api.workers import side_by_side
+from relucid.api.workers import side_by_side, why_lost
 from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError, located
 from relucid.basics.processes import CAN_FORK
 from relucid.basics.result import Result
+from relucid.formats.samples import Samples
+from relucid.model.classifier import Neighbourhood
 from relucid.model.formula import Number
+from relucid.model.network import Network
 from relucid.search.engines import SOME_INPUTS
 
 DEFAULT_SECONDS_PER_SAMPLE = 60.0
@@ -60,6 +65,27 @@ class RobustnessReport:
         return sum(sample.label != sample.predicted for sample in self.samples) / len(self.samples)
 
 
+@dataclass(frozen=True)
+class _Sample:
+    index: int
+    label: int
+    predicted: int
+    alone: Samples  # a view of its one row
+
+    def answered(self, result: Result) -> SampleResult:
+        return SampleResult(self.index, self.label, self.predicted, result)
+
+    def lost(self, error: BaseException) -> SampleResult:
+        return self.answered(Result("unknown", why_lost(error), 0.0))
+
+
+def _check(
+    network: Network, around: Neighbourhood, epsilon: Number, target: int | None, sample: _Sample, options: Options
+) -> SampleResult:
+    defence = Defence.of(network, around, sample.alone, 0, sample.label, target)
+    return sample.answered(options.run(partial(defence.decision, network, epsilon, options), UNSTARTED))
+
+
 def robust_dataset(
     network: NetworkLike,
     data: InputLike,
@@ -90,26 +116,24 @@ def robust_dataset(
     loaded = settings.in_arithmetic(loaded, loaded.element_type)
     around, samples = noise.around(loaded), as_samples(data, loaded, labels)
 
-    def defence(index: int) -> Defence:
+    def sample(index: int) -> _Sample:
         label = None if samples.labels is None else int(samples.labels[index])
         with origin(data), located(f"sample {index}"):
-            return Defence.of(loaded, around, samples, index, label, noise.target)
-
-    def check(index: int) -> SampleResult:
-        own = defence(index)
-        result = settings.run(lambda budget: own.decision(loaded, epsilon, settings, budget), UNSTARTED)
-        return SampleResult(index, own.label, int(own.original.outputs.argmax()), result)
+            own = Defence.of(loaded, around, samples, index, label, noise.target)
+        alone = replace(samples, values=samples.values[index : index + 1], labels=None)
+        return _Sample(index, own.label, int(own.original.outputs.argmax()), alone)
 
     # Looking at every sample first means that a bad one is refused at once.
-    chosen = [index for index in range(len(samples.values))[:limit] if defence(index).label != noise.target]
+    chosen = [each for each in map(sample, range(len(samples.values))[:limit]) if each.label != noise.target]
     if not chosen:
         raise InputError(f"every sample is of the target class, {noise.target}")
-    processes = min(settings.cores, len(chosen)) if CAN_FORK else 1
-    timeout = settings.timeout_or(DEFAULT_SECONDS_PER_SAMPLE)
-    settings = replace(settings, timeout=timeout).shared_by(processes)
+    # Plain pickling, which is all that a spawned process has, cannot take a loaded network.
+    threads = settings.threads if CAN_FORK else 1
+    settings = replace(settings, timeout=settings.timeout_or(DEFAULT_SECONDS_PER_SAMPLE), threads=threads)
+    check = partial(_check, loaded, around, epsilon, noise.target)
     started, results = time.perf_counter(), []
     needs_kernel = around.may_change.sum() <= SOME_INPUTS
-    with side_by_side(check, chosen, processes, settings, needs_kernel) as finished:
+    with side_by_side(check, chosen, settings, _Sample.lost, needs_kernel) as finished:
         for result in finished:
             results.append(result)
             if on_sample:

@@ -6,11 +6,13 @@ import filecmp
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError, Unbounded, located, quoted
-from relucid.formats.files import PathLike, suffix
+from relucid.basics.limits import MAX_MODEL_BYTES, MAX_TEXT_BYTES
+from relucid.formats.files import PathLike, read_bytes, reading, suffix
 from relucid.formats.rlv import read_rlv
 from relucid.formats.vnnlib2 import read_vnnlib
 from relucid.model.execution import as_executed, check_arithmetic
@@ -40,6 +42,18 @@ def is_one_file(first: NetworkLike, second: NetworkLike) -> bool:
         are_files = os.path.isfile(first) and os.path.isfile(second)
         return len(folders) == 1 and are_files and filecmp.cmp(first, second, shallow=False)
     return type(first) is type(second) and first == second
+
+
+def whole_contents(path: Path) -> bytes:
+    """All that a network's or a property's file stands for: unzipped, and with any external weights."""
+    is_text = suffix(path) in (".vnnlib", ".rlv")
+    with reading(path):
+        contents = read_bytes(path, MAX_TEXT_BYTES if is_text else MAX_MODEL_BYTES)
+        if is_text or b"\x08location" not in contents:  # the key of an external tensor, after its length
+            return contents
+        from relucid.formats.onnx.importer import whole_model
+
+        return whole_model(contents, path.parent)[1]
 
 
 def as_network(

@@ -9,7 +9,8 @@ import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Protocol, TypedDict, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, Protocol, TypeAlias, TypedDict, TypeVar
 
 from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError, OutOfTime
@@ -22,10 +23,14 @@ from relucid.search.context import Query
 from relucid.search.crew import Crew
 from relucid.search.engines import Strategy
 
+if TYPE_CHECKING:
+    import distributed
+
+Scheduler: TypeAlias = "str | distributed.Client"
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
-_MEGABYTE = 2**20
+MEGABYTE = 2**20
 
 
 class SearchOptions(TypedDict, total=False):
@@ -39,6 +44,8 @@ class SearchOptions(TypedDict, total=False):
         the query declares, so "real" for VNN-LIB 1.0, and for questions about a classifier "float32" if the model is.
     memory: Megabytes of working memory for the search; by default, 60% of what is free.
     device: Where `branch` bounds its batches: "cpu" (the default), "cuda" or "cuda:N", or "torch" for PyTorch's CPU.
+    scheduler: The address of a Dask scheduler, or a `distributed.Client`. Its workers take rows, samples or trials, or
+        else parts of the one query.
     on_progress: Called many times a second, on another thread, while a single query is searched.
     on_compile: Called before the kernels are compiled, which happens once for each installation.
     """
@@ -50,6 +57,7 @@ class SearchOptions(TypedDict, total=False):
     arithmetic: Arithmetic | None
     memory: float | None
     device: str
+    scheduler: Scheduler | None
     on_progress: Callable[[Progress], None] | None
     on_compile: Callable[[], None] | None
 
@@ -82,6 +90,7 @@ class Options:
     arithmetic: Arithmetic | None = None
     memory: float | None = None
     device: str = "cpu"
+    scheduler: Scheduler | None = None
     on_progress: Callable[[Progress], None] | None = None
     on_compile: Callable[[], None] | None = None
 
@@ -102,12 +111,16 @@ class Options:
     def cores(self) -> int:
         return min(self.threads or available_cores(), available_cores())
 
+    @property
+    def memory_bytes(self) -> int | None:
+        return int(self.memory * MEGABYTE) if self.memory else None
+
     def _device(self) -> Device:
         return Device() if self.device == "cpu" else TorchDevice("cpu" if self.device == "torch" else self.device)
 
     def shared_by(self, processes: int) -> Options:
         """For each of so many queries that run side by side."""
-        memory = max((self.memory or Budget().memory / _MEGABYTE) / processes, 1) if processes > 1 else self.memory
+        memory = max((self.memory or Budget().memory / MEGABYTE) / processes, 1) if processes > 1 else self.memory
         return replace(self, threads=max(self.cores // processes, 1), memory=memory, on_progress=None)
 
     def timeout_or(self, default: float) -> float:
@@ -127,13 +140,22 @@ class Options:
         """The first arguments of any job."""
         spare_cores = threading.Semaphore(self.cores - 1)
         query = Query(budget, spare_cores, self.on_compile or (lambda: None), device=self._device())
-        if self.device == "cpu" and self.cores > 1:
+        if self.scheduler is not None:
+            from relucid.api.cluster import hired
+
+            query.crew = Crew(partial(hired, self.scheduler), is_remote=True)
+        elif self.device == "cpu" and self.cores > 1:
             query.crew = Crew.on_cores(spare_cores)
         return network, query, Strategy(self.engine, self.attack), self.on_progress
 
     def run(self, prepare: Callable[[Budget], Runnable[T]], unstarted: T) -> T:
         """Prepare a job and run it, within the time limit. `unstarted` is the answer if preparing takes too long."""
-        budget, jobs = Budget(self.timeout, int(self.memory * _MEGABYTE) if self.memory else None), list[Runnable[T]]()
+        budget, jobs = Budget(self.timeout, self.memory_bytes), list[Runnable[T]]()
+        if self.scheduler is not None:
+            from relucid.api.cluster import connected
+
+            with connected(self.scheduler, budget.remaining):
+                pass  # an easy query never hires a crew, and would hide a wrong address
 
         def work() -> T:
             jobs.append(prepare(budget))

@@ -21,7 +21,7 @@ from relucid.api.trials import Trial, limited_training, model_name, portable, ti
 from relucid.basics.errors import InputError, located
 from relucid.basics.limits import MAX_MODEL_BYTES
 from relucid.basics.options import Norm
-from relucid.formats.files import PathLike, check_not_an_input, make_folder, read_bytes, write_whole
+from relucid.formats.files import PathLike, check_not_an_input, digest, make_folder, read_bytes, write_whole
 from relucid.model.network import Network
 from relucid.ops import Affine
 from relucid.reduction.data import Data
@@ -32,7 +32,7 @@ from relucid.studies.findings import Score, boundary, scores
 from relucid.studies.pages import Setup, study_page
 from relucid.studies.rows import ResultsFile, Row
 from relucid.studies.shelf import Shelf
-from relucid.studies.variants import Recipe, Variant, digest, plan
+from relucid.studies.variants import Recipe, Variant, plan
 
 DEFAULT_SECONDS_PER_QUERY = 3.0
 _IMAGES = 5

@@ -20,7 +20,7 @@ from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError, located
 from relucid.basics.limits import MAX_TEXT_BYTES
 from relucid.basics.result import Bracket, Result
-from relucid.formats.files import PathLike, read_bytes
+from relucid.formats.files import PathLike, digest, read_bytes
 from relucid.formats.instances import Instance, read_instances
 from relucid.formats.samples import Samples
 from relucid.model.formula import Property, Variable, all_of
@@ -29,7 +29,6 @@ from relucid.model.problem import check_variables
 from relucid.reduction.data import Boxes
 from relucid.studies.findings import spanning
 from relucid.studies.rows import Topic, plain
-from relucid.studies.variants import digest
 
 _PAPERS_CLASS = 2
 _DELTA_OFFSETS = 0.01, 0.05, 0.15, 0.3

@@ -6,7 +6,7 @@ import importlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
@@ -14,7 +14,7 @@ import onnx
 
 from relucid.api.loading import load_network
 from relucid.api.options import Options, limited_threads
-from relucid.api.workers import side_by_side
+from relucid.api.workers import side_by_side, why_lost
 from relucid.basics.errors import InputError
 from relucid.basics.result import Bracket, Result
 from relucid.formats.onnx import exported, is_module
@@ -35,6 +35,9 @@ class Trial:
     ask: Callable[..., Result | Bracket]
     timeout: float
     most_runs: int = 1  # for a short timing; its median is taken
+
+    def lost(self, error: BaseException) -> Timing:
+        return Timing("unknown", self.timeout, 1, self.timeout, why_lost(error))
 
 
 def portable(model: object) -> Path | bytes:
@@ -58,8 +61,7 @@ def limited_training(cores: int, trains: bool) -> AbstractContextManager[object]
 
 
 class _Timer:
-    def __init__(self, options: Options) -> None:
-        self._options = {name: getattr(options, name) for name in ("engine", "attack", "threads", "arithmetic")}
+    def __init__(self) -> None:
         self._last: tuple[Path | bytes, Network] | None = None
 
     def __getstate__(self) -> dict[str, object]:
@@ -73,9 +75,11 @@ class _Timer:
             self._last = last = model, load_network(model if isinstance(model, Path) else onnx.load_from_string(model))
         return last[1]
 
-    def __call__(self, trial: Trial) -> Timing:
+    def __call__(self, trial: Trial, options: Options) -> Timing:
+        own = vars(options) | {"timeout": trial.timeout, "threads": 1}
+
         def run() -> Result | Bracket:
-            return trial.ask(self._network(trial.model), timeout=trial.timeout, **self._options)
+            return trial.ask(self._network(trial.model), **own)
 
         try:
             first = run()
@@ -91,6 +95,4 @@ class _Timer:
 
 def timed(trials: Sequence[Trial], options: Options, needs_kernel: bool) -> AbstractContextManager[Iterator[Timing]]:
     """The timings in order. There are never more processes than cores, so that none slows another."""
-    processes = max(1, min(options.cores, len(trials)))
-    each = replace(options.shared_by(processes), threads=1)
-    return side_by_side(_Timer(each), trials, processes, each, needs_kernel)
+    return side_by_side(_Timer(), trials, options, Trial.lost, needs_kernel)

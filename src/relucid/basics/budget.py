@@ -49,7 +49,12 @@ class Budget:
         self._memory, self._sharers, self._free_memory = memory, sharers, cache(free_memory)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Budget, (self.remaining, self._memory, self._sharers)  # another machine has another clock
+        return Budget, self.terms
+
+    @property
+    def terms(self) -> tuple[float, int | None, int]:
+        """The arguments that make one like it on another machine, which has another clock."""
+        return self.remaining, self._memory, self._sharers
 
     def part(self, seconds: float = math.inf, sharers: int = 1) -> Budget:
         """A budget within this one, which can be cut short by itself."""

@@ -122,6 +122,8 @@ def batch(options: Namespace) -> None:
     if options.json:
         print(json.dumps({"format_version": output.JSON_VERSION, "rows": [output.row_as_json(row) for row in rows]}))
     tally = ", ".join(f"{count} {verdict}" for verdict, count in sorted(verdicts.items()))
+    if resumed := sum(row.is_resumed for row in rows):
+        say(f"Took over {resumed} of {len(rows)} rows from a run that was cut short.")
     say(f"Wrote {len(rows)} row{'s' * (len(rows) > 1)} to {options.out}: {tally}.")
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import logging
 import math
 import os
 import sys
@@ -46,6 +47,7 @@ def add_search_options(parser: argparse.ArgumentParser, timeout_help: str = FROM
         group.add_argument("--no-attack", dest="attack", action="store_false", help="do not run the gradient attack")
         group.add_argument("--memory", type=megabytes, metavar="SIZE", help="working memory, such as 500M or 4G")
         group.add_argument("--device", default="cpu", help="cpu (the default), cuda or cuda:N")
+        group.add_argument("--scheduler", metavar="ADDRESS", help="use a Dask cluster, such as tcp://HOST:8786")
     group.add_argument("--threads", type=int, metavar="N", help="the most cores to use (default: all)")
     group.add_argument("--arithmetic", choices=ARITHMETICS, help="whether a proof also covers float32 execution")
     group.add_argument("--json", action="store_true", help="print one JSON object")
@@ -76,9 +78,11 @@ def announce_compiling() -> None:
 
 
 def search_options(options: Namespace) -> dict[str, Any]:
+    if options.scheduler is not None:
+        logging.disable()  # Dask logs a traceback for each lost connection, which we report in a line
     named = {
         name: getattr(options, name)
-        for name in ("timeout", "engine", "attack", "threads", "arithmetic", "memory", "device")
+        for name in ("timeout", "engine", "attack", "threads", "arithmetic", "memory", "device", "scheduler")
     }
     return named | {"on_compile": announce_compiling}
 

@@ -1,6 +1,7 @@
 """Bytes, text and numbers, in and out of files that may be gzipped."""
 
 import gzip
+import hashlib
 import os
 import re
 import zlib
@@ -52,6 +53,11 @@ def read_bytes(path: PathLike, limit: int) -> bytes:
 
 def read_text(path: PathLike) -> str:
     return read_bytes(path, MAX_TEXT_BYTES).decode("utf-8-sig")
+
+
+def digest(*parts: bytes, digits: int = 12) -> str:
+    """Short, and enough to notice that something has changed."""
+    return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()[:digits]
 
 
 def parse_number(text: str) -> Fraction:

@@ -20,18 +20,21 @@ from relucid.basics.rounding import TINY
 from relucid.domains.condense import Condensed, TooLarge, condense
 from relucid.domains.twins import condensed_twins
 from relucid.kernels.curves import SEGMENTS_PER_UNIT, Curves
-from relucid.kernels.explorer import Explorer, OpenBox, Task, load_kernel
+from relucid.kernels.explorer import Explorer, OpenBox, Outcome, Task, load_kernel
 from relucid.model.regions import box_halves
 from relucid.ops import Power
 from relucid.ops.smooth import FLAT_BEYOND, Gentle, Smooth
 from relucid.search.branch import branch
 from relucid.search.context import Context, Doubt, Query, Search
+from relucid.search.crew import Errands
 from relucid.search.schedule import Runner, first_of
+from relucid.search.scouting import Scout, untouched
 
 _SHORTEST_TURN, _LONGEST_TURN = 0.001, 0.03  # seconds
 _SOLO_SECONDS = 0.004  # before more threads are worth starting
 _MOST_QUEUED = 200_000  # past this, boxes are taken depth first, so memory stays bounded
 _BOX_BYTES = 600
+_MOST_SENT = 256  # boxes in one errand
 _BOXES_SCANNED_PER_TURN = 500  # on average, for the bound that progress shows
 _MOST_INPUTS_TO_PRESPLIT = 16
 _TABLE_ROUNDING = 1e-10  # far above the rounding in a table of segments, and what its straight tails leave out
@@ -126,6 +129,7 @@ class _Frontier:
         self.started = time.perf_counter()
         self.is_closed = False
         self.failure: Exception | None = None  # of a helping thread
+        self.scout, self.errands = Scout(task), Errands[list[OpenBox]](query.crew)
 
     def take_turn(self, explorer: Explorer) -> None:
         with self.changed:
@@ -135,7 +139,9 @@ class _Frontier:
             box = self.queue.take()
             self.running.append(box)
         seconds = min(max((time.perf_counter() - self.started) / 8, _SHORTEST_TURN), _LONGEST_TURN)
-        outcome = explorer.search(box, seconds * 1e9, self.query.level, self.query.aim - self.shortfall)
+        self._file([box], explorer.search(box, seconds * 1e9, self.query.level, self.query.aim - self.shortfall))
+
+    def _file(self, boxes: list[OpenBox], outcome: Outcome) -> None:
         with self.changed:
             for child in outcome.boxes:
                 self.queue.put(child)
@@ -145,8 +151,22 @@ class _Frontier:
                 self.stuck.append(outcome.stuck)
             self.settled += outcome.settled
             self.visited += outcome.visited
-            self.running.remove(box)  # only now, so that a box is never lost to a failing thread
+            for box in boxes:
+                self.running.remove(box)  # only now, so that a box is never lost to a failing thread or worker
             self.changed.notify_all()
+
+    def exchange(self) -> None:
+        """Give a cluster some boxes, and take back what is left of earlier ones. Threads use the cores here."""
+        query, errands = self.query, self.errands
+        for boxes, outcome in errands.returned(is_idle=False):
+            self._file(boxes, outcome or untouched(boxes))
+        while query.crew.is_remote and errands.are_worthwhile and len(self.queue.boxes) > 1 and query.crew.has_room:
+            with self.changed:
+                count = min(math.ceil(len(self.queue.boxes) / (2 + 2 * query.crew.size)), _MOST_SENT)
+                boxes = [self.queue.take() for _ in range(count)]
+                self.running += boxes
+            levels = query.level, query.aim - self.shortfall
+            errands.send(boxes, self.scout.explore, boxes[::-1], *levels, query.budget.part(errands.seconds))
 
     @property
     def has_boxes(self) -> bool:
@@ -189,6 +209,7 @@ class _Bisection:
         while frontier.has_boxes and not frontier.stuck:
             turn += 1
             frontier.take_turn(self.explorer)
+            frontier.exchange()
             if frontier.failure:
                 raise frontier.failure
             is_worthwhile = time.perf_counter() - frontier.started > _SOLO_SECONDS and frontier.queue.boxes

@@ -38,7 +38,6 @@ _SMALL_LP_ENTRIES = 40_000
 _FEW_UNITS = 24
 _MOST_MARGINS_TO_TUNE = 1024
 _SPLITS = 0, 8, 32, 128, 512, 2048  # for each unit's bounds, in each round of tightening
-_SHORTEST_ERRAND, _LONGEST_ERRAND = 0.2, 2.0  # seconds
 _LEAST_PATIENCE, _MOST_PATIENCE = 0.1, 2.0  # with a search, relative to what the next round of tightening costs
 _LITTLE_GAIN = 0.1  # of the gap at the root
 
@@ -100,7 +99,7 @@ class _Brancher:
         if conjunction.required.tobytes() in self._refuted:
             return
         context, frontier, doubt = self._context, self._frontier(conjunction), Doubt()
-        found, crew, started = frontier.found, context.query.crew, time.perf_counter()
+        found, crew = frontier.found, context.query.crew
         errands = Errands[Findings](crew)
 
         def least_bound() -> float:
@@ -128,10 +127,11 @@ class _Brancher:
             yield doubt.report(found.settled, least_bound())
             if not (found.stack or errands):
                 break
-            budget = context.budget.part(sharers=1 + crew.size)
+            budget = context.budget.part(sharers=crew.sharers)
             while found.stack and crew.has_room and (spare := frontier.spare(budget.memory)):
-                seconds = np.clip((time.perf_counter() - started) / 8, _SHORTEST_ERRAND, _LONGEST_ERRAND)
-                errands.send(Findings(spare.found.stack.copy()), spare.turn, context.level, budget.part(seconds))
+                errands.send(
+                    Findings(spare.found.stack.copy()), spare.turn, context.level, budget.part(errands.seconds)
+                )
             if found.stack:
                 before, count = time.perf_counter(), found.counts["subproblems"]
                 frontier.step(context.level, budget)

@@ -31,7 +31,7 @@ def _tighten(context: Context, circuit: Circuit, node: int, op: Nonlinear, split
     def keep(some: Indices, ends: Floats) -> None:
         low[some], high[some] = ends[: len(some)], -ends[len(some) :]
 
-    budget = context.budget.part(sharers=1 + crew.size)
+    budget = context.budget.part(sharers=crew.sharers)
     size = max(task(elements[:1]).dual.batch_size(budget.memory) // (4 if splits else 2), 1)
     waiting = deque(elements[start : start + size] for start in range(0, len(elements), size))
     errands = Errands[Indices](crew)

@@ -9,11 +9,11 @@ from pathlib import Path
 import onnx
 
 from relucid.basics.limits import MAX_MODEL_BYTES
-from relucid.formats.files import read_bytes, reading, write_whole
+from relucid.formats.files import digest, read_bytes, reading, write_whole
 from relucid.reduction.methods import Settings
 from relucid.reduction.reducer import Reducer
 from relucid.studies.rows import Row
-from relucid.studies.variants import Recipe, Variant, digest
+from relucid.studies.variants import Recipe, Variant
 
 
 @dataclass(frozen=True)

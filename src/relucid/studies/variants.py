@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -13,11 +12,6 @@ from relucid.reduction.reducer import Summary
 ORIGINAL = "original"
 _PAPERS_PLAN = {"prune-weights": (0.1, 0.2, 0.3), "dropout": (0.1, 0.2, 0.4, 0.5)}
 _AMOUNTS, _BITS = (0.1, 0.3, 0.5), (8, 4, 2)
-
-
-def digest(*parts: bytes) -> str:
-    """Short, and enough to notice that something has changed."""
-    return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()[:12]
 
 
 def percent(summary: Summary) -> float:

@@ -60,17 +60,20 @@ _SATURATES = " These weights can saturate onnxruntime's kernels on this machine,
 _PLAIN_AGREEMENT = 1e-4  # relative; a larger difference must be explained by rounding
 
 
+def whole_model(serialised: bytes, folder: Path) -> tuple[onnx.ModelProto, bytes]:
+    """With any external weights brought in."""
+    try:
+        model = onnx.load_model_from_string(serialised)
+    except DecodeError:
+        raise InputError("not an ONNX model") from None
+    return model, model.SerializeToString() if load_external(model, folder) else serialised
+
+
 def read_onnx(
     path: PathLike, budget: Budget, change: Callable[[onnx.ModelProto], onnx.ModelProto] | None = None
 ) -> Network:
     with reading(path):
-        serialised = read_bytes(path, MAX_MODEL_BYTES)
-        try:
-            model = onnx.load_model_from_string(serialised)
-        except DecodeError:
-            raise InputError("not an ONNX model") from None
-        if load_external(model, Path(path).parent):
-            serialised = model.SerializeToString()
+        model, serialised = whole_model(read_bytes(path, MAX_MODEL_BYTES), Path(path).parent)
         return import_model(change(model), budget) if change else import_model(model, budget, serialised)
 
 

@@ -93,8 +93,12 @@ class Session:
         if as_written:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         self._input_shapes, self._outputs = input_shapes, list(outputs)
+        self._arguments = model, input_shapes, outputs, as_written
         with _refusals():
             self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Session, self._arguments
 
     def run(self, feeds: Mapping[str, Array]) -> list[Array]:
         with _refusals():
