@@ -107,7 +107,7 @@ def test_a_split_query_loses_no_part_with_a_worker(client, killing, monkeypatch,
     monkeypatch.setattr(Device, "batch_size", lambda *_: 16)
     size, futures = module.Cluster.size, killing(0)
     monkeypatch.setattr(module.Cluster, "size", lambda self: until(lambda: size(self)) or size(self))
-    options = {"engine": engine, "attack": False, "scheduler": client, "threads": 1, "timeout": 100}
+    options = {"engine": engine, "attack": False, "scheduler": client, "threads": 1, "timeout": 30}
     for limit, verdict in ((bracket.upper + 1e-3, "unsat"), (bracket.lower - 1e-3, "sat")):
         assert relucid.verify(model, region & (Y[0] - Y[1] >= limit), **options).verdict == verdict
     assert isinstance(futures[0].exception(), BrokenExecutor)
@@ -125,14 +125,16 @@ def test_the_verdicts_stand_when_every_part_is_lost(monkeypatch, engine):
     model, lost = perceptron(1, 4, 16, 14, 2), []
     bracket = relucid.reach(model, 0, value_range=(-1, 1), engine="bisect", tolerance=1e-4)
     monkeypatch.setattr(crew, "_SOLO_SECONDS", 0)
-    monkeypatch.setattr(crew, "_MOST_LOSSES", 10**9)
     monkeypatch.setattr(bisect, "_LONGEST_TURN", 1e-6)
     monkeypatch.setattr(Device, "batch_size", lambda *_: 16)
     monkeypatch.setattr(module, "connected", lambda *_: nullcontext())
-    monkeypatch.setattr(module, "hired", lambda _: nullcontext((Losing(), lambda: 50)))
+    monkeypatch.setattr(module, "hired", lambda _: nullcontext((Losing(), lambda: 2)))
     for limit, verdict in ((bracket.upper + 1e-3, "unsat"), (bracket.lower - 1e-4, "sat")):
         query = box([-1] * 4, 1) & (Y[0] - Y[1] >= limit)
-        assert relucid.verify(model, query, engine=engine, attack=False, scheduler="mock", threads=1).verdict == verdict
+        assert (
+            relucid.verify(model, query, engine=engine, attack=False, scheduler="mock", threads=1, timeout=20).verdict
+            == verdict
+        )
     assert lost
 
 

@@ -139,9 +139,9 @@ class _Frontier:
             box = self.queue.take()
             self.running.append(box)
         seconds = min(max((time.perf_counter() - self.started) / 8, _SHORTEST_TURN), _LONGEST_TURN)
-        self._file([box], explorer.search(box, seconds * 1e9, self.query.level, self.query.aim - self.shortfall))
+        self._file(box, explorer.search(box, seconds * 1e9, self.query.level, self.query.aim - self.shortfall))
 
-    def _file(self, boxes: list[OpenBox], outcome: Outcome) -> None:
+    def _file(self, box: OpenBox, outcome: Outcome) -> None:
         with self.changed:
             for child in outcome.boxes:
                 self.queue.put(child)
@@ -151,22 +151,22 @@ class _Frontier:
                 self.stuck.append(outcome.stuck)
             self.settled += outcome.settled
             self.visited += outcome.visited
-            for box in boxes:
-                self.running.remove(box)  # only now, so that a box is never lost to a failing thread or worker
+            self.running.remove(box)  # only now, so that a box is never lost to a failing thread or worker
             self.changed.notify_all()
 
     def exchange(self) -> None:
         """Give a cluster some boxes, and take back what is left of earlier ones. Threads use the cores here."""
         query, errands = self.query, self.errands
         for boxes, outcome in errands.returned(is_idle=False):
-            self._file(boxes, outcome or untouched(boxes))
+            self._file(boxes[0], outcome or untouched(boxes))
         while query.crew.is_remote and errands.are_worthwhile and len(self.queue.boxes) > 1 and query.crew.has_room:
             with self.changed:
                 count = min(math.ceil(len(self.queue.boxes) / (2 + 2 * query.crew.size)), _MOST_SENT)
-                boxes = [self.queue.take() for _ in range(count)]
-                self.running += boxes
+                boxes = sorted((self.queue.take() for _ in range(count)), key=lambda box: box.bound)
+                self.running += boxes[:1]  # the one with the least bound stands for all
             levels = query.level, query.aim - self.shortfall
-            errands.send(boxes, self.scout.explore, boxes[::-1], *levels, query.budget.part(errands.seconds))
+            if boxes:  # a thread may have taken the last
+                errands.send(boxes, self.scout.explore, boxes[::-1], *levels, query.budget.part(errands.seconds))
 
     @property
     def has_boxes(self) -> bool:
