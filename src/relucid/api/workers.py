@@ -7,7 +7,7 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, ProcessPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -43,7 +43,7 @@ class _Process:
 
     def __init__(self, *start: object) -> None:
         self._start, self.cleanup = start, ExitStack()
-        self._pool: ProcessPoolExecutor | None = None
+        self._pool: Executor | None = None
         self._last: Future[Any] | None = None
 
     @property
