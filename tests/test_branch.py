@@ -1,9 +1,11 @@
 """The batched bounds of `branch`, on NumPy and on PyTorch, and its use of memory and of other processes."""
 
+import itertools
 import multiprocessing
 import os
 import pickle
 import signal
+from collections import Counter, deque
 
 import numpy as np
 import pytest
@@ -20,7 +22,7 @@ from relucid.domains.conflicts import Conflicts
 from relucid.domains.dual import THOROUGH, Dual
 from relucid.encoding.relaxation import Relaxation
 from relucid.kernels.sparse import RowMatrix
-from relucid.search import branch, crew
+from relucid.search import branch, crew, schedule
 from relucid.search.frontier import Findings, Frontier
 
 DEVICES = ["cpu", "torch"]
@@ -184,3 +186,18 @@ def test_work_that_is_given_away_does_not_change_while_it_waits_to_be_sent():
     children = dual.improve(dual.split(improved.subproblems), THOROUGH, np.inf, Budget())
     frontier.conflicts.learn(children, -1e9)
     assert pickle.dumps(given.conflicts) == before != pickle.dumps(frontier.conflicts)
+
+
+@pytest.mark.parametrize(("settles", "least", "most"), [(True, 0.4, 0.6), (False, 0.0, 0.3)])
+def test_a_stalled_engine_gives_up_time(settles, least, most, monkeypatch):
+    clock, turns = itertools.count(step=0.01), Counter()
+    monkeypatch.setattr(schedule.time, "perf_counter", lambda: next(clock))
+
+    def search(name, is_moving):
+        while True:
+            turns[name] += 1
+            yield relucid.Progress(1 - 0.99 ** turns[name] if is_moving else 0.0, 0.0)
+
+    rivals = schedule.first_of([schedule.Runner(search("one", settles)), schedule.Runner(search("other", True))])
+    deque(itertools.islice(rivals, 4000), maxlen=0)
+    assert least < turns["one"] / turns.total() < most

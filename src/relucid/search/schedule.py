@@ -14,7 +14,8 @@ from relucid.basics.result import Progress
 from relucid.search.context import Search
 
 _MOST_AT_ONCE = 8
-_MOST_FADING = 6
+_MOST_FADING, _STALLED = 6, 5  # times less weight
+_FIRST_REVIEW_SECONDS = 2.0
 _NOTHING_YET = Progress(0.0, -math.inf)
 
 
@@ -28,6 +29,14 @@ class Runner:
     can_prove: bool = True
     progress: Progress | None = None
     half_life: float = math.inf  # seconds of the leader's after which its weight is halved, down to a limit
+    _review: tuple[float, float] = (_FIRST_REVIEW_SECONDS, 1.0)  # when it is next due, and what was open at the last
+    _slowdown: float = 1.0
+
+    def review(self) -> None:
+        """Each time its turns have doubled, see whether it has stalled. If so, its rivals get more of the time."""
+        (due, was_open), is_open = self._review, 1 - (self.progress or _NOTHING_YET).settled
+        if self.delay > due:
+            self._review, self._slowdown = (2 * self.delay, is_open), _STALLED if is_open > 0.7 * was_open else 1.0
 
     def step(self) -> bool:
         """Give it one turn, and say whether it has finished."""
@@ -36,7 +45,8 @@ class Runner:
             self.progress = next(self.search) or self.progress
         except StopIteration:
             return True
-        self.delay += (time.perf_counter() - started) / self.weight * min(1 + self.delay / self.half_life, _MOST_FADING)
+        fading = min(1 + self.delay / self.half_life, _MOST_FADING)
+        self.delay += (time.perf_counter() - started) / self.weight * fading * self._slowdown
         return False
 
 
@@ -54,6 +64,8 @@ def first_of(runners: list[Runner]) -> Search:
                 runners = [other for other in runners if other is not runner]
                 if not any(other.can_prove for other in runners):
                     raise
+            if runner.can_prove and sum(each.can_prove for each in runners) > 1:
+                runner.review()
             reports = [each.progress for each in runners if each.progress] or [_NOTHING_YET]
             yield Progress(max(report.settled for report in reports), max(report.bound for report in reports))
 

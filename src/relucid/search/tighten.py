@@ -23,6 +23,8 @@ _LONGEST_ERRAND = 20.0  # seconds, so that a cluster is soon free of a query tha
 def _tighten(context: Context, circuit: Circuit, node: int, op: Nonlinear, splits: int) -> Generator[None, None, None]:
     low, high, crew = circuit.bounds.low[node], circuit.bounds.high[node], context.query.crew
     elements = unsettled_arguments(op, low, high)
+    if not len(elements):
+        return
 
     def task(some: Indices) -> Tightening:
         dual = Dual(circuit, circuit.reading(node, some), context.query.device)
@@ -33,6 +35,8 @@ def _tighten(context: Context, circuit: Circuit, node: int, op: Nonlinear, split
 
     budget = context.budget.part(sharers=crew.sharers)
     size = max(task(elements[:1]).dual.batch_size(budget.memory) // (4 if splits else 2), 1)
+    if splits and crew.has_room and len(elements) < 4 * size * (hands := 1 + crew.size):  # even shares for all
+        size = -(-len(elements) // (hands * -(-len(elements) // (size * hands))))
     waiting = deque(elements[start : start + size] for start in range(0, len(elements), size))
     errands = Errands[Indices](crew)
 
