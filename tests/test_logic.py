@@ -109,3 +109,8 @@ def test_a_comparison_that_falls_is_not_taken_to_rise(domain):
     model = chain([1, 1], node("Relu"), node("Less", 0.5), FLOAT)
     ranges = relucid.bounds(model, box([-1], 1), domain)
     assert ranges.lower[0] <= 0 and ranges.upper[0] >= 1
+
+
+def test_networks_with_jumps_can_be_compared():
+    first, second = (chain([1, 1], node("Greater", limit), FLOAT) for limit in (0.2, 0.6))
+    assert relucid.compare(first, second, box([0], 1), 0.5, engine="bisect", attack=False, timeout=10).verdict == "sat"

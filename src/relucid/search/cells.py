@@ -41,7 +41,9 @@ class _Cells:
         """None unless every quantizer but the first sees the inputs only through that one, and it sees them singly."""
         graph = context.problem.graph
         nodes = {node.id: node for node in graph.nodes}
-        path = [next(node for node in graph.nodes if isinstance(node.op, Staircase))]
+        path = [node for node in graph.nodes if isinstance(node.op, Staircase)][:1]
+        if not path:  # its steps are comparisons or casts
+            return None
         while (source := path[0].sources[0]) != INPUT:
             path.insert(0, nodes[source])
         *scalings, quantizer = path
