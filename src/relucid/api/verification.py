@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Unpack
 
 import numpy as np
@@ -25,7 +26,7 @@ from relucid.basics.errors import InputError, Unbounded
 from relucid.basics.options import DomainName
 from relucid.basics.result import Result
 from relucid.formats.assignments import serialise
-from relucid.formats.files import PathLike, make_folder
+from relucid.formats.files import PathLike, make_folder, write_whole
 from relucid.model.formula import Property
 from relucid.model.network import Network
 from relucid.model.offsets import Offsets
@@ -85,7 +86,8 @@ def decision(
     job = deciding(network, regions)
     if specification is None:
         return job
-    if specification.networks[1:] and regions and not network.is_quantized and (offsets := Offsets.of(formula)):
+    may_restate = regions and not network.is_quantized and not job.query.journal
+    if specification.networks[1:] and may_restate and (offsets := Offsets.of(formula)):
         restated = offsets.in_network(job.network)
         first = deciding(restated, regions_of(restated, offsets.in_formula(formula), source, budget))
         return InDeclaredTerms(ByOffsets(first, job, offsets), specification, refusal)
@@ -112,6 +114,7 @@ def verify(
     splits: int = 0,
     keep: int = 1,
     optimise: bool = False,
+    certificate: PathLike | None = None,
     serialise_assignments: PathLike | None = None,
     **options: Unpack[SearchOptions],
 ) -> Result:
@@ -124,6 +127,8 @@ def verify(
         via: A reduced copy of the network to try first. The verdict is still about `network`.
         domain: Answer with this abstract domain alone, so `unsat` or `unknown`. `splits`, `keep` and `optimise`
             go with it; see `DomainOptions`.
+        certificate: A file for the proof or the witness, which `check` takes. It is there afterwards only if the
+            verdict is `sat` or `unsat`, and then it has been checked.
         serialise_assignments: A folder, in which each variable of a witness becomes an ONNX tensor `NAME.pb`.
         options: See `SearchOptions`.
 
@@ -144,11 +149,26 @@ def verify(
         return job if via is None else _by_way_of(via, job, settings, job.query.budget)
 
     def prepare(budget: Budget) -> Runnable[Result]:
-        return decision(*as_query(network, property, budget, settings.arithmetic), source, settings, budget, adjusted)
+        loaded, formula = as_query(network, property, budget, settings.arithmetic)
+        if certificate is None:
+            return decision(loaded, formula, source, settings, budget, adjusted)
+        claim = certificates.claim_of(loaded, formula, source, settings)
+        certifying = partial(certificates.Certifying.of, claim=claim, files=files)
+        return decision(claim.network, formula, source, settings, budget, certifying)
 
+    files: dict[str, bytes] = {}
+    if certificate is not None:
+        from relucid.api import certificates
+
+        certificates.make_room(certificate)
+        if via is not None or domain is not None or settings.engine not in certificates.ENGINES:
+            engines = ", ".join(certificates.ENGINES)
+            raise InputError(f"a certificate needs one of the engines {engines}, with no domain and no --via")
     if serialise_assignments is not None:
         make_folder(serialise_assignments)
     result = settings.run_alone(prepare, UNSTARTED)
+    if certificate is not None and result.verdict in files:
+        write_whole(certificate, files[result.verdict])
     if serialise_assignments is not None and result.witness:
         serialise(result.witness, serialise_assignments, (network, property, via))
     return result

@@ -3,6 +3,8 @@
 MAX_MODEL_BYTES = 2**31 - 1  # protobuf's own limit
 MAX_TEXT_BYTES = 2**28
 MAX_DATA_BYTES = 2**31
+MAX_CERTIFICATE_BYTES = 2**31 - 1
+MAX_CERTIFICATE_DIGITS = 2**15  # hexadecimal, of a numerator or a denominator
 MAX_EXPORT_TERMS = 2**24
 MAX_TENSOR_SIZE = 2**26
 MAX_SOFTMAX_CLASSES = 256

@@ -7,7 +7,7 @@ from typing import NoReturn
 import relucid
 from relucid.basics.errors import InputError
 from relucid.basics.options import DOMAINS, EXPORT_FORMATS, NORMS
-from relucid.cli import commands, comparison, reduction, standard, studies
+from relucid.cli import certificates, commands, comparison, reduction, standard, studies
 from relucid.cli.shared import FROM_START, add_query, add_range, add_search_options
 
 
@@ -79,6 +79,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     verify.add_argument(
         "--serialise-assignments", metavar="DIR", help="write a witness as DIR/VARIABLE.pb, in place of printing it"
     )
+    verify.add_argument("--certificate", metavar="FILE", help="write the proof or the witness, for check")
     verify.add_argument("--domain", choices=DOMAINS, help="answer with this abstract domain alone: unsat or unknown")
     _add_domain_options(verify, "draw a slice of the input region as bisection settles it")
 
@@ -111,7 +112,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     _add_classifier(reach, brackets=True)
     add_search_options(reach)
 
-    for module in (comparison, reduction, studies):
+    for module in (certificates, comparison, reduction, studies):
         module.declare(add)
 
     batch = add(commands.batch, "verify every row of a VNN-COMP instances.csv, with one start-up for all")

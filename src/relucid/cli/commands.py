@@ -48,9 +48,11 @@ def _plot(kind: str, domain: str, options: Namespace) -> None:
 
 def verify(options: Namespace) -> None:
     more = given(options, "domain", *_DOMAIN_OPTIONS) if options.domain or not options.plot else {}
-    more |= given(options, "via", "serialise_assignments")
+    more |= given(options, "via", "certificate", "serialise_assignments")
     result = run_search(relucid.verify, options, networks_of(options), options.query, **more)
     report_answer(result, options, may_shorten=False)
+    if options.certificate is not None and result.verdict in ("sat", "unsat"):
+        say(f"The certificate is in {options.certificate}.")
     if options.plot:
         _plot("bisection", options.domain or "all", options)
 

@@ -114,16 +114,16 @@ class Encoding:
         width = (self.bounds.high[source][members] - low) * (1 + 2 * EPSILON)
         # The winner has weight 1 and its excess over its lower bound; the others have neither.
         weights, excesses = self.rows.add_columns(np.zeros(count), 1.0), self.rows.add_columns(0.0, width)
-        self.rows.add_rows(count, 0.0, np.inf, (outputs[owner], 1.0), (candidates, -1.0))
+        floors = self.rows.add_rows(count, 0.0, np.inf, (outputs[owner], 1.0), (candidates, -1.0))
         self.rows.add_rows(count, -np.inf, 0.0, (excesses, 1.0), (weights, -width))
-        self.rows.add_rows(count, -np.inf, -low, (excesses, 1.0), (candidates, -1.0))
+        caps = self.rows.add_rows(count, -np.inf, -low, (excesses, 1.0), (candidates, -1.0))
         self.rows.add_entries(self.rows.add_rows(len(units), 1.0, 1.0)[owner], weights, 1.0)
         tops = self.rows.add_rows(len(units), -np.inf, 0.0, (outputs, 1.0))[owner]
         self.rows.add_entries(tops, weights, -low)
         self.rows.add_entries(tops, excesses, -1.0)
-        tables = np.full((2, len(units), op.groups.shape[1]), UNUSED)
-        tables[:, owner, place] = candidates, weights
-        self.nonlinear[node.id] = MaximumRows(op, units, tables[0], tables[1], outputs)
+        tables = np.full((4, len(units), op.groups.shape[1]), UNUSED)
+        tables[:, owner, place] = candidates, weights, floors, caps
+        self.nonlinear[node.id] = MaximumRows(op, units, tables[0], tables[1], outputs, tables[2:])
 
 
 def _needed_elements(bounds: Bounds, narrower: Bounds) -> dict[int, Mask]:

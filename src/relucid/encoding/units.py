@@ -182,6 +182,7 @@ class MaximumRows:
     candidates: Indices  # [unit, candidate] columns; UNUSED where it cannot win
     weights: Indices  # likewise
     outputs: Indices
+    rows: Indices  # [2, unit, candidate]: the two that have the candidate, with the coefficient -1
 
     @property
     def integers(self) -> Indices:

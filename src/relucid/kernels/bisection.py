@@ -24,7 +24,7 @@ from relucid.kernels.triangular import (
 
 PAUSED, CANDIDATE, STUCK = range(3)  # why `explore` returned
 SHARE, BOUND, SCORE = range(3)  # the columns of `Stack.facts`
-SYSTEM, UNSTABLE, STALL = range(3)  # the columns of `Stack.state`
+SYSTEM, UNSTABLE, STALL, NUMBER = range(4)  # the columns of `Stack.state`
 
 SHRINK = 0.8  # a smaller system is made when no more than this share of the ReLUs is left
 _LINEAR_GAIN = 0.05  # splitting mends the slack of relaxations; an input's own slope mostly breaks ties
@@ -56,6 +56,7 @@ class Stack(NamedTuple):
     high: Floats
     facts: Floats  # the share of the region; a lower bound on the goal; the least value that was seen
     state: Indices
+    splits: Floats  # row k is a box's number, an input and a cut; the halves below and above are 2k + 1 and 2k + 2
 
 
 class Margins(NamedTuple):
@@ -182,7 +183,7 @@ def _shrink_system(
 
 
 @routine
-def _split(stack: Stack, top: int, count: int, axis: int, margins: Margins) -> None:
+def _split(stack: Stack, top: int, count: int, axis: int, made: int, margins: Margins) -> None:
     """Replace the top box by its halves, with the more promising one on top."""
     for k in range(count):
         stack.low[top + 1, k], stack.high[top + 1, k] = stack.low[top, k], stack.high[top, k]
@@ -195,20 +196,24 @@ def _split(stack: Stack, top: int, count: int, axis: int, margins: Margins) -> N
     lower, upper = (top + 1, top) if in_lower < in_upper else (top, top + 1)
     stack.high[lower, axis] = stack.low[upper, axis] = stack.low[top, axis] / 2 + stack.high[top, axis] / 2
     stack.facts[lower, SCORE], stack.facts[upper, SCORE] = in_lower, in_upper
+    stack.splits[made, 0], stack.splits[made, 1] = stack.state[top, NUMBER], axis
+    stack.splits[made, 2] = stack.high[lower, axis]
+    stack.state[lower, NUMBER], stack.state[upper, NUMBER] = 2 * made + 1, 2 * made + 2
 
 
 @kernel
 def explore(
     systems: Systems, stack: Stack, goal: Goal, work: Scratch, margins: Margins, effort: float, level: float, aim: float
-) -> tuple[int, int, int, float]:
-    """Search the box in row 0 of `stack`. Return why it stopped, the boxes left and visited, and the share settled.
+) -> tuple[int, int, int, int, float]:
+    """Search the box in row 0 of `stack`. Return why it stopped, the boxes left, visited and split, and the share
+    settled.
 
     A box is settled where the goal is above `level`.
     CANDIDATE: the goal is below `aim` at `margins.candidate`. STUCK: splitting will not settle the top box.
     """
     inputs, rows = systems.inputs, len(margins.bound)
-    size, visited, settled = 1, 0, 0.0
-    while 0 < size < len(stack.low) and effort > 0:
+    size, visited, made, settled = 1, 0, 0, 0.0
+    while 0 < size < len(stack.low) and effort > 0 and made < len(stack.splits):
         top = size - 1
         low, high, state = stack.low[top], stack.high[top], stack.state[top]
         system = _system(systems, state[SYSTEM])
@@ -235,22 +240,22 @@ def explore(
         axis = _choose_axis(margins.gain[decider], low, high)
         is_simple = unstable <= _FEW_RELUS and not len(work.curves.error)
         if axis < 0 or state[STALL] > min(2 * inputs + 8 if is_simple else np.inf, _LONGEST_STALL):
-            return STUCK, size, visited, settled
+            return STUCK, size, visited, made, settled
         # A bound can be next to the level by chance, and then the values that were seen are well clear of it.
         rounding = _WITHIN_ROUNDING * margins.error[decider]
         if not (level - bound > rounding or stack.facts[top, SCORE] - level > rounding) or bound == -np.inf:
             # The error term is as large as the first box made it, and may shrink if the search starts here.
-            return STUCK if visited == 1 else PAUSED, size, visited, settled
+            return STUCK if visited == 1 else PAUSED, size, visited, made, settled
         state[SYSTEM] = _shrink_system(systems, state[SYSTEM], unstable, rows, low, high, work)
         system = _system(systems, state[SYSTEM])
         _probe(system, low, high, axis, visited, goal, work, margins)
-        _split(stack, top, system.size, axis, margins)
-        size += 1
+        _split(stack, top, system.size, axis, made, margins)
+        size, made = size + 1, made + 1
         best = 0
         for lane in range(WIDTH):
             best = lane if margins.probes[lane] < margins.probes[best] else best
         if margins.probes[best] < aim:
             for k in range(inputs):
                 margins.candidate[k] = work.values[k, best]
-            return CANDIDATE, size, visited, settled
-    return PAUSED, size, visited, settled
+            return CANDIDATE, size, visited, made, settled
+    return PAUSED, size, visited, made, settled

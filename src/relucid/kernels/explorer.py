@@ -9,13 +9,26 @@ from numba.core import event
 
 from relucid.basics.arrays import Floats, Indices, Mask
 from relucid.basics.rounding import gamma
-from relucid.kernels.bisection import BOUND, CANDIDATE, SCORE, SHARE, SHRINK, STUCK, Margins, Stack, Systems, explore
+from relucid.kernels.bisection import (
+    BOUND,
+    CANDIDATE,
+    NUMBER,
+    SCORE,
+    SHARE,
+    SHRINK,
+    STUCK,
+    Margins,
+    Stack,
+    Systems,
+    explore,
+)
 from relucid.kernels.curves import Curves
 from relucid.kernels.goal import Goal
 from relucid.kernels.lanes import WIDTH
 from relucid.kernels.triangular import BLOCK, Scratch
 
 _STACK_DEPTH = 96
+_MOST_SPLITS = 4096  # in one call
 _CACHE_LINE = 64
 
 
@@ -50,6 +63,8 @@ class Outcome(NamedTuple):
     settled: float
     candidate: Floats | None
     stuck: OpenBox | None
+    splits: Floats  # as in `Stack`, where the box that was given is number 0
+    numbers: list[int]  # of `boxes`, and then of `stuck`
 
 
 def _padded(count: int) -> int:
@@ -98,7 +113,8 @@ class Explorer:
             low=np.zeros((_STACK_DEPTH, variables)),
             high=np.zeros((_STACK_DEPTH, variables)),
             facts=np.zeros((_STACK_DEPTH, 3)),
-            state=np.zeros((_STACK_DEPTH, 3), np.intp),
+            state=np.zeros((_STACK_DEPTH, 4), np.intp),
+            splits=np.empty((_MOST_SPLITS, 3)),
         )
         self._goal = Goal(
             *task.links, task.needs_all, np.zeros(gates), np.zeros(gates, np.intp), *np.zeros((2, gates + 1, inputs))
@@ -139,7 +155,7 @@ class Explorer:
         for bounds, ends, known in zip((stack.low, stack.high), (box.low, box.high), self._known.T, strict=True):
             bounds[0, :inputs], bounds[0, inputs], bounds[0, first:] = ends, 1.0, known
         stack.facts[0, [SHARE, BOUND, SCORE]], stack.state[0] = (box.share, box.bound, box.score), 0
-        status, size, visited, settled = explore(
+        status, size, visited, made, settled = explore(
             self._systems, stack, self._goal, self._scratch, self._margins, float(effort), float(level), float(aim)
         )
         rows = zip(
@@ -150,7 +166,8 @@ class Explorer:
             OpenBox(facts[SCORE], facts[SHARE], facts[BOUND], tuple(low), tuple(high)) for facts, low, high in rows
         ]
         candidate = self._margins.candidate.copy() if status == CANDIDATE else None
-        return Outcome(boxes, visited, settled, candidate, boxes.pop() if status == STUCK else None)
+        stuck, numbers = boxes.pop() if status == STUCK else None, stack.state[:size, NUMBER].tolist()
+        return Outcome(boxes, visited, settled, candidate, stuck, stack.splits[:made].copy(), numbers)
 
 
 def load_kernel(on_compile: Callable[[], None]) -> None:

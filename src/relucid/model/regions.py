@@ -37,7 +37,7 @@ from relucid.solvers.simplex import Simplex
 # (input, 1) maps to the limit in `x <= limit`, and (input, -1) to that in `-x <= limit`; then whether it is loose.
 _Limits: TypeAlias = dict[tuple[int, int], tuple[Fraction, bool]]
 
-_MOST_CASES = 64  # that a product of disjunctions over inputs is expanded into
+MOST_CASES = 64  # that a product of disjunctions over inputs is expanded into
 _PROPAGATION_ROUNDS = 4
 _NARROWING_ROUNDS = 200
 
@@ -125,7 +125,7 @@ def as_safe_rows(comparisons: Sequence[Comparison], magnitudes: Floats) -> tuple
 def regions(formula: Property, input_size: int, budget: Budget) -> list[Region]:
     """Regions that together hold exactly the points of `formula`. Cases with no input are left out."""
     found = []
-    for case in _cases(formula, _MOST_CASES):
+    for case in _cases(formula, MOST_CASES):
         budget.check()
         parts = conjuncts(case)
         limits = _limits(case)

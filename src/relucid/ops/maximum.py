@@ -54,8 +54,12 @@ class Maximum:
         return possible
 
     def favourites(self, low: Floats, high: Floats, phases: Mask) -> Indices:
-        """For each unit, the element of the source that is the likeliest winner."""
-        places = np.where(phases, np.nan_to_num(low + high)[self.groups], -np.inf).argmax(axis=1)
+        """For each unit, the element of the source that is the likeliest winner.
+
+        A tie goes to the narrowest and then the first, as in the certificate checker, which must find these bounds too.
+        """
+        promise = low[self.groups] + (0.4999999 - 1e-9 * np.arange(phases.shape[1])) * (high - low)[self.groups]
+        places = np.where(phases, np.nan_to_num(promise), -np.inf).argmax(axis=1)
         return self.groups[np.arange(len(places)), places]
 
     @staticmethod

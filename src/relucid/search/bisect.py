@@ -128,6 +128,7 @@ class _Frontier:
         self.shortfall = -TINY  # a point that beat the aim by this much did not replay
         self.started = time.perf_counter()
         self.is_closed = False
+        self.turns: list[tuple[OpenBox, Outcome]] | None = None  # for a certificate
         self.failure: Exception | None = None  # of a helping thread
         self.scout, self.errands = Scout(task), Errands[list[OpenBox]](query.crew)
 
@@ -143,6 +144,8 @@ class _Frontier:
 
     def _file(self, box: OpenBox, outcome: Outcome) -> None:
         with self.changed:
+            if self.turns is not None:
+                self.turns.append((box, outcome))
             for child in outcome.boxes:
                 self.queue.put(child)
             if outcome.candidate is not None:
@@ -195,6 +198,7 @@ class _Bisection:
         self.context, self.free = context, condensed.free_inputs
         low, high = (tuple(end[self.free].tolist()) for end in context.problem.box.outer)
         self.frontier = _Frontier(_task(condensed, context), OpenBox(0.0, 1.0, -math.inf, low, high), context.query)
+        self.frontier.turns = context.notes.turns if context.notes else None
         self.explorer = Explorer(self.frontier.task)
         self.doubt = Doubt()
 

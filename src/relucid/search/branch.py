@@ -68,7 +68,7 @@ class _Brancher:
     def search(self) -> Search:
         context, lower = self._context, self._circuit.bounds.low[self._context.problem.graph.last]
         margins = np.flatnonzero(~(lower > context.level))
-        for start in range(0, len(margins) * (1 < len(margins) <= _MOST_MARGINS_TO_TUNE), 64):
+        for start in range(0, len(margins) * (1 < len(margins) <= _MOST_MARGINS_TO_TUNE and not context.notes), 64):
             rows = margins[start : start + 64]
             lower[rows] = optimised_least(self._circuit, rows, context.level, context.query.device, context.budget)
             yield None
@@ -81,7 +81,8 @@ class _Brancher:
     def _frontier(self, conjunction: Conjunction) -> Frontier:
         context, required = self._context, np.unique(conjunction.required)
         bounds, last = context.bounds, context.problem.graph.last
-        dual = Dual(self._circuit, self._circuit.reading(last, required), context.query.device, mixes=True)
+        make_dual = conjunction.notes.dual if conjunction.notes else Dual
+        dual = make_dual(self._circuit, self._circuit.reading(last, required), context.query.device, mixes=True)
         frontier = Frontier(
             dual, _WITHIN_ROUNDING * bounds.noise[last][required], context.query.is_minimising, Conflicts(dual)
         )

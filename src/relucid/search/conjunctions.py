@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from relucid.basics.arrays import Floats, Indices
 from relucid.basics.errors import Undecided
 from relucid.model.problem import Gate
 from relucid.search.context import Context, Doubt, Search
+
+if TYPE_CHECKING:
+    from relucid.search.proofs.journal import Notes
 
 
 class _Met(Exception):
@@ -34,6 +37,7 @@ class Conjunction:
     context: Context
     required: Indices
     is_partial: bool  # the goal asks for more
+    notes: Notes | None = None
 
     def offer(self, points: Floats) -> None:
         """Look at the best of a batch of points. Raises if that settles this conjunction."""
@@ -77,8 +81,11 @@ def by_conjunctions(context: Context, decide: Callable[[Conjunction], Search]) -
         if not pending or (len(required) and len(pending) > 1):
             try:
                 if not (lower[required] > context.level).any():
-                    for step in decide(Conjunction(context, required, bool(pending))):
+                    notes = context.notes.conjunction(required) if context.notes else None
+                    for step in decide(Conjunction(context, required, bool(pending), notes)):
                         yield step and doubt.report(settled + share * step.settled, floor if stack else step.bound)
+                    if notes:
+                        notes.finish()
                 settled += share
                 refutations[opened] += 1
                 continue
@@ -92,6 +99,8 @@ def by_conjunctions(context: Context, decide: Callable[[Conjunction], Search]) -
         yield doubt.report(settled, floor)
         # A disjunction whose branches keep failing goes first, or every other choice would be tried around it.
         gate = max(pending, key=lambda each: (not possible(each), refutations[each], float(each.value(margins))))
+        if context.notes:
+            context.notes.opening(required, gate)
         choices = sorted(possible(gate), key=lambda choice: -float(choice.value(margins)))
         others = tuple(other for other in pending if other is not gate)
         stack += [_Case(np.append(required, c.margins), others + c.gates, share / len(choices), gate) for c in choices]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
@@ -26,6 +26,9 @@ from relucid.model.problem import Problem
 from relucid.model.regions import Region
 from relucid.search.crew import Crew
 from relucid.search.witness import Found, Judge
+
+if TYPE_CHECKING:
+    from relucid.search.proofs.journal import Journal, RegionNotes
 
 # A search yields every few milliseconds so that others get a turn. It *returns* only when it has dealt with its
 # whole region, raises Found with a witness, and raises Undecided when it gives up. A Progress that it yields is
@@ -54,6 +57,7 @@ class Query:
     rests_on_tolerances: bool = False
     device: Device = field(default_factory=Device)
     crew: Crew = field(default_factory=Crew)
+    journal: Journal | None = None  # if a certificate is asked for
 
     def apart(self) -> Query:
         """A decision on the way to this query's answer. It has the same deadline, but may cut its own short."""
@@ -115,6 +119,10 @@ class Context:
     @property
     def level(self) -> float:
         return self.query.level
+
+    @property
+    def notes(self) -> RegionNotes | None:
+        return self.query.journal.on(self.problem) if self.query.journal else None
 
     def count(self, what: str, amount: int = 1) -> None:
         self.query.statistics[what] += amount

@@ -31,15 +31,17 @@ _CUTS_PER_ROUND = 8
 _MOST_TANGENTS = 40
 
 
-class Refuted:
-    """No input has these phases and meets the margins."""
+class Refuted(NamedTuple):
+    """No input has these phases and meets the margins: these multiples of cuts add up to a contradiction."""
+
+    conflict: list[tuple[Cut, Fraction]]
 
 
 class Unsettled:
     """The relaxation of the open units has a solution that the network does not."""
 
 
-class _Cut(NamedTuple):
+class Cut(NamedTuple):
     """The sum of `terms` is at most `limit`."""
 
     terms: list[tuple[Element, Fraction]]
@@ -47,19 +49,19 @@ class _Cut(NamedTuple):
     strict: bool = False
 
 
-def _between(terms: list[tuple[Element, Fraction]], low: float | Fraction, high: float | Fraction) -> Iterator[_Cut]:
+def between(terms: list[tuple[Element, Fraction]], low: float | Fraction, high: float | Fraction) -> Iterator[Cut]:
     if low != -math.inf:
-        yield _Cut([(element, -weight) for element, weight in terms], -Fraction(low))
+        yield Cut([(element, -weight) for element, weight in terms], -Fraction(low))
     if high != math.inf:
-        yield _Cut(terms, Fraction(high))
+        yield Cut(terms, Fraction(high))
 
 
-def _tangent(ball: Ball, outside: Array) -> _Cut:
+def _tangent(ball: Ball, outside: Array) -> Cut:
     """A plane that the ball lies behind, facing a point outside it."""
     offsets = outside - as_fractions(ball.centre)
     normal = np.sign(offsets).astype(float) if ball.order == 1 else offsets.astype(float)
     reach, weights = ball.radius * Fraction(float(ball.dual_norm(normal))), as_fractions(normal)
-    return _Cut([((INPUT, i), weight) for i, weight in enumerate(weights)], reach + weights @ as_fractions(ball.centre))
+    return Cut([((INPUT, i), weight) for i, weight in enumerate(weights)], reach + weights @ as_fractions(ball.centre))
 
 
 class _ExactNode:
@@ -70,25 +72,28 @@ class _ExactNode:
             self.problem.box.nearest(i, Fraction(value)) for i, value in enumerate(np.nan_to_num(start).tolist())
         ]
 
-    def require(self, cut: _Cut) -> None:
+    def require(self, cut: Cut) -> None:
         self.budget.check()
         terms, constant = substituted(self.problem.graph, self.phases, cut.terms)
         for element in terms:
             if element not in self.simplex:
                 self._declare(element)
-        self.simplex.require(terms, cut.limit - constant, cut.strict)
+        self.simplex.require(terms, cut.limit - constant, cut.strict, cut)
 
     def _declare(self, element: Element) -> None:
         (node, index), box = element, self.problem.box
         if node == INPUT:
             self.simplex.declare(element, self.start[index])
-            self.simplex.require({element: _ONE}, box.upper[index], index in box.open_upper)
-            self.simplex.require({element: -_ONE}, -box.lower[index], index in box.open_lower)
-            return
-        for cut in _between([(element, _ONE)], self.bounds.low[node][index], self.bounds.high[node][index]):
-            self.simplex.require(dict(cut.terms), cut.limit)
+            cuts = [
+                Cut([(element, _ONE)], box.upper[index], index in box.open_upper),
+                Cut([(element, -_ONE)], -box.lower[index], index in box.open_lower),
+            ]
+        else:
+            cuts = list(between([(element, _ONE)], self.bounds.low[node][index], self.bounds.high[node][index]))
+        for cut in cuts:
+            self.simplex.require(dict(cut.terms), cut.limit, cut.strict, cut)
 
-    def broken_cuts(self, inputs: Array, solution: Mapping[Element, Fraction]) -> Iterator[_Cut]:
+    def broken_cuts(self, inputs: Array, solution: Mapping[Element, Fraction]) -> Iterator[Cut]:
         """Walk the graph as the solution sees it, and give the constraints that it breaks."""
         values = {INPUT: inputs}
         for node in self.problem.graph.nodes:
@@ -108,7 +113,7 @@ class _ExactNode:
 
     def _activation_cuts(
         self, node: Node, op: PiecewiseLinear, values: dict[int, Array], relaxed: list[int]
-    ) -> Iterator[_Cut]:
+    ) -> Iterator[Cut]:
         (source,), phases = node.sources, self.phases[node.id]
         low, high = op.narrow(self.bounds.low[source], self.bounds.high[source], phases)
         fixed = np.flatnonzero(phases.sum(axis=1) == 1)
@@ -117,21 +122,21 @@ class _ExactNode:
         for unit in np.flatnonzero(
             (values[source] < low.astype(object)) | (values[source] > high.astype(object))
         ).tolist():
-            yield from _between([((source, unit), _ONE)], low[unit], high[unit])
+            yield from between([((source, unit), _ONE)], low[unit], high[unit])
         for unit in relaxed:
             if math.isfinite(low[unit]) and math.isfinite(high[unit]) and low[unit] < high[unit]:
                 ends = np.array([Fraction(low[unit]), Fraction(high[unit])], dtype=object)
                 chord = np.diff(op.evaluate(ends))[0] / (ends[1] - ends[0])
                 for slope in (*map(Fraction, op.slopes), chord):
                     (least,), (most,) = op.offset_range(slope, ends[:1], ends[1:])
-                    yield from _between([((node.id, unit), _ONE), ((source, unit), -slope)], least, most)
+                    yield from between([((node.id, unit), _ONE), ((source, unit), -slope)], least, most)
 
-    def _maximum_cuts(self, node: Node, op: Maximum, values: dict[int, Array], relaxed: list[int]) -> Iterator[_Cut]:
+    def _maximum_cuts(self, node: Node, op: Maximum, values: dict[int, Array], relaxed: list[int]) -> Iterator[Cut]:
         (source,), phases = node.sources, self.phases[node.id]
         fixed = np.flatnonzero(phases.sum(axis=1) == 1)
         values[node.id][fixed] = values[source][op.groups[fixed, phases[fixed].argmax(axis=1)]]
         for unit, place in np.argwhere(values[source][op.groups] > values[node.id][:, None]).tolist():
-            yield _Cut([((source, int(op.groups[unit, place])), _ONE), ((node.id, unit), -_ONE)], Fraction(0))
+            yield Cut([((source, int(op.groups[unit, place])), _ONE), ((node.id, unit), -_ONE)], Fraction(0))
 
 
 def decide_exactly(
@@ -139,14 +144,14 @@ def decide_exactly(
 ) -> Refuted | Unsettled | list[Fraction]:
     """A list is an input at which the required margins hold. With no open unit, only a ball leaves it Unsettled."""
     problem, node = context.problem, _ExactNode(context, bounds, phases, start)
-    cuts = [_Cut([((problem.graph.last, m), _ONE)], Fraction(0), bool(problem.strict[m])) for m in required.tolist()]
+    cuts = [Cut([((problem.graph.last, m), _ONE)], Fraction(0), bool(problem.strict[m])) for m in required.tolist()]
     tangents = itertools.count()
     while cuts:
         for cut in cuts:
             node.require(cut)
         solution = node.simplex.solve()
         if solution is None:
-            return Refuted()
+            return Refuted(node.simplex.conflict)
         point = [solution.get((INPUT, index), value) for index, value in enumerate(node.start)]
         inputs = np.array(point, dtype=object)
         if problem.ball and not problem.ball.contains(point):

@@ -59,7 +59,8 @@ class LpTree:
         self._is_exact = context.judge.network.arithmetic == "real" and not context.query.is_minimising
         self._exact_pause, self._exact_wait = 1, 0
         rows = self.relaxation.encoding.nonlinear.values()
-        self._has_integers = not bounds.ball and any(len(each.integers) for each in rows)
+        # What integrality rules out comes with no multipliers for a certificate.
+        self._has_integers = not (bounds.ball or context.notes) and any(len(each.integers) for each in rows)
 
     def decide(self, conjunction: Conjunction, phases: Phases, bound: float = -math.inf) -> Search:
         """A proof goes depth first, which keeps the LP's basis warm. Minimising goes best first, to raise the bound."""
@@ -69,7 +70,7 @@ class LpTree:
             _, _, phases, share, bound = heapq.heappop(queue)
             split = None
             if not bound > context.level:
-                solution = yield from self.solve(phases, conjunction.required)
+                solution = yield from self.solve(phases, conjunction)
                 bound = max(bound, solution.bound)
                 if self._has_integers and -math.inf < solution.bound <= bound <= context.level < math.inf:
                     left = self.relaxation.implied(phases, solution, context.level)
@@ -97,9 +98,12 @@ class LpTree:
             yield doubt.report(settled, floor)
         doubt.conclude()
 
-    def solve(self, phases: Phases, required: Indices) -> Generator[None, None, Solution]:
-        self.relaxation.restrict(phases, required)
-        return patiently(self._context, self.relaxation.minimise)
+    def solve(self, phases: Phases, conjunction: Conjunction) -> Generator[None, None, Solution]:
+        self.relaxation.restrict(phases, conjunction.required)
+        solution = yield from patiently(self._context, self.relaxation.minimise)
+        if conjunction.notes and solution.bound > self._context.level:
+            conjunction.notes.closed(self.relaxation, phases, solution.duals)
+        return solution
 
     def examine(self, conjunction: Conjunction, phases: Phases, solution: Solution, bound: float) -> Split | None:
         """How to split a node that the LP did not refute, or None if it is settled in another way."""
@@ -206,6 +210,8 @@ class LpTree:
         self._exact_pause = 1
         if not isinstance(answer, Refuted):
             conjunction.accept(answer)
+        elif conjunction.notes:
+            conjunction.notes.closed(self.relaxation, phases, None)
         return None
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Generator
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,6 +16,9 @@ from relucid.model.graph import INPUT
 from relucid.model.intervals import Intervals
 from relucid.search.context import Context
 from relucid.search.lp_tree import patiently
+
+if TYPE_CHECKING:
+    from relucid.search.proofs.journal import Notes
 
 _MOST_ROUNDS = 4
 _PAYS = 0.15  # the share of the open phases that a round must close, for another to follow
@@ -27,7 +31,7 @@ def _open_phases(bounds: Bounds) -> int:
     return sum(int(phases[open_units(phases)].sum()) for phases in bounds.phases.values())
 
 
-def refined(context: Context, required: Indices) -> Generator[None, None, Bounds | None]:
+def refined(context: Context, required: Indices, notes: Notes | None = None) -> Generator[None, None, Bounds | None]:
     """Bounds that hold wherever the required margins are at most the level, or None if they never are."""
     problem, bounds = context.problem, context.bounds
     has_few_inputs = len(problem.free_inputs) <= _MOST_INPUTS and not problem.ball
@@ -38,7 +42,7 @@ def refined(context: Context, required: Indices) -> Generator[None, None, Bounds
             elements = unsettled_arguments(op, bounds.low[source], bounds.high[source]) if op else problem.free_inputs
             if not len(elements):
                 continue
-            known = yield from _tightened(context, bounds, required, source, elements)
+            known = yield from _tightened(context, bounds, required, source, elements, notes)
             if known is None:
                 return None
             box = known.low[INPUT], known.high[INPUT]
@@ -51,7 +55,7 @@ def refined(context: Context, required: Indices) -> Generator[None, None, Bounds
 
 
 def _tightened(
-    context: Context, bounds: Bounds, required: Indices, node: int, elements: Indices
+    context: Context, bounds: Bounds, required: Indices, node: int, elements: Indices, notes: Notes | None
 ) -> Generator[None, None, Intervals | None]:
     relaxation = Relaxation(bounds, context.problem.on_inputs, context.bounds)
     relaxation.restrict(bounds.phases, required, context.level)
@@ -59,7 +63,7 @@ def _tightened(
     elements, columns = elements[columns >= 0], columns[columns >= 0]
     ends = np.array([bounds.low[node][elements], -bounds.high[node][elements]])  # both as lower bounds
     widths, is_attained = -ends.sum(axis=0), np.zeros(ends.shape, bool)
-    started, shrinks = time.perf_counter(), [_WORTHWHILE_SHRINK]
+    started, shrinks, proofs = time.perf_counter(), [_WORTHWHILE_SHRINK], []
     for index, side in np.ndindex(len(columns), 2):
         if time.perf_counter() - started > _TRIAL_SECONDS and 2 * np.mean(shrinks) < _WORTHWHILE_SHRINK:
             break
@@ -68,12 +72,18 @@ def _tightened(
         cost = (1.0 - 2 * side) * (np.arange(relaxation.encoding.rows.width) == columns[index])
         solution = yield from patiently(context, partial(relaxation.minimise, cost=cost))
         if solution.bound == np.inf:
+            if notes:
+                notes.closed(relaxation, bounds.phases, solution.duals)
             return None
+        if notes and solution.duals is not None and solution.bound > ends[side, index]:
+            proofs.append((int(elements[index]), 1.0 - 2 * side, notes.multipliers(relaxation, solution.duals, cost)))
         shrinks.append(max(solution.bound - ends[side, index], 0) / widths[index])
         ends[side, index] = np.maximum(ends[side, index], solution.bound)
         if solution.point is not None:  # a bound that one solution reaches needs no LP of its own
             is_attained |= np.array([solution.point[columns], -solution.point[columns]]) <= ends + 1e-6 * widths
         yield None
+    if notes:
+        notes.bounded(node, proofs)
     low, high = bounds.low[node].copy(), bounds.high[node].copy()
     low[elements], high[elements] = ends[0], -ends[1]
     return Intervals(bounds.graph, bounds.low | {node: low}, bounds.high | {node: high})

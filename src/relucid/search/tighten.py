@@ -27,7 +27,9 @@ def _tighten(context: Context, circuit: Circuit, node: int, op: Nonlinear, split
         return
 
     def task(some: Indices) -> Tightening:
-        dual = Dual(circuit, circuit.reading(node, some), context.query.device)
+        dual = (context.notes.dual if context.notes else Dual)(
+            circuit, circuit.reading(node, some), context.query.device
+        )
         return Tightening(dual, op, some, np.append(low[some], -high[some]), splits)
 
     def keep(some: Indices, ends: Floats) -> None:
@@ -58,6 +60,8 @@ def _tighten(context: Context, circuit: Circuit, node: int, op: Nonlinear, split
                 exchange(is_idle=False)
                 yield None
             keep(own.elements, own.ends)
+            if context.notes:
+                context.notes.tightened(node, own)
         yield None
 
 

@@ -109,7 +109,7 @@ class LinearProgram:
         limits = self.limits
         sides = np.where(duals > 0, limits.row_low, limits.row_high)
         duals, sides = np.where(np.isfinite(sides), duals, 0), np.where(np.isfinite(sides), sides, 0)
-        reduced = self._reduced(cost, duals)
+        reduced = self.reduced_costs(cost, duals)
         return duals, duals * sides, reduced * np.where(reduced > 0, limits.low, limits.high)
 
     def proved_bound(self, cost: Floats, duals: Floats) -> float:
@@ -126,7 +126,10 @@ class LinearProgram:
         assert solution.duals is not None
         duals, own, room = self.bound_terms(cost, solution.duals)[0], self.limits, most - solution.bound
         ends: list[Floats] = []
-        for prices, low, high in (self._reduced(cost, duals), own.low, own.high), (duals, own.row_low, own.row_high):
+        for prices, low, high in (
+            (self.reduced_costs(cost, duals), own.low, own.high),
+            (duals, own.row_low, own.row_high),
+        ):
             side = np.where(prices > 0, low, high)
             reach = (room / np.abs(prices) + TINY) * (1 + gamma(0)) + gamma(0) * np.abs(side)
             ends += (
@@ -135,7 +138,7 @@ class LinearProgram:
             )
         return Limits(*ends)
 
-    def _reduced(self, cost: Floats, duals: Floats) -> Floats:
+    def reduced_costs(self, cost: Floats, duals: Floats) -> Floats:
         return cost - np.bincount(self._columns, self._values * duals[self._rows], len(cost))
 
     def _send(self, cost: Floats) -> float:

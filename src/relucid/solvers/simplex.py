@@ -6,7 +6,7 @@ infinitesimal, so each value is a pair (number, multiple of that infinitesimal),
 
 from collections.abc import Hashable, Mapping
 from fractions import Fraction
-from typing import Generic, TypeAlias, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from relucid.basics.budget import Budget
 
@@ -29,6 +29,8 @@ class Simplex(Generic[Name]):
         self._lower: dict[int, _Value] = {}
         self._upper: dict[int, _Value] = {}
         self._rows: dict[int, dict[int, Fraction]] = {}  # each basic variable in terms of the others
+        self._reasons: dict[tuple[int, bool], tuple[Any, Fraction]] = {}  # of each upper (True) and lower bound
+        self.conflict: list[tuple[Any, Fraction]] = []  # once `solve` fails: reasons, and the multiples that show it
 
     def __contains__(self, name: Name) -> bool:
         return name in self._ids
@@ -40,7 +42,9 @@ class Simplex(Generic[Name]):
             self._values.append((start, _ZERO))
         return self._ids[name]
 
-    def require(self, terms: Mapping[Name, Fraction], limit: Fraction, strict: bool = False) -> None:
+    def require(
+        self, terms: Mapping[Name, Fraction], limit: Fraction, strict: bool = False, reason: Any = None
+    ) -> None:
         """The sum of `terms` must be at most `limit`, or below it if `strict`."""
         weights = {self.declare(name): weight for name, weight in terms.items() if weight}
         variable, weight = next(iter(weights.items())) if len(weights) == 1 else (self._slack(weights), Fraction(1))
@@ -49,13 +53,17 @@ class Simplex(Generic[Name]):
             self._upper[variable] = min(bound, self._upper.get(variable, bound))
         else:
             self._lower[variable] = max(bound, self._lower.get(variable, bound))
+        if (self._upper if weight > 0 else self._lower)[variable] == bound:
+            self._reasons[variable, weight > 0] = reason, abs(weight)
         if variable not in self._rows and (target := self._violated(variable)):
             self._assign(variable, target)
 
     def solve(self) -> dict[Name, Fraction] | None:
         """A point that meets every constraint, or None if there is none."""
-        if any(low > self._upper.get(variable, low) for variable, low in self._lower.items()):
-            return None
+        for variable, low in self._lower.items():
+            if low > self._upper.get(variable, low):
+                self._explain([(variable, Fraction(1)), (variable, Fraction(-1))])
+                return None
         while True:
             self._budget.check()
             broken = ((basic, target) for basic in sorted(self._rows) if (target := self._violated(basic)))
@@ -65,10 +73,16 @@ class Simplex(Generic[Name]):
             row, rise = self._rows[basic], target > self._values[basic]
             entering = min((v for v, weight in row.items() if self._can_move(v, rise == (weight > 0))), default=None)
             if entering is None:
+                self._explain([(v, weight if rise else -weight) for v, weight in [*row.items(), (basic, Fraction(-1))]])
                 return None
             shortfall = _moved(target, self._values[basic], Fraction(-1))
             self._assign(entering, _moved(self._values[entering], shortfall, 1 / row[entering]))
             self._pivot(basic, entering)
+
+    def _explain(self, terms: list[tuple[int, Fraction]]) -> None:
+        """These terms add up to zero, but their upper limits to less."""
+        reasons = ((self._reasons[variable, weight > 0], abs(weight)) for variable, weight in terms)
+        self.conflict = [(reason, weight / scale) for (reason, scale), weight in reasons]
 
     def _slack(self, weights: dict[int, Fraction]) -> int:
         row: dict[int, Fraction] = {}

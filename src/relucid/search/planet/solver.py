@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -104,11 +105,13 @@ class _Bridge(Propagator):  # type: ignore[misc]
 
 def _decide(parts: Parts, conjunction: Conjunction) -> Search:
     context = conjunction.context
-    bounds = (yield from refined(context, conjunction.required)) if parts.refinement else context.bounds
+    bounds = (
+        (yield from refined(context, conjunction.required, conjunction.notes)) if parts.refinement else context.bounds
+    )
     if bounds is None:
         return
     tree = LpTree(context, bounds)
-    root = yield from tree.solve(bounds.phases, conjunction.required)
+    root = yield from tree.solve(bounds.phases, conjunction)
     if root.bound > context.level or not tree.examine(conjunction, bounds.phases, root, root.bound):
         return
     theory = Theory(conjunction, tree, parts)
@@ -138,6 +141,8 @@ def _decide(parts: Parts, conjunction: Conjunction) -> Search:
 
 
 def planet(context: Context, parts: Parts = Parts()) -> Search:  # noqa: B008 (it is immutable)
+    if context.notes:  # these clauses come with no multipliers
+        parts = replace(parts, implied_phases=False, inferred_clauses=False)
     for name in ("decisions", "conflicts", "LPs", "cache hits"):
         context.count(name, 0)
     return unless_bounds_refute(context, by_conjunctions(context, partial(_decide, parts)))

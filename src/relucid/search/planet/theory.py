@@ -156,6 +156,9 @@ class Theory:
         elif self._parts.conflicts == "ray" and solution.duals is not None:
             core = self._explain(excluded, self._no_cost, solution.duals)
         self._context.count("conflicts")
+        if self._conjunction.notes:
+            self._restrict(core)
+            self._conjunction.notes.closed(self._relaxation, self.literals.phases(core), solution.duals)
         self._context.count("LP conflicts")
         self._context.count("conflict literals", int(core.sum()))
         return core

@@ -1,0 +1,189 @@
+"""Making a certificate along with a verdict, and checking one."""
+
+from __future__ import annotations
+
+import os
+import time
+from dataclasses import dataclass, field
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+
+from relucid.api.loading import NetworksLike, PropertyLike, as_query, origin
+from relucid.api.options import Options
+from relucid.basics.budget import Budget
+from relucid.basics.errors import InputError, OutOfTime, Undecided
+from relucid.basics.limits import MAX_CERTIFICATE_BYTES
+from relucid.basics.options import ARITHMETICS, Arithmetic
+from relucid.basics.result import Result, Verdict, Witness
+from relucid.checker.claim import Claim, Rejected
+from relucid.checker.rules import Checker
+from relucid.checker.witness import check_witness, pins
+from relucid.formats.certificate import (
+    Certificate,
+    Proof,
+    as_bytes,
+    is_certificate,
+    parse_certificate,
+    read_certificate,
+)
+from relucid.formats.files import PathLike, write_whole
+from relucid.model.formula import Property
+from relucid.model.network import Network
+from relucid.model.problem import check_variables
+from relucid.search.crew import Crew
+from relucid.search.solve import Decision, semantics
+
+ENGINES = ("auto", "bisect", "branch", "planet")
+
+
+def claim_of(network: Network, formula: Property, source: object, options: Options) -> Claim:
+    with origin(source):
+        check_variables(network, formula)
+    values = [value for _, value in pins(formula)] if options.arithmetic == network.precision != "real" else []
+    rounds_inputs = bool(values) and values != np.array(values, float).astype(network.element_type).tolist()
+    return Claim(options.in_arithmetic(network, "real", rounds_inputs), formula)
+
+
+def make_room(path: PathLike) -> None:
+    """Remove an old certificate, so that none is left that is not this query's, and try whether one can be written."""
+    if Path(path).is_file() and Path(path).stat().st_size and not is_certificate(path):
+        raise InputError(f"{path}: this is not a certificate, so it is not overwritten")
+    write_whole(path, b"")
+    if Path(path).is_file():
+        os.unlink(os.path.realpath(path))
+
+
+@dataclass(eq=False)
+class Certifying(Decision):
+    """A decision that answers `sat` or `unsat` only with the `files` to show for it."""
+
+    claim: Claim
+    files: dict[str, bytes] = field(default_factory=dict)  # by the verdict
+
+    @staticmethod
+    def of(job: Decision, claim: Claim, files: dict[str, bytes]) -> Certifying:
+        from relucid.search.proofs.journal import Journal
+
+        job.query.journal, job.query.crew = Journal(claim, job.query.budget), Crew()  # other processes keep no notes
+        return Certifying(job.network, job.query, job.strategy, job.on_progress, job.regions, job.wording, claim, files)
+
+    @np.errstate(all="ignore")
+    def _result(self, verdict: Verdict, reason: str, witness: Witness | None = None) -> Result:
+        failure = f"The search ended in {verdict}, but there is no certificate: "
+        try:
+            if verdict in ("sat", "unsat"):
+                self.files[verdict] = self._file(verdict, witness)
+        except OutOfTime:
+            return super()._result("timed-out", f"{failure}time ran out.")
+        except (Undecided, Rejected, MemoryError) as error:
+            return super()._result("unknown", f"{failure}{str(error) or 'memory ran out'}.")
+        return super()._result(verdict, reason, witness)
+
+    def _file(self, verdict: str, witness: Witness | None) -> bytes:
+        from relucid.search.proofs.prover import Prover
+
+        assert self.query.journal
+        proof = self._replayed(witness) if witness else Prover(self.query.journal, self.query, self.regions).prove()
+        hashes, witness_type = (
+            (self.claim.network_hash(), self.claim.query_hash()),
+            witness.element_type if witness else "",
+        )
+        if proof.steps.nbytes + proof.slots.nbytes + proof.values.nbytes > 0.9 * MAX_CERTIFICATE_BYTES:
+            raise Undecided(f"it would be about the limit of {MAX_CERTIFICATE_BYTES >> 20} MiB, or larger")
+        data = as_bytes(Certificate(verdict, self.network.arithmetic, *hashes, witness_type, proof))
+        try:
+            parse_certificate(data)
+        except InputError as error:
+            raise Undecided(str(error)) from None
+        return data
+
+    def _replayed(self, witness: Witness) -> Proof:
+        """An input that is pinned in the witness's region is stored at its stated value."""
+        point = witness.exact_inputs or tuple(map(Fraction, witness.inputs.ravel().tolist()))
+        inside = (tuple(map(region.box.nearest, range(len(point)), point)) for region in self.regions)
+        for candidate in sorted(
+            {point, *inside}, key=lambda each: np.abs(np.array(each, float) - witness.inputs.ravel()).max()
+        ):
+            try:
+                check_witness(self.claim, candidate, witness.element_type)
+            except Rejected as error:
+                rejection = error
+            else:
+                return Proof(rationals=candidate)
+        raise rejection
+
+
+@dataclass(frozen=True)
+class Check:
+    """What `check` found. It is true only if the certificate proves its verdict."""
+
+    holds: bool
+    verdict: str  # that the certificate claims: "sat" or "unsat"
+    arithmetic: str  # in which the claim was checked: "real", or the type of an execution that it covers as well
+    reason: str
+    seconds: float  # checking alone, without reading files
+
+    def __bool__(self) -> bool:
+        return self.holds
+
+
+def _confirmed(certificate: Certificate, claim: Claim, budget: Budget) -> str:
+    """The closing sentence. Raises Rejected instead if the certificate does not hold."""
+    network, proof = claim.network, certificate.proof
+    if certificate.arithmetic != network.arithmetic:
+        raise Rejected(f"it was made for {certificate.arithmetic} arithmetic, and {network.arithmetic} is asked for")
+    for name, own in (("network", claim.network_hash()), ("query", claim.query_hash())):
+        if getattr(certificate, name) != own:
+            raise Rejected(f"it was made for another {name}")
+    if certificate.verdict == "unsat":
+        Checker(claim, proof, budget).check()
+        return f"The proof holds: no input has the unwanted behaviour, {semantics(network.arithmetic)}."
+    is_typed = network.specification and not network.specification.is_real and network.arithmetic != "real"
+    if is_typed and certificate.witness_type == "real":
+        raise Rejected("the witness is not of the type that the query declares")
+    check_witness(claim, proof.rationals, certificate.witness_type)
+    ways = [f"in onnxruntime, in {network.element_type}"] * (certificate.witness_type != "real")
+    ways += ["over the real numbers"] * ("real" in (certificate.witness_type, network.arithmetic))
+    return f"The witness holds: it has the unwanted behaviour {', and '.join(ways)}."
+
+
+def check(
+    certificate: PathLike,
+    network: NetworksLike | None,
+    property: PropertyLike | None = None,
+    *,
+    arithmetic: Arithmetic | None = None,
+    timeout: float | None = None,
+) -> Check:
+    """Check a certificate that `verify` wrote, with no search and none of the solver's bounds.
+
+    Args:
+        certificate: Its file.
+        network: As for `verify`.
+        property: As for `verify`.
+        arithmetic: The one that it must hold in. By default, the query's, or the certificate's if that covers more.
+        timeout: Seconds after which to give up, with a result that does not hold.
+
+    Raises:
+        InputError: A file is bad, or the network is not piecewise linear.
+    """
+    budget, stored = Budget(timeout), read_certificate(certificate)
+    claimed = next((each for each in ARITHMETICS if each == stored.arithmetic != "real"), None)
+    options, started = Options(arithmetic=arithmetic or claimed), time.perf_counter()
+
+    @np.errstate(all="ignore")
+    def work() -> str:
+        nonlocal started
+        query, started = as_query(network, property, budget, options.arithmetic), time.perf_counter()
+        claim = claim_of(*query, network if property is None else property, options)
+        return claim.network.labelled(_confirmed(stored, claim, budget))
+
+    try:
+        holds, reason = True, budget.enforce(work)
+    except OutOfTime:
+        holds, reason = False, "The certificate was not checked: time ran out."
+    except (Rejected, Undecided) as error:
+        holds, reason = False, f"The certificate does not hold: {error}."
+    return Check(holds, stored.verdict, stored.arithmetic, reason, time.perf_counter() - started)

@@ -1,0 +1,301 @@
+"""Lower bounds on linear sums of a network's elements, for a batch of cases. A batch has one case a *row*.
+
+All rests on one identity. Give each node's outputs y any coefficients a, and its arguments z any coefficients p. Then
+a.y = p.z + (a.y - p.z): the first term passes to the node before, and the second has a least value on z's intervals.
+
+Rounding. No sum has more than n terms, so in any order it errs by less than n 2^-53 times the sum of their sizes.
+Each term is charged `gamma`, which is eight times that, times a bound on its size. TINY covers underflow. A bound that
+is not finite counts as minus infinity, and NaN tightens nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from relucid.basics.arrays import Array, Floats, Indices, Mask
+from relucid.basics.rounding import EPSILON, TINY, Rounding, as_fractions, lower_or_unknown
+from relucid.checker.claim import Claim, entries
+from relucid.model.graph import INPUT, Node
+from relucid.ops import Affine, Maximum, PiecewiseLinear
+
+VARIANTS = 4  # of the lines below activations: the best at the middle, and the first, the overall and the last chord
+_LARGEST_CHARGE = 1e280  # below this, no term that it pays for has overflowed
+_OFF_CENTRE = 0.4999999  # so that no choice on a symmetric interval hangs on rounding
+
+
+@dataclass(frozen=True, eq=False)
+class Cases:
+    """Every element lies within its interval, and in each pool some candidate that `may_win` is the largest."""
+
+    low: Floats
+    high: Floats
+    may_win: Mask  # for each slot after the elements
+    step: Indices  # of the proof, which is to deal with this case
+    aim: Indices  # the lemma that it serves, if any
+
+    def __len__(self) -> int:
+        return len(self.step)
+
+    def take(self, rows: Indices | Mask | slice) -> Cases:
+        return Cases(*(getattr(self, each.name)[rows] for each in fields(self)))
+
+    @staticmethod
+    def join(parts: list[Cases]) -> Cases:
+        tables = ([getattr(part, each.name) for part in parts] for each in fields(Cases))
+        return Cases(*map(np.concatenate, tables)) if parts[1:] else parts[0]
+
+    def singly(self) -> Iterator[Cases]:
+        return (self.take(slice(row, row + 1)) for row in range(len(self)))
+
+    def winners(self, claim: Claim, pool: Node) -> Mask:
+        """[case, unit, candidate]: a view of `may_win`."""
+        slots, first = claim.arguments[pool.id], claim.element_count
+        return self.may_win[:, slots.start - first : slots.stop - first].reshape(len(self), pool.size, -1)
+
+    @property
+    def is_empty(self) -> Mask:
+        return np.asarray((self.low > self.high).any(axis=1))
+
+    def narrow(self, where: Any, low: Array | float, high: Array | float) -> None:
+        self.low[where], self.high[where] = np.fmax(self.low[where], low), np.fmin(self.high[where], high)
+
+
+def _like(numbers: tuple[float, ...], x: Array) -> Array:
+    return as_fractions(np.array(numbers)) if x.dtype == object else np.array(numbers)
+
+
+def activated(op: PiecewiseLinear, x: Array) -> Array:
+    piece = sum((x > point for point in _like(op.breakpoints, x)), np.zeros(x.shape, np.intp))
+    return _like(op.slopes, x)[piece] * x + _like(op.intercepts, x)[piece]
+
+
+def _corners(op: PiecewiseLinear, low: Array, high: Array) -> Array:
+    """Along a new first axis, the points between which the function is linear."""
+    return np.array([low, *(np.minimum(np.maximum(low, point), high) for point in _like(op.breakpoints, low)), high])
+
+
+def _least_of_activation(op: PiecewiseLinear, a: Array, p: Array, low: Array, high: Array) -> Array:
+    """The least of a f(z) - p z."""
+    x = _corners(op, low, high)
+    return (a * activated(op, x) - p * x).min(axis=0)
+
+
+def _least_of_pool(a: Array, p: Array, low: Array, high: Array, may_win: Mask) -> Array:
+    """The least of a max(z) - p.z, with the candidates along the last axis.
+
+    With a given winner at the value t, the others lie below t and are independent. The least is piecewise linear in
+    t, and bends only at their upper ends.
+    """
+    floor = low.max(axis=-1, keepdims=True)
+    t = np.maximum(np.concatenate([floor, high], axis=-1), floor)[..., None]  # [..., t, candidate]
+    p, low, high = p[..., None, :], low[..., None, :], high[..., None, :]
+    losing = np.minimum(-p * low, -p * np.minimum(high, t))
+    values = losing.sum(axis=-1, keepdims=True) - losing + (a[..., None, None] - p) * t
+    is_possible = may_win[..., None, :] & (t <= high)
+    least = np.where(is_possible, values, np.inf).min(axis=(-2, -1))
+    return np.where(is_possible.any(axis=(-2, -1)), least, 0)  # an impossible case allows any bound
+
+
+class Relaxation:
+    """The error term of each affine node and two planes around each nonlinear one, on the intervals of some cases."""
+
+    def __init__(self, claim: Claim, cases: Cases, gamma: float, variants: int = 1) -> None:
+        self.claim, self.cases, self.gamma, self.variants = claim, cases, gamma, variants
+        self.noise: dict[int, Floats] = {}  # what rounding may cost, for each unit of coefficient on an element
+        self.planes: dict[int, tuple[Floats, Floats]] = {}  # slopes and offsets: [variant and case, below or above]
+        self.underflow = TINY * (1 + self.size(INPUT).sum(axis=1))
+
+    def ends(self, node: int) -> tuple[Floats, Floats]:
+        return self.cases.low[:, self.claim.spans[node]], self.cases.high[:, self.claim.spans[node]]
+
+    def size(self, node: int) -> Floats:
+        low, high = self.ends(node)
+        return np.maximum(np.abs(low), np.abs(high)) + TINY
+
+    def candidates(self, node: Node, op: Maximum) -> tuple[Floats, Floats, Mask]:
+        """[case, unit, candidate]: the ends, and a view of which may win."""
+        low, high = self.ends(node.sources[0])
+        return low[:, op.groups], high[:, op.groups], self.cases.winners(self.claim, node)
+
+    def add(self, node: Node) -> None:
+        """Relax the next node, and narrow its intervals to what those of its sources give."""
+        if isinstance(node.op, Affine):
+            low, high = self._affine(node, node.op)
+        elif isinstance(node.op, Maximum):
+            low, high = self._pool(node, node.op)
+        else:
+            assert isinstance(node.op, PiecewiseLinear)
+            low, high = self._activation(node, node.op)
+        self.cases.narrow((slice(None), self.claim.spans[node.id]), lower_or_unknown(low), -lower_or_unknown(-high))
+        self.underflow += TINY * self.size(node.id).sum(axis=1)
+
+    def _affine(self, node: Node, op: Affine) -> tuple[Floats, Floats]:
+        centre: Any = op.bias.value
+        radius: Any = 0.0
+        summed, inexact, largest, run = np.abs(op.bias.value), op.bias.radius, np.zeros(1), op.execution
+        for block, source in zip(self.claim.blocks[node.id], node.sources, strict=True):
+            (low, high), size = self.ends(source), self.size(source)
+            centre = centre + (low / 2 + high / 2) @ block.weights.T
+            radius = radius + (high / 2 - low / 2) @ block.sizes.T
+            summed, largest = summed + size @ block.sizes.T, np.maximum(largest, size.max(axis=1, keepdims=True))
+            inexact = inexact if block.errors is None else inexact + size @ block.errors.T
+        runtime = run.relative * (summed + inexact) + run.absolute + run.underflow * largest
+        noise = (inexact + runtime + self.gamma * summed) * (1 + self.gamma) + TINY
+        self.noise[node.id] = noise = np.where(summed + noise < run.largest, noise, np.inf)
+        return centre - (radius + noise), centre + (radius + noise)
+
+    def _activation(self, node: Node, op: PiecewiseLinear) -> tuple[Floats, Floats]:
+        low, high = self.ends(node.sources[0])
+        steepest, tallest = max(map(abs, op.slopes)), max(map(abs, op.intercepts))
+        self.noise[node.id] = noise = self.gamma * (steepest * self.size(node.sources[0]) + tallest) + TINY
+        piece = sum((low >= point for point in op.breakpoints), np.zeros(low.shape, np.intp))
+        slope, intercept = np.array(op.slopes)[piece], np.array(op.intercepts)[piece]
+        slopes, offsets = np.empty((2, self.variants, len(low), 2, node.size))
+        slopes[:], offsets[:] = slope[:, None], intercept[:, None]
+        least, most = (pick(slope * low, slope * high) + intercept for pick in (np.minimum, np.maximum))
+        # Where the interval has a bend, each line has the slope of some chord, and is moved out until it is valid.
+        rows, units = np.nonzero(high > np.array([*op.breakpoints, np.inf])[piece])
+        x = _corners(op, low[rows, units], high[rows, units])
+        y, (left, right) = activated(op, x), _pairs(len(x))
+        chords = np.fmin(np.fmax((y[right] - y[left]) / (x[right] - x[left]), min(op.slopes)), max(op.slopes))
+        gaps, each = y - chords[:, None] * x, np.arange(len(rows))
+        below, above, middle = gaps.min(axis=1), gaps.max(axis=1), chords * (x[0] + _OFF_CENTRE * (x[-1] - x[0]))
+        top = (above + middle).argmin(axis=0)
+        slopes[:, rows, 1, units], offsets[:, rows, 1, units] = chords[top, each], above[top, each]
+        for variant, bottom in enumerate([(below + middle).argmax(axis=0), 0, len(x) - 2, -1][: self.variants]):
+            slopes[variant, rows, 0, units], offsets[variant, rows, 0, units] = (
+                chords[bottom, each],
+                below[bottom, each],
+            )
+        self._keep(node, slopes, offsets)
+        least[rows, units], most[rows, units] = y.min(axis=0), y.max(axis=0)
+        is_exact = all(s == 0 or (abs(s) == 1 and c == 0) for s, c in zip(op.slopes, op.intercepts, strict=True))
+        return (least, most) if is_exact else (least - noise, most + noise)
+
+    def _pool(self, node: Node, op: Maximum) -> tuple[Floats, Floats]:
+        """Below lies the likeliest winner. Above, max(z) <= t + sum relu(z - t), and each ReLU is below its chord."""
+        low, high, may_win = self.candidates(node, op)
+        self.noise[node.id] = self.gamma * np.maximum(np.abs(low), np.abs(high)).sum(axis=2) + TINY
+        places, floor = np.arange(low.shape[2]), low.max(axis=2, keepdims=True)
+        # A candidate that cannot pass the floor wins only in a tie with the one that sets the floor.
+        is_floor = places == low.argmax(axis=2, keepdims=True)
+        may_win &= (high > floor) | is_floor | ((high == floor) & ~(may_win & is_floor).any(axis=2, keepdims=True))
+        ranked = np.sort(np.where(may_win, high, -np.inf), axis=2)
+        t = np.maximum(floor, ranked[..., -2:-1]) if len(places) > 1 else floor
+        upper = np.where(may_win, np.fmin(np.fmax((high - t) / (high - low), 0), 1), 0)
+        heights = np.maximum(np.maximum(low - t, 0) - upper * low, np.maximum(high - t, 0) - upper * high)
+        promise = low + (_OFF_CENTRE - 1e-9 * places) * (high - low)
+        lower = places == np.where(may_win, promise, -np.inf).argmax(axis=2, keepdims=True)
+        slopes = np.stack([lower, upper], axis=1).reshape(1, len(low), 2, -1)
+        offsets = np.stack([0 * t[..., 0], t[..., 0] + np.where(may_win, heights, 0).sum(axis=2)], axis=1)[None]
+        self._keep(node, *(np.repeat(part, self.variants, axis=0) for part in (slopes, offsets)))
+        return floor[..., 0], np.maximum(ranked[..., -1], np.nextafter(floor[..., 0], -np.inf))
+
+    def _keep(self, node: Node, slopes: Floats, offsets: Floats) -> None:
+        """Store the plane below, and what the plane above adds to it."""
+        offsets[:, :, 0] -= self.noise[node.id]
+        offsets[:, :, 1] += self.noise[node.id] - offsets[:, :, 0]
+        slopes[:, :, 1] -= slopes[:, :, 0]
+        self.planes[node.id] = slopes.reshape(-1, *slopes.shape[2:]), offsets.reshape(-1, *offsets.shape[2:])
+
+    def pull(self, pending: dict[int, Floats], rows: Indices, stated: Floats | None = None) -> tuple[Floats, Floats]:
+        """Slopes on the inputs and a constant, whose sum is below the `pending` coefficients times their nodes.
+
+        Each row belongs to the case and the variant that `rows` names. Arguments get the coefficients that are
+        `stated`, and elsewhere those of the plane below for a positive coefficient, and of that above otherwise.
+        """
+        claim, owners = self.claim, rows % len(self.cases)
+        total = -self.underflow[owners]
+        for node in reversed(claim.graph.nodes):
+            if (a := pending.pop(node.id, None)) is None:
+                continue
+            if isinstance(node.op, Affine):
+                total += a @ node.op.bias.value - np.vecdot(np.abs(a), self.noise[node.id].take(owners, axis=0))
+                parts = [a @ block.weights for block in claim.blocks[node.id]]
+            else:
+                slopes, offsets = (table.take(rows, axis=0) for table in self.planes[node.id])
+                negative, group = np.minimum(a, 0), slopes.shape[2] // node.size
+                wide = [each if group == 1 else np.repeat(each, group, axis=1) for each in (a, negative)]
+                p = wide[0] * slopes[:, 0] + wide[1] * slopes[:, 1]
+                if stated is None:
+                    total += np.vecdot(a, offsets[:, 0]) + np.vecdot(negative, offsets[:, 1])
+                else:
+                    p = np.where(np.isnan(own := stated[:, claim.arguments[node.id]]), p, own)
+                    total += self._remainder(node, a, p)
+                parts = [_onto_source(node.op, p) if isinstance(node.op, Maximum) else p]
+            for source, part in zip(node.sources, parts, strict=True):
+                pending[source] = pending[source] + part if source in pending else part
+        a = pending[INPUT]
+        return a, total - self.gamma * np.vecdot(np.abs(a), self.size(INPUT).take(owners, axis=0))
+
+    def _remainder(self, node: Node, a: Floats, p: Floats) -> Floats:
+        """The least of a.y - p.z over a nonlinear node."""
+        if isinstance(node.op, Maximum):
+            p = p.reshape(len(p), *node.op.groups.shape)
+            least = _least_of_pool(a, p, *self.candidates(node, node.op))
+            charge = (np.abs(a) + np.abs(p).sum(axis=2)) * self.noise[node.id]
+        else:
+            assert isinstance(node.op, PiecewiseLinear)
+            least = _least_of_activation(node.op, a, p, *self.ends(node.sources[0]))
+            charge = np.abs(a) * self.noise[node.id] + self.gamma * np.abs(p) * self.size(node.sources[0])
+        return np.where(charge < _LARGEST_CHARGE, least - charge, -np.inf).sum(axis=1)
+
+    def least(self, pending: dict[int, Floats], owners: Indices, stated: Floats | None = None) -> Floats:
+        (a, total), (low, high) = self.pull(pending, owners, stated), self.ends(INPUT)
+        return total + np.minimum(a * low[owners], a * high[owners]).sum(axis=1)
+
+    def exact_least(self, multipliers: Array) -> Fraction:
+        """A leaf's bound for a single case, in rationals. Raises OverflowError if it needs an infinite end."""
+        claim, a = self.claim, multipliers[: self.claim.element_count].copy()
+        total = _exact_least_of_sum(-a, self.cases.low[0], self.cases.high[0])
+        for node in reversed(claim.graph.nodes):
+            own, source = a[claim.spans[node.id]], a[claim.spans[node.sources[0]]]
+            if isinstance(node.op, Affine):
+                total += self._exact_affine(node, node.op, own, a) if own.any() else 0
+                continue
+            p = multipliers[claim.arguments[node.id]].reshape(node.size, -1)
+            used = np.flatnonzero((own != 0) | (p != 0).any(axis=1))
+            if isinstance(node.op, Maximum):
+                low, high, may_win = (part[0, used] for part in self.candidates(node, node.op))
+                total += _least_of_pool(own[used], p[used], as_fractions(low), as_fractions(high), may_win).sum()
+                np.add.at(source, node.op.groups[used], p[used])
+            else:
+                assert isinstance(node.op, PiecewiseLinear)
+                low, high = (as_fractions(end[0, used]) for end in self.ends(node.sources[0]))
+                total += _least_of_activation(node.op, own[used], p[used, 0], low, high).sum()
+                source[used] += p[used, 0]
+        return total + _exact_least_of_sum(a[claim.inputs], *(end[0] for end in self.ends(INPUT)))
+
+    def _exact_affine(self, node: Node, op: Affine, own: Array, a: Array) -> Fraction:
+        used = np.flatnonzero(own)
+        for term, source in zip(op.terms, node.sources, strict=True):
+            rows, columns, weights = entries(term, term.weights.exact)
+            kept = (own != 0)[rows]
+            np.add.at(a[self.claim.spans[source]], columns[kept], own[rows[kept]] * weights[kept])
+        runtime = 0 if op.execution == Rounding() else np.abs(own[used]) @ as_fractions(self.noise[node.id][0, used])
+        return own[used] @ op.bias.exact[used] - runtime
+
+
+def _exact_least_of_sum(a: Array, low: Floats, high: Floats) -> Fraction:
+    return sum((a[i] * Fraction((low if a[i] > 0 else high)[i]) for i in np.flatnonzero(a)), Fraction(0))
+
+
+def _pairs(count: int) -> tuple[list[int], list[int]]:
+    return [i for i in range(count) for _ in range(i + 1, count)], [
+        j for i in range(count) for j in range(i + 1, count)
+    ]
+
+
+def _onto_source(op: Maximum, p: Floats) -> Array:
+    cells = np.arange(len(p))[:, None] * op.source_size + op.groups.ravel()
+    return np.bincount(cells.ravel(), p.ravel(), len(p) * op.source_size).reshape(len(p), -1)
+
+
+def gamma_of(claim: Claim) -> float:
+    longest = sum(int(block.longest_sum) for blocks in claim.blocks.values() for block in blocks)
+    return 4 * (claim.slot_count + longest + 16) * EPSILON

@@ -1,0 +1,171 @@
+"""What a certificate speaks of: a network and a query, as numbered elements, matrices and clauses."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from relucid.basics.arrays import Array, Indices
+from relucid.basics.errors import InputError
+from relucid.basics.rounding import Reals, round_up
+from relucid.model.formula import Comparison, Junction, Property
+from relucid.model.graph import INPUT, Node
+from relucid.model.network import Network
+from relucid.ops import Affine, Maximum, PiecewiseLinear
+from relucid.ops.affine import Term
+
+_DENSE_CELLS = 2**19
+
+
+class Rejected(Exception):
+    """The certificate does not prove its claim; the message says why."""
+
+
+@dataclass(frozen=True, eq=False)
+class Clause:
+    """Every one of `margins` is met, and in each of `disjunctions`, at least one clause holds."""
+
+    margins: Indices
+    disjunctions: tuple[tuple[Clause, ...], ...]
+
+    def opened(self, number: int) -> list[Clause]:
+        """The same condition as a list of alternatives, one for each option of a disjunction."""
+        others = self.disjunctions[:number] + self.disjunctions[number + 1 :]
+        options = self.disjunctions[number]
+        return [Clause(np.append(self.margins, each.margins), others + each.disjunctions) for each in options]
+
+    def holds(self, met: Array) -> bool:
+        return bool(met[self.margins].all()) and all(any(c.holds(met) for c in each) for each in self.disjunctions)
+
+    @cached_property
+    def mentioned(self) -> Indices:
+        inner = (option.mentioned for options in self.disjunctions for option in options)
+        return np.unique(np.concatenate([self.margins, *inner]))
+
+
+def entries(term: Term, weights: Array) -> tuple[Indices, Indices, Array]:
+    """Rows, columns and values of the term's matrix, with these numbers for its weights."""
+    return term.map.with_weights(weights).entries()
+
+
+def _matrix(shape: tuple[int, int], rows: Indices, columns: Indices, values: Array) -> Any:
+    if shape[0] * shape[1] <= max(_DENSE_CELLS, 16 * len(values)):
+        return np.bincount(rows * shape[1] + columns, values, shape[0] * shape[1]).reshape(shape).astype(float)
+    from scipy.sparse import csr_array
+
+    return csr_array((values, (rows, columns)), shape=shape)
+
+
+class Block:
+    """The weights from one source of an affine node: rounded, their sizes, and how far each may be from the truth."""
+
+    def __init__(self, term: Term) -> None:
+        shape, (rows, columns, values) = term.map.shape, entries(term, term.weights.value)
+        self.weights, self.sizes = (_matrix(shape, rows, columns, each) for each in (values, np.abs(values)))
+        self.errors = None if term.weights.error is None else _matrix(shape, *entries(term, term.weights.error))
+        self.longest_sum = max(np.bincount(each).max(initial=0) for each in (rows, columns))
+
+
+class Claim:
+    """No input makes `goal` hold. A comparison's *margin* is its left side minus its right: at most 0 if it is met.
+
+    The *elements* are the inputs, the values of each node, and last the margins. The *slots* are the elements, and
+    then the arguments of each nonlinear node: one for an activation's unit, and one for each candidate of a pool's.
+    """
+
+    def __init__(self, network: Network, formula: Property) -> None:
+        self.network, self.formula = network, formula
+        self.margin_of: dict[Comparison, int] = {}
+        self.goal = self._clause(formula)
+        self.comparisons = list(self.margin_of)
+        self.graph = network.graph.ending_in(*self._margins())
+        self.nodes = {node.id: node for node in self.graph.nodes}
+        self.blocks: dict[int, list[Block]] = {}
+        self.spans, self.arguments = {INPUT: slice(0, self.graph.input_size)}, dict[int, slice]()
+        self.slot_count = self.element_count = sum(self.graph.sizes.values())
+        for node in self.graph.nodes:
+            self._add(node)
+        self.inputs, self.margins = self.spans[INPUT], self.spans[self.graph.last]
+
+    def _clause(self, formula: Property) -> Clause:
+        margins, disjunctions, parts = [], [], [formula]
+        while parts:
+            part = parts.pop()
+            if isinstance(part, Comparison):
+                margins.append(self.margin_of.setdefault(part, len(self.margin_of)))
+            elif isinstance(part, Junction) and part.needs_all:
+                parts += reversed(part.parts)
+            elif isinstance(part, Junction):
+                disjunctions.append(tuple(map(self._clause, part.parts)))
+        return Clause(np.array(margins, np.intp), tuple(disjunctions))
+
+    def _margins(self) -> tuple[Affine, tuple[int, ...]]:
+        terms = [(row, *term) for row, each in enumerate(self.comparisons) for term in each.terms]
+        elements = self.network.elements([variable for _, variable, _ in terms])
+        rows = np.array([row for row, _, _ in terms], np.intp)
+        weights = Reals.rounded([weight for _, _, weight in terms])
+        bias = Reals.rounded([-each.limit for each in self.comparisons])
+        return elements.combine(rows, weights, bias, self.network.graph.sizes)
+
+    def _add(self, node: Node) -> None:
+        start = next(reversed(self.spans.values())).stop
+        self.spans[node.id] = slice(start, start + node.size)
+        if isinstance(node.op, Affine) and not self.network.is_quantized:
+            self.blocks[node.id] = list(map(Block, node.op.terms))
+        elif isinstance(node.op, PiecewiseLinear | Maximum):
+            count = node.op.groups.size if isinstance(node.op, Maximum) else node.size
+            self.arguments[node.id] = slice(self.slot_count, self.slot_count + count)
+            self.slot_count += count
+        else:
+            kind = "is quantized" if self.network.is_quantized else "has smooth activations, products or jumps"
+            raise InputError(f"a certificate needs a piecewise-linear network, and this one {kind}")
+
+    @cached_property
+    def limits(self) -> dict[int, tuple[int, bool, float]]:
+        """For each margin that bounds a single input: the input, whether from above, and the bound rounded outwards."""
+        limits = {}
+        for margin, comparison in enumerate(self.comparisons):
+            if len(comparison.terms) == 1 and comparison.on_inputs:
+                (((_, index), weight),) = comparison.terms
+                reach = comparison.limit / abs(weight)
+                if abs(reach) < 2**1023:
+                    limits[margin] = index, weight > 0, round_up(reach) if weight > 0 else -round_up(reach)
+        return limits
+
+    @cached_property
+    def pools(self) -> list[tuple[Node, Maximum]]:
+        return [(node, node.op) for node in self.graph.nodes if isinstance(node.op, Maximum)]
+
+    def network_hash(self) -> str:
+        """Of the graph as it was read, so it covers weights that are kept in other files."""
+        digest = hashlib.sha256()
+        for node in self.network.graph.nodes:
+            digest.update(f"{node.id} {node.sources} {node.size};".encode())
+            for array in _constants(node):
+                digest.update(f"{np.shape(array)}".encode())
+                digest.update(np.ascontiguousarray(array, "<f8").data)
+        return digest.hexdigest()
+
+    def query_hash(self) -> str:
+        def spelt(clause: Clause) -> list[object]:
+            return [clause.margins.tolist(), [list(map(spelt, options)) for options in clause.disjunctions]]
+
+        comparisons = [
+            [[[*variable, str(weight)] for variable, weight in each.terms], str(each.limit), each.strict]
+            for each in self.comparisons
+        ]
+        return hashlib.sha256(repr([comparisons, spelt(self.goal)]).encode()).hexdigest()
+
+
+def _constants(node: Node) -> Iterator[Any]:
+    if isinstance(node.op, Affine):
+        yield from (node.op.bias.value, *(term.weights.value for term in node.op.terms))
+    elif isinstance(node.op, Maximum):
+        yield node.op.groups
+    elif isinstance(node.op, PiecewiseLinear):
+        yield from (node.op.breakpoints, node.op.slopes, node.op.intercepts)

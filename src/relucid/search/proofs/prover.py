@@ -1,0 +1,273 @@
+"""From the engines' notes to a proof that checks.
+
+The notes give a draft, and the checker's own rules go through it. Their bounds are not quite the engines', so a leaf
+may fail. It is then replaced, from the very case that the checker had there: by more bisection, by a tree of LPs, or
+by rational multipliers. Only the new steps are checked again.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import replace
+from fractions import Fraction
+from functools import cached_property
+
+import numpy as np
+
+from relucid.basics.arrays import Floats, Indices, Mask
+from relucid.basics.errors import Undecided
+from relucid.checker.arithmetic import Cases
+from relucid.checker.claim import Claim, Clause
+from relucid.checker.rules import Checker, assuming, whole_query
+from relucid.domains.backsub import Bounds, open_units
+from relucid.formats.certificate import MOST_ROUNDS, Kind, Proof
+from relucid.model.formula import Property, all_of, any_of
+from relucid.model.graph import INPUT, Graph
+from relucid.model.intervals import Intervals
+from relucid.model.problem import Gate, Problem
+from relucid.model.regions import MOST_CASES, Box, Region, joined, regions
+from relucid.ops import Maximum
+from relucid.search.conjunctions import by_conjunctions
+from relucid.search.context import Context, Query
+from relucid.search.exact import Refuted, decide_exactly
+from relucid.search.proofs import rationals
+from relucid.search.proofs.journal import Journal, RegionNotes
+from relucid.search.proofs.steps import Step, as_bits, bounded, flattened, of_bisection, of_nogoods, phase_split
+from relucid.search.witness import Found, Judge
+
+_CAUTION = 2.0
+_LEAST_BISECTIONS, _UNITS_PER_BISECTION = 4, 3  # to try on a box before its open units are left to the LP
+_FENCE = 1e-9  # how far beyond its implied bound an input is cut off
+
+
+class Prover:
+    def __init__(self, journal: Journal, query: Query, searched: list[Region]) -> None:
+        self._claim: Claim = journal.claim
+        self._journal, self._query, self._budget, self._searched = journal, query, query.budget, searched
+        self._on_inputs = np.array([each.on_inputs for each in self._claim.comparisons], bool)
+
+    def prove(self) -> Proof:
+        """Raises Undecided if some case cannot be closed."""
+        claim, case = self._claim, whole_query(self._claim)
+        roots = [root := self._by_regions(claim.goal, case, MOST_CASES)]
+        starts = {claim.goal: [case]}
+        while roots:
+            proof, steps = flattened(roots)
+            checker = Checker(claim, proof, self._budget, _CAUTION)
+            failed = [each for clause, cases in starts.items() for each in checker.unproved(clause, Cases.join(cases))]
+            if not failed and roots[0] is root:
+                return proof
+            roots, starts = [], defaultdict(list)
+            for clause, cases in failed:
+                self._query.statistics["mended leaves"] += len(cases)
+                for case in cases.singly():
+                    roots.append(leaf := steps[case.step[0]])
+                    leaf.become(self._mended(leaf, clause, case))
+                    case.step[0] = len(roots) - 1
+                starts[clause].append(cases)
+        return flattened([root])[0]
+
+    def _by_regions(self, clause: Clause, case: Cases, most: int) -> Step:
+        """Open the disjunctions that gave the engines their regions, as `regions` does."""
+        claim, is_first = self._claim, clause is self._claim.goal
+        if case.is_empty[0]:
+            return Step()
+        for number, options in enumerate(clause.disjunctions):
+            if (is_first or len(options) <= most) and self._is_on_inputs(options):
+                share = most // len(options)
+                cases = [self._by_regions(each, assuming(claim, case, each), share) for each in clause.opened(number)]
+                return Step(Kind.CASES, number, cases)
+        size = claim.graph.input_size
+        found = self._searched if is_first else regions(self._formula(clause, clause.margins), size, self._budget)
+        if not found:
+            return bounded(Step(), MOST_ROUNDS)
+        box = joined(found, size).box
+        notes = next((each for each in self._notes[box.lower, box.upper] if self._are_about(each, clause)), None)
+        step = self._of_region(clause, notes)
+        if any(
+            m not in claim.limits or m not in clause.margins
+            for m in clause.mentioned[self._on_inputs[clause.mentioned]]
+        ):
+            step = bounded(step, MOST_ROUNDS)
+        for side, (ends, limits) in enumerate(zip((case.low, case.high), box.outer, strict=True)):
+            for index in np.flatnonzero(np.isinf(ends[0, claim.inputs])).tolist():
+                cut = limits[index] + (2 * side - 1) * _FENCE * (1 + abs(limits[index]))
+                step = Step(Kind.SPLIT, index, (step, Step()) if side else (Step(), step), cut)
+        return step
+
+    def _is_on_inputs(self, options: tuple[Clause, ...]) -> bool:
+        return any(self._on_inputs[each.mentioned].any() for each in options)
+
+    @cached_property
+    def _notes(self) -> dict[tuple[tuple[Fraction, ...], tuple[Fraction, ...]], list[RegionNotes]]:
+        notes = defaultdict(list)
+        for region in self._searched:
+            if own := self._journal.regions.get(region.box):
+                notes[region.box.lower, region.box.upper].append(own)
+        return notes
+
+    def _are_about(self, notes: RegionNotes, clause: Clause) -> bool:
+        return bool(np.isin(notes.margins, clause.mentioned).all())
+
+    def _formula(self, clause: Clause, margins: Indices) -> Property:
+        options = (any_of(self._formula(each, each.margins) for each in options) for options in clause.disjunctions)
+        return all_of([*(self._claim.comparisons[margin] for margin in margins), *options])
+
+    def _of_region(self, clause: Clause, notes: RegionNotes | None) -> Step:
+        if notes is None:
+            return bounded(Step())
+        if notes.turns and (tree := of_bisection(notes.turns, notes.problem.free_inputs.tolist())):
+            return tree
+        return bounded(_after(notes.lemmas, self._of_conjunctions(clause, notes)))
+
+    def _of_conjunctions(self, clause: Clause, notes: RegionNotes, is_last_try: bool = False) -> Step:
+        """A gap in the notes becomes a bare leaf."""
+        root, known = Step(), set(notes.margins.tolist())
+        stack = [(root, clause)]
+        while stack:
+            step, clause = stack.pop()
+            name = frozenset(known.intersection(clause.margins.tolist()))
+            inner = notes.opened.get(name) if name not in notes.refuted else None
+            mentions = ({m for each in options for m in each.mentioned.tolist()} for options in clause.disjunctions)
+            fitting = [(len(own), number) for number, own in enumerate(mentions) if inner <= own] if inner else []
+            if fitting:
+                step.become(_opening(clause, min(fitting)[1]))
+                stack += zip(step.children, clause.opened(step.subject), strict=True)
+                continue
+            own = notes.refuted.get(name)
+            if not (own and (own.nogoods or own.lemmas)):  # a part of it may have been refuted in an earlier round
+                own = next((each for part, each in notes.refuted.items() if part < name and each.nogoods), own)
+            if own:
+                lemmas = [each for lemma in own.lemmas for each in (lemma, replace(bounded(Step()), children=()))]
+                step.become(_after(lemmas, of_nogoods(self._claim, own.nogoods, self._budget)))
+        stack_of_steps = [root] * is_last_try
+        for step in stack_of_steps:
+            step.needs_rationals = True
+            stack_of_steps += step.children
+        return root
+
+    def _mended(self, leaf: Step, clause: Clause, case: Cases) -> Step:
+        """What to put in place of a leaf that failed."""
+        claim = self._claim
+        self._budget.check()
+        if leaf.kind == Kind.EXACT:
+            raise Undecided("a margin of zero could not be certified")
+        if not np.isfinite(case.high[0, claim.inputs] - case.low[0, claim.inputs]).all():
+            return self._without_box(clause, case)
+        if leaf.bisections is not None and (step := self._by_bisection(leaf.bisections, case)):
+            return step
+        if step := rationals.by_range(claim, clause, case):
+            return step
+        if not (np.isfinite(case.low).all() and np.isfinite(case.high).all()):
+            raise Undecided("the checker's bounds overflow")
+        return self._by_rationals(clause, case) if leaf.needs_rationals else self._by_lps(clause, case)
+
+    def _without_box(self, clause: Clause, case: Cases) -> Step:
+        if leaf := rationals.among_inputs(self._claim, clause, case, self._budget):
+            return leaf
+        for number, options in enumerate(clause.disjunctions):
+            if self._is_on_inputs(options):
+                return _opening(clause, number)
+        raise Undecided("the inputs could not be shown to be bounded")
+
+    @cached_property
+    def _influence(self) -> Floats:
+        """Roughly how much each input moves the first layer."""
+        readers = (node for node in self._claim.graph.nodes[:-1] if node.id in self._claim.blocks)
+        blocks = (each for node in readers for each in zip(node.sources, self._claim.blocks[node.id], strict=True))
+        return sum((block.sizes.sum(axis=0) for source, block in blocks if source == INPUT), np.full(1, 1e-9))
+
+    def _by_bisection(self, done: int, case: Cases) -> Step | None:
+        """Most such leaves are near misses, which bounding once more on the clipped box closes."""
+        if not done:
+            return bounded(Step(bisections=1))
+        count = sum(len(open_units(each)) for each in self._phases(case).values())
+        low, high = case.low[0, self._claim.inputs], case.high[0, self._claim.inputs]
+        axis = int(((high - low) * self._influence).argmax())
+        if done > _LEAST_BISECTIONS + count // _UNITS_PER_BISECTION or not count:
+            return None
+        halves = bounded(Step(bisections=done + 1)), bounded(Step(bisections=done + 1))
+        return Step(Kind.SPLIT, axis, halves, low[axis] / 2 + high[axis] / 2)
+
+    def _intervals(self, graph: Graph, case: Cases) -> Intervals:
+        spans = self._claim.spans
+        return Intervals(graph, *({node: ends[0, spans[node]] for node in spans} for ends in (case.low, case.high)))
+
+    def _phases(self, case: Cases) -> dict[int, Mask]:
+        claim, phases = self._claim, {}
+        for node, op in claim.graph.nonlinear():
+            source = claim.spans[node.sources[0]]
+            is_pool = isinstance(op, Maximum)
+            phases[node.id] = (
+                case.winners(claim, node)[0] if is_pool else op.phases(case.low[0, source], case.high[0, source])
+            )
+        return phases
+
+    def _beyond_box(self, clause: Clause, case: Cases) -> tuple[Box, Indices]:
+        """The case's box, and the margins that it does not imply."""
+        claim = self._claim
+        lower, upper = (tuple(map(Fraction, ends[0, claim.inputs].tolist())) for ends in (case.low, case.high))
+
+        def is_implied(margin: int) -> bool:
+            (index, is_upper, _), comparison = claim.limits[margin], claim.comparisons[margin]
+            return comparison.accepts(comparison.terms[0][1] * (upper if is_upper else lower)[index])
+
+        margins = [m for m in clause.margins.tolist() if not (m in claim.limits and is_implied(m))]
+        return Box(lower, upper), np.array(margins, np.intp)
+
+    def _context(self, problem: Problem, journal: Journal | None) -> Context:
+        query = replace(self._query.apart(), journal=journal)
+        return Context(problem, Judge(self._claim.network, problem), query)
+
+    def _by_lps(self, clause: Clause, case: Cases) -> Step:
+        """Search the case anew, on the checker's intervals."""
+        from relucid.search.lp_tree import LpTree
+
+        (box, margins), journal = self._beyond_box(clause, case), Journal(self._claim, self._budget)
+        problem = Problem.of(self._claim.network, Region(box, self._formula(clause, margins)))
+        context, notes, last = self._context(problem, journal), journal.on(problem), problem.graph.last
+        known, bounds = self._intervals(problem.graph, case), Bounds.of_inputs(problem.graph, box.outer, None)
+        known.low[last], known.high[last] = known.low[last][notes.margins], np.full(len(notes.margins), np.inf)
+        for node in problem.graph.nodes:
+            bounds.advance(node, self._budget, inner=False, known=known)
+        context = context.with_bounds(context.rough_bounds)
+        context.bounds.low[last], context.bounds.high[last] = bounds.low[last], bounds.high[last]
+        phases = {node: own & bounds.phases[node] for node, own in self._phases(case).items() if node in bounds.phases}
+        tree = LpTree(context, bounds)
+        with suppress(Undecided, Found):
+            for _ in by_conjunctions(context, lambda conjunction: tree.decide(conjunction, phases)):
+                context.budget.check()
+        return self._of_conjunctions(clause, notes, is_last_try=True)
+
+    def _by_rationals(self, clause: Clause, case: Cases) -> Step:
+        """Or else split, so that in the end every unit is linear."""
+        claim, phases, (box, margins) = self._claim, self._phases(case), self._beyond_box(clause, case)
+        if claim.network.arithmetic == "real":
+            known = self._intervals(claim.graph, case)
+            problem = Problem(claim.graph, box, Gate(True, margins, ()), tuple(claim.comparisons), None)
+            bounds, start = Bounds(claim.graph, known.low, known.high), known.low[INPUT] / 2 + known.high[INPUT] / 2
+            answer = decide_exactly(self._context(problem, None), bounds, phases, margins, start)
+            if isinstance(answer, Refuted):
+                return rationals.exact_leaf(claim, phases, answer.conflict)
+            phases = {} if isinstance(answer, list) else phases
+        elif leaf := rationals.among_inputs(claim, clause, case, self._budget):
+            return leaf
+        if clause.disjunctions:
+            return _opening(clause, min(range(len(clause.disjunctions)), key=lambda k: len(clause.disjunctions[k])))
+        for node, table in phases.items():
+            for unit in open_units(table)[:1].tolist():
+                first = table[unit] & (np.cumsum(table[unit]) <= table[unit].sum() // 2)
+                return phase_split(claim, node, unit, as_bits(first), (Step(), Step()))
+        raise Undecided("a margin is within the checker's allowance for rounding")
+
+
+def _opening(clause: Clause, number: int) -> Step:
+    return Step(Kind.CASES, number, [Step() for _ in clause.disjunctions[number]])
+
+
+def _after(steps: list[Step], last: Step) -> Step:
+    """Chain steps that each await their last child."""
+    for step in reversed(steps):
+        last = replace(step, children=(*step.children, last))
+    return last

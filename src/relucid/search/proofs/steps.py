@@ -1,0 +1,151 @@
+"""A proof as a tree that can be edited, and the trees that nogoods and bisections give."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+import numpy as np
+
+from relucid.basics.arrays import Array, Mask
+from relucid.basics.budget import Budget
+from relucid.checker.claim import Claim
+from relucid.formats.certificate import STEP, Kind, Proof
+from relucid.ops import Maximum, PiecewiseLinear
+
+if TYPE_CHECKING:
+    from relucid.kernels.explorer import OpenBox, Outcome
+
+Unit: TypeAlias = tuple[int, int, int]  # a node, a position in it, and as bits the phases that it can have at the root
+
+_CLIPS = 2  # as many as the bisection kernel makes
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    """By default a leaf with no multipliers, which closes only a case that intervals show to be empty."""
+
+    kind: Kind = Kind.LEAF
+    subject: int = 0
+    children: Sequence[Step] = ()
+    cut: float = 0.0
+    slots: Array | None = None
+    values: Array | None = None
+    bisections: int | None = None  # for a leaf of a bisection: how many the prover has added above it
+    needs_rationals: bool = False  # for a leaf at which an LP has done what it can
+
+    def become(self, other: Step) -> None:
+        for name in self.__slots__:
+            setattr(self, name, getattr(other, name))
+
+
+def bounded(following: Step, rounds: int = _CLIPS) -> Step:
+    return Step(Kind.BOUND, rounds, (following,))
+
+
+def flattened(roots: list[Step]) -> tuple[Proof, list[Step]]:
+    """The tables of a forest, and its steps in their order. An array that several steps share is stored once."""
+    order, table = roots.copy(), []
+    pools: list[list[Array]] = [[np.zeros(0, np.int32)], [np.zeros(0)], []]  # slots, values and rationals
+    ends, starts = [0, 0, 0], dict[int, int]()
+
+    def start_of(array: Array, pool: int) -> int:
+        if id(array) not in starts:
+            starts[id(array)], ends[pool] = ends[pool], ends[pool] + len(array)
+            pools[pool].append(array)
+        return starts[id(array)]
+
+    for step in order:
+        order += step.children
+        entries = 0, 0, 0
+        if step.slots is not None and step.values is not None:
+            entries = len(step.slots), start_of(step.slots, 0), start_of(step.values, 1 + (step.kind == Kind.EXACT))
+        table.append((step.kind.value, step.subject, len(step.children), *entries, step.cut))
+    rationals = tuple(Fraction(number) for array in pools[2] for number in array)
+    return Proof(np.array(table, STEP), np.concatenate(pools[0]), np.concatenate(pools[1]), rationals), order
+
+
+def of_bisection(turns: list[tuple[OpenBox, Outcome]], free_inputs: list[int]) -> Step | None:
+    """The tree of the kernel's turns, if they leave no box waiting."""
+    root = bounded(Step(bisections=0))
+    waiting = {id(turns[0][0]): root}
+    for box, outcome in turns:
+        boxes = [waiting.pop(id(box))]
+        for parent, axis, cut in outcome.splits.tolist():
+            halves = bounded(Step(bisections=0)), bounded(Step(bisections=0))
+            boxes[int(parent)].children = (Step(Kind.SPLIT, free_inputs[int(axis)], halves, cut),)
+            boxes += halves
+        waiting |= {id(each): boxes[number] for each, number in zip(outcome.boxes, outcome.numbers, strict=False)}
+    return None if waiting else root
+
+
+def as_bits(phases: Mask) -> int:
+    return int.from_bytes(np.packbits(phases, bitorder="little").tobytes(), "little")
+
+
+def phase_split(claim: Claim, node: int, position: int, first: int, halves: Sequence[Step]) -> Step:
+    """The first half has the phases in `first`. For an activation, those are the lowest of the phases that are left."""
+    owner = claim.nodes[node]
+    if isinstance(owner.op, Maximum):
+        size = owner.op.groups.shape[1]
+        slots = claim.arguments[node].start + position * size + np.flatnonzero([first >> k & 1 for k in range(size)])
+        return Step(Kind.POOL, claim.spans[node].start + position, halves, slots=slots, values=np.zeros(len(slots)))
+    assert isinstance(owner.op, PiecewiseLinear)
+    argument = claim.spans[owner.sources[0]].start + position
+    return Step(Kind.SPLIT, argument, halves, owner.op.breakpoints[first.bit_length() - 1])
+
+
+class Nogood(NamedTuple):
+    """Multipliers that close every case in which these units are kept to these phases. None: it takes rationals."""
+
+    phases: dict[Unit, int]
+    slots: Array | None = None
+    values: Array | None = None
+
+
+def of_nogoods(claim: Claim, nogoods: list[Nogood], budget: Budget) -> Step:
+    """Split on the unit that most nogoods name until one applies. For the leaves of a tree, that gives the tree."""
+    root = Step()
+    stack = [(root, nogoods, dict[Unit, int]())]
+    while stack:
+        budget.check()
+        step, nogoods, left = stack.pop()
+        if not nogoods:
+            continue
+        if applying := next((each for each in nogoods if not each.phases), None):
+            step.slots, step.values, step.needs_rationals = applying.slots, applying.values, applying.slots is None
+            continue
+        ((unit, _),) = Counter(unit for each in nogoods for unit in each.phases).most_common(1)
+        whole = left.get(unit, unit[2])
+        first = _first_half(claim, unit, whole, [each.phases[unit] & whole for each in nogoods if unit in each.phases])
+        step.become(phase_split(claim, *unit[:2], first, (Step(), Step())))
+        for child, half in zip(step.children, (first, whole & ~first), strict=True):
+            own = [_within(each, unit, half) for each in nogoods if each.phases.get(unit, half) & half]
+            stack.append((child, own, left | {unit: half}))
+    return root
+
+
+def _within(nogood: Nogood, unit: Unit, half: int) -> Nogood:
+    if unit not in nogood.phases or half & ~nogood.phases[unit]:
+        return nogood
+    phases = nogood.phases.copy()
+    del phases[unit]
+    return Nogood(phases, nogood.slots, nogood.values)
+
+
+def _first_half(claim: Claim, unit: Unit, whole: int, wanted: list[int]) -> int:
+    """A split that cuts through as few of the `wanted` sets as it can."""
+    counts: dict[int, int] = defaultdict(int)
+    for phases in wanted:
+        counts[phases] += 1
+    if isinstance(claim.nodes[unit[0]].op, Maximum):
+        halves, joined = list(counts), wanted[0]
+        while (more := next((each for each in counts if each & joined and each & ~joined), 0)) != 0:
+            joined |= more
+        halves += [joined] * (joined != whole)
+    else:
+        halves = [whole & ((1 << k) - 1) for k in range(1, whole.bit_length()) if whole >> (k - 1) & 1]
+    return min(halves, key=lambda half: sum(count for each, count in counts.items() if each & half and each & ~half))
