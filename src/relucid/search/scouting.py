@@ -5,6 +5,8 @@ from __future__ import annotations
 from contextlib import suppress
 from functools import cached_property
 
+import numpy as np
+
 from relucid.basics.budget import Budget
 from relucid.basics.errors import OutOfTime
 from relucid.kernels.explorer import Explorer, OpenBox, Outcome, Task
@@ -31,4 +33,4 @@ class Scout(Parcel[Task]):
 
 
 def untouched(boxes: list[OpenBox]) -> Outcome:
-    return Outcome(boxes, 0, 0.0, None, None)
+    return Outcome(boxes, 0, 0.0, None, None, np.zeros((0, 3)), [])

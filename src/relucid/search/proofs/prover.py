@@ -75,7 +75,7 @@ class Prover:
             return Step()
         for number, options in enumerate(clause.disjunctions):
             if (is_first or len(options) <= most) and self._is_on_inputs(options):
-                share = most // len(options)
+                share = most // max(len(options), 1)
                 cases = [self._by_regions(each, assuming(claim, case, each), share) for each in clause.opened(number)]
                 return Step(Kind.CASES, number, cases)
         size = claim.graph.input_size
@@ -97,7 +97,7 @@ class Prover:
         return step
 
     def _is_on_inputs(self, options: tuple[Clause, ...]) -> bool:
-        return any(self._on_inputs[each.mentioned].any() for each in options)
+        return not options or any(self._on_inputs[each.mentioned].any() for each in options)
 
     @cached_property
     def _notes(self) -> dict[tuple[tuple[Fraction, ...], tuple[Fraction, ...]], list[RegionNotes]]:
@@ -245,7 +245,7 @@ class Prover:
         claim, phases, (box, margins) = self._claim, self._phases(case), self._beyond_box(clause, case)
         if claim.network.arithmetic == "real":
             known = self._intervals(claim.graph, case)
-            problem = Problem(claim.graph, box, Gate(True, margins, ()), tuple(claim.comparisons), None)
+            problem = Problem(claim.graph, box, Gate(True, margins, ()), tuple(claim.comparisons), None, claim.graph)
             bounds, start = Bounds(claim.graph, known.low, known.high), known.low[INPUT] / 2 + known.high[INPUT] / 2
             answer = decide_exactly(self._context(problem, None), bounds, phases, margins, start)
             if isinstance(answer, Refuted):
