@@ -295,3 +295,13 @@ def test_a_code_that_exact_arithmetic_cannot_judge_is_not_taken_for_safe(engine)
     beyond = Y[0] >= real - 1e-15 if outputs(model, [[1]])[0, 0] < real else Y[0] <= real + 1e-15
     query = box([0], 2) & beyond & (Y[0] >= 0.7) & (Y[0] <= 0.8)
     assert relucid.verify(model, query, engine=engine, attack=False).verdict in ("sat", "unknown")
+
+
+@pytest.mark.parametrize("op", ["Add", "Mul"])
+def test_a_fused_kernel_that_overflows_is_named(op):
+    quantize, dequantize = rounded(1, 0, np.uint8)
+    dequantize.name = "x"
+    one = node("DequantizeLinear", np.ones(1, np.uint8), np.float32(1), np.uint8(0), source=None, name="c")
+    model = chain([1, 1], quantize, dequantize, one, node(op, "c", source="x"), *rounded(2.0**-24, 0, np.uint8))
+    result = relucid.verify(model, box([200], 200) & (Y[0] <= 0))
+    assert result.verdict == "sat" or "covers only the graph as written" in result.reason

@@ -6,6 +6,7 @@ scales end up in the weights, and quantizing what is on the grid already costs n
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -29,6 +30,7 @@ _RAW_ROUNDING = 256 * 2.0**-21
 _QUANTIZER = Rounding(absolute=_RAW_ROUNDING, largest=2.0**80)
 _FOLDED_ROUNDINGS = 4  # in the scales that a sum absorbs
 _FAR_FROM_A_TIE = 0.499
+_MOST_STEPS = 2.0**30
 
 
 class _Scaling(NamedTuple):
@@ -238,11 +240,23 @@ def _add(call: Call) -> Value:
     return _with_error(builder, total, Rounding(absolute=2 * _RAW_ROUNDING * steps)) if steps and is_sum else total
 
 
-def _binary(rule: Callable[[Call], Any], call: Call) -> Value:
+def _check_steps(call: Call, scale_at: int, reach: float) -> None:
+    """These kernels convert a result to 32 bits before they saturate it, so a larger one gets the wrong sign."""
+    if reach >= _MOST_STEPS * float(call.constant(scale_at).stored.min()):
+        raise InputError("its output's scale is so fine that its 32-bit results may overflow")
+
+
+def _reach(call: Call, scale_at: int) -> float:
+    return 255 * float(np.abs(call.constant(scale_at).stored).max())
+
+
+def _binary(rule: Callable[[Call], Any], combine: Callable[[float, float], float], call: Call) -> Value:
+    _check_steps(call, 6, combine(_reach(call, 1), _reach(call, 4)))
     return _then_quantize(call, rule, [_operand(call, 0), _operand(call, 3)], 6)
 
 
 def _unary(rule: Callable[[Call], Any], call: Call) -> Value:
+    _check_steps(call, 3, _reach(call, 1))
     return _then_quantize(call, rule, [_operand(call, 0)], 3)
 
 
@@ -285,12 +299,12 @@ ON_CONSTANTS_TOO: dict[str, Callable[[Call], Value | list[Value]]] = {
 # In onnxruntime's own domain.
 CONTRIBUTED: dict[str, Callable[[Call], Value | list[Value]]] = ON_CONSTANTS_TOO | {
     "QGemm": _gemm,
-    "QLinearAdd": partial(_binary, _add),
+    "QLinearAdd": partial(_binary, _add, operator.add),
     "QLinearAveragePool": partial(_unary, sliding.RULES["AveragePool"]),
     "QLinearConcat": _concat,
     "QLinearGlobalAveragePool": partial(_unary, layers.RULES["GlobalAveragePool"]),
     "QLinearLeakyRelu": partial(_unary, layers.RULES["LeakyRelu"]),
-    "QLinearMul": partial(_binary, layers.RULES["Mul"]),
+    "QLinearMul": partial(_binary, layers.RULES["Mul"], operator.mul),
     "QLinearSigmoid": partial(_unary, layers.RULES["Sigmoid"]),
 }
 RULES: dict[str, Callable[[Call], Value | list[Value]]] = ON_CONSTANTS_TOO | {
