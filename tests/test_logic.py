@@ -114,3 +114,8 @@ def test_a_comparison_that_falls_is_not_taken_to_rise(domain):
 def test_networks_with_jumps_can_be_compared():
     first, second = (chain([1, 1], node("Greater", limit), FLOAT) for limit in (0.2, 0.6))
     assert relucid.compare(first, second, box([0], 1), 0.5, engine="bisect", attack=False, timeout=10).verdict == "sat"
+
+
+def test_reducing_a_network_with_jumps_is_refused():
+    with pytest.raises(InputError, match="comparisons"):
+        relucid.reduce(chain([1, 2], MIXED, node("Greater", 0.0), FLOAT), "exact", query=box([0, 0], 1))

@@ -73,6 +73,8 @@ class Reducer:
         """Refuse what cannot be done, before any of the work."""
         if self.network.is_quantized:
             raise InputError("the network's activations are quantized already; reduce the one that it was made from")
+        if self.graph.has_steps:
+            raise InputError("a network with comparisons or casts to integers cannot be reduced")
         for step in steps:
             if settings.trains(step):
                 _require_pytorch(step.method)
