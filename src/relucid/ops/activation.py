@@ -59,7 +59,10 @@ class Activation(ABC):
 
     @abstractmethod
     def phase_range(self, low: Floats, high: Floats) -> tuple[Indices, Indices]:
-        """The first and the last of the phases that cover each unit's interval. With only one, the unit is linear."""
+        """The first and the last of the phases that cover each unit's interval.
+
+        With only one, the unit is linear. Unless it is `Piecewise`, only `offset_range` gives that line.
+        """
 
     @abstractmethod
     def edge(self, number: Indices, low: Floats, high: Floats) -> Floats:
