@@ -277,7 +277,7 @@ def bisect(context: Context) -> Search:
 def _by_halves(context: Context) -> Search:
     """Too many ReLUs are unstable for the kernel, so make the box smaller first."""
     yield None
-    if context.refutes(context.bounds):
+    if context.refutes(context.rough_bounds) or context.refutes(context.bounds):
         return
     low, high = context.problem.box.outer
     axis = int(np.argmax(high - low))

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 _FEW_INPUTS = 10  # up to here, splitting inputs beats splitting phases
 SOME_INPUTS = 64  # and up to here it sometimes does
+_FEW_VALUES = 20_000  # in a graph; with more, one turn of bisection can take minutes
 _MANY_CASES = 256  # the attack walks the property in Python, so with more than these the bounds go first
 _ATTACK_TURNS_BEFORE_MILP = 300  # HiGHS runs on a thread of its own, and cannot share it
 
@@ -57,7 +58,8 @@ class Strategy:
             yield from itertools.islice(attack(context), _ATTACK_TURNS_BEFORE_MILP if self.attack else 0)
         elif self.attack:
             # The attack goes first, unless the kernel is loaded and likely to be done before it has begun.
-            weight, delay = (0.1, 0.02 * _is_kernel_loaded()) if self._leads_with_bisect(context) else (0.4, 0.0)
+            is_quick = _is_kernel_loaded() and sum(context.problem.graph.sizes.values()) <= _FEW_VALUES
+            weight, delay = (0.1, 0.02 * is_quick) if self._leads_with_bisect(context) else (0.4, 0.0)
             delay += 1.0 * (len(context.problem.comparisons) - context.problem.on_inputs.sum() > _MANY_CASES)
             # Most witnesses come early or not at all. But a bracket gains from each better one, and codes take luck.
             is_steady = context.query.is_minimising or context.problem.decoding or self._leads_with_bisect(context)
