@@ -12,7 +12,7 @@ from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError, Undecided
 from relucid.basics.options import EXPORT_FORMATS, ExportFormat
 from relucid.domains.backsub import back_substitute
-from relucid.formats.files import PathLike, check_not_an_input, write_whole
+from relucid.formats.files import PathLike, check_not_an_input, write_together
 from relucid.model.formula import Property
 from relucid.model.network import Network
 from relucid.model.problem import Problem
@@ -83,6 +83,5 @@ def export(
             files[beside] = model
     check_not_an_input(out, (network, property))
     files = {Path(out): text.encode()} | files
-    for path, content in files.items():
-        write_whole(path, content)
+    write_together(files)
     return list(files)

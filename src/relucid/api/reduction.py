@@ -14,7 +14,7 @@ from relucid.api.loading import NetworkLike, PropertyLike, as_network, as_query,
 from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError
 from relucid.formats.files import PathLike, check_not_an_input, suffix, write_whole
-from relucid.formats.samples import read_split
+from relucid.formats.samples import files_of_data, read_split
 from relucid.model.formula import Property
 from relucid.model.network import Network
 from relucid.model.problem import check_variables
@@ -81,7 +81,7 @@ def reduce(
     """
     steps, settings = steps_of(method, amount), Settings(seed, epsilon, 8 if bits is None else bits, **options)
     if out is not None:
-        check_not_an_input(out, (network, data, query))
+        check_not_an_input(out, (network, query, *(files_of_data(data) if isinstance(data, str | os.PathLike) else ())))
         if suffix(out) == ".rlv" or Path(out).is_dir() or not Path(out).parent.is_dir():
             raise InputError(f"{out}: the result is an ONNX file, in a folder that exists")
     formula: Property | None

@@ -221,8 +221,9 @@ def study(
     original = Variant.of(Recipe(), reducer.before, _model_digest(model, loaded))
 
     shelf, results, report = Shelf(Path(out, "models")), Path(out, "results.csv"), Path(out, "report.html")
+    queries = [each.folder / each.property for each in listed] if kind == "instances" else []
     for path in (results, report, *map(shelf.path, recipes)):
-        check_not_an_input(path, (network, data, instances))
+        check_not_an_input(path, (network, data, instances, *queries))
     file = ResultsFile(
         results,
         {

@@ -22,7 +22,7 @@ from relucid.api.trials import Trial, limited_training, model_name, portable, ti
 from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError, OutOfTime
 from relucid.basics.limits import MAX_MODEL_BYTES
-from relucid.formats.files import PathLike, check_not_an_input, make_folder, read_bytes, write_whole
+from relucid.formats.files import PathLike, check_not_an_input, make_folder, read_bytes, write_together
 from relucid.formats.samples import Samples
 from relucid.model.network import Network
 from relucid.reduction.data import Data, rows_of
@@ -207,6 +207,5 @@ def tune(
     )
     pictures = {"times": charts.before_and_after(confirmation.original.timings, confirmation.reduced.timings)}
     text = page("tuning.html", pictures, tuning=result, limits=limits, model=model_name(model), engine=search.engine)
-    write_whole(tuned, result.model.SerializeToString())
-    write_whole(report, text)
+    write_together({tuned: result.model.SerializeToString(), report: text})
     return result

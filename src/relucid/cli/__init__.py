@@ -31,6 +31,11 @@ def run(arguments: list[str], started: float) -> int:
         return _INTERRUPTED
     except BrokenPipeError:  # the reader wanted only the first lines
         return 0
+    except (OSError, MemoryError) as error:  # stdout on a full disk, for one
+        cause = "memory ran out" if isinstance(error, MemoryError) else str(error)
+        with suppress(OSError):
+            print(f"relucid: error: {cause}", file=sys.stderr)
+        return _BAD_INPUT
     except Exception as error:
         print(f"relucid: failed: {' '.join(repr(error).split())}", file=sys.stderr)
         return _FAILURE

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from relucid.basics.result import Assignment, Witness
-from relucid.formats.files import PathLike, check_not_an_input, decimal_text, make_folder, write_whole
+from relucid.formats.files import PathLike, check_not_an_input, decimal_text, make_folder, write_together
 
 
 def _values(assignment: Assignment) -> Iterator[str]:
@@ -31,9 +31,11 @@ def serialise(witness: Witness, folder: PathLike, inputs: Iterable[object]) -> N
     """An ONNX TensorProto for each variable. ONNX has no real type, so such values keep the floats that they are in."""
     from onnx import numpy_helper
 
-    paths = {name: make_folder(folder) / f"{name}.pb" for name in witness.assignments}
+    files = {
+        make_folder(folder) / f"{name}.pb": numpy_helper.from_array(assignment.values, name).SerializeToString()
+        for name, assignment in witness.assignments.items()
+    }
     inputs = list(inputs)
-    for path in paths.values():
+    for path in files:
         check_not_an_input(path, inputs)
-    for name, assignment in witness.assignments.items():
-        write_whole(paths[name], numpy_helper.from_array(assignment.values, name).SerializeToString())
+    write_together(files)

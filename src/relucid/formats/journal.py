@@ -9,12 +9,12 @@ from typing import TypeVar
 
 from relucid.basics.errors import InputError
 from relucid.basics.limits import MAX_TEXT_BYTES
-from relucid.formats.files import read_bytes, reading, write_whole
+from relucid.formats.files import append_whole, read_bytes, reading, write_whole
 
 T = TypeVar("T")
 
 
-def _lines(rows: Iterable[Iterable[object]]) -> bytes:
+def csv_lines(rows: Iterable[Iterable[object]]) -> bytes:
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(rows)
     return text.getvalue().encode(errors="backslashreplace")
@@ -39,18 +39,14 @@ class Journal:
             try:
                 if reader.fieldnames and not set(self.columns) <= set(reader.fieldnames):
                     raise InputError(f"it does not have {self.owner}'s columns, separated by commas; {self.way_out}")
-                return [parse(cells) for cells in reader if any(cells.values())]
+                return [parse(cells) for cells in reader if any(str(cell).strip() for cell in cells.values())]
             except InputError:
                 raise
             except (ValueError, csv.Error):
                 raise InputError(f"line {reader.line_num} is damaged; delete that line, or {self.way_out}") from None
 
     def rewrite(self, rows: Iterable[Iterable[object]]) -> None:
-        write_whole(self.path, _lines([self.columns, *rows]))
+        write_whole(self.path, csv_lines([self.columns, *rows]))
 
     def append(self, row: Iterable[object]) -> None:
-        try:
-            with self.path.open("ab") as file:
-                file.write(_lines([row]))
-        except OSError as error:
-            raise InputError(f"{self.path}: cannot be written: {error.strerror}") from None
+        append_whole(self.path, csv_lines([row]))

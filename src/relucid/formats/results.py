@@ -1,11 +1,10 @@
 """The CSV file that `batch` writes."""
 
-import csv
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from relucid.basics.errors import InputError
-from relucid.formats.files import PathLike
+from relucid.formats.files import PathLike, growing
+from relucid.formats.journal import csv_lines
 
 FORMAT_VERSION = 1
 COLUMNS = ("network", "property", "verdict", "seconds", "reason", "format_version")
@@ -21,16 +20,8 @@ def as_text(cell: str) -> str:
 def writing_results(path: PathLike) -> Iterator[Callable[[str, str, str, float, str], None]]:
     """A function that appends one row. Each is on disk when the call returns."""
 
-    def write(cells: Sequence[object]) -> None:
-        csv.writer(file, lineterminator="\n").writerow(cells)
-        file.flush()
-
     def append(network: str, query: str, verdict: str, seconds: float, reason: str) -> None:
-        write([as_text(network), as_text(query), verdict, f"{seconds:.4f}", as_text(reason), FORMAT_VERSION])
+        add(csv_lines([[as_text(network), as_text(query), verdict, f"{seconds:.4f}", as_text(reason), FORMAT_VERSION]]))
 
-    try:
-        with open(path, "w", encoding="utf-8", newline="") as file:
-            write(COLUMNS)
-            yield append
-    except OSError as error:
-        raise InputError(f"{path}: cannot be written: {error.strerror}") from None
+    with growing(path, csv_lines([COLUMNS])) as add:
+        yield append

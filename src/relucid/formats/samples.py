@@ -5,8 +5,8 @@ from __future__ import annotations
 import csv
 import io
 import math
+import os
 import re
-import zipfile
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,11 +22,13 @@ from relucid.model.images import pixel_layout
 _IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp")
 _IDX_IMAGES = re.compile(r"images([-._])idx[34]", re.IGNORECASE)
 _IDX_TYPES = {0x08: ">u1", 0x09: ">i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_NOT_FINITE = re.compile(r"[+-]?(nan|inf|infinity)", re.IGNORECASE)
 _TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
 _TEST = re.compile(r"(?<![a-z])(test(ing)?|t10k|val(id(ation)?)?)(?![a-z])", re.IGNORECASE)
 _TRAINING_NAMES = ("x_train", "train_images")
 _INPUT_NAMES = ("x_test", "test_images", "x", "images", "inputs", "data", "arr_0", *_TRAINING_NAMES)
 _LABEL_NAMES = ("y", "labels", "label", "target", "targets", "class", "arr_1")
+_COMMAS = "values must be separated by commas"
 _LEAST_IMAGE_SIZE = 64  # a shorter CSV row of whole numbers is not taken for 8-bit pixels
 
 
@@ -80,7 +82,8 @@ def _labels(labels: Array, count: int) -> Indices:
         labels = labels.argmax(axis=1)
     if labels.size != count:
         raise InputError(f"it has {count} inputs and {labels.size} labels")
-    if labels.dtype.kind not in "fiub" or not ((labels >= 0) & (labels < 2**31) & (labels == labels.round())).all():
+    numbers = labels.astype(float) if labels.dtype.kind in "fiub" else np.array(np.nan)
+    if not ((numbers >= 0) & (numbers < 2**31) & (numbers == numbers.round())).all():
         raise InputError("a label is not a class number: 0, 1, 2 and so on")
     return labels.ravel().astype(np.intp)
 
@@ -98,14 +101,28 @@ def read_samples(path: PathLike, shape: Shape, classes: int) -> Samples:
         if kind in (".npy", ".npz"):
             return _labelled(*read_numpy(path), shape, classes)
         images = _read_idx(path)
-    partner = path.with_name(_IDX_IMAGES.sub(r"labels\1idx1", path.name))
-    names = partner.name, partner.name + ".gz", partner.name.removesuffix(".gz")
     labels = None
-    for found in [each for each in map(path.with_name, names) if partner != path and each.exists()][:1]:
+    for found in _label_files(path)[:1]:
         with reading(found):
             labels = _read_idx(found)
     with reading(path):
         return fit_samples(images, labels, shape)
+
+
+def _label_files(images: Path) -> list[Path]:
+    partner = _IDX_IMAGES.sub(r"labels\1idx1", images.name)
+    names = (partner, partner + ".gz", partner.removesuffix(".gz")) if partner != images.name else ()
+    return [each for each in map(images.with_name, names) if each.exists()]
+
+
+def files_of_data(path: PathLike) -> list[Path]:
+    """Every file that reading a data set may open."""
+    found = filter(_is_sample_file, Path(path).rglob("*")) if os.path.isdir(path) else [Path(path)]
+    return [each for file in found for each in (file, *_label_files(file))]
+
+
+def _is_sample_file(path: Path) -> bool:
+    return suffix(path) in (".csv", ".npz", *_IMAGE_SUFFIXES) or bool(_IDX_IMAGES.search(path.name))
 
 
 def read_split(path: PathLike, shape: Shape, classes: int) -> tuple[Samples, Samples | None]:
@@ -170,9 +187,9 @@ def read_numpy(path: PathLike, input_names: Iterable[str] = _INPUT_NAMES) -> tup
         if labels is None and len(keys) > 1 and not is_one_part:
             raise InputError(f"none of its other arrays is named as labels are: {', '.join(_LABEL_NAMES)}")
         return loaded[keys[inputs]], None if labels is None else loaded[labels]
-    except InputError:
+    except (InputError, MemoryError):
         raise
-    except (ValueError, MemoryError, zipfile.BadZipFile):
+    except Exception:  # NumPy lets through whatever zipfile, or Python's own parser, makes of a damaged file
         raise InputError("not a NumPy file of plain numbers (pickled objects are never loaded)") from None
 
 
@@ -195,9 +212,9 @@ def _read_csv(text: str, shape: Shape, classes: int) -> Samples:
             while cells and not cells[-1]:
                 cells.pop()
             if len(cells) == 1 and re.search(r"[;\t]", cells[0]):
-                raise InputError("values must be separated by commas")
-            if cells and not rows and not DECIMAL.fullmatch(cells[-1]) and not DECIMAL.fullmatch(cells[0]):
-                header = [cell.lower() for cell in cells]
+                raise InputError(_COMMAS)
+            if cells and not rows and _is_heading(cells):
+                header = header if _names_label(header) else [cell.lower() for cell in cells]  # units may follow it
             elif cells:
                 rows.append(_numbers(cells, len(rows[0]) if rows else len(cells)))
     except (InputError, csv.Error) as error:
@@ -207,13 +224,26 @@ def _read_csv(text: str, shape: Shape, classes: int) -> Samples:
         raise InputError("it has no row of numbers")
     if not header and len(table) > 1 and len(table[0]) > 1 and np.array_equal(table[0], np.arange(len(table[0]))):
         raise InputError("line 1: it counts 0, 1, 2, which may be a header or an input; name the columns in a header")
+    if header[:1] == [""] and len(header) == table.shape[1] > size:  # the row numbers that pandas writes
+        header, table = header[1:], table[:, 1:]
+    if _names_label(header) and len(header) != table.shape[1]:
+        raise InputError(f"its header names {len(header)} columns, and its rows have {table.shape[1]} values")
     named = [column for column, name in enumerate(header) if name in _LABEL_NAMES and len(header) == table.shape[1]]
-    if table.shape[1] == size + 1 or set(header) & set(_LABEL_NAMES) - {"y"}:
+    if table.shape[1] == size + 1 or _names_label(header):
         column = named[-1] if named else _label_column(table, classes, len(header) == table.shape[1])
         table, labels = np.delete(table, column, axis=1), table[:, column]
     samples = _labelled(table, labels, shape, classes)
     is_8_bit = size >= _LEAST_IMAGE_SIZE and table.max() > 1 and (table == table.round().clip(0, 255)).all()
     return Samples(samples.values, samples.labels, bool(is_8_bit))
+
+
+def _names_label(header: list[str]) -> bool:
+    return any(name in _LABEL_NAMES and name != "y" for name in header)  # y may be a coordinate
+
+
+def _is_heading(cells: list[str]) -> bool:
+    are_words = not any(DECIMAL.fullmatch(end) or _NOT_FINITE.fullmatch(end) for end in (cells[0], cells[-1]))
+    return are_words or _names_label([cell.lower() for cell in cells])
 
 
 def _numbers(cells: list[str], count: int) -> Floats:
@@ -222,7 +252,8 @@ def _numbers(cells: list[str], count: int) -> Floats:
     try:
         return np.array(cells, dtype=float)
     except ValueError:
-        raise InputError(f"{quoted(next(c for c in cells if not DECIMAL.fullmatch(c)))} is not a number") from None
+        cell = next(each for each in cells if not DECIMAL.fullmatch(each))
+        raise InputError(f"{quoted(cell)} is not a number" + f"; {_COMMAS}" * (";" in cell)) from None
 
 
 def _label_column(table: Floats, classes: int, has_header: bool) -> int:

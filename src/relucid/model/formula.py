@@ -35,8 +35,10 @@ def exact_number(number: Number) -> Fraction:
 
 def checked(number: Fraction) -> Fraction:
     """Refuse a number that float64 cannot approach, or that arithmetic has made enormous."""
-    if abs(number.numerator) > _LARGEST * number.denominator or number.denominator.bit_length() > 8 * MAX_DIGITS:
+    if abs(number.numerator) > _LARGEST * number.denominator:
         raise InputError("a number is beyond the range of float64")
+    if number.denominator.bit_length() > 8 * MAX_DIGITS:
+        raise InputError("arithmetic makes a number with too many digits to be held exactly")
     return number
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ COLUMNS = (
     *("method", "amount", "bits", "seed", "kind", "query", "value", "verdict", "seconds", "runs", "timeout"),
     *("lower", "upper", "accuracy", "units", "parameters", "reason", "network_digest", "settings", "format_version"),
 )
+_VERDICTS = ("sat", "unsat", "converged", "unknown", "timed-out", "error")
 _WAY_OUT = "choose another --out, or add --restart to discard it"
 
 
@@ -71,6 +73,9 @@ def _parse(cells: Mapping[str, str]) -> Row:
     sizes = int(cells["units"]), int(cells["parameters"]), float(cells["accuracy"])
     bracket = (float(cells["lower"]), float(cells["upper"])) if cells["lower"] else None
     times = float(cells["seconds"]), int(cells["runs"]), float(cells["timeout"])
+    are_sensible = all(0 <= each < math.inf for each in (*sizes, *times[:2])) and times[2] >= 0
+    if not are_sensible or cells["verdict"] not in _VERDICTS or any(map(math.isnan, bracket or ())):
+        raise ValueError
     return Row(
         Variant(Recipe(cells["method"], number("amount"), bits, seed), *sizes, cells["network_digest"]),
         Topic(cells["query"], number("value"), cells["kind"] == "boundary"),

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from contextlib import suppress
 from functools import reduce
 
 import numpy as np
@@ -46,7 +47,7 @@ def fold(node: onnx.NodeProto, call: Call, model: onnx.ModelProto) -> list[Const
     if node.op_type == "Constant" and "value" in call.attributes:
         return [Constant(call.attributes["value"])]
     operands = {name: call.constant(position) for position, name in enumerate(node.input) if name}
-    _check_result_size(node.op_type, call)
+    _check_result_size(node, call)
     results = run_node(node, {name: constant.stored for name, constant in operands.items()}, model)
     stored, are_exact = results[0], all(constant.computed is None for constant in operands.values())
     is_whole_range = node.op_type == "Range" and all(float(each.stored).is_integer() for each in operands.values())
@@ -71,11 +72,19 @@ def _simplest(real: Reals, stored: Array) -> Constant:
     return Constant(stored) if is_exact else Constant.rounding_of(real, stored)
 
 
-def _check_result_size(op_type: str, call: Call) -> None:
-    if op_type == "ConstantOfShape":
-        checked_size(call.setting("shape", 0))
-    elif op_type == "Range":
+def _check_result_size(node: onnx.NodeProto, call: Call) -> None:
+    """Before onnxruntime makes it."""
+    if node.op_type == "Range":  # whose inferred length can wrap around
         start, limit, step = (call.constant(position).stored.item() for position in range(3))
         checked_size([abs((limit - start) / step)])
-    elif op_type in _ARITHMETIC:
-        checked_size(np.broadcast_shapes(*(value.shape for value in call.operands)))
+    arrays = {name: call.constant(position).stored for position, name in enumerate(node.input) if name}
+    types = {
+        name: onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+        for name, array in arrays.items()
+    }
+    small = {name: onnx.numpy_helper.from_array(array) for name, array in arrays.items() if array.size <= _FEW}
+    # What ONNX finds wrong with the node, onnxruntime will explain.
+    with suppress(onnx.defs.SchemaError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
+        schema = onnx.defs.get_schema(node.op_type, call.opset, node.domain)
+        for result in onnx.shape_inference.infer_node_outputs(schema, node, types, small).values():
+            checked_size([axis.dim_value for axis in result.tensor_type.shape.dim])

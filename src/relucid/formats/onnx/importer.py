@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
 
 from relucid.basics.arrays import Array, Shape
 from relucid.basics.budget import Budget
@@ -33,7 +32,7 @@ from relucid.formats.onnx.values import (
     checked_size,
     elements_of,
 )
-from relucid.formats.onnx.weights import load_external, read_array
+from relucid.formats.onnx.weights import load_external, parse_model, read_array
 from relucid.model.execution import as_executed
 from relucid.model.graph import INPUT
 from relucid.model.intervals import propagate
@@ -62,10 +61,7 @@ _PLAIN_AGREEMENT = 1e-4  # relative; a larger difference must be explained by ro
 
 def whole_model(serialised: bytes, folder: Path) -> tuple[onnx.ModelProto, bytes]:
     """With any external weights brought in."""
-    try:
-        model = onnx.load_model_from_string(serialised)
-    except DecodeError:
-        raise InputError("not an ONNX model") from None
+    model = parse_model(serialised)
     return model, model.SerializeToString() if load_external(model, folder) else serialised
 
 
@@ -109,8 +105,9 @@ def _with_fused_kernels(network: Network, model: onnx.ModelProto, serialised: by
         return replace(network, caveat=_SATURATES)
     if not _agrees(network, network.replay_as_written):
         raise InputError(_MISMATCH)
+    fused = optimised(serialised)
     with suppress(InputError):
-        if graph := covering(network, _translate(optimised(serialised), budget)[0]):
+        if fused and (graph := covering(network, _translate(fused, budget)[0])):
             both = replace(network, graph=graph, caveat=_MAY_SATURATE * can_saturate)
             if _agrees(both, both.replay):
                 return both

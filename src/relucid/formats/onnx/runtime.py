@@ -10,6 +10,7 @@ import onnx
 
 from relucid.basics.arrays import Array, Shape
 from relucid.basics.errors import InputError
+from relucid.formats.files import writing
 
 # Official builds report usage to their maker, unless this is set before they load.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -53,13 +54,21 @@ def _options() -> onnxruntime.SessionOptions:
     return options
 
 
-def optimised(model: bytes) -> onnx.ModelProto:
-    """The graph that onnxruntime would run, short of changes of layout and of fusions among float operators."""
+def optimised(model: bytes) -> onnx.ModelProto | None:
+    """The graph that onnxruntime would run, short of changes of layout and of float fusions, if it can show that."""
     options = _options()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-    with tempfile.TemporaryDirectory() as folder, _refusals():
+    with writing("a temporary file"), tempfile.TemporaryDirectory() as folder:
         options.optimized_model_filepath = os.path.join(folder, "model.onnx")
-        onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"], disabled_optimizers=_FLOAT_FUSIONS)
+        try:
+            with _refusals():
+                onnxruntime.InferenceSession(
+                    model, options, ["CPUExecutionProvider"], disabled_optimizers=_FLOAT_FUSIONS
+                )
+        except InputError:
+            with open(options.optimized_model_filepath, "ab") as file:  # onnxruntime does not say if the disk is full
+                file.write(model)
+            return None
         return onnx.load_model(options.optimized_model_filepath)
 
 

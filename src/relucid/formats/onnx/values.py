@@ -60,6 +60,8 @@ class Constant:
 
     @cached_property
     def reals(self) -> Reals:
+        if self.stored.dtype.kind == "c":
+            raise InputError("a weight is complex")
         if not np.isfinite(self.stored).all():
             raise InputError("a weight is NaN or infinite")
         return self.computed or Reals.of(self.stored)

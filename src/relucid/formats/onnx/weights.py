@@ -1,13 +1,24 @@
 """The tensors that a model stores, in its own file or beside it."""
 
+import os
+from contextlib import suppress
 from pathlib import Path
 
 import onnx
+from google.protobuf.message import DecodeError
 from onnx import external_data_helper
 
 from relucid.basics.arrays import Array
 from relucid.basics.errors import InputError, quoted
 from relucid.basics.limits import MAX_MODEL_BYTES
+from relucid.formats.files import PathLike, read_bytes, reading
+
+
+def parse_model(serialised: bytes) -> onnx.ModelProto:
+    try:
+        return onnx.load_model_from_string(serialised)
+    except DecodeError:
+        raise InputError("not an ONNX model") from None
 
 
 def tensors_of(model: onnx.ModelProto) -> list[onnx.TensorProto]:
@@ -24,12 +35,24 @@ def read_array(tensor: onnx.TensorProto) -> Array:
         raise InputError(f"it is malformed: {error}") from None
 
 
+def external_files(path: PathLike) -> set[Path]:
+    """Where a model says that its weights are. A file that is no model says nothing."""
+    with suppress(InputError), reading(path):
+        tensors = tensors_of(parse_model(read_bytes(path, MAX_MODEL_BYTES)))
+        return {Path(path).parent / _entries(tensor).get("location", "") for tensor in tensors if tensor.external_data}
+    return set()
+
+
+def _entries(tensor: onnx.TensorProto) -> dict[str, str]:
+    return {entry.key: os.fsdecode(entry.value) for entry in tensor.external_data}  # protobuf gives bad UTF-8 as bytes
+
+
 def load_external(model: onnx.ModelProto, folder: Path) -> bool:
     """Bring external weights into the model, and say whether it had any."""
     external = list(filter(external_data_helper.uses_external_data, tensors_of(model)))
     room = MAX_MODEL_BYTES - model.ByteSize() if external else 0
     for tensor in external:
-        entries = {entry.key: entry.value for entry in tensor.external_data}
+        entries = _entries(tensor)
         location = entries.get("location", "")
         try:
             if not (file := (folder / location).resolve()).is_relative_to(folder.resolve()):
@@ -42,7 +65,7 @@ def load_external(model: onnx.ModelProto, folder: Path) -> bool:
             external_data_helper.load_external_data_for_tensor(tensor, str(folder))
         except InputError:
             raise
-        except (onnx.checker.ValidationError, ValueError, OSError, RuntimeError) as error:
+        except (onnx.checker.ValidationError, ValueError, TypeError, OSError, RuntimeError) as error:
             raise InputError(f"its external weights {quoted(location)} cannot be read: {error}") from None
         tensor.data_location = onnx.TensorProto.DEFAULT
         del tensor.external_data[:]
