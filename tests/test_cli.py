@@ -12,15 +12,14 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from commands import EXAMPLES, posix_only
 from models import IDENTITY, RELU, chain, node, perceptron, run, save, unit_box, vnnlib
 
 import relucid
 from relucid.basics.options import DOMAINS, ENGINES
 
 COMMAND = [sys.executable, "-m", "relucid"]
-EXAMPLES = Path(__file__).parent.parent / "examples"
 SAFE = [EXAMPLES / "brakes_in_time.vnnlib", "--network", EXAMPLES / "braking.onnx"]
-posix_only = pytest.mark.skipif(os.name != "posix", reason="needs signals, terminals or resource limits")
 
 
 def call(*arguments, **options):

@@ -1,14 +1,23 @@
-"""Tiny cases of the kinds of fault that verifiers are known to have."""
+"""Tiny cases of the kinds of fault that verifiers are known to have.
+
+Those about one topic are with it: operators in test_onnx, spelling and .rlv in test_text_formats, a final Softmax in
+test_smooth, ties in test_quantized, absorption and summation order in test_float32, and norms in test_classifier.
+"""
 
 import math
+import os
+import subprocess
+import sys
 from fractions import Fraction
 
 import numpy as np
 import pytest
-from models import IDENTITY, RELU, chain, dense, node, perceptron, run
+from commands import linux_only
+from models import IDENTITY, RELU, chain, dense, node, perceptron, run, save, unit_box, vnnlib
 
 import relucid
 from relucid import X, Y, all_of, any_of, box
+from relucid.basics.options import ENGINES
 from relucid.solvers.lp import LinearProgram, Solution
 
 PLAIN_RELU = chain([1, 1], RELU)
@@ -172,3 +181,43 @@ def test_equality_on_an_output(inputs):
 def test_pinned_input_beyond_float32(solve):
     result = solve(chain([1, 1], node("Clip", 0.0, 1.0)), (X[0] == 1e39) & (Y[0] >= 0.5))
     assert (result.verdict, result.witness.element_type) == ("sat", "real")
+
+
+def large_query(size):
+    """Far too hard to settle in seconds."""
+    random, count = np.random.default_rng(0), 3 * size**2
+    layers = [node("Conv", random.normal(0, 0.2, (16, channels, 3, 3)), pads=[1] * 4) for channels in (3, 16)]
+    model = chain([1, 3, size, size], layers[0], RELU, layers[1], RELU, node("GlobalAveragePool"))
+    return model, vnnlib(count, 16, *unit_box(count), "(>= Y_0 8)")
+
+
+@linux_only
+def test_a_convolution_under_a_cap_of_one_gigabyte(tmp_path):
+    network, query = save(tmp_path, *large_query(64))
+    command = ["verify", query, "--network", network, "--timeout", "3", "--threads", "1"]
+    capped = ["sh", "-c", f'ulimit -v {2**20} && exec "$@"', "sh", sys.executable, "-m", "relucid", *command]
+    one_thread = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # each reserves address space as NumPy loads
+    done = subprocess.run(capped, capture_output=True, text=True, timeout=60, env=one_thread)
+    assert (done.returncode, done.stderr.count("\n")) == (0, 1)
+    assert done.stdout in ("unsat\n", "unknown\n", "timed-out\n")
+
+
+@linux_only
+@pytest.mark.parametrize("where", ["parser", "auto", "planet", "milp", "batch"])
+def test_a_time_limit_holds_and_leaves_no_child(tmp_path, where):
+    model, text = large_query(12)
+    network, query = save(tmp_path, model, text + "(assert (<= Y_1 99))\n" * 4_000_000 * (where == "parser"))
+    (tmp_path / "rows.csv").write_text("net.onnx,query.vnnlib\n" * 2)
+    command = ["verify", query, "--network", network, *["--engine", where] * (where in ENGINES)]
+    command = ["batch", "rows.csv", "--out", "/dev/stdout"] if where == "batch" else command
+    child = subprocess.Popen(
+        [sys.executable, "-m", "relucid", *command, "--timeout", "1.5", "--threads", "2"],
+        cwd=tmp_path,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    try:
+        assert "timed-out" in child.communicate(timeout=30)[0]  # the pipe ends only when every child that shares it has
+    finally:
+        child.kill()
+    assert child.returncode == 0

@@ -123,7 +123,7 @@ def test_the_relaxation_is_the_exact_range_over_the_steps(reach):
         assert least <= min(offsets) < least + 1e-7 and most - 1e-7 < max(offsets) <= most
 
 
-def _convolutional():
+def convolutional():
     random = np.random.default_rng(0)
     return chain(
         [1, 1, 6, 6],
@@ -179,7 +179,7 @@ def quantized_by_onnxruntime(folder, model, dynamic=False, **options):
     ids=str,
 )
 def test_what_onnxruntime_writes_is_verified_exactly(tmp_path, options):
-    model = quantized_by_onnxruntime(tmp_path, _convolutional(), **options)
+    model = quantized_by_onnxruntime(tmp_path, convolutional(), **options)
     centre = np.rint(np.random.default_rng(1).random(36) * 255) / 255
     low, high = centre.copy(), centre.copy()
     low[[14, 21]], high[[14, 21]] = 100 / 255, 120 / 255
@@ -193,7 +193,7 @@ def test_what_onnxruntime_writes_is_verified_exactly(tmp_path, options):
 
 
 def test_dynamic_quantization_gets_sound_bounds(tmp_path):
-    model = quantized_by_onnxruntime(tmp_path, _convolutional(), dynamic=True, weight_type="QUInt8")
+    model = quantized_by_onnxruntime(tmp_path, convolutional(), dynamic=True, weight_type="QUInt8")
     low = np.random.default_rng(1).random(36)
     truth = outputs(model, low + 0.01 * np.random.default_rng(2).random((500, 36)))
     ranges = relucid.bounds(model, box(low, low + 0.01))

@@ -133,3 +133,32 @@ def test_label_zero_first_is_not_taken_for_a_pixel(tmp_path):
 def test_pixels_are_not_scaled_when_the_range_takes_them(tmp_path):
     Image.fromarray(PIXELS[0]).save(tmp_path / "a.png")
     assert read_samples(tmp_path / "a.png", SHAPE).input(0, 0, 255).tolist() == PIXELS[0].ravel().tolist()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "gap,speed,label\nm,m/s,\n1.5,2,1\n3,4,0\n",
+        ",gap,speed,label\n0,1.5,2,1\n1,3,4,0\n",
+        "Label,0,1\n1,1.5,2\n0,3,4\n",
+    ],
+    ids=["a row of units", "row numbers", "numbered columns"],
+)
+def test_headers_as_spreadsheets_and_pandas_write_them(tmp_path, text):
+    (tmp_path / "a.csv").write_text(text)
+    read = read_samples(tmp_path / "a.csv", (1, 2))
+    assert (read.values.tolist(), read.labels.tolist()) == ([[1.5, 2], [3, 4]], [1, 0])
+
+
+def test_a_first_row_of_nan_is_no_header(tmp_path):
+    (tmp_path / "a.csv").write_text("nan,nan\n3,4\n")
+    assert read_samples(tmp_path / "a.csv", (1, 2)).input(1).tolist() == [3, 4]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("10,5;20,25\n", "separated by commas"), ("a,b,label\n1,2,\n", "header names 3 columns")]
+)
+def test_a_refused_table_has_its_cause_named(tmp_path, text, message):
+    (tmp_path / "a.csv").write_text(text)
+    with pytest.raises(InputError, match=message):
+        read_samples(tmp_path / "a.csv", (1, 2))

@@ -241,7 +241,13 @@ def test_another_study_is_not_mixed_in_or_lost(no_page, change, named):
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
-    [(b",1\n", b",2\n", "version 2"), (b",", b";", "separated by commas"), (b",sat,", b",sat,x", "line 3 is damaged")],
+    [
+        (b",1\n", b",2\n", "version 2"),
+        (b",", b";", "separated by commas"),
+        (b",sat,", b",sat,x", "line 3 is damaged"),
+        (b",sat,", b",sat,-", "line 3 is damaged"),
+        (b",sat,", b",so,", "line 3 is damaged"),
+    ],
 )
 def test_a_results_file_that_cannot_be_read_is_left_alone(no_page, old, new, message):
     path = relucid.study("lead.onnx", deltas=[1], **QUICK).results
