@@ -305,3 +305,9 @@ def test_a_fused_kernel_that_overflows_is_named(op):
     model = chain([1, 1], quantize, dequantize, one, node(op, "c", source="x"), *rounded(2.0**-24, 0, np.uint8))
     result = relucid.verify(model, box([200], 200) & (Y[0] <= 0))
     assert result.verdict == "sat" or "covers only the graph as written" in result.reason
+
+
+def test_sums_that_can_overflow_32_bits_are_refused():
+    product = node("MatMulInteger", np.full((34_000, 1), 255, np.uint8))
+    with pytest.raises(relucid.InputError, match="32-bit sums"):
+        relucid.load_network(chain([1, 34_000], rounded(1, 0, np.uint8)[0], product, node("Cast", to=1)))

@@ -31,6 +31,7 @@ _QUANTIZER = Rounding(absolute=_RAW_ROUNDING, largest=2.0**80)
 _FOLDED_ROUNDINGS = 4  # in the scales that a sum absorbs
 _FAR_FROM_A_TIE = 0.499
 _MOST_STEPS = 2.0**30
+_SUMS_OVERFLOW = "its 32-bit sums may overflow"
 
 
 class _Scaling(NamedTuple):
@@ -180,10 +181,22 @@ def _convert(function: Callable[[TensorBuilder, Value, _Scaling], Value], call: 
     return function(call.builder, x, _scaling(call, 1, 2, x.shape, call.attributes.get("axis", 1)))
 
 
-def _operand(call: Call, position: int, axis: int = 0) -> Value:
+def _operand(call: Call, position: int) -> Value:
     """The real value of an input that its scale and its zero point follow."""
     x = call.value(position)
-    return _dequantize(call.builder, x, _scaling(call, position + 1, position + 2, x.shape, axis))
+    return _dequantize(call.builder, x, _scaling(call, position + 1, position + 2, x.shape))
+
+
+def _factor(call: Call, position: int, axis: int, is_scaled: bool = True) -> Value:
+    """An operand of a product whose results run along `axis`."""
+    x = call.value(position)
+    scaling = _scaling(call, position + 1 if is_scaled else None, position + 2, x.shape, axis)
+    if isinstance(x, Constant):
+        sizes = np.abs(x.stored.astype(np.int64) - scaling.zero)
+        rows = np.moveaxis(sizes, axis, 0) if sizes.ndim > 1 else sizes[None]
+        if 255 * rows.reshape(len(rows), -1).sum(axis=1).max() >= 2**31:
+            raise InputError(_SUMS_OVERFLOW)
+    return _dequantize(call.builder, x, scaling)
 
 
 def _then_quantize(call: Call, rule: Callable[[Call], Any], operands: Sequence[Value | None], scale_at: int) -> Value:
@@ -201,31 +214,27 @@ def _bias(call: Call, position: int, factor: float = 1.0) -> Value | None:
         return None
     codes, scales = call.constant(position).stored, (call.constant(1).stored, call.constant(4).stored)
     if np.abs(codes.astype(float)).max() + 255.0**2 * call.constant(3).stored.size / codes.shape[-1] >= 2**31:
-        raise InputError("its 32-bit sums may overflow")
+        raise InputError(_SUMS_OVERFLOW)
     real = Reals.of(codes) * Reals.of(scales[0]) * Reals.of(scales[1]) * Reals.of(factor)
     return Constant.rounding_of(real, real.value.astype(np.float32))
 
 
 def _conv(call: Call) -> Value:
-    return _then_quantize(call, sliding.RULES["Conv"], [_operand(call, 0), _operand(call, 3), _bias(call, 8)], 6)
+    return _then_quantize(call, sliding.RULES["Conv"], [_operand(call, 0), _factor(call, 3, 0), _bias(call, 8)], 6)
 
 
 def _matmul(call: Call) -> Value:
-    return _then_quantize(call, layers.RULES["MatMul"], [_operand(call, 0, -2), _operand(call, 3, -1)], 6)
+    return _then_quantize(call, layers.RULES["MatMul"], [_factor(call, 0, -2), _factor(call, 3, -1)], 6)
 
 
 def _gemm(call: Call) -> Value:
-    weights = _operand(call, 3, 0 if call.attributes.get("transB") else 1)
+    weights = _factor(call, 3, 0 if call.attributes.get("transB") else 1)
     bias = _bias(call, 6, call.attributes.get("alpha", 1.0))
     return _then_quantize(call, layers.RULES["Gemm"], [_operand(call, 0), weights, bias], 7)
 
 
 def _on_integers(rule: Callable[[Call], Any], axes: tuple[int, int], call: Call) -> Value:
-    centred = [
-        _dequantize(call.builder, call.value(k), _scaling(call, None, k + 2, call.value(k).shape, axis))
-        for k, axis in enumerate(axes)
-    ]
-    return rule(replace(call, inputs=centred))
+    return rule(replace(call, inputs=[_factor(call, k, axis, is_scaled=False) for k, axis in enumerate(axes)]))
 
 
 def _add(call: Call) -> Value:
