@@ -22,6 +22,7 @@ from relucid.api.trials import Trial, limited_training, model_name, portable, ti
 from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError, OutOfTime
 from relucid.basics.limits import MAX_MODEL_BYTES
+from relucid.basics.text import short
 from relucid.formats.files import PathLike, check_not_an_input, make_folder, read_bytes, write_together
 from relucid.formats.samples import Samples
 from relucid.model.network import Network
@@ -30,7 +31,7 @@ from relucid.reduction.methods import Settings
 from relucid.reduction.reducer import Reducer
 from relucid.search.engines import SOME_INPUTS
 from relucid.studies import charts
-from relucid.studies.pages import page, short
+from relucid.studies.pages import page
 from relucid.studies.predictors import Images
 from relucid.studies.rows import Timing
 from relucid.studies.tuner import MOST_QUERIES, Candidate, Comparison, Limits, Tuner, can_train

@@ -1,9 +1,16 @@
-"""Numbers in six digits, rounded so that the text claims no more than was shown."""
+"""Numbers as text."""
 
 import decimal
+import math
+
+
+def short(number: float) -> str:
+    """Three digits, or all those before the point."""
+    return f"{number:.3g}" if abs(number) < 100 or not math.isfinite(number) else f"{number:.0f}"
 
 
 def text_down(number: float) -> str:
+    """Six digits, rounded so that a lower bound stays one."""
     return f"{float(decimal.Context(6, decimal.ROUND_FLOOR).create_decimal(number)) + 0.0:g}"
 
 

@@ -2,17 +2,13 @@
 
 from argparse import Namespace
 
+import relucid
 from relucid.cli.shared import AddCommand, add_search_options, given, report_answer, run_search
 
 
 def compare(options: Namespace) -> None:
-    from relucid.api import comparison
-
-    arguments, more = (
-        (options.first, options.second, options.query),
-        given(options, "tolerance", "top_class", "lowest_wins", "precision"),
-    )
-    answer = run_search(comparison.compare, options, *arguments, **more)
+    more = given(options, "tolerance", "top_class", "lowest_wins", "precision")
+    answer = run_search(relucid.compare, options, options.first, options.second, options.query, **more)
     report_answer(answer, options, may_shorten=False)
 
 

@@ -101,7 +101,8 @@ def report_as_json(report: RobustnessReport) -> dict[str, Any]:
     return {"format_version": JSON_VERSION, **shares, **details, "samples": samples}
 
 
-def _table(*rows: Sequence[str]) -> str:
+def table(*rows: Sequence[str]) -> str:
+    """The first column is set to the left, and the others to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in rows)
     return "\n".join("  ".join(line).rstrip() for line in lines)
@@ -116,7 +117,7 @@ def ranges_as_text(ranges: OutputBounds) -> str:
         [ranges.names[i] if ranges.names else f"Y_{i}", text_down(low), text_up(high), f"{least:g}", f"{most:g}"]
         for i, (low, high, least, most) in enumerate(ends)
     )
-    return _table(["output", "lower", "upper", "attained lower", "attained upper"], *rows)
+    return table(["output", "lower", "upper", "attained lower", "attained upper"], *rows)
 
 
 def domains_as_text(results: Sequence[OutputBounds]) -> str:
@@ -132,7 +133,7 @@ def domains_as_text(results: Sequence[OutputBounds]) -> str:
         for each in results
     ]
     attained = ["(attained)", f"{max((results[0].attained_upper - results[0].attained_lower).mean(), 0):.6g}", "", ""]
-    return _table(["domain", "mean width", "unstable by layer", "seconds"], *rows, attained)
+    return table(["domain", "mean width", "unstable by layer", "seconds"], *rows, attained)
 
 
 def ranges_as_json(ranges: OutputBounds) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
+import relucid
 from relucid.cli.progress import ProgressBar
 from relucid.cli.shared import AddCommand, add_range, given, say
 from relucid.reduction.methods import CHOICES, METHODS, ReduceOptions
@@ -51,21 +52,9 @@ def add_method_options(parser: ArgumentParser) -> None:
 
 
 def reduce(options: Namespace) -> None:
-    from relucid.api.reduction import reduce
-
-    names = (
-        "amount",
-        "bits",
-        "data",
-        "query",
-        "epsilon",
-        "seed",
-        "out",
-        "lowest_wins",
-        *ReduceOptions.__annotations__,
-    )
+    names = "amount", "bits", "data", "query", "epsilon", "seed", "out", "lowest_wins", *ReduceOptions.__annotations__
     with ProgressBar() as bar:
-        result = reduce(
+        result = relucid.reduce(
             options.model,
             options.method,
             value_range=tuple(options.range),

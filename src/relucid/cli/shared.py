@@ -25,6 +25,7 @@ AddCommand: TypeAlias = Callable[[Callable[[Namespace], None], str], argparse.Ar
 
 FROM_START = "give up this many seconds after the start of the process"
 _MOST_VALUES_ON_A_TERMINAL = 40
+_MEGABYTES_IN = {"K": 2**-10, "M": 1, "G": 2**10, "T": 2**20}
 
 
 def seconds(text: str) -> float:
@@ -36,7 +37,10 @@ def seconds(text: str) -> float:
 def megabytes(text: str) -> float:
     """A plain number is in megabytes."""
     number = text.upper().removesuffix("B").removesuffix("I")
-    return float(number.rstrip("KMGT")) * 1024.0 ** ("KMGT".find(number[-1:]) - 1 if number[-1:].isalpha() else 0)
+    for unit, size in _MEGABYTES_IN.items():
+        if number.endswith(unit):
+            return float(number.removesuffix(unit)) * size
+    return float(number)
 
 
 def add_search_options(parser: argparse.ArgumentParser, timeout_help: str = FROM_START, engines: bool = True) -> None:
@@ -46,10 +50,12 @@ def add_search_options(parser: argparse.ArgumentParser, timeout_help: str = FROM
         group.add_argument("--engine", choices=ENGINES, default="auto", help="how to search (default: auto)")
         group.add_argument("--no-attack", dest="attack", action="store_false", help="do not run the gradient attack")
         group.add_argument("--memory", type=megabytes, metavar="SIZE", help="working memory, such as 500M or 4G")
-        group.add_argument("--device", default="cpu", help="cpu (the default), cuda or cuda:N")
+        group.add_argument(
+            "--device", default="cpu", help="where bounds are computed: cpu (the default), cuda or cuda:N"
+        )
         group.add_argument("--scheduler", metavar="ADDRESS", help="use a Dask cluster, such as tcp://HOST:8786")
     group.add_argument("--threads", type=int, metavar="N", help="the most cores to use (default: all)")
-    group.add_argument("--arithmetic", choices=ARITHMETICS, help="whether a proof also covers float32 execution")
+    group.add_argument("--arithmetic", choices=ARITHMETICS, help="whether a proof also covers floating-point execution")
     group.add_argument("--json", action="store_true", help="print one JSON object")
 
 
@@ -71,6 +77,10 @@ def add_range(parser: argparse.ArgumentParser) -> None:
 
 def say(message: str) -> None:
     print(message, file=sys.stderr)
+
+
+def show(result: T, options: Namespace, as_json: Callable[[T], object], as_text: Callable[[T], str]) -> None:
+    print(json.dumps(as_json(result)) if options.json else as_text(result), flush=True)
 
 
 def announce_compiling() -> None:

@@ -41,6 +41,6 @@ def declare(add: AddCommand) -> None:
 
     parser = add(vnncomp, "decide one instance, and write the result file of VNN-COMP")
     parser.add_argument("network", metavar="ONNX", help="the network, as instances.csv gives it")
-    parser.add_argument("query", metavar="VNNLIB")
+    parser.add_argument("query", metavar="VNNLIB", help="the query")
     parser.add_argument("results", metavar="RESULTS", help="the file to write")
     add_search_options(parser)

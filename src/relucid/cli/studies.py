@@ -2,17 +2,28 @@
 
 from __future__ import annotations
 
-import json
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import relucid
 from relucid.basics.options import NORMS
-from relucid.cli.output import JSON_VERSION, SHARES, finite
+from relucid.basics.text import short
+from relucid.cli.output import JSON_VERSION, SHARES, finite, table
 from relucid.cli.progress import StageBar
 from relucid.cli.reduction import add_method_options
-from relucid.cli.shared import AddCommand, add_range, add_search_options, given, say, search_options, seconds, time_left
+from relucid.cli.shared import (
+    AddCommand,
+    add_range,
+    add_search_options,
+    given,
+    say,
+    search_options,
+    seconds,
+    show,
+    time_left,
+)
 from relucid.reduction.methods import METHODS, ReduceOptions
 
 if TYPE_CHECKING:
@@ -52,9 +63,9 @@ def declare(add: AddCommand) -> None:
     group.add_argument("--deltas", **_list_of(float, "D"), help="default: around the original's largest lead")
     group.add_argument("--epsilons", **_list_of(float, "E"), help="default: around the original's median radius")
     group.add_argument("--images", type=int, metavar="N", help="how many to sweep epsilon over (default: 5)")
-    group.add_argument("--norm", choices=NORMS, help="as for robust")
-    group.add_argument("--target", type=int, metavar="K", help="as for robust")
-    group.add_argument("--keep-border", type=int, metavar="N", help="as for robust")
+    group.add_argument("--norm", choices=NORMS, help="how distance is measured (default: inf)")
+    group.add_argument("--target", type=int, metavar="K", help="count only this class winning")
+    group.add_argument("--keep-border", type=int, metavar="N", help="N pixels along each edge do not change")
     group.add_argument("--instances", metavar="INSTANCES.csv", help="take the queries from this file")
     add_range(parser)
     add_search_options(parser, "seconds for each query (default: 3, or the instances' own limits)")
@@ -75,14 +86,12 @@ def declare(add: AddCommand) -> None:
 
 
 def study(options: Namespace) -> None:
-    from relucid.api.studies import study
-
     names = "data", "out", "restart", "sweep", "label", "images", "norm", "target", "keep_border", "instances"
     settings = given(options, *names, "lowest_wins", *ReduceOptions.__annotations__) | search_options(options)
     settings |= {name: [each for part in parts for each in part] for name, parts in given(options, *_LISTS).items()}
     with StageBar() as bar:
-        result = study(options.model, value_range=options.range, on_status=bar.show_stage, **settings)
-    print(json.dumps(_study_as_json(result)) if options.json else _study_as_text(result), flush=True)
+        result = relucid.study(options.model, value_range=options.range, on_status=bar.show_stage, **settings)
+    show(result, options, _study_as_json, _study_as_text)
     if len(result.scores) == 1:
         say("A quantized network cannot be reduced further, so it is timed alone.")
     if result.measure != "accuracy":
@@ -95,8 +104,6 @@ def study(options: Namespace) -> None:
 
 
 def _study_as_text(result: Study) -> str:
-    from relucid.studies.pages import short
-
     lines = [("network", "seed", "units", result.measure, "seconds", "speed-up", "decided", "flips", "RNE")]
     for score in result.scores:
         variant, recipe = score.variant, score.variant.recipe
@@ -104,10 +111,8 @@ def _study_as_text(result: Study) -> str:
         times = f"{variant.accuracy:.2f}%", short(score.seconds), f"{short(score.speed_up)}x"
         value = "" if score.rne is None else short(score.rne) + "*" * score.is_floored
         lines.append((*sizes, *times, f"{score.decided}/{len(score.rows)}", str(score.flips), value))
-    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
-    table = ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in lines]
     note = f"* the {result.measure} did not fall, so the loss is taken as one sample"
-    return "\n".join(table + [note] * any(score.is_floored for score in result.scores))
+    return f"{table(*lines)}\n{note}" if any(score.is_floored for score in result.scores) else table(*lines)
 
 
 def _study_as_json(result: Study) -> dict[str, Any]:
@@ -124,14 +129,13 @@ def _study_as_json(result: Study) -> dict[str, Any]:
 
 
 def tune(options: Namespace) -> None:
-    from relucid.api.tuning import tune
-
+    run = relucid.tune  # importing it takes time, which the limit includes
     names = "max_accuracy_loss", "out", "epsilon", "max_certified_loss", "query_timeout", "seed"
     settings = given(options, *names) | search_options(options)
     settings["timeout"] = time_left(options)
     with StageBar() as bar:
-        result = tune(options.model, options.data, value_range=options.range, on_status=bar.show_stage, **settings)
-    print(json.dumps(_tuning_as_json(result)) if options.json else _tuning_as_text(result), flush=True)
+        result = run(options.model, options.data, value_range=options.range, on_status=bar.show_stage, **settings)
+    show(result, options, _tuning_as_json, _tuning_as_text)
     caveat = " It is another network: its verdicts say nothing about the original." * result.is_reduced
     for sentence in (result.summary, *result.remarks, f"Wrote {result.report} and {result.network}.{caveat}"):
         say(sentence)

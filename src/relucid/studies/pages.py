@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import base64
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import median
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from relucid.basics.text import text_down, text_up
+from relucid.basics.text import short, text_down, text_up
 from relucid.studies import charts
 from relucid.studies.findings import Score, front, grouped
 
@@ -23,11 +22,6 @@ class Setup:
     engine: str
     measure: str
     samples: int
-
-
-def short(number: float) -> str:
-    """Three digits, or all those before the point."""
-    return f"{number:.3g}" if abs(number) < 100 or not math.isfinite(number) else f"{number:.0f}"
 
 
 def spread(numbers: Iterable[float]) -> str:

@@ -1,0 +1,43 @@
+"""`batch`."""
+
+from __future__ import annotations
+
+import json
+from argparse import Namespace
+from collections import Counter
+
+import relucid
+from relucid.cli import output
+from relucid.cli.progress import ProgressBar
+from relucid.cli.shared import (
+    AddCommand,
+    add_search_options,
+    say,
+    search_options,
+)
+
+
+def declare(add: AddCommand) -> None:
+    parser = add(batch, "verify every row of a VNN-COMP instances.csv, with one start-up for all")
+    parser.add_argument("instances", metavar="INSTANCES.csv", help="rows of network,property,timeout")
+    parser.add_argument("--out", required=True, metavar="RESULTS.csv", help="the file to write")
+    add_search_options(parser, "seconds for each row, in place of the file's own limits")
+
+
+def batch(options: Namespace) -> None:
+    verdicts: Counter[str] = Counter()
+
+    def on_row(row: relucid.BatchRow, total: int) -> None:
+        verdicts[row.verdict] += 1
+        if row.result is None:
+            say(f"relucid: row {verdicts.total()}: {row.reason}")
+        bar.show(verdicts.total() / total, f"{verdicts.total()} of {total} rows")
+
+    with ProgressBar() as bar:
+        rows = relucid.batch(options.instances, options.out, on_row=on_row, **search_options(options))
+    if options.json:
+        print(json.dumps({"format_version": output.JSON_VERSION, "rows": [output.row_as_json(row) for row in rows]}))
+    tally = ", ".join(f"{count} {verdict}" for verdict, count in sorted(verdicts.items()))
+    if resumed := sum(row.is_resumed for row in rows):
+        say(f"Took over {resumed} of {len(rows)} rows from a run that was cut short.")
+    say(f"Wrote {len(rows)} row{'s' * (len(rows) > 1)} to {options.out}: {tally}.")

@@ -1,0 +1,120 @@
+"""`robust`, `radius` and `reach`."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, Namespace
+from collections import Counter
+from typing import Any
+
+import relucid
+from relucid.basics.errors import InputError
+from relucid.basics.options import NORMS
+from relucid.cli import output
+from relucid.cli.progress import ProgressBar
+from relucid.cli.shared import (
+    FROM_START,
+    AddCommand,
+    add_range,
+    add_search_options,
+    given,
+    report_answer,
+    run_search,
+    say,
+    search_options,
+    show,
+)
+
+_INPUT_HELP = "an image, or a .npy or CSV file"
+
+
+def declare(add: AddCommand) -> None:
+    parser = add(robust, "decide whether noise up to epsilon can change an input's class")
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--input", metavar="FILE", help=_INPUT_HELP)
+    source.add_argument("--data", metavar="PATH", help="a data set: IDX, .npz, CSV, or a folder of images by class")
+    parser.add_argument("--epsilon", type=float, required=True, metavar="E", help="the largest distance")
+    parser.add_argument("--limit", type=int, metavar="N", help="take only the first N samples of --data")
+    _add_classifier(parser, brackets=False)
+    _add_noise(parser)
+    add_search_options(parser, f"{FROM_START}; with --data, seconds for each sample (default: 60)")
+
+    parser = add(radius, "bracket the largest epsilon at which an input keeps its class")
+    parser.add_argument("--input", required=True, metavar="FILE", help=_INPUT_HELP)
+    _add_classifier(parser, brackets=True)
+    _add_noise(parser)
+    add_search_options(parser)
+
+    parser = add(reach, "decide whether a class can lead by a margin, or bracket its largest lead")
+    parser.add_argument(
+        "--class", dest="label", type=int, required=True, metavar="K", help="the class that should lead"
+    )
+    parser.add_argument("--margin", type=float, metavar="D", help="by how much (default: find the largest)")
+    _add_classifier(parser, brackets=True)
+    add_search_options(parser)
+
+
+def _add_classifier(parser: ArgumentParser, brackets: bool) -> None:
+    parser.add_argument("model", metavar="MODEL", help="an ONNX classifier with a score for each class")
+    add_range(parser)
+    parser.add_argument("--picture", metavar="FILE", help="draw the witness, as .png, .pdf or .svg")
+    if brackets:
+        parser.add_argument(
+            "--tolerance", type=float, metavar="T", help="the bracket's width to stop at (default: 1e-4)"
+        )
+
+
+def _add_noise(parser: ArgumentParser) -> None:
+    parser.add_argument("--index", type=int, metavar="I", help="which input of a file that holds several, from 0")
+    parser.add_argument("--label", type=int, metavar="K", help="the class to defend (default: the one the model gives)")
+    parser.add_argument("--target", type=int, metavar="K", help="count only this class winning")
+    parser.add_argument("--norm", choices=NORMS, default="inf", help="how distance is measured (default: inf)")
+    parser.add_argument(
+        "--keep-border", type=int, default=0, metavar="N", help="N pixels along each edge do not change"
+    )
+    parser.add_argument("--mask", metavar="FILE", help="an image or array that is nonzero where the input may change")
+    parser.add_argument("--smooth", type=float, metavar="G", help="noise on neighbouring pixels differs by at most G")
+
+
+def _noise(options: Namespace) -> dict[str, Any]:
+    named = {name: getattr(options, name) for name in ("norm", "target", "keep_border", "mask", "smooth")}
+    return named | {"value_range": options.range}
+
+
+def _refuse(misplaced: dict[str, Any], source: str) -> None:
+    if misplaced:
+        raise InputError(f"--{next(iter(misplaced))} does not go with {source}")
+
+
+def robust(options: Namespace) -> None:
+    for_one_input = given(options, "index", "label", "picture")
+    if options.data is None:
+        _refuse(given(options, "limit"), "--input")
+        arguments = options.model, options.input, options.epsilon
+        report_answer(run_search(relucid.robust, options, *arguments, **for_one_input, **_noise(options)), options)
+    else:
+        _refuse(for_one_input, "--data")
+        _robust_dataset(options)
+
+
+def _robust_dataset(options: Namespace) -> None:
+    verdicts: Counter[str] = Counter()
+
+    def on_sample(sample: relucid.SampleResult, total: int) -> None:
+        verdicts[sample.result.verdict] += 1
+        bar.show(verdicts.total() / total, f"{verdicts.total()} of {total} samples, {verdicts['unsat']} certified")
+
+    with ProgressBar() as bar:
+        settings = _noise(options) | search_options(options) | given(options, "limit")
+        report = relucid.robust_dataset(options.model, options.data, options.epsilon, on_sample=on_sample, **settings)
+    show(report, options, output.report_as_json, output.report_as_text)
+    say(output.summary(report))
+
+
+def radius(options: Namespace) -> None:
+    more = given(options, "index", "label", "picture", "tolerance") | _noise(options)
+    report_answer(run_search(relucid.radius, options, options.model, options.input, **more), options)
+
+
+def reach(options: Namespace) -> None:
+    more = given(options, "margin", "picture", "tolerance") | {"value_range": options.range}
+    report_answer(run_search(relucid.reach, options, options.model, options.label, **more), options)

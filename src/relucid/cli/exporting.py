@@ -1,0 +1,53 @@
+"""`export` and `planet`."""
+
+from __future__ import annotations
+
+import json
+from argparse import Namespace
+
+import relucid
+from relucid.basics.options import EXPORT_FORMATS
+from relucid.cli import output
+from relucid.cli.shared import (
+    AddCommand,
+    add_query,
+    add_search_options,
+    networks_of,
+    run_search,
+    say,
+)
+
+
+def declare(add: AddCommand) -> None:
+    parser = add(export, "write a query for another solver")
+    add_query(parser)
+    parser.add_argument("--to", choices=EXPORT_FORMATS, required=True, help="the format")
+    parser.add_argument("--out", required=True, metavar="FILE", help="the file to write")
+
+    parser = add(planet, "stand in for the Planet verifier, with its flags and its output")
+    parser.add_argument("file", metavar="FILE", help="a .rlv query, or /dev/stdin")
+    forms = parser.add_mutually_exclusive_group()
+    for flag, to, form in (("smtlib", "smt2", "SMT-LIB"), ("ilp", "lp", "an LP file")):
+        forms.add_argument(
+            f"--{flag}", dest="form", action="store_const", const=(to, False), help=f"print it as {form}"
+        )
+        approx_help = "the same, with the linear relaxation"
+        forms.add_argument(f"--{flag}Approx", dest="form", action="store_const", const=(to, True), help=approx_help)
+    add_search_options(parser)
+
+
+def export(options: Namespace) -> None:
+    written = relucid.export(networks_of(options), options.query, to=options.to, out=options.out)
+    say(f"Wrote {' and '.join(map(str, written))}.")
+
+
+def planet(options: Namespace) -> None:
+    from relucid.api.planet import solve_rlv, translate_rlv
+
+    if options.form:
+        print(translate_rlv(options.file, *options.form), end="")
+        return
+    result, values = run_search(solve_rlv, options, options.file)
+    print(json.dumps(output.as_json(result)) if options.json else output.as_planet_text(result, values), flush=True)
+    if result.verdict not in ("sat", "unsat") or result.rests_on_tolerances:
+        say(result.reason)

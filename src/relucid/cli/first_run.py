@@ -1,0 +1,42 @@
+"""`demo` and `warmup`."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+
+import relucid
+from relucid.cli import output
+from relucid.cli.shared import (
+    AddCommand,
+    announce_compiling,
+    say,
+)
+
+
+def declare(add: AddCommand) -> None:
+    parser = add(demo, "prove and refute properties of a bundled digit classifier, with pictures")
+    parser.add_argument(
+        "--out", default="relucid-demo", metavar="DIR", help="the folder to fill (default: relucid-demo)"
+    )
+
+    add(warmup, "compile the kernels now, so that no query has to")
+
+
+def demo(options: Namespace) -> None:
+    print("A small convolutional network reads handwritten digits from MNIST (LeCun, Cortes and Burges).", flush=True)
+    for step in relucid.demo(options.out):
+        answer = step.answer
+        sentence = (
+            output.summary(answer)
+            if isinstance(answer, relucid.RobustnessReport)
+            else f"{answer.verdict}. {answer.reason}"
+        )
+        print(f"\n{step.question}\n  $ relucid {step.command}\n  {sentence} ({answer.seconds:.2f} s)", flush=True)
+        if step.picture and step.picture.exists():
+            print(f"  Picture: {step.picture}", flush=True)
+    print(f"\nThe network and the digits are in {options.out}, so each command above runs from there.")
+
+
+def warmup(options: Namespace) -> None:
+    relucid.warmup(announce_compiling)
+    say("The kernels are ready.")

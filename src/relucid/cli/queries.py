@@ -1,0 +1,103 @@
+"""`verify` and `bounds`."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, Namespace
+
+import relucid
+from relucid.basics.options import DOMAINS
+from relucid.cli import output
+from relucid.cli.shared import (
+    FROM_START,
+    AddCommand,
+    add_query,
+    add_search_options,
+    given,
+    networks_of,
+    report_answer,
+    run_search,
+    say,
+    show,
+    time_left,
+)
+
+_DOMAIN_OPTIONS = ("splits", "keep", "optimise")
+
+
+def declare(add: AddCommand) -> None:
+    parser = add(verify, "decide whether any input has the unwanted behaviour that a query describes")
+    add_query(parser)
+    add_search_options(parser)
+    parser.add_argument(
+        "--via", metavar="REDUCED", help="try a reduced network first; the verdict is about the original"
+    )
+    parser.add_argument(
+        "--serialise-assignments", metavar="DIR", help="write a witness as DIR/VARIABLE.pb, in place of printing it"
+    )
+    parser.add_argument("--certificate", metavar="FILE", help="write the proof or the witness, for check")
+    parser.add_argument("--domain", choices=DOMAINS, help="answer with this abstract domain alone: unsat or unknown")
+    _add_domain_options(parser, "draw a slice of the input region as bisection settles it")
+
+    parser = add(bounds, "print each output's range over a query's input region")
+    add_query(parser)
+    parser.add_argument(
+        "--domain",
+        choices=(*DOMAINS, "all"),
+        default="backsub",
+        help="the abstract domain, or all to compare them (default: backsub)",
+    )
+    _add_domain_options(parser, "draw what --show names")
+    parser.add_argument(
+        "--show", choices=("sets", "relaxation", "bisection"), default="sets", help="what --plot draws (default: sets)"
+    )
+    add_search_options(parser, f"{FROM_START}; with all, seconds for each domain (default: 10)", engines=False)
+
+
+def _add_domain_options(parser: ArgumentParser, plot_help: str) -> None:
+    parser.add_argument("--splits", type=int, metavar="N", help="refine the domain by bisecting the input N times")
+    parser.add_argument("--keep", type=int, metavar="K", help="zonotopes that zonotope-join keeps apart (default: 1)")
+    parser.add_argument("--optimise", action="store_const", const=True, help="tune backsub's slopes for each output")
+    parser.add_argument("--plot", metavar="FILE", help=plot_help)
+    parser.add_argument("--axes", type=int, nargs=2, metavar=("I", "J"), help="the two outputs, or inputs, to plot")
+
+
+def verify(options: Namespace) -> None:
+    more = given(options, "domain", *_DOMAIN_OPTIONS) if options.domain or not options.plot else {}
+    more |= given(options, "via", "certificate", "serialise_assignments")
+    result = run_search(relucid.verify, options, networks_of(options), options.query, **more)
+    report_answer(result, options, may_shorten=False)
+    if options.certificate is not None and result.verdict in ("sat", "unsat"):
+        say(f"The certificate is in {options.certificate}.")
+    if options.plot:
+        _plot("bisection", options.domain or "all", options)
+
+
+def bounds(options: Namespace) -> None:
+    query = networks_of(options), options.query
+    settings = given(options, *_DOMAIN_OPTIONS, "threads", "arithmetic")
+    if options.domain == "all":
+        results = relucid.compare_domains(*query, timeout=options.timeout, **settings)
+        show(results, options, output.domains_as_json, output.domains_as_text)
+    else:
+        run = relucid.bounds  # importing it takes time, which the limit includes
+        result = run(*query, options.domain, timeout=time_left(options), **settings)
+        show(result, options, output.ranges_as_json, output.ranges_as_text)
+        say(result.reason)
+    if options.plot:
+        _plot(options.show, options.domain, options)
+
+
+def _plot(kind: str, domain: str, options: Namespace) -> None:
+    query = networks_of(options), options.query
+    settings = given(options, *_DOMAIN_OPTIONS, "threads", "arithmetic") | {"out": options.plot}
+    settings["timeout"] = options.timeout if domain == "all" and kind != "bisection" else time_left(options)
+    if kind == "bisection":
+        settings |= {} if domain == "all" else {"domain": domain}
+        relucid.plot_bisection(*query, inputs=options.axes, **settings)
+    else:
+        settings |= {} if domain == "all" else {"domains": [domain]}
+        if kind == "sets":
+            relucid.plot_sets(*query, outputs=options.axes or (0, 1), **settings)
+        else:
+            relucid.plot_relaxation(*query, **settings)
+    say(f"The picture is in {options.plot}.")
