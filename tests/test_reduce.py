@@ -346,7 +346,7 @@ def test_the_original_is_not_overwritten(tmp_path):
 
 def test_without_pytorch_training_says_how_to_get_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(InputError, match=r"relucid\[train\]"):
+    with pytest.raises(InputError, match="pip install torch"):
         relucid.reduce(LENET, "distill", data=DIGITS)
     assert relucid.reduce(LENET, "prune-units,low-rank,quantize").after.units < 56
 

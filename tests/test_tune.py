@@ -59,7 +59,7 @@ def test_a_quicker_network_is_chosen_and_confirmed_on_other_queries(monkeypatch)
     unseen = np.array(sorted(asked(calls[-1])))
     agreement = np.mean(run(onnx.load(result.network), unseen).argmax(axis=1) == run(MODEL, unseen).argmax(axis=1))
     assert result.confirmation.reduced.accuracy == pytest.approx(100 * agreement) and agreement >= 0.9
-    assert any("relucid[train]" in remark for remark in result.remarks)
+    assert any("pip install torch" in remark for remark in result.remarks)
 
 
 def one_fewer_certified(is_original, number, calls):

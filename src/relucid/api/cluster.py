@@ -16,13 +16,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import relucid
 from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError, OutOfTime, quoted
+from relucid.basics.extras import require
 
-try:
-    import distributed
-except ImportError:
-    raise InputError("a scheduler needs Dask: pip install 'relucid[cluster]'") from None
+require("a scheduler", "distributed")
+import distributed  # noqa: E402
 
-from relucid.api.shipping import Shipper, unpacked
+from relucid.api.shipping import Shipper, unpacked  # noqa: E402
 
 if TYPE_CHECKING:
     from relucid.api.options import Scheduler

@@ -119,7 +119,7 @@ def _unchanged(model: Path | bytes, reducer: Reducer) -> onnx.ModelProto:
 
 def _remarks(tuner: Tuner) -> Iterator[str]:
     if not can_train():
-        yield "Fine-tuning gains far more than the other methods, and needs PyTorch: pip install 'relucid[train]'."
+        yield "Fine-tuning gains far more than the other methods, and needs PyTorch (pip install torch)."
     if tuner.was_cut_short:
         yield "Time ran out before the search ended; a longer --timeout may find more."
     if tuner.finalists > 1:

@@ -10,6 +10,7 @@ import numpy as np
 
 from relucid.basics.arrays import Array, Floats, Indices, Shape
 from relucid.basics.errors import InputError
+from relucid.basics.extras import require
 
 Batch: TypeAlias = Any  # an array on the device, with a column for each subproblem
 Matrix: TypeAlias = Any  # `matrix @ batch` is a batch
@@ -64,11 +65,10 @@ class TorchDevice(Device):
         return min(2**32 // column_bytes, 4096) if self.name.startswith("cuda") else super().batch_size(column_bytes)
 
     def __post_init__(self) -> None:
-        try:
-            import array_api_compat.torch  # noqa: F401
-            import torch
-        except ImportError:
-            raise InputError(f"the device {self.name} needs PyTorch: pip install 'relucid[gpu]'") from None
+        require(f"the device {self.name}", "torch", "array-api-compat")
+        import array_api_compat.torch  # noqa: F401
+        import torch
+
         if self.name.startswith("cuda") and int(self.name[5:] or 0) >= torch.cuda.device_count():
             raise InputError(f"PyTorch finds no device {self.name}")
 

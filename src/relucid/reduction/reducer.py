@@ -12,6 +12,7 @@ import onnx
 
 from relucid.basics.arrays import Array
 from relucid.basics.errors import InputError
+from relucid.basics.extras import require
 from relucid.formats.onnx.runtime import Session
 from relucid.model.graph import Graph
 from relucid.model.network import Network
@@ -44,13 +45,6 @@ class Reduction:
     proved_difference: float | None  # for `exact` alone: a bound on it over the query's region, in real arithmetic
 
 
-def _require_pytorch(method: str) -> None:
-    try:
-        importlib.import_module("torch")
-    except ImportError:
-        raise InputError(f"{method} needs PyTorch; install it with: pip install 'relucid[train]'") from None
-
-
 class Reducer:
     """One network with its data, for any number of reductions. With no data, `boxes` are sampled."""
 
@@ -77,7 +71,7 @@ class Reducer:
             raise InputError("a network with comparisons or casts to integers cannot be reduced")
         for step in steps:
             if settings.trains(step):
-                _require_pytorch(step.method)
+                require(step.method, "torch")
             if step.method == "exact" and not self.boxes:
                 raise InputError("exact needs the region of a query (--query)")
             if settings.needs_data(step) and not self.data:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +15,7 @@ import onnx
 
 from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError, OutOfTime
+from relucid.basics.extras import is_installed
 from relucid.formats.onnx import import_model
 from relucid.reduction.data import Data
 from relucid.reduction.methods import Settings, Step
@@ -144,7 +144,7 @@ class Candidate:
 
 
 def can_train() -> bool:
-    return importlib.util.find_spec("torch") is not None
+    return is_installed("torch")
 
 
 class _TooSlow(Exception):

@@ -7,13 +7,13 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnx
 
 from relucid.basics.errors import InputError
+from relucid.basics.extras import require
 from relucid.formats.onnx.values import checked_size
 
 if TYPE_CHECKING:
@@ -73,8 +73,7 @@ def exported(module: Module, input_shape: Sequence[int] | None = None, example: 
     """By `torch.export`, which refuses a branch on the input's values; tracing would silently follow one side."""
     import torch
 
-    if not find_spec("onnxscript"):
-        raise InputError("a PyTorch module needs onnxscript: pip install 'relucid[torch]'")
+    require("a PyTorch module", "onnxscript")
     inputs = _inputs(module, input_shape, example)
     try:
         with _quietly_in_inference(module):
