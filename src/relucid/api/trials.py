@@ -24,7 +24,7 @@ from relucid.studies.rows import Timing
 _SHORT_SECONDS = 0.3  # a query is run again until its runs add up to this
 _LEAST_SECONDS = 1e-6
 # The engines import these when they first need them, which would count against whichever query came first.
-_LATE_IMPORTS = ("search.lp_tree", "search.polish", "search.planet", "search.star", "search.milp")
+_LATE_IMPORTS = ("cells", "lp_tree", "polish", "planet", "star", "milp")
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +71,7 @@ class _Timer:
         last = self._last
         if last is None or last[0] != model:
             for name in _LATE_IMPORTS:
-                importlib.import_module(f"relucid.{name}")
+                importlib.import_module(f"relucid.search.{name}")
             self._last = last = model, load_network(model if isinstance(model, Path) else onnx.load_from_string(model))
         return last[1]
 

@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from relucid.basics.errors import Undecided
-from relucid.basics.result import Progress
 from relucid.domains.backsub import open_units
 from relucid.domains.circuit import Circuit
 from relucid.domains.conflicts import Conflicts
@@ -24,7 +23,7 @@ from relucid.domains.tightening import optimised_least
 from relucid.encoding.network import estimated_entries
 from relucid.ops import PiecewiseLinear, Smooth
 from relucid.search.conjunctions import Conjunction, by_conjunctions
-from relucid.search.context import Context, Doubt, Search
+from relucid.search.context import Context, Doubt, Search, unless_bounds_refute
 from relucid.search.crew import Errands
 from relucid.search.frontier import Findings, Frontier
 from relucid.search.schedule import Runner
@@ -152,7 +151,7 @@ def _one_by_one(pile: list[Subproblems]) -> Iterator[Subproblems]:
         yield first
 
 
-def _in_rounds(context: Context) -> Search:
+def in_rounds(context: Context) -> Search:
     """Tightening goes on while the search would take longer than it, and while it pays."""
     refuted: set[bytes] = set()
     brancher = _Brancher(context, Circuit.of(context.bounds, context.budget), refuted)
@@ -186,16 +185,6 @@ def _is_worth_tightening(brancher: _Brancher, runner: Runner, splits: int, reluc
     return runner.delay > reluctance * cost * min(_LEAST_PATIENCE + odds, _MOST_PATIENCE)
 
 
-def unless_bounds_refute(context: Context, search: Search) -> Search:
-    """Try intervals, then back-substitution, and only then `search`."""
-    if context.refutes(context.rough_bounds):
-        return
-    yield Progress(0.0, context.least_value(context.rough_bounds))
-    if not context.refutes(context.bounds):
-        yield Progress(0.0, context.least_value(context.bounds))
-        yield from search
-
-
 def unless_marginal(context: Context, search: Search) -> Search:
     """A bound within rounding of the level may never rise, and only `branch` goes to exact arithmetic early."""
     bounds, last = context.bounds, context.problem.graph.last
@@ -204,4 +193,4 @@ def unless_marginal(context: Context, search: Search) -> Search:
 
 
 def branch(context: Context) -> Search:
-    return unless_bounds_refute(context, _in_rounds(context))
+    return unless_bounds_refute(context, in_rounds(context))

@@ -210,3 +210,13 @@ class Context:
         if witness and not self.query.witness:
             self.query.witness = witness
             self.budget.shorten(_GRACE_SECONDS)
+
+
+def unless_bounds_refute(context: Context, search: Search) -> Search:
+    """Try intervals, then back-substitution, and only then `search`."""
+    if context.refutes(context.rough_bounds):
+        return
+    yield Progress(0.0, context.least_value(context.rough_bounds))
+    if not context.refutes(context.bounds):
+        yield Progress(0.0, context.least_value(context.bounds))
+        yield from search

@@ -17,10 +17,7 @@ from relucid.model.formula import all_of
 from relucid.model.lattice import with_integers
 from relucid.model.regions import Region
 from relucid.search.attack import attack
-from relucid.search.branch import branch, unless_bounds_refute
-from relucid.search.cells import cell_search
-from relucid.search.context import Context, Search
-from relucid.search.grid import grid_search
+from relucid.search.context import Context, Search, unless_bounds_refute
 from relucid.search.schedule import Runner, first_of
 
 if TYPE_CHECKING:
@@ -79,7 +76,7 @@ class Strategy:
 
             return [Runner(planet(context), delay=0.01)]
         if self.engine == "star" and context.problem.decoding:  # each linear region is a single input's codes
-            return [Runner(grid_search(context))]
+            return [Runner(_bisect_steps(context))]
         if self.engine == "star":
             from relucid.search.star import star
 
@@ -93,11 +90,11 @@ class Strategy:
             extra = (
                 [Runner(_bisect(context), weight=0.5, delay=0.5)] if self.engine == "auto" and has_some_inputs else []
             )
-            return [Runner(branch(context), delay=0.01), *extra]
+            return [Runner(_branch(context), delay=0.01), *extra]
         # Loading Numba takes longer than an easy query does, so until it is loaded the cheap methods go first.
         bounds_first = self.engine == "bisect" or not _is_kernel_loaded()
         search = unless_bounds_refute(context, _bisect(context)) if bounds_first else _bisect(context)
-        extra = [Runner(branch(context), weight=0.05, delay=1.0)] if self.engine == "auto" else []
+        extra = [Runner(_branch(context), weight=0.05, delay=1.0)] if self.engine == "auto" else []
         return [Runner(search, delay=0.0 if _is_kernel_loaded() else 0.04), *extra]
 
 
@@ -115,9 +112,27 @@ def _by_domain(context: Context, choice: DomainChoice) -> Search:
     return Bisector(inputs.feeding(problem.graph), choice, context.budget, problem.goal).refuting(inputs.predicate, [])
 
 
+def _branch(context: Context) -> Search:
+    """Its modules are imported only for a query that bounds alone do not settle."""
+
+    def search() -> Search:
+        from relucid.search.branch import in_rounds
+
+        yield from in_rounds(context)
+
+    return unless_bounds_refute(context, search())
+
+
+def _bisect_steps(context: Context) -> Search:
+    from relucid.search.cells import cell_search
+    from relucid.search.grid import grid_search
+
+    return grid_search(context) if context.problem.decoding else cell_search(context)
+
+
 def _bisect(context: Context) -> Search:
     if context.problem.graph.has_steps:
-        yield from grid_search(context) if context.problem.decoding else cell_search(context)
+        yield from _bisect_steps(context)
         return
     from relucid.search.bisect import bisect
 

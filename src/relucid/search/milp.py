@@ -9,8 +9,8 @@ from relucid.basics.rounding import MILP_SLACK
 from relucid.encoding.mixed import MixedEncoding
 from relucid.encoding.network import Encoding
 from relucid.model.graph import INPUT
-from relucid.search.branch import branch, unless_bounds_refute, unless_marginal
-from relucid.search.context import Context, Search
+from relucid.search.branch import branch, unless_marginal
+from relucid.search.context import Context, Search, unless_bounds_refute
 from relucid.search.polish import Polisher
 from relucid.search.refine import refined
 

@@ -20,9 +20,9 @@ from relucid.reachability.intervals import bounds_over
 from relucid.reachability.predicate import Predicate
 from relucid.reachability.stars import ExactDomain, refuted_by_lp
 from relucid.reachability.walk import Part
-from relucid.search.branch import unless_bounds_refute, unless_marginal
+from relucid.search.branch import unless_marginal
 from relucid.search.conjunctions import by_conjunctions
-from relucid.search.context import Context, Doubt, Search
+from relucid.search.context import Context, Doubt, Search, unless_bounds_refute
 from relucid.search.lp_tree import LpTree
 
 _MOST_INPUTS_TO_CONTRACT = 16
