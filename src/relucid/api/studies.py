@@ -17,13 +17,10 @@ from relucid.api.loading import NetworkLike, load_network
 from relucid.api.options import Options, SearchOptions
 from relucid.api.reduction import as_data
 from relucid.api.sweeps import DeltaSweep, EpsilonSweep, Listed, Question, Sweep, rows_for
-from relucid.api.trials import Trial, limited_training, model_name, portable, timed
+from relucid.api.trials import Trial, contents_of, limited_training, model_name, portable, timed
 from relucid.basics.errors import InputError, located
-from relucid.basics.limits import MAX_MODEL_BYTES
 from relucid.basics.options import Norm
-from relucid.formats.files import PathLike, check_not_an_input, digest, make_folder, read_bytes, write_whole
-from relucid.model.network import Network
-from relucid.ops import Affine
+from relucid.formats.files import PathLike, check_not_an_input, digest, make_folder, write_whole
 from relucid.reduction.data import Data
 from relucid.reduction.methods import ReduceOptions, Settings
 from relucid.reduction.reducer import Reducer
@@ -56,13 +53,6 @@ class Study:
     resumed: int
     results: Path
     report: Path
-
-
-def _model_digest(model: Path | bytes, network: Network) -> str:
-    """The weights count apart from the file, which may keep them elsewhere."""
-    layers = [node.op for node in network.graph.nodes if isinstance(node.op, Affine)]
-    weights = [each.value.tobytes() for op in layers for each in (op.bias, *(term.weights for term in op.terms))]
-    return digest(read_bytes(model, MAX_MODEL_BYTES) if isinstance(model, Path) else model, *weights)
 
 
 def _data_digest(data: Data) -> str:
@@ -218,7 +208,7 @@ def study(
     for recipe in recipes:
         reducer.check(recipe.steps, recipe.applied_to(settings))
     assert reducer.data
-    original = Variant.of(Recipe(), reducer.before, _model_digest(model, loaded))
+    original = Variant.of(Recipe(), reducer.before, digest(contents_of(model)))
 
     shelf, results, report = Shelf(Path(out, "models")), Path(out, "results.csv"), Path(out, "report.html")
     queries = [each.folder / each.property for each in listed] if kind == "instances" else []

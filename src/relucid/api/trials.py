@@ -12,7 +12,7 @@ from statistics import median
 
 import onnx
 
-from relucid.api.loading import load_network
+from relucid.api.loading import load_network, whole_contents
 from relucid.api.options import Options, limited_threads
 from relucid.api.workers import side_by_side, why_lost
 from relucid.basics.errors import InputError
@@ -47,6 +47,10 @@ def portable(model: object) -> Path | bytes:
     if not isinstance(model, str | os.PathLike):
         raise InputError(f"the network must be a path, an ONNX model or a Module here, not {type(model).__name__}")
     return Path(model).absolute()
+
+
+def contents_of(model: Path | bytes) -> bytes:
+    return whole_contents(model) if isinstance(model, Path) else model
 
 
 def model_name(model: Path | bytes) -> str:

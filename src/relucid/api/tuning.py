@@ -18,12 +18,11 @@ from relucid.api.classifier import Defence, InputLike, Noise, robust
 from relucid.api.loading import NetworkLike, is_rlv, load_network, origin
 from relucid.api.options import Options, SearchOptions
 from relucid.api.reduction import as_data
-from relucid.api.trials import Trial, limited_training, model_name, portable, timed
+from relucid.api.trials import Trial, contents_of, limited_training, model_name, portable, timed
 from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError, OutOfTime
-from relucid.basics.limits import MAX_MODEL_BYTES
 from relucid.basics.text import short
-from relucid.formats.files import PathLike, check_not_an_input, make_folder, read_bytes, write_together
+from relucid.formats.files import PathLike, check_not_an_input, make_folder, write_together
 from relucid.formats.samples import Samples
 from relucid.model.network import Network
 from relucid.reduction.data import Data, rows_of
@@ -108,13 +107,9 @@ def _images(network: Network, samples: Samples, noise: Noise) -> Images:
 
 
 def _unchanged(model: Path | bytes, reducer: Reducer) -> onnx.ModelProto:
-    if isinstance(model, bytes):
-        return onnx.load_from_string(model)
     if is_rlv(model):
         return OnnxWriter(reducer.graph, reducer.interface).model()
-    proto = onnx.load_from_string(read_bytes(model, MAX_MODEL_BYTES))
-    onnx.load_external_data_for_model(proto, str(model.parent))
-    return proto
+    return onnx.load_from_string(contents_of(model))
 
 
 def _remarks(tuner: Tuner) -> Iterator[str]:
