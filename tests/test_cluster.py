@@ -192,7 +192,7 @@ def test_with_no_workers_or_no_scheduler_a_query_goes_on_and_rows_do_not(monkeyp
 
 
 @pytest.mark.parametrize(
-    ("setup", "message"), [("", "cannot be reached"), ("sys.modules['distributed'] = None", "[cluster]")]
+    ("setup", "message"), [("", "cannot be reached"), ("sys.modules['distributed'] = None", "pip install distributed")]
 )
 def test_one_line_says_why_there_is_no_cluster(setup, message):
     Path("q.rlv").write_text("Input x\nAssert <= 0 1 x\nAssert >= 1 1 x\n")

@@ -13,15 +13,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import distributed
+
 import relucid
+from relucid.api.shipping import Shipper, unpacked
 from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError, OutOfTime, quoted
-from relucid.basics.extras import require
-
-require("a scheduler", "distributed")
-import distributed  # noqa: E402
-
-from relucid.api.shipping import Shipper, unpacked  # noqa: E402
 
 if TYPE_CHECKING:
     from relucid.api.options import Scheduler

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Protocol, TypeAlias, TypedDict, TypeVar
 
 from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError, OutOfTime
+from relucid.basics.extras import require
 from relucid.basics.options import ARITHMETICS, ENGINES, Arithmetic, Engine
 from relucid.basics.result import Progress
 from relucid.domains.device import Device, TorchDevice
@@ -105,6 +106,8 @@ class Options:
             raise InputError("the memory must be at least 1 MB")
         if not re.fullmatch(r"cpu|torch|cuda(:\d{1,3})?", self.device):
             raise InputError(f"the device is cpu, cuda, cuda:N or torch, not {self.device!r}")
+        if self.scheduler is not None:
+            require("a scheduler", "distributed")
         self._device()
 
     @property
