@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from commands import call, file_size_cap, posix_only
-from models import RELU, chain, dense, perceptron, run, unit_box, vnnlib
+from commands import EXAMPLES, call, file_size_cap, posix_only
+from models import RELU, chain, dense, node, perceptron, run, unit_box, vnnlib
 from test_quantized import rounded
 
 import relucid
@@ -22,6 +22,7 @@ NOISE, PRUNED = f"--epsilon 1 {SEARCH}", "--method prune-weights --amount 0.5"
 STUDY = f"--methods prune-weights --amounts 0.5 --out out {SEARCH}"
 COMMANDS = {
     "verify": f"verify {ASKED} --serialise-assignments out",
+    "certify": f"verify {ASKED} --certificate out/proof",
     "via": "verify query.vnnlib --network good.onnx --via net.onnx",
     "bounds": f"bounds {ASKED} --domain interval --plot out/sets.png",
     "robust": f"robust net.onnx --input data.npz --index 0 {NOISE} --picture out/witness.png",
@@ -81,6 +82,7 @@ def nan_among_the_data():
 
 FAULTS = {  # by the cause that is named: what a command must read to meet it, and how it is made
     "a weight is NaN": ("", lambda: onnx.save(chain([1, 4], dense(np.full((3, 4), np.nan))), "net.onnx")),
+    "complex": ("net.onnx --class", lambda: onnx.save(chain([1, 4], node("Mul", np.complex64(1))), "net.onnx")),
     "do not fit": ("", lambda: onnx.save(chain([1, 4], dense(np.ones((3, 5)))), "net.onnx")),
     "outside the model's folder": ("", lambda: with_external_weights("../weights.bin")),
     "X_2 has no upper bound": ("query", lambda: Path("query.vnnlib").write_text(QUERY.replace("(<= X_2 1)", "true"))),
@@ -131,6 +133,12 @@ def test_a_full_disk_leaves_earlier_outputs_as_they_were(command):
 
 
 @posix_only
+def test_a_full_disk_leaves_no_part_of_a_certificate():
+    with file_size_cap(3):
+        assert_refused(COMMANDS["certify"], FULL)
+
+
+@posix_only
 def test_files_that_belong_together_are_written_together():
     onnx.save(perceptron(0, 4, 500), "net.onnx")
     with file_size_cap(1000):
@@ -178,6 +186,18 @@ def test_no_input_is_overwritten(source):
             output.symlink_to(Path(source).absolute())
             assert_refused(COMMANDS[command] + " --restart" * ("study" in command), "one of the inputs")
             output.unlink()
+
+
+@posix_only
+def test_the_competitions_script_spares_external_weights():
+    with_external_weights()
+    Path("relucid").write_text(f'#!/bin/sh\nexec "{sys.executable}" -m relucid "$@"\n')
+    Path("relucid").chmod(0o755)
+    before, script = contents(), EXAMPLES.parent / "vnncomp" / "run_instance.sh"
+    environment = os.environ | {"PATH": f"{Path.cwd()}:{os.environ['PATH']}"}
+    command = [script, "v1", "any", "net.onnx", "query.vnnlib", "weights.bin", "20"]
+    assert b"one of the inputs" in subprocess.run(command, env=environment, capture_output=True).stderr
+    assert contents() == before
 
 
 @pytest.mark.parametrize("data", ["set", "set/images-idx3"])

@@ -42,12 +42,10 @@ def alternating(levels):
 
 
 def declaring(networks, degree=1):
-    ports = "(declare-input X{0} real [1]) (declare-output Y{0} real [1])) (assert (<= 0 X{0}[0] 1))"
-    parts = [f"(declare-network f{i} {'(equal-to f0)' * bool(i)} {ports.format(i)}" for i in range(networks)]
-    declarations, bounds = zip(*(part.split(" (assert") for part in parts), strict=True)
-    Path("query.vnnlib").write_text(
-        " (assert".join(["".join(declarations), *bounds, f" (> (* {'Y0[0] ' * degree}) 0))"])
-    )
+    ports = "(declare-input X{0} real [1]) (declare-output Y{0} real [1])"
+    parts = [f"(declare-network f{i} {'(equal-to f0)' * bool(i)} {ports.format(i)})" for i in range(networks)]
+    parts += [f"(assert (<= 0 X{i}[0] 1))" for i in range(networks)]
+    Path("query.vnnlib").write_text("".join(parts) + f"(assert (> (* {'Y0[0] ' * degree}) 0))")
 
 
 LIMITS = {  # by what the refusal says: the limit, and how to make an input of a given size

@@ -48,6 +48,10 @@ class Constant:
     computed: Reals | None = None
     step: float = 0.0  # its largest scale, if it was dequantized
 
+    def __post_init__(self) -> None:
+        if self.stored.dtype.kind == "c":
+            raise InputError("complex numbers are not supported")
+
     @staticmethod
     def rounding_of(real: Reals, stored: Array) -> Constant:
         """The error reaches the runtime's value too, so that bounds hold for either reading of the constant."""
@@ -60,8 +64,6 @@ class Constant:
 
     @cached_property
     def reals(self) -> Reals:
-        if self.stored.dtype.kind == "c":
-            raise InputError("a weight is complex")
         if not np.isfinite(self.stored).all():
             raise InputError("a weight is NaN or infinite")
         return self.computed or Reals.of(self.stored)
