@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -65,13 +65,29 @@ class Cases:
         self.low[where], self.high[where] = np.fmax(self.low[where], low), np.fmin(self.high[where], high)
 
 
+class Plane(NamedTuple):
+    slopes: Floats  # [case, argument]
+    offsets: Floats  # [case, unit]
+
+    def times(self, a: Floats, rows: Indices) -> tuple[Floats, Floats]:
+        """Coefficients on the arguments, and a constant."""
+        p, group = self.slopes.take(rows, axis=0), self.slopes.shape[1] // a.shape[1]
+        p *= a if group == 1 else np.repeat(a, group, axis=1)
+        return p, np.vecdot(a, self.offsets.take(rows, axis=0))
+
+
 def _like(numbers: tuple[float, ...], x: Array) -> Array:
     return as_fractions(np.array(numbers)) if x.dtype == object else np.array(numbers)
 
 
+def _piece(op: PiecewiseLinear, x: Array) -> Indices:
+    """At a breakpoint, the one that begins there."""
+    return sum((x >= point for point in _like(op.breakpoints, x)), np.zeros(x.shape, np.intp))
+
+
 def activated(op: PiecewiseLinear, x: Array) -> Array:
-    piece = sum((x > point for point in _like(op.breakpoints, x)), np.zeros(x.shape, np.intp))
-    return _like(op.slopes, x)[piece] * x + _like(op.intercepts, x)[piece]
+    piece = _piece(op, x)
+    return _like(op.slopes, x).take(piece) * x + _like(op.intercepts, x).take(piece)
 
 
 def _corners(op: PiecewiseLinear, low: Array, high: Array) -> Array:
@@ -107,7 +123,7 @@ class Relaxation:
     def __init__(self, claim: Claim, cases: Cases, gamma: float, variants: int = 1) -> None:
         self.claim, self.cases, self.gamma, self.variants = claim, cases, gamma, variants
         self.noise: dict[int, Floats] = {}  # what rounding may cost, for each unit of coefficient on an element
-        self.planes: dict[int, tuple[Floats, Floats]] = {}  # slopes and offsets: [variant and case, below or above]
+        self.planes: dict[int, tuple[Plane, Plane]] = {}  # below, with rows for each variant in turn; and above
         self.underflow = TINY * (1 + self.size(INPUT).sum(axis=1))
 
     def ends(self, node: int) -> tuple[Floats, Floats]:
@@ -150,30 +166,29 @@ class Relaxation:
         return centre - (radius + noise), centre + (radius + noise)
 
     def _activation(self, node: Node, op: PiecewiseLinear) -> tuple[Floats, Floats]:
-        low, high = self.ends(node.sources[0])
-        steepest, tallest = max(map(abs, op.slopes)), max(map(abs, op.intercepts))
-        self.noise[node.id] = noise = self.gamma * (steepest * self.size(node.sources[0]) + tallest) + TINY
-        piece = sum((low >= point for point in op.breakpoints), np.zeros(low.shape, np.intp))
-        slope, intercept = np.array(op.slopes)[piece], np.array(op.intercepts)[piece]
-        slopes, offsets = np.empty((2, self.variants, len(low), 2, node.size))
-        slopes[:], offsets[:] = slope[:, None], intercept[:, None]
+        low, high = map(np.ravel, self.ends(node.sources[0]))
+        steepest, tallest, shape = max(map(abs, op.slopes)), max(map(abs, op.intercepts)), (-1, node.size)
+        noise = self.gamma * (steepest * (np.maximum(np.abs(low), np.abs(high)) + TINY) + tallest) + TINY
+        piece = _piece(op, low)
+        slope, intercept = np.take(op.slopes, piece), np.take(op.intercepts, piece)
         least, most = (pick(slope * low, slope * high) + intercept for pick in (np.minimum, np.maximum))
+        lower = Plane(np.tile(slope, (self.variants, 1)), np.tile(intercept - noise, (self.variants, 1)))
+        upper = Plane(slope, intercept + noise)
         # Where the interval has a bend, each line has the slope of some chord, and is moved out until it is valid.
-        rows, units = np.nonzero(high > np.array([*op.breakpoints, np.inf])[piece])
-        x = _corners(op, low[rows, units], high[rows, units])
+        bent = np.flatnonzero(high > np.take([*op.breakpoints, np.inf], piece))
+        x = _corners(op, low[bent], high[bent])
         y, (left, right) = activated(op, x), _pairs(len(x))
         chords = np.fmin(np.fmax((y[right] - y[left]) / (x[right] - x[left]), min(op.slopes)), max(op.slopes))
-        gaps, each = y - chords[:, None] * x, np.arange(len(rows))
-        below, above, middle = gaps.min(axis=1), gaps.max(axis=1), chords * (x[0] + _OFF_CENTRE * (x[-1] - x[0]))
+        gaps, each = y - chords[:, None] * x, np.arange(len(bent))
+        below, above = gaps.min(axis=1) - noise[bent], gaps.max(axis=1) + noise[bent]
+        middle = chords * (x[0] + _OFF_CENTRE * (x[-1] - x[0]))
         top = (above + middle).argmin(axis=0)
-        slopes[:, rows, 1, units], offsets[:, rows, 1, units] = chords[top, each], above[top, each]
-        for variant, bottom in enumerate([(below + middle).argmax(axis=0), 0, len(x) - 2, -1][: self.variants]):
-            slopes[variant, rows, 0, units], offsets[variant, rows, 0, units] = (
-                chords[bottom, each],
-                below[bottom, each],
-            )
-        self._keep(node, slopes, offsets)
-        least[rows, units], most[rows, units] = y.min(axis=0), y.max(axis=0)
+        upper.slopes[bent], upper.offsets[bent] = chords[top, each], above[top, each]
+        for slopes, offsets, bottom in zip(*lower, [(below + middle).argmax(axis=0), 0, len(x) - 2, -1], strict=False):
+            slopes[bent], offsets[bent] = chords[bottom, each], below[bottom, each]
+        self.planes[node.id] = Plane(*(t.reshape(shape) for t in lower)), Plane(*(t.reshape(shape) for t in upper))
+        least[bent], most[bent] = y.min(axis=0), y.max(axis=0)
+        least, most, self.noise[node.id] = least.reshape(shape), most.reshape(shape), (noise := noise.reshape(shape))
         is_exact = all(s == 0 or (abs(s) == 1 and c == 0) for s, c in zip(op.slopes, op.intercepts, strict=True))
         return (least, most) if is_exact else (least - noise, most + noise)
 
@@ -191,17 +206,12 @@ class Relaxation:
         heights = np.maximum(np.maximum(low - t, 0) - upper * low, np.maximum(high - t, 0) - upper * high)
         promise = low + (_OFF_CENTRE - 1e-9 * places) * (high - low)
         lower = places == np.where(may_win, promise, -np.inf).argmax(axis=2, keepdims=True)
-        slopes = np.stack([lower, upper], axis=1).reshape(1, len(low), 2, -1)
-        offsets = np.stack([0 * t[..., 0], t[..., 0] + np.where(may_win, heights, 0).sum(axis=2)], axis=1)[None]
-        self._keep(node, *(np.repeat(part, self.variants, axis=0) for part in (slopes, offsets)))
+        noise, shape, copies = self.noise[node.id], (len(low), -1), (self.variants, 1)
+        self.planes[node.id] = (
+            Plane(np.tile(lower.reshape(shape).astype(float), copies), np.tile(-noise, copies)),
+            Plane(upper.reshape(shape), t[..., 0] + np.where(may_win, heights, 0).sum(axis=2) + noise),
+        )
         return floor[..., 0], np.maximum(ranked[..., -1], np.nextafter(floor[..., 0], -np.inf))
-
-    def _keep(self, node: Node, slopes: Floats, offsets: Floats) -> None:
-        """Store the plane below, and what the plane above adds to it."""
-        offsets[:, :, 0] -= self.noise[node.id]
-        offsets[:, :, 1] += self.noise[node.id] - offsets[:, :, 0]
-        slopes[:, :, 1] -= slopes[:, :, 0]
-        self.planes[node.id] = slopes.reshape(-1, *slopes.shape[2:]), offsets.reshape(-1, *offsets.shape[2:])
 
     def pull(self, pending: dict[int, Floats], rows: Indices, stated: Floats | None = None) -> tuple[Floats, Floats]:
         """Slopes on the inputs and a constant, whose sum is below the `pending` coefficients times their nodes.
@@ -212,25 +222,25 @@ class Relaxation:
         claim, owners = self.claim, rows % len(self.cases)
         total = -self.underflow[owners]
         for node in reversed(claim.graph.nodes):
-            if (a := pending.pop(node.id, None)) is None:
+            a = pending.pop(node.id, None)
+            if a is None or (node.id in claim.graph.nodes[-1].sources and not a.any()):
                 continue
             if isinstance(node.op, Affine):
                 total += a @ node.op.bias.value - np.vecdot(np.abs(a), self.noise[node.id].take(owners, axis=0))
                 parts = [a @ block.weights for block in claim.blocks[node.id]]
             else:
-                slopes, offsets = (table.take(rows, axis=0) for table in self.planes[node.id])
-                negative, group = np.minimum(a, 0), slopes.shape[2] // node.size
-                wide = [each if group == 1 else np.repeat(each, group, axis=1) for each in (a, negative)]
-                p = wide[0] * slopes[:, 0] + wide[1] * slopes[:, 1]
+                (lower, upper), positive = self.planes[node.id], np.maximum(a, 0)
+                (p, below), (others, above) = lower.times(positive, rows), upper.times(a - positive, owners)
+                p += others
                 if stated is None:
-                    total += np.vecdot(a, offsets[:, 0]) + np.vecdot(negative, offsets[:, 1])
+                    total += below + above
                 else:
                     p = np.where(np.isnan(own := stated[:, claim.arguments[node.id]]), p, own)
                     total += self._remainder(node, a, p)
                 parts = [_onto_source(node.op, p) if isinstance(node.op, Maximum) else p]
             for source, part in zip(node.sources, parts, strict=True):
                 pending[source] = pending[source] + part if source in pending else part
-        a = pending[INPUT]
+        a = pending[INPUT] if INPUT in pending else np.zeros((len(rows), claim.graph.input_size))
         return a, total - self.gamma * np.vecdot(np.abs(a), self.size(INPUT).take(owners, axis=0))
 
     def _remainder(self, node: Node, a: Floats, p: Floats) -> Floats:

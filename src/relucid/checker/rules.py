@@ -7,6 +7,7 @@ whole query, and the claim is proved when none is left.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cache
 
 import numpy as np
 
@@ -261,14 +262,17 @@ class _Planes:
 
     def __init__(self, margins: Indices, slopes: Floats, constants: Floats, is_refuted: Mask, gamma: float) -> None:
         self._margins, self._slopes, self._constants = margins, slopes, constants
-        self._is_refuted, self._gamma = is_refuted, gamma
+        self._is_refuted, self._gamma, self._entries = is_refuted, gamma, cache(self._nonzero)
+
+    def _nonzero(self, clause: Clause) -> tuple[Floats, Floats, tuple[Indices, ...]]:
+        own = np.flatnonzero(np.isin(self._margins, clause.margins))
+        slopes, constants = (table[own].reshape(-1, *table.shape[2:]) for table in (self._slopes, self._constants))
+        return slopes[cells := np.nonzero(slopes != 0)], constants, cells
 
     def clipped(self, clause: Clause, low: Floats, high: Floats) -> tuple[Floats, Floats]:
         """For each case, a box around the points of this box at which the clause can hold."""
-        own = np.flatnonzero(np.isin(self._margins, clause.margins))
-        slopes, constants = (table[own].reshape(-1, *table.shape[2:]) for table in (self._slopes, self._constants))
-        planes, rows, inputs = cells = np.nonzero(slopes != 0)
-        slope, sums = slopes[cells], planes * len(low) + rows
+        slope, constants, (planes, rows, inputs) = self._entries(clause)
+        sums = planes * len(low) + rows
         corner = np.where(slope > 0, low[rows, inputs], high[rows, inputs])
         least = lower_or_unknown(constants.ravel() + np.bincount(sums, slope * corner, constants.size))
         room = -least[sums] / np.abs(slope)
