@@ -1,5 +1,6 @@
 """Every verdict gets a certificate that checks, and no false claim has one, whatever is in the file."""
 
+import itertools
 import json
 import os
 import time
@@ -14,9 +15,10 @@ from oracle import TinyNetwork, random_query
 
 import relucid
 from relucid import InputError, X, Y, all_of, any_of, box
-from relucid.api.certificates import claim_of
+from relucid.api.checking import claim_of
 from relucid.api.options import Options
 from relucid.basics.budget import Budget
+from relucid.checker.arithmetic import _least_of_pool
 from relucid.checker.claim import Rejected
 from relucid.checker.rules import Checker, whole_query
 from relucid.cli import run as command
@@ -132,6 +134,24 @@ def test_intervals_hold_the_exact_values_whatever_the_multipliers(seed):
         assert (least <= values).all() and (values <= most).all()
 
 
+def test_a_pool_is_minimised_exactly():
+    random = np.random.default_rng(0)
+    for _ in range(200):
+        (low, high), may_win = np.sort(random.integers(-3, 4, (2, 3)), axis=0), random.random(3) < 0.7
+        a, p = random.integers(-4, 5), random.integers(-4, 5, 3)
+        points = map(np.array, itertools.product(*map(range, low, high + 1)))
+        values = [a * z.max() - p @ z for z in points if (z[may_win] == z.max()).any()]
+        assert _least_of_pool(np.array(a), p, low, high, may_win) == min(values, default=0)
+
+
+def test_every_option_needs_its_case():
+    own = claim(RAMP, (box(0, 1) | box(5, 6)) & (Y[0] >= 3))
+    for count, fault in ((1, "not those of the query"), (2, "does not rule out")):
+        proof = flattened([Step(Kind.CASES, 0, [bounded(Step()) for _ in range(count)])])[0]
+        with pytest.raises(Rejected, match=fault), np.errstate(all="ignore"):
+            Checker(own, proof, Budget()).check()
+
+
 def near_the_top(model, size, radius, share):
     """A query that is unsat, but out of the reach of plain bounds."""
     region = box(np.full(size, -radius), radius)
@@ -205,6 +225,21 @@ def test_regions_and_constraints_among_inputs(engine, region, path):
     certified(path, SUM, region & (Y[0] > 1), engine=engine)
     assert not forge(path, SUM, region & (Y[0] >= 1))
     assert not forge(path, SUM, (region | box([3, 3], [3, 3])) & (Y[0] > 1))
+
+
+@pytest.mark.parametrize("engine", ["branch", "planet"])
+def test_a_product_of_disjunctions_is_not_expanded(engine, path):
+    model = chain([1, 2], dense([[1, 0], [0, 1], [1, 1]]), RELU)
+    either = all_of((Y[0] <= Fraction(k, 30)) | (Y[1] <= Fraction(k, 31)) for k in range(1, 30))
+    certified(path, model, box([0, 0], [1, 1]) & either & (Y[2] >= 1.5), engine=engine)
+    assert len(read_certificate(path).proof.steps) < 200
+
+
+def test_bisection_of_a_network_too_large_for_the_kernel(path, monkeypatch):
+    monkeypatch.setattr("relucid.domains.condense.MOST_CELLS", 1500)
+    model = perceptron(0, 2, 24, 24, 1)
+    certified(path, model, near_the_top(model, 2, 1.0, 0.1), engine="bisect")
+    assert set(read_certificate(path).proof.steps["kind"]) == {Kind.SPLIT, Kind.BOUND, Kind.LEAF}
 
 
 def test_a_query_that_no_input_meets(path):

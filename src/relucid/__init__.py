@@ -7,8 +7,8 @@ if TYPE_CHECKING:
     from relucid.api.batch import BatchRow as BatchRow
     from relucid.api.batch import batch as batch
     from relucid.api.capabilities import supports as supports
-    from relucid.api.certificates import Check as Check
-    from relucid.api.certificates import check as check
+    from relucid.api.checking import Check as Check
+    from relucid.api.checking import check as check
     from relucid.api.classifier import NoiseOptions as NoiseOptions
     from relucid.api.classifier import radius as radius
     from relucid.api.classifier import reach as reach
@@ -64,7 +64,7 @@ __version__ = "0.1.0"
 _MODULES = {
     "api.batch": ("BatchRow", "batch"),
     "api.capabilities": ("supports",),
-    "api.certificates": ("Check", "check"),
+    "api.checking": ("Check", "check"),
     "api.classifier": ("NoiseOptions", "radius", "reach", "robust"),
     "api.comparison": ("compare",),
     "api.datasets": ("RobustnessReport", "SampleResult", "robust_dataset"),

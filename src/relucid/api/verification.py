@@ -152,17 +152,17 @@ def verify(
         loaded, formula = as_query(network, property, budget, settings.arithmetic)
         if certificate is None:
             return decision(loaded, formula, source, settings, budget, adjusted)
-        claim = certificates.claim_of(loaded, formula, source, settings)
-        certifying = partial(certificates.Certifying.of, claim=claim, files=files)
-        return decision(claim.network, formula, source, settings, budget, certifying)
+        claim = checking.claim_of(loaded, formula, source, settings)
+        noted = partial(certifying.Certifying.of, claim=claim, files=files)
+        return decision(claim.network, formula, source, settings, budget, noted)
 
     files: dict[str, bytes] = {}
     if certificate is not None:
-        from relucid.api import certificates
+        from relucid.api import certifying, checking
 
-        certificates.make_room(certificate)
-        if via is not None or domain is not None or settings.engine not in certificates.ENGINES:
-            engines = ", ".join(certificates.ENGINES)
+        certifying.make_room(certificate)
+        if via is not None or domain is not None or settings.engine not in certifying.ENGINES:
+            engines = ", ".join(certifying.ENGINES)
             raise InputError(f"a certificate needs one of the engines {engines}, with no domain and no --via")
     if serialise_assignments is not None:
         make_folder(serialise_assignments)

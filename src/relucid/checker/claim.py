@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from relucid.basics.arrays import Array, Indices
+from relucid.basics.arrays import Array, Indices, Mask
 from relucid.basics.errors import InputError
 from relucid.basics.rounding import Reals, round_up
 from relucid.model.formula import Comparison, Junction, Property
@@ -33,11 +33,10 @@ class Clause:
     margins: Indices
     disjunctions: tuple[tuple[Clause, ...], ...]
 
-    def opened(self, number: int) -> list[Clause]:
-        """The same condition as a list of alternatives, one for each option of a disjunction."""
+    def choosing(self, number: int, option: Clause) -> Clause:
+        """This clause with one of a disjunction's options in its place."""
         others = self.disjunctions[:number] + self.disjunctions[number + 1 :]
-        options = self.disjunctions[number]
-        return [Clause(np.append(self.margins, each.margins), others + each.disjunctions) for each in options]
+        return Clause(np.append(self.margins, option.margins), others + option.disjunctions)
 
     def holds(self, met: Array) -> bool:
         return bool(met[self.margins].all()) and all(any(c.holds(met) for c in each) for each in self.disjunctions)
@@ -132,10 +131,14 @@ class Claim:
         for margin, comparison in enumerate(self.comparisons):
             if len(comparison.terms) == 1 and comparison.on_inputs:
                 (((_, index), weight),) = comparison.terms
-                reach = comparison.limit / abs(weight)
-                if abs(reach) < 2**1023:
+                reach = comparison.limit if abs(weight) == 1 else comparison.limit / abs(weight)
+                if reach.numerator.bit_length() - reach.denominator.bit_length() < 1023:
                     limits[margin] = index, weight > 0, round_up(reach) if weight > 0 else -round_up(reach)
         return limits
+
+    @cached_property
+    def is_limit(self) -> Mask:
+        return np.isin(np.arange(len(self.comparisons)), list(self.limits))
 
     @cached_property
     def pools(self) -> list[tuple[Node, Maximum]]:

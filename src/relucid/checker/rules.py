@@ -21,6 +21,7 @@ from relucid.model.graph import INPUT, Node
 from relucid.ops import Maximum, PiecewiseLinear
 
 _BATCH_CELLS, _CHUNK_CELLS = 2**18, 2**14
+_BYTES_PER_CELL = 64
 _LEAST_CHUNK = 64
 _FEW_MARGINS = 16
 
@@ -51,7 +52,8 @@ class Checker:
 
     def __init__(self, claim: Claim, proof: Proof, budget: Budget, caution: float = 1.0) -> None:
         self.claim, self.proof, self.budget, self.gamma = claim, proof, budget, caution * gamma_of(claim)
-        self._width = claim.slot_count + sum(op.groups.size * op.groups.shape[1] for _, op in claim.pools) // 4
+        self._width = claim.slot_count + sum(op.groups.size * op.groups.shape[1] for _, op in claim.pools)
+        self._batch = max(_BATCH_CELLS // self._width, 1)
 
     def check(self) -> None:
         for _, cases in self.unproved(self.claim.goal, whole_query(self.claim)):
@@ -66,38 +68,48 @@ class Checker:
         self, clause: Clause, cases: Cases, aims: tuple[Indices, Floats] | None
     ) -> Iterator[tuple[Clause, Cases, Floats]]:
         """Follow the proof. A leaf's bound is on its case's aim, a multiple of an element; with no aims, on zero."""
-        stack = [(clause, cases)]
+        waiting = [iter([(clause, cases)])]
+        while waiting:
+            if (start := next(waiting[-1], None)) is None:
+                waiting.pop()
+                continue
+            clause, stack = start[0], [start[1]]
+            for kind, cases in self._batches(clause, stack):
+                if kind == Kind.LEAF:
+                    yield clause, cases, self._leaf(cases, aims)
+                elif kind == Kind.EXACT:
+                    yield clause, cases, np.array([self._exact(clause, one) for one in cases.singly()])
+                elif kind == Kind.CASES:
+                    waiting += (self._cases(clause, one) for one in cases.singly())
+                elif kind == Kind.LEMMAS:
+                    _require(aims is None, "a lemma has lemmas of its own")
+                    stack += (self._lemmas(clause, one) for one in cases.singly())
+                elif kind == Kind.BOUND:
+                    stack.append(self._bound(clause, cases))
+                else:
+                    stack.append(self._split(cases) if kind == Kind.SPLIT else self._split_pool(cases))
+
+    def _batches(self, clause: Clause, stack: list[Cases]) -> Iterator[tuple[int, Cases]]:
+        """Use up a stack that grows meanwhile. A batch has steps of one kind. Only empty cases are dropped."""
         while stack:
             self.budget.check()
-            clause, cases = stack.pop()
-            parts = [cases]
-            size = max(_BATCH_CELLS // (self._width + len(clause.mentioned) * self.claim.inputs.stop), 1)
-            while stack and stack[-1][0] is clause and sum(map(len, parts)) < size:
-                parts.append(stack.pop()[1])
+            self.budget.require(_BYTES_PER_CELL * self._width + 2 * sum(each.low.nbytes for each in stack))
+            parts = [stack.pop()]
+            while stack and sum(map(len, parts)) < self._batch:
+                parts.append(stack.pop())
             cases = Cases.join(parts)
-            if len(cases) > 2 * size:
-                stack += [(clause, cases.take(slice(at, at + size))) for at in range(0, len(cases), size)]
-                continue
             kinds, is_left = self.proof.steps["kind"][cases.step], ~cases.is_empty
             if not is_left.any():
                 continue
-            kind = kinds[is_left].min()
-            if (is_left & (kinds != kind)).any():
-                stack.append((clause, cases.take(is_left & (kinds != kind))))
-            cases = cases if (is_left & (kinds == kind)).all() else cases.take(is_left & (kinds == kind))
-            if kind == Kind.LEAF:
-                yield clause, cases, self._leaf(cases, aims)
-            elif kind == Kind.EXACT:
-                yield clause, cases, np.array([self._exact(clause, one) for one in cases.singly()])
-            elif kind == Kind.CASES:
-                stack += (option for one in cases.singly() for option in self._cases(clause, one))
-            elif kind == Kind.LEMMAS:
-                _require(aims is None, "a lemma has lemmas of its own")
-                stack += ((clause, self._lemmas(clause, one)) for one in cases.singly())
-            elif kind == Kind.BOUND:
-                stack.append((clause, self._bound(clause, cases)))
-            else:
-                stack.append((clause, self._split(cases) if kind == Kind.SPLIT else self._split_pool(cases)))
+            kind, most = int(kinds[is_left].min()), 2 * self._batch
+            if kind == Kind.BOUND:
+                self.budget.require(_BYTES_PER_CELL * (cells := len(self._to_bound(clause)) * self.claim.inputs.stop))
+                most = 2 * _BATCH_CELLS // (self._width + cells) + 1
+            is_taken = is_left & (kinds == kind)
+            is_taken &= np.cumsum(is_taken) <= most
+            if (is_left & ~is_taken).any():
+                stack.append(cases.take(is_left & ~is_taken))
+            yield kind, cases if is_taken.all() else cases.take(is_taken)
 
     def _halves(self, cases: Cases) -> tuple[Cases, Indices]:
         """Each case twice, at its two children; and the element that it is split on."""
@@ -132,19 +144,19 @@ class Checker:
         number, children = self.proof.steps[["subject", "children"]][case.step[0]].tolist()
         fits = number < len(clause.disjunctions) and children == len(clause.disjunctions[number])
         _require(fits, "its cases are not those of the query")
-        for rank, option in enumerate(clause.opened(number)):
+        for rank, option in enumerate(clause.disjunctions[number]):
             child = assuming(self.claim, case, option)
             child.step[:] = self.proof.first_child[case.step] + rank
-            yield option, child
+            yield clause.choosing(number, option), child
 
     def _lemmas(self, clause: Clause, case: Cases) -> Cases:
         """Each child but the last bounds an element, or its negation, by the least of its leaves' bounds."""
         (_, elements, places), first = self.proof.entries(case.step), self.proof.first_child[case.step[0]]
         signs, count = np.where(self.proof.values[places] > 0, 1.0, -1.0), len(elements)
         _require((elements < self.claim.element_count).all(), "a step names an element that the network lacks")
-        least, size = np.full(count, np.inf), max(_BATCH_CELLS // self._width, 1)
-        for at in range(0, count, size):
-            own = np.arange(at, min(at + size, count))
+        least = np.full(count, np.inf)
+        for at in range(0, count, self._batch):
+            own = np.arange(at, min(at + self._batch, count))
             copies = case.take(0 * own)
             copies.step[:], copies.aim[:] = first + own, own
             for _, leaves, bounds in self._leaves(clause, copies, (elements, signs)):
@@ -154,7 +166,7 @@ class Checker:
         case.step[:] = first + count
         return case
 
-    def relaxed(self, cases: Cases) -> Relaxation:
+    def _relaxed(self, cases: Cases) -> Relaxation:
         relaxation = Relaxation(self.claim, cases, self.gamma)
         for node in self.claim.graph.nodes:
             relaxation.add(node)
@@ -167,7 +179,7 @@ class Checker:
 
     def _leaf(self, cases: Cases, aims: tuple[Indices, Floats] | None) -> Floats:
         """The aim is (aim + m.e) - m.e, for multipliers m on the elements e. The intervals bound the second term."""
-        claim, relaxation, rows = self.claim, self.relaxed(cases), np.arange(len(cases))
+        claim, relaxation, rows = self.claim, self._relaxed(cases), np.arange(len(cases))
         owners, slots, places = self._multipliers(cases)
         stated = np.full((len(cases), claim.slot_count), np.nan)
         stated[:, : claim.element_count] = 0
@@ -184,7 +196,7 @@ class Checker:
 
     def _exact(self, clause: Clause, case: Cases) -> float:
         """Infinity if the case is empty. A bound of zero shows that if a strict comparison has a positive weight."""
-        relaxation, (_, slots, places) = self.relaxed(case), self._multipliers(case)
+        relaxation, (_, slots, places) = self._relaxed(case), self._multipliers(case)
         if case.is_empty[0]:
             return np.inf
         multipliers = np.zeros(self.claim.slot_count, object)
@@ -197,10 +209,14 @@ class Checker:
             return -np.inf
         return np.inf if bound > 0 or (bound == 0 and is_strict) else -np.inf
 
+    def _to_bound(self, clause: Clause) -> Indices:
+        """The clause's margins, but for those that the box has already."""
+        return np.setdiff1d(clause.mentioned, clause.margins[self.claim.is_limit[clause.margins]], True)
+
     def _bound(self, clause: Clause, cases: Cases) -> Cases:
         """Bound every node anew, and shrink the inputs' box to where the clause can hold."""
         claim, rounds = self.claim, int(self.proof.steps["subject"][cases.step].max())
-        margins = np.setdiff1d(clause.mentioned, [m for m in clause.margins.tolist() if m in claim.limits], True)
+        margins = self._to_bound(clause)
         relaxation = Relaxation(claim, cases, self.gamma, VARIANTS if len(margins) <= _FEW_MARGINS else 1)
         tight = {INPUT}  # nodes that intervals bound as well as anything does
         for node in claim.graph.nodes:

@@ -33,11 +33,12 @@ from relucid.search.context import Context, Query
 from relucid.search.exact import Refuted, decide_exactly
 from relucid.search.proofs import rationals
 from relucid.search.proofs.journal import Journal, RegionNotes
-from relucid.search.proofs.steps import Step, as_bits, bounded, flattened, of_bisection, of_nogoods, phase_split
+from relucid.search.proofs.steps import CLIPS, Step, as_bits, bounded, flattened, of_bisection, of_nogoods, phase_split
 from relucid.search.witness import Found, Judge
 
 _CAUTION = 2.0
 _LEAST_BISECTIONS, _UNITS_PER_BISECTION = 4, 3  # to try on a box before its open units are left to the LP
+_FEW_INPUTS = 16
 _FENCE = 1e-9  # how far beyond its implied bound an input is cut off
 
 
@@ -66,7 +67,10 @@ class Prover:
                     leaf.become(self._mended(leaf, clause, case))
                     case.step[0] = len(roots) - 1
                 starts[clause].append(cases)
-        return flattened([root])[0]
+        proof = flattened([root])[0]
+        if proof.rationals:  # they leave no room for rounding, so the caution is no guarantee
+            Checker(claim, proof, self._budget).check()
+        return proof
 
     def _by_regions(self, clause: Clause, case: Cases, most: int) -> Step:
         """Open the disjunctions that gave the engines their regions, as `regions` does."""
@@ -76,8 +80,8 @@ class Prover:
         for number, options in enumerate(clause.disjunctions):
             if (is_first or len(options) <= most) and self._is_on_inputs(options):
                 share = most // max(len(options), 1)
-                cases = [self._by_regions(each, assuming(claim, case, each), share) for each in clause.opened(number)]
-                return Step(Kind.CASES, number, cases)
+                cases = ((clause.choosing(number, each), assuming(claim, case, each)) for each in options)
+                return Step(Kind.CASES, number, [self._by_regions(*each, share) for each in cases])
         size = claim.graph.input_size
         found = self._searched if is_first else regions(self._formula(clause, clause.margins), size, self._budget)
         if not found:
@@ -85,14 +89,12 @@ class Prover:
         box = joined(found, size).box
         notes = next((each for each in self._notes[box.lower, box.upper] if self._are_about(each, clause)), None)
         step = self._of_region(clause, notes)
-        if any(
-            m not in claim.limits or m not in clause.margins
-            for m in clause.mentioned[self._on_inputs[clause.mentioned]]
-        ):
+        limits = clause.margins[claim.is_limit[clause.margins]]
+        if self._on_inputs[clause.mentioned].sum() > len(np.unique(limits)):  # the engines' box was narrowed by these
             step = bounded(step, MOST_ROUNDS)
-        for side, (ends, limits) in enumerate(zip((case.low, case.high), box.outer, strict=True)):
+        for side, (ends, implied) in enumerate(zip((case.low, case.high), box.outer, strict=True)):
             for index in np.flatnonzero(np.isinf(ends[0, claim.inputs])).tolist():
-                cut = limits[index] + (2 * side - 1) * _FENCE * (1 + abs(limits[index]))
+                cut = implied[index] + (2 * side - 1) * _FENCE * (1 + abs(implied[index]))
                 step = Step(Kind.SPLIT, index, (step, Step()) if side else (Step(), step), cut)
         return step
 
@@ -117,11 +119,13 @@ class Prover:
     def _of_region(self, clause: Clause, notes: RegionNotes | None) -> Step:
         if notes is None:
             return bounded(Step())
-        if notes.turns and (tree := of_bisection(notes.turns, notes.problem.free_inputs.tolist())):
+        if notes.turns and (tree := of_bisection(notes.turns, notes.problem.free_inputs.tolist(), self._budget)):
             return tree
+        if not (notes.turns or notes.refuted or notes.opened) and len(notes.problem.free_inputs) <= _FEW_INPUTS:
+            return bounded(Step(bisections=0))  # it was too large for the kernel, or plain bounds were enough
         return bounded(_after(notes.lemmas, self._of_conjunctions(clause, notes)))
 
-    def _of_conjunctions(self, clause: Clause, notes: RegionNotes, is_last_try: bool = False) -> Step:
+    def _of_conjunctions(self, clause: Clause, notes: RegionNotes) -> Step:
         """A gap in the notes becomes a bare leaf."""
         root, known = Step(), set(notes.margins.tolist())
         stack = [(root, clause)]
@@ -133,18 +137,15 @@ class Prover:
             fitting = [(len(own), number) for number, own in enumerate(mentions) if inner <= own] if inner else []
             if fitting:
                 step.become(_opening(clause, min(fitting)[1]))
-                stack += zip(step.children, clause.opened(step.subject), strict=True)
+                choices = (clause.choosing(step.subject, each) for each in clause.disjunctions[step.subject])
+                stack += zip(step.children, choices, strict=True)
                 continue
             own = notes.refuted.get(name)
             if not (own and (own.nogoods or own.lemmas)):  # a part of it may have been refuted in an earlier round
                 own = next((each for part, each in notes.refuted.items() if part < name and each.nogoods), own)
             if own:
-                lemmas = [each for lemma in own.lemmas for each in (lemma, replace(bounded(Step()), children=()))]
+                lemmas = [each for lemma in own.lemmas for each in (lemma, Step(Kind.BOUND, CLIPS))]
                 step.become(_after(lemmas, of_nogoods(self._claim, own.nogoods, self._budget)))
-        stack_of_steps = [root] * is_last_try
-        for step in stack_of_steps:
-            step.needs_rationals = True
-            stack_of_steps += step.children
         return root
 
     def _mended(self, leaf: Step, clause: Clause, case: Cases) -> Step:
@@ -185,10 +186,11 @@ class Prover:
         count = sum(len(open_units(each)) for each in self._phases(case).values())
         low, high = case.low[0, self._claim.inputs], case.high[0, self._claim.inputs]
         axis = int(((high - low) * self._influence).argmax())
-        if done > _LEAST_BISECTIONS + count // _UNITS_PER_BISECTION or not count:
+        middle = low[axis] / 2 + high[axis] / 2
+        if done > _LEAST_BISECTIONS + count // _UNITS_PER_BISECTION or not (count and low[axis] < middle < high[axis]):
             return None
         halves = bounded(Step(bisections=done + 1)), bounded(Step(bisections=done + 1))
-        return Step(Kind.SPLIT, axis, halves, low[axis] / 2 + high[axis] / 2)
+        return Step(Kind.SPLIT, axis, halves, middle)
 
     def _intervals(self, graph: Graph, case: Cases) -> Intervals:
         spans = self._claim.spans
@@ -238,7 +240,11 @@ class Prover:
         with suppress(Undecided, Found):
             for _ in by_conjunctions(context, lambda conjunction: tree.decide(conjunction, phases)):
                 context.budget.check()
-        return self._of_conjunctions(clause, notes, is_last_try=True)
+        steps = [self._of_conjunctions(clause, notes)]
+        for step in steps:
+            step.needs_rationals = True
+            steps += step.children
+        return steps[0]
 
     def _by_rationals(self, clause: Clause, case: Cases) -> Step:
         """Or else split, so that in the end every unit is linear."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 
 Unit: TypeAlias = tuple[int, int, int]  # a node, a position in it, and as bits the phases that it can have at the root
 
-_CLIPS = 2  # as many as the bisection kernel makes
+CLIPS = 2  # as many as the bisection kernel makes
+_BYTES_PER_SPLIT = 2000
 
 
 @dataclass(eq=False, slots=True)
@@ -42,7 +43,7 @@ class Step:
             setattr(self, name, getattr(other, name))
 
 
-def bounded(following: Step, rounds: int = _CLIPS) -> Step:
+def bounded(following: Step, rounds: int = CLIPS) -> Step:
     return Step(Kind.BOUND, rounds, (following,))
 
 
@@ -68,16 +69,20 @@ def flattened(roots: list[Step]) -> tuple[Proof, list[Step]]:
     return Proof(np.array(table, STEP), np.concatenate(pools[0]), np.concatenate(pools[1]), rationals), order
 
 
-def of_bisection(turns: list[tuple[OpenBox, Outcome]], free_inputs: list[int]) -> Step | None:
+def of_bisection(turns: list[tuple[OpenBox, Outcome]], free_inputs: list[int], budget: Budget) -> Step | None:
     """The tree of the kernel's turns, if they leave no box waiting."""
+    budget.require(_BYTES_PER_SPLIT * sum(len(outcome.splits) for _, outcome in turns))
     root = bounded(Step(bisections=0))
     waiting = {id(turns[0][0]): root}
     for box, outcome in turns:
+        budget.check()
         boxes = [waiting.pop(id(box))]
         for parent, axis, cut in outcome.splits.tolist():
             halves = bounded(Step(bisections=0)), bounded(Step(bisections=0))
             boxes[int(parent)].children = (Step(Kind.SPLIT, free_inputs[int(axis)], halves, cut),)
             boxes += halves
+        if outcome.stuck:
+            boxes[outcome.numbers[-1]].children[0].bisections = None
         waiting |= {id(each): boxes[number] for each, number in zip(outcome.boxes, outcome.numbers, strict=False)}
     return None if waiting else root
 
@@ -138,9 +143,7 @@ def _within(nogood: Nogood, unit: Unit, half: int) -> Nogood:
 
 def _first_half(claim: Claim, unit: Unit, whole: int, wanted: list[int]) -> int:
     """A split that cuts through as few of the `wanted` sets as it can."""
-    counts: dict[int, int] = defaultdict(int)
-    for phases in wanted:
-        counts[phases] += 1
+    counts = Counter(wanted)
     if isinstance(claim.nodes[unit[0]].op, Maximum):
         halves, joined = list(counts), wanted[0]
         while (more := next((each for each in counts if each & joined and each & ~joined), 0)) != 0:

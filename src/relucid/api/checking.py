@@ -1,41 +1,29 @@
-"""Making a certificate along with a verdict, and checking one."""
+"""Checking a certificate."""
 
 from __future__ import annotations
 
-import os
 import time
-from dataclasses import dataclass, field
-from fractions import Fraction
-from pathlib import Path
+from dataclasses import dataclass
 
 import numpy as np
 
 from relucid.api.loading import NetworksLike, PropertyLike, as_query, origin
 from relucid.api.options import Options
 from relucid.basics.budget import Budget
-from relucid.basics.errors import InputError, OutOfTime, Undecided
-from relucid.basics.limits import MAX_CERTIFICATE_BYTES
+from relucid.basics.errors import OutOfTime, Undecided
 from relucid.basics.options import ARITHMETICS, Arithmetic
-from relucid.basics.result import Result, Verdict, Witness
 from relucid.checker.claim import Claim, Rejected
 from relucid.checker.rules import Checker
 from relucid.checker.witness import check_witness, pins
 from relucid.formats.certificate import (
     Certificate,
-    Proof,
-    as_bytes,
-    is_certificate,
-    parse_certificate,
     read_certificate,
 )
-from relucid.formats.files import PathLike, write_whole
+from relucid.formats.files import PathLike
 from relucid.model.formula import Property
 from relucid.model.network import Network
 from relucid.model.problem import check_variables
-from relucid.search.crew import Crew
-from relucid.search.solve import Decision, semantics
-
-ENGINES = ("auto", "bisect", "branch", "planet")
+from relucid.search.solve import semantics
 
 
 def claim_of(network: Network, formula: Property, source: object, options: Options) -> Claim:
@@ -44,75 +32,6 @@ def claim_of(network: Network, formula: Property, source: object, options: Optio
     values = [value for _, value in pins(formula)] if options.arithmetic == network.precision != "real" else []
     rounds_inputs = bool(values) and values != np.array(values, float).astype(network.element_type).tolist()
     return Claim(options.in_arithmetic(network, "real", rounds_inputs), formula)
-
-
-def make_room(path: PathLike) -> None:
-    """Remove an old certificate, so that none is left that is not this query's, and try whether one can be written."""
-    if Path(path).is_file() and Path(path).stat().st_size and not is_certificate(path):
-        raise InputError(f"{path}: this is not a certificate, so it is not overwritten")
-    write_whole(path, b"")
-    if Path(path).is_file():
-        os.unlink(os.path.realpath(path))
-
-
-@dataclass(eq=False)
-class Certifying(Decision):
-    """A decision that answers `sat` or `unsat` only with the `files` to show for it."""
-
-    claim: Claim
-    files: dict[str, bytes] = field(default_factory=dict)  # by the verdict
-
-    @staticmethod
-    def of(job: Decision, claim: Claim, files: dict[str, bytes]) -> Certifying:
-        from relucid.search.proofs.journal import Journal
-
-        job.query.journal, job.query.crew = Journal(claim, job.query.budget), Crew()  # other processes keep no notes
-        return Certifying(job.network, job.query, job.strategy, job.on_progress, job.regions, job.wording, claim, files)
-
-    @np.errstate(all="ignore")
-    def _result(self, verdict: Verdict, reason: str, witness: Witness | None = None) -> Result:
-        failure = f"The search ended in {verdict}, but there is no certificate: "
-        try:
-            if verdict in ("sat", "unsat"):
-                self.files[verdict] = self._file(verdict, witness)
-        except OutOfTime:
-            return super()._result("timed-out", f"{failure}time ran out.")
-        except (Undecided, Rejected, MemoryError) as error:
-            return super()._result("unknown", f"{failure}{str(error) or 'memory ran out'}.")
-        return super()._result(verdict, reason, witness)
-
-    def _file(self, verdict: str, witness: Witness | None) -> bytes:
-        from relucid.search.proofs.prover import Prover
-
-        assert self.query.journal
-        proof = self._replayed(witness) if witness else Prover(self.query.journal, self.query, self.regions).prove()
-        hashes, witness_type = (
-            (self.claim.network_hash(), self.claim.query_hash()),
-            witness.element_type if witness else "",
-        )
-        if proof.steps.nbytes + proof.slots.nbytes + proof.values.nbytes > 0.9 * MAX_CERTIFICATE_BYTES:
-            raise Undecided(f"it would be about the limit of {MAX_CERTIFICATE_BYTES >> 20} MiB, or larger")
-        data = as_bytes(Certificate(verdict, self.network.arithmetic, *hashes, witness_type, proof))
-        try:
-            parse_certificate(data)
-        except InputError as error:
-            raise Undecided(str(error)) from None
-        return data
-
-    def _replayed(self, witness: Witness) -> Proof:
-        """An input that is pinned in the witness's region is stored at its stated value."""
-        point = witness.exact_inputs or tuple(map(Fraction, witness.inputs.ravel().tolist()))
-        inside = (tuple(map(region.box.nearest, range(len(point)), point)) for region in self.regions)
-        for candidate in sorted(
-            {point, *inside}, key=lambda each: np.abs(np.array(each, float) - witness.inputs.ravel()).max()
-        ):
-            try:
-                check_witness(self.claim, candidate, witness.element_type)
-            except Rejected as error:
-                rejection = error
-            else:
-                return Proof(rationals=candidate)
-        raise rejection
 
 
 @dataclass(frozen=True)
