@@ -7,7 +7,6 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -91,22 +90,24 @@ class Budget:
 
         Abandoned work ends at its next `check`.
         """
-        outcome: Future[T] = Future()
+        results, errors = list[T](), list[BaseException]()  # a Future would cost every query the import of logging
 
         def run() -> None:
             try:
-                outcome.set_result(work())
+                results.append(work())
             except BaseException as error:
-                outcome.set_exception(error)
+                errors.append(error)
 
         thread = threading.Thread(target=run, daemon=True, name="relucid")
         thread.start()
         try:
             while thread.is_alive():
                 thread.join(_POLL_SECONDS)
-                if not outcome.done() and self.remaining < -_GRACE_SECONDS:
+                if not (results or errors) and self.remaining < -_GRACE_SECONDS:
                     raise OutOfTime
-            return outcome.result()
+            if errors:
+                raise errors.pop()
+            return results[0]
         finally:
             self.shorten(0)
             if thread.is_alive():  # Python aborts if it shuts down while a library call is returning

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import logging
 import math
 import os
 import sys
@@ -89,6 +88,8 @@ def announce_compiling() -> None:
 
 def search_options(options: Namespace) -> dict[str, Any]:
     if options.scheduler is not None:
+        import logging
+
         logging.disable()  # Dask logs a traceback for each lost connection, which we report in a line
     named = {
         name: getattr(options, name)

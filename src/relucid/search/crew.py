@@ -6,15 +6,17 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
+
+if TYPE_CHECKING:  # most queries end before they need a crew
+    from concurrent.futures import Executor, Future
 
 Work = TypeVar("Work")
 # It also gives a function that counts the workers, since those of a cluster come and go.
-Hiring: TypeAlias = Callable[[], AbstractContextManager[tuple[Executor | None, Callable[[], int]]]]
+Hiring: TypeAlias = "Callable[[], AbstractContextManager[tuple[Executor | None, Callable[[], int]]]]"
 
 _SOLO_SECONDS = 0.3  # before others are worth starting
 _QUEUED_PER_WORKER = 2  # so that none waits while we are busy
@@ -55,7 +57,8 @@ class Crew:
 
     def __init__(self, hire: Hiring | None = None, is_remote: bool = False) -> None:
         self._hire, self._due = hire, time.monotonic() + _SOLO_SECONDS if hire else math.inf
-        self._cleanup, self._futures, self._losses = ExitStack(), set[Future[Any]](), 0
+        self._cleanup, self._losses = ExitStack(), 0
+        self._futures: set[Future[Any]] = set()
         self._executor: Executor | None = None
         self._count: Callable[[], int] = int
         self._rests_until, self._rest = -math.inf, _FIRST_REST_SECONDS
@@ -83,6 +86,8 @@ class Crew:
         return len(self._futures) < _QUEUED_PER_WORKER * self.size and time.monotonic() > self._rests_until
 
     def submit(self, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        from concurrent.futures import Future
+
         assert self._executor
         try:
             future = self._executor.submit(function, *arguments)
@@ -107,7 +112,8 @@ class Errands(Generic[Work]):
     """The work that one search has given out. Whatever fails to come back is the search's own again."""
 
     def __init__(self, crew: Crew) -> None:
-        self._crew, self._out = crew, dict[Future[Any], Work]()
+        self._crew = crew
+        self._out: dict[Future[Any], Work] = {}
         self._started = time.monotonic()
 
     @property
@@ -131,6 +137,8 @@ class Errands(Generic[Work]):
     def returned(self, is_idle: bool) -> Iterator[tuple[Work, Any | None]]:
         """Each with its result, or with None if it was lost. An idle search waits a moment for them."""
         if is_idle:
+            from concurrent.futures import FIRST_COMPLETED, wait
+
             wait(self._out, _WAIT_SECONDS, FIRST_COMPLETED)
         for future in [future for future in self._out if future.done()]:
             is_lost = future.cancelled() or future.exception() is not None
