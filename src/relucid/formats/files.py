@@ -78,11 +78,14 @@ def parse_number(text: str) -> Fraction:
     return checked(Fraction(*Decimal(text).as_integer_ratio()))
 
 
+def has_finite_decimal(number: Fraction) -> bool:
+    return pow(10, number.denominator.bit_length(), number.denominator) == 0
+
+
 def decimal_text(number: Fraction) -> str:
     """A decimal with no exponent: exact if it ends, and otherwise far closer than float64 can tell."""
-    places = number.denominator.bit_length()
-    ends = pow(10, places, number.denominator) == 0
-    context = Context(prec=number.numerator.bit_length() + places if ends else _REPEATING_DIGITS)
+    digits = number.numerator.bit_length() + number.denominator.bit_length()
+    context = Context(prec=digits if has_finite_decimal(number) else _REPEATING_DIGITS)
     text = f"{context.divide(number.numerator, number.denominator):f}"
     return text if "." in text else text + ".0"
 

@@ -14,14 +14,15 @@ from relucid.model.graph import INPUT, Node
 from relucid.model.problem import Gate, Problem
 from relucid.ops import Affine, Maximum, PiecewiseLinear
 from relucid.ops.activation import RELU
-from relucid.writers.scalars import Sum, name, sums
+from relucid.writers.scalars import Sum, name, remembered, sums
 
 _ONE = Fraction(1)
+_number = remembered(decimal_text)
 
 
 def _text(total: Sum) -> str:
     terms, constant = total
-    return " ".join([decimal_text(constant), *(f"{decimal_text(weight)} {source}" for weight, source in terms)])
+    return " ".join([_number(constant), *(f"{_number(weight)} {source}" for weight, source in terms)])
 
 
 def _node_lines(node: Node) -> Iterator[str]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from fractions import Fraction
+from functools import lru_cache
 from typing import TypeAlias
 
 import numpy as np
@@ -16,9 +17,17 @@ from relucid.ops import Affine
 
 Sum: TypeAlias = tuple[list[tuple[Fraction, str]], Fraction]  # weighted names, and a constant
 
+_REMEMBERED_NUMBERS = 2**16
+
 
 def name(node: int, index: int) -> str:
     return f"X_{index}" if node == INPUT else f"n{node}_{index}"
+
+
+def remembered(spell: Callable[[Fraction], str]) -> Callable[[Fraction | float], str]:
+    """A convolution repeats each weight at every position. A Fraction is slow to hash, and its two integers are not."""
+    of_ratio = lru_cache(_REMEMBERED_NUMBERS)(lambda *ratio: spell(Fraction(*ratio)))
+    return lambda number: of_ratio(*number.as_integer_ratio())
 
 
 def check_writable(graph: Graph) -> None:
@@ -43,7 +52,9 @@ def sums(node: Node, op: Affine) -> Iterator[Sum]:
     rows: list[dict[str, Fraction]] = [{} for _ in range(node.size)]
     for term, source in zip(op.terms, node.sources, strict=True):
         entries = (part.tolist() for part in term.map.with_weights(_rationals(term.weights)).entries())
+        names = [name(source, column) for column in range(term.map.shape[1])]
         for row, column, weight in zip(*entries, strict=True):
-            rows[row][name(source, column)] = rows[row].get(name(source, column), 0) + weight
+            weights, own = rows[row], names[column]
+            weights[own] = weights[own] + weight if own in weights else weight
     for weights, constant in zip(rows, _rationals(op.bias), strict=True):
         yield [(weight, source) for source, weight in weights.items() if weight], constant

@@ -7,26 +7,24 @@ from collections.abc import Callable, Iterator
 from fractions import Fraction
 
 from relucid.domains.backsub import Bounds, enclosing_lines, open_units
-from relucid.formats.files import decimal_text
+from relucid.formats.files import decimal_text, has_finite_decimal
 from relucid.model.formula import Comparison, Junction, Property, Variable
 from relucid.model.graph import Graph, Node
 from relucid.model.network import Network
 from relucid.ops import Affine, Maximum, PiecewiseLinear
-from relucid.writers.scalars import Sum, name, sums
+from relucid.writers.scalars import Sum, name, remembered, sums
 
 
-def _number(number: Fraction | float) -> str:
-    number = Fraction(number)
-    text = decimal_text(abs(number))
-    if Fraction(text) != abs(number):
-        text = f"(/ {abs(number.numerator)}.0 {number.denominator}.0)"
+@remembered
+def _number(number: Fraction) -> str:
+    size = abs(number)
+    text = decimal_text(size) if has_finite_decimal(size) else f"(/ {size.numerator}.0 {size.denominator}.0)"
     return f"(- {text})" if number < 0 else text
 
 
-def _vnnlib_number(number: Fraction | float) -> str:
+def _vnnlib_number(number: Fraction) -> str:
     """Other verifiers read -1.5, and many not (- 1.5)."""
-    text = decimal_text(Fraction(number))
-    return text if Fraction(text) == number else _number(number)
+    return decimal_text(number) if has_finite_decimal(number) else _number(number)
 
 
 def _sum(total: Sum, number: Callable[[Fraction], str] = _number) -> str:
