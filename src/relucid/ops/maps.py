@@ -14,6 +14,7 @@ from relucid.basics.arrays import Array, Indices
 from relucid.ops.windows import Windows
 
 _DENSE_ENOUGH = 2**17  # up to this many cells a plain matrix is as quick, and spares importing SciPy
+_PATCH_CELLS, _LEAST_COLUMNS = 2**22, 256  # patches are many times their input, so wide batches go in blocks
 _WORTH_SKIPPING = 2**12
 
 
@@ -195,7 +196,9 @@ class Convolution(LinearMap):
 
     def _correlate(self, vectors: Array) -> Array:
         groups, _, depth = self._filters.shape
-        batch = vectors.shape[1]
+        batch, block = vectors.shape[1], max(_PATCH_CELLS // self.column_cost, _LEAST_COLUMNS)
+        if batch > block:
+            return np.hstack([self._correlate(vectors[:, start : start + block]) for start in range(0, batch, block)])
         patches = self.windows.unfold(vectors.reshape(-1, *self.windows.image, batch))
         return (self._filters @ patches.reshape(groups, depth, -1)).reshape(-1, batch)
 
