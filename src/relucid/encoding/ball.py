@@ -5,9 +5,7 @@ import numpy as np
 from relucid.basics.arrays import Floats, Indices
 from relucid.basics.rounding import TINY, gamma, round_up
 from relucid.encoding.rows import Rows
-from relucid.model.ball import Ball
-
-_CLOSE_ENOUGH = 1e-7
+from relucid.model.ball import CLOSE_ENOUGH, Ball
 
 
 class BallRows:
@@ -32,7 +30,7 @@ class BallRows:
     def cut_off(self, point: Floats, rows: Rows) -> bool:
         """Add tangents that exclude a point outside the ball, and say whether there were any."""
         offsets = point[self._inputs] - self._ball.centre
-        if self._ball.order == 1 or offsets @ offsets <= self._limit * (1 + _CLOSE_ENOUGH):
+        if self._ball.order == 1 or offsets @ offsets <= self._limit * (1 + CLOSE_ENOUGH):
             return False
         shortfall = offsets * offsets - point[self._powers]
         chosen = np.flatnonzero(shortfall > max(shortfall.mean() / 2, 0))

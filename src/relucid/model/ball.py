@@ -13,6 +13,7 @@ import numpy as np
 from relucid.basics.arrays import Array, Floats
 from relucid.basics.rounding import TINY, gamma, round_up
 
+CLOSE_ENOUGH = 1e-7  # a point whose squared distance is too large by less than this share is not worth a cut
 _THRESHOLD_ROUNDS = 4
 
 
@@ -42,6 +43,14 @@ class Ball:
         if self.order == 1:
             return np.abs(slopes).max(axis=0)
         return np.sqrt((slopes * slopes).sum(axis=0) + TINY) * (1 + gamma(len(slopes)))
+
+    def separating_plane(self, point: Floats) -> tuple[Floats, float] | None:
+        """`normal @ x <= limit` holds in the ball. There is none for a point within about a radius of the centre."""
+        normal = point - self.centre
+        if normal @ normal <= float(self.radius) ** 2 * (1 + CLOSE_ENOUGH):
+            return None
+        limit = round_up(self.radius) * self.dual_norm(normal) + normal @ self.centre
+        return normal, float(limit + gamma(len(normal)) * (abs(limit) + 2 * np.abs(normal) @ np.abs(self.centre)))
 
     def descent(self, slopes: Floats, low: Floats, high: Floats) -> tuple[Floats, Floats]:
         """At most how far each column of `slopes` can fall from its value at the centre, and a move that comes close.

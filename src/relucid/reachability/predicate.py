@@ -11,7 +11,7 @@ import numpy as np
 
 from relucid.basics.arrays import Floats
 from relucid.basics.budget import Budget
-from relucid.basics.rounding import TINY, gamma, lower_or_unknown, round_up
+from relucid.basics.rounding import TINY, gamma, lower_or_unknown
 from relucid.model.ball import Ball
 from relucid.reachability.corners import MOST_DIMENSIONS, Corners
 from relucid.solvers.propagation import Limits, Propagation
@@ -132,11 +132,9 @@ class Predicate:
         for _ in range(_MOST_TANGENTS):
             if ball is None or solution.point is None:
                 break
-            normal = solution.point[: len(ball.centre)] - ball.centre
-            if normal @ normal <= float(ball.radius) ** 2 * (1 + 1e-7):
+            if not (plane := ball.separating_plane(solution.point[: len(ball.centre)])):
                 break
-            limit = round_up(ball.radius) * ball.dual_norm(normal) + normal @ ball.centre
-            limit += gamma(len(normal)) * (abs(limit) + 2 * np.abs(normal) @ np.abs(ball.centre))
+            normal, limit = plane
             lp.add_rows(
                 np.zeros(len(normal), np.intp), np.arange(len(normal)), normal, np.array([-math.inf]), np.array([limit])
             )

@@ -41,14 +41,12 @@ def interface_of(network: Network) -> Interface:
         return replace(
             Interface.flat(network.graph.input_size, len(network.variables["Y"])), softmax=network.after_scores
         )
-    runtime, shapes = session._session, session._input_shapes
-    declared = {port.name: port.shape for port in (*runtime.get_inputs(), *runtime.get_outputs())}
-    results = session.run({name: np.zeros(shape, network.element_type) for name, shape in shapes.items()})
+    declared, (_, results) = session.declared_shapes, session.sample()
 
     def port(name: str, shape: tuple[int, ...]) -> Port:
-        is_open = shape[:1] == (1,) and declared[name] and not isinstance(declared[name][0], int)
-        return Port(name, shape, (declared[name][0] or "") if is_open else None)
+        batch = declared[name][0] if shape[:1] == (1,) and declared[name] else 1
+        return Port(name, shape, None if isinstance(batch, int) else batch or "")
 
-    inputs = tuple(port(name, shape) for name, shape in shapes.items())
-    outputs = tuple(port(name, result.shape) for name, result in zip(session._outputs, results, strict=True))
+    inputs = tuple(port(name, shape) for name, shape in session.input_shapes.items())
+    outputs = tuple(port(name, result.shape) for name, result in zip(session.outputs, results, strict=True))
     return Interface(inputs, outputs, softmax=network.after_scores)

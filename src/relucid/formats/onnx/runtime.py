@@ -101,7 +101,7 @@ class Session:
         options = _options()
         if as_written:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        self._input_shapes, self._outputs = input_shapes, list(outputs)
+        self.input_shapes, self.outputs = input_shapes, list(outputs)
         self._arguments = model, input_shapes, outputs, as_written
         with _refusals():
             self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
@@ -109,22 +109,27 @@ class Session:
     def __reduce__(self) -> tuple[object, ...]:
         return Session, self._arguments
 
+    @property
+    def declared_shapes(self) -> dict[str, list[int | str | None]]:
+        """Of the inputs and outputs. An open dimension is its name, or None."""
+        return {port.name: port.shape for port in (*self._session.get_inputs(), *self._session.get_outputs())}
+
     def run(self, feeds: Mapping[str, Array]) -> list[Array]:
         with _refusals():
-            return self._session.run(self._outputs, feeds)
+            return self._session.run(self.outputs, feeds)
 
     def sample(self) -> tuple[list[Array], list[Array]]:
         """An array of the shape and type of each input, and of each output."""
         kinds = {port.name: port.type.removeprefix("tensor(")[:-1].upper() for port in self._session.get_inputs()}
         feeds = {
             name: np.zeros(shape, onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.DataType.Value(kinds[name])))
-            for name, shape in self._input_shapes.items()
+            for name, shape in self.input_shapes.items()
         }
         return list(feeds.values()), self.run(feeds)
 
     def __call__(self, inputs: Array) -> Array:
         feeds = {}
-        for name, shape in self._input_shapes.items():
+        for name, shape in self.input_shapes.items():
             own, inputs = np.split(inputs, [int(np.prod(shape))])
             feeds[name] = own.reshape(shape)
         return np.concatenate([output.ravel() for output in self.run(feeds)])
