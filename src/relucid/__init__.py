@@ -9,7 +9,6 @@ if TYPE_CHECKING:
     from relucid.api.capabilities import supports as supports
     from relucid.api.checking import Check as Check
     from relucid.api.checking import check as check
-    from relucid.api.classifier import NoiseOptions as NoiseOptions
     from relucid.api.classifier import radius as radius
     from relucid.api.classifier import reach as reach
     from relucid.api.classifier import robust as robust
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
     from relucid.api.exporting import export as export
     from relucid.api.loading import load_network as load_network
     from relucid.api.loading import load_property as load_property
+    from relucid.api.noise import NoiseOptions as NoiseOptions
     from relucid.api.options import SearchOptions as SearchOptions
     from relucid.api.plots import plot_bisection as plot_bisection
     from relucid.api.plots import plot_relaxation as plot_relaxation
@@ -65,12 +65,13 @@ _MODULES = {
     "api.batch": ("BatchRow", "batch"),
     "api.capabilities": ("supports",),
     "api.checking": ("Check", "check"),
-    "api.classifier": ("NoiseOptions", "radius", "reach", "robust"),
+    "api.classifier": ("radius", "reach", "robust"),
     "api.comparison": ("compare",),
     "api.datasets": ("RobustnessReport", "SampleResult", "robust_dataset"),
     "api.demonstration": ("DemoStep", "demo"),
     "api.exporting": ("export",),
     "api.loading": ("load_network", "load_property"),
+    "api.noise": ("NoiseOptions",),
     "api.options": ("SearchOptions",),
     "api.plots": ("plot_bisection", "plot_relaxation", "plot_sets"),
     "api.ranges": ("DomainOptions", "OutputBounds", "bounds", "compare_domains"),

@@ -3,195 +3,27 @@
 from __future__ import annotations
 
 import math
-import os
-from dataclasses import dataclass, replace
-from fractions import Fraction
-from typing import TypeAlias, Unpack
-
-import numpy as np
-from numpy.typing import ArrayLike
+from dataclasses import replace
+from typing import Unpack
 
 from relucid.api.loading import NetworkLike, as_network, origin
+from relucid.api.noise import Defence, InputLike, Noise, NoiseOptions, as_samples, check_class
+from relucid.api.numbers import DEFAULT_TOLERANCE, as_decimal, checked_range, checked_tolerance
 from relucid.api.options import Options, SearchOptions
 from relucid.api.verification import UNSTARTED
-from relucid.basics.arrays import Floats, Indices, Mask
 from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError
-from relucid.basics.options import NORMS, Norm
 from relucid.basics.result import Bracket, Result, Witness
 from relucid.formats.files import PathLike, picture_type, write_whole
-from relucid.formats.samples import Samples, fit_samples, read_samples
-from relucid.model.classifier import Neighbourhood, leads, misclassified, neighbours
-from relucid.model.formula import Number, Property, checked, exact_number
+from relucid.model.classifier import leads
+from relucid.model.formula import Number
 from relucid.model.images import pixel_layout
 from relucid.model.network import Network
 from relucid.model.regions import Box, Region
 from relucid.search.brackets import LargestLead, SafeRadius
 from relucid.search.solve import Decision, Wording
 
-InputLike: TypeAlias = PathLike | ArrayLike
-
-DEFAULT_TOLERANCE = 1e-4
-_LARGEST_END = 1e60  # of the range, so that squared distances stay finite
 UNSTARTED_BRACKET = Bracket("timed-out", UNSTARTED.reason, 0.0, lower=-math.inf, upper=math.inf)
-
-
-class NoiseOptions(SearchOptions, total=False):
-    """Keyword arguments of `robust`, `robust_dataset` and `radius`, beyond those of `SearchOptions`.
-
-    norm: How distance is measured: "inf" (the default), 2 or 1.
-    target: Only this class winning counts as misclassified.
-    value_range: The least and greatest value of any input; (0, 1) by default.
-    keep_border: This many pixels along each edge do not change.
-    mask: An image or array that is nonzero where the input may change.
-    smooth: The noise on neighbouring pixels differs by at most this.
-    """
-
-    norm: Norm | float
-    target: int | None
-    value_range: tuple[Number, Number]
-    keep_border: int
-    mask: InputLike | None
-    smooth: Number | None
-
-
-def as_decimal(number: Number, what: str, least: float = -math.inf) -> Fraction:
-    """A float stands for the decimal that was typed: 0.1 is a tenth."""
-    if not least <= number < math.inf or number == -math.inf:
-        raise InputError(f"{what} must be a finite number{' and not negative' * (least == 0)}, not {number}")
-    return checked(Fraction(str(number)) if isinstance(number, float | np.floating) else exact_number(number))
-
-
-def checked_range(ends: tuple[Number, Number]) -> tuple[Fraction, Fraction]:
-    low, high = (as_decimal(end, "an end of the range") for end in ends)
-    if max(-low, high) > _LARGEST_END:
-        raise InputError(f"the range (--range) must lie within {_LARGEST_END:g} of zero")
-    if low >= high:
-        raise InputError("the range (--range) must go from a lower value to a higher one")
-    return low, high
-
-
-def check_class(network: Network, label: int | None, what: str) -> int:
-    """Return the number of classes."""
-    classes = len(network.variables["Y"])
-    if classes < 2:
-        raise InputError("the network has one output, so it is not a classifier with a score for each class")
-    if label is not None and not (isinstance(label, int | np.integer) and 0 <= label < classes):
-        raise InputError(f"{what} {label} is not one of the network's classes, 0 to {classes - 1}")
-    return classes
-
-
-def as_samples(source: InputLike, network: Network, labels: ArrayLike | None = None) -> Samples:
-    if isinstance(source, str | os.PathLike):
-        return read_samples(source, network.input_shape, len(network.variables["Y"]))
-    return fit_samples(np.asarray(source), None if labels is None else np.asarray(labels), network.input_shape)
-
-
-def _evaluated(network: Network, point: Floats) -> Witness:
-    return Witness(point, network.run(point), network.element_type)
-
-
-@dataclass(frozen=True)
-class Noise:
-    norm: Norm | float = "inf"
-    target: int | None = None
-    value_range: tuple[Number, Number] = (0, 1)
-    keep_border: int = 0
-    mask: InputLike | None = None
-    smooth: Number | None = None
-
-    @staticmethod
-    def split(options: NoiseOptions) -> tuple[Noise, Options]:
-        given = dict(options)
-        noise = {name: given.pop(name) for name in Noise.__dataclass_fields__ if name in given}
-        return Noise(**noise), Options(**given)  # type: ignore[arg-type]
-
-    def around(self, network: Network) -> Neighbourhood:
-        """The neighbourhood of an input that is still to be filled in."""
-        norm = self.norm if isinstance(self.norm, str) else f"{self.norm:g}"
-        if norm not in NORMS:
-            raise InputError(f"the norm is one of {', '.join(NORMS)}, not {self.norm!r}")
-        check_class(network, self.target, "target")
-        pairs = np.zeros((0, 2), np.intp) if self.smooth is None else neighbours(_layout(network, "--smooth"))
-        smoothness, centre = as_decimal(self.smooth or 0, "smooth", least=0), np.zeros(network.graph.input_size)
-        return Neighbourhood(
-            centre, norm, checked_range(self.value_range), self._may_change(network), pairs, smoothness
-        )
-
-    def _may_change(self, network: Network) -> Mask:
-        free = np.ones(network.graph.input_size, bool)
-        if self.mask is not None:
-            layout = pixel_layout(network.input_shape)
-            if (
-                not isinstance(self.mask, str | os.PathLike)
-                and layout is not None
-                and np.shape(self.mask) == layout.shape[:2]
-            ):
-                free[layout] = np.asarray(self.mask)[..., None] != 0
-            else:
-                masks = as_samples(self.mask, network).values
-                if len(masks) != 1:
-                    raise InputError("the mask must be a single image or array")
-                free = masks[0] != 0
-        if self.keep_border < 0:
-            raise InputError("the border (--keep-border) must not be negative")
-        if self.keep_border:
-            layout, width = _layout(network, "--keep-border"), self.keep_border
-            free &= np.isin(np.arange(len(free)), layout[width:-width, width:-width])
-        return free
-
-
-def _layout(network: Network, option: str) -> Indices:
-    layout = pixel_layout(network.input_shape)
-    if layout is None:
-        raise InputError(f"{option} needs an image, and the network's input is {list(network.input_shape)}")
-    return layout
-
-
-@dataclass(frozen=True, eq=False)
-class Defence:
-    """One input, its neighbourhood, and the class that it should keep there."""
-
-    neighbourhood: Neighbourhood
-    original: Witness
-    label: int
-    target: int | None
-
-    @staticmethod
-    def of(
-        network: Network, around: Neighbourhood, samples: Samples, index: int, label: int | None, target: int | None
-    ) -> Defence:
-        low, high = around.value_range
-        dtype = network.element_type if network.replay else "float64"
-        with np.errstate(over="ignore"):
-            centre = samples.input(index, float(low), float(high)).astype(dtype)
-            least, most = np.array([low, high], dtype=float).astype(dtype)
-        if not np.isfinite(centre).all():
-            raise InputError("the input has a value that is NaN or infinite")
-        if not ((least <= centre) & (centre <= most)).all():
-            spans = f"from {centre.min():g} to {centre.max():g}, outside the range {float(low):g} to {float(high):g}"
-            raise InputError(f"the input runs {spans}; set --range (value_range in Python)")
-        check_class(network, label, "label")
-        original = _evaluated(network, centre.astype(float))
-        label = int(original.outputs.argmax()) if label is None else label
-        return Defence(replace(around, centre=original.inputs), original, label, target)
-
-    @property
-    def unwanted(self) -> Property:
-        return misclassified(self.label, len(self.original.outputs), self.target)
-
-    @property
-    def change(self) -> str:
-        return f"takes the lead from class {self.label}" if self.target is None else f"makes class {self.target} win"
-
-    def decision(self, network: Network, epsilon: Number, options: Options, budget: Budget) -> Decision:
-        size = as_decimal(epsilon, "epsilon", least=0)
-        region = self.neighbourhood.region(min(size, Fraction(_LARGEST_END) ** 2), self.unwanted)
-        change = f"within {float(epsilon):g} {self.change}"
-        wording = Wording(
-            f"Not robust: an input {change}", f"Robust: no input {change}", "It is not known whether it is robust"
-        )
-        return Decision(*options.basis(network, budget), [region], wording)
 
 
 class _Question:
@@ -227,12 +59,6 @@ class _Question:
 
             layout, limits = pixel_layout(self.network.input_shape), (float(value_range[0]), float(value_range[1]))
             write_whole(self._picture, draw_witness(witness, self._original, layout, limits, self._file_type))
-
-
-def checked_tolerance(tolerance: float, what: str = "tolerance") -> float:
-    if not 0 < tolerance < math.inf:
-        raise InputError(f"the {what} must be above 0, not {tolerance}")
-    return tolerance
 
 
 def robust(

@@ -7,9 +7,10 @@ from typing import Unpack
 
 import numpy as np
 
-from relucid.api.classifier import DEFAULT_TOLERANCE, UNSTARTED_BRACKET, as_decimal, checked_tolerance
+from relucid.api.classifier import UNSTARTED_BRACKET
 from relucid.api.declared import InDeclaredTerms
 from relucid.api.loading import NetworkLike, PropertyLike, as_network, as_region, is_one_file, regions_of
+from relucid.api.numbers import DEFAULT_TOLERANCE, as_decimal, checked_tolerance
 from relucid.api.options import Options, Runnable, SearchOptions
 from relucid.api.verification import UNSTARTED, in_query_arithmetic
 from relucid.basics.arrays import Mask

@@ -11,8 +11,8 @@ from typing import Unpack
 
 from numpy.typing import ArrayLike
 
-from relucid.api.classifier import Defence, InputLike, Noise, NoiseOptions, as_samples
 from relucid.api.loading import NetworkLike, as_network, origin
+from relucid.api.noise import Defence, InputLike, Noise, NoiseOptions, as_samples
 from relucid.api.options import Options
 from relucid.api.verification import UNSTARTED
 from relucid.api.workers import side_by_side, why_lost

@@ -9,8 +9,8 @@ from typing import Unpack
 
 from numpy.typing import ArrayLike
 
-from relucid.api.classifier import InputLike, as_samples
 from relucid.api.loading import NetworkLike, PropertyLike, as_network, as_query, as_region, is_rlv, origin
+from relucid.api.noise import InputLike, as_samples
 from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError
 from relucid.formats.files import PathLike, check_not_an_input, suffix, write_whole

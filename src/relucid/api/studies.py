@@ -11,9 +11,9 @@ from typing import Literal, Unpack
 import numpy as np
 from numpy.typing import ArrayLike
 
-from relucid.api.classifier import InputLike, Noise
 from relucid.api.demonstration import BUNDLE
 from relucid.api.loading import NetworkLike, load_network
+from relucid.api.noise import InputLike, Noise
 from relucid.api.options import Options, SearchOptions
 from relucid.api.reduction import as_data
 from relucid.api.sweeps import DeltaSweep, EpsilonSweep, Listed, Question, Sweep, rows_for

@@ -12,8 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from relucid.api.classifier import Defence, Noise, check_class, checked_range, radius, reach, robust
+from relucid.api.classifier import radius, reach, robust
 from relucid.api.loading import as_query, as_region, is_rlv, load_property, origin
+from relucid.api.noise import Defence, Noise, check_class
+from relucid.api.numbers import checked_range
 from relucid.api.reduction import input_boxes
 from relucid.api.verification import verify
 from relucid.basics.budget import Budget

@@ -14,8 +14,9 @@ import numpy as np
 import onnx
 from numpy.typing import ArrayLike
 
-from relucid.api.classifier import Defence, InputLike, Noise, robust
+from relucid.api.classifier import robust
 from relucid.api.loading import NetworkLike, is_rlv, load_network, origin
+from relucid.api.noise import Defence, InputLike, Noise
 from relucid.api.options import Options, SearchOptions
 from relucid.api.reduction import as_data
 from relucid.api.trials import Trial, contents_of, limited_training, model_name, portable, timed

@@ -1,0 +1,36 @@
+"""The numbers that callers give, checked and made exact."""
+
+from __future__ import annotations
+
+import math
+from fractions import Fraction
+
+import numpy as np
+
+from relucid.basics.errors import InputError
+from relucid.model.formula import Number, checked, exact_number
+
+DEFAULT_TOLERANCE = 1e-4
+LARGEST_END = 1e60  # of the range, so that squared distances stay finite
+
+
+def as_decimal(number: Number, what: str, least: float = -math.inf) -> Fraction:
+    """A float stands for the decimal that was typed: 0.1 is a tenth."""
+    if not least <= number < math.inf or number == -math.inf:
+        raise InputError(f"{what} must be a finite number{' and not negative' * (least == 0)}, not {number}")
+    return checked(Fraction(str(number)) if isinstance(number, float | np.floating) else exact_number(number))
+
+
+def checked_range(ends: tuple[Number, Number]) -> tuple[Fraction, Fraction]:
+    low, high = (as_decimal(end, "an end of the range") for end in ends)
+    if max(-low, high) > LARGEST_END:
+        raise InputError(f"the range (--range) must lie within {LARGEST_END:g} of zero")
+    if low >= high:
+        raise InputError("the range (--range) must go from a lower value to a higher one")
+    return low, high
+
+
+def checked_tolerance(tolerance: float, what: str = "tolerance") -> float:
+    if not 0 < tolerance < math.inf:
+        raise InputError(f"the {what} must be above 0, not {tolerance}")
+    return tolerance
