@@ -1,5 +1,7 @@
 """What relucid supports, in the terms of the VNN-LIB standard."""
 
+from collections.abc import Callable
+
 from relucid.basics.errors import InputError, quoted
 
 
@@ -15,18 +17,18 @@ def _opsets() -> list[str]:
     return list(map(str, opset_range()))
 
 
-CAPABILITIES = {
+CAPABILITIES: dict[str, Callable[[], list[str]]] = {
     "onnx-opset-versions": _opsets,
-    "onnx-element-types": "real float16 float32 float64".split,
+    "onnx-element-types": lambda: ["real", "float16", "float32", "float64"],
     "onnx-operators": _operators,
-    "vnnlib-versions": "1.0 2.0".split,
-    "hidden-node-theories": "NH H".split,
-    "multiple-input-output-theories": "SIO MIO".split,
-    "multiple-network-theories": "SNET MENET MINET MNET".split,
-    "multiple-node-comparison-theories": "SNC MNC".split,
-    "arithmetic-complexity-theories": "BND OUTC LIN POLY".split,
-    "optimised-disjunctive-reasoning": "true".split,
-    "serialise-assignments": "true".split,
+    "vnnlib-versions": lambda: ["1.0", "2.0"],
+    "hidden-node-theories": lambda: ["NH", "H"],
+    "multiple-input-output-theories": lambda: ["SIO", "MIO"],
+    "multiple-network-theories": lambda: ["SNET", "MENET", "MINET", "MNET"],
+    "multiple-node-comparison-theories": lambda: ["SNC", "MNC"],
+    "arithmetic-complexity-theories": lambda: ["BND", "OUTC", "LIN", "POLY"],
+    "optimised-disjunctive-reasoning": lambda: ["true"],
+    "serialise-assignments": lambda: ["true"],
 }
 
 

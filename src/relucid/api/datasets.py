@@ -132,8 +132,8 @@ def robust_dataset(
     settings = replace(settings, timeout=settings.timeout_or(DEFAULT_SECONDS_PER_SAMPLE), threads=threads)
     check = partial(_check, loaded, around, epsilon, noise.target)
     started, results = time.perf_counter(), []
-    needs_kernel = around.may_change.sum() <= SOME_INPUTS
-    with side_by_side(check, chosen, settings, _Sample.lost, needs_kernel) as finished:
+    needs_bisection = around.may_change.sum() <= SOME_INPUTS
+    with side_by_side(check, chosen, settings, _Sample.lost, needs_bisection) as finished:
         for result in finished:
             results.append(result)
             if on_sample:

@@ -108,7 +108,7 @@ class Options:
             raise InputError(f"the device is cpu, cuda, cuda:N or torch, not {self.device!r}")
         if self.scheduler is not None:
             require("a scheduler", "distributed")
-        self._device()
+        self._device()  # which refuses one that is not there
 
     @property
     def cores(self) -> int:

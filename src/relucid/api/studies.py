@@ -75,10 +75,10 @@ class _Bench:
         file: ResultsFile,
         rows: Iterable[Row],
         options: Options,
-        needs_kernel: bool,
+        needs_bisection: bool,
         on_status: Callable[[str, float], None],
     ) -> None:
-        self._file, self._options, self._needs_kernel, self._on_status = file, options, needs_kernel, on_status
+        self._file, self._options, self._needs_bisection, self._on_status = file, options, needs_bisection, on_status
         self._rows = {(row.variant, row.topic): row for row in rows}
         self.timed = 0
         file.rewrite(self._rows.values())
@@ -96,7 +96,7 @@ class _Bench:
         pairs = [(variant, question) for variant in models for question in questions]
         missing = [(variant, question) for variant, question in pairs if (variant, question.topic) not in self._rows]
         trials = [Trial(models[variant], question.ask, limit(question), _MOST_RUNS) for variant, question in missing]
-        with timed(trials, self._options, self._needs_kernel) as timings:
+        with timed(trials, self._options, self._needs_bisection) as timings:
             for done, ((variant, question), timing) in enumerate(
                 zip(missing, timings, strict=True), len(pairs) - len(missing) + 1
             ):
@@ -229,8 +229,8 @@ def study(
     )
     earlier = [] if restart else file.read()
     make_folder(shelf.folder)
-    needs_kernel = kind == "instances" or loaded.graph.input_size <= SOME_INPUTS
-    bench = _Bench(file, earlier, search, needs_kernel, status)
+    needs_bisection = kind == "instances" or loaded.graph.input_size <= SOME_INPUTS
+    bench = _Bench(file, earlier, search, needs_bisection, status)
     bench.forget_others([original])
 
     status("finding the original's boundary", 0.0)

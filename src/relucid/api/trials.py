@@ -97,6 +97,6 @@ class _Timer:
         return Timing(first.verdict, seconds, len(times), trial.timeout, first.reason, bracket)
 
 
-def timed(trials: Sequence[Trial], options: Options, needs_kernel: bool) -> AbstractContextManager[Iterator[Timing]]:
+def timed(trials: Sequence[Trial], options: Options, needs_bisection: bool) -> AbstractContextManager[Iterator[Timing]]:
     """The timings in order. There are never more processes than cores, so that none slows another."""
-    return side_by_side(_Timer(), trials, options, Trial.lost, needs_kernel)
+    return side_by_side(_Timer(), trials, options, Trial.lost, needs_bisection)

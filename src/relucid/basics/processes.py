@@ -20,6 +20,10 @@ from typing import Any
 CAN_FORK = sys.platform == "linux"  # then a worker needs no start-up, and what it starts with need not be picklable
 
 
+def _nothing() -> None:
+    """Unlike a lambda, it can be sent to a spawned process."""
+
+
 def _serve(line: Connection, prepare: Callable[..., object], *arguments: Any) -> None:
     def exit_with_parent() -> None:
         if parent := multiprocessing.parent_process():
@@ -63,7 +67,7 @@ class _Pool(Executor):
 
 
 @contextmanager
-def process_pool(size: int, prepare: Callable[..., object] = int, *arguments: Any) -> Iterator[Executor]:
+def process_pool(size: int, prepare: Callable[..., object] = _nothing, *arguments: Any) -> Iterator[Executor]:
     """Each worker first calls `prepare`. Leaving the block ends them at once."""
     context, pool = multiprocessing.get_context("fork" if CAN_FORK else "spawn"), _Pool(size)
     with ExitStack() as lines, ExitStack() as workers:

@@ -36,7 +36,7 @@ def quantizing_writer(graph: Graph, interface: Interface, job: Job) -> OnnxWrite
             some = seen if len(seen) <= _CALIBRATION_VALUES else job.generator.choice(seen, _CALIBRATION_VALUES)
             grids.operands[node.sources[number]] = calibrated(np.r_[some, seen.min(), seen.max()][None], settings)
     if settings.calibration == "learnt":
-        from relucid.reduction.ranges import learnt_grids
+        from relucid.reduction.learnt_ranges import learnt_grids
 
         grids = Grids(*learnt_grids(graph, grids.weights, grids.operands, job))
     return _Writer(graph, interface, grids, settings)

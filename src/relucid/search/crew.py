@@ -60,7 +60,7 @@ class Crew:
         self._cleanup, self._losses = ExitStack(), 0
         self._futures: set[Future[Any]] = set()
         self._executor: Executor | None = None
-        self._count: Callable[[], int] = int
+        self._count: Callable[[], int] = lambda: 0
         self._rests_until, self._rest = -math.inf, _FIRST_REST_SECONDS
         self.is_remote = is_remote
 
@@ -104,7 +104,7 @@ class Crew:
             self._losses, self._rests_until, self._rest = 0, time.monotonic() + self._rest, 2 * self._rest
 
     def dismiss(self) -> None:
-        self._due, self._count = math.inf, int
+        self._due, self._count = math.inf, lambda: 0
         self._cleanup.close()
 
 
