@@ -23,6 +23,8 @@ QUERY = "query.vnnlib --network model.onnx"
 COMMANDS = (
     "supports --onnx-operators",
     f"verify {QUERY}",
+    f"verify {QUERY} --certificate proof.cert --timeout 5",
+    f"check proof.cert {QUERY} --timeout 5",
     "vnncomp model.onnx query.vnnlib result.txt",
     "batch instances.csv --out results.csv",
     f"bounds {QUERY}",
@@ -41,7 +43,7 @@ COMMANDS = (
     f"export {QUERY} --to lp --out query.lp",
     f"export {QUERY} --to rlv --out query.rlv",
     "planet query.rlv --timeout 5",
-    f"study model.onnx --data data.npy --epsilons {EPSILON} --images 1 --amounts 0.1 --out study",
+    f"study model.onnx --data data.npy --epsilons {EPSILON} --images 1 --amounts 0.1 --timeout 0.3 --out study",
     "tune model.onnx --data data.npy --max-accuracy-loss 1 --timeout 5 --out tuned",
 )
 
