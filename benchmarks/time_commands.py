@@ -44,7 +44,7 @@ COMMANDS = (
     f"export {QUERY} --to rlv --out query.rlv",
     "planet query.rlv --timeout 5",
     f"study model.onnx --data data.npy --epsilons {EPSILON} --images 1 --amounts 0.1 --timeout 0.3 --out study",
-    "tune model.onnx --data data.npy --max-accuracy-loss 1 --timeout 5 --out tuned",
+    f"tune model.onnx --data data.npy --epsilon {EPSILON} --max-accuracy-loss 1 --timeout 10 --out tuned",
 )
 
 

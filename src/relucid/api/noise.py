@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from relucid.api.numbers import LARGEST_END, as_decimal, checked_range
-from relucid.api.options import Options, SearchOptions
+from relucid.api.options import Options, SearchOptions, split_off
 from relucid.basics.arrays import Floats, Indices, Mask
 from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError
@@ -78,9 +78,8 @@ class Noise:
 
     @staticmethod
     def split(options: NoiseOptions) -> tuple[Noise, Options]:
-        given = dict(options)
-        noise = {name: given.pop(name) for name in Noise.__dataclass_fields__ if name in given}
-        return Noise(**noise), Options(**given)  # type: ignore[arg-type]
+        own, search = split_off(Noise.__dataclass_fields__, options)
+        return Noise(**own), search
 
     def around(self, network: Network) -> Neighbourhood:
         """The neighbourhood of an input that is still to be filled in."""

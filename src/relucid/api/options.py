@@ -6,11 +6,11 @@ import math
 import os
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Container, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Protocol, TypeAlias, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypedDict, TypeVar
 
 from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError, OutOfTime
@@ -80,6 +80,12 @@ def limited_threads(count: int) -> AbstractContextManager[object]:
     from threadpoolctl import threadpool_limits
 
     return threadpool_limits(count)
+
+
+def split_off(names: Container[str], options: Mapping[str, Any]) -> tuple[dict[str, Any], Options]:
+    """The keyword arguments of these names, and the search options that the others make."""
+    own = {name: value for name, value in options.items() if name in names}
+    return own, Options(**{name: value for name, value in options.items() if name not in own})
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import TypeAlias, TypedDict, Unpack
 import numpy as np
 
 from relucid.api.loading import NetworksLike, PropertyLike, as_network, as_query, input_region, only_network, regions_of
-from relucid.api.options import Options
+from relucid.api.options import Options, split_off
 from relucid.basics.arrays import Floats
 from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError, OutOfTime, Undecided
@@ -111,9 +111,8 @@ class Setting:
 
 
 def split_options(options: DomainOptions, name: DomainName = "backsub") -> tuple[DomainChoice, Options]:
-    own = {key: value for key, value in options.items() if key in ("splits", "keep", "optimise")}
-    others = {key: value for key, value in options.items() if key not in own}
-    return DomainChoice(name, **own), Options(**others)  # type: ignore[arg-type]
+    own, search = split_off(("splits", "keep", "optimise"), options)
+    return DomainChoice(name, **own), search
 
 
 @dataclass(eq=False)

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from relucid.api.demonstration import BUNDLE
 from relucid.api.loading import NetworkLike, load_network
 from relucid.api.noise import InputLike, Noise
-from relucid.api.options import Options, SearchOptions
+from relucid.api.options import Options, SearchOptions, split_off
 from relucid.api.reduction import as_data
 from relucid.api.sweeps import DeltaSweep, EpsilonSweep, Listed, Question, Sweep, rows_for
 from relucid.api.trials import Trial, contents_of, limited_training, model_name, portable, timed
@@ -167,11 +167,10 @@ def study(
     Raises:
         InputError: The input is bad, or `out` holds a study of another model, other data or other settings.
     """
-    for_reduce = {name: value for name, value in options.items() if name in ReduceOptions.__annotations__}
-    search = Options(**{name: value for name, value in options.items() if name not in for_reduce})  # type: ignore[arg-type]
+    for_reduce, search = split_off(ReduceOptions.__annotations__, options)
     if not 0 < search.timeout_or(1) < math.inf:
         raise InputError("the timeout must be above 0 and finite, since a time-out counts as the limit")
-    settings, status = Settings(**for_reduce), on_status or (lambda text, share: None)  # type: ignore[arg-type]
+    settings, status = Settings(**for_reduce), on_status or (lambda text, share: None)
     recipes = plan([methods] if isinstance(methods, str) else methods, amounts, bits, seeds)
     value_range = float(value_range[0]), float(value_range[1])
     noise = {"norm": norm, "target": target, "keep_border": keep_border}
