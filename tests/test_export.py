@@ -57,12 +57,16 @@ def test_disjunctions_in_lp_and_rlv(tmp_path, seed):
         assert by_highs(tmp_path / "q.lp") == relucid.verify(tmp_path / "q.rlv").verdict == expected
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if not name.startswith(("sigmoid", "soft"))])
-def test_every_operator_survives_rlv(tmp_path, name):
+@pytest.mark.parametrize("name", MODELS)
+def test_every_operator_survives_rlv_or_is_refused(tmp_path, name):
     network = relucid.load_network(MODELS[name])
     point = np.random.default_rng(0).normal(size=network.graph.input_size)
     outputs = network.variables["Y"].read(network.graph.evaluate(point[:, None]))[:, 0]
     close = relucid.all_of((Y[i] >= y - 1e-6) & (Y[i] <= y + 1e-6) for i, y in enumerate(outputs))
+    if not network.graph.is_piecewise_linear:
+        with pytest.raises(relucid.InputError, match="cannot express"):
+            relucid.export(network, box(point, point) & close, to="rlv", out=tmp_path / "q.rlv.gz")
+        return
     relucid.export(network, box(point, point) & close, to="rlv", out=tmp_path / "q.rlv.gz")
     assert relucid.verify(tmp_path / "q.rlv.gz").verdict == "sat"
 
