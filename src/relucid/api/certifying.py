@@ -14,13 +14,7 @@ from relucid.basics.limits import MAX_CERTIFICATE_BYTES
 from relucid.basics.result import Result, Verdict, Witness
 from relucid.checker.claim import Claim, Rejected
 from relucid.checker.witness import check_witness
-from relucid.formats.certificate import (
-    Certificate,
-    Proof,
-    as_bytes,
-    is_certificate,
-    parse_certificate,
-)
+from relucid.formats.certificate import Certificate, Proof, as_bytes, is_certificate, parse_certificate
 from relucid.formats.files import PathLike, write_whole
 from relucid.search.crew import Crew
 from relucid.search.proofs.journal import Journal
@@ -34,7 +28,8 @@ def make_room(path: PathLike) -> None:
     """Remove an old certificate, so that none is left that is not this query's, and try whether one can be written."""
     if Path(path).is_file() and Path(path).stat().st_size and not is_certificate(path):
         raise InputError(f"{path}: this is not a certificate, so it is not overwritten")
-    write_whole(path, b"")
+    if not Path(path).is_fifo():  # its reader would take this for the end
+        write_whole(path, b"")
     if Path(path).is_file():
         os.unlink(os.path.realpath(path))
 
@@ -66,13 +61,11 @@ class Certifying(Decision):
     def _file(self, verdict: str, witness: Witness | None) -> bytes:
         assert self.query.journal
         proof = self._replayed(witness) if witness else Prover(self.query.journal, self.query, self.regions).prove()
-        hashes, witness_type = (
-            (self.claim.network_hash(), self.claim.query_hash()),
-            witness.element_type if witness else "",
-        )
-        if proof.steps.nbytes + proof.slots.nbytes + proof.values.nbytes > 0.9 * MAX_CERTIFICATE_BYTES:
-            raise Undecided(f"it would be about the limit of {MAX_CERTIFICATE_BYTES >> 20} MiB, or larger")
+        hashes = self.claim.network_hash(), self.claim.query_hash()
+        witness_type = witness.element_type if witness else ""
         data = as_bytes(Certificate(verdict, self.network.arithmetic, *hashes, witness_type, proof))
+        if len(data) > MAX_CERTIFICATE_BYTES:
+            raise Undecided(f"it would be larger than {MAX_CERTIFICATE_BYTES >> 20} MiB")
         try:
             parse_certificate(data)
         except InputError as error:
@@ -83,9 +76,8 @@ class Certifying(Decision):
         """An input that is pinned in the witness's region is stored at its stated value."""
         point = witness.exact_inputs or tuple(map(Fraction, witness.inputs.ravel().tolist()))
         inside = (tuple(map(region.box.nearest, range(len(point)), point)) for region in self.regions)
-        for candidate in sorted(
-            {point, *inside}, key=lambda each: np.abs(np.array(each, float) - witness.inputs.ravel()).max()
-        ):
+        distances = {each: np.abs(np.array(each, float) - witness.inputs.ravel()).max() for each in (point, *inside)}
+        for candidate in sorted(distances, key=distances.__getitem__):
             try:
                 check_witness(self.claim, candidate, witness.element_type)
             except Rejected as error:

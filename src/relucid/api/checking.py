@@ -26,6 +26,7 @@ from relucid.model.problem import check_variables
 from relucid.search.solve import semantics
 
 
+@np.errstate(all="ignore")
 def claim_of(network: Network, formula: Property, source: object, options: Options) -> Claim:
     with origin(source):
         check_variables(network, formula)

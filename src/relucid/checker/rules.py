@@ -27,10 +27,8 @@ _FEW_MARGINS = 16
 
 
 def whole_query(claim: Claim) -> Cases:
-    ends, may_win = (
-        np.full((1, claim.element_count), np.inf),
-        np.ones((1, claim.slot_count - claim.element_count), bool),
-    )
+    ends = np.full((1, claim.element_count), np.inf)
+    may_win = np.ones((1, claim.slot_count - claim.element_count), bool)
     case = Cases(-ends, ends, may_win, np.zeros(1, np.intp), np.zeros(1, np.intp))
     for node, op in claim.pools:
         case.winners(claim, node)[:] = op.distinct
@@ -48,7 +46,7 @@ def assuming(claim: Claim, cases: Cases, clause: Clause) -> Cases:
 
 
 class Checker:
-    """`caution` multiplies the allowance for rounding, so that what passes here passes on any machine without it."""
+    """`caution` multiplies the allowance for rounding, so that a writer leaves room for other orders of summing."""
 
     def __init__(self, claim: Claim, proof: Proof, budget: Budget, caution: float = 1.0) -> None:
         self.claim, self.proof, self.budget, self.gamma = claim, proof, budget, caution * gamma_of(claim)
