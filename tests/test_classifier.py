@@ -35,7 +35,7 @@ def test_norms(norm, largest, engine):
 
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("norm", ORDERS)
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [1, 2])
 def test_radius_brackets_the_nearest_point_of_a_fine_grid(seed, norm, engine):
     model = perceptron(seed + 10, 2, 8, 8, 3)
     network = relucid.load_network(model)

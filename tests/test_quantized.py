@@ -228,7 +228,8 @@ def test_a_float_bias_that_onnxruntime_rounds_is_covered():
 
 def test_a_rewrite_that_is_not_covered_is_named():
     model = chain([1, 1], *rounded(1, 0, np.uint8), *rounded(0.3, 0, np.uint8))
-    assert "covers only the graph as written" in relucid.verify(model, box([0], 3) & (Y[0] >= 9)).reason
+    reason = relucid.verify(model, box([0], 3) & (Y[0] >= 9)).reason
+    assert "covers only the graph as written" in reason and "fused" not in reason
 
 
 @pytest.mark.parametrize(("weight", "warns"), [(64, False), (65, True)])

@@ -59,7 +59,7 @@ def _confirmed(certificate: Certificate, claim: Claim, budget: Budget) -> str:
             raise Rejected(f"it was made for another {name}")
     if certificate.verdict == "unsat":
         Checker(claim, proof, budget).check()
-        return f"The proof holds: no input has the unwanted behaviour, {semantics(network.arithmetic)}."
+        return f"The proof holds: no input has the unwanted behaviour, {semantics(network)}."
     is_typed = network.specification and not network.specification.is_real and network.arithmetic != "real"
     if is_typed and certificate.witness_type == "real":
         raise Rejected("the witness is not of the type that the query declares")

@@ -8,7 +8,6 @@ from typing import Unpack
 
 import numpy as np
 
-from relucid.api.banded import ByOffsets
 from relucid.api.declared import InDeclaredTerms, fenced
 from relucid.api.loading import (
     NetworkLike,
@@ -29,7 +28,6 @@ from relucid.formats.assignments import serialise
 from relucid.formats.files import PathLike, make_folder, write_whole
 from relucid.model.formula import Property
 from relucid.model.network import Network
-from relucid.model.offsets import Offsets
 from relucid.model.regions import Box, Region
 from relucid.model.screening import screened
 from relucid.model.specification import Specification
@@ -86,6 +84,9 @@ def decision(
     job = deciding(network, regions)
     if specification is None:
         return job
+    from relucid.api.banded import ByOffsets
+    from relucid.model.offsets import Offsets
+
     may_restate = regions and not network.is_quantized and not job.query.journal
     if specification.networks[1:] and may_restate and (offsets := Offsets.of(formula)):
         restated = offsets.in_network(job.network)

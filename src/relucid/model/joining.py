@@ -106,5 +106,6 @@ def as_one_network(networks: Sequence[Network], feeds: Sequence[Indices], size: 
         computes_in=min(each.precision for each in networks),
         second_from=last_from if len(networks) == 2 and not is_chain else None,
         replay_as_written=_replay_all(as_written, feeds) if is_quantized else None,
+        covers_fused=all(each.covers_fused for each in networks),
         caveat="".join(dict.fromkeys(each.caveat for each in networks)),
     )

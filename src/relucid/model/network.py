@@ -88,6 +88,7 @@ class Network:
     second_from: int | None = None  # in a pair of networks, where the nodes of the one that follows the other begin
     replay_as_written: Callable[[Array], Array] | None = field(default=None, repr=False)  # if fusing can change it
     caveat: str = ""  # sentences that go with every proof
+    covers_fused: bool = True  # bounds hold for what onnxruntime's optimiser makes of the model
     specification: Specification | None = field(default=None, repr=False)  # the VNN-LIB 2.0 query that names X and Y
 
     def labelled(self, reason: str) -> str:

@@ -112,7 +112,7 @@ class LargestLead(_Largest):
             if lower > -math.inf
             else "No input was tried"
         )
-        return f"{found}; none makes it lead by more than {text_up(upper)}, {semantics(self.network.arithmetic)}."
+        return f"{found}; none makes it lead by more than {text_up(upper)}, {semantics(self.network)}."
 
 
 @dataclass(eq=False)
@@ -220,7 +220,7 @@ class SafeRadius(_Probing):
         if upper == 0:
             return f"No radius is safe: the input itself {self.change}."
         within = "that the noise allows" if lower >= self.neighbourhood.reach else f"within {text_down(lower)}"
-        safe = f"No input {within} {self.change}, {semantics(self.network.arithmetic)}"
+        safe = f"No input {within} {self.change}, {semantics(self.network)}"
         found = f"; one at distance {text_up(upper)} {self.change}." if upper < math.inf else "."
         return (safe if self._is_start_safe else "No radius is proved safe") + found
 
@@ -259,7 +259,7 @@ class _Difference(_Bracketing):
         if is_one_network(self.network):
             return "The networks compute the same, so they never differ."
         found = f"An input makes the networks differ by {text_down(lower)}; none" if lower else "No input"
-        return f"{found} makes them differ by more than {text_up(upper)}, {semantics(self.network.arithmetic)}."
+        return f"{found} makes them differ by more than {text_up(upper)}, {semantics(self.network)}."
 
 
 @dataclass(eq=False)

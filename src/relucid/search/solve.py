@@ -40,9 +40,9 @@ class Wording(NamedTuple):
     unknown: str = "It is not known whether the property holds"
 
 
-def semantics(arithmetic: str) -> str:
-    if arithmetic == "quantized":
-        return "over the real numbers or in onnxruntime, as written or with fused integer kernels"
+def semantics(network: Network) -> str:
+    if (arithmetic := network.arithmetic) == "quantized":
+        return "over the real numbers or in onnxruntime, as written" + " or with fused kernels" * network.covers_fused
     return "over the real numbers" + (
         "" if arithmetic == "real" else f" or in {arithmetic} with any order of summation"
     )
@@ -96,9 +96,7 @@ class Decision(Job):
             return self.stopped()
         except Undecided as doubt:
             return self._without_witness("unknown", f"{self.wording.unknown}: {doubt}.")
-        return self._without_witness(
-            "unsat", f"{self.wording.unsat}, {semantics(self.network.arithmetic)}.{self.network.caveat}"
-        )
+        return self._without_witness("unsat", f"{self.wording.unsat}, {semantics(self.network)}.{self.network.caveat}")
 
     def stopped(self) -> Result:
         return self._without_witness("timed-out", f"{self.wording.unknown}: time ran out.")

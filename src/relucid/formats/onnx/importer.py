@@ -102,7 +102,7 @@ def _with_fused_kernels(network: Network, model: onnx.ModelProto, serialised: by
     """Make bounds hold for what onnxruntime runs by default too, or else say that they do not."""
     can_saturate = network.is_quantized and may_saturate(model)
     if can_saturate and integer_kernels_saturate():
-        return replace(network, caveat=_SATURATES)
+        return replace(network, caveat=_SATURATES, covers_fused=False)
     if not _agrees(network, network.replay_as_written):
         raise InputError(_MISMATCH)
     fused = optimised(serialised)
@@ -111,7 +111,7 @@ def _with_fused_kernels(network: Network, model: onnx.ModelProto, serialised: by
             both = replace(network, graph=graph, caveat=_MAY_SATURATE * can_saturate)
             if _agrees(both, both.replay):
                 return both
-    return replace(network, caveat=_REWRITTEN + _MAY_SATURATE * can_saturate)
+    return replace(network, caveat=_REWRITTEN + _MAY_SATURATE * can_saturate, covers_fused=False)
 
 
 def _translate(model: onnx.ModelProto, budget: Budget) -> tuple[Network, dict[str, Shape], list[str]]:
