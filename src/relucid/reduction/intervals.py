@@ -35,7 +35,7 @@ class IntervalPass:
             centre, radius = self._centres[node.sources[0]], self._radii[node.sources[0]]
             step = self._activation if isinstance(node.op, Activation) else self._pool
             (self._centres[node.id], self._radii[node.id]), gap = step(node, centre - radius, centre + radius)
-            doubts.append(gap.mean() / (centre.std() + radius.mean() + _NOT_ZERO))
+            doubts.append(gap.mean() / (centre.std(correction=0) + radius.mean() + _NOT_ZERO))
         # The mean slack of a unit's relaxation, relative to its layer's values. It is zero for a stable unit.
         self.instability = sum(doubts) / max(len(doubts), 1)
 
