@@ -58,7 +58,7 @@ if TYPE_CHECKING:
     from relucid.reduction.reducer import Reduction as Reduction
     from relucid.studies.rne import rne as rne
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Names are imported on first use, because start-up is most of the time that an easy query takes.
 _MODULES = {
