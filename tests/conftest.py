@@ -1,9 +1,13 @@
+import os
 from functools import partial
 
 import pytest
 
 import relucid
 from relucid.basics.options import ENGINES
+
+# The test processes inherit this. They fill the cores already, and idle BLAS threads would spin on them.
+os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1")
 
 
 @pytest.fixture(scope="session", autouse=True)

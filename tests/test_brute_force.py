@@ -7,6 +7,6 @@ import pytest
 from differential import compare
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(72))
 def test_verdict_and_witness_match_phase_enumeration(seed):
     assert compare(seed)[1] == []

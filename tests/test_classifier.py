@@ -2,6 +2,7 @@
 
 import math
 from fractions import Fraction
+from functools import cache
 
 import numpy as np
 import pytest
@@ -33,16 +34,22 @@ def test_norms(norm, largest, engine):
         assert expected == "unsat" or np.linalg.norm(result.witness.inputs.ravel().astype(float), ORDERS[norm]) <= 1
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize("norm", ORDERS)
-@pytest.mark.parametrize("seed", [1, 2])
-def test_radius_brackets_the_nearest_point_of_a_fine_grid(seed, norm, engine):
+@cache
+def misread_on_a_fine_grid(seed):
     model = perceptron(seed + 10, 2, 8, 8, 3)
     network = relucid.load_network(model)
     grid = np.stack(np.meshgrid(*[np.linspace(-3, 3, 601)] * 2), axis=-1).reshape(-1, 2)
     classes = network.variables["Y"].read(network.graph.evaluate(grid.T)).argmax(axis=0)
     label = run(model, [[0, 0]]).argmax()
-    nearest = np.linalg.norm(grid[classes != label], ORDERS[norm], axis=1).min()
+    return model, network, label, grid[classes != label]
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("norm", ORDERS)
+@pytest.mark.parametrize("seed", [1, 2])
+def test_radius_brackets_the_nearest_point_of_a_fine_grid(seed, norm, engine):
+    model, network, label, misread = misread_on_a_fine_grid(seed)
+    nearest = np.linalg.norm(misread, ORDERS[norm], axis=1).min()
     options = {"norm": norm, "engine": engine, "attack": False, "value_range": (-3, 3), "tolerance": 0.005}
     bracket = relucid.radius(network, [0, 0], **options)
     assert bracket.verdict == "converged"

@@ -1,5 +1,6 @@
 """onnxruntime, the independent judge of what a model computes."""
 
+import math
 import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -130,8 +131,8 @@ class Session:
     def __call__(self, inputs: Array) -> Array:
         feeds = {}
         for name, shape in self.input_shapes.items():
-            own, inputs = np.split(inputs, [int(np.prod(shape))])
-            feeds[name] = own.reshape(shape)
+            size = math.prod(shape)
+            feeds[name], inputs = inputs[:size].reshape(shape), inputs[size:]
         return np.concatenate([output.ravel() for output in self.run(feeds)])
 
 
