@@ -58,6 +58,22 @@ def test_a_clear_margin_is_still_proved(solve):
     assert (result.verdict, "float32" in result.reason) == ("unsat", True)
 
 
+@pytest.mark.parametrize(("gap", "expected"), [(0.05, "unsat"), (-0.05, "sat")])
+def test_rounding_does_not_pile_up_through_a_deep_tournament(gap, expected):
+    """Maxima and minima of 128 planes, each spelt with four ReLUs whose errors cancel only in pairs."""
+    random = np.random.default_rng(0)
+    steps = [dense(random.normal(size=(128, 2)), random.normal(size=128))]
+    for level in range(7):
+        pairs, sign = np.eye(64 >> level), 1 if level < 4 else -1
+        steps += [dense(np.kron(pairs, [[1, 1], [-1, -1], [1, -1], [-1, 1]])), RELU]
+        steps.append(dense(np.kron(pairs, [[0.5, -0.5, sign / 2, sign / 2]])))
+    model = chain([1, 2], *steps)
+    least = run(model, list(itertools.product(np.linspace(-1, 1, 101), repeat=2))).min()
+    query = box([-1, -1], 1) & (Y[0] <= float(least) - gap)
+    result = relucid.verify(model, query, engine="bisect", attack=False, arithmetic="float32", timeout=20)
+    assert (result.verdict, "subproblems" in result.statistics) == (expected, False)  # with no help from `branch`
+
+
 @pytest.mark.parametrize("name", [name for name in MODELS if name != "float64"])
 def test_error_terms_enclose_onnxruntime(name):
     executed, random = as_executed(relucid.load_network(MODELS[name])), np.random.default_rng(0)

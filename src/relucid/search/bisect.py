@@ -10,6 +10,7 @@ import itertools
 import math
 import threading
 import time
+from collections.abc import Generator
 from functools import cache
 
 import numpy as np
@@ -17,6 +18,7 @@ import numpy as np
 from relucid.basics.arrays import Floats
 from relucid.basics.errors import Undecided
 from relucid.basics.rounding import TINY
+from relucid.domains.backsub import back_substitute
 from relucid.domains.condense import Condensed, TooLarge, condense
 from relucid.domains.twins import condensed_twins
 from relucid.kernels.curves import SEGMENTS_PER_UNIT, Curves
@@ -37,6 +39,7 @@ _BOX_BYTES = 600
 _MOST_SENT = 256  # boxes in one errand
 _BOXES_SCANNED_PER_TURN = 500  # on average, for the bound that progress shows
 _MOST_INPUTS_TO_PRESPLIT = 16
+_MOST_FRESH_STARTS = 20  # one inside another
 _TABLE_ROUNDING = 1e-10  # far above the rounding in a table of segments, and what its straight tails leave out
 
 
@@ -124,6 +127,7 @@ class _Frontier:
         self.running: list[OpenBox] = []
         self.candidates: list[Floats] = []
         self.stuck: list[OpenBox] = []
+        self.drowned: set[OpenBox] = set()  # those that were stuck at once, on the error term
         self.settled, self.visited = 0.0, 0
         self.shortfall = -TINY  # a point that beat the aim by this much did not replay
         self.started = time.perf_counter()
@@ -151,6 +155,8 @@ class _Frontier:
             if outcome.candidate is not None:
                 self.candidates.append(outcome.candidate)
             if outcome.stuck is not None:
+                if outcome.visited == 1:
+                    self.drowned.add(outcome.stuck)
                 self.stuck.append(outcome.stuck)
             self.settled += outcome.settled
             self.visited += outcome.visited
@@ -194,8 +200,8 @@ class _Frontier:
 
 
 class _Bisection:
-    def __init__(self, context: Context, condensed: Condensed) -> None:
-        self.context, self.free = context, condensed.free_inputs
+    def __init__(self, context: Context, condensed: Condensed, depth: int) -> None:
+        self.context, self.free, self.depth = context, condensed.free_inputs, depth
         low, high = (tuple(end[self.free].tolist()) for end in context.problem.box.outer)
         self.frontier = _Frontier(_task(condensed, context), OpenBox(0.0, 1.0, -math.inf, low, high), context.query)
         self.frontier.turns = context.notes.turns if context.notes else None
@@ -207,10 +213,37 @@ class _Bisection:
         point[self.free] = values
         return point
 
+    def _within(self, box: OpenBox) -> Context:
+        return self.context.within(self._embedded(box.low, 0), self._embedded(box.high, 1))
+
+    def _settles_afresh(self, box: OpenBox) -> Generator[None, None, bool]:
+        """Multiplied out, a runtime's rounding grows with each unstable layer. A smaller box has fewer of those."""
+        is_executed = self.context.judge.network.arithmetic != "real"
+        if not (is_executed and box in self.frontier.drowned and self.depth < _MOST_FRESH_STARTS):
+            return False
+        self.frontier.drowned.remove(box)
+        if (part := self._within(box)).problem.box.is_empty:
+            return False
+        part.offer(part.centre)
+        if not part.refutes(back_substitute(part.problem.graph, (part.centre, part.centre), None, part.budget)):
+            return False  # the margin is within the true error term too
+        try:
+            for _ in _by_halves(part, self.depth + 1):
+                yield None
+        except Undecided:
+            return False
+        return True
+
     def until_stuck(self) -> Search:
         frontier, context = self.frontier, self.context
         turn, bound = 0, -math.inf
-        while frontier.has_boxes and not frontier.stuck:
+        while frontier.has_boxes or frontier.stuck:
+            if frontier.stuck:
+                if not (yield from self._settles_afresh(frontier.stuck[0])):
+                    return
+                frontier.settled += frontier.stuck.pop(0).share
+                yield self.doubt.report(frontier.settled, bound)
+                continue
             turn += 1
             frontier.take_turn(self.explorer)
             frontier.exchange()
@@ -239,8 +272,7 @@ class _Bisection:
         while self.frontier.has_boxes or self.frontier.stuck:
             yield from self.until_stuck()
             while self.frontier.stuck:
-                box = self.frontier.stuck.pop()
-                part = self.context.within(self._embedded(box.low, 0), self._embedded(box.high, 1))
+                part = self._within(self.frontier.stuck.pop())
                 try:
                     for _ in () if part.problem.box.is_empty else branch(part):
                         yield None
@@ -250,7 +282,7 @@ class _Bisection:
         self.doubt.conclude()
 
 
-def bisect(context: Context) -> Search:
+def bisect(context: Context, depth: int = 0) -> Search:
     problem = context.problem
     if not len(problem.free_inputs):
         yield from branch(context)
@@ -260,10 +292,10 @@ def bisect(context: Context) -> Search:
     except TooLarge:
         condensed = None
     if condensed is None:
-        yield from _by_halves(context)
+        yield from _by_halves(context, depth)
         return
     load_kernel(context.query.on_compile)
-    search = _Bisection(context, condensed)
+    search = _Bisection(context, condensed, depth)
     try:
         yield from search.until_stuck()
         if search.frontier.stuck:
@@ -274,7 +306,7 @@ def bisect(context: Context) -> Search:
         context.count("boxes", search.frontier.visited)
 
 
-def _by_halves(context: Context) -> Search:
+def _by_halves(context: Context, depth: int) -> Search:
     """Too many ReLUs are unstable for the kernel, so make the box smaller first."""
     yield None
     if context.refutes(context.rough_bounds) or context.refutes(context.bounds):
@@ -287,7 +319,7 @@ def _by_halves(context: Context) -> Search:
     doubt = Doubt()
     for done, half in enumerate(box_halves(low, high, axis)):
         try:
-            for step in bisect(context.within(*half)):
+            for step in bisect(context.within(*half), depth):
                 yield step and doubt.report((done + step.settled) / 2, context.least_value(context.bounds))
         except Undecided as error:
             doubt.note(error)
