@@ -15,7 +15,7 @@ from relucid.model.regions import as_safe_rows
 from relucid.ops import Affine
 from relucid.ops.maps import Sparse
 from relucid.search.context import Context, Search
-from relucid.search.gradients import FLOOR, input_gradient, softmax
+from relucid.search.gradients import FLOOR, input_gradient, roundings, softmax
 
 if TYPE_CHECKING:
     from relucid.search.polish import Polisher
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 _BATCH_CELLS = 2**18
 _FEW_INPUTS = 16
 _FIRST_STEPS, _MOST_STEPS = 24, 1536
+_MOST_STEPS_ON_CODES = 96  # a witness there takes lucky roundings, so many tries beat a long one
+_EMPHASIS_SPREAD = 0.3
 _PROJECTIONS_PER_STEP = 4
 _MOMENTUM = 0.7
 _LP_SECONDS_PER_WEIGHT = 1e-6
@@ -120,6 +122,11 @@ class _Attack:
         graph, least = self.context.problem.graph, np.inf
         velocity, energy = np.zeros((2, *points.shape), self.dtype)
         stride = 0.08 + 0.32 * self.random.random(len(points.T), np.float32)
+        # Each start favours other hidden codes, or all would end in the same roundings.
+        emphasis = {
+            node.id: self.random.lognormal(0, _EMPHASIS_SPREAD, (node.size, len(points.T))).astype(self.dtype)
+            for node in roundings(graph)[1:-1]
+        }
         for step in range(steps):
             remaining = 1 - step / steps
             values = self.evaluate(points)
@@ -130,7 +137,7 @@ class _Attack:
             _distribute(
                 self.objective, values[graph.last] + handicaps, np.ones(1, self.dtype), 0.3 * remaining, weights
             )
-            gradient = input_gradient(graph, values, weights, 0.4 * remaining**2)
+            gradient = input_gradient(graph, values, weights, 0.4 * remaining**2, emphasis)
             velocity += (1 - _MOMENTUM) * (gradient - velocity)
             energy += (1 - _MOMENTUM) * (np.abs(gradient) - energy)
             move = (remaining**2 + self.least_stride) * stride * self.direction(points, velocity, energy)
@@ -142,7 +149,7 @@ class _Attack:
         """Offsets that send most starts after one alternative each, rather than all after the nearest."""
         offsets = np.zeros_like(margins)
         for gate in self.objective.gates:
-            choices = gate.choices()
+            choices = [choice for choice in gate.choices() if not self.context.has_refuted(choice)] or gate.choices()
             ranked = np.argsort([choice.value(margins).min() for choice in choices])
             picks = ranked[self.random.geometric(min(1, 2.5 / len(choices)), margins.shape[1]) % len(choices) - 1]
             for column in range(1, margins.shape[1]):
@@ -160,6 +167,7 @@ def attack(context: Context) -> Search:
     credit = -0.1 - _LP_SECONDS_PER_WEIGHT * sum(
         node.size * node.op.fan_in for node in graph.nodes if isinstance(node.op, Affine)
     )
+    most_steps = _MOST_STEPS_ON_CODES if context.problem.decoding else _MOST_STEPS
     for round_number in itertools.count():
         started = time.perf_counter()
         samples = state.starts(state.sample_count)
@@ -168,7 +176,7 @@ def attack(context: Context) -> Search:
         ranked = np.argsort(state.objective.value(margins))
         best, others = np.split(ranked, [state.batch // 2])
         chosen = np.append(best, state.random.choice(others, state.batch - len(best), replace=False))
-        steps = min(_FIRST_STEPS << min(round_number, 8), _MOST_STEPS)
+        steps = min(_FIRST_STEPS << min(round_number, 8), most_steps)
         starts = samples[:, chosen]
         if seeds := [context.seeds.pop() for _ in range(min(len(context.seeds), state.batch // 3))]:
             starts[:, -len(seeds) :] = state.into_region(np.column_stack(seeds).astype(state.dtype))

@@ -22,7 +22,7 @@ from relucid.domains.backsub import Bounds, back_substitute
 from relucid.domains.device import Device
 from relucid.model.intervals import Intervals
 from relucid.model.network import Network
-from relucid.model.problem import Problem
+from relucid.model.problem import Gate, Problem
 from relucid.model.regions import Region
 from relucid.search.crew import Crew
 from relucid.search.witness import Found, Judge
@@ -163,6 +163,10 @@ class Context:
 
     def refutes(self, bounds: Bounds) -> bool:
         return self.least_value(bounds) > self.level
+
+    def has_refuted(self, gate: Gate) -> bool:
+        """By the bounds, if some search has already asked for them."""
+        return "bounds" in vars(self) and bool(gate.value(self.bounds.low[self.problem.graph.last]) > self.level)
 
     def margins_at(self, points: Floats) -> Floats:
         return self.problem.graph.evaluate(points)[self.problem.graph.last]

@@ -57,6 +57,7 @@ class Strategy:
             # The attack goes first, unless the kernel is loaded and likely to be done before it has begun.
             is_quick = _is_kernel_loaded() and sum(context.problem.graph.sizes.values()) <= _FEW_VALUES
             weight, delay = (0.1, 0.02 * is_quick) if self._leads_with_bisect(context) else (0.4, 0.0)
+            weight *= 2 if context.problem.decoding else 1  # close calls there are found sooner than they are proved
             delay += 1.0 * (len(context.problem.comparisons) - context.problem.on_inputs.sum() > _MANY_CASES)
             # Most witnesses come early or not at all. But a bracket gains from each better one, and codes take luck.
             is_steady = context.query.is_minimising or context.problem.decoding or self._leads_with_bisect(context)

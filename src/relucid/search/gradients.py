@@ -1,13 +1,15 @@
 """Gradients through a graph."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from relucid.basics.arrays import Array
-from relucid.model.graph import INPUT, Graph
+from relucid.model.graph import INPUT, Graph, Node
 from relucid.ops import Activation, Affine, Staircase
 
 FLOOR = 1e-30
-_JUMP_WIDTH = 0.07
+_FIRST_JUMP_WIDTH, _LATER_JUMP_WIDTH = 0.07, 0.15  # in steps; past the first layer, moves are larger
 _REACH = 8  # of an element over the region, in standard deviations over a batch
 
 
@@ -19,19 +21,29 @@ def softmax(values: Array, temperature: Array, axis: int) -> Array:
     return weights
 
 
-def input_gradient(graph: Graph, values: dict[int, Array], weights: Array, warmth: float) -> Array:
-    """The gradient of `weights` times the last node. A maximum passes it by a softmax, so that losers learn too."""
-    pending = {graph.last: weights}
-    roundings = [node for node in graph.nodes if isinstance(node.op, Staircase) and node.op.reach]
+def roundings(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if isinstance(node.op, Staircase) and node.op.reach]
+
+
+def input_gradient(
+    graph: Graph, values: dict[int, Array], weights: Array, warmth: float, emphasis: Mapping[int, Array] | None = None
+) -> Array:
+    """The gradient of `weights` times the last node. A maximum passes it by a softmax, so that losers learn too.
+
+    `emphasis` has factors for the units of some quantizers.
+    """
+    pending, first_rounding = {graph.last: weights}, roundings(graph)[:1]
     for node in reversed(graph.nodes):
         gradient, argument = pending.pop(node.id), values[node.sources[0]]
         if isinstance(node.op, Affine):
             parts = node.op.transpose(gradient)
         elif isinstance(node.op, Activation):
             parts = [gradient * node.op.derivative(argument)]
-            # Only a unit near a jump gains from a small move. Past the first layer, moves are not small.
-            if isinstance(node.op, Staircase) and node in roundings[:1]:
-                parts[0] *= node.op.nearness_to_a_jump(argument, _JUMP_WIDTH + warmth)
+            # Only a unit near a jump gains from a small move.
+            if isinstance(node.op, Staircase) and node in first_rounding:
+                parts[0] *= node.op.nearness_to_a_jump(argument, _FIRST_JUMP_WIDTH + warmth)
+            elif isinstance(node.op, Staircase) and emphasis and node.id in emphasis:
+                parts[0] *= node.op.nearness_to_a_jump(argument, _LATER_JUMP_WIDTH + warmth) * emphasis[node.id]
         else:
             # In a small region, only candidates that are close to the winner can overtake it.
             spread = np.minimum(argument.std(axis=0), _REACH * argument.std(axis=1).mean())

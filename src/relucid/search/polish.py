@@ -2,26 +2,20 @@
 
 from __future__ import annotations
 
-import math
-from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
 
 from relucid.basics.arrays import Floats, Indices, Mask
-from relucid.basics.errors import Undecided
 from relucid.domains.backsub import Bounds
-from relucid.encoding.mixed import MixedEncoding
-from relucid.encoding.network import Encoding, estimated_entries
+from relucid.encoding.network import estimated_entries
 from relucid.encoding.relaxation import Relaxation
-from relucid.model.graph import INPUT
 from relucid.model.problem import Gate
 from relucid.search.context import Context, Search
 
 _MOST_ENTRIES = 400_000
 _MOST_REGIONS = 6
-_MOST_MIXED_ENTRIES = 40_000
-_SECONDS_PER_LP, _SECONDS_PER_PROGRAM = 0.5, 1.0
+_SECONDS_PER_LP = 0.5
 _OVERSHOOT = 1e-3  # of the last move, to cross the region's boundary
 
 
@@ -60,7 +54,7 @@ def polish_once(context: Context, relaxation: Relaxation, point: Floats, require
 
 class Polisher:
     def __init__(self, context: Context) -> None:
-        self._context, self._tried = context, set[bytes]()
+        self._context = context
 
     @cached_property
     def _relaxation(self) -> Relaxation | None:
@@ -68,25 +62,9 @@ class Polisher:
         is_affordable = estimated_entries(bounds) <= _MOST_ENTRIES
         return Relaxation(bounds, self._context.problem.on_inputs) if is_affordable else None
 
-    def _by_integer_program(self, required: Indices) -> None:
-        """HiGHS is good at the last lucky roundings. Only its points count, and they are replayed like any others."""
-        context = self._context
-        if required.tobytes() in self._tried or estimated_entries(context.bounds) > _MOST_MIXED_ENTRIES:
-            return
-        self._tried.add(required.tobytes())
-        with suppress(Undecided):
-            encoding = Encoding(context.bounds)
-            mixed = MixedEncoding(encoding, Gate(True, required, ()), context.query.aim)
-            mixed.program.start(np.arange(encoding.rows.width) == mixed.excess, math.inf)
-            mixed.program.is_running(min(_SECONDS_PER_PROGRAM, context.budget.remaining))
-            mixed.program.stop()
-            for point in mixed.program.points:
-                context.offer(point[encoding.columns[INPUT]])
-
     def improve(self, point: Floats) -> Search:
         context, goal, least = self._context, self._context.problem.goal, np.inf
         if context.problem.decoding:  # with its codes fixed, a quantized input is a single point
-            self._by_integer_program(_nearest_conjunction(goal, context.margins_at(point[:, None])[:, 0]))
             return
         for _ in range(_MOST_REGIONS if self._relaxation else 0):
             assert self._relaxation
