@@ -38,6 +38,7 @@ _FEW_UNITS = 24
 _MOST_MARGINS_TO_TUNE = 1024
 _SPLITS = 0, 8, 32, 128, 512, 2048  # for each unit's bounds, in each round of tightening
 _LEAST_PATIENCE, _MOST_PATIENCE = 0.1, 2.0  # with a search, relative to what the next round of tightening costs
+_MOST_HANDS = 4  # that speed up a round of tightening, which goes layer by layer
 _LITTLE_GAIN = 0.1  # of the gap at the root
 
 
@@ -72,6 +73,10 @@ class _Brancher:
             lower[rows] = optimised_least(self._circuit, rows, context.level, context.query.device, context.budget)
             yield None
         yield from by_conjunctions(context, self._decide)
+
+    @property
+    def hands(self) -> int:
+        return min(1 + self._context.query.crew.size, _MOST_HANDS)
 
     @property
     def gap(self) -> float:
@@ -180,7 +185,7 @@ def _is_worth_tightening(brancher: _Brancher, runner: Runner, splits: int, reluc
     if brancher.suits_lp or not runner.progress or len(brancher.unit_counts) < 2:
         return False
     # On average, a unit's bounds pass through half of the layers.
-    cost = brancher.seconds_per_subproblem * sum(brancher.unit_counts[1:]) * (1.5 + 1.5 * splits)
+    cost = brancher.seconds_per_subproblem * sum(brancher.unit_counts[1:]) * (1.5 + 1.5 * splits) / brancher.hands
     odds = runner.progress.settled / max(1 - runner.progress.settled, 1e-9)
     return runner.delay > reluctance * cost * min(_LEAST_PATIENCE + odds, _MOST_PATIENCE)
 
