@@ -87,7 +87,7 @@ class LinearProgram:
             return Solution(math.inf)
         cost_scale = self._send(cost)
         self._highs.setOptionValue("time_limit", self._highs.getRunTime() + max(seconds, 1e-3))
-        self._highs.run()
+        self._run()
         status = self._highs.getModelStatus()
         if status == STATUS.kInfeasible:
             _, has_ray, ray = self._highs.getDualRay()
@@ -140,6 +140,12 @@ class LinearProgram:
 
     def reduced_costs(self, cost: Floats, duals: Floats) -> Floats:
         return cost - np.bincount(self._columns, self._values * duals[self._rows], len(cost))
+
+    def _run(self) -> None:
+        """HiGHS refuses any thread count but 0 and the first that it ran with, which the caller's code may have set."""
+        if self._highs.run() == highspy.HighsStatus.kError and self._highs.getModelStatus() == STATUS.kNotset:
+            self._highs.setOptionValue("threads", 0)
+            self._highs.run()
 
     def _send(self, cost: Floats) -> float:
         """Tell HiGHS what has changed, and return the factor by which its objective is smaller than ours."""

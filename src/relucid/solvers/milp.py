@@ -35,7 +35,7 @@ class MixedProgram(LinearProgram):
             self._highs.setOptionValue(name, value)
         self._highs.cbMipImprovingSolution.subscribe(self._on_solution)
         self._highs.cbMipInterrupt.subscribe(self._on_interrupt)
-        self._thread = threading.Thread(target=self._highs.run, daemon=True)
+        self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
     def _on_solution(self, event: Any) -> None:

@@ -99,7 +99,8 @@ class _Bridge(Propagator):  # type: ignore[misc]
         return bool(self._clauses)
 
     def add_clause(self) -> list[int]:
-        return self._clauses.pop() if self._clauses else []
+        """Asked only after `has_clause`. Here [] is the empty clause, which ends the proof."""
+        return self._clauses.pop()
 
 
 def _decide(parts: Parts, conjunction: Conjunction) -> Search:
@@ -128,6 +129,8 @@ def _decide(parts: Parts, conjunction: Conjunction) -> Search:
                 found_model = solver.solve([turn])
                 if bridge.error:
                     raise bridge.error
+                if found_model is None:
+                    raise Undecided("the SAT solver stopped without an answer")
                 if found_model:
                     raise Undecided("the SAT solver kept a model that was rejected")
                 if not bridge.has_ended_turn:
