@@ -161,7 +161,7 @@ def test_rlv_errors(tmp_path, line, message):
         verdict(tmp_path, RLV + line, "query.rlv")
 
 
-@pytest.mark.parametrize("content", [b"plain text", gzip.compress(b"Input a\n" * 99)[:20]])
+@pytest.mark.parametrize("content", [b"plain text", gzip.compress(b"Input a\n" * 99, mtime=0)[:20]])
 def test_broken_gzip(tmp_path, content):
     with pytest.raises(InputError, match=r"query\.rlv\.gz: "):
         verdict(tmp_path, content, "query.rlv.gz")
