@@ -17,6 +17,7 @@ from relucid.basics.limits import MAX_MODEL_BYTES
 from relucid.basics.rounding import Reals
 from relucid.formats.files import PathLike, read_bytes, reading
 from relucid.formats.onnx import layers, logic, movement, quantized, resizing, sliding
+from relucid.formats.onnx.classes import class_names
 from relucid.formats.onnx.constants import LAYERS, fold
 from relucid.formats.onnx.fusion import covering, may_saturate
 from relucid.formats.onnx.integers import IntegerUse
@@ -74,12 +75,13 @@ def read_onnx(
 
 
 def import_model(model: onnx.ModelProto, budget: Budget, serialised: bytes | None = None) -> Network:
+    classes = class_names(model)
     if (numbers := without_labels(model)) is not model:
         model, serialised = numbers, None
     network, shapes, outputs = _translate(with_softplus_thresholds(model), budget)
     serialised = serialised or model.SerializeToString()
     reduction = {each.key: each.value for each in model.metadata_props}.get("relucid.reduced")
-    network = replace(network, reduction=reduction)
+    network = replace(network, reduction=reduction, classes=classes)
     try:
         network = replace(network, replay=Session(serialised, shapes, outputs))
     except NoKernel:
