@@ -19,7 +19,9 @@ from relucid.basics.errors import InputError
 from relucid.basics.result import Assignment, Result, Witness
 from relucid.formats.files import PathLike, make_folder, write_whole
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# Version 1 has the same fields, but relucid 0.2.0 wrote it, whose `unsat` was sometimes false in these arithmetics.
+_UNSOUND_IN_VERSION_1 = ("quantized", "float64")
 
 
 def _encoded(value: object) -> object:
@@ -55,13 +57,21 @@ class Finished:
         if not self._results.is_file():  # deleting it is the way to start afresh
             self.discard()
 
-    def _path(self, key: str) -> Path:
-        return self._folder / f"{key}.v{FORMAT_VERSION}.json"
+    def _path(self, key: str, version: int = FORMAT_VERSION) -> Path:
+        return self._folder / f"{key}.v{version}.json"
+
+    def _read(self, key: str, version: int) -> Result | None:
+        with suppress(OSError, ValueError, TypeError, LookupError, AttributeError):
+            return _result(json.loads(self._path(key, version).read_bytes(), object_hook=_decoded))
+        return None
 
     def get(self, key: str) -> Result | None:
-        with suppress(OSError, ValueError, TypeError, LookupError, AttributeError):
-            return _result(json.loads(self._path(key).read_bytes(), object_hook=_decoded))
-        return None
+        if (result := self._read(key, FORMAT_VERSION)) is not None:
+            return result
+        old = self._read(key, 1)
+        if old is not None and old.verdict == "unsat" and old.arithmetic in _UNSOUND_IN_VERSION_1:
+            return None
+        return old
 
     def put(self, key: str, result: Result) -> None:
         if self._results.is_file():
