@@ -20,6 +20,7 @@ from relucid.api import batch as module
 from relucid.basics.processes import CAN_FORK
 from relucid.basics.result import Assignment, Result, Witness
 from relucid.formats.finished import Finished
+from relucid.formats.instances import read_instances
 
 forks = pytest.mark.skipif(not CAN_FORK, reason="the workers must inherit a patch")
 
@@ -163,3 +164,19 @@ def test_rows_behind_a_slow_one_survive_a_kill():
             time.sleep(0.05)
         child.kill()
     assert outline(run()) == "sat UNSAT UNSAT"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "modèle.onnx,a.vnnlib,0.5\n,b.rlv,10\n",
+        "modèle.onnx;a.vnnlib;0,5\r\n;b.rlv;10\r\n",
+        "Our suite\n\nnetwork\tproperty\ttimeout\nmodèle.onnx\ta.vnnlib\t0,5\n\tb.rlv\t10\n",
+    ],
+    ids=["commas", "semicolons", "tabs under a title"],
+)
+def test_instances_as_spreadsheets_save_them(text, encoding):
+    Path("rows.csv").write_bytes(text.encode(encoding))
+    rows = [(each.network, each.property, each.timeout) for each in read_instances("rows.csv")]
+    assert rows == [("modèle.onnx", "a.vnnlib", 0.5), ("", "b.rlv", 10)]

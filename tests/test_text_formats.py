@@ -95,7 +95,7 @@ def test_vnnlib_errors(tmp_path, assertion, message):
         ("", "it has no assertions"),
         ("(declare-const X_0 Real)(vnnlib-version <2.0>)", "line 1: 'vnnlib-version' is VNN-LIB 2.0"),
         ("(declare-const X_0 Int)", "line 1: X_0 has the type 'Int'"),
-        (vnnlib(1, 1, *REGION).encode("utf-16"), "not UTF-8"),
+        (b"(declare-const X_\xe9 Real)", "line 1: .* is neither an input"),
     ],
     ids=range(6),
 )
@@ -174,8 +174,19 @@ def test_instances_as_a_spreadsheet_saves_them(tmp_path):
     assert rows == [("a, b.onnx", "p.vnnlib", 1.5), ("", "q.rlv", None)]
 
 
-@pytest.mark.parametrize("row", ["a.onnx;p.vnnlib;60", "My benchmark", "a.onnx,p.vnnlib,soon", "a.onnx,p.vnnlib,1,5"])
+@pytest.mark.parametrize("row", ["a.onnx p.vnnlib 60", "My benchmark", "a.onnx,p.vnnlib,soon", "a.onnx,p.vnnlib,1,5"])
 def test_instances_errors(tmp_path, row):
     (tmp_path / "instances.csv").write_text(row)
     with pytest.raises(InputError, match=r"instances\.csv: line 1: .*network,property,timeout"):
         read_instances(tmp_path / "instances.csv")
+
+
+@pytest.mark.parametrize(
+    ("comment", "encoding"),
+    [("Größe …", "cp1252"), ("表示", "shift_jis"), ("скорость", "koi8-r"), ("a\u2028b", "utf-8"), ("Größe", "utf-16")],
+)
+def test_a_comment_in_any_encoding(tmp_path, comment, encoding):
+    assert verdict(tmp_path, f"; {comment}\n{vnnlib(1, 1, *REGION, '(>= Y_0 5)')}".encode(encoding)) == "unsat"
+    text = f"# {comment}\nInput x\nAssert <= 0 1 x\nAssert >= 1 1 x\nAssert <= 5 1 x\n"
+    (tmp_path / "q.rlv").write_bytes(text.encode(encoding))
+    assert relucid.verify(tmp_path / "q.rlv").verdict == "unsat"

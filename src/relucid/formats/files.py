@@ -14,6 +14,8 @@ from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
+import webencodings
+
 from relucid.basics.errors import InputError, located, quoted
 from relucid.basics.limits import MAX_DIGITS, MAX_EXPONENT, MAX_TEXT_BYTES
 from relucid.model.formula import checked
@@ -58,7 +60,8 @@ def read_bytes(path: PathLike, limit: int) -> bytes:
 
 
 def read_text(path: PathLike) -> str:
-    return read_bytes(path, MAX_TEXT_BYTES).decode("utf-8-sig")
+    """UTF-8, or UTF-16 with its mark. Other bytes are spelt as escapes, so that a comment may be in any encoding."""
+    return webencodings.decode(read_bytes(path, MAX_TEXT_BYTES), "utf-8", errors="backslashreplace")[0]
 
 
 def digest(*parts: bytes, digits: int = 12) -> str:

@@ -1,16 +1,15 @@
 """VNN-COMP's instances.csv: rows of network, property and timeout, with paths relative to the file."""
 
-import csv
-import io
 import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from relucid.basics.errors import InputError, quoted
-from relucid.formats.files import DECIMAL, PathLike, read_text, reading
+from relucid.basics.errors import InputError, located, quoted
+from relucid.formats.files import PathLike, reading
+from relucid.formats.tables import Line, Notation, notation_of, read_table
 
-_EXPECTED = "expected network,property,timeout separated by commas"
+_EXPECTED = "expected network,property,timeout"
 _TEXT = r"""\s*('[^']+'|"[^"]+")\s*"""
 _NAMED = rf"\({_TEXT},{_TEXT}\)"
 _NAMED_LIST = re.compile(rf"\[\s*(?:{_NAMED}\s*+,?\s*+)+\]")
@@ -36,24 +35,30 @@ def models_of(cell: str, folder: Path = Path()) -> Path | dict[str, Path] | None
 def read_instances(path: PathLike) -> list[Instance]:
     instances: list[Instance] = []
     with reading(path):
-        rows = csv.reader(io.StringIO(read_text(path), newline=None), skipinitialspace=True)
-        try:
-            for row in rows:
-                cells = [cell.strip() for cell in row]
-                is_header = not instances and len(cells) > 1 and cells[1].lower() in ("property", "vnnlib")
-                if any(cells) and not is_header:
-                    instances.append(_instance(Path(path).parent, cells))
-        except (InputError, csv.Error) as error:
-            raise InputError(f"line {rows.line_num}: {error}") from None
+        table = read_table(path)
+        lines = _below_header(list(table))
+        timeouts = (Line(number, cells[2:3]) for number, cells in lines)
+        notation = notation_of(timeouts, table.delimiter, "write it with another number of digits after the mark")
+        for number, cells in lines:
+            with located(f"line {number}"):
+                instances.append(_instance(Path(path).parent, cells, notation))
         if not instances:
             raise InputError("it has no rows")
     return instances
 
 
-def _instance(folder: Path, cells: list[str]) -> Instance:
+def _below_header(lines: list[Line]) -> list[Line]:
+    """A title, which has one cell, may be above it."""
+    for position, (_, cells) in enumerate(lines):
+        if len(cells) > 1:
+            return lines[position + 1 :] if cells[1].lower() in ("property", "vnnlib") else lines
+    return lines
+
+
+def _instance(folder: Path, cells: list[str], notation: Notation) -> Instance:
     network, query, timeout, *extra = [*cells, "", ""]
     if not query or any(extra):
         raise InputError(_EXPECTED)
-    if timeout and not (DECIMAL.fullmatch(timeout) and 0 < float(timeout) < math.inf):
+    if timeout and not (notation.spells(timeout) and 0 < float(notation.plain(timeout)) < math.inf):
         raise InputError(f"{quoted(timeout)} is not a number of seconds; {_EXPECTED}")
-    return Instance(folder, network, query, float(timeout) if timeout else None)
+    return Instance(folder, network, query, float(notation.plain(timeout)) if timeout else None)

@@ -20,6 +20,7 @@ from relucid.model.network import Elements, Network
 from relucid.ops import Maximum
 from relucid.ops.activation import RELU
 
+_LINE_END = re.compile(r"\r\n?|\n")  # str.splitlines knows more, which would cut a comment in two
 # Decimals that are plainly within every limit; a line of these needs no closer look.
 _MODEST_DECIMALS = re.compile(r"(?:[+-]?[0-9]{1,40}(?:\.[0-9]{0,60})?(?:[eE][+-]?[0-9]{1,2})?(?: |$))*")
 
@@ -134,7 +135,7 @@ def _add_pools(builder: GraphBuilder, candidates: Elements, counts: Indices) -> 
 
 def parse_rlv(text: str, budget: Budget) -> RlvQuery:
     reader = _Reader()
-    for number, line in enumerate(text.splitlines(), start=1):
+    for number, line in enumerate(_LINE_END.split(text), start=1):
         words = line.split()
         if words and not words[0].startswith("#"):
             budget.check()
