@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import builtins
+import traceback
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Generic, TypeVar, Unpack
+from typing import Generic, NoReturn, TypeVar, Unpack
 
 import relucid
 from relucid.api.loading import as_network, as_property, as_query, is_rlv, whole_contents
@@ -17,7 +19,7 @@ from relucid.api.verification import UNSTARTED, decision
 from relucid.api.workers import side_by_side, why_lost
 from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError
-from relucid.basics.result import Result
+from relucid.basics.result import Result, no_truth_value
 from relucid.formats.files import PathLike, check_not_an_input, digest
 from relucid.formats.finished import Finished
 from relucid.formats.instances import Instance, models_of, read_instances
@@ -41,6 +43,16 @@ class BatchRow:
     reason: str
     result: Result | None
     is_resumed: bool = False  # answered by an earlier run that was cut short
+    traceback: str = field(default="", repr=False)  # of an internal failure
+
+    # The field named `property` hides the built-in here.
+    @builtins.property
+    def holds(self) -> bool | None:
+        """As in a Result, and None for an error."""
+        return None if self.result is None else self.result.holds
+
+    def __bool__(self) -> NoReturn:
+        raise no_truth_value(self, ".holds")
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,9 +83,10 @@ class _Question:
         reason = str(error) if isinstance(error, InputError) else f"failed: {' '.join(repr(error).split())}"
         for file, name in zip(self.files, self.names, strict=True):
             reason = reason.replace(str(file), name)
-        return BatchRow(
-            *self.cells, "error", 0.0, why_lost(error) if isinstance(error, BrokenExecutor) else reason, None
-        )
+        if isinstance(error, BrokenExecutor):
+            return BatchRow(*self.cells, "error", 0.0, why_lost(error), None)
+        trace = "" if isinstance(error, InputError) else "".join(traceback.format_exception(error))
+        return BatchRow(*self.cells, "error", 0.0, reason, None, traceback=trace)
 
 
 class _Loaded(Generic[T]):
@@ -143,10 +156,10 @@ class _Memory:
 
     def recall(self, question: _Question) -> BatchRow | None:
         result = self.finished.get(key) if (key := self._key(question)) else None
-        return question.answered(result, is_resumed=True) if result else None
+        return None if result is None else question.answered(result, is_resumed=True)
 
     def keep(self, question: _Question, row: BatchRow) -> None:
-        if row.result and (key := self._key(question)):
+        if row.result is not None and (key := self._key(question)):
             self.finished.put(key, row.result)
 
 
@@ -179,7 +192,7 @@ def batch(
         nullcontext() if out is None else writing_results(out) as append,
     ):
         for earlier in known:
-            rows.append(row := earlier or next(fresh))
+            rows.append(row := next(fresh) if earlier is None else earlier)
             if append:
                 append(row.network, row.property, row.verdict, row.seconds, row.reason)
             if on_row:

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Generic, Literal, TypeAlias, TypeVar
+from typing import Generic, Literal, NoReturn, TypeAlias, TypeVar
 
 from relucid.basics.arrays import Array
 
 Verdict: TypeAlias = Literal["sat", "unsat", "unknown", "timed-out"]
 BracketVerdict: TypeAlias = Literal["converged", "unknown", "timed-out"]
 _Kind = TypeVar("_Kind")
+
+
+def no_truth_value(answer: object, instead: str) -> TypeError:
+    """Any object is true by default, so `assert verify(...)` would pass on a violated property."""
+    return TypeError(f"a {type(answer).__name__} is neither true nor false; test its {instead}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +34,8 @@ class Witness:
     `element_type` is the model's own, such as "float32", when onnxruntime showed the behaviour on these inputs.
     It is "real" when the behaviour was confirmed over the real numbers alone: then `exact_inputs` is the witness,
     and `inputs` its nearest float64. For a quantized model, `replays` says how onnxruntime showed it: "fused" into
-    integer kernels, which is its default, or "as written", or both.
+    integer kernels, which is its default, or "as written", or both. With a `mean` or a `std`, `inputs` is in the units
+    before them, and `normalised` is what the model was given.
     """
 
     inputs: Array
@@ -38,6 +44,7 @@ class Witness:
     exact_inputs: tuple[Fraction, ...] | None = None
     replays: tuple[str, ...] = ()
     declared: dict[str, Assignment] = field(default_factory=dict, repr=False)  # by a VNN-LIB 2.0 query
+    normalised: Array | None = field(default=None, repr=False)
 
     @property
     def assignments(self) -> dict[str, Assignment]:
@@ -63,6 +70,14 @@ class _Answer(Generic[_Kind]):
 class Result(_Answer[Verdict]):
     """`sat`: some input has the behaviour that the property describes, and `witness` is one. `unsat`: none has."""
 
+    @property
+    def holds(self) -> bool | None:
+        """True for `unsat`, False for `sat`, and None if the query was not decided."""
+        return {"unsat": True, "sat": False}.get(self.verdict)
+
+    def __bool__(self) -> NoReturn:
+        raise no_truth_value(self, ".holds")
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Bracket(_Answer[BracketVerdict]):
@@ -70,6 +85,9 @@ class Bracket(_Answer[BracketVerdict]):
 
     lower: float
     upper: float
+
+    def __bool__(self) -> NoReturn:
+        raise no_truth_value(self, ".lower or .upper")
 
 
 @dataclass(frozen=True)
