@@ -14,6 +14,7 @@ from models import RELU, chain, dense, perceptron, run
 import relucid
 from relucid.basics.budget import Budget
 from relucid.cli import run as command
+from relucid.model.normalisation import Normalisation
 from relucid.studies.predictors import Images
 from relucid.studies.rows import Timing
 
@@ -120,7 +121,7 @@ def test_training_is_tried_and_the_search_stops_once_it_has_gained_enough(monkey
 
 def test_the_forecast_of_a_network_whose_bounds_are_known():
     network = relucid.load_network(chain([1, 1], dense([[1], [1]], [0, -0.5]), RELU, dense([[1, 0], [0, 0]], [0, 0.3])))
-    images = Images(np.array([[0.5], [0.9]]), np.array([0, 0]), (0.0, 1.0))
+    images = Images(np.array([[0.5], [0.9]]), np.array([0, 0]), (0.0, 1.0), Normalisation.none(1))
     assert images.forecast(network, 0.1, Budget()).proved == 1
     forecast = images.forecast(network, 0.25, Budget())  # the lead is x - 0.3, on [0.25, 0.75] and on [0.65, 1]
     assert forecast.proved == 0.5 and forecast.width == pytest.approx((0.5 + 0.35) / (0.2 + 0.6))

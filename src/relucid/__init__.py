@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from relucid.api.demonstration import DemoStep as DemoStep
     from relucid.api.demonstration import demo as demo
     from relucid.api.exporting import export as export
+    from relucid.api.inputs import DataOptions as DataOptions
+    from relucid.api.inputs import ModelOptions as ModelOptions
     from relucid.api.loading import load_network as load_network
     from relucid.api.loading import load_property as load_property
     from relucid.api.noise import NoiseOptions as NoiseOptions
@@ -70,6 +72,7 @@ _MODULES = {
     "api.datasets": ("RobustnessReport", "SampleResult", "robust_dataset"),
     "api.demonstration": ("DemoStep", "demo"),
     "api.exporting": ("export",),
+    "api.inputs": ("DataOptions", "ModelOptions"),
     "api.loading": ("load_network", "load_property"),
     "api.noise": ("NoiseOptions",),
     "api.options": ("SearchOptions",),

@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Unpack
+from typing import NoReturn, Unpack
 
 from numpy.typing import ArrayLike
 
-from relucid.api.loading import NetworkLike, as_network, origin
-from relucid.api.noise import Defence, InputLike, Noise, NoiseOptions, as_samples
+from relucid.api.classifier import as_classifier, with_normalised_witness
+from relucid.api.inputs import InputLike
+from relucid.api.loading import NetworkLike, origin
+from relucid.api.noise import Defence, Noise, NoiseOptions
+from relucid.api.numbers import as_decimal
 from relucid.api.options import Options
 from relucid.api.verification import UNSTARTED
 from relucid.api.workers import side_by_side, why_lost
 from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError, located
 from relucid.basics.processes import CAN_FORK
-from relucid.basics.result import Result
+from relucid.basics.result import Result, no_truth_value
+from relucid.basics.summaries import generalised, tally
 from relucid.formats.samples import Samples
+from relucid.model.classes import Classes, Label
 from relucid.model.classifier import Neighbourhood
 from relucid.model.formula import Number
 from relucid.model.network import Network
@@ -32,9 +36,16 @@ DEFAULT_SECONDS_PER_SAMPLE = 60.0
 @dataclass(frozen=True)
 class SampleResult:
     index: int  # in the data set
-    label: int  # the class that was defended
-    predicted: int  # with no noise
+    label: Label  # the class that was defended, by the model's own name for it
+    predicted: Label  # with no noise
     result: Result
+
+    @property
+    def holds(self) -> bool | None:
+        return self.result.holds
+
+    def __bool__(self) -> NoReturn:
+        raise no_truth_value(self, ".holds")
 
 
 @dataclass(frozen=True)
@@ -43,7 +54,26 @@ class RobustnessReport:
 
     samples: tuple[SampleResult, ...]
     seconds: float
-    remark: str = ""  # a sentence that says so, if the network is a reduced one
+    arithmetic: str  # what the proofs cover, as in a Result
+
+    @property
+    def holds(self) -> bool | None:
+        """True if every sample is certified, False if any is attacked, and otherwise None."""
+        if self.attacked:
+            return False
+        return None if self.undecided else True
+
+    def __bool__(self) -> NoReturn:
+        raise no_truth_value(self, ".holds or .certified")
+
+    @property
+    def rests_on_tolerances(self) -> bool:
+        return any(sample.result.rests_on_tolerances for sample in self.samples)
+
+    @property
+    def reasons(self) -> tuple[str, ...]:
+        """Each different closing sentence of the samples, after their number and their verdict."""
+        return tally((sample.result.verdict, generalised(sample.result.reason)) for sample in self.samples)
 
     def _share(self, *verdicts: str) -> float:
         return sum(sample.result.verdict in verdicts for sample in self.samples) / len(self.samples)
@@ -68,8 +98,9 @@ class RobustnessReport:
 @dataclass(frozen=True)
 class _Sample:
     index: int
-    label: int
-    predicted: int
+    position: int  # of the score of the class to defend
+    label: Label
+    predicted: Label
     alone: Samples  # a view of its one row
 
     def answered(self, result: Result) -> SampleResult:
@@ -82,7 +113,7 @@ class _Sample:
 def _check(
     network: Network, around: Neighbourhood, epsilon: Number, target: int | None, sample: _Sample, options: Options
 ) -> SampleResult:
-    defence = Defence.of(network, around, sample.alone, 0, sample.label, target)
+    defence = Defence.of(network, around, sample.alone, 0, sample.position, target)
     return sample.answered(options.run(partial(defence.decision, network, epsilon, options), UNSTARTED))
 
 
@@ -103,39 +134,38 @@ def robust_dataset(
 
     Args:
         data: An array of inputs; an IDX, .npz, .npy or CSV file; or a folder of IDX files or of images by class.
-        labels: The classes of an array's inputs.
+        labels: The classes of an array's inputs, by the model's own names for them.
         limit: Take only the first so many samples.
         on_sample: Called with each finished sample and the number of samples in all.
     """
-    noise, settings = Noise.split(options)
+    noise, reading, settings = Noise.split(options)
     if limit is not None and limit < 1:
         raise InputError("the limit must be at least 1")
-    if labels is not None and isinstance(data, str | os.PathLike):
-        raise InputError("labels go with an array; a file brings its own")
-    loaded = as_network(network, Budget())
-    loaded = settings.in_arithmetic(loaded, loaded.element_type)
-    around, samples = noise.around(loaded), as_samples(data, loaded, labels)
+    as_decimal(epsilon, "epsilon", least=0)
+    loaded = as_classifier(network, reading, settings, Budget())
+    around, target, names = noise.around(loaded, reading), noise.target_in(loaded), Classes.of(loaded).names
+    samples = reading.samples(data, loaded, noise.value_range, labels)
 
     def sample(index: int) -> _Sample:
         label = None if samples.labels is None else int(samples.labels[index])
         with origin(data), located(f"sample {index}"):
-            own = Defence.of(loaded, around, samples, index, label, noise.target)
-        alone = replace(samples, values=samples.values[index : index + 1], labels=None)
-        return _Sample(index, own.label, int(own.original.outputs.argmax()), alone)
+            own = Defence.of(loaded, around, samples, index, label, target)
+        predicted = names[own.original.outputs.argmax()]
+        return _Sample(index, own.label, names[own.label], predicted, samples.take(slice(index, index + 1)))
 
     # Looking at every sample first means that a bad one is refused at once.
-    chosen = [each for each in map(sample, range(len(samples.values))[:limit]) if each.label != noise.target]
+    chosen = [each for each in map(sample, range(len(samples.values))[:limit]) if each.position != target]
     if not chosen:
         raise InputError(f"every sample is of the target class, {noise.target}")
     # Plain pickling, which is all that a spawned process has, cannot take a loaded network.
     threads = settings.threads if CAN_FORK else 1
     settings = replace(settings, timeout=settings.timeout_or(DEFAULT_SECONDS_PER_SAMPLE), threads=threads)
-    check = partial(_check, loaded, around, epsilon, noise.target)
+    check = partial(_check, loaded, around, epsilon, target)
     started, results = time.perf_counter(), []
     needs_bisection = around.may_change.sum() <= SOME_INPUTS
     with side_by_side(check, chosen, settings, _Sample.lost, needs_bisection) as finished:
-        for result in finished:
-            results.append(result)
+        for each in finished:
+            results.append(replace(each, result=with_normalised_witness(each.result, reading, loaded)))
             if on_sample:
-                on_sample(result, len(chosen))
-    return RobustnessReport(tuple(results), time.perf_counter() - started, loaded.labelled(""))
+                on_sample(results[-1], len(chosen))
+    return RobustnessReport(tuple(results), time.perf_counter() - started, loaded.arithmetic)

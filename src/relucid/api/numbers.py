@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from decimal import Decimal
 from fractions import Fraction
 
 import numpy as np
@@ -14,8 +15,17 @@ DEFAULT_TOLERANCE = 1e-4
 LARGEST_END = 1e60  # of the range, so that squared distances stay finite
 
 
+def one_number(given: object, what: str) -> Number:
+    """An array with no axes stands for its one element."""
+    number = given[()] if isinstance(given, np.ndarray) else given
+    if not isinstance(number, int | float | Fraction | Decimal | np.integer | np.floating):
+        raise InputError(f"{what} must be one number, not {type(given).__name__}")
+    return number
+
+
 def as_decimal(number: Number, what: str, least: float = -math.inf) -> Fraction:
     """A float stands for the decimal that was typed: 0.1 is a tenth."""
+    number = one_number(number, what)
     if not least <= number < math.inf or number == -math.inf:
         raise InputError(f"{what} must be a finite number{' and not negative' * (least == 0)}, not {number}")
     return checked(Fraction(str(number)) if isinstance(number, float | np.floating) else exact_number(number))
@@ -31,6 +41,6 @@ def checked_range(ends: tuple[Number, Number]) -> tuple[Fraction, Fraction]:
 
 
 def checked_tolerance(tolerance: float, what: str = "tolerance") -> float:
-    if not 0 < tolerance < math.inf:
+    if not 0 < one_number(tolerance, f"the {what}") < math.inf:
         raise InputError(f"the {what} must be above 0, not {tolerance}")
     return tolerance

@@ -2,36 +2,57 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
 from numpy.typing import ArrayLike
 
+from relucid.api.inputs import DataOptions, InputLike, Reading, ValueRange
 from relucid.api.loading import NetworkLike, PropertyLike, as_network, as_query, as_region, is_rlv, origin
-from relucid.api.noise import InputLike, as_samples
+from relucid.api.numbers import one_number
 from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError
 from relucid.formats.files import PathLike, check_not_an_input, suffix, write_whole
-from relucid.formats.samples import files_of_data, read_split
+from relucid.formats.onnx.classes import name_classes
+from relucid.formats.samples import files_of_data
 from relucid.model.formula import Property
 from relucid.model.network import Network
 from relucid.model.problem import check_variables
 from relucid.model.regions import regions, without_outputs
 from relucid.reduction.data import Boxes, Data
-from relucid.reduction.methods import ReduceOptions, Settings, steps_of
+from relucid.reduction.methods import ReduceOptions, Settings, Step, steps_of
 from relucid.reduction.reducer import Reducer
 from relucid.reduction.reducer import Reduction as Reduction
 
 
-def as_data(data: InputLike, network: Network, labels: ArrayLike | None = None, hold_out: bool = True) -> Data:
-    """With `hold_out`, a fifth of a set that has no test part becomes one."""
-    if not isinstance(data, str | os.PathLike):
-        return Data.of(as_samples(data, network, labels), None, hold_out)
-    if labels is not None:
-        raise InputError("labels go with an array; a file brings its own")
-    parts = read_split(data, network.input_shape, len(network.variables["Y"]))
+class ReduceDataOptions(ReduceOptions, DataOptions, total=False):
+    """Further keyword arguments of `reduce`: `ReduceOptions` and `DataOptions`."""
+
+
+class NamingReducer(Reducer):
+    """Its models keep the names of the original's classes, so that a label means the same for both."""
+
+    def reduce(
+        self, steps: Sequence[Step], settings: Settings, on_progress: Callable[[str, float], None] | None = None
+    ) -> Reduction:
+        reduction = super().reduce(steps, settings, on_progress)
+        if self.network.classes is not None:
+            name_classes(reduction.model, self.network.classes)
+        return reduction
+
+
+def as_data(
+    data: InputLike,
+    network: Network,
+    reading: Reading,
+    value_range: ValueRange,
+    labels: ArrayLike | None,
+    hold_out: bool,
+) -> Data:
+    """In the units before any normalisation. With `hold_out`, a fifth of a set that has no test part becomes one."""
+    parts = reading.parts(data, network, value_range, labels)
     with origin(data):
         return Data.of(*parts, hold_out)
 
@@ -61,7 +82,7 @@ def reduce(
     lowest_wins: bool = False,
     value_range: tuple[float, float] = (0, 1),
     on_progress: Callable[[str, float], None] | None = None,
-    **options: Unpack[ReduceOptions],
+    **options: Unpack[ReduceDataOptions],
 ) -> Reduction:
     """Apply one method, or several in turn, and measure the network before and after.
 
@@ -76,12 +97,15 @@ def reduce(
         epsilon: For "stabilize", the radius around each input.
         out: Where to write the ONNX model.
         lowest_wins: The lowest output names the class, as in ACAS Xu.
-        value_range: That of the network's inputs. 8-bit pixels are scaled to [0, 1] unless it has room for them.
+        value_range: That of the data's inputs, which says how pixels are scaled.
         on_progress: Called with a method's name and the share of it that is done.
+        options: See `ReduceOptions` and `DataOptions`. The result takes normalised inputs if the original does.
     """
-    steps, settings = steps_of(method, amount), Settings(seed, epsilon, 8 if bits is None else bits, **options)
+    reading, own = Reading.split(options)
+    epsilon = None if epsilon is None else float(one_number(epsilon, "epsilon"))
+    steps, settings = steps_of(method, amount), Settings(seed, epsilon, 8 if bits is None else bits, **own)
     if out is not None:
-        check_not_an_input(out, (network, query, *(files_of_data(data) if isinstance(data, str | os.PathLike) else ())))
+        check_not_an_input(out, (network, query, *files_of_data(data)))
         if suffix(out) == ".rlv" or Path(out).is_dir() or not Path(out).parent.is_dir():
             raise InputError(f"{out}: the result is an ONNX file, in a folder that exists")
     formula: Property | None
@@ -92,10 +116,14 @@ def reduce(
         formula = None if query is None else as_region(query, loaded, Budget())[0]
     with origin(network if query is None else query):
         boxes = () if formula is None else input_boxes(loaded, formula)
-    samples = None if data is None else as_data(data, loaded, labels, hold_out=any(map(settings.needs_data, steps)))
-    reduction = Reducer(loaded, samples and samples.in_range(*value_range), boxes, lowest_wins).reduce(
-        steps, settings, on_progress
-    )
+    loaded = reading.named(loaded)
+    normalisation, samples = reading.normalisation(loaded), None
+    if data is not None:
+        hold_out = any(map(settings.needs_data, steps))
+        samples = as_data(data, loaded, reading, value_range, labels, hold_out).normalised(normalisation)
+    if epsilon is not None:
+        settings = replace(settings, epsilon=normalisation.widest(epsilon))
+    reduction = NamingReducer(loaded, samples, boxes, lowest_wins).reduce(steps, settings, on_progress)
     if out is not None:
         write_whole(out, reduction.model.SerializeToString())
     return reduction

@@ -12,20 +12,24 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from relucid.api.demonstration import BUNDLE
+from relucid.api.inputs import DataOptions, InputLike, Reading
 from relucid.api.loading import NetworkLike, load_network
-from relucid.api.noise import InputLike, Noise
+from relucid.api.noise import Noise
+from relucid.api.numbers import one_number
 from relucid.api.options import Options, SearchOptions, split_off
-from relucid.api.reduction import as_data
+from relucid.api.reduction import NamingReducer, as_data
 from relucid.api.sweeps import DeltaSweep, EpsilonSweep, Listed, Question, Sweep, rows_for
 from relucid.api.trials import Trial, contents_of, limited_training, model_name, portable, timed
 from relucid.basics.errors import InputError, located
 from relucid.basics.options import Norm
 from relucid.formats.files import PathLike, check_not_an_input, digest, make_folder, write_whole
-from relucid.reduction.data import Data
+from relucid.formats.samples import files_of_data
+from relucid.model.classes import Label
+from relucid.model.network import Network
+from relucid.reduction.data import Data, rows_of
 from relucid.reduction.methods import ReduceOptions, Settings
-from relucid.reduction.reducer import Reducer
 from relucid.search.engines import SOME_INPUTS
-from relucid.studies.findings import Score, boundary, scores
+from relucid.studies.findings import Score, boundary, reasons, scores
 from relucid.studies.pages import Setup, study_page
 from relucid.studies.rows import ResultsFile, Row
 from relucid.studies.shelf import Shelf
@@ -37,7 +41,7 @@ _MOST_RUNS = 5
 _BOUNDARY_PATIENCE = 4  # times the limit, for the original's boundary: the whole sweep is laid around it
 
 
-class StudyOptions(SearchOptions, ReduceOptions, total=False):
+class StudyOptions(SearchOptions, ReduceOptions, DataOptions, total=False):
     """Further keyword arguments of `study`: those of `reduce`, and `SearchOptions` with a timeout for each query."""
 
 
@@ -54,14 +58,38 @@ class Study:
     results: Path
     report: Path
 
+    @property
+    def reasons(self) -> tuple[str, ...]:
+        """Each different closing sentence of the rows, after their number and their verdict."""
+        return reasons(self.rows)
 
-def _data_digest(data: Data) -> str:
-    arrays = [array for part in (data.training, data.test) for array in (part.values, part.labels)]
+
+def _data_digest(data: Data, value_range: tuple[float, float]) -> str:
+    """Pixels count as they are stored in the default range, and as the network takes them in any other."""
+    arrays = []
+    for part in (data.training, data.test):
+        arrays += [part.values if value_range == (0, 1) else rows_of(part, np.arange(len(part.values))), part.labels]
     return digest(*(np.ascontiguousarray(array).tobytes() for array in arrays if array is not None))
 
 
+def _reading_settings(reading: Reading, network: Network) -> dict[str, str]:
+    """Those that change the queries and are not at their defaults."""
+    normalisation, settings = reading.normalisation(network), {}
+    if not normalisation.changes_nothing:
+        settings["normalisation"] = digest(normalisation.mean.tobytes(), normalisation.std.tobytes())
+    if reading.divide_by is not None:
+        settings["divide-by"] = repr(float(reading.divide_by))
+    if reading.channels is not None:
+        settings["channels"] = reading.channels
+    if reading.class_names is not None:
+        settings["class-names"] = digest(ascii(network.classes).encode())
+    return settings
+
+
 def _checked_values(values: Iterable[float] | None) -> tuple[float, ...]:
-    numbers = tuple(sorted({float(value) for value in (() if values is None else values)}))
+    numbers = tuple(
+        sorted({float(one_number(each, "a delta or an epsilon")) for each in (() if values is None else values)})
+    )
     if not all(map(math.isfinite, numbers)):
         raise InputError("a delta or an epsilon must be a finite number")
     return numbers
@@ -115,11 +143,11 @@ def _kind_of_sweep(named: str | None, **given: dict[str, object]) -> str:
     """Each sweep has options of its own, and giving one chooses that sweep."""
     if named not in (None, "delta", "epsilon"):
         raise InputError(f"the sweep is delta or epsilon, not {named!r}")
-    reasons = {} if named is None else {named: f"the {named} sweep"}
-    reasons |= {kind: name for kind, own in given.items() for name, value in own.items() if value is not None}
-    if len(reasons) > 1:
-        raise InputError("{} does not go with {}: a study has one family of queries".format(*reasons.values()))
-    return next(iter(reasons), "delta")
+    causes = {} if named is None else {named: f"the {named} sweep"}
+    causes |= {kind: name for kind, own in given.items() for name, value in own.items() if value is not None}
+    if len(causes) > 1:
+        raise InputError("{} does not go with {}: a study has one family of queries".format(*causes.values()))
+    return next(iter(causes), "delta")
 
 
 def study(
@@ -133,12 +161,12 @@ def study(
     bits: Sequence[int] | None = None,
     seeds: Sequence[int] = (0,),
     sweep: Literal["delta", "epsilon"] | None = None,
-    label: int | None = None,
+    label: Label | None = None,
     deltas: Iterable[float] | None = None,
     epsilons: Iterable[float] | None = None,
     images: int | None = None,
     norm: Norm | None = None,
-    target: int | None = None,
+    target: Label | None = None,
     keep_border: int | None = None,
     instances: PathLike | None = None,
     value_range: tuple[float, float] = (0, 1),
@@ -167,7 +195,8 @@ def study(
     Raises:
         InputError: The input is bad, or `out` holds a study of another model, other data or other settings.
     """
-    for_reduce, search = split_off(ReduceOptions.__annotations__, options)
+    reading, others = Reading.split(options)
+    for_reduce, search = split_off(ReduceOptions.__annotations__, others)
     if not 0 < search.timeout_or(1) < math.inf:
         raise InputError("the timeout must be above 0 and finite, since a time-out counts as the limit")
     settings, status = Settings(**for_reduce), on_status or (lambda text, share: None)
@@ -185,23 +214,25 @@ def study(
         network = named if network is None else network
     elif network is None:
         network, data = BUNDLE / "lenet.onnx", BUNDLE / "digits.npz" if data is None else data
-    model, loaded = portable(network), load_network(network)
+    model, loaded = portable(network), reading.named(load_network(network))
     steps = [step for recipe in recipes for step in recipe.steps]
     hold_out = any(map(settings.needs_data, steps))
-    samples = None if data is None else as_data(data, loaded, labels, hold_out).in_range(*value_range)
+    samples = None if data is None else as_data(data, loaded, reading, value_range, labels, hold_out)
 
     family: Sweep
     if kind == "instances":
         family = Listed(loaded, listed)
     elif kind == "delta":
-        family = DeltaSweep(loaded, label, _checked_values(deltas), value_range)
+        family = DeltaSweep(loaded, reading, label, _checked_values(deltas), value_range)
     elif samples is None:
         raise InputError("an epsilon sweep needs images (--data)")
     else:
         around = Noise(norm or "inf", target, value_range, keep_border or 0)
         count = _IMAGES if images is None else images
-        family = EpsilonSweep(loaded, samples.test, count, _checked_values(epsilons), around)
-    reducer = Reducer(loaded, samples, family.boxes, lowest_wins)
+        family = EpsilonSweep(loaded, reading, samples.test, count, _checked_values(epsilons), around)
+    reducer = NamingReducer(
+        loaded, samples and samples.normalised(reading.normalisation(loaded)), family.boxes, lowest_wins
+    )
     if methods is None and loaded.is_quantized:
         recipes = []
     for recipe in recipes:
@@ -212,18 +243,19 @@ def study(
     shelf, results, report = Shelf(Path(out, "models")), Path(out, "results.csv"), Path(out, "report.html")
     queries = [each.folder / each.property for each in listed] if kind == "instances" else []
     for path in (results, report, *map(shelf.path, recipes)):
-        check_not_an_input(path, (network, data, instances, *queries))
+        check_not_an_input(path, (network, *files_of_data(data), instances, *queries))
     file = ResultsFile(
         results,
         {
             "model": original.digest,
-            "data": _data_digest(reducer.data),
+            "data": _data_digest(reducer.data, (0, 1) if samples is None else value_range),
             "queries": f"{family.name}:{digest(family.identity.encode())}",
             "reduction": digest(repr((settings, lowest_wins)).encode()),
             "engine": search.engine,
             "attack": search.attack,
             "arithmetic": search.arithmetic,
             "timeout": search.timeout and float(search.timeout),
+            **_reading_settings(reading, loaded),
         },
     )
     earlier = [] if restart else file.read()
@@ -248,5 +280,5 @@ def study(
     count, measure = len(reducer.data.test.values), reducer.measure
     scored = scores(rows, count)
     setup = Setup(model_name(model), family.name, family.description, search.engine, measure, count)
-    write_whole(report, study_page(setup, scored))
+    write_whole(report, study_page(setup, scored, reasons(rows)))
     return Study(tuple(rows), tuple(scored), family.name, measure, count, len(rows) - bench.timed, results, report)

@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from relucid.api.classifier import radius, reach, robust
+from relucid.api.inputs import Reading
 from relucid.api.loading import as_query, as_region, is_rlv, load_property, origin
-from relucid.api.noise import Defence, Noise, check_class
+from relucid.api.noise import Defence, Noise
 from relucid.api.numbers import checked_range
 from relucid.api.reduction import input_boxes
 from relucid.api.verification import verify
@@ -25,8 +26,10 @@ from relucid.basics.result import Bracket, Result
 from relucid.formats.files import PathLike, digest, read_bytes
 from relucid.formats.instances import Instance, read_instances
 from relucid.formats.samples import Samples
+from relucid.model.classes import Classes, Label
 from relucid.model.formula import Property, Variable, all_of
 from relucid.model.network import Network
+from relucid.model.normalisation import Normalisation
 from relucid.model.problem import check_variables
 from relucid.reduction.data import Boxes
 from relucid.studies.findings import spanning
@@ -48,7 +51,7 @@ class Question:
 class Sweep:
     name: str
     identity: str  # changes whenever the queries do
-    boxes: Boxes  # cover the inputs of all queries
+    boxes: Boxes  # cover the inputs of all queries, as the model itself takes them
     description: str
 
     def boundaries(self) -> list[Question]:
@@ -63,8 +66,8 @@ class Sweep:
         return self.boxes, None
 
 
-def _whole_range(network: Network, value_range: tuple[float, float]) -> Boxes:
-    low, high = (np.full(network.graph.input_size, float(end)) for end in checked_range(value_range))
+def _whole_range(normalisation: Normalisation, value_range: tuple[float, float]) -> Boxes:
+    low, high = (normalisation(np.full(len(normalisation.mean), float(end))) for end in checked_range(value_range))
     return [(low, high)]
 
 
@@ -72,13 +75,20 @@ class DeltaSweep(Sweep):
     name = "delta"
 
     def __init__(
-        self, network: Network, label: int | None, deltas: Sequence[float], value_range: tuple[float, float]
+        self,
+        network: Network,
+        reading: Reading,
+        label: Label | None,
+        deltas: Sequence[float],
+        value_range: tuple[float, float],
     ) -> None:
-        classes = check_class(network, label, "class")
-        label = min(_PAPERS_CLASS, classes - 1) if label is None else label
-        self._query, self._deltas = f"class {label}", deltas
-        self._ask = partial(reach, label=label, value_range=value_range)
-        self.identity, self.boxes = repr((label, deltas, value_range)), _whole_range(network, value_range)
+        classes = Classes.of(network)
+        position = min(_PAPERS_CLASS, len(classes.names) - 1) if label is None else classes.position(label, "class")
+        label = classes.names[position]
+        self._query, self._deltas = plain(f"class {label}"), deltas
+        self._ask = partial(reach, label=label, value_range=value_range, **reading.of_model)
+        self.identity = repr((label, deltas, value_range))
+        self.boxes = _whole_range(reading.normalisation(network), value_range)
         self.description = f"The queries ask whether any input makes class {label} lead all others by delta."
 
     def boundaries(self) -> list[Question]:
@@ -94,23 +104,27 @@ class EpsilonSweep(Sweep):
 
     name = "epsilon"
 
-    def __init__(self, network: Network, test: Samples, count: int, epsilons: Sequence[float], noise: Noise) -> None:
+    def __init__(
+        self, network: Network, reading: Reading, test: Samples, count: int, epsilons: Sequence[float], noise: Noise
+    ) -> None:
         if count < 1 or min(epsilons, default=1) <= 0:
             raise InputError("an epsilon sweep needs at least 1 image, and epsilons above 0")
-        around, self._images = noise.around(network), dict[str, dict[str, Any]]()
+        self._normalisation, self._images = reading.normalisation(network), dict[str, dict[str, Any]]()
+        asked, around, target = reading.as_asked(network), noise.around(network, reading), noise.target_in(network)
         for index in range(len(test.values)):
             with located(f"test sample {index}"):
                 label = None if test.labels is None else int(test.labels[index])
-                own = Defence.of(network, around, test, index, label, noise.target)
-            if noise.target != own.label == own.original.outputs.argmax():
-                self._images[f"image {index}"] = vars(noise) | {"input": own.original.inputs, "label": own.label}
+                own = Defence.of(asked, around, test, index, label, target)
+            if target != own.label == own.original.outputs.argmax():
+                image = {"input": own.original.inputs, "label": own.names[own.label]}
+                self._images[f"image {index}"] = vars(noise) | reading.of_model | image
             if len(self._images) == count:
                 break
         if not self._images:
             raise InputError("the network gets no test sample right, so there is nothing to defend")
         low, high = map(float, around.value_range)
         self._epsilons, self._tolerance = epsilons, _EPSILON_TOLERANCE * (high - low)
-        self.identity, self.boxes = repr((count, epsilons, noise)), _whole_range(network, (low, high))
+        self.identity, self.boxes = repr((count, epsilons, noise)), _whole_range(self._normalisation, (low, high))
         goal = "changes the class" if noise.target is None else f"makes class {noise.target} win"
         self.description = f"The queries ask whether noise up to epsilon {goal}, on {len(self._images)} test images."
 
@@ -133,8 +147,9 @@ class EpsilonSweep(Sweep):
     def focus(self, boundary: tuple[float, float] | None) -> tuple[Boxes, float]:
         values, (low, high) = self._values(boundary), self.boxes[0]
         centres = [image["input"] for image in self._images.values()]
-        boxes = [(np.fmax(low, centre - max(values)), np.fmin(high, centre + max(values))) for centre in centres]
-        return boxes, median(values)
+        normalised, step = self._normalisation, max(values)
+        boxes = [(np.fmax(low, normalised(each - step)), np.fmin(high, normalised(each + step))) for each in centres]
+        return boxes, normalised.widest(median(values))
 
 
 def _network_of(instance: Instance) -> Path:

@@ -15,16 +15,20 @@ import onnx
 from numpy.typing import ArrayLike
 
 from relucid.api.classifier import robust
+from relucid.api.inputs import DataOptions, InputLike, Reading
 from relucid.api.loading import NetworkLike, is_rlv, load_network, origin
-from relucid.api.noise import Defence, InputLike, Noise
+from relucid.api.noise import Defence, Noise
+from relucid.api.numbers import one_number
 from relucid.api.options import Options, SearchOptions
-from relucid.api.reduction import as_data
+from relucid.api.reduction import NamingReducer, as_data
 from relucid.api.trials import Trial, contents_of, limited_training, model_name, portable, timed
 from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError, OutOfTime
+from relucid.basics.summaries import generalised, tally
 from relucid.basics.text import short
 from relucid.formats.files import PathLike, check_not_an_input, make_folder, write_together
-from relucid.formats.samples import Samples
+from relucid.formats.samples import Samples, files_of_data
+from relucid.model.classes import Classes
 from relucid.model.network import Network
 from relucid.reduction.data import Data, rows_of
 from relucid.reduction.methods import Settings
@@ -42,6 +46,10 @@ _QUERIES_IN_THE_LIMIT = 100  # by default, a query may take this small a part of
 _HELD_OUT = 0.4  # of a set that has no test part
 _LEAST_TEST_SAMPLES = 20
 _BATCH = 256
+
+
+class TuneOptions(SearchOptions, DataOptions, total=False):
+    """Further keyword arguments of `tune`: `DataOptions`, and `SearchOptions` with a timeout for the whole."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +73,14 @@ class Tuning:
     @property
     def is_reduced(self) -> bool:
         return self.chosen is not self.original
+
+    @property
+    def reasons(self) -> tuple[str, ...]:
+        """Each different closing sentence of the unseen queries, after their number and their verdict."""
+        timings = self.confirmation.original.timings
+        if self.is_reduced:
+            timings += self.confirmation.reduced.timings
+        return tally((timing.verdict, generalised(timing.reason)) for timing in timings)
 
     @property
     def summary(self) -> str:
@@ -99,12 +115,14 @@ def _split(data: Data, seed: int) -> tuple[Samples, Samples, Samples]:
     return training, data.test.take(order[::2]), data.test.take(order[1::2])
 
 
-def _images(network: Network, samples: Samples, noise: Noise) -> Images:
+def _images(network: Network, reading: Reading, samples: Samples, noise: Noise) -> Images:
     assert samples.labels is not None
-    around, labels = noise.around(network), samples.labels[:MOST_QUERIES]
-    defences = [Defence.of(network, around, samples, index, int(label), None) for index, label in enumerate(labels)]
+    asked, around, labels = reading.as_asked(network), noise.around(network, reading), samples.labels[:MOST_QUERIES]
+    defences = [Defence.of(asked, around, samples, index, int(label), None) for index, label in enumerate(labels)]
     low, high = map(float, around.value_range)
-    return Images(np.array([each.original.inputs for each in defences]), labels, (low, high))
+    return Images(
+        np.array([each.original.inputs for each in defences]), labels, (low, high), reading.normalisation(network)
+    )
 
 
 def _unchanged(model: Path | bytes, reducer: Reducer) -> onnx.ModelProto:
@@ -135,7 +153,7 @@ def tune(
     value_range: tuple[float, float] = (0, 1),
     seed: int = 0,
     on_status: Callable[[str, float], None] | None = None,
-    **options: Unpack[SearchOptions],
+    **options: Unpack[TuneOptions],
 ) -> Tuning:
     """Find the reduction of a classifier whose robustness is quickest to verify, and write it with a report.
 
@@ -147,9 +165,11 @@ def tune(
         epsilon: The queries' radius. By default, the least at which bounds alone settle at most a third of them.
         query_timeout: Seconds for each query; by default, a hundredth of `timeout`.
         on_status: Called with a few words on the present stage, and the share of the time that is spent.
-        options: See `SearchOptions`. The `timeout` is for the whole, and is 540 seconds by default.
+        options: See `DataOptions` and `SearchOptions`. The `timeout` is for the whole, and is 540 seconds by default.
     """
-    search = Options(**options)
+    reading, others = Reading.split(options)
+    search = Options(**others)
+    epsilon = None if epsilon is None else float(one_number(epsilon, "epsilon"))
     total = search.timeout_or(DEFAULT_SECONDS)
     budget, each = (
         Budget(total),
@@ -160,17 +180,17 @@ def tune(
         raise InputError("a loss is in percentage points, from 0 to 100")
     if not 0 < each <= total / 5 < math.inf:
         raise InputError("the timeout must be above 0 and finite, and that for a query at most a fifth of it")
-    model, loaded = portable(network), load_network(network)
+    model, loaded = portable(network), reading.named(load_network(network))
     tuned, report = Path(out, "tuned.onnx"), Path(out, "report.html")
     for path in (tuned, report):
-        check_not_an_input(path, (network, data))
-    given, noise = as_data(data, loaded, labels, hold_out=False), Noise(value_range=value_range)
-    noise.around(loaded)  # checks that it is a classifier, and the range
+        check_not_an_input(path, (network, *files_of_data(data)))
+    given, noise = as_data(data, loaded, reading, value_range, labels, hold_out=False), Noise(value_range=value_range)
+    names, normalisation, asked = Classes.of(loaded).names, reading.normalisation(loaded), reading.as_asked(loaded)
     with origin(data):
-        parts = _split(given.in_range(*value_range), seed)
-        training, for_choosing, unseen = (_labelled(part, loaded) for part in parts)
-        choosing, confirming = (_images(loaded, part, noise) for part in (for_choosing, unseen))
-    reducer = Reducer(loaded, Data(training, for_choosing))
+        training, for_choosing, unseen = (_labelled(part, asked) for part in _split(given, seed))
+        choosing, confirming = (_images(loaded, reading, part, noise) for part in (for_choosing, unseen))
+    reducer = NamingReducer(loaded, Data(training, for_choosing).normalised(normalisation))
+    held_back = Data(unseen, unseen).normalised(normalisation)
     reducer.check([], settings)
     make_folder(out)
 
@@ -181,16 +201,17 @@ def tune(
     def solve(
         candidate: onnx.ModelProto | None, images: Images, count: int
     ) -> AbstractContextManager[Iterator[Timing]]:
-        own, ask = model if candidate is None else portable(candidate), partial(robust, value_range=value_range)
+        own = model if candidate is None else portable(candidate)
+        ask = partial(robust, value_range=value_range, **reading.of_model)
         pairs = zip(images.inputs[:count], images.labels.tolist(), strict=False)
-        trials = [Trial(own, partial(ask, input=x, label=label, epsilon=radius), each) for x, label in pairs]
+        trials = [Trial(own, partial(ask, input=x, label=names[label], epsilon=radius), each) for x, label in pairs]
         return timed(trials, search, loaded.graph.input_size <= SOME_INPUTS)
 
     try:
         status("choosing epsilon")
         radius = choosing.telling_epsilon(loaded, budget) if epsilon is None else epsilon
         limits = Limits(max_accuracy_loss, max_certified_loss, total)
-        tuner = Tuner(reducer, Data(unseen, unseen), choosing, confirming, radius, solve, limits, budget, seed, status)
+        tuner = Tuner(reducer, held_back, choosing, confirming, radius, solve, limits, budget, seed, status)
         with limited_training(search.cores, can_train()):
             chosen, confirmation = tuner.run()
     except OutOfTime:

@@ -51,6 +51,8 @@ def _witness_as_json(witness: Witness) -> dict[str, Any]:
             }
             for name, each in witness.declared.items()
         }
+    if witness.normalised is not None:
+        fields["X_normalised"] = list(map(finite, witness.normalised.ravel().tolist()))
     fields |= {"replays": witness.replays} if witness.replays else {}
     return fields | ({"X_exact": list(map(str, witness.exact_inputs))} if witness.exact_inputs else {})
 
@@ -71,7 +73,7 @@ def as_json(answer: Result | Bracket) -> dict[str, Any]:
 
 
 def row_as_json(row: BatchRow) -> dict[str, Any]:
-    fields = as_json(row.result) if row.result else {"verdict": row.verdict, "reason": row.reason}
+    fields = {"verdict": row.verdict, "reason": row.reason} if row.result is None else as_json(row.result)
     return {"network": row.network, "property": row.property} | fields
 
 
@@ -81,24 +83,23 @@ def report_as_text(report: RobustnessReport) -> str:
 
 
 def summary(report: RobustnessReport) -> str:
-    is_unchecked = any(sample.result.rests_on_tolerances for sample in report.samples)
+    proviso = ", up to the tolerances of HiGHS" if report.rests_on_tolerances else ""
     return (
-        f"Of {len(report.samples)} samples, {report.certified:.1%} are certified robust"
-        f"{', up to the tolerances of HiGHS' * is_unchecked}, {report.attacked:.1%} are attacked and "
-        f"{report.undecided:.1%} are undecided; {report.misclassified:.1%} are misclassified with no noise."
-        f"{report.remark}"
+        f"Of {len(report.samples)} samples, {report.certified:.1%} are certified robust{proviso}, "
+        f"{report.attacked:.1%} are attacked and {report.undecided:.1%} are undecided; "
+        f"{report.misclassified:.1%} are misclassified with no noise."
     )
 
 
 def report_as_json(report: RobustnessReport) -> dict[str, Any]:
     samples = [
-        {"index": each.index, "label": each.label, "predicted": each.predicted}
-        | {"verdict": each.result.verdict, "seconds": each.result.seconds}
+        {"index": each.index, "label": each.label, "predicted": each.predicted} | as_json(each.result)
         for each in report.samples
     ]
-    shares = {name: getattr(report, name) for name in (*SHARES, "misclassified")}
-    details = {"seconds": report.seconds, "reason": summary(report), "arithmetic": report.samples[0].result.arithmetic}
-    return {"format_version": JSON_VERSION, **shares, **details, "samples": samples}
+    names = *SHARES, "misclassified", "seconds", "arithmetic", "rests_on_tolerances", "reasons"
+    fields = {name: getattr(report, name) for name in names}
+    reason = " ".join([summary(report), *report.reasons])
+    return {"format_version": JSON_VERSION, **fields, "reason": reason, "samples": samples}
 
 
 def table(*rows: Sequence[str]) -> str:

@@ -8,8 +8,9 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 import relucid
+from relucid.cli.data import add_data_options, data_options
 from relucid.cli.progress import ProgressBar
-from relucid.cli.shared import AddCommand, add_range, given, say
+from relucid.cli.shared import AddCommand, given, say
 from relucid.reduction.methods import CHOICES, METHODS, ReduceOptions
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ def declare(add: AddCommand) -> None:
     parser.add_argument("--seed", type=int, metavar="N", help="for every random choice (default: 0)")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--bits", type=int, metavar="B", help="for quantize, from 2 to 8 (default: 8)")
-    add_range(parser)
+    add_data_options(parser)
     add_method_options(parser)
 
 
@@ -57,9 +58,8 @@ def reduce(options: Namespace) -> None:
         result = relucid.reduce(
             options.model,
             options.method,
-            value_range=tuple(options.range),
             on_progress=lambda name, share: bar.show(share, name),
-            **given(options, *names),
+            **given(options, *names) | data_options(options),
         )
     if options.json:
         fields = {name: value for name, value in vars(result).items() if name != "model"}

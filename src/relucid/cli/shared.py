@@ -69,9 +69,17 @@ def add_query(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_range(parser: argparse.ArgumentParser) -> None:
-    range_help = "the least and greatest value of any input (default: 0 1)"
-    parser.add_argument("--range", nargs=2, type=float, default=(0, 1), metavar=("LOW", "HIGH"), help=range_help)
+def list_of(kind: Callable[[str], T], metavar: str) -> dict[str, Any]:
+    """For `add_argument`. Values may be separated by commas or by spaces, and `lists` joins them."""
+
+    def values(text: str) -> list[T]:
+        return [kind(part.strip()) for part in text.split(",") if part.strip()]
+
+    return {"type": values, "nargs": "+", "action": "extend", "metavar": metavar}
+
+
+def lists(options: Namespace, *names: str) -> dict[str, list[Any]]:
+    return {name: [each for part in parts for each in part] for name, parts in given(options, *names).items()}
 
 
 def say(message: str) -> None:

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 from argparse import Namespace
-from collections.abc import Callable
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import relucid
 from relucid.basics.options import NORMS
 from relucid.basics.text import short
+from relucid.cli.data import add_data_options, class_name, data_options
 from relucid.cli.output import JSON_VERSION, SHARES, finite, table
 from relucid.cli.progress import StageBar
 from relucid.cli.reduction import add_method_options
 from relucid.cli.shared import (
     AddCommand,
-    add_range,
     add_search_options,
     given,
+    list_of,
+    lists,
     say,
     search_options,
     seconds,
@@ -31,18 +32,7 @@ if TYPE_CHECKING:
     from relucid.api.tuning import Tuning
     from relucid.studies.findings import Score
 
-T = TypeVar("T")
-
 _LISTS = "methods", "amounts", "bits", "seeds", "deltas", "epsilons"
-
-
-def _list_of(kind: Callable[[str], T], metavar: str) -> dict[str, Any]:
-    """Values may be separated by commas or by spaces."""
-
-    def values(text: str) -> list[T]:
-        return [kind(part) for part in text.split(",") if part.strip()]
-
-    return {"type": values, "nargs": "+", "action": "extend", "metavar": metavar}
 
 
 def declare(add: AddCommand) -> None:
@@ -52,22 +42,24 @@ def declare(add: AddCommand) -> None:
     parser.add_argument("--out", metavar="DIR", help="the folder to fill, or to resume in (default: relucid-study)")
     parser.add_argument("--restart", action="store_true", help="discard the rows that the folder holds")
     method_help = f"any of {', '.join(METHODS)}; A+B applies two in turn (default: prune-weights dropout)"
-    parser.add_argument("--methods", **_list_of(str, "NAME"), help=method_help)
-    parser.add_argument("--amounts", **_list_of(float, "A"), help="shares in [0,1) to try with each method")
-    parser.add_argument("--bits", **_list_of(int, "B"), help="widths to try with quantize (default: 8 4 2)")
-    parser.add_argument("--seeds", **_list_of(int, "N"), help="seeds to try with each (default: 0)")
+    parser.add_argument("--methods", **list_of(str, "NAME"), help=method_help)
+    parser.add_argument("--amounts", **list_of(float, "A"), help="shares in [0,1) to try with each method")
+    parser.add_argument("--bits", **list_of(int, "B"), help="widths to try with quantize (default: 8 4 2)")
+    parser.add_argument("--seeds", **list_of(int, "N"), help="seeds to try with each (default: 0)")
     add_method_options(parser)
     group = parser.add_argument_group("queries")
     group.add_argument("--sweep", choices=("delta", "epsilon"), help="default: delta, unless an option implies another")
-    group.add_argument("--class", dest="label", type=int, metavar="K", help="the class that should lead (default: 2)")
-    group.add_argument("--deltas", **_list_of(float, "D"), help="default: around the original's largest lead")
-    group.add_argument("--epsilons", **_list_of(float, "E"), help="default: around the original's median radius")
+    group.add_argument(
+        "--class", dest="label", type=class_name, metavar="K", help="the class that should lead (default: the third)"
+    )
+    group.add_argument("--deltas", **list_of(float, "D"), help="default: around the original's largest lead")
+    group.add_argument("--epsilons", **list_of(float, "E"), help="default: around the original's median radius")
     group.add_argument("--images", type=int, metavar="N", help="how many to sweep epsilon over (default: 5)")
     group.add_argument("--norm", choices=NORMS, help="how distance is measured (default: inf)")
-    group.add_argument("--target", type=int, metavar="K", help="count only this class winning")
+    group.add_argument("--target", type=class_name, metavar="K", help="count only this class winning")
     group.add_argument("--keep-border", type=int, metavar="N", help="N pixels along each edge do not change")
     group.add_argument("--instances", metavar="INSTANCES.csv", help="take the queries from this file")
-    add_range(parser)
+    add_data_options(parser)
     add_search_options(parser, "seconds for each query (default: 3, or the instances' own limits)")
 
     parser = add(tune, "find the reduction of a classifier whose robustness is quickest to verify")
@@ -81,23 +73,23 @@ def declare(add: AddCommand) -> None:
     parser.add_argument("--max-certified-loss", type=float, metavar="P", help="in percentage points (default: 0)")
     parser.add_argument("--query-timeout", type=seconds, metavar="S", help="default: a hundredth of --timeout")
     parser.add_argument("--seed", type=int, metavar="N", help="for the split and for training (default: 0)")
-    add_range(parser)
+    add_data_options(parser)
     add_search_options(parser, "end this many seconds after the start of the process (default: 540)")
 
 
 def study(options: Namespace) -> None:
     names = "data", "out", "restart", "sweep", "label", "images", "norm", "target", "keep_border", "instances"
     settings = given(options, *names, "lowest_wins", *ReduceOptions.__annotations__) | search_options(options)
-    settings |= {name: [each for part in parts for each in part] for name, parts in given(options, *_LISTS).items()}
+    settings |= lists(options, *_LISTS) | data_options(options)
     with StageBar() as bar:
-        result = relucid.study(options.model, value_range=options.range, on_status=bar.show_stage, **settings)
+        result = relucid.study(options.model, on_status=bar.show_stage, **settings)
     show(result, options, _study_as_json, _study_as_text)
     if len(result.scores) == 1:
         say("A quantized network cannot be reduced further, so it is timed alone.")
     if result.measure != "accuracy":
         say("With no labels, agreement with the original stands in for accuracy; see --data.")
-    for reason in dict.fromkeys(row.timing.reason for row in result.rows if row.timing.verdict == "error"):
-        say(f"relucid: a reduced network could not be verified: {reason}")
+    for line in result.reasons:
+        say(line)
     kept = f", {result.resumed} of them from an earlier run," if result.resumed else ""
     say(f"Wrote {len(result.rows)} rows{kept} to {result.results}, and {result.report}.")
     say("Each verdict is about the network in its own row; those of a reduced one say nothing about the original.")
@@ -123,7 +115,7 @@ def _study_as_json(result: Study) -> dict[str, Any]:
             variant.pop("recipe") | variant | figures | {"boundary": score.boundary and [*map(finite, score.boundary)]}
         )
 
-    fields = given(result, "sweep", "measure", "samples", "resumed") | {"rows": len(result.rows)}
+    fields = given(result, "sweep", "measure", "samples", "resumed", "reasons") | {"rows": len(result.rows)}
     files = {"results": str(result.results), "report": str(result.report)}
     return {"format_version": JSON_VERSION, **fields, **files, "networks": list(map(network, result.scores))}
 
@@ -131,13 +123,18 @@ def _study_as_json(result: Study) -> dict[str, Any]:
 def tune(options: Namespace) -> None:
     run = relucid.tune  # importing it takes time, which the limit includes
     names = "max_accuracy_loss", "out", "epsilon", "max_certified_loss", "query_timeout", "seed"
-    settings = given(options, *names) | search_options(options)
+    settings = given(options, *names) | search_options(options) | data_options(options)
     settings["timeout"] = time_left(options)
     with StageBar() as bar:
-        result = run(options.model, options.data, value_range=options.range, on_status=bar.show_stage, **settings)
+        result = run(options.model, options.data, on_status=bar.show_stage, **settings)
     show(result, options, _tuning_as_json, _tuning_as_text)
     caveat = " It is another network: its verdicts say nothing about the original." * result.is_reduced
-    for sentence in (result.summary, *result.remarks, f"Wrote {result.report} and {result.network}.{caveat}"):
+    for sentence in (
+        *result.reasons,
+        result.summary,
+        *result.remarks,
+        f"Wrote {result.report} and {result.network}.{caveat}",
+    ):
         say(sentence)
 
 
@@ -160,7 +157,9 @@ def _tuning_as_json(result: Tuning) -> dict[str, Any]:
     sides = {"original": (result.original, confirmation.original), "chosen": (result.chosen, confirmation.reduced)}
     return {
         "format_version": JSON_VERSION,
-        **given(result, "is_reduced", "epsilon", "query_timeout", "measure", "samples", "seconds", "remarks"),
+        **given(
+            result, "is_reduced", "epsilon", "query_timeout", "measure", "samples", "seconds", "remarks", "reasons"
+        ),
         **given(confirmation, "speed_up", "fair_speed_up"),
         "queries": len(confirmation.reduced.timings),
         "network": str(result.network),

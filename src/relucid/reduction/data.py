@@ -12,6 +12,7 @@ from relucid.basics.arrays import Array, Floats, Indices, Shape
 from relucid.basics.errors import InputError
 from relucid.formats.samples import Samples
 from relucid.model.graph import Graph
+from relucid.model.normalisation import Normalisation
 from relucid.reduction.methods import Settings
 from relucid.writers.layout import node_shapes
 
@@ -36,7 +37,8 @@ class Data:
 
     def __post_init__(self) -> None:
         for part in (self.training, self.test):
-            if not np.abs([float(part.values.min()), float(part.values.max())]).max() < float(np.finfo(np.float32).max):
+            largest = np.abs([float(part.values.min()), float(part.values.max())]).max()
+            if not float(largest) / part.divisor < float(np.finfo(np.float32).max):
                 raise InputError("an input is NaN, infinite or beyond the range of float32")
 
     @staticmethod
@@ -50,13 +52,13 @@ class Data:
             training.take(np.sort(order[count // _HELD_OUT :])), training.take(np.sort(order[: count // _HELD_OUT]))
         )
 
-    def in_range(self, low: float, high: float) -> Data:
-        """With 8-bit pixels converted as a network whose inputs have this range takes them."""
+    def normalised(self, normalisation: Normalisation) -> Data:
+        """As the model itself takes them."""
 
         def converted(part: Samples) -> Samples:
-            return Samples(part.input(np.arange(len(part.values)), low, high).astype(np.float32), part.labels)
+            return Samples(normalisation(rows_of(part, np.arange(len(part.values)))), part.labels)
 
-        if (low, high) == (0, 1):
+        if normalisation.changes_nothing:
             return self
         test = converted(self.test)
         return Data(test if self.training is self.test else converted(self.training), test)

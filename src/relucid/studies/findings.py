@@ -10,6 +10,7 @@ from statistics import median
 from typing import TypeVar
 
 from relucid.basics.errors import InputError
+from relucid.basics.summaries import generalised, tally, without_reduction
 from relucid.studies.rne import rne
 from relucid.studies.rows import Row, Timing, Topic
 from relucid.studies.variants import Variant
@@ -67,6 +68,19 @@ def boundary(rows: Iterable[Row]) -> tuple[float, float] | None:
     """The medians of the brackets' ends, which bracket the median."""
     brackets = [row.timing.bracket for row in rows if row.timing.bracket]
     return (median(low for low, _ in brackets), median(high for _, high in brackets)) if brackets else None
+
+
+def reasons(rows: Iterable[Row]) -> tuple[str, ...]:
+    """Each different closing sentence, after the number of its rows and their verdict.
+
+    A boundary's sentence counts only where its search gave up, since the others just spell out the bracket.
+    """
+    answers = []
+    for row in rows:
+        if not row.topic.is_boundary or row.timing.verdict not in ("converged", "timed-out"):
+            reason = generalised(row.timing.reason)
+            answers.append((row.timing.verdict, reason if row.variant.is_original else without_reduction(reason)))
+    return tally(answers)
 
 
 def spanning(bracket: tuple[float, float] | None, offsets: Sequence[float]) -> list[float]:

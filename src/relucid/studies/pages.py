@@ -39,7 +39,7 @@ def page(template: str, pictures: dict[str, bytes], **values: object) -> bytes:
     return text.encode(errors="backslashreplace")
 
 
-def study_page(setup: Setup, scores: Sequence[Score]) -> bytes:
+def study_page(setup: Setup, scores: Sequence[Score], reasons: Sequence[str]) -> bytes:
     pictures = {"times": charts.times(scores, setup.sweep)}
     if len(scores) > 1:
         pictures["accuracies"] = charts.accuracies(scores, setup.measure)
@@ -48,4 +48,4 @@ def study_page(setup: Setup, scores: Sequence[Score]) -> bytes:
         pictures["boundaries"] = charts.boundaries(scores, setup.sweep)
     by_seed = grouped(scores[1:], lambda score: score.variant.recipe.name)
     values = {"front": front(scores), "by_seed": by_seed, "has_seeds": len(by_seed) < len(scores) - 1}
-    return page("study.html", pictures, setup=setup, scores=scores, **values)
+    return page("study.html", pictures, setup=setup, scores=scores, reasons=reasons, **values)

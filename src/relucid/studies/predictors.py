@@ -10,6 +10,7 @@ from relucid.basics.arrays import Floats, Indices
 from relucid.basics.budget import Budget
 from relucid.domains.backsub import back_substitute, open_units
 from relucid.model.network import Network
+from relucid.model.normalisation import Normalisation
 
 _EPSILONS = (0.001, 0.002, 0.003, 0.005, 0.007, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.06, 0.08, 0.1, 0.15, 0.2, 0.3)
 _EASY_SHARE = 1 / 3
@@ -28,11 +29,12 @@ class Forecast:
 
 @dataclass(frozen=True, eq=False)
 class Images:
-    """Flat inputs in rows, and the class that each should keep."""
+    """Flat inputs in rows, and the class that each should keep. Inputs, range and epsilon are before normalisation."""
 
     inputs: Floats
     labels: Indices
     value_range: tuple[float, float]
+    normalisation: Normalisation
 
     def forecast(self, network: Network, epsilon: float, budget: Budget) -> Forecast:
         with np.errstate(all="ignore"):
@@ -46,10 +48,10 @@ class Images:
         others = np.delete(np.arange(len(scores)), label)
         pairs = scores.take(np.column_stack([np.full(len(others), label), others]).ravel())
         graph = network.measuring(pairs, np.arange(len(pairs)) // 2, np.tile([1.0, -1.0], len(others)))
-        low, high = (np.clip(centre + step, *self.value_range) for step in (-epsilon, epsilon))
+        low, high = (self.normalisation(np.clip(centre + step, *self.value_range)) for step in (-epsilon, epsilon))
         bounds = back_substitute(graph, (low, high), None, budget)
         least, most = bounds.low[graph.last].min(), bounds.high[graph.last].min()
-        lead = graph.evaluate(centre[:, None])[graph.last].min()
+        lead = graph.evaluate(self.normalisation(centre)[:, None])[graph.last].min()
         unstable = sum(len(open_units(phases)) for phases in bounds.phases.values())
         shortfall = 0.0 if least > 0 else np.fmin(1.0, -least / max(lead - least, 0))
         return unstable, most - least, abs(lead), least > 0, unstable * shortfall

@@ -273,7 +273,8 @@ class Tuner:
             return True
         cut, weight, share = _TRAINED[rung]
         steps = (*[Step("prune-units", cut)] * (cut > 0), Step("stabilize", weight))
-        settings = Settings(self.seed, float(f"{share * self.epsilon:.3g}"), refit=cut > 0, steps=_STEPS)
+        epsilon = self.choosing.normalisation.widest(share * self.epsilon)
+        settings = Settings(self.seed, float(f"{epsilon:.3g}"), refit=cut > 0, steps=_STEPS)
         candidate = self._candidate(steps, settings, self._until(_TRAINED_END))
         if not candidate.objection and not candidate.trial:
             self._time(candidate, _LEAST_GAIN)  # timing it costs less than training it did

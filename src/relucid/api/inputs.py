@@ -1,0 +1,211 @@
+"""From the user's data to a network's inputs: the scale of pixels, the normalisation and the names of classes."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias, TypedDict
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from relucid.api.loading import origin
+from relucid.api.numbers import as_decimal, checked_range
+from relucid.basics.arrays import Array, Floats, Shape
+from relucid.basics.errors import InputError
+from relucid.formats.columns import Columns
+from relucid.formats.files import PathLike
+from relucid.formats.samples import WHITE, Hints, Samples, fit_samples, read_samples, read_split
+from relucid.formats.tables import NOTATIONS
+from relucid.model.classes import Classes, Label
+from relucid.model.formula import Number
+from relucid.model.images import Channels, needed_layout, pixel_layout, squeezed
+from relucid.model.network import Network
+from relucid.model.normalisation import Normalisation
+
+InputLike: TypeAlias = PathLike | ArrayLike
+ValueRange: TypeAlias = tuple[Number, Number]
+
+
+class ModelOptions(TypedDict, total=False):
+    """Keyword arguments that say what a model's file does not.
+
+    mean, std: The model takes (x - mean) / std. Each is a number, or one for each channel or for each input. Data,
+        epsilon, the range and witnesses are in the units of x.
+    channels: Whether a flat input has its colours "first", as in PyTorch, or "last", as in Keras.
+    class_names: The name of each score's class, in place of those that the model has.
+    """
+
+    mean: ArrayLike | None
+    std: ArrayLike | None
+    channels: Channels | None
+    class_names: Sequence[Label] | None
+
+
+class DataOptions(ModelOptions, total=False):
+    """Keyword arguments of every function that reads data, beyond those of `ModelOptions`.
+
+    divide_by: Every value is divided by this. By default, only pixels are scaled, as the range says.
+    label_column: In a table, the name of the labels' column or its position from 0; or "first", "last" or "none".
+    ignore_columns: Those of a table that are neither inputs nor labels, named likewise.
+    decimal: "point" or "comma", for a table whose numbers could have either.
+    """
+
+    divide_by: float | None
+    label_column: str | int | None
+    ignore_columns: Sequence[str | int]
+    decimal: Literal["point", "comma"] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    """The values of `DataOptions`."""
+
+    mean: ArrayLike | None = None
+    std: ArrayLike | None = None
+    channels: Channels | None = None
+    class_names: Sequence[Label] | None = None
+    divide_by: float | None = None
+    label_column: str | int | None = None
+    ignore_columns: Sequence[str | int] = ()
+    decimal: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.channels not in (None, "first", "last"):
+            raise InputError(f"the channels are first or last, not {self.channels!r}")
+        if self.decimal not in (None, *NOTATIONS):
+            raise InputError(f"the decimal mark is point or comma, not {self.decimal!r}")
+        if self.divide_by is not None and as_decimal(self.divide_by, "--divide-by") <= 0:
+            raise InputError(f"--divide-by must be above 0, not {self.divide_by}")
+
+    @staticmethod
+    def split(options: Mapping[str, Any]) -> tuple[Reading, dict[str, Any]]:
+        """The reading that these keyword arguments ask for, and the others."""
+        own = {name: value for name, value in options.items() if name in DataOptions.__annotations__}
+        return Reading(**own), {name: value for name, value in options.items() if name not in own}
+
+    @property
+    def of_model(self) -> dict[str, Any]:
+        """The `ModelOptions` that were given. They go with an input that is read already."""
+        given = {name: getattr(self, name) for name in ModelOptions.__annotations__}
+        return {name: value for name, value in given.items() if value is not None}
+
+    def named(self, network: Network) -> Network:
+        if self.class_names is None:
+            return network
+        names = np.asarray(self.class_names, dtype=object)
+        own = [name.item() if isinstance(name, np.generic) else name for name in names.ravel().tolist()]
+        if names.ndim != 1 or not all(isinstance(name, int | str) for name in own) or len(set(own)) < len(own):
+            raise InputError("the class names (--class-names) must be a list of different words or whole numbers")
+        renamed = replace(network, classes=tuple(own))
+        Classes.of(renamed)  # which counts them
+        return renamed
+
+    def normalisation(self, network: Network) -> Normalisation:
+        mean = _for_each_input(0 if self.mean is None else self.mean, "--mean", network, self.channels)
+        std = _for_each_input(1 if self.std is None else self.std, "--std", network, self.channels)
+        # A number that the model's type holds only roughly, or not at all, would round by more than a proof allows.
+        limits = np.finfo(network.element_type if network.replay else "float64")
+        if not (limits.tiny <= std).all():
+            raise InputError(f"--std must be above 0, and at least {limits.tiny:g} for this model")
+        if max(np.abs(mean).max(), std.max()) > float(limits.max):
+            raise InputError(f"--mean and --std must lie within {limits.max:g} of zero for this model")
+        return Normalisation(mean, std)
+
+    def as_asked(self, network: Network) -> Network:
+        """The network on inputs in the user's units, with the user's names for its classes."""
+        return self.normalisation(network).before(self.named(network))
+
+    def samples(
+        self, source: InputLike, network: Network, value_range: ValueRange, labels: ArrayLike | None = None
+    ) -> Samples:
+        """`labels` are those of an array."""
+        form = self._form(source, network, labels)
+        if isinstance(source, str | os.PathLike):
+            stored = read_samples(source, *form)
+        else:
+            stored = fit_samples(_as_array(source), None if labels is None else _as_array(labels), *form)
+        return self._scaled(stored, source, value_range)
+
+    def parts(
+        self, source: InputLike, network: Network, value_range: ValueRange, labels: ArrayLike | None = None
+    ) -> tuple[Samples, Samples | None]:
+        """The training set and the test set. Where nothing tells two apart, all the samples and None."""
+        if not isinstance(source, str | os.PathLike):
+            return self.samples(source, network, value_range, labels), None
+        training, test = read_split(source, *self._form(source, network, labels))
+        return self._scaled(training, source, value_range), test and self._scaled(test, source, value_range)
+
+    def inputs(self, source: InputLike, network: Network, value_range: ValueRange) -> Samples:
+        """Without labels, whatever they are."""
+        return self._scaled(self.stored(source, network), source, value_range)
+
+    def stored(self, source: InputLike, network: Network) -> Samples:
+        """Without labels, and not scaled."""
+        hints = Hints(self.channels, self._columns(source, network))
+        if isinstance(source, str | os.PathLike):
+            return read_samples(source, network.input_shape, 0, hints)
+        return fit_samples(_as_array(source), None, network.input_shape, 0, hints)
+
+    def _form(self, source: InputLike, network: Network, labels: ArrayLike | None) -> tuple[Shape, int, Hints]:
+        outputs = len(network.variables["Y"])
+        if isinstance(source, str | os.PathLike) and labels is not None:
+            raise InputError("labels go with an array; a file brings its own")
+        names = Classes.of(network).names if outputs > 1 else None
+        return network.input_shape, outputs, Hints(self.channels, self._columns(source, network), names)
+
+    def _columns(self, source: InputLike, network: Network) -> Columns:
+        ignored = (self.ignore_columns,) if isinstance(self.ignore_columns, str) else tuple(self.ignore_columns)
+        if not isinstance(source, str | os.PathLike) and (self.label_column is not None or ignored):
+            raise InputError("a column's name goes with a table in a file; give an array's labels as labels")
+        return Columns(self.label_column, ignored, self.decimal, tuple(getattr(network.replay, "input_shapes", ())))
+
+    def _scaled(self, samples: Samples, source: InputLike, value_range: ValueRange) -> Samples:
+        low, high = map(float, checked_range(value_range))
+        if self.divide_by is not None:
+            return replace(samples, divisor=float(self.divide_by))
+        if samples.white is None:
+            return samples
+        with origin(source):
+            if low <= 0 and high >= WHITE:
+                return replace(samples, divisor=samples.white / WHITE)
+            if not 0 <= low < high <= 1:
+                raise InputError(
+                    f"it holds pixels, and the range {low:g} to {high:g} is neither 0 to 1 nor 0 to 255; give the "
+                    "model's normalisation with --mean and --std and the range before it, or set --divide-by"
+                )
+            if self.mean is not None and np.max(np.asarray(self.mean, dtype=float)) > 1:
+                raise InputError("its pixels are scaled to 0 to 1, and --mean is above 1; set --range 0 255")
+        return replace(samples, divisor=samples.white)
+
+
+def _as_array(source: ArrayLike) -> Array:
+    try:
+        return np.asarray(source)
+    except ValueError:
+        raise InputError("the rows of an array must all have the same length") from None
+
+
+def _for_each_input(given: ArrayLike, option: str, network: Network, channels: Channels | None) -> Floats:
+    """[input], from one number, one for each input, or one for each channel."""
+    array, shape = _as_array(given), network.input_shape
+    if array.dtype.kind not in "fiu" or not np.isfinite(array).all():
+        raise InputError(f"{option} must be finite numbers")
+    values, size, sizes = array.astype(float).ravel(), math.prod(shape), squeezed(shape)
+    if len(values) == 1:
+        return np.full(size, values[0])
+    if len(values) == size:
+        return fit_samples(array, None, shape, 0, Hints(channels)).input(0)
+    if len(sizes) == 2 and sizes.count(len(values)) == 1:  # a signal with several channels
+        return np.broadcast_to(values[:, None] if sizes[0] == len(values) else values, sizes).ravel()
+    in_order = pixel_layout(shape, channels or "first")
+    layout = None if in_order is None else needed_layout(shape, channels, option)
+    if layout is None or layout.shape[2] != len(values):
+        raise InputError(
+            f"{option} has {len(values)} values; give one, or one for each channel or value of the input {list(shape)}"
+        )
+    spread = np.empty(size)
+    spread[layout] = values
+    return spread
