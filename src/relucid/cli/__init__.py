@@ -4,10 +4,11 @@ import gc
 import os
 import sys
 import time
+from argparse import Namespace
 from contextlib import suppress
 from typing import NoReturn
 
-_BAD_INPUT, _FAILURE, _INTERRUPTED = 2, 1, 130
+_FAILURE, _BAD_INPUT, _UNMET, _INTERRUPTED = 1, 2, 3, 130
 
 
 def run(arguments: list[str], started: float) -> int:
@@ -15,9 +16,9 @@ def run(arguments: list[str], started: float) -> int:
     from relucid.basics.errors import InputError
     from relucid.cli.arguments import parse
 
+    options = Namespace(started=started, traceback=False, unmet="")
     try:
-        options = parse(arguments)
-        options.started = started
+        parse(arguments, options)
         options.command(options)
         sys.stdout.flush()
     except SystemExit as end:  # --help and --version
@@ -30,16 +31,29 @@ def run(arguments: list[str], started: float) -> int:
         print("relucid: interrupted", file=sys.stderr)
         return _INTERRUPTED
     except BrokenPipeError:  # the reader wanted only the first lines
-        return 0
+        pass
     except (OSError, MemoryError) as error:  # stdout on a full disk, for one
         cause = "memory ran out" if isinstance(error, MemoryError) else str(error)
         with suppress(OSError):
             print(f"relucid: error: {cause}", file=sys.stderr)
         return _BAD_INPUT
     except Exception as error:
-        print(f"relucid: failed: {' '.join(repr(error).split())}", file=sys.stderr)
+        _report_failure(error, options.traceback)
         return _FAILURE
+    if options.unmet:
+        with suppress(OSError):
+            print(f"relucid: check failed: {options.unmet}", file=sys.stderr)
+        return _UNMET
     return 0
+
+
+def _report_failure(error: Exception, with_traceback: bool) -> None:
+    import traceback
+
+    if with_traceback:
+        traceback.print_exception(error)
+    hint = "" if with_traceback else " (--traceback shows where)"
+    print(f"relucid: failed: {' '.join(repr(error).split())}{hint}", file=sys.stderr)
 
 
 def main() -> NoReturn:

@@ -36,19 +36,28 @@ def _with_plain_range(arguments: list[str]) -> list[str]:
     return [*arguments[:at], f" {low}", f" {high}", *rest[:-1]]
 
 
-def parse(arguments: list[str]) -> argparse.Namespace:
+def _add_traceback(parser: argparse.ArgumentParser) -> None:
+    """It may come before the command or after it, so neither parser has a default."""
+    traceback_help = "show where an internal failure arose"
+    parser.add_argument("--traceback", action="store_true", default=argparse.SUPPRESS, help=traceback_help)
+
+
+def parse(arguments: list[str], options: argparse.Namespace) -> None:
+    """Fill in `options`."""
     parser = _Parser(prog="relucid", description=relucid.__doc__)
     parser.add_argument("--version", action="version", version=relucid.__version__)
     parser.add_argument("--name", action="version", version="relucid", help="show the verifier's name and exit")
+    _add_traceback(parser)
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def add(command: Callable[[argparse.Namespace], None], summary: str) -> argparse.ArgumentParser:
         subparser = subparsers.add_parser(command.__name__, help=summary, description=summary)
         subparser.set_defaults(command=command)
+        _add_traceback(subparser)
         return subparser
 
     # Declaring the other commands would add to the start-up of every query.
     needed = [module for module, commands in _COMMANDS.items() if arguments and arguments[0] in commands]
     for module in needed or _COMMANDS:
         importlib.import_module(f"relucid.cli.{module}").declare(add)
-    return parser.parse_args(_with_plain_range(arguments))
+    parser.parse_args(_with_plain_range(arguments), options)

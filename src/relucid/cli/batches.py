@@ -5,9 +5,11 @@ from __future__ import annotations
 import json
 from argparse import Namespace
 from collections import Counter
+from pathlib import Path
 
 import relucid
-from relucid.cli import output
+from relucid.basics.summaries import tally
+from relucid.cli import expectations, output
 from relucid.cli.progress import ProgressBar
 from relucid.cli.shared import (
     AddCommand,
@@ -22,22 +24,34 @@ def declare(add: AddCommand) -> None:
     parser.add_argument("instances", metavar="INSTANCES.csv", help="rows of network,property,timeout")
     parser.add_argument("--out", required=True, metavar="RESULTS.csv", help="the file to write")
     add_search_options(parser, "seconds for each row, in place of the file's own limits")
+    expectations.add_expectations(parser)
 
 
 def batch(options: Namespace) -> None:
+    from relucid.formats.instances import models_of
+
+    expectations.begin(options, options.instances)
     verdicts: Counter[str] = Counter()
 
     def on_row(row: relucid.BatchRow, total: int) -> None:
         verdicts[row.verdict] += 1
         if row.result is None:
             say(f"relucid: row {verdicts.total()}: {row.reason}")
+        if row.traceback and options.traceback:
+            say(row.traceback.rstrip())
         bar.show(verdicts.total() / total, f"{verdicts.total()} of {total} rows")
 
     with ProgressBar() as bar:
         rows = relucid.batch(options.instances, options.out, on_row=on_row, **search_options(options))
+    folder = Path(options.instances).parent
+    files = (each for row in rows for each in (models_of(row.network, folder), folder / row.property))
+    names = (f"row {number}: {row.network} {row.property}" for number, row in enumerate(rows, 1))
+    expectations.judge(options, list(zip(names, rows, strict=True)), files)
     if options.json:
         print(json.dumps({"format_version": output.JSON_VERSION, "rows": [output.row_as_json(row) for row in rows]}))
-    tally = ", ".join(f"{count} {verdict}" for verdict, count in sorted(verdicts.items()))
+    for line in tally((row.verdict, row.reason) for row in rows if row.result is not None):
+        say(line)
     if resumed := sum(row.is_resumed for row in rows):
         say(f"Took over {resumed} of {len(rows)} rows from a run that was cut short.")
-    say(f"Wrote {len(rows)} row{'s' * (len(rows) > 1)} to {options.out}: {tally}.")
+    counts = ", ".join(f"{count} {verdict}" for verdict, count in sorted(verdicts.items()))
+    say(f"Wrote {len(rows)} row{'s' * (len(rows) > 1)} to {options.out}: {counts}.")

@@ -7,7 +7,7 @@ from argparse import Namespace
 
 import relucid
 from relucid.basics.options import EXPORT_FORMATS
-from relucid.cli import output
+from relucid.cli import expectations, output
 from relucid.cli.shared import (
     AddCommand,
     add_query,
@@ -34,6 +34,7 @@ def declare(add: AddCommand) -> None:
         approx_help = "the same, with the linear relaxation"
         forms.add_argument(f"--{flag}Approx", dest="form", action="store_const", const=(to, True), help=approx_help)
     add_search_options(parser)
+    expectations.add_expectations(parser)
 
 
 def export(options: Namespace) -> None:
@@ -45,9 +46,12 @@ def planet(options: Namespace) -> None:
     from relucid.api.planet import solve_rlv, translate_rlv
 
     if options.form:
+        expectations.refuse(options, "which a translation does not give")
         print(translate_rlv(options.file, *options.form), end="")
         return
+    expectations.begin(options, options.file)
     result, values = run_search(solve_rlv, options, options.file)
+    expectations.judge(options, [(options.file, result)])
     print(json.dumps(output.as_json(result)) if options.json else output.as_planet_text(result, values), flush=True)
     if result.verdict not in ("sat", "unsat") or result.rests_on_tolerances:
         say(result.reason)

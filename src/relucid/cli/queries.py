@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 
 import relucid
 from relucid.basics.options import DOMAINS
-from relucid.cli import output
+from relucid.cli import expectations, output
 from relucid.cli.shared import (
     FROM_START,
     AddCommand,
@@ -37,6 +37,7 @@ def declare(add: AddCommand) -> None:
     parser.add_argument("--certificate", metavar="FILE", help="write the proof or the witness, for check")
     parser.add_argument("--domain", choices=DOMAINS, help="answer with this abstract domain alone: unsat or unknown")
     _add_domain_options(parser, "draw a slice of the input region as bisection settles it")
+    expectations.add_expectations(parser)
 
     parser = add(bounds, "print each output's range over a query's input region")
     add_query(parser)
@@ -64,7 +65,9 @@ def _add_domain_options(parser: ArgumentParser, plot_help: str) -> None:
 def verify(options: Namespace) -> None:
     more = given(options, "domain", *_DOMAIN_OPTIONS) if options.domain or not options.plot else {}
     more |= given(options, "via", "certificate", "serialise_assignments")
+    expectations.begin(options, networks_of(options), options.query, options.via)
     result = run_search(relucid.verify, options, networks_of(options), options.query, **more)
+    expectations.judge(options, [(options.query, result)])
     report_answer(result, options, may_shorten=False)
     if options.certificate is not None and result.verdict in ("sat", "unsat"):
         say(f"The certificate is in {options.certificate}.")
