@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import filecmp
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
+import numpy as np
+
+from relucid.basics.arrays import Shape
 from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError, Unbounded, located, quoted
 from relucid.basics.limits import MAX_MODEL_BYTES, MAX_TEXT_BYTES
@@ -70,11 +74,16 @@ def as_network(
 
     if is_module(source):
         source = exported(source)
-    if isinstance(source, str | os.PathLike):
-        return read_onnx(source, budget, change)
-    if not isinstance(source, onnx.ModelProto):
+    if not isinstance(source, str | os.PathLike | onnx.ModelProto):
         raise InputError(f"a network is a path, an ONNX model, a Module or a Network, not {type(source).__name__}")
-    return import_model(change(source) if change else source, budget)
+    try:
+        if isinstance(source, onnx.ModelProto):
+            return import_model(change(source) if change else source, budget)
+        return read_onnx(source, budget, change)
+    except InputError as error:
+        from relucid.formats.onnx.advice import with_advice
+
+        raise with_advice(error, source) from None
 
 
 def as_property(source: PropertyLike, budget: Budget) -> Property | Specification:
@@ -112,18 +121,34 @@ def in_declared_arithmetic(network: Network, specification: Specification, arith
     return as_executed(network, specification.rounds_inputs) if is_typed else network
 
 
+def _is_same_model(first: NetworkLike, second: NetworkLike) -> bool:
+    if is_one_file(first, second):
+        return True
+    if isinstance(first, str | os.PathLike) and isinstance(second, str | os.PathLike):
+        return whole_contents(Path(first)) == whole_contents(Path(second))
+    return False
+
+
 def _sources(networks: NetworksLike, specification: Specification) -> dict[str, NetworkLike]:
-    needed = [each.name for each in specification.networks if each.equal_to is None]
+    """The model of each network that is not `equal-to` another. VNN-COMP names that model again for those that are."""
+    originals = {each.name: each.equal_to for each in specification.networks}
+    needed = [name for name, original in originals.items() if original is None]
     if not isinstance(networks, Mapping):
         if len(needed) > 1:
             raise InputError(f"it declares the networks {', '.join(needed)}; give each a model by its name")
         return {needed[0]: networks}
-    for name in networks.keys() - set(needed):
-        raise InputError(f"a model is given for {quoted(str(name))}, but only {', '.join(needed)} can take one")
+    for name in networks.keys() - originals.keys():
+        raise InputError(f"a model is given for {quoted(str(name))}, but it declares only {', '.join(originals)}")
     for name in needed:
         if name not in networks:
             raise InputError(f"no model is given for the network {name}")
-    return dict(networks)
+    for name, source in networks.items():
+        if (original := originals[name]) and not _is_same_model(source, networks[original]):
+            raise InputError(
+                f"{name} is equal-to {original}, but is given another model; leave that out, or declare {name} as"
+                f" isomorphic-to {original}"
+            )
+    return {name: networks[name] for name in needed}
 
 
 def _as_declared(
@@ -214,9 +239,28 @@ def regions_of(network: Network, formula: Property, source: object, budget: Budg
         try:
             return regions(formula, network.graph.input_size, budget)
         except Unbounded as error:
-            if network.specification is None:
-                raise
-            raise Unbounded(error.index, error.side, network.specification.input_name(error.index)) from None
+            if network.specification:
+                raise Unbounded(error.index, error.side, network.specification.input_name(error.index)) from None
+            shapes = getattr(network.replay, "input_shapes", {})
+            if len(shapes) > 1:
+                raise Unbounded(error.index, error.side, remark=_place_among_inputs(error.index, shapes)) from None
+            raise
+
+
+def _place_among_inputs(index: int, shapes: Mapping[str, Shape]) -> str:
+    """The end of a sentence on which of a model's inputs holds this element of X."""
+    spans, start, element = [], 0, ""
+    for name, shape in shapes.items():
+        last = start + math.prod(shape) - 1
+        spans.append(f"{quoted(name)} is X_{start}" + (f" to X_{last}" if last > start else ""))
+        if start <= index <= last:
+            position = ",".join(map(str, np.unravel_index(index - start, shape)))
+            element = f"element [{position}] of {quoted(name)}" if last > start else quoted(name)
+        start = last + 1
+    return (
+        f"; it is {element}. The model has {len(shapes)} inputs, and each needs bounds, which may be equal:"
+        f" {', '.join(spans)}"
+    )
 
 
 def load_network(source: NetworkLike, *, input_shape: Sequence[int] | None = None, example: object = None) -> Network:

@@ -12,8 +12,8 @@ class InputError(ValueError):
 
 
 class Unbounded(InputError):
-    def __init__(self, index: int, side: str, name: str | None = None) -> None:
-        super().__init__(f"input {name or f'X_{index}'} has no {side} bound")
+    def __init__(self, index: int, side: str, name: str | None = None, remark: str = "") -> None:
+        super().__init__(f"input {name or f'X_{index}'} has no {side} bound{remark}")
         self.index, self.side = index, side
 
     def __reduce__(self) -> tuple[type[InputError], tuple[object, ...]]:
