@@ -5,7 +5,7 @@ from argparse import Namespace
 import relucid
 from relucid.api import capabilities
 from relucid.basics.errors import InputError
-from relucid.cli.shared import AddCommand, add_search_options, run_search, say
+from relucid.cli.shared import AddCommand, add_search_options, run_search, say, time_left
 
 
 def supports(options: Namespace) -> None:
@@ -13,6 +13,7 @@ def supports(options: Namespace) -> None:
 
 
 def vnncomp(options: Namespace) -> None:
+    from relucid.api.competition import as_submitted
     from relucid.formats.assignments import as_lines, as_pairs
     from relucid.formats.files import check_not_an_input, write_whole
     from relucid.formats.instances import models_of
@@ -22,6 +23,7 @@ def vnncomp(options: Namespace) -> None:
     write_whole(options.results, b"error\n")  # in case this process does not get to say more
     try:
         result = run_search(relucid.verify, options, networks, options.query)
+        result = as_submitted(result, networks, options.query, time_left(options))
     except InputError as error:
         say(f"relucid: error: {error}")
         return

@@ -1,0 +1,82 @@
+"""A VNN-LIB 2.0 query's assertions at one point, with every sum and product rounded to its operands' type.
+
+That is how the standard and VNN-COMP's validator read them. A `Property` is exact, and has lost the order of its
+operations, so the text is read again, with numbers in place of the variables.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from itertools import combinations, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from relucid.basics.arrays import Array
+from relucid.basics.budget import Budget
+from relucid.formats.files import PathLike, read_text, reading
+from relucid.formats.vnnlib import Item, head
+from relucid.formats.vnnlib2 import _Reader
+from relucid.model.formula import FALSE, TRUE, Expression, Property
+
+
+class Outcome(NamedTuple):
+    """What one assertion comes to."""
+
+    holds: bool
+    is_on_inputs: bool
+
+
+def _truth(relation: Callable[[Any, Any], bool], pairs: Callable[[list[Any]], Any], terms: list[Any]) -> Property:
+    return TRUE if all(relation(left, right) for left, right in pairs(terms)) else FALSE
+
+
+class _Evaluator(_Reader):
+    """Variables are NumPy scalars and constants are Python floats, which NumPy rounds to the other operand's type."""
+
+    def __init__(self, values: Mapping[str, Array], slack: float) -> None:
+        super().__init__()
+        self.outcomes: list[Outcome] = []
+        self._values, self._sides_named = values, set[str]()
+        every_pair = partial(combinations, r=2)
+        meanings: dict[str, Callable[[list[Any]], Any]] = {
+            "+": sum,
+            "-": lambda terms: terms[0] - sum(terms[1:]) if terms[1:] else -terms[0],
+            "*": math.prod,
+            "/": lambda terms: terms[0] / math.prod(terms[1:]),
+            "<=": partial(_truth, lambda a, b: a <= b + slack, pairwise),
+            "<": partial(_truth, lambda a, b: a < b + slack, pairwise),
+            ">=": partial(_truth, lambda a, b: a >= b - slack, pairwise),
+            ">": partial(_truth, lambda a, b: a > b - slack, pairwise),
+            **dict.fromkeys(("==", "="), partial(_truth, lambda a, b: abs(a - b) <= slack, pairwise)),
+            **dict.fromkeys(("!=", "distinct"), partial(_truth, lambda a, b: abs(a - b) > slack, every_pair)),
+        }
+        self.operators |= {name: (Expression, 1, meaning) for name, meaning in meanings.items()}
+
+    def element(self, name: str, brackets: str) -> Any:
+        ((side, index),) = super().element(name, brackets).terms
+        self._sides_named.add(side)
+        return self._values[name].flat[index - self.tensors[name].start]
+
+    def value(self, item: Item, kind: type, user: str) -> Any:
+        if isinstance(item, str) and item in self.tensors:
+            return self.element(item, "[]")
+        if isinstance(item, float | np.generic):
+            return item
+        value = super().value(item, kind, user)
+        return float(value.constant) if isinstance(value, Expression) else value
+
+    def command(self, form: list[Item]) -> None:
+        super().command(form)
+        if head(form) == "assert":
+            self.outcomes.append(Outcome(self.assertions[-1] is TRUE, self._sides_named == {"X"}))
+        self._sides_named.clear()
+
+
+@np.errstate(all="ignore")
+def evaluate_assertions(path: PathLike, values: Mapping[str, Array], slack: float, budget: Budget) -> list[Outcome]:
+    """Each assertion of a valid query, at these `values` of its tensors. A comparison may miss by `slack`."""
+    evaluator = _Evaluator(values, slack)
+    with reading(path):
+        evaluator.read(read_text(path), budget)
+    return evaluator.outcomes
