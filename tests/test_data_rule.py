@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from PIL import Image
 
 import relucid
 from relucid import InputError
+from relucid.model.normalisation import Normalisation
 
 RANDOM = np.random.default_rng(0)
 
@@ -140,6 +142,15 @@ def test_a_proof_covers_the_rounding_of_the_normalisation(attack):
     model, options = chain([1, 1], dense([[1], [0]], [0, 0.09999])), {"mean": 999.9, "value_range": (1000, 1001)}
     assert relucid.robust(model, [1000], 0.5, label=0, attack=attack, arithmetic="real", **options).verdict == "unsat"
     assert relucid.robust(model, [1000], 0.5, label=0, attack=attack, **options).verdict == "sat"
+
+
+def test_every_graph_that_a_proof_covers_is_normalised():
+    plain = relucid.load_network(TIPPING)
+    several = replace(plain, optimised=plain, with_exact_sums=plain)
+    network = Normalisation(np.array([0.5]), np.array([0.25])).before(several)
+    for each in (network, network.optimised, network.with_exact_sums):
+        assert each.variables["Y"].read(each.graph.evaluate(np.ones((1, 1)))).ravel().tolist() == [1, 2]
+        assert each.run(np.ones(1)).tolist() == [1, 2]
 
 
 def test_a_quantized_network_is_normalised_too():

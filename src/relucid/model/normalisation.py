@@ -47,8 +47,9 @@ class Normalisation:
         The subtraction and the division are nodes like any other, so a proof about an execution covers their rounding.
         A replay normalises in the input's type, and then runs the model as it is.
         """
-        if self.changes_nothing:
-            return network
+        return network if self.changes_nothing else network.changed(self._before_graph)
+
+    def _before_graph(self, network: Network) -> Network:
         builder = GraphBuilder(network.graph.input_size)
         shifts, factors = [-mean for mean in _decimals(self.mean)], [1 / std for std in _decimals(self.std)]
         centred = _elementwise(builder, INPUT, Reals.of(np.ones(len(shifts))), Reals.rounded(shifts))
