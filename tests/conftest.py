@@ -19,6 +19,9 @@ def compiled_kernels():
     params=[*((engine, False) for engine in ENGINES), ("auto", True)], ids=lambda pair: f"{pair[0]}-{pair[1]}"
 )
 def solve(request):
-    """`relucid.verify` on each engine with the attack off, since a good attack hides an unsound proof; then on."""
+    """`relucid.verify` on each engine with the attack off, since a good attack hides an unsound proof; then on.
+
+    It is over the reals unless a test says otherwise, so that a margin of zero has an answer.
+    """
     engine, attack = request.param
-    return partial(relucid.verify, engine=engine, attack=attack, timeout=60)
+    return partial(relucid.verify, engine=engine, attack=attack, timeout=60, arithmetic="real")

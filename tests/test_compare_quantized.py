@@ -69,5 +69,5 @@ def test_a_quantized_network_against_itself_and_as_a_detour():
     square = relucid.box([0, 0], 1)
     assert relucid.compare(quantized, quantized, square).upper == 0
     result = relucid.verify(original, square & (Y[0] >= 5), via=quantized)
-    assert (result.verdict, result.arithmetic) == ("unsat", "real")
+    assert (result.verdict, result.arithmetic) == ("unsat", "float32")
     assert "proved difference" in result.reason

@@ -66,7 +66,7 @@ def outputs(model, inputs, as_written=False):
 def test_every_engine_agrees_with_running_every_code(seed):
     model, region, inputs = random_network(seed)
     network, truth = relucid.load_network(model), outputs(model, inputs)
-    assert not network.caveat
+    assert not network.uncovered
     values = np.unique(np.concatenate([truth[:, 0], outputs(model, inputs, as_written=True)[:, 0]]))
     gap, lead = float(np.diff(values).min(initial=1)) / 3, (truth[:, 0] - truth[:, 1]).max()
     cases = [
@@ -186,7 +186,7 @@ def test_what_onnxruntime_writes_is_verified_exactly(tmp_path, options):
     inputs = np.tile(centre, (41 * 41, 1))
     inputs[:, [14, 21]] = np.array(list(itertools.product(np.linspace(100, 120, 41) / 255, repeat=2)))
     network, truth = relucid.load_network(model), outputs(model, inputs)[:, 0]
-    assert "optimiser" not in network.caveat
+    assert not network.uncovered
     most = max(truth.max(), outputs(model, inputs, as_written=True)[:, 0].max())
     assert relucid.verify(network, box(low, high) & (Y[0] >= truth.max()), timeout=60).verdict == "sat"
     assert relucid.verify(network, box(low, high) & (Y[0] >= most + 1e-4), timeout=60).verdict == "unsat"
@@ -226,21 +226,6 @@ def test_a_float_bias_that_onnxruntime_rounds_is_covered():
     assert relucid.verify(model, box([1], 1) & (Y[0] >= 1.7) & (Y[0] <= 1.9)).verdict == "unsat"
 
 
-def test_a_rewrite_that_is_not_covered_is_named():
-    model = chain([1, 1], *rounded(1, 0, np.uint8), *rounded(0.3, 0, np.uint8))
-    reason = relucid.verify(model, box([0], 3) & (Y[0] >= 9)).reason
-    assert "covers only the graph as written" in reason and "fused" not in reason
-
-
-@pytest.mark.parametrize(("weight", "warns"), [(64, False), (65, True)])
-def test_weights_that_can_saturate_without_vnni_are_named(weight, warns):
-    scaling = np.float32(1), np.uint8(0)
-    product = node("QLinearMatMul", *scaling, np.full((2, 1), weight, np.int8), np.float32(1), np.int8(0), *scaling)
-    model = chain([1, 2], node("QuantizeLinear", *scaling), product, node("DequantizeLinear", *scaling))
-    result = relucid.verify(model, box([0, 0], 1) & (Y[0] >= 200))
-    assert (result.verdict, "saturate" in result.reason) == ("unsat", warns)
-
-
 def test_per_channel_activations_and_integer_outputs():
     scales, zeros = np.float32([0.5, 0.3, 1]), np.int8([3, -7, 3])
     model = chain([1, 3], node("QuantizeLinear", scales, zeros, axis=1))
@@ -270,7 +255,7 @@ def test_weights_alone_leave_an_ordinary_network():
     model.graph.node.insert(0, helper.make_node("DequantizeLinear", ["q", "s"], ["w0"]))
     most = outputs(model, list(itertools.product(np.linspace(0, 1, 41), repeat=2))).max()
     results = [relucid.verify(model, box([0, 0], 1) & (Y[0] >= most + more)) for more in (-1e-4, 0.05)]
-    assert [(each.verdict, each.arithmetic) for each in results] == [("sat", "real"), ("unsat", "real")]
+    assert [(each.verdict, each.arithmetic) for each in results] == [("sat", "float32"), ("unsat", "float32")]
 
 
 def test_an_offset_that_float32_rounds_is_no_whole_number_of_steps():
@@ -296,19 +281,3 @@ def test_a_code_that_exact_arithmetic_cannot_judge_is_not_taken_for_safe(engine)
     beyond = Y[0] >= real - 1e-15 if outputs(model, [[1]])[0, 0] < real else Y[0] <= real + 1e-15
     query = box([0], 2) & beyond & (Y[0] >= 0.7) & (Y[0] <= 0.8)
     assert relucid.verify(model, query, engine=engine, attack=False).verdict in ("sat", "unknown")
-
-
-@pytest.mark.parametrize("op", ["Add", "Mul"])
-def test_a_fused_kernel_that_overflows_is_named(op):
-    quantize, dequantize = rounded(1, 0, np.uint8)
-    dequantize.name = "x"
-    one = node("DequantizeLinear", np.ones(1, np.uint8), np.float32(1), np.uint8(0), source=None, name="c")
-    model = chain([1, 1], quantize, dequantize, one, node(op, "c", source="x"), *rounded(2.0**-24, 0, np.uint8))
-    result = relucid.verify(model, box([200], 200) & (Y[0] <= 0))
-    assert result.verdict == "sat" or "covers only the graph as written" in result.reason
-
-
-def test_sums_that_can_overflow_32_bits_are_refused():
-    product = node("MatMulInteger", np.full((34_000, 1), 255, np.uint8))
-    with pytest.raises(relucid.InputError, match="32-bit sums"):
-        relucid.load_network(chain([1, 34_000], rounded(1, 0, np.uint8)[0], product, node("Cast", to=1)))

@@ -286,8 +286,8 @@ def test_the_targets_of_a_regression_are_not_taken_for_labels(tmp_path):
 
 
 def test_pixels_are_scaled_to_the_range_of_the_inputs():
-    original, pixels = chain([1, 1], dense([[1], [1e-3]]), RELU, dense([1, 1])), np.array([[0], [200]], np.uint8)
-    for value_range, mean in (((0, 1), 0.1 / 255), ((0, 255), 0.1)):
+    original, pixels = chain([1, 1], dense([[1], [1e-3]]), RELU, dense([1, 1])), np.array([[0], [255]], np.uint8)
+    for value_range, mean in (((0, 1), 0.1275 / 255), ((0, 255), 0.1275)):
         result = relucid.reduce(original, "prune-units", amount=0.5, data=pixels, value_range=value_range)
         assert run(result.model, [0]) == pytest.approx(mean)
 
@@ -323,7 +323,7 @@ def test_accuracy_is_measured_on_samples_that_were_not_learnt_from(tmp_path, for
         ("dropout", {"seed": -1}, "the seed"),
         ("dropout", {"refit": True}, "--data"),
         ("dropout", {"data": np.full((3, 4), np.nan)}, "NaN"),
-        ("dropout", {"data": np.zeros((2, 4)), "labels": [0, 3]}, "a label is 3"),
+        ("dropout", {"data": np.zeros((2, 4)), "labels": [0, 3]}, "label 3 is not one of"),
         ("dropout", {"out": "no/such/folder.onnx"}, "a folder that exists"),
         ("prune-correlation", {}, "--data"),
         ("exact", {}, "--query"),

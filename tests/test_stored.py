@@ -165,7 +165,11 @@ def test_a_study_with_quantized_activations_opens(enter):
     earlier = rows_of("quantized/results.csv")
     options = "--methods quantize --bits 8 --activations static --deltas 0.01 9 --class 1 --timeout 20"
     assert printed(f"study model.onnx --data data.npz {options} --out quantized --threads 1")["rows"] == len(earlier)
-    # The proofs that 0.2.0 made about quantized networks may be made again.
+    # The proofs that 0.2.0 made about quantized networks are made again.
+    proofs = [
+        row for row in rows_of("quantized/results.csv") if row["method"] != "original" and row["verdict"] == "unsat"
+    ]
+    assert proofs and all("on this processor" in row["reason"] for row in proofs)
     assert_has_rows(
         "quantized/results.csv", [row for row in earlier if row["method"] == "original" or row["verdict"] == "sat"]
     )

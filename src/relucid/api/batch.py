@@ -12,7 +12,6 @@ from functools import partial
 from pathlib import Path
 from typing import Generic, NoReturn, TypeVar, Unpack
 
-import relucid
 from relucid.api.loading import as_network, as_property, as_query, is_rlv, whole_contents
 from relucid.api.options import Options, Runnable, SearchOptions
 from relucid.api.verification import UNSTARTED, decision
@@ -29,6 +28,7 @@ from relucid.model.formula import Property
 T = TypeVar("T")
 
 _KEPT_FILE_BYTES = 2**23
+_FIRST_KEY_PART = "0.2.0"  # stored answers are named with it, so it stays whatever the release
 _KEY_DIGITS = 64
 
 
@@ -131,7 +131,7 @@ class _Memory:
 
     def __init__(self, out: PathLike, questions: list[_Question], options: Options) -> None:
         self.finished = Finished(out)
-        self._settings = relucid.__version__, options.engine, options.attack, options.arithmetic
+        self._settings = _FIRST_KEY_PART, options.engine, options.attack, options.arithmetic
         self._resources = options.memory_bytes, options.device
         self._files: dict[Path, tuple[object, str]] = {}
         for path in {path for question in questions for path in question.files}:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from relucid.basics.errors import InputError
 from relucid.model.formula import Property
 from relucid.model.joining import as_one_network
 from relucid.model.network import Network
+from relucid.model.pair import without_scores
 from relucid.model.polynomials import with_products
 from relucid.model.specification import Declared, DeclaredNetwork, Specification, renamed
 
@@ -100,11 +102,12 @@ def bound(
         whole = as_one_network(networks, feeds, inputs)
         # Scores stand for the order of one network's outputs, and say nothing about an order between two.
         reduction = next((each.reduction for each in networks if each.reduction), None)
-        whole = replace(whole, variables={name: whole.variables[name] for name in "XY"}, reduction=reduction)
-    whole = _with_outputs(whole, chosen)
+        whole = replace(without_scores(whole), reduction=reduction)
+    whole = whole.changed(partial(_with_outputs, places=chosen))
     _, firsts, which = np.unique(chosen, return_index=True, return_inverse=True)
     if len(firsts) < len(chosen):  # no bound shows that a number minus itself is zero in float32
         same = {("Y", index): ("Y", first) for index, first in enumerate(firsts[which].tolist())}
         formula = renamed(formula, lambda variable: same.get(variable, variable))
-    whole = with_products(whole, specification.products) if specification.products else whole
+    if specification.products:
+        whole = whole.changed(lambda each: with_products(each, specification.products))
     return replace(whole, specification=specification), formula

@@ -6,7 +6,7 @@ from relucid.basics.errors import InputError, quoted
 
 
 def _operators() -> list[str]:
-    from relucid.formats.onnx.importer import OPERATORS
+    from relucid.formats.onnx.translation import OPERATORS
 
     return sorted(OPERATORS)
 

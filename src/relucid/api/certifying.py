@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -39,12 +41,14 @@ class Certifying(Decision):
     """A decision that answers `sat` or `unsat` only with the `files` to show for it."""
 
     claim: Claim
+    claim_in: Callable[[Any], Claim]  # the same in another arithmetic
     files: dict[str, bytes] = field(default_factory=dict)  # by the verdict
 
     @staticmethod
-    def of(job: Decision, claim: Claim, files: dict[str, bytes]) -> Certifying:
+    def of(job: Decision, claim: Claim, claim_in: Callable[[Any], Claim], files: dict[str, bytes]) -> Certifying:
         job.query.journal, job.query.crew = Journal(claim, job.query.budget), Crew()  # other processes keep no notes
-        return Certifying(job.network, job.query, job.strategy, job.on_progress, job.regions, job.wording, claim, files)
+        basis = job.network, job.query, job.strategy, job.on_progress, job.regions, job.wording
+        return Certifying(*basis, claim, claim_in, files)
 
     @np.errstate(all="ignore")
     def _result(self, verdict: Verdict, reason: str, witness: Witness | None = None) -> Result:
@@ -60,10 +64,12 @@ class Certifying(Decision):
 
     def _file(self, verdict: str, witness: Witness | None) -> bytes:
         assert self.query.journal
+        if (arithmetic := self.arithmetic_of(witness)) != self.network.arithmetic:
+            self.claim = self.claim_in(arithmetic)
         proof = self._replayed(witness) if witness else Prover(self.query.journal, self.query, self.regions).prove()
         hashes = self.claim.network_hash(), self.claim.query_hash()
         witness_type = witness.element_type if witness else ""
-        data = as_bytes(Certificate(verdict, self.network.arithmetic, *hashes, witness_type, proof))
+        data = as_bytes(Certificate(verdict, arithmetic, *hashes, witness_type, proof))
         if len(data) > MAX_CERTIFICATE_BYTES:
             raise Undecided(f"it would be larger than {MAX_CERTIFICATE_BYTES >> 20} MiB")
         try:

@@ -20,6 +20,7 @@ from relucid.formats.certificate import (
     read_certificate,
 )
 from relucid.formats.files import PathLike
+from relucid.model.execution import Default
 from relucid.model.formula import Property
 from relucid.model.network import Network
 from relucid.model.problem import check_variables
@@ -27,12 +28,13 @@ from relucid.search.solve import semantics
 
 
 @np.errstate(all="ignore")
-def claim_of(network: Network, formula: Property, source: object, options: Options) -> Claim:
+def claim_of(network: Network, formula: Property, source: object, options: Options, default: Default) -> Claim:
     with origin(source):
         check_variables(network, formula)
-    values = [value for _, value in pins(formula)] if options.arithmetic == network.precision != "real" else []
+    is_executed = network.replay and (options.arithmetic or default) not in ("real", "vnnlib 1.0")
+    values = [value for _, value in pins(formula)] if is_executed else []
     rounds_inputs = bool(values) and values != np.array(values, float).astype(network.element_type).tolist()
-    return Claim(options.in_arithmetic(network, "real", rounds_inputs), formula)
+    return Claim(options.in_arithmetic(network, default, rounds_inputs), formula)
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,7 @@ def check(
     def work() -> str:
         nonlocal started
         query, started = as_query(network, property, budget, options.arithmetic), time.perf_counter()
-        claim = claim_of(*query, network if property is None else property, options)
+        claim = claim_of(*query, network if property is None else property, options, "real")
         return claim.network.labelled(_confirmed(stored, claim, budget))
 
     try:

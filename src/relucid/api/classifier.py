@@ -39,7 +39,7 @@ class ReachOptions(SearchOptions, ModelOptions, total=False):
 def as_classifier(source: NetworkLike, reading: Reading, options: Options, budget: Budget) -> Network:
     """On inputs in the user's units, and in the arithmetic that a proof is to cover."""
     network = reading.as_asked(as_network(source, budget))
-    return options.in_arithmetic(network, network.element_type)
+    return options.in_arithmetic(network)
 
 
 def with_normalised_witness(answer: Answer, reading: Reading, network: Network) -> Answer:
@@ -185,7 +185,7 @@ def reach(
         region, name = Region(box, leads(position, len(classes.names), least)), spoken(classes.names[position])
         if margin is None:
             basis = settings.basis(loaded, budget)
-            return LargestLead(*basis, checked_tolerance(tolerance), region, name)  # type: ignore[arg-type]
+            return LargestLead(*basis, checked_tolerance(tolerance), region, name)
         lead = f"makes class {name} lead by {float(least):g}"
         wording = Wording(
             f"Reachable: an input {lead}", f"Unreachable: no input {lead}", f"It is not known whether any input {lead}"

@@ -33,12 +33,15 @@ def _may_win(pair: Network, region: Region, sign: int, budget: Budget) -> Mask:
     if pair.output_shape[1] <= _FEW_CLASSES:
         return np.ones(pair.output_shape, bool)
     rows = np.arange(len(pair.variables["Y"]))
-    graph = pair.measuring(pair.variables["Y"], rows, np.full(len(rows), float(sign)))
-    with np.errstate(all="ignore"):
-        bounds = back_substitute(graph, region.box.outer, None, budget)
-        bounds.tighten(graph.last, rows, budget)
-    low, high = (end[graph.last].reshape(pair.output_shape) for end in (bounds.low, bounds.high))
-    return ~(high < low.max(axis=1, keepdims=True))
+    may_win = np.zeros(pair.output_shape, bool)
+    for each in pair.executions:
+        graph = each.measuring(each.variables["Y"], rows, np.full(len(rows), float(sign)))
+        with np.errstate(all="ignore"):
+            bounds = back_substitute(graph, region.box.outer, None, budget)
+            bounds.tighten(graph.last, rows, budget)
+        low, high = (end[graph.last].reshape(pair.output_shape) for end in (bounds.low, bounds.high))
+        may_win |= ~(high < low.max(axis=1, keepdims=True))
+    return may_win
 
 
 def compare(
@@ -73,13 +76,13 @@ def compare(
     if lowest_wins and not top_class:
         raise InputError("--lowest-wins goes with --top-class")
     width = checked_tolerance(DEFAULT_TOLERANCE if precision is None else precision, "precision")
-    limit = as_decimal(tolerance or 0, "the tolerance", least=0)
+    limit = as_decimal(0 if tolerance is None else tolerance, "the tolerance", least=0)
 
     def prepare(budget: Budget) -> Runnable[Result | Bracket]:
         networks = [as_network(source, budget) for source in (first, second)[: 2 - is_one_file(first, second)]]
         formula, specification = as_region(region, networks[0], budget)
         regions = regions_of(networks[0], formula, region, budget)
-        networks = [in_query_arithmetic(network, regions, settings, specification) for network in networks]
+        networks = [in_query_arithmetic(network, regions, settings, "own") for network in networks]
         pair = paired(networks[0], networks[-1])
         basis = settings.basis(pair if top_class else without_scores(pair), budget)
         if is_bracket:

@@ -19,7 +19,7 @@ from relucid.basics.limits import MAX_MODEL_BYTES, MAX_TEXT_BYTES
 from relucid.formats.files import PathLike, read_bytes, reading, suffix
 from relucid.formats.rlv import read_rlv
 from relucid.formats.vnnlib2 import read_vnnlib
-from relucid.model.execution import as_executed, check_arithmetic
+from relucid.model.execution import in_arithmetic
 from relucid.model.formula import Property
 from relucid.model.network import Network
 from relucid.model.problem import check_variables
@@ -116,9 +116,8 @@ def as_region(source: PropertyLike, network: Network, budget: Budget) -> tuple[P
 
 def in_declared_arithmetic(network: Network, specification: Specification, arithmetic: str | None) -> Network:
     """`arithmetic` is the caller's choice, which goes before the query's."""
-    check_arithmetic(network, arithmetic)
-    is_typed = network.replay and (arithmetic != "real" if arithmetic else not specification.is_real)
-    return as_executed(network, specification.rounds_inputs) if is_typed else network
+    declared = "real" if specification.is_real else network.element_type
+    return in_arithmetic(network, arithmetic or declared, "real", specification.rounds_inputs)
 
 
 def _is_same_model(first: NetworkLike, second: NetworkLike) -> bool:

@@ -18,7 +18,7 @@ from relucid.basics.extras import require
 from relucid.basics.options import ARITHMETICS, ENGINES, Arithmetic, Engine
 from relucid.basics.result import Progress
 from relucid.domains.device import Device, TorchDevice
-from relucid.model.execution import as_executed, check_arithmetic
+from relucid.model.execution import Default, in_arithmetic
 from relucid.model.network import Network
 from relucid.search.context import Query
 from relucid.search.crew import Crew
@@ -41,8 +41,9 @@ class SearchOptions(TypedDict, total=False):
     engine: "auto" (the default), "bisect", "branch", "planet", "star" or "milp".
     attack: Whether to look for witnesses by gradient descent beside the engine. It is on by default.
     threads: The most cores to use; by default, all.
-    arithmetic: What `unsat` covers: the "real" numbers, or "float32" or "float16" execution too. The default is what
-        the query declares, so "real" for VNN-LIB 1.0, and for questions about a classifier "float32" if the model is.
+    arithmetic: What `unsat` covers: the "real" numbers, or execution in "float16", "float32" or "float64" too. The
+        default is what a query file declares, and otherwise the model's own. For a quantized model, "as-written" leaves
+        out what onnxruntime's optimiser and this processor's kernels do.
     memory: Megabytes of working memory for the search; by default, 60% of what is free.
     device: Where `branch` bounds its batches: "cpu" (the default), "cuda" or "cuda:N", or "torch" for PyTorch's CPU.
     scheduler: The address of a Dask scheduler, or a `distributed.Client`. Its workers take rows, samples or trials, or
@@ -135,13 +136,8 @@ class Options:
     def timeout_or(self, default: float) -> float:
         return default if self.timeout is None else self.timeout
 
-    def in_arithmetic(self, network: Network, default: str, rounds_inputs: bool = False) -> Network:
-        check_arithmetic(network, self.arithmetic)
-        if network.arithmetic != "real":  # its query declared one
-            return network
-        arithmetic = self.arithmetic or ("float32" if default != "real" and network.precision == "float32" else "real")
-        is_executed = network.is_quantized or arithmetic != "real"
-        return as_executed(network, rounds_inputs) if is_executed else network
+    def in_arithmetic(self, network: Network, default: Default = "own", rounds_inputs: bool = False) -> Network:
+        return in_arithmetic(network, self.arithmetic, default, rounds_inputs)
 
     def basis(
         self, network: Network, budget: Budget

@@ -211,7 +211,7 @@ def plot_bisection(
     (choice, settings), file_type = split_options(options, domain), picture_type(out, (network, property))
     choice = replace(choice, splits=choice.splits or _DEFAULT_PICTURE_SPLITS)
     loaded, formula = as_query(network, property, Budget(), settings.arithmetic)
-    loaded, size = settings.in_arithmetic(loaded, "real", True), loaded.graph.input_size
+    loaded, size = settings.in_arithmetic(loaded, "real", rounds_inputs=True), loaded.graph.input_size
     region: Region = joined(regions_of(loaded, formula, property, Budget()), size)
     problem, whole, found = Problem.of(loaded, region), Predicate.box(*region.box.outer), list[Cell]()
     _pair((0, 1) if inputs is None else inputs, size, "input")

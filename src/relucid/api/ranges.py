@@ -16,7 +16,8 @@ from relucid.basics.arrays import Floats
 from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError, OutOfTime, Undecided
 from relucid.basics.options import DOMAINS, Arithmetic, DomainName
-from relucid.model.formula import Property
+from relucid.model.execution import check_ranges, rounds_by_default
+from relucid.model.formula import TRUE, Property
 from relucid.model.graph import Graph
 from relucid.model.network import Network
 from relucid.reachability.choice import DomainChoice
@@ -24,6 +25,7 @@ from relucid.reachability.inputs import InputSet
 from relucid.reachability.shapes import Star
 from relucid.reachability.walk import merged_phases, unstable_counts
 from relucid.search.ranges import Bisector, Cell, attained_least
+from relucid.search.solve import ONLY_OVER_THE_REALS, semantics
 
 RegionLike: TypeAlias = PropertyLike | Star
 
@@ -39,7 +41,7 @@ class DomainOptions(TypedDict, total=False):
     optimise: Whether `backsub` tunes its slopes for each output.
     timeout: Seconds from the call; where several domains run, for each of them, and 10 by default.
     threads: The most cores to use.
-    arithmetic: "float32" makes the ranges cover float32 execution too.
+    arithmetic: What the ranges cover; see `SearchOptions`. By default, the model's own.
     """
 
     splits: int
@@ -77,13 +79,14 @@ class Setting:
     network: Network
     sets: list[InputSet]
     formula: Property | None
+    boxes: Sequence[tuple[Floats, Floats]] = ()  # those of the sets that are plain boxes
 
     @staticmethod
     def of(network: NetworksLike | None, region: RegionLike | None, options: Options, budget: Budget) -> Setting:
         if isinstance(region, Star):
             if network is None:
                 raise InputError("no network is given")
-            loaded = options.in_arithmetic(as_network(only_network(network), budget), "real", rounds_inputs=True)
+            loaded = options.in_arithmetic(as_network(only_network(network), budget), rounds_inputs=True)
             if region.predicate.under(budget).is_empty:
                 raise InputError("the input region is empty")
             return Setting(loaded, [InputSet.of_star(region, loaded.graph.input_size)], None)
@@ -92,9 +95,9 @@ class Setting:
         regions = regions_of(loaded, inputs, network if region is None else region, budget)
         if not regions:
             raise InputError("the input region is empty")
-        return Setting(
-            options.in_arithmetic(loaded, "real", True), [InputSet.of_region(each) for each in regions], formula
-        )
+        sets = [InputSet.of_region(each) for each in regions]
+        boxes = [each.box.outer for each in regions if each.rest is TRUE]
+        return Setting(options.in_arithmetic(loaded, rounds_inputs=True), sets, formula, boxes)
 
     def attack(self, most_seconds: float) -> Floats:
         """What it attains of `both_signs`."""
@@ -126,10 +129,13 @@ class _Bounding:
     seconds: float | None = None  # that the domain took, once it is done
 
     def run(self) -> OutputBounds:
+        network = self.setting.network
         try:
             with np.errstate(all="ignore"):
-                graph = self.setting.both_signs()
-                posed = [each.posed(graph) for each in self.setting.sets]
+                if network.uncovered:
+                    raise Undecided(f"{network.uncovered}; for those of the graph alone, use --arithmetic as-written")
+                graphs = [replace(self.setting, network=each).both_signs() for each in network.executions]
+                posed = [each.posed(graph) for graph in graphs for each in self.setting.sets]
                 bisectors = [Bisector(own, self.choice, self.budget) for own, _ in posed]
                 self.partitions = [{own.cell(inputs)} for own, (_, inputs) in zip(bisectors, posed, strict=True)]
                 for bisector, cells in zip(bisectors, self.partitions, strict=True):
@@ -145,8 +151,11 @@ class _Bounding:
 
     def stopped(self) -> OutputBounds:
         if self.seconds is not None:
-            caveat = self.setting.network.caveat
-            return self._result("bounded", f"Every output stays within its {self.choice.name} range.{caveat}")
+            network, reason = self.setting.network, f"Every output stays within its {self.choice.name} range"
+            result = self._result("bounded", f"{reason}, {semantics(network)}.")
+            if rounds_by_default(network) and not np.isfinite([result.lower, result.upper]).all():
+                return replace(result, reason=result.reason + ONLY_OVER_THE_REALS)
+            return result
         return self._result("timed-out", "Time ran out" + ("; the ranges so far hold." if self.partitions else "."))
 
     def _result(self, verdict: str, reason: str) -> OutputBounds:
@@ -156,7 +165,9 @@ class _Bounding:
             2 * len(network.variables["Y"]),
         )
         least = np.min([cell.least for cell in cells], axis=0) if cells else np.full(size, -np.inf)
-        for cell in cells:
+        for box in self.setting.boxes:
+            check_ranges(network, least[: size // 2], -least[size // 2 :], box)
+        for cell in [cell for each in self.partitions[: len(self.setting.sets)] for cell in each.copy()]:
             phases = merged_phases(phases, cell.phases)
         attained = np.full(size, np.inf) if self.attained is None else self.attained
         (lower, negated), (reached, reached_negated) = np.split(least, 2), np.split(attained, 2)

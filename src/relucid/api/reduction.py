@@ -15,32 +15,19 @@ from relucid.api.numbers import one_number
 from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError
 from relucid.formats.files import PathLike, check_not_an_input, suffix, write_whole
-from relucid.formats.onnx.classes import name_classes
 from relucid.formats.samples import files_of_data
 from relucid.model.formula import Property
 from relucid.model.network import Network
 from relucid.model.problem import check_variables
 from relucid.model.regions import regions, without_outputs
 from relucid.reduction.data import Boxes, Data
-from relucid.reduction.methods import ReduceOptions, Settings, Step, steps_of
+from relucid.reduction.methods import ReduceOptions, Settings, steps_of
 from relucid.reduction.reducer import Reducer
 from relucid.reduction.reducer import Reduction as Reduction
 
 
 class ReduceDataOptions(ReduceOptions, DataOptions, total=False):
     """Further keyword arguments of `reduce`: `ReduceOptions` and `DataOptions`."""
-
-
-class NamingReducer(Reducer):
-    """Its models keep the names of the original's classes, so that a label means the same for both."""
-
-    def reduce(
-        self, steps: Sequence[Step], settings: Settings, on_progress: Callable[[str, float], None] | None = None
-    ) -> Reduction:
-        reduction = super().reduce(steps, settings, on_progress)
-        if self.network.classes is not None:
-            name_classes(reduction.model, self.network.classes)
-        return reduction
 
 
 def as_data(
@@ -123,7 +110,7 @@ def reduce(
         samples = as_data(data, loaded, reading, value_range, labels, hold_out).normalised(normalisation)
     if epsilon is not None:
         settings = replace(settings, epsilon=normalisation.widest(epsilon))
-    reduction = NamingReducer(loaded, samples, boxes, lowest_wins).reduce(steps, settings, on_progress)
+    reduction = Reducer(loaded, samples, boxes, lowest_wins).reduce(steps, settings, on_progress)
     if out is not None:
         write_whole(out, reduction.model.SerializeToString())
     return reduction

@@ -17,7 +17,7 @@ from relucid.api.loading import NetworkLike, load_network
 from relucid.api.noise import Noise
 from relucid.api.numbers import one_number
 from relucid.api.options import Options, SearchOptions, split_off
-from relucid.api.reduction import NamingReducer, as_data
+from relucid.api.reduction import as_data
 from relucid.api.sweeps import DeltaSweep, EpsilonSweep, Listed, Question, Sweep, rows_for
 from relucid.api.trials import Trial, contents_of, limited_training, model_name, portable, timed
 from relucid.basics.errors import InputError, located
@@ -28,6 +28,7 @@ from relucid.model.classes import Label
 from relucid.model.network import Network
 from relucid.reduction.data import Data, rows_of
 from relucid.reduction.methods import ReduceOptions, Settings
+from relucid.reduction.reducer import Reducer
 from relucid.search.engines import SOME_INPUTS
 from relucid.studies.findings import Score, boundary, reasons, scores
 from relucid.studies.pages import Setup, study_page
@@ -230,9 +231,7 @@ def study(
         around = Noise(norm or "inf", target, value_range, keep_border or 0)
         count = _IMAGES if images is None else images
         family = EpsilonSweep(loaded, reading, samples.test, count, _checked_values(epsilons), around)
-    reducer = NamingReducer(
-        loaded, samples and samples.normalised(reading.normalisation(loaded)), family.boxes, lowest_wins
-    )
+    reducer = Reducer(loaded, samples and samples.normalised(reading.normalisation(loaded)), family.boxes, lowest_wins)
     if methods is None and loaded.is_quantized:
         recipes = []
     for recipe in recipes:
@@ -255,6 +254,7 @@ def study(
             "attack": search.attack,
             "arithmetic": search.arithmetic,
             "timeout": search.timeout and float(search.timeout),
+            **({"signed_weights": True} if settings.signed_weights else {}),
             **_reading_settings(reading, loaded),
         },
     )

@@ -20,7 +20,7 @@ from relucid.api.loading import NetworkLike, is_rlv, load_network, origin
 from relucid.api.noise import Defence, Noise
 from relucid.api.numbers import one_number
 from relucid.api.options import Options, SearchOptions
-from relucid.api.reduction import NamingReducer, as_data
+from relucid.api.reduction import as_data
 from relucid.api.trials import Trial, contents_of, limited_training, model_name, portable, timed
 from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError, OutOfTime
@@ -189,7 +189,7 @@ def tune(
     with origin(data):
         training, for_choosing, unseen = (_labelled(part, asked) for part in _split(given, seed))
         choosing, confirming = (_images(loaded, reading, part, noise) for part in (for_choosing, unseen))
-    reducer = NamingReducer(loaded, Data(training, for_choosing).normalised(normalisation))
+    reducer = Reducer(loaded, Data(training, for_choosing).normalised(normalisation))
     held_back = Data(unseen, unseen).normalised(normalisation)
     reducer.check([], settings)
     make_folder(out)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Unpack
+from typing import TYPE_CHECKING, Unpack
 
 import numpy as np
 
@@ -22,17 +23,21 @@ from relucid.api.loading import (
 from relucid.api.options import Options, Runnable, SearchOptions
 from relucid.basics.budget import Budget
 from relucid.basics.errors import InputError, Unbounded
-from relucid.basics.options import DomainName
+from relucid.basics.options import Arithmetic, DomainName
 from relucid.basics.result import Result
 from relucid.formats.assignments import serialise
 from relucid.formats.files import PathLike, make_folder, write_whole
-from relucid.model.formula import Property
+from relucid.model.execution import Default
+from relucid.model.formula import Junction, Property
 from relucid.model.network import Network
 from relucid.model.regions import Box, Region
 from relucid.model.screening import screened
 from relucid.model.specification import Specification
 from relucid.search.engines import Strategy
 from relucid.search.solve import Decision, Wording
+
+if TYPE_CHECKING:
+    from relucid.checker.claim import Claim
 
 UNSTARTED = Result("timed-out", "Time ran out while the input was being read.", 0.0)
 _SECONDS_WITHOUT_BOUNDS = 3.0
@@ -44,16 +49,30 @@ def _has_inexact_pin(box: Box, element_type: str) -> bool:
         return pinned != np.array(pinned, dtype=np.float64).astype(element_type).tolist()
 
 
+def default_arithmetic(network: Network, source: object) -> Default:
+    """For a query that is being decided. `source` is where its property came from."""
+    if network.specification:
+        return "real"  # one of another type has had its effect already
+    if isinstance(source, Property) and not (isinstance(source, Junction) and source.is_whole_file):
+        return "own"
+    return "vnnlib 1.0"
+
+
 def in_query_arithmetic(
-    network: Network, regions: list[Region], options: Options, specification: Specification | None = None
+    network: Network,
+    regions: list[Region],
+    options: Options,
+    default: Default,
+    specification: Specification | None = None,
 ) -> Network:
     if specification:
         network = in_declared_arithmetic(network, specification, options.arithmetic)
     # The runtime is given the nearest float32 for a pinned input that is none.
-    rounds_inputs = options.arithmetic == network.precision != "real" and any(
+    is_executed = (options.arithmetic or default) not in ("real", "vnnlib 1.0") and not network.is_quantized
+    rounds_inputs = bool(network.replay and is_executed) and any(
         _has_inexact_pin(region.box, network.element_type) for region in regions
     )
-    return options.in_arithmetic(network, "real", rounds_inputs)
+    return options.in_arithmetic(network, default, rounds_inputs)
 
 
 def decision(
@@ -68,7 +87,7 @@ def decision(
     specification, refusal = network.specification, None
 
     def deciding(network: Network, regions: list[Region]) -> Decision:
-        network = in_query_arithmetic(network, regions, options)
+        network = in_query_arithmetic(network, regions, options, default_arithmetic(network, source))
         regions = [screened(network, region) for region in regions]
         return adjusted(Decision(*options.basis(network, budget), regions, Wording()))
 
@@ -87,7 +106,7 @@ def decision(
     from relucid.api.banded import ByOffsets
     from relucid.model.offsets import Offsets
 
-    may_restate = regions and not network.is_quantized and not job.query.journal
+    may_restate = regions and not network.runs_quantized and not job.query.journal
     if specification.networks[1:] and may_restate and (offsets := Offsets.of(formula)):
         restated = offsets.in_network(job.network)
         first = deciding(restated, regions_of(restated, offsets.in_formula(formula), source, budget))
@@ -101,7 +120,8 @@ def _by_way_of(source: NetworkLike, job: Decision, options: Options, budget: Bud
 
     reduced = as_network(source, budget)
     with origin(source):
-        reduced = in_query_arithmetic(reduced, job.regions, options, job.network.specification)
+        default: Default = "real" if job.network.arithmetic == "real" else "own"
+        reduced = in_query_arithmetic(reduced, job.regions, options, default, job.network.specification)
         pair = without_scores(paired(job.network, reduced))
     return Detour(*options.basis(job.network, budget), job.regions, job.wording, reduced, pair)
 
@@ -153,8 +173,13 @@ def verify(
         loaded, formula = as_query(network, property, budget, settings.arithmetic)
         if certificate is None:
             return decision(loaded, formula, source, settings, budget, adjusted)
-        claim = checking.claim_of(loaded, formula, source, settings)
-        noted = partial(certifying.Certifying.of, claim=claim, files=files)
+        default = default_arithmetic(loaded, source)
+
+        def claim_in(arithmetic: Arithmetic | None) -> Claim:
+            return checking.claim_of(loaded, formula, source, replace(settings, arithmetic=arithmetic), default)
+
+        claim = claim_in(settings.arithmetic)
+        noted = partial(certifying.Certifying.of, claim=claim, claim_in=claim_in, files=files)
         return decision(claim.network, formula, source, settings, budget, noted)
 
     files: dict[str, bytes] = {}

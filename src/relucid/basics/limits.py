@@ -9,6 +9,7 @@ MAX_EXPORT_TERMS = 2**24
 MAX_TENSOR_SIZE = 2**26
 MAX_SOFTMAX_CLASSES = 256
 MAX_PRODUCTS = 2**21  # of two tensors' elements, in one operator
+MAX_SATURATING_PAIRS = 2**22  # of products, in one quantized layer
 MAX_EXPONENT_OF_POWER = 64
 MAX_CORRELATED_UNITS = 4096  # in a layer, for prune-correlation
 MAX_NESTING = 5_000  # parentheses in a property

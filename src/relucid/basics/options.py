@@ -6,7 +6,7 @@ Engine: TypeAlias = Literal["auto", "bisect", "branch", "planet", "star", "milp"
 DomainName: TypeAlias = Literal[
     "interval", "symbolic", "relaxed", "zonotope", "zonotope-join", "backsub", "star", "exact"
 ]
-Arithmetic: TypeAlias = Literal["real", "float32", "float16"]
+Arithmetic: TypeAlias = Literal["real", "float16", "float32", "float64", "as-written"]
 Norm: TypeAlias = Literal["inf", "2", "1"]
 ExportFormat: TypeAlias = Literal["smt2", "lp", "rlv", "vnnlib"]
 

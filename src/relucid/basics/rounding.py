@@ -81,6 +81,12 @@ class Reals:
         return Reals(np.asarray(values, dtype=np.float64))
 
     @staticmethod
+    def within(values: Array | float, allowance: Array | float) -> Reals:
+        """`values`, with bounds made to hold for any numbers that are at most `allowance` away from them."""
+        value, error = np.broadcast_arrays(np.asarray(values, np.float64), np.asarray(allowance, np.float64))
+        return Reals(value, error)
+
+    @staticmethod
     def rounded(numbers: Sequence[Fraction] | Sequence[str]) -> Reals:
         """Fractions or decimal strings."""
         value = np.array([float(number) for number in numbers], dtype=np.float64)

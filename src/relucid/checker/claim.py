@@ -114,14 +114,14 @@ class Claim:
     def _add(self, node: Node) -> None:
         start = next(reversed(self.spans.values())).stop
         self.spans[node.id] = slice(start, start + node.size)
-        if isinstance(node.op, Affine) and not self.network.is_quantized:
+        if isinstance(node.op, Affine) and not self.network.runs_quantized:
             self.blocks[node.id] = list(map(Block, node.op.terms))
         elif isinstance(node.op, PiecewiseLinear | Maximum):
             count = node.op.groups.size if isinstance(node.op, Maximum) else node.size
             self.arguments[node.id] = slice(self.slot_count, self.slot_count + count)
             self.slot_count += count
         else:
-            kind = "is quantized" if self.network.is_quantized else "has smooth activations, products or jumps"
+            kind = "is quantized" if self.network.runs_quantized else "has smooth activations, products or jumps"
             raise InputError(f"a certificate needs a piecewise-linear network, and this one {kind}")
 
     @cached_property

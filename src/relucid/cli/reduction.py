@@ -50,6 +50,11 @@ def add_method_options(parser: ArgumentParser) -> None:
     group.add_argument("--calibration", choices=CHOICES["calibration"], help="how to find ranges (default: min-max)")
     group.add_argument("--percentile", type=float, metavar="P", help="of values kept in range (default: 99.9)")
     group.add_argument("--per-channel", action="store_true", help="levels for each output channel of the weights")
+    group.add_argument(
+        "--signed-weights",
+        action="store_true",
+        help="store symmetric weights as int8, which can saturate",
+    )
 
 
 def reduce(options: Namespace) -> None:

@@ -16,8 +16,8 @@ import numpy as np
 from relucid.basics.arrays import Array, Floats, Indices
 from relucid.basics.errors import InputError
 from relucid.basics.limits import MAX_CERTIFICATE_BYTES, MAX_CERTIFICATE_DIGITS, MAX_TEXT_BYTES
-from relucid.basics.options import ARITHMETICS
 from relucid.formats.files import PathLike, read_bytes, reading
+from relucid.model.specification import FLOAT_TYPES
 
 VERSION = 1
 _TITLE = "relucid-certificate"
@@ -123,9 +123,7 @@ def parse_certificate(data: bytes) -> Certificate:
         header = None
     types = dict.fromkeys(_TEXTS, str) | dict.fromkeys(_TABLES, int) | {"rationals": list}
     _require(isinstance(header, dict) and {key: type(each) for key, each in header.items()} == types, "a bad header")
-    _require(
-        header["verdict"] in ("sat", "unsat") and header["arithmetic"] in (*ARITHMETICS, "float64"), "a bad header"
-    )
+    _require(header["verdict"] in ("sat", "unsat") and header["arithmetic"] in ("real", *FLOAT_TYPES), "a bad header")
     sizes = [header[name] * dtype.itemsize for name, dtype in _TABLES.items()]
     _require(min(sizes) >= 0 and at + sum(sizes) == len(data), "it is cut short, or has bytes to spare")
     steps, slots, values = (

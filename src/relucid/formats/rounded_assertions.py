@@ -16,7 +16,7 @@ from relucid.basics.arrays import Array
 from relucid.basics.budget import Budget
 from relucid.formats.files import PathLike, read_text, reading
 from relucid.formats.vnnlib import Item, head
-from relucid.formats.vnnlib2 import _Reader
+from relucid.formats.vnnlib2 import TensorReader
 from relucid.model.formula import FALSE, TRUE, Expression, Property
 
 
@@ -31,7 +31,7 @@ def _truth(relation: Callable[[Any, Any], bool], pairs: Callable[[list[Any]], An
     return TRUE if all(relation(left, right) for left, right in pairs(terms)) else FALSE
 
 
-class _Evaluator(_Reader):
+class _Evaluator(TensorReader):
     """Variables are NumPy scalars and constants are Python floats, which NumPy rounds to the other operand's type."""
 
     def __init__(self, values: Mapping[str, Array], slack: float) -> None:

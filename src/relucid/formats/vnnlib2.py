@@ -10,7 +10,7 @@ from relucid.basics.errors import InputError, quoted
 from relucid.basics.limits import MAX_DEGREE, MAX_NETWORKS, MAX_TENSOR_SIZE
 from relucid.formats.files import PathLike, read_text, reading
 from relucid.formats.vnnlib import OPERATORS, Item, Reader, head
-from relucid.model.formula import ONE, Expression, Property, Variable
+from relucid.model.formula import ONE, Expression, Property, Variable, as_whole_file
 from relucid.model.specification import FLOAT_TYPES, Declared, DeclaredNetwork, Specification
 
 _START = re.compile(r"(?:\s|;[^\r\n]*+)*+\(\s*+(?:vnnlib-version|declare-network)", re.IGNORECASE)
@@ -48,7 +48,7 @@ def _with_whole_brackets(form: list[Item]) -> list[Item]:
     return items
 
 
-class _Reader(Reader):
+class TensorReader(Reader):
     tokens = _TOKEN
 
     def __init__(self) -> None:
@@ -188,8 +188,8 @@ def read_vnnlib(path: PathLike, budget: Budget) -> Property | Specification:
     with reading(path):
         text = read_text(path)
         if not _START.match(text):
-            return Reader().read(text, budget)
-        reader = _Reader()
+            return as_whole_file(Reader().read(text, budget))
+        reader = TensorReader()
         formula = reader.read(text, budget)
         if not reader.networks:
             raise InputError("it declares no network")

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import Literal, TypeAlias
 
 import numpy as np
 
+from relucid.basics.arrays import Floats
 from relucid.basics.errors import InputError
 from relucid.basics.rounding import Reals, Rounding
 from relucid.model.graph import INPUT, Graph, GraphBuilder
@@ -17,6 +19,10 @@ from relucid.ops.smooth import RUNTIME_ERROR
 
 # Beyond a sum's own terms: its bias, a scale such as Gemm's alpha, and constants that a runtime folds into weights.
 _SPARE_ROUNDINGS = 6
+
+# The arithmetic of a question that comes with no option: the model's own, the reals, or for a VNN-LIB 1.0 file the
+# reals, where a violation in onnxruntime counts too.
+Default: TypeAlias = Literal["own", "real", "vnnlib 1.0"]
 
 
 def _rounding(element_type: str, roundings: int, leeway: float = 1.0, largest_weight: float = 0.0) -> Rounding:
@@ -66,9 +72,55 @@ def _rounded_copy(builder: GraphBuilder, source: int, rounding: Rounding) -> int
     return builder.add(replace(copy, execution=rounding), source)
 
 
+class Contradiction(RuntimeError):
+    """The runtime shows that a proof about it is wrong, so relucid is at fault."""
+
+    def __init__(self, claim: str = "a proof") -> None:
+        super().__init__(f"onnxruntime contradicts {claim}, so there is no verdict; please report this fault")
+
+
+def check_ranges(network: Network, low: Floats, high: Floats, box: tuple[Floats, Floats]) -> None:
+    """Raise Contradiction unless the runtime's outputs at the centre of a box are within their proved ranges."""
+    if network.replay is None or network.arithmetic == "real":
+        return
+    with np.errstate(over="ignore"):
+        centre = (box[0] / 2 + box[1] / 2).astype(network.element_type)
+    if ((box[0] <= centre) & (centre <= box[1])).all():
+        outputs = network.replay(centre)
+        if ((outputs < low) | (outputs > high)).any():
+            raise Contradiction("the ranges of the outputs")
+
+
 def check_arithmetic(network: Network, arithmetic: str | None) -> None:
-    if arithmetic not in (None, "real", network.precision):
+    if arithmetic not in (None, "real", "as-written", network.precision, network.element_type):
         raise InputError(f"{arithmetic} arithmetic needs a {arithmetic} model, and this one is {network.precision}")
+
+
+def in_arithmetic(network: Network, arithmetic: str | None, default: Default, rounds_inputs: bool) -> Network:
+    """The network whose bounds cover what a question asks for.
+
+    Args:
+        arithmetic: What the caller asked for, if anything.
+        rounds_inputs: The runtime may be given an input that was rounded out of the region.
+    """
+    check_arithmetic(network, arithmetic)
+    if network.arithmetic != "real" or network.replay is None:  # the first has been settled by a query's types
+        return network
+    arithmetic = arithmetic or ("real" if default == "real" else None)
+    if arithmetic == "as-written" and network.runs_quantized:
+        plain = network.with_exact_sums or replace(network, optimised=None, uncovered="")
+        plain = replace(plain, replay=plain.replay_as_written, replay_as_written=None)
+        return replace(as_executed(plain, rounds_inputs), arithmetic=arithmetic)
+    if arithmetic == "real" and not network.is_quantized:
+        return replace(network, optimised=None, uncovered="")
+    if arithmetic or default != "vnnlib 1.0" or network.runs_quantized:
+        network = as_executed(network, rounds_inputs)
+    return replace(network, is_declared=arithmetic is not None)
+
+
+def rounds_by_default(network: Network) -> bool:
+    """Whether bounds cover floating-point rounding that nobody asked them to."""
+    return network.arithmetic.startswith("float") and not network.is_declared
 
 
 def as_executed(network: Network, rounds_inputs: bool = False) -> Network:
@@ -76,7 +128,12 @@ def as_executed(network: Network, rounds_inputs: bool = False) -> Network:
 
     With `rounds_inputs`, they also hold when an input is first rounded to the type of the inputs.
     """
-    graph: Graph = network.graph
+    arithmetic = "quantized" if network.runs_quantized else network.precision
+    return network.changed(lambda each: replace(_with_rounding(each, rounds_inputs), arithmetic=arithmetic))
+
+
+def _with_rounding(network: Network, rounds_inputs: bool) -> Network:
+    graph = network.graph
     builder, element_type = GraphBuilder(graph.input_size), network.precision
     once, on_input = _rounding(element_type, 1), _rounding(network.element_type, 1)
     curve_error = max(RUNTIME_ERROR, 4 * once.relative)
@@ -105,8 +162,7 @@ def as_executed(network: Network, rounds_inputs: bool = False) -> Network:
     numbers = np.zeros(max(renamed) + 1, np.intp)
     numbers[list(renamed)[1:]] = list(renamed.values())[1:]
     variables = {name: Elements(numbers[each.nodes], each.positions) for name, each in network.variables.items()}
-    arithmetic = "quantized" if network.is_quantized else element_type
-    return replace(network, graph=builder.build(), variables=variables, arithmetic=arithmetic)
+    return replace(network, graph=builder.build(), variables=variables)
 
 
 def over_the_reals(graph: Graph) -> Graph:

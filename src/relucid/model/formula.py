@@ -6,7 +6,7 @@ import numbers
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from fractions import Fraction
 from typing import TypeAlias
@@ -99,6 +99,7 @@ class Junction(Property):
     needs_all: bool
     parts: tuple[Property, ...]
     levels: int = 1
+    is_whole_file: bool = False  # so its variables are declared real, which those of a formula in Python are not
 
     @property
     def depth(self) -> int:
@@ -144,6 +145,14 @@ def all_of(parts: Iterable[Property]) -> Property:
 def any_of(parts: Iterable[Property]) -> Property:
     """The property that holds when at least one of `parts` does."""
     return join(False, parts)
+
+
+def as_whole_file(formula: Property) -> Property:
+    """The same formula, marked as all that a query file asserts."""
+    if formula is TRUE or formula is FALSE:
+        return formula
+    junction = formula if isinstance(formula, Junction) else Junction(True, (formula,))
+    return replace(junction, is_whole_file=True)
 
 
 def mapped(formula: Property, change: Callable[[Comparison], Property]) -> Property:

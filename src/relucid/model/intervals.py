@@ -9,7 +9,7 @@ import numpy as np
 
 from relucid.basics.arrays import Floats
 from relucid.model.graph import INPUT, Graph, Node
-from relucid.ops import Affine
+from relucid.ops import Affine, Power
 
 Boxes = dict[int, tuple[Floats, Floats]]  # of some nodes
 
@@ -45,6 +45,20 @@ def propagate(graph: Graph, low: Floats, high: Floats) -> Intervals:
     for node in graph.nodes:
         intervals.extend(node)
     return intervals
+
+
+def why_unbounded(intervals: Intervals, precision: str) -> str | None:
+    """What stops the first node that has no finite bounds from having them, if there is one."""
+    for node in intervals.graph.nodes:
+        if np.isfinite(intervals.magnitude(node.id)).all():
+            continue
+        if isinstance(node.op, Affine) and node.op.execution.relative == np.inf:
+            return f"a sum of {node.op.fan_in} terms has no error bound in {precision}"
+        (source, *_) = node.sources
+        if isinstance(node.op, Power) and not node.op.is_defined(intervals.low[source], intervals.high[source]).all():
+            return "bounds cannot rule out a division by zero, or the root of a negative number, in this region"
+        return f"{precision} may overflow in this region"
+    return None
 
 
 def enclosures(nodes: Iterable[Node], boxes: Boxes, noise: Mapping[int, Floats]) -> Boxes:

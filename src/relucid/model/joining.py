@@ -59,10 +59,18 @@ def as_one_network(networks: Sequence[Network], feeds: Sequence[Indices], size: 
 
     Nodes that compute the same in two of them are shared. One object that is listed twice counts as one file.
     """
-    is_quantized = any(each.is_quantized for each in networks)
-    if is_quantized:  # an answer about a quantized network speaks of the runtime, so it must for the others too
+    if any(each.runs_quantized for each in networks):
+        # An answer about a quantized network speaks of the runtime, so it must for the others too.
         executed = {each: as_executed(each, True) for each in networks if each.replay and each.arithmetic == "real"}
         networks = [executed.get(each, each) for each in networks]
+    whole = _joined(networks, feeds, size)
+    if not any(each.optimised for each in networks):
+        return whole
+    optimised = _joined([each.optimised or each for each in networks], feeds, size)
+    return replace(whole, optimised=replace(optimised, stands_for_reals=False))
+
+
+def _joined(networks: Sequence[Network], feeds: Sequence[Indices], size: int) -> Network:
     builder, readers = GraphBuilder(size), defaultdict[tuple[int, ...], list[Node]](list)
     inputs = Elements(np.full(size, INPUT), np.arange(size))
 
@@ -94,6 +102,8 @@ def as_one_network(networks: Sequence[Network], feeds: Sequence[Indices], size: 
     if any("scores" in part for part in parts):
         variables["scores"] = Elements.concatenate([part.get("scores", part["Y"]) for part in parts])
     as_written = [replace(each, replay=each.replay_as_written or each.replay) for each in networks]
+    arithmetics = {each.arithmetic for each in networks}
+    arithmetic = min(arithmetics & {"as-written", "quantized"} or arithmetics)
     # The input of a witness must suit all, so it has the coarsest type. The types' names sort that way.
     return Network(
         builder.build(),
@@ -102,10 +112,11 @@ def as_one_network(networks: Sequence[Network], feeds: Sequence[Indices], size: 
         (len(variables["Y"]),),
         min(each.element_type for each in networks),
         _replay_all(networks, feeds) if any(each.replay for each in networks) else None,
-        "quantized" if is_quantized else min(each.arithmetic for each in networks),
+        arithmetic,
         computes_in=min(each.precision for each in networks),
         second_from=last_from if len(networks) == 2 and not is_chain else None,
-        replay_as_written=_replay_all(as_written, feeds) if is_quantized else None,
-        covers_fused=all(each.covers_fused for each in networks),
-        caveat="".join(dict.fromkeys(each.caveat for each in networks)),
+        replay_as_written=_replay_all(as_written, feeds) if arithmetic == "quantized" else None,
+        uncovered=next((each.uncovered for each in networks if each.uncovered), ""),
+        stands_for_reals=all(each.stands_for_reals for each in networks),
+        is_declared=all(each.is_declared for each in networks if each.replay),
     )

@@ -76,6 +76,7 @@ class Network:
 
     graph: Graph = field(repr=False)
     # X and Y; N for the nodes of a .rlv file; "scores" for what a final Softmax turns into Y.
+    # With "excess", this is an `optimised` graph that differs from the file's only where one of those is positive.
     variables: Mapping[str, Elements] = field(repr=False)
     input_shape: Shape
     output_shape: Shape
@@ -88,9 +89,26 @@ class Network:
     classes: tuple[int | str, ...] | None = None  # the file's own name for each output, if it is a classifier's
     second_from: int | None = None  # in a pair of networks, where the nodes of the one that follows the other begin
     replay_as_written: Callable[[Array], Array] | None = field(default=None, repr=False)  # if fusing can change it
-    caveat: str = ""  # sentences that go with every proof
-    covers_fused: bool = True  # bounds hold for what onnxruntime's optimiser makes of the model
+    # A second graph that a proof must cover, if onnxruntime's optimiser makes one that computes something else.
+    optimised: Network | None = field(default=None, repr=False)
+    with_exact_sums: Network | None = field(default=None, repr=False)  # if the file's own kernels are not exact here
+    uncovered: str = ""  # what onnxruntime does that no graph follows, so that nothing can be proved
+    stands_for_reals: bool = True  # over the reals, `graph` is the file's function, and not just a model of a runtime
+    is_declared: bool = True  # `arithmetic` was asked for, by an option or by a query's types
     specification: Specification | None = field(default=None, repr=False)  # the VNN-LIB 2.0 query that names X and Y
+
+    @property
+    def executions(self) -> list[Network]:
+        """The graphs that a proof must cover."""
+        return [self] if self.optimised is None else [self, self.optimised]
+
+    def changed(self, change: Callable[[Network], Network]) -> Network:
+        """Make the same change to each of its graphs."""
+        return replace(
+            change(replace(self, optimised=None, with_exact_sums=None)),
+            optimised=self.optimised and change(self.optimised),
+            with_exact_sums=self.with_exact_sums and change(self.with_exact_sums),
+        )
 
     def labelled(self, reason: str) -> str:
         """The closing sentence of any answer, so that one about a reduced network is never taken for the original's."""
@@ -113,6 +131,11 @@ class Network:
     def is_quantized(self) -> bool:
         """Whether it rounds activations to a grid."""
         return any(isinstance(node.op, Staircase) for node in self.graph.nodes) or self.graph.has_dynamic_steps
+
+    @property
+    def runs_quantized(self) -> bool:
+        """Whether it does so in onnxruntime, whose optimiser can add quantizers to a model with quantized weights."""
+        return bool(self.uncovered) or any(each.is_quantized for each in self.executions)
 
     def measuring(self, elements: Elements, rows: Indices, weights: Floats) -> Graph:
         """The part of the graph that these scalars need, then a node with `weights[k]` times scalar k in `rows[k]`."""

@@ -23,18 +23,20 @@ def paired(first: Network, second: Network) -> Network:
         if (count := len(first.variables[name])) != (other := len(second.variables[name])):
             raise InputError(f"the networks differ in their number of {what}: {count} and {other}")
     both = as_one_network([first, second], [np.arange(first.graph.input_size)] * 2, first.graph.input_size)
-    return replace(both, input_shape=first.input_shape, output_shape=(2, len(first.variables["Y"])))
+    output_shape = 2, len(first.variables["Y"])
+    return both.changed(lambda each: replace(each, input_shape=first.input_shape, output_shape=output_shape))
 
 
 def without_scores(pair: Network) -> Network:
     """Scores stand for the order of one network's outputs, and say nothing about an order between the two."""
-    return replace(pair, variables={name: pair.variables[name] for name in ("X", "Y")})
+    return pair.changed(lambda each: replace(each, variables={name: each.variables[name] for name in ("X", "Y")}))
 
 
 def differences(pair: Network) -> list[Expression]:
     """Each output of the first network minus that of the second. Where they are one scalar, that is plain zero."""
-    outputs, count = pair.variables["Y"], pair.output_shape[1]
-    is_shared = np.all([np.equal(*np.split(part, 2)) for part in (outputs.nodes, outputs.positions)], axis=0)
+    outputs, count = [each.variables["Y"] for each in pair.executions], pair.output_shape[1]
+    places = [part for each in outputs for part in (each.nodes, each.positions)]
+    is_shared = np.all([np.equal(*np.split(part, 2)) for part in places], axis=0)
     return [Expression({}) if is_shared[i] else Y[i] - Y[count + i] for i in range(count)]
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from relucid.model.execution import check_ranges
 from relucid.model.formula import FALSE, Comparison, Property, mapped
 from relucid.model.intervals import propagate
 from relucid.model.network import Network
@@ -14,20 +15,29 @@ from relucid.model.regions import Region
 
 
 def _is_strict_on_one_output(comparison: Comparison) -> bool:
-    return comparison.strict and len(comparison.terms) == 1 and not comparison.on_inputs
+    return comparison.strict and [name for (name, _), _ in comparison.terms] == ["Y"]
 
 
 def screened(network: Network, region: Region) -> Region:
-    if network.arithmetic == "real" or not any(map(_is_strict_on_one_output, region.rest.comparisons())):
+    if (
+        network.uncovered
+        or network.arithmetic == "real"
+        or not any(map(_is_strict_on_one_output, region.rest.comparisons()))
+    ):
         return region
-    with np.errstate(all="ignore"):
-        ranges = propagate(network.graph, *region.box.outer)
+    low, high = (np.full(len(network.variables["Y"]), end) for end in (np.inf, -np.inf))
+    for each in network.executions:
+        with np.errstate(all="ignore"):
+            ranges = propagate(each.graph, *region.box.outer)
+        low = np.minimum(low, each.variables["Y"].read(ranges.low))
+        high = np.maximum(high, each.variables["Y"].read(ranges.high))
+    check_ranges(network, low, high, region.box.outer)
 
     def decided(comparison: Comparison) -> Property:
         if not _is_strict_on_one_output(comparison):
             return comparison
-        ((variable, weight),) = comparison.terms
-        nearest = float(network.elements([variable]).read(ranges.low if weight > 0 else ranges.high)[0])
+        (((_, index), weight),) = comparison.terms
+        nearest = float((low if weight > 0 else high)[index])
         level = comparison.limit / weight
         return FALSE if (nearest >= level if weight > 0 else nearest <= level) else comparison
 

@@ -84,6 +84,10 @@ class Activation(ABC):
     def slope_range(self) -> tuple[float, float]:
         """Over all arguments, so it can be infinite."""
 
+    def is_never_negative(self, has_no_negative_source: bool) -> bool:
+        """Whether no runtime gives a negative value, on any argument or else on those that are not negative."""
+        return False
+
     def steepest(self, low: Floats, high: Floats) -> Floats | float:
         """No relaxation on these intervals, or on parts of them, has a larger slope in either direction."""
         return max(map(abs, self.slope_range))
@@ -195,6 +199,10 @@ class PiecewiseLinear(Piecewise):
     @property
     def slope_range(self) -> tuple[float, float]:
         return min(self.slopes), max(self.slopes)
+
+    def is_never_negative(self, has_no_negative_source: bool) -> bool:
+        corners = self.evaluate(np.array(self.breakpoints))
+        return bool(self.slopes[0] <= 0 <= self.slopes[-1] and (corners >= 0).all())
 
     def phase_at(self, x: Array) -> Indices:
         first, *others = (x > point for point in self._like(self.breakpoints, x))

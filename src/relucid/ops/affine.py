@@ -65,6 +65,13 @@ class Affine:
     def fan_in(self) -> int:
         return sum(term.map.fan_in for term in self.terms)
 
+    def is_never_negative(self, has_no_negative_source: bool) -> bool:
+        """Rounding a sum of terms that are not negative cannot make it so. An absolute error can."""
+        if not has_no_negative_source or self.execution.absolute:
+            return False
+        constants = [self.bias, *(term.weights for term in self.terms)]
+        return all((each.value >= each.radius).all() for each in constants)
+
     def bias_like(self, vectors: Array) -> Array:
         return self.bias.exact if vectors.dtype == object else self.bias.value.astype(vectors.dtype, copy=False)
 

@@ -38,6 +38,9 @@ class Maximum:
     def evaluate(self, x: Array) -> Array:
         return x[self.groups].max(axis=1)
 
+    def is_never_negative(self, has_no_negative_source: bool) -> bool:
+        return has_no_negative_source
+
     def phase_at(self, x: Array) -> Indices:
         return x[self.groups].argmax(axis=1)
 

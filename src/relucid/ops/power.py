@@ -57,21 +57,24 @@ class Power(Smooth):
         slope = self._true_slope(x)
         return np.minimum(slope, _STEEPEST_ROOT) if 0 < self.exponent < 1 else slope
 
-    def _is_defined(self, low: Floats, high: Floats) -> Mask:
+    def is_never_negative(self, has_no_negative_source: bool) -> bool:
+        return has_no_negative_source or self.at_minus_one == 1
+
+    def is_defined(self, low: Floats, high: Floats) -> Mask:
         has_real_values = (low >= 0) | self.is_whole
         return has_real_values & ((low > 0) | (high < 0) | (self.exponent > 0))
 
     def _padded(self, values: Floats, sizes: Floats, low: Floats, high: Floats) -> tuple[Floats, Floats]:
         """The range along axis 0 of values whose terms have these sizes."""
         error = (LIBRARY_ERROR if self.is_whole else _FRACTIONAL_ERROR) * sizes + TINY * (1 + high - low)
-        error = np.where(self._is_defined(low, high), error, np.inf)
+        error = np.where(self.is_defined(low, high), error, np.inf)
         return lower_or_unknown((values - error).min(axis=0)), -lower_or_unknown(-(values + error).max(axis=0))
 
     @np.errstate(all="ignore")
     def interval(self, low: Floats, high: Floats) -> tuple[Floats, Floats]:
         values = self.evaluate(np.array([low, np.clip(0, low, high), high]))
         least, most = self._padded(values, np.abs(values), low, high)
-        is_never_negative = self._is_defined(low, high) & ((low >= 0) | (self.at_minus_one == 1))
+        is_never_negative = self.is_defined(low, high) & ((low >= 0) | (self.at_minus_one == 1))
         return np.where(is_never_negative, np.maximum(least, 0), least), most
 
     @np.errstate(all="ignore")
@@ -99,7 +102,7 @@ class Power(Smooth):
         return self._usable(np.clip(slope, -limit, limit), low, high)
 
     def _usable(self, slope: Floats, low: Floats, high: Floats) -> Floats:
-        return np.where(np.isfinite(slope) & self._is_defined(low, high), slope, 0)
+        return np.where(np.isfinite(slope) & self.is_defined(low, high), slope, 0)
 
     def parallel_slope(self, low: Floats, high: Floats) -> Floats:
         return self.chord(low, high)

@@ -18,7 +18,7 @@ FLAT_BEYOND = 32.0
 RUNTIME_ERROR = 2.0**-19  # absolute, and relative too; onnxruntime's approximations stay within a fifth of it
 LIBRARY_ERROR = 16 * EPSILON  # of NumPy's functions, relative to the larger of the result and 1
 FAN = 5
-NOT_EXACT = "the margin is too close to zero to decide through a smooth activation"
+NOT_EXACT = "splitting left a part of the region open, and exact arithmetic cannot pass through a smooth activation"
 
 _CELLS = 64  # the phases of a unit are so many equal parts of its interval
 _TANGENT_ROUNDS = 3

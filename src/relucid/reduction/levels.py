@@ -61,6 +61,12 @@ class Grid:
     def codes(self, values: Array) -> Array:
         return (np.rint(values / self.scale) + self.zero).clip(self.integers.least, self.integers.most)
 
+    def unsigned(self) -> Grid:
+        """The same levels, with codes from 0 up."""
+        least = self.integers.least
+        shift = 128 if least < 0 else 0
+        return Grid(Integers(least + shift, self.integers.most + shift), self.scale, self.zero + shift)
+
     def level(self, codes: Array | int) -> Floats:
         return (codes - self.zero) * self.scale
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias, TypedDict, get_args
 
 from relucid.basics.errors import InputError, quoted
@@ -83,6 +83,8 @@ class ReduceOptions(TypedDict, total=False):
     calibration: How ranges are chosen: "min-max" (the default), "percentile", "mse", "entropy" or "learnt".
     percentile: The share of values, in percent, that "percentile" keeps in range.
     per_channel: Each output channel of a layer's weights gets levels of its own.
+    signed_weights: Keep symmetric 8-bit weights as int8 beside quantized activations. By default they are uint8, with
+        the same levels, since onnxruntime's kernels can saturate on int8 ones.
     """
 
     refit: bool
@@ -93,6 +95,7 @@ class ReduceOptions(TypedDict, total=False):
     calibration: Calibration
     percentile: float
     per_channel: bool
+    signed_weights: bool
 
 
 @dataclass(frozen=True)
@@ -108,6 +111,7 @@ class Settings:
     calibration: Calibration = "min-max"
     percentile: float = 99.9
     per_channel: bool = False
+    signed_weights: bool = field(default=False, repr=False)  # stored studies are matched by the repr
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():

@@ -69,7 +69,10 @@ class _Writer(OnnxWriter):
                 starts = np.arange(len(rows), dtype=np.int64) * levels.shape[1]
                 index = self.emit("Add", index, self.constant(starts.reshape(-1, *[1] * (array.ndim - axis - 1))))
             return self.emit("Gather", self.numbers(levels.ravel()), index)
-        grid = self._grids.weights[place]
+        grid, settings = self._grids.weights[place], self._settings
+        # Two products of an unsigned code and a signed weight of 8 bits can overflow a kernel's 16-bit sum.
+        if settings.bits == 8 and settings.activations != "float" and not settings.signed_weights:
+            grid = grid.unsigned()
         stored = self.constant(_from_rows(grid.codes(rows), array, axis).astype(grid.integers.dtype))
         return self.emit("DequantizeLinear", stored, *self._parameters(grid), axis=axis)
 

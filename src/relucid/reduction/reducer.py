@@ -13,6 +13,7 @@ import onnx
 from relucid.basics.arrays import Array
 from relucid.basics.errors import InputError
 from relucid.basics.extras import require
+from relucid.formats.onnx.classes import name_classes
 from relucid.formats.onnx.runtime import Session
 from relucid.model.graph import Graph
 from relucid.model.network import Network
@@ -116,6 +117,8 @@ class Reducer:
         if self.network.reduction:
             description = f"{self.network.reduction}; then {description}"
         onnx.helper.set_model_props(model, {METADATA_KEY: description})
+        if self.network.classes is not None:  # so that a label means the same for both
+            name_classes(model, self.network.classes)
         shapes = {port.name: port.shape for port in self.interface.inputs}
         session = Session(model.SerializeToString(), shapes, [port.name for port in self.interface.outputs])
         outputs, original = self._run(session, "float32"), self._original_outputs

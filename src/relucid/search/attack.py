@@ -182,6 +182,7 @@ def attack(context: Context) -> Search:
             starts[:, -len(seeds) :] = state.into_region(np.column_stack(seeds).astype(state.dtype))
         yield from state.descend(starts, steps, state.handicaps(margins[:, chosen]))
         context.count("attack rounds")
+        context.best_points.append(context.as_input(state.best))
         credit += (time.perf_counter() - started) / 2
         if credit > 0:
             from relucid.search.polish import Polisher

@@ -12,7 +12,9 @@ import numpy as np
 from relucid.basics.errors import OutOfTime, Undecided
 from relucid.basics.result import Bracket, BracketVerdict, Progress, Witness
 from relucid.basics.text import text_down, text_up
+from relucid.domains.backsub import back_substitute
 from relucid.model.classifier import Neighbourhood
+from relucid.model.execution import Contradiction, rounds_by_default
 from relucid.model.formula import ZERO, Property, all_of
 from relucid.model.lattice import value_spacing
 from relucid.model.pair import apart, is_one_network
@@ -20,13 +22,15 @@ from relucid.model.problem import Problem
 from relucid.model.regions import Box, Region
 from relucid.search.context import Context, Query, Search
 from relucid.search.schedule import Runner, each_of
-from relucid.search.solve import ON_TOLERANCES, Job, semantics
+from relucid.search.solve import ON_TOLERANCES, ONLY_OVER_THE_REALS, Job, semantics
 from relucid.search.witness import Found, Judge
 
 _MOST_PROBES = 4
 _LEAST_PATIENCE = 0.1  # seconds that every probe gets before more are opened
 _CLOSE_ENOUGH = 0.01  # a bracket's relative width, where rounding keeps it from narrowing
 _POINTS_ON_A_RAY = 64
+_FIRST_REVIEW_SECONDS = 0.1
+_SLACKS_OF_ROOM = 4  # the error term of a box is larger than that of a point
 _NEARLY = 63 / 64
 
 
@@ -57,10 +61,11 @@ class _Bracketing(Job):
 
     def _bracket(self, verdict: BracketVerdict, remark: str) -> Bracket:
         (lower, upper, witness), query = self.ends(), self.query
-        reason = (
-            self.network.labelled(self.describe(lower, upper) + remark + self.network.caveat)
-            + ON_TOLERANCES * query.rests_on_tolerances
-        )
+        if lower > upper:
+            raise Contradiction("the proved end of a bracket")
+        if verdict == "unknown" and rounds_by_default(self.network):
+            remark += ONLY_OVER_THE_REALS
+        reason = self.network.labelled(self.describe(lower, upper) + remark) + ON_TOLERANCES * query.rests_on_tolerances
         details = witness, self.network.arithmetic, query.rests_on_tolerances, dict(query.statistics)
         return Bracket(
             verdict, reason, time.perf_counter() - self.started, *details, lower=float(lower), upper=float(upper)
@@ -77,19 +82,37 @@ class _Largest(_Bracketing):
     def minimise(self, regions: list[Region]) -> Search:
         """They must be plain boxes, because a comparison among inputs would count as part of the value."""
         query = self.query
-        contexts = [Context.of(self.network, region, query, keep_values=True) for region in regions]
-        self._spacing = value_spacing(contexts[0].problem.graph)
+        contexts = [each for region in regions for each in Context.of_each_execution(self.network, region, query, True)]
+        spacings = {value_spacing(context.problem.graph) for context in contexts}
+        self._spacing = spacings.pop() if len(spacings) == 1 else (0.0, 0.0)
         query.tolerance, query.level = max(self.tolerance, _NEARLY * self._spacing[0]), math.inf
         for context in contexts:
             query.budget.check()
             context.offer(context.centre)
         if not math.isfinite(query.witnessed):
             raise Undecided("the network's output is not finite in the middle of the range")
+        if self.network.uncovered:  # only the witnessed end can move
+            for _ in each_of(map(self.strategy.search, contexts), len(contexts)):
+                yield None
         self._proved = min(context.least_value(context.rough_bounds) for context in contexts)
+        review_after = _FIRST_REVIEW_SECONDS if self.network.arithmetic.startswith("float") else math.inf
         for progress in each_of(map(self.strategy.search, contexts), len(contexts)):
+            if (elapsed := time.perf_counter() - self.started) > review_after:
+                self._allow_for_rounding(contexts[0])
+                review_after = 2 * elapsed
             self._proved = max(self._proved, min(progress.bound, query.level)) if progress else self._proved
             yield progress and Progress(progress.settled, self._proved, self.ends()[:2])
         self._proved = max(self._proved, query.level)
+
+    def _allow_for_rounding(self, context: Context) -> None:
+        """No bracket is narrower than the runtime's rounding at its witness, so the search does not aim for one."""
+        query = self.query
+        assert query.witness and query.tolerance is not None
+        point = query.witness.inputs.ravel().astype(float)
+        at_witness = back_substitute(context.problem.graph, (point, point), None, query.budget)
+        if math.isfinite(slack := query.witnessed - context.least_value(at_witness)):
+            query.tolerance = max(query.tolerance, _SLACKS_OF_ROOM * slack)
+            query.level = min(query.level, query.witnessed - query.tolerance)
 
     def ends(self) -> tuple[float, float, Witness | None]:
         (step, error), proved = self._spacing, self._proved
@@ -101,7 +124,7 @@ class _Largest(_Bracketing):
 @dataclass(eq=False)
 class LargestLead(_Largest):
     region: Region
-    label: int
+    label: str  # the class, as its user names it
 
     def search(self) -> Search:
         return self.minimise([self.region])
@@ -282,11 +305,15 @@ class LargestDifferenceByProbes(_Difference, _Probing):
     """Over regions with comparisons among their inputs. A size is a tolerance negated."""
 
     def search(self) -> Search:
-        contexts = (Context.of(self.network, self.measuring(region.box), self.query) for region in self.regions)
+        contexts = (
+            Context.of(network, self.measuring(region.box), self.query)
+            for region in self.regions
+            for network in self.network.executions
+        )
         start = min(0.0, *(context.least_value(context.bounds) for context in contexts))
         if not math.isfinite(start):
             raise Undecided("the bounds on the networks' outputs overflow")
-        self._lower, self._is_start_safe = start, True
+        self._lower, self._is_start_safe = start, not self.network.uncovered
         yield from self.between(start, 0.0) if start else ()
 
     def ends(self) -> tuple[float, float, Witness | None]:

@@ -25,7 +25,7 @@ from relucid.model.network import Network
 from relucid.model.problem import Gate, Problem
 from relucid.model.regions import Region
 from relucid.search.crew import Crew
-from relucid.search.witness import Found, Judge
+from relucid.search.witness import Found, Judge, is_second_best
 
 if TYPE_CHECKING:
     from relucid.search.proofs.journal import Journal, RegionNotes
@@ -43,7 +43,8 @@ class Query:
     """What all regions of one query share.
 
     A part is settled when the goal's value is above `level` all over it. To decide a property, that is 0. With a
-    `tolerance`, the search minimises instead: each better witness lowers the level, and the search goes on.
+    `tolerance`, the search minimises instead: each better witness lowers the level, and the search goes on. A decision
+    may begin at a higher level, to leave room for a runtime's rounding; a point that comes that close lowers it to 0.
     """
 
     budget: Budget
@@ -51,7 +52,7 @@ class Query:
     on_compile: Callable[[], None]
     tolerance: float | None = None
     statistics: Counter[str] = field(default_factory=Counter)
-    witness: Witness | None = None  # the best so far; in a decision, one that holds only over the reals
+    witness: Witness | None = None  # the best so far; in a decision, a second-best one that is kept in reserve
     witnessed: float = math.inf  # the goal's value at it
     level: float = 0.0
     rests_on_tolerances: bool = False
@@ -77,7 +78,7 @@ class Query:
     @property
     def aim(self) -> float:
         """A point is worth offering if the goal's value there is at most this."""
-        return 0.0 if self.tolerance is None else self.witnessed - self.tolerance / 2
+        return 2 * self.level if self.tolerance is None else self.witnessed - self.tolerance / 2
 
 
 class Doubt:
@@ -106,11 +107,26 @@ class Context:
     judge: Judge
     query: Query
     seeds: deque[Floats] = field(default_factory=lambda: deque(maxlen=64))  # where proofs are failing; for the attack
+    best_points: deque[Floats] = field(default_factory=lambda: deque(maxlen=4))  # of the attack's last rounds
+    near_misses: deque[Floats] = field(default_factory=lambda: deque(maxlen=8))  # offered, but no witnesses
 
     @staticmethod
     def of(network: Network, region: Region, query: Query, keep_values: bool = False) -> Context:
         problem = Problem.of(network, region, keep_values)
         return Context(problem, Judge(network, problem), query)
+
+    @staticmethod
+    def of_each_execution(network: Network, region: Region, query: Query, keep_values: bool = False) -> list[Context]:
+        """One for each graph that a proof must cover in this region."""
+        contexts = [Context.of(each, region, query, keep_values) for each in network.executions]
+        return contexts[:1] if contexts[-1].cannot_saturate() else contexts
+
+    def cannot_saturate(self) -> bool:
+        """Whether this is an optimised graph that, in this region, computes just what the file's own does."""
+        if (excess := self.judge.network.variables.get("excess")) is None:
+            return False
+        nodes = set(excess.nodes.tolist()) & self.problem.graph.sizes.keys()
+        return all((self.rough_bounds.high[node] <= 0).all() for node in nodes)
 
     @property
     def budget(self) -> Budget:
@@ -171,13 +187,21 @@ class Context:
     def margins_at(self, points: Floats) -> Floats:
         return self.problem.graph.evaluate(points)[self.problem.graph.last]
 
+    def as_input(self, point: Floats) -> Floats:
+        """The network's input for a point of the problem, which may be a quantizer's codes."""
+        decoding = self.problem.decoding
+        return np.clip(decoding(point) if decoding else point, *self.judge.problem.box.outer)
+
     def offer(self, point: Floats) -> None:
         """Raise Found if `point`, rounded for the runtime, is a witness. When minimising, keep it if it is the best."""
-        query, decoding = self.query, self.problem.decoding
-        point = decoding(point) if decoding else point
+        query, point = self.query, self.as_input(point)
         if query.tolerance is None:
-            if witness := self.judge.confirm(point):
+            witness = self.judge.confirm(point)
+            if witness and not is_second_best(witness):
                 raise Found(witness)
+            self._reserve(witness)
+            self.near_misses.append(np.nan_to_num(point))
+            query.level = 0.0
         elif (measured := self.judge.measure(point)) and measured[1] < query.witnessed:
             query.witness, query.witnessed = measured
             query.level = min(query.level, query.witnessed - query.tolerance)
@@ -205,13 +229,14 @@ class Context:
                 query.level = min(query.level, self.judge.least_unfused(points[:, column]) - query.tolerance)
             elif not query.witness:
                 try:
-                    self._reserve(self.judge.confirm_unfused(points[:, column]))
+                    self._reserve(self.judge.confirm_codes(points[:, column]))
                 except Undecided as error:
                     doubt.note(error)
         doubt.conclude()
 
     def _reserve(self, witness: Witness | None) -> None:
-        if witness and not self.query.witness:
+        """One that onnxruntime shows goes before one over the reals alone."""
+        if witness and (not self.query.witness or (self.query.witness.exact_inputs and not witness.exact_inputs)):
             self.query.witness = witness
             self.budget.shorten(_GRACE_SECONDS)
 

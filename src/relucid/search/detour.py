@@ -11,6 +11,7 @@ from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from functools import partial
 
 import numpy as np
 
@@ -23,8 +24,9 @@ from relucid.model.network import Network
 from relucid.model.problem import Problem
 from relucid.model.regions import Region, without_outputs
 from relucid.search.context import Context, Query, Search
+from relucid.search.runtime_check import checked
 from relucid.search.schedule import Runner, first_of
-from relucid.search.solve import Decision
+from relucid.search.solve import Decision, Job
 from relucid.search.witness import Found
 
 _HEAD_START = 2.0  # seconds, or a quarter of the time; after that the original's own search gets half
@@ -47,8 +49,8 @@ class Detour(Decision):
 
     def search_of(self, region: Region, query: Query) -> Search:
         context = Context.of(self.network, region, query)
-        direct = Runner(self.strategy.search(context), delay=min(_HEAD_START, query.budget.remaining / 4))
-        return first_of([Runner(self._by_way_of_copy(region, context)), direct])
+        direct = Runner(super().search_of(region, query), delay=min(_HEAD_START, query.budget.remaining / 4))
+        return first_of([Runner(checked(context, self._by_way_of_copy(region, context))), direct])
 
     def _by_way_of_copy(self, region: Region, context: Context) -> Search:
         region = replace(region, rest=_mapped(region.rest, self._on_outputs))
@@ -105,9 +107,10 @@ class Detour(Decision):
         if unwanted is FALSE:
             return None
         query = self.query.apart()
-        context = Context.of(network, replace(region, rest=unwanted), query)
+        # A step of the argument is about the arithmetic of the proof alone.
+        step = Job(network.changed(partial(replace, is_declared=True)), query, self.strategy, None)
         try:
-            with closing(self.strategy.search(context)) as search:
+            with closing(step.search_of(replace(region, rest=unwanted), query)) as search:
                 for _ in search:
                     if query.witness:
                         break

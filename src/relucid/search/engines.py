@@ -5,6 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 import sys
+import time
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -12,12 +14,14 @@ import numpy as np
 
 from relucid.basics.errors import InputError, Undecided
 from relucid.basics.options import Engine
-from relucid.domains.backsub import Bounds
+from relucid.domains.backsub import Bounds, back_substitute
 from relucid.model.formula import all_of
+from relucid.model.intervals import why_unbounded
 from relucid.model.lattice import with_integers
 from relucid.model.regions import Region
 from relucid.search.attack import attack
 from relucid.search.context import Context, Search, unless_bounds_refute
+from relucid.search.runtime_check import checked, hunt
 from relucid.search.schedule import Runner, first_of
 
 if TYPE_CHECKING:
@@ -28,6 +32,11 @@ SOME_INPUTS = 64  # and up to here it sometimes does
 _FEW_VALUES = 20_000  # in a graph; with more, one turn of bisection can take minutes
 _MANY_CASES = 256  # the attack walks the property in Python, so with more than these the bounds go first
 _ATTACK_TURNS_BEFORE_MILP = 300  # HiGHS runs on a thread of its own, and cannot share it
+_SECONDS_WITHOUT_PROOF = 0.5  # for the attack, where nothing can be proved
+_WAY_OUT = (
+    "To prove it of the graph alone, use --arithmetic as-written; to prove it of onnxruntime, quantize the model again,"
+    " with unsigned weights and with that part left in float"
+)
 
 
 @dataclass(frozen=True)
@@ -36,13 +45,21 @@ class Strategy:
     attack: bool = True
     domain: DomainChoice | None = None  # answers alone, in place of the engine and the attack
 
-    def search(self, context: Context) -> Search:
+    def search(self, context: Context, covers_fused: bool = True) -> Search:
+        """Without `covers_fused`, another search answers for onnxruntime's optimised graph."""
+        yield from checked(context, self._search(context), covers_fused)
+        if cause := context.judge.network.uncovered:
+            yield from hunt(context) if self.attack and not self.domain else ()
+            raise Undecided(f"{cause}. {_WAY_OUT}")
+
+    def _search(self, context: Context) -> Search:
         if (problem := with_integers(context.problem, context.query.is_minimising)) is not context.problem:
             context = replace(context, problem=problem)
-        if context.judge.network.arithmetic != "real" and _may_overflow(context):
+        if context.judge.network.arithmetic != "real" and (cause := _why_no_proof(context)):
             if not self.domain:
                 context.offer(context.centre)
-            raise Undecided(f"{context.judge.network.precision} may overflow in this region")
+                yield from _for_a_moment(attack(context)) if self.attack else ()
+            raise Undecided(cause)
         if self.domain:
             yield from _by_domain(context, self.domain)
             return
@@ -140,10 +157,27 @@ def _bisect(context: Context) -> Search:
     yield from bisect(context)
 
 
-def _may_overflow(context: Context) -> bool:
-    """The error terms hold only while the runtime's sums stay finite."""
+def _why_no_proof(context: Context) -> str | None:
+    """Why no search can cover the runtime's rounding in this region, if that is plain from the start."""
+    precision = context.judge.network.precision
 
     def is_finite(bounds: Bounds) -> bool:
         return all(np.isfinite(noise).all() for noise in bounds.noise.values())
 
-    return not (is_finite(context.rough_bounds) or is_finite(context.bounds))
+    # The error terms hold only while the runtime's sums stay finite.
+    if not (is_finite(context.rough_bounds) or is_finite(context.bounds)):
+        return why_unbounded(context.bounds, precision) or f"{precision} may overflow in this region"
+    if precision == "float16" and not (context.query.is_minimising or context.refutes(context.rough_bounds)):
+        at_centre = back_substitute(context.problem.graph, (context.centre, context.centre), None, context.budget)
+        if not context.refutes(at_centre):
+            return "the margin is within what float16 rounding can change"
+    return None
+
+
+def _for_a_moment(search: Search) -> Search:
+    until = time.monotonic() + _SECONDS_WITHOUT_PROOF
+    with closing(search):
+        for step in search:
+            if time.monotonic() > until:
+                return
+            yield step

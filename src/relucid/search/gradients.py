@@ -1,6 +1,6 @@
 """Gradients through a graph."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -28,13 +28,33 @@ def roundings(graph: Graph) -> list[Node]:
 def input_gradient(
     graph: Graph, values: dict[int, Array], weights: Array, warmth: float, emphasis: Mapping[int, Array] | None = None
 ) -> Array:
-    """The gradient of `weights` times the last node. A maximum passes it by a softmax, so that losers learn too.
+    """The gradient of `weights` times the last node, on the inputs."""
+    pending = {graph.last: weights}
+    for _ in _backwards(graph, values, pending, warmth, emphasis):
+        pass
+    return np.nan_to_num(pending[INPUT], copy=False)
+
+
+def gradients(graph: Graph, values: dict[int, Array], weights: Array, warmth: float) -> Iterator[tuple[Node, Array]]:
+    """The gradient of `weights` times the last node, on each node from the last to the first."""
+    return _backwards(graph, values, {graph.last: weights}, warmth, None)
+
+
+def _backwards(
+    graph: Graph,
+    values: dict[int, Array],
+    pending: dict[int, Array],
+    warmth: float,
+    emphasis: Mapping[int, Array] | None,
+) -> Iterator[tuple[Node, Array]]:
+    """A maximum passes its gradient by a softmax, so that losers learn too.
 
     `emphasis` has factors for the units of some quantizers.
     """
-    pending, first_rounding = {graph.last: weights}, roundings(graph)[:1]
+    first_rounding = roundings(graph)[:1]
     for node in reversed(graph.nodes):
         gradient, argument = pending.pop(node.id), values[node.sources[0]]
+        yield node, gradient
         if isinstance(node.op, Affine):
             parts = node.op.transpose(gradient)
         elif isinstance(node.op, Activation):
@@ -51,4 +71,3 @@ def input_gradient(
             parts = [node.op.scatter(shares * gradient[:, None])]
         for source, part in zip(node.sources, parts, strict=True):
             pending[source] = pending[source] + part if source in pending else part
-    return np.nan_to_num(pending[INPUT], copy=False)

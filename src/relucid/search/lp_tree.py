@@ -17,6 +17,7 @@ from relucid.basics.arrays import Floats, Indices, Mask
 from relucid.basics.errors import OutOfTime, Undecided
 from relucid.domains.backsub import Bounds, open_units
 from relucid.encoding.relaxation import Relaxation
+from relucid.model.intervals import why_unbounded
 from relucid.ops import Staircase
 from relucid.search.conjunctions import Conjunction
 from relucid.search.context import Context, Doubt, Search
@@ -129,6 +130,9 @@ class LpTree:
         if split and not is_marginal:
             return split
         fallback = _last_open_unit(phases)
+        is_stuck = not (split or context.query.is_minimising or self._bounds.graph.is_piecewise_linear)
+        if is_stuck and (cause := why_unbounded(self._bounds, "float64")):
+            raise Undecided(cause)
         if not self._is_exact:
             if not split and not context.query.is_minimising:
                 self._offer_inner_point(phases, conjunction)
@@ -183,6 +187,8 @@ class LpTree:
             if not query.is_minimising:
                 network = self._context.judge.network
                 rounding = "quantization" if network.is_quantized else f"{network.precision} rounding"
+                if not self._bounds.graph.is_piecewise_linear:
+                    raise Undecided(f"the margin is within the slack of its smooth activations and of {rounding}")
                 raise Undecided(f"the margin is within what {rounding} can change")
             query.level = min(query.level, math.nextafter(bound, -math.inf))  # the bracket can be no narrower
         return split

@@ -4,32 +4,32 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from contextlib import closing
-from dataclasses import dataclass, field
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from relucid.basics.errors import OutOfTime, Undecided
 from relucid.basics.result import Progress, Result, Verdict, Witness
+from relucid.model.execution import over_the_reals, rounds_by_default
 from relucid.model.formula import FALSE
 from relucid.model.network import Network
 from relucid.model.regions import Region
 from relucid.search.context import Context, Query, Search
 from relucid.search.engines import Strategy
 from relucid.search.schedule import each_of
-from relucid.search.witness import Found
+from relucid.search.witness import AS_WRITTEN, BY_ROUNDING, FUSED, Found
 
 ON_TOLERANCES = " This rests on HiGHS's floating-point tolerances, and was not checked."
 _REPLAYS: dict[tuple[str, ...], str] = {
     (): ", as onnxruntime confirms.",
-    (
-        "fused",
-        "as written",
-    ): ", as onnxruntime confirms both with its fused integer kernels and as the graph is written.",
-    ("fused",): ", as onnxruntime confirms with its fused integer kernels, but not as the graph is written.",
-    ("as written",): ", as onnxruntime confirms as the graph is written, but not with its fused integer kernels.",
+    (FUSED, AS_WRITTEN): ", as onnxruntime confirms both with its fused integer kernels and as the graph is written.",
+    (FUSED,): ", as onnxruntime confirms with its fused integer kernels, but not as the graph is written.",
+    (AS_WRITTEN,): ", as onnxruntime confirms as the graph is written, but not with its fused integer kernels.",
+    (BY_ROUNDING,): ", as onnxruntime confirms. It comes of rounding, and is absent over the real numbers.",
 }
+ONLY_OVER_THE_REALS = " To leave rounding out, use --arithmetic real."
 
 
 class Wording(NamedTuple):
@@ -41,11 +41,15 @@ class Wording(NamedTuple):
 
 
 def semantics(network: Network) -> str:
-    if (arithmetic := network.arithmetic) == "quantized":
-        return "over the real numbers or in onnxruntime, as written" + " or with fused kernels" * network.covers_fused
-    return "over the real numbers" + (
-        "" if arithmetic == "real" else f" or in {arithmetic} with any order of summation"
-    )
+    """What a proof on this network covers, as the end of a sentence."""
+    if network.arithmetic == "real":
+        return "over the real numbers"
+    if network.arithmetic == "as-written":
+        return "in the graph as written, with exact integer sums"
+    if network.arithmetic == "quantized":
+        runtime = "in onnxruntime on this processor, as written or with fused kernels"
+        return f"over the real numbers or {runtime}" if network.stands_for_reals else runtime
+    return f"over the real numbers or in {network.arithmetic} with any order of summation"
 
 
 @dataclass(eq=False)
@@ -59,7 +63,11 @@ class Job:
     started: float = field(default_factory=time.perf_counter, init=False)
 
     def search_of(self, region: Region, query: Query) -> Search:
-        return self.strategy.search(Context.of(self.network, region, query))
+        own, *optimised = Context.of_each_execution(self.network, region, query)
+        if not optimised:
+            return self.strategy.search(own)
+        as_written = _until_witness(self.strategy.search(own, covers_fused=False), query)
+        return each_of([self.strategy.search(optimised[0]), as_written], 2)
 
     def search_of_all(self, regions: list[Region], query: Query) -> Search:
         possible = [region for region in regions if region.rest is not FALSE]
@@ -79,43 +87,91 @@ class Job:
             self.query.crew.dismiss()
 
 
+def _until_witness(search: Search, query: Query) -> Search:
+    """A search that can find nothing better than a witness in reserve."""
+    with closing(search):
+        for step in search:
+            if query.witness:
+                return
+            yield step
+
+
 @dataclass(eq=False)
 class Decision(Job):
     regions: list[Region]
     wording: Wording
+    _holds_over_reals: bool = field(default=False, init=False)  # that much is proved, where more is asked for
+    _doubt: str = field(default="", init=False)  # why there is no proof, once that is certain
 
     def run(self) -> Result:
         if not self.regions:
             return self._result("unsat", "The property holds, but only because the region is empty: it has no input.")
         try:
-            self.drive(self.search_of_all(self.regions, self.query))
+            self.drive(self._search())
         except Found as found:
-            how = _REPLAYS[found.witness.replays] if self.network.replay else ", over the real numbers."
-            return self._result("sat", self.wording.sat + how, found.witness)
+            return self._with_witness(found.witness)
         except OutOfTime:
             return self.stopped()
         except Undecided as doubt:
-            return self._without_witness("unknown", f"{self.wording.unknown}: {doubt}.")
-        return self._without_witness("unsat", f"{self.wording.unsat}, {semantics(self.network)}.{self.network.caveat}")
+            return self._undecided(str(doubt))
+        return self._without_witness("unsat", f"{self.wording.unsat}, {semantics(self.network)}.")
 
     def stopped(self) -> Result:
+        if self._holds_over_reals or self._doubt:
+            return self._undecided(self._doubt or "time ran out")
         return self._without_witness("timed-out", f"{self.wording.unknown}: time ran out.")
 
-    def _without_witness(self, verdict: Verdict, reason: str) -> Result:
-        if self.query.witness:
-            how = (
-                f" over the real numbers; no {self.network.element_type} input was found that shows it in onnxruntime."
+    def _search(self) -> Search:
+        """Where nobody asked for the model's own arithmetic and it gives no proof, the reals are tried too."""
+        has_fallback = rounds_by_default(self.network)
+        if has_fallback and self.network.arithmetic == "float16":  # its proof is far harder, and may never end
+            yield from self._search_over_reals()
+        try:
+            yield from self.search_of_all(self.regions, self.query)
+        except Undecided as doubt:
+            self._doubt = str(doubt)
+            if has_fallback and self.network.arithmetic != "float16" and not self.query.witness:
+                yield from self._search_over_reals()
+            raise
+
+    def _search_over_reals(self) -> Search:
+        network = replace(self.network, graph=over_the_reals(self.network.graph), arithmetic="real", is_declared=True)
+        self.query.journal, journal = None, self.query.journal
+        try:
+            with suppress(Undecided):
+                yield from Job(network, self.query, self.strategy, None).search_of_all(self.regions, self.query)
+                self._holds_over_reals = True
+        finally:
+            self.query.journal = journal
+
+    def _undecided(self, cause: str) -> Result:
+        reason = f"{self.wording.unknown}: {cause}."
+        if self._holds_over_reals:
+            reason = (
+                f"{self.wording.unknown} in {self.network.arithmetic}: {cause}. Only the proof over the real numbers"
+                " succeeded; ask for that with --arithmetic real."
             )
-            how = _REPLAYS[self.query.witness.replays] if self.query.witness.replays else how
-            return self._result("sat", self.wording.sat + how, self.query.witness)
-        return self._result(verdict, reason)
+        return self._without_witness("unknown", reason)
+
+    def _without_witness(self, verdict: Verdict, reason: str) -> Result:
+        return self._with_witness(self.query.witness) if self.query.witness else self._result(verdict, reason)
+
+    def _with_witness(self, witness: Witness) -> Result:
+        network, how = self.network, _REPLAYS[witness.replays]
+        if network.replay is None:
+            how = ", over the real numbers."
+        elif witness.exact_inputs:
+            how = f" over the real numbers; no {network.element_type} input was found that shows it in onnxruntime."
+        elif network.arithmetic == "as-written":
+            how = ", as onnxruntime confirms with its optimiser off and with exact integer sums."
+        return self._result("sat", self.wording.sat + how, witness)
 
     def _result(self, verdict: Verdict, reason: str, witness: Witness | None = None) -> Result:
         is_unchecked = verdict == "unsat" and self.query.rests_on_tolerances
-        seconds, reason = (
-            time.perf_counter() - self.started,
-            self.network.labelled(reason) + ON_TOLERANCES * is_unchecked,
-        )
-        return Result(
-            verdict, reason, seconds, witness, self.network.arithmetic, is_unchecked, dict(self.query.statistics)
-        )
+        reason = self.network.labelled(reason) + (ON_TOLERANCES if is_unchecked else "")
+        seconds, statistics = time.perf_counter() - self.started, dict(self.query.statistics)
+        return Result(verdict, reason, seconds, witness, self.arithmetic_of(witness), is_unchecked, statistics)
+
+    def arithmetic_of(self, witness: Witness | None) -> str:
+        is_by_rounding = witness is not None and witness.replays == (BY_ROUNDING,)
+        return self.network.precision if is_by_rounding else self.network.arithmetic

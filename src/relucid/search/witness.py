@@ -21,6 +21,7 @@ from relucid.model.intervals import Intervals, enclose, propagate
 from relucid.model.network import Network
 from relucid.model.problem import Problem
 from relucid.model.rational import substituted
+from relucid.ops.maps import Sparse
 
 
 class Found(Exception):
@@ -28,6 +29,14 @@ class Found(Exception):
 
     def __init__(self, witness: Witness) -> None:
         self.witness = witness
+
+
+# Values of `Witness.replays`. A witness with one of the last two is kept in reserve while a better one is sought.
+FUSED, AS_WRITTEN, BY_ROUNDING = "fused", "as written", "by rounding"
+
+
+def is_second_best(witness: Witness) -> bool:
+    return witness.replays in ((AS_WRITTEN,), (BY_ROUNDING,))
 
 
 def _margin(comparison: Comparison, values: Mapping[str, Sequence[float] | Sequence[Fraction]]) -> Fraction:
@@ -50,65 +59,77 @@ class Judge:
 
     def confirm(self, point: Floats) -> Witness | None:
         """A witness at or next to `point`, in the network's own number type."""
+        network, second_best = self.network, None
         for witness, exact in self._rounded(point):
-            if self.network.replay and not self._shows(witness):
-                continue
-            if self.network.arithmetic == "quantized":
-                return replace(witness, replays=("fused", "as written")[: 1 + self._shows(self._as_written(witness))])
-            if self.network.arithmetic != "real" or self._holds_over_reals(exact):
+            is_shown = network.replay is None or self._shows(witness)
+            if network.arithmetic == "quantized":
+                as_written = self._as_written(witness)
+                if is_shown:
+                    return replace(witness, replays=(FUSED, AS_WRITTEN) if self._shows(as_written) else (FUSED,))
+                if self._shows(as_written):
+                    second_best = as_written
+            elif is_shown and (network.arithmetic != "real" or self._holds_over_reals(exact)):
                 return witness
-        return None
+            elif is_shown and not network.is_declared:
+                second_best = replace(witness, replays=(BY_ROUNDING,))
+        return second_best
 
-    def confirm_unfused(self, point: Floats) -> Witness | None:
-        """A witness for a quantized graph as it is written: in float32, or else over the reals.
+    def confirm_codes(self, point: Floats) -> Witness | None:
+        """A witness for a quantized graph over the reals, at a point that is none in the runtime.
 
-        None means that the point is none in either. If that cannot be told, this raises Undecided.
+        None means that the point is none there either. If that cannot be told, this raises Undecided.
         """
-        for witness, _ in self._rounded(point):
-            if self._shows(as_written := self._as_written(witness)):
-                return as_written
+        if not self.network.stands_for_reals:
+            return None
         exact = self._in_region([Fraction(value) for value in point.tolist()])
         if (holds := exact and self._holds_over_reals(exact)) is None and exact:
             raise Undecided("at some input the margin is within rounding of zero, and exact arithmetic cannot tell")
         return self._real_witness(exact) if exact and holds else None
 
     def least_unfused(self, point: Floats) -> float:
-        """A number that the goal's value is not below, in either of those two arithmetics."""
-        exact = np.array(self._in_region([Fraction(value) for value in point.tolist()]), dtype=object)
-        enclosure, last = self._enclosure(tuple(exact)), self.problem.graph.last
-        margins = [enclosure.low[last]]
-        if not np.allclose(margins[0], enclosure.high[last]):  # some quantizer is at a tie
-            with suppress(Undecided):
-                margins = [self.problem.graph.evaluate(exact[:, None])[last][:, 0]]
-        margins += [self._replayed_margins(self._as_written(witness)) for witness, _ in self._rounded(point)]
-        return min(float(self.problem.goal.value(np.array([_down(margin) for margin in own]))) for own in margins)
+        """A number that the goal's value is not below, with the graph as written: in float32, and over the reals."""
+        margins = [self._replayed_margins(self._as_written(witness)) for witness, _ in self._rounded(point)]
+        if self.network.stands_for_reals:
+            exact = np.array(self._in_region([Fraction(value) for value in point.tolist()]), dtype=object)
+            enclosure, last = self._enclosure(tuple(exact)), self.problem.graph.last
+            margins.append(enclosure.low[last])
+            if not np.allclose(margins[-1], enclosure.high[last]):  # some quantizer is at a tie
+                with suppress(Undecided):
+                    margins[-1] = self.problem.graph.evaluate(exact[:, None])[last][:, 0]
+        values = (self.problem.goal.value(np.array([_down(margin) for margin in own])) for own in margins)
+        return float(min(values, default=np.inf))
 
     def least_values(self, points: Floats) -> Floats:
-        """For a batch of inputs to a quantized network, numbers that no arithmetic takes the goal's value below.
-
-        It is a quick screen, for goals that name only outputs.
-        """
-        network, graph = self.network, self._real_graph
+        """For a batch of inputs to a quantized network, numbers that no arithmetic takes the goal's value below."""
         points = np.clip(points, *(end[:, None] for end in self.problem.box.outer))
-        values = self.problem.goal.value(enclose(graph, points, self._real_noise))
+        values = np.full(points.shape[1], np.inf)
+        if self.network.stands_for_reals:
+            values = self.problem.goal.value(enclose(self._real_graph, points, self._real_noise))
         if self._runtime_box is None:
             return values
-        weights, limits = self._on_outputs
-        inputs = np.clip(points.T.astype(network.element_type, order="C"), *self._runtime_box)
+        return np.minimum(values, self.runtime_values(np.clip(points.T, *self._runtime_box).T))
+
+    def runtime_values(self, points: Floats) -> Floats:
+        """For a batch of inputs, numbers that the goal's value in onnxruntime is not below. It is a quick screen."""
+        network, values = self.network, np.full(points.shape[1], np.inf)
+        inputs, (weights, limits) = points.T.astype(network.element_type, order="C"), self._on_ports
+        absolute = weights.with_weights(np.abs(weights.weights))
         for replay in filter(None, (network.replay, network.replay_as_written)):
-            outputs = np.array([replay(each) for each in inputs], dtype=float).T
-            error = gamma(len(outputs)) * (np.abs(weights) @ np.abs(outputs) + np.abs(limits)) + TINY
-            values = np.minimum(values, self.problem.goal.value(weights @ outputs - limits - error))
+            ports = np.hstack([inputs, [replay(each) for each in inputs]], dtype=float).T
+            error = gamma(len(ports)) * (absolute.apply(np.abs(ports)) + np.abs(limits)) + TINY
+            values = np.fmin(values, self.problem.goal.value(weights.apply(ports) - limits - error))
         return values
 
     @cached_property
-    def _on_outputs(self) -> tuple[Floats, Floats]:
-        comparisons = self.problem.comparisons
-        weights = np.zeros((len(comparisons), len(self.network.variables["Y"])))
-        for row, comparison in enumerate(comparisons):
-            for (_, index), weight in comparison.terms:
-                weights[row, index] = weight
-        return weights, np.array([[each.limit] for each in comparisons], dtype=float)
+    def _on_ports(self) -> tuple[Sparse, Floats]:
+        """The comparisons' left sides, as a map of X followed by Y, and their limits."""
+        comparisons, inputs = self.problem.comparisons, self.network.graph.input_size
+        starts = {"X": 0, "Y": inputs}
+        terms = [(row, starts[name] + i, w) for row, each in enumerate(comparisons) for (name, i), w in each.terms]
+        rows, columns, weights = np.array(terms, dtype=float).reshape(-1, 3).T
+        shape = len(comparisons), inputs + len(self.network.variables["Y"])
+        limits = np.array([[each.limit] for each in comparisons], dtype=float)
+        return Sparse(weights, rows.astype(np.intp), columns.astype(np.intp), *shape), limits
 
     @cached_property
     def _real_graph(self) -> Graph:
@@ -119,9 +140,10 @@ class Judge:
         return propagate(self._real_graph, *self.problem.box.outer).noise
 
     def _as_written(self, witness: Witness) -> Witness:
-        assert self.network.replay_as_written
+        if self.network.replay_as_written is None:
+            return witness
         outputs = self.network.replay_as_written(witness.inputs.ravel()).reshape(witness.outputs.shape)
-        return replace(witness, outputs=outputs, replays=("as written",))
+        return replace(witness, outputs=outputs, replays=(AS_WRITTEN,))
 
     def _shows(self, witness: Witness) -> bool:
         is_finite = bool(np.isfinite(witness.outputs).all())
@@ -135,7 +157,13 @@ class Judge:
                 margins = np.array([round_up(margin) for margin in self._replayed_margins(witness)])
             if self.network.arithmetic == "real":
                 margins = np.maximum(margins, self._enclosure(exact).high[self.problem.graph.last])
-            return witness, float(self.problem.goal.value(margins))
+            value = float(self.problem.goal.value(margins))
+            if self.network.optimised:  # with two graphs, the file's own may be the one that goes further
+                as_written = self._as_written(witness)
+                margins = np.array([round_up(margin) for margin in self._replayed_margins(as_written)])
+                if (own := float(self.problem.goal.value(margins))) < value:
+                    return as_written, own
+            return witness, value
         return None
 
     def confirm_real(self, point: Sequence[Fraction]) -> Witness | None:

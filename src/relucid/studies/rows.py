@@ -12,7 +12,9 @@ from relucid.formats.journal import Journal
 from relucid.formats.results import as_text
 from relucid.studies.variants import Recipe, Variant
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# Version 1 has the same columns. Its proofs about quantized networks, which say this, were sometimes false.
+_UNSOUND_IN_VERSION_1 = "in onnxruntime, as written"
 COLUMNS = (
     *("method", "amount", "bits", "seed", "kind", "query", "value", "verdict", "seconds", "runs", "timeout"),
     *("lower", "upper", "accuracy", "units", "parameters", "reason", "network_digest", "settings", "format_version"),
@@ -91,14 +93,16 @@ class ResultsFile:
         self._settings = [f"{name}={value}" for name, value in settings.items()]
 
     def read(self) -> list[Row]:
-        return self._journal.read(self._checked)
+        return [row for row in self._journal.read(self._checked) if row is not None]
 
-    def _checked(self, cells: Mapping[str, str]) -> Row:
-        if int(cells["format_version"]) != FORMAT_VERSION:
-            raise InputError(f"its format has version {cells['format_version']}, not {FORMAT_VERSION}; {_WAY_OUT}")
+    def _checked(self, cells: Mapping[str, str]) -> Row | None:
+        """None for a row that must be timed again."""
+        if (version := int(cells["format_version"])) not in (1, FORMAT_VERSION):
+            raise InputError(f"its format has version {version}, not {FORMAT_VERSION}; {_WAY_OUT}")
         if changed := {each.partition("=")[0] for each in set(cells["settings"].split()) ^ set(self._settings)}:
             raise InputError(f"it holds a study that differs in {', '.join(sorted(changed))}; {_WAY_OUT}")
-        return _parse(cells)
+        row = _parse(cells)
+        return None if version == 1 and _UNSOUND_IN_VERSION_1 in row.timing.reason else row
 
     def rewrite(self, rows: Iterable[Row]) -> None:
         self._journal.rewrite(map(self._cells, rows))

@@ -1,63 +1,22 @@
-"""Walk an ONNX graph, apply each node's import rule, and check the outcome against onnxruntime."""
+"""Read an ONNX model, give it a runtime, and check the one against the other."""
 
-import math
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import onnx
 
-from relucid.basics.arrays import Array, Shape
 from relucid.basics.budget import Budget
-from relucid.basics.errors import InputError, located, quoted
+from relucid.basics.errors import InputError
 from relucid.basics.limits import MAX_MODEL_BYTES
-from relucid.basics.rounding import Reals
 from relucid.formats.files import PathLike, read_bytes, reading
-from relucid.formats.onnx import layers, logic, movement, quantized, resizing, sliding
+from relucid.formats.onnx.agreement import MISMATCH, agrees
 from relucid.formats.onnx.classes import class_names
-from relucid.formats.onnx.constants import LAYERS, fold
-from relucid.formats.onnx.fusion import covering, may_saturate
-from relucid.formats.onnx.integers import IntegerUse
-from relucid.formats.onnx.isolated import Isolated
 from relucid.formats.onnx.preparation import in_float32, with_softplus_thresholds, without_labels
-from relucid.formats.onnx.runtime import NoKernel, Session, integer_kernels_saturate, optimised, run_node
-from relucid.formats.onnx.values import (
-    Call,
-    Constant,
-    Tensor,
-    TensorBuilder,
-    Value,
-    checked_size,
-    elements_of,
-)
-from relucid.formats.onnx.weights import load_external, parse_model, read_array
-from relucid.model.execution import as_executed
-from relucid.model.graph import INPUT
-from relucid.model.intervals import propagate
-from relucid.model.network import Elements, Network
-from relucid.model.specification import FLOAT_TYPES
-
-_RULES = LAYERS | movement.RULES | logic.RULES | quantized.RULES
-OPERATORS = frozenset({*_RULES, "Constant", "ConstantOfShape", "Range"})  # the last ones only ever make constants
-_FLOAT_TYPES: dict[int, str] = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)): name for name in FLOAT_TYPES}
-_STANDARD_DOMAINS = ("", "ai.onnx")
-_RULES_BY_DOMAIN = dict.fromkeys(_STANDARD_DOMAINS, _RULES) | {
-    "com.microsoft": quantized.CONTRIBUTED,
-    "ai.onnx.ml": layers.MACHINE_LEARNING | movement.MACHINE_LEARNING,
-}
-# onnxruntime departs from the standard on some of these operators' attributes, and a dead unit would hide that.
-_CHECKED_ALONE = frozenset({*sliding.RULES, *resizing.RULES, "Pad", "Slice"})
-_MISMATCH = "relucid's reading of it differs from onnxruntime's, so it gives no verdict"
-_REWRITTEN = (
-    " onnxruntime's optimiser changes what this model computes by more than rounding, so a proof covers only the graph"
-    " as written."
-)
-_MAY_SATURATE = " On x86 without VNNI, these weights can saturate onnxruntime's kernels, which no proof covers."
-_SATURATES = " These weights can saturate onnxruntime's kernels on this machine, which no proof covers."
-_PLAIN_AGREEMENT = 1e-4  # relative; a larger difference must be explained by rounding
+from relucid.formats.onnx.runtime import NoKernel, Session
+from relucid.formats.onnx.translation import translate
+from relucid.formats.onnx.weights import load_external, parse_model
+from relucid.model.network import Network
 
 
 def whole_model(serialised: bytes, folder: Path) -> tuple[onnx.ModelProto, bytes]:
@@ -78,10 +37,11 @@ def import_model(model: onnx.ModelProto, budget: Budget, serialised: bytes | Non
     classes = class_names(model)
     if (numbers := without_labels(model)) is not model:
         model, serialised = numbers, None
-    network, shapes, outputs = _translate(with_softplus_thresholds(model), budget)
+    translation = translate(with_softplus_thresholds(model), budget)
+    shapes, outputs = translation.input_shapes, translation.outputs
     serialised = serialised or model.SerializeToString()
     reduction = {each.key: each.value for each in model.metadata_props}.get("relucid.reduced")
-    network = replace(network, reduction=reduction, classes=classes)
+    network = replace(translation.network, reduction=reduction, classes=classes)
     try:
         network = replace(network, replay=Session(serialised, shapes, outputs))
     except NoKernel:
@@ -89,204 +49,13 @@ def import_model(model: onnx.ModelProto, budget: Budget, serialised: bytes | Non
             raise
         # onnxruntime has no float64 Conv, for one. A float32 copy checks the reading, and nothing replays witnesses.
         narrow = Session(in_float32(model).SerializeToString(), shapes, outputs)
-        if not _agrees(replace(network, element_type="float32", computes_in="float32"), narrow):
-            raise InputError(_MISMATCH) from None
+        if not agrees(replace(network, element_type="float32", computes_in="float32"), narrow):
+            raise InputError(MISMATCH) from None
         return replace(network, element_type="real", computes_in=None)
-    if any("quantizelinear" in node.op_type.lower() for node in model.graph.node):
-        network = replace(network, replay_as_written=Session(serialised, shapes, outputs, as_written=True))
-        return _with_fused_kernels(network, model, serialised, budget)
-    if not _agrees(network, network.replay):
-        raise InputError(_MISMATCH)
+    if network.is_quantized or any("quantizelinear" in node.op_type.lower() for node in model.graph.node):
+        from relucid.formats.onnx.executions import with_every_execution
+
+        return with_every_execution(translation._replace(network=network), model, serialised, budget)
+    if not agrees(network, network.replay):
+        raise InputError(MISMATCH)
     return network
-
-
-def _with_fused_kernels(network: Network, model: onnx.ModelProto, serialised: bytes, budget: Budget) -> Network:
-    """Make bounds hold for what onnxruntime runs by default too, or else say that they do not."""
-    can_saturate = network.is_quantized and may_saturate(model)
-    if can_saturate and integer_kernels_saturate():
-        return replace(network, caveat=_SATURATES, covers_fused=False)
-    if not _agrees(network, network.replay_as_written):
-        raise InputError(_MISMATCH)
-    fused = optimised(serialised)
-    with suppress(InputError):
-        if fused and (graph := covering(network, _translate(fused, budget)[0])):
-            both = replace(network, graph=graph, caveat=_MAY_SATURATE * can_saturate)
-            if _agrees(both, both.replay):
-                return both
-    return replace(network, caveat=_REWRITTEN + _MAY_SATURATE * can_saturate, covers_fused=False)
-
-
-def _translate(model: onnx.ModelProto, budget: Budget) -> tuple[Network, dict[str, Shape], list[str]]:
-    """The network with no runtime yet, the shapes of its inputs, and the names of its outputs."""
-    if not model.graph.output:
-        raise InputError("not an ONNX model with an output")
-    weights = {tensor.name for tensor in model.graph.initializer}
-    ports = [port for port in model.graph.input if port.name not in weights]
-    varying, integers = _refuse_unsupported(model, {port.name for port in ports}), IntegerUse()
-    values: dict[str, Value] = {}
-    for tensor in model.graph.initializer:
-        with located(f"weight {quoted(tensor.name)}"):
-            values[tensor.name] = Constant(read_array(tensor))
-    dtype, shapes = _element_type(ports), {port.name: _input_shape(port) for port in ports}
-    builder = TensorBuilder(checked_size([sum(map(math.prod, shapes.values()))]), dtype)
-    start = 0
-    for name, shape in shapes.items():
-        values[name] = Tensor(INPUT, start + builder.whole(INPUT, shape).index)
-        start += math.prod(shape)
-    types, used = dict.fromkeys(shapes, dtype), set[str]()
-    with np.errstate(all="ignore"):
-        for position, node in enumerate(model.graph.node):
-            budget.check()
-            with located(_describe(node, position)):
-                if not varying.isdisjoint(node.input):
-                    integers.check(node)
-                operands = node.input[::-1] if node.op_type == "Where" else node.input  # its condition comes first
-                builder.dtype = next((types[name] for name in operands if name in types), dtype)
-                count = len(builder.nodes)
-                results = dict(zip(node.output, _convert(node, values, types, builder, model), strict=False))
-            values |= results
-            types |= {name: builder.dtype for name, result in results.items() if isinstance(result, Tensor)}
-            used |= {builder.dtype.name} if len(builder.nodes) > count and builder.dtype.kind == "f" else set()
-    masks = {name for node in model.graph.node if node.op_type == "Dropout" for name in node.output[1:]}
-    computed = [port.name for port in model.graph.output if port.name not in masks]
-    for name in computed:
-        integers.check_output(name)
-    outputs = [_output(builder, values, name) for name in computed]
-    inputs = Tensor(INPUT, np.arange(builder.sizes[INPUT]))
-    variables = {"X": elements_of(inputs), "Y": Elements.concatenate([elements_of(output) for output in outputs])}
-    joint_shapes = _joint_shape(list(shapes.values())), _joint_shape([output.shape for output in outputs])
-    coarsest = min(used, key=FLOAT_TYPES.index, default=None)
-    network = Network(builder.build(), variables, *joint_shapes, dtype.name, computes_in=coarsest)
-    if network.is_quantized and {dtype.name, *used} != {"float32"}:
-        raise InputError("a quantized model must take float32, and compute in no other float type")
-    if len(outputs) == 1 and (behind := builder.scores_behind.get(outputs[0].node)) and builder.is_whole(outputs[0]):
-        network = replace(network, variables=variables | {"scores": elements_of(behind[0])}, after_scores=behind[1])
-    return network, shapes, computed
-
-
-def _joint_shape(shapes: list[Shape]) -> Shape:
-    return shapes[0] if len(shapes) == 1 else (sum(map(math.prod, shapes)),)
-
-
-def _element_type(ports: list[onnx.ValueInfoProto]) -> np.dtype[Any]:
-    types = {port.type.tensor_type.elem_type for port in ports}
-    if not ports:
-        raise InputError("the model has no input")
-    if len(types) > 1 or not types <= _FLOAT_TYPES.keys():
-        raise InputError(f"input {quoted(ports[0].name)}: the inputs must be all float16, all float32 or all float64")
-    return np.dtype(_FLOAT_TYPES[types.pop()])
-
-
-def _input_shape(port: onnx.ValueInfoProto) -> Shape:
-    """An open leading dimension is a batch of one. No other may be open."""
-    sizes = [dimension.dim_value for dimension in port.type.tensor_type.shape.dim]
-    if not port.type.tensor_type.HasField("shape") or any(size <= 0 for size in sizes[1:]):
-        raise InputError(f"input {quoted(port.name)} needs a fixed size in every dimension but the first")
-    return tuple(max(size, 1) for size in sizes)
-
-
-def _describe(node: onnx.NodeProto, position: int) -> str:
-    kind = node.op_type if node.domain in _STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
-    return f"node {quoted(node.name) if node.name else position} ({kind})"
-
-
-def _refuse_unsupported(model: onnx.ModelProto, varying: set[str]) -> set[str]:
-    """Name every operator that is missing at once. Return the names that depend on the input."""
-    missing: dict[str, str] = {}
-    for position, node in enumerate(model.graph.node):
-        has_subgraph = any(attribute.HasField("g") for attribute in node.attribute)
-        is_foreign = node.domain not in _RULES_BY_DOMAIN
-        if has_subgraph or is_foreign or (node.op_type not in ("Shape", "Size") and not varying.isdisjoint(node.input)):
-            varying.update(node.output)
-            if node.op_type not in _RULES_BY_DOMAIN.get(node.domain, ()):
-                missing.setdefault(node.op_type, _describe(node, position))
-    if missing:
-        raise InputError(f"unsupported operator{'s' * (len(missing) > 1)}: {', '.join(missing.values())}")
-    return varying
-
-
-def _lookup(values: dict[str, Value], name: str) -> Value:
-    if name not in values:
-        raise InputError(f"{quoted(name)} is used, but no earlier node gives it a value that relucid supports")
-    return values[name]
-
-
-def _output(builder: TensorBuilder, values: dict[str, Value], name: str) -> Tensor:
-    value = _lookup(values, name)
-    if not math.prod(value.shape) or (isinstance(value, Constant) and value.stored.dtype.kind not in "biuf"):
-        raise InputError(f"output {quoted(name)} is empty or holds no numbers")
-    if isinstance(value, Tensor):
-        return value
-    zeros = builder.scaled_sum([(Tensor(INPUT, np.zeros(value.shape, np.intp)), Reals.of(0.0))])
-    return builder.shifted(zeros, value.reals)
-
-
-def _attribute(attribute: onnx.AttributeProto) -> Any:
-    value = onnx.helper.get_attribute_value(attribute)
-    if isinstance(value, onnx.TensorProto):
-        return read_array(value)
-    return value.decode() if isinstance(value, bytes) else value
-
-
-def _convert(
-    node: onnx.NodeProto,
-    values: dict[str, Value],
-    types: dict[str, np.dtype[Any]],
-    builder: TensorBuilder,
-    model: onnx.ModelProto,
-) -> list[Value]:
-    inputs = [_lookup(values, name) if name else None for name in node.input]
-    try:
-        opset = max((each.version for each in model.opset_import if each.domain in _STANDARD_DOMAINS), default=0)
-        call = Call(builder, inputs, {each.name: _attribute(each) for each in node.attribute}, len(node.output), opset)
-        if node.op_type == "CastLike" and node.input[1] in types:
-            call.attributes["to"] = onnx.helper.np_dtype_to_tensor_dtype(types[node.input[1]])
-        takes_constants = node.op_type in movement.RULES or node.op_type in quantized.ON_CONSTANTS_TOO
-        if not takes_constants and not any(isinstance(value, Tensor) for value in inputs):
-            return list(fold(node, call, model))
-        rule = _RULES_BY_DOMAIN[node.domain][node.op_type]
-        is_whole = any(types[name].kind != "f" for name in node.input if name in types)
-        results = logic.on_whole_numbers(node.op_type, rule, call) if is_whole else rule(call)
-        if node.op_type in _CHECKED_ALONE and isinstance(inputs[0], Tensor):
-            _check_alone(node, call, model)
-    except InputError:
-        raise
-    except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:  # NumPy checks the shapes
-        raise InputError(f"its inputs or attributes are invalid: {error}") from None
-    return results if isinstance(results, list) else [results]
-
-
-def _check_alone(node: onnx.NodeProto, call: Call, model: onnx.ModelProto) -> None:
-    if any(isinstance(value, Tensor) for value in call.inputs[1:]):
-        return
-    # In float32, which onnxruntime has every kernel for.
-    sample = np.random.default_rng(0).standard_normal(call.value(0).shape, np.float32)
-    feeds = {name: call.constant(position).stored for position, name in enumerate(node.input) if name and position}
-    feeds = {name: each.astype(np.float32) if each.dtype.kind == "f" else each for name, each in feeds.items()}
-    if node.op_type == "Pad" and call.has(2):  # it may pad integers
-        feeds[node.input[2]] = feeds[node.input[2]].astype(np.float32)
-    theirs = run_node(node, feeds | {node.input[0]: sample}, model)[0]
-    ours = Isolated(_RULES[node.op_type], call, sample.shape).evaluate(sample.astype(float))
-    tolerance = 10 * _PLAIN_AGREEMENT * np.abs(ours).max(initial=0) + np.finfo(sample.dtype).tiny
-    if ours.shape != theirs.shape or (np.abs(ours - theirs)[np.isfinite(theirs)] > tolerance).any():
-        raise InputError(_MISMATCH)
-
-
-@np.errstate(all="ignore")
-def _agrees(network: Network, replay: Callable[[Array], Array] | None) -> bool:
-    assert replay is not None
-    generator = np.random.default_rng(0)
-    size, outputs = network.graph.input_size, network.variables["Y"]
-    points = np.column_stack([generator.random(size), generator.standard_normal((size, 2)) * (1, 100)])
-    points = points.astype(network.element_type).astype(np.float64)
-    for point, ours in zip(points.T, outputs.read(network.graph.evaluate(points)).T, strict=True):
-        theirs = replay(point.astype(network.element_type))
-        if theirs.shape != ours.shape:
-            raise InputError(f"relucid reads {ours.size} outputs in it and onnxruntime gives {theirs.size}")
-        if not np.isfinite(theirs).all() or np.abs(ours - theirs).max() <= _PLAIN_AGREEMENT * np.abs(ours).max():
-            continue
-        executed = as_executed(network)
-        enclosure, named = propagate(executed.graph, point, point), executed.variables["Y"]
-        if (theirs < named.read(enclosure.low)).any() or (theirs > named.read(enclosure.high)).any():
-            return False
-    return True

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import onnx
 
 from relucid.basics.errors import InputError
 from relucid.formats.onnx import movement
+from relucid.formats.onnx.values import Constant, Value
 
-_READ_CODES = {"ConvInteger", "DequantizeLinear", "MatMulInteger"}
+_READ_CODES = {"ConvInteger", "DequantizeLinear", "MatMulInteger", "MatMulIntegerToFloat"}
+_END_IN_FLOATS = {"Cast", "CastLike", "DequantizeLinear", "MatMulIntegerToFloat"}
 # None of these can wrap around or truncate.
 _KEEP_INTEGERS = {*movement.RULES, "Clip", "GlobalMaxPool", "Max", "MaxPool", "Min", "ReduceMax", "ReduceMin", "Relu"}
 _KEEP_DYNAMIC = {"Flatten", "Identity", "MaxPool", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
@@ -30,23 +34,35 @@ def _is_integer_operator(node: onnx.NodeProto) -> bool:
 class IntegerUse:
     """Show it each node that depends on the input, in order."""
 
-    def __init__(self) -> None:
-        self._integers: set[str] = set()
+    def __init__(self, values: Mapping[str, Value]) -> None:
+        self._values = values
+        self._integers: dict[str, np.dtype[Any]] = {}  # with the type of their codes
         self._dynamic: dict[str, _Dynamic] = {}
+
+    def code_types(self, node: onnx.NodeProto) -> dict[int, np.dtype[Any]]:
+        """By position, the types of the node's inputs that are integers of at most a byte."""
+        types = {}
+        for position, name in enumerate(node.input):
+            value = self._values.get(name)
+            dtype = value.stored.dtype if isinstance(value, Constant) else self._integers.get(name)
+            if dtype is not None and "int" in dtype.name and dtype.itemsize == 1:
+                types[position] = dtype
+        return types
 
     def check(self, node: onnx.NodeProto) -> None:
         if node.op_type in ("Shape", "Size"):
             return
         self._follow_dynamic(node)
-        takes_integers = not self._integers.isdisjoint(node.input)
-        makes_integers = node.op_type == "CastLike" and not self._integers.isdisjoint(node.input[1:])
+        takes_integers = not self._integers.keys().isdisjoint(node.input)
+        makes_integers = node.op_type == "CastLike" and not self._integers.keys().isdisjoint(node.input[1:])
         if makes_integers or (takes_integers and not (_is_integer_operator(node) or node.op_type in _KEEP_INTEGERS)):
             raise InputError("it is not supported on integer tensors; dequantize them first")
-        ends_in_floats = node.op_type in ("Cast", "CastLike", "DequantizeLinear") or (
-            node.op_type == "QGemm" and not any(node.input[7:])
-        )
+        ends_in_floats = node.op_type in _END_IN_FLOATS or (node.op_type == "QGemm" and not any(node.input[7:]))
         if node.op_type.endswith("QuantizeLinear") or (takes_integers and not ends_in_floats):
-            self._integers.update(node.output[:1])
+            stated = next((each.i for each in node.attribute if each.name == "output_dtype"), 0)
+            default = onnx.helper.tensor_dtype_to_np_dtype(stated or onnx.TensorProto.UINT8)
+            # An output has the type of its zero point, which is the last such input, or else of its operands.
+            self._integers[node.output[0]] = [default, *self.code_types(node).values()][-1]
 
     def check_output(self, name: str) -> None:
         if name in self._dynamic:

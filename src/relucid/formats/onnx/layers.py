@@ -96,14 +96,16 @@ def _power(call: Call) -> Value:
     shape = np.broadcast_shapes(x.shape, exponents.shape)
     checked_size(shape)
     index, each = (np.broadcast_to(array, shape).ravel() for array in (x.index, exponents.stored))
-    parts = [_raised(builder, Tensor(x.node, index[each == value]), value) for value in values]
+    parts = [raised(builder, Tensor(x.node, index[each == value]), value) for value in values]
     places = each.argsort(kind="stable").argsort().reshape(shape)
     return builder.move(parts, lambda *arrays: np.concatenate(arrays)[places])
 
 
-def _raised(builder: TensorBuilder, x: Tensor, exponent: float) -> Tensor:
+def raised(builder: TensorBuilder, x: Tensor, exponent: float) -> Tensor:
     if exponent == 0:
         return builder.shifted(builder.scaled_sum([(x, Reals.of(0.0))]), _ONE)
+    if exponent % 1 and x.node in builder.never_negative():
+        x = builder.activate(x, RELU)  # it changes nothing, but tells the bounds that the root is defined
     return x if exponent == 1 else builder.activate(x, Power(exponent))
 
 
@@ -231,7 +233,7 @@ def reduce_last_axis(builder: TensorBuilder, terms: Tensor, kind: str) -> Tensor
     if kind == "mean" and (centre := _centre_of(builder, terms)):
         # A runtime may take a variance as the mean of squares minus the square of the mean, and that errs by this much.
         zero, eps = np.zeros(centre.shape), min(np.finfo(builder.dtype).eps, np.finfo(np.float32).eps)
-        allowance = Reals(zero, zero + 2 * (count + 2) * float(eps), lambda: Reals.of(zero).exact)
+        allowance = Reals.within(zero, 2 * (count + 2) * float(eps))
         elements = Elements.concatenate([elements, elements_of(builder.activate(centre, SQUARE))])
         rows, weights = np.append(rows, np.arange(len(zero))), Reals.concatenate([weights, allowance])
     result = builder.weighted_sum(elements, rows, weights, tuple(shape))
@@ -310,7 +312,7 @@ RULES: dict[str, Callable[[Call], Value | list[Value]]] = {
     "Relu": partial(_activate, RELU),
     "Sigmoid": partial(_activate, Sigmoid()),
     "Softmax": softmax,
-    "Sqrt": partial(_activate, Power(0.5)),
+    "Sqrt": lambda call: raised(call.builder, call.tensor(0), 0.5),
     "Sub": lambda call: signed_sum(call.builder, call.operands, [1, -1]),
     "Sum": _add,
     "Tanh": partial(_activate, Tanh()),

@@ -3,12 +3,15 @@
 from collections.abc import Callable
 from functools import partial
 
+import onnx
+
 from relucid.basics.arrays import Shape
+from relucid.basics.errors import InputError
 from relucid.basics.rounding import Reals
-from relucid.formats.onnx.layers import multiplied, per_channel, reduce_last_axis, reduced
+from relucid.formats.onnx.layers import multiplied, per_channel, raised, reduce_last_axis, reduced
 from relucid.formats.onnx.values import Call, Tensor, Value
+from relucid.model.specification import FLOAT_TYPES
 from relucid.ops import PiecewiseLinear, Power
-from relucid.ops.activation import RELU
 from relucid.ops.power import SQUARE
 
 _ONE = Reals.of(1.0)
@@ -30,7 +33,16 @@ def _standardised(call: Call, rows: Shape, centres: bool = True) -> Tensor:
     return Tensor(result.node, result.index.reshape(x.shape))
 
 
+def _note_stash_type(call: Call) -> None:
+    """The mean and the variance are computed in this type, whatever the tensor's own."""
+    stash = onnx.helper.tensor_dtype_to_np_dtype(call.attributes.get("stash_type", onnx.TensorProto.FLOAT)).name
+    if stash not in FLOAT_TYPES:
+        raise InputError(f"its stash_type is {stash}, and relucid takes {', '.join(FLOAT_TYPES)}")
+    call.builder.float_types.add(stash)
+
+
 def _layer(centres: bool, call: Call) -> Value:
+    _note_stash_type(call)
     rows = call.tensor(0).shape[: call.attributes.get("axis", -1)]
     scaled = multiplied(call.builder, _standardised(call, rows, centres), call.value(1))
     return call.builder.shifted(scaled, call.constant(2).reals) if call.has(2) else scaled
@@ -38,6 +50,7 @@ def _layer(centres: bool, call: Call) -> Value:
 
 def _by_groups(call: Call) -> Value:
     """InstanceNormalization has a group for each channel."""
+    _note_stash_type(call)
     samples, channels, *_ = shape = call.tensor(0).shape
     standard = _standardised(call, (samples, call.attributes.get("num_groups", channels)))
     scale, bias = (
@@ -52,8 +65,7 @@ def _sum_of(activation: PiecewiseLinear | Power, call: Call) -> Tensor:
 
 
 def _length(call: Call) -> Value:
-    """The ReLU changes nothing, but tells the bounds that the root is defined."""
-    return call.builder.activate(call.builder.activate(_sum_of(SQUARE, call), RELU), Power(0.5))
+    return raised(call.builder, _sum_of(SQUARE, call), 0.5)
 
 
 RULES: dict[str, Callable[[Call], Value | list[Value]]] = {

@@ -1,4 +1,4 @@
-"""Import rules for quantized operators. Each integer operator is spelt as: dequantize, compute, quantize.
+"""Import rules for quantizers, static and dynamic.
 
 An integer tensor is a node like any other. The builder remembers which nodes are multiples of a quantizer's codes, so
 scales end up in the weights, and quantizing what is on the grid already costs nothing.
@@ -6,11 +6,10 @@ scales end up in the weights, and quantizing what is on the grid already costs n
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -18,9 +17,9 @@ import onnx
 from relucid.basics.arrays import Array, Floats, Shape
 from relucid.basics.errors import InputError
 from relucid.basics.rounding import Reals, Rounding
-from relucid.formats.onnx import layers, movement, sliding
+from relucid.formats.onnx import layers
 from relucid.formats.onnx.values import Call, Constant, Tensor, TensorBuilder, Value, elements_of
-from relucid.ops import Affine, Maximum, PiecewiseLinear, Staircase
+from relucid.ops import Affine, PiecewiseLinear, Staircase
 from relucid.ops.activation import RELU
 
 _CODES = {"int8": (-128, 127), "uint8": (0, 255), "int4": (-8, 7), "uint4": (0, 15), "int2": (-2, 1), "uint2": (0, 3)}
@@ -30,11 +29,9 @@ _RAW_ROUNDING = 256 * 2.0**-21
 _QUANTIZER = Rounding(absolute=_RAW_ROUNDING, largest=2.0**80)
 _FOLDED_ROUNDINGS = 4  # in the scales that a sum absorbs
 _FAR_FROM_A_TIE = 0.499
-_MOST_STEPS = 2.0**30
-_SUMS_OVERFLOW = "its 32-bit sums may overflow"
 
 
-class _Scaling(NamedTuple):
+class Scaling(NamedTuple):
     """A scale and a zero point that broadcast against their tensor."""
 
     scale: Array
@@ -56,7 +53,7 @@ def _along(values: Array, shape: Shape, axis: int, block: int) -> Array:
     return values.reshape(-1, *[1] * (len(shape) - 1 - axis % len(shape)))
 
 
-def _scaling(call: Call, scale_at: int | None, zero_at: int, shape: Shape, axis: int = 0) -> _Scaling:
+def scaling_of(call: Call, scale_at: int | None, zero_at: int, shape: Shape, axis: int = 0) -> Scaling:
     scale = np.ones((), np.float32) if scale_at is None else call.constant(scale_at).stored
     stated = onnx.helper.tensor_dtype_to_np_dtype(call.attributes.get("output_dtype") or onnx.TensorProto.UINT8)
     zero = call.constant(zero_at).stored if call.has(zero_at) else np.zeros((), stated)
@@ -65,7 +62,7 @@ def _scaling(call: Call, scale_at: int | None, zero_at: int, shape: Shape, axis:
     if not np.isfinite(scale).all():
         raise InputError("its scale is NaN or infinite")
     block = call.attributes.get("block_size", 0)
-    return _Scaling(
+    return Scaling(
         _along(scale, shape, axis, block), _along(zero.astype(np.int64), shape, axis, block), zero.dtype.name
     )
 
@@ -76,7 +73,7 @@ def _checked_step(scale: Array) -> Floats:
     return scale.astype(float)
 
 
-def _dequantize(builder: TensorBuilder, x: Value, scaling: _Scaling) -> Value:
+def dequantize(builder: TensorBuilder, x: Value, scaling: Scaling) -> Value:
     if isinstance(x, Constant):
         if "int" not in x.stored.dtype.name:
             raise InputError(f"only integers can be dequantized, not {x.stored.dtype.name}")
@@ -115,7 +112,7 @@ def _in_steps(builder: TensorBuilder, x: Tensor, step: Floats) -> Tensor:
     return _with_error(builder, scaled, _QUANTIZER, _FOLDED_ROUNDINGS)
 
 
-def _rounded(builder: TensorBuilder, argument: Tensor, least: int, greatest: int) -> Tensor:
+def rounded(builder: TensorBuilder, argument: Tensor, least: int, greatest: int) -> Tensor:
     codes = builder.activate(argument, Staircase(least, greatest))
     builder.note_codes(codes.node, least, greatest)
     return codes
@@ -128,7 +125,7 @@ def _clamped(builder: TensorBuilder, codes: Tensor, least: int, greatest: int) -
         return codes
     low, high = min(max(low, least), greatest), max(min(high, greatest), least)
     if isinstance(node.op, Staircase):
-        return _rounded(builder, Tensor(node.sources[0], codes.index), low, high)
+        return rounded(builder, Tensor(node.sources[0], codes.index), low, high)
     clipped = layers.clipped(builder, codes, least, greatest)
     builder.note_codes(clipped.node, low, high)
     return clipped
@@ -151,10 +148,10 @@ def _centred_codes(builder: TensorBuilder, x: Tensor, step: float, least: int, g
     grid = builder.grids.get(x.node)
     if grid and grid.step == step and not grid.shift:
         return _clamped(builder, Tensor(grid.codes, x.index), least, greatest)
-    return _rounded(builder, _in_steps(builder, x, np.array(step)), least, greatest)
+    return rounded(builder, _in_steps(builder, x, np.array(step)), least, greatest)
 
 
-def _quantize(builder: TensorBuilder, x: Value, scaling: _Scaling) -> Value:
+def quantize(builder: TensorBuilder, x: Value, scaling: Scaling) -> Value:
     if isinstance(x, Constant):
         limits = _CODES.get(scaling.codes) or (np.iinfo(scaling.codes).min, np.iinfo(scaling.codes).max)
         codes = np.rint(x.reals.value.astype(np.float32) / scaling.scale).astype(float) + scaling.zero
@@ -167,7 +164,7 @@ def _quantize(builder: TensorBuilder, x: Value, scaling: _Scaling) -> Value:
         return builder.multiple(_centred_codes(builder, x, float(step.flat[0]), least - zero, greatest - zero), 1, zero)
     argument, zeros = _in_steps(builder, x, step), np.broadcast_to(scaling.zero, x.shape)
     parts = [
-        _rounded(builder, Tensor(argument.node, argument.index[zeros == zero]), least - zero, greatest - zero)
+        rounded(builder, Tensor(argument.node, argument.index[zeros == zero]), least - zero, greatest - zero)
         for zero in np.unique(zeros).tolist()
     ]
     order = zeros.ravel().argsort(kind="stable").argsort().reshape(x.shape)
@@ -176,65 +173,9 @@ def _quantize(builder: TensorBuilder, x: Value, scaling: _Scaling) -> Value:
     return builder.shifted(joined, Reals.of(zeros))
 
 
-def _convert(function: Callable[[TensorBuilder, Value, _Scaling], Value], call: Call) -> Value:
+def _convert(function: Callable[[TensorBuilder, Value, Scaling], Value], call: Call) -> Value:
     x = call.value(0)
-    return function(call.builder, x, _scaling(call, 1, 2, x.shape, call.attributes.get("axis", 1)))
-
-
-def _operand(call: Call, position: int) -> Value:
-    """The real value of an input that its scale and its zero point follow."""
-    x = call.value(position)
-    return _dequantize(call.builder, x, _scaling(call, position + 1, position + 2, x.shape))
-
-
-def _factor(call: Call, position: int, axis: int, is_scaled: bool = True) -> Value:
-    """An operand of a product whose results run along `axis`."""
-    x = call.value(position)
-    scaling = _scaling(call, position + 1 if is_scaled else None, position + 2, x.shape, axis)
-    if isinstance(x, Constant):
-        sizes = np.abs(x.stored.astype(np.int64) - scaling.zero)
-        rows = np.moveaxis(sizes, axis, 0) if sizes.ndim > 1 else sizes[None]
-        if 255 * rows.reshape(len(rows), -1).sum(axis=1).max() >= 2**31:
-            raise InputError(_SUMS_OVERFLOW)
-    return _dequantize(call.builder, x, scaling)
-
-
-def _then_quantize(call: Call, rule: Callable[[Call], Any], operands: Sequence[Value | None], scale_at: int) -> Value:
-    if call.attributes.get("channels_last"):
-        raise InputError("channels_last is not supported")
-    result = rule(replace(call, inputs=operands))
-    if not call.has(scale_at):
-        return result
-    return _quantize(call.builder, result, _scaling(call, scale_at, scale_at + 1, result.shape))
-
-
-def _bias(call: Call, position: int, factor: float = 1.0) -> Value | None:
-    """It is in units of the two factors' scales."""
-    if not call.has(position):
-        return None
-    codes, scales = call.constant(position).stored, (call.constant(1).stored, call.constant(4).stored)
-    if np.abs(codes.astype(float)).max() + 255.0**2 * call.constant(3).stored.size / codes.shape[-1] >= 2**31:
-        raise InputError(_SUMS_OVERFLOW)
-    real = Reals.of(codes) * Reals.of(scales[0]) * Reals.of(scales[1]) * Reals.of(factor)
-    return Constant.rounding_of(real, real.value.astype(np.float32))
-
-
-def _conv(call: Call) -> Value:
-    return _then_quantize(call, sliding.RULES["Conv"], [_operand(call, 0), _factor(call, 3, 0), _bias(call, 8)], 6)
-
-
-def _matmul(call: Call) -> Value:
-    return _then_quantize(call, layers.RULES["MatMul"], [_factor(call, 0, -2), _factor(call, 3, -1)], 6)
-
-
-def _gemm(call: Call) -> Value:
-    weights = _factor(call, 3, 0 if call.attributes.get("transB") else 1)
-    bias = _bias(call, 6, call.attributes.get("alpha", 1.0))
-    return _then_quantize(call, layers.RULES["Gemm"], [_operand(call, 0), weights, bias], 7)
-
-
-def _on_integers(rule: Callable[[Call], Any], axes: tuple[int, int], call: Call) -> Value:
-    return rule(replace(call, inputs=[_factor(call, k, axis, is_scaled=False) for k, axis in enumerate(axes)]))
+    return function(call.builder, x, scaling_of(call, 1, 2, x.shape, call.attributes.get("axis", 1)))
 
 
 def _add(call: Call) -> Value:
@@ -249,31 +190,6 @@ def _add(call: Call) -> Value:
     return _with_error(builder, total, Rounding(absolute=2 * _RAW_ROUNDING * steps)) if steps and is_sum else total
 
 
-def _check_steps(call: Call, scale_at: int, reach: float) -> None:
-    """These kernels convert a result to 32 bits before they saturate it, so a larger one gets the wrong sign."""
-    if reach >= _MOST_STEPS * float(call.constant(scale_at).stored.min()):
-        raise InputError("its output's scale is so fine that its 32-bit results may overflow")
-
-
-def _reach(call: Call, scale_at: int) -> float:
-    return 255 * float(np.abs(call.constant(scale_at).stored).max())
-
-
-def _binary(rule: Callable[[Call], Any], combine: Callable[[float, float], float], call: Call) -> Value:
-    _check_steps(call, 6, combine(_reach(call, 1), _reach(call, 4)))
-    return _then_quantize(call, rule, [_operand(call, 0), _operand(call, 3)], 6)
-
-
-def _unary(rule: Callable[[Call], Any], call: Call) -> Value:
-    _check_steps(call, 3, _reach(call, 1))
-    return _then_quantize(call, rule, [_operand(call, 0)], 3)
-
-
-def _concat(call: Call) -> Value:
-    operands = [_operand(call, position) for position in range(2, len(call.inputs), 3)]
-    return _then_quantize(call, movement.RULES["Concat"], operands, 0)
-
-
 def _clip(call: Call) -> Value:
     """On integers, it makes a quantizer of fewer bits."""
     x, builder = call.value(0), call.builder
@@ -285,43 +201,46 @@ def _clip(call: Call) -> Value:
     return builder.multiple(_clamped(builder, Tensor(grid.codes, x.index), least, greatest), 1, grid.shift)
 
 
-def _is_never_negative(builder: TensorBuilder, node: int) -> bool:
-    op = builder.nodes[node - 1].op if node else None
-    return op == RELU or (isinstance(op, Maximum) and _is_never_negative(builder, builder.nodes[node - 1].sources[0]))
+def within_half_a_step(builder: TensorBuilder, x: Tensor, steps: float) -> Tensor:
+    """`x`, with the error of rounding it to a grid that has so many steps between zero and its largest element."""
+    # The error is relative to the copy's source, which must be x itself and not codes that x is a multiple of.
+    rows = np.arange(x.index.size)
+    copy = builder.whole(elements_of(x).gather(builder, rows, Reals.of(np.zeros(len(rows)))), x.shape)
+    return _with_error(builder, copy, Rounding(absolute=2.0**-100, underflow=(0.5 + 2.0**-10) / steps))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DynamicZero(Constant):
+    """The zero point of a dynamic quantizer of `source`. It counts as 0, since the codes are kept centred."""
+
+    source: Tensor
+
+    def step_and_depth(self, builder: TensorBuilder) -> tuple[Tensor, Tensor]:
+        """The quantizer's scale, and how far the least element of its source is below zero."""
+        row = Tensor(self.source.node, self.source.index.reshape(1, -1))
+        if row.node in builder.never_negative():
+            height = builder.largest(row)
+            depth = builder.scaled_sum([(height, Reals.of(0.0))])
+        else:
+            negated = builder.scaled_sum([(row, Reals.of(-1.0))])
+            height, depth = (builder.activate(builder.largest(each), RELU) for each in (row, negated))
+        share = Reals.of(255.0).reciprocal()
+        return builder.scaled_sum([(height, share), (depth, share)]), depth
 
 
 def _dynamic(call: Call) -> list[Value]:
     """The input itself, within half a step, as if the scale were 1. `integers.py` checks that the scale cancels."""
     x, builder = call.tensor(0), call.builder
-    half_step = (0.5 + 2.0**-10) / 255 * (1 if _is_never_negative(builder, x.node) else 2)
-    # The error is relative to the copy's source, which must be x itself and not codes that x is a multiple of.
-    rows = np.arange(x.index.size)
-    copy = builder.whole(elements_of(x).gather(builder, rows, Reals.of(np.zeros(len(rows)))), x.shape)
-    noisy = _with_error(builder, copy, Rounding(absolute=2.0**-100, underflow=half_step))
-    return [noisy, Constant(np.ones((), np.float32)), Constant(np.zeros((), np.uint8))]
+    codes = within_half_a_step(builder, x, 255 if x.node in builder.never_negative() else 255 / 2)
+    return [codes, Constant(np.ones((), np.float32)), DynamicZero(np.zeros((), np.uint8), source=x)]
 
 
 ON_CONSTANTS_TOO: dict[str, Callable[[Call], Value | list[Value]]] = {
-    "DequantizeLinear": partial(_convert, _dequantize),
-    "QuantizeLinear": partial(_convert, _quantize),
-}
-# In onnxruntime's own domain.
-CONTRIBUTED: dict[str, Callable[[Call], Value | list[Value]]] = ON_CONSTANTS_TOO | {
-    "QGemm": _gemm,
-    "QLinearAdd": partial(_binary, _add, operator.add),
-    "QLinearAveragePool": partial(_unary, sliding.RULES["AveragePool"]),
-    "QLinearConcat": _concat,
-    "QLinearGlobalAveragePool": partial(_unary, layers.RULES["GlobalAveragePool"]),
-    "QLinearLeakyRelu": partial(_unary, layers.RULES["LeakyRelu"]),
-    "QLinearMul": partial(_binary, layers.RULES["Mul"], operator.mul),
-    "QLinearSigmoid": partial(_unary, layers.RULES["Sigmoid"]),
+    "DequantizeLinear": partial(_convert, dequantize),
+    "QuantizeLinear": partial(_convert, quantize),
 }
 RULES: dict[str, Callable[[Call], Value | list[Value]]] = ON_CONSTANTS_TOO | {
     "Add": _add,
     "Clip": _clip,
-    "ConvInteger": partial(_on_integers, sliding.RULES["Conv"], (0, 0)),
     "DynamicQuantizeLinear": _dynamic,
-    "MatMulInteger": partial(_on_integers, layers.RULES["MatMul"], (-2, -1)),
-    "QLinearConv": _conv,
-    "QLinearMatMul": _matmul,
 }

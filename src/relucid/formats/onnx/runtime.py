@@ -3,7 +3,7 @@
 import math
 import os
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 import numpy as np
@@ -19,19 +19,25 @@ import onnxruntime
 
 _SILENT = 4
 _OLDEST_OPSET = 7
+# Older releases compute something else: they fuse a Pad into a MaxPool, and a float64 scale into a product as float32.
+_OLDEST_RELEASE = (1, 32)
+# These make float operators of onnxruntime's own, after its integer kernels have been chosen.
 _FLOAT_FUSIONS = [
+    "AttentionFusion",
+    "BiasGeluFusion",
+    "BiasSoftmaxFusion",
     "ConvActivationFusion",
-    "ConvAddFusion",
-    "ConvBNFusion",
-    "ConvMulFusion",
     "DynamicQuantizeMatMulFusion",
+    "FastGeluFusion",
+    "GeluFusionL2",
     "GemmActivationFusion",
-    "GemmSumFusion",
+    "LayerNormFusionL2",
     "MatMulIntegerToFloatFusion",
     "MatMulScaleFusion",
-    "MatMul_BatchNormalization_Fusion",
     "MatmulTransposeFusion",
-    "Pad_Fusion",
+    "QuickGeluFusion",
+    "SimplifiedLayerNormFusion",
+    "SkipLayerNormFusion",
 ]
 
 
@@ -49,23 +55,29 @@ def _refusals() -> Iterator[None]:
 
 
 def _options() -> onnxruntime.SessionOptions:
+    # Another distribution, such as onnxruntime-gpu, can put an old release in place of the one that we require.
+    if tuple(map(int, onnxruntime.__version__.split(".")[:2])) < _OLDEST_RELEASE:
+        least = ".".join(map(str, _OLDEST_RELEASE))
+        raise InputError(f"onnxruntime {onnxruntime.__version__} miscomputes some models; install {least} or later")
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _SILENT
     options.intra_op_num_threads = 1
     return options
 
 
-def optimised(model: bytes) -> onnx.ModelProto | None:
-    """The graph that onnxruntime would run, short of changes of layout and of float fusions, if it can show that."""
-    options = _options()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+def optimised(model: bytes, is_plain: bool = True) -> onnx.ModelProto | None:
+    """The graph that onnxruntime runs by default, if it can show that.
+
+    With `is_plain`, it is taken before changes of layout and float fusions, so that the importer can read it.
+    """
+    options, disabled = _options(), _FLOAT_FUSIONS if is_plain else []
+    if is_plain:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     with writing("a temporary file"), tempfile.TemporaryDirectory() as folder:
         options.optimized_model_filepath = os.path.join(folder, "model.onnx")
         try:
             with _refusals():
-                onnxruntime.InferenceSession(
-                    model, options, ["CPUExecutionProvider"], disabled_optimizers=_FLOAT_FUSIONS
-                )
+                onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"], disabled_optimizers=disabled)
         except InputError:
             with open(options.optimized_model_filepath, "ab") as file:  # onnxruntime does not say if the disk is full
                 file.write(model)
@@ -83,14 +95,6 @@ def opset_range() -> tuple[int, int]:
             break
         newest -= 1
     return _OLDEST_OPSET, newest
-
-
-def integer_kernels_saturate() -> bool:
-    """Whether they do on this machine."""
-    operands = {"a": np.full((1, 64), 255, np.uint8), "b": np.full((64, 64), 127, np.int8)}
-    host = onnx.ModelProto(ir_version=7, opset_import=[onnx.helper.make_opsetid("", 13)])
-    (sums,) = run_node(onnx.helper.make_node("MatMulInteger", ["a", "b"], ["y"]), operands, host)
-    return bool((sums != 64 * 255 * 127).any())
 
 
 class Session:
@@ -136,18 +140,41 @@ class Session:
         return np.concatenate([output.ravel() for output in self.run(feeds)])
 
 
-def run_node(node: onnx.NodeProto, inputs: Mapping[str, Array], model: onnx.ModelProto) -> Sequence[Array]:
-    """The outputs of one node of `model` on constant inputs."""
+def _alone(
+    node: onnx.NodeProto, constants: Mapping[str, Array], inputs: Mapping[str, Array], model: onnx.ModelProto
+) -> Session:
+    """One node of `model`. `inputs` has a sample of each input that is no constant."""
     helper = onnx.helper
-    # An empty tensor stands for an input that is left out, but only as an initializer.
-    empty = [onnx.numpy_helper.from_array(value, name) for name, value in inputs.items() if not value.size]
-    inputs = {name: value for name, value in inputs.items() if value.size}
+    weights = [onnx.numpy_helper.from_array(value, name) for name, value in constants.items()]
     ports = [
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
         for name, value in inputs.items()
     ]
     results = [helper.make_empty_tensor_value_info(name) for name in node.output]
-    graph = helper.make_graph([node], "fold", ports, results, empty)
+    graph = helper.make_graph([node], "alone", ports, results, weights)
     single = helper.make_model(graph, opset_imports=model.opset_import, ir_version=model.ir_version)
-    session = Session(single.SerializeToString(), {}, node.output)
-    return session.run({name: value.copy() for name, value in inputs.items()})
+    return Session(single.SerializeToString(), {}, node.output)
+
+
+def run_node(node: onnx.NodeProto, inputs: Mapping[str, Array], model: onnx.ModelProto) -> Sequence[Array]:
+    """The outputs of one node of `model` on constant inputs."""
+    # An empty tensor stands for an input that is left out, but only as an initializer.
+    empty = {name: value for name, value in inputs.items() if not value.size}
+    feeds = {name: value.copy() for name, value in inputs.items() if value.size}
+    return _alone(node, empty, feeds, model).run(feeds)
+
+
+def kernel_of(
+    node: onnx.NodeProto, model: onnx.ModelProto, inputs: Sequence[Array | None], varying: Sequence[int]
+) -> Callable[[Array], Array]:
+    """One node of `model` with other inputs, as a function of the first that is `varying`.
+
+    The rest are constants, as in the model, since onnxruntime has special kernels for constant weights.
+    """
+    names = ["" if value is None else f"input {position}" for position, value in enumerate(inputs)]
+    renamed = onnx.helper.make_node(node.op_type, names, ["output"], domain=node.domain)
+    renamed.attribute.extend(node.attribute)
+    constants = {name: value for name, value in zip(names, inputs, strict=True) if value is not None}
+    feeds = {names[position]: constants.pop(names[position]) for position in varying}
+    session = _alone(renamed, constants, feeds, model)
+    return lambda value: session.run(feeds | {names[varying[0]]: value})[0]

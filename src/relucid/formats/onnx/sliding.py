@@ -38,7 +38,7 @@ def _halved(call: Call, total: Indices) -> Indices:
     return np.array([smaller, larger] if call.attributes.get("auto_pad") == "SAME_UPPER" else [larger, smaller])
 
 
-def _windows(call: Call, image: Shape, kernel: Shape) -> tuple[Windows, Indices]:
+def windows_of(call: Call, image: Shape, kernel: Shape) -> tuple[Windows, Indices]:
     strides, dilations, span, pads = _geometry(call, kernel)
     size = np.array(image)
     if call.attributes.get("auto_pad", "").startswith("SAME"):
@@ -74,7 +74,7 @@ def _convolve(call: Call, windows: Windows, transposed: bool) -> Value:
 
 
 def _conv(call: Call) -> Value:
-    windows, _ = _windows(call, call.tensor(0).shape[2:], call.constant(1).shape[2:])
+    windows, _ = windows_of(call, call.tensor(0).shape[2:], call.constant(1).shape[2:])
     return _convolve(call, windows, transposed=False)
 
 
@@ -96,7 +96,7 @@ def _conv_transpose(call: Call) -> Value:
 def _pool_table(call: Call) -> tuple[Indices, Shape, Windows, Indices]:
     """[output, tap] flat positions in the input, with -1 on padding; the output's shape; the geometry."""
     x = call.tensor(0)
-    windows, pads = _windows(call, x.shape[2:], tuple(call.attributes["kernel_shape"]))
+    windows, pads = windows_of(call, x.shape[2:], tuple(call.attributes["kernel_shape"]))
     shape = (*x.shape[:2], *windows.positions)
     checked_size([*shape, *windows.kernel])
     table = windows.table(x.shape[0] * x.shape[1]).transpose(0, 2, 1).reshape(math.prod(shape), -1)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
@@ -22,6 +23,10 @@ from relucid.ops.affine import Term
 from relucid.ops.maps import LinearMap
 
 _CONSTANT = -1  # the node of an element that is a constant
+
+
+class Uncovered(Exception):
+    """onnxruntime computes something that the graph cannot follow; the message says what."""
 
 
 def checked_size(shape: Sequence[int]) -> int:
@@ -101,9 +106,29 @@ class TensorBuilder(GraphBuilder):
         super().__init__(input_size)
         self.dtype = dtype  # of the tensors that the ONNX node at hand works on
         self.scores_behind: dict[int, tuple[Tensor, str]] = {}  # for a Softmax or LogSoftmax over one row, and which
+        self.float_types: set[str] = set()  # that the model computes in
+        self._never_negative, self._signs_known = set[int](), 0
         self.means: set[int] = set()
         self.grids: dict[int, Grid] = {}
-        self.code_ranges: dict[int, tuple[int, int]] = {}
+        self.code_ranges: dict[int, tuple[int, int]] = {}  # of the nodes that hold small integers
+        self.excess_arguments: list[Tensor] = []  # positive where a pair of products saturates
+        self.uncovered = ""  # the first way in which the runtime departs from the graph
+
+    @contextmanager
+    def noting_uncovered(self) -> Iterator[None]:
+        """The import goes on, since the graph as written can still be verified, and witnesses replayed."""
+        try:
+            yield
+        except Uncovered as departure:
+            self.uncovered = self.uncovered or str(departure)
+
+    def never_negative(self) -> set[int]:
+        """The nodes so far that have no negative element on any input, in any arithmetic."""
+        for node in self.nodes[self._signs_known :]:
+            if node.op.is_never_negative(self._never_negative.issuperset(node.sources)):
+                self._never_negative.add(node.id)
+        self._signs_known = len(self.nodes)
+        return self._never_negative
 
     def note_codes(self, node: int, least: int, greatest: int) -> None:
         self.grids[node], self.code_ranges[node] = Grid(node, 1.0, 0), (least, greatest)
@@ -212,6 +237,14 @@ class TensorBuilder(GraphBuilder):
         op = replace(node.op, bias=spread_over(offset, shape), only_moves=False)
         return self.whole(self.add(op, *node.sources), shape)
 
+    def plus(self, tensor: Tensor, elements: Elements, rows: Indices, weights: Reals) -> Tensor:
+        """A tensor that is a whole affine node, with `weights[k]` times scalar k added to its element `rows[k]`."""
+        node = self.nodes[tensor.node - 1]
+        assert isinstance(node.op, Affine) and self.is_whole(tensor)
+        more, sources = elements.combine(rows, weights, node.op.bias, self.sizes)
+        op = replace(node.op, terms=node.op.terms + more.terms, only_moves=False)
+        return self.whole(self.add(op, *node.sources, *sources), tensor.shape)
+
     def activate(self, tensor: Tensor, activation: Activation) -> Tensor:
         if tensor.index.size == self.sizes[tensor.node]:
             return Tensor(self.add(activation, tensor.node), tensor.index)
@@ -236,6 +269,11 @@ def elements_of(value: Value) -> Elements:
     return Elements(np.full(size, _CONSTANT), np.zeros(size, np.intp))
 
 
+# A node's kernel in onnxruntime. Given a value for each input, and the positions of those that are no constants, it
+# returns a function of the first of those.
+Kernel: TypeAlias = Callable[[Sequence[Array | None], Sequence[int]], Callable[[Array], Array]]
+
+
 @dataclass(frozen=True)
 class Call:
     """One ONNX node, as an operator's import rule sees it."""
@@ -245,6 +283,8 @@ class Call:
     attributes: dict[str, Any]
     output_count: int
     opset: int
+    code_types: Mapping[int, np.dtype[Any]] = field(default_factory=dict)  # of the inputs that are quantized
+    kernel: Kernel | None = None  # if the graph is to follow this processor's integer kernels
 
     @property
     def operands(self) -> list[Value]:

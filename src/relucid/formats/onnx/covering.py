@@ -1,7 +1,7 @@
 """Making one graph's bounds hold for the graph that onnxruntime's optimiser turns it into, too.
 
-The optimiser fuses quantizers into integer kernels, which changes nothing but rounding. It also rounds float biases and
-weights to integers, and merges quantizers. So its result is imported as well, and compared.
+The optimiser fuses quantizers into integer kernels, which changes nothing but rounding, and it rounds float biases to
+integers. Where it does no more than that, one proof serves both graphs.
 """
 
 from __future__ import annotations
@@ -9,7 +9,6 @@ from __future__ import annotations
 from dataclasses import fields, replace
 
 import numpy as np
-import onnx
 
 from relucid.basics.rounding import Reals, gamma
 from relucid.model.graph import INPUT, Graph
@@ -17,7 +16,7 @@ from relucid.model.network import Network
 from relucid.ops import Affine, Maximum, Operator
 from relucid.ops.maps import LinearMap
 
-_LARGEST_PAIR = 128  # two signed weights whose sum is above this, times codes of 255, overflow 16 bits
+_SAME_WEIGHT = 2.0**-16  # relative; with weights further apart, two exact proofs are quicker than one loose one
 
 
 def _reaching(own: Reals, other: Reals) -> Reals:
@@ -27,10 +26,12 @@ def _reaching(own: Reals, other: Reals) -> Reals:
     )
 
 
-def _same_structure(own: LinearMap, other: LinearMap) -> bool:
+def _nearly_equal(own: LinearMap, other: LinearMap) -> bool:
     names = [each.name for each in fields(own) if each.name != "weights"]
-    is_alike = type(own) is type(other) and own.weights.shape == other.weights.shape
-    return is_alike and all(np.array_equal(getattr(own, name), getattr(other, name)) for name in names)
+    if type(own) is not type(other) or own.weights.shape != other.weights.shape:
+        return False
+    is_laid_out_alike = all(np.array_equal(getattr(own, name), getattr(other, name)) for name in names)
+    return is_laid_out_alike and np.allclose(own.weights, other.weights, rtol=_SAME_WEIGHT, atol=0)
 
 
 def _covering_op(own: Operator, other: Operator) -> Operator | None:
@@ -39,10 +40,13 @@ def _covering_op(own: Operator, other: Operator) -> Operator | None:
     if not isinstance(own, Affine) or not isinstance(other, Affine):
         return own if own == other else None
     pairs = list(zip(own.terms, other.terms, strict=True))
-    if not all(_same_structure(ours.map, theirs.map) for ours, theirs in pairs):
+    if not all(_nearly_equal(ours.map, theirs.map) for ours, theirs in pairs):
         return None
     terms = tuple(ours.with_weights(_reaching(ours.weights, theirs.weights)) for ours, theirs in pairs)
-    execution = own.execution._replace(absolute=max(own.execution.absolute, other.execution.absolute))
+    execution = own.execution._replace(
+        absolute=max(own.execution.absolute, other.execution.absolute),
+        underflow=max(own.execution.underflow, other.execution.underflow),
+    )
     return replace(own, terms=terms, bias=_reaching(own.bias, other.bias), execution=execution)
 
 
@@ -63,13 +67,3 @@ def covering(own: Network, other: Network) -> Graph | None:
         nodes[node.id] = replace(node, op=op)
         pending.update(zip(node.sources, counterpart.sources, strict=True))
     return Graph(own.graph.input_size, tuple(nodes.values()))
-
-
-def may_saturate(model: onnx.ModelProto) -> bool:
-    """Without VNNI, x86 kernels add two products of a code and a signed 8-bit weight in 16 bits."""
-    for tensor in model.graph.initializer:
-        if tensor.data_type == onnx.TensorProto.INT8 and len(tensor.dims) > 1:
-            ranked = np.sort(onnx.numpy_helper.to_array(tensor), axis=None, kind="stable").astype(int)
-            if max(ranked[-2:].sum(), -ranked[:2].sum()) > _LARGEST_PAIR:
-                return True
-    return False

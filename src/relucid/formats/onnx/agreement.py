@@ -1,0 +1,35 @@
+"""Comparing relucid's reading of a model with onnxruntime's."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from relucid.basics.arrays import Array
+from relucid.basics.errors import InputError
+from relucid.model.execution import as_executed
+from relucid.model.intervals import propagate
+from relucid.model.network import Network
+
+MISMATCH = "relucid's reading of it differs from onnxruntime's, so it gives no verdict"
+PLAIN_AGREEMENT = 1e-4  # relative; a larger difference must be explained by rounding
+
+
+@np.errstate(all="ignore")
+def agrees(network: Network, replay: Callable[[Array], Array] | None) -> bool:
+    """Whether the network's bounds hold what `replay` gives, at three points of different sizes."""
+    assert replay is not None
+    generator = np.random.default_rng(0)
+    size, outputs = network.graph.input_size, network.variables["Y"]
+    points = np.column_stack([generator.random(size), generator.standard_normal((size, 2)) * (1, 100)])
+    points = points.astype(network.element_type).astype(np.float64)
+    for point, ours in zip(points.T, outputs.read(network.graph.evaluate(points)).T, strict=True):
+        theirs = replay(point.astype(network.element_type))
+        if theirs.shape != ours.shape:
+            raise InputError(f"relucid reads {ours.size} outputs in it and onnxruntime gives {theirs.size}")
+        if not np.isfinite(theirs).all() or np.abs(ours - theirs).max() <= PLAIN_AGREEMENT * np.abs(ours).max():
+            continue
+        executed = as_executed(network)
+        enclosure, named = propagate(executed.graph, point, point), executed.variables["Y"]
+        if (theirs < named.read(enclosure.low)).any() or (theirs > named.read(enclosure.high)).any():
+            return False
+    return True

@@ -1,0 +1,223 @@
+"""Walk an ONNX graph, apply each node's import rule, and so build the network."""
+
+import math
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+
+from relucid.basics.arrays import Shape
+from relucid.basics.budget import Budget
+from relucid.basics.errors import InputError, located, quoted
+from relucid.basics.rounding import Reals
+from relucid.formats.onnx import integer_operators, layers, logic, movement, quantized, resizing, sliding
+from relucid.formats.onnx.agreement import MISMATCH, PLAIN_AGREEMENT
+from relucid.formats.onnx.constants import LAYERS, fold
+from relucid.formats.onnx.integers import IntegerUse
+from relucid.formats.onnx.isolated import Isolated
+from relucid.formats.onnx.runtime import kernel_of, run_node
+from relucid.formats.onnx.values import (
+    Call,
+    Constant,
+    Kernel,
+    Tensor,
+    TensorBuilder,
+    Value,
+    checked_size,
+    elements_of,
+)
+from relucid.formats.onnx.weights import read_array
+from relucid.model.graph import INPUT
+from relucid.model.network import Elements, Network
+from relucid.model.specification import FLOAT_TYPES
+
+_RULES = LAYERS | movement.RULES | logic.RULES | quantized.RULES | integer_operators.RULES
+OPERATORS = frozenset({*_RULES, "Constant", "ConstantOfShape", "Range"})  # the last ones only ever make constants
+_FLOAT_TYPES: dict[int, str] = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)): name for name in FLOAT_TYPES}
+_STANDARD_DOMAINS = ("", "ai.onnx")
+_RULES_BY_DOMAIN = dict.fromkeys(_STANDARD_DOMAINS, _RULES) | {
+    "com.microsoft": integer_operators.CONTRIBUTED,
+    "ai.onnx.ml": layers.MACHINE_LEARNING | movement.MACHINE_LEARNING,
+}
+# onnxruntime departs from the standard on some of these operators' attributes, and a dead unit would hide that.
+_CHECKED_ALONE = frozenset({*sliding.RULES, *resizing.RULES, "Pad", "Slice"})
+
+
+class Translation(NamedTuple):
+    network: Network  # with no runtime yet
+    input_shapes: dict[str, Shape]
+    outputs: list[str]
+    excess: Elements | None  # one of these is positive wherever a pair of products saturates
+    code_types: dict[str, dict[int, np.dtype[Any]]]  # by a node's first output, and the position of its input
+
+
+def translate(model: onnx.ModelProto, budget: Budget, follows_kernels: bool = True) -> Translation:
+    """With `follows_kernels`, integer operators compute what they do on this processor, and not exact sums."""
+    if not model.graph.output:
+        raise InputError("not an ONNX model with an output")
+    weights = {tensor.name for tensor in model.graph.initializer}
+    ports = [port for port in model.graph.input if port.name not in weights]
+    varying = _refuse_unsupported(model, {port.name for port in ports})
+    values: dict[str, Value] = {}
+    integers, code_types = IntegerUse(values), dict[str, dict[int, np.dtype[Any]]]()
+    for tensor in model.graph.initializer:
+        with located(f"weight {quoted(tensor.name)}"):
+            values[tensor.name] = Constant(read_array(tensor))
+    dtype, shapes = _element_type(ports), {port.name: _input_shape(port) for port in ports}
+    builder = TensorBuilder(checked_size([sum(map(math.prod, shapes.values()))]), dtype)
+    start = 0
+    for name, shape in shapes.items():
+        values[name] = Tensor(INPUT, start + builder.whole(INPUT, shape).index)
+        start += math.prod(shape)
+    types = dict.fromkeys(shapes, dtype)
+    with np.errstate(all="ignore"):
+        for position, node in enumerate(model.graph.node):
+            budget.check()
+            with located(_describe(node, position)):
+                if not varying.isdisjoint(node.input):
+                    integers.check(node)
+                operands = node.input[::-1] if node.op_type == "Where" else node.input  # its condition comes first
+                builder.dtype = next((types[name] for name in operands if name in types), dtype)
+                count = len(builder.nodes)
+                own_types = integers.code_types(node)
+                code_types |= dict.fromkeys(node.output[:1], own_types)
+                kernel = partial(kernel_of, node, model) if follows_kernels else None
+                converted = _convert(node, values, types, builder, model, own_types, kernel)
+                results = dict(zip(node.output, converted, strict=False))
+            values |= results
+            types |= {name: builder.dtype for name, result in results.items() if isinstance(result, Tensor)}
+            if len(builder.nodes) > count and builder.dtype.kind == "f":
+                builder.float_types.add(builder.dtype.name)
+    masks = {name for node in model.graph.node if node.op_type == "Dropout" for name in node.output[1:]}
+    computed = [port.name for port in model.graph.output if port.name not in masks]
+    for name in computed:
+        integers.check_output(name)
+    outputs = [_output(builder, values, name) for name in computed]
+    inputs = Tensor(INPUT, np.arange(builder.sizes[INPUT]))
+    variables = {"X": elements_of(inputs), "Y": Elements.concatenate([elements_of(output) for output in outputs])}
+    joint_shapes = _joint_shape(list(shapes.values())), _joint_shape([output.shape for output in outputs])
+    coarsest = min(builder.float_types, key=FLOAT_TYPES.index, default=None)
+    network = Network(builder.build(), variables, *joint_shapes, dtype.name, computes_in=coarsest)
+    stands_for_reals = not (builder.excess_arguments or network.graph.has_dynamic_steps)
+    network = replace(network, uncovered=builder.uncovered, stands_for_reals=stands_for_reals)
+    if network.is_quantized and {dtype.name, *builder.float_types} != {"float32"}:
+        raise InputError("a quantized model must take float32, and compute in no other float type")
+    if len(outputs) == 1 and (behind := builder.scores_behind.get(outputs[0].node)) and builder.is_whole(outputs[0]):
+        network = replace(network, variables=variables | {"scores": elements_of(behind[0])}, after_scores=behind[1])
+    excess = (
+        Elements.concatenate(list(map(elements_of, builder.excess_arguments))) if builder.excess_arguments else None
+    )
+    return Translation(network, shapes, computed, excess, code_types)
+
+
+def _joint_shape(shapes: list[Shape]) -> Shape:
+    return shapes[0] if len(shapes) == 1 else (sum(map(math.prod, shapes)),)
+
+
+def _element_type(ports: list[onnx.ValueInfoProto]) -> np.dtype[Any]:
+    types = {port.type.tensor_type.elem_type for port in ports}
+    if not ports:
+        raise InputError("the model has no input")
+    if len(types) > 1 or not types <= _FLOAT_TYPES.keys():
+        raise InputError(f"input {quoted(ports[0].name)}: the inputs must be all float16, all float32 or all float64")
+    return np.dtype(_FLOAT_TYPES[types.pop()])
+
+
+def _input_shape(port: onnx.ValueInfoProto) -> Shape:
+    """An open leading dimension is a batch of one. No other may be open."""
+    sizes = [dimension.dim_value for dimension in port.type.tensor_type.shape.dim]
+    if not port.type.tensor_type.HasField("shape") or any(size <= 0 for size in sizes[1:]):
+        raise InputError(f"input {quoted(port.name)} needs a fixed size in every dimension but the first")
+    return tuple(max(size, 1) for size in sizes)
+
+
+def _describe(node: onnx.NodeProto, position: int) -> str:
+    kind = node.op_type if node.domain in _STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+    return f"node {quoted(node.name) if node.name else position} ({kind})"
+
+
+def _refuse_unsupported(model: onnx.ModelProto, varying: set[str]) -> set[str]:
+    """Name every operator that is missing at once. Return the names that depend on the input."""
+    missing: dict[str, str] = {}
+    for position, node in enumerate(model.graph.node):
+        has_subgraph = any(attribute.HasField("g") for attribute in node.attribute)
+        is_foreign = node.domain not in _RULES_BY_DOMAIN
+        if has_subgraph or is_foreign or (node.op_type not in ("Shape", "Size") and not varying.isdisjoint(node.input)):
+            varying.update(node.output)
+            if node.op_type not in _RULES_BY_DOMAIN.get(node.domain, ()):
+                missing.setdefault(node.op_type, _describe(node, position))
+    if missing:
+        raise InputError(f"unsupported operator{'s' * (len(missing) > 1)}: {', '.join(missing.values())}")
+    return varying
+
+
+def _lookup(values: dict[str, Value], name: str) -> Value:
+    if name not in values:
+        raise InputError(f"{quoted(name)} is used, but no earlier node gives it a value that relucid supports")
+    return values[name]
+
+
+def _output(builder: TensorBuilder, values: dict[str, Value], name: str) -> Tensor:
+    value = _lookup(values, name)
+    if not math.prod(value.shape) or (isinstance(value, Constant) and value.stored.dtype.kind not in "biuf"):
+        raise InputError(f"output {quoted(name)} is empty or holds no numbers")
+    if isinstance(value, Tensor):
+        return value
+    zeros = builder.scaled_sum([(Tensor(INPUT, np.zeros(value.shape, np.intp)), Reals.of(0.0))])
+    return builder.shifted(zeros, value.reals)
+
+
+def _attribute(attribute: onnx.AttributeProto) -> Any:
+    value = onnx.helper.get_attribute_value(attribute)
+    if isinstance(value, onnx.TensorProto):
+        return read_array(value)
+    return value.decode() if isinstance(value, bytes) else value
+
+
+def _convert(
+    node: onnx.NodeProto,
+    values: dict[str, Value],
+    types: dict[str, np.dtype[Any]],
+    builder: TensorBuilder,
+    model: onnx.ModelProto,
+    code_types: dict[int, np.dtype[Any]],
+    kernel: Kernel | None,
+) -> list[Value]:
+    inputs = [_lookup(values, name) if name else None for name in node.input]
+    try:
+        opset = max((each.version for each in model.opset_import if each.domain in _STANDARD_DOMAINS), default=0)
+        attributes = {each.name: _attribute(each) for each in node.attribute}
+        call = Call(builder, inputs, attributes, len(node.output), opset, code_types, kernel)
+        if node.op_type == "CastLike" and node.input[1] in types:
+            call.attributes["to"] = onnx.helper.np_dtype_to_tensor_dtype(types[node.input[1]])
+        takes_constants = node.op_type in movement.RULES or node.op_type in quantized.ON_CONSTANTS_TOO
+        if not takes_constants and not any(isinstance(value, Tensor) for value in inputs):
+            return list(fold(node, call, model))
+        rule = _RULES_BY_DOMAIN[node.domain][node.op_type]
+        is_whole = any(types[name].kind != "f" for name in node.input if name in types)
+        results = logic.on_whole_numbers(node.op_type, rule, call) if is_whole else rule(call)
+        if node.op_type in _CHECKED_ALONE and isinstance(inputs[0], Tensor):
+            _check_alone(node, call, model)
+    except InputError:
+        raise
+    except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:  # NumPy checks the shapes
+        raise InputError(f"its inputs or attributes are invalid: {error}") from None
+    return results if isinstance(results, list) else [results]
+
+
+def _check_alone(node: onnx.NodeProto, call: Call, model: onnx.ModelProto) -> None:
+    if any(isinstance(value, Tensor) for value in call.inputs[1:]):
+        return
+    # In float32, which onnxruntime has every kernel for.
+    sample = np.random.default_rng(0).standard_normal(call.value(0).shape, np.float32)
+    feeds = {name: call.constant(position).stored for position, name in enumerate(node.input) if name and position}
+    feeds = {name: each.astype(np.float32) if each.dtype.kind == "f" else each for name, each in feeds.items()}
+    if node.op_type == "Pad" and call.has(2):  # it may pad integers
+        feeds[node.input[2]] = feeds[node.input[2]].astype(np.float32)
+    theirs = run_node(node, feeds | {node.input[0]: sample}, model)[0]
+    ours = Isolated(_RULES[node.op_type], call, sample.shape).evaluate(sample.astype(float))
+    tolerance = 10 * PLAIN_AGREEMENT * np.abs(ours).max(initial=0) + np.finfo(sample.dtype).tiny
+    if ours.shape != theirs.shape or (np.abs(ours - theirs)[np.isfinite(theirs)] > tolerance).any():
+        raise InputError(MISMATCH)

@@ -1,0 +1,101 @@
+"""Putting a proof to onnxruntime before it becomes a verdict.
+
+A proof about an execution must agree with the runtime, or relucid is at fault. A proof over the reals of a VNN-LIB 1.0
+query need not, and then the runtime's violation is the answer. One is looked for if the proof had little room to spare.
+"""
+
+from __future__ import annotations
+
+import time
+
+import numpy as np
+
+from relucid.basics.arrays import Floats
+from relucid.basics.result import Progress
+from relucid.model.execution import Contradiction
+from relucid.ops import Affine
+from relucid.search.context import Context, Search
+from relucid.search.gradients import gradients
+
+_ROUNDINGS_PER_ELEMENT = 4  # a likely error, in units of the last place of an element's terms; not a worst case
+_HUNT_SECONDS, _HUNT_ROUNDS, _HUNT_BATCH = 0.5, 40, 32
+_SMALLEST_MOVE = 1e-7  # relative to the box
+
+
+def checked(context: Context, search: Search, covers_fused: bool = True) -> Search:
+    """`search`, and then the runtime on the region's centre and on the best points that were seen.
+
+    Without `covers_fused`, another search answers for onnxruntime's optimised graph.
+    """
+    network, query = context.judge.network, context.query
+    if network.replay is None or query.is_minimising or (network.arithmetic == "real" and network.is_declared):
+        yield from search
+    elif network.arithmetic == "real":
+        yield from _with_room_for_rounding(context, search)
+    else:
+        yield from search
+        for point in _suspects(context):
+            if not covers_fused or network.uncovered:
+                context.offer(point)
+            elif not query.witness and context.judge.confirm(point):
+                raise Contradiction
+
+
+def _suspects(context: Context) -> list[Floats]:
+    """The centre and the best points, as far as the runtime seems to show the unwanted behaviour on them."""
+    points = np.column_stack([context.centre, *context.best_points])
+    return list(points.T[context.judge.runtime_values(points) <= 0])
+
+
+def _with_room_for_rounding(context: Context, search: Search) -> Search:
+    """The proof is asked for more than it needs. The first point that comes closer than that takes the demand back."""
+    query, random = context.query, np.random.default_rng(0)
+    low, high = context.problem.box.outer
+    is_high = random.random(len(low)) < 0.5
+    corners = np.where(is_high, high, low), np.where(is_high, low, high)
+    context.best_points.extend(corners)
+    if not query.journal:  # a certificate records a proof of just the property
+        query.level = max(query.level, _reach_of_rounding(context, np.column_stack([context.centre, *corners])))
+    yield from search
+    for point in _suspects(context):
+        context.offer(point)
+    if context.near_misses and not query.witness:
+        yield from hunt(context)
+
+
+def _reach_of_rounding(context: Context, points: Floats) -> float:
+    """About how far a runtime's rounding moves the goal's value, at the worst of a batch of points.
+
+    Each element's likely error is weighed by its gradient, and the errors are taken to be independent.
+    """
+    graph, goal = context.problem.graph, context.problem.goal
+    values = graph.evaluate(points)
+    margins = values[graph.last]
+    distances = np.where(context.problem.on_inputs[:, None], np.inf, np.abs(margins - goal.value(margins)))
+    is_deciding = np.arange(len(margins))[:, None] == distances.argmin(axis=0)
+    squares = np.zeros(points.shape[1])
+    for node, gradient in gradients(graph, values, is_deciding.astype(float), warmth=0.0):
+        if isinstance(node.op, Affine):
+            sizes = node.op.spread([np.abs(values[source]) for source in node.sources])
+            squares += np.square(gradient * (sizes + np.abs(node.op.bias.value)[:, None])).sum(axis=0)
+    unit = float(np.finfo(context.judge.network.precision).eps)
+    return _ROUNDINGS_PER_ELEMENT * unit * float(np.sqrt(squares.max(initial=0, where=np.isfinite(squares))))
+
+
+def hunt(context: Context) -> Search:
+    """Look for a witness by the runtime's own outputs, with random moves of every size from the best points so far."""
+    judge, random = context.judge, np.random.default_rng(0)
+    low, high = (end[:, None] for end in context.problem.box.outer)
+    points = np.column_stack([*context.near_misses, *context.best_points, context.centre])
+    values, until = judge.runtime_values(points), time.monotonic() + min(_HUNT_SECONDS, context.budget.remaining / 2)
+    for _ in range(_HUNT_ROUNDS):
+        kept = values.argsort(kind="stable")[: _HUNT_BATCH // 4]
+        if values[kept[0]] <= 0:
+            context.offer(points[:, kept[0]])
+        if context.query.witness or time.monotonic() > until:
+            return
+        moves = random.standard_normal((len(low), _HUNT_BATCH)) * _SMALLEST_MOVE ** random.random(_HUNT_BATCH)
+        moved = np.clip(points[:, random.choice(kept, _HUNT_BATCH)] + (high - low) * moves, low, high)
+        points, values = np.hstack([moved, points[:, kept]]), np.append(judge.runtime_values(moved), values[kept])
+        context.count("runtime tries", _HUNT_BATCH)
+        yield Progress(1.0, -np.inf)
