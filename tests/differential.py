@@ -17,7 +17,9 @@ def _answers(network, formula, seed):
     """Each method's name, whether it must decide, and its result. A good attack would hide an unsound proof."""
 
     def verify(**options):
-        return relucid.verify(network, formula, **{"attack": False, "arithmetic": "real", "timeout": _SECONDS, **options})
+        return relucid.verify(
+            network, formula, **{"attack": False, "arithmetic": "real", "timeout": _SECONDS, **options}
+        )
 
     for engine in ENGINES:
         yield engine, True, verify(engine=engine)

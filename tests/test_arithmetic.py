@@ -1,9 +1,12 @@
 """Which arithmetic a verdict is in, and onnxruntime's part in every proof."""
 
+from fractions import Fraction
+
 import numpy as np
 import onnx
 import pytest
 from models import RELU, chain, dense, node, perceptron, run, save, unit_box, vnnlib
+from oracle import random_query
 
 import relucid
 from relucid import Y, box
@@ -63,6 +66,14 @@ def test_a_proof_over_the_reals_alone_is_unknown_and_says_so(dtype):
     result = relucid.verify(model, query, timeout=60)
     assert result.verdict == "unknown" and "Only the proof over the real" in result.reason
     assert "--arithmetic real" in result.reason and relucid.verify(model, query, arithmetic="real").verdict == "unsat"
+
+
+@pytest.mark.parametrize("engine", ["auto", "bisect"])
+def test_a_margin_of_zero_along_a_whole_face_ends_the_search(engine):
+    tiny, build = random_query(2)
+    query = build(relucid.X, Y, relucid.all_of, relucid.any_of, Fraction)
+    result = relucid.verify(tiny.onnx(), query, engine=engine, attack=False, timeout=60)
+    assert result.verdict == "unknown" and "Only the proof over the real" in result.reason
 
 
 def test_a_sum_too_long_for_float16_is_named():

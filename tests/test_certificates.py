@@ -38,7 +38,9 @@ def path(tmp_path):
 
 def certified(path, network, formula, verdict="unsat", **options):
     """The result, and the kinds of step in its certificate."""
-    result = relucid.verify(network, formula, certificate=path, timeout=60, **{"attack": False} | options)
+    result = relucid.verify(
+        network, formula, certificate=path, timeout=60, **{"attack": False, "arithmetic": "real"} | options
+    )
     assert result.verdict == verdict, result.reason
     checked = relucid.check(path, network, formula)
     assert checked and (checked.verdict, checked.arithmetic) == (verdict, result.arithmetic), checked.reason
@@ -46,7 +48,7 @@ def certified(path, network, formula, verdict="unsat", **options):
 
 
 def claim(network, formula, arithmetic=None):
-    return claim_of(relucid.load_network(network), formula, None, Options(arithmetic=arithmetic))
+    return claim_of(relucid.load_network(network), formula, None, Options(arithmetic=arithmetic), "real")
 
 
 def forge(path, network, formula, **changes):

@@ -15,7 +15,6 @@ import relucid
 from relucid import X, Y
 from relucid.basics.budget import Budget
 from relucid.cli import run as run_command
-from relucid.cli.output import summary
 from relucid.domains.backsub import back_substitute
 from relucid.domains.difference import tighten_in_step
 from relucid.model.pair import apart, paired
@@ -98,7 +97,7 @@ def test_the_exact_largest_difference_decides_every_tolerance(seed):
                 largest = Fraction(str(objective.value()))
     question = first.onnx(), second.onnx(), relucid.box([-1] * first.inputs, 1)
     for engine in ("bisect", "branch"):
-        options = {"engine": engine, "attack": False, "timeout": 30}
+        options = {"engine": engine, "attack": False, "timeout": 30, "arithmetic": "real"}
         assert relucid.compare(*question, largest, **options).verdict == "unsat"
         assert relucid.compare(*question, largest * Fraction(999, 1000), **options).verdict == "sat"
         assert relucid.compare(*question, top_class=True, **options).verdict == ("sat" if has_upset else "unsat")
@@ -187,17 +186,17 @@ def test_equal_files_with_other_external_weights_differ(tmp_path):
     assert relucid.compare(*paths, relucid.box([0], 1), 0.5).verdict == "sat"
 
 
-def test_float32_rounding_counts_when_asked_for():
+def test_float32_rounding_counts_unless_the_reals_are_asked_for():
     absorbing, plain = chain([1, 1], dense(1, [2**24]), RELU, dense(1, [-(2**24)])), chain([1, 1], dense(1))
     question = absorbing, plain, relucid.box([0.7], 0.8), 0.5
-    assert relucid.compare(*question).verdict == "unsat"
-    assert relucid.compare(*question, arithmetic="float32").verdict == "sat"
+    assert relucid.compare(*question, arithmetic="real").verdict == "unsat"
+    assert relucid.compare(*question).verdict == "sat"
 
 
 def test_softmax_outputs_are_compared_as_they_are():
     first, second = (chain([1, 1], dense([[1], [0]], bias), node("Softmax")) for bias in ([0, 0], [0.5, 0]))
     assert relucid.compare(second, first, relucid.box([1], 2), 0).verdict == "sat"
-    bracket = relucid.compare(first, second, relucid.box([1], 2))
+    bracket = relucid.compare(first, second, relucid.box([1], 2), arithmetic="real")
     assert bracket.lower <= 1 / (1 + np.exp(-1.5)) - 1 / (1 + np.exp(-1)) <= bracket.upper < bracket.lower + 2e-4
     assert relucid.compare(first, second, relucid.box([0.1], 2), top_class=True).verdict == "unsat"
     assert relucid.compare(first, second, relucid.box([-0.1], 2), top_class=True).verdict == "sat"
@@ -218,7 +217,8 @@ def test_only_the_input_region_counts(region, largest):
     assert bracket.verdict == "converged"
     assert bracket.lower <= largest <= bracket.upper <= bracket.lower + 1.01e-4
     assert np.ptp(bracket.witness.outputs) >= bracket.lower
-    assert [relucid.compare(*question, each).verdict for each in (largest, largest - 0.01)] == ["unsat", "sat"]
+    results = [relucid.compare(*question, each, arithmetic="real") for each in (largest, largest - 0.01)]
+    assert [each.verdict for each in results] == ["unsat", "sat"]
 
 
 def test_classes_that_cannot_win_are_left_out():
@@ -307,7 +307,7 @@ def test_every_answer_on_a_reduced_network_says_so():
             relucid.bounds(model, SQUARE),
         ]
         assert [("reduced network ('pruned')" in each.reason) for each in answers] == [is_reduced] * 5
-        assert ("reduced" in summary(relucid.robust_dataset(model, [[0.5, 0.5]], 0.1))) == is_reduced
+        assert ("reduced" in " ".join(relucid.robust_dataset(model, [[0.5, 0.5]], 0.1).reasons)) == is_reduced
 
 
 def test_the_commands(tmp_path, monkeypatch, capsys):

@@ -19,7 +19,7 @@ RUNNING_BOX = box([4, 1], [6, 5])
 
 
 def ranges(model, region, domain, **options):
-    result = relucid.bounds(model, region, domain, **options)
+    result = relucid.bounds(model, region, domain, **{"arithmetic": "real"} | options)
     assert result.verdict == "bounded", result.reason
     return np.column_stack([result.lower, result.upper])
 

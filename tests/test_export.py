@@ -37,7 +37,7 @@ def test_exact_formats(tmp_path, seed):
     relucid.export(network, formula, to="smt2", out=tmp_path / "q.smt2")
     assert by_z3((tmp_path / "q.smt2").read_text()) == expected
     relucid.export(network, formula, to="vnnlib", out=tmp_path / "q.vnnlib")
-    assert relucid.verify(network, tmp_path / "q.vnnlib").verdict == expected
+    assert relucid.verify(network, tmp_path / "q.vnnlib", arithmetic="real").verdict == expected
     if not any(comparison.strict for comparison in formula.comparisons()):
         relucid.export(network, formula, to="rlv", out=tmp_path / "q.rlv")
         assert relucid.verify(tmp_path / "q.rlv").verdict == expected

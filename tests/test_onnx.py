@@ -9,7 +9,7 @@ from onnx.numpy_helper import from_array
 import relucid
 from relucid import InputError, Y, box
 from relucid.basics.rounding import as_fractions
-from relucid.formats.onnx import importer
+from relucid.formats.onnx import translation
 from relucid.model.execution import as_executed
 from relucid.model.intervals import propagate
 
@@ -232,7 +232,7 @@ def test_refusal_names_file_node_and_cause(tmp_path, message):
 
 
 def test_a_wrong_import_rule_is_caught_by_onnxruntime(monkeypatch):
-    monkeypatch.setitem(importer._RULES, "Relu", importer._RULES["Abs"])
+    monkeypatch.setitem(translation._RULES, "Relu", translation._RULES["Abs"])
     with pytest.raises(InputError, match="differs from onnxruntime"):
         relucid.load_network(image(RELU))
 
@@ -289,7 +289,7 @@ def saved_apart(folder, location="weights", **entries):
 
 def test_external_weights_load_from_the_models_folder(tmp_path):
     path = saved_apart(tmp_path)
-    assert [relucid.verify(path, box(0, 1) & (Y[0] > level)).verdict for level in (2.9, 3)] == ["sat", "unsat"]
+    assert [relucid.verify(path, box(0, 1) & (Y[0] > level)).verdict for level in (2.9, 3.0001)] == ["sat", "unsat"]
     (tmp_path / "weights").unlink()
     with pytest.raises(InputError, match="'weights' are not in the model's folder"):
         relucid.load_network(path)

@@ -42,7 +42,7 @@ def test_tiny_networks(variant):
     for seed in range(1000, 1040):
         tiny, build = random_query(seed)
         formula = build(X, Y, relucid.all_of, relucid.any_of, Fraction)
-        assert variant(tiny.onnx(), formula).verdict == tiny.verdict(build), seed
+        assert variant(tiny.onnx(), formula, arithmetic="real").verdict == tiny.verdict(build), seed
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -53,7 +53,7 @@ def test_just_below_and_above_the_maximum(variant, seed):
     model = chain([1, 3], first, RELU, *pool, second, node("Clip", -1.0, 1.0), dense(random.normal(size=(2, 6))))
     top = relucid.reach(model, 0, value_range=(-2, 2), engine="bisect", arithmetic="real")
     for level, expected in ((top.lower - 1e-4, "sat"), (top.upper + 1e-4, "unsat")):
-        assert variant(model, box([-2] * 3, 2) & (Y[0] - Y[1] >= level)).verdict == expected
+        assert variant(model, box([-2] * 3, 2) & (Y[0] - Y[1] >= level), arithmetic="real").verdict == expected
 
 
 def hard_unsat():

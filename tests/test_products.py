@@ -95,12 +95,17 @@ def test_bisection_resolves_a_thin_margin_far_from_zero():
     model = chain([1, 2], HALVES, node("Mul", "b"), node("Sub", "a"))
     for level, expected in ((299 * 1000 - 0.5, "sat"), (299 * 1000 + 0.5, "unsat")):
         formula = box([500, 200], [1000, 300]) & (Y[0] >= level)
-        assert relucid.verify(model, formula, engine="bisect", attack=False, timeout=60).verdict == expected
+        assert (
+            relucid.verify(model, formula, engine="bisect", attack=False, timeout=60, arithmetic="real").verdict
+            == expected
+        )
 
 
 def test_a_square_is_never_negative():
     square = chain([1, 1], node("Mul", "X"))
-    assert relucid.verify(square, box(-1, 2) & (Y[0] < 0), attack=False, timeout=60).verdict == "unsat"
+    assert (
+        relucid.verify(square, box(-1, 2) & (Y[0] < 0), attack=False, timeout=60, arithmetic="real").verdict == "unsat"
+    )
 
 
 @pytest.mark.parametrize("exponent", [None, *EXPONENTS])

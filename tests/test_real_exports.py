@@ -23,7 +23,8 @@ def assert_verifies(source, original, **options):
     region = box(x.ravel() - 1e-4, x.ravel() + 1e-4)
     for shift, verdict in ((-0.02, "sat"), (0.02, "unsat")):
         formula = region & (Y[0] >= float(expected[0]) + shift)
-        assert relucid.verify(network, formula, attack=False, timeout=60).verdict == verdict
+        arithmetic = "real" if network.precision == "float16" else None  # whose rounding is beyond this shift
+        assert relucid.verify(network, formula, attack=False, timeout=60, arithmetic=arithmetic).verdict == verdict
     return network
 
 
@@ -128,7 +129,7 @@ def test_scikit_learns_perceptrons(task, dtype):
     model = skl2onnx.to_onnx(pipeline.fit(x, targets.get(task, y)), x[:1])
     network = assert_verifies(model, pipeline.predict_proba if task in targets else pipeline.predict)
     if task in targets:
-        label = int(pipeline.predict_proba(x[:1]).argmax())
+        label = pipeline.predict(x[:1]).item()
         assert relucid.robust(network, x[0], 1e-4, label=label, value_range=(-99, 99)).verdict == "unsat"
 
 
@@ -166,7 +167,7 @@ HALF, SINGLE, DOUBLE = (node("Cast", to=kind) for kind in (TensorProto.FLOAT16, 
 def test_a_proof_names_the_coarsest_type_and_covers_it(dtype, steps, precision):
     model = chain([1, 1], *steps, dtype=dtype)
     formula = box(0.5, 0.7501) & (Y[0] > 0.7501 + 1e-12)
-    assert relucid.verify(model, formula).reason.endswith("over the real numbers.")
+    assert relucid.verify(model, formula, arithmetic="real").reason.endswith("over the real numbers.")
     assert relucid.verify(model, formula, arithmetic=precision).verdict != "unsat"
     result = relucid.verify(model, box(0.5, 0.75) & (Y[0] > 200), arithmetic=precision)
     assert (result.verdict, result.arithmetic) == ("unsat", precision) and f"in {precision}" in result.reason
@@ -185,7 +186,7 @@ def test_the_float16_error_terms_cover_onnxruntime(last):
 
 def test_float16_probabilities_tie_sooner():
     model = chain([1, 1], dense([[2**-12], [0]]), node("Softmax"), dtype=np.float16)
-    results = [relucid.robust(model, [0.5], 0.1, label=0, arithmetic=each) for each in (None, "float16")]
+    results = [relucid.robust(model, [0.5], 0.1, label=0, arithmetic=each) for each in ("real", None)]
     assert [(each.verdict, each.arithmetic) for each in results] == [("unsat", "real"), ("sat", "float16")]
 
 

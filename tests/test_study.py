@@ -242,7 +242,7 @@ def test_another_study_is_not_mixed_in_or_lost(no_page, change, named):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        (b",1\n", b",2\n", "version 2"),
+        (b",2\n", b",3\n", "version 3"),
         (b",", b";", "separated by commas"),
         (b",sat,", b",sat,x", "line 3 is damaged"),
         (b",sat,", b",sat,-", "line 3 is damaged"),

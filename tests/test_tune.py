@@ -125,7 +125,12 @@ def test_the_forecast_of_a_network_whose_bounds_are_known():
     assert images.forecast(network, 0.1, Budget()).proved == 1
     forecast = images.forecast(network, 0.25, Budget())  # the lead is x - 0.3, on [0.25, 0.75] and on [0.65, 1]
     assert forecast.proved == 0.5 and forecast.width == pytest.approx((0.5 + 0.35) / (0.2 + 0.6))
-    assert Images(images.inputs[:1], images.labels[:1], (0.0, 1.0)).telling_epsilon(network, Budget()) == 0.2
+    assert (
+        Images(images.inputs[:1], images.labels[:1], (0.0, 1.0), images.normalisation).telling_epsilon(
+            network, Budget()
+        )
+        == 0.2
+    )
 
 
 @pytest.mark.parametrize(

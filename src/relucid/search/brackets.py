@@ -34,6 +34,15 @@ _SLACKS_OF_ROOM = 4  # the error term of a box is larger than that of a point
 _NEARLY = 63 / 64
 
 
+def _narrowest(context: Context, witness: Witness, value: float) -> float:
+    """About how narrow a bracket the runtime's rounding allows, at a witness where the goal has this value."""
+    if not context.judge.network.arithmetic.startswith("float"):
+        return 0.0
+    point = witness.inputs.ravel().astype(float)
+    slack = value - context.least_value(back_substitute(context.problem.graph, (point, point), None, context.budget))
+    return _SLACKS_OF_ROOM * slack if math.isfinite(slack) else 0.0
+
+
 @dataclass(eq=False)
 class _Bracketing(Job):
     tolerance: float
@@ -95,24 +104,16 @@ class _Largest(_Bracketing):
             for _ in each_of(map(self.strategy.search, contexts), len(contexts)):
                 yield None
         self._proved = min(context.least_value(context.rough_bounds) for context in contexts)
-        review_after = _FIRST_REVIEW_SECONDS if self.network.arithmetic.startswith("float") else math.inf
+        review_after = _FIRST_REVIEW_SECONDS
         for progress in each_of(map(self.strategy.search, contexts), len(contexts)):
             if (elapsed := time.perf_counter() - self.started) > review_after:
-                self._allow_for_rounding(contexts[0])
+                assert query.witness
+                query.tolerance = max(query.tolerance, _narrowest(contexts[0], query.witness, query.witnessed))
+                query.level = min(query.level, query.witnessed - query.tolerance)
                 review_after = 2 * elapsed
             self._proved = max(self._proved, min(progress.bound, query.level)) if progress else self._proved
             yield progress and Progress(progress.settled, self._proved, self.ends()[:2])
         self._proved = max(self._proved, query.level)
-
-    def _allow_for_rounding(self, context: Context) -> None:
-        """No bracket is narrower than the runtime's rounding at its witness, so the search does not aim for one."""
-        query = self.query
-        assert query.witness and query.tolerance is not None
-        point = query.witness.inputs.ravel().astype(float)
-        at_witness = back_substitute(context.problem.graph, (point, point), None, query.budget)
-        if math.isfinite(slack := query.witnessed - context.least_value(at_witness)):
-            query.tolerance = max(query.tolerance, _SLACKS_OF_ROOM * slack)
-            query.level = min(query.level, query.witnessed - query.tolerance)
 
     def ends(self) -> tuple[float, float, Witness | None]:
         (step, error), proved = self._spacing, self._proved
@@ -327,12 +328,14 @@ class LargestDifferenceByProbes(_Difference, _Probing):
     def size_of(self, witness: Witness, size: float) -> tuple[float, Witness]:
         point = witness.inputs.ravel().astype(float)
         for region in self.regions:
-            measured = Context.of(self.network, self.measuring(region.box), self.query).judge.measure(point)
+            context = Context.of(self.network, self.measuring(region.box), self.query)
+            measured = context.judge.measure(point)
             # Measuring rounds the point into the box, and only the witness itself is known to be in the region.
             if (
                 measured
                 and measured[0].exact_inputs == witness.exact_inputs
                 and (measured[0].inputs == witness.inputs).all()
             ):
+                self.tolerance = max(self.tolerance, _narrowest(context, witness, measured[1]))
                 return min(size, measured[1]), witness
         return size, witness

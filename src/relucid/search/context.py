@@ -91,9 +91,12 @@ class Doubt:
     def note(self, error: Undecided) -> None:
         self.error, self._until = error, min(self._until, time.monotonic() + _GRACE_SECONDS)
 
-    def report(self, settled: float, bound: float) -> Progress:
+    def check(self) -> None:
         if self.error and time.monotonic() > self._until:
             raise self.error
+
+    def report(self, settled: float, bound: float) -> Progress:
+        self.check()
         return Progress(settled, -math.inf if self.error else bound)
 
     def conclude(self) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 
 from relucid.basics.errors import InputError, Undecided
 from relucid.basics.options import Engine
-from relucid.domains.backsub import Bounds, back_substitute
+from relucid.domains.backsub import Bounds
 from relucid.model.formula import all_of
 from relucid.model.intervals import why_unbounded
 from relucid.model.lattice import with_integers
@@ -167,10 +167,6 @@ def _why_no_proof(context: Context) -> str | None:
     # The error terms hold only while the runtime's sums stay finite.
     if not (is_finite(context.rough_bounds) or is_finite(context.bounds)):
         return why_unbounded(context.bounds, precision) or f"{precision} may overflow in this region"
-    if precision == "float16" and not (context.query.is_minimising or context.refutes(context.rough_bounds)):
-        at_centre = back_substitute(context.problem.graph, (context.centre, context.centre), None, context.budget)
-        if not context.refutes(at_centre):
-            return "the margin is within what float16 rounding can change"
     return None
 
 

@@ -7,17 +7,22 @@ query need not, and then the runtime's violation is the answer. One is looked fo
 from __future__ import annotations
 
 import time
+from contextlib import closing
 
 import numpy as np
 
 from relucid.basics.arrays import Floats
+from relucid.basics.errors import Undecided
 from relucid.basics.result import Progress
+from relucid.domains.backsub import back_substitute
 from relucid.model.execution import Contradiction
+from relucid.model.specification import FLOAT_TYPES
 from relucid.ops import Affine
-from relucid.search.context import Context, Search
+from relucid.search.context import Context, Doubt, Search
 from relucid.search.gradients import gradients
 
 _ROUNDINGS_PER_ELEMENT = 4  # a likely error, in units of the last place of an element's terms; not a worst case
+_REVIEW_PAUSE = 20  # times what the last review took
 _HUNT_SECONDS, _HUNT_ROUNDS, _HUNT_BATCH = 0.5, 40, 32
 _SMALLEST_MOVE = 1e-7  # relative to the box
 
@@ -33,12 +38,30 @@ def checked(context: Context, search: Search, covers_fused: bool = True) -> Sear
     elif network.arithmetic == "real":
         yield from _with_room_for_rounding(context, search)
     else:
-        yield from search
+        yield from _until_hopeless(context, search) if network.arithmetic in FLOAT_TYPES else search
         for point in _suspects(context):
             if not covers_fused or network.uncovered:
                 context.offer(point)
             elif not query.witness and context.judge.confirm(point):
                 raise Contradiction
+
+
+def _until_hopeless(context: Context, search: Search) -> Search:
+    """If the error terms alone close the margin at a single point, no splitting will help, and the search may stop."""
+    problem, precision, doubt = context.problem, context.judge.network.precision, Doubt()
+    if precision == "float16":  # then that is common
+        context.near_misses.append(context.centre)
+    review_after = time.monotonic()
+    with closing(search):
+        for step in search:
+            if context.near_misses and not doubt.error and (started := time.monotonic()) >= review_after:
+                point = context.near_misses.pop()
+                point = problem.ball.pulled_in(point[:, None], "float64")[:, 0] if problem.ball else point
+                if not context.refutes(back_substitute(problem.graph, (point, point), None, context.budget)):
+                    doubt.note(Undecided(f"the margin is within what {precision} rounding can change"))
+                review_after = started + _REVIEW_PAUSE * (time.monotonic() - started)
+            doubt.check()
+            yield step
 
 
 def _suspects(context: Context) -> list[Floats]:
