@@ -171,7 +171,7 @@ def test_a_proof_names_the_coarsest_type_and_covers_it(dtype, steps, precision):
     assert relucid.verify(model, formula, arithmetic=precision).verdict != "unsat"
     result = relucid.verify(model, box(0.5, 0.75) & (Y[0] > 200), arithmetic=precision)
     assert (result.verdict, result.arithmetic) == ("unsat", precision) and f"in {precision}" in result.reason
-    other = {"float16": "float32", "float32": "float16"}[precision]
+    other = next(each for each in ("float16", "float32", "float64") if each not in (precision, dtype.__name__))
     with pytest.raises(InputError, match=f"needs a {other} model, and this one is {precision}"):
         relucid.verify(model, formula, arithmetic=other)
 
