@@ -14,7 +14,7 @@ import onnx
 from onnx import compose, helper, version_converter
 
 import relucid
-from relucid.model.regions import without_outputs
+from relucid.spec.regions import without_outputs
 
 LEAST_TOLERANCE = 1e-5  # a copy that lost only dead units does not differ at all
 CASES = [("1_1", 1), ("1_1", 3), ("2_1", 2), ("2_4", 4), ("3_3", 1), ("3_7", 3), ("4_5", 1), ("5_3", 4), ("5_9", 1)]

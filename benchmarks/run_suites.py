@@ -27,7 +27,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from relucid.basics.errors import InputError
+from relucid.core.errors import InputError
 from relucid.formats.files import make_folder, read_text, reading, write_whole
 from relucid.formats.instances import models_of, read_instances
 from relucid.formats.journal import Journal

@@ -10,8 +10,8 @@ from collections import Counter
 from pathlib import Path
 
 import relucid
-from relucid.basics.processes import process_pool
 from relucid.formats.journal import Journal
+from relucid.parallel.pool import process_pool
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 from differential import compare

@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 
 import relucid
-from relucid.basics.options import ENGINES
+from relucid.core.options import ENGINES
 
 # The test processes inherit this. They fill the cores already, and idle BLAS threads would spin on them.
 os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1")

@@ -7,8 +7,8 @@ from models import run
 from oracle import random_query
 
 import relucid
-from relucid.basics.options import DOMAINS, ENGINES
-from relucid.search import branch
+from relucid.core.options import DOMAINS, ENGINES
+from relucid.search.branch import engine as branch
 
 _SECONDS = 60
 

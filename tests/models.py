@@ -9,8 +9,8 @@ from onnx import helper, numpy_helper
 
 import relucid
 from relucid.formats.onnx.runtime import onnxruntime  # loaded with its telemetry off
-from relucid.model.execution import as_executed
-from relucid.model.intervals import propagate
+from relucid.graph.execution import as_executed
+from relucid.graph.intervals import propagate
 
 
 @dataclass

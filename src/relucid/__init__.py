@@ -39,25 +39,25 @@ if TYPE_CHECKING:
     from relucid.api.tuning import tune as tune
     from relucid.api.verification import verify as verify
     from relucid.api.verification import warmup as warmup
-    from relucid.basics.errors import InputError as InputError
-    from relucid.basics.result import Assignment as Assignment
-    from relucid.basics.result import Bracket as Bracket
-    from relucid.basics.result import Progress as Progress
-    from relucid.basics.result import Result as Result
-    from relucid.basics.result import Witness as Witness
-    from relucid.model.formula import Expression as Expression
-    from relucid.model.formula import Property as Property
-    from relucid.model.formula import X as X
-    from relucid.model.formula import Y as Y
-    from relucid.model.formula import all_of as all_of
-    from relucid.model.formula import any_of as any_of
-    from relucid.model.formula import box as box
-    from relucid.model.network import Network as Network
-    from relucid.model.specification import Specification as Specification
-    from relucid.reachability.shapes import Star as Star
-    from relucid.reachability.shapes import Zonotope as Zonotope
+    from relucid.core.errors import InputError as InputError
+    from relucid.core.result import Assignment as Assignment
+    from relucid.core.result import Bracket as Bracket
+    from relucid.core.result import Progress as Progress
+    from relucid.core.result import Result as Result
+    from relucid.core.result import Witness as Witness
+    from relucid.domains.shapes import Star as Star
+    from relucid.domains.shapes import Zonotope as Zonotope
+    from relucid.graph.network import Network as Network
     from relucid.reduction.methods import ReduceOptions as ReduceOptions
     from relucid.reduction.reducer import Reduction as Reduction
+    from relucid.spec.formula import Expression as Expression
+    from relucid.spec.formula import Property as Property
+    from relucid.spec.formula import X as X
+    from relucid.spec.formula import Y as Y
+    from relucid.spec.formula import all_of as all_of
+    from relucid.spec.formula import any_of as any_of
+    from relucid.spec.formula import box as box
+    from relucid.spec.specification import Specification as Specification
     from relucid.studies.rne import rne as rne
 
 __version__ = "0.2.0"
@@ -82,12 +82,12 @@ _MODULES = {
     "api.studies": ("Study", "study"),
     "api.tuning": ("Tuning", "tune"),
     "api.verification": ("verify", "warmup"),
-    "basics.errors": ("InputError",),
-    "basics.result": ("Assignment", "Bracket", "Progress", "Result", "Witness"),
-    "model.formula": ("Expression", "Property", "X", "Y", "all_of", "any_of", "box"),
-    "model.network": ("Network",),
-    "model.specification": ("Specification",),
-    "reachability.shapes": ("Star", "Zonotope"),
+    "core.errors": ("InputError",),
+    "core.result": ("Assignment", "Bracket", "Progress", "Result", "Witness"),
+    "spec.formula": ("Expression", "Property", "X", "Y", "all_of", "any_of", "box"),
+    "graph.network": ("Network",),
+    "spec.specification": ("Specification",),
+    "domains.shapes": ("Star", "Zonotope"),
     "reduction.methods": ("ReduceOptions",),
     "reduction.reducer": ("Reduction",),
     "studies.rne": ("rne",),

@@ -16,14 +16,14 @@ from relucid.api.loading import as_network, as_property, as_query, is_rlv, whole
 from relucid.api.options import Options, Runnable, SearchOptions
 from relucid.api.verification import UNSTARTED, decision
 from relucid.api.workers import side_by_side, why_lost
-from relucid.basics.budget import Budget
-from relucid.basics.errors import InputError
-from relucid.basics.result import Result, no_truth_value
+from relucid.core.budget import Budget
+from relucid.core.errors import InputError
+from relucid.core.result import Result, no_truth_value
 from relucid.formats.files import PathLike, check_not_an_input, digest
 from relucid.formats.finished import Finished
 from relucid.formats.instances import Instance, models_of, read_instances
 from relucid.formats.results import writing_results
-from relucid.model.formula import Property
+from relucid.spec.formula import Property
 
 T = TypeVar("T")
 
@@ -56,7 +56,7 @@ class BatchRow:
 
 
 @dataclass(frozen=True, eq=False)
-class _Question:
+class _RowQuery:
     """On a cluster, the paths are those of copies. `names` has the originals."""
 
     cells: tuple[str, str]
@@ -66,9 +66,9 @@ class _Question:
     names: tuple[str, ...] = ()
 
     @staticmethod
-    def of(instance: Instance, timeout: float | None) -> _Question:
+    def of(instance: Instance, timeout: float | None) -> _RowQuery:
         files = models_of(instance.network, instance.folder), instance.folder / instance.property
-        own = _Question((instance.network, instance.property), *files, instance.timeout if timeout is None else timeout)
+        own = _RowQuery((instance.network, instance.property), *files, instance.timeout if timeout is None else timeout)
         return replace(own, names=tuple(map(str, own.files)))
 
     @property
@@ -107,7 +107,7 @@ class _Runner:
     def __init__(self) -> None:
         self._networks, self._properties = _Loaded(as_network), _Loaded(as_property)
 
-    def _prepare(self, question: _Question, options: Options, budget: Budget) -> Runnable[Result]:
+    def _prepare(self, question: _RowQuery, options: Options, budget: Budget) -> Runnable[Result]:
         networks, query = question.networks, question.query
         parsed = query if networks is None or is_rlv(query) else self._properties.get(query, budget)
         # What a VNN-LIB 2.0 query loads depends on its declarations.
@@ -118,7 +118,7 @@ class _Runner:
         )
         return decision(*as_query(sources, parsed, budget, options.arithmetic), query, options, budget)
 
-    def __call__(self, question: _Question, options: Options) -> BatchRow:
+    def __call__(self, question: _RowQuery, options: Options) -> BatchRow:
         options = replace(options, timeout=question.timeout)
         try:
             return question.answered(options.run(partial(self._prepare, question, options), UNSTARTED))
@@ -129,7 +129,7 @@ class _Runner:
 class _Memory:
     """The answers that a later run may take over: those to the very same question."""
 
-    def __init__(self, out: PathLike, questions: list[_Question], options: Options) -> None:
+    def __init__(self, out: PathLike, questions: list[_RowQuery], options: Options) -> None:
         self.finished = Finished(out)
         self._settings = _FIRST_KEY_PART, options.engine, options.attack, options.arithmetic
         self._resources = options.memory_bytes, options.device
@@ -146,7 +146,7 @@ class _Memory:
             return path.is_file() and (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         return None
 
-    def _key(self, question: _Question) -> str | None:
+    def _key(self, question: _RowQuery) -> str | None:
         """There is none once a file has changed, since it is not known which contents the answer is about."""
         if any(path not in self._files or self._files[path][0] != self._stamp(path) for path in question.files):
             return None
@@ -154,11 +154,11 @@ class _Memory:
         facts = question.cells, contents, timeout and float(timeout), self._settings, self._resources
         return digest(ascii(facts).encode(), digits=_KEY_DIGITS)
 
-    def recall(self, question: _Question) -> BatchRow | None:
+    def recall(self, question: _RowQuery) -> BatchRow | None:
         result = self.finished.get(key) if (key := self._key(question)) else None
         return None if result is None else question.answered(result, is_resumed=True)
 
-    def keep(self, question: _Question, row: BatchRow) -> None:
+    def keep(self, question: _RowQuery, row: BatchRow) -> None:
         if row.result is not None and (key := self._key(question)):
             self.finished.put(key, row.result)
 
@@ -181,14 +181,14 @@ def batch(
         options: See `SearchOptions`. A `timeout` replaces the file's own limits.
     """
     settings, rows = Options(**options), list[BatchRow]()
-    questions = [_Question.of(each, settings.timeout) for each in read_instances(instances)]
+    questions = [_RowQuery.of(each, settings.timeout) for each in read_instances(instances)]
     if out is not None:
         check_not_an_input(out, [instances, *{path for question in questions for path in question.files}])
     memory = None if out is None else _Memory(out, questions, settings)
     known = [memory.recall(question) if memory else None for question in questions]
     missing = [question for question, row in zip(questions, known, strict=True) if row is None]
     with (
-        side_by_side(_Runner(), missing, settings, _Question.failed, on_end=memory.keep if memory else None) as fresh,
+        side_by_side(_Runner(), missing, settings, _RowQuery.failed, on_end=memory.keep if memory else None) as fresh,
         nullcontext() if out is None else writing_results(out) as append,
     ):
         for earlier in known:

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 
 import numpy as np
 
-from relucid.basics.arrays import Array, Indices
-from relucid.basics.errors import InputError
-from relucid.model.formula import Property
-from relucid.model.joining import as_one_network
-from relucid.model.network import Network
-from relucid.model.pair import without_scores
-from relucid.model.polynomials import with_products
-from relucid.model.specification import Declared, DeclaredNetwork, Specification, renamed
+from relucid.core.arrays import Array, Indices
+from relucid.core.errors import InputError
+from relucid.graph.joining import as_one_network
+from relucid.graph.network import Network
+from relucid.spec.formula import Property
+from relucid.spec.pair import without_scores
+from relucid.spec.polynomials import with_products
+from relucid.spec.specification import Declared, DeclaredNetwork, Specification, SpecifiedNetwork, renamed
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,4 +110,5 @@ def bound(
         formula = renamed(formula, lambda variable: same.get(variable, variable))
     if specification.products:
         whole = whole.changed(lambda each: with_products(each, specification.products))
-    return replace(whole, specification=specification), formula
+    values = {each.name: getattr(whole, each.name) for each in fields(Network)}
+    return SpecifiedNetwork(**values, specification=specification), formula

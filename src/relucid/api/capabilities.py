@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from relucid.basics.errors import InputError, quoted
+from relucid.core.errors import InputError, quoted
 
 
 def _operators() -> list[str]:

@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from relucid.basics.errors import InputError, OutOfTime, Undecided
-from relucid.basics.limits import MAX_CERTIFICATE_BYTES
-from relucid.basics.result import Result, Verdict, Witness
 from relucid.checker.claim import Claim, Rejected
 from relucid.checker.witness import check_witness
+from relucid.core.errors import InputError, OutOfTime, Undecided
+from relucid.core.limits import MAX_CERTIFICATE_BYTES
+from relucid.core.result import Result, Verdict, Witness
 from relucid.formats.certificate import Certificate, Proof, as_bytes, is_certificate, parse_certificate
 from relucid.formats.files import PathLike, write_whole
-from relucid.search.crew import Crew
-from relucid.search.proofs.journal import Journal
+from relucid.parallel.helpers import HelperPool
+from relucid.search.proofs.journal import ProofJournal
 from relucid.search.proofs.prover import Prover
 from relucid.search.solve import Decision
 
@@ -46,7 +46,10 @@ class Certifying(Decision):
 
     @staticmethod
     def of(job: Decision, claim: Claim, claim_in: Callable[[Any], Claim], files: dict[str, bytes]) -> Certifying:
-        job.query.journal, job.query.crew = Journal(claim, job.query.budget), Crew()  # other processes keep no notes
+        job.query.journal, job.query.helpers = (
+            ProofJournal(claim, job.query.budget),
+            HelperPool(),
+        )  # other processes keep no notes
         basis = job.network, job.query, job.strategy, job.on_progress, job.regions, job.wording
         return Certifying(*basis, claim, claim_in, files)
 

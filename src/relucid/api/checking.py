@@ -9,22 +9,23 @@ import numpy as np
 
 from relucid.api.loading import NetworksLike, PropertyLike, as_query, origin
 from relucid.api.options import Options
-from relucid.basics.budget import Budget
-from relucid.basics.errors import OutOfTime, Undecided
-from relucid.basics.options import ARITHMETICS, Arithmetic
 from relucid.checker.claim import Claim, Rejected
 from relucid.checker.rules import Checker
 from relucid.checker.witness import check_witness, pins
+from relucid.core.budget import Budget
+from relucid.core.errors import OutOfTime, Undecided
+from relucid.core.options import ARITHMETICS, Arithmetic
 from relucid.formats.certificate import (
     Certificate,
     read_certificate,
 )
 from relucid.formats.files import PathLike
-from relucid.model.execution import Default
-from relucid.model.formula import Property
-from relucid.model.network import Network
-from relucid.model.problem import check_variables
+from relucid.graph.execution import Default
+from relucid.graph.network import Network
 from relucid.search.solve import semantics
+from relucid.spec.formula import Property
+from relucid.spec.problem import check_variables
+from relucid.spec.specification import specification_of
 
 
 @np.errstate(all="ignore")
@@ -62,7 +63,8 @@ def _confirmed(certificate: Certificate, claim: Claim, budget: Budget) -> str:
     if certificate.verdict == "unsat":
         Checker(claim, proof, budget).check()
         return f"The proof holds: no input has the unwanted behaviour, {semantics(network)}."
-    is_typed = network.specification and not network.specification.is_real and network.arithmetic != "real"
+    specification = specification_of(network)
+    is_typed = specification and not specification.is_real and network.arithmetic != "real"
     if is_typed and certificate.witness_type == "real":
         raise Rejected("the witness is not of the type that the query declares")
     check_witness(claim, proof.rationals, certificate.witness_type)

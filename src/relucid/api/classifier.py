@@ -12,19 +12,19 @@ from relucid.api.noise import Defence, Noise, NoiseOptions
 from relucid.api.numbers import DEFAULT_TOLERANCE, as_decimal, checked_range, checked_tolerance
 from relucid.api.options import Options, SearchOptions
 from relucid.api.verification import UNSTARTED
-from relucid.basics.budget import Budget
-from relucid.basics.errors import InputError
-from relucid.basics.result import Bracket, Result, Witness
+from relucid.core.budget import Budget
+from relucid.core.errors import InputError
+from relucid.core.result import Bracket, Result, Witness
 from relucid.formats.files import PathLike, picture_type, write_whole
 from relucid.formats.samples import files_of_data
-from relucid.model.classes import Classes, Label, spoken
-from relucid.model.classifier import leads
-from relucid.model.formula import Number
-from relucid.model.images import pixel_layout
-from relucid.model.network import Network
-from relucid.model.regions import Box, Region
+from relucid.graph.network import Network
 from relucid.search.brackets import LargestLead, SafeRadius
 from relucid.search.solve import Decision, Wording
+from relucid.spec.classes import Classes, Label, spoken
+from relucid.spec.classifier import leads
+from relucid.spec.formula import Number
+from relucid.spec.images import pixel_layout
+from relucid.spec.regions import Box, Region
 
 UNSTARTED_BRACKET = Bracket("timed-out", UNSTARTED.reason, 0.0, lower=-math.inf, upper=math.inf)
 
@@ -93,7 +93,7 @@ class _Question:
         if answer.witness is None:
             return answer
         if self._picture is not None:
-            from relucid.report.pictures import draw_witness  # Matplotlib is slow to import
+            from relucid.plots.pictures import draw_witness  # Matplotlib is slow to import
 
             layout = pixel_layout(self.network.input_shape, self._reading.channels)
             limits, names = (float(value_range[0]), float(value_range[1])), Classes.of(self.network).names

@@ -17,8 +17,8 @@ import distributed
 
 import relucid
 from relucid.api.shipping import Shipper, unpacked
-from relucid.basics.budget import Budget
-from relucid.basics.errors import InputError, OutOfTime, quoted
+from relucid.core.budget import Budget
+from relucid.core.errors import InputError, OutOfTime, quoted
 
 if TYPE_CHECKING:
     from relucid.api.options import Scheduler

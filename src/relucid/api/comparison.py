@@ -13,17 +13,17 @@ from relucid.api.loading import NetworkLike, PropertyLike, as_network, as_region
 from relucid.api.numbers import DEFAULT_TOLERANCE, as_decimal, checked_tolerance
 from relucid.api.options import Options, Runnable, SearchOptions
 from relucid.api.verification import UNSTARTED, in_query_arithmetic
-from relucid.basics.arrays import Mask
-from relucid.basics.budget import Budget
-from relucid.basics.errors import InputError
-from relucid.basics.result import Bracket, Result
-from relucid.domains.backsub import back_substitute
-from relucid.model.formula import TRUE, Number, all_of
-from relucid.model.network import Network
-from relucid.model.pair import apart, disagree, is_one_network, paired, without_scores
-from relucid.model.regions import Region
+from relucid.bounds.backsub import back_substitute
+from relucid.core.arrays import Mask
+from relucid.core.budget import Budget
+from relucid.core.errors import InputError
+from relucid.core.result import Bracket, Result
+from relucid.graph.network import Network
 from relucid.search.brackets import LargestDifference, LargestDifferenceByProbes
 from relucid.search.solve import Decision, Wording
+from relucid.spec.formula import TRUE, Number, all_of
+from relucid.spec.pair import apart, disagree, is_one_network, paired, without_scores
+from relucid.spec.regions import Region
 
 _FEW_CLASSES = 16
 

@@ -9,10 +9,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from relucid.api.loading import NetworksLike, is_rlv
-from relucid.basics.arrays import Array
-from relucid.basics.budget import Budget
-from relucid.basics.errors import OutOfTime
-from relucid.basics.result import Result, Witness
+from relucid.core.arrays import Array
+from relucid.core.budget import Budget
+from relucid.core.errors import OutOfTime
+from relucid.core.result import Result, Witness
 from relucid.formats.files import PathLike
 from relucid.formats.rounded_assertions import evaluate_assertions
 

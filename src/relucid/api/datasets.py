@@ -18,17 +18,17 @@ from relucid.api.numbers import as_decimal
 from relucid.api.options import Options
 from relucid.api.verification import UNSTARTED
 from relucid.api.workers import side_by_side, why_lost
-from relucid.basics.budget import Budget
-from relucid.basics.errors import InputError, located
-from relucid.basics.processes import CAN_FORK
-from relucid.basics.result import Result, no_truth_value
-from relucid.basics.summaries import generalised, tally
+from relucid.core.budget import Budget
+from relucid.core.errors import InputError, located
+from relucid.core.result import Result, no_truth_value
+from relucid.core.summaries import generalised, tally
 from relucid.formats.samples import Samples
-from relucid.model.classes import Classes, Label
-from relucid.model.classifier import Neighbourhood
-from relucid.model.formula import Number
-from relucid.model.network import Network
+from relucid.graph.network import Network
+from relucid.parallel.pool import CAN_FORK
 from relucid.search.engines import SOME_INPUTS
+from relucid.spec.classes import Classes, Label
+from relucid.spec.classifier import Neighbourhood
+from relucid.spec.formula import Number
 
 DEFAULT_SECONDS_PER_SAMPLE = 60.0
 

@@ -8,11 +8,11 @@ from fractions import Fraction
 import numpy as np
 
 from relucid.api.options import Runnable
-from relucid.basics.arrays import Array
-from relucid.basics.errors import InputError
-from relucid.basics.result import Assignment, Result, Witness
-from relucid.model.formula import ONE, Property, X, all_of
-from relucid.model.specification import Specification
+from relucid.core.arrays import Array
+from relucid.core.errors import InputError
+from relucid.core.result import Assignment, Result, Witness
+from relucid.spec.formula import ONE, Property, X, all_of
+from relucid.spec.specification import Specification
 
 _ONLY_REAL = (
     "It is not known: an input has the behaviour over the real numbers, but none was found that has it in {}, which"

@@ -9,7 +9,7 @@ from pathlib import Path
 from relucid.api.classifier import radius, reach, robust
 from relucid.api.datasets import RobustnessReport, robust_dataset
 from relucid.api.loading import load_network
-from relucid.basics.result import Bracket, Result
+from relucid.core.result import Bracket, Result
 from relucid.formats.files import PathLike, make_folder, write_whole
 
 BUNDLE = Path(__file__).parent.parent / "data"

@@ -8,18 +8,19 @@ from pathlib import Path
 import numpy as np
 
 from relucid.api.loading import NetworksLike, PropertyLike, as_query, regions_of
-from relucid.basics.budget import Budget
-from relucid.basics.errors import InputError, Undecided
-from relucid.basics.options import EXPORT_FORMATS, ExportFormat
-from relucid.domains.backsub import back_substitute
+from relucid.bounds.backsub import back_substitute
+from relucid.core.budget import Budget
+from relucid.core.errors import InputError, Undecided
+from relucid.core.options import EXPORT_FORMATS, ExportFormat
 from relucid.formats.files import PathLike, check_not_an_input, write_together
-from relucid.model.formula import Property
-from relucid.model.network import Network
-from relucid.model.problem import Problem
-from relucid.model.regions import joined
-from relucid.writers.rlv import as_rlv
-from relucid.writers.scalars import check_writable
-from relucid.writers.smtlib import as_smtlib, as_vnnlib
+from relucid.formats.writers.rlv import as_rlv
+from relucid.formats.writers.scalars import check_writable
+from relucid.formats.writers.smtlib import as_smtlib, as_vnnlib
+from relucid.graph.network import Network
+from relucid.spec.formula import Property
+from relucid.spec.problem import Problem
+from relucid.spec.regions import joined
+from relucid.spec.specification import specification_of
 
 
 def as_text(network: Network, formula: Property, source: object, to: ExportFormat, relaxation: bool = False) -> str:
@@ -35,7 +36,7 @@ def as_text(network: Network, formula: Property, source: object, to: ExportForma
             named = Problem.of(network, replace(joined([], size), rest=formula), keep_values=True).graph
             check_writable(named)
             return as_smtlib(network, replace(named, nodes=named.nodes[:-1]), formula, bounds if relaxation else None)
-        from relucid.writers.lp_file import as_lp_file
+        from relucid.formats.writers.lp_file import as_lp_file
 
         try:
             return as_lp_file(problem, bounds)
@@ -45,7 +46,7 @@ def as_text(network: Network, formula: Property, source: object, to: ExportForma
 
 def _with_own_network(network: Network, formula: Property) -> tuple[str, bytes]:
     """VNN-LIB 1.0, and an ONNX model that goes with it. Each node that the formula names becomes an output."""
-    from relucid.writers.onnx_model import as_onnx
+    from relucid.formats.writers.onnx_model import as_onnx
 
     named = sorted({variable for each in formula.comparisons() for variable, _ in each.terms if variable[0] != "X"})
     named = named or [("Y", 0)]
@@ -73,7 +74,8 @@ def export(
         text = as_text(loaded, formula, source, to, relaxation=to == "lp")
     else:
         regions_of(loaded, formula, source, Budget())
-        if loaded.replay and not (loaded.specification and loaded.specification.extends_the_model):
+        specification = specification_of(loaded)
+        if loaded.replay and not (specification and specification.extends_the_model):
             text = as_vnnlib(loaded.graph.input_size, len(loaded.variables["Y"]), formula, "{0[0]}_{0[1]}".format)
         else:
             text, model = _with_own_network(loaded, formula)

@@ -13,17 +13,17 @@ from numpy.typing import ArrayLike
 
 from relucid.api.loading import origin
 from relucid.api.numbers import as_decimal, checked_range
-from relucid.basics.arrays import Array, Floats, Shape
-from relucid.basics.errors import InputError
+from relucid.core.arrays import Array, Floats, Shape
+from relucid.core.errors import InputError
 from relucid.formats.columns import Columns
 from relucid.formats.files import PathLike
 from relucid.formats.samples import WHITE, Hints, Samples, fit_samples, read_samples, read_split
 from relucid.formats.tables import NOTATIONS
-from relucid.model.classes import Classes, Label
-from relucid.model.formula import Number
-from relucid.model.images import Channels, needed_layout, pixel_layout, squeezed
-from relucid.model.network import Network
-from relucid.model.normalisation import Normalisation
+from relucid.graph.network import Network
+from relucid.graph.normalisation import Normalisation
+from relucid.spec.classes import Classes, Label
+from relucid.spec.formula import Number
+from relucid.spec.images import Channels, needed_layout, pixel_layout, squeezed
 
 InputLike: TypeAlias = PathLike | ArrayLike
 ValueRange: TypeAlias = tuple[Number, Number]

@@ -12,19 +12,19 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from relucid.basics.arrays import Shape
-from relucid.basics.budget import Budget
-from relucid.basics.errors import InputError, Unbounded, located, quoted
-from relucid.basics.limits import MAX_MODEL_BYTES, MAX_TEXT_BYTES
+from relucid.core.arrays import Shape
+from relucid.core.budget import Budget
+from relucid.core.errors import InputError, Unbounded, located, quoted
+from relucid.core.limits import MAX_MODEL_BYTES, MAX_TEXT_BYTES
 from relucid.formats.files import PathLike, read_bytes, reading, suffix
 from relucid.formats.rlv import read_rlv
 from relucid.formats.vnnlib2 import read_vnnlib
-from relucid.model.execution import in_arithmetic
-from relucid.model.formula import Property
-from relucid.model.network import Network
-from relucid.model.problem import check_variables
-from relucid.model.regions import Region, regions, without_outputs
-from relucid.model.specification import DeclaredNetwork, Specification
+from relucid.graph.execution import in_arithmetic
+from relucid.graph.network import Network
+from relucid.spec.formula import Property
+from relucid.spec.problem import check_variables
+from relucid.spec.regions import Region, regions, without_outputs
+from relucid.spec.specification import DeclaredNetwork, Specification, specification_of
 
 if TYPE_CHECKING:
     import onnx
@@ -238,8 +238,8 @@ def regions_of(network: Network, formula: Property, source: object, budget: Budg
         try:
             return regions(formula, network.graph.input_size, budget)
         except Unbounded as error:
-            if network.specification:
-                raise Unbounded(error.index, error.side, network.specification.input_name(error.index)) from None
+            if specification := specification_of(network):
+                raise Unbounded(error.index, error.side, specification.input_name(error.index)) from None
             shapes = getattr(network.replay, "input_shapes", {})
             if len(shapes) > 1:
                 raise Unbounded(error.index, error.side, remark=_place_among_inputs(error.index, shapes)) from None

@@ -11,18 +11,18 @@ import numpy as np
 from relucid.api.inputs import DataOptions, InputLike, Reading
 from relucid.api.numbers import LARGEST_END, as_decimal, checked_range
 from relucid.api.options import Options, SearchOptions, split_off
-from relucid.basics.arrays import Floats, Mask
-from relucid.basics.budget import Budget
-from relucid.basics.errors import InputError
-from relucid.basics.options import NORMS, Norm
-from relucid.basics.result import Witness
+from relucid.core.arrays import Floats, Mask
+from relucid.core.budget import Budget
+from relucid.core.errors import InputError
+from relucid.core.options import NORMS, Norm
+from relucid.core.result import Witness
 from relucid.formats.samples import Samples
-from relucid.model.classes import Classes, Label, spoken
-from relucid.model.classifier import Neighbourhood, misclassified, neighbours
-from relucid.model.formula import Number, Property
-from relucid.model.images import needed_layout, pixel_layout
-from relucid.model.network import Network
+from relucid.graph.network import Network
 from relucid.search.solve import Decision, Wording
+from relucid.spec.classes import Classes, Label, spoken
+from relucid.spec.classifier import Neighbourhood, misclassified, neighbours
+from relucid.spec.formula import Number, Property
+from relucid.spec.images import needed_layout, pixel_layout
 
 
 class NoiseOptions(SearchOptions, DataOptions, total=False):

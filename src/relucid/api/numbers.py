@@ -8,8 +8,8 @@ from fractions import Fraction
 
 import numpy as np
 
-from relucid.basics.errors import InputError
-from relucid.model.formula import Number, checked, exact_number
+from relucid.core.errors import InputError
+from relucid.spec.formula import Number, checked, exact_number
 
 DEFAULT_TOLERANCE = 1e-4
 LARGEST_END = 1e60  # of the range, so that squared distances stay finite

@@ -12,16 +12,16 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypedDict, TypeVar
 
-from relucid.basics.budget import Budget
-from relucid.basics.errors import InputError, OutOfTime
-from relucid.basics.extras import require
-from relucid.basics.options import ARITHMETICS, ENGINES, Arithmetic, Engine
-from relucid.basics.result import Progress
-from relucid.domains.device import Device, TorchDevice
-from relucid.model.execution import Default, in_arithmetic
-from relucid.model.network import Network
+from relucid.bounds.device import Device, TorchDevice
+from relucid.core.budget import Budget
+from relucid.core.errors import InputError, OutOfTime
+from relucid.core.extras import require
+from relucid.core.options import ARITHMETICS, ENGINES, Arithmetic, Engine
+from relucid.core.result import Progress
+from relucid.graph.execution import Default, in_arithmetic
+from relucid.graph.network import Network
+from relucid.parallel.helpers import HelperPool
 from relucid.search.context import Query
-from relucid.search.crew import Crew
 from relucid.search.engines import Strategy
 
 if TYPE_CHECKING:
@@ -148,9 +148,9 @@ class Options:
         if self.scheduler is not None:
             from relucid.api.cluster import hired
 
-            query.crew = Crew(partial(hired, self.scheduler), is_remote=True)
+            query.helpers = HelperPool(partial(hired, self.scheduler), is_remote=True)
         elif self.device == "cpu" and self.cores > 1:
-            query.crew = Crew.on_cores(spare_cores)
+            query.helpers = HelperPool.on_cores(spare_cores)
         return network, query, Strategy(self.engine, self.attack), self.on_progress
 
     def run(self, prepare: Callable[[Budget], Runnable[T]], unstarted: T) -> T:
@@ -160,7 +160,7 @@ class Options:
             from relucid.api.cluster import connected
 
             with connected(self.scheduler, budget.remaining):
-                pass  # an easy query never hires a crew, and would hide a wrong address
+                pass  # an easy query never hires a helpers, and would hide a wrong address
 
         def work() -> T:
             jobs.append(prepare(budget))

@@ -6,9 +6,9 @@ from typing import Unpack
 
 from relucid.api.options import Options, Runnable, SearchOptions
 from relucid.api.verification import UNSTARTED, decision
-from relucid.basics.budget import Budget
-from relucid.basics.options import ExportFormat
-from relucid.basics.result import Result
+from relucid.core.budget import Budget
+from relucid.core.options import ExportFormat
+from relucid.core.result import Result
 from relucid.formats.files import PathLike
 from relucid.formats.rlv import RlvQuery, read_rlv
 

@@ -13,24 +13,25 @@ import numpy as np
 from relucid.api.loading import NetworksLike, PropertyLike, as_query, regions_of
 from relucid.api.options import Options, limited_threads
 from relucid.api.ranges import DEFAULT_SECONDS_PER_DOMAIN, DomainOptions, RegionLike, Setting, split_options
-from relucid.basics.arrays import Floats, Indices
-from relucid.basics.budget import Budget
-from relucid.basics.errors import InputError, OutOfTime, Undecided
-from relucid.basics.options import DOMAINS, DomainName
-from relucid.domains.backsub import back_substitute, open_units
+from relucid.bounds.backsub import back_substitute
+from relucid.core.arrays import Floats, Indices
+from relucid.core.budget import Budget
+from relucid.core.errors import InputError, OutOfTime, Undecided
+from relucid.core.options import DOMAINS, DomainName
+from relucid.domains.choice import DomainChoice
+from relucid.domains.inputs import InputSet, sample
+from relucid.domains.predicate import Predicate
+from relucid.domains.shapes import Star, directions, outline
+from relucid.domains.stars import ZonotopeDomain
 from relucid.formats.files import PathLike, picture_type, write_whole
-from relucid.model.graph import INPUT, Graph, GraphBuilder
-from relucid.model.network import Elements, Network
-from relucid.model.problem import Problem
-from relucid.model.regions import Region, joined
+from relucid.graph.graph import INPUT, Graph, GraphBuilder
+from relucid.graph.network import Elements, Network
 from relucid.ops import Activation
-from relucid.reachability.choice import DomainChoice
-from relucid.reachability.inputs import InputSet, sample
-from relucid.reachability.predicate import Predicate
-from relucid.reachability.shapes import Star, directions, outline
-from relucid.reachability.stars import ZonotopeDomain
-from relucid.report import sets
+from relucid.ops.operator import open_units
+from relucid.plots import sets
 from relucid.search.ranges import Bisector, Cell
+from relucid.spec.problem import Problem
+from relucid.spec.regions import Region, joined
 
 _DIRECTIONS = 180
 _SAMPLES, _GRID = 1500, 240
@@ -175,7 +176,7 @@ def plot_relaxation(
             break
     else:
         raise InputError("no activation is unstable on this region, so none is relaxed")
-    builder = GraphBuilder(1)
+    builder = GraphBuilder((1,))
     pair = Elements(np.array([INPUT, builder.add(op, INPUT)]), np.zeros(2, np.intp))
     unit = Setting(
         Network(builder.build(), {}, (1,), (1,), "real"), [InputSet(Predicate.box(low[widest], high[widest]))], None

@@ -12,20 +12,21 @@ import numpy as np
 
 from relucid.api.loading import NetworksLike, PropertyLike, as_network, as_query, input_region, only_network, regions_of
 from relucid.api.options import Options, split_off
-from relucid.basics.arrays import Floats
-from relucid.basics.budget import Budget
-from relucid.basics.errors import InputError, OutOfTime, Undecided
-from relucid.basics.options import DOMAINS, Arithmetic, DomainName
-from relucid.model.execution import check_ranges, rounds_by_default
-from relucid.model.formula import TRUE, Property
-from relucid.model.graph import Graph
-from relucid.model.network import Network
-from relucid.reachability.choice import DomainChoice
-from relucid.reachability.inputs import InputSet
-from relucid.reachability.shapes import Star
-from relucid.reachability.walk import merged_phases, unstable_counts
+from relucid.core.arrays import Floats
+from relucid.core.budget import Budget
+from relucid.core.errors import InputError, OutOfTime, Undecided
+from relucid.core.options import DOMAINS, Arithmetic, DomainName
+from relucid.domains.choice import DomainChoice
+from relucid.domains.inputs import InputSet
+from relucid.domains.shapes import Star
+from relucid.domains.walk import merged_phases, unstable_counts
+from relucid.graph.execution import check_ranges, rounds_by_default
+from relucid.graph.graph import Graph
+from relucid.graph.network import Network
 from relucid.search.ranges import Bisector, Cell, attained_least
 from relucid.search.solve import ONLY_OVER_THE_REALS, semantics
+from relucid.spec.formula import TRUE, Property
+from relucid.spec.specification import specification_of
 
 RegionLike: TypeAlias = PropertyLike | Star
 
@@ -91,7 +92,7 @@ class Setting:
                 raise InputError("the input region is empty")
             return Setting(loaded, [InputSet.of_star(region, loaded.graph.input_size)], None)
         loaded, formula = as_query(network, region, budget, options.arithmetic)
-        inputs = input_region(formula, loaded.specification)
+        inputs = input_region(formula, specification_of(loaded))
         regions = regions_of(loaded, inputs, network if region is None else region, budget)
         if not regions:
             raise InputError("the input region is empty")
@@ -172,7 +173,8 @@ class _Bounding:
         attained = np.full(size, np.inf) if self.attained is None else self.attained
         (lower, negated), (reached, reached_negated) = np.split(least, 2), np.split(attained, 2)
         timing = self.choice.name, verdict, network.labelled(reason), self.seconds or time.perf_counter() - self.started
-        names = tuple(network.specification.output_names()) if network.specification else ()
+        specification = specification_of(network)
+        names = tuple(specification.output_names()) if specification else ()
         own = slice(len(names) or None)  # without the products that assertions add
         ends = lower[own], 0.0 - negated[own], reached[own], 0.0 - reached_negated[own]
         return OutputBounds(*timing, *ends, unstable_counts(phases), network.arithmetic, names)

@@ -12,18 +12,18 @@ from numpy.typing import ArrayLike
 from relucid.api.inputs import DataOptions, InputLike, Reading, ValueRange
 from relucid.api.loading import NetworkLike, PropertyLike, as_network, as_query, as_region, is_rlv, origin
 from relucid.api.numbers import one_number
-from relucid.basics.budget import Budget
-from relucid.basics.errors import InputError
+from relucid.core.budget import Budget
+from relucid.core.errors import InputError
 from relucid.formats.files import PathLike, check_not_an_input, suffix, write_whole
 from relucid.formats.samples import files_of_data
-from relucid.model.formula import Property
-from relucid.model.network import Network
-from relucid.model.problem import check_variables
-from relucid.model.regions import regions, without_outputs
+from relucid.graph.network import Network
 from relucid.reduction.data import Boxes, Data
 from relucid.reduction.methods import ReduceOptions, Settings, steps_of
 from relucid.reduction.reducer import Reducer
 from relucid.reduction.reducer import Reduction as Reduction
+from relucid.spec.formula import Property
+from relucid.spec.problem import check_variables
+from relucid.spec.regions import regions, without_outputs
 
 
 class ReduceDataOptions(ReduceOptions, DataOptions, total=False):

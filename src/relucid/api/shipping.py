@@ -15,9 +15,9 @@ from typing import Any
 import cloudpickle
 
 from relucid.api.loading import whole_contents
-from relucid.domains.circuit import Layer
+from relucid.bounds.folding import Layer
 from relucid.formats.files import suffix
-from relucid.search.crew import Parcel
+from relucid.parallel.helpers import SharedArgument
 
 _LARGE_BYTES = 2**16
 _REMEMBERED_BYTES = 2**28  # past this, the cluster forgets what was used longest ago
@@ -66,7 +66,7 @@ class Shipper:
 
         class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             def persistent_id(self, part: object) -> int | None:
-                is_shared = isinstance(part, Path | Parcel | Layer) or (
+                is_shared = isinstance(part, Path | SharedArgument | Layer) or (
                     type(part) is bytes and len(part) > _LARGE_BYTES
                 )
                 return parts.setdefault(part, len(parts)) if is_shared else None

@@ -20,20 +20,20 @@ from relucid.api.options import Options, SearchOptions, split_off
 from relucid.api.reduction import as_data
 from relucid.api.sweeps import DeltaSweep, EpsilonSweep, Listed, Question, Sweep, rows_for
 from relucid.api.trials import Trial, contents_of, limited_training, model_name, portable, timed
-from relucid.basics.errors import InputError, located
-from relucid.basics.options import Norm
+from relucid.core.errors import InputError, located
+from relucid.core.options import Norm
 from relucid.formats.files import PathLike, check_not_an_input, digest, make_folder, write_whole
 from relucid.formats.samples import files_of_data
-from relucid.model.classes import Label
-from relucid.model.network import Network
+from relucid.graph.network import Network
 from relucid.reduction.data import Data, rows_of
 from relucid.reduction.methods import ReduceOptions, Settings
 from relucid.reduction.reducer import Reducer
 from relucid.search.engines import SOME_INPUTS
+from relucid.spec.classes import Label
 from relucid.studies.findings import Score, boundary, reasons, scores
+from relucid.studies.model_store import ModelStore
 from relucid.studies.pages import Setup, study_page
 from relucid.studies.rows import ResultsFile, Row
-from relucid.studies.shelf import Shelf
 from relucid.studies.variants import Recipe, Variant, plan
 
 DEFAULT_SECONDS_PER_QUERY = 3.0
@@ -239,9 +239,9 @@ def study(
     assert reducer.data
     original = Variant.of(Recipe(), reducer.before, digest(contents_of(model)))
 
-    shelf, results, report = Shelf(Path(out, "models")), Path(out, "results.csv"), Path(out, "report.html")
+    store, results, report = ModelStore(Path(out, "models")), Path(out, "results.csv"), Path(out, "report.html")
     queries = [each.folder / each.property for each in listed] if kind == "instances" else []
-    for path in (results, report, *map(shelf.path, recipes)):
+    for path in (results, report, *map(store.path, recipes)):
         check_not_an_input(path, (network, *files_of_data(data), instances, *queries))
     file = ResultsFile(
         results,
@@ -259,7 +259,7 @@ def study(
         },
     )
     earlier = [] if restart else file.read()
-    make_folder(shelf.folder)
+    make_folder(store.folder)
     needs_bisection = kind == "instances" or loaded.graph.input_size <= SOME_INPUTS
     bench = _Bench(file, earlier, search, needs_bisection, status)
     bench.forget_others([original])
@@ -272,8 +272,8 @@ def study(
     with limited_training(search.cores, any(map(settings.trains, steps))):
         for recipe in recipes:
             with located(recipe.name):
-                variants.append(shelf.find(recipe, earlier) or shelf.make(recipe, reducer, settings, status))
-    models = {original: model} | {variant: shelf.path(variant.recipe) for variant in shelf.distinct(variants)}
+                variants.append(store.find(recipe, earlier) or store.make(recipe, reducer, settings, status))
+    models = {original: model} | {variant: store.path(variant.recipe) for variant in store.distinct(variants)}
     bench.forget_others(models)
     rows = bench.rows(models, questions)
 

@@ -19,19 +19,19 @@ from relucid.api.noise import Defence, Noise
 from relucid.api.numbers import checked_range
 from relucid.api.reduction import input_boxes
 from relucid.api.verification import verify
-from relucid.basics.budget import Budget
-from relucid.basics.errors import InputError, located
-from relucid.basics.limits import MAX_TEXT_BYTES
-from relucid.basics.result import Bracket, Result
+from relucid.core.budget import Budget
+from relucid.core.errors import InputError, located
+from relucid.core.limits import MAX_TEXT_BYTES
+from relucid.core.result import Bracket, Result
 from relucid.formats.files import PathLike, digest, read_bytes
 from relucid.formats.instances import Instance, read_instances
 from relucid.formats.samples import Samples
-from relucid.model.classes import Classes, Label
-from relucid.model.formula import Property, Variable, all_of
-from relucid.model.network import Network
-from relucid.model.normalisation import Normalisation
-from relucid.model.problem import check_variables
+from relucid.graph.network import Network
+from relucid.graph.normalisation import Normalisation
 from relucid.reduction.data import Boxes
+from relucid.spec.classes import Classes, Label
+from relucid.spec.formula import Property, Variable, all_of
+from relucid.spec.problem import check_variables
 from relucid.studies.findings import spanning
 from relucid.studies.rows import Topic, plain
 

@@ -15,16 +15,16 @@ import onnx
 from relucid.api.loading import load_network, whole_contents
 from relucid.api.options import Options, limited_threads
 from relucid.api.workers import side_by_side, why_lost
-from relucid.basics.errors import InputError
-from relucid.basics.result import Bracket, Result
+from relucid.core.errors import InputError
+from relucid.core.result import Bracket, Result
 from relucid.formats.onnx import exported, is_module
-from relucid.model.network import Network
+from relucid.graph.network import Network
 from relucid.studies.rows import Timing
 
 _SHORT_SECONDS = 0.3  # a query is run again until its runs add up to this
 _LEAST_SECONDS = 1e-6
 # The engines import these when they first need them, which would count against whichever query came first.
-_LATE_IMPORTS = ("cells", "lp_tree", "polish", "planet", "star", "milp")
+_LATE_IMPORTS = ("quantized.cells", "branch.lp_tree", "attack.polish", "planet", "star", "milp")
 
 
 @dataclass(frozen=True, eq=False)

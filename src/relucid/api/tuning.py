@@ -22,24 +22,24 @@ from relucid.api.numbers import one_number
 from relucid.api.options import Options, SearchOptions
 from relucid.api.reduction import as_data
 from relucid.api.trials import Trial, contents_of, limited_training, model_name, portable, timed
-from relucid.basics.budget import Budget
-from relucid.basics.errors import InputError, OutOfTime
-from relucid.basics.summaries import generalised, tally
-from relucid.basics.text import short
+from relucid.core.budget import Budget
+from relucid.core.errors import InputError, OutOfTime
+from relucid.core.summaries import generalised, tally
+from relucid.core.text import short
 from relucid.formats.files import PathLike, check_not_an_input, make_folder, write_together
 from relucid.formats.samples import Samples, files_of_data
-from relucid.model.classes import Classes
-from relucid.model.network import Network
+from relucid.formats.writers.onnx_model import OnnxWriter
+from relucid.graph.network import Network
 from relucid.reduction.data import Data, rows_of
 from relucid.reduction.methods import Settings
 from relucid.reduction.reducer import Reducer
 from relucid.search.engines import SOME_INPUTS
+from relucid.spec.classes import Classes
 from relucid.studies import charts
 from relucid.studies.pages import page
 from relucid.studies.predictors import Images
 from relucid.studies.rows import Timing
-from relucid.studies.tuner import MOST_QUERIES, Candidate, Comparison, Limits, Tuner, can_train
-from relucid.writers.onnx_model import OnnxWriter
+from relucid.studies.tuner import MOST_QUERIES, AllowedLosses, Candidate, HeadToHead, Tuner, can_train
 
 DEFAULT_SECONDS = 540.0
 _QUERIES_IN_THE_LIMIT = 100  # by default, a query may take this small a part of the whole time
@@ -59,7 +59,7 @@ class Tuning:
     model: onnx.ModelProto = field(repr=False)
     original: Candidate
     chosen: Candidate  # the original, if nothing beat it within the limits
-    confirmation: Comparison
+    confirmation: HeadToHead
     candidates: tuple[Candidate, ...] = field(repr=False)
     epsilon: float
     query_timeout: float
@@ -210,7 +210,7 @@ def tune(
     try:
         status("choosing epsilon")
         radius = choosing.telling_epsilon(loaded, budget) if epsilon is None else epsilon
-        limits = Limits(max_accuracy_loss, max_certified_loss, total)
+        limits = AllowedLosses(max_accuracy_loss, max_certified_loss, total)
         tuner = Tuner(reducer, held_back, choosing, confirming, radius, solve, limits, budget, seed, status)
         with limited_training(search.cores, can_train()):
             chosen, confirmation = tuner.run()

@@ -21,20 +21,20 @@ from relucid.api.loading import (
     regions_of,
 )
 from relucid.api.options import Options, Runnable, SearchOptions
-from relucid.basics.budget import Budget
-from relucid.basics.errors import InputError, Unbounded
-from relucid.basics.options import Arithmetic, DomainName
-from relucid.basics.result import Result
+from relucid.core.budget import Budget
+from relucid.core.errors import InputError, Unbounded
+from relucid.core.options import Arithmetic, DomainName
+from relucid.core.result import Result
 from relucid.formats.assignments import serialise
 from relucid.formats.files import PathLike, make_folder, write_whole
-from relucid.model.execution import Default
-from relucid.model.formula import Junction, Property
-from relucid.model.network import Network
-from relucid.model.regions import Box, Region
-from relucid.model.screening import screened
-from relucid.model.specification import Specification
+from relucid.graph.execution import Default
+from relucid.graph.network import Network
 from relucid.search.engines import Strategy
 from relucid.search.solve import Decision, Wording
+from relucid.spec.formula import Junction, Property
+from relucid.spec.regions import Box, Region
+from relucid.spec.screening import screened
+from relucid.spec.specification import Specification, specification_of
 
 if TYPE_CHECKING:
     from relucid.checker.claim import Claim
@@ -51,7 +51,7 @@ def _has_inexact_pin(box: Box, element_type: str) -> bool:
 
 def default_arithmetic(network: Network, source: object) -> Default:
     """For a query that is being decided. `source` is where its property came from."""
-    if network.specification:
+    if specification_of(network):
         return "real"  # one of another type has had its effect already
     if isinstance(source, Property) and not (isinstance(source, Junction) and source.is_whole_file):
         return "own"
@@ -84,7 +84,7 @@ def decision(
     adjusted: Callable[[Decision], Decision] = lambda job: job,
 ) -> Runnable[Result]:
     """`source` is where the property came from."""
-    specification, refusal = network.specification, None
+    specification, refusal = specification_of(network), None
 
     def deciding(network: Network, regions: list[Region]) -> Decision:
         network = in_query_arithmetic(network, regions, options, default_arithmetic(network, source))
@@ -103,8 +103,8 @@ def decision(
     job = deciding(network, regions)
     if specification is None:
         return job
-    from relucid.api.banded import ByOffsets
-    from relucid.model.offsets import Offsets
+    from relucid.api.nearby_inputs import ByOffsets
+    from relucid.spec.offsets import Offsets
 
     may_restate = regions and not network.runs_quantized and not job.query.journal
     if specification.networks[1:] and may_restate and (offsets := Offsets.of(formula)):
@@ -115,15 +115,15 @@ def decision(
 
 
 def _by_way_of(source: NetworkLike, job: Decision, options: Options, budget: Budget) -> Decision:
-    from relucid.model.pair import paired, without_scores
-    from relucid.search.detour import Detour
+    from relucid.search.via_reduced import ViaReduced
+    from relucid.spec.pair import paired, without_scores
 
     reduced = as_network(source, budget)
     with origin(source):
         default: Default = "real" if job.network.arithmetic == "real" else "own"
-        reduced = in_query_arithmetic(reduced, job.regions, options, default, job.network.specification)
+        reduced = in_query_arithmetic(reduced, job.regions, options, default, specification_of(job.network))
         pair = without_scores(paired(job.network, reduced))
-    return Detour(*options.basis(job.network, budget), job.regions, job.wording, reduced, pair)
+    return ViaReduced(*options.basis(job.network, budget), job.regions, job.wording, reduced, pair)
 
 
 def verify(
@@ -164,7 +164,7 @@ def verify(
 
     def adjusted(job: Decision) -> Decision:
         if domain is not None:
-            from relucid.reachability.choice import DomainChoice
+            from relucid.domains.choice import DomainChoice
 
             job.strategy = Strategy(domain=DomainChoice(domain, splits, keep, optimise))
         return job if via is None else _by_way_of(via, job, settings, job.query.budget)

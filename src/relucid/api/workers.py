@@ -15,9 +15,9 @@ from typing import Any, TypeAlias, TypeVar
 
 from relucid.api.options import MEGABYTE, Options, limited_threads
 from relucid.api.verification import warmup
-from relucid.basics.budget import Budget
-from relucid.basics.processes import process_pool
-from relucid.search.crew import Parcel
+from relucid.core.budget import Budget
+from relucid.parallel.helpers import SharedArgument
+from relucid.parallel.pool import process_pool
 
 Item = TypeVar("Item")
 Output = TypeVar("Output")
@@ -102,7 +102,7 @@ def _here(function: Callable[..., Any], count: int, options: Options, needs_bise
         yield submit, lambda: size
 
 
-def _on_a_worker(function: Parcel[Callable[..., Any]], item: object, options: Options, budget: Budget) -> Any:
+def _on_a_worker(function: SharedArgument[Callable[..., Any]], item: object, options: Options, budget: Budget) -> Any:
     """`budget` is the worker's: it knows the memory there, and whether the caller still wants the answer."""
     own = replace(options, memory=max(budget.memory / MEGABYTE, 1), on_progress=lambda _: budget.check())
     with limited_threads(1):
@@ -114,10 +114,13 @@ def _on_cluster(function: Callable[..., Any], options: Options) -> Iterator[_Sta
     from relucid.api.cluster import connected
 
     assert options.scheduler is not None
-    parcel, each = Parcel(function), replace(options, threads=1, scheduler=None, on_progress=None, on_compile=None)
+    shared, each = (
+        SharedArgument(function),
+        replace(options, threads=1, scheduler=None, on_progress=None, on_compile=None),
+    )
     with connected(options.scheduler) as cluster:
         budget = Budget(memory=options.memory_bytes)
-        yield lambda item: cluster.submit(_on_a_worker, parcel, item, each, budget), cluster.awaited_size
+        yield lambda item: cluster.submit(_on_a_worker, shared, item, each, budget), cluster.awaited_size
 
 
 def _as_they_end(staff: _Staff, items: Sequence[object]) -> Iterator[tuple[int, Future[Any]]]:

@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from relucid.basics.arrays import Array, Floats, Indices, Mask
-from relucid.basics.rounding import EPSILON, TINY, Rounding, as_fractions, lower_or_unknown
 from relucid.checker.claim import Claim, entries
-from relucid.model.graph import INPUT, Node
+from relucid.core.arrays import Array, Floats, Indices, Mask
+from relucid.core.rounding import EPSILON, TINY, Rounding, as_fractions, lower_or_unknown
+from relucid.graph.graph import INPUT, Node
 from relucid.ops import Affine, Maximum, PiecewiseLinear
 
 VARIANTS = 4  # of the lines below activations: the best at the middle, and the first, the overall and the last chord
@@ -117,7 +117,7 @@ def _least_of_pool(a: Array, p: Array, low: Array, high: Array, may_win: Mask) -
     return np.where(is_possible.any(axis=(-2, -1)), least, 0)  # an impossible case allows any bound
 
 
-class Relaxation:
+class Enclosure:
     """The error term of each affine node and two planes around each nonlinear one, on the intervals of some cases."""
 
     def __init__(self, claim: Claim, cases: Cases, gamma: float, variants: int = 1) -> None:

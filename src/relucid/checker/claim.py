@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from relucid.basics.arrays import Array, Indices, Mask
-from relucid.basics.errors import InputError
-from relucid.basics.rounding import Reals, round_up
-from relucid.model.formula import Comparison, Junction, Property
-from relucid.model.graph import INPUT, Node
-from relucid.model.network import Network
+from relucid.core.arrays import Array, Indices, Mask
+from relucid.core.errors import InputError
+from relucid.core.rounding import Reals, round_up
+from relucid.graph.graph import INPUT, Node
+from relucid.graph.network import Network
 from relucid.ops import Affine, Maximum, PiecewiseLinear
 from relucid.ops.affine import Term
+from relucid.spec.formula import Comparison, Junction, Property
 
 _DENSE_CELLS = 2**19
 

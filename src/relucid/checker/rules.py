@@ -11,13 +11,13 @@ from functools import cache
 
 import numpy as np
 
-from relucid.basics.arrays import Floats, Indices, Mask
-from relucid.basics.budget import Budget
-from relucid.basics.rounding import TINY, lower_or_unknown
-from relucid.checker.arithmetic import VARIANTS, Cases, Relaxation, gamma_of
+from relucid.checker.arithmetic import VARIANTS, Cases, Enclosure, gamma_of
 from relucid.checker.claim import Claim, Clause, Rejected
+from relucid.core.arrays import Floats, Indices, Mask
+from relucid.core.budget import Budget
+from relucid.core.rounding import TINY, lower_or_unknown
 from relucid.formats.certificate import Kind, Proof
-from relucid.model.graph import INPUT, Node
+from relucid.graph.graph import INPUT, Node
 from relucid.ops import Maximum, PiecewiseLinear
 
 _BATCH_CELLS, _CHUNK_CELLS = 2**18, 2**14
@@ -164,8 +164,8 @@ class Checker:
         case.step[:] = first + count
         return case
 
-    def _relaxed(self, cases: Cases) -> Relaxation:
-        relaxation = Relaxation(self.claim, cases, self.gamma)
+    def _relaxed(self, cases: Cases) -> Enclosure:
+        relaxation = Enclosure(self.claim, cases, self.gamma)
         for node in self.claim.graph.nodes:
             relaxation.add(node)
         return relaxation
@@ -215,7 +215,7 @@ class Checker:
         """Bound every node anew, and shrink the inputs' box to where the clause can hold."""
         claim, rounds = self.claim, int(self.proof.steps["subject"][cases.step].max())
         margins = self._to_bound(clause)
-        relaxation = Relaxation(claim, cases, self.gamma, VARIANTS if len(margins) <= _FEW_MARGINS else 1)
+        relaxation = Enclosure(claim, cases, self.gamma, VARIANTS if len(margins) <= _FEW_MARGINS else 1)
         tight = {INPUT}  # nodes that intervals bound as well as anything does
         for node in claim.graph.nodes:
             if node.id in claim.arguments and node.sources[0] not in tight:
@@ -237,7 +237,7 @@ class Checker:
             a[np.arange(len(a)), elements[own]] = signs[own]
             yield own, {node: a}
 
-    def _tighten(self, relaxation: Relaxation, node: Node) -> None:
+    def _tighten(self, relaxation: Enclosure, node: Node) -> None:
         """Bound the arguments whose phases are open by back-substitution."""
         (source,), (low, high) = node.sources, relaxation.ends(node.sources[0])
         is_open = np.zeros(low.shape, bool)
@@ -254,7 +254,7 @@ class Checker:
             least[own] = lower_or_unknown(relaxation.least(pending, rows[own]))
         relaxation.cases.narrow((rows[::2], self.claim.spans[source].start + elements[::2]), least[::2], -least[1::2])
 
-    def _clip_inputs(self, relaxation: Relaxation, clause: Clause, margins: Indices, rounds: int) -> None:
+    def _clip_inputs(self, relaxation: Enclosure, clause: Clause, margins: Indices, rounds: int) -> None:
         cases, last = relaxation.cases, self.claim.graph.last
         shape = len(margins), relaxation.variants, len(cases)
         rows, elements = np.tile(np.arange(shape[1] * shape[2]), shape[0]), np.repeat(margins, shape[1] * shape[2])

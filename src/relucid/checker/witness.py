@@ -7,14 +7,14 @@ from fractions import Fraction
 
 import numpy as np
 
-from relucid.basics.arrays import Array
-from relucid.basics.rounding import round_down, round_up
-from relucid.checker.arithmetic import Relaxation, activated, gamma_of
+from relucid.checker.arithmetic import Enclosure, activated, gamma_of
 from relucid.checker.claim import Claim, Rejected, entries
 from relucid.checker.rules import whole_query
-from relucid.model.formula import Property
-from relucid.model.graph import INPUT
+from relucid.core.arrays import Array
+from relucid.core.rounding import round_down, round_up
+from relucid.graph.graph import INPUT
 from relucid.ops import Affine, Maximum, PiecewiseLinear
+from relucid.spec.formula import Property
 
 
 def pins(formula: Property) -> set[tuple[int, Fraction]]:
@@ -61,7 +61,7 @@ def _holds_over_reals(claim: Claim, point: Sequence[Fraction]) -> bool:
     case = whole_query(claim)
     case.low[:], case.high[:] = -np.inf, np.inf
     case.low[0, claim.inputs], case.high[0, claim.inputs] = list(map(round_down, point)), list(map(round_up, point))
-    relaxation = Relaxation(claim, case, gamma_of(claim))
+    relaxation = Enclosure(claim, case, gamma_of(claim))
     for node in claim.graph.nodes:
         relaxation.add(node)
     met = case.high[0, claim.margins] < 0

@@ -13,8 +13,8 @@ _FAILURE, _BAD_INPUT, _UNMET, _INTERRUPTED = 1, 2, 3, 130
 
 def run(arguments: list[str], started: float) -> int:
     """Carry out one command line and return its exit status. `started` is when its `--timeout` began."""
-    from relucid.basics.errors import InputError
     from relucid.cli.arguments import parse
+    from relucid.core.errors import InputError
 
     options = Namespace(started=started, traceback=False, unmet="")
     try:

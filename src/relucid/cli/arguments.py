@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 import relucid
-from relucid.basics.errors import InputError
+from relucid.core.errors import InputError
 
 _COMMANDS = {  # by module, in the order of --help
     "queries": ("verify", "bounds"),

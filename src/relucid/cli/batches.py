@@ -8,7 +8,6 @@ from collections import Counter
 from pathlib import Path
 
 import relucid
-from relucid.basics.summaries import tally
 from relucid.cli import expectations, output
 from relucid.cli.progress import ProgressBar
 from relucid.cli.shared import (
@@ -17,6 +16,7 @@ from relucid.cli.shared import (
     say,
     search_options,
 )
+from relucid.core.summaries import tally
 
 
 def declare(add: AddCommand) -> None:

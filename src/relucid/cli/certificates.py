@@ -6,9 +6,9 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 
 import relucid
-from relucid.basics.options import ARITHMETICS
 from relucid.cli import expectations, output
 from relucid.cli.shared import FROM_START, AddCommand, add_query, networks_of, say, seconds, time_left
+from relucid.core.options import ARITHMETICS
 
 
 def check(options: Namespace) -> None:

@@ -7,8 +7,6 @@ from collections import Counter
 from typing import Any
 
 import relucid
-from relucid.basics.errors import InputError
-from relucid.basics.options import NORMS
 from relucid.cli import expectations, output
 from relucid.cli.data import add_data_options, class_name, data_options
 from relucid.cli.progress import ProgressBar
@@ -23,6 +21,8 @@ from relucid.cli.shared import (
     search_options,
     show,
 )
+from relucid.core.errors import InputError
+from relucid.core.options import NORMS
 
 _INPUT_HELP = "an image, or a .npy or CSV file"
 

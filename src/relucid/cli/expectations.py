@@ -14,7 +14,7 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Protocol
 
-from relucid.basics.errors import InputError
+from relucid.core.errors import InputError
 
 
 class Answer(Protocol):

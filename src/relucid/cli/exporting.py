@@ -6,7 +6,6 @@ import json
 from argparse import Namespace
 
 import relucid
-from relucid.basics.options import EXPORT_FORMATS
 from relucid.cli import expectations, output
 from relucid.cli.shared import (
     AddCommand,
@@ -16,6 +15,7 @@ from relucid.cli.shared import (
     run_search,
     say,
 )
+from relucid.core.options import EXPORT_FORMATS
 
 
 def declare(add: AddCommand) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import relucid
-from relucid.basics.text import text_down, text_up
+from relucid.core.text import text_down, text_up
 
 if TYPE_CHECKING:
     from relucid import BatchRow, Bracket, OutputBounds, Result, RobustnessReport, Witness

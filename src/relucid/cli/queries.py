@@ -5,7 +5,6 @@ from __future__ import annotations
 from argparse import ArgumentParser, Namespace
 
 import relucid
-from relucid.basics.options import DOMAINS
 from relucid.cli import expectations, output
 from relucid.cli.shared import (
     FROM_START,
@@ -20,6 +19,7 @@ from relucid.cli.shared import (
     show,
     time_left,
 )
+from relucid.core.options import DOMAINS
 
 _DOMAIN_OPTIONS = ("splits", "keep", "optimise")
 

@@ -13,10 +13,10 @@ from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
 import relucid
-from relucid.basics.errors import InputError, quoted
-from relucid.basics.options import ARITHMETICS, ENGINES
 from relucid.cli import output
 from relucid.cli.progress import ProgressBar
+from relucid.core.errors import InputError, quoted
+from relucid.core.options import ARITHMETICS, ENGINES
 
 T = TypeVar("T")
 # Adds the command that is named after the function, with a one-line summary.

@@ -4,8 +4,8 @@ from argparse import Namespace
 
 import relucid
 from relucid.api import capabilities
-from relucid.basics.errors import InputError
 from relucid.cli.shared import AddCommand, add_search_options, run_search, say, time_left
+from relucid.core.errors import InputError
 
 
 def supports(options: Namespace) -> None:

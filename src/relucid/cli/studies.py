@@ -7,8 +7,6 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import relucid
-from relucid.basics.options import NORMS
-from relucid.basics.text import short
 from relucid.cli.data import add_data_options, class_name, data_options
 from relucid.cli.output import JSON_VERSION, SHARES, finite, table
 from relucid.cli.progress import StageBar
@@ -25,6 +23,8 @@ from relucid.cli.shared import (
     show,
     time_left,
 )
+from relucid.core.options import NORMS
+from relucid.core.text import short
 from relucid.reduction.methods import METHODS, ReduceOptions
 
 if TYPE_CHECKING:

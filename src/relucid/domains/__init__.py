@@ -1,1 +1,1 @@
-"""Sound bounds on every node of a graph."""
+"""The abstract domains: ways to push a set of inputs through a graph. All are sound, rounding included."""

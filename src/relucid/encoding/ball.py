@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from relucid.basics.arrays import Floats, Indices
-from relucid.basics.rounding import TINY, gamma, round_up
+from relucid.core.arrays import Floats, Indices
+from relucid.core.rounding import TINY, gamma, round_up
 from relucid.encoding.rows import Rows
-from relucid.model.ball import CLOSE_ENOUGH, Ball
+from relucid.spec.ball import CLOSE_ENOUGH, Ball
 
 
 class BallRows:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from relucid.basics.arrays import Indices
-from relucid.basics.errors import Undecided
-from relucid.basics.rounding import TINY
-from relucid.domains.backsub import Bounds
+from relucid.bounds.backsub import Bounds
+from relucid.core.arrays import Indices
+from relucid.core.errors import Undecided
+from relucid.core.rounding import TINY
 from relucid.encoding.network import Encoding
-from relucid.model.problem import Gate
 from relucid.solvers.milp import MixedProgram
+from relucid.spec.problem import Gate
 
 
 class MixedEncoding:

@@ -6,15 +6,16 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from relucid.basics.arrays import Indices, Mask
-from relucid.basics.rounding import EPSILON
-from relucid.domains.backsub import Bounds, open_units
+from relucid.bounds.backsub import Bounds
+from relucid.core.arrays import Indices, Mask
+from relucid.core.rounding import EPSILON
 from relucid.encoding.ball import BallRows
 from relucid.encoding.rows import Rows
 from relucid.encoding.units import UNUSED, ActivationRows, MaximumRows, StaircaseRows
-from relucid.model.graph import INPUT, Node
-from relucid.ops import Activation, Affine, Maximum, Piecewise, Staircase
-from relucid.solvers.propagation import Limits
+from relucid.graph.graph import INPUT, Node
+from relucid.ops import Activation, Affine, Coupled, Maximum, Piecewise
+from relucid.ops.operator import open_units
+from relucid.solvers.propagation import LinearLimits
 
 _ENTRIES_PER_ROUND_INPUT = 100  # an L2 ball takes many rounds of tangents
 
@@ -31,24 +32,17 @@ class Encoding:
         self.columns = {INPUT: self.rows.add_columns(bounds.low[INPUT], bounds.high[INPUT])}
         self.nonlinear: dict[int, ActivationRows | MaximumRows] = {}
         self._zero = self.rows.add_columns([0.0], [0.0])
-        needed = _needed_elements(unconditional or bounds, bounds)
+        self._needed = _needed_elements(unconditional or bounds, bounds)
         self.ball = BallRows(bounds.ball, self.columns[INPUT], self.rows) if bounds.ball else None
         *inner, last = bounds.graph.nodes
         for node in inner:
             self.columns[node.id] = np.full(node.size, UNUSED)
-            units = np.flatnonzero(needed[node.id])
-            if isinstance(node.op, Affine):
-                outputs = self._new_columns(node, units)
-                rows = self._affine(node, node.op, units)
-                self.rows.add_entries(rows, outputs, -1.0)
-            elif isinstance(node.op, Activation):
-                self._activation(node, node.op, units)
-            else:
-                self._maximum(node, node.op, units)
-        assert isinstance(last.op, Affine)
-        self.margin_rows = self._affine(last, last.op, np.arange(last.size))  # each says `margin = 0` for now
+            node.by_kind(self)
+        margins = last.op.as_affine
+        assert margins
+        self.margin_rows = self._sum_rows(last, margins, np.arange(last.size))  # each says `margin = 0` for now
 
-    def restrict(self, phases: Mapping[int, Mask], limits: Limits) -> None:
+    def restrict(self, phases: Mapping[int, Mask], limits: LinearLimits) -> None:
         for node, rows in self.nonlinear.items():
             rows.restrict(phases[node], limits)
 
@@ -58,25 +52,35 @@ class Encoding:
         )
         return self.columns[node.id][units]
 
-    def _affine(self, node: Node, op: Affine, units: Indices) -> Indices:
+    def affine(self, node: Node, op: Affine) -> None:
+        units = np.flatnonzero(self._needed[node.id])
+        outputs = self._new_columns(node, units)
+        self.rows.add_entries(self._sum_rows(node, op, units), outputs, -1.0)
+
+    def coupled(self, node: Node, op: Coupled) -> None:
+        planes = self.bounds.as_affine(node.id)
+        assert planes and self._is_padded  # the error term is what holds the curve
+        self.affine(node, planes)
+
+    def _sum_rows(self, node: Node, op: Affine, units: Indices) -> Indices:
         bias, noise = op.bias.value[units], self.bounds.noise[node.id][units] if self._is_padded else 0.0
         row_of = np.full(node.size, UNUSED)
         row_of[units] = self.rows.add_rows(len(units), -bias - noise, -bias + noise)
         for term, source in zip(op.terms, node.sources, strict=True):
-            outputs, inputs, values = term.map.entries()
-            kept = (row_of[outputs] != UNUSED) & (values != 0)
+            outputs, inputs, values = term.map.entries_of(units)
+            kept = values != 0
             self.rows.add_entries(row_of[outputs[kept]], self.columns[source][inputs[kept]], values[kept])
         return row_of[units]
 
-    def _activation(self, node: Node, op: Activation, units: Indices) -> None:
-        (source,) = node.sources
-        if isinstance(op, Piecewise):
-            units = self._without_trivial(node, op, units)
+    def activation(self, node: Node, op: Activation) -> None:
+        (source,), units, quantizer = node.sources, np.flatnonzero(self._needed[node.id]), op.as_quantizer
+        if pieces := op.as_pieces:
+            units = self._without_trivial(node, pieces, units)
         if not len(units):
             return
         low, high = self.bounds.low[source][units], self.bounds.high[source][units]
         arguments, slopes = self.columns[source][units], np.array(op.row_slopes(low, high))
-        if isinstance(op, Staircase) and not op.reach:  # its argument is the code
+        if quantizer and not quantizer.reach:  # its argument is the code
             self.columns[node.id][units], outputs, slopes = arguments, arguments, slopes[:0]
         else:
             outputs = self._new_columns(node, units)
@@ -84,7 +88,7 @@ class Encoding:
             self.rows.add_rows(len(units), *op.offset_range(slope, low, high), (outputs, 1.0), (arguments, -slope))
             for slope in slopes
         ]
-        kind: type[ActivationRows] = StaircaseRows if isinstance(op, Staircase) else ActivationRows
+        kind: type[ActivationRows] = StaircaseRows if quantizer else ActivationRows
         self.nonlinear[node.id] = kind(
             op, units, arguments, outputs, low, high, slopes, np.array(rows, np.intp).reshape(slopes.shape)
         )
@@ -101,8 +105,8 @@ class Encoding:
         columns[units[is_constant]] = self.rows.add_columns(*[intercept[is_constant]] * 2)
         return units[~is_copy & ~is_flat]
 
-    def _maximum(self, node: Node, op: Maximum, units: Indices) -> None:
-        (source,) = node.sources
+    def maximum(self, node: Node, op: Maximum) -> None:
+        (source,), units = node.sources, np.flatnonzero(self._needed[node.id])
         phases = self.bounds.phases[node.id]
         self.columns[node.id][units] = self.columns[source][op.groups[units, phases[units].argmax(axis=1)]]
         units = units[open_units(phases[units])]
@@ -130,17 +134,18 @@ def _needed_elements(bounds: Bounds, narrower: Bounds) -> dict[int, Mask]:
     needed = {node: np.full(size, node == bounds.graph.last) for node, size in bounds.graph.sizes.items()}
     for node in reversed(bounds.graph.nodes):
         own, source = needed[node.id], node.sources[0]
-        if isinstance(node.op, Affine):
-            for term, source in zip(node.op.terms, node.sources, strict=True):
-                outputs, inputs, values = term.map.entries()
-                needed[source][inputs[own[outputs] & (values != 0)]] = True
-        elif isinstance(node.op, Piecewise):
-            phases = bounds.phases[node.id] | narrower.phases[node.id]
-            needed[source] |= own & ((phases.sum(axis=1) > 1) | (phases @ (np.array(node.op.slopes) != 0)))
-        elif isinstance(node.op, Activation):
-            needed[source] |= own
+        if affine := narrower.as_affine(node.id):
+            # A coupled operator's planes depend on the bounds, so a weight of zero may not stay so.
+            for term, source in zip(affine.terms, node.sources, strict=True):
+                needed[source] |= term.map.reads(own, with_zeros=node.op.as_coupled is not None)
+            continue
+        phases = bounds.phases[node.id] | narrower.phases[node.id]
+        if maximum := node.op.as_maximum:
+            needed[source][maximum.groups[own][phases[own]]] = True
+        elif pieces := node.op.as_pieces:
+            needed[source] |= own & ((phases.sum(axis=1) > 1) | (phases @ (np.array(pieces.slopes) != 0)))
         else:
-            needed[source][node.op.groups[own][(bounds.phases[node.id] | narrower.phases[node.id])[own]]] = True
+            needed[source] |= own
     return needed
 
 
@@ -149,10 +154,10 @@ def estimated_entries(bounds: Bounds) -> float:
     is_round = bounds.ball is not None and bounds.ball.order == 2
     total = float(_ENTRIES_PER_ROUND_INPUT * bounds.graph.input_size * is_round)
     for node in bounds.graph.nodes:
-        if isinstance(node.op, Affine):
+        if affine := bounds.as_affine(node.id):
             alive = min(np.mean((bounds.low[source] != 0) | (bounds.high[source] != 0)) for source in node.sources)
-            total += node.size * (2 + node.op.fan_in * alive)
-        elif isinstance(node.op, Staircase):
+            total += node.size * (2 + affine.fan_in * alive)
+        elif node.op.as_quantizer:
             total += 6 * len(open_units(bounds.phases[node.id]))
         else:
             total += 6 * bounds.phases[node.id][open_units(bounds.phases[node.id])].sum()

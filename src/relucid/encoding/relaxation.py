@@ -8,15 +8,14 @@ from functools import cached_property
 
 import numpy as np
 
-from relucid.basics.arrays import Floats, Indices, Mask
-from relucid.basics.rounding import INPUT_CLEARANCE, LP_ZERO, TINY
-from relucid.domains.backsub import Bounds
+from relucid.bounds.backsub import Bounds
+from relucid.core.arrays import Floats, Indices, Mask
+from relucid.core.rounding import INPUT_CLEARANCE, LP_ZERO, TINY
 from relucid.encoding.network import Encoding
 from relucid.encoding.rows import Rows
-from relucid.model.graph import INPUT
-from relucid.ops import Staircase
+from relucid.graph.graph import INPUT
 from relucid.solvers.lp import LinearProgram, Solution
-from relucid.solvers.propagation import Limits, Propagation
+from relucid.solvers.propagation import LinearLimits, Propagation
 
 _NEGLIGIBLE_GAP = 1e-9  # relative to the unit's range
 _TANGENT_ROUNDS = 12
@@ -40,7 +39,7 @@ class Relaxation:
         self._least_excess[self._excess] = 1.0
         self.zero = LP_ZERO * reach  # a value of t that HiGHS cannot tell from 0
 
-    def limits(self, phases: Mapping[int, Mask], required: Indices, most_excess: float = np.inf) -> Limits:
+    def limits(self, phases: Mapping[int, Mask], required: Indices, most_excess: float = np.inf) -> LinearLimits:
         limits, rows = self._root.copy(), self.encoding.margin_rows
         limits.row_high[rows] = np.inf
         limits.row_high[rows[required]] = self._root.row_high[rows[required]]
@@ -111,7 +110,7 @@ class Relaxation:
         for node, gaps in self.wrong_units(phases, solution.point).items():
             rows = self.encoding.nonlinear[node]
             scores = np.where(phases[node][rows.units].sum(axis=1) > 1, gaps * (influence[rows.outputs] + 1e-9), 0)
-            if isinstance(rows.op, Staircase) and not rows.op.reach:  # splitting an input proves little
+            if (quantizer := rows.op.as_quantizer) and not quantizer.reach:  # splitting an input proves little
                 scores *= 1e-9
             if scores.max() > best:
                 index = int(scores.argmax())

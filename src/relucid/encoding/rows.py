@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import ArrayLike
 
-from relucid.basics.arrays import Floats, Indices
-from relucid.solvers.propagation import Limits
+from relucid.core.arrays import Floats, Indices
+from relucid.solvers.propagation import LinearLimits
 
 
 class Rows:
@@ -42,8 +42,8 @@ class Rows:
     def row_bounds(self) -> Floats:
         return np.concatenate(self._sides, axis=1)
 
-    def limits(self) -> Limits:
-        return Limits(*self.column_bounds(), *self.row_bounds())
+    def limits(self) -> LinearLimits:
+        return LinearLimits(*self.column_bounds(), *self.row_bounds())
 
     def all_entries(self) -> tuple[Indices, Indices, Floats]:
         rows, columns, values = (np.concatenate(parts) for parts in zip(*self._entries, strict=True))

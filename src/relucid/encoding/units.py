@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from relucid.basics.arrays import Array, Floats, Indices, Mask
-from relucid.basics.rounding import LP_ZERO
+from relucid.core.arrays import Array, Floats, Indices, Mask
+from relucid.core.rounding import LP_ZERO
 from relucid.encoding.rows import Rows
 from relucid.ops import Activation, Maximum, Piecewise, Staircase
 from relucid.ops.activation import RELU, phase_run
-from relucid.solvers.propagation import Limits
+from relucid.solvers.propagation import LinearLimits
 
 UNUSED = -1
 
@@ -34,8 +34,9 @@ class ActivationRows:
 
     @property
     def _pieces(self) -> Piecewise:
-        assert isinstance(self.op, Piecewise)  # the engines that ask take no other networks
-        return self.op
+        pieces = self.op.as_pieces
+        assert pieces  # the engines that ask take no other networks
+        return pieces
 
     @property
     def integers(self) -> Indices:
@@ -46,7 +47,7 @@ class ActivationRows:
     def is_relu(self) -> bool:
         return self.op == RELU
 
-    def restrict(self, phases: Mask, limits: Limits) -> None:
+    def restrict(self, phases: Mask, limits: LinearLimits) -> None:
         low, high = self.op.narrow(self.low, self.high, phases[self.units])
         changed = np.flatnonzero((low != self.low) | (high != self.high))
         if len(changed):
@@ -63,11 +64,11 @@ class ActivationRows:
         """The variables that `ruled_out` looks at."""
         return self.arguments[unit : unit + 1]
 
-    def ruled_out(self, limits: Limits) -> Mask:
+    def ruled_out(self, limits: LinearLimits) -> Mask:
         """[unit, phase]: no point within the limits has this phase, not even on its edge."""
-        if not isinstance(self.op, Piecewise):
+        if not (pieces := self.op.as_pieces):
             return np.zeros((len(self.units), self.op.phase_count), bool)
-        edges = np.array([-np.inf, *self.op.breakpoints, np.inf])
+        edges = np.array([-np.inf, *pieces.breakpoints, np.inf])
         return (limits.low[self.arguments, None] > edges[1:]) | (limits.high[self.arguments, None] < edges[:-1])
 
     def phase_at(self, point: Floats, possible: Mask) -> Indices:
@@ -115,7 +116,7 @@ class StaircaseRows(ActivationRows):
 
     op: Staircase
 
-    def restrict(self, phases: Mask, limits: Limits) -> None:
+    def restrict(self, phases: Mask, limits: LinearLimits) -> None:
         super().restrict(phases, limits)
         first, last = (self.op.least + end for end in phase_run(phases[self.units]))
         limits.low[self.outputs] = np.maximum(limits.low[self.outputs], first)
@@ -131,7 +132,7 @@ class StaircaseRows(ActivationRows):
     def columns_of(self, unit: int) -> Indices:
         return self.outputs[unit : unit + 1]
 
-    def ruled_out(self, limits: Limits) -> Mask:
+    def ruled_out(self, limits: LinearLimits) -> Mask:
         codes = np.array(self.op.intercepts)
         return (limits.low[self.outputs, None] > codes) | (limits.high[self.outputs, None] < codes)
 
@@ -188,7 +189,7 @@ class MaximumRows:
     def integers(self) -> Indices:
         return self.weights[self.weights != UNUSED]
 
-    def restrict(self, phases: Mask, limits: Limits) -> None:
+    def restrict(self, phases: Mask, limits: LinearLimits) -> None:
         limits.high[self.weights[(self.weights != UNUSED) & ~phases[self.units]]] = 0
 
     def weight_in(self, rows: Array, columns: Array) -> Floats:
@@ -198,7 +199,7 @@ class MaximumRows:
         own = np.concatenate([self.candidates[unit], self.weights[unit], self.outputs[unit : unit + 1]])
         return own[own != UNUSED]
 
-    def ruled_out(self, limits: Limits) -> Mask:
+    def ruled_out(self, limits: LinearLimits) -> Mask:
         return (limits.high[self.candidates] < limits.low[self.outputs, None]) | (limits.high[self.weights] < 1)
 
     def phase_at(self, point: Floats, possible: Mask) -> Indices:

@@ -1,1 +1,1 @@
-"""Reading files."""
+"""Readers and writers of files."""

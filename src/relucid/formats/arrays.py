@@ -7,9 +7,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from relucid.basics.arrays import Array, Indices
-from relucid.basics.errors import InputError
-from relucid.basics.limits import MAX_DATA_BYTES
+from relucid.core.arrays import Array, Indices
+from relucid.core.errors import InputError
+from relucid.core.limits import MAX_DATA_BYTES
 from relucid.formats.files import PathLike, read_bytes
 
 TRAINING_NAMES = ("x_train", "train_images")

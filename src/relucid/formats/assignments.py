@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from relucid.basics.result import Assignment, Witness
+from relucid.core.result import Assignment, Witness
 from relucid.formats.files import PathLike, check_not_an_input, decimal_text, make_folder, write_together
 
 

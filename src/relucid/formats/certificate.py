@@ -13,11 +13,10 @@ from functools import cached_property
 
 import numpy as np
 
-from relucid.basics.arrays import Array, Floats, Indices
-from relucid.basics.errors import InputError
-from relucid.basics.limits import MAX_CERTIFICATE_BYTES, MAX_CERTIFICATE_DIGITS, MAX_TEXT_BYTES
+from relucid.core.arrays import FLOAT_TYPES, Array, Floats, Indices
+from relucid.core.errors import InputError
+from relucid.core.limits import MAX_CERTIFICATE_BYTES, MAX_CERTIFICATE_DIGITS, MAX_TEXT_BYTES
 from relucid.formats.files import PathLike, read_bytes, reading
-from relucid.model.specification import FLOAT_TYPES
 
 VERSION = 1
 _TITLE = "relucid-certificate"

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from relucid.basics.arrays import Array, Floats
-from relucid.basics.errors import InputError, located, quoted
-from relucid.formats.tables import NOTATIONS, Line, Table, is_number, notation_of
+from relucid.core.arrays import Array, Floats
+from relucid.core.errors import InputError, located, quoted
+from relucid.formats.tables import NOTATIONS, Table, TableLine, is_number, notation_of
 
 _LABEL_NAMES = ("label", "labels", "class", "target", "targets")
 _PLACES = ("first", "last", "none")
@@ -32,7 +32,7 @@ class Columns:
     input_names: tuple[str, ...] = ()  # of a model that takes each feature as an input of its own
 
 
-class Rows(NamedTuple):
+class SampleRows(NamedTuple):
     numbers: Floats  # [row, column], without the labels
     labels: Array | None  # [row], as text
     has_header: bool
@@ -63,7 +63,7 @@ def _is_heading(cells: list[str], chosen: set[str]) -> bool:
     return any(re.match(r"\W*[^\W\d]|[%°]", cell) for cell in cells)
 
 
-def _header(headings: list[Line], width: int, chosen: set[str]) -> list[str]:
+def _header(headings: list[TableLine], width: int, chosen: set[str]) -> list[str]:
     """The folded names of the columns, or none. A title may be above the header, and units below it."""
     rows = [[_folded(cell) for cell in line.cells] for line in headings]
     naming = [names for names in rows if len(names) > 1 and not set(names).isdisjoint({*_LABEL_NAMES, *chosen})]
@@ -140,12 +140,12 @@ def _roles(header: list[str], width: int, size: int, columns: Columns) -> tuple[
     return _in_input_order(kept, header, columns.input_names), label
 
 
-def split_columns(table: Table, size: int, columns: Columns) -> Rows:
+def split_columns(table: Table, size: int, columns: Columns) -> SampleRows:
     """For a network that takes `size` inputs."""
     chosen = {_folded(each) for each in (columns.label, *columns.ignored) if isinstance(each, str)} - set(_PLACES)
     headings = list(itertools.takewhile(lambda line: _is_heading(line.cells, chosen), table))
 
-    def samples() -> Iterator[Line]:
+    def samples() -> Iterator[TableLine]:
         return itertools.islice(table, len(headings), None)
 
     first, second = next(samples(), None), next(itertools.islice(samples(), 1, None), None)
@@ -159,13 +159,13 @@ def split_columns(table: Table, size: int, columns: Columns) -> Rows:
         )
     inputs, label = _roles(header, width, size, columns)
 
-    def values() -> Iterator[Line]:
+    def values() -> Iterator[TableLine]:
         """Each sample's inputs, and then its label."""
         order = inputs if label is None else [*inputs, label]
         for number, cells in samples():
             if len(cells) != width:
                 raise InputError(f"line {number}: it has {len(cells)} values and the rows above have {width}")
-            yield Line(number, [cells[column] for column in order])
+            yield TableLine(number, [cells[column] for column in order])
 
     if columns.decimal is None:
         notation = notation_of(values(), table.delimiter, "set --decimal to point or comma")
@@ -178,4 +178,4 @@ def split_columns(table: Table, size: int, columns: Columns) -> Rows:
             labels.append(notation.plain(name) if notation.spells(name) else name)
         with located(f"line {number}"):
             rows.append(notation.numbers(cells))
-    return Rows(np.array(rows), None if label is None else np.array(labels, dtype=object), bool(header))
+    return SampleRows(np.array(rows), None if label is None else np.array(labels, dtype=object), bool(header))

@@ -16,9 +16,9 @@ from typing import TypeAlias
 
 import webencodings
 
-from relucid.basics.errors import InputError, located, quoted
-from relucid.basics.limits import MAX_DIGITS, MAX_EXPONENT, MAX_TEXT_BYTES
-from relucid.model.formula import checked
+from relucid.core.errors import InputError, located, quoted
+from relucid.core.limits import MAX_DIGITS, MAX_EXPONENT, MAX_TEXT_BYTES
+from relucid.spec.formula import checked
 
 PathLike: TypeAlias = str | os.PathLike[str]
 

@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from relucid.basics.errors import InputError
-from relucid.basics.result import Assignment, Result, Witness
+from relucid.core.errors import InputError
+from relucid.core.result import Assignment, Result, Witness
 from relucid.formats.files import PathLike, make_folder, write_whole
 
 FORMAT_VERSION = 2

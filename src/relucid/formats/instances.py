@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from relucid.basics.errors import InputError, located, quoted
+from relucid.core.errors import InputError, located, quoted
 from relucid.formats.files import PathLike, reading
-from relucid.formats.tables import Line, Notation, notation_of, read_table
+from relucid.formats.tables import Notation, TableLine, notation_of, read_table
 
 _EXPECTED = "expected network,property,timeout"
 _TEXT = r"""\s*('[^']+'|"[^"]+")\s*"""
@@ -37,7 +37,7 @@ def read_instances(path: PathLike) -> list[Instance]:
     with reading(path):
         table = read_table(path)
         lines = _below_header(list(table))
-        timeouts = (Line(number, cells[2:3]) for number, cells in lines)
+        timeouts = (TableLine(number, cells[2:3]) for number, cells in lines)
         notation = notation_of(timeouts, table.delimiter, "write it with another number of digits after the mark")
         for number, cells in lines:
             with located(f"line {number}"):
@@ -47,7 +47,7 @@ def read_instances(path: PathLike) -> list[Instance]:
     return instances
 
 
-def _below_header(lines: list[Line]) -> list[Line]:
+def _below_header(lines: list[TableLine]) -> list[TableLine]:
     """A title, which has one cell, may be above it."""
     for position, (_, cells) in enumerate(lines):
         if len(cells) > 1:

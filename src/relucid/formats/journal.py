@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from relucid.basics.errors import InputError
-from relucid.basics.limits import MAX_TEXT_BYTES
+from relucid.core.errors import InputError
+from relucid.core.limits import MAX_TEXT_BYTES
 from relucid.formats.files import append_whole, read_bytes, reading, write_whole
 
 T = TypeVar("T")

@@ -9,16 +9,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from relucid.basics.arrays import Indices
-from relucid.basics.budget import Budget
-from relucid.basics.errors import InputError, quoted
-from relucid.basics.rounding import Reals
+from relucid.core.arrays import Indices
+from relucid.core.budget import Budget
+from relucid.core.errors import InputError, quoted
+from relucid.core.rounding import Reals
 from relucid.formats.files import PathLike, parse_number, read_text, reading
-from relucid.model.formula import Expression, Property, all_of
-from relucid.model.graph import INPUT, GraphBuilder
-from relucid.model.network import Elements, Network
+from relucid.graph.graph import INPUT, GraphBuilder
+from relucid.graph.network import Elements, Network
 from relucid.ops import Maximum
 from relucid.ops.activation import RELU
+from relucid.spec.formula import Expression, Property, all_of
 
 _LINE_END = re.compile(r"\r\n?|\n")  # str.splitlines knows more, which would cut a comment in two
 # Decimals that are plainly within every limit; a line of these needs no closer look.
@@ -101,7 +101,7 @@ class _Reader:
         layers = defaultdict(list)
         for number, scalar in enumerate(self.scalars):
             layers[scalar.depth, scalar.kind].append(number)
-        builder = GraphBuilder(len(self.inputs))
+        builder = GraphBuilder((len(self.inputs),))
         places = Elements(np.zeros(len(self.scalars), np.intp), np.zeros(len(self.scalars), np.intp))
         is_used = np.zeros(len(self.scalars), bool)
         for (_, kind), members in sorted(layers.items()):

@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from relucid.basics.arrays import Array
-from relucid.basics.budget import Budget
+from relucid.core.arrays import Array
+from relucid.core.budget import Budget
 from relucid.formats.files import PathLike, read_text, reading
 from relucid.formats.vnnlib import Item, head
 from relucid.formats.vnnlib2 import TensorReader
-from relucid.model.formula import FALSE, TRUE, Expression, Property
+from relucid.spec.formula import FALSE, TRUE, Expression, Property
 
 
-class Outcome(NamedTuple):
+class AssertionOutcome(NamedTuple):
     """What one assertion comes to."""
 
     holds: bool
@@ -36,7 +36,7 @@ class _Evaluator(TensorReader):
 
     def __init__(self, values: Mapping[str, Array], slack: float) -> None:
         super().__init__()
-        self.outcomes: list[Outcome] = []
+        self.outcomes: list[AssertionOutcome] = []
         self._values, self._sides_named = values, set[str]()
         every_pair = partial(combinations, r=2)
         meanings: dict[str, Callable[[list[Any]], Any]] = {
@@ -69,12 +69,14 @@ class _Evaluator(TensorReader):
     def command(self, form: list[Item]) -> None:
         super().command(form)
         if head(form) == "assert":
-            self.outcomes.append(Outcome(self.assertions[-1] is TRUE, self._sides_named == {"X"}))
+            self.outcomes.append(AssertionOutcome(self.assertions[-1] is TRUE, self._sides_named == {"X"}))
         self._sides_named.clear()
 
 
 @np.errstate(all="ignore")
-def evaluate_assertions(path: PathLike, values: Mapping[str, Array], slack: float, budget: Budget) -> list[Outcome]:
+def evaluate_assertions(
+    path: PathLike, values: Mapping[str, Array], slack: float, budget: Budget
+) -> list[AssertionOutcome]:
     """Each assertion of a valid query, at these `values` of its tensors. A comparison may miss by `slack`."""
     evaluator = _Evaluator(values, slack)
     with reading(path):

@@ -10,14 +10,14 @@ from pathlib import Path
 
 import numpy as np
 
-from relucid.basics.arrays import Array, Floats, Indices, Shape
-from relucid.basics.errors import InputError
+from relucid.core.arrays import Array, Floats, Indices, Shape
+from relucid.core.errors import InputError
 from relucid.formats.arrays import INPUT_NAMES, TRAINING_NAMES, read_idx, read_image, read_numpy
 from relucid.formats.columns import Columns, split_columns
 from relucid.formats.files import PathLike, reading, suffix
 from relucid.formats.tables import read_table
-from relucid.model.classes import Classes, Label
-from relucid.model.images import SET_CHANNELS, Channels, channels_of, needed_layout, pixel_layout, squeezed
+from relucid.spec.classes import Classes, Label
+from relucid.spec.images import SET_CHANNELS, Channels, channels_of, needed_layout, pixel_layout, squeezed
 
 _IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp")
 _TABLE_SUFFIXES = (".csv", ".tsv")

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from relucid.basics.arrays import Floats
-from relucid.basics.errors import InputError, quoted
-from relucid.basics.limits import MAX_TEXT_BYTES
+from relucid.core.arrays import Floats
+from relucid.core.errors import InputError, quoted
+from relucid.core.limits import MAX_TEXT_BYTES
 from relucid.formats.files import PathLike, read_bytes
 
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
@@ -23,7 +23,7 @@ _FIXED_SPACES = "\u00a0\u202f"  # between thousands, in French among others
 _SNIFFED_LINES, _SNIFFED_CHARACTERS = 20, 2**14
 
 
-class Line(NamedTuple):
+class TableLine(NamedTuple):
     number: int  # in the file, from 1
     cells: list[str]  # without the spaces around them, and without empty ones at the end
 
@@ -33,7 +33,7 @@ class Table:
     text: str
     delimiter: str
 
-    def __iter__(self) -> Iterator[Line]:
+    def __iter__(self) -> Iterator[TableLine]:
         """The lines that have something in them. Each pass parses them anew, so that a large table is held once."""
         lines = (match[0] for match in re.finditer(r"[^\n]*\n|[^\n]+", self.text))
         reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True)
@@ -43,7 +43,7 @@ class Table:
                 while cells and not cells[-1]:
                     cells.pop()
                 if cells and cells != ["sep="]:  # Excel's note of the delimiter
-                    yield Line(reader.line_num, cells)
+                    yield TableLine(reader.line_num, cells)
         except csv.Error as error:
             raise InputError(f"line {reader.line_num}: {error}") from None
 
@@ -99,7 +99,7 @@ def is_number(cell: str) -> bool:
     return POINT.spells(cell) or COMMA.spells(cell)
 
 
-def notation_of(lines: Iterable[Line], delimiter: str, way_out: str) -> Notation:
+def notation_of(lines: Iterable[TableLine], delimiter: str, way_out: str) -> Notation:
     """That of the first cell which is a number in only one. If there is none, a cell such as 1,234 is refused."""
     doubtful: tuple[int, str] | None = None
     for number, cells in lines:

@@ -10,11 +10,11 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any, TypeAlias
 
-from relucid.basics.budget import Budget
-from relucid.basics.errors import InputError, quoted
-from relucid.basics.limits import MAX_NESTING
+from relucid.core.budget import Budget
+from relucid.core.errors import InputError, quoted
+from relucid.core.limits import MAX_NESTING
 from relucid.formats.files import DECIMAL, parse_number
-from relucid.model.formula import FALSE, ONE, TRUE, Expression, Property, all_of, any_of
+from relucid.spec.formula import FALSE, ONE, TRUE, Expression, Property, all_of, any_of
 
 Item: TypeAlias = str | Expression | Property | list[Any]  # a list is a form that has no value of its own
 # The type of its arguments, their least number, and its meaning.

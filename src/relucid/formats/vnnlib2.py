@@ -5,13 +5,14 @@ import re
 from functools import reduce
 from typing import Any
 
-from relucid.basics.budget import Budget
-from relucid.basics.errors import InputError, quoted
-from relucid.basics.limits import MAX_DEGREE, MAX_NETWORKS, MAX_TENSOR_SIZE
+from relucid.core.arrays import FLOAT_TYPES
+from relucid.core.budget import Budget
+from relucid.core.errors import InputError, quoted
+from relucid.core.limits import MAX_DEGREE, MAX_NETWORKS, MAX_TENSOR_SIZE
 from relucid.formats.files import PathLike, read_text, reading
 from relucid.formats.vnnlib import OPERATORS, Item, Reader, head
-from relucid.model.formula import ONE, Expression, Property, Variable, as_whole_file
-from relucid.model.specification import FLOAT_TYPES, Declared, DeclaredNetwork, Specification
+from relucid.spec.formula import ONE, Expression, Property, Variable, as_whole_file
+from relucid.spec.specification import Declared, DeclaredNetwork, Specification
 
 _START = re.compile(r"(?:\s|;[^\r\n]*+)*+\(\s*+(?:vnnlib-version|declare-network)", re.IGNORECASE)
 # A list in brackets is one token if it is on one line with no comment, and is put together from several otherwise.

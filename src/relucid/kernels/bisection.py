@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from relucid.basics.arrays import Floats, Indices
+from relucid.core.arrays import Floats, Indices
 from relucid.kernels.cache import kernel, routine
 from relucid.kernels.goal import Goal, clip_box, goal_value
 from relucid.kernels.lanes import WIDTH, absolute, add, load, multiply, multiply_add, store, where_positive

@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
-from relucid.basics.arrays import Floats
-from relucid.basics.rounding import TINY
+from relucid.core.arrays import Floats
+from relucid.core.rounding import TINY
 from relucid.kernels.cache import routine
 
 SEGMENTS_PER_UNIT = 256

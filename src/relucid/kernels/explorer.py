@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.core import event
 
-from relucid.basics.arrays import Floats, Indices, Mask
-from relucid.basics.rounding import gamma
+from relucid.core.arrays import Floats, Indices, Mask
+from relucid.core.rounding import gamma
 from relucid.kernels.bisection import (
     BOUND,
     CANDIDATE,

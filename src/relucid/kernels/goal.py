@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from relucid.basics.arrays import Floats, Indices, Mask
-from relucid.basics.rounding import EPSILON
+from relucid.core.arrays import Floats, Indices, Mask
+from relucid.core.rounding import EPSILON
 from relucid.kernels.cache import routine
 from relucid.kernels.triangular import UNDERFLOW, trusted
 

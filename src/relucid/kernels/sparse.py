@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, models, register_model
 
-from relucid.basics.arrays import Array, Floats, Indices
+from relucid.core.arrays import Array, Floats, Indices
 from relucid.kernels.cache import kernel
 
 _STRIP_BYTES = 256  # of one row of the batch: four AVX-512 registers

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from relucid.basics.arrays import Floats, Indices, Mask
+from relucid.core.arrays import Floats, Indices, Mask
 from relucid.kernels.cache import routine
 from relucid.kernels.curves import Curves, curve_at, line_below, slopes_between
 from relucid.kernels.lanes import (

@@ -1,24 +1,22 @@
-"""What each operator is: its evaluation, its relaxation and its phases.
-
-There are three kinds, and everything above this layer dispatches on the kind alone. Each evaluates in the
-number type of its arguments: float32, float64 or Fractions.
-"""
+"""What each operator is, with its own rules. `operator.py` says what all of them can do."""
 
 from typing import TypeAlias
 
 from relucid.ops.activation import Activation, Piecewise, PiecewiseLinear
 from relucid.ops.affine import Affine
+from relucid.ops.coupled import Coupled
 from relucid.ops.maximum import Maximum
+from relucid.ops.operator import Operator
 from relucid.ops.power import Power
 from relucid.ops.smooth import Smooth
 from relucid.ops.staircase import Staircase
 
-Nonlinear: TypeAlias = Activation | Maximum
-Operator: TypeAlias = Affine | Nonlinear
+Nonlinear: TypeAlias = Activation | Maximum  # the kinds whose units have phases
 
 __all__ = [
     "Activation",
     "Affine",
+    "Coupled",
     "Maximum",
     "Nonlinear",
     "Operator",

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from relucid.basics.arrays import Array, Floats, Indices, Mask
-from relucid.basics.rounding import EPSILON, TINY, lower_or_unknown
+from relucid.core.arrays import Array, Floats, Indices, Mask, Shape
+from relucid.core.rounding import EPSILON, TINY, Rounding, lower_or_unknown
+from relucid.ops.operator import Interval, LinearBounds, Operator, Outcome, Place, RulesByKind, magnitude, open_units
 
 
 class Line(NamedTuple):
@@ -34,10 +36,66 @@ class Fan(NamedTuple):
         return Line(*(np.take_along_axis(part, number[None], axis=0)[0] for part in self.lines))
 
 
-class Activation(ABC):
-    """A function of one number. A unit's *phases* are adjacent parts of its argument's interval."""
+def _rows_scaled(coefficients: Any, factors: Floats) -> Any:
+    """Coefficients may be a SciPy array of compressed columns, which broadcasting would first convert."""
+    if isinstance(coefficients, np.ndarray):
+        return coefficients * factors
+    scaled = coefficients.copy()
+    scaled.data *= factors[scaled.indices, 0]
+    return scaled
 
-    is_continuous: ClassVar[bool] = True  # if not, `slope_range` limits only the slopes of its relaxations
+
+class ActivationStep:
+    """`a * lower` for a > 0 and `a * upper` otherwise is `a * middle - abs(a) * half_gap`, which needs no branch."""
+
+    def __init__(self, lower: Line, upper: Line, noise: Floats) -> None:
+        self.middle = Line((upper.slope + lower.slope)[:, None] / 2, (upper.offset + lower.offset) / 2)
+        self._half_gap = Line((upper.slope - lower.slope)[:, None] / 2, (upper.offset - lower.offset) / 2 + noise)
+
+    def pull(self, coefficients: Floats) -> tuple[list[Floats], Floats]:
+        sizes = abs(coefficients)
+        constant = self.middle.offset @ coefficients - self._half_gap.offset @ sizes
+        pulled = _rows_scaled(coefficients, self.middle.slope)
+        pulled -= _rows_scaled(sizes, self._half_gap.slope)
+        return [pulled], constant
+
+
+class Activation(Operator):
+    """A function of one number. A unit's *phases* are adjacent parts of its argument's interval.
+
+    If it is not continuous, `slope_range` limits only the slopes of its relaxations.
+    """
+
+    @property
+    def as_activation(self) -> Activation:
+        return self
+
+    def by_kind(self, rules: RulesByKind[Place, Outcome], place: Place) -> Outcome:
+        return rules.activation(place, self)
+
+    def output_shape(self, *sources: Shape) -> Shape:
+        return sources[0]
+
+    def gradient(self, sources: Sequence[Array], on_output: Array, warmth: float) -> list[Array]:
+        return [on_output * self.derivative(sources[0])]
+
+    def enclose(self, sources: Sequence[Interval], noise: Floats | None) -> Interval:
+        return self.interval(*sources[0])
+
+    def linear_bounds(
+        self, sources: Sequence[Interval], output: Interval, noise: Floats | None, own_rounding: float
+    ) -> LinearBounds:
+        low, high = sources[0]
+        phases, steepest = self.phases(low, high), self.steepest(low, high)
+        noise = 2 * own_rounding * (2 * steepest * magnitude(sources[0]) + magnitude(output)) + TINY
+        return LinearBounds(ActivationStep(*self.enclosing_lines(low, high, phases), noise), noise, phases)
+
+    def enclosing_lines(self, low: Floats, high: Floats, phases: Mask) -> tuple[Line, Line]:
+        """`relax`, for units whose `phases` are known."""
+        return self.relax(low, high)
+
+    def worth_tightening(self, sources: Sequence[Interval]) -> list[Indices]:
+        return [open_units(self.phases(*sources[0]))]
 
     @abstractmethod
     def evaluate(self, x: Array) -> Array: ...
@@ -84,9 +142,9 @@ class Activation(ABC):
     def slope_range(self) -> tuple[float, float]:
         """Over all arguments, so it can be infinite."""
 
-    def is_never_negative(self, has_no_negative_source: bool) -> bool:
-        """Whether no runtime gives a negative value, on any argument or else on those that are not negative."""
-        return False
+    def is_defined(self, low: Floats, high: Floats) -> Mask:
+        """Whether the function has a real value all over each interval."""
+        return np.ones(low.shape, bool)
 
     def steepest(self, low: Floats, high: Floats) -> Floats | float:
         """No relaxation on these intervals, or on parts of them, has a larger slope in either direction."""
@@ -157,6 +215,10 @@ class Piecewise(Activation):
     def phase_at(self, x: Array) -> Indices: ...
 
     @property
+    def as_pieces(self) -> Piecewise:
+        return self
+
+    @property
     def phase_count(self) -> int:
         return len(self.slopes)
 
@@ -165,6 +227,14 @@ class Piecewise(Activation):
 
     def phase_within(self, x: Floats, low: Floats, high: Floats) -> Indices:
         return self.phase_at(x)
+
+    def enclosing_lines(self, low: Floats, high: Floats, phases: Mask) -> tuple[Line, Line]:
+        lower, upper = (Line(*self.piece(phases.argmax(axis=1), low)) for _ in range(2))
+        unstable = open_units(phases)
+        if len(unstable):
+            for line, own in zip((lower, upper), self.relax(low[unstable], high[unstable]), strict=True):
+                line.slope[unstable], line.offset[unstable] = own
+        return lower, upper
 
     def piece(self, phase: Indices, like: Array) -> tuple[Array, Array]:
         """The slope and the intercept of each given piece."""
@@ -203,6 +273,9 @@ class PiecewiseLinear(Piecewise):
     def is_never_negative(self, has_no_negative_source: bool) -> bool:
         corners = self.evaluate(np.array(self.breakpoints))
         return bool(self.slopes[0] <= 0 <= self.slopes[-1] and (corners >= 0).all())
+
+    def runtime_error(self, rounding: Callable[[int], Rounding]) -> Rounding | None:
+        return None if set(self.slopes) <= {-1.0, 0.0, 1.0} else rounding(2)
 
     def phase_at(self, x: Array) -> Indices:
         first, *others = (x > point for point in self._like(self.breakpoints, x))

@@ -8,9 +8,10 @@ from functools import cached_property
 
 import numpy as np
 
-from relucid.basics.arrays import Array, Floats
-from relucid.basics.rounding import TINY, Reals, Rounding, gamma, lower_or_unknown
+from relucid.core.arrays import Array, Floats, Shape
+from relucid.core.rounding import TINY, Reals, Rounding, gamma, lower_or_unknown
 from relucid.ops.maps import LinearMap
+from relucid.ops.operator import Interval, LinearBounds, Operator, Outcome, Place, RulesByKind
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,12 +47,29 @@ class Term:
 
 
 @dataclass(frozen=True, eq=False)
-class Affine:
+class Affine(Operator):
     terms: tuple[Term, ...]
     bias: Reals
     only_moves: bool = False  # it copies elements, so a runtime executes it without rounding
     execution: Rounding = field(default_factory=Rounding)  # none, over the reals
     hidden_roundings: int = 0  # that a runtime makes in the operator which this node ends
+
+    @property
+    def as_affine(self) -> Affine:
+        return self
+
+    def by_kind(self, rules: RulesByKind[Place, Outcome], place: Place) -> Outcome:
+        return rules.affine(place, self)
+
+    def output_shape(self, *sources: Shape) -> Shape:
+        return (self.size,)
+
+    def gradient(self, sources: Sequence[Array], on_output: Array, warmth: float) -> list[Array]:
+        return self.transpose(on_output)
+
+    @property
+    def column_cost(self) -> int:
+        return max(term.map.column_cost for term in self.terms)
 
     @property
     def size(self) -> int:
@@ -108,6 +126,16 @@ class Affine:
             noise += self.execution.underflow * max(magnitude.max() for magnitude in magnitudes)
         return np.where(summed + noise < self.execution.largest, noise, np.inf)[:, 0]
 
+    def enclose(self, sources: Sequence[Interval], noise: Floats | None) -> Interval:
+        assert noise is not None
+        return self.interval(sources, noise)
+
+    def linear_bounds(
+        self, sources: Sequence[Interval], output: Interval, noise: Floats | None, own_rounding: float
+    ) -> LinearBounds:
+        assert noise is not None
+        return LinearBounds(AffineStep(self, noise), noise)
+
     def interval(self, boxes: Sequence[tuple[Floats, Floats]], noise: Floats) -> tuple[Floats, Floats]:
         """For one box of each source, or for a batch of them."""
         shape = (self.size, *boxes[0][0].shape[1:])
@@ -115,3 +143,12 @@ class Affine:
         radius = self.spread([(high / 2 - low / 2 + TINY).reshape(len(low), -1) for low, high in boxes])
         radius = ((radius + noise[:, None]) * (1 + gamma(0))).reshape(shape)
         return lower_or_unknown(centre - radius), -lower_or_unknown(-centre - radius)
+
+
+@dataclass(eq=False)
+class AffineStep:
+    op: Affine
+    noise: Floats
+
+    def pull(self, coefficients: Floats) -> tuple[list[Floats], Floats]:
+        return self.op.transpose(coefficients), self.op.bias.value @ coefficients - self.noise @ abs(coefficients)

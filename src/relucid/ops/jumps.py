@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from relucid.basics.arrays import Array, Floats, Indices
-from relucid.basics.rounding import EPSILON, TINY, lower_or_unknown
+from relucid.core.arrays import Array, Floats, Indices
+from relucid.core.rounding import EPSILON, TINY, lower_or_unknown
 from relucid.ops.smooth import Smooth
 
 # No float lies between this and zero. A real number that does is within every error term of it.

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from relucid.basics.arrays import Array, Indices
+from relucid.core.arrays import Array, Indices, Mask
 from relucid.ops.windows import Windows
 
 _DENSE_ENOUGH = 2**17  # up to this many cells a plain matrix is as quick, and spares importing SciPy
@@ -62,6 +62,19 @@ class LinearMap(ABC):
     def places(self, outputs: Indices) -> Indices:
         """Numbers that are close for outputs which depend on much the same inputs."""
         return outputs
+
+    def entries_of(self, outputs: Indices) -> tuple[Indices, Indices, Array]:
+        """The `entries` of some different outputs."""
+        rows, columns, values = self.entries()
+        is_chosen = np.zeros(self.shape[0], bool)
+        is_chosen[outputs] = True
+        kept = is_chosen[rows]
+        return rows[kept], columns[kept], values[kept]
+
+    def reads(self, outputs: Mask, with_zeros: bool = False) -> Mask:
+        """The inputs on which some of these outputs depend. Weights of zero count only `with_zeros`."""
+        links = np.ones(self.weights.shape) if with_zeros else (self.weights != 0).astype(float)
+        return self.with_weights(links).apply_transpose(outputs[:, None].astype(float))[:, 0] > 0
 
     @abstractmethod
     def apply(self, vectors: Array) -> Array: ...

@@ -2,22 +2,61 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from relucid.basics.arrays import Array, Floats, Indices, Mask
-from relucid.basics.rounding import TINY, gamma
+from relucid.core.arrays import Array, Floats, Indices, Mask, Shape
+from relucid.core.rounding import TINY, gamma
 from relucid.ops.maps import Sparse
+from relucid.ops.operator import Interval, LinearBounds, Operator, Outcome, Place, RulesByKind, magnitude, open_units
+
+_REACH = 8  # of an element over the region, in standard deviations over a batch
+_LEAST_TEMPERATURE = 1e-30
+
+
+def soft_shares(values: Array, temperature: Array, axis: int) -> Array:
+    """Shares that add up to 1 along an axis, and go to the largest value alone as the temperature falls to 0."""
+    weights = values - values.max(axis=axis, keepdims=True)
+    weights /= temperature + _LEAST_TEMPERATURE
+    np.exp(np.maximum(weights, -30, out=weights), out=weights)
+    weights /= weights.sum(axis=axis, keepdims=True)
+    return weights
 
 
 @dataclass(frozen=True, eq=False)
-class Maximum:
+class Maximum(Operator):
     """Output i is the largest of `source[groups[i]]`. A short group repeats a member."""
 
     groups: Indices
     source_size: int
+
+    @property
+    def as_maximum(self) -> Maximum:
+        return self
+
+    def by_kind(self, rules: RulesByKind[Place, Outcome], place: Place) -> Outcome:
+        return rules.maximum(place, self)
+
+    def output_shape(self, *sources: Shape) -> Shape:
+        return (len(self.groups),)
+
+    @property
+    def longest_sum(self) -> int:
+        return self.groups.size
+
+    @property
+    def column_cost(self) -> int:
+        return self.groups.size
+
+    def gradient(self, sources: Sequence[Array], on_output: Array, warmth: float) -> list[Array]:
+        """It is shared among the candidates by a softmax, so that the losers learn too."""
+        (x,) = sources
+        # In a small region, only candidates that are close to the winner can overtake it.
+        spread = np.minimum(x.std(axis=0), _REACH * x.std(axis=1).mean())
+        return [self.scatter(soft_shares(x[self.groups], warmth * spread, axis=1) * on_output[:, None])]
 
     @cached_property
     def distinct(self) -> Mask:
@@ -50,6 +89,24 @@ class Maximum:
     def interval(self, low: Floats, high: Floats) -> tuple[Floats, Floats]:
         return self.evaluate(low), self.evaluate(high)
 
+    def enclose(self, sources: Sequence[Interval], noise: Floats | None) -> Interval:
+        return self.interval(*sources[0])
+
+    def linear_bounds(
+        self, sources: Sequence[Interval], output: Interval, noise: Floats | None, own_rounding: float
+    ) -> LinearBounds:
+        phases = self.phases(*sources[0])
+        noise = 4 * own_rounding * magnitude(sources[0])[self.groups].sum(axis=1) + TINY
+        return LinearBounds(MaximumStep(self, *sources[0], phases, noise), noise, phases)
+
+    def worth_tightening(self, sources: Sequence[Interval]) -> list[Indices]:
+        return [self.contenders(self.phases(*sources[0]))]
+
+    def contenders(self, phases: Mask) -> Indices:
+        """The elements of the source that may win a unit which is still open."""
+        units = open_units(phases)
+        return np.unique(self.groups[units][phases[units]])
+
     def phases(self, low: Floats, high: Floats) -> Mask:
         """[unit, candidate]: a set of candidates among which one always attains the maximum."""
         possible = (high[self.groups] > self.evaluate(low)[:, None]) & self.distinct
@@ -80,3 +137,20 @@ class Maximum:
         offsets = np.where(phases, np.maximum(at_low, at_high), 0)
         sizes = np.where(phases, np.abs(low) + np.abs(high) + np.abs(threshold), 0)
         return slopes, threshold[:, 0] + offsets.sum(axis=1) + gamma(phases.shape[1]) * sizes.sum(axis=1) + TINY
+
+
+class MaximumStep:
+    """Below a maximum lies its most promising candidate, and above it a plane."""
+
+    def __init__(self, op: Maximum, low: Floats, high: Floats, phases: Mask, noise: Floats) -> None:
+        self.favourites, units = op.favourites(low, high, phases), np.arange(len(op.groups))
+        slopes, self._offset = op.upper_plane(low[op.groups], high[op.groups], phases)
+        rows, candidates = np.nonzero(slopes)
+        self._lower = Sparse(np.ones(len(units)), units, self.favourites, len(units), op.source_size)
+        self._upper = Sparse(slopes[rows, candidates], rows, op.groups[rows, candidates], len(units), op.source_size)
+        self._noise = noise
+
+    def pull(self, coefficients: Floats) -> tuple[list[Floats], Floats]:
+        negative = coefficients * (coefficients < 0)
+        pulled = self._lower.pull(coefficients - negative) + self._upper.pull(negative)
+        return [pulled], self._offset @ negative - self._noise @ abs(coefficients)

@@ -1,17 +1,18 @@
-"""Powers with a constant exponent. The square also spells products: see `model/products.py`."""
+"""Powers with a constant exponent. The square also spells products: see `graph/products.py`."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
-from relucid.basics.arrays import Array, Floats, Mask
-from relucid.basics.errors import Undecided
-from relucid.basics.rounding import TINY, lower_or_unknown
+from relucid.core.arrays import Array, Floats, Mask
+from relucid.core.errors import Undecided
+from relucid.core.rounding import TINY, Rounding, lower_or_unknown
 from relucid.ops.smooth import FAN, LIBRARY_ERROR, NOT_EXACT, Smooth
 
 _FRACTIONAL_ERROR = 2.0**-40  # relative; the derivative's exponent is rounded, and a logarithm magnifies that
@@ -59,6 +60,9 @@ class Power(Smooth):
 
     def is_never_negative(self, has_no_negative_source: bool) -> bool:
         return has_no_negative_source or self.at_minus_one == 1
+
+    def runtime_error(self, rounding: Callable[[int], Rounding]) -> Rounding | None:
+        return rounding(6 + math.ceil(abs(self.exponent)))  # it may be so many products
 
     def is_defined(self, low: Floats, high: Floats) -> Mask:
         has_real_values = (low >= 0) | self.is_whole

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 
-from relucid.basics.arrays import Array, Floats, Indices
-from relucid.basics.errors import Undecided
-from relucid.basics.rounding import EPSILON, TINY, lower_or_unknown
+from relucid.core.arrays import Array, Floats, Indices
+from relucid.core.errors import Undecided
+from relucid.core.rounding import EPSILON, TINY, Rounding, lower_or_unknown
 from relucid.ops.activation import Activation
 
 FLAT_BEYOND = 32.0
@@ -27,11 +28,18 @@ _TANGENT_ROUNDS = 3
 class Smooth(Activation):
     """A curve. No phase of it is linear, so splitting only narrows its relaxations."""
 
+    is_piecewise_linear = False
     row_tangents: ClassVar[int] = 4
 
     @property
     def phase_count(self) -> int:
         return _CELLS
+
+    def runtime_error(self, rounding: Callable[[int], Rounding]) -> Rounding | None:
+        if not self.is_continuous:
+            return None
+        error = max(RUNTIME_ERROR, 4 * rounding(1).relative)
+        return rounding(1)._replace(relative=error, absolute=error)
 
     def phase_range(self, low: Floats, high: Floats) -> tuple[Indices, Indices]:
         return np.zeros(low.shape, np.intp), np.full(low.shape, _CELLS - 1)

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from relucid.basics.arrays import Array, Floats, Indices, Mask
-from relucid.basics.rounding import EPSILON, TINY, lower_or_unknown
+from relucid.core.arrays import Array, Floats, Indices, Mask
+from relucid.core.rounding import EPSILON, TINY, lower_or_unknown
 from relucid.ops.activation import Line, Piecewise
 
 
@@ -26,6 +26,10 @@ class Staircase(Piecewise):
     reach: float = 0.5  # of a step, to either side of its code; 0 if the argument is known to be an integer
 
     is_continuous = False
+
+    @property
+    def as_quantizer(self) -> Staircase:
+        return self
 
     @cached_property
     def breakpoints(self) -> tuple[float, ...]:  # type: ignore[override]

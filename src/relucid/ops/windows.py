@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from relucid.basics.arrays import Array, Indices, Shape
+from relucid.core.arrays import Array, Indices, Shape
 
 
 @dataclass(frozen=True)

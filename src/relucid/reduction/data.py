@@ -8,13 +8,13 @@ from typing import TypeAlias
 
 import numpy as np
 
-from relucid.basics.arrays import Array, Floats, Indices, Shape
-from relucid.basics.errors import InputError
+from relucid.core.arrays import Array, Floats, Indices, Shape
+from relucid.core.errors import InputError
 from relucid.formats.samples import Samples
-from relucid.model.graph import Graph
-from relucid.model.normalisation import Normalisation
+from relucid.formats.writers.layout import node_shapes
+from relucid.graph.graph import Graph
+from relucid.graph.normalisation import Normalisation
 from relucid.reduction.methods import Settings
-from relucid.writers.layout import node_shapes
 
 Boxes: TypeAlias = Sequence[tuple[Floats, Floats]]
 
@@ -76,7 +76,7 @@ class Data:
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
+class ReductionInputs:
     """What a method may draw on."""
 
     original: Graph

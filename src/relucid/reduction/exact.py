@@ -11,28 +11,28 @@ from dataclasses import replace
 
 import numpy as np
 
-from relucid.basics.arrays import Floats, Indices, Mask
-from relucid.basics.budget import Budget
-from relucid.basics.errors import Undecided
-from relucid.basics.rounding import TINY, Reals, as_fractions
-from relucid.domains.backsub import back_substitute
-from relucid.model.graph import INPUT, Graph, GraphBuilder, Node
-from relucid.model.regions import box_halves
-from relucid.ops import Affine, Maximum, PiecewiseLinear, Power
+from relucid.bounds.backsub import back_substitute
+from relucid.core.arrays import Floats, Indices, Mask
+from relucid.core.budget import Budget
+from relucid.core.errors import Undecided
+from relucid.core.rounding import TINY, Reals, as_fractions
+from relucid.formats.writers.onnx_model import float32_divisors
+from relucid.graph.graph import INPUT, Graph, GraphBuilder, Node
+from relucid.ops import Activation, Affine, Maximum, PiecewiseLinear, Power
 from relucid.ops.affine import Term
 from relucid.ops.maps import Sparse
 from relucid.ops.smooth import NormalCdf
-from relucid.reduction.data import Boxes, Job
+from relucid.reduction.data import Boxes, ReductionInputs
 from relucid.reduction.layers import count_parameters, count_units, rebuilt, selection, term_of, without_inputs
 from relucid.reduction.tidying import swept, without_moves
-from relucid.writers.onnx_model import float32_divisors
+from relucid.spec.regions import box_halves
 
 _FEW_INPUTS = 12  # with no more free inputs than this, halving a box pays
 _MOST_PIECES = 256
 _WORK = 2**31  # pieces times units times parameters
 
 
-def remove_stable_units(graph: Graph, amount: None, job: Job) -> Graph:
+def remove_stable_units(graph: Graph, amount: None, job: ReductionInputs) -> Graph:
     pieces = _pieces(graph, job.boxes)
     phases: dict[int, Mask] = {}
     is_zero = {node: np.ones(size, bool) for node, size in graph.sizes.items()}
@@ -126,6 +126,7 @@ def rounding_bound(graph: Graph, boxes: Boxes) -> float:
             errors = [_float32_error(Reals.of(op.exponent))]
             total = slopes.max(axis=0) * shifts[0] + (np.inf if errors[0] else 0)
         else:
+            assert isinstance(op, Activation)
             numbers = (*op.slopes, *op.breakpoints) if isinstance(op, PiecewiseLinear) else (0.0,)
             numbers = (0.5**0.5,) if isinstance(op, NormalCdf) else numbers  # as it is written with Erf
             errors = [_float32_error(Reals.of(np.array(numbers)))]

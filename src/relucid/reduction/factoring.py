@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import numpy as np
 
-from relucid.basics.arrays import Floats
-from relucid.basics.rounding import Reals
-from relucid.model.graph import Graph, GraphBuilder, Node
+from relucid.core.arrays import Floats
+from relucid.core.rounding import Reals
+from relucid.graph.graph import Graph, GraphBuilder, Node
 from relucid.ops import Affine
 from relucid.ops.maps import Convolution, Dense, LinearMap
 from relucid.ops.windows import Windows
-from relucid.reduction.data import Job
+from relucid.reduction.data import ReductionInputs
 from relucid.reduction.layers import learnt_terms, rebuilt, term_of, with_term
 from relucid.reduction.refitting import as_matrix, is_matrix, patches
 
 
-def low_rank(graph: Graph, amount: float, job: Job) -> Graph:
+def low_rank(graph: Graph, amount: float, job: ReductionInputs) -> Graph:
     """Each layer keeps the directions in which its outputs vary most, as many as leave `1 - amount` of its weights.
 
     The output layer is left whole if there is another, since it needs a direction for every output.

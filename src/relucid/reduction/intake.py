@@ -7,13 +7,13 @@ from dataclasses import replace
 import numpy as np
 
 from relucid.formats.onnx.runtime import Session
-from relucid.model.graph import Graph
-from relucid.model.network import Network
+from relucid.formats.writers.layout import is_diagonal
+from relucid.formats.writers.onnx_model import Interface, Port
+from relucid.graph.graph import Graph
+from relucid.graph.network import Network
 from relucid.ops import Affine
 from relucid.reduction.layers import with_operators
 from relucid.reduction.tidying import with_matrices, without_moves
-from relucid.writers.layout import is_diagonal
-from relucid.writers.onnx_model import Interface, Port
 
 
 def graph_of(network: Network) -> Graph:
@@ -29,7 +29,7 @@ def graph_of(network: Network) -> Graph:
         and isinstance(others[-1].op, Affine)
         and is_diagonal(copy.op.terms[0].map)
     ):
-        graph = Graph(graph.input_size, tuple(others))
+        graph = graph.with_nodes(others)
     else:
         graph = with_operators(graph, {copy.id: replace(copy.op, only_moves=True)})
     return without_moves(with_matrices(graph, all_are_layers=network.element_type == "real"))

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from relucid.basics.arrays import Mask
-from relucid.model.graph import INPUT, Node
+from relucid.core.arrays import Mask
+from relucid.graph.graph import INPUT, Node
 from relucid.ops import Activation, Affine, PiecewiseLinear
 from relucid.ops.maps import Dense
 from relucid.reduction.torch_graph import Tensor, TorchGraph, activate, gathered

@@ -8,13 +8,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from relucid.basics.arrays import Array, Floats, Indices, Mask
-from relucid.basics.rounding import Reals
-from relucid.model.graph import INPUT, Graph, GraphBuilder, Node
+from relucid.core.arrays import Array, Floats, Indices, Mask
+from relucid.core.rounding import Reals
+from relucid.formats.writers.layout import compact, convolution_shapes, output_shape, row_table
+from relucid.graph.graph import INPUT, Graph, GraphBuilder, Node
 from relucid.ops import Affine, Operator
 from relucid.ops.affine import Term
 from relucid.ops.maps import Convolution, Dense, LinearMap, Sparse
-from relucid.writers.layout import compact, convolution_shapes, output_shape, row_table
 
 
 def is_learnt(linear: LinearMap) -> bool:
@@ -74,12 +74,12 @@ def with_term(op: Affine, number: int, linear: LinearMap, shift: Floats | float 
 
 
 def with_operators(graph: Graph, operators: Mapping[int, Operator]) -> Graph:
-    return Graph(graph.input_size, tuple(replace(node, op=operators.get(node.id, node.op)) for node in graph.nodes))
+    return graph.with_nodes(replace(node, op=operators.get(node.id, node.op)) for node in graph.nodes)
 
 
 def rebuilt(graph: Graph, add: Callable[[GraphBuilder, Node], int | None]) -> Graph:
     """`add` gets each node with its sources renamed, and returns the node that replaces it, or None to keep it."""
-    builder, renamed = GraphBuilder(graph.input_size), {INPUT: INPUT}
+    builder, renamed = GraphBuilder(graph.input_shape), {INPUT: INPUT}
     for node in graph.nodes:
         own = replace(node, sources=tuple(renamed[source] for source in node.sources))
         new = add(builder, own)

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import torch
 
-from relucid.model.graph import Graph
-from relucid.reduction.data import Job
+from relucid.formats.writers.onnx_model import Place
+from relucid.graph.graph import Graph
+from relucid.reduction.data import ReductionInputs
 from relucid.reduction.levels import Grid
 from relucid.reduction.torch_graph import Tensor, TorchGraph, tensor
 from relucid.reduction.training import Teacher, optimise, step_count
-from relucid.writers.onnx_model import Place
 
 _RATE = 0.01  # of a scale's logarithm
 _MOST_STEPS = 500
@@ -46,7 +46,7 @@ class _Rounded(TorchGraph):
 
 
 def learnt_grids(
-    graph: Graph, weights: dict[Place, Grid], operands: dict[int, Grid], job: Job
+    graph: Graph, weights: dict[Place, Grid], operands: dict[int, Grid], job: ReductionInputs
 ) -> tuple[dict[Place, Grid], dict[int, Grid]]:
     on_weights = {place: _Rounder(grid) for place, grid in weights.items()}
     on_operands = {node: _Rounder(grid) for node, grid in operands.items()}

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from relucid.basics.arrays import Array, Floats
+from relucid.core.arrays import Array, Floats
 from relucid.reduction.methods import Scheme, Settings
 
 LEAST_SCALE = 2.0**-100

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias, TypedDict, get_args
 
-from relucid.basics.errors import InputError, quoted
+from relucid.core.errors import InputError, quoted
 
 METADATA_KEY = "relucid.reduced"
 
@@ -44,12 +44,12 @@ METHODS = {
 }
 
 
-class Step(NamedTuple):
+class MethodStep(NamedTuple):
     method: str
     amount: float | None = None
 
 
-def steps_of(method: str | Sequence[str], amount: float | Sequence[float] | None = None) -> tuple[Step, ...]:
+def steps_of(method: str | Sequence[str], amount: float | Sequence[float] | None = None) -> tuple[MethodStep, ...]:
     """Names may be joined by commas. There is one amount for all, or one for each method that takes one."""
     names = [name.strip() for each in ([method] if isinstance(method, str) else method) for name in each.split(",")]
     for name in names or [""]:
@@ -68,7 +68,8 @@ def steps_of(method: str | Sequence[str], amount: float | Sequence[float] | None
         amounts = given * len(amounts) if len(given) == 1 else given
     left = iter(amounts)
     return tuple(
-        Step(name, None if each is None else float(next(left))) for name, each in zip(names, defaults, strict=True)
+        MethodStep(name, None if each is None else float(next(left)))
+        for name, each in zip(names, defaults, strict=True)
     )
 
 
@@ -127,16 +128,16 @@ class Settings:
             if not is_right:
                 raise InputError(rule)
 
-    def trains(self, step: Step) -> bool:
+    def trains(self, step: MethodStep) -> bool:
         return METHODS[step.method].trains or (step.method == "quantize" and self.calibration == "learnt")
 
-    def needs_data(self, step: Step) -> bool:
+    def needs_data(self, step: MethodStep) -> bool:
         is_calibrated = step.method == "quantize" and self.activations == "static"
         is_refitted = self.refit and METHODS[step.method].function.startswith("pruning.")
         return METHODS[step.method].needs_data or self.trains(step) or is_calibrated or is_refitted
 
-    def describe(self, steps: Sequence[Step]) -> str:
-        def one(step: Step) -> str:
+    def describe(self, steps: Sequence[MethodStep]) -> str:
+        def one(step: MethodStep) -> str:
             if step.method == "quantize":
                 return f"quantize {self.bits} bits {self.scheme}, {self.activations} activations"
             return step.method if step.amount is None else f"{step.method} {step.amount:g}"

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from relucid.basics.arrays import Array, Floats, Indices
-from relucid.basics.errors import InputError
-from relucid.basics.limits import MAX_CORRELATED_UNITS
-from relucid.model.graph import INPUT, Graph
+from relucid.core.arrays import Array, Floats, Indices
+from relucid.core.errors import InputError
+from relucid.core.limits import MAX_CORRELATED_UNITS
+from relucid.graph.graph import INPUT, Graph
 from relucid.ops import Affine, Maximum
-from relucid.reduction.data import Job
+from relucid.reduction.data import ReductionInputs
 from relucid.reduction.layers import learnt_terms, with_operators, with_term
 from relucid.reduction.refitting import refitted
 from relucid.reduction.tidying import swept
@@ -21,7 +21,7 @@ from relucid.reduction.units import Site, cut, sites
 _NOISE = 1e-2  # relative to a layer's mean variance; without noise, mutual information can be infinite
 
 
-def prune_weights(graph: Graph, amount: float, job: Job) -> Graph:
+def prune_weights(graph: Graph, amount: float, job: ReductionInputs) -> Graph:
     changed: dict[int, Affine] = {}
     for node, number, term in learnt_terms(graph):
         assert isinstance(node.op, Affine)
@@ -36,7 +36,7 @@ def prune_weights(graph: Graph, amount: float, job: Job) -> Graph:
     return swept(cut(pruned, {}, constants, shapes), shapes)
 
 
-def prune_units(graph: Graph, amount: float, job: Job) -> Graph:
+def prune_units(graph: Graph, amount: float, job: ReductionInputs) -> Graph:
     """A unit's size is how much it varies, times the weights that lead from it to the outputs."""
     values, reach = job.observe(graph), _reach(graph)
     variance = _variance_of_noise(graph) if values[INPUT].shape[1] == 1 else {}
@@ -47,12 +47,12 @@ def prune_units(graph: Graph, amount: float, job: Job) -> Graph:
     return _keep(graph, kept, values, job)
 
 
-def drop_out(graph: Graph, amount: float, job: Job) -> Graph:
+def drop_out(graph: Graph, amount: float, job: ReductionInputs) -> Graph:
     kept = {site: job.generator.permutation(site.count)[: site.keeps(amount)] for site in _sites(graph, job)}
     return _keep(graph, kept, job.observe(graph), job)
 
 
-def prune_by_correlation(graph: Graph, amount: float, job: Job) -> Graph:
+def prune_by_correlation(graph: Graph, amount: float, job: ReductionInputs) -> Graph:
     """From the output down, each layer keeps the units that say most about those kept in the layer above."""
     layers = _sites(graph, job)
     if (widest := max([graph.sizes[graph.last], *(site.count for site in layers)])) > MAX_CORRELATED_UNITS:
@@ -89,11 +89,11 @@ def _standardised(values: Array) -> Floats:
     return centred / (np.sqrt(np.square(centred).sum() / len(centred)) or 1)
 
 
-def _sites(graph: Graph, job: Job) -> list[Site]:
+def _sites(graph: Graph, job: ReductionInputs) -> list[Site]:
     return sites(graph, job.shapes(graph), job.settings.units)
 
 
-def _keep(graph: Graph, kept: Mapping[Site, Indices], values: Mapping[int, Array], job: Job) -> Graph:
+def _keep(graph: Graph, kept: Mapping[Site, Indices], values: Mapping[int, Array], job: ReductionInputs) -> Graph:
     gone = {site.node: site.spread(~np.isin(np.arange(site.count), units)) for site, units in kept.items()}
     shapes = job.shapes(graph)
     pruned = cut(graph, gone, values, shapes)

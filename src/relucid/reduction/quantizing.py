@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import TensorProto
 
-from relucid.basics.arrays import Array, Shape
-from relucid.model.graph import Graph
-from relucid.reduction.data import Job
+from relucid.core.arrays import Array, Shape
+from relucid.formats.writers.layout import stored_weights
+from relucid.formats.writers.onnx_model import Interface, OnnxWriter, Place
+from relucid.graph.graph import Graph
+from relucid.reduction.data import ReductionInputs
 from relucid.reduction.layers import learnt_terms
 from relucid.reduction.levels import LEAST_SCALE, Grid, Integers, calibrated, codebook
 from relucid.reduction.methods import Settings
-from relucid.writers.layout import stored_weights
-from relucid.writers.onnx_model import Interface, OnnxWriter, Place
 
 _CALIBRATION_VALUES = 2**18
 
@@ -25,7 +25,7 @@ class Grids:
     operands: dict[int, Grid]  # by the node that a layer reads
 
 
-def quantizing_writer(graph: Graph, interface: Interface, job: Job) -> OnnxWriter:
+def quantizing_writer(graph: Graph, interface: Interface, job: ReductionInputs) -> OnnxWriter:
     settings, grids = job.settings, Grids({}, {})
     values = job.observe(graph) if settings.activations == "static" else {}
     for node, number, term in learnt_terms(graph):

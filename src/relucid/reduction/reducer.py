@@ -10,19 +10,19 @@ from functools import cached_property, partial
 import numpy as np
 import onnx
 
-from relucid.basics.arrays import Array
-from relucid.basics.errors import InputError
-from relucid.basics.extras import require
+from relucid.core.arrays import Array
+from relucid.core.errors import InputError
+from relucid.core.extras import require
 from relucid.formats.onnx.classes import name_classes
 from relucid.formats.onnx.runtime import Session
-from relucid.model.graph import Graph
-from relucid.model.network import Network
-from relucid.reduction.data import Boxes, Data, Job, rows_of
+from relucid.formats.writers.onnx_model import OnnxWriter
+from relucid.graph.graph import Graph
+from relucid.graph.network import Network
+from relucid.reduction.data import Boxes, Data, ReductionInputs, rows_of
 from relucid.reduction.intake import graph_of, interface_of
 from relucid.reduction.layers import count_parameters, count_units
-from relucid.reduction.methods import METADATA_KEY, METHODS, Settings, Step
+from relucid.reduction.methods import METADATA_KEY, METHODS, MethodStep, Settings
 from relucid.reduction.tidying import with_scalings_folded
-from relucid.writers.onnx_model import OnnxWriter
 
 _CLOSE = 0.05  # of the range of a lone output: closer than this to the original's counts as agreeing
 
@@ -64,7 +64,7 @@ class Reducer:
     def before(self) -> Summary:
         return self._summary(self.graph, self._original_outputs)
 
-    def check(self, steps: Sequence[Step], settings: Settings) -> None:
+    def check(self, steps: Sequence[MethodStep], settings: Settings) -> None:
         """Refuse what cannot be done, before any of the work."""
         if self.network.is_quantized:
             raise InputError("the network's activations are quantized already; reduce the one that it was made from")
@@ -81,7 +81,7 @@ class Reducer:
                 raise InputError("stabilize needs a radius around the data (--epsilon) or a region (--query)")
 
     def reduce(
-        self, steps: Sequence[Step], settings: Settings, on_progress: Callable[[str, float], None] | None = None
+        self, steps: Sequence[MethodStep], settings: Settings, on_progress: Callable[[str, float], None] | None = None
     ) -> Reduction:
         """`on_progress` gets a method's name and the share of it that is done. It may raise to stop the work."""
         self.check(steps, settings)
@@ -92,7 +92,7 @@ class Reducer:
             for name, amount in steps:
                 report = partial(on_progress or (lambda name, share: None), name)
                 report(0.0)
-                job = Job(
+                job = ReductionInputs(
                     self.graph,
                     self.interface.input_shape,
                     training,
@@ -112,7 +112,9 @@ class Reducer:
                     graph = getattr(importlib.import_module(f"{__package__}.{module}"), function)(graph, amount, job)
             return self._result(graph, (writer or OnnxWriter(graph, self.interface)).model(), steps, settings)
 
-    def _result(self, graph: Graph, model: onnx.ModelProto, steps: Sequence[Step], settings: Settings) -> Reduction:
+    def _result(
+        self, graph: Graph, model: onnx.ModelProto, steps: Sequence[MethodStep], settings: Settings
+    ) -> Reduction:
         description, proved = settings.describe(steps), None
         if self.network.reduction:
             description = f"{self.network.reduction}; then {description}"

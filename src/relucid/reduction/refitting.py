@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from relucid.basics.arrays import Array, Floats, Mask
-from relucid.model.graph import INPUT, Graph
+from relucid.core.arrays import Array, Floats, Mask
+from relucid.graph.graph import INPUT, Graph
 from relucid.ops import Affine
 from relucid.ops.maps import Convolution, Dense, LinearMap
 from relucid.reduction.layers import with_operators, with_term

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from relucid.model.graph import Graph
-from relucid.reduction.data import Job
+from relucid.graph.graph import Graph
+from relucid.reduction.data import ReductionInputs
 from relucid.reduction.intervals import BoxBatch, IntervalPass
 from relucid.reduction.tidying import swept
 from relucid.reduction.torch_graph import Tensor, TorchGraph, tensor
@@ -29,7 +29,7 @@ _LAST_LOOKS = 128  # batches of boxes on which a unit must be silent to be remov
 class _Regions:
     """Where the network is to be stable: around the data, within a query, or both."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: ReductionInputs) -> None:
         self._epsilon, self._limits, self._generator = job.settings.epsilon, job.input_range, job.generator
         self._boxes = tensor(np.array(job.boxes))
 
@@ -49,7 +49,7 @@ class _Regions:
         return BoxBatch(low + (high - low) * tensor(middle), (high - low) * tensor(part / 2))
 
 
-def stabilize(graph: Graph, amount: float, job: Job) -> Graph:
+def stabilize(graph: Graph, amount: float, job: ReductionInputs) -> Graph:
     """`amount` is the weight of the worst case on a box against the plain loss."""
     network, teacher, regions = TorchGraph(graph), Teacher(job), _Regions(job)
     sizes = {layer: float(layer.weights.detach().abs().sum()) or 1.0 for layer in network.layers}
@@ -85,7 +85,9 @@ def stabilize(graph: Graph, amount: float, job: Job) -> Graph:
     return _without_silent_units(graph, network, last_looks(), job)
 
 
-def _without_silent_units(graph: Graph, network: TorchGraph, samples: Iterator[BoxBatch], job: Job) -> Graph:
+def _without_silent_units(
+    graph: Graph, network: TorchGraph, samples: Iterator[BoxBatch], job: ReductionInputs
+) -> Graph:
     """Training makes many units stable by switching them off."""
     shapes = job.shapes(graph)
     silent = {site: np.ones(site.count, bool) for site in sites(graph, shapes, job.settings.units)}

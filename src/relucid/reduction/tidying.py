@@ -7,9 +7,10 @@ from operator import itemgetter
 
 import numpy as np
 
-from relucid.basics.arrays import Array, Indices, Mask, Shape
-from relucid.basics.rounding import Reals, gamma
-from relucid.model.graph import INPUT, Graph, GraphBuilder, Node
+from relucid.core.arrays import Array, Indices, Mask, Shape
+from relucid.core.rounding import Reals, gamma
+from relucid.formats.writers.layout import compact, convolution_shapes, is_diagonal
+from relucid.graph.graph import INPUT, Graph, GraphBuilder, Node
 from relucid.ops import Affine, Maximum
 from relucid.ops.affine import Term
 from relucid.ops.maps import Convolution, Dense, Sparse
@@ -25,7 +26,6 @@ from relucid.reduction.layers import (
     whole_channels,
     with_operators,
 )
-from relucid.writers.layout import compact, convolution_shapes, is_diagonal
 
 _DENSE_SHARE = 0.25
 
@@ -125,7 +125,7 @@ def swept(graph: Graph, shapes: dict[int, Shape]) -> Graph:
             held[node.id], read[node.id] = _demands(node, held[node.id], shapes)
             for source, mask in zip(node.sources, read[node.id], strict=True):
                 held[source] = held[source] | mask
-    builder, renamed = GraphBuilder(graph.input_size), {INPUT: INPUT}
+    builder, renamed = GraphBuilder(graph.input_shape), {INPUT: INPUT}
 
     def just(source: int, wanted: Mask) -> int:
         if np.array_equal(wanted, held[source]):

@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from relucid.basics.arrays import Array
-from relucid.basics.rounding import Reals
-from relucid.model.graph import INPUT, Graph, Node
+from relucid.core.arrays import Array
+from relucid.core.rounding import Reals
+from relucid.formats.writers.layout import convolution_shapes, overhang, row_table, stored_weights
+from relucid.formats.writers.onnx_model import Place, spelling
+from relucid.graph.graph import INPUT, Graph, Node
 from relucid.ops import Activation, Affine, Maximum
 from relucid.ops.maps import Convolution, Dense, LinearMap, Sparse
 from relucid.reduction.layers import channel_count, is_learnt, term_of, with_operators
-from relucid.writers.layout import convolution_shapes, overhang, row_table, stored_weights
-from relucid.writers.onnx_model import Place, spelling
 
 Tensor: TypeAlias = Any
 

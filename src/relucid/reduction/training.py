@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from relucid.basics.errors import InputError
-from relucid.model.graph import Graph, Node
-from relucid.reduction.data import Job, rows_of
+from relucid.core.errors import InputError
+from relucid.graph.graph import Graph, Node
+from relucid.reduction.data import ReductionInputs, rows_of
 from relucid.reduction.layers import learnt_terms
 from relucid.reduction.pruning import prune_units
 from relucid.reduction.torch_graph import Tensor, TorchGraph, tensor
@@ -42,7 +42,7 @@ class Batch(NamedTuple):
 class Teacher:
     """The training inputs, and what a network should make of them: their labels and the original's outputs."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: ReductionInputs) -> None:
         assert job.training is not None
         self._job, self._samples, self._original = job, job.training, TorchGraph(job.original)
         outputs = job.original.sizes[job.original.last]
@@ -88,7 +88,7 @@ def _products(graph: Graph) -> int:
     return sum(node.size * term.map.fan_in for node, _, term in learnt_terms(graph))
 
 
-def step_count(graph: Graph, job: Job, most: int = _MOST_STEPS) -> int:
+def step_count(graph: Graph, job: ReductionInputs, most: int = _MOST_STEPS) -> int:
     return job.settings.steps or int(np.clip(_WORK / (_products(graph) + 1), _LEAST_STEPS, most))
 
 
@@ -104,7 +104,9 @@ def _suited_to(graph: Graph) -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def optimise(network: TorchGraph, rates: Sequence[tuple[Tensor, float]], steps: int, loss: Loss, job: Job) -> None:
+def optimise(
+    network: TorchGraph, rates: Sequence[tuple[Tensor, float]], steps: int, loss: Loss, job: ReductionInputs
+) -> None:
     """Adam, on tensors that each have a peak rate."""
     if not rates:
         return
@@ -125,28 +127,28 @@ def optimise(network: TorchGraph, rates: Sequence[tuple[Tensor, float]], steps: 
                 layer.keep_zeros()
 
 
-def train(network: TorchGraph, loss: Loss, job: Job, pace: float) -> Graph:
+def train(network: TorchGraph, loss: Loss, job: ReductionInputs, pace: float) -> Graph:
     optimise(network, network.rates(_RATE * pace), step_count(network.graph, job), loss, job)
     return network.trained()
 
 
-def _imitate(network: TorchGraph, job: Job) -> Graph:
+def _imitate(network: TorchGraph, job: ReductionInputs) -> Graph:
     teacher = Teacher(job)
     return train(network, lambda done: teacher.loss(network, teacher.batch()), job, teacher.pace)
 
 
-def distill(graph: Graph, amount: float, job: Job) -> Graph:
+def distill(graph: Graph, amount: float, job: ReductionInputs) -> Graph:
     """The student starts as the pruned and refitted network, which is far closer than a random one."""
     student = prune_units(graph, amount, replace(job, settings=replace(job.settings, refit=True)))
     return _imitate(TorchGraph(student), job)
 
 
-def train_with_dropout(graph: Graph, amount: float, job: Job) -> Graph:
+def train_with_dropout(graph: Graph, amount: float, job: ReductionInputs) -> Graph:
     return _imitate(_WithDropout(graph, amount, job), job)
 
 
 class _WithDropout(TorchGraph):
-    def __init__(self, graph: Graph, rate: float, job: Job) -> None:
+    def __init__(self, graph: Graph, rate: float, job: ReductionInputs) -> None:
         super().__init__(graph)
         self._rate, self._generator = rate, job.generator
         self._sites = {site.node for site in sites(graph, job.shapes(graph), "windows")}

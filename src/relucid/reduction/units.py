@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from relucid.basics.arrays import Array, Mask, Shape
-from relucid.basics.rounding import Reals
-from relucid.model.graph import INPUT, Graph, Node
+from relucid.core.arrays import Array, Mask, Shape
+from relucid.core.rounding import Reals
+from relucid.formats.writers.layout import convolution_shapes
+from relucid.graph.graph import INPUT, Graph, Node
 from relucid.ops import Activation, Affine, Maximum, Operator, Power
 from relucid.ops.maps import Convolution
 from relucid.reduction.layers import channel_means, learnt_terms, uses, with_operators, without_inputs
 from relucid.reduction.methods import Units
-from relucid.writers.layout import convolution_shapes
 
 
 @dataclass(frozen=True)

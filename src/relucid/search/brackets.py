@@ -9,21 +9,21 @@ from fractions import Fraction
 
 import numpy as np
 
-from relucid.basics.errors import OutOfTime, Undecided
-from relucid.basics.result import Bracket, BracketVerdict, Progress, Witness
-from relucid.basics.text import text_down, text_up
-from relucid.domains.backsub import back_substitute
-from relucid.model.classifier import Neighbourhood
-from relucid.model.execution import Contradiction, rounds_by_default
-from relucid.model.formula import ZERO, Property, all_of
-from relucid.model.lattice import value_spacing
-from relucid.model.pair import apart, is_one_network
-from relucid.model.problem import Problem
-from relucid.model.regions import Box, Region
+from relucid.bounds.backsub import back_substitute
+from relucid.core.errors import OutOfTime, Undecided
+from relucid.core.result import Bracket, BracketVerdict, Progress, Witness
+from relucid.core.text import text_down, text_up
+from relucid.graph.execution import Contradiction, rounds_by_default
 from relucid.search.context import Context, Query, Search
 from relucid.search.schedule import Runner, each_of
 from relucid.search.solve import ON_TOLERANCES, ONLY_OVER_THE_REALS, Job, semantics
 from relucid.search.witness import Found, Judge
+from relucid.spec.classifier import Neighbourhood
+from relucid.spec.formula import ZERO, Property, all_of
+from relucid.spec.lattice import value_spacing
+from relucid.spec.pair import apart, is_one_network
+from relucid.spec.problem import Problem
+from relucid.spec.regions import Box, Region
 
 _MOST_PROBES = 4
 _LEAST_PATIENCE = 0.1  # seconds that every probe gets before more are opened

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from relucid.basics.arrays import Floats, Indices
-from relucid.basics.errors import Undecided
-from relucid.model.problem import Gate
+from relucid.core.arrays import Floats, Indices
+from relucid.core.errors import Undecided
 from relucid.search.context import Context, Doubt, Search
+from relucid.spec.problem import Gate
 
 if TYPE_CHECKING:
     from relucid.search.proofs.journal import Notes

@@ -14,21 +14,21 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from relucid.basics.arrays import Floats
-from relucid.basics.budget import Budget
-from relucid.basics.errors import Undecided
-from relucid.basics.result import Progress, Witness
-from relucid.domains.backsub import Bounds, back_substitute
-from relucid.domains.device import Device
-from relucid.model.intervals import Intervals
-from relucid.model.network import Network
-from relucid.model.problem import Gate, Problem
-from relucid.model.regions import Region
-from relucid.search.crew import Crew
+from relucid.bounds.backsub import Bounds, back_substitute
+from relucid.bounds.device import Device
+from relucid.core.arrays import Floats
+from relucid.core.budget import Budget
+from relucid.core.errors import Undecided
+from relucid.core.result import Progress, Witness
+from relucid.graph.intervals import Intervals
+from relucid.graph.network import Network
+from relucid.parallel.helpers import HelperPool
 from relucid.search.witness import Found, Judge, is_second_best
+from relucid.spec.problem import Gate, Problem
+from relucid.spec.regions import Region
 
 if TYPE_CHECKING:
-    from relucid.search.proofs.journal import Journal, RegionNotes
+    from relucid.search.proofs.journal import ProofJournal, RegionNotes
 
 # A search yields every few milliseconds so that others get a turn. It *returns* only when it has dealt with its
 # whole region, raises Found with a witness, and raises Undecided when it gives up. A Progress that it yields is
@@ -57,8 +57,8 @@ class Query:
     level: float = 0.0
     rests_on_tolerances: bool = False
     device: Device = field(default_factory=Device)
-    crew: Crew = field(default_factory=Crew)
-    journal: Journal | None = None  # if a certificate is asked for
+    helpers: HelperPool = field(default_factory=HelperPool)
+    journal: ProofJournal | None = None  # if a certificate is asked for
 
     def apart(self) -> Query:
         """A decision on the way to this query's answer. It has the same deadline, but may cut its own short."""
@@ -68,7 +68,7 @@ class Query:
             self.on_compile,
             statistics=self.statistics,
             device=self.device,
-            crew=self.crew,
+            helpers=self.helpers,
         )
 
     @property
@@ -166,7 +166,7 @@ class Context:
         problem = self.problem
         bounds = back_substitute(problem.graph, problem.box.outer, problem.ball, self.budget, known=known)
         if (second_from := self.judge.network.second_from) is not None and not self.refutes(bounds):
-            from relucid.domains.difference import tighten_in_step
+            from relucid.bounds.difference import tighten_in_step
 
             is_open = ~(bounds.low[problem.graph.last] > self.level)
             tighten_in_step(bounds, second_from, np.flatnonzero(is_open), self.budget)

@@ -12,20 +12,20 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from relucid.basics.errors import InputError, Undecided
-from relucid.basics.options import Engine
-from relucid.domains.backsub import Bounds
-from relucid.model.formula import all_of
-from relucid.model.intervals import why_unbounded
-from relucid.model.lattice import with_integers
-from relucid.model.regions import Region
-from relucid.search.attack import attack
+from relucid.bounds.backsub import Bounds
+from relucid.core.errors import InputError, Undecided
+from relucid.core.options import Engine
+from relucid.graph.intervals import why_unbounded
+from relucid.search.attack.descent import attack
 from relucid.search.context import Context, Search, unless_bounds_refute
 from relucid.search.runtime_check import checked, hunt
 from relucid.search.schedule import Runner, first_of
+from relucid.spec.formula import all_of
+from relucid.spec.lattice import with_integers
+from relucid.spec.regions import Region
 
 if TYPE_CHECKING:
-    from relucid.reachability.choice import DomainChoice
+    from relucid.domains.choice import DomainChoice
 
 _FEW_INPUTS = 10  # up to here, splitting inputs beats splitting phases
 SOME_INPUTS = 64  # and up to here it sometimes does
@@ -121,7 +121,7 @@ def _is_kernel_loaded() -> bool:
 
 
 def _by_domain(context: Context, choice: DomainChoice) -> Search:
-    from relucid.reachability.inputs import InputSet
+    from relucid.domains.inputs import InputSet
     from relucid.search.ranges import Bisector
 
     problem = context.problem
@@ -134,7 +134,7 @@ def _branch(context: Context) -> Search:
     """Its modules are imported only for a query that bounds alone do not settle."""
 
     def search() -> Search:
-        from relucid.search.branch import in_rounds
+        from relucid.search.branch.engine import in_rounds
 
         yield from in_rounds(context)
 
@@ -142,8 +142,8 @@ def _branch(context: Context) -> Search:
 
 
 def _bisect_steps(context: Context) -> Search:
-    from relucid.search.cells import cell_search
-    from relucid.search.grid import grid_search
+    from relucid.search.quantized.cells import cell_search
+    from relucid.search.quantized.codes import grid_search
 
     return grid_search(context) if context.problem.decoding else cell_search(context)
 
@@ -152,7 +152,7 @@ def _bisect(context: Context) -> Search:
     if context.problem.graph.has_steps:
         yield from _bisect_steps(context)
         return
-    from relucid.search.bisect import bisect
+    from relucid.search.bisect.engine import bisect
 
     yield from bisect(context)
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
-from relucid.basics.result import Progress
-from relucid.basics.rounding import MILP_SLACK
+from relucid.core.result import Progress
+from relucid.core.rounding import MILP_SLACK
 from relucid.encoding.mixed import MixedEncoding
 from relucid.encoding.network import Encoding
-from relucid.model.graph import INPUT
-from relucid.search.branch import branch, unless_marginal
+from relucid.graph.graph import INPUT
+from relucid.search.attack.polish import Polisher
+from relucid.search.branch.engine import branch, unless_marginal
 from relucid.search.context import Context, Search, unless_bounds_refute
-from relucid.search.polish import Polisher
 from relucid.search.refine import refined
 
 _TURN_SECONDS = 0.02

@@ -10,19 +10,19 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from relucid.basics.arrays import Floats, Mask
-from relucid.basics.budget import Budget
-from relucid.basics.errors import OutOfTime, Undecided
-from relucid.basics.result import Progress
-from relucid.model.graph import Graph
-from relucid.model.problem import Gate
-from relucid.model.regions import box_halves
-from relucid.reachability.choice import DomainChoice
-from relucid.reachability.inputs import sample
-from relucid.reachability.predicate import Predicate
-from relucid.reachability.walk import merged_phases
+from relucid.core.arrays import Floats, Mask
+from relucid.core.budget import Budget
+from relucid.core.errors import OutOfTime, Undecided
+from relucid.core.result import Progress
+from relucid.domains.choice import DomainChoice
+from relucid.domains.inputs import sample
+from relucid.domains.predicate import Predicate
+from relucid.domains.walk import merged_phases
+from relucid.graph.graph import Graph
+from relucid.search.attack.gradients import input_gradient
 from relucid.search.context import Search
-from relucid.search.gradients import input_gradient
+from relucid.spec.problem import Gate
+from relucid.spec.regions import box_halves
 
 _ATTACK_STEPS = 24
 _ATTACK_CELLS = 2**20

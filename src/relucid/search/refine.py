@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from relucid.basics.arrays import Indices
-from relucid.domains.backsub import Bounds, back_substitute, open_units, unsettled_arguments
+from relucid.bounds.backsub import Bounds, back_substitute, unsettled_arguments
+from relucid.core.arrays import Indices
 from relucid.encoding.relaxation import Relaxation
-from relucid.model.graph import INPUT
-from relucid.model.intervals import Intervals
+from relucid.graph.graph import INPUT
+from relucid.graph.intervals import Intervals
+from relucid.ops.operator import open_units
+from relucid.search.branch.lp_tree import patiently
 from relucid.search.context import Context
-from relucid.search.lp_tree import patiently
 
 if TYPE_CHECKING:
     from relucid.search.proofs.journal import Notes

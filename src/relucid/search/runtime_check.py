@@ -11,15 +11,14 @@ from contextlib import closing
 
 import numpy as np
 
-from relucid.basics.arrays import Floats
-from relucid.basics.errors import Undecided
-from relucid.basics.result import Progress
-from relucid.domains.backsub import back_substitute
-from relucid.model.execution import Contradiction
-from relucid.model.specification import FLOAT_TYPES
+from relucid.bounds.backsub import back_substitute
+from relucid.core.arrays import FLOAT_TYPES, Floats
+from relucid.core.errors import Undecided
+from relucid.core.result import Progress
+from relucid.graph.execution import Contradiction
 from relucid.ops import Affine
+from relucid.search.attack.gradients import gradients
 from relucid.search.context import Context, Doubt, Search
-from relucid.search.gradients import gradients
 
 _ROUNDINGS_PER_ELEMENT = 4  # a likely error, in units of the last place of an element's terms; not a worst case
 _REVIEW_PAUSE = 20  # times what the last review took

@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
-from relucid.basics.errors import Undecided
-from relucid.basics.result import Progress
+from relucid.core.errors import Undecided
+from relucid.core.result import Progress
 from relucid.search.context import Search
 
 _MOST_AT_ONCE = 8

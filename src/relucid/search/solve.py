@@ -10,16 +10,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from relucid.basics.errors import OutOfTime, Undecided
-from relucid.basics.result import Progress, Result, Verdict, Witness
-from relucid.model.execution import over_the_reals, rounds_by_default
-from relucid.model.formula import FALSE
-from relucid.model.network import Network
-from relucid.model.regions import Region
+from relucid.core.errors import OutOfTime, Undecided
+from relucid.core.result import Progress, Result, Verdict, Witness
+from relucid.graph.execution import over_the_reals, rounds_by_default
+from relucid.graph.network import Network
 from relucid.search.context import Context, Query, Search
 from relucid.search.engines import Strategy
 from relucid.search.schedule import each_of
 from relucid.search.witness import AS_WRITTEN, BY_ROUNDING, FUSED, Found
+from relucid.spec.formula import FALSE
+from relucid.spec.regions import Region
 
 ON_TOLERANCES = " This rests on HiGHS's floating-point tolerances, and was not checked."
 _REPLAYS: dict[tuple[str, ...], str] = {
@@ -84,7 +84,7 @@ class Job:
         except MemoryError:
             raise Undecided("memory ran out") from None
         finally:
-            self.query.crew.dismiss()
+            self.query.helpers.dismiss()
 
 
 def _until_witness(search: Search, query: Query) -> Search:

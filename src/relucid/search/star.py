@@ -10,20 +10,20 @@ from functools import partial
 
 import numpy as np
 
-from relucid.basics.arrays import Mask
-from relucid.basics.errors import Undecided
-from relucid.model.graph import INPUT, Node
-from relucid.model.intervals import Intervals
+from relucid.core.arrays import Mask
+from relucid.core.errors import Undecided
+from relucid.domains.forms import Forms
+from relucid.domains.intervals import bounds_over
+from relucid.domains.predicate import Predicate
+from relucid.domains.stars import ExactDomain, refuted_by_lp
+from relucid.domains.walk import Part
+from relucid.graph.graph import INPUT, Node
+from relucid.graph.intervals import Intervals
 from relucid.ops import Activation
-from relucid.reachability.forms import Forms
-from relucid.reachability.intervals import bounds_over
-from relucid.reachability.predicate import Predicate
-from relucid.reachability.stars import ExactDomain, refuted_by_lp
-from relucid.reachability.walk import Part
-from relucid.search.branch import unless_marginal
+from relucid.search.branch.engine import unless_marginal
+from relucid.search.branch.lp_tree import LpTree
 from relucid.search.conjunctions import by_conjunctions
 from relucid.search.context import Context, Doubt, Search, unless_bounds_refute
-from relucid.search.lp_tree import LpTree
 
 _MOST_INPUTS_TO_CONTRACT = 16
 

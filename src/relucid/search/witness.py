@@ -10,18 +10,18 @@ from functools import cached_property
 
 import numpy as np
 
-from relucid.basics.arrays import Array, Floats
-from relucid.basics.errors import Undecided
-from relucid.basics.result import Witness
-from relucid.basics.rounding import TINY, gamma, round_down, round_up
-from relucid.model.execution import over_the_reals
-from relucid.model.formula import Comparison
-from relucid.model.graph import INPUT, Graph
-from relucid.model.intervals import Intervals, enclose, propagate
-from relucid.model.network import Network
-from relucid.model.problem import Problem
-from relucid.model.rational import substituted
+from relucid.core.arrays import Array, Floats
+from relucid.core.errors import Undecided
+from relucid.core.result import Witness
+from relucid.core.rounding import TINY, gamma, round_down, round_up
+from relucid.graph.execution import over_the_reals
+from relucid.graph.graph import INPUT, Graph
+from relucid.graph.intervals import Intervals, enclose, propagate
+from relucid.graph.network import Network
+from relucid.graph.rational import substituted
 from relucid.ops.maps import Sparse
+from relucid.spec.formula import Comparison
+from relucid.spec.problem import Problem
 
 
 class Found(Exception):

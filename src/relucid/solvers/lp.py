@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import highspy
 import numpy as np
 
-from relucid.basics.arrays import Floats, Indices
-from relucid.basics.rounding import TINY, gamma
-from relucid.solvers.propagation import Limits
+from relucid.core.arrays import Floats, Indices
+from relucid.core.rounding import TINY, gamma
+from relucid.solvers.propagation import LinearLimits
 
 STATUS = highspy.HighsModelStatus
 _PRIMAL_WHEN_FEASIBLE = 0  # a new objective suits the primal simplex, new bounds the dual
@@ -45,7 +45,7 @@ class LinearProgram:
     """
 
     def __init__(self, low: Floats, high: Floats, unscaled: Indices | None = None) -> None:
-        self.limits = Limits(low.copy(), high.copy(), np.zeros(0), np.zeros(0))
+        self.limits = LinearLimits(low.copy(), high.copy(), np.zeros(0), np.zeros(0))
         self._rows, self._columns = np.zeros((2, 0), np.intp)
         self._values = np.zeros(0)
         self._scale, self._row_scale = _power_of_two(np.maximum(np.abs(low), np.abs(high))), np.zeros(0)
@@ -76,7 +76,7 @@ class LinearProgram:
         for limits in (self.limits, self._sent):
             limits.row_low, limits.row_high = np.append(limits.row_low, low), np.append(limits.row_high, high)
 
-    def set_limits(self, limits: Limits) -> None:
+    def set_limits(self, limits: LinearLimits) -> None:
         """Rows that `limits` does not reach keep theirs."""
         own, height = self.limits, len(limits.row_low)
         own.low, own.high = limits.low, limits.high
@@ -121,8 +121,8 @@ class LinearProgram:
         bound = of_rows.sum() + of_columns.sum() - error
         return float(bound) if np.isfinite(bound) else -math.inf
 
-    def limits_within(self, cost: Floats, solution: Solution, most: float) -> Limits:
-        """Limits that hold where the cost is at most `most`: leaving a side that the bound rests on uses up room."""
+    def limits_within(self, cost: Floats, solution: Solution, most: float) -> LinearLimits:
+        """limits that hold where the cost is at most `most`: leaving a side that the bound rests on uses up room."""
         assert solution.duals is not None
         duals, own, room = self.bound_terms(cost, solution.duals)[0], self.limits, most - solution.bound
         ends: list[Floats] = []
@@ -136,7 +136,7 @@ class LinearProgram:
                 np.fmax(low, np.where(prices < 0, side - reach, low)),
                 np.fmin(high, np.where(prices > 0, side + reach, high)),
             )
-        return Limits(*ends)
+        return LinearLimits(*ends)
 
     def reduced_costs(self, cost: Floats, duals: Floats) -> Floats:
         return cost - np.bincount(self._columns, self._values * duals[self._rows], len(cost))

@@ -13,7 +13,7 @@ from typing import Any
 import highspy
 import numpy as np
 
-from relucid.basics.arrays import Floats, Indices
+from relucid.core.arrays import Floats, Indices
 from relucid.solvers.lp import STATUS, LinearProgram
 
 _OPTIONS = {"presolve": "on", "simplex_strategy": 1, "mip_rel_gap": 0.0}

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from relucid.basics.arrays import Floats, Indices, Mask
-from relucid.basics.rounding import TINY, gamma, lower_or_unknown
+from relucid.core.arrays import Floats, Indices, Mask
+from relucid.core.rounding import TINY, gamma, lower_or_unknown
 
 _WORTHWHILE = 0.02  # the share of an interval that a new bound must cut off
 
 
 @dataclass(eq=False)
-class Limits:
+class LinearLimits:
     """`row_low <= A x <= row_high` and `low <= x <= high`."""
 
     low: Floats
@@ -21,8 +21,8 @@ class Limits:
     row_low: Floats
     row_high: Floats
 
-    def copy(self) -> Limits:
-        return Limits(self.low.copy(), self.high.copy(), self.row_low.copy(), self.row_high.copy())
+    def copy(self) -> LinearLimits:
+        return LinearLimits(self.low.copy(), self.high.copy(), self.row_low.copy(), self.row_high.copy())
 
     @property
     def is_empty(self) -> bool:
@@ -37,7 +37,7 @@ class Propagation:
     columns: Indices
     values: Floats
 
-    def run(self, limits: Limits, most_rounds: int) -> list[Indices]:
+    def run(self, limits: LinearLimits, most_rounds: int) -> list[Indices]:
         """Tighten the variables' bounds in place. Return, for each round, the entries that tightened something."""
         history: list[Indices] = []
         while len(history) < most_rounds and not limits.is_empty and len(causes := self._round(limits)):
@@ -52,7 +52,7 @@ class Propagation:
             columns[self.columns[rows[self.rows]]] = True
         return rows, columns
 
-    def _round(self, limits: Limits) -> Indices:
+    def _round(self, limits: LinearLimits) -> Indices:
         rows, columns, values, height = self.rows, self.columns, self.values, len(limits.row_low)
         low, high, rises = limits.low[columns], limits.high[columns], values > 0
         least, most = values * np.where(rises, low, high), values * np.where(rises, high, low)

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Mapping
 from fractions import Fraction
 from typing import Any, Generic, TypeAlias, TypeVar
 
-from relucid.basics.budget import Budget
+from relucid.core.budget import Budget
 
 Name = TypeVar("Name", bound=Hashable)
 _Value: TypeAlias = tuple[Fraction, Fraction]

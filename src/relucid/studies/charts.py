@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from relucid.report.pictures import encoded
+from relucid.plots.pictures import encoded
 from relucid.studies.findings import Score, front, grouped
 from relucid.studies.rows import Timing
 

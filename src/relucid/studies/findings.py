@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from statistics import median
 from typing import TypeVar
 
-from relucid.basics.errors import InputError
-from relucid.basics.summaries import generalised, tally, without_reduction
+from relucid.core.errors import InputError
+from relucid.core.summaries import generalised, tally, without_reduction
 from relucid.studies.rne import rne
 from relucid.studies.rows import Row, Timing, Topic
 from relucid.studies.variants import Variant

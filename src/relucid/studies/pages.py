@@ -9,7 +9,7 @@ from statistics import median
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from relucid.basics.text import short, text_down, text_up
+from relucid.core.text import short, text_down, text_up
 from relucid.studies import charts
 from relucid.studies.findings import Score, front, grouped
 

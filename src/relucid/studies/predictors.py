@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from relucid.basics.arrays import Floats, Indices
-from relucid.basics.budget import Budget
-from relucid.domains.backsub import back_substitute, open_units
-from relucid.model.network import Network
-from relucid.model.normalisation import Normalisation
+from relucid.bounds.backsub import back_substitute
+from relucid.core.arrays import Floats, Indices
+from relucid.core.budget import Budget
+from relucid.graph.network import Network
+from relucid.graph.normalisation import Normalisation
+from relucid.ops.operator import open_units
 
 _EPSILONS = (0.001, 0.002, 0.003, 0.005, 0.007, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.06, 0.08, 0.1, 0.15, 0.2, 0.3)
 _EASY_SHARE = 1 / 3

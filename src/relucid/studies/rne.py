@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from relucid.basics.errors import InputError
+from relucid.core.errors import InputError
 
 
 def _counted(times: Iterable[float | None], timeout: float | None) -> list[float]:

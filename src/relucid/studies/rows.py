@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from relucid.basics.errors import InputError
+from relucid.core.errors import InputError
 from relucid.formats.journal import Journal
 from relucid.formats.results import as_text
 from relucid.studies.variants import Recipe, Variant

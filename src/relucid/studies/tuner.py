@@ -13,12 +13,12 @@ from typing import Protocol
 
 import onnx
 
-from relucid.basics.budget import Budget
-from relucid.basics.errors import InputError, OutOfTime
-from relucid.basics.extras import is_installed
+from relucid.core.budget import Budget
+from relucid.core.errors import InputError, OutOfTime
+from relucid.core.extras import is_installed
 from relucid.formats.onnx import import_model
 from relucid.reduction.data import Data
-from relucid.reduction.methods import Settings, Step
+from relucid.reduction.methods import MethodStep, Settings
 from relucid.reduction.reducer import Reducer, Reduction
 from relucid.studies.predictors import Forecast, Images
 from relucid.studies.rows import Timing
@@ -77,7 +77,7 @@ class Measurement:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class HeadToHead:
     """The same samples and queries on two networks."""
 
     original: Measurement
@@ -99,14 +99,14 @@ class Comparison:
 
 
 @dataclass(frozen=True)
-class Limits:
+class AllowedLosses:
     """The losses are in percentage points."""
 
     accuracy_loss: float
     certified_loss: float
     seconds: float
 
-    def objection(self, comparison: Comparison) -> str | None:
+    def objection(self, comparison: HeadToHead) -> str | None:
         if 100 * (comparison.original.certified - comparison.reduced.certified) > self.certified_loss + 1e-9:
             return "its certified share falls"
         if comparison.speed_up < _LEAST_GAIN:
@@ -124,7 +124,7 @@ class Candidate:
     parameters: int
     accuracy: float  # on the data for choosing, in percent
     forecast: Forecast | None = None
-    trial: Comparison | None = None  # on the queries for choosing
+    trial: HeadToHead | None = None  # on the queries for choosing
     objection: str | None = None
     is_too_strong: bool = False  # so a gentler one may do
 
@@ -171,11 +171,11 @@ class Tuner:
     confirming: Images
     epsilon: float
     solve: Solver
-    limits: Limits
+    limits: AllowedLosses
     budget: Budget
     seed: int
     on_status: Callable[[str], None]
-    candidates: dict[tuple[tuple[Step, ...], Settings], Candidate] = field(default_factory=dict, init=False)
+    candidates: dict[tuple[tuple[MethodStep, ...], Settings], Candidate] = field(default_factory=dict, init=False)
     finalists: int = field(default=0, init=False)  # that were tried on the unseen data
     was_cut_short: bool = field(default=False, init=False)
 
@@ -195,7 +195,7 @@ class Tuner:
         timings = self._timings(None, self.choosing, MOST_QUERIES // 2, Budget(_BASELINE * self.limits.seconds))
         return Measurement(self.original.accuracy, timings)
 
-    def run(self) -> tuple[Candidate, Comparison]:
+    def run(self) -> tuple[Candidate, HeadToHead]:
         """The choice, which is the original if nothing beats it, and how it does on the unseen data."""
         original = self.original
         while self.finalists < _MOST_FINALISTS:
@@ -205,7 +205,7 @@ class Tuner:
             self.finalists += 1
             if confirmation := self._confirm(best):
                 return best, confirmation
-        return original, Comparison(self._unseen_original, self._unseen_original)
+        return original, HeadToHead(self._unseen_original, self._unseen_original)
 
     @contextmanager
     def _stage(self) -> Iterator[None]:
@@ -262,7 +262,7 @@ class Tuner:
 
     def _strongest_untrained(self, method: str) -> float:
         def passes(rung: int) -> bool:
-            steps, settings = (Step(method, _AMOUNTS[rung]),), Settings(self.seed, refit=method != "low-rank")
+            steps, settings = (MethodStep(method, _AMOUNTS[rung]),), Settings(self.seed, refit=method != "low-rank")
             return not self._candidate(steps, settings, self._until(_UNTRAINED_END)).is_too_strong
 
         return (*_AMOUNTS, 0.0)[_bisect(len(_AMOUNTS), len(_AMOUNTS) // 2, passes)]
@@ -272,7 +272,7 @@ class Tuner:
         if self._gain() >= _ENOUGH_GAIN:
             return True
         cut, weight, share = _TRAINED[rung]
-        steps = (*[Step("prune-units", cut)] * (cut > 0), Step("stabilize", weight))
+        steps = (*[MethodStep("prune-units", cut)] * (cut > 0), MethodStep("stabilize", weight))
         epsilon = self.choosing.normalisation.widest(share * self.epsilon)
         settings = Settings(self.seed, float(f"{epsilon:.3g}"), refit=cut > 0, steps=_STEPS)
         candidate = self._candidate(steps, settings, self._until(_TRAINED_END))
@@ -280,7 +280,7 @@ class Tuner:
             self._time(candidate, _LEAST_GAIN)  # timing it costs less than training it did
         return not candidate.is_too_strong
 
-    def _candidate(self, steps: tuple[Step, ...], settings: Settings, budget: Budget) -> Candidate:
+    def _candidate(self, steps: tuple[MethodStep, ...], settings: Settings, budget: Budget) -> Candidate:
         if (steps, settings) not in self.candidates:
             try:
                 candidate = self._make(steps, settings, budget)
@@ -290,7 +290,7 @@ class Tuner:
             self.candidates[steps, settings] = candidate
         return self.candidates[steps, settings]
 
-    def _make(self, steps: Sequence[Step], settings: Settings, budget: Budget) -> Candidate:
+    def _make(self, steps: Sequence[MethodStep], settings: Settings, budget: Budget) -> Candidate:
         ticks: list[float] = []
 
         def on_progress(method: str, share: float) -> None:
@@ -329,7 +329,7 @@ class Tuner:
                 raise OutOfTime
             candidate.drop("it is slower than the best so far")
             return
-        candidate.trial = Comparison(baseline, Measurement(candidate.accuracy, timings))
+        candidate.trial = HeadToHead(baseline, Measurement(candidate.accuracy, timings))
         if objection := self.limits.objection(candidate.trial):
             candidate.drop(objection)
 
@@ -337,14 +337,14 @@ class Tuner:
         network = import_model(candidate.model, Budget()) if candidate else self.reducer.network
         return percent(Reducer(network, self.unseen).before)
 
-    def _confirm(self, finalist: Candidate) -> Comparison | None:
+    def _confirm(self, finalist: Candidate) -> HeadToHead | None:
         accuracy = self._unseen_accuracy(finalist)
         if self._unseen_accuracy(None) - accuracy > self.limits.accuracy_loss + 1e-9:
             finalist.drop("on the unseen data, it loses too much accuracy", is_too_strong=True)
             return None
         original = self._unseen_original
         timings = self._timings(finalist, self.confirming, len(original.timings), self._until(_END))
-        comparison = Comparison(
+        comparison = HeadToHead(
             replace(original, timings=original.timings[: len(timings)]), Measurement(accuracy, timings)
         )
         if objection := self.limits.objection(comparison):

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from relucid.basics.errors import InputError
-from relucid.reduction.methods import METHODS, Settings, Step, steps_of
+from relucid.core.errors import InputError
+from relucid.reduction.methods import METHODS, MethodStep, Settings, steps_of
 from relucid.reduction.reducer import Summary
 
 ORIGINAL = "original"
@@ -29,7 +29,7 @@ class Recipe:
     seed: int | None = None
 
     @property
-    def steps(self) -> tuple[Step, ...]:
+    def steps(self) -> tuple[MethodStep, ...]:
         return steps_of(self.method.split("+"), self.amount)
 
     def applied_to(self, settings: Settings) -> Settings:

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable
 
-from relucid.basics.errors import InputError
-from relucid.basics.rounding import Reals
+from relucid.core.errors import InputError
+from relucid.core.rounding import Reals
 from relucid.formats.onnx.values import Call, Tensor, TensorBuilder, Value, approximate
 from relucid.ops import PiecewiseLinear, Power
 from relucid.ops.activation import RELU

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from relucid.basics.errors import InputError
-from relucid.basics.limits import MAX_MODEL_BYTES
+from relucid.core.errors import InputError
+from relucid.core.limits import MAX_MODEL_BYTES
 from relucid.formats.files import PathLike, read_bytes, reading, suffix
 from relucid.formats.onnx.runtime import onnxruntime, run_node  # type: ignore[attr-defined]
 from relucid.formats.onnx.weights import parse_model

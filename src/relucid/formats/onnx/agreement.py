@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from relucid.basics.arrays import Array
-from relucid.basics.errors import InputError
-from relucid.model.execution import as_executed
-from relucid.model.intervals import propagate
-from relucid.model.network import Network
+from relucid.core.arrays import Array
+from relucid.core.errors import InputError
+from relucid.graph.execution import as_executed
+from relucid.graph.intervals import propagate
+from relucid.graph.network import Network
 
 MISMATCH = "relucid's reading of it differs from onnxruntime's, so it gives no verdict"
 PLAIN_AGREEMENT = 1e-4  # relative; a larger difference must be explained by rounding

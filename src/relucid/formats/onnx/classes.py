@@ -4,9 +4,9 @@ import json
 
 import onnx
 
-from relucid.basics.errors import InputError
+from relucid.core.errors import InputError
 from relucid.formats.onnx.weights import read_array
-from relucid.model.classes import Label
+from relucid.spec.classes import Label
 
 _METADATA_KEY = "relucid.classes"
 _KEEPING_VALUES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")

@@ -8,9 +8,9 @@ from functools import reduce
 import numpy as np
 import onnx
 
-from relucid.basics.arrays import Array
-from relucid.basics.errors import InputError, Undecided
-from relucid.basics.rounding import Reals
+from relucid.core.arrays import Array
+from relucid.core.errors import InputError, Undecided
+from relucid.core.rounding import Reals
 from relucid.formats.onnx import activations, einsum, layers, normalising, resizing, sliding
 from relucid.formats.onnx.isolated import Isolated
 from relucid.formats.onnx.runtime import run_node

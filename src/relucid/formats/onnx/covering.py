@@ -10,9 +10,9 @@ from dataclasses import fields, replace
 
 import numpy as np
 
-from relucid.basics.rounding import Reals, gamma
-from relucid.model.graph import INPUT, Graph
-from relucid.model.network import Network
+from relucid.core.rounding import Reals, gamma
+from relucid.graph.graph import INPUT, Graph
+from relucid.graph.network import Network
 from relucid.ops import Affine, Maximum, Operator
 from relucid.ops.maps import LinearMap
 
@@ -66,4 +66,4 @@ def covering(own: Network, other: Network) -> Graph | None:
             return None
         nodes[node.id] = replace(node, op=op)
         pending.update(zip(node.sources, counterpart.sources, strict=True))
-    return Graph(own.graph.input_size, tuple(nodes.values()))
+    return own.graph.with_nodes(nodes.values())

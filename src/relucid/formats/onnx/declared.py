@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import onnx
 
-from relucid.basics.errors import InputError, quoted
-from relucid.model.specification import DeclaredNetwork
+from relucid.core.errors import InputError, quoted
+from relucid.spec.specification import DeclaredNetwork
 
 
 def as_declared(model: onnx.ModelProto, declared: DeclaredNetwork, hidden: Sequence[str]) -> onnx.ModelProto:

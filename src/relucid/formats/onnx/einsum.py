@@ -4,8 +4,8 @@ from collections import Counter
 
 import numpy as np
 
-from relucid.basics.arrays import Array
-from relucid.basics.errors import InputError
+from relucid.core.arrays import Array
+from relucid.core.errors import InputError
 from relucid.formats.onnx.layers import matrix_product, reduce_last_axis
 from relucid.formats.onnx.values import Call, Tensor, Value, checked_size
 

@@ -13,8 +13,8 @@ from dataclasses import replace
 import numpy as np
 import onnx
 
-from relucid.basics.budget import Budget
-from relucid.basics.errors import InputError
+from relucid.core.budget import Budget
+from relucid.core.errors import InputError
 from relucid.formats.onnx.agreement import MISMATCH, agrees
 from relucid.formats.onnx.covering import covering
 from relucid.formats.onnx.integer_operators import PRODUCTS
@@ -22,7 +22,7 @@ from relucid.formats.onnx.preparation import with_softplus_thresholds
 from relucid.formats.onnx.runtime import Session, optimised
 from relucid.formats.onnx.translation import Translation, translate
 from relucid.formats.onnx.values import Uncovered
-from relucid.model.network import Network
+from relucid.graph.network import Network
 
 _SAME_KERNEL = {"DynamicQuantizeMatMul": "MatMulInteger", "MatMulIntegerToFloat": "MatMulInteger"}
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import onnx
 
-from relucid.basics.budget import Budget
-from relucid.basics.errors import InputError
-from relucid.basics.limits import MAX_MODEL_BYTES
+from relucid.core.budget import Budget
+from relucid.core.errors import InputError
+from relucid.core.limits import MAX_MODEL_BYTES
 from relucid.formats.files import PathLike, read_bytes, reading
 from relucid.formats.onnx.agreement import MISMATCH, agrees
 from relucid.formats.onnx.classes import class_names
@@ -16,7 +16,7 @@ from relucid.formats.onnx.preparation import in_float32, with_softplus_threshold
 from relucid.formats.onnx.runtime import NoKernel, Session
 from relucid.formats.onnx.translation import translate
 from relucid.formats.onnx.weights import load_external, parse_model
-from relucid.model.network import Network
+from relucid.graph.network import Network
 
 
 def whole_model(serialised: bytes, folder: Path) -> tuple[onnx.ModelProto, bytes]:

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from relucid.basics.arrays import Array, Indices
-from relucid.basics.errors import InputError
-from relucid.basics.rounding import Reals
+from relucid.core.arrays import Array, Indices
+from relucid.core.errors import InputError
+from relucid.core.rounding import Reals
 from relucid.formats.onnx import layers, movement, quantized, saturation, sliding
 from relucid.formats.onnx.quantized import DynamicZero, Scaling, dequantize, quantize, scaling_of
 from relucid.formats.onnx.saturation import Bytes, Run, Terms

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import onnx
 
-from relucid.basics.errors import InputError
+from relucid.core.errors import InputError
 from relucid.formats.onnx import movement
 from relucid.formats.onnx.values import Constant, Value
 

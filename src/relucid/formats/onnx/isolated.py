@@ -1,21 +1,20 @@
 """One ONNX node as a graph of its own, with its first input as the variable."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
-from relucid.basics.arrays import Array, Shape
-from relucid.basics.rounding import EPSILON, Reals
+from relucid.core.arrays import Array, Shape
+from relucid.core.rounding import EPSILON, Reals
 from relucid.formats.onnx.values import Call, Tensor, TensorBuilder, Value
-from relucid.model.graph import INPUT
-from relucid.model.intervals import propagate
+from relucid.graph.graph import INPUT
+from relucid.graph.intervals import propagate
 
 
 class Isolated:
     def __init__(self, rule: Callable[[Call], Value | list[Value]], call: Call, shape: Shape) -> None:
-        builder = TensorBuilder(math.prod(shape), call.builder.dtype)
+        builder = TensorBuilder(shape, call.builder.dtype)
         result = rule(replace(call, builder=builder, inputs=[builder.whole(INPUT, shape), *call.inputs[1:]]))
         assert isinstance(result, Tensor)
         self._graph, self._result = builder.build(), result

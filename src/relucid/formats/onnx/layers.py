@@ -6,10 +6,10 @@ from functools import partial
 
 import numpy as np
 
-from relucid.basics.arrays import Array, Shape
-from relucid.basics.errors import InputError
-from relucid.basics.limits import MAX_EXPONENT_OF_POWER
-from relucid.basics.rounding import Reals
+from relucid.core.arrays import Array, Shape
+from relucid.core.errors import InputError
+from relucid.core.limits import MAX_EXPONENT_OF_POWER
+from relucid.core.rounding import Reals
 from relucid.formats.onnx.softmax import log_softmax, softmax
 from relucid.formats.onnx.values import (
     Call,
@@ -21,7 +21,7 @@ from relucid.formats.onnx.values import (
     checked_size,
     elements_of,
 )
-from relucid.model.network import Elements
+from relucid.graph.network import Elements
 from relucid.ops import Activation, PiecewiseLinear, Power
 from relucid.ops.activation import RELU
 from relucid.ops.maps import Dense

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from relucid.basics.errors import InputError
-from relucid.basics.rounding import Reals, Rounding
+from relucid.core.errors import InputError
+from relucid.core.rounding import Reals, Rounding
 from relucid.formats.onnx import layers, movement
 from relucid.formats.onnx.values import Call, Constant, Tensor, TensorBuilder, Value, elements_of
 from relucid.ops import PiecewiseLinear
@@ -28,7 +28,7 @@ def _copy(builder: TensorBuilder, x: Tensor, **changes: Any) -> Tensor:
     op, sources = elements_of(x).combine(
         np.arange(size), Reals.of(np.ones(size)), Reals.of(np.zeros(size)), builder.sizes
     )
-    return builder.whole(builder.add(replace(op, **changes), *sources), x.shape)
+    return builder.new(x.shape, replace(op, **changes), *sources)
 
 
 def _by_sign(builder: TensorBuilder, x: Tensor, values: tuple[int, int, int]) -> Tensor:

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 import onnx
 
-from relucid.basics.arrays import Array
-from relucid.basics.errors import InputError
-from relucid.basics.rounding import Reals
+from relucid.core.arrays import FLOAT_TYPES, Array
+from relucid.core.errors import InputError
+from relucid.core.rounding import Reals
 from relucid.formats.onnx.values import Call, Constant, Value, checked_size
-from relucid.model.specification import FLOAT_TYPES
 
 
 def _moved(call: Call, rearrange: Callable[[Array], Array]) -> Value:

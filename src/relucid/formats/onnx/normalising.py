@@ -5,12 +5,11 @@ from functools import partial
 
 import onnx
 
-from relucid.basics.arrays import Shape
-from relucid.basics.errors import InputError
-from relucid.basics.rounding import Reals
+from relucid.core.arrays import FLOAT_TYPES, Shape
+from relucid.core.errors import InputError
+from relucid.core.rounding import Reals
 from relucid.formats.onnx.layers import multiplied, per_channel, raised, reduce_last_axis, reduced
 from relucid.formats.onnx.values import Call, Tensor, Value
-from relucid.model.specification import FLOAT_TYPES
 from relucid.ops import PiecewiseLinear, Power
 from relucid.ops.power import SQUARE
 

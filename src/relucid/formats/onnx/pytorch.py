@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnx
 
-from relucid.basics.errors import InputError
-from relucid.basics.extras import require
+from relucid.core.errors import InputError
+from relucid.core.extras import require
 from relucid.formats.onnx.values import checked_size
 
 if TYPE_CHECKING:

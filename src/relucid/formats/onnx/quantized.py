@@ -14,9 +14,9 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from relucid.basics.arrays import Array, Floats, Shape
-from relucid.basics.errors import InputError
-from relucid.basics.rounding import Reals, Rounding
+from relucid.core.arrays import Array, Floats, Shape
+from relucid.core.errors import InputError
+from relucid.core.rounding import Reals, Rounding
 from relucid.formats.onnx import layers
 from relucid.formats.onnx.values import Call, Constant, Tensor, TensorBuilder, Value, elements_of
 from relucid.ops import Affine, PiecewiseLinear, Staircase
@@ -95,7 +95,9 @@ def _with_error(builder: TensorBuilder, x: Tensor, error: Rounding, roundings: i
     node = builder.nodes[x.node - 1]
     assert isinstance(node.op, Affine)
     op = replace(node.op, hidden_roundings=node.op.hidden_roundings + roundings, only_moves=False)
-    return Tensor(builder.add(replace(op, execution=op.execution.and_then(error)), *node.sources), x.index)
+    return Tensor(
+        builder.add(replace(op, execution=op.execution.and_then(error)), *node.sources, shape=node.shape), x.index
+    )
 
 
 def _in_steps(builder: TensorBuilder, x: Tensor, step: Floats) -> Tensor:
@@ -106,7 +108,7 @@ def _in_steps(builder: TensorBuilder, x: Tensor, step: Floats) -> Tensor:
         terms = tuple(term.with_weights(term.weights * factor) for term in node.op.terms)
         execution = node.op.execution._replace(absolute=node.op.execution.absolute / float(step))
         op = replace(node.op, terms=terms, bias=node.op.bias * factor, execution=execution)
-        scaled = Tensor(builder.add(op, *node.sources), x.index)
+        scaled = Tensor(builder.add(op, *node.sources, shape=node.shape), x.index)
     else:
         scaled = builder.scaled_sum([(x, factor)])
     return _with_error(builder, scaled, _QUANTIZER, _FOLDED_ROUNDINGS)
@@ -205,7 +207,7 @@ def within_half_a_step(builder: TensorBuilder, x: Tensor, steps: float) -> Tenso
     """`x`, with the error of rounding it to a grid that has so many steps between zero and its largest element."""
     # The error is relative to the copy's source, which must be x itself and not codes that x is a multiple of.
     rows = np.arange(x.index.size)
-    copy = builder.whole(elements_of(x).gather(builder, rows, Reals.of(np.zeros(len(rows)))), x.shape)
+    copy = builder.whole(elements_of(x).gather(builder, rows, Reals.of(np.zeros(len(rows))), x.shape), x.shape)
     return _with_error(builder, copy, Rounding(absolute=2.0**-100, underflow=(0.5 + 2.0**-10) / steps))
 
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from relucid.basics.errors import InputError
-from relucid.basics.rounding import Reals
+from relucid.core.errors import InputError
+from relucid.core.rounding import Reals
 from relucid.formats.onnx.runtime import run_node
 from relucid.formats.onnx.values import Call, Constant, Tensor, TensorBuilder, Value, checked_size, elements_of
 

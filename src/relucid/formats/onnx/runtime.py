@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 import numpy as np
 import onnx
 
-from relucid.basics.arrays import Array, Shape
-from relucid.basics.errors import InputError
+from relucid.core.arrays import Array, Shape
+from relucid.core.errors import InputError
 from relucid.formats.files import writing
 
 # Official builds report usage to their maker, unless this is set before they load.

@@ -14,11 +14,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from relucid.basics.arrays import Array, Floats, Indices, Shape
-from relucid.basics.limits import MAX_SATURATING_PAIRS
-from relucid.basics.rounding import Reals
+from relucid.core.arrays import Array, Floats, Indices, Shape
+from relucid.core.limits import MAX_SATURATING_PAIRS
+from relucid.core.rounding import Reals
 from relucid.formats.onnx.values import Tensor, TensorBuilder, Uncovered, elements_of
-from relucid.model.network import Elements
+from relucid.graph.network import Elements
 from relucid.ops.activation import RELU
 from relucid.ops.windows import Windows
 

@@ -7,9 +7,9 @@ from functools import partial
 
 import numpy as np
 
-from relucid.basics.arrays import Indices, Shape
-from relucid.basics.errors import InputError
-from relucid.basics.rounding import Reals
+from relucid.core.arrays import Indices, Shape
+from relucid.core.errors import InputError
+from relucid.core.rounding import Reals
 from relucid.formats.onnx.layers import per_channel
 from relucid.formats.onnx.values import Call, Tensor, Value, checked_size, elements_of
 from relucid.ops.maps import Convolution, Dense

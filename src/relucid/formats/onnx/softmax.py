@@ -6,9 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from relucid.basics.errors import InputError
-from relucid.basics.limits import MAX_SOFTMAX_CLASSES
-from relucid.basics.rounding import Reals
+from relucid.core.errors import InputError
+from relucid.core.limits import MAX_SOFTMAX_CLASSES
+from relucid.core.rounding import Reals
 from relucid.formats.onnx.values import Call, Tensor, TensorBuilder, Value, checked_size
 from relucid.ops import Affine
 from relucid.ops.smooth import Sigmoid, Softplus

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from relucid.basics.arrays import Shape
-from relucid.basics.budget import Budget
-from relucid.basics.errors import InputError, located, quoted
-from relucid.basics.rounding import Reals
+from relucid.core.arrays import FLOAT_TYPES, Shape
+from relucid.core.budget import Budget
+from relucid.core.errors import InputError, located, quoted
+from relucid.core.rounding import Reals
 from relucid.formats.onnx import integer_operators, layers, logic, movement, quantized, resizing, sliding
 from relucid.formats.onnx.agreement import MISMATCH, PLAIN_AGREEMENT
 from relucid.formats.onnx.constants import LAYERS, fold
@@ -29,9 +29,8 @@ from relucid.formats.onnx.values import (
     elements_of,
 )
 from relucid.formats.onnx.weights import read_array
-from relucid.model.graph import INPUT
-from relucid.model.network import Elements, Network
-from relucid.model.specification import FLOAT_TYPES
+from relucid.graph.graph import INPUT
+from relucid.graph.network import Elements, Network
 
 _RULES = LAYERS | movement.RULES | logic.RULES | quantized.RULES | integer_operators.RULES
 OPERATORS = frozenset({*_RULES, "Constant", "ConstantOfShape", "Range"})  # the last ones only ever make constants
@@ -66,7 +65,9 @@ def translate(model: onnx.ModelProto, budget: Budget, follows_kernels: bool = Tr
         with located(f"weight {quoted(tensor.name)}"):
             values[tensor.name] = Constant(read_array(tensor))
     dtype, shapes = _element_type(ports), {port.name: _input_shape(port) for port in ports}
-    builder = TensorBuilder(checked_size([sum(map(math.prod, shapes.values()))]), dtype)
+    input_shape = _joint_shape(list(shapes.values()))
+    checked_size(input_shape)
+    builder = TensorBuilder(input_shape, dtype)
     start = 0
     for name, shape in shapes.items():
         values[name] = Tensor(INPUT, start + builder.whole(INPUT, shape).index)
@@ -97,7 +98,7 @@ def translate(model: onnx.ModelProto, budget: Budget, follows_kernels: bool = Tr
     outputs = [_output(builder, values, name) for name in computed]
     inputs = Tensor(INPUT, np.arange(builder.sizes[INPUT]))
     variables = {"X": elements_of(inputs), "Y": Elements.concatenate([elements_of(output) for output in outputs])}
-    joint_shapes = _joint_shape(list(shapes.values())), _joint_shape([output.shape for output in outputs])
+    joint_shapes = input_shape, _joint_shape([output.shape for output in outputs])
     coarsest = min(builder.float_types, key=FLOAT_TYPES.index, default=None)
     network = Network(builder.build(), variables, *joint_shapes, dtype.name, computes_in=coarsest)
     stands_for_reals = not (builder.excess_arguments or network.graph.has_dynamic_steps)

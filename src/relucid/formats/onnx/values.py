@@ -11,14 +11,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from relucid.basics.arrays import Array, Indices, Shape
-from relucid.basics.errors import InputError, Undecided
-from relucid.basics.limits import MAX_PRODUCTS, MAX_TENSOR_SIZE
-from relucid.basics.rounding import Reals, gamma
-from relucid.model.graph import GraphBuilder
-from relucid.model.network import Elements
-from relucid.model.products import add_products
-from relucid.ops import Activation, Affine, Maximum
+from relucid.core.arrays import Array, Indices, Shape
+from relucid.core.errors import InputError, Undecided
+from relucid.core.limits import MAX_PRODUCTS, MAX_TENSOR_SIZE
+from relucid.core.rounding import Reals, gamma
+from relucid.graph.graph import GraphBuilder
+from relucid.graph.network import Elements
+from relucid.graph.products import add_products
+from relucid.ops import Activation, Affine, Maximum, Operator
 from relucid.ops.affine import Term
 from relucid.ops.maps import LinearMap
 
@@ -93,7 +93,7 @@ def spread_over(reals: Reals, shape: Shape) -> Reals:
     return reals.rearranged(lambda array: np.broadcast_to(array, shape).ravel())
 
 
-class Grid(NamedTuple):
+class ScaledCodes(NamedTuple):
     """A node that is `step * (codes + shift)`, where the node `codes` holds integers."""
 
     codes: int
@@ -102,14 +102,14 @@ class Grid(NamedTuple):
 
 
 class TensorBuilder(GraphBuilder):
-    def __init__(self, input_size: int, dtype: np.dtype[Any]) -> None:
-        super().__init__(input_size)
+    def __init__(self, input_shape: Shape, dtype: np.dtype[Any]) -> None:
+        super().__init__(input_shape)
         self.dtype = dtype  # of the tensors that the ONNX node at hand works on
         self.scores_behind: dict[int, tuple[Tensor, str]] = {}  # for a Softmax or LogSoftmax over one row, and which
         self.float_types: set[str] = set()  # that the model computes in
         self._never_negative, self._signs_known = set[int](), 0
         self.means: set[int] = set()
-        self.grids: dict[int, Grid] = {}
+        self.grids: dict[int, ScaledCodes] = {}
         self.code_ranges: dict[int, tuple[int, int]] = {}  # of the nodes that hold small integers
         self.excess_arguments: list[Tensor] = []  # positive where a pair of products saturates
         self.uncovered = ""  # the first way in which the runtime departs from the graph
@@ -131,14 +131,14 @@ class TensorBuilder(GraphBuilder):
         return self._never_negative
 
     def note_codes(self, node: int, least: int, greatest: int) -> None:
-        self.grids[node], self.code_ranges[node] = Grid(node, 1.0, 0), (least, greatest)
+        self.grids[node], self.code_ranges[node] = ScaledCodes(node, 1.0, 0), (least, greatest)
 
     def multiple(self, codes: Tensor, step: float, shift: int) -> Tensor:
         if (step, shift) == (1, 0):
             return codes
-        scaled = self.scaled_sum([(self.whole(codes.node, (self.sizes[codes.node],)), Reals.of(step))])
+        scaled = self.scaled_sum([(self.whole(codes.node, self.shapes[codes.node]), Reals.of(step))])
         node = self.shifted(scaled, Reals.of(step * shift)).node  # 24 bits times 10, so the product is exact
-        self.grids[node] = Grid(codes.node, step, shift)
+        self.grids[node] = ScaledCodes(codes.node, step, shift)
         return Tensor(node, codes.index)
 
     def _unscaled(self, node: int) -> tuple[int, float]:
@@ -149,6 +149,9 @@ class TensorBuilder(GraphBuilder):
     def whole(self, node: int, shape: Shape) -> Tensor:
         return Tensor(node, np.arange(checked_size(shape)).reshape(shape))
 
+    def new(self, shape: Shape, op: Operator, *sources: int) -> Tensor:
+        return self.whole(self.add(op, *sources, shape=shape), shape)
+
     def is_whole(self, tensor: Tensor) -> bool:
         return np.array_equal(tensor.index.ravel(), np.arange(self.sizes[tensor.node]))
 
@@ -157,7 +160,7 @@ class TensorBuilder(GraphBuilder):
         if self.is_whole(tensor):
             return tensor.node
         size = tensor.index.size
-        return elements_of(tensor).gather(self, np.arange(size), Reals.of(np.zeros(size)))
+        return elements_of(tensor).gather(self, np.arange(size), Reals.of(np.zeros(size)), tensor.shape)
 
     def move(self, values: Sequence[Value], rearrange: Callable[..., Array]) -> Value:
         """Apply an operator that only moves elements. `rearrange` does it on arrays of any type."""
@@ -179,7 +182,7 @@ class TensorBuilder(GraphBuilder):
             return Constant(np.asarray(stored[picks]), numbers.rearranged(lambda array: np.asarray(array[picks])))
         chosen = Elements.concatenate([elements_of(value) for value in values]).take(picks.ravel())
         rows = np.flatnonzero(chosen.nodes != _CONSTANT)
-        node = chosen.take(rows).gather(self, rows, numbers.rearranged(lambda array: array[picks.ravel()]))
+        node = chosen.take(rows).gather(self, rows, numbers.rearranged(lambda array: array[picks.ravel()]), picks.shape)
         return self.whole(node, picks.shape)
 
     def chosen(self, condition: Array, if_true: Value, if_false: Value) -> Value:
@@ -191,7 +194,7 @@ class TensorBuilder(GraphBuilder):
         tensor, weights = Tensor(node, tensor.index), weights if step == 1 else weights * Reals.of(step)
         term = Term(make_map(weights.value), weights)
         affine = Affine((term,), Reals.of(np.zeros(checked_size(shape))))
-        return self.whole(self.add(affine, self.node_of(tensor)), shape)
+        return self.new(shape, affine, self.node_of(tensor))
 
     def weighted_sum(self, elements: Elements, rows: Indices, weights: Reals, shape: Shape) -> Tensor:
         """A tensor whose element `rows[k]` sums `weights[k]` times scalar k."""
@@ -200,7 +203,7 @@ class TensorBuilder(GraphBuilder):
             elements = Elements(np.where(is_own, node, elements.nodes), elements.positions)
             weights = weights if step == 1 else weights * Reals.of(np.where(is_own, step, 1))
         affine, sources = elements.combine(rows, weights, Reals.of(np.zeros(checked_size(shape))), self.sizes)
-        return self.whole(self.add(affine, *sources), shape)
+        return self.new(shape, affine, *sources)
 
     def scaled_sum(self, terms: Sequence[tuple[Tensor, Reals]]) -> Tensor:
         """The elementwise sum of tensors times constants, with broadcasting."""
@@ -235,7 +238,7 @@ class TensorBuilder(GraphBuilder):
         node = self.nodes[tensor.node - 1]
         assert isinstance(node.op, Affine)
         op = replace(node.op, bias=spread_over(offset, shape), only_moves=False)
-        return self.whole(self.add(op, *node.sources), shape)
+        return self.new(shape, op, *node.sources)
 
     def plus(self, tensor: Tensor, elements: Elements, rows: Indices, weights: Reals) -> Tensor:
         """A tensor that is a whole affine node, with `weights[k]` times scalar k added to its element `rows[k]`."""
@@ -243,19 +246,19 @@ class TensorBuilder(GraphBuilder):
         assert isinstance(node.op, Affine) and self.is_whole(tensor)
         more, sources = elements.combine(rows, weights, node.op.bias, self.sizes)
         op = replace(node.op, terms=node.op.terms + more.terms, only_moves=False)
-        return self.whole(self.add(op, *node.sources, *sources), tensor.shape)
+        return self.new(tensor.shape, op, *node.sources, *sources)
 
     def activate(self, tensor: Tensor, activation: Activation) -> Tensor:
         if tensor.index.size == self.sizes[tensor.node]:
             return Tensor(self.add(activation, tensor.node), tensor.index)
-        return self.whole(self.add(activation, self.node_of(tensor)), tensor.shape)
+        return self.new(tensor.shape, activation, self.node_of(tensor))
 
     def largest(self, candidates: Tensor) -> Tensor:
         """The maximum over the last axis."""
         groups = candidates.index.reshape(-1, candidates.shape[-1])
         grid = self.grids.get(candidates.node)
         source = grid.codes if grid else candidates.node
-        result = self.whole(self.add(Maximum(groups, self.sizes[source]), source), candidates.shape[:-1])
+        result = self.new(candidates.shape[:-1], Maximum(groups, self.sizes[source]), source)
         if not grid:
             return result
         self.note_codes(result.node, *self.code_ranges[source])

@@ -8,9 +8,9 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper
 
-from relucid.basics.arrays import Array
-from relucid.basics.errors import InputError, quoted
-from relucid.basics.limits import MAX_MODEL_BYTES
+from relucid.core.arrays import Array
+from relucid.core.errors import InputError, quoted
+from relucid.core.limits import MAX_MODEL_BYTES
 from relucid.formats.files import PathLike, read_bytes, reading
 
 

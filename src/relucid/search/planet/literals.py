@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from relucid.basics.arrays import Indices, Mask
+from relucid.core.arrays import Indices, Mask
 from relucid.encoding.network import Encoding
 
 

@@ -10,10 +10,10 @@ import numpy as np
 from pysat.engines import Propagator
 from pysat.solvers import Cadical195
 
-from relucid.basics.errors import Undecided
+from relucid.core.errors import Undecided
+from relucid.search.branch.lp_tree import LpTree
 from relucid.search.conjunctions import Conjunction, by_conjunctions
 from relucid.search.context import Context, Search, unless_bounds_refute
-from relucid.search.lp_tree import LpTree
 from relucid.search.planet.theory import Parts, Theory
 from relucid.search.refine import refined
 

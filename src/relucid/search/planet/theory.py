@@ -13,12 +13,12 @@ from typing import Literal
 
 import numpy as np
 
-from relucid.basics.arrays import Floats, Mask
-from relucid.basics.errors import Undecided
+from relucid.core.arrays import Floats, Mask
+from relucid.core.errors import Undecided
 from relucid.encoding.units import ActivationRows
+from relucid.search.branch.lp_tree import LpTree, patiently
 from relucid.search.conjunctions import Conjunction
 from relucid.search.context import Doubt
-from relucid.search.lp_tree import LpTree, patiently
 from relucid.search.planet.literals import Literals
 from relucid.solvers.lp import Solution
 

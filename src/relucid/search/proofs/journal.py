@@ -13,24 +13,24 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from relucid.basics.arrays import Array, Floats, Indices, Mask
-from relucid.basics.budget import Budget
-from relucid.basics.errors import Undecided
-from relucid.basics.limits import MAX_CERTIFICATE_BYTES
+from relucid.bounds.device import Device
+from relucid.bounds.dual import Dual, Effort, Improved, Subproblems
+from relucid.bounds.folding import FoldedNetwork, Layer
+from relucid.bounds.open_units import OpenMaxima
 from relucid.checker.claim import Claim
-from relucid.domains.circuit import Circuit, Layer
-from relucid.domains.device import Device
-from relucid.domains.dual import Dual, Effort, Improved, Subproblems
-from relucid.domains.tuned import OpenMaxima
+from relucid.core.arrays import Array, Floats, Indices, Mask
+from relucid.core.budget import Budget
+from relucid.core.errors import Undecided
+from relucid.core.limits import MAX_CERTIFICATE_BYTES
 from relucid.encoding.units import ActivationRows
 from relucid.formats.certificate import Kind
-from relucid.model.problem import Gate, Problem
-from relucid.model.regions import Box
 from relucid.ops import Maximum
-from relucid.search.proofs.steps import Nogood, Step, Unit, as_bits, of_nogoods
+from relucid.search.proofs.steps import Nogood, ProofStep, Unit, as_bits, of_nogoods
+from relucid.spec.problem import Gate, Problem
+from relucid.spec.regions import Box
 
 if TYPE_CHECKING:
-    from relucid.domains.tightening import Tightening
+    from relucid.bounds.tightening import Tightening
     from relucid.encoding.relaxation import Relaxation
     from relucid.kernels.explorer import OpenBox, Outcome
 
@@ -38,7 +38,7 @@ _COPIES = 3  # of the multipliers, while the file is put together
 
 
 @dataclass(eq=False)
-class Journal:
+class ProofJournal:
     claim: Claim
     budget: Budget
     regions: dict[Box, RegionNotes] = field(default_factory=dict)
@@ -57,23 +57,25 @@ class Journal:
             raise Undecided(f"the certificate would be larger than {MAX_CERTIFICATE_BYTES >> 20} MiB")
 
 
-def _lemmas(claim: Claim, node: int, proofs: list[tuple[int, float, Step]]) -> list[Step]:
+def _lemmas(claim: Claim, node: int, proofs: list[tuple[int, float, ProofStep]]) -> list[ProofStep]:
     """From each element, sign and proof: a step that awaits its last child, unless there are none."""
     if not proofs:
         return []
     elements, signs, steps = zip(*proofs, strict=True)
-    return [Step(Kind.LEMMAS, 0, steps, slots=claim.spans[node].start + np.array(elements), values=np.array(signs))]
+    return [
+        ProofStep(Kind.LEMMAS, 0, steps, slots=claim.spans[node].start + np.array(elements), values=np.array(signs))
+    ]
 
 
 @dataclass(eq=False)
 class RegionNotes:
     """A set of margins, in the claim's numbering, names a conjunction."""
 
-    journal: Journal
+    journal: ProofJournal
     problem: Problem
     margins: Indices  # the claim's number for each of the problem's
     turns: list[tuple[OpenBox, Outcome]] = field(default_factory=list)  # of the bisection kernel
-    lemmas: list[Step] = field(default_factory=list)
+    lemmas: list[ProofStep] = field(default_factory=list)
     refuted: dict[frozenset[int], Notes] = field(default_factory=dict)
     opened: dict[frozenset[int], set[int]] = field(default_factory=dict)  # the margins in the disjunction split there
 
@@ -87,9 +89,9 @@ class RegionNotes:
         inner = np.concatenate([each.margins for each in gate.post_order()])
         self.opened[self.name(required)] = set(self.name(inner))
 
-    def dual(self, circuit: Circuit, last: Layer, device: Device) -> Dual:
+    def dual(self, folded: FoldedNetwork, last: Layer, device: Device) -> Dual:
         """For a `Tightening`, which is then passed to `tightened`."""
-        return _NotedDual(self.journal.claim, None, circuit, last, device)
+        return _NotedDual(self.journal.claim, None, folded, last, device)
 
     def tightened(self, node: int, task: Tightening) -> None:
         assert isinstance(task.dual, _NotedDual)
@@ -115,15 +117,15 @@ class Notes:
 
     region: RegionNotes
     required: Indices
-    lemmas: list[Step] = field(default_factory=list)
+    lemmas: list[ProofStep] = field(default_factory=list)
     nogoods: list[Nogood] = field(default_factory=list)
 
     def finish(self) -> None:
         self.region.refuted.setdefault(self.region.name(self.required), self)
 
-    def dual(self, circuit: Circuit, last: Layer, device: Device, mixes: bool) -> Dual:
+    def dual(self, folded: FoldedNetwork, last: Layer, device: Device, mixes: bool) -> Dual:
         """`last` reads the required margins, in the order of their numbers."""
-        return _NotedDual(self.region.journal.claim, self, circuit, last, device, mixes)
+        return _NotedDual(self.region.journal.claim, self, folded, last, device, mixes)
 
     def closed(self, relaxation: Relaxation, phases: Mapping[int, Mask], duals: Floats | None) -> None:
         """The LP, as it is restricted now, is refuted by `duals`; or else by exact arithmetic."""
@@ -140,7 +142,7 @@ class Notes:
 
     def bounded(self, node: int, proofs: list[tuple[int, float, tuple[Indices, Floats]]]) -> None:
         """LPs have bounded some elements of a node, each times a sign, with these multipliers."""
-        leaves = [(element, sign, Step(slots=own[0], values=own[1])) for element, sign, own in proofs]
+        leaves = [(element, sign, ProofStep(slots=own[0], values=own[1])) for element, sign, own in proofs]
         self.lemmas += _lemmas(self.region.journal.claim, node, leaves)
 
     def multipliers(self, relaxation: Relaxation, duals: Floats, cost: Floats | None = None) -> tuple[Indices, Floats]:

@@ -15,26 +15,36 @@ from functools import cached_property
 
 import numpy as np
 
-from relucid.basics.arrays import Floats, Indices, Mask
-from relucid.basics.errors import Undecided
+from relucid.bounds.backsub import Bounds
 from relucid.checker.arithmetic import Cases
 from relucid.checker.claim import Claim, Clause
 from relucid.checker.rules import Checker, assuming, whole_query
-from relucid.domains.backsub import Bounds, open_units
+from relucid.core.arrays import Floats, Indices, Mask
+from relucid.core.errors import Undecided
 from relucid.formats.certificate import MOST_ROUNDS, Kind, Proof
-from relucid.model.formula import Property, all_of, any_of
-from relucid.model.graph import INPUT, Graph
-from relucid.model.intervals import Intervals
-from relucid.model.problem import Gate, Problem
-from relucid.model.regions import MOST_CASES, Box, Region, joined, regions
+from relucid.graph.graph import INPUT, Graph
+from relucid.graph.intervals import Intervals
 from relucid.ops import Maximum
+from relucid.ops.operator import open_units
+from relucid.search.branch.exact import Refuted, decide_exactly
 from relucid.search.conjunctions import by_conjunctions
 from relucid.search.context import Context, Query
-from relucid.search.exact import Refuted, decide_exactly
 from relucid.search.proofs import rationals
-from relucid.search.proofs.journal import Journal, RegionNotes
-from relucid.search.proofs.steps import CLIPS, Step, as_bits, bounded, flattened, of_bisection, of_nogoods, phase_split
+from relucid.search.proofs.journal import ProofJournal, RegionNotes
+from relucid.search.proofs.steps import (
+    CLIPS,
+    ProofStep,
+    as_bits,
+    bounded,
+    flattened,
+    of_bisection,
+    of_nogoods,
+    phase_split,
+)
 from relucid.search.witness import Found, Judge
+from relucid.spec.formula import Property, all_of, any_of
+from relucid.spec.problem import Gate, Problem
+from relucid.spec.regions import MOST_CASES, Box, Region, joined, regions
 
 _CAUTION = 2.0
 _LEAST_BISECTIONS, _UNITS_PER_BISECTION = 4, 3  # to try on a box before its open units are left to the LP
@@ -43,7 +53,7 @@ _FENCE = 1e-9  # how far beyond its implied bound an input is cut off
 
 
 class Prover:
-    def __init__(self, journal: Journal, query: Query, searched: list[Region]) -> None:
+    def __init__(self, journal: ProofJournal, query: Query, searched: list[Region]) -> None:
         self._claim: Claim = journal.claim
         self._journal, self._query, self._budget, self._searched = journal, query, query.budget, searched
         self._on_inputs = np.array([each.on_inputs for each in self._claim.comparisons], bool)
@@ -72,20 +82,20 @@ class Prover:
             Checker(claim, proof, self._budget).check()
         return proof
 
-    def _by_regions(self, clause: Clause, case: Cases, most: int) -> Step:
+    def _by_regions(self, clause: Clause, case: Cases, most: int) -> ProofStep:
         """Open the disjunctions that gave the engines their regions, as `regions` does."""
         claim, is_first = self._claim, clause is self._claim.goal
         if case.is_empty[0]:
-            return Step()
+            return ProofStep()
         for number, options in enumerate(clause.disjunctions):
             if (is_first or len(options) <= most) and self._is_on_inputs(options):
                 share = most // max(len(options), 1)
                 cases = ((clause.choosing(number, each), assuming(claim, case, each)) for each in options)
-                return Step(Kind.CASES, number, [self._by_regions(*each, share) for each in cases])
+                return ProofStep(Kind.CASES, number, [self._by_regions(*each, share) for each in cases])
         size = claim.graph.input_size
         found = self._searched if is_first else regions(self._formula(clause, clause.margins), size, self._budget)
         if not found:
-            return bounded(Step(), MOST_ROUNDS)
+            return bounded(ProofStep(), MOST_ROUNDS)
         box = joined(found, size).box
         notes = next((each for each in self._notes[box.lower, box.upper] if self._are_about(each, clause)), None)
         step = self._of_region(clause, notes)
@@ -95,7 +105,7 @@ class Prover:
         for side, (ends, implied) in enumerate(zip((case.low, case.high), box.outer, strict=True)):
             for index in np.flatnonzero(np.isinf(ends[0, claim.inputs])).tolist():
                 cut = implied[index] + (2 * side - 1) * _FENCE * (1 + abs(implied[index]))
-                step = Step(Kind.SPLIT, index, (step, Step()) if side else (Step(), step), cut)
+                step = ProofStep(Kind.SPLIT, index, (step, ProofStep()) if side else (ProofStep(), step), cut)
         return step
 
     def _is_on_inputs(self, options: tuple[Clause, ...]) -> bool:
@@ -116,18 +126,18 @@ class Prover:
         options = (any_of(self._formula(each, each.margins) for each in options) for options in clause.disjunctions)
         return all_of([*(self._claim.comparisons[margin] for margin in margins), *options])
 
-    def _of_region(self, clause: Clause, notes: RegionNotes | None) -> Step:
+    def _of_region(self, clause: Clause, notes: RegionNotes | None) -> ProofStep:
         if notes is None:
-            return bounded(Step())
+            return bounded(ProofStep())
         if notes.turns and (tree := of_bisection(notes.turns, notes.problem.free_inputs.tolist(), self._budget)):
             return tree
         if not (notes.turns or notes.refuted or notes.opened) and len(notes.problem.free_inputs) <= _FEW_INPUTS:
-            return bounded(Step(bisections=0))  # it was too large for the kernel, or plain bounds were enough
+            return bounded(ProofStep(bisections=0))  # it was too large for the kernel, or plain bounds were enough
         return bounded(_after(notes.lemmas, self._of_conjunctions(clause, notes)))
 
-    def _of_conjunctions(self, clause: Clause, notes: RegionNotes) -> Step:
+    def _of_conjunctions(self, clause: Clause, notes: RegionNotes) -> ProofStep:
         """A gap in the notes becomes a bare leaf."""
-        root, known = Step(), set(notes.margins.tolist())
+        root, known = ProofStep(), set(notes.margins.tolist())
         stack = [(root, clause)]
         while stack:
             step, clause = stack.pop()
@@ -144,11 +154,11 @@ class Prover:
             if not (own and (own.nogoods or own.lemmas)):  # a part of it may have been refuted in an earlier round
                 own = next((each for part, each in notes.refuted.items() if part < name and each.nogoods), own)
             if own:
-                lemmas = [each for lemma in own.lemmas for each in (lemma, Step(Kind.BOUND, CLIPS))]
+                lemmas = [each for lemma in own.lemmas for each in (lemma, ProofStep(Kind.BOUND, CLIPS))]
                 step.become(_after(lemmas, of_nogoods(self._claim, own.nogoods, self._budget)))
         return root
 
-    def _mended(self, leaf: Step, clause: Clause, case: Cases) -> Step:
+    def _mended(self, leaf: ProofStep, clause: Clause, case: Cases) -> ProofStep:
         """What to put in place of a leaf that failed."""
         claim = self._claim
         self._budget.check()
@@ -164,7 +174,7 @@ class Prover:
             raise Undecided("the checker's bounds overflow")
         return self._by_rationals(clause, case) if leaf.needs_rationals else self._by_lps(clause, case)
 
-    def _without_box(self, clause: Clause, case: Cases) -> Step:
+    def _without_box(self, clause: Clause, case: Cases) -> ProofStep:
         if leaf := rationals.among_inputs(self._claim, clause, case, self._budget):
             return leaf
         for number, options in enumerate(clause.disjunctions):
@@ -179,18 +189,18 @@ class Prover:
         blocks = (each for node in readers for each in zip(node.sources, self._claim.blocks[node.id], strict=True))
         return sum((block.sizes.sum(axis=0) for source, block in blocks if source == INPUT), np.full(1, 1e-9))
 
-    def _by_bisection(self, done: int, case: Cases) -> Step | None:
+    def _by_bisection(self, done: int, case: Cases) -> ProofStep | None:
         """Most such leaves are near misses, which bounding once more on the clipped box closes."""
         if not done:
-            return bounded(Step(bisections=1))
+            return bounded(ProofStep(bisections=1))
         count = sum(len(open_units(each)) for each in self._phases(case).values())
         low, high = case.low[0, self._claim.inputs], case.high[0, self._claim.inputs]
         axis = int(((high - low) * self._influence).argmax())
         middle = low[axis] / 2 + high[axis] / 2
         if done > _LEAST_BISECTIONS + count // _UNITS_PER_BISECTION or not (count and low[axis] < middle < high[axis]):
             return None
-        halves = bounded(Step(bisections=done + 1)), bounded(Step(bisections=done + 1))
-        return Step(Kind.SPLIT, axis, halves, middle)
+        halves = bounded(ProofStep(bisections=done + 1)), bounded(ProofStep(bisections=done + 1))
+        return ProofStep(Kind.SPLIT, axis, halves, middle)
 
     def _intervals(self, graph: Graph, case: Cases) -> Intervals:
         spans = self._claim.spans
@@ -218,15 +228,15 @@ class Prover:
         margins = [m for m in clause.margins.tolist() if not (m in claim.limits and is_implied(m))]
         return Box(lower, upper), np.array(margins, np.intp)
 
-    def _context(self, problem: Problem, journal: Journal | None) -> Context:
+    def _context(self, problem: Problem, journal: ProofJournal | None) -> Context:
         query = replace(self._query.apart(), journal=journal)
         return Context(problem, Judge(self._claim.network, problem), query)
 
-    def _by_lps(self, clause: Clause, case: Cases) -> Step:
+    def _by_lps(self, clause: Clause, case: Cases) -> ProofStep:
         """Search the case anew, on the checker's intervals."""
-        from relucid.search.lp_tree import LpTree
+        from relucid.search.branch.lp_tree import LpTree
 
-        (box, margins), journal = self._beyond_box(clause, case), Journal(self._claim, self._budget)
+        (box, margins), journal = self._beyond_box(clause, case), ProofJournal(self._claim, self._budget)
         problem = Problem.of(self._claim.network, Region(box, self._formula(clause, margins)))
         context, notes, last = self._context(problem, journal), journal.on(problem), problem.graph.last
         known, bounds = self._intervals(problem.graph, case), Bounds.of_inputs(problem.graph, box.outer, None)
@@ -246,7 +256,7 @@ class Prover:
             steps += step.children
         return steps[0]
 
-    def _by_rationals(self, clause: Clause, case: Cases) -> Step:
+    def _by_rationals(self, clause: Clause, case: Cases) -> ProofStep:
         """Or else split, so that in the end every unit is linear."""
         claim, phases, (box, margins) = self._claim, self._phases(case), self._beyond_box(clause, case)
         if claim.network.arithmetic == "real":
@@ -264,15 +274,15 @@ class Prover:
         for node, table in phases.items():
             for unit in open_units(table)[:1].tolist():
                 first = table[unit] & (np.cumsum(table[unit]) <= table[unit].sum() // 2)
-                return phase_split(claim, node, unit, as_bits(first), (Step(), Step()))
+                return phase_split(claim, node, unit, as_bits(first), (ProofStep(), ProofStep()))
         raise Undecided("a margin is within the checker's allowance for rounding")
 
 
-def _opening(clause: Clause, number: int) -> Step:
-    return Step(Kind.CASES, number, [Step() for _ in clause.disjunctions[number]])
+def _opening(clause: Clause, number: int) -> ProofStep:
+    return ProofStep(Kind.CASES, number, [ProofStep() for _ in clause.disjunctions[number]])
 
 
-def _after(steps: list[Step], last: Step) -> Step:
+def _after(steps: list[ProofStep], last: ProofStep) -> ProofStep:
     """Chain steps that each await their last child."""
     for step in reversed(steps):
         last = replace(step, children=(*step.children, last))

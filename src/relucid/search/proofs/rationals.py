@@ -7,21 +7,21 @@ from fractions import Fraction
 
 import numpy as np
 
-from relucid.basics.arrays import Mask
-from relucid.basics.budget import Budget
 from relucid.checker.arithmetic import Cases
 from relucid.checker.claim import Claim, Clause
+from relucid.core.arrays import Mask
+from relucid.core.budget import Budget
 from relucid.formats.certificate import Kind
-from relucid.model.graph import INPUT
+from relucid.graph.graph import INPUT
 from relucid.ops import Affine, Maximum, PiecewiseLinear
-from relucid.search.exact import Cut, between
-from relucid.search.proofs.steps import Step
+from relucid.search.branch.exact import Cut, between
+from relucid.search.proofs.steps import ProofStep
 from relucid.solvers.simplex import Simplex
 
 _ONE = Fraction(1)
 
 
-def exact_leaf(claim: Claim, phases: Mapping[int, Mask], conflict: Iterable[tuple[Cut, Fraction]]) -> Step:
+def exact_leaf(claim: Claim, phases: Mapping[int, Mask], conflict: Iterable[tuple[Cut, Fraction]]) -> ProofStep:
     """From cuts whose weighted sum is a contradiction. Each bounds an element, or ties a unit to an argument."""
     multipliers, tied = np.zeros(claim.slot_count, object), np.zeros(claim.element_count, object)
     for cut, factor in conflict:
@@ -48,10 +48,10 @@ def exact_leaf(claim: Claim, phases: Mapping[int, Mask], conflict: Iterable[tupl
             assert isinstance(owner.op, PiecewiseLinear)
             passed[fixed, 0] += own[fixed] * owner.op.piece(phase, own)[0]
             source += passed[:, 0]
-    return Step(Kind.EXACT, slots=(slots := np.flatnonzero(multipliers)), values=multipliers[slots])
+    return ProofStep(Kind.EXACT, slots=(slots := np.flatnonzero(multipliers)), values=multipliers[slots])
 
 
-def among_inputs(claim: Claim, clause: Clause, case: Cases, budget: Budget) -> Step | None:
+def among_inputs(claim: Claim, clause: Clause, case: Cases, budget: Budget) -> ProofStep | None:
     """A leaf that needs only the comparisons among inputs, and so no finite box."""
     simplex: Simplex[int] = Simplex(budget)
     for index in range(claim.graph.input_size):
@@ -64,7 +64,7 @@ def among_inputs(claim: Claim, clause: Clause, case: Cases, budget: Budget) -> S
     return exact_leaf(claim, {}, simplex.conflict) if simplex.solve() is None else None
 
 
-def by_range(claim: Claim, clause: Clause, case: Cases) -> Step | None:
+def by_range(claim: Claim, clause: Clause, case: Cases) -> ProofStep | None:
     """A leaf for a strict comparison that one element's interval rules out, such as `relu(x) < 0`."""
     for margin in clause.margins.tolist():
         if (comparison := claim.comparisons[margin]).strict and len(comparison.terms) == 1:

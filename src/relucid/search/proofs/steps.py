@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 
-from relucid.basics.arrays import Array, Mask
-from relucid.basics.budget import Budget
 from relucid.checker.claim import Claim
+from relucid.core.arrays import Array, Mask
+from relucid.core.budget import Budget
 from relucid.formats.certificate import STEP, Kind, Proof
 from relucid.ops import Maximum, PiecewiseLinear
 
@@ -26,28 +26,28 @@ _BYTES_PER_SPLIT = 2000
 
 
 @dataclass(eq=False, slots=True)
-class Step:
+class ProofStep:
     """By default a leaf with no multipliers, which closes only a case that intervals show to be empty."""
 
     kind: Kind = Kind.LEAF
     subject: int = 0
-    children: Sequence[Step] = ()
+    children: Sequence[ProofStep] = ()
     cut: float = 0.0
     slots: Array | None = None
     values: Array | None = None
     bisections: int | None = None  # for a leaf of a bisection: how many the prover has added above it
     needs_rationals: bool = False  # for a leaf at which an LP has done what it can
 
-    def become(self, other: Step) -> None:
+    def become(self, other: ProofStep) -> None:
         for name in self.__slots__:
             setattr(self, name, getattr(other, name))
 
 
-def bounded(following: Step, rounds: int = CLIPS) -> Step:
-    return Step(Kind.BOUND, rounds, (following,))
+def bounded(following: ProofStep, rounds: int = CLIPS) -> ProofStep:
+    return ProofStep(Kind.BOUND, rounds, (following,))
 
 
-def flattened(roots: list[Step]) -> tuple[Proof, list[Step]]:
+def flattened(roots: list[ProofStep]) -> tuple[Proof, list[ProofStep]]:
     """The tables of a forest, and its steps in their order. An array that several steps share is stored once."""
     order, table = roots.copy(), []
     pools: list[list[Array]] = [[np.zeros(0, np.int32)], [np.zeros(0)], []]  # slots, values and rationals
@@ -69,17 +69,17 @@ def flattened(roots: list[Step]) -> tuple[Proof, list[Step]]:
     return Proof(np.array(table, STEP), np.concatenate(pools[0]), np.concatenate(pools[1]), rationals), order
 
 
-def of_bisection(turns: list[tuple[OpenBox, Outcome]], free_inputs: list[int], budget: Budget) -> Step | None:
+def of_bisection(turns: list[tuple[OpenBox, Outcome]], free_inputs: list[int], budget: Budget) -> ProofStep | None:
     """The tree of the kernel's turns, if they leave no box waiting."""
     budget.require(_BYTES_PER_SPLIT * sum(len(outcome.splits) for _, outcome in turns))
-    root = bounded(Step(bisections=0))
+    root = bounded(ProofStep(bisections=0))
     waiting = {id(turns[0][0]): root}
     for box, outcome in turns:
         budget.check()
         boxes = [waiting.pop(id(box))]
         for parent, axis, cut in outcome.splits.tolist():
-            halves = bounded(Step(bisections=0)), bounded(Step(bisections=0))
-            boxes[int(parent)].children = (Step(Kind.SPLIT, free_inputs[int(axis)], halves, cut),)
+            halves = bounded(ProofStep(bisections=0)), bounded(ProofStep(bisections=0))
+            boxes[int(parent)].children = (ProofStep(Kind.SPLIT, free_inputs[int(axis)], halves, cut),)
             boxes += halves
         if outcome.stuck:
             boxes[outcome.numbers[-1]].children[0].bisections = None
@@ -91,16 +91,18 @@ def as_bits(phases: Mask) -> int:
     return int.from_bytes(np.packbits(phases, bitorder="little").tobytes(), "little")
 
 
-def phase_split(claim: Claim, node: int, position: int, first: int, halves: Sequence[Step]) -> Step:
+def phase_split(claim: Claim, node: int, position: int, first: int, halves: Sequence[ProofStep]) -> ProofStep:
     """The first half has the phases in `first`. For an activation, those are the lowest of the phases that are left."""
     owner = claim.nodes[node]
     if isinstance(owner.op, Maximum):
         size = owner.op.groups.shape[1]
         slots = claim.arguments[node].start + position * size + np.flatnonzero([first >> k & 1 for k in range(size)])
-        return Step(Kind.POOL, claim.spans[node].start + position, halves, slots=slots, values=np.zeros(len(slots)))
+        return ProofStep(
+            Kind.POOL, claim.spans[node].start + position, halves, slots=slots, values=np.zeros(len(slots))
+        )
     assert isinstance(owner.op, PiecewiseLinear)
     argument = claim.spans[owner.sources[0]].start + position
-    return Step(Kind.SPLIT, argument, halves, owner.op.breakpoints[first.bit_length() - 1])
+    return ProofStep(Kind.SPLIT, argument, halves, owner.op.breakpoints[first.bit_length() - 1])
 
 
 class Nogood(NamedTuple):
@@ -111,9 +113,9 @@ class Nogood(NamedTuple):
     values: Array | None = None
 
 
-def of_nogoods(claim: Claim, nogoods: list[Nogood], budget: Budget) -> Step:
+def of_nogoods(claim: Claim, nogoods: list[Nogood], budget: Budget) -> ProofStep:
     """Split on the unit that most nogoods name until one applies. For the leaves of a tree, that gives the tree."""
-    root = Step()
+    root = ProofStep()
     stack = [(root, nogoods, dict[Unit, int]())]
     while stack:
         budget.check()
@@ -126,7 +128,7 @@ def of_nogoods(claim: Claim, nogoods: list[Nogood], budget: Budget) -> Step:
         ((unit, _),) = Counter(unit for each in nogoods for unit in each.phases).most_common(1)
         whole = left.get(unit, unit[2])
         first = _first_half(claim, unit, whole, [each.phases[unit] & whole for each in nogoods if unit in each.phases])
-        step.become(phase_split(claim, *unit[:2], first, (Step(), Step())))
+        step.become(phase_split(claim, *unit[:2], first, (ProofStep(), ProofStep())))
         for child, half in zip(step.children, (first, whole & ~first), strict=True):
             own = [_within(each, unit, half) for each in nogoods if each.phases.get(unit, half) & half]
             stack.append((child, own, left | {unit: half}))

@@ -1,0 +1,69 @@
+"""Conflicts: the splits that a subproblem's proof really needed. Each cuts off every other subproblem that has them."""
+
+from __future__ import annotations
+
+import copy
+
+import numpy as np
+
+from relucid.bounds.dual import Dual, Improved
+from relucid.core.arrays import Array, Indices, Mask
+
+_KEPT = 256
+_SAFE_SHARE = 0.99  # of a bound's lead that undoing splits may use up
+
+
+class Conflicts:
+    """A literal is an entry of the state that differs from the root's. The newest conflicts are kept."""
+
+    def __init__(self, dual: Dual) -> None:
+        self._dual, self._opposites = dual, dual.opposites()
+        self._literals = np.zeros((_KEPT, len(dual.root_state)), np.float32)
+        self._lengths, self._count = np.full(_KEPT, np.inf, np.float32), 0
+
+    def snapshot(self) -> Conflicts:
+        """For another process. A pool pickles on a thread of its own, which could catch `learn` halfway."""
+        other = copy.copy(self)
+        other._literals, other._lengths = self._literals.copy(), self._lengths.copy()
+        return other
+
+    def learn(self, improved: Improved, level: float) -> None:
+        """With its multipliers held, a bound is a sum over units, so the splits that add least to it can be undone."""
+        closed = np.flatnonzero(improved.proved > level)
+        rows, entries = np.nonzero(improved.subproblems.states[closed] != self._dual.root_state)
+        if not len(rows):
+            return
+        costs = np.maximum(np.nan_to_num(self._dual.release_costs(improved, closed[rows], entries), nan=np.inf), 0)
+        order = np.lexsort((costs, rows))
+        rows, entries, places = rows[order], entries[order], np.arange(len(rows)) - np.searchsorted(rows, rows)
+        table = np.zeros((len(closed), places.max() + 1))
+        table[rows, places] = costs[order]
+        is_needed = ~(table.cumsum(axis=1)[rows, places] < _SAFE_SHARE * (improved.proved[closed] - level)[rows])
+        needed, undone, vague = (
+            np.bincount(rows, mask, len(closed))
+            for mask in (is_needed, ~is_needed, is_needed & (self._opposites[entries] < 0))
+        )
+        is_new = (undone > 0) & (vague == 0)
+        is_new &= np.cumsum(is_new) <= _KEPT
+        slots, own = (self._count + np.cumsum(is_new) - 1) % _KEPT, is_needed & is_new[rows]
+        self._literals[slots[is_new]], self._lengths[slots[is_new]] = 0, needed[is_new]
+        self._literals[slots[rows[own]], entries[own]] = 1
+        self._count += int(is_new.sum())
+
+    def cut(self, states: Array) -> tuple[Mask, int]:
+        """Which states hold a whole conflict. One that lacks a single literal gets its opposite, in place."""
+        if not self._count:
+            return np.zeros(len(states), bool), 0
+        root = self._dual.root_state
+        is_changed = states != root
+        used = np.flatnonzero(is_changed.any(axis=0))
+        missing = self._lengths - is_changed[:, used].astype(np.float32) @ self._literals[:, used].T
+        rows, conflicts = np.nonzero(missing == 1)
+        entries: Indices = (self._literals[conflicts] > is_changed[rows]).argmax(axis=1)
+        is_free = ~is_changed[rows, self._opposites[entries]]
+        rows, entries = rows[is_free], entries[is_free]
+        states[rows, self._opposites[entries]] = root[entries]
+        # Two conflicts may each have ruled out one half of the same unit.
+        is_cut = (missing == 0).any(axis=1)
+        is_cut[rows[states[rows, entries] != root[entries]]] = True
+        return is_cut, len(rows)

@@ -1,0 +1,92 @@
+"""Where batches are bounded. The bounding code is written once, on the array API; only matrices are made here."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from relucid.core.arrays import Array, Floats, Indices, Shape
+from relucid.core.errors import InputError
+from relucid.core.extras import require
+
+Batch: TypeAlias = Any  # an array on the device, with a column for each subproblem
+Matrix: TypeAlias = Any  # `matrix @ batch` is a batch
+
+_SMALL_CELLS = 2**17  # up to here a plain matrix is as quick, and spares loading Numba
+_DENSE_SHARE = 0.3
+
+
+@dataclass(frozen=True)
+class Device:
+    """NumPy on the CPU."""
+
+    def batch_size(self, column_bytes: int) -> int:
+        """Enough to fill the vector registers, and more while the batch stays in the cache."""
+        return min(max(2**23 // column_bytes, 64), 256)
+
+    @property
+    def xp(self) -> Any:
+        return np
+
+    def put(self, array: Array, dtype: str) -> Batch:
+        """A copy of its own."""
+        return np.array(array, dtype, order="C")
+
+    def get(self, batch: Batch) -> Array:
+        return batch
+
+    def matrices(self, rows: Indices, columns: Indices, values: Floats, shape: Shape, dtype: str) -> list[Matrix]:
+        """A matrix and its transpose. Entries in the same cell add up."""
+        cells = shape[0] * shape[1]
+        if cells <= max(_SMALL_CELLS, len(values) / _DENSE_SHARE):
+            dense = np.bincount(rows * shape[1] + columns, values, cells).reshape(shape)
+            return [self.put(dense, dtype), self.put(dense.T, dtype)]
+        return [
+            self._sparse(rows, columns, values, shape, dtype),
+            self._sparse(columns, rows, values, shape[::-1], dtype),
+        ]
+
+    def _sparse(self, rows: Indices, columns: Indices, values: Floats, shape: Shape, dtype: str) -> Matrix:
+        from relucid.kernels.sparse import RowMatrix
+
+        return RowMatrix.of(rows, columns, values.astype(dtype), shape[0])
+
+
+@dataclass(frozen=True)
+class TorchDevice(Device):
+    """Every bound that closes a subproblem is computed in float64, which TF32 does not touch."""
+
+    name: str
+
+    def batch_size(self, column_bytes: int) -> int:
+        return min(2**32 // column_bytes, 4096) if self.name.startswith("cuda") else super().batch_size(column_bytes)
+
+    def __post_init__(self) -> None:
+        require(f"the device {self.name}", "torch", "array-api-compat")
+        import array_api_compat.torch  # noqa: F401
+        import torch
+
+        if self.name.startswith("cuda") and int(self.name[5:] or 0) >= torch.cuda.device_count():
+            raise InputError(f"PyTorch finds no device {self.name}")
+
+    @property
+    def xp(self) -> Any:
+        import array_api_compat.torch
+
+        return array_api_compat.torch
+
+    def put(self, array: Array, dtype: str) -> Batch:
+        return self.xp.asarray(super().put(array, dtype), device=self.name)
+
+    def get(self, batch: Batch) -> Array:
+        return batch.cpu().numpy()
+
+    def _sparse(self, rows: Indices, columns: Indices, values: Floats, shape: Shape, dtype: str) -> Matrix:
+        import torch
+
+        cells = self.put(np.array([rows, columns]), "int64")
+        with warnings.catch_warnings(action="ignore"):  # it calls compressed rows a beta
+            return torch.sparse_coo_tensor(cells, self.put(values, dtype), shape).coalesce().to_sparse_csr()

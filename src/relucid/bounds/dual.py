@@ -1,0 +1,264 @@
+"""Lower bounds on batches of subproblems, improved by ascent on slopes and multipliers.
+
+Any slopes and multipliers give a sound bound, so the ascent runs in float32, and one float64 pass then proves the bound
+of the best that it found. The gradient needs no autodiff: it is read off a forward pass through the very planes that
+the backward pass chose.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from relucid.bounds.device import Batch, Device
+from relucid.bounds.folding import FoldedNetwork, Layer
+from relucid.bounds.open_units import OpenUnits, Relaxed
+from relucid.core.arrays import Array, Floats, Indices, Mask
+from relucid.core.budget import Budget
+from relucid.core.rounding import gamma, lower_or_unknown
+
+_QUICK, _PRECISE = "float32", "float64"
+_CHOICES = 4
+_BYTES_PER_VARIABLE, _BYTES_PER_PARAMETER = 32, 160  # of working memory, in each column
+_QUICK_ERROR = 1e-5  # about how far a float32 bound is off
+
+
+class Effort(NamedTuple):
+    steps: int
+    rate: float
+    decay: float
+
+
+FROM_SCRATCH, THOROUGH, FROM_PARENT = Effort(10, 0.5, 0.85), Effort(30, 0.4, 0.92), Effort(6, 0.3, 0.95)
+
+
+@dataclass(frozen=True, eq=False)
+class Subproblems:
+    """One a row. Each has a proved `bound` on a weighted sum of the last layer."""
+
+    states: Array
+    parameters: Array
+    weights: Array
+    share: Floats
+    bound: Floats
+    choices: Indices  # the units most worth splitting, best first; -1 where there are no more
+    hints: Array  # for each choice
+
+    def __len__(self) -> int:
+        return len(self.share)
+
+    @property
+    def arrays(self) -> list[Array]:
+        return [getattr(self, each.name) for each in fields(self)]
+
+    def take(self, rows: Indices | Mask | slice) -> Subproblems:
+        return Subproblems(*(array[rows] for array in self.arrays))
+
+    @staticmethod
+    def concatenate(parts: Sequence[Subproblems]) -> Subproblems:
+        return Subproblems(*map(np.concatenate, zip(*(part.arrays for part in parts), strict=True)))
+
+
+class Improved(NamedTuple):
+    subproblems: Subproblems
+    point: Floats  # an input at which the worst one's relaxation is least
+    proved: Floats  # by these very parameters, without what each had from its parent
+    pulls: dict[int, tuple[Batch, Batch, Batch]]  # what each layer's units took and gave in that proof
+
+
+class _Part(NamedTuple):
+    """A layer's open units, and where they are among those of all layers."""
+
+    units: OpenUnits
+    numbers: slice
+    state: slice
+    parameters: slice
+
+
+class Dual:
+    """With `mixes`, the bound is on the largest element of `last`, and the weights are optimised too."""
+
+    def __init__(self, folded: FoldedNetwork, last: Layer, device: Device, mixes: bool = False) -> None:
+        self._layers, self._device, self._mixes = [*folded.layers, last], device, mixes and len(last.bias) > 1
+        self._inputs, self._widths, self._underflow = (
+            folded.inputs,
+            np.diff(folded.starts).tolist(),
+            folded.underflow,
+        )
+        self._parts: dict[int, _Part] = {}
+        ends = [0, 0, 0]
+        for number, layer in enumerate(folded.layers, 1):
+            if layer.units:
+                starts, sizes = ends, (layer.units.positions, *layer.units.root)
+                ends = [start + len(each) for start, each in zip(starts, sizes, strict=True)]
+                self._parts[number] = _Part(layer.units, *map(slice, starts, ends))
+        self.unit_count = ends[0]
+        self.root_state, self._root_parameters = (
+            np.concatenate([np.zeros(0, dtype), *(part.units.root[k] for part in self._parts.values())], dtype=dtype)
+            for k, dtype in enumerate((np.uint8, np.float32))
+        )
+        self._column_bytes = _BYTES_PER_VARIABLE * sum(self._widths) + _BYTES_PER_PARAMETER * ends[2] + 1
+
+    def batch_size(self, memory: int) -> int:
+        size = min(self._device.batch_size(self._column_bytes), memory // 4 // self._column_bytes)
+        return 1 << max(size.bit_length() - 1, 1)
+
+    def roots(self, weights: Floats, bound: Floats) -> Subproblems:
+        count = len(bound)
+        states, parameters = (np.tile(row, (count, 1)) for row in (self.root_state, self._root_parameters))
+        advice = np.full((count, _CHOICES), -1), np.zeros((count, _CHOICES), np.float32)
+        return Subproblems(states, parameters, weights.astype(np.float32), np.ones(count), bound, *advice)
+
+    def phases(self, state: Array, root: dict[int, Mask]) -> dict[int, Mask]:
+        phases = dict(root)
+        for units, _, entries, _ in self._parts.values():
+            phases[units.node] = root[units.node].copy()
+            phases[units.node][units.positions] = units.phases(state[entries])
+        return phases
+
+    def opposites(self) -> Indices:
+        own = ((part.units.opposites(), part.state.start) for part in self._parts.values())
+        return np.concatenate([np.zeros(0, np.intp), *(np.where(each < 0, -1, each + start) for each, start in own)])
+
+    def release_costs(self, improved: Improved, rows: Indices, entries: Indices) -> Floats:
+        """At most how much each row's `proved` falls if one entry of its state goes back to the root's."""
+        costs = np.empty(len(rows))
+        for number, (units, _, state, _) in self._parts.items():
+            if len(own := np.flatnonzero((state.start <= entries) & (entries < state.stop))):
+                cells = (entries[own] - state.start) % len(units.positions), rows[own]
+                values = (self._device.get(each)[cells] for each in improved.pulls[number])
+                costs[own] = units.release_costs(entries[own] - state.start, *values)
+        return costs
+
+    def split(self, parents: Subproblems, choice: Indices | int = 0) -> Subproblems:
+        """All first halves, then all second halves."""
+        rows = np.arange(len(parents))
+        children, units, hints = (
+            parents.take(np.tile(rows, 2)),
+            parents.choices[rows, choice],
+            parents.hints[rows, choice],
+        )
+        states = children.states.reshape(2, len(parents), -1)
+        for part in self._parts.values():
+            if len(own := np.flatnonzero((part.numbers.start <= units) & (units < part.numbers.stop))):
+                halves = states[:, own, part.state]
+                part.units.split(halves, units[own] - part.numbers.start, hints[own])
+                states[:, own, part.state] = halves
+        return replace(children, share=children.share / 2)
+
+    def improve(self, batch: Subproblems, effort: Effort, level: float, budget: Budget) -> Improved:
+        """Raise the bounds until all are above `level`, or the effort is spent."""
+        device, xp = self._device, self._device.xp
+        quick, precise = dict[int, Relaxed](), dict[int, Relaxed]()
+        for number, part in self._parts.items():
+            quick[number], precise[number] = part.units.relaxed(batch.states[:, part.state], device, (_QUICK, _PRECISE))
+        parameters, weights = device.put(batch.parameters.T, _QUICK), device.put(batch.weights.T, _QUICK)
+        best, best_weights, highest = 0 * parameters, weights, device.put(np.full(len(batch), -np.inf), _QUICK)
+        for step in range(effort.steps):
+            budget.check()
+            total, slopes = self._pull(weights, parameters, quick, _QUICK)
+            fall, inputs = self._inputs.descent(slopes, device, _QUICK)
+            is_better = (total - fall > highest) | (step == 0)
+            highest, best_weights = (
+                xp.where(is_better, total - fall, highest),
+                xp.where(is_better, weights, best_weights),
+            )
+            best *= xp.astype(~is_better, best.dtype)
+            best += parameters * xp.astype(is_better, best.dtype)
+            if step and (step == effort.steps - 1 or bool(xp.all(highest > level + _QUICK_ERROR))):
+                break
+            last, rate = self._push(inputs, quick), effort.rate * effort.decay**step
+            for number, own in quick.items():
+                own.climb(parameters[self._parts[number].parameters], rate)
+            if self._mixes:
+                last = last - xp.sum(last * weights, axis=0)
+                weights = xp.clip(weights + 0.5 * rate * last / (xp.max(xp.abs(last), axis=0) + 1e-30), 0.0, 1.0)
+                weights = weights / xp.sum(weights, axis=0)
+        if not bool(xp.all(xp.isfinite(highest) & xp.isfinite(xp.ones_like(best[:, :1]).T @ best)[0])):  # overflow
+            best, best_weights = device.put(batch.parameters.T, _QUICK), device.put(batch.weights.T, _QUICK)
+        pulls: dict[int, tuple[Batch, Batch, Batch]] = {}
+        total, slopes = self._pull(
+            xp.astype(best_weights, xp.float64), xp.astype(best, xp.float64), precise, _PRECISE, pulls
+        )
+        proved = device.get(total - self._inputs.descent(slopes, device, _PRECISE)[0]) - self._underflow
+        weights = device.get(best_weights).T
+        if self._mixes:  # rounding keeps the total weight from being 1
+            proved = (proved - gamma(weights.shape[1]) * np.abs(proved)) / weights.sum(axis=1, dtype=float)
+        proved = lower_or_unknown(proved)
+        bound = np.maximum(proved, batch.bound)
+        subproblems = Subproblems(
+            batch.states, device.get(best).T, weights, batch.share, bound, *self._advice(quick, len(batch))
+        )
+        return Improved(subproblems, self._inputs.point(device.get(inputs[:, int(bound.argmin())])), proved, pulls)
+
+    def _advice(self, relaxed: dict[int, Relaxed], count: int) -> tuple[Indices, Array]:
+        rows, choices = np.arange(count), np.empty((count, _CHOICES), np.intp)
+        costs, hints = np.full((2, count, 1 + self.unit_count), -0.5, np.float32)
+        for number, own in relaxed.items():
+            numbers = self._parts[number].numbers
+            costs[:, 1:][:, numbers], hints[:, 1:][:, numbers] = (self._device.get(each).T for each in own.advice())
+        for rank in range(_CHOICES):
+            choices[:, rank] = costs.argmax(axis=1)
+            costs[rows, choices[:, rank]], costs[:, 0] = -1, -0.5
+        choices[np.isnan(costs).any(axis=1) | np.isnan(hints).any(axis=1)] = 0
+        return choices - 1, np.take_along_axis(hints, choices, axis=1)
+
+    def _pull(
+        self,
+        weights: Batch,
+        parameters: Batch,
+        relaxed: dict[int, Relaxed],
+        dtype: str,
+        record: dict[int, tuple[Batch, Batch, Batch]] | None = None,
+    ) -> tuple[Batch, Batch]:
+        """The constant of a lower bound, and its slopes on the inputs."""
+        device, xp, pending, total = self._device, self._device.xp, {len(self._layers): weights}, 0.0
+
+        def arrived(number: int) -> Batch:
+            is_read = number in pending
+            return (
+                pending.pop(number)
+                if is_read
+                else device.put(np.zeros((self._widths[number], weights.shape[1])), dtype)
+            )
+
+        for number in range(len(self._layers), 0, -1):
+            coefficients = arrived(number)
+            if part := self._parts.get(number):
+                own = coefficients[: len(part.units.positions)]
+                pulled, terms = relaxed[number].pull(own, parameters[part.parameters])
+                total += xp.ones_like(terms[:, 0]) @ terms
+                if record is not None:
+                    record[number] = own + 0.0, pulled, terms
+                if len(pulled) == len(own):
+                    own[:] = pulled
+                else:
+                    coefficients = pulled
+            blocks, bias, error = self._layers[number - 1].on(device, dtype)
+            total += bias @ coefficients - error @ xp.abs(coefficients)
+            for source, (_, transpose) in blocks.items():
+                if source in pending:
+                    pending[source] += transpose @ coefficients
+                else:
+                    pending[source] = transpose @ coefficients
+        return total, arrived(0)
+
+    def _push(self, inputs: Batch, relaxed: dict[int, Relaxed]) -> Batch:
+        """Gives the last layer if its weights are optimised."""
+        values = [inputs]
+        for number, layer in enumerate(self._layers if self._mixes else self._layers[:-1], 1):
+            blocks, bias, _ = layer.on(self._device, _QUICK)
+            products = [matrix @ values[source] for source, (matrix, _) in blocks.items()]
+            sums = products.pop() if products else self._device.put(np.zeros((len(bias), inputs.shape[1])), _QUICK)
+            for other in (*products, bias[:, None]):
+                sums += other
+            if part := self._parts.get(number):
+                if len(sums) == self._widths[number]:
+                    sums[: len(part.units.positions)] = relaxed[number].push(sums[: len(part.units.positions)])
+                else:
+                    sums = relaxed[number].push(sums)
+            values.append(sums)
+        return values[-1]

@@ -1,0 +1,269 @@
+"""A graph cut down to what varies within some bounds, as layers of matrices.
+
+A dead unit becomes a constant, a stable one a factor in the next matrix, and scalings and sums of branches merge into
+their neighbours. Products of two full matrices are never formed, so a convolution stays as sparse as it is.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TypeAlias
+
+import numpy as np
+
+from relucid.bounds.backsub import Bounds
+from relucid.bounds.device import Batch, Device, Matrix
+from relucid.bounds.open_units import OpenActivations, OpenMaxima, OpenUnits
+from relucid.core.arrays import Array, Floats, Indices, Shape
+from relucid.core.budget import Budget
+from relucid.core.rounding import TINY, gamma
+from relucid.graph.graph import INPUT, Node
+from relucid.ops import Activation, Affine, Coupled, Maximum
+from relucid.ops.affine import Term
+from relucid.ops.operator import open_units
+from relucid.spec.ball import Ball
+
+Block: TypeAlias = tuple[Indices, Indices, Floats, Shape]  # a matrix: rows, columns, values
+
+_BYTES_PER_ENTRY = 80
+_NEGLIGIBLE = 1e-7  # a unit whose relaxation is thinner than this share of its node's range is taken for linear
+
+
+@dataclass(frozen=True, eq=False)
+class Sums:
+    """Each element is within `error` of its `bias` plus its entries times variables. `size` bounds all those terms."""
+
+    rows: Indices
+    variables: Indices
+    values: Floats
+    bias: Floats
+    error: Floats
+    size: Floats
+
+    @cached_property
+    def is_view(self) -> bool:
+        """No element has more than one entry."""
+        return len(self.rows) <= len(self.bias) and np.bincount(self.rows).max(initial=0) <= 1
+
+    def take(self, chosen: Indices) -> Sums:
+        """Only a view may have an element chosen twice."""
+        dense = self.bias[chosen], self.error[chosen], self.size[chosen]
+        if self.is_view:
+            entries = _numbered(self.rows, len(self.bias))[chosen]
+            rows = np.flatnonzero(entries >= 0)
+            return Sums(rows, self.variables[entries[rows]], self.values[entries[rows]], *dense)
+        rows = _numbered(chosen, len(self.bias))[self.rows]
+        kept = np.flatnonzero(rows >= 0)
+        return Sums(rows[kept], self.variables[kept], self.values[kept], *dense)
+
+    def along(self, slopes: Floats, offsets: Floats, error: Floats | float) -> Sums:
+        kept, gain = np.flatnonzero(slopes[self.rows]), np.abs(slopes)
+        size = np.where(gain > 0, gain * self.size, 0) + np.abs(offsets)
+        error = (np.where(gain > 0, gain * self.error, 0) + error + gamma(0) * size) * (1 + gamma(0))
+        values = self.values[kept] * slopes[self.rows[kept]]
+        return Sums(self.rows[kept], self.variables[kept], values, slopes * self.bias + offsets, error, size)
+
+    def replacing(self, chosen: Indices, other: Sums) -> Sums:
+        kept = _numbered(chosen, len(self.bias))[self.rows] < 0
+        bias, error, size = dense = self.bias.copy(), self.error.copy(), self.size.copy()
+        bias[chosen], error[chosen], size[chosen] = other.bias, other.error, other.size
+        return Sums(
+            np.append(self.rows[kept], chosen[other.rows]),
+            np.append(self.variables[kept], other.variables),
+            np.append(self.values[kept], other.values),
+            *dense,
+        )
+
+
+def _numbered(chosen: Indices, count: int) -> Indices:
+    """For each of `count` things, its place among the chosen, or -1."""
+    places = np.full(count, -1)
+    places[chosen] = np.arange(len(chosen))
+    return places
+
+
+@dataclass(eq=False)
+class Layer:
+    """Sums of earlier layers' variables. Its own variables are those sums, but for the first, which feed `units`."""
+
+    blocks: dict[int, Block]  # by the layer that each reads
+    bias: Floats
+    error: Floats
+    units: OpenUnits | None
+    _loaded: dict[tuple[Device, str], tuple[dict[int, list[Matrix]], Batch, Batch]] = field(default_factory=dict)
+
+    def on(self, device: Device, dtype: str) -> tuple[dict[int, list[Matrix]], Batch, Batch]:
+        """Each block and its transpose, the bias, and the error."""
+        if (device, dtype) not in self._loaded:
+            blocks = {source: device.matrices(*block, dtype) for source, block in self.blocks.items()}
+            self._loaded[device, dtype] = blocks, device.put(self.bias, dtype), device.put(self.error, dtype)
+        return self._loaded[device, dtype]
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_loaded": {}}
+
+
+@dataclass(frozen=True, eq=False)
+class Inputs:
+    """Layer 0: each free input scaled to [-1, 1], or in a ball, every input's offset from the centre."""
+
+    centre: Floats
+    free: Indices
+    scale: Floats
+    ball: Ball | None
+    box: tuple[Floats, Floats]
+
+    def descent(self, slopes: Batch, device: Device, dtype: str) -> tuple[Batch, Batch]:
+        """At most how far they can lower each column, and values that do about that. `slopes` is used up."""
+        xp = device.xp
+        if self.ball:
+            fall, moves = self.ball.descent(device.get(slopes).astype(float), *self.box)
+            return device.put(fall * (1 + gamma(0)), dtype), device.put(moves, dtype)
+        fall = xp.ones_like(slopes[:, :1]).T @ xp.abs(slopes) * (1 + gamma(len(slopes)))
+        slopes *= -1e30
+        return fall[0], xp.clip(slopes, -1.0, 1.0) if dtype == "float32" else slopes
+
+    def point(self, values: Array) -> Floats:
+        point = self.centre.copy()
+        point[self.free] += self.scale * np.nan_to_num(values)
+        return np.clip(point, *self.box)
+
+
+class FoldedNetwork:
+    """It is built node by node, from bounds that have got as far as that node."""
+
+    def __init__(self, bounds: Bounds, budget: Budget) -> None:
+        self.bounds, self._budget, graph = bounds, budget, bounds.graph
+        candidates = sum(maximum.groups.size for node in graph.nodes if (maximum := node.op.as_maximum))
+        self._gamma = graph.gamma + gamma(sum(graph.sizes.values()) + candidates)
+        low, high = bounds.low[INPUT], bounds.high[INPUT]
+        centre = bounds.ball.centre if bounds.ball else np.clip(low / 2 + high / 2, low, high)
+        radius = np.maximum(high - centre, centre - low) * (1 + gamma(0))
+        free = np.arange(len(low)) if bounds.ball else np.flatnonzero(radius)
+        self.inputs = Inputs(centre, free, np.ones(len(low)) if bounds.ball else radius[free], bounds.ball, (low, high))
+        self.layers: list[Layer] = []
+        self.starts = [0, len(free)]  # of each layer's variables
+        self.underflow, self._entry_count = TINY * (1 + len(low) + radius.sum()), 0
+        view = free, np.arange(len(free)), self.inputs.scale
+        self._sums = {INPUT: Sums(*view, centre, np.zeros(len(low)), np.abs(centre) + radius)}
+        self._last_reader = {source: node.id for node in graph.nodes for source in node.sources}
+
+    @staticmethod
+    def of(bounds: Bounds, budget: Budget) -> FoldedNetwork:
+        folded = FoldedNetwork(bounds, budget)
+        for node in bounds.graph.nodes:
+            folded.add(node)
+        return folded
+
+    def add(self, node: Node) -> None:
+        self._budget.check()
+        sums = node.by_kind(self)
+        self._sums[node.id] = replace(sums, error=sums.error + self.underflow)
+        for source in set(node.sources):
+            if self._last_reader[source] == node.id:
+                del self._sums[source]
+
+    def reading(self, node: int, elements: Indices) -> Layer:
+        """A last layer, of some different elements of a node."""
+        return self._layer(self._sums[node].take(elements), None)
+
+    def _layer(self, sums: Sums, units: OpenUnits | None) -> Layer:
+        blocks: dict[int, Block] = {}
+        owners = np.repeat(np.arange(len(self.starts) - 1), np.diff(self.starts))[sums.variables]
+        for source in np.flatnonzero(np.bincount(owners)).tolist():
+            own, (start, end) = np.flatnonzero(owners == source), self.starts[source : source + 2]
+            blocks[source] = (
+                sums.rows[own],
+                sums.variables[own] - start,
+                sums.values[own],
+                (len(sums.bias), end - start),
+            )
+        return Layer(blocks, sums.bias, (sums.error + self._gamma * sums.size) * (1 + self._gamma), units)
+
+    def _new_variables(self, sums: Sums, units: OpenUnits | None, magnitudes: Floats) -> Sums:
+        self.layers.append(self._layer(sums, units))
+        self._entry_count += len(sums.rows)
+        rows, start = np.arange(len(magnitudes)), self.starts[-1]
+        self.starts.append(start + len(rows))
+        self.underflow += TINY * magnitudes.sum()
+        return Sums(rows, start + rows, np.ones(len(rows)), np.zeros(len(rows)), np.zeros(len(rows)), magnitudes)
+
+    def _in_order(self, source: int, elements: Indices) -> Indices:
+        """With neighbours together, which keeps what they read in the cache."""
+        op = self.bounds.as_affine(source)
+        return elements[np.argsort(op.terms[0].map.places(elements), kind="stable")] if op else elements
+
+    def _viewed(self, node: int) -> Sums:
+        sums = self._sums[node]
+        if not sums.is_view:
+            varying = self._in_order(node, np.unique(sums.rows))
+            variables = self._new_variables(sums.take(varying), None, self.bounds.magnitude(node)[varying])
+            self._sums[node] = sums.replacing(varying, variables)
+        return self._sums[node]
+
+    def _entries(self, term: Term, source: int) -> tuple[Indices, Indices, Floats]:
+        if getattr(term.map, "is_diagonal", False):
+            sums = self._sums[source]
+            return sums.rows, sums.variables, sums.values * term.map.weights[sums.rows]
+        sums, (rows, columns, weights) = self._sums[source], term.map.entries()
+        entries = _numbered(sums.rows, len(sums.bias))[columns]
+        kept = np.flatnonzero(entries >= 0)
+        entries = entries[kept]
+        return rows[kept], sums.variables[entries], weights[kept] * sums.values[entries]
+
+    def affine(self, node: Node, op: Affine) -> Sums:
+        pairs = list(zip(op.terms, node.sources, strict=True))
+        self._budget.require(_BYTES_PER_ENTRY * (self._entry_count + op.size * op.fan_in))
+        for term, source in pairs:
+            if not getattr(term.map, "is_diagonal", False):
+                self._viewed(source)
+        sources = [self._sums[source] for source in node.sources]
+        rows, variables, values = map(np.concatenate, zip(*(self._entries(*pair) for pair in pairs), strict=True))
+        error, size = op.spread([np.column_stack([sums.error, sums.size]) for sums in sources]).T
+        size += np.abs(op.bias.value)
+        error = (error + self.bounds.noise[node.id] + self._gamma * size) * (1 + self._gamma)
+        return Sums(rows, variables, values, op.evaluate(*(sums.bias[:, None] for sums in sources))[:, 0], error, size)
+
+    def coupled(self, node: Node, op: Coupled) -> Sums:
+        planes = self.bounds.as_affine(node.id)
+        assert planes
+        return self.affine(node, planes)
+
+    def activation(self, node: Node, op: Activation) -> Sums:
+        bounds, (source,) = self.bounds, node.sources
+        low, high, arguments = bounds.low[source], bounds.high[source], self._sums[source]
+        first, last = op.phase_range(low, high)
+        if pieces := op.as_pieces:
+            (slopes, least), units = pieces.piece(first, low), np.flatnonzero(first < last)
+        else:
+            (slopes, least), units = np.zeros((2, len(low))), np.arange(len(low))
+        most = least.copy()
+        slopes[units] = op.parallel_slope(low[units], high[units])
+        least[units], most[units] = op.offset_range(slopes[units], low[units], high[units])
+        is_linear = most - least <= _NEGLIGIBLE * np.max(bounds.high[node.id] - bounds.low[node.id])
+        is_linear |= first == last
+        units = self._in_order(source, units[~is_linear[units]])
+        passing = np.zeros(0, np.intp) if arguments.is_view else np.flatnonzero(is_linear & (slopes != 0))
+        chosen = np.append(units, self._in_order(source, passing))
+        slopes[units], least[units], most[units] = 1, 0, 0
+        if len(chosen):
+            magnitudes = np.append(bounds.magnitude(node.id)[units], bounds.magnitude(source)[chosen[len(units) :]])
+            own = OpenActivations(node.id, units, op, low[units], high[units], self._gamma) if len(units) else None
+            arguments = arguments.replacing(chosen, self._new_variables(arguments.take(chosen), own, magnitudes))
+        rounding = bounds.noise[node.id] * (self._gamma / bounds.graph.gamma)
+        return arguments.along(slopes, least / 2 + most / 2, most / 2 - least / 2 + rounding)
+
+    def maximum(self, node: Node, op: Maximum) -> Sums:
+        bounds, (source,) = self.bounds, node.sources
+        phases, candidates = bounds.phases[node.id], self._viewed(source)
+        units = open_units(phases)
+        outputs = candidates.take(op.groups[np.arange(len(phases)), phases.argmax(axis=1)])
+        if not len(units):
+            return outputs
+        groups = op.groups[units]
+        own = OpenMaxima(
+            node.id, units, phases[units], bounds.low[source][groups], bounds.high[source][groups], self._gamma
+        )
+        variables = self._new_variables(candidates.take(groups.ravel()), own, bounds.magnitude(node.id)[units])
+        return outputs.replacing(units, variables)

@@ -1,0 +1,325 @@
+"""The open units of a layer, with phases and parameters of their own in each column of a batch.
+
+A subproblem's *state* is a row of small integers that says which phases are left. Code on batches avoids `where`,
+`sign` and `sum`, which NumPy does several times slower than products.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeAlias
+
+import numpy as np
+
+from relucid.bounds.device import Batch, Device
+from relucid.core.arrays import Array, Floats, Indices, Mask
+from relucid.core.rounding import TINY, gamma
+from relucid.ops import Activation, Maximum, PiecewiseLinear
+
+Sparing: TypeAlias = Batch | None  # None stands for zeros, which a ReLU's tables are full of
+
+_BLEND = 0.4  # the newest point's share in a running mean
+_FIRST_SPREAD, _LEAST_SPREAD = 0.05, 0.01  # of an argument over the steps, relative to its interval
+_FLOOR = 1e-30
+
+
+class Relaxed(ABC):
+    """The units of one batch, in one number type."""
+
+    @abstractmethod
+    def pull(self, coefficients: Batch, parameters: Batch) -> tuple[Batch, Batch]:
+        """Coefficients on the arguments, and terms whose sum with those is below `coefficients` times the outputs."""
+
+    @abstractmethod
+    def push(self, arguments: Batch) -> Batch:
+        """The outputs, on the planes that the last `pull` chose."""
+
+    @abstractmethod
+    def climb(self, parameters: Batch, rate: float) -> None:
+        """Move the parameters up the gradient at the running mean of the arguments, which tends to the LP's point."""
+
+    @abstractmethod
+    def advice(self) -> tuple[Batch, Batch]:
+        """What each unit's relaxation costs the bound, or -1 if it cannot be split; and a hint for `split`."""
+
+
+@dataclass(frozen=True, eq=False)
+class OpenUnits(ABC):
+    node: int
+    positions: Indices
+
+    @property
+    @abstractmethod
+    def root(self) -> tuple[Array, Array]:
+        """The state and the parameters to start from."""
+
+    @abstractmethod
+    def relaxed(self, states: Array, device: Device, dtypes: tuple[str, ...]) -> list[Relaxed]: ...
+
+    @abstractmethod
+    def split(self, states: Array, units: Indices, hints: Array) -> None:
+        """Narrow [half, subproblem, state] in place."""
+
+    @abstractmethod
+    def phases(self, state: Array) -> Mask: ...
+
+    @abstractmethod
+    def opposites(self) -> Indices:
+        """For each entry of the state that says all about its split by having changed, the other half's; else -1."""
+
+    def release_costs(self, entries: Indices, own: Floats, pulled: Floats, terms: Floats) -> Floats:
+        """At most how much a bound falls if these changes of state are undone, given what `pull` took and gave."""
+        return np.full(len(entries), np.inf)
+
+
+@dataclass(frozen=True, eq=False)
+class OpenActivations(OpenUnits):
+    """The state is each unit's first phase, then each one's last.
+
+    The parameters are a multiplier that holds each argument within its phases, then a place in each fan of lines.
+    """
+
+    op: Activation
+    low: Floats
+    high: Floats
+    gamma: float
+
+    def _table(self, low: Floats, high: Floats) -> tuple[Floats, list[int]]:
+        """Rows for the middle, the radius and two gaps; then for each side a line and the steps on from it.
+
+        Also the number of those steps.
+        """
+        radius = high / 2 - low / 2 + self.gamma * np.maximum(-low, high) + TINY
+        fans = [self.op.enclosing(self.op.fan_slopes(side, low, high), low, high)[side] for side in (0, 1)]
+        lines = [np.diff(np.stack(fan, axis=1), axis=0, prepend=0).reshape(-1, len(low)) for fan in fans]
+        rows = low / 2 + high / 2, radius, *self.op.gaps(low, high, *fans), *lines
+        return np.vstack(rows), [len(fan.slope) - 1 for fan in fans]
+
+    @cached_property
+    def _root_table(self) -> tuple[Floats, list[int]]:
+        return self._table(self.low, self.high)
+
+    @cached_property
+    def root(self) -> tuple[Array, Array]:
+        places = [self.op.fan(side, self.low, self.high).best for side in (0, 1) if self._root_table[1][side]]
+        state = np.concatenate(self.op.phase_range(self.low, self.high)).astype(np.uint8)
+        return state, np.concatenate([np.zeros(len(self.low)), *places])
+
+    def relaxed(self, states: Array, device: Device, dtypes: tuple[str, ...]) -> list[Relaxed]:
+        (table, steps), count, is_changed = self._root_table, len(self.low), states != self.root[0]
+        columns, units = np.divmod(np.flatnonzero(is_changed[:, :count] | is_changed[:, count:]), count)
+        own = table[:, :0]
+        if len(units):
+            first, last = (states[columns, units + start].astype(np.intp) for start in (0, count))
+            own = self._table(*self.op.between(self.low[units], self.high[units], first, last))[0]
+            own[2:4, first == last] = -1
+        is_used, results = np.asarray(table.any(axis=1) | own.any(axis=1)), list[Relaxed]()
+        is_used[:2] = True
+        for dtype in dtypes:
+            parts = device.put(table[is_used, :, None], dtype)
+            if len(units):
+                parts = device.xp.repeat(parts, len(states), axis=2)
+                parts[:, device.put(units, "int64"), device.put(columns, "int64")] = device.put(own[is_used], dtype)
+            rows = iter(parts)
+            results.append(_RelaxedActivations(device, [next(rows) if used else None for used in is_used], steps[0]))
+            is_used[2:4] = False  # only the first number type gives advice
+        return results
+
+    def split(self, states: Array, units: Indices, hints: Array) -> None:
+        rows, ends = np.arange(len(units)), units + len(self.low)
+        first, last = states[0, rows, units].astype(np.intp), states[0, rows, ends].astype(np.intp)
+        cuts = self.op.cut(self.low[units], self.high[units], first, last, hints)
+        states[0, rows, ends], states[1, rows, units] = cuts, cuts + 1
+
+    def phases(self, state: Array) -> Mask:
+        (first, last), numbers = state.reshape(2, -1, 1), np.arange(self.op.phase_count)
+        return (first <= numbers) & (numbers <= last)
+
+    def opposites(self) -> Indices:
+        first, last = self.root[0].reshape(2, -1)
+        return np.where(np.tile(last - first == 1, 2), np.roll(np.arange(2 * len(first)), len(first)), -1)
+
+    def release_costs(self, entries: Indices, own: Floats, pulled: Floats, terms: Floats) -> Floats:
+        if not isinstance(self.op, PiecewiseLinear):
+            return super().release_costs(entries, own, pulled, terms)
+        low, high = self.low[entries % len(self.low)], self.high[entries % len(self.low)]
+        x = np.array([low, high, *(np.clip(point, low, high) for point in self.op.breakpoints)])
+        outputs, arguments = own * self.op.evaluate(x), pulled * x
+        sizes = np.abs(own) * (self.op.steepest(low, high) * np.abs(x) + np.abs(self.op.intercepts).max())
+        return terms - (outputs - arguments - gamma(0) * (sizes + np.abs(arguments) + np.abs(terms))).min(axis=0) + TINY
+
+
+def _plus(first: Sparing, second: Sparing) -> Sparing:
+    return second if first is None else first if second is None else first + second
+
+
+def _times(first: Sparing, second: Batch) -> Sparing:
+    return None if first is None else first * second
+
+
+class _RelaxedActivations(Relaxed):
+    def __init__(self, device: Device, table: list[Sparing], lower_steps: int) -> None:
+        self._xp = device.xp
+        self._middle: Batch = table[0]
+        self._radius: Batch = table[1]
+        self._gaps, lines = table[2:4], list(zip(table[4::2], table[5::2], strict=True))
+        self._fans = lines[: lower_steps + 1], lines[lower_steps + 1 :]
+        self._mean: Sparing = None
+
+    def _places(self, parameters: Batch) -> list[Batch]:
+        count = len(self._middle)
+        return [parameters[count : 2 * count], parameters[-count:]]
+
+    def _line(self, side: int, place: Batch) -> tuple[Sparing, Sparing]:
+        (slope, offset), *steps = self._fans[side]
+        for number, (turn, rise) in enumerate(steps):
+            share = place if len(steps) == 1 else self._xp.clip(place - number, 0.0, 1.0)
+            slope, offset = _plus(slope, _times(turn, share)), _plus(offset, _times(rise, share))
+        return slope, offset
+
+    def pull(self, coefficients: Batch, parameters: Batch) -> tuple[Batch, Batch]:
+        xp, multipliers = self._xp, parameters[: len(self._middle)]
+        lines = [self._line(side, place) for side, place in enumerate(self._places(parameters))]
+        self._sizes, self._is_lower = xp.abs(coefficients), xp.astype(coefficients > 0, coefficients.dtype)
+        self._is_upper = 1 - self._is_lower
+        self._slope, self._offset = (
+            _plus(_times(lower, self._is_lower), _times(upper, self._is_upper))
+            for lower, upper in zip(*lines, strict=True)
+        )
+        loss = multipliers * self._middle
+        loss += xp.abs(multipliers) * self._radius
+        terms = -loss if self._offset is None else coefficients * self._offset - loss
+        return _plus(_times(self._slope, coefficients), multipliers), terms
+
+    def push(self, arguments: Batch) -> Batch:
+        if self._mean is None:
+            self._mean, self._spread = arguments + 0.0, _FIRST_SPREAD * self._radius
+            self._least_spread = _LEAST_SPREAD * self._radius + _FLOOR
+        else:
+            change = _BLEND * (arguments - self._mean)
+            self._mean += change
+            self._spread = (1 - _BLEND) * self._spread + self._xp.abs(change)
+        outputs = _plus(_times(self._slope, arguments), self._offset)
+        return 0 * arguments if outputs is None else outputs
+
+    def _rise(self, side: int, place: Batch) -> Sparing:
+        """How fast the line rises at the mean argument as its place moves on, in units of the argument."""
+        xp, steps, total = self._xp, self._fans[side][1:], None
+        for number, (turn, rise) in enumerate(steps):
+            own = _plus(_times(turn, self._mean), rise)
+            if len(steps) > 1 and own is not None and turn is not None:
+                own *= xp.astype(xp.abs(place - (number + 0.5)) <= 0.5, own.dtype) / (xp.abs(turn) + 1e-12)
+            total = _plus(total, own)
+        return total
+
+    def climb(self, parameters: Batch, rate: float) -> None:
+        xp, gain = self._xp, 1 / (self._spread + self._least_spread)
+        for side, (place, is_used) in enumerate(
+            zip(self._places(parameters), (self._is_lower, self._is_upper), strict=True)
+        ):
+            if (rise := self._rise(side, place)) is not None:
+                end = float(len(self._fans[side]) - 1)
+                step = xp.clip(rise * gain, -1.0, 1.0) * is_used
+                place[:] = xp.clip(place + (1 - 2 * side) * rate * end * step, 0.0, end)
+        # A positive multiplier answers to the upper end and a negative one to the lower. Between, it stays at 0.
+        multipliers, offcentre = parameters[: len(self._middle)], self._mean - self._middle
+        scale = rate * (self._sizes + xp.ones_like(self._sizes[:, 0]) @ self._sizes / len(self._sizes))
+        up = xp.clip((offcentre - self._radius) * gain, -1.0, 1.0) * scale + multipliers
+        down = xp.clip((offcentre + self._radius) * gain, -1.0, 1.0) * scale + multipliers
+        multipliers[:] = (up + xp.abs(up) + (down - xp.abs(down))) * 0.5
+
+    def advice(self) -> tuple[Batch, Batch]:
+        xp, (below, above) = self._xp, (0 * self._radius if gap is None else gap for gap in self._gaps)
+        costs = self._sizes * (below * self._is_lower + above * self._is_upper) + 1e-9 * (below + above)
+        is_settled = xp.astype(below < 0, costs.dtype)
+        return xp.abs(costs) * (1 - is_settled) - is_settled, self._mean
+
+
+@dataclass(frozen=True, eq=False)
+class OpenMaxima(OpenUnits):
+    """The state marks the candidates that may win. Each has a multiplier for its being at most the maximum."""
+
+    possible: Mask
+    low: Floats
+    high: Floats
+    gamma: float
+
+    @cached_property
+    def root(self) -> tuple[Array, Array]:
+        return self.possible.ravel().astype(np.uint8), np.zeros(self.possible.size)
+
+    def _table(self, units: Indices | slice, phases: Mask) -> list[Floats]:
+        """The planes below and above, the latter's offset, and how far apart they are; -1 for a settled unit."""
+        low, high = self.low[units], self.high[units]
+        slopes, offset = Maximum.upper_plane(low, high, phases)
+        favourite = np.arange(phases.shape[1]) == np.where(phases, low + high, -np.inf).argmax(axis=1)[:, None]
+        gap = np.abs(((slopes - favourite) * (low / 2 + high / 2)).sum(axis=1) + offset)
+        return [favourite.astype(float), slopes, offset, np.where(phases.sum(axis=1) > 1, gap, -1)]
+
+    @cached_property
+    def _root_table(self) -> list[Floats]:
+        return self._table(slice(None), self.possible)
+
+    def relaxed(self, states: Array, device: Device, dtypes: tuple[str, ...]) -> list[Relaxed]:
+        phases = states.reshape(len(states), *self.possible.shape).astype(bool)
+        columns, units = np.nonzero((phases != self.possible).any(axis=2))
+        tables = [np.repeat(part[..., None], len(states), axis=-1) for part in self._root_table]
+        for table, own in zip(tables, self._table(units, phases[columns, units]), strict=True):
+            table[units, ..., columns] = own
+        noise = 4 * self.gamma * np.maximum(-self.low, self.high).sum(axis=1, keepdims=True) + TINY
+        return [_RelaxedMaxima(device, *(device.put(each, dtype) for each in (*tables, noise))) for dtype in dtypes]
+
+    def split(self, states: Array, units: Indices, hints: Array) -> None:
+        """Candidates go to the two halves by turns, from the one that the hint names down."""
+        rows, size = np.arange(len(units))[:, None], self.possible.shape[1]
+        middles = np.where(np.arange(size) == hints[:, None], np.inf, self.low[units] + self.high[units])
+        cells = units[:, None] * size + np.argsort(-middles, axis=1)
+        is_odd = np.cumsum(states[0, rows, cells], axis=1) % 2 == 1
+        states[0, rows, cells] &= ~is_odd
+        states[1, rows, cells] &= is_odd
+
+    def phases(self, state: Array) -> Mask:
+        return state.reshape(self.possible.shape).astype(bool)
+
+    def opposites(self) -> Indices:
+        return np.full(self.possible.size, -1)
+
+
+class _RelaxedMaxima(Relaxed):
+    def __init__(self, device: Device, below: Batch, above: Batch, offset: Batch, gap: Batch, noise: Batch) -> None:
+        self._xp, self._above, self._turn, self._offset = device.xp, above, below - above, offset
+        self._gap, self._noise = gap, noise
+        self._excess: Sparing = None
+
+    def pull(self, coefficients: Batch, parameters: Batch) -> tuple[Batch, Batch]:
+        xp, multipliers = self._xp, self._xp.reshape(parameters, self._above.shape)
+        total, self._coefficients = xp.sum(multipliers, axis=1), coefficients + 0.0
+        rest = coefficients - total
+        is_lower = xp.astype(rest > 0, rest.dtype)
+        self._plane, self._height = self._above + is_lower[:, None] * self._turn, (1 - is_lower) * self._offset
+        terms = rest * self._height - self._noise * (xp.abs(coefficients) + 2 * total)
+        return xp.reshape(multipliers + rest[:, None] * self._plane, parameters.shape), terms
+
+    def push(self, arguments: Batch) -> Batch:
+        xp, candidates = self._xp, self._xp.reshape(arguments, self._above.shape)
+        outputs = xp.sum(self._plane * candidates, axis=1) + self._height
+        excess = candidates - outputs[:, None]
+        if self._excess is None:
+            self._excess, self._spread = excess, xp.abs(excess)
+        self._excess = self._excess + _BLEND * (excess - self._excess)
+        self._spread = self._spread + _BLEND / 4 * (xp.abs(excess) - self._spread)
+        return outputs
+
+    def climb(self, parameters: Batch, rate: float) -> None:
+        xp, sizes = self._xp, self._xp.abs(self._coefficients)
+        scale = (sizes + xp.mean(sizes, axis=0))[:, None] * (rate / self._above.shape[1])
+        moved = parameters + xp.reshape(scale * self._excess / (self._spread + _FLOOR), parameters.shape)
+        parameters[:] = (moved + xp.abs(moved)) * 0.5
+
+    def advice(self) -> tuple[Batch, Batch]:
+        xp, coefficients = self._xp, self._coefficients
+        weights = xp.where(coefficients > 0, 0.1 * coefficients, -coefficients) + 1e-9
+        best = xp.astype(xp.argmax(self._excess, axis=1), weights.dtype)
+        return xp.where(self._gap < 0, self._gap, self._gap * weights), best

@@ -1,0 +1,75 @@
+"""Tighter bounds on one node's elements: tuned slopes for each, then a small branch and bound for each, all in step.
+
+Splitting for each bound by itself costs the sum of the trees; splitting for the whole network costs their product.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from relucid.bounds.device import Device
+from relucid.bounds.dual import FROM_PARENT, FROM_SCRATCH, THOROUGH, Dual, Subproblems
+from relucid.bounds.folding import FoldedNetwork
+from relucid.core.arrays import Floats, Indices, Mask
+from relucid.core.budget import Budget
+from relucid.core.errors import OutOfTime
+from relucid.ops import Activation, Nonlinear
+
+
+@dataclass(eq=False)
+class Tightening:
+    """Of a few arguments of `op`, which are the last layer of `dual`. `ends` hold whenever it is stopped."""
+
+    dual: Dual
+    op: Nonlinear
+    elements: Indices
+    ends: Floats  # the lower bounds, then the upper ones negated
+    splits: int
+
+    def steps(self, budget: Budget) -> Iterator[None]:
+        """Each splits the worst leaf of every end's tree."""
+        dual, count, trees = self.dual, len(self.elements), np.arange(len(self.ends))
+        roots = dual.roots(np.vstack([np.eye(count), -np.eye(count)]), self.ends)
+        roots = dual.improve(roots, FROM_SCRATCH, np.inf, budget).subproblems
+        self.ends = roots.bound
+        splits = min(self.splits, budget.memory // 4 // sum(array.nbytes for array in roots.arrays))
+        leaves = [np.empty((splits + 1, *array.shape), array.dtype) for array in roots.arrays]  # [slot, tree]
+        bounds = np.full((splits + 1, len(trees)), np.inf)
+        for table, array in zip([*leaves, bounds], [*roots.arrays, roots.bound], strict=True):
+            table[0] = array
+        for free_slot in range(1, splits + 1):
+            yield
+            worst = bounds.argmin(axis=0)
+            parents = Subproblems(*(table[worst, trees] for table in leaves))
+            own = np.flatnonzero(np.tile(self._is_open(), 2) & (parents.choices[:, 0] >= 0))
+            if not len(own):
+                return
+            children = dual.improve(dual.split(parents.take(own)), FROM_PARENT, np.inf, budget).subproblems
+            places = np.append(worst[own], np.full(len(own), free_slot)), np.tile(own, 2)
+            for table, array in zip([*leaves, bounds], [*children.arrays, children.bound], strict=True):
+                table[places] = array
+            self.ends = bounds.min(axis=0)
+
+    def _is_open(self) -> Mask:
+        low, negated_high = self.ends.reshape(2, -1)
+        if isinstance(self.op, Activation):
+            return np.less(*self.op.phase_range(low, -negated_high))
+        return np.ones(len(low), bool)
+
+    def finished(self, budget: Budget) -> Floats:
+        with np.errstate(all="ignore"), suppress(OutOfTime):
+            deque(self.steps(budget), maxlen=0)
+        return self.ends
+
+
+def optimised_least(folded: FoldedNetwork, rows: Indices, level: float, device: Device, budget: Budget) -> Floats:
+    """Lower bounds on a few elements of the graph's last node, each with slopes of its own."""
+    last = folded.bounds.graph.last
+    dual = Dual(folded, folded.reading(last, rows), device)
+    roots = dual.roots(np.eye(len(rows)), folded.bounds.low[last][rows])
+    return dual.improve(roots, THOROUGH, level, budget).subproblems.bound

@@ -1,0 +1,14 @@
+"""Names for the arrays that we pass around. A batch of vectors has one vector a *column*."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]  # floats of any width, or Fractions
+Floats: TypeAlias = NDArray[np.float64]
+Indices: TypeAlias = NDArray[np.intp]
+Mask: TypeAlias = NDArray[np.bool_]
+Shape: TypeAlias = tuple[int, ...]
+
+FLOAT_TYPES = ("float16", "float32", "float64")  # from the coarsest

@@ -1,0 +1,43 @@
+"""The domains by name."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from relucid.core.budget import Budget
+from relucid.core.errors import InputError
+from relucid.core.options import DOMAINS, DomainName
+from relucid.domains.intervals import BacksubDomain, IntervalDomain
+from relucid.domains.stars import ExactDomain, JoinDomain, StarDomain, ZonotopeDomain
+from relucid.domains.symbolic import RelaxedDomain, SymbolicDomain
+from relucid.domains.walk import Domain
+from relucid.graph.graph import Graph
+
+_PLAIN: dict[str, type[Domain[Any]]] = {
+    "interval": IntervalDomain,
+    "symbolic": SymbolicDomain,
+    "relaxed": RelaxedDomain,
+    "zonotope": ZonotopeDomain,
+    "star": StarDomain,
+    "exact": ExactDomain,
+}
+
+
+@dataclass(frozen=True)
+class DomainChoice:
+    name: DomainName = "backsub"
+    splits: int = 0  # of the input region
+    keep: int = 1  # zonotopes that `zonotope-join` keeps apart
+    optimise: bool = False  # the slopes of `backsub`
+
+    def __post_init__(self) -> None:
+        if self.name not in DOMAINS:
+            raise InputError(f"the domain is one of {', '.join(DOMAINS)}, not {self.name!r}")
+        if self.splits < 0 or self.keep < 1:
+            raise InputError("splits must be at least 0, and keep at least 1")
+
+    def on(self, graph: Graph, budget: Budget) -> Domain[Any]:
+        if self.name == "backsub":
+            return BacksubDomain(graph, budget, self.optimise)
+        if self.name == "zonotope-join":
+            return JoinDomain(graph, budget, self.keep)
+        return _PLAIN[self.name](graph, budget)

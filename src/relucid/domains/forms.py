@@ -1,0 +1,126 @@
+"""Vectors that are affine in some variables, up to a known error."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from relucid.core.arrays import Floats, Indices, Mask
+from relucid.core.errors import Undecided
+from relucid.core.rounding import TINY, gamma, lower_or_unknown
+from relucid.domains.predicate import Predicate
+from relucid.ops import Affine
+from relucid.ops.activation import Line
+
+MOST_CELLS = 2**27
+
+
+def check_cells(rows: int, columns: int) -> None:
+    if rows * columns > MOST_CELLS:
+        raise Undecided(f"this domain would need a matrix of {rows} by {columns}; backsub needs none")
+
+
+@dataclass(frozen=True, eq=False)
+class Forms:
+    """Element i is within `error[i]` of `matrix[i] @ v + offset[i]`. Later variables, which `matrix` lacks, count 0."""
+
+    matrix: Floats
+    offset: Floats
+    error: Floats
+
+    @staticmethod
+    def of_variables(count: int, first: int = 0) -> Forms:
+        check_cells(count, first + count)
+        return Forms(np.eye(count, first + count, first), np.zeros(count), np.zeros(count))
+
+    def __len__(self) -> int:
+        return len(self.offset)
+
+    def __neg__(self) -> Forms:
+        return Forms(-self.matrix, -self.offset, self.error)
+
+    def slopes(self, width: int) -> Floats:
+        check_cells(len(self), width)
+        missing = width - self.matrix.shape[1]
+        return np.hstack([self.matrix, np.zeros((len(self), missing))]) if missing else self.matrix
+
+    def take(self, rows: Indices | Mask) -> Forms:
+        return Forms(self.matrix[rows], self.offset[rows], self.error[rows])
+
+    def replacing(self, rows: Indices, other: Forms) -> Forms:
+        width = max(self.matrix.shape[1], other.matrix.shape[1])
+        result = Forms(self.slopes(width).copy(), self.offset.copy(), self.error.copy())
+        result.matrix[rows], result.offset[rows], result.error[rows] = other.slopes(width), other.offset, other.error
+        return result
+
+    def sizes(self, predicate: Predicate) -> Floats:
+        """A bound on the sum of the absolute terms of each form, which is what rounding errors scale with."""
+        return np.abs(self.matrix) @ predicate.magnitudes[: self.matrix.shape[1]] + np.abs(self.offset) + self.error
+
+    def _rounded(self, sizes: Floats, predicate: Predicate) -> Forms:
+        underflow = TINY * (1 + predicate.magnitudes.sum())
+        return Forms(self.matrix, self.offset, self.error * (1 + gamma(0)) + gamma(0) * sizes + underflow)
+
+    def along(self, line: Line, predicate: Predicate) -> Forms:
+        """Each element times its slope, plus its offset."""
+        gain = np.abs(line.slope)
+        result = Forms(line.slope[:, None] * self.matrix, line.at(self.offset), gain * self.error)
+        return result._rounded(gain * self.sizes(predicate) + np.abs(line.offset), predicate)
+
+    def plus(self, other: Forms, predicate: Predicate) -> Forms:
+        width = max(self.matrix.shape[1], other.matrix.shape[1])
+        result = Forms(self.slopes(width) + other.slopes(width), self.offset + other.offset, self.error + other.error)
+        return result._rounded(self.sizes(predicate) + other.sizes(predicate), predicate)
+
+    @staticmethod
+    def through(op: Affine, sources: Sequence[Forms], predicate: Predicate, own_rounding: float) -> Forms:
+        width = max(source.matrix.shape[1] for source in sources)
+        check_cells(max(term.map.column_cost for term in op.terms), width)
+        noise = op.noise([source.sizes(predicate) for source in sources], own_rounding)
+        error = op.spread([source.error[:, None] for source in sources])[:, 0] * (1 + own_rounding) + noise
+        offset = op.evaluate(*(source.offset[:, None] for source in sources))[:, 0]
+        result = Forms(op.linear(*(source.slopes(width) for source in sources)), offset, error)
+        return result._rounded(np.zeros(op.size), predicate)
+
+    def least(self, predicate: Predicate, by_lp: bool = False) -> Floats:
+        """inf if the predicate is empty."""
+        slopes = self.slopes(len(predicate))
+        linear = predicate.least(slopes) if by_lp else predicate.quick_least(slopes)
+        rounding = gamma(0) * (np.abs(linear) + np.abs(self.offset) + self.error)
+        return np.where(linear == np.inf, np.inf, lower_or_unknown(linear + self.offset - self.error - rounding))
+
+    def range(self, predicate: Predicate, by_lp: bool = False) -> tuple[Floats, Floats]:
+        return self.least(predicate, by_lp), -(-self).least(predicate, by_lp)
+
+    def at_most(self, limits: Floats | float, width: int) -> tuple[Floats, Floats]:
+        """Rows and limits on the variables, which hold wherever each element is at most its limit."""
+        rounding = gamma(0) * (np.abs(limits) + np.abs(self.offset) + self.error)
+        return self.slopes(width), -lower_or_unknown(self.offset - limits - self.error - rounding)
+
+    def join(self, predicate: Predicate, other: Forms, other_predicate: Predicate) -> tuple[Forms, Floats, Floats]:
+        """The coefficients of least magnitude between those of two forms, and the range of what is left of either."""
+        width = max(self.matrix.shape[1], other.matrix.shape[1])
+        ours, theirs = self.slopes(width), other.slopes(width)
+        shared = Forms(np.clip(0, np.minimum(ours, theirs), np.maximum(ours, theirs)), *np.zeros((2, len(self))))
+        rests = [forms.plus(-shared, own).range(own) for forms, own in ((self, predicate), (other, other_predicate))]
+        return shared, np.minimum(rests[0][0], rests[1][0]), np.maximum(rests[0][1], rests[1][1])
+
+    def rounding_level(self, predicate: Predicate) -> Floats:
+        """A difference that is smaller than this is lost in each element's error."""
+        return 1e-12 * self.sizes(predicate) + 8 * self.error + 1e-200
+
+    def with_slack(
+        self, low: Floats, high: Floats, predicate: Predicate, as_error: bool = False
+    ) -> tuple[Forms, Predicate]:
+        """Add to each element a number between `low` and `high`: a new variable, unless it is mere rounding."""
+        middle, radius = low / 2 + high / 2, (high / 2 - low / 2) * (1 + gamma(0)) + gamma(0) * np.abs(low + high)
+        sizes = self.sizes(predicate) + np.abs(middle)
+        wide = np.flatnonzero(~(radius <= self.rounding_level(predicate) + gamma(0) * sizes) & (not as_error))
+        check_cells(len(self), len(predicate) + len(wide))
+        generators = np.zeros((len(self), len(wide)))
+        generators[wide, np.arange(len(wide))], radius[wide] = radius[wide], 0
+        result = Forms(np.hstack([self.slopes(len(predicate)), generators]), self.offset + middle, self.error + radius)
+        wider = predicate.with_variables(-np.ones(len(wide)), np.ones(len(wide)))
+        return result._rounded(sizes, wider), wider

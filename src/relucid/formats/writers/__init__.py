@@ -1,0 +1,1 @@
+"""Networks and queries, written out for runtimes and for other solvers."""

@@ -1,0 +1,1 @@
+"""Networks as graphs: their nodes, rewriting, and the error of executing them."""

@@ -1,0 +1,166 @@
+"""A network as a runtime executes it: the same graph, with the runtime's rounding in each node's error term."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from functools import partial
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from relucid.core.arrays import Floats
+from relucid.core.errors import InputError
+from relucid.core.rounding import Reals, Rounding
+from relucid.graph.graph import INPUT, Graph, GraphBuilder, Node
+from relucid.graph.network import Elements, Network
+from relucid.graph.rewriting import rewritten
+from relucid.ops import Affine
+from relucid.ops.power import SQUARE
+
+# Beyond a sum's own terms: its bias, a scale such as Gemm's alpha, and constants that a runtime folds into weights.
+_SPARE_ROUNDINGS = 6
+
+# The arithmetic of a question that comes with no option: the model's own, the reals, or for a VNN-LIB 1.0 file the
+# reals, where a violation in onnxruntime counts too.
+Default: TypeAlias = Literal["own", "real", "vnnlib 1.0"]
+
+
+def _rounding(element_type: str, roundings: int, leeway: float = 1.0, largest_weight: float = 0.0) -> Rounding:
+    """A runtime may compute the sum `leeway` times too large or too small, and put that right afterwards."""
+    limits = np.finfo(element_type)
+    total, underflow = roundings * float(limits.eps) / 2, 2 * roundings * float(limits.tiny) * leeway
+    relative = total / (1 - total) if total < 0.5 else math.inf
+    # An average is summed before it is divided.
+    largest = float(limits.max) / leeway / roundings if largest_weight * leeway < float(limits.max) else 0.0
+    return Rounding(relative, underflow * (1 + largest_weight), underflow, largest)
+
+
+def _weight_sizes(op: Affine) -> tuple[float, float]:
+    """The least that is not zero, and the greatest."""
+    sizes = [np.abs(term.weights.value) for term in op.terms]
+    return min(float(size.min(initial=1, where=size > 0)) for size in sizes), max(
+        float(size.max(initial=0)) for size in sizes
+    )
+
+
+def _leeways(graph: Graph) -> dict[int, float]:
+    """Runtimes move a scaling past the affine nodes next to it, or fold it into their weights.
+
+    A product of two tensors is linear in each, so a scaling can pass the squares that spell it too.
+    """
+    affine = {node.id: node for node in graph.nodes if isinstance(node.op, Affine) or node.op == SQUARE}
+    own, before, after = (dict.fromkeys(affine, 1.0) for _ in range(3))
+    for node in affine.values():
+        if isinstance(node.op, Affine) and node.op.fan_in == 1:
+            least, greatest = _weight_sizes(node.op)
+            own[node.id] = max(1 / least, greatest)
+        before[node.id] = max(
+            (before[source] * own[source] for source in node.sources if source in affine), default=1.0
+        )
+        if node.op == SQUARE:
+            before[node.id] *= before[node.id]
+    for node in reversed(affine.values()):
+        for source in affine.keys() & node.sources:
+            after[source] = max(after[source], after[node.id] * own[node.id])
+    return {number: before[number] * after[number] for number in affine}
+
+
+def _rounded_copy(builder: GraphBuilder, source: int, rounding: Rounding) -> int:
+    positions = np.arange(builder.sizes[source])
+    elements = Elements(np.full(len(positions), source), positions)
+    copy, _ = elements.combine(positions, Reals.of(np.ones(len(positions))), Reals.of(0.0 * positions), builder.sizes)
+    return builder.add(replace(copy, execution=rounding), source, shape=builder.shapes[source])
+
+
+class Contradiction(RuntimeError):
+    """The runtime shows that a proof about it is wrong, so relucid is at fault."""
+
+    def __init__(self, claim: str = "a proof") -> None:
+        super().__init__(f"onnxruntime contradicts {claim}, so there is no verdict; please report this fault")
+
+
+def check_ranges(network: Network, low: Floats, high: Floats, box: tuple[Floats, Floats]) -> None:
+    """Raise Contradiction unless the runtime's outputs at the centre of a box are within their proved ranges."""
+    if network.replay is None or network.arithmetic == "real":
+        return
+    with np.errstate(over="ignore"):
+        centre = (box[0] / 2 + box[1] / 2).astype(network.element_type)
+    if ((box[0] <= centre) & (centre <= box[1])).all():
+        outputs = network.replay(centre)
+        if ((outputs < low) | (outputs > high)).any():
+            raise Contradiction("the ranges of the outputs")
+
+
+def check_arithmetic(network: Network, arithmetic: str | None) -> None:
+    if arithmetic not in (None, "real", "as-written", network.precision, network.element_type):
+        raise InputError(f"{arithmetic} arithmetic needs a {arithmetic} model, and this one is {network.precision}")
+
+
+def in_arithmetic(network: Network, arithmetic: str | None, default: Default, rounds_inputs: bool) -> Network:
+    """The network whose bounds cover what a question asks for.
+
+    Args:
+        arithmetic: What the caller asked for, if anything.
+        rounds_inputs: The runtime may be given an input that was rounded out of the region.
+    """
+    check_arithmetic(network, arithmetic)
+    if network.arithmetic != "real" or network.replay is None:  # the first has been settled by a query's types
+        return network
+    arithmetic = arithmetic or ("real" if default == "real" else None)
+    if arithmetic == "as-written" and network.runs_quantized:
+        plain = network.with_exact_sums or replace(network, optimised=None, uncovered="")
+        plain = replace(plain, replay=plain.replay_as_written, replay_as_written=None)
+        return replace(as_executed(plain, rounds_inputs), arithmetic=arithmetic)
+    if arithmetic == "real" and not network.is_quantized:
+        return replace(network, optimised=None, uncovered="")
+    if arithmetic or default != "vnnlib 1.0" or network.runs_quantized:
+        network = as_executed(network, rounds_inputs)
+    return replace(network, is_declared=arithmetic is not None)
+
+
+def rounds_by_default(network: Network) -> bool:
+    """Whether bounds cover floating-point rounding that nobody asked them to."""
+    return network.arithmetic.startswith("float") and not network.is_declared
+
+
+def as_executed(network: Network, rounds_inputs: bool = False) -> Network:
+    """Bounds on the result hold over the reals, and in the network's coarsest float type for any order of summation.
+
+    With `rounds_inputs`, they also hold when an input is first rounded to the type of the inputs.
+    """
+    arithmetic = "quantized" if network.runs_quantized else network.precision
+    return network.changed(lambda each: replace(_with_rounding(each, rounds_inputs), arithmetic=arithmetic))
+
+
+def _with_rounding(network: Network, rounds_inputs: bool) -> Network:
+    element_type, leeways = network.precision, _leeways(network.graph)
+    sources, terms = {node.id: node.sources for node in network.graph.nodes}, dict[int, int]()
+
+    def rounded(builder: GraphBuilder, node: Node) -> int:
+        op = node.op
+        if isinstance(op, Affine):
+            # A runtime may fuse an addition into the sum before it, which then runs on through both.
+            fused = max(terms.get(source, 0) for source in sources[node.id]) if op.fan_in <= len(op.terms) + 1 else 0
+            terms[node.id] = fused + (0 if op.only_moves else op.fan_in)
+            if not op.only_moves:
+                roundings = terms[node.id] + op.hidden_roundings + _SPARE_ROUNDINGS
+                rounding = _rounding(element_type, roundings, leeways[node.id], _weight_sizes(op)[1])
+                op = replace(op, execution=op.execution.and_then(rounding))
+        new = builder.add(op, *node.sources, shape=node.shape)
+        error = op.runtime_error(partial(_rounding, element_type))
+        return new if error is None else _rounded_copy(builder, new, error)
+
+    def rounded_input(builder: GraphBuilder) -> int:
+        return _rounded_copy(builder, INPUT, _rounding(network.element_type, 1))
+
+    return rewritten(network, rounded, rounded_input if rounds_inputs else None)
+
+
+def over_the_reals(graph: Graph) -> Graph:
+    """The same graph with no runtime's rounding."""
+    nodes = (
+        replace(node, op=replace(node.op, execution=Rounding())) if isinstance(node.op, Affine) else node
+        for node in graph.nodes
+    )
+    return graph.with_nodes(nodes)

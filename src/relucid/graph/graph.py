@@ -1,0 +1,128 @@
+"""The computation graph: an immutable DAG of tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from relucid.core.arrays import Array, Shape
+from relucid.core.rounding import gamma
+from relucid.ops import Affine, Nonlinear, Operator
+from relucid.ops.operator import Outcome, RulesByKind
+
+INPUT = 0  # the id of the input tensor
+
+_DYNAMIC_STEP = 1e-3  # an error relative to the largest operand that no underflow comes near
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """A tensor of this shape. Values and bounds list its elements in row-major order."""
+
+    id: int
+    op: Operator
+    sources: tuple[int, ...]
+    shape: Shape
+
+    @cached_property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def by_kind(self, rules: RulesByKind[Node, Outcome]) -> Outcome:
+        return self.op.by_kind(rules, self)
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """`nodes` are in topological order, and their ids rise."""
+
+    input_shape: Shape
+    nodes: tuple[Node, ...]
+
+    @cached_property
+    def input_size(self) -> int:
+        return math.prod(self.input_shape)
+
+    @cached_property
+    def shapes(self) -> dict[int, Shape]:
+        return {INPUT: self.input_shape} | {node.id: node.shape for node in self.nodes}
+
+    @cached_property
+    def sizes(self) -> dict[int, int]:
+        return {INPUT: self.input_size} | {node.id: node.size for node in self.nodes}
+
+    @property
+    def last(self) -> int:
+        return self.nodes[-1].id
+
+    def with_nodes(self, nodes: Iterable[Node]) -> Graph:
+        return Graph(self.input_shape, tuple(nodes))
+
+    def affine(self) -> Iterator[tuple[Node, Affine]]:
+        return ((node, op) for node in self.nodes if (op := node.op.as_affine))
+
+    def nonlinear(self) -> Iterator[tuple[Node, Nonlinear]]:
+        """The nodes whose units have phases to branch on."""
+        return ((node, op) for node in self.nodes if (op := node.op.as_activation or node.op.as_maximum))
+
+    @property
+    def is_piecewise_linear(self) -> bool:
+        return all(node.op.is_piecewise_linear for node in self.nodes)
+
+    @property
+    def has_steps(self) -> bool:
+        return not all(node.op.is_continuous for node in self.nodes)
+
+    @property
+    def has_dynamic_steps(self) -> bool:
+        """A quantizer whose step depends on the input is known only by its error."""
+        return any(op.execution.underflow > _DYNAMIC_STEP for _, op in self.affine())
+
+    @cached_property
+    def gamma(self) -> float:
+        """A relative error that covers the longest chain of sums in a pass over this graph, in either direction."""
+        longest = max([*self.sizes.values(), *(node.op.longest_sum for node in self.nodes)])
+        return gamma(2 * longest + 4 * sum(len(node.sources) for node in self.nodes))
+
+    @cached_property
+    def column_cost(self) -> int:
+        """The elements of working memory that each column of a batch takes at the widest node."""
+        return max([*self.sizes.values(), *(node.op.column_cost for node in self.nodes)])
+
+    def evaluate(self, inputs: Array) -> dict[int, Array]:
+        """Every node's value, as [element, batch], on inputs of that form and in their number type."""
+        values = {INPUT: inputs}
+        for node in self.nodes:
+            values[node.id] = node.op.evaluate(*(values[source] for source in node.sources))
+        return values
+
+    def ending_in(self, op: Affine, sources: tuple[int, ...]) -> Graph:
+        """This graph with one more node, and without the nodes that the new one does not need."""
+        kept = [Node(max(self.sizes) + 1, op, sources, (op.size,))]
+        needed = set(sources)
+        for node in reversed(self.nodes):
+            if node.id in needed:
+                kept.append(node)
+                needed.update(node.sources)
+        return self.with_nodes(reversed(kept))
+
+
+class GraphBuilder:
+    """Node number k is `nodes[k - 1]`."""
+
+    def __init__(self, input_shape: Shape) -> None:
+        self.shapes, self.sizes = [input_shape], [math.prod(input_shape)]
+        self.nodes: list[Node] = []
+
+    def add(self, op: Operator, *sources: int, shape: Shape | None = None) -> int:
+        if shape is None:
+            shape = op.output_shape(*(self.shapes[source] for source in sources))
+        self.nodes.append(Node(len(self.sizes), op, sources, shape))
+        self.shapes.append(shape)
+        self.sizes.append(math.prod(shape))
+        return self.nodes[-1].id
+
+    def build(self) -> Graph:
+        return Graph(self.shapes[INPUT], tuple(self.nodes))

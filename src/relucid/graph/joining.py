@@ -1,0 +1,122 @@
+"""Several networks side by side, as a single one."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import fields, is_dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from relucid.core.arrays import Array, Indices
+from relucid.core.errors import Undecided
+from relucid.core.rounding import Reals, Rounding
+from relucid.graph.execution import as_executed
+from relucid.graph.graph import INPUT, GraphBuilder, Node
+from relucid.graph.network import Elements, Network
+from relucid.graph.rewriting import renamed, rewrite_into
+from relucid.ops import Operator
+
+_MOST_EXACT_CONSTANTS = 2**15  # that are worth comparing as fractions
+
+
+def _equal(a: Any, b: Any) -> bool:
+    """Whether two operators are the same. Constants that were rounded must be so exactly."""
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, Reals):
+        if not np.array_equal(a.value, b.value) or (a.error is None and b.error is None):
+            return np.array_equal(a.value, b.value)
+        try:
+            return a.value.size <= _MOST_EXACT_CONSTANTS and np.array_equal(a.exact, b.exact)
+        except Undecided:
+            return False
+    if is_dataclass(a):
+        return all(_equal(getattr(a, each.name), getattr(b, each.name)) for each in fields(a))
+    if isinstance(a, tuple):
+        return len(a) == len(b) and all(map(_equal, a, b))
+    return np.array_equal(a, b)
+
+
+def _has_one_result(op: Operator) -> bool:
+    """Two models may round one operator differently, for instance if only one of them has it fused with the next."""
+    return affine.execution == Rounding() if (affine := op.as_affine) else op.is_continuous
+
+
+def _replay_all(networks: Sequence[Network], feeds: Sequence[Indices]) -> Callable[[Array], Array]:
+    def replay(point: Array) -> Array:
+        outputs: list[Array] = []
+        for network, feed in zip(networks, feeds, strict=True):
+            outputs.append(network.run(np.concatenate([point, *outputs])[feed]))
+        return np.concatenate(outputs)
+
+    return replay
+
+
+def as_one_network(networks: Sequence[Network], feeds: Sequence[Indices], size: int) -> Network:
+    """X has `size` elements, and Y is all the outputs in order. A feed lists a network's inputs by their places in X
+    followed by Y, so it may have outputs of earlier networks.
+
+    Nodes that compute the same in two of them are shared. One object that is listed twice counts as one file.
+    """
+    if any(each.runs_quantized for each in networks):
+        # An answer about a quantized network speaks of the runtime, so it must for the others too.
+        executed = {each: as_executed(each, True) for each in networks if each.replay and each.arithmetic == "real"}
+        networks = [executed.get(each, each) for each in networks]
+    whole = _joined(networks, feeds, size)
+    if not any(each.optimised for each in networks):
+        return whole
+    optimised = _joined([each.optimised or each for each in networks], feeds, size)
+    return replace(whole, optimised=replace(optimised, stands_for_reals=False))
+
+
+def _joined(networks: Sequence[Network], feeds: Sequence[Indices], size: int) -> Network:
+    builder, readers = GraphBuilder((size,)), defaultdict[tuple[int, ...], list[Node]](list)
+    inputs = Elements(np.full(size, INPUT), np.arange(size))
+
+    is_chain, added = any(feed.max() >= size for feed in feeds), dict[int, dict[str, Elements]]()
+
+    def already_there(builder: GraphBuilder, node: Node) -> int | None:
+        for each in readers[node.sources]:
+            if each.op is node.op or (_has_one_result(node.op) and _equal(each.op, node.op)):
+                return each.id
+        return None
+
+    def add(network: Network, feed: Indices) -> dict[str, Elements]:
+        own_input, known = INPUT, len(builder.nodes)
+        if not np.array_equal(feed, inputs.positions):
+            sources_so_far = Elements.concatenate([inputs, *(part["Y"] for part in added.values())])
+            own_input = sources_so_far.take(feed).gather(builder, np.arange(len(feed)), Reals.of(np.zeros(len(feed))))
+        new_ids = rewrite_into(builder, network.graph, already_there, own_input)
+        for node in builder.nodes[known:]:
+            readers[node.sources].append(node)
+        return {name: renamed(each, new_ids) for name, each in network.variables.items()}
+
+    # A quantizer can follow a continuous unit, but not lead it.
+    for number in sorted(range(len(networks)), key=lambda number: networks[number].is_quantized and not is_chain):
+        last_from = len(builder.sizes)
+        added[number] = add(networks[number], feeds[number])
+    parts = [added[number] for number in range(len(networks))]
+    variables = {"X": inputs, "Y": Elements.concatenate([part["Y"] for part in parts])}
+    if any("scores" in part for part in parts):
+        variables["scores"] = Elements.concatenate([part.get("scores", part["Y"]) for part in parts])
+    as_written = [replace(each, replay=each.replay_as_written or each.replay) for each in networks]
+    arithmetics = {each.arithmetic for each in networks}
+    arithmetic = min(arithmetics & {"as-written", "quantized"} or arithmetics)
+    # The input of a witness must suit all, so it has the coarsest type. The types' names sort that way.
+    return Network(
+        builder.build(),
+        variables,
+        (size,),
+        (len(variables["Y"]),),
+        min(each.element_type for each in networks),
+        _replay_all(networks, feeds) if any(each.replay for each in networks) else None,
+        arithmetic,
+        computes_in=min(each.precision for each in networks),
+        second_from=last_from if len(networks) == 2 and not is_chain else None,
+        replay_as_written=_replay_all(as_written, feeds) if arithmetic == "quantized" else None,
+        uncovered=next((each.uncovered for each in networks if each.uncovered), ""),
+        stands_for_reals=all(each.stands_for_reals for each in networks),
+        is_declared=all(each.is_declared for each in networks if each.replay),
+    )

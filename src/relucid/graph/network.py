@@ -1,0 +1,145 @@
+"""A loaded network."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from relucid.core.arrays import Array, Floats, Indices, Shape
+from relucid.core.errors import quoted
+from relucid.core.rounding import Reals
+from relucid.graph.graph import Graph, GraphBuilder
+from relucid.ops.affine import Affine, Term
+from relucid.ops.maps import Sparse
+
+
+@dataclass(frozen=True, eq=False)
+class Elements:
+    """A list of scalars in a graph, each given by its node and its position there."""
+
+    nodes: Indices
+    positions: Indices
+
+    def __len__(self) -> int:
+        return len(self.nodes)
+
+    @staticmethod
+    def concatenate(parts: Sequence[Elements]) -> Elements:
+        return Elements(
+            np.concatenate([part.nodes for part in parts]), np.concatenate([part.positions for part in parts])
+        )
+
+    def take(self, chosen: Indices) -> Elements:
+        return Elements(self.nodes[chosen], self.positions[chosen])
+
+    def read(self, values: Mapping[int, Array]) -> Array:
+        """These scalars, out of the values of all nodes."""
+        any_value = next(iter(values.values()))
+        result = np.empty((len(self), *any_value.shape[1:]), dtype=any_value.dtype)
+        for node in set(self.nodes.tolist()):
+            result[self.nodes == node] = values[node][self.positions[self.nodes == node]]
+        return result
+
+    def combine(
+        self, rows: Indices, weights: Reals, bias: Reals, sizes: Mapping[int, int] | Sequence[int]
+    ) -> tuple[Affine, tuple[int, ...]]:
+        """The operator that adds `weights[k]` times scalar k to output `rows[k]`, and its sources."""
+        sources = tuple(sorted(set(self.nodes.tolist()))) or (0,)
+
+        def term(source: int) -> Term:
+            own = self.nodes == source
+            part = weights.rearranged(lambda array: array[own])
+            return Term(Sparse(part.value, rows[own], self.positions[own], len(bias.value), sizes[source]), part)
+
+        return Affine(tuple(map(term, sources)), bias), sources
+
+    def gather(self, builder: GraphBuilder, rows: Indices, filler: Reals, shape: Shape | None = None) -> int:
+        """Add a node that holds scalar k at `rows[k]`. Its other elements are `filler`, which is zero at `rows`."""
+        affine, sources = self.combine(rows, Reals.of(np.ones(len(self))), filler, builder.sizes)
+        return builder.add(replace(affine, only_moves=True), *sources, shape=shape)
+
+    def in_one_node(self, builder: GraphBuilder) -> tuple[int, Indices]:
+        """A node that holds all these scalars, and their positions in it."""
+        if (self.nodes == self.nodes[0]).all():
+            return int(self.nodes[0]), self.positions
+        rows = np.arange(len(self))
+        return self.gather(builder, rows, Reals.of(np.zeros(len(self)))), rows
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    """A network that is loaded once and serves any number of queries. Make one with `relucid.load_network`."""
+
+    graph: Graph = field(repr=False)
+    # X and Y; N for the nodes of a .rlv file; "scores" for what a final Softmax turns into Y.
+    # With "excess", this is an `optimised` graph that differs from the file's only where one of those is positive.
+    variables: Mapping[str, Elements] = field(repr=False)
+    input_shape: Shape
+    output_shape: Shape
+    element_type: str  # "real" for a network that no runtime executes
+    replay: Callable[[Array], Array] | None = field(default=None, repr=False)  # the user's file on a flat input
+    arithmetic: str = "real"  # what bounds on `graph` cover besides the reals, if anything
+    computes_in: str | None = None  # the coarsest float type that it rounds to, where that may not be `element_type`
+    after_scores: str = ""  # the operator that turns "scores" into Y: Softmax or LogSoftmax
+    reduction: str | None = None  # how it was made from another network, if its file says so
+    classes: tuple[int | str, ...] | None = None  # the file's own name for each output, if it is a classifier's
+    second_from: int | None = None  # in a pair of networks, where the nodes of the one that follows the other begin
+    replay_as_written: Callable[[Array], Array] | None = field(default=None, repr=False)  # if fusing can change it
+    # A second graph that a proof must cover, if onnxruntime's optimiser makes one that computes something else.
+    optimised: Network | None = field(default=None, repr=False)
+    with_exact_sums: Network | None = field(default=None, repr=False)  # if the file's own kernels are not exact here
+    uncovered: str = ""  # what onnxruntime does that no graph follows, so that nothing can be proved
+    stands_for_reals: bool = True  # over the reals, `graph` is the file's function, and not just a model of a runtime
+    is_declared: bool = True  # `arithmetic` was asked for, by an option or by a query's types
+
+    @property
+    def executions(self) -> list[Network]:
+        """The graphs that a proof must cover."""
+        return [self] if self.optimised is None else [self, self.optimised]
+
+    def changed(self, change: Callable[[Network], Network]) -> Network:
+        """Make the same change to each of its graphs."""
+        return replace(
+            change(replace(self, optimised=None, with_exact_sums=None)),
+            optimised=self.optimised and change(self.optimised),
+            with_exact_sums=self.with_exact_sums and change(self.with_exact_sums),
+        )
+
+    def labelled(self, reason: str) -> str:
+        """The closing sentence of any answer, so that one about a reduced network is never taken for the original's."""
+        if self.reduction is None:
+            return reason
+        return f"{reason} This is about the reduced network ({quoted(self.reduction)}), not about the original."
+
+    def run(self, point: Array) -> Array:
+        """The outputs on a flat input: from the user's file if a runtime executes it, or else in float64."""
+        if self.replay:
+            return self.replay(point.astype(self.element_type))
+        return self.variables["Y"].read(self.graph.evaluate(point.astype(float)[:, None]))[:, 0]
+
+    @property
+    def precision(self) -> str:
+        """The arithmetic that a proof about its execution names."""
+        return self.computes_in or self.element_type
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether it rounds activations to a grid."""
+        return any(node.op.as_quantizer for node in self.graph.nodes) or self.graph.has_dynamic_steps
+
+    @property
+    def runs_quantized(self) -> bool:
+        """Whether it does so in onnxruntime, whose optimiser can add quantizers to a model with quantized weights."""
+        return bool(self.uncovered) or any(each.is_quantized for each in self.executions)
+
+    def measuring(self, elements: Elements, rows: Indices, weights: Floats) -> Graph:
+        """The part of the graph that these scalars need, then a node with `weights[k]` times scalar k in `rows[k]`."""
+        zero = Reals.of(np.zeros(rows.max() + 1))
+        return self.graph.ending_in(*elements.combine(rows, Reals.of(weights), zero, self.graph.sizes))
+
+    def elements(self, variables: Sequence[tuple[str, int]]) -> Elements:
+        nodes = [self.variables[name].nodes[index] for name, index in variables]
+        positions = [self.variables[name].positions[index] for name, index in variables]
+        return Elements(np.array(nodes, dtype=np.intp), np.array(positions, dtype=np.intp))

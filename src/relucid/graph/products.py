@@ -1,0 +1,83 @@
+"""Products of two scalars of a graph, spelt with squares: x y = ((c x + y / c)^2 - (c x - y / c)^2) / 4, for any c.
+
+A runtime multiplies directly. The last node's error term covers that, as its terms add up to at least |x y| in size.
+"""
+
+import math
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from relucid.core.arrays import Floats, Indices
+from relucid.core.rounding import Reals
+from relucid.graph.graph import Graph, GraphBuilder, Node
+from relucid.graph.intervals import propagate
+from relucid.graph.network import Elements
+from relucid.ops import Affine
+from relucid.ops.maps import Sparse
+from relucid.ops.power import SQUARE
+
+_SAMPLES = 16
+_MOST_DOUBLINGS = 20  # of c
+
+
+@dataclass(frozen=True, eq=False)
+class _Arguments(Affine):
+    """The squares' arguments. For each weight of each term, `sides` is 1 on an x, -1 on a y, and 0 where x is y."""
+
+    sides: tuple[Indices, ...] = field(kw_only=True)
+
+
+def add_products(builder: GraphBuilder, left: Elements, right: Elements, rows: Indices, size: int) -> int:
+    """Add a node of `size` elements, in which element `rows[k]` sums `left[k]` times `right[k]`."""
+    count, is_mixed = len(left), (left.nodes != right.nodes) | (left.positions != right.positions)
+    # One unit for each x + y, or just x if it is its own partner, and then one for each x - y.
+    mixed = np.flatnonzero(is_mixed)
+    differences, ones = count + np.arange(len(mixed)), np.ones(len(mixed), np.intp)
+    terms = Elements.concatenate([left, right.take(mixed), left.take(mixed), right.take(mixed)])
+    units = np.concatenate([np.arange(count), mixed, differences, differences])
+    signs, sides = np.concatenate([np.ones(count), ones, ones, -ones]), np.concatenate([is_mixed, -ones, ones, -ones])
+    weights = np.ones(count + len(mixed))
+    weights[mixed], weights[differences] = 0.25, -0.25
+    op, sources = terms.combine(units, Reals.of(signs), Reals.of(0 * np.abs(weights)), builder.sizes)
+    arguments = _Arguments(op.terms, op.bias, sides=tuple(sides[terms.nodes == source] for source in sources))
+    node = builder.add(SQUARE, builder.add(arguments, *sources))
+    squares, zero = Elements(np.full(len(weights), node), np.arange(len(weights))), Reals.of(np.zeros(size))
+    op, sources = squares.combine(np.append(rows, rows[mixed]), Reals.of(weights), zero, builder.sizes)
+    return builder.add(op, *sources)
+
+
+@np.errstate(all="ignore")
+def balanced(graph: Graph, low: Floats, high: Floats) -> Graph:
+    """The same function, with each c such that its two factors vary about equally on the box, as bounds like best."""
+    if not any(isinstance(node.op, _Arguments) for node in graph.nodes):
+        return graph
+    shares = np.random.default_rng(0).random((len(low), _SAMPLES))
+    values, intervals = (
+        graph.evaluate(low[:, None] * (1 - shares) + high[:, None] * shares),
+        propagate(graph, low, high),
+    )
+
+    def widths(source: int, rounding: float) -> Floats:
+        """Intervals are far too wide in a deep network. Rounding counts too, as it grows with the squares."""
+        seen = np.ptp(values[source], axis=1)
+        width = np.where(seen > 0, seen, intervals.high[source] - intervals.low[source])
+        return width + 4 * math.sqrt(rounding) * np.abs(values[source]).max(axis=1)
+
+    def rescaled(node: Node, op: _Arguments) -> Node:
+        # A sum and its difference see the same two widths, so they get the same c.
+        doublings, rows = np.zeros(op.size), []
+        for term, sides, source in zip(op.terms, op.sides, node.sources, strict=True):
+            assert isinstance(term.map, Sparse)
+            sizes = np.log2(widths(source, graph.gamma + op.execution.relative))[term.map.columns]
+            doublings -= np.bincount(term.map.rows, sides * sizes / 2, op.size)
+            rows.append(term.map.rows)
+        whole = np.rint(np.nan_to_num(doublings, posinf=0, neginf=0)).clip(-_MOST_DOUBLINGS, _MOST_DOUBLINGS)
+        terms = (
+            term.with_weights(Reals.of(np.ldexp(term.weights.value, sides * whole[own].astype(np.intp))))
+            for term, sides, own in zip(op.terms, op.sides, rows, strict=True)
+        )
+        return replace(node, op=replace(op, terms=tuple(terms)))
+
+    nodes = (rescaled(node, node.op) if isinstance(node.op, _Arguments) else node for node in graph.nodes)
+    return graph.with_nodes(nodes)

@@ -1,1 +1,0 @@
-"""Networks, properties, and the problems that the two make together."""

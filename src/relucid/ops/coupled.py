@@ -1,0 +1,41 @@
+"""Smooth operators in which each output depends on several arguments at once, such as products and Softmax."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+from relucid.core.arrays import Floats, Indices
+from relucid.ops.affine import Affine, AffineStep
+from relucid.ops.operator import Interval, LinearBounds, Operator, Outcome, Place, RulesByKind, magnitude
+
+_NEGLIGIBLE = 1e-9  # a relative width that is mere rounding
+
+
+class Coupled(Operator):
+    """It has no phases to branch on. On any box, it is an affine operator whose bias is known only within an error."""
+
+    is_piecewise_linear = False
+
+    @property
+    def as_coupled(self) -> Coupled:
+        return self
+
+    def by_kind(self, rules: RulesByKind[Place, Outcome], place: Place) -> Outcome:
+        return rules.coupled(place, self)
+
+    def linear_bounds(
+        self, sources: Sequence[Interval], output: Interval, noise: Floats | None, own_rounding: float
+    ) -> LinearBounds:
+        planes = self.linearised(sources)
+        noise = planes.noise([magnitude(source) for source in sources], own_rounding)
+        return LinearBounds(AffineStep(planes, noise), noise)
+
+    def worth_tightening(self, sources: Sequence[Interval]) -> list[Indices]:
+        return [np.flatnonzero(~(high - low <= _NEGLIGIBLE * magnitude((low, high)))) for low, high in sources]
+
+    @abstractmethod
+    def linearised(self, sources: Sequence[Interval]) -> Affine:
+        """Two parallel planes around the operator on this box: they are this, give or take its bias's error."""

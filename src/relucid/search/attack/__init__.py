@@ -1,0 +1,1 @@
+"""The search for witnesses. It never proves anything."""

@@ -1,0 +1,1 @@
+"""The `bisect` engine, which splits the input box."""

@@ -1,0 +1,1 @@
+"""The `branch` engine, which splits the phases of activations and pools."""

@@ -1,0 +1,122 @@
+"""The open subproblems of one conjunction, and a turn of splitting them that any process can take."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from relucid.bounds.conflicts import Conflicts
+from relucid.bounds.dual import FROM_PARENT, Dual, Improved, Subproblems
+from relucid.core.arrays import Floats
+from relucid.core.budget import Budget
+from relucid.core.errors import OutOfTime
+
+
+@dataclass(eq=False)
+class Findings:
+    """Everything that a frontier was given is in `stack`, in `leaves`, or settled."""
+
+    stack: list[Subproblems] = field(default_factory=list)
+    leaves: list[Subproblems] = field(default_factory=list)  # splitting cannot settle them
+    points: list[Floats] = field(default_factory=list)  # that may be witnesses
+    settled: float = 0.0
+    counts: Counter[str] = field(default_factory=Counter)
+
+    def add(self, other: Findings) -> None:
+        self.stack[:0] = other.stack
+        self.leaves += other.leaves
+        self.points += other.points
+        self.settled += other.settled
+        self.counts += other.counts
+
+    @property
+    def least_bound(self) -> float:
+        return min((float(part.bound.min()) for part in (*self.stack, *self.leaves)), default=math.inf)
+
+
+@dataclass(eq=False)
+class Frontier:
+    dual: Dual
+    rounding: Floats  # a bound this close to the level may never pass it; for each of the last layer's rows
+    is_best_first: bool
+    conflicts: Conflicts
+    found: Findings = field(default_factory=Findings)
+
+    def file(self, improved: Improved, level: float) -> None:
+        batch, found = improved.subproblems, self.found
+        is_open = ~(batch.bound > level)
+        is_marginal = ~(batch.bound < level - np.abs(batch.weights) @ self.rounding) | (improved.proved == -np.inf)
+        is_leaf = is_open & (is_marginal | (batch.choices[:, 0] < 0))
+        found.settled += float(batch.share[~is_open].sum())
+        found.points += [improved.point] * bool(is_open.any())
+        for pile, is_own in ((found.leaves, is_leaf), (found.stack, is_open & ~is_leaf)):
+            if is_own.any():
+                pile.append(batch.take(is_own))
+
+    def step(self, level: float, budget: Budget) -> None:
+        """Split one batch. It leaves the stack only at the end, so that running out of time loses nothing."""
+        size, found = self.dual.batch_size(budget.memory), self.found
+        if self.is_best_first and sum(a.nbytes for part in found.stack for a in part.arrays) < min(
+            budget.memory // 8, 2**26
+        ):
+            found.stack = [Subproblems.concatenate(found.stack)]
+        parents, rest = _newest(found.stack, size // 2)
+        tries = min(size // 2 // len(parents), int((parents.choices >= 0).sum(axis=1).min()))
+        children, settled = self.dual.split(parents), 0.0
+        if tries > 1:
+            children = self._best_of(parents, tries, level, budget)
+        is_cut, implied = self.conflicts.cut(children.states)
+        is_cut |= children.bound > level
+        settled, improved = float(children.share[is_cut].sum()), None
+        if not is_cut.all():
+            improved = self.dual.improve(children.take(~is_cut), FROM_PARENT, level, budget)
+        found.stack, found.settled = rest, found.settled + settled
+        found.counts += {
+            "subproblems": len(children),
+            "cut by conflicts": int(is_cut.sum()) * (tries < 2),
+            "implied phases": implied,
+        }
+        if improved:
+            self.conflicts.learn(improved, level)
+            self.file(improved, level)
+
+    def _best_of(self, parents: Subproblems, tries: int, level: float, budget: Budget) -> Subproblems:
+        """Strong branching. It is used while the batch has room, which is near the root, where choices count most."""
+        count, rows = len(parents), np.arange(len(parents))
+        halves = self.dual.split(parents.take(np.tile(rows, tries)), np.repeat(np.arange(tries), count))
+        halves = self.dual.improve(halves, FROM_PARENT, level, budget).subproblems
+        reached = np.minimum(halves.bound.reshape(2, tries, count), level + 0.2 * (level - parents.bound))
+        best = np.nan_to_num(4 * reached.min(axis=0) + reached.max(axis=0)).argmax(axis=0) * count + rows
+        return halves.take(np.append(best, best + tries * count))
+
+    def spare(self, memory: int) -> Frontier | None:
+        """Some of the oldest subproblems, whose trees are the largest, if that leaves us a whole batch."""
+        stack, size = self.found.stack, self.dual.batch_size(memory) // 2
+        if sum(map(len, stack)) < 2 * size:
+            return None
+        given, kept = _newest(stack[::-1], size)
+        self.found.stack = kept[::-1]
+        return replace(self, conflicts=self.conflicts.snapshot(), found=Findings([given]))
+
+    def turn(self, level: float, budget: Budget) -> Findings:
+        with np.errstate(all="ignore"), suppress(OutOfTime):
+            while self.found.stack:
+                self.step(level, budget)
+        return self.found
+
+
+def _newest(stack: list[Subproblems], size: int) -> tuple[Subproblems, list[Subproblems]]:
+    """A batch, and the stack without it. Depth first keeps the stack small, and a proof must visit all anyway."""
+    parts, rest = list[Subproblems](), stack.copy()
+    while rest and size:
+        parts.append(rest.pop())
+        if len(parts[-1]) > size:
+            order = np.argsort(parts[-1].bound)
+            rest.append(parts[-1].take(order[size:]))
+            parts[-1] = parts[-1].take(order[:size])
+        size -= len(parts[-1])
+    return Subproblems.concatenate(parts), rest

@@ -1,0 +1,79 @@
+"""Bounding a whole graph once more, layer by layer, with a branch and bound of its own for each open unit."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Generator
+
+import numpy as np
+
+from relucid.bounds.backsub import Bounds, unsettled_arguments
+from relucid.bounds.dual import Dual
+from relucid.bounds.folding import FoldedNetwork
+from relucid.bounds.tightening import Tightening
+from relucid.core.arrays import Floats, Indices
+from relucid.graph.graph import INPUT
+from relucid.ops import Nonlinear
+from relucid.parallel.helpers import DelegatedWork
+from relucid.search.context import Context
+
+_LONGEST_ERRAND = 20.0  # seconds, so that a cluster is soon free of a query that has ended
+
+
+def _tighten(
+    context: Context, folded: FoldedNetwork, node: int, op: Nonlinear, splits: int
+) -> Generator[None, None, None]:
+    low, high, helpers = folded.bounds.low[node], folded.bounds.high[node], context.query.helpers
+    elements = unsettled_arguments(op, low, high)
+    if not len(elements):
+        return
+
+    def task(some: Indices) -> Tightening:
+        dual = (context.notes.dual if context.notes else Dual)(folded, folded.reading(node, some), context.query.device)
+        return Tightening(dual, op, some, np.append(low[some], -high[some]), splits)
+
+    def keep(some: Indices, ends: Floats) -> None:
+        low[some], high[some] = ends[: len(some)], -ends[len(some) :]
+
+    budget = context.budget.part(sharers=helpers.sharers)
+    size = max(task(elements[:1]).dual.batch_size(budget.memory) // (4 if splits else 2), 1)
+    if splits and helpers.has_room and len(elements) < 4 * size * (hands := 1 + helpers.size):  # even shares for all
+        size = -(-len(elements) // (hands * -(-len(elements) // (size * hands))))
+    waiting = deque(elements[start : start + size] for start in range(0, len(elements), size))
+    delegated = DelegatedWork[Indices](helpers)
+
+    def exchange(is_idle: bool) -> None:
+        for some, ends in delegated.returned(is_idle):
+            if ends is None:
+                waiting.append(some)
+            else:
+                keep(some, ends)
+        # The last few are not queued behind others, or we would sit idle until they are done.
+        while splits and len(waiting) > (len(delegated) >= helpers.size) * helpers.size and helpers.has_room:
+            delegated.send(some := waiting.pop(), task(some).finished, budget.part(_LONGEST_ERRAND))
+
+    while waiting or delegated:
+        own = task(waiting.popleft()) if waiting else None
+        exchange(is_idle=own is None)
+        if own:
+            for _ in own.steps(budget):
+                exchange(is_idle=False)
+                yield None
+            keep(own.elements, own.ends)
+            if context.notes:
+                context.notes.tightened(node, own)
+        yield None
+
+
+def tightened(context: Context, splits: int) -> Generator[None, None, FoldedNetwork]:
+    """The folded of the new bounds. Each bound gets so many splits."""
+    known = context.bounds
+    bounds = Bounds.of_inputs(known.graph, (known.low[INPUT], known.high[INPUT]), known.ball)
+    folded = FoldedNetwork(bounds, context.budget)
+    for node in known.graph.nodes:
+        op = node.op.as_activation or node.op.as_maximum
+        if op and any(layer.units for layer in folded.layers):
+            yield from _tighten(context, folded, node.sources[0], op, splits)
+        bounds.advance(node, context.budget, inner=False, known=known)
+        folded.add(node)
+    return folded

@@ -1,0 +1,1 @@
+"""Searches over the codes of a quantized input."""

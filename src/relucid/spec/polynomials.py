@@ -1,0 +1,81 @@
+"""Products in a property, as further outputs of the network."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+import numpy as np
+
+from relucid.core.arrays import Array
+from relucid.core.rounding import Reals
+from relucid.graph.graph import GraphBuilder
+from relucid.graph.network import Elements, Network
+from relucid.graph.products import add_products
+from relucid.graph.rewriting import rewrite_into
+from relucid.spec.formula import Expression
+
+Products: TypeAlias = Sequence[tuple[Expression, Expression]]
+
+
+def with_products(network: Network, products: Products) -> Network:
+    """Y goes on with the product of each pair of factors. A factor may name earlier products."""
+    first, builder = len(network.variables["Y"]), GraphBuilder(network.graph.input_shape)
+    rewrite_into(builder, network.graph)
+    unset = Elements(*np.zeros((2, len(products)), np.intp))
+    outputs = Elements.concatenate([network.variables["Y"], unset])
+    grown = replace(network, variables={"X": network.variables["X"], "Y": outputs})
+    for layer in _layers(products, first):
+        factors = [products[number][side] for side in (0, 1) for number in layer]
+        left, right = np.split(np.arange(len(factors)), 2)
+        scalars = _as_scalars(factors, grown, builder)
+        places = first + np.array(layer)
+        outputs.nodes[places] = add_products(builder, scalars.take(left), scalars.take(right), left, len(layer))
+        outputs.positions[places] = left
+    return replace(
+        grown,
+        graph=builder.build(),
+        output_shape=(len(outputs),),
+        replay=network.replay and _replaying(network.replay, products),
+        replay_as_written=network.replay_as_written and _replaying(network.replay_as_written, products),
+    )
+
+
+def _layers(products: Products, first: int) -> list[list[int]]:
+    """The products' numbers, in groups that need only earlier groups."""
+    depths, layers = dict[tuple[str, int], int](), list[list[int]]()
+    for number, (left, right) in enumerate(products):
+        depth = max((depths.get(variable, 0) for variable in left.terms | right.terms), default=0)
+        depths["Y", first + number] = depth + 1
+        layers += [[]] * (depth == len(layers))
+        layers[depth].append(number)
+    return layers
+
+
+def _as_scalars(factors: list[Expression], network: Network, builder: GraphBuilder) -> Elements:
+    """Equal factors are one scalar, so that a square is known for one."""
+    keys = [(frozenset(each.terms.items()), each.constant) for each in factors]
+    rows = {key: row for row, key in enumerate(dict.fromkeys(keys))}
+    terms = [(row, *term) for (own, _), row in rows.items() for term in sorted(own)]
+    op, sources = network.elements([variable for _, variable, _ in terms]).combine(
+        np.array([row for row, _, _ in terms], np.intp),
+        Reals.rounded([weight for _, _, weight in terms]),
+        Reals.rounded([constant for _, constant in rows]),
+        builder.sizes,
+    )
+    return Elements(np.full(len(keys), builder.add(op, *sources)), np.array([rows[key] for key in keys]))
+
+
+def _replaying(replay: Callable[[Array], Array], products: Products) -> Callable[[Array], Array]:
+    def extended(point: Array) -> Array:
+        values = {"X": point.tolist(), "Y": replay(point).astype(float).tolist()}
+
+        def value(factor: Expression) -> float:
+            return sum((weight * values[side][i] for (side, i), weight in factor.terms.items()), float(factor.constant))
+
+        for left, right in products:
+            values["Y"].append(value(left) * value(right))
+        return np.array(values["Y"])
+
+    return extended

@@ -1,1 +1,0 @@
-"""Queries written out for other solvers."""

@@ -1,0 +1,182 @@
+"""A batch goes on past a row that fails, and resumes with no stale answer."""
+
+import csv
+import os
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import asdict
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from models import chain, dense, unit_box, vnnlib
+
+import relucid
+from relucid.api import batch as module
+from relucid.core.result import Assignment, Result, Witness
+from relucid.formats.finished import Finished
+from relucid.formats.instances import read_instances
+from relucid.parallel.pool import CAN_FORK
+
+forks = pytest.mark.skipif(not CAN_FORK, reason="the workers must inherit a patch")
+
+
+def save_model(factor):
+    """y = factor x, with the weight in a file of its own, so that the model's file is the same for any factor."""
+    Path("weights").unlink(missing_ok=True)
+    onnx.save(
+        chain([1, 1], dense(factor)), "net.onnx", save_as_external_data=True, location="weights", size_threshold=0
+    )
+
+
+def save_query(name, level):
+    Path(f"{name}.vnnlib").write_text(vnnlib(1, 1, *unit_box(1), f"(>= Y_0 {level})"))
+
+
+def save_rows(names, timeout=20):
+    Path("instances.csv").write_text("".join(f"net.onnx,{name}.vnnlib,{timeout}\n" for name in names))
+
+
+@pytest.fixture(autouse=True)
+def suite(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_model(1)
+    for name, level in zip("abc", (0.5, 1.5, 2.5), strict=True):
+        save_query(name, level)
+    save_rows("abc")
+
+
+def run(**options):
+    rows = relucid.batch("instances.csv", "out.csv", **{"threads": 1} | options)
+    with open("out.csv") as file:
+        assert [row["verdict"] for row in csv.DictReader(file)] == [row.verdict for row in rows]
+    return rows
+
+
+def outline(rows):
+    """Capitals are for rows that were taken over."""
+    return " ".join(row.verdict.upper() if row.is_resumed else row.verdict for row in rows)
+
+
+def cut_short():
+    rows = []
+
+    def on_row(row, _):
+        rows.append(row)
+        if len(rows) == 2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run(on_row=on_row)
+    return rows
+
+
+def before_deciding(monkeypatch, name, action):
+    decision = module.decision
+
+    def patched(network, formula, query, *rest):
+        if query.stem == name:
+            action()
+        return decision(network, formula, query, *rest)
+
+    monkeypatch.setattr(module, "decision", patched)
+
+
+def test_any_exception_is_one_rows_error(monkeypatch):
+    before_deciding(monkeypatch, "b", lambda: 1 / 0)
+    rows = run()
+    assert outline(rows) == "sat error unsat" and "ZeroDivisionError" in rows[1].reason
+
+
+@forks
+def test_a_row_that_kills_its_process_loses_no_other(monkeypatch):
+    before_deciding(monkeypatch, "b", lambda: os.kill(os.getpid(), signal.SIGKILL))
+    save_rows("abcbac")
+    rows = run(threads=2)
+    assert outline(rows) == "sat error unsat error sat unsat" and "died" in rows[1].reason
+
+
+def test_resuming_keeps_times_and_witnesses_and_leaves_nothing_behind():
+    first = cut_short()
+    with open("out.csv", "a") as file:
+        file.write("net.onnx,c.vnnlib,sat")
+    rows = run()
+    assert outline(rows) == "SAT UNSAT unsat"
+    np.testing.assert_equal([asdict(row.result) for row in rows[:2]], [asdict(row.result) for row in first])
+    assert not list(Path().glob(".*")) and outline(run()) == "sat unsat unsat"
+
+
+def damage_answers():
+    for path in Path(".out.csv.resume").iterdir():
+        path.write_bytes(path.read_bytes()[:40])
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        (lambda: save_model(2), "sat sat unsat"),
+        (lambda: save_query("b", 0.7), "SAT sat unsat"),
+        (lambda: save_rows("cba"), "unsat UNSAT SAT"),
+        (lambda: save_rows("abc", timeout=30), "sat unsat unsat"),
+        (lambda: {"arithmetic": "float32"}, "sat unsat unsat"),
+        (lambda: os.remove("a.vnnlib"), "error UNSAT unsat"),
+        (lambda: os.remove("out.csv"), "sat unsat unsat"),
+        (damage_answers, "sat unsat unsat"),
+    ],
+)
+def test_only_the_very_same_question_is_taken_over(change, expected):
+    cut_short()
+    assert outline(run(**change() or {})) == expected
+
+
+def test_an_answer_is_not_kept_if_its_file_changed_during_the_run(monkeypatch):
+    with monkeypatch.context() as patch:
+        before_deciding(patch, "a", lambda: save_query("b", 0.25))
+        assert outline(cut_short()) == "sat sat"
+    save_query("b", 1.5)
+    assert outline(run()) == "SAT unsat unsat"
+
+
+def test_every_kind_of_witness_reads_back():
+    values, exact = np.array([[0.1, np.inf]], np.float16), (Fraction(1, 3), Fraction(10**5000))
+    witness = Witness(values, values[0], "real", exact, ("fused",), {"ratio": Assignment("real", values, exact)})
+    Path("out.csv").touch()
+    Finished("out.csv").put("key", Result("sat", "", 1.0, witness, statistics={"boxes": np.int64(3)}))
+    read = Finished("out.csv").get("key")
+    assert read.witness.inputs.dtype == np.float16 and read.statistics == {"boxes": 3}
+    np.testing.assert_equal(asdict(read.witness), asdict(witness))
+
+
+@forks
+@pytest.mark.skipif(relucid.api.options.available_cores() < 2, reason="it needs two cores")
+def test_rows_behind_a_slow_one_survive_a_kill():
+    script = (
+        "import time, relucid.api.batch as b; decide = b.decision\n"
+        "b.decision = lambda *given: time.sleep(99) if given[2].stem == 'a' else decide(*given)\n"
+        "b.batch('instances.csv', 'out.csv')"
+    )
+    with subprocess.Popen([sys.executable, "-c", script]) as child:
+        while len(list(Path().glob(".out.csv.resume/*.json"))) < 2 and child.poll() is None:
+            time.sleep(0.05)
+        child.kill()
+    assert outline(run()) == "sat UNSAT UNSAT"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "modèle.onnx,a.vnnlib,0.5\n,b.rlv,10\n",
+        "modèle.onnx;a.vnnlib;0,5\r\n;b.rlv;10\r\n",
+        "Our suite\n\nnetwork\tproperty\ttimeout\nmodèle.onnx\ta.vnnlib\t0,5\n\tb.rlv\t10\n",
+    ],
+    ids=["commas", "semicolons", "tabs under a title"],
+)
+def test_instances_as_spreadsheets_save_them(text, encoding):
+    Path("rows.csv").write_bytes(text.encode(encoding))
+    rows = [(each.network, each.property, each.timeout) for each in read_instances("rows.csv")]
+    assert rows == [("modèle.onnx", "a.vnnlib", 0.5), ("", "b.rlv", 10)]
