@@ -8,7 +8,7 @@ from models import IDENTITY, perceptron, run
 
 import relucid
 from relucid import InputError, X, Y, box
-from relucid.bounds import triangular_form
+from relucid.bounding import triangular_form
 from relucid.search.branch import engine as branch
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -13,8 +13,8 @@ from oracle import TinyNetwork, exact
 
 import relucid
 from relucid import X, Y
-from relucid.bounds.backsub import back_substitute
-from relucid.bounds.difference import tighten_in_step
+from relucid.bounding.backsub import back_substitute
+from relucid.bounding.difference import tighten_in_step
 from relucid.cli import run as run_command
 from relucid.core.budget import Budget
 from relucid.spec.pair import apart, paired

@@ -238,7 +238,7 @@ def test_a_product_of_disjunctions_is_not_expanded(engine, path):
 
 
 def test_bisection_of_a_network_too_large_for_the_kernel(path, monkeypatch):
-    monkeypatch.setattr("relucid.bounds.triangular_form.MOST_CELLS", 1500)
+    monkeypatch.setattr("relucid.bounding.triangular_form.MOST_CELLS", 1500)
     model = perceptron(0, 2, 24, 24, 1)
     certified(path, model, near_the_top(model, 2, 1.0, 0.1), engine="bisect")
     assert set(read_certificate(path).proof.steps["kind"]) == {Kind.SPLIT, Kind.BOUND, Kind.LEAF}
@@ -303,7 +303,7 @@ def test_rlv_and_two_networks_in_float32(path, tmp_path):
     for gap, verdict in (("0.05", "sat"), ("0.2", "unsat")):
         lines = [*assertions, f"(>= (- fY[0,0] gY[0,0]) {gap})"]
         query = save(tmp_path, RAMP, text + "".join(f"(assert {each})" for each in lines))
-        assert certified(path, *query, verdict)[0].arithmetic == "float32"
+        assert certified(path, *query, verdict, arithmetic=None)[0].arithmetic == "float32"
     relucid.verify(*query, certificate=path, arithmetic="real")
     assert not relucid.check(path, *query)
     assert relucid.check(path, *query, arithmetic="real").arithmetic == "real"

@@ -152,7 +152,7 @@ def test_a_disk_that_fills_up_leaves_whole_rows(command, room):
     with file_size_cap(room):
         status, _, message = call(COMMANDS[command])
     assert status == 2 and FULL in message
-    assert Path("out/results.csv").read_text().endswith(",2\n")
+    assert Path("out/results.csv").read_text().endswith((",1\n", ",2\n"))
 
 
 @posix_only

@@ -4,7 +4,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from bounds.test_rounding import ill_conditioned
+from bounding.test_rounding import ill_conditioned
 from formats.test_onnx import MODELS
 from models import RELU, chain, dense, node, perceptron, run
 from oracle import TinyNetwork, random_query

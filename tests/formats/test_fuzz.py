@@ -15,13 +15,13 @@ from random import Random
 import numpy as np
 import onnx
 import pytest
-import test_logic
-import test_onnx
-import test_quantized
 from commands import EXAMPLES, call
+from formats import test_onnx
 from models import chain, perceptron, unit_box, vnnlib
 from onnx import helper, numpy_helper
+from ops import test_logic
 from PIL import Image
+from search import test_quantized
 
 SEEDS = int(os.environ.get("RELUCID_TEST_SEEDS", 40))
 LIMITS = "--timeout 5 --threads 1"

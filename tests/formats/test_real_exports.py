@@ -129,7 +129,8 @@ def test_scikit_learns_perceptrons(task, dtype):
     model = skl2onnx.to_onnx(pipeline.fit(x, targets.get(task, y)), x[:1])
     network = assert_verifies(model, pipeline.predict_proba if task in targets else pipeline.predict)
     if task in targets:
-        label = pipeline.predict(x[:1]).item()
+        position = int(pipeline.predict_proba(x[:1]).argmax())
+        label = "abc"[position] if task == "named classes" else position
         assert relucid.robust(network, x[0], 1e-4, label=label, value_range=(-99, 99)).verdict == "unsat"
 
 

@@ -16,7 +16,7 @@ from relucid.graph.products import balanced
 from relucid.kernels.cache import kernel
 from relucid.kernels.curves import line_below
 from relucid.ops import Power
-from relucid.search.bisect.engine import _tabulated
+from relucid.search.bisect.curve_tables import tabulated
 
 EXPONENTS = [2.0, 3.0, 4.0, 7.0, -1.0, -2.0, -3.0, 0.5, 0.1, 1.5, -0.5]
 HALVES = node("Split", axis=1, num_outputs=2, name=["a", "b"])
@@ -40,8 +40,8 @@ def test_lines_and_ranges_enclose_a_power(exponent):
             ]
             for side in (0, 1)
         )
-        below.append(compiled_line(_tabulated((op,)), 0, start, end, 1e-15))
-        above.append(np.multiply(compiled_line(_tabulated((op,)), 1, -end, -start, 1e-15), (1, -1)))
+        below.append(compiled_line(tabulated((op,)), 0, start, end, 1e-15))
+        above.append(np.multiply(compiled_line(tabulated((op,)), 1, -end, -start, 1e-15), (1, -1)))
         if (exponent < 0 and start <= 0 <= end) or (exponent % 1 and start < 0):
             assert all(offset == -np.inf for _, offset in below) and all(offset == np.inf for _, offset in above)
             continue

@@ -11,7 +11,7 @@ from relucid import Y, any_of, box
 from relucid.kernels.cache import kernel
 from relucid.kernels.curves import line_below
 from relucid.ops.smooth import FLAT_BEYOND, RUNTIME_ERROR, Gentle
-from relucid.search.bisect.engine import _tabulated
+from relucid.search.bisect.curve_tables import tabulated
 
 ROOT_OF_TAU = Decimal("2.50662827463100050241576528481104525300698674060993831662992")
 
@@ -66,7 +66,7 @@ def test_lines_and_ranges_enclose_the_function(op):
 
 @each_activation
 def test_the_kernels_lines_enclose_it_too(op):
-    compiled, curves = kernel(lambda *arguments: line_below(*arguments)), _tabulated((op,))
+    compiled, curves = kernel(lambda *arguments: line_below(*arguments)), tabulated((op,))
     for low, high in zip(*intervals(1500), strict=True):
         x = np.linspace(low, high, 200)
         below, above = compiled(curves, 0, low, high, 1e-15), compiled(curves, 1, -high, -low, 1e-15)

@@ -19,7 +19,7 @@ from models import perceptron, run, unit_box, vnnlib
 import relucid
 from relucid import InputError, Y, box
 from relucid.api.demonstration import BUNDLE
-from relucid.bounds.device import Device
+from relucid.bounding.device import Device
 from relucid.core.budget import Budget
 from relucid.parallel import helpers
 from relucid.search.bisect import engine as bisect

@@ -8,7 +8,7 @@ from reduction.test_reduce import DIGITS, LENET, NETWORKS, error, inputs_for, ma
 
 import relucid
 from relucid import InputError, box
-from relucid.bounds.backsub import back_substitute
+from relucid.bounding.backsub import back_substitute
 from relucid.core.budget import Budget
 
 torch = pytest.importorskip("torch")

@@ -13,12 +13,12 @@ from models import RELU, chain, dense, node, perceptron, run
 
 import relucid
 from relucid import Y, box
-from relucid.bounds import backsub
-from relucid.bounds import device as devices
-from relucid.bounds.backsub import back_substitute
-from relucid.bounds.conflicts import Conflicts
-from relucid.bounds.dual import THOROUGH, Dual
-from relucid.bounds.folding import FoldedNetwork
+from relucid.bounding import backsub
+from relucid.bounding import device as devices
+from relucid.bounding.backsub import back_substitute
+from relucid.bounding.conflicts import Conflicts
+from relucid.bounding.dual import THOROUGH, Dual
+from relucid.bounding.folding import FoldedNetwork
 from relucid.core.budget import Budget
 from relucid.encoding.relaxation import Relaxation
 from relucid.kernels.sparse import RowMatrix

@@ -13,7 +13,7 @@ from relucid.api.loading import NetworkLike, PropertyLike, as_network, as_region
 from relucid.api.numbers import DEFAULT_TOLERANCE, as_decimal, checked_tolerance
 from relucid.api.options import Options, Runnable, SearchOptions
 from relucid.api.verification import UNSTARTED, in_query_arithmetic
-from relucid.bounds.backsub import back_substitute
+from relucid.bounding.backsub import back_substitute
 from relucid.core.arrays import Mask
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypedDict, TypeVar
 
-from relucid.bounds.device import Device, TorchDevice
+from relucid.bounding.device import Device, TorchDevice
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError, OutOfTime
 from relucid.core.extras import require

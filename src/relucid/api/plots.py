@@ -13,7 +13,7 @@ import numpy as np
 from relucid.api.loading import NetworksLike, PropertyLike, as_query, regions_of
 from relucid.api.options import Options, limited_threads
 from relucid.api.ranges import DEFAULT_SECONDS_PER_DOMAIN, DomainOptions, RegionLike, Setting, split_options
-from relucid.bounds.backsub import back_substitute
+from relucid.bounding.backsub import back_substitute
 from relucid.core.arrays import Floats, Indices
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError, OutOfTime, Undecided

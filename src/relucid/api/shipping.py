@@ -15,7 +15,7 @@ from typing import Any
 import cloudpickle
 
 from relucid.api.loading import whole_contents
-from relucid.bounds.folding import Layer
+from relucid.bounding.folding import Layer
 from relucid.formats.files import suffix
 from relucid.parallel.helpers import SharedArgument
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from relucid.bounds.backsub import Bounds
-from relucid.bounds.device import Device
-from relucid.bounds.folding import FoldedNetwork
-from relucid.bounds.tightening import optimised_least
+from relucid.bounding.backsub import Bounds
+from relucid.bounding.device import Device
+from relucid.bounding.folding import FoldedNetwork
+from relucid.bounding.tightening import optimised_least
 from relucid.core.arrays import Floats
 from relucid.core.budget import Budget
 from relucid.domains.forms import Forms

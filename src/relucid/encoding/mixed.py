@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from relucid.bounds.backsub import Bounds
+from relucid.bounding.backsub import Bounds
 from relucid.core.arrays import Indices
 from relucid.core.errors import Undecided
 from relucid.core.rounding import TINY

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from relucid.bounds.backsub import Bounds
+from relucid.bounding.backsub import Bounds
 from relucid.core.arrays import Indices, Mask
 from relucid.core.rounding import EPSILON
 from relucid.encoding.ball import BallRows

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from relucid.bounds.backsub import Bounds
+from relucid.bounding.backsub import Bounds
 from relucid.core.arrays import Floats, Indices, Mask
 from relucid.core.rounding import INPUT_CLEARANCE, LP_ZERO, TINY
 from relucid.encoding.network import Encoding

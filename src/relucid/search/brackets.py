@@ -9,7 +9,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from relucid.bounds.backsub import back_substitute
+from relucid.bounding.backsub import back_substitute
 from relucid.core.errors import OutOfTime, Undecided
 from relucid.core.result import Bracket, BracketVerdict, Progress, Witness
 from relucid.core.text import text_down, text_up

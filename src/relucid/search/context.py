@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from relucid.bounds.backsub import Bounds, back_substitute
-from relucid.bounds.device import Device
+from relucid.bounding.backsub import Bounds, back_substitute
+from relucid.bounding.device import Device
 from relucid.core.arrays import Floats
 from relucid.core.budget import Budget
 from relucid.core.errors import Undecided
@@ -166,7 +166,7 @@ class Context:
         problem = self.problem
         bounds = back_substitute(problem.graph, problem.box.outer, problem.ball, self.budget, known=known)
         if (second_from := self.judge.network.second_from) is not None and not self.refutes(bounds):
-            from relucid.bounds.difference import tighten_in_step
+            from relucid.bounding.difference import tighten_in_step
 
             is_open = ~(bounds.low[problem.graph.last] > self.level)
             tighten_in_step(bounds, second_from, np.flatnonzero(is_open), self.budget)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from relucid.bounds.backsub import Bounds
+from relucid.bounding.backsub import Bounds
 from relucid.core.errors import InputError, Undecided
 from relucid.core.options import Engine
 from relucid.graph.intervals import why_unbounded

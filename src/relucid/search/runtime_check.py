@@ -11,7 +11,7 @@ from contextlib import closing
 
 import numpy as np
 
-from relucid.bounds.backsub import back_substitute
+from relucid.bounding.backsub import back_substitute
 from relucid.core.arrays import FLOAT_TYPES, Floats
 from relucid.core.errors import Undecided
 from relucid.core.result import Progress

@@ -15,7 +15,7 @@ from functools import partial
 
 import numpy as np
 
-from relucid.bounds.twins import samples
+from relucid.bounding.twins import samples
 from relucid.core.arrays import Floats
 from relucid.core.errors import Undecided
 from relucid.core.result import Result, Verdict, Witness

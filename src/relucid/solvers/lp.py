@@ -122,7 +122,7 @@ class LinearProgram:
         return float(bound) if np.isfinite(bound) else -math.inf
 
     def limits_within(self, cost: Floats, solution: Solution, most: float) -> LinearLimits:
-        """limits that hold where the cost is at most `most`: leaving a side that the bound rests on uses up room."""
+        """Limits that hold where the cost is at most `most`: leaving a side that the bound rests on uses up room."""
         assert solution.duals is not None
         duals, own, room = self.bound_terms(cost, solution.duals)[0], self.limits, most - solution.bound
         ends: list[Floats] = []

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from relucid.bounds.backsub import Bounds
+from relucid.bounding.backsub import Bounds
 from relucid.encoding.mixed import MixedEncoding
 from relucid.encoding.network import Encoding
 from relucid.formats.writers.scalars import name

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 from fractions import Fraction
 
-from relucid.bounds.backsub import Bounds
+from relucid.bounding.backsub import Bounds
 from relucid.formats.files import decimal_text, has_finite_decimal
 from relucid.formats.writers.scalars import Sum, name, remembered, sums
 from relucid.graph.graph import Graph, Node

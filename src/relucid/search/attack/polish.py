@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from relucid.bounds.backsub import Bounds
+from relucid.bounding.backsub import Bounds
 from relucid.core.arrays import Floats, Indices, Mask
 from relucid.encoding.network import estimated_entries
 from relucid.encoding.relaxation import Relaxation

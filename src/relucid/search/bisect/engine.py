@@ -14,9 +14,9 @@ from collections.abc import Generator
 
 import numpy as np
 
-from relucid.bounds.backsub import back_substitute
-from relucid.bounds.triangular_form import TooLarge, TriangularForm, triangular_form_of
-from relucid.bounds.twins import triangular_twins
+from relucid.bounding.backsub import back_substitute
+from relucid.bounding.triangular_form import TooLarge, TriangularForm, triangular_form_of
+from relucid.bounding.twins import triangular_twins
 from relucid.core.arrays import Floats
 from relucid.core.errors import Undecided
 from relucid.core.rounding import TINY

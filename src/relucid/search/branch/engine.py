@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from relucid.bounds.conflicts import Conflicts
-from relucid.bounds.dual import THOROUGH, Dual, Subproblems
-from relucid.bounds.folding import FoldedNetwork
-from relucid.bounds.tightening import optimised_least
+from relucid.bounding.conflicts import Conflicts
+from relucid.bounding.dual import THOROUGH, Dual, Subproblems
+from relucid.bounding.folding import FoldedNetwork
+from relucid.bounding.tightening import optimised_least
 from relucid.core.errors import Undecided
 from relucid.encoding.network import estimated_entries
 from relucid.ops import PiecewiseLinear, Smooth

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from relucid.bounds.backsub import Bounds
+from relucid.bounding.backsub import Bounds
 from relucid.core.arrays import Array, Floats, Indices, Mask
 from relucid.core.errors import Undecided
 from relucid.core.rounding import as_fractions

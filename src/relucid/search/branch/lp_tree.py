@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from relucid.bounds.backsub import Bounds
+from relucid.bounding.backsub import Bounds
 from relucid.core.arrays import Floats, Indices, Mask
 from relucid.core.errors import OutOfTime, Undecided
 from relucid.encoding.relaxation import Relaxation

@@ -7,10 +7,10 @@ from collections.abc import Generator
 
 import numpy as np
 
-from relucid.bounds.backsub import Bounds, unsettled_arguments
-from relucid.bounds.dual import Dual
-from relucid.bounds.folding import FoldedNetwork
-from relucid.bounds.tightening import Tightening
+from relucid.bounding.backsub import Bounds, unsettled_arguments
+from relucid.bounding.dual import Dual
+from relucid.bounding.folding import FoldedNetwork
+from relucid.bounding.tightening import Tightening
 from relucid.core.arrays import Floats, Indices
 from relucid.graph.graph import INPUT
 from relucid.ops import Nonlinear
@@ -66,7 +66,7 @@ def _tighten(
 
 
 def tightened(context: Context, splits: int) -> Generator[None, None, FoldedNetwork]:
-    """The folded of the new bounds. Each bound gets so many splits."""
+    """The network folded on the new bounds. Each bound gets so many splits."""
     known = context.bounds
     bounds = Bounds.of_inputs(known.graph, (known.low[INPUT], known.high[INPUT]), known.ball)
     folded = FoldedNetwork(bounds, context.budget)

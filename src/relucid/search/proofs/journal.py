@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from relucid.bounds.device import Device
-from relucid.bounds.dual import Dual, Effort, Improved, Subproblems
-from relucid.bounds.folding import FoldedNetwork, Layer
-from relucid.bounds.open_units import OpenMaxima
+from relucid.bounding.device import Device
+from relucid.bounding.dual import Dual, Effort, Improved, Subproblems
+from relucid.bounding.folding import FoldedNetwork, Layer
+from relucid.bounding.open_units import OpenMaxima
 from relucid.checker.claim import Claim
 from relucid.core.arrays import Array, Floats, Indices, Mask
 from relucid.core.budget import Budget
@@ -30,7 +30,7 @@ from relucid.spec.problem import Gate, Problem
 from relucid.spec.regions import Box
 
 if TYPE_CHECKING:
-    from relucid.bounds.tightening import Tightening
+    from relucid.bounding.tightening import Tightening
     from relucid.encoding.relaxation import Relaxation
     from relucid.kernels.explorer import OpenBox, Outcome
 

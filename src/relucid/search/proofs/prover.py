@@ -15,7 +15,7 @@ from functools import cached_property
 
 import numpy as np
 
-from relucid.bounds.backsub import Bounds
+from relucid.bounding.backsub import Bounds
 from relucid.checker.arithmetic import Cases
 from relucid.checker.claim import Claim, Clause
 from relucid.checker.rules import Checker, assuming, whole_query

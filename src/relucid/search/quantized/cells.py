@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from relucid.bounds.backsub import Bounds
+from relucid.bounding.backsub import Bounds
 from relucid.core.arrays import Floats
 from relucid.core.errors import Undecided
 from relucid.core.rounding import lower_or_unknown

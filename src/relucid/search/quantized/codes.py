@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from relucid.bounds.backsub import back_substitute
+from relucid.bounding.backsub import back_substitute
 from relucid.core.arrays import Floats
 from relucid.core.budget import Budget
 from relucid.core.errors import Undecided

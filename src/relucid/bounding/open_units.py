@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from relucid.bounds.device import Batch, Device
+from relucid.bounding.device import Batch, Device
 from relucid.core.arrays import Array, Floats, Indices, Mask
 from relucid.core.rounding import TINY, gamma
 from relucid.ops import Activation, Maximum, PiecewiseLinear

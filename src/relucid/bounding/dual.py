@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from relucid.bounds.device import Batch, Device
-from relucid.bounds.folding import FoldedNetwork, Layer
-from relucid.bounds.open_units import OpenUnits, Relaxed
+from relucid.bounding.device import Batch, Device
+from relucid.bounding.folding import FoldedNetwork, Layer
+from relucid.bounding.open_units import OpenUnits, Relaxed
 from relucid.core.arrays import Array, Floats, Indices, Mask
 from relucid.core.budget import Budget
 from relucid.core.rounding import gamma, lower_or_unknown

@@ -6,7 +6,7 @@ import copy
 
 import numpy as np
 
-from relucid.bounds.dual import Dual, Improved
+from relucid.bounding.dual import Dual, Improved
 from relucid.core.arrays import Array, Indices, Mask
 
 _KEPT = 256

@@ -12,13 +12,13 @@ from models import RELU, chain, dense, node
 
 import relucid
 from relucid import Y, box
-from relucid.bounds.backsub import back_substitute
-from relucid.bounds.conflicts import Conflicts
-from relucid.bounds.device import Device
-from relucid.bounds.difference import tighten_in_step
-from relucid.bounds.dual import FROM_PARENT, Dual
-from relucid.bounds.folding import FoldedNetwork
-from relucid.bounds.tightening import Tightening
+from relucid.bounding.backsub import back_substitute
+from relucid.bounding.conflicts import Conflicts
+from relucid.bounding.device import Device
+from relucid.bounding.difference import tighten_in_step
+from relucid.bounding.dual import FROM_PARENT, Dual
+from relucid.bounding.folding import FoldedNetwork
+from relucid.bounding.tightening import Tightening
 from relucid.core.budget import Budget
 from relucid.core.rounding import Reals, as_fractions
 from relucid.graph.graph import Graph

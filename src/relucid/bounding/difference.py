@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from relucid.bounds.backsub import Bounds
-from relucid.bounds.twins import Twin, node_twins
+from relucid.bounding.backsub import Bounds
+from relucid.bounding.twins import Twin, node_twins
 from relucid.core.arrays import Floats, Indices, Mask
 from relucid.core.budget import Budget
 from relucid.core.rounding import TINY, Reals, gamma

@@ -12,9 +12,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from relucid.bounds.backsub import Bounds
-from relucid.bounds.device import Batch, Device, Matrix
-from relucid.bounds.open_units import OpenActivations, OpenMaxima, OpenUnits
+from relucid.bounding.backsub import Bounds
+from relucid.bounding.device import Batch, Device, Matrix
+from relucid.bounding.open_units import OpenActivations, OpenMaxima, OpenUnits
 from relucid.core.arrays import Array, Floats, Indices, Shape
 from relucid.core.budget import Budget
 from relucid.core.rounding import TINY, gamma

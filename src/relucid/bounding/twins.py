@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from relucid.bounds.triangular_form import TriangularForm
+from relucid.bounding.triangular_form import TriangularForm
 from relucid.core.arrays import Floats, Indices
 from relucid.core.budget import Budget
 from relucid.core.rounding import TINY

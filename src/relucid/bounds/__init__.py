@@ -1,1 +1,0 @@
-"""The bounds that the engines use, on every node of a graph."""
