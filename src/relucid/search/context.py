@@ -59,6 +59,7 @@ class Query:
     device: Device = field(default_factory=Device)
     helpers: HelperPool = field(default_factory=HelperPool)
     journal: ProofJournal | None = None  # if a certificate is asked for
+    is_kernel_ready: bool = False  # the caller has loaded `bisect`'s kernel on purpose, so it may go first
 
     def apart(self) -> Query:
         """A decision on the way to this query's answer. It has the same deadline, but may cut its own short."""
@@ -69,6 +70,7 @@ class Query:
             statistics=self.statistics,
             device=self.device,
             helpers=self.helpers,
+            is_kernel_ready=self.is_kernel_ready,
         )
 
     @property

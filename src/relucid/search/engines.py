@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import sys
 import time
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -72,7 +71,7 @@ class Strategy:
             yield from itertools.islice(attack(context), _ATTACK_TURNS_BEFORE_MILP if self.attack else 0)
         elif self.attack:
             # The attack goes first, unless the kernel is loaded and likely to be done before it has begun.
-            is_quick = _is_kernel_loaded() and sum(context.problem.graph.sizes.values()) <= _FEW_VALUES
+            is_quick = context.query.is_kernel_ready and sum(context.problem.graph.sizes.values()) <= _FEW_VALUES
             weight, delay = (0.1, 0.02 * is_quick) if self._leads_with_bisect(context) else (0.4, 0.0)
             weight *= 2 if context.problem.decoding else 1  # close calls there are found sooner than they are proved
             delay += 1.0 * (len(context.problem.comparisons) - context.problem.on_inputs.sum() > _MANY_CASES)
@@ -110,14 +109,10 @@ class Strategy:
             )
             return [Runner(_branch(context), delay=0.01), *extra]
         # Loading Numba takes longer than an easy query does, so until it is loaded the cheap methods go first.
-        bounds_first = self.engine == "bisect" or not _is_kernel_loaded()
+        bounds_first = self.engine == "bisect" or not context.query.is_kernel_ready
         search = unless_bounds_refute(context, _bisect(context)) if bounds_first else _bisect(context)
         extra = [Runner(_branch(context), weight=0.05, delay=1.0)] if self.engine == "auto" else []
-        return [Runner(search, delay=0.0 if _is_kernel_loaded() else 0.04), *extra]
-
-
-def _is_kernel_loaded() -> bool:
-    return "relucid.kernels.explorer" in sys.modules
+        return [Runner(search, delay=0.0 if context.query.is_kernel_ready else 0.04), *extra]
 
 
 def _by_domain(context: Context, choice: DomainChoice) -> Search:

@@ -103,14 +103,15 @@ class _Frontier:
         self.shortfall = -TINY  # a point that beat the aim by this much did not replay
         self.started = time.perf_counter()
         self.is_closed = False
+        self.threads: list[threading.Thread] = []
         self.turns: list[tuple[OpenBox, Outcome]] | None = None  # for a certificate
         self.failure: Exception | None = None  # of a helping thread
         self.remote, self.delegated = RemoteExplorer(task), DelegatedWork[list[OpenBox]](query.helpers)
 
     def take_turn(self, explorer: Explorer) -> None:
         with self.changed:
-            self.changed.wait_for(lambda: self.queue.boxes or not self.running, _LONGEST_TURN)
-            if not self.queue.boxes:
+            self.changed.wait_for(lambda: self.queue.boxes or not self.running or self.is_closed, _LONGEST_TURN)
+            if self.is_closed or not self.queue.boxes:
                 return
             box = self.queue.take()
             self.running.append(box)
@@ -158,7 +159,21 @@ class _Frontier:
         with self.changed:
             return bool(self.queue.boxes or self.running)
 
-    def assist(self) -> None:
+    def add_thread(self) -> None:
+        """Start another thread on the queue, if the query has one to spare."""
+        if self.query.spare_threads.acquire(blocking=False):
+            self.threads.append(threading.Thread(target=self._assist, daemon=True))
+            self.threads[-1].start()
+
+    def close(self) -> None:
+        """Return once the threads have ended, which takes each at most one turn."""
+        with self.changed:
+            self.is_closed = True
+            self.changed.notify_all()
+        for thread in self.threads:
+            thread.join()
+
+    def _assist(self) -> None:
         try:
             explorer = Explorer(self.task)
             while self.has_boxes and not self.is_closed:
@@ -226,8 +241,8 @@ class _Bisection:
             if frontier.failure:
                 raise frontier.failure
             is_worthwhile = time.perf_counter() - frontier.started > _SOLO_SECONDS and frontier.queue.boxes
-            if is_worthwhile and context.query.spare_threads.acquire(blocking=False):
-                threading.Thread(target=frontier.assist, daemon=True).start()
+            if is_worthwhile:
+                frontier.add_thread()
             self._judge_candidates()
             if turn % (1 + len(frontier.queue.boxes) // _BOXES_SCANNED_PER_TURN) == 0:
                 bound = frontier.least_bound()
@@ -278,7 +293,7 @@ def bisect(context: Context, depth: int = 0) -> Search:
             # A zero margin along a whole kink leaves endless stuck boxes, but few phases to branch on.
             yield from first_of([Runner(search.through_stuck_boxes()), Runner(branch(context))])
     finally:
-        search.frontier.is_closed = True
+        search.frontier.close()
         context.count("boxes", search.frontier.visited)
 
 
