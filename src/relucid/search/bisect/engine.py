@@ -226,7 +226,7 @@ class _Bisection:
         return True
 
     def until_stuck(self) -> Search:
-        frontier, context = self.frontier, self.context
+        frontier = self.frontier
         turn, bound = 0, -math.inf
         while frontier.has_boxes or frontier.stuck:
             if frontier.stuck:
