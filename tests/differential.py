@@ -8,7 +8,7 @@ from oracle import random_query
 
 import relucid
 from relucid.core.options import DOMAINS, ENGINES
-from relucid.search.branch import engine as branch
+from relucid.search import heuristics
 
 _SECONDS = 60
 
@@ -26,7 +26,7 @@ def _answers(network, formula, seed):
     if seed % 3 == 0:
         yield "auto with the attack", True, verify(attack=True)
     else:  # problems this small would otherwise go straight to the LP
-        with patch.multiple(branch, _SMALL_LP_ENTRIES=0, _MOST_PATIENCE=1e9 * (seed % 3 - 1)):
+        with patch.multiple(heuristics, SMALL_LP_ENTRIES=0, MOST_PATIENCE=1e9 * (seed % 3 - 1)):
             yield "branch in batches", True, verify(engine="branch")
     for domain in DOMAINS:
         options = {"splits": 3 * (seed % 4 == 0), "keep": 1 + seed % 5, "optimise": seed % 2 == 1}

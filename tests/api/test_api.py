@@ -9,7 +9,7 @@ from models import IDENTITY, perceptron, run
 import relucid
 from relucid import InputError, X, Y, box
 from relucid.bounding import triangular_form
-from relucid.search.branch import engine as branch
+from relucid.search import heuristics
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -72,7 +72,7 @@ def test_bisect_halves_a_box_that_is_too_large_for_the_kernel(monkeypatch):
 
 
 def test_batched_branching_without_the_lp_at_every_node(monkeypatch):
-    monkeypatch.setattr(branch, "_SMALL_LP_ENTRIES", 0)
+    monkeypatch.setattr(heuristics, "SMALL_LP_ENTRIES", 0)
     network, *queries = hard_query(6, 12, 2, 0.2)
     results = [relucid.verify(network, each, engine="branch", attack=False) for each in queries]
     assert [result.verdict for result in results] == ["sat", "unsat"]

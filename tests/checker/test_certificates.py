@@ -24,6 +24,7 @@ from relucid.cli import run as command
 from relucid.core.budget import Budget
 from relucid.formats.certificate import Kind, Proof, as_bytes, parse_certificate, read_certificate
 from relucid.ops import Affine, Maximum, PiecewiseLinear, maps
+from relucid.search import heuristics
 from relucid.search.branch import engine as branch
 from relucid.search.proofs.steps import ProofStep, bounded, flattened
 
@@ -65,7 +66,7 @@ def test_random_queries_get_the_true_verdict_and_a_certificate(seed, path, monke
     query, expected = (relucid.load_network(tiny.onnx()), build(X, Y, all_of, any_of, Fraction)), tiny.verdict(build)
     for engine in ENGINES:
         certified(path, *query, expected, engine=engine)
-    monkeypatch.setattr(branch, "_SMALL_LP_ENTRIES", 0)
+    monkeypatch.setattr(heuristics, "SMALL_LP_ENTRIES", 0)
     certified(path, *query, expected, engine="branch")
 
 

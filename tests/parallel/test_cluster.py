@@ -22,8 +22,7 @@ from relucid.api.demonstration import BUNDLE
 from relucid.bounding.device import Device
 from relucid.core.budget import Budget
 from relucid.parallel import helpers
-from relucid.search.bisect import engine as bisect
-from relucid.search.branch import engine as branch
+from relucid.search import heuristics
 
 distributed = pytest.importorskip("distributed")
 from relucid.api import cluster as module  # noqa: E402
@@ -103,9 +102,9 @@ def test_a_split_query_loses_no_part_with_a_worker(client, killing, monkeypatch,
     model, region = perceptron(1, 4, 16, 14, 2), box([-1] * 4, 1)
     bracket = relucid.reach(model, 0, value_range=(-1, 1), engine="bisect", tolerance=1e-4)
     monkeypatch.setattr(helpers, "_SOLO_SECONDS", 0)
-    monkeypatch.setattr(branch, "_LEAST_PATIENCE", 0.3)
-    monkeypatch.setattr(bisect, "_SHORTEST_TURN", 1e-6)
-    monkeypatch.setattr(bisect, "_LONGEST_TURN", 1e-6)
+    monkeypatch.setattr(heuristics, "LEAST_PATIENCE", 0.3)
+    monkeypatch.setattr(heuristics, "SHORTEST_TURN", 1e-6)
+    monkeypatch.setattr(heuristics, "LONGEST_TURN", 1e-6)
     monkeypatch.setattr(Device, "batch_size", lambda *_: 16)
     size, futures = module.Cluster.size, killing(0)
     monkeypatch.setattr(module.Cluster, "size", lambda self: until(lambda: size(self)) or size(self))
@@ -127,7 +126,7 @@ def test_the_verdicts_stand_when_every_part_is_lost(monkeypatch, engine):
     model, lost = perceptron(1, 4, 16, 14, 2), []
     bracket = relucid.reach(model, 0, value_range=(-1, 1), engine="bisect", tolerance=1e-4)
     monkeypatch.setattr(helpers, "_SOLO_SECONDS", 0)
-    monkeypatch.setattr(bisect, "_LONGEST_TURN", 1e-6)
+    monkeypatch.setattr(heuristics, "LONGEST_TURN", 1e-6)
     monkeypatch.setattr(Device, "batch_size", lambda *_: 16)
     monkeypatch.setattr(module, "connected", lambda *_: nullcontext())
     monkeypatch.setattr(module, "hired", lambda _: nullcontext((Losing(), lambda: 2)))

@@ -23,8 +23,7 @@ from relucid.core.budget import Budget
 from relucid.encoding.relaxation import Relaxation
 from relucid.kernels.sparse import RowMatrix
 from relucid.parallel import helpers
-from relucid.search import schedule
-from relucid.search.branch import engine as branch
+from relucid.search import heuristics, schedule
 from relucid.search.branch.frontier import Findings, Frontier
 
 DEVICES = ["cpu", "torch"]
@@ -121,10 +120,10 @@ def largest_output(model, inputs):
 @pytest.mark.parametrize("seed", range(5))
 def test_verdicts_next_to_the_maximum(seed, monkeypatch):
     """Odd seeds never tighten, so they rest on conflicts; even ones do at once."""
-    monkeypatch.setattr(branch, "_SMALL_LP_ENTRIES", 0)
-    monkeypatch.setattr(branch, "_MOST_PATIENCE", 1e9 * (seed % 2))
-    monkeypatch.setattr(branch, "_LEAST_PATIENCE", 1e9)
-    monkeypatch.setattr(branch, "_SPLITS", (0, 4))
+    monkeypatch.setattr(heuristics, "SMALL_LP_ENTRIES", 0)
+    monkeypatch.setattr(heuristics, "MOST_PATIENCE", 1e9 * (seed % 2))
+    monkeypatch.setattr(heuristics, "LEAST_PATIENCE", 1e9)
+    monkeypatch.setattr(heuristics, "TIGHTENING_SPLITS", (0, 4))
     if seed == 4:
         pytest.importorskip("array_api_compat.torch")
     model, options = perceptron(seed, 4, 12, 10, 6, 2), {"device": "torch" if seed == 4 else "cpu", "threads": 1}
@@ -139,7 +138,7 @@ def test_verdicts_next_to_the_maximum(seed, monkeypatch):
 @pytest.mark.parametrize("kills", [False, True])
 def test_other_processes_help_and_may_die(kills, monkeypatch):
     monkeypatch.setattr(helpers, "_SOLO_SECONDS", 0)
-    monkeypatch.setattr(branch, "_LEAST_PATIENCE", 0.3)
+    monkeypatch.setattr(heuristics, "LEAST_PATIENCE", 0.3)
     monkeypatch.setattr(devices.Device, "batch_size", lambda *_: 16)
     model, workers = perceptron(1, 4, 16, 14, 2), set()
     region, bracket = largest_output(model, 4)

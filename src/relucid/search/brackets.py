@@ -14,6 +14,7 @@ from relucid.core.errors import OutOfTime, Undecided
 from relucid.core.result import Bracket, BracketVerdict, Progress, Witness
 from relucid.core.text import text_down, text_up
 from relucid.graph.execution import Contradiction, rounds_by_default
+from relucid.search import heuristics
 from relucid.search.context import Context, Query, Search
 from relucid.search.schedule import Runner, each_of
 from relucid.search.solve import ON_TOLERANCES, ONLY_OVER_THE_REALS, Job, semantics
@@ -25,14 +26,6 @@ from relucid.spec.pair import apart, is_one_network
 from relucid.spec.problem import Problem
 from relucid.spec.regions import Box, Region
 
-_MOST_PROBES = 4
-_LEAST_PATIENCE = 0.1  # seconds that every probe gets before more are opened
-_CLOSE_ENOUGH = 0.01  # a bracket's relative width, where rounding keeps it from narrowing
-_POINTS_ON_A_RAY = 64
-_FIRST_REVIEW_SECONDS = 0.1
-_SLACKS_OF_ROOM = 4  # the error term of a box is larger than that of a point
-_NEARLY = 63 / 64
-
 
 def _narrowest(context: Context, witness: Witness, value: float) -> float:
     """About how narrow a bracket the runtime's rounding allows, at a witness where the goal has this value."""
@@ -40,7 +33,7 @@ def _narrowest(context: Context, witness: Witness, value: float) -> float:
         return 0.0
     point = witness.inputs.ravel().astype(float)
     slack = value - context.least_value(back_substitute(context.problem.graph, (point, point), None, context.budget))
-    return _SLACKS_OF_ROOM * slack if math.isfinite(slack) else 0.0
+    return heuristics.SLACKS_OF_ROOM * slack if math.isfinite(slack) else 0.0
 
 
 @dataclass(eq=False)
@@ -94,7 +87,7 @@ class _Largest(_Bracketing):
         contexts = [each for region in regions for each in Context.of_each_execution(self.network, region, query, True)]
         spacings = {value_spacing(context.problem.graph) for context in contexts}
         self._spacing = spacings.pop() if len(spacings) == 1 else (0.0, 0.0)
-        query.tolerance, query.level = max(self.tolerance, _NEARLY * self._spacing[0]), math.inf
+        query.tolerance, query.level = max(self.tolerance, heuristics.SHARE_OF_A_STEP * self._spacing[0]), math.inf
         for context in contexts:
             query.budget.check()
             context.offer(context.centre)
@@ -104,7 +97,7 @@ class _Largest(_Bracketing):
             for _ in each_of(map(self.strategy.search, contexts), len(contexts)):
                 yield None
         self._proved = min(context.least_value(context.rough_bounds) for context in contexts)
-        review_after = _FIRST_REVIEW_SECONDS
+        review_after = heuristics.FIRST_WIDTH_REVIEW
         for progress in each_of(map(self.strategy.search, contexts), len(contexts)):
             if (elapsed := time.perf_counter() - self.started) > review_after:
                 assert query.witness
@@ -177,7 +170,10 @@ class _Probing(_Bracketing):
                 self._open_more(probes, reach)
                 running = [size for size, probe in probes.items() if not probe.is_blocked]
                 if not running:
-                    is_vague = not self._is_start_safe or width > _CLOSE_ENOUGH * abs(self._lower) + 2 * self.tolerance
+                    is_vague = (
+                        not self._is_start_safe
+                        or width > heuristics.CLOSE_ENOUGH * abs(self._lower) + 2 * self.tolerance
+                    )
                     if self._doubt and is_vague:
                         raise self._doubt
                     return
@@ -198,7 +194,7 @@ class _Probing(_Bracketing):
 
     def _open_more(self, probes: dict[float, _Probe], reach: float) -> None:
         """When every open size is proving hard, try an easier one at each end."""
-        patience = max(_LEAST_PATIENCE, (time.perf_counter() - self.started) / 8)
+        patience = max(heuristics.PROBE_PATIENCE, (time.perf_counter() - self.started) / 8)
         if any(probe.delay < patience and not probe.is_blocked for probe in probes.values()):
             return
         marks = [self._lower, *sorted(probes), min(self._nearest[0], reach)]
@@ -207,7 +203,7 @@ class _Probing(_Bracketing):
             if high - low > self.tolerance / 2 and low < middle < high:
                 probes[middle] = self._probe(middle)
         inner = [size for size in sorted(probes)[1:-1] if not probes[size].is_blocked]
-        for size in sorted(inner, key=lambda each: -probes[each].delay)[_MOST_PROBES - 2 :]:
+        for size in sorted(inner, key=lambda each: -probes[each].delay)[heuristics.MOST_PROBES - 2 :]:
             probes.pop(size).search.close()
 
     def _step(self, size: float, probe: _Probe) -> None:
@@ -263,7 +259,9 @@ class SafeRadius(_Probing):
         """A witness that is as near as can be found on the line from the centre to this one."""
         problem = Problem.of(self.network, self.regions_at(radius)[0])
         centre, judge = self.neighbourhood.centre[:, None], Judge(self.network, problem)
-        points = centre + (witness.inputs.reshape(-1, 1) - centre) * np.linspace(0, 1, _POINTS_ON_A_RAY, endpoint=False)
+        points = centre + (witness.inputs.reshape(-1, 1) - centre) * np.linspace(
+            0, 1, heuristics.POINTS_ON_A_RAY, endpoint=False
+        )
         values = problem.goal.value(problem.graph.evaluate(points)[problem.graph.last])
         nearer = (judge.confirm(point) for point in points.T[values <= 0][:3])
         return next(filter(None, nearer), witness)

@@ -23,6 +23,7 @@ from relucid.core.result import Progress, Witness
 from relucid.graph.intervals import Intervals
 from relucid.graph.network import Network
 from relucid.parallel.helpers import HelperPool
+from relucid.search import heuristics
 from relucid.search.witness import Found, Judge, is_second_best
 from relucid.spec.problem import Gate, Problem
 from relucid.spec.regions import Region
@@ -34,8 +35,6 @@ if TYPE_CHECKING:
 # whole region, raises Found with a witness, and raises Undecided when it gives up. A Progress that it yields is
 # proved: in the whole region, the goal's value is at least that bound or else above the query's level.
 Search: TypeAlias = Generator[Progress | None, None, None]
-
-_GRACE_SECONDS = 1.5  # to look for a better answer, once a poorer one is certain
 
 
 @dataclass(eq=False)
@@ -91,7 +90,7 @@ class Doubt:
         self._until = math.inf
 
     def note(self, error: Undecided) -> None:
-        self.error, self._until = error, min(self._until, time.monotonic() + _GRACE_SECONDS)
+        self.error, self._until = error, min(self._until, time.monotonic() + heuristics.GRACE_SECONDS)
 
     def check(self) -> None:
         if self.error and time.monotonic() > self._until:
@@ -243,7 +242,7 @@ class Context:
         """One that onnxruntime shows goes before one over the reals alone."""
         if witness and (not self.query.witness or (self.query.witness.exact_inputs and not witness.exact_inputs)):
             self.query.witness = witness
-            self.budget.shorten(_GRACE_SECONDS)
+            self.budget.shorten(heuristics.GRACE_SECONDS)
 
 
 def unless_bounds_refute(context: Context, search: Search) -> Search:

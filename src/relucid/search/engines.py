@@ -15,6 +15,7 @@ from relucid.bounding.backsub import Bounds
 from relucid.core.errors import InputError, Undecided
 from relucid.core.options import Engine
 from relucid.graph.intervals import why_unbounded
+from relucid.search import heuristics
 from relucid.search.attack.descent import attack
 from relucid.search.context import Context, Search, unless_bounds_refute
 from relucid.search.runtime_check import checked, hunt
@@ -26,12 +27,7 @@ from relucid.spec.regions import Region
 if TYPE_CHECKING:
     from relucid.domains.choice import DomainChoice
 
-_FEW_INPUTS = 10  # up to here, splitting inputs beats splitting phases
-SOME_INPUTS = 64  # and up to here it sometimes does
-_FEW_VALUES = 20_000  # in a graph; with more, one turn of bisection can take minutes
-_MANY_CASES = 256  # the attack walks the property in Python, so with more than these the bounds go first
-_ATTACK_TURNS_BEFORE_MILP = 300  # HiGHS runs on a thread of its own, and cannot share it
-_SECONDS_WITHOUT_PROOF = 0.5  # for the attack, where nothing can be proved
+SOME_INPUTS = heuristics.SOME_INPUTS
 _WAY_OUT = (
     "To prove it of the graph alone, use --arithmetic as-written; to prove it of onnxruntime, quantize the model again,"
     " with unsigned weights and with that part left in float"
@@ -48,7 +44,8 @@ class Strategy:
         """Without `covers_fused`, another search answers for onnxruntime's optimised graph."""
         yield from checked(context, self._search(context), covers_fused)
         if cause := context.judge.network.uncovered:
-            yield from hunt(context) if self.attack and not self.domain else ()
+            if self.attack and not self.domain:
+                yield from hunt(context)
             raise Undecided(f"{cause}. {_WAY_OUT}")
 
     def _search(self, context: Context) -> Search:
@@ -57,7 +54,8 @@ class Strategy:
         if context.judge.network.arithmetic != "real" and (cause := _why_no_proof(context)):
             if not self.domain:
                 context.offer(context.centre)
-                yield from _for_a_moment(attack(context)) if self.attack else ()
+                if self.attack:
+                    yield from _for_a_moment(attack(context))
             raise Undecided(cause)
         if self.domain:
             yield from _by_domain(context, self.domain)
@@ -65,54 +63,70 @@ class Strategy:
         if self.engine not in ("auto", "bisect", "branch") and not context.problem.graph.is_piecewise_linear:
             raise InputError(
                 f"the {self.engine} engine needs a piecewise-linear network, and this one has smooth activations"
+                " or products"
             )
-        provers = self._provers(context)
-        if self.engine == "milp":
-            yield from itertools.islice(attack(context), _ATTACK_TURNS_BEFORE_MILP if self.attack else 0)
+        runners = self._provers(context)
+        if self.attack and self.engine == "milp":
+            yield from itertools.islice(attack(context), heuristics.ATTACK_TURNS_BEFORE_MILP)
         elif self.attack:
-            # The attack goes first, unless the kernel is loaded and likely to be done before it has begun.
-            is_quick = context.query.is_kernel_ready and sum(context.problem.graph.sizes.values()) <= _FEW_VALUES
-            weight, delay = (0.1, 0.02 * is_quick) if self._leads_with_bisect(context) else (0.4, 0.0)
-            weight *= 2 if context.problem.decoding else 1  # close calls there are found sooner than they are proved
-            delay += 1.0 * (len(context.problem.comparisons) - context.problem.on_inputs.sum() > _MANY_CASES)
-            # Most witnesses come early or not at all. But a bracket gains from each better one, and codes take luck.
-            is_steady = context.query.is_minimising or context.problem.decoding or self._leads_with_bisect(context)
-            half_life = math.inf if is_steady else 0.5
-            provers.insert(0, Runner(attack(context), weight, delay, can_prove=False, half_life=half_life))
-        yield from first_of(provers)
+            runners.insert(0, self._attacker(context))
+        yield from first_of(runners)
 
     def _leads_with_bisect(self, context: Context) -> bool:
-        inputs = len(context.problem.free_inputs)
-        return not context.problem.ball and (
-            self.engine == "bisect" or (self.engine == "auto" and inputs <= _FEW_INPUTS)
-        )
+        if context.problem.ball:
+            return False
+        if self.engine == "auto":
+            return len(context.problem.free_inputs) <= heuristics.FEW_INPUTS
+        return self.engine == "bisect"
+
+    def _attacker(self, context: Context) -> Runner:
+        problem, query = context.problem, context.query
+        weight, delay, half_life = heuristics.ATTACK_WEIGHT, 0.0, heuristics.ATTACK_HALF_LIFE
+        if self._leads_with_bisect(context):
+            weight, half_life = heuristics.ATTACK_WEIGHT_BESIDE_BISECT, math.inf
+            if query.is_kernel_ready and sum(problem.graph.sizes.values()) <= heuristics.FEW_VALUES:
+                delay = heuristics.ATTACK_DELAY_BESIDE_KERNEL
+        if problem.decoding:
+            weight *= heuristics.ATTACK_BOOST_ON_CODES
+        if query.is_minimising or problem.decoding:  # a bracket gains from each better witness, and codes take luck
+            half_life = math.inf
+        if np.count_nonzero(~problem.on_inputs) > heuristics.MANY_CASES:
+            delay += heuristics.ATTACK_DELAY_ON_MANY_CASES
+        return Runner(attack(context), weight, delay, can_prove=False, half_life=half_life)
 
     def _provers(self, context: Context) -> list[Runner]:
+        """The engines are imported late, so that a query pays only for those that it runs."""
         if self.engine == "planet":
             from relucid.search.planet import planet
 
-            return [Runner(planet(context), delay=0.01)]
+            return [Runner(planet(context), delay=heuristics.PROVER_DELAY)]
         if self.engine == "star" and context.problem.decoding:  # each linear region is a single input's codes
             return [Runner(_bisect_steps(context))]
         if self.engine == "star":
             from relucid.search.star import star
 
-            return [Runner(star(context), delay=0.01)]
+            return [Runner(star(context), delay=heuristics.PROVER_DELAY)]
         if self.engine == "milp":
             from relucid.search.milp import milp
 
             return [Runner(milp(context))]
-        if not self._leads_with_bisect(context):
-            has_some_inputs = len(context.problem.free_inputs) <= SOME_INPUTS and not context.problem.ball
-            extra = (
-                [Runner(_bisect(context), weight=0.5, delay=0.5)] if self.engine == "auto" and has_some_inputs else []
-            )
-            return [Runner(_branch(context), delay=0.01), *extra]
-        # Loading Numba takes longer than an easy query does, so until it is loaded the cheap methods go first.
-        bounds_first = self.engine == "bisect" or not context.query.is_kernel_ready
-        search = unless_bounds_refute(context, _bisect(context)) if bounds_first else _bisect(context)
-        extra = [Runner(_branch(context), weight=0.05, delay=1.0)] if self.engine == "auto" else []
-        return [Runner(search, delay=0.0 if context.query.is_kernel_ready else 0.04), *extra]
+        return self._bisect_first(context) if self._leads_with_bisect(context) else self._branch_first(context)
+
+    def _branch_first(self, context: Context) -> list[Runner]:
+        runners = [Runner(_branch(context), delay=heuristics.PROVER_DELAY)]
+        has_some_inputs = len(context.problem.free_inputs) <= heuristics.SOME_INPUTS and not context.problem.ball
+        if self.engine == "auto" and has_some_inputs:
+            runners.append(Runner(_bisect(context), heuristics.SECOND_BISECT_WEIGHT, heuristics.SECOND_BISECT_DELAY))
+        return runners
+
+    def _bisect_first(self, context: Context) -> list[Runner]:
+        search, is_kernel_ready = _bisect(context), context.query.is_kernel_ready
+        if self.engine == "bisect" or not is_kernel_ready:  # plain bounds may save loading Numba
+            search = unless_bounds_refute(context, search)
+        runners = [Runner(search, delay=0.0 if is_kernel_ready else heuristics.COLD_KERNEL_DELAY)]
+        if self.engine == "auto":
+            runners.append(Runner(_branch(context), heuristics.SECOND_BRANCH_WEIGHT, heuristics.SECOND_BRANCH_DELAY))
+        return runners
 
 
 def _by_domain(context: Context, choice: DomainChoice) -> Search:
@@ -166,7 +180,7 @@ def _why_no_proof(context: Context) -> str | None:
 
 
 def _for_a_moment(search: Search) -> Search:
-    until = time.monotonic() + _SECONDS_WITHOUT_PROOF
+    until = time.monotonic() + heuristics.ATTACK_SECONDS_WITHOUT_PROOF
     with closing(search):
         for step in search:
             if time.monotonic() > until:

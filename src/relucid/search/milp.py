@@ -9,12 +9,11 @@ from relucid.core.rounding import MILP_SLACK
 from relucid.encoding.mixed import MixedEncoding
 from relucid.encoding.network import Encoding
 from relucid.graph.graph import INPUT
+from relucid.search import heuristics
 from relucid.search.attack.polish import Polisher
 from relucid.search.branch.engine import branch, unless_marginal
 from relucid.search.context import Context, Search, unless_bounds_refute
 from relucid.search.refine import refined
-
-_TURN_SECONDS = 0.02
 
 
 def milp(context: Context) -> Search:
@@ -39,7 +38,7 @@ def _solve(context: Context) -> Search:
     try:
         is_running = True
         while is_running and not program.bound - slack > context.level:
-            if not (is_running := program.is_running(_TURN_SECONDS)):
+            if not (is_running := program.is_running(heuristics.MILP_TURN_SECONDS)):
                 context.count("MILP nodes", program.conclude())
             while program.points:
                 point = program.points.pop()[encoding.columns[INPUT]]

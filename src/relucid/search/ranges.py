@@ -19,14 +19,11 @@ from relucid.domains.inputs import sample
 from relucid.domains.predicate import Predicate
 from relucid.domains.walk import merged_phases
 from relucid.graph.graph import Graph
+from relucid.search import heuristics
 from relucid.search.attack.gradients import input_gradient
 from relucid.search.context import Search
 from relucid.spec.problem import Gate
 from relucid.spec.regions import box_halves
-
-_ATTACK_STEPS = 24
-_ATTACK_CELLS = 2**20
-_MOST_LP_COLUMNS = 64
 
 
 def attained_least(graph: Graph, predicate: Predicate, seconds: float) -> Floats:
@@ -42,7 +39,7 @@ def attained_least(graph: Graph, predicate: Predicate, seconds: float) -> Floats
 def _attack(graph: Graph, predicate: Predicate) -> Iterator[Floats]:
     """Frank-Wolfe: each step goes towards a point of the set, so the set may have any convex shape."""
     random, size = np.random.default_rng(0), graph.sizes[graph.last]
-    most = max(16, _ATTACK_CELLS // graph.column_cost)
+    most = max(16, heuristics.RANGE_BATCH_CELLS // graph.column_cost)
     starts = sample(predicate, min(most, 2048), random)
     if not starts.size:
         return
@@ -50,11 +47,13 @@ def _attack(graph: Graph, predicate: Predicate) -> Iterator[Floats]:
     yield seen
     tries = 1 if len(predicate.rows) else int(np.clip(most // size, 1, 8))
     jobs = np.column_stack([np.repeat(np.arange(size), tries), seen.argsort(axis=1)[:, :tries].ravel()])
-    for chunk in np.array_split(jobs, -(-len(jobs) // (_MOST_LP_COLUMNS if len(predicate.rows) else most))):
+    for chunk in np.array_split(jobs, -(-len(jobs) // (heuristics.RANGE_MOST_LPS if len(predicate.rows) else most))):
         weights, points = np.equal.outer(np.arange(size), chunk[:, 0]).astype(float), starts[:, chunk[:, 1]]
         values = graph.evaluate(points)
-        for step in range(_ATTACK_STEPS):
-            corners = predicate.minimisers(input_gradient(graph, values, weights, 0.2 * (1 - step / _ATTACK_STEPS)).T)
+        for step in range(heuristics.FIRST_STEPS):
+            corners = predicate.minimisers(
+                input_gradient(graph, values, weights, 0.2 * (1 - step / heuristics.FIRST_STEPS)).T
+            )
             if predicate.ball:
                 corners = predicate.ball.pulled_in(corners, "float64")
             corners = np.where(np.isfinite(corners), corners, points)

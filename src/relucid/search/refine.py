@@ -15,17 +15,12 @@ from relucid.encoding.relaxation import Relaxation
 from relucid.graph.graph import INPUT
 from relucid.graph.intervals import Intervals
 from relucid.ops.operator import open_units
+from relucid.search import heuristics
 from relucid.search.branch.lp_tree import patiently
 from relucid.search.context import Context
 
 if TYPE_CHECKING:
     from relucid.search.proofs.journal import Notes
-
-_MOST_ROUNDS = 4
-_PAYS = 0.15  # the share of the open phases that a round must close, for another to follow
-_MOST_INPUTS = 32
-_TRIAL_SECONDS = 0.5  # after this long on one layer, go on only while the LPs cut off a real share
-_WORTHWHILE_SHRINK = 0.25
 
 
 def _open_phases(bounds: Bounds) -> int:
@@ -35,8 +30,8 @@ def _open_phases(bounds: Bounds) -> int:
 def refined(context: Context, required: Indices, notes: Notes | None = None) -> Generator[None, None, Bounds | None]:
     """Bounds that hold wherever the required margins are at most the level, or None if they never are."""
     problem, bounds = context.problem, context.bounds
-    has_few_inputs = len(problem.free_inputs) <= _MOST_INPUTS and not problem.ball
-    for _ in range(_MOST_ROUNDS):
+    has_few_inputs = len(problem.free_inputs) <= heuristics.REFINE_MOST_INPUTS and not problem.ball
+    for _ in range(heuristics.REFINE_MOST_ROUNDS):
         before = _open_phases(bounds)
         for node, op in [*[(None, None)] * has_few_inputs, *problem.graph.nonlinear()]:
             source = node.sources[0] if node else INPUT
@@ -50,7 +45,7 @@ def refined(context: Context, required: Indices, notes: Notes | None = None) -> 
             bounds = back_substitute(problem.graph, box, problem.ball, context.budget, known=known)
             if bounds.is_empty or (bounds.low[problem.graph.last][required] > context.level).any():
                 return None
-        if _open_phases(bounds) >= (1 - _PAYS) * before:
+        if _open_phases(bounds) >= (1 - heuristics.REFINE_PAYS) * before:
             break
     return bounds
 
@@ -64,9 +59,12 @@ def _tightened(
     elements, columns = elements[columns >= 0], columns[columns >= 0]
     ends = np.array([bounds.low[node][elements], -bounds.high[node][elements]])  # both as lower bounds
     widths, is_attained = -ends.sum(axis=0), np.zeros(ends.shape, bool)
-    started, shrinks, proofs = time.perf_counter(), [_WORTHWHILE_SHRINK], []
+    started, shrinks, proofs = time.perf_counter(), [heuristics.REFINE_WORTHWHILE_SHRINK], []
     for index, side in np.ndindex(len(columns), 2):
-        if time.perf_counter() - started > _TRIAL_SECONDS and 2 * np.mean(shrinks) < _WORTHWHILE_SHRINK:
+        if (
+            time.perf_counter() - started > heuristics.REFINE_TRIAL_SECONDS
+            and 2 * np.mean(shrinks) < heuristics.REFINE_WORTHWHILE_SHRINK
+        ):
             break
         if is_attained[side, index]:
             continue

@@ -17,13 +17,9 @@ from relucid.core.errors import Undecided
 from relucid.core.result import Progress
 from relucid.graph.execution import Contradiction
 from relucid.ops import Affine
+from relucid.search import heuristics
 from relucid.search.attack.gradients import gradients
 from relucid.search.context import Context, Doubt, Search
-
-_ROUNDINGS_PER_ELEMENT = 4  # a likely error, in units of the last place of an element's terms; not a worst case
-_REVIEW_PAUSE = 20  # times what the last review took
-_HUNT_SECONDS, _HUNT_ROUNDS, _HUNT_BATCH = 0.5, 40, 32
-_SMALLEST_MOVE = 1e-7  # relative to the box
 
 
 def checked(context: Context, search: Search, covers_fused: bool = True) -> Search:
@@ -58,7 +54,7 @@ def _until_hopeless(context: Context, search: Search) -> Search:
                 point = problem.ball.pulled_in(point[:, None], "float64")[:, 0] if problem.ball else point
                 if not context.refutes(back_substitute(problem.graph, (point, point), None, context.budget)):
                     doubt.note(Undecided(f"the margin is within what {precision} rounding can change"))
-                review_after = started + _REVIEW_PAUSE * (time.monotonic() - started)
+                review_after = started + heuristics.HOPELESS_REVIEW_PAUSE * (time.monotonic() - started)
             doubt.check()
             yield step
 
@@ -101,7 +97,7 @@ def _reach_of_rounding(context: Context, points: Floats) -> float:
             sizes = node.op.spread([np.abs(values[source]) for source in node.sources])
             squares += np.square(gradient * (sizes + np.abs(node.op.bias.value)[:, None])).sum(axis=0)
     unit = float(np.finfo(context.judge.network.precision).eps)
-    return _ROUNDINGS_PER_ELEMENT * unit * float(np.sqrt(squares.max(initial=0, where=np.isfinite(squares))))
+    return heuristics.ROUNDINGS_PER_ELEMENT * unit * float(np.sqrt(squares.max(initial=0, where=np.isfinite(squares))))
 
 
 def hunt(context: Context) -> Search:
@@ -109,15 +105,20 @@ def hunt(context: Context) -> Search:
     judge, random = context.judge, np.random.default_rng(0)
     low, high = (end[:, None] for end in context.problem.box.outer)
     points = np.column_stack([*context.near_misses, *context.best_points, context.centre])
-    values, until = judge.runtime_values(points), time.monotonic() + min(_HUNT_SECONDS, context.budget.remaining / 2)
-    for _ in range(_HUNT_ROUNDS):
-        kept = values.argsort(kind="stable")[: _HUNT_BATCH // 4]
+    values, until = (
+        judge.runtime_values(points),
+        time.monotonic() + min(heuristics.HUNT_SECONDS, context.budget.remaining / 2),
+    )
+    for _ in range(heuristics.HUNT_ROUNDS):
+        kept = values.argsort(kind="stable")[: heuristics.HUNT_BATCH // 4]
         if values[kept[0]] <= 0:
             context.offer(points[:, kept[0]])
         if context.query.witness or time.monotonic() > until:
             return
-        moves = random.standard_normal((len(low), _HUNT_BATCH)) * _SMALLEST_MOVE ** random.random(_HUNT_BATCH)
-        moved = np.clip(points[:, random.choice(kept, _HUNT_BATCH)] + (high - low) * moves, low, high)
+        moves = random.standard_normal(
+            (len(low), heuristics.HUNT_BATCH)
+        ) * heuristics.HUNT_SMALLEST_MOVE ** random.random(heuristics.HUNT_BATCH)
+        moved = np.clip(points[:, random.choice(kept, heuristics.HUNT_BATCH)] + (high - low) * moves, low, high)
         points, values = np.hstack([moved, points[:, kept]]), np.append(judge.runtime_values(moved), values[kept])
-        context.count("runtime tries", _HUNT_BATCH)
+        context.count("runtime tries", heuristics.HUNT_BATCH)
         yield Progress(1.0, -np.inf)

@@ -11,11 +11,9 @@ from dataclasses import dataclass
 
 from relucid.core.errors import Undecided
 from relucid.core.result import Progress
+from relucid.search import heuristics
 from relucid.search.context import Search
 
-_MOST_AT_ONCE = 8
-_MOST_FADING, _STALLED = 6, 5  # times less weight
-_FIRST_REVIEW_SECONDS = 2.0
 _NOTHING_YET = Progress(0.0, -math.inf)
 
 
@@ -29,14 +27,20 @@ class Runner:
     can_prove: bool = True
     progress: Progress | None = None
     half_life: float = math.inf  # seconds of the leader's after which its weight is halved, down to a limit
-    _review: tuple[float, float] = (_FIRST_REVIEW_SECONDS, 1.0)  # when it is next due, and what was open at the last
+    _review: tuple[float, float] = (
+        heuristics.FIRST_STALL_REVIEW,
+        1.0,
+    )  # when it is next due, and what was open at the last
     _slowdown: float = 1.0
 
     def review(self) -> None:
         """Each time its turns have doubled, see whether it has stalled. If so, its rivals get more of the time."""
         (due, was_open), is_open = self._review, 1 - (self.progress or _NOTHING_YET).settled
         if self.delay > due:
-            self._review, self._slowdown = (2 * self.delay, is_open), _STALLED if is_open > 0.7 * was_open else 1.0
+            self._review, self._slowdown = (
+                (2 * self.delay, is_open),
+                heuristics.STALLED_SLOWDOWN if is_open > 0.7 * was_open else 1.0,
+            )
 
     def step(self) -> bool:
         """Give it one turn, and say whether it has finished."""
@@ -45,7 +49,7 @@ class Runner:
             self.progress = next(self.search) or self.progress
         except StopIteration:
             return True
-        fading = min(1 + self.delay / self.half_life, _MOST_FADING)
+        fading = min(1 + self.delay / self.half_life, heuristics.MOST_FADING)
         self.delay += (time.perf_counter() - started) / self.weight * fading * self._slowdown
         return False
 
@@ -77,7 +81,10 @@ def each_of(searches: Iterable[Search], count: int) -> Search:
     try:
         while True:
             now = min((runner.delay for runner in active), default=0.0)
-            active += (Runner(search, delay=now) for search in itertools.islice(waiting, _MOST_AT_ONCE - len(active)))
+            active += (
+                Runner(search, delay=now)
+                for search in itertools.islice(waiting, heuristics.MOST_REGIONS_AT_ONCE - len(active))
+            )
             if not active:
                 break
             runner = min(active, key=lambda each: each.delay)

@@ -20,12 +20,11 @@ from relucid.domains.walk import Part
 from relucid.graph.graph import INPUT, Node
 from relucid.graph.intervals import Intervals
 from relucid.ops import Activation
+from relucid.search import heuristics
 from relucid.search.branch.engine import unless_marginal
 from relucid.search.branch.lp_tree import LpTree
 from relucid.search.conjunctions import by_conjunctions
 from relucid.search.context import Context, Doubt, Search, unless_bounds_refute
-
-_MOST_INPUTS_TO_CONTRACT = 16
 
 
 class _PrunedStars(ExactDomain):
@@ -52,7 +51,7 @@ class _PrunedStars(ExactDomain):
     def _contracted(self, predicate: Predicate) -> Predicate | None:
         """The star's bounding box, which is what the over-approximation works on."""
         free = self._context.problem.free_inputs
-        if len(free) > _MOST_INPUTS_TO_CONTRACT:
+        if len(free) > heuristics.MOST_INPUTS_TO_CONTRACT:
             return predicate
         low, high = predicate.low.copy(), predicate.high.copy()
         least, most = Forms.of_variables(len(low)).take(free).range(predicate, by_lp=not predicate.corners)

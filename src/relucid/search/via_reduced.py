@@ -20,6 +20,7 @@ from relucid.core.arrays import Floats
 from relucid.core.errors import Undecided
 from relucid.core.result import Result, Verdict, Witness
 from relucid.graph.network import Network
+from relucid.search import heuristics
 from relucid.search.context import Context, Query, Search
 from relucid.search.runtime_check import checked
 from relucid.search.schedule import Runner, first_of
@@ -28,9 +29,6 @@ from relucid.search.witness import Found
 from relucid.spec.formula import FALSE, Comparison, Junction, Property, all_of, any_of, join
 from relucid.spec.problem import Problem
 from relucid.spec.regions import Region, without_outputs
-
-_HEAD_START = 2.0  # seconds, or a quarter of the time; after that the original's own search gets half
-_LEAST_ROOM = 1.05  # the ratio of the copy's margin to the difference, below which a proof is not tried
 
 
 def _mapped(formula: Property, change: Callable[[Comparison], Property]) -> Property:
@@ -49,7 +47,9 @@ class ViaReduced(Decision):
 
     def search_of(self, region: Region, query: Query) -> Search:
         context = Context.of(self.network, region, query)
-        direct = Runner(super().search_of(region, query), delay=min(_HEAD_START, query.budget.remaining / 4))
+        direct = Runner(
+            super().search_of(region, query), delay=min(heuristics.REDUCED_HEAD_START, query.budget.remaining / 4)
+        )
         return first_of([Runner(checked(context, self._by_way_of_copy(region, context))), direct])
 
     def _by_way_of_copy(self, region: Region, context: Context) -> Search:
@@ -66,7 +66,7 @@ class ViaReduced(Decision):
             return copy.goal.value(own + hidden)[is_inside].min(initial=1e30), gaps.max(initial=0)
 
         margin, gap = measure(samples(*region.box.outer, copy.graph.column_cost))
-        while np.isfinite(margin + gap) and margin > _LEAST_ROOM * gap:
+        while np.isfinite(margin + gap) and margin > heuristics.REDUCED_LEAST_ROOM * gap:
             room = (margin + gap) / 2
             if (point := (yield from self._witness(self.reduced, region, _loosened(region, room)))) is not None:
                 self._replay(point, context)

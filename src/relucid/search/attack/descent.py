@@ -13,6 +13,7 @@ from relucid.core.rounding import INPUT_CLEARANCE
 from relucid.ops import Affine
 from relucid.ops.maps import Sparse
 from relucid.ops.maximum import soft_shares
+from relucid.search import heuristics
 from relucid.search.attack.gradients import FLOOR, input_gradient, roundings
 from relucid.search.context import Context, Search
 from relucid.spec.problem import Gate
@@ -20,15 +21,6 @@ from relucid.spec.regions import as_safe_rows
 
 if TYPE_CHECKING:
     from relucid.search.attack.polish import Polisher
-
-_BATCH_CELLS = 2**18
-_FEW_INPUTS = 16
-_FIRST_STEPS, _MOST_STEPS = 24, 1536
-_MOST_STEPS_ON_CODES = 96  # a witness there takes lucky roundings, so many tries beat a long one
-_EMPHASIS_SPREAD = 0.3
-_PROJECTIONS_PER_STEP = 4
-_MOMENTUM = 0.7
-_LP_SECONDS_PER_WEIGHT = 1e-6
 
 
 def _distribute(gate: Gate, margins: Array, weight: Array, warmth: float, into: Array) -> None:
@@ -73,9 +65,13 @@ class _Attack:
             self.low, self.high = self.low - 0.45, self.high + 0.45
             self.least_stride = 0.3 / np.maximum(self.high - self.low, 1)
         self.random = np.random.default_rng(0)
-        self.batch = int(np.clip(_BATCH_CELLS // problem.graph.column_cost, 12, 128))
+        self.batch = int(np.clip(heuristics.ATTACK_BATCH_CELLS // problem.graph.column_cost, 12, 128))
         # With few inputs, plain sampling finds what gradients miss.
-        affordable = _BATCH_CELLS // problem.graph.column_cost if len(problem.free_inputs) < _FEW_INPUTS else 0
+        affordable = (
+            heuristics.ATTACK_BATCH_CELLS // problem.graph.column_cost
+            if len(problem.free_inputs) < heuristics.SAMPLING_INPUTS
+            else 0
+        )
         self.sample_count = int(np.clip(affordable, self.batch, 4096))
         goal = problem.goal
         hard = goal.margins[[bool(problem.comparisons[m].terms) and problem.on_inputs[m] for m in goal.margins]]
@@ -95,7 +91,7 @@ class _Attack:
     def into_region(self, points: Array) -> Array:
         points, ball = np.clip(points, self.low, self.high), self.context.problem.ball
         if self.constraints:
-            for _ in range(_PROJECTIONS_PER_STEP):
+            for _ in range(heuristics.PROJECTIONS_PER_STEP):
                 points = np.clip(self.constraints.project(points), self.low, self.high)
         return ball.pulled_in(points, self.dtype.name) if ball else points
 
@@ -125,7 +121,7 @@ class _Attack:
         stride = 0.08 + 0.32 * self.random.random(len(points.T), np.float32)
         # Each start favours other hidden codes, or all would end in the same roundings.
         emphasis = {
-            node.id: self.random.lognormal(0, _EMPHASIS_SPREAD, (node.size, len(points.T))).astype(self.dtype)
+            node.id: self.random.lognormal(0, heuristics.EMPHASIS_SPREAD, (node.size, len(points.T))).astype(self.dtype)
             for node in roundings(graph)[1:-1]
         }
         for step in range(steps):
@@ -139,8 +135,8 @@ class _Attack:
                 self.objective, values[graph.last] + handicaps, np.ones(1, self.dtype), 0.3 * remaining, weights
             )
             gradient = input_gradient(graph, values, weights, 0.4 * remaining**2, emphasis)
-            velocity += (1 - _MOMENTUM) * (gradient - velocity)
-            energy += (1 - _MOMENTUM) * (np.abs(gradient) - energy)
+            velocity += (1 - heuristics.MOMENTUM) * (gradient - velocity)
+            energy += (1 - heuristics.MOMENTUM) * (np.abs(gradient) - energy)
             move = (remaining**2 + self.least_stride) * stride * self.direction(points, velocity, energy)
             points = self.into_region(points - move)
             yield None
@@ -165,10 +161,10 @@ def attack(context: Context) -> Search:
     state, graph = _Attack(context), context.problem.graph
     polisher: Polisher | None = None
     # In seconds. Loading the LP solver, and a first LP, must be earned.
-    credit = -0.1 - _LP_SECONDS_PER_WEIGHT * sum(
+    credit = -0.1 - heuristics.POLISH_SECONDS_PER_WEIGHT * sum(
         node.size * node.op.fan_in for node in graph.nodes if isinstance(node.op, Affine)
     )
-    most_steps = _MOST_STEPS_ON_CODES if context.problem.decoding else _MOST_STEPS
+    most_steps = heuristics.MOST_STEPS_ON_CODES if context.problem.decoding else heuristics.MOST_STEPS
     for round_number in itertools.count():
         started = time.perf_counter()
         samples = state.starts(state.sample_count)
@@ -177,7 +173,7 @@ def attack(context: Context) -> Search:
         ranked = np.argsort(state.objective.value(margins))
         best, others = np.split(ranked, [state.batch // 2])
         chosen = np.append(best, state.random.choice(others, state.batch - len(best), replace=False))
-        steps = min(_FIRST_STEPS << min(round_number, 8), most_steps)
+        steps = min(heuristics.FIRST_STEPS << min(round_number, 8), most_steps)
         starts = samples[:, chosen]
         if seeds := [context.seeds.pop() for _ in range(min(len(context.seeds), state.batch // 3))]:
             starts[:, -len(seeds) :] = state.into_region(np.column_stack(seeds).astype(state.dtype))

@@ -6,9 +6,9 @@ import numpy as np
 
 from relucid.core.arrays import Array
 from relucid.graph.graph import INPUT, Graph, Node
+from relucid.search import heuristics
 
 FLOOR = 1e-30
-_FIRST_JUMP_WIDTH, _LATER_JUMP_WIDTH = 0.07, 0.15  # in steps; past the first layer, moves are larger
 
 
 def roundings(graph: Graph) -> list[Node]:
@@ -45,8 +45,10 @@ def _backwards(
         parts = node.op.gradient([values[source] for source in node.sources], gradient, warmth)
         if quantizer := node.op.as_quantizer:  # only a unit near a jump gains from a small move
             if node in first_rounding:
-                parts[0] *= quantizer.nearness_to_a_jump(argument, _FIRST_JUMP_WIDTH + warmth)
+                parts[0] *= quantizer.nearness_to_a_jump(argument, heuristics.FIRST_JUMP_WIDTH + warmth)
             elif emphasis and node.id in emphasis:
-                parts[0] *= quantizer.nearness_to_a_jump(argument, _LATER_JUMP_WIDTH + warmth) * emphasis[node.id]
+                parts[0] *= (
+                    quantizer.nearness_to_a_jump(argument, heuristics.LATER_JUMP_WIDTH + warmth) * emphasis[node.id]
+                )
         for source, part in zip(node.sources, parts, strict=True):
             pending[source] = pending[source] + part if source in pending else part

@@ -10,13 +10,9 @@ from relucid.bounding.backsub import Bounds
 from relucid.core.arrays import Floats, Indices, Mask
 from relucid.encoding.network import estimated_entries
 from relucid.encoding.relaxation import Relaxation
+from relucid.search import heuristics
 from relucid.search.context import Context, Search
 from relucid.spec.problem import Gate
-
-_MOST_ENTRIES = 400_000
-_MOST_REGIONS = 6
-_SECONDS_PER_LP = 0.5
-_OVERSHOOT = 1e-3  # of the last move, to cross the region's boundary
 
 
 def phases_at(bounds: Bounds, point: Floats) -> dict[int, Mask]:
@@ -43,7 +39,7 @@ def polish_once(context: Context, relaxation: Relaxation, point: Floats, require
         relaxation.restrict(phases, required)
         if clear:
             relaxation.leave_clearance()
-        solution = relaxation.minimise(min(_SECONDS_PER_LP, context.budget.remaining))
+        solution = relaxation.minimise(min(heuristics.POLISH_LP_SECONDS, context.budget.remaining))
         context.count("LPs")
         if solution.point is not None:
             if relaxation.excess(solution.point) <= context.query.aim + relaxation.zero:
@@ -59,18 +55,21 @@ class Polisher:
     @cached_property
     def _relaxation(self) -> Relaxation | None:
         bounds = self._context.rough_bounds
-        is_affordable = estimated_entries(bounds) <= _MOST_ENTRIES
+        is_affordable = estimated_entries(bounds) <= heuristics.POLISH_MOST_ENTRIES
         return Relaxation(bounds, self._context.problem.on_inputs) if is_affordable else None
 
     def improve(self, point: Floats) -> Search:
         context, goal, least = self._context, self._context.problem.goal, np.inf
         if context.problem.decoding:  # with its codes fixed, a quantized input is a single point
             return
-        for _ in range(_MOST_REGIONS if self._relaxation else 0):
+        for _ in range(heuristics.POLISH_MOST_REGIONS if self._relaxation else 0):
             assert self._relaxation
             required = _nearest_conjunction(goal, context.margins_at(point[:, None])[:, 0])
             better = polish_once(context, self._relaxation, point, required)
             yield None
             if better is None or (value := context.margins_at(better[:, None])[required].max()) >= least:
                 return
-            point, least = np.clip(better + _OVERSHOOT * (better - point), *context.problem.box.outer), value
+            point, least = (
+                np.clip(better + heuristics.POLISH_OVERSHOOT * (better - point), *context.problem.box.outer),
+                value,
+            )

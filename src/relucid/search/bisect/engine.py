@@ -22,6 +22,7 @@ from relucid.core.errors import Undecided
 from relucid.core.rounding import TINY
 from relucid.kernels.explorer import Explorer, OpenBox, Outcome, Task, load_kernel
 from relucid.parallel.helpers import DelegatedWork
+from relucid.search import heuristics
 from relucid.search.bisect.curve_tables import tabulated
 from relucid.search.bisect.remote import RemoteExplorer, untouched
 from relucid.search.branch.engine import branch
@@ -29,14 +30,8 @@ from relucid.search.context import Context, Doubt, Query, Search
 from relucid.search.schedule import Runner, first_of
 from relucid.spec.regions import box_halves
 
-_SHORTEST_TURN, _LONGEST_TURN = 0.001, 0.03  # seconds
-_SOLO_SECONDS = 0.004  # before more threads are worth starting
-_MOST_QUEUED = 200_000  # past this, boxes are taken depth first, so memory stays bounded
 _BOX_BYTES = 600
-_MOST_SENT = 256  # boxes in one errand
 _BOXES_SCANNED_PER_TURN = 500  # on average, for the bound that progress shows
-_MOST_INPUTS_TO_PRESPLIT = 16
-_MOST_FRESH_STARTS = 20  # one inside another
 
 
 def _task(form: TriangularForm, context: Context) -> Task:
@@ -79,7 +74,7 @@ class _Queue:
         heapq.heappush(self._heaps[1], (box.bound if self._query.is_minimising else box.score / slack, number))
 
     def take(self) -> OpenBox:
-        if len(self.boxes) > _MOST_QUEUED or not self._query.budget.fits(len(self.boxes) * self._box_bytes):
+        if len(self.boxes) > heuristics.MOST_QUEUED or not self._query.budget.fits(len(self.boxes) * self._box_bytes):
             return self.boxes.popitem()[1]
         self._turn = 1 - self._turn
         while (number := heapq.heappop(self._heaps[self._turn])[1]) not in self.boxes:
@@ -110,12 +105,14 @@ class _Frontier:
 
     def take_turn(self, explorer: Explorer) -> None:
         with self.changed:
-            self.changed.wait_for(lambda: self.queue.boxes or not self.running or self.is_closed, _LONGEST_TURN)
+            self.changed.wait_for(
+                lambda: self.queue.boxes or not self.running or self.is_closed, heuristics.LONGEST_TURN
+            )
             if self.is_closed or not self.queue.boxes:
                 return
             box = self.queue.take()
             self.running.append(box)
-        seconds = min(max((time.perf_counter() - self.started) / 8, _SHORTEST_TURN), _LONGEST_TURN)
+        seconds = min(max((time.perf_counter() - self.started) / 8, heuristics.SHORTEST_TURN), heuristics.LONGEST_TURN)
         self._file(box, explorer.search(box, seconds * 1e9, self.query.level, self.query.aim - self.shortfall))
 
     def _file(self, box: OpenBox, outcome: Outcome) -> None:
@@ -147,7 +144,7 @@ class _Frontier:
             and query.helpers.has_room
         ):
             with self.changed:
-                count = min(math.ceil(len(self.queue.boxes) / (2 + 2 * query.helpers.size)), _MOST_SENT)
+                count = min(math.ceil(len(self.queue.boxes) / (2 + 2 * query.helpers.size)), heuristics.MOST_BOXES_SENT)
                 boxes = sorted((self.queue.take() for _ in range(count)), key=lambda box: box.bound)
                 self.running += boxes[:1]  # the one with the least bound stands for all
             levels = query.level, query.aim - self.shortfall
@@ -210,7 +207,7 @@ class _Bisection:
     def _settles_afresh(self, box: OpenBox) -> Generator[None, None, bool]:
         """Multiplied out, a runtime's rounding grows with each unstable layer. A smaller box has fewer of those."""
         is_executed = self.context.judge.network.arithmetic != "real"
-        if not (is_executed and box in self.frontier.drowned and self.depth < _MOST_FRESH_STARTS):
+        if not (is_executed and box in self.frontier.drowned and self.depth < heuristics.MOST_FRESH_STARTS):
             return False
         self.frontier.drowned.remove(box)
         if (part := self._within(box)).problem.box.is_empty:
@@ -240,7 +237,7 @@ class _Bisection:
             frontier.exchange()
             if frontier.failure:
                 raise frontier.failure
-            is_worthwhile = time.perf_counter() - frontier.started > _SOLO_SECONDS and frontier.queue.boxes
+            is_worthwhile = time.perf_counter() - frontier.started > heuristics.SOLO_SECONDS and frontier.queue.boxes
             if is_worthwhile:
                 frontier.add_thread()
             self._judge_candidates()
@@ -305,7 +302,7 @@ def _by_halves(context: Context, depth: int) -> Search:
     low, high = context.problem.box.outer
     axis = int(np.argmax(high - low))
     middle = low[axis] / 2 + high[axis] / 2
-    if len(context.problem.free_inputs) > _MOST_INPUTS_TO_PRESPLIT or not low[axis] < middle < high[axis]:
+    if len(context.problem.free_inputs) > heuristics.MOST_INPUTS_TO_PRESPLIT or not low[axis] < middle < high[axis]:
         raise Undecided("the problem is too large for input bisection")
     doubt = Doubt()
     for done, half in enumerate(box_halves(low, high, axis)):

@@ -23,6 +23,7 @@ from relucid.encoding.network import estimated_entries
 from relucid.ops import PiecewiseLinear, Smooth
 from relucid.ops.operator import open_units
 from relucid.parallel.helpers import DelegatedWork
+from relucid.search import heuristics
 from relucid.search.branch.frontier import Findings, Frontier
 from relucid.search.branch.tighter_bounds import tightened
 from relucid.search.conjunctions import Conjunction, by_conjunctions
@@ -31,15 +32,6 @@ from relucid.search.schedule import Runner
 
 if TYPE_CHECKING:
     from relucid.search.branch.lp_tree import LpTree
-
-_WITHIN_ROUNDING = 20  # times the margins' own error term
-_SMALL_LP_ENTRIES = 40_000
-_FEW_UNITS = 24
-_MOST_MARGINS_TO_TUNE = 1024
-_SPLITS = 0, 8, 32, 128, 512, 2048  # for each unit's bounds, in each round of tightening
-_LEAST_PATIENCE, _MOST_PATIENCE = 0.1, 2.0  # with a search, relative to what the next round of tightening costs
-_MOST_HANDS = 4  # that speed up a round of tightening, which goes layer by layer
-_LITTLE_GAIN = 0.1  # of the gap at the root
 
 
 class _Brancher:
@@ -55,8 +47,8 @@ class _Brancher:
         has_one_margin = all(
             len(gate.margins) + len(gate.gates) <= 1 for gate in context.problem.goal.post_order() if gate.needs_all
         )
-        suits_batches = is_plain and has_one_margin and sum(self.unit_counts) > _FEW_UNITS
-        self.suits_lp = not suits_batches and estimated_entries(bounds) <= _SMALL_LP_ENTRIES
+        suits_batches = is_plain and has_one_margin and sum(self.unit_counts) > heuristics.FEW_UNITS
+        self.suits_lp = not suits_batches and estimated_entries(bounds) <= heuristics.SMALL_LP_ENTRIES
         self.seconds_per_subproblem = math.inf
 
     @cached_property
@@ -70,7 +62,9 @@ class _Brancher:
     def search(self) -> Search:
         context, lower = self._context, self._folded.bounds.low[self._context.problem.graph.last]
         margins = np.flatnonzero(~(lower > context.level))
-        for start in range(0, len(margins) * (1 < len(margins) <= _MOST_MARGINS_TO_TUNE and not context.notes), 64):
+        for start in range(
+            0, len(margins) * (1 < len(margins) <= heuristics.MOST_MARGINS_TO_TUNE and not context.notes), 64
+        ):
             rows = margins[start : start + 64]
             lower[rows] = optimised_least(self._folded, rows, context.level, context.query.device, context.budget)
             yield None
@@ -78,7 +72,7 @@ class _Brancher:
 
     @property
     def hands(self) -> int:
-        return min(1 + self._context.query.helpers.size, _MOST_HANDS)
+        return min(1 + self._context.query.helpers.size, heuristics.MOST_TIGHTENING_PROCESSES)
 
     @property
     def gap(self) -> float:
@@ -90,7 +84,10 @@ class _Brancher:
         make_dual = conjunction.notes.dual if conjunction.notes else Dual
         dual = make_dual(self._folded, self._folded.reading(last, required), context.query.device, mixes=True)
         frontier = Frontier(
-            dual, _WITHIN_ROUNDING * bounds.noise[last][required], context.query.is_minimising, Conflicts(dual)
+            dual,
+            heuristics.WITHIN_ROUNDING * bounds.noise[last][required],
+            context.query.is_minimising,
+            Conflicts(dual),
         )
         lower = bounds.low[last][required]
         root = dual.roots(np.eye(1, len(lower), int(lower.argmax())), lower.max(keepdims=True))
@@ -164,7 +161,7 @@ def in_rounds(context: Context) -> Search:
     brancher = _Brancher(context, FoldedNetwork.of(context.bounds, context.budget), refuted)
     runner, reluctance = Runner(brancher.search()), 1.0
     try:
-        for splits in (*_SPLITS, None):
+        for splits in (*heuristics.TIGHTENING_SPLITS, None):
             while splits is None or not _is_worth_tightening(brancher, runner, splits, reluctance):
                 if runner.step():
                     return
@@ -178,7 +175,7 @@ def in_rounds(context: Context) -> Search:
             brancher, runner = fresh, Runner(fresh.search())
             if runner.step():
                 return
-            reluctance = 3.0 if splits and brancher.gap > (1 - _LITTLE_GAIN) * old_gap else 1.0
+            reluctance = 3.0 if splits and brancher.gap > (1 - heuristics.LITTLE_GAIN) * old_gap else 1.0
     finally:
         runner.search.close()
 
@@ -189,13 +186,15 @@ def _is_worth_tightening(brancher: _Brancher, runner: Runner, splits: int, reluc
     # On average, a unit's bounds pass through half of the layers.
     cost = brancher.seconds_per_subproblem * sum(brancher.unit_counts[1:]) * (1.5 + 1.5 * splits) / brancher.hands
     odds = runner.progress.settled / max(1 - runner.progress.settled, 1e-9)
-    return runner.delay > reluctance * cost * min(_LEAST_PATIENCE + odds, _MOST_PATIENCE)
+    return runner.delay > reluctance * cost * min(heuristics.LEAST_PATIENCE + odds, heuristics.MOST_PATIENCE)
 
 
 def unless_marginal(context: Context, search: Search) -> Search:
     """A bound within rounding of the level may never rise, and only `branch` goes to exact arithmetic early."""
     bounds, last = context.bounds, context.problem.graph.last
-    is_marginal = context.problem.goal.value(bounds.low[last] + _WITHIN_ROUNDING * bounds.noise[last]) > context.level
+    is_marginal = (
+        context.problem.goal.value(bounds.low[last] + heuristics.WITHIN_ROUNDING * bounds.noise[last]) > context.level
+    )
     yield from branch(context) if is_marginal else search
 
 

@@ -22,13 +22,12 @@ from relucid.graph.graph import INPUT, Node
 from relucid.graph.rational import Element, substituted
 from relucid.ops import Affine, Maximum, PiecewiseLinear
 from relucid.ops.smooth import NOT_EXACT
+from relucid.search import heuristics
 from relucid.search.context import Context
 from relucid.solvers.simplex import Simplex
 from relucid.spec.ball import Ball
 
 _ONE = Fraction(1)
-_CUTS_PER_ROUND = 8
-_MOST_TANGENTS = 40
 
 
 class Refuted(NamedTuple):
@@ -155,9 +154,9 @@ def decide_exactly(
         point = [solution.get((INPUT, index), value) for index, value in enumerate(node.start)]
         inputs = np.array(point, dtype=object)
         if problem.ball and not problem.ball.contains(point):
-            cuts = [_tangent(problem.ball, inputs)] if next(tangents) < _MOST_TANGENTS else []
+            cuts = [_tangent(problem.ball, inputs)] if next(tangents) < heuristics.EXACT_MOST_TANGENTS else []
             continue
         if problem.met(problem.graph.evaluate(inputs[:, None])[problem.graph.last][:, 0])[required].all():
             return point
-        cuts = list(itertools.islice(node.broken_cuts(inputs, solution), _CUTS_PER_ROUND))
+        cuts = list(itertools.islice(node.broken_cuts(inputs, solution), heuristics.EXACT_CUTS_PER_ROUND))
     return Unsettled()

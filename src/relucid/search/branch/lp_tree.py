@@ -20,6 +20,7 @@ from relucid.encoding.relaxation import Relaxation
 from relucid.graph.intervals import why_unbounded
 from relucid.ops import Staircase
 from relucid.ops.operator import open_units
+from relucid.search import heuristics
 from relucid.search.attack.polish import phases_at, polish_once
 from relucid.search.branch.exact import Refuted, Unsettled, decide_exactly
 from relucid.search.conjunctions import Conjunction
@@ -29,10 +30,6 @@ from relucid.solvers.lp import Solution
 
 Phases: TypeAlias = dict[int, Mask]
 Split: TypeAlias = tuple[int, int, list[Indices]]  # a node, a unit, and its phases in two groups
-
-_SECONDS_PER_TURN = 0.25
-_EXACT_SECONDS = 0.1
-_MOST_QUEUED = 100_000  # best first; past this, depth first
 
 
 class _Node(NamedTuple):
@@ -46,11 +43,11 @@ class _Node(NamedTuple):
 def patiently(context: Context, solve: Callable[[float], Solution]) -> Generator[None, None, Solution]:
     """Solve an LP in turns, so that a long one neither holds up the others nor outlasts the deadline."""
     context.count("LPs")
-    seconds = _SECONDS_PER_TURN
+    seconds = heuristics.LP_TURN_SECONDS
     while (solution := solve(min(seconds, context.budget.remaining))).interrupted:
         yield None
         context.budget.check()
-        seconds = min(2 * seconds, 8 * _SECONDS_PER_TURN)
+        seconds = min(2 * seconds, 8 * heuristics.LP_TURN_SECONDS)
     return solution
 
 
@@ -86,7 +83,9 @@ class LpTree:
                     doubt.note(error)
             if split:
                 node, unit, halves = split
-                has_room = len(queue) < _MOST_QUEUED and context.budget.fits(len(queue) * (1000 + phases[node].nbytes))
+                has_room = len(queue) < heuristics.MOST_QUEUED and context.budget.fits(
+                    len(queue) * (1000 + phases[node].nbytes)
+                )
                 is_best_first = context.query.is_minimising and has_room
                 for half in halves:
                     own = phases[node].copy()
@@ -178,7 +177,7 @@ class LpTree:
         relaxation, context = self.relaxation, self._context
         relaxation.restrict(phases, conjunction.required, relaxation.zero)
         cost = np.random.default_rng(0).normal(size=relaxation.encoding.rows.width)
-        corners = [relaxation.minimise(_SECONDS_PER_TURN, sign * cost).point for sign in (1, -1)]
+        corners = [relaxation.minimise(heuristics.LP_TURN_SECONDS, sign * cost).point for sign in (1, -1)]
         if corners[0] is not None and corners[1] is not None:
             context.offer(relaxation.inputs(corners[0] / 2 + corners[1] / 2))
 
@@ -205,7 +204,7 @@ class LpTree:
         context = self._context
         answer: Refuted | Unsettled | list[Fraction] = Unsettled()
         if split:
-            budget = context.budget.part(_EXACT_SECONDS * self._exact_pause)
+            budget = context.budget.part(heuristics.EXACT_SECONDS * self._exact_pause)
             context = replace(context, query=replace(context.query, budget=budget))
         with suppress(OutOfTime, Undecided) if split else nullcontext():
             answer = decide_exactly(context, self._bounds, phases, conjunction.required, start)

@@ -15,9 +15,8 @@ from relucid.core.arrays import Floats, Indices
 from relucid.graph.graph import INPUT
 from relucid.ops import Nonlinear
 from relucid.parallel.helpers import DelegatedWork
+from relucid.search import heuristics
 from relucid.search.context import Context
-
-_LONGEST_ERRAND = 20.0  # seconds, so that a cluster is soon free of a query that has ended
 
 
 def _tighten(
@@ -50,7 +49,7 @@ def _tighten(
                 keep(some, ends)
         # The last few are not queued behind others, or we would sit idle until they are done.
         while splits and len(waiting) > (len(delegated) >= helpers.size) * helpers.size and helpers.has_room:
-            delegated.send(some := waiting.pop(), task(some).finished, budget.part(_LONGEST_ERRAND))
+            delegated.send(some := waiting.pop(), task(some).finished, budget.part(heuristics.LONGEST_TIGHTENING))
 
     while waiting or delegated:
         own = task(waiting.popleft()) if waiting else None

@@ -11,13 +11,12 @@ from pysat.engines import Propagator
 from pysat.solvers import Cadical195
 
 from relucid.core.errors import Undecided
+from relucid.search import heuristics
 from relucid.search.branch.lp_tree import LpTree
 from relucid.search.conjunctions import Conjunction, by_conjunctions
 from relucid.search.context import Context, Search, unless_bounds_refute
 from relucid.search.planet.theory import Parts, Theory
 from relucid.search.refine import refined
-
-_TURN_SECONDS = 0.25
 
 
 class _Bridge(Propagator):  # type: ignore[misc]
@@ -39,7 +38,11 @@ class _Bridge(Propagator):  # type: ignore[misc]
         self._turn, self._turn_ends, self.has_ended_turn = 0, 0.0, False
 
     def begin_turn(self, assumption: int) -> None:
-        self._turn, self._turn_ends, self.has_ended_turn = assumption, time.perf_counter() + _TURN_SECONDS, False
+        self._turn, self._turn_ends, self.has_ended_turn = (
+            assumption,
+            time.perf_counter() + heuristics.SAT_TURN_SECONDS,
+            False,
+        )
 
     def on_assignment(self, literal: int, fixed: bool = False) -> None:
         variable = abs(literal)

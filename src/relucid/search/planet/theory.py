@@ -16,14 +16,12 @@ import numpy as np
 from relucid.core.arrays import Floats, Mask
 from relucid.core.errors import Undecided
 from relucid.encoding.units import ActivationRows
+from relucid.search import heuristics
 from relucid.search.branch.lp_tree import LpTree, patiently
 from relucid.search.conjunctions import Conjunction
 from relucid.search.context import Doubt
 from relucid.search.planet.literals import Literals
 from relucid.solvers.lp import Solution
-
-_PROPAGATION_ROUNDS = 6
-_CACHED_ASSIGNMENTS = 512
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,9 @@ class Theory:
         self._nodes = tree.relaxation.encoding.nonlinear
         self.literals = Literals(tree.relaxation.encoding)
         self._propagation = tree.relaxation.propagation
-        self._feasible: deque[tuple[Mask, int]] = deque(maxlen=_CACHED_ASSIGNMENTS)  # with the suggestion made there
+        self._feasible: deque[tuple[Mask, int]] = deque(
+            maxlen=heuristics.CACHED_ASSIGNMENTS
+        )  # with the suggestion made there
         self._no_cost = np.zeros(len(self._lp.limits.low))
         self.suggestion = 0  # a literal worth deciding next
         self.doubt = Doubt()
@@ -103,7 +103,7 @@ class Theory:
         """Push intervals forwards and backwards. Each phase that they rule out comes with the reason why."""
         phases = self.literals.phases(excluded)
         limits = self._relaxation.limits(phases, self._conjunction.required, self._context.level)
-        history = self._propagation.run(limits, _PROPAGATION_ROUNDS)
+        history = self._propagation.run(limits, heuristics.PROPAGATION_ROUNDS)
 
         def reason(columns: Mask) -> Mask:
             rows, columns = self._propagation.explain(history, columns, len(limits.row_low))

@@ -26,6 +26,7 @@ from relucid.graph.graph import INPUT, Graph
 from relucid.graph.intervals import Intervals
 from relucid.ops import Maximum
 from relucid.ops.operator import open_units
+from relucid.search import heuristics
 from relucid.search.branch.exact import Refuted, decide_exactly
 from relucid.search.conjunctions import by_conjunctions
 from relucid.search.context import Context, Query
@@ -46,9 +47,6 @@ from relucid.spec.formula import Property, all_of, any_of
 from relucid.spec.problem import Gate, Problem
 from relucid.spec.regions import MOST_CASES, Box, Region, joined, regions
 
-_CAUTION = 2.0
-_LEAST_BISECTIONS, _UNITS_PER_BISECTION = 4, 3  # to try on a box before its open units are left to the LP
-_FEW_INPUTS = 16
 _FENCE = 1e-9  # how far beyond its implied bound an input is cut off
 
 
@@ -65,7 +63,7 @@ class Prover:
         starts = {claim.goal: [case]}
         while roots:
             proof, steps = flattened(roots)
-            checker = Checker(claim, proof, self._budget, _CAUTION)
+            checker = Checker(claim, proof, self._budget, heuristics.CHECKER_CAUTION)
             failed = [each for clause, cases in starts.items() for each in checker.unproved(clause, Cases.join(cases))]
             if not failed and roots[0] is root:
                 return proof
@@ -131,7 +129,10 @@ class Prover:
             return bounded(ProofStep())
         if notes.turns and (tree := of_bisection(notes.turns, notes.problem.free_inputs.tolist(), self._budget)):
             return tree
-        if not (notes.turns or notes.refuted or notes.opened) and len(notes.problem.free_inputs) <= _FEW_INPUTS:
+        if (
+            not (notes.turns or notes.refuted or notes.opened)
+            and len(notes.problem.free_inputs) <= heuristics.MOST_INPUTS_TO_BISECT
+        ):
             return bounded(ProofStep(bisections=0))  # it was too large for the kernel, or plain bounds were enough
         return bounded(_after(notes.lemmas, self._of_conjunctions(clause, notes)))
 
@@ -197,7 +198,9 @@ class Prover:
         low, high = case.low[0, self._claim.inputs], case.high[0, self._claim.inputs]
         axis = int(((high - low) * self._influence).argmax())
         middle = low[axis] / 2 + high[axis] / 2
-        if done > _LEAST_BISECTIONS + count // _UNITS_PER_BISECTION or not (count and low[axis] < middle < high[axis]):
+        if done > heuristics.LEAST_BISECTIONS + count // heuristics.UNITS_PER_BISECTION or not (
+            count and low[axis] < middle < high[axis]
+        ):
             return None
         halves = bounded(ProofStep(bisections=done + 1)), bounded(ProofStep(bisections=done + 1))
         return ProofStep(Kind.SPLIT, axis, halves, middle)

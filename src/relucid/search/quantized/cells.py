@@ -18,14 +18,12 @@ from relucid.core.rounding import lower_or_unknown
 from relucid.graph.graph import INPUT, Node
 from relucid.graph.intervals import enclosures, propagate
 from relucid.ops import Affine, Staircase
+from relucid.search import heuristics
 from relucid.search.branch.engine import branch
 from relucid.search.context import Context, Doubt, Search
 from relucid.search.quantized.codes import CodeQueue, code_halves, every_code, is_small
 from relucid.spec.lattice import decoding_of
 from relucid.spec.problem import Decoding
-
-_MOST_TRIED = 32
-_INSIDE = 0.49, 0.49995  # of a step from its middle: surely clear of the ties, and as near as float32 allows
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,9 +101,9 @@ class _Cells:
         radius = high / 2 - low / 2 + 4 * graph.gamma * bounds.magnitude(INPUT)[:, None]
         margins = lower_or_unknown(margins + slopes.T @ (low / 2 + high / 2) - np.abs(slopes.T) @ radius)
         least = goal.value(margins)
-        best = least.argsort()[:_MOST_TRIED]
+        best = least.argsort()[: heuristics.MOST_CELLS_TRIED]
         deciding = np.abs(margins[:, best] - least[best]).argmin(axis=0)
-        for reach in _INSIDE:
+        for reach in heuristics.INSIDE_A_STEP:
             corners = np.where(slopes[:, deciding] > 0, *self.inputs(codes[:, best], codes[:, best], reach))
             attained = goal.value(self.context.margins_at(corners))
             if attained.min() <= self.context.query.aim:

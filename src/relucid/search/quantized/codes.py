@@ -17,11 +17,10 @@ from relucid.core.arrays import Floats
 from relucid.core.budget import Budget
 from relucid.core.errors import Undecided
 from relucid.graph.intervals import enclose
+from relucid.search import heuristics
 from relucid.search.context import Context, Doubt, Search
 
-_BATCH_CELLS = 2**18
 _BOX_BYTES = 500
-_MOST_QUEUED = 100_000  # best first; past this, depth first
 
 
 class _Box(NamedTuple):
@@ -45,7 +44,7 @@ class CodeQueue:
         return len(self._boxes)
 
     def put(self, bound: float, share: float, low: Floats, high: Floats) -> None:
-        has_room = len(self) < _MOST_QUEUED and self._budget.fits(len(self) * (_BOX_BYTES + 2 * low.nbytes))
+        has_room = len(self) < heuristics.MOST_QUEUED and self._budget.fits(len(self) * (_BOX_BYTES + 2 * low.nbytes))
         priority = bound if has_room else -math.inf
         heapq.heappush(self._boxes, _Box(priority, next(self._numbers), bound, share, low, high))
 
@@ -74,7 +73,7 @@ def every_code(low: Floats, high: Floats) -> Floats:
 
 def is_small(context: Context, low: Floats, high: Floats) -> bool:
     """Whether running every code in a box takes about as long as bounding it once."""
-    affordable = np.clip(_BATCH_CELLS // sum(context.problem.graph.sizes.values()), 16, 8192)
+    affordable = np.clip(heuristics.CODE_BATCH_CELLS // sum(context.problem.graph.sizes.values()), 16, 8192)
     return bool(np.log(high - low + 1).sum() <= math.log(affordable))
 
 

@@ -1,0 +1,142 @@
+"""Every tuning constant of the searches, each with its reason.
+
+They decide how soon an answer comes, or when a search gives up. None can make a verdict wrong. A module reads one as
+`heuristics.NAME` at the moment of use, so that a test can change it. This module imports nothing.
+"""
+
+# The choice of engine
+FEW_INPUTS = 10  # up to this many free inputs, splitting inputs beats splitting phases
+SOME_INPUTS = 64  # up to this many it sometimes does, so `bisect` gets a share of the time
+FEW_VALUES = 20_000  # in a graph with more, one turn of `bisect` can take minutes, so the attack must not wait for it
+MANY_CASES = 256  # the attack walks the property in Python, so with more comparisons the bounds go first
+
+# Shares of the time. The leading engine has weight 1, and a delay is in seconds of its time.
+PROVER_DELAY = 0.01  # the attack's first samples settle most `sat` queries before any bound is needed
+COLD_KERNEL_DELAY = 0.04  # loading Numba takes longer than an easy query does
+SECOND_BISECT_WEIGHT = 0.5  # between FEW_INPUTS and SOME_INPUTS, either engine may be the one that finishes
+SECOND_BISECT_DELAY = 0.5  # a query that `branch` settles sooner never loads Numba
+SECOND_BRANCH_WEIGHT = 0.05  # with few inputs, `branch` seldom finishes first
+SECOND_BRANCH_DELAY = 1.0  # most queries with few inputs have ended by then
+ATTACK_WEIGHT = 0.4  # `branch` sees few points, so the attack finds most witnesses
+ATTACK_WEIGHT_BESIDE_BISECT = 0.1  # `bisect` tries points in every box itself
+ATTACK_BOOST_ON_CODES = 2  # on a quantized input, close calls are found sooner than they are proved
+ATTACK_DELAY_BESIDE_KERNEL = 0.02  # a kernel that is ready often finishes before the attack has begun
+ATTACK_DELAY_ON_MANY_CASES = 1.0  # time for the bounds to rule out most of the cases
+ATTACK_HALF_LIFE = 0.5  # most witnesses come early or not at all
+MOST_FADING = 6  # the attack keeps a sixth of its weight, for the witnesses that come late
+ATTACK_TURNS_BEFORE_MILP = 300  # HiGHS runs on a thread of its own and cannot take turns, so the attack goes first
+ATTACK_SECONDS_WITHOUT_PROOF = 0.5  # where nothing can be proved, `unknown` should come soon
+FIRST_STALL_REVIEW = 2.0  # seconds; progress over a shorter time says little
+STALLED_SHARE = 0.7  # an engine has stalled if doubling its time leaves this much of what was open
+STALLED_SLOWDOWN = 5  # it then gets so many times less time, but may yet recover
+MOST_REGIONS_AT_ONCE = 8  # enough that a hard region hides no easy witness, and few enough to fit in memory
+GRACE_SECONDS = 1.5  # to look for a better answer, once a poorer one is certain
+
+# Branch and bound
+MOST_QUEUED = 200_000  # past this many open parts the search goes depth first, so that the heaps stay quick
+
+# The attack
+ATTACK_BATCH_CELLS = 2**18  # of a batch at the widest node: enough for BLAS, and few enough for the cache
+ATTACK_BATCH_RANGE = 12, 128  # starts in a round; fewer miss alternatives, and more crowd into the same valleys
+SAMPLING_INPUTS = 16  # with fewer free inputs, plain sampling finds what gradients miss
+MOST_SAMPLES = 4096  # in a round, so that sampling does not hold up the first descent
+FIRST_STEPS = 24  # of the first descent, which finds the easy witnesses; each later round has twice as many
+MOST_STEPS = 1536  # beyond this, fresh starts gain more than a longer descent
+MOST_STEPS_ON_CODES = 96  # a witness there takes lucky roundings, so many tries beat a long one
+STRIDE_RANGE = 0.08, 0.4  # a first step's share of the box; each start has its own, since no one stride suits all
+LEAST_STRIDE = 0.002  # relative to the first step, so that the last steps still move
+MOMENTUM = 0.7  # it damps the zigzag across a kink
+GRADIENT_WARMTH = 0.4  # at the first step, gradients look this far past a corner, so that dead units can wake
+GOAL_WARMTH = 0.3  # at the first step, margins this near the worst share its weight, so that all fall together
+EMPHASIS_SPREAD = 0.3  # each start favours other hidden codes, or all would end in the same roundings
+FIRST_JUMP_WIDTH = 0.07  # in steps of the input's quantizer; only a code this near a jump gains from a small move
+LATER_JUMP_WIDTH = 0.15  # the same for later quantizers, whose arguments move further
+PROJECTIONS_PER_STEP = 4  # onto the constraints among inputs; a step is short, so a few bring it back
+POLISH_START_SECONDS = 0.1  # loading the LP solver costs about this, and the attack must earn it first
+POLISH_SECONDS_PER_WEIGHT = 1e-6  # and a first LP costs about this
+POLISH_MOST_ENTRIES = 400_000  # a larger LP takes longer than many rounds of descent
+POLISH_MOST_REGIONS = 6  # neighbouring linear regions gain less and less
+POLISH_LP_SECONDS = 0.5  # a polish cannot yield its turn, so it must be short
+POLISH_OVERSHOOT = 1e-3  # of the last move: just enough to cross into the next linear region
+RANGE_BATCH_CELLS = 2**20  # the attack on output ranges has the thread to itself, so its batches are larger
+RANGE_SAMPLES = 2048  # from which each output's starts are picked
+RANGE_STARTS = 8  # for each output, if the batch has room, since one may end in a poor valley
+RANGE_MOST_LPS = 64  # starts in a batch where each step takes an LP, so that values come in before the time is up
+
+# `bisect`
+SHORTEST_TURN = 0.001  # seconds in the kernel; early turns are short, so that the best box is picked often
+LONGEST_TURN = 0.03  # later ones hide Python's overhead, and still let the search stop soon
+SOLO_SECONDS = 0.004  # a query that ends sooner gains nothing from more threads
+MOST_BOXES_SENT = 256  # to a worker at once, so that little is lost with it
+MOST_INPUTS_TO_PRESPLIT = 16  # with more, halving does not soon make a box small enough for the kernel
+MOST_FRESH_STARTS = 20  # one inside another; by then the error term has stopped shrinking
+
+# `branch`
+WITHIN_ROUNDING = 20  # a bound within so many of its own error terms of the level may never pass it
+SMALL_LP_ENTRIES = 40_000  # up to here, an LP at every node costs little and bounds better than dual ascent
+FEW_UNITS = 24  # with no more open units, batches never fill
+MOST_MARGINS_TO_TUNE = 1024  # with more, tuning each one's slopes takes longer than branching on the open ones
+MARGINS_PER_TURN = 64  # whose slopes are tuned in one batch
+MOST_BEST_FIRST_BYTES = 2**26  # best first copies all open subproblems in every step
+POINTS_OFFERED = 8  # of the latest batches; older ones come from looser bounds
+STRONG_BRANCHING_CAP = 0.2  # of the gap: a half that closes counts little more for closing by far
+WORSE_HALF_WEIGHT = 4  # the worse half of a split decides how deep the tree gets
+TIGHTENING_SPLITS = 0, 8, 32, 128, 512, 2048  # for each unit's bounds; each round costs four times the last
+LEAST_PATIENCE = 0.1  # with a search that has settled nothing, relative to the cost of the next round of tightening
+MOST_PATIENCE = 2.0  # with one that has settled nearly all, which may still be far from done
+LITTLE_GAIN = 0.1  # of the gap at the root; after a round that gains less, the next is put off
+RELUCTANCE = 3.0  # by this factor
+MOST_TIGHTENING_PROCESSES = 4  # a round goes layer by layer, so more processes do not speed it up
+LONGEST_TIGHTENING = 20.0  # seconds in one call, so that a cluster is soon free of a query that has ended
+
+# Linear programs and exact arithmetic
+LP_TURN_SECONDS = 0.25  # resuming an LP has a cost, so its turns are long, and they double up to
+LP_LONGEST_TURN = 2.0  # this, which still lets the other searches run
+EXACT_SECONDS = 0.1  # for a first try in rationals at a node that could be split instead
+EXACT_CUTS_PER_ROUND = 8  # each row slows the rational simplex, and a few often settle the rest
+EXACT_MOST_TANGENTS = 40  # to a ball; a margin that needs more is zero on its surface
+REFINE_MOST_ROUNDS = 4  # of tightening by LP; later ones gain little
+REFINE_PAYS = 0.15  # the share of the open phases that a round must close, for another to follow
+REFINE_MOST_INPUTS = 32  # with more, a property hardly narrows any one input
+REFINE_TRIAL_SECONDS = 0.5  # on one layer, before its LPs have to show a gain
+REFINE_WORTHWHILE_SHRINK = 0.25  # the share of an interval that they must then cut off, on average
+
+# Quantized inputs
+CODE_BATCH_CELLS = 2**18  # running codes through this many values takes about as long as bounding their box once
+CODE_BATCH_RANGE = 16, 8192  # codes in a box that is run whole, whatever the network's size
+MOST_CELLS_TRIED = 32  # of those with the least bounds, whose corners are tried as witnesses
+INSIDE_A_STEP = 0.49, 0.49995  # from its middle: surely clear of the ties, and as near them as float32 allows
+
+# `planet`, `star` and `milp`
+SAT_TURN_SECONDS = 0.25  # each turn restarts CaDiCaL, so turns are long
+PROPAGATION_ROUNDS = 6  # of intervals through the rows; later ones seldom imply a phase
+CACHED_ASSIGNMENTS = 512  # the cache is searched one by one, which must cost less than an LP
+MOST_INPUTS_TO_CONTRACT = 16  # a star's bounding box can take two LPs for each input
+MILP_TURN_SECONDS = 0.02  # between looks at what HiGHS has found
+
+# Brackets
+MOST_PROBES = 4  # sizes that are decided at once; more would each get too little time
+PROBE_PATIENCE = 0.1  # seconds that every probe gets before more are opened
+CLOSE_ENOUGH = 0.01  # a bracket's relative width that counts as closed, where rounding keeps it from narrowing
+POINTS_ON_A_RAY = 64  # from the centre to a witness, among which a nearer one is sought in one batch
+FIRST_WIDTH_REVIEW = 0.1  # seconds; an easy bracket closes before rounding's limit is worth working out
+SLACKS_OF_ROOM = 4  # the error term of a box is larger than that of a point
+SHARE_OF_A_STEP = 63 / 64  # a value that comes in whole steps is known once its bracket is narrower than one
+
+# Checking a proof against the runtime
+ROUNDINGS_PER_ELEMENT = 4  # a likely error, in units of the last place of an element's terms; not a worst case
+HOPELESS_REVIEW_PAUSE = 20  # times what the last review took, so that reviews take a twentieth of the time
+HUNT_SECONDS = 0.5  # for a witness by the runtime's own rounding, while a proof waits to be announced
+HUNT_ROUNDS = 40  # so that a small network, whose runs are quick, stops sooner
+HUNT_BATCH = 32  # moves in a round, each of which is a call of onnxruntime
+HUNT_SMALLEST_MOVE = 1e-7  # relative to the box: about the last place of a float32
+
+# Deciding by way of a reduced network
+REDUCED_HEAD_START = 2.0  # seconds, or a quarter of the time; after that the original's own search gets half
+REDUCED_LEAST_ROOM = 1.05  # a margin of fewer times the networks' difference is too hard to prove in two steps
+
+# Certificates
+CHECKER_CAUTION = 2.0  # the prover checks with this many times the error terms, so a proof checks on other machines too
+LEAST_BISECTIONS = 4  # to try on a box whose leaf failed, before its open units are left to the LP
+UNITS_PER_BISECTION = 3  # so many open units earn one more, since each makes the tree of LPs larger
+MOST_INPUTS_TO_BISECT = 16  # a region with no notes and more inputs goes straight to the LP
