@@ -20,11 +20,12 @@ from relucid.formats.samples import files_of_data
 from relucid.graph.network import Network
 from relucid.search.brackets import LargestLead, SafeRadius
 from relucid.search.solve import Decision, Wording
+from relucid.spec.box import Box
 from relucid.spec.classes import Classes, Label, spoken
 from relucid.spec.classifier import leads
 from relucid.spec.formula import Number
 from relucid.spec.images import pixel_layout
-from relucid.spec.regions import Box, Region
+from relucid.spec.regions import Region
 
 UNSTARTED_BRACKET = Bracket("timed-out", UNSTARTED.reason, 0.0, lower=-math.inf, upper=math.inf)
 
@@ -178,8 +179,7 @@ def reach(
 
     def prepare(budget: Budget) -> Decision | LargestLead:
         loaded = question.load(budget)
-        low, high = checked_range(value_range)
-        box = Box((low,) * loaded.graph.input_size, (high,) * loaded.graph.input_size)
+        box = Box.cube(loaded.graph.input_size, *checked_range(value_range))
         classes, least = Classes.of(loaded), as_decimal(0 if margin is None else margin, "the margin")
         position = classes.position(label, "class")
         region, name = Region(box, leads(position, len(classes.names), least)), spoken(classes.names[position])

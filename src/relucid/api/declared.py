@@ -11,7 +11,8 @@ from relucid.api.options import Runnable
 from relucid.core.arrays import Array
 from relucid.core.errors import InputError
 from relucid.core.result import Assignment, Result, Witness
-from relucid.spec.formula import ONE, Property, X, all_of
+from relucid.spec.ends import Ends
+from relucid.spec.formula import ONE, ZERO, InputLimits, Property, all_of
 from relucid.spec.specification import Specification
 
 _ONLY_REAL = (
@@ -71,6 +72,6 @@ def _named(witness: Witness, specification: Specification) -> Witness:
 
 def fenced(formula: Property, input_size: int) -> Property:
     """The formula on a part of its unbounded region that reaches well beyond all its constants."""
-    reach = 2 * max((abs(each.limit / max(abs(w) for _, w in each.terms)) for each in formula.comparisons()), default=0)
-    reach = min(max(reach, ONE), ONE * 2**100)
-    return all_of([formula, *(bound for i in range(input_size) for bound in (X[i] >= -reach, X[i] <= reach))])
+    constants = (abs(each.limit) / max(abs(weight) for _, weight in each.terms) for each in formula.comparisons())
+    reach = min(max(2 * max(constants, default=ZERO), ONE), ONE * 2**100)
+    return all_of([formula, InputLimits(Ends.full(input_size, -reach), Ends.full(input_size, reach))])

@@ -7,8 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Unpack
 
-import numpy as np
-
 from relucid.api.declared import InDeclaredTerms, fenced
 from relucid.api.loading import (
     NetworkLike,
@@ -32,7 +30,7 @@ from relucid.graph.network import Network
 from relucid.search.engines import Strategy
 from relucid.search.solve import Decision, Wording
 from relucid.spec.formula import Junction, Property
-from relucid.spec.regions import Box, Region
+from relucid.spec.regions import Region
 from relucid.spec.screening import screened
 from relucid.spec.specification import Specification, specification_of
 
@@ -41,12 +39,6 @@ if TYPE_CHECKING:
 
 UNSTARTED = Result("timed-out", "Time ran out while the input was being read.", 0.0)
 _SECONDS_WITHOUT_BOUNDS = 3.0
-
-
-def _has_inexact_pin(box: Box, element_type: str) -> bool:
-    pinned = [low for low, high in zip(box.lower, box.upper, strict=True) if low == high]
-    with np.errstate(over="ignore"):
-        return pinned != np.array(pinned, dtype=np.float64).astype(element_type).tolist()
 
 
 def default_arithmetic(network: Network, source: object) -> Default:
@@ -70,7 +62,7 @@ def in_query_arithmetic(
     # The runtime is given the nearest float32 for a pinned input that is none.
     is_executed = (options.arithmetic or default) not in ("real", "vnnlib 1.0") and not network.is_quantized
     rounds_inputs = bool(network.replay and is_executed) and any(
-        _has_inexact_pin(region.box, network.element_type) for region in regions
+        region.box.has_inexact_pin(network.element_type) for region in regions
     )
     return options.in_arithmetic(network, default, rounds_inputs)
 

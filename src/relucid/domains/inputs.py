@@ -16,9 +16,11 @@ from relucid.graph.graph import INPUT, Graph, Node
 from relucid.ops import Affine
 from relucid.ops.affine import Term
 from relucid.ops.maps import Dense, Sparse
+from relucid.spec.box import Box
+from relucid.spec.ends import Ends
 from relucid.spec.formula import Comparison
 from relucid.spec.lattice import on_codes
-from relucid.spec.regions import Box, Region, as_safe_rows, conjuncts
+from relucid.spec.regions import Region, as_safe_rows, conjuncts
 
 _MIXED_CORNERS = 3
 
@@ -51,12 +53,9 @@ class InputSet:
         (low, high), free = box.outer, box.free_inputs
         if len(free) in (0, len(low)):
             return InputSet(Predicate.box(low, high))
-        ones, values = (
-            np.ones(len(free)),
-            [end * (end == other) for end, other in zip(box.lower, box.upper, strict=True)],
-        )
+        ones, pinned = np.ones(len(free)), box.low.where(~box.is_free, Ends.of_floats(np.zeros(len(low))))
         term = Term(Sparse(ones, free, np.arange(len(free)), len(low), len(free)), Reals.of(ones))
-        return InputSet(Predicate.box(low[free], high[free]), Affine((term,), Reals.rounded(values)))
+        return InputSet(Predicate.box(low[free], high[free]), Affine((term,), pinned.as_reals()))
 
     @staticmethod
     def of_star(star: Star, input_size: int) -> InputSet:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -14,16 +15,19 @@ from relucid.core.arrays import Floats, Indices, Mask
 from relucid.core.options import Norm
 from relucid.core.rounding import round_up
 from relucid.spec.ball import Ball
-from relucid.spec.formula import ONE, Comparison, Property, Y, all_of, any_of
-from relucid.spec.regions import Box, Region
+from relucid.spec.box import Box
+from relucid.spec.ends import Ends
+from relucid.spec.formula import ONE, ZERO, Comparison, Property, Y, all_of, any_of
+from relucid.spec.regions import Region, narrowed
 
 
 def leads(label: int, classes: int, margin: Fraction = Fraction(0)) -> Property:
+    """The score of `label` is at least `margin` above every other."""
     return all_of(Y[label] >= Y[other] + margin for other in range(classes) if other != label)
 
 
 def misclassified(label: int, classes: int, target: int | None) -> Property:
-    """A tie counts against the classifier."""
+    """Another class wins, or `target` if there is one. A tie counts against the classifier."""
     if target is not None:
         return leads(target, classes)
     return any_of(Y[other] >= Y[label] for other in range(classes) if other != label)
@@ -47,8 +51,8 @@ class Neighbourhood:
     smoothness: Fraction
 
     @cached_property
-    def _exact_centre(self) -> list[Fraction]:
-        return [Fraction(value) for value in self.centre.tolist()]
+    def _exact_centre(self) -> Ends:
+        return Ends.of_floats(self.centre)
 
     @cached_property
     def _smooth(self) -> list[Comparison]:
@@ -59,40 +63,39 @@ class Neighbourhood:
             for i, j in (pair, pair[::-1])
         ]
 
-    def _box(self, radius: Fraction | None) -> Box:
+    def _box(self, radius: Fraction) -> Box:
         """The centre is always in it, even where rounding it has put it a hair outside the range."""
-        least, most = self.value_range
-        ends = {
-            value: (
-                min(value, least if radius is None else max(least, value - radius)),
-                max(value, most if radius is None else min(most, value + radius)),
-            )
-            for value in set(self._exact_centre)
-        }
-        limits = [
-            ends[value] if free else (value, value)
-            for value, free in zip(self._exact_centre, self.may_change, strict=True)
-        ]
-        return Box(tuple(low for low, _ in limits), tuple(high for _, high in limits))
+        centre, whole = self._exact_centre, Box.cube(len(self.centre), *self.value_range)
+        low = Ends.of_sums(self.centre, -radius).maximum(whole.low).minimum(centre)
+        high = Ends.of_sums(self.centre, radius).minimum(whole.high).maximum(centre)
+        return Box(low.where(self.may_change, centre), high.where(self.may_change, centre))
 
     def region(self, radius: Fraction, unwanted: Property) -> Region:
-        ball = None if self.norm == "inf" or not radius else Ball(self.centre, radius, 1 if self.norm == "1" else 2)
-        return Region(
-            self._box(radius).narrowed(self._smooth), all_of([*self._smooth, unwanted]), ball, asks_for_the_winner=True
-        )
+        ball = None
+        if radius and self.norm != "inf":
+            ball = Ball(self.centre, radius, 1 if self.norm == "1" else 2)
+        box = narrowed(self._box(radius), self._smooth)
+        return Region(box, all_of([*self._smooth, unwanted]), ball, asks_for_the_winner=True)
 
     @cached_property
     def reach(self) -> float:
         """A radius that takes in the whole range."""
-        box = self._box(None)
-        ends = zip(box.lower, self._exact_centre, box.upper, strict=True)
-        return self.distance([low if value - low > high - value else high for low, value, high in ends])
+        least, most = self.value_range
+        values, counts = np.unique(self.centre[self.may_change], return_counts=True)
+        farthest = (max(value - least, most - value) for value in map(Fraction, values.tolist()))
+        return self._length(list(zip(farthest, counts.tolist(), strict=True)))
 
     def distance(self, point: Sequence[Fraction | float]) -> float:
-        """Rounded up."""
-        offsets = [abs(Fraction(value) - middle) for value, middle in zip(point, self._exact_centre, strict=True)]
-        if self.norm != "2":
-            return round_up(max(offsets) if self.norm == "inf" else sum(offsets, Fraction(0)))
-        square = sum((offset * offset for offset in offsets), Fraction(0))
+        """From the centre, rounded up."""
+        pairs = Counter(zip(point, self.centre.tolist(), strict=True))
+        return self._length([(abs(Fraction(own) - Fraction(middle)), count) for (own, middle), count in pairs.items()])
+
+    def _length(self, sizes: list[tuple[Fraction, int]]) -> float:
+        """The norm, rounded up, of a vector that has each of these sizes so many times."""
+        if self.norm == "inf":
+            return round_up(max((size for size, _ in sizes), default=ZERO))
+        if self.norm == "1":
+            return round_up(sum((size * count for size, count in sizes), ZERO))
+        square = sum((size * size * count for size, count in sizes), ZERO)
         root = math.sqrt(round_up(square))
         return root if Fraction(root) ** 2 >= square else math.nextafter(root, math.inf)

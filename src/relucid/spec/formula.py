@@ -9,19 +9,23 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from fractions import Fraction
+from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from relucid.core.arrays import FLOAT_TYPES, Array, Shape
 from relucid.core.errors import InputError
 from relucid.core.limits import MAX_ALTERNATION, MAX_DIGITS
+from relucid.spec.ends import Ends
 
 Variable: TypeAlias = tuple[str, int]
 Number: TypeAlias = int | float | Fraction | Decimal | np.integer | np.floating
 
 ZERO, ONE = Fraction(0), Fraction(1)
 _LARGEST = int(sys.float_info.max)
+_EXACT_INTEGERS = 2**53  # below this, float64 has every integer
 
 
 def exact_number(number: Number) -> Fraction:
@@ -93,11 +97,24 @@ class Comparison(Property):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
+class InputLimits(Property):
+    """`low[i] <= X[i] <= high[i]` for each i. It occurs only among the `members` of a conjunction."""
+
+    low: Ends
+    high: Ends
+
+    def comparisons(self) -> Iterator[Comparison]:
+        for index in range(len(self.low)):
+            yield Comparison(((("X", index), -ONE),), -self.low[index], strict=False)
+            yield Comparison(((("X", index), ONE),), self.high[index], strict=False)
+
+
+@dataclass(frozen=True, eq=False)
 class Junction(Property):
-    """All of `parts`, or any of them. With no parts, that is true and false."""
+    """All of `members`, or any of them. With no members, that is true and false."""
 
     needs_all: bool
-    parts: tuple[Property, ...]
+    members: tuple[Property, ...]
     levels: int = 1
     is_whole_file: bool = False  # so its variables are declared real, which those of a formula in Python are not
 
@@ -105,12 +122,26 @@ class Junction(Property):
     def depth(self) -> int:
         return self.levels
 
+    @cached_property
+    def parts(self) -> tuple[Property, ...]:
+        """The members as comparisons and junctions alone. That is slow for a box of many inputs."""
+        return tuple(spelt_out(self.members))
+
     def comparisons(self) -> Iterator[Comparison]:
-        for part in self.parts:
-            yield from part.comparisons()
+        for member in self.members:
+            yield from member.comparisons()
 
     def __invert__(self) -> Property:
         return Junction(not self.needs_all, tuple(~part for part in self.parts), self.levels)
+
+
+def spelt_out(members: Iterable[Property]) -> Iterator[Property]:
+    """The members of a conjunction, with each `InputLimits` replaced by its comparisons."""
+    for member in members:
+        if isinstance(member, InputLimits):
+            yield from member.comparisons()
+        else:
+            yield member
 
 
 TRUE, FALSE = Junction(True, ()), Junction(False, ())
@@ -123,9 +154,9 @@ def join(needs_all: bool, parts: Iterable[Property]) -> Property:
         if not isinstance(part, Property):
             raise InputError(f"expected a comparison, not {type(part).__name__}")
         if isinstance(part, Junction) and part.needs_all == needs_all:
-            flat += part.parts
+            flat += part.members
             levels = max(levels, part.levels)
-        elif isinstance(part, Junction) and not part.parts:
+        elif isinstance(part, Junction) and not part.members:
             return FALSE if needs_all else TRUE
         else:
             flat.append(part)
@@ -134,7 +165,9 @@ def join(needs_all: bool, parts: Iterable[Property]) -> Property:
         raise InputError(f"'and' and 'or' alternate more than {MAX_ALTERNATION} levels deep")
     if not flat:
         return TRUE if needs_all else FALSE
-    return flat[0] if len(flat) == 1 else Junction(needs_all, tuple(flat), levels)
+    if len(flat) == 1 and not isinstance(flat[0], InputLimits):
+        return flat[0]
+    return Junction(needs_all, tuple(flat), levels)
 
 
 def all_of(parts: Iterable[Property]) -> Property:
@@ -156,6 +189,7 @@ def as_whole_file(formula: Property) -> Property:
 
 
 def mapped(formula: Property, change: Callable[[Comparison], Property]) -> Property:
+    """The formula with each comparison replaced by what `change` gives for it."""
     if isinstance(formula, Junction):
         return join(formula.needs_all, (mapped(part, change) for part in formula.parts))
     assert isinstance(formula, Comparison)
@@ -263,7 +297,22 @@ X, Y = Variables("X"), Variables("Y")
 
 def box(lower: ArrayLike, upper: ArrayLike) -> Property:
     """Every input lies between its two bounds. The arrays may have any shape; one may be a scalar."""
-    lows, highs = (array.ravel().tolist() for array in np.broadcast_arrays(np.asarray(lower), np.asarray(upper)))
-    return all_of(
-        bound for i, (low, high) in enumerate(zip(lows, highs, strict=True)) for bound in (X[i] >= low, X[i] <= high)
-    )
+    lows, highs = np.asarray(lower), np.asarray(upper)
+    shape = np.broadcast_shapes(lows.shape, highs.shape)
+    if 0 in shape:
+        return TRUE
+    return all_of([InputLimits(_as_ends(lows, shape), _as_ends(highs, shape))])
+
+
+def _as_ends(numbers: Array, shape: Shape) -> Ends:
+    """Numbers of any type, broadcast to a shape and flattened."""
+    flat = numbers.ravel()
+    if flat.dtype.kind in "iu":
+        fits_float64 = bool((np.abs(flat.astype(float)) < _EXACT_INTEGERS).all())
+    else:
+        fits_float64 = flat.dtype.name in FLOAT_TYPES and bool(np.isfinite(flat).all())
+    if fits_float64:
+        ends = Ends.of_floats(flat)
+    else:
+        ends = Ends.of_fractions([checked(exact_number(number)) for number in flat.tolist()])
+    return ends.take(np.broadcast_to(np.arange(len(flat)).reshape(numbers.shape), shape).ravel())

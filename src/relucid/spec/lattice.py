@@ -16,8 +16,9 @@ from relucid.core.rounding import Reals
 from relucid.graph.graph import INPUT, Graph, Node
 from relucid.graph.intervals import propagate
 from relucid.ops import Affine, Maximum, Staircase
+from relucid.spec.box import Box
+from relucid.spec.ends import Ends
 from relucid.spec.problem import Decoding, Problem
-from relucid.spec.regions import Box
 
 _MOST_NOISE = 0.25  # in steps: the middle of a step must have its code in every arithmetic
 _CLEARANCE = Fraction(1, 64)  # of a step, so that no margin is ever zero
@@ -53,7 +54,7 @@ def decoding_of(path: list[Node], centre: Floats) -> Decoding | None:
     return Decoding(centre, inputs, slopes, offsets)
 
 
-def _codes_at(op: Staircase, division: Affine, ends: tuple[Fraction, ...], inputs: Indices, inwards: float) -> Floats:
+def _codes_at(op: Staircase, division: Affine, ends: Ends, inputs: Indices, inwards: float) -> Floats:
     """[arithmetic, input]: the codes at one end of the box, for a quantizer that reads the inputs themselves."""
     reciprocals = division.terms[0].weights.exact[inputs]
     exact, scales = np.array([ends[i] for i in inputs], dtype=object), (1 / reciprocals).astype(np.float32)
@@ -81,15 +82,15 @@ def on_codes(graph: Graph, box: Box) -> tuple[Graph, Box, Decoding] | None:
         return None
     if len(scalings) == 1 and np.array_equal(decoding.inputs, np.arange(len(low))) and not decoding.offsets.any():
         # Where an end lies at a tie, the error term lets in a code that no arithmetic gives.
-        for codes, ends, inwards, pick in ((first, box.lower, 1, np.min), (last, box.upper, -1, np.max)):
-            at_tie = np.abs(np.array(ends, dtype=float) * decoding.slopes - codes) > 0.5 - _MOST_NOISE**4
+        for codes, ends, inwards, pick in ((first, box.low, 1, np.min), (last, box.high, -1, np.max)):
+            at_tie = np.abs(ends.down * decoding.slopes - codes) > 0.5 - _MOST_NOISE**4
             doubtful = np.intersect1d(np.flatnonzero(at_tie & (first < last)), box.free_inputs)
             if len(doubtful):
                 codes[doubtful] = pick(_codes_at(op, division, ends, doubtful, inwards), axis=0)
     integers = replace(quantizer, op=replace(op, reach=0.0), sources=(INPUT,))
     rest = tuple(node for node in graph.nodes if node.id > quantizer.id)
-    lower, upper = (tuple(map(Fraction, codes.astype(int).tolist())) for codes in (first, np.maximum(first, last)))
-    return Graph(quantizer.shape, (integers, *rest)), Box(lower, upper), decoding
+    code_box = Box(Ends.of_floats(first), Ends.of_floats(np.maximum(first, last)))
+    return Graph(quantizer.shape, (integers, *rest)), code_box, decoding
 
 
 class _Lattice(NamedTuple):

@@ -16,8 +16,9 @@ from relucid.graph.graph import Graph
 from relucid.graph.network import Network
 from relucid.graph.products import balanced
 from relucid.spec.ball import Ball
-from relucid.spec.formula import ONE, TRUE, ZERO, Comparison, Junction, Property
-from relucid.spec.regions import Box, Region
+from relucid.spec.box import Box
+from relucid.spec.formula import ONE, TRUE, ZERO, Comparison, InputLimits, Junction, Property
+from relucid.spec.regions import Region
 
 # Scores this close to the highest may get the same probability.
 _SOFTMAX_TIE, _FLOAT16_SOFTMAX_TIE = Fraction(1, 2**16), Fraction(1, 2**3)
@@ -134,14 +135,23 @@ def _on_scores(comparison: Comparison, tie: Fraction) -> Comparison:
 
 
 def check_variables(network: Network, formula: Property) -> None:
-    for comparison in formula.comparisons():
-        for (name, index), _ in comparison.terms:
-            count = len(network.variables.get(name, ()))
-            if index >= count:
-                kind = {"X": "input", "Y": "output"}.get(name, "named node")
-                raise InputError(
-                    f"the property names {name}_{index}, but the network has {count} {kind}{'s' * (count != 1)}"
-                )
+    """Refuse a formula that names a variable which the network does not have."""
+    if isinstance(formula, Junction):
+        for member in formula.members:
+            check_variables(network, member)
+    elif isinstance(formula, InputLimits):
+        _check_variable(network, "X", min(len(formula.low) - 1, len(network.variables["X"])))
+    elif isinstance(formula, Comparison):
+        for (name, index), _ in formula.terms:
+            _check_variable(network, name, index)
+
+
+def _check_variable(network: Network, name: str, index: int) -> None:
+    count = len(network.variables.get(name, ()))
+    if index >= count:
+        kind = {"X": "input", "Y": "output"}.get(name, "named node")
+        plural = "" if count == 1 else "s"
+        raise InputError(f"the property names {name}_{index}, but the network has {count} {kind}{plural}")
 
 
 def _with_margins(network: Network, comparisons: list[Comparison]) -> Graph:

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cached_property
+from functools import reduce
 from typing import TypeAlias
 
 import numpy as np
@@ -14,15 +14,18 @@ import numpy as np
 from relucid.core.arrays import Floats, Indices
 from relucid.core.budget import Budget
 from relucid.core.errors import Unbounded
-from relucid.core.rounding import TINY, gamma, round_down, round_up
+from relucid.core.rounding import TINY, gamma, round_up
 from relucid.solvers.propagation import LinearLimits, Propagation
 from relucid.solvers.simplex import Simplex
 from relucid.spec.ball import Ball
+from relucid.spec.box import Box as Box
+from relucid.spec.ends import Ends
 from relucid.spec.formula import (
     FALSE,
     TRUE,
     ZERO,
     Comparison,
+    InputLimits,
     Junction,
     Property,
     Variable,
@@ -32,68 +35,18 @@ from relucid.spec.formula import (
     checked,
     join,
     mapped,
+    spelt_out,
 )
 
-# (input, 1) maps to the limit in `x <= limit`, and (input, -1) to that in `-x <= limit`; then whether it is loose.
-_Limits: TypeAlias = dict[tuple[int, int], tuple[Fraction, bool]]
+# The side (input, 1) is `x <= limit`, and (input, -1) is `-x <= limit`.
+_Side: TypeAlias = tuple[int, int]
+# A limit, and whether the input may equal it. Of two such pairs, the smaller is the tighter.
+_Limit: TypeAlias = tuple[Fraction, bool]
+_Limits: TypeAlias = dict[_Side, _Limit]
 
 MOST_CASES = 64  # that a product of disjunctions over inputs is expanded into
 _PROPAGATION_ROUNDS = 4
 _NARROWING_ROUNDS = 200
-
-
-@dataclass(frozen=True, eq=False)
-class Box:
-    """Exact bounds on every input. An open end excludes the bound itself."""
-
-    lower: tuple[Fraction, ...]
-    upper: tuple[Fraction, ...]
-    open_lower: frozenset[int] = frozenset()
-    open_upper: frozenset[int] = frozenset()
-
-    @cached_property
-    def outer(self) -> tuple[Floats, Floats]:
-        """The smallest float64 box around this one."""
-        return np.array([round_down(low) for low in self.lower]), np.array([round_up(high) for high in self.upper])
-
-    @cached_property
-    def free_inputs(self) -> Indices:
-        return np.flatnonzero([low != high for low, high in zip(self.lower, self.upper, strict=True)])
-
-    def contains(self, index: int, value: Fraction) -> bool:
-        above = value > self.lower[index] if index in self.open_lower else value >= self.lower[index]
-        return above and (value < self.upper[index] if index in self.open_upper else value <= self.upper[index])
-
-    def nearest(self, index: int, value: Fraction) -> Fraction:
-        """`value` if this input can take it, or else one close to it that it can."""
-        low, high = self.lower[index], self.upper[index]
-        value = min(max(value, low), high)
-        if (self.open_lower or self.open_upper) and not self.contains(index, value):
-            return value + (low + high - 2 * value) / 2**40
-        return value
-
-    def within(self, low: Floats, high: Floats) -> Box:
-        """The part of this box that lies between `low` and `high`."""
-        lower = tuple(map(max, self.lower, map(Fraction, low.tolist())))
-        upper = tuple(map(min, self.upper, map(Fraction, high.tolist())))
-        open_lower = frozenset(i for i in self.open_lower if lower[i] == self.lower[i])
-        return Box(lower, upper, open_lower, frozenset(i for i in self.open_upper if upper[i] == self.upper[i]))
-
-    def narrowed(self, linear: Sequence[Comparison]) -> Box:
-        """A smaller box that still holds every point of this one which meets the comparisons among inputs."""
-        if not linear or self.is_empty:
-            return self
-        low, high = self.outer
-        rows, columns, weights, limits = as_safe_rows(linear, np.maximum(-low, high))
-        bounds = LinearLimits(low.copy(), high.copy(), np.full(len(linear), -np.inf), limits)
-        with np.errstate(all="ignore"):
-            Propagation(*(each[weights != 0] for each in (rows, columns, weights))).run(bounds, _NARROWING_ROUNDS)
-        return self.within(bounds.low, bounds.high)
-
-    @property
-    def is_empty(self) -> bool:
-        touching = (self.lower[i] == self.upper[i] for i in self.open_lower | self.open_upper)
-        return any(low > high for low, high in zip(self.lower, self.upper, strict=True)) or any(touching)
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,6 +61,18 @@ def box_halves(low: Floats, high: Floats, axis: int) -> list[tuple[Floats, Float
     """A box's two halves. They share the cut, so they cover it however the middle is rounded."""
     is_axis, middle = np.arange(len(low)) == axis, low[axis] / 2 + high[axis] / 2
     return [(low, np.where(is_axis, middle, high)), (np.where(is_axis, middle, low), high)]
+
+
+def narrowed(box: Box, linear: Sequence[Comparison]) -> Box:
+    """A smaller box that still holds every point of this one which meets these comparisons among inputs."""
+    if not linear or box.is_empty:
+        return box
+    low, high = box.outer
+    rows, columns, weights, limits = as_safe_rows(linear, np.maximum(-low, high))
+    bounds = LinearLimits(low.copy(), high.copy(), np.full(len(linear), -np.inf), limits)
+    with np.errstate(all="ignore"):
+        Propagation(*(each[weights != 0] for each in (rows, columns, weights))).run(bounds, _NARROWING_ROUNDS)
+    return box.within(bounds.low, bounds.high)
 
 
 def as_safe_rows(comparisons: Sequence[Comparison], magnitudes: Floats) -> tuple[Indices, Indices, Floats, Floats]:
@@ -127,26 +92,57 @@ def regions(formula: Property, input_size: int, budget: Budget) -> list[Region]:
     found = []
     for case in _cases(formula, MOST_CASES):
         budget.check()
-        parts = conjuncts(case)
-        limits = _limits(case)
-        if case is FALSE or limits is None:
-            continue
-        rest = [part for part in parts if not _is_bound(part)]
-        linear = [part for part in rest if isinstance(part, Comparison) and part.on_inputs]
-        if len(limits) < 2 * input_size and not _derive_limits(limits, linear, input_size, budget):
-            continue
-        inputs = range(input_size)
-        box = Box(
-            tuple(-limits[i, -1][0] for i in inputs),
-            tuple(limits[i, 1][0] for i in inputs),
-            frozenset(i for i in inputs if not limits[i, -1][1]),
-            frozenset(i for i in inputs if not limits[i, 1][1]),
-        )
-        box = box.narrowed(linear)
-        undecided = all_of(_decide_bounds(part, limits) for part in rest)
-        if undecided is not FALSE and not box.is_empty:
-            found.append(Region(box, undecided))
+        if region := _region_of(case, input_size, budget):
+            found.append(region)
     return found
+
+
+def _region_of(case: Property, input_size: int, budget: Budget) -> Region | None:
+    """None if the case has no input. Limits that cover all the inputs stay arrays."""
+    whole, others = list[InputLimits](), list[Property]()
+    for member in _members(case):
+        if isinstance(member, InputLimits) and len(member.low) == input_size:
+            whole.append(member)
+        else:
+            others.append(member)
+    parts = tuple(spelt_out(others))
+    limits = _limits(Junction(True, parts))
+    if limits is None:
+        return None
+    rest = [part for part in parts if not _is_bound(part)]
+    linear = [part for part in rest if isinstance(part, Comparison) and part.on_inputs]
+    if whole:
+        box = _cut_down(whole, limits)
+    elif len(limits) == 2 * input_size or _derive_limits(limits, linear, input_size, budget):
+        inputs = range(input_size)
+        box = Box([-limits[i, -1][0] for i in inputs], [limits[i, 1][0] for i in inputs], *_open_ends(limits))
+    else:
+        return None
+    undecided = all_of(_decide_bounds(part, box) for part in rest)
+    box = narrowed(box, linear)
+    return None if undecided is FALSE or box.is_empty else Region(box, undecided)
+
+
+def _cut_down(whole: list[InputLimits], limits: _Limits) -> Box:
+    """Where all of `whole` hold, and the `limits` on single inputs too."""
+    box = Box(reduce(Ends.maximum, (each.low for each in whole)), reduce(Ends.minimum, (each.high for each in whole)))
+    tighter = {side: limit for side, limit in limits.items() if limit < _limit_of(box, side)}
+    lower = {index: -limit for (index, sign), (limit, _) in tighter.items() if sign < 0}
+    upper = {index: limit for (index, sign), (limit, _) in tighter.items() if sign > 0}
+    return Box(box.low.replacing(lower), box.high.replacing(upper), *_open_ends(tighter))
+
+
+def _open_ends(limits: _Limits) -> tuple[frozenset[int], frozenset[int]]:
+    """The inputs whose lower limit is strict, and those whose upper limit is."""
+    strict = [side for side, (_, is_loose) in limits.items() if not is_loose]
+    return frozenset(i for i, sign in strict if sign < 0), frozenset(i for i, sign in strict if sign > 0)
+
+
+def _limit_of(box: Box, side: _Side) -> _Limit:
+    index, sign = side
+    if sign > 0:
+        return box.high[index], index not in box.open_upper
+    return -box.low[index], index not in box.open_lower
 
 
 def joined(parts: Sequence[Region], input_size: int) -> Region:
@@ -154,26 +150,36 @@ def joined(parts: Sequence[Region], input_size: int) -> Region:
     if len(parts) == 1:
         return parts[0]
     if not parts:
-        return Region(Box((ZERO,) * input_size, (ZERO,) * input_size), X[0] >= 1)
-    lower = tuple(map(min, zip(*(part.box.lower for part in parts), strict=True)))
-    upper = tuple(map(max, zip(*(part.box.upper for part in parts), strict=True)))
+        return Region(Box.cube(input_size, ZERO, ZERO), X[0] >= 1)
+    low = reduce(Ends.minimum, (part.box.low for part in parts))
+    high = reduce(Ends.maximum, (part.box.high for part in parts))
 
     def inside(box: Box) -> Iterator[Property]:
-        for i, (low, high) in enumerate(zip(box.lower, box.upper, strict=True)):
-            if i in box.open_lower or low > lower[i]:
-                yield X[i] > low if i in box.open_lower else X[i] >= low
-            if i in box.open_upper or high < upper[i]:
-                yield X[i] < high if i in box.open_upper else X[i] <= high
+        """The bounds of one part that the whole does not imply."""
+        needs_lower, needs_upper = box.low.exceeds(low), high.exceeds(box.high)
+        needs_lower[list(box.open_lower)] = needs_upper[list(box.open_upper)] = True
+        for i in np.flatnonzero(needs_lower | needs_upper).tolist():
+            if needs_lower[i]:
+                yield X[i] > box.low[i] if i in box.open_lower else X[i] >= box.low[i]
+            if needs_upper[i]:
+                yield X[i] < box.high[i] if i in box.open_upper else X[i] <= box.high[i]
 
-    return Region(Box(lower, upper), any_of(all_of([*inside(part.box), part.rest]) for part in parts))
+    return Region(Box(low, high), any_of(all_of([*inside(part.box), part.rest]) for part in parts))
 
 
 def without_outputs(formula: Property) -> Property:
     """The formula with each comparison that names an output taken as true: its input region."""
-    return mapped(formula, lambda comparison: comparison if comparison.on_inputs else TRUE)
+    if isinstance(formula, Junction):
+        return join(formula.needs_all, map(without_outputs, formula.members))
+    return TRUE if isinstance(formula, Comparison) and not formula.on_inputs else formula
+
+
+def _members(formula: Property) -> tuple[Property, ...]:
+    return formula.members if isinstance(formula, Junction) and formula.needs_all else (formula,)
 
 
 def conjuncts(formula: Property) -> tuple[Property, ...]:
+    """The comparisons and disjunctions that must all hold."""
     return formula.parts if isinstance(formula, Junction) and formula.needs_all else (formula,)
 
 
@@ -190,7 +196,7 @@ def _is_bound(part: Property) -> bool:
     return isinstance(part, Comparison) and len(part.terms) == 1 and part.on_inputs
 
 
-def _as_limit(bound: Comparison) -> tuple[tuple[int, int], tuple[Fraction, bool]]:
+def _as_limit(bound: Comparison) -> tuple[_Side, _Limit]:
     (((_, index), weight),) = bound.terms
     limit = bound.limit if weight.denominator == 1 == abs(weight.numerator) else checked(bound.limit / abs(weight))
     return (index, 1 if weight.numerator > 0 else -1), (limit, not bound.strict)
@@ -198,14 +204,14 @@ def _as_limit(bound: Comparison) -> tuple[tuple[int, int], tuple[Fraction, bool]
 
 def _cases(formula: Property, most: int, is_first: bool = True) -> Iterator[Property]:
     """Split disjunctions that constrain the inputs. One of any length costs only linear work; a product is capped."""
-    parts = conjuncts(formula)
-    for position, part in enumerate(parts):
-        if not isinstance(part, Junction) or not (is_first or len(part.parts) <= most):
+    members = _members(formula)
+    for position, member in enumerate(members):
+        if not isinstance(member, Junction) or not (is_first or len(member.parts) <= most):
             continue
-        if any(comparison.on_inputs for comparison in part.comparisons()):
-            for choice in part.parts:
-                case = all_of([*parts[:position], choice, *parts[position + 1 :]])
-                yield from _cases(case, most // len(part.parts), is_first=False)
+        if any(comparison.on_inputs for comparison in member.comparisons()):
+            for choice in member.parts:
+                case = all_of([*members[:position], choice, *members[position + 1 :]])
+                yield from _cases(case, most // len(member.parts), is_first=False)
             return
     yield formula
 
@@ -228,17 +234,20 @@ def _limits(formula: Property) -> _Limits | None:
     return limits if len(possible) == len(children) else None
 
 
-def _decide_bounds(formula: Property, limits: _Limits) -> Property:
+def _decide_bounds(formula: Property, box: Box) -> Property:
     """Replace each bound on one input that the box decides by its truth value."""
-    if isinstance(formula, Junction):
-        return join(formula.needs_all, (_decide_bounds(part, limits) for part in formula.parts))
-    if isinstance(formula, Comparison) and _is_bound(formula):
-        (index, sign), limit = _as_limit(formula)
-        if limits[index, sign] <= limit:
+
+    def decided(comparison: Comparison) -> Property:
+        if not _is_bound(comparison):
+            return comparison
+        (index, sign), limit = _as_limit(comparison)
+        if _limit_of(box, (index, sign)) <= limit:
             return TRUE
-        if -limits[index, -sign][0] > limit[0]:
+        if -_limit_of(box, (index, -sign))[0] > limit[0]:
             return FALSE
-    return formula
+        return comparison
+
+    return mapped(formula, decided)
 
 
 def _derive_limits(limits: _Limits, linear: list[Comparison], input_size: int, budget: Budget) -> bool:
@@ -252,9 +261,8 @@ def _derive_limits(limits: _Limits, linear: list[Comparison], input_size: int, b
         if not _is_feasible(limits, linear, budget):
             return False
         for reach in (Fraction(2) ** power for power in (0, 2, 4, 8, 16, 32, 64)):
-            if not _is_feasible(
-                limits, [*linear, Comparison(((("X", index), Fraction(-sign)),), -reach, True)], budget
-            ):
+            beyond = Comparison(((("X", index), Fraction(-sign)),), -reach, strict=True)
+            if not _is_feasible(limits, [*linear, beyond], budget):
                 limits[index, sign] = reach, True
                 break
         else:
@@ -263,6 +271,7 @@ def _derive_limits(limits: _Limits, linear: list[Comparison], input_size: int, b
 
 
 def _propagate(comparison: Comparison, limits: _Limits) -> None:
+    """Add each missing limit that follows from this comparison and the limits on its other inputs."""
     sides = [(index, 1 if weight > 0 else -1, abs(weight)) for (_, index), weight in comparison.terms]
     least = {index: -size * limits[index, -sign][0] for index, sign, size in sides if (index, -sign) in limits}
     room = comparison.limit - sum(least.values())
