@@ -11,7 +11,7 @@ from pathlib import Path
 
 import relucid
 from relucid.formats.journal import Journal
-from relucid.parallel.pool import process_pool
+from relucid.parallel.pool import ProcessPool
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 from differential import compare
@@ -38,7 +38,7 @@ def main() -> int:
     rows = journal.read(lambda cells: (int(cells["seed"]), cells["truth"], cells["disagreements"]))
     journal.rewrite(rows)
     relucid.warmup()
-    with process_pool(arguments.processes, relucid.warmup) as pool:
+    with ProcessPool(arguments.processes, relucid.warmup) as pool:
         for row in pool.map(outcome, sorted(set(seeds) - {seed for seed, _, _ in rows})):
             journal.append(row)
             rows.append(row)

@@ -2,7 +2,6 @@
 
 import csv
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -12,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import psutil
 import pytest
 from models import chain, dense, unit_box, vnnlib
 
@@ -20,9 +20,6 @@ from relucid.api import batch as module
 from relucid.core.result import Assignment, Result, Witness
 from relucid.formats.finished import Finished
 from relucid.formats.instances import read_instances
-from relucid.parallel.pool import CAN_FORK
-
-forks = pytest.mark.skipif(not CAN_FORK, reason="the workers must inherit a patch")
 
 
 def save_model(factor):
@@ -92,12 +89,19 @@ def test_any_exception_is_one_rows_error(monkeypatch):
     assert outline(rows) == "sat error unsat" and "ZeroDivisionError" in rows[1].reason
 
 
-@forks
 def test_a_row_that_kills_its_process_loses_no_other(monkeypatch):
-    before_deciding(monkeypatch, "b", lambda: os.kill(os.getpid(), signal.SIGKILL))
-    save_rows("abcbac")
-    rows = run(threads=2)
-    assert outline(rows) == "sat error unsat error sat unsat" and "died" in rows[1].reason
+    class Fatal(module._RowRunner):
+        def __call__(self, question, options):
+            if question.query.stem == "b":
+                psutil.Process().kill()
+            return super().__call__(question, options)
+
+    monkeypatch.setattr("relucid.api.options.available_cores", lambda: 2)
+    monkeypatch.setattr(module, "_SMALL_FILE_BYTES", 0)
+    monkeypatch.setattr(module, "_RowRunner", Fatal)
+    save_rows("abcac")
+    rows = run(threads=2, engine="planet")
+    assert outline(rows) == "sat error unsat sat unsat" and "died" in rows[1].reason
 
 
 def test_resuming_keeps_times_and_witnesses_and_leaves_nothing_behind():
@@ -151,16 +155,30 @@ def test_every_kind_of_witness_reads_back():
     np.testing.assert_equal(asdict(read.witness), asdict(witness))
 
 
-@forks
-@pytest.mark.skipif(relucid.api.options.available_cores() < 2, reason="it needs two cores")
+def test_a_long_answer_reads_back_and_so_does_one_after_a_line_that_was_cut_short():
+    values = np.random.default_rng(0).random(20_000)
+    Path("out.csv").touch()
+    Finished("out.csv").put("long", Result("sat", "", 1.0, Witness(values, values[:1], "float64")))
+    with open(".out.csv.resume/answers.csv", "a") as file:
+        file.write('cut,3,"{""verd')
+    Finished("out.csv").put("next", Result("unsat", "", 2.0))
+    finished = Finished("out.csv")
+    assert (finished.get("long").witness.inputs == values).all()
+    assert finished.get("cut") is None and finished.get("next").seconds == 2
+
+
 def test_rows_behind_a_slow_one_survive_a_kill():
-    script = (
-        "import time, relucid.api.batch as b; decide = b.decision\n"
-        "b.decision = lambda *given: time.sleep(99) if given[2].stem == 'a' else decide(*given)\n"
+    def saved():
+        journal = Path(".out.csv.resume/answers.csv")
+        return journal.read_text().count("\n") - 1 if journal.exists() else 0
+
+    script = (  # the caller takes the first row
+        "import time, relucid.api.batch as b, relucid.api.options as o; o.available_cores = lambda: 2\n"
+        "b.decision = lambda *_: time.sleep(99)\n"
         "b.batch('instances.csv', 'out.csv')"
     )
     with subprocess.Popen([sys.executable, "-c", script]) as child:
-        while len(list(Path().glob(".out.csv.resume/*.json"))) < 2 and child.poll() is None:
+        while saved() < 2 and child.poll() is None:
             time.sleep(0.05)
         child.kill()
     assert outline(run()) == "sat UNSAT UNSAT"

@@ -25,7 +25,8 @@ from relucid.parallel import helpers
 from relucid.search import heuristics
 
 distributed = pytest.importorskip("distributed")
-from relucid.api import cluster as module  # noqa: E402
+from relucid.api import cluster as api  # noqa: E402
+from relucid.parallel import cluster as module  # noqa: E402
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="it needs signals")
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
@@ -72,7 +73,7 @@ def killing(client, monkeypatch):
         return futures
 
     client.wait_for_workers(2)
-    with module.connected(client) as cluster:
+    with api.connected(client) as cluster:
         until(lambda: cluster.size() == 2)
     return arrange
 
@@ -128,8 +129,8 @@ def test_the_verdicts_stand_when_every_part_is_lost(monkeypatch, engine):
     monkeypatch.setattr(helpers, "_SOLO_SECONDS", 0)
     monkeypatch.setattr(heuristics, "LONGEST_TURN", 1e-6)
     monkeypatch.setattr(Device, "batch_size", lambda *_: 16)
-    monkeypatch.setattr(module, "connected", lambda *_: nullcontext())
-    monkeypatch.setattr(module, "hired", lambda _: nullcontext((Losing(), lambda: 2)))
+    monkeypatch.setattr(api, "connected", lambda *_: nullcontext())
+    monkeypatch.setattr(api, "hired", lambda _: nullcontext((Losing(), lambda: 2)))
     for limit, verdict in ((bracket.upper + 1e-3, "unsat"), (bracket.lower - 1e-4, "sat")):
         query = box([-1] * 4, 1) & (Y[0] - Y[1] >= limit)
         assert (
@@ -161,7 +162,7 @@ def test_a_file_travels_once_and_leaving_stops_and_frees_the_workers(client):
         return client.run(lambda dask_worker: [task.state for task in dask_worker.state.tasks.values()]).values()
 
     (path := Path("q.vnnlib")).write_text("first")
-    with module.connected(client) as cluster:
+    with api.connected(client) as cluster:
         until(cluster.size)
         assert cluster.submit(Path.read_text, path).result() == "first"
         path.unlink()
@@ -187,7 +188,7 @@ def test_with_no_workers_or_no_scheduler_a_query_goes_on_and_rows_do_not(monkeyp
         with pytest.raises(InputError, match="no worker"):
             relucid.robust_dataset(model, [[0.5] * 4], 0.1, scheduler=address)
         monkeypatch.setattr(module, "_SECONDS_FOR_A_WORKER", 60)
-        with module.connected(address, 1) as cluster, pytest.raises(InputError, match="was lost"):
+        with api.connected(address, 1) as cluster, pytest.raises(InputError, match="was lost"):
             empty.close()
             until(cluster.awaited_size)
 

@@ -3,12 +3,12 @@
 import csv
 import html.parser
 import json
-import pickle
+import multiprocessing
 import signal
 import subprocess
 import sys
 import time
-from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +18,7 @@ from models import RELU, chain, dense, perceptron, run, unit_box, vnnlib
 
 import relucid
 from relucid import InputError
+from relucid.api.workers import Workers
 from relucid.cli import run as command
 from relucid.studies.findings import spanning
 
@@ -180,16 +181,14 @@ def test_a_query_that_is_not_decided_counts_as_the_limit(no_page):
     assert (result.scores[0].decided, result.scores[0].seconds) == (0, 0.01)
 
 
-def test_work_items_survive_pickling(no_page, monkeypatch):
-    def elsewhere(function, items, options, *_):
-        copies = (pickle.loads(pickle.dumps((function, item))) for item in items)
-        return nullcontext(own(item, options) for own, item in copies)
-
-    monkeypatch.setattr("relucid.api.trials.side_by_side", elsewhere)
-    assert [row.timing.verdict for row in relucid.study(LEAD, deltas=[1, 5], **QUICK).scores[0].rows] == [
-        "sat",
-        "unsat",
-    ]
+def test_one_set_of_processes_times_all_the_queries(no_page, monkeypatch):
+    monkeypatch.setattr("relucid.api.options.available_cores", lambda: 2)
+    monkeypatch.setattr("relucid.api.trials.Workers", partial(Workers, suits_caller=False))
+    seen = set()
+    options = QUICK | {"threads": 2, "on_status": lambda *_: seen.update(multiprocessing.active_children())}
+    rows = relucid.study(LEAD, deltas=[1, 5], **options).scores[0].rows
+    assert [row.timing.verdict for row in rows] == ["sat", "unsat"]
+    assert len(seen) == 2 and not multiprocessing.active_children()
 
 
 @pytest.mark.parametrize(

@@ -38,13 +38,13 @@ def scripted(monkeypatch, answer, **options):
     """`answer` maps whether the network is the original, the query's number and the calls so far to a result."""
     calls = []
 
-    def timed(trials, *_):
+    def outputs(_, trials):
         calls.append(trials)
         answers = (answer(isinstance(each.model, Path), number, calls) for number, each in enumerate(trials))
         return nullcontext(Timing(verdict, seconds, 1, 5.0, "") for verdict, seconds in answers)
 
     without_torch(monkeypatch)
-    monkeypatch.setattr("relucid.api.tuning.timed", timed)
+    monkeypatch.setattr("relucid.api.workers.Workers.outputs", outputs)
     return relucid.tune("net.onnx", "data.npz", **{"max_accuracy_loss": 10, "epsilon": 0.1} | options), calls
 
 
@@ -112,8 +112,8 @@ def test_training_is_tried_and_the_search_stops_once_it_has_gained_enough(monkey
     pytest.importorskip("torch")
     monkeypatch.setattr("relucid.studies.tuner._STEPS", 25)
     monkeypatch.setattr(
-        "relucid.api.tuning.timed",
-        lambda trials, *_: nullcontext(Timing("unsat", 0.01 + isinstance(t.model, Path), 1, 5, "") for t in trials),
+        "relucid.api.workers.Workers.outputs",
+        lambda _, trials: nullcontext(Timing("unsat", 0.01 + isinstance(t.model, Path), 1, 5, "") for t in trials),
     )
     result = relucid.tune("net.onnx", INPUTS, labels=LABELS, max_accuracy_loss=50, epsilon=0.1, threads=1)
     assert [each for each in result.candidates if "stabilize" in each.description] == [result.chosen]

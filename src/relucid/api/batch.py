@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import os
 import traceback
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor
@@ -15,7 +16,7 @@ from typing import Generic, NoReturn, TypeVar, Unpack
 from relucid.api.loading import as_network, as_property, as_query, is_rlv, whole_contents
 from relucid.api.options import Options, Runnable, SearchOptions
 from relucid.api.verification import UNSTARTED, decision
-from relucid.api.workers import side_by_side, why_lost
+from relucid.api.workers import Workers, why_lost
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError
 from relucid.core.result import Result, no_truth_value
@@ -28,6 +29,7 @@ from relucid.spec.formula import Property
 T = TypeVar("T")
 
 _KEPT_FILE_BYTES = 2**23
+_SMALL_FILE_BYTES = 2**23  # a row with a larger file may exhaust the memory, so the calling process never takes it
 _FIRST_KEY_PART = "0.2.0"  # stored answers are named with it, so it stays whatever the release
 _KEY_DIGITS = 64
 
@@ -74,7 +76,11 @@ class _RowQuery:
     @property
     def files(self) -> list[Path]:
         networks = self.networks.values() if isinstance(self.networks, dict) else [self.networks]
-        return [*filter(None, networks), self.query]
+        return [path for path in (*networks, self.query) if path is not None]
+
+    @property
+    def is_small(self) -> bool:
+        return all(os.path.getsize(path) <= _SMALL_FILE_BYTES for path in self.files if os.path.isfile(path))
 
     def answered(self, result: Result, is_resumed: bool = False) -> BatchRow:
         return BatchRow(*self.cells, result.verdict, result.seconds, result.reason, result, is_resumed)
@@ -94,28 +100,31 @@ class _Loaded(Generic[T]):
 
     def __init__(self, read: Callable[[Path, Budget], T]) -> None:
         self._read = read
-        self._kept: dict[Path, tuple[T, int]] = {}
+        self._kept: dict[Path, tuple[T, int]] = {}  # with each file's size; the one that was used last comes last
 
     def get(self, path: Path, budget: Budget) -> T:
-        self._kept[path] = entry = self._kept.pop(path, None) or (self._read(path, budget), path.stat().st_size)
+        entry = self._kept.pop(path, None)
+        if entry is None:
+            entry = self._read(path, budget), path.stat().st_size
+        self._kept[path] = entry
         while len(self._kept) > 1 and sum(size for _, size in list(self._kept.values())) > _KEPT_FILE_BYTES:
-            self._kept.pop(next(iter(self._kept)), None)
+            oldest = next(iter(self._kept))
+            self._kept.pop(oldest, None)
         return entry[0]
 
 
-class _Runner:
+class _RowRunner:
+    """Answers rows in one process."""
+
     def __init__(self) -> None:
         self._networks, self._properties = _Loaded(as_network), _Loaded(as_property)
 
     def _prepare(self, question: _RowQuery, options: Options, budget: Budget) -> Runnable[Result]:
         networks, query = question.networks, question.query
         parsed = query if networks is None or is_rlv(query) else self._properties.get(query, budget)
-        # What a VNN-LIB 2.0 query loads depends on its declarations.
-        sources = (
-            self._networks.get(networks, budget)
-            if isinstance(networks, Path) and isinstance(parsed, Property)
-            else networks
-        )
+        # What a VNN-LIB 2.0 query loads depends on its declarations, so its networks are not kept.
+        is_kept = isinstance(parsed, Property)
+        sources = self._networks.get(networks, budget) if is_kept and isinstance(networks, Path) else networks
         return decision(*as_query(sources, parsed, budget, options.arithmetic), query, options, budget)
 
     def __call__(self, question: _RowQuery, options: Options) -> BatchRow:
@@ -126,7 +135,7 @@ class _Runner:
             return question.failed(error)
 
 
-class _Memory:
+class _EarlierAnswers:
     """The answers that a later run may take over: those to the very same question."""
 
     def __init__(self, out: PathLike, questions: list[_RowQuery], options: Options) -> None:
@@ -141,9 +150,11 @@ class _Memory:
 
     @staticmethod
     def _stamp(path: Path) -> object:
+        """What changes whenever the file does. A pipe, or a file that is missing, has none."""
         with suppress(OSError, ValueError):
-            status = path.stat()
-            return path.is_file() and (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+            if path.is_file():
+                status = path.stat()
+                return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
         return None
 
     def _key(self, question: _RowQuery) -> str | None:
@@ -184,19 +195,22 @@ def batch(
     questions = [_RowQuery.of(each, settings.timeout) for each in read_instances(instances)]
     if out is not None:
         check_not_an_input(out, [instances, *{path for question in questions for path in question.files}])
-    memory = None if out is None else _Memory(out, questions, settings)
-    known = [memory.recall(question) if memory else None for question in questions]
+    earlier = None if out is None else _EarlierAnswers(out, questions, settings)
+    known = [earlier.recall(question) if earlier else None for question in questions]
     missing = [question for question, row in zip(questions, known, strict=True) if row is None]
+    are_small = all(question.is_small for question in missing)
     with (
-        side_by_side(_Runner(), missing, settings, _RowQuery.failed, on_end=memory.keep if memory else None) as fresh,
+        Workers(_RowRunner(), _RowQuery.failed, settings, suits_caller=are_small) as workers,
+        workers.outputs(missing, earlier.keep if earlier else None) as fresh,
         nullcontext() if out is None else writing_results(out) as append,
     ):
-        for earlier in known:
-            rows.append(row := next(fresh) if earlier is None else earlier)
+        for recalled in known:
+            row = next(fresh) if recalled is None else recalled
+            rows.append(row)
             if append:
                 append(row.network, row.property, row.verdict, row.seconds, row.reason)
             if on_row:
                 on_row(row, len(questions))
-    if memory:
-        memory.finished.discard()
+    if earlier:
+        earlier.finished.discard()
     return rows

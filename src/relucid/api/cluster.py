@@ -1,49 +1,26 @@
-"""A Dask cluster as an Executor. Its workers share no file system with the caller, and may come and go."""
+"""What a cluster needs to know of relucid: how its workers get ready, and which parts of a call are sent once."""
 
 from __future__ import annotations
 
-import pickle
-import threading
-import time
-import warnings
-from collections import Counter
-from collections.abc import Callable, Iterator
-from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future, InvalidStateError
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
-
-import distributed
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import relucid
-from relucid.api.shipping import Shipper, unpacked
-from relucid.core.budget import Budget
-from relucid.core.errors import InputError, OutOfTime, quoted
+from relucid.api.loading import whole_contents
+from relucid.bounding.folding import Layer
+from relucid.core.errors import InputError
+from relucid.formats.files import suffix
+from relucid.parallel.cluster import SECONDS_TO_CONNECT, Cluster, cluster_at
+from relucid.parallel.helpers import Hired, SharedArgument
+from relucid.parallel.packing import Packer, Parcel
 
 if TYPE_CHECKING:
-    from relucid.api.options import Scheduler
+    import distributed
 
-T = TypeVar("T")
-
-_SECONDS_TO_CONNECT = 5.0
-_SECONDS_FOR_A_WORKER = 60.0
-_ROLL_CALL_SECONDS = 0.2
-_SHARE_OF_LIMIT = 0.5  # Dask pauses a worker at 80% of its memory limit, and later kills it
-
-
-class _WorkersBudget(Budget):
-    """It has the memory of the worker that it is on, and ends when its task is cancelled: Dask interrupts nothing."""
-
-    def __init__(self, seconds: float, memory: int | None, sharers: int) -> None:
-        worker = distributed.get_worker()
-        limits = memory, _SHARE_OF_LIMIT * (worker.memory_manager.memory_limit or 0) / worker.state.nthreads
-        super().__init__(seconds, int(min(filter(None, limits), default=0)) or None, sharers)
-        self._task = worker.state.tasks[worker.get_current_task()]
-
-    def check(self) -> None:
-        if self._task.state == "cancelled":
-            raise OutOfTime
-        super().check()
+_LARGE_BYTES = 2**16
 
 
 def _prepare(version: str) -> None:
@@ -52,144 +29,29 @@ def _prepare(version: str) -> None:
     relucid.warmup()
 
 
-def _perform(call: bytes, *cargo: Any) -> bytes:
-    function, arguments = unpacked(call, cargo, distributed.get_worker().local_directory)
-    own = (_WorkersBudget(*each.terms) if isinstance(each, Budget) else each for each in arguments)
-    return pickle.dumps(function(*own))
+def _is_shared(part: object) -> bool:
+    is_model_in_memory = type(part) is bytes and len(part) > _LARGE_BYTES  # an array's data is not pickled as bytes
+    return is_model_in_memory or isinstance(part, Path | SharedArgument | Layer)
 
 
-def _same(value: T) -> T:
-    return value
+def _make_parcel(part: object) -> Parcel:
+    """The workers share no file system with the caller, so a Path stands for its file."""
+    return Parcel(whole_contents(part), suffix(part)) if isinstance(part, Path) else Parcel.of(part)
 
 
-class Cluster(Executor):
-    """A call goes to the least busy worker, and fails with BrokenExecutor if that worker goes.
-
-    Dask would run it again by itself, and so let one call kill worker after worker, or wait for ever when none is left.
-    """
-
-    def __init__(self, client: distributed.Client, name: str) -> None:
-        self._client, self._name, self._shipper = client, name, Shipper()
-        self._lock, self._is_closed = threading.RLock(), threading.Event()
-        self._workers: dict[str, Any] = {}  # by address, the task that prepares each
-        self._calls: dict[Future[Any], tuple[str, Any]] = {}  # the worker and the task of each that is open
-        self._fault = ""  # why no worker can be had
-        self._last_staffed = time.monotonic()
-        self._take_roll()
-
-    def _task(self, worker: str, function: Callable[..., Any], *arguments: Any, may_move: bool = False) -> Any:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Sending large graph")  # data that is scattered dies with its worker
-            return self._client.submit(function, *arguments, pure=False, workers=[worker], allow_other_workers=may_move)
-
-    def _take_roll(self) -> None:
-        addresses = self._client.nthreads()
-        with self._lock:
-            if self._is_closed.is_set():
-                return
-            prepare = partial(self._task, function=partial(_prepare, relucid.__version__))
-            self._workers = {each: self._workers.get(each) or prepare(each) for each in addresses}
-            workers = self._workers
-            self._abandon(lambda worker: worker not in workers)
-        if workers:
-            self._last_staffed = time.monotonic()
-        if workers and all(task.status == "error" for task in workers.values()):
-            self._fault = f"its workers cannot run relucid: {next(iter(workers.values())).exception()}"
-
-    def watch(self) -> None:
-        try:
-            while not self._is_closed.wait(_ROLL_CALL_SECONDS):
-                self._take_roll()
-        except Exception:  # what a lost connection raises depends on the moment
-            self.shutdown()
-
-    def _abandon(self, is_gone: Callable[[str], bool]) -> None:
-        for future, (worker, _) in list(self._calls.items()):
-            if is_gone(worker):
-                self._end(future, partial(future.set_exception, BrokenExecutor("its worker was lost")))
-
-    def _end(self, future: Future[Any], settle: Callable[[], None]) -> None:
-        with self._lock, suppress(InvalidStateError):
-            if call := self._calls.pop(future, None):
-                call[1].release()
-            settle()
-
-    def _collect(self, future: Future[Any], task: Any) -> None:
-        try:
-            self._end(future, partial(future.set_result, pickle.loads(task.result())))
-        except BaseException as error:
-            is_lost = isinstance(error, CancelledError | distributed.KilledWorker | OSError) or task.status != "error"
-            self._end(future, partial(future.set_exception, BrokenExecutor(repr(error)) if is_lost else error))
-
-    def _ready(self) -> list[str]:
-        return [address for address, task in self._workers.items() if task.status == "finished"]
-
-    def size(self) -> int:
-        """The workers that have their kernels loaded."""
-        if self._fault:
-            raise InputError(f"the scheduler {self._name}: {self._fault}")
-        return len(self._ready())
-
-    def awaited_size(self) -> int:
-        """For a caller that can do nothing without a worker."""
-        if self._is_closed.is_set():
-            raise InputError(f"the connection to the scheduler {self._name} was lost")
-        if time.monotonic() - self._last_staffed > _SECONDS_FOR_A_WORKER:
-            raise InputError(f"the scheduler {self._name} has had no worker for {_SECONDS_FOR_A_WORKER:g} s")
-        return self.size()
-
-    def submit(self, function: Callable[..., T], /, *arguments: Any) -> Future[T]:  # type: ignore[override]
-        """A Path stands for its file, and a Budget among the arguments becomes the worker's own."""
-        future: Future[T] = Future()
-        call, cargo = self._shipper.packed((function, arguments))
-        with self._lock:
-            loads = Counter(worker for worker, _ in self._calls.values())
-            if (worker := min(self._ready(), key=loads.__getitem__, default=None)) is None:
-                raise BrokenExecutor("no worker is left")
-            try:
-                for each in cargo:
-                    each.handle = each.handle or self._task(worker, _same, each.crate, may_move=True)
-                task = self._task(worker, _perform, call, *(each.handle for each in cargo))
-            except Exception as error:  # as in `watch`
-                raise BrokenExecutor(repr(error)) from None
-            self._calls[future] = worker, task
-        threading.Thread(target=self._collect, args=(future, task), daemon=True).start()
-        return future
-
-    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """Cancel whatever is open, and let the cluster forget all that it was sent."""
-        with self._lock:
-            self._is_closed.set()
-            self._abandon(lambda _: True)
-            self._workers, self._shipper = {}, Shipper()
+def connected(
+    scheduler: str | distributed.Client, seconds: float = SECONDS_TO_CONNECT
+) -> AbstractContextManager[Cluster]:
+    return cluster_at(scheduler, seconds, partial(_prepare, relucid.__version__), Packer(_is_shared, _make_parcel))
 
 
 @contextmanager
-def connected(scheduler: Scheduler, seconds: float = _SECONDS_TO_CONNECT) -> Iterator[Cluster]:
-    """A caller's own Client stays open. Connecting may take so many `seconds`, within reason."""
-    if not (scheduler and isinstance(scheduler, str | distributed.Client)):
-        raise InputError("the scheduler is an address such as tcp://HOST:8786, or a distributed.Client")
-    name = quoted(scheduler) if isinstance(scheduler, str) else "of the Client"
-    with ExitStack() as cleanup:
-        try:
-            if isinstance(scheduler, str):
-                timeout = min(max(seconds, 1), _SECONDS_TO_CONNECT)
-                scheduler = distributed.Client(scheduler, timeout=timeout, set_as_default=False)
-                cleanup.callback(scheduler.close)
-            cluster = Cluster(scheduler, name)
-        except Exception as error:  # Dask's errors share no narrower base class
-            raise InputError(f"the scheduler {name} cannot be reached: {error.__cause__ or error}") from None
-        cleanup.callback(cluster.shutdown)
-        threading.Thread(target=cluster.watch, daemon=True).start()
-        yield cluster
-
-
-@contextmanager
-def hired(scheduler: Scheduler) -> Iterator[tuple[Executor | None, Callable[[], int]]]:
-    """For a search, which can go on alone if the scheduler has gone since the query began."""
+def hired(scheduler: str | distributed.Client) -> Iterator[Hired]:
+    """For a search, which goes on alone if the scheduler has gone since the query began."""
     with ExitStack() as cleanup:
         try:
             cluster = cleanup.enter_context(connected(scheduler))
         except InputError:
-            cluster = None
-        yield cluster, cluster.size if cluster else int
+            yield None, lambda: 0
+        else:
+            yield cluster, cluster.size

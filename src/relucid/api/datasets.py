@@ -17,14 +17,13 @@ from relucid.api.noise import Defence, Noise, NoiseOptions
 from relucid.api.numbers import as_decimal
 from relucid.api.options import Options
 from relucid.api.verification import UNSTARTED
-from relucid.api.workers import side_by_side, why_lost
+from relucid.api.workers import Workers, why_lost
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError, located
 from relucid.core.result import Result, no_truth_value
 from relucid.core.summaries import generalised, tally
 from relucid.formats.samples import Samples
 from relucid.graph.network import Network
-from relucid.parallel.pool import CAN_FORK
 from relucid.search.engines import SOME_INPUTS
 from relucid.spec.classes import Classes, Label
 from relucid.spec.classifier import Neighbourhood
@@ -157,13 +156,11 @@ def robust_dataset(
     chosen = [each for each in map(sample, range(len(samples.values))[:limit]) if each.position != target]
     if not chosen:
         raise InputError(f"every sample is of the target class, {noise.target}")
-    # Plain pickling, which is all that a spawned process has, cannot take a loaded network.
-    threads = settings.threads if CAN_FORK else 1
-    settings = replace(settings, timeout=settings.timeout_or(DEFAULT_SECONDS_PER_SAMPLE), threads=threads)
+    settings = replace(settings, timeout=settings.timeout_or(DEFAULT_SECONDS_PER_SAMPLE))
     check = partial(_check, loaded, around, epsilon, target)
     started, results = time.perf_counter(), []
     needs_bisection = around.may_change.sum() <= SOME_INPUTS
-    with side_by_side(check, chosen, settings, _Sample.lost, needs_bisection) as finished:
+    with Workers(check, _Sample.lost, settings, needs_bisection) as workers, workers.outputs(chosen) as finished:
         for each in finished:
             results.append(replace(each, result=with_normalised_witness(each.result, reading, loaded)))
             if on_sample:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 import os
 import re
@@ -20,7 +21,7 @@ from relucid.core.options import ARITHMETICS, ENGINES, Arithmetic, Engine
 from relucid.core.result import Progress
 from relucid.graph.execution import Default, in_arithmetic
 from relucid.graph.network import Network
-from relucid.parallel.helpers import HelperPool
+from relucid.parallel.helpers import HelperPool, Hired
 from relucid.search.context import Query
 from relucid.search.engines import Strategy
 
@@ -83,6 +84,21 @@ def limited_threads(count: int) -> AbstractContextManager[object]:
     return threadpool_limits(count)
 
 
+def _prepare_helper() -> None:
+    """Load what `branch` needs, so that no search waits for that in a call that it has given out."""
+    from relucid.kernels import sparse
+
+    importlib.import_module("relucid.search.branch.engine")
+    sparse.load_kernel()
+
+
+def _hire_processes(spare_cores: threading.Semaphore) -> AbstractContextManager[Hired]:
+    """Threads would wait for each other between NumPy's short calls."""
+    from relucid.parallel.pool import on_spare_cores
+
+    return on_spare_cores(spare_cores, _prepare_helper)
+
+
 def split_off(names: Container[str], options: Mapping[str, Any]) -> tuple[dict[str, Any], Options]:
     """The keyword arguments of these names, and the search options that the others make."""
     own = {name: value for name, value in options.items() if name in names}
@@ -91,6 +107,8 @@ def split_off(names: Container[str], options: Mapping[str, Any]) -> tuple[dict[s
 
 @dataclass(frozen=True)
 class Options:
+    """`SearchOptions`, checked. The last two fields are set by the functions that run many queries."""
+
     timeout: float | None = None
     engine: Engine = "auto"
     attack: bool = True
@@ -101,6 +119,8 @@ class Options:
     scheduler: Scheduler | None = None
     on_progress: Callable[[Progress], None] | None = None
     on_compile: Callable[[], None] | None = None
+    is_kernel_ready: bool = False  # `bisect`'s kernel has been loaded on purpose, so that engine may go first
+    within: Budget | None = None  # the query is stopped when this ends
 
     def __post_init__(self) -> None:
         if self.engine not in ENGINES:
@@ -130,7 +150,9 @@ class Options:
 
     def shared_by(self, processes: int) -> Options:
         """For each of so many queries that run side by side."""
-        memory = max((self.memory or Budget().memory / MEGABYTE) / processes, 1) if processes > 1 else self.memory
+        memory = self.memory
+        if processes > 1:
+            memory = max((memory or Budget().memory / MEGABYTE) / processes, 1)
         return replace(self, threads=max(self.cores // processes, 1), memory=memory, on_progress=None)
 
     def timeout_or(self, default: float) -> float:
@@ -145,22 +167,24 @@ class Options:
         """The first arguments of any job."""
         spare_cores = threading.Semaphore(self.cores - 1)
         query = Query(budget, spare_cores, self.on_compile or (lambda: None), device=self._device())
+        query.is_kernel_ready = self.is_kernel_ready
         if self.scheduler is not None:
             from relucid.api.cluster import hired
 
             query.helpers = HelperPool(partial(hired, self.scheduler), is_remote=True)
         elif self.device == "cpu" and self.cores > 1:
-            query.helpers = HelperPool.on_cores(spare_cores)
+            query.helpers = HelperPool(partial(_hire_processes, spare_cores))
+            budget.at_end(query.helpers.dismiss)
         return network, query, Strategy(self.engine, self.attack), self.on_progress
 
     def run(self, prepare: Callable[[Budget], Runnable[T]], unstarted: T) -> T:
         """Prepare a job and run it, within the time limit. `unstarted` is the answer if preparing takes too long."""
-        budget, jobs = Budget(self.timeout, self.memory_bytes), list[Runnable[T]]()
+        budget, jobs = Budget(self.timeout, self.memory_bytes, within=self.within), list[Runnable[T]]()
         if self.scheduler is not None:
             from relucid.api.cluster import connected
 
             with connected(self.scheduler, budget.remaining):
-                pass  # an easy query never hires a helpers, and would hide a wrong address
+                pass  # an easy query hires no helper, and would hide a wrong address
 
         def work() -> T:
             jobs.append(prepare(budget))
@@ -172,5 +196,6 @@ class Options:
             return jobs[0].stopped() if jobs else unstarted
 
     def run_alone(self, prepare: Callable[[Budget], Runnable[T]], unstarted: T) -> T:
+        """Like `run`, for a query that shares the machine with no other."""
         with limited_threads(self.cores):
             return self.run(prepare, unstarted)

@@ -19,7 +19,8 @@ from relucid.api.numbers import one_number
 from relucid.api.options import Options, SearchOptions, split_off
 from relucid.api.reduction import as_data
 from relucid.api.sweeps import DeltaSweep, EpsilonSweep, Listed, Question, Sweep, rows_for
-from relucid.api.trials import Trial, contents_of, limited_training, model_name, portable, timed
+from relucid.api.trials import Trial, contents_of, limited_training, model_name, portable, timing_workers
+from relucid.api.workers import Workers
 from relucid.core.errors import InputError, located
 from relucid.core.options import Norm
 from relucid.formats.files import PathLike, check_not_an_input, digest, make_folder, write_whole
@@ -33,7 +34,7 @@ from relucid.spec.classes import Label
 from relucid.studies.findings import Score, boundary, reasons, scores
 from relucid.studies.model_store import ModelStore
 from relucid.studies.pages import Setup, study_page
-from relucid.studies.rows import ResultsFile, Row
+from relucid.studies.rows import ResultsFile, Row, Timing
 from relucid.studies.variants import Recipe, Variant, plan
 
 DEFAULT_SECONDS_PER_QUERY = 3.0
@@ -88,9 +89,9 @@ def _reading_settings(reading: Reading, network: Network) -> dict[str, str]:
 
 
 def _checked_values(values: Iterable[float] | None) -> tuple[float, ...]:
-    numbers = tuple(
-        sorted({float(one_number(each, "a delta or an epsilon")) for each in (() if values is None else values)})
-    )
+    if values is None:
+        return ()
+    numbers = tuple(sorted({float(one_number(each, "a delta or an epsilon")) for each in values}))
     if not all(map(math.isfinite, numbers)):
         raise InputError("a delta or an epsilon must be a finite number")
     return numbers
@@ -104,10 +105,10 @@ class _Bench:
         file: ResultsFile,
         rows: Iterable[Row],
         options: Options,
-        needs_bisection: bool,
+        workers: Workers[Trial, Timing],
         on_status: Callable[[str, float], None],
     ) -> None:
-        self._file, self._options, self._needs_bisection, self._on_status = file, options, needs_bisection, on_status
+        self._file, self._options, self._workers, self._on_status = file, options, workers, on_status
         self._rows = {(row.variant, row.topic): row for row in rows}
         self.timed = 0
         file.rewrite(self._rows.values())
@@ -115,7 +116,9 @@ class _Bench:
     def forget_others(self, variants: Iterable[Variant]) -> None:
         """A network that was made anew and came out differently must be timed anew."""
         current = {variant.recipe: variant for variant in variants}
-        self._rows = {key: row for key, row in self._rows.items() if current.get(key[0].recipe, key[0]) == key[0]}
+        for variant, topic in list(self._rows):
+            if variant.recipe in current and current[variant.recipe] != variant:
+                del self._rows[variant, topic]
         self._file.rewrite(self._rows.values())
 
     def rows(self, models: dict[Variant, Path | bytes], questions: Sequence[Question], patience: int = 1) -> list[Row]:
@@ -125,18 +128,17 @@ class _Bench:
         pairs = [(variant, question) for variant in models for question in questions]
         missing = [(variant, question) for variant, question in pairs if (variant, question.topic) not in self._rows]
         trials = [Trial(models[variant], question.ask, limit(question), _MOST_RUNS) for variant, question in missing]
-        with timed(trials, self._options, self._needs_bisection) as timings:
-            for done, ((variant, question), timing) in enumerate(
-                zip(missing, timings, strict=True), len(pairs) - len(missing) + 1
-            ):
+        done = len(pairs) - len(missing)
+        with self._workers.outputs(trials) as timings:
+            for (variant, question), timing in zip(missing, timings, strict=True):
                 if timing.verdict == "error" and variant.is_original:
                     raise InputError(f"{question.topic.query}: {timing.reason}")
                 self._rows[variant, question.topic] = row = Row(variant, question.topic, timing)
                 self._file.append(row)
                 self.timed += 1
-                self._on_status(
-                    f"{variant.recipe.name}, {question.topic.query}: {done} of {len(pairs)}", done / len(pairs)
-                )
+                done += 1
+                place = f"{variant.recipe.name}, {question.topic.query}"
+                self._on_status(f"{place}: {done} of {len(pairs)}", done / len(pairs))
         return [self._rows[variant, question.topic] for variant, question in pairs]
 
 
@@ -145,9 +147,13 @@ def _kind_of_sweep(named: str | None, **given: dict[str, object]) -> str:
     if named not in (None, "delta", "epsilon"):
         raise InputError(f"the sweep is delta or epsilon, not {named!r}")
     causes = {} if named is None else {named: f"the {named} sweep"}
-    causes |= {kind: name for kind, own in given.items() for name, value in own.items() if value is not None}
+    for kind, own_options in given.items():
+        for name, value in own_options.items():
+            if value is not None:
+                causes[kind] = name
     if len(causes) > 1:
-        raise InputError("{} does not go with {}: a study has one family of queries".format(*causes.values()))
+        first, second, *_ = causes.values()
+        raise InputError(f"{first} does not go with {second}: a study has one family of queries")
     return next(iter(causes), "delta")
 
 
@@ -261,21 +267,22 @@ def study(
     earlier = [] if restart else file.read()
     make_folder(store.folder)
     needs_bisection = kind == "instances" or loaded.graph.input_size <= SOME_INPUTS
-    bench = _Bench(file, earlier, search, needs_bisection, status)
-    bench.forget_others([original])
+    with timing_workers(search, needs_bisection) as workers:
+        bench = _Bench(file, earlier, search, workers, status)
+        bench.forget_others([original])
 
-    status("finding the original's boundary", 0.0)
-    turn = boundary(bench.rows({original: model}, family.boundaries(), _BOUNDARY_PATIENCE))
-    questions = [*family.boundaries(), *family.questions(turn)]
-    reducer.boxes, epsilon = family.focus(turn)
-    variants, settings = [], replace(settings, epsilon=epsilon)
-    with limited_training(search.cores, any(map(settings.trains, steps))):
-        for recipe in recipes:
-            with located(recipe.name):
-                variants.append(store.find(recipe, earlier) or store.make(recipe, reducer, settings, status))
-    models = {original: model} | {variant: store.path(variant.recipe) for variant in store.distinct(variants)}
-    bench.forget_others(models)
-    rows = bench.rows(models, questions)
+        status("finding the original's boundary", 0.0)
+        turn = boundary(bench.rows({original: model}, family.boundaries(), _BOUNDARY_PATIENCE))
+        questions = [*family.boundaries(), *family.questions(turn)]
+        reducer.boxes, epsilon = family.focus(turn)
+        variants, settings = [], replace(settings, epsilon=epsilon)
+        with limited_training(search.cores, any(map(settings.trains, steps))):
+            for recipe in recipes:
+                with located(recipe.name):
+                    variants.append(store.find(recipe, earlier) or store.make(recipe, reducer, settings, status))
+        models = {original: model} | {variant: store.path(variant.recipe) for variant in store.distinct(variants)}
+        bench.forget_others(models)
+        rows = bench.rows(models, questions)
 
     count, measure = len(reducer.data.test.values), reducer.measure
     scored = scores(rows, count)

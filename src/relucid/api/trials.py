@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +14,7 @@ import onnx
 
 from relucid.api.loading import load_network, whole_contents
 from relucid.api.options import Options, limited_threads
-from relucid.api.workers import side_by_side, why_lost
+from relucid.api.workers import Workers, why_lost
 from relucid.core.errors import InputError
 from relucid.core.result import Bracket, Result
 from relucid.formats.onnx import exported, is_module
@@ -65,11 +65,13 @@ def limited_training(cores: int, trains: bool) -> AbstractContextManager[object]
 
 
 class _Timer:
+    """Runs trials in one process. It keeps the network of the last, since the next is mostly on the same."""
+
     def __init__(self) -> None:
         self._last: tuple[Path | bytes, Network] | None = None
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_last": None}  # a loaded network cannot be pickled
+        return vars(self) | {"_last": None}  # each worker loads its own
 
     def _network(self, model: Path | bytes) -> Network:
         last = self._last
@@ -97,6 +99,6 @@ class _Timer:
         return Timing(first.verdict, seconds, len(times), trial.timeout, first.reason, bracket)
 
 
-def timed(trials: Sequence[Trial], options: Options, needs_bisection: bool) -> AbstractContextManager[Iterator[Timing]]:
-    """The timings in order. There are never more processes than cores, so that none slows another."""
-    return side_by_side(_Timer(), trials, options, Trial.lost, needs_bisection)
+def timing_workers(options: Options, needs_bisection: bool) -> Workers[Trial, Timing]:
+    """No more trials run at once than there are cores, so that none slows another."""
+    return Workers(_Timer(), Trial.lost, options, needs_bisection)

@@ -21,7 +21,7 @@ from relucid.api.noise import Defence, Noise
 from relucid.api.numbers import one_number
 from relucid.api.options import Options, SearchOptions
 from relucid.api.reduction import as_data
-from relucid.api.trials import Trial, contents_of, limited_training, model_name, portable, timed
+from relucid.api.trials import Trial, contents_of, limited_training, model_name, portable, timing_workers
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError, OutOfTime
 from relucid.core.summaries import generalised, tally
@@ -171,10 +171,8 @@ def tune(
     search = Options(**others)
     epsilon = None if epsilon is None else float(one_number(epsilon, "epsilon"))
     total = search.timeout_or(DEFAULT_SECONDS)
-    budget, each = (
-        Budget(total),
-        float(f"{total / _QUERIES_IN_THE_LIMIT:.2g}") if query_timeout is None else query_timeout,
-    )
+    budget = Budget(total)
+    each = float(f"{total / _QUERIES_IN_THE_LIMIT:.2g}") if query_timeout is None else query_timeout
     settings = Settings(seed, epsilon)
     if not (0 <= max_accuracy_loss <= 100 and 0 <= max_certified_loss <= 100):
         raise InputError("a loss is in percentage points, from 0 to 100")
@@ -193,6 +191,7 @@ def tune(
     held_back = Data(unseen, unseen).normalised(normalisation)
     reducer.check([], settings)
     make_folder(out)
+    workers = timing_workers(search, needs_bisection=loaded.graph.input_size <= SOME_INPUTS)
 
     def status(text: str) -> None:
         if on_status:
@@ -205,23 +204,32 @@ def tune(
         ask = partial(robust, value_range=value_range, **reading.of_model)
         pairs = zip(images.inputs[:count], images.labels.tolist(), strict=False)
         trials = [Trial(own, partial(ask, input=x, label=names[label], epsilon=radius), each) for x, label in pairs]
-        return timed(trials, search, loaded.graph.input_size <= SOME_INPUTS)
+        return workers.outputs(trials)
 
     try:
         status("choosing epsilon")
         radius = choosing.telling_epsilon(loaded, budget) if epsilon is None else epsilon
         limits = AllowedLosses(max_accuracy_loss, max_certified_loss, total)
         tuner = Tuner(reducer, held_back, choosing, confirming, radius, solve, limits, budget, seed, status)
-        with limited_training(search.cores, can_train()):
+        with workers, limited_training(search.cores, can_train()):
             chosen, confirmation = tuner.run()
     except OutOfTime:
         raise InputError("the time ran out before the original was measured; raise --timeout") from None
 
     result = Tuning(
-        _unchanged(model, reducer) if chosen is tuner.original else chosen.model,
-        *(tuner.original, chosen, confirmation, tuple(tuner.candidates.values())),
-        *(radius, each, "agreement" if given.test.labels is None else "accuracy", len(unseen.values)),
-        *(tuple(_remarks(tuner)), total - budget.remaining, tuned, report),
+        model=_unchanged(model, reducer) if chosen is tuner.original else chosen.model,
+        original=tuner.original,
+        chosen=chosen,
+        confirmation=confirmation,
+        candidates=tuple(tuner.candidates.values()),
+        epsilon=radius,
+        query_timeout=each,
+        measure="agreement" if given.test.labels is None else "accuracy",
+        samples=len(unseen.values),
+        remarks=tuple(_remarks(tuner)),
+        seconds=total - budget.remaining,
+        network=tuned,
+        report=report,
     )
     pictures = {"times": charts.before_and_after(confirmation.original.timings, confirmation.reduced.timings)}
     text = page("tuning.html", pictures, tuning=result, limits=limits, model=model_name(model), engine=search.engine)

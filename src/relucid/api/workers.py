@@ -2,81 +2,29 @@
 
 from __future__ import annotations
 
-import multiprocessing
-import threading
-import time
-from collections import Counter, deque
+import importlib
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, wait
+from concurrent.futures import BrokenExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from relucid.api.options import MEGABYTE, Options, limited_threads
 from relucid.api.verification import warmup
 from relucid.core.budget import Budget
-from relucid.parallel.helpers import SharedArgument
-from relucid.parallel.pool import process_pool
+from relucid.parallel.helpers import HelperPool, SharedArgument
+from relucid.parallel.items import ATTEMPTS, PoolWithCaller, as_they_end
+
+if TYPE_CHECKING:
+    from relucid.parallel.cluster import Cluster
 
 Item = TypeVar("Item")
 Output = TypeVar("Output")
-_Staff: TypeAlias = tuple[Callable[[Any], Future[Any]], Callable[[], int]]  # to start an item; how many can run now
-
-_ATTEMPTS = 3  # a worker may be lost through no fault of its item
-_POLL_SECONDS = 0.05
-
-_worker = threading.local()  # in a worker process: its own copy of the function, with whatever that has loaded
 
 
-def _start(function: Callable[[Any], Any], prepare: Callable[[], None]) -> None:
-    _worker.function = function
-    prepare()
-
-
-def _call(item: Any) -> Any:
-    return _worker.function(item)
-
-
-class _Process:
-    """A pool of one, since a pool that loses a process fails the work of all the others."""
-
-    def __init__(self, *start: object) -> None:
-        self._start, self.cleanup = start, ExitStack()
-        self._pool: Executor | None = None
-        self._last: Future[Any] | None = None
-
-    @property
-    def is_idle(self) -> bool:
-        return self._last is None or self._last.done()
-
-    def submit(self, item: object) -> Future[Any]:
-        if self._pool is None or (self._last and isinstance(self._last.exception(), BrokenExecutor)):
-            self.cleanup.close()
-            self._pool = self.cleanup.enter_context(process_pool(1, _start, *self._start))
-        self._last = _outcome(partial(self._pool.submit, _call, item))
-        return self._last
-
-
-def _outcome(start: Callable[[], Future[Any]]) -> Future[Any]:
-    """A failure to start is reported like any other."""
-    try:
-        return start()
-    except Exception as error:
-        future: Future[Any] = Future()
-        future.set_exception(error)
-        return future
-
-
-def _at_once(function: Callable[[Any], Any], item: object) -> Future[Any]:
-    future: Future[Any] = Future()
-    future.set_result(function(item))
-    return future
-
-
-def _load_kernels(options: Options, needs_bisection: bool) -> None:
-    """So that compiling counts against no query."""
-    if needs_bisection and options.engine in ("auto", "bisect"):
+def _load_kernels(options: Options) -> None:
+    """Before a query's clock starts, so that loading or compiling counts against no query."""
+    if options.is_kernel_ready:
         warmup(options.on_compile)
     elif options.engine in ("auto", "bisect", "branch"):
         from relucid.kernels import sparse
@@ -84,104 +32,136 @@ def _load_kernels(options: Options, needs_bisection: bool) -> None:
         Budget().enforce(sparse.load_kernel)
 
 
-@contextmanager
-def _here(function: Callable[..., Any], count: int, options: Options, needs_bisection: bool) -> Iterator[_Staff]:
-    _load_kernels(options, needs_bisection)
-    is_alone = options.threads == 1 or count == 1 or multiprocessing.current_process().daemon
-    size = 1 if is_alone else min(options.cores, count)
-    each = replace(options.shared_by(size), on_compile=None)
-    bound = partial(function, options=each)
-    processes = [_Process(bound, partial(_load_kernels, each, needs_bisection)) for _ in range(size)]
-
-    def submit(item: object) -> Future[Any]:
-        return _at_once(bound, item) if is_alone else next(one for one in processes if one.is_idle).submit(item)
-
-    with limited_threads(each.cores), ExitStack() as cleanup:
-        for process in processes:
-            cleanup.callback(process.cleanup.close)
-        yield submit, lambda: size
+def _prepare_process(function: SharedArgument[Any], options: Options) -> None:
+    """Receiving `function` has loaded what it holds. The kernels wait, since the caller may still be compiling them."""
+    if options.engine in ("auto", "bisect", "branch"):
+        importlib.import_module("relucid.kernels.explorer" if options.is_kernel_ready else "relucid.kernels.sparse")
 
 
-def _on_a_worker(function: SharedArgument[Callable[..., Any]], item: object, options: Options, budget: Budget) -> Any:
-    """`budget` is the worker's: it knows the memory there, and whether the caller still wants the answer."""
-    own = replace(options, memory=max(budget.memory / MEGABYTE, 1), on_progress=lambda _: budget.check())
+def _run(item: object, function: SharedArgument[Callable[..., Any]], options: Options, budget: Budget) -> Any:
+    """`budget` has the memory for the item, and ends when the caller no longer wants the answer."""
+    _load_kernels(options)
+    return function.contents(item, options=replace(options, memory=max(budget.memory / MEGABYTE, 1), within=budget))
+
+
+def _run_on_one_core(*arguments: Any) -> Any:
     with limited_threads(1):
-        return function.contents(item, options=own)
+        return _run(*arguments)
 
 
-@contextmanager
-def _on_cluster(function: Callable[..., Any], options: Options) -> Iterator[_Staff]:
-    from relucid.api.cluster import connected
-
-    assert options.scheduler is not None
-    shared, each = (
-        SharedArgument(function),
-        replace(options, threads=1, scheduler=None, on_progress=None, on_compile=None),
-    )
-    with connected(options.scheduler) as cluster:
-        budget = Budget(memory=options.memory_bytes)
-        yield lambda item: cluster.submit(_on_a_worker, shared, item, each, budget), cluster.awaited_size
-
-
-def _as_they_end(staff: _Staff, items: Sequence[object]) -> Iterator[tuple[int, Future[Any]]]:
-    """Each worker has one item at a time, so a loss is that item's alone."""
-    submit, size = staff
-    waiting, attempts, running = deque(range(len(items))), Counter[int](), dict[Future[Any], int]()
-    while waiting or running:
-        while waiting and len(running) < size():
-            number = waiting.popleft()
-            attempts[number] += 1
-            running[_outcome(partial(submit, items[number]))] = number
-        if not running:
-            time.sleep(_POLL_SECONDS)
-        for future in wait(running, _POLL_SECONDS, FIRST_COMPLETED).done:
-            number = running.pop(future)
-            if isinstance(future.exception(), BrokenExecutor) and attempts[number] < _ATTEMPTS:
-                waiting.appendleft(number)
-            else:
-                yield number, future
-
-
-@contextmanager
-def side_by_side(
-    function: Callable[..., Output],
-    items: Sequence[Item],
-    options: Options,
-    failed: Callable[[Item, BaseException], Output],
-    needs_bisection: bool = True,
-    on_end: Callable[[Item, Output], None] | None = None,
-) -> Iterator[Iterator[Output]]:
-    """The outputs of `function(item, options=...)`, in order. Leaving the block stops the workers at once.
-
-    On a cluster, a Path in an item stands for its file.
+class Workers(Generic[Item, Output]):
+    """Calls `function(item, options=...)` for lists of items. The workers serve every list until the block is left.
 
     Args:
-        options: For the whole. The function is given those for one query.
+        function: Each worker has a copy of its own, which may keep what it has loaded.
         failed: The output of an item that raised an error, or with BrokenExecutor of one that kept losing its worker.
-        on_end: Called as soon as an item ends, even if earlier ones have not.
+        options: For the whole. The function is given those for one query.
+        needs_bisection: Whether the queries have so few inputs that `bisect`'s kernel is worth loading first.
+        suits_caller: Whether the items are safe to run in the calling process while the workers start.
     """
 
-    def in_order(staff: _Staff) -> Iterator[Output]:
-        ended, due = dict[int, Output](), 0
-        for number, future in _as_they_end(staff, items):
-            ended[number] = failed(items[number], error) if (error := future.exception()) else future.result()
-            if on_end:
-                on_end(items[number], ended[number])
-            while due in ended:
-                yield ended.pop(due)
-                due += 1
+    def __init__(
+        self,
+        function: Callable[..., Output],
+        failed: Callable[[Item, BaseException], Output],
+        options: Options,
+        needs_bisection: bool = True,
+        suits_caller: bool = True,
+    ) -> None:
+        self._function, self._failed, self._suits_caller = SharedArgument(function), failed, suits_caller
+        self._options = replace(options, is_kernel_ready=needs_bisection and options.engine in ("auto", "bisect"))
+        self._cleanup = ExitStack()
+        self._cluster: Cluster | None = None
+        self._pool: PoolWithCaller | None = None
 
-    is_here = options.scheduler is None
-    with (
-        _here(function, max(len(items), 1), options, needs_bisection)
-        if is_here
-        else _on_cluster(function, options) as staff
-    ):
-        yield in_order(staff)
+    def __enter__(self) -> Self:
+        if self._options.scheduler is not None:
+            from relucid.api.cluster import connected
+
+            self._cluster = self._cleanup.enter_context(connected(self._options.scheduler))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    @contextmanager
+    def outputs(
+        self, items: Sequence[Item], on_end: Callable[[Item, Output], None] | None = None
+    ) -> Iterator[Iterator[Output]]:
+        """The outputs in the items' order. Leaving the block stops the items that still run.
+
+        On a cluster, a Path in an item stands for its file. `on_end` is called as soon as an item ends, even if earlier
+        ones have not.
+        """
+
+        def in_order(as_ended: Iterator[tuple[int, Output]]) -> Iterator[Output]:
+            ended, due = dict[int, Output](), 0
+            for position, output in as_ended:
+                if on_end:
+                    on_end(items[position], output)
+                ended[position] = output
+                while due in ended:
+                    yield ended.pop(due)
+                    due += 1
+
+        with ExitStack() as cleanup:
+            if self._cluster:
+                yield in_order(self._on_cluster(self._cluster, items, cleanup))
+            else:
+                yield in_order(self._here(items, cleanup))
+
+    def _on_cluster(self, cluster: Cluster, items: Sequence[Item], cleanup: ExitStack) -> Iterator[tuple[int, Output]]:
+        each = replace(self._options, threads=1, scheduler=None, on_progress=None, on_compile=None)
+        cleanup.callback(cluster.abandon_calls)
+        helpers = HelperPool.of(cluster, cluster.awaited_size)
+        return self._delegated(helpers, _run_on_one_core, items, each, Budget(memory=each.memory_bytes))
+
+    def _here(self, items: Sequence[Item], cleanup: ExitStack) -> Iterator[tuple[int, Output]]:
+        size = self._size_for(len(items))
+        each = replace(self._options.shared_by(size), on_compile=None)
+        budget, pool = Budget(memory=each.memory_bytes), self._pool_of(size, each) if size > 1 else None
+        _load_kernels(self._options)
+        cleanup.enter_context(limited_threads(each.cores))
+        if pool is None:
+            return enumerate(self._one_by_one(items, each))
+        cleanup.callback(pool.abandon_calls)
+        cleanup.callback(budget.shorten, 0)
+        return self._delegated(HelperPool.of(pool, pool.size), _run, items, each, budget)
+
+    def _size_for(self, count: int) -> int:
+        if count <= 1 or self._options.cores == 1:
+            return 1
+        from relucid.parallel.pool import may_have_children
+
+        return min(self._options.cores, count) if may_have_children() else 1
+
+    def _pool_of(self, size: int, each: Options) -> PoolWithCaller:
+        from relucid.parallel.pool import ProcessPool
+
+        if self._pool is None:
+            processes = ProcessPool(0, _prepare_process, self._function, each, threads=each.cores)
+            self._pool = self._cleanup.enter_context(PoolWithCaller(processes, self._suits_caller))
+        self._pool.grow_to(size)
+        return self._pool
+
+    def _one_by_one(self, items: Sequence[Item], each: Options) -> Iterator[Output]:
+        for item in items:
+            try:
+                output = self._function.contents(item, options=each)
+            except Exception as error:
+                output = self._failed(item, error)
+            yield output
+
+    def _delegated(
+        self, helpers: HelperPool, run: Callable[..., Any], items: Sequence[Item], each: Options, budget: Budget
+    ) -> Iterator[tuple[int, Output]]:
+        for position, future in as_they_end(helpers, run, items, self._function, each, budget):
+            error = future.exception()
+            yield position, future.result() if error is None else self._failed(items[position], error)
 
 
 def why_lost(error: BaseException) -> str:
     """The closing sentence for a query that kept losing its worker. Any other error is raised."""
     if not isinstance(error, BrokenExecutor):
         raise error
-    return f"Its worker process died {_ATTEMPTS} times, perhaps for lack of memory."
+    return f"Its worker process died {ATTEMPTS} times, perhaps for lack of memory."

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import math
 import threading
 import time
@@ -18,7 +17,6 @@ T = TypeVar("T")
 
 _GRACE_SECONDS = 0.1  # for the work to notice the deadline by itself and hand in what it has
 _POLL_SECONDS = 0.05
-_SECONDS_TO_WIND_DOWN = 5
 _SHARE_OF_FREE = 0.6
 _SURELY_FREE = 2**26
 _CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
@@ -40,12 +38,16 @@ def free_memory() -> int:
 class Budget:
     """A deadline that long loops poll, and that `enforce` holds even where nothing polls; and working memory."""
 
-    def __init__(self, seconds: float | None = None, memory: int | None = None, sharers: int = 1) -> None:
-        """The memory, by default most of what is free, is divided among so many `sharers`."""
+    def __init__(
+        self, seconds: float | None = None, memory: int | None = None, sharers: int = 1, within: Budget | None = None
+    ) -> None:
+        """The memory, by default most of what is free, is divided among `sharers`. It ends when `within` does."""
         if seconds is not None and math.isnan(seconds):
             raise InputError("the timeout is not a number")
         self._deadline = math.inf if seconds is None else time.monotonic() + seconds
         self._memory, self._sharers, self._free_memory = memory, sharers, cache(free_memory)
+        self._within = within
+        self._at_end: list[Callable[[], None]] = []
 
     def __reduce__(self) -> tuple[object, ...]:
         return Budget, self.terms
@@ -57,8 +59,8 @@ class Budget:
 
     def part(self, seconds: float = math.inf, sharers: int = 1) -> Budget:
         """A budget within this one, which can be cut short by itself."""
-        part = Budget(min(seconds, self.remaining), self._memory, self._sharers * sharers)
-        part._free_memory = self._free_memory
+        part = Budget(seconds, self._memory, self._sharers * sharers, within=self)
+        part._free_memory, part._at_end = self._free_memory, self._at_end
         return part
 
     @property
@@ -76,7 +78,8 @@ class Budget:
 
     @property
     def remaining(self) -> float:
-        return self._deadline - time.monotonic()
+        own = self._deadline - time.monotonic()
+        return own if self._within is None else min(own, self._within.remaining)
 
     def check(self) -> None:
         if self.remaining <= 0:
@@ -85,10 +88,14 @@ class Budget:
     def shorten(self, seconds: float) -> None:
         self._deadline = min(self._deadline, time.monotonic() + seconds)
 
+    def at_end(self, release: Callable[[], None]) -> None:
+        """Have `enforce` call this before it returns, even if the work is stuck in a library call."""
+        self._at_end.append(release)
+
     def enforce(self, work: Callable[[], T]) -> T:
         """Run `work` on another thread, so that neither the deadline nor Ctrl-C waits for a library call.
 
-        Abandoned work ends at its next `check`.
+        After either, the work ends at its next `check`. If that does not come soon, it is interrupted.
         """
         results, errors = list[T](), list[BaseException]()  # a Future would cost every query the import of logging
 
@@ -99,8 +106,8 @@ class Budget:
                 errors.append(error)
 
         thread = threading.Thread(target=run, daemon=True, name="relucid")
-        thread.start()
         try:
+            thread.start()
             while thread.is_alive():
                 thread.join(_POLL_SECONDS)
                 if not (results or errors) and self.remaining < -_GRACE_SECONDS:
@@ -109,6 +116,15 @@ class Budget:
                 raise errors.pop()
             return results[0]
         finally:
-            self.shorten(0)
-            if thread.is_alive():  # Python aborts if it shuts down while a library call is returning
-                atexit.register(thread.join, _SECONDS_TO_WIND_DOWN)
+            self._stop(thread)
+
+    def _stop(self, thread: threading.Thread) -> None:
+        self.shorten(0)
+        while self._at_end:
+            self._at_end.pop()()
+        if thread.is_alive():
+            thread.join(max(self.remaining + _GRACE_SECONDS, 0))
+        if thread.is_alive():
+            from relucid.core.interruption import interrupt
+
+            interrupt(thread, OutOfTime)

@@ -1,12 +1,14 @@
 """The answers of a batch that has not ended, in a hidden folder beside its results file.
 
-Each is a JSON file, written whole and named by a digest of everything that the answer depends on.
+They are the rows of a Journal: a digest of everything that the answer depends on, then the answer as JSON. Earlier
+releases wrote a JSON file for each answer instead, and those are still read.
 """
 
 from __future__ import annotations
 
 import json
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from fractions import Fraction
@@ -16,10 +18,14 @@ from typing import Any
 import numpy as np
 
 from relucid.core.errors import InputError
+from relucid.core.limits import MAX_TEXT_BYTES
 from relucid.core.result import Assignment, Result, Witness
-from relucid.formats.files import PathLike, make_folder, write_whole
+from relucid.formats.files import PathLike, make_folder
+from relucid.formats.journal import MORE_CELLS, Journal
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+_COLUMNS = "key", "format_version", "answer"
+_LONGEST_CELL = 100_000  # Python reads none that is much longer, so a long answer goes on in further cells
 # Version 1 has the same fields, but relucid 0.2.0 wrote it, whose `unsat` was sometimes false in these arithmetics.
 _UNSOUND_IN_VERSION_1 = ("quantized", "float64")
 
@@ -41,11 +47,25 @@ def _decoded(fields: dict[str, Any]) -> object:
     return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
 
 
-def _result(fields: dict[str, Any]) -> Result:
-    if witness := fields["witness"]:
-        declared = {name: Assignment(**each) for name, each in witness["declared"].items()}
-        witness = Witness(**witness | {"declared": declared})
-    return Result(**fields | {"witness": witness})
+def _result(text: str) -> Result | None:
+    """None if the text is damaged."""
+    with suppress(ValueError, TypeError, LookupError, AttributeError):
+        fields = json.loads(text, object_hook=_decoded)
+        if witness := fields["witness"]:
+            declared = {name: Assignment(**each) for name, each in witness["declared"].items()}
+            witness = Witness(**witness | {"declared": declared})
+        return Result(**fields | {"witness": witness})
+    return None
+
+
+def _row(key: str, answer: str) -> list[object]:
+    pieces = [answer[start : start + _LONGEST_CELL] for start in range(0, len(answer), _LONGEST_CELL)]
+    return [key, FORMAT_VERSION, *pieces]
+
+
+def _key_and_answer(cells: Mapping[str, str]) -> tuple[str, str]:
+    is_readable = cells["format_version"] == str(FORMAT_VERSION)
+    return cells["key"], "".join([cells["answer"], *cells.get(MORE_CELLS, ())]) if is_readable else ""
 
 
 class Finished:
@@ -54,33 +74,44 @@ class Finished:
     def __init__(self, results: PathLike) -> None:
         self._results = Path(os.path.realpath(results))
         self._folder = self._results.with_name(f".{self._results.name}.resume")
+        self._journal = Journal(self._folder / "answers.csv", _COLUMNS, "a batch", "delete it")
+        self._earlier: dict[str, str] = {}  # JSON, by key
+        self._is_begun = False
         if not self._results.is_file():  # deleting it is the way to start afresh
             self.discard()
-
-    def _path(self, key: str, version: int = FORMAT_VERSION) -> Path:
-        return self._folder / f"{key}.v{version}.json"
-
-    def _read(self, key: str, version: int) -> Result | None:
-        with suppress(OSError, ValueError, TypeError, LookupError, AttributeError):
-            return _result(json.loads(self._path(key, version).read_bytes(), object_hook=_decoded))
-        return None
+        with suppress(InputError, OSError):
+            self._earlier = {key: answer for key, answer in self._journal.read(_key_and_answer) if answer}
 
     def get(self, key: str) -> Result | None:
-        if (result := self._read(key, FORMAT_VERSION)) is not None:
+        if key in self._earlier:
+            return _result(self._earlier[key])
+        if (result := self._from_own_file(key, version=2)) is not None:
             return result
-        old = self._read(key, 1)
+        old = self._from_own_file(key, version=1)
         if old is not None and old.verdict == "unsat" and old.arithmetic in _UNSOUND_IN_VERSION_1:
             return None
         return old
 
+    def _from_own_file(self, key: str, version: int) -> Result | None:
+        with suppress(OSError, ValueError):
+            return _result((self._folder / f"{key}.v{version}.json").read_text(encoding="utf-8"))
+        return None
+
     def put(self, key: str, result: Result) -> None:
-        if self._results.is_file():
-            with suppress(InputError):
+        if not self._results.is_file():
+            return
+        answer = json.dumps(asdict(result), default=_encoded)
+        with suppress(InputError, OSError):
+            if not self._is_begun:  # rewriting drops a last line that was cut short
                 make_folder(self._folder)
-                write_whole(self._path(key), json.dumps(asdict(result), default=_encoded).encode())
+                self._journal.rewrite(_row(*earlier) for earlier in self._earlier.items())
+                self._is_begun = True
+            # A journal past the limit could not be read at all. CSV's quoting at most doubles a text.
+            if self._journal.path.stat().st_size + 2 * len(answer) < MAX_TEXT_BYTES:
+                self._journal.append(_row(key, answer))
 
     def discard(self) -> None:
         with suppress(OSError):
-            for path in self._folder.glob("*.v*.json*"):
+            for path in (*self._folder.glob("*answers.csv*"), *self._folder.glob("*.v*.json*")):
                 path.unlink()
             self._folder.rmdir()

@@ -1,4 +1,4 @@
-"""A CSV file that grows a row at a time, so that a run which was cut short can go on from it."""
+"""The resume store of batches and studies: a CSV file that grows a row at a time, and that a later run reads back."""
 
 import csv
 import io
@@ -12,6 +12,8 @@ from relucid.core.limits import MAX_TEXT_BYTES
 from relucid.formats.files import append_whole, read_bytes, reading, write_whole
 
 T = TypeVar("T")
+
+MORE_CELLS = "..."  # the key for the list of a row's cells beyond the last column
 
 
 def csv_lines(rows: Iterable[Iterable[object]]) -> bytes:
@@ -34,8 +36,9 @@ class Journal:
         if not self.path.exists():
             return []
         with reading(self.path):
-            whole, _, rest = read_bytes(self.path, MAX_TEXT_BYTES).rpartition(b"\n")
-            reader = csv.DictReader(io.StringIO((whole or rest).decode("utf-8-sig"), newline=None), restval="")
+            whole_lines, _, rest = read_bytes(self.path, MAX_TEXT_BYTES).rpartition(b"\n")
+            text = (whole_lines or rest).decode("utf-8-sig")  # a header alone needs no line end
+            reader = csv.DictReader(io.StringIO(text, newline=None), restkey=MORE_CELLS, restval="")
             try:
                 if reader.fieldnames and not set(self.columns) <= set(reader.fieldnames):
                     raise InputError(f"it does not have {self.owner}'s columns, separated by commas; {self.way_out}")
