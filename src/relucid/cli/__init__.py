@@ -63,4 +63,6 @@ def main() -> NoReturn:
     with suppress(OSError):
         sys.stdout.flush()
         sys.stderr.flush()
+    if pool := sys.modules.get("relucid.parallel.pool"):  # most commands start no process, and never import it
+        pool.end_resource_trackers()
     os._exit(status)  # a search that ran out of time may still be inside a library call, and is not waited for

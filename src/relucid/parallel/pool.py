@@ -73,6 +73,15 @@ def _shield_children_from_ctrl_c() -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
 
 
+def end_resource_trackers() -> None:
+    """For a program that is about to end. These two idle processes would outlast it by a moment."""
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            if "resource_tracker import main" in " ".join(child.cmdline()):
+                child.kill()
+                child.wait()
+
+
 class _Process:
     """The caller's end of one worker."""
 
