@@ -16,7 +16,8 @@ import numpy as np
 
 from relucid.core.arrays import Floats, Indices
 from relucid.core.errors import Undecided
-from relucid.search.context import Context, Doubt, Search
+from relucid.search.context import Context, Search
+from relucid.search.tree import Division, Expansion, OpenPart, PartQueue, branch_and_bound
 from relucid.spec.problem import Gate
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ class Conjunction:
     notes: Notes | None = None
 
     def offer(self, points: Floats) -> None:
-        """Look at the best of a batch of points. Raises if that settles this conjunction."""
+        """Try the best of these points, [input, point]. If it meets the conjunction, an exception ends the search."""
         context = self.context
         margins = context.margins_at(points)
         worst = np.nan_to_num(margins[self.required].max(axis=0), nan=np.inf)
@@ -61,48 +62,62 @@ class Conjunction:
 
 
 class _Case(NamedTuple):
-    required: Indices
-    pending: tuple[Gate, ...]
-    share: float
-    opened: Gate | None  # the disjunction that was split last
+    required: Indices  # margins that must all be met
+    pending: tuple[Gate, ...]  # disjunctions that must be met too, and are not yet opened
+    opened: Gate | None  # the disjunction that was opened last
+
+
+class _Cases:
+    def __init__(self, context: Context, decide: Callable[[Conjunction], Search]) -> None:
+        self._context, self._decide = context, decide
+        self._lower, self._floor = context.bounds.low[context.problem.graph.last], context.least_value(context.bounds)
+        self._at_centre = context.margins_at(context.centre[:, None])[:, 0]
+        self._refutations = Counter[Gate | None]()  # of the cases that came from opening each disjunction
+
+    def expand(self, part: OpenPart[_Case]) -> Expansion[_Case]:
+        case, margins = part.item, self._at_centre
+        may_save_a_product = len(case.required) > 0 and len(case.pending) > 1
+        if not case.pending or may_save_a_product:
+            try:
+                yield from self._refute(case)
+                self._refutations[case.opened] += 1
+                return None
+            except _Met as met:
+                margins = met.margins
+            except Undecided:
+                if not case.pending:
+                    raise
+        return Division(self._opened(case, margins), self._floor)
+
+    def _refute(self, case: _Case) -> Search:
+        context = self._context
+        if (self._lower[case.required] > context.level).any():
+            return
+        notes = context.notes.conjunction(case.required) if context.notes else None
+        yield from self._decide(Conjunction(context, case.required, bool(case.pending), notes))
+        if notes:
+            notes.finish()
+
+    def _possible(self, gate: Gate) -> list[Gate]:
+        return [choice for choice in gate.choices() if not choice.value(self._lower) > self._context.level]
+
+    def _opened(self, case: _Case, margins: Floats) -> list[_Case]:
+        """The cases of one pending disjunction. The last is the one that a point with these margins is nearest to."""
+
+        def urgency(gate: Gate) -> tuple[bool, int, float]:
+            # A disjunction whose cases keep failing goes first, or every other choice would be tried around it.
+            return not self._possible(gate), self._refutations[gate], float(gate.value(margins))
+
+        gate = max(case.pending, key=urgency)
+        if notes := self._context.notes:
+            notes.opening(case.required, gate)
+        choices = sorted(self._possible(gate), key=lambda choice: -float(choice.value(margins)))
+        others = tuple(other for other in case.pending if other is not gate)
+        return [_Case(np.append(case.required, choice.margins), others + choice.gates, gate) for choice in choices]
 
 
 def by_conjunctions(context: Context, decide: Callable[[Conjunction], Search]) -> Search:
-    lower, floor = context.bounds.low[context.problem.graph.last], context.least_value(context.bounds)
-    at_centre = context.margins_at(context.centre[:, None])[:, 0]
-    stack = [_Case(context.problem.goal.margins, context.problem.goal.gates, 1.0, None)]
-    settled, doubt, refutations = 0.0, Doubt(), Counter[Gate | None]()
-
-    def possible(gate: Gate) -> list[Gate]:
-        return [choice for choice in gate.choices() if not choice.value(lower) > context.level]
-
-    while stack:
-        (required, pending, share, opened), margins = stack.pop(), at_centre
-        if not pending or (len(required) and len(pending) > 1):
-            try:
-                if not (lower[required] > context.level).any():
-                    notes = context.notes.conjunction(required) if context.notes else None
-                    for step in decide(Conjunction(context, required, bool(pending), notes)):
-                        yield step and doubt.report(settled + share * step.settled, floor if stack else step.bound)
-                    if notes:
-                        notes.finish()
-                settled += share
-                refutations[opened] += 1
-                continue
-            except _Met as met:
-                margins = met.margins
-            except Undecided as error:
-                if not pending:
-                    doubt.note(error)
-                    doubt.report(settled, floor)
-                    continue
-        yield doubt.report(settled, floor)
-        # A disjunction whose branches keep failing goes first, or every other choice would be tried around it.
-        gate = max(pending, key=lambda each: (not possible(each), refutations[each], float(each.value(margins))))
-        if context.notes:
-            context.notes.opening(required, gate)
-        choices = sorted(possible(gate), key=lambda choice: -float(choice.value(margins)))
-        others = tuple(other for other in pending if other is not gate)
-        stack += [_Case(np.append(required, c.margins), others + c.gates, share / len(choices), gate) for c in choices]
-        settled += 0 if choices else share
-    doubt.conclude()
+    """A search of the whole goal, depth first over its cases. It is sound and complete if `decide` is."""
+    goal = context.problem.goal
+    root, cases = OpenPart(_Case(goal.margins, goal.gates, None)), _Cases(context, decide)
+    yield from branch_and_bound(root, cases.expand, PartQueue(context.budget), lambda: context.level)

@@ -96,10 +96,6 @@ class Doubt:
         if self.error and time.monotonic() > self._until:
             raise self.error
 
-    def report(self, settled: float, bound: float) -> Progress:
-        self.check()
-        return Progress(settled, -math.inf if self.error else bound)
-
     def conclude(self) -> None:
         if self.error:
             raise self.error
@@ -107,6 +103,8 @@ class Doubt:
 
 @dataclass(frozen=True, eq=False)
 class Context:
+    """One region of a query: its problem, the judge of its witnesses, and its bounds, which are computed on demand."""
+
     problem: Problem
     judge: Judge
     query: Query
@@ -121,7 +119,7 @@ class Context:
 
     @staticmethod
     def of_each_execution(network: Network, region: Region, query: Query, keep_values: bool = False) -> list[Context]:
-        """One for each graph that a proof must cover in this region."""
+        """A context for each graph that a proof must cover in this region."""
         contexts = [Context.of(each, region, query, keep_values) for each in network.executions]
         return contexts[:1] if contexts[-1].cannot_saturate() else contexts
 
@@ -144,6 +142,11 @@ class Context:
     def notes(self) -> RegionNotes | None:
         return self.query.journal.on(self.problem) if self.query.journal else None
 
+    @cached_property
+    def has_coupled(self) -> bool:
+        """Whether some node has no phases and is not affine, so that only a smaller box tightens its bounds."""
+        return any(node.op.as_coupled for node in self.problem.graph.nodes)
+
     def count(self, what: str, amount: int = 1) -> None:
         self.query.statistics[what] += amount
 
@@ -151,16 +154,19 @@ class Context:
         return replace(self, problem=self.problem.within(low, high))
 
     def with_bounds(self, bounds: Bounds) -> Context:
+        """A copy that has these bounds in place of those that it would compute."""
         better = replace(self)
         vars(better).update(bounds=bounds, rough_bounds=bounds)
         return better
 
     @cached_property
     def rough_bounds(self) -> Bounds:
+        """Intervals on the inner nodes, and back-substitution for the margins alone."""
         return back_substitute(self.problem.graph, self.problem.box.outer, self.problem.ball, self.budget, inner=False)
 
     @cached_property
     def bounds(self) -> Bounds:
+        """Back-substitution (CROWN) for every unit whose phase is open."""
         return self.bounds_within(None)
 
     def bounds_within(self, known: Intervals | None) -> Bounds:
@@ -184,11 +190,23 @@ class Context:
     def refutes(self, bounds: Bounds) -> bool:
         return self.least_value(bounds) > self.level
 
+    def deciding_slopes(self, bounds: Bounds) -> Floats:
+        """[input]: the slopes of the linear lower bound on the margin that decides the goal's bound."""
+        last = self.problem.graph.last
+        distances = np.abs(bounds.low[last] - self.least_value(bounds))
+        deciding = np.eye(len(distances), 1, -int(distances.argmin()))
+        return np.nan_to_num(bounds.linear_bound(last, deciding)[0][:, 0])
+
+    def refutes_at(self, point: Floats) -> bool:
+        """Whether bounds refute a single point. If not, no splitting can settle the parts around it."""
+        return self.refutes(back_substitute(self.problem.graph, (point, point), None, self.budget))
+
     def has_refuted(self, gate: Gate) -> bool:
-        """By the bounds, if some search has already asked for them."""
+        """Whether the bounds rule out a gate. It is False until some search has computed them."""
         return "bounds" in vars(self) and bool(gate.value(self.bounds.low[self.problem.graph.last]) > self.level)
 
     def margins_at(self, points: Floats) -> Floats:
+        """[margin, point], for points as [input, point]."""
         return self.problem.graph.evaluate(points)[self.problem.graph.last]
 
     def as_input(self, point: Floats) -> Floats:
@@ -239,8 +257,9 @@ class Context:
         doubt.conclude()
 
     def _reserve(self, witness: Witness | None) -> None:
-        """One that onnxruntime shows goes before one over the reals alone."""
-        if witness and (not self.query.witness or (self.query.witness.exact_inputs and not witness.exact_inputs)):
+        """Keep a second-best witness. One that onnxruntime shows replaces one that holds over the reals alone."""
+        kept = self.query.witness
+        if witness and (not kept or (kept.exact_inputs and not witness.exact_inputs)):
             self.query.witness = witness
             self.budget.shorten(heuristics.GRACE_SECONDS)
 

@@ -140,7 +140,7 @@ def _by_domain(context: Context, choice: DomainChoice) -> Search:
 
 
 def _branch(context: Context) -> Search:
-    """Its modules are imported only for a query that bounds alone do not settle."""
+    """The `branch` engine, whose modules are imported only for a query that bounds alone do not settle."""
 
     def search() -> Search:
         from relucid.search.branch.engine import in_rounds
@@ -160,10 +160,14 @@ def _bisect_steps(context: Context) -> Search:
 def _bisect(context: Context) -> Search:
     if context.problem.graph.has_steps:
         yield from _bisect_steps(context)
-        return
-    from relucid.search.bisect.engine import bisect
+    elif context.has_coupled:  # the kernel cannot take the graph, so Numba is not loaded
+        from relucid.search.bisect.halving import Halving
 
-    yield from bisect(context)
+        yield from Halving(context).search()
+    else:
+        from relucid.search.bisect.engine import bisect
+
+        yield from bisect(context)
 
 
 def _why_no_proof(context: Context) -> str | None:

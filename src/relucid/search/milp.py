@@ -33,8 +33,9 @@ def _solve(context: Context) -> Search:
     encoding = Encoding(bounds, context.bounds)
     mixed = MixedEncoding(encoding, context.problem.goal, context.level + slack)
     program, polisher = mixed.program, Polisher(context)
-    program.start(np.arange(encoding.rows.width) == mixed.excess, (query.tolerance or 0) / 4)
     query.rests_on_tolerances |= query.is_minimising  # its bound counts from the start
+    cost, gap = np.arange(encoding.rows.width) == mixed.excess, (query.tolerance or 0) / 4
+    program.start(cost, gap, context.budget.remaining)
     try:
         is_running = True
         while is_running and not program.bound - slack > context.level:

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import heapq
 import itertools
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
 from relucid.core.arrays import Floats, Mask
 from relucid.core.budget import Budget
 from relucid.core.errors import OutOfTime, Undecided
-from relucid.core.result import Progress
 from relucid.domains.choice import DomainChoice
 from relucid.domains.inputs import sample
 from relucid.domains.predicate import Predicate
@@ -22,6 +21,7 @@ from relucid.graph.graph import Graph
 from relucid.search import heuristics
 from relucid.search.attack.gradients import input_gradient
 from relucid.search.context import Search
+from relucid.search.tree import Division, Expansion, OpenPart, PartQueue, branch_and_bound
 from relucid.spec.problem import Gate
 from relucid.spec.regions import box_halves
 
@@ -73,12 +73,21 @@ class Cell:
     is_refuted: bool = False
 
 
+def _least_of(row: int, part: OpenPart[Cell]) -> float:
+    return part.item.least[row]
+
+
 class Bisector:
+    """Halves the input set, and asks one domain about each half. Sound, and as complete as the splits allow."""
+
     def __init__(self, graph: Graph, choice: DomainChoice, budget: Budget, goal: Gate | None = None) -> None:
         self._graph, self._choice, self._budget, self._goal = graph, choice, budget, goal
 
     def cell(self, predicate: Predicate, parent: Cell | None = None) -> Cell:
-        """With a goal, it stops at the first part that is not refuted, and `least` then only guides the splitting."""
+        """What the domain says of a set.
+
+        With a goal, the walk stops at the first part that is not refuted, and `least` then only guides the splitting.
+        """
         domain, least = self._choice.on(self._graph, self._budget), np.full(self._graph.sizes[self._graph.last], np.inf)
         phases, is_refuted = dict[int, Mask](), self._goal is not None
         for part in domain.walk(predicate):
@@ -103,39 +112,42 @@ class Bisector:
 
     def narrow(self, cells: set[Cell]) -> None:
         """Refine a partition in place; it covers the set at every moment. Each row in turn has its worst cell split."""
-        fresh, numbers = list(cells), itertools.count()
         rows = np.arange(self._graph.sizes[self._graph.last])
-        queues: list[list[tuple[float, int, Cell]]] = [[] for _ in rows[: self._choice.splits]]
+        orders = [partial(_least_of, row) for row in rows[: self._choice.splits].tolist()]
+        queue = PartQueue[OpenPart[Cell]](self._budget, orders, oldest_wins_ties=True)
+        for cell in cells:
+            queue.put(OpenPart(cell))
         for row in itertools.islice(itertools.cycle(rows), self._choice.splits):
-            for cell, (own_row, queue) in itertools.product(fresh, enumerate(queues)):
-                heapq.heappush(queue, (cell.least[own_row], next(numbers), cell))
-            while (worst := queues[row][0][2]) not in cells:
-                heapq.heappop(queues[row])
-            if fresh := self.halves(worst, rows == row):
-                cells.update(fresh)
+            worst = queue.take().item
+            if halves := self.halves(worst, rows == row):
+                cells.update(halves)
                 cells.remove(worst)
+            for cell in halves or [worst]:
+                queue.put(OpenPart(cell))
 
     def refuting(self, predicate: Predicate, finished: list[Cell]) -> Search:
-        """Split the largest open cell until none is left. All cells end up in `finished`."""
-        assert self._goal
-        goal, numbers, settled = self._goal, itertools.count(), 0.0
-        queue: list[tuple[float, int, Cell]] = []
-        fresh, splits_left = [self.cell(predicate)], self._choice.splits
+        """Split the largest open cell until none is left. However it ends, `finished` gets cells that cover the set."""
+        goal, choice = self._goal, self._choice
+        assert goal
+        root, splits_done = self.cell(predicate), itertools.count()
+        cells = {root: None}  # a set that keeps its order
+
+        def expand(part: OpenPart[Cell]) -> Expansion[Cell]:
+            cell = part.item
+            if cell.is_refuted:
+                return None
+            yield None
+            has_splits_left = next(splits_done) < choice.splits
+            halves = self.halves(cell, cell.least == goal.value(cell.least)) if has_splits_left else []
+            if not halves:
+                after = f" after {choice.splits} splits" if choice.splits else ""
+                raise Undecided(f"the {choice.name} domain{after} does not rule out the unwanted behaviour")
+            del cells[cell]
+            cells.update(dict.fromkeys(halves))
+            return Division(halves)
+
+        queue = PartQueue[OpenPart[Cell]](self._budget, [lambda part: -part.share], oldest_wins_ties=True)
         try:
-            while fresh:
-                for cell in fresh:
-                    if cell.is_refuted:
-                        finished.append(cell)
-                        settled += cell.share
-                    else:
-                        heapq.heappush(queue, (-cell.share, next(numbers), cell))
-                if not queue:
-                    return
-                yield Progress(settled, -np.inf)
-                worst, splits_left = queue[0][2], splits_left - 1
-                if fresh := self.halves(worst, worst.least == goal.value(worst.least)) if splits_left >= 0 else []:
-                    heapq.heappop(queue)
+            yield from branch_and_bound(OpenPart(root), expand, queue, lambda: 0.0)
         finally:
-            finished += (cell for _, _, cell in queue)
-        after = f" after {self._choice.splits} splits" * bool(self._choice.splits)
-        raise Undecided(f"the {self._choice.name} domain{after} does not rule out the unwanted behaviour")
+            finished += cells

@@ -11,7 +11,6 @@ from contextlib import closing
 
 import numpy as np
 
-from relucid.bounding.backsub import back_substitute
 from relucid.core.arrays import FLOAT_TYPES, Floats
 from relucid.core.errors import Undecided
 from relucid.core.result import Progress
@@ -52,7 +51,7 @@ def _until_hopeless(context: Context, search: Search) -> Search:
             if context.near_misses and not doubt.error and (started := time.monotonic()) >= review_after:
                 point = context.near_misses.pop()
                 point = problem.ball.pulled_in(point[:, None], "float64")[:, 0] if problem.ball else point
-                if not context.refutes(back_substitute(problem.graph, (point, point), None, context.budget)):
+                if not context.refutes_at(point):
                     doubt.note(Undecided(f"the margin is within what {precision} rounding can change"))
                 review_after = started + heuristics.HOPELESS_REVIEW_PAUSE * (time.monotonic() - started)
             doubt.check()

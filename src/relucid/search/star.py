@@ -1,6 +1,6 @@
 """The `star` engine: enumerate linear regions as stars, and drop each that an over-approximation refutes.
 
-Sound and complete.
+Sound and complete. The walk of the `exact` domain does the splitting, depth first.
 """
 
 from __future__ import annotations
@@ -11,7 +11,6 @@ from functools import partial
 import numpy as np
 
 from relucid.core.arrays import Mask
-from relucid.core.errors import Undecided
 from relucid.domains.forms import Forms
 from relucid.domains.intervals import bounds_over
 from relucid.domains.predicate import Predicate
@@ -19,12 +18,12 @@ from relucid.domains.stars import ExactDomain, refuted_by_lp
 from relucid.domains.walk import Part
 from relucid.graph.graph import INPUT, Node
 from relucid.graph.intervals import Intervals
-from relucid.ops import Activation
 from relucid.search import heuristics
 from relucid.search.branch.engine import unless_marginal
 from relucid.search.branch.lp_tree import LpTree
 from relucid.search.conjunctions import by_conjunctions
-from relucid.search.context import Context, Doubt, Search, unless_bounds_refute
+from relucid.search.context import Context, Search, unless_bounds_refute
+from relucid.search.tree import Tally
 
 
 class _PrunedStars(ExactDomain):
@@ -43,9 +42,10 @@ class _PrunedStars(ExactDomain):
             return replace(part, is_settled=True)
         least = margins.least(predicate)
         decider = margins.take(least == context.problem.goal.value(least))
-        for point in predicate.minimisers(decider.matrix[:1]).T if len(decider) else ():
-            if context.problem.goal.value(context.margins_at(point[:, None]))[0] <= context.query.aim:
-                context.offer(point)
+        if len(decider):
+            point = predicate.minimisers(decider.matrix[:1])
+            if context.problem.goal.value(context.margins_at(point))[0] <= context.query.aim:
+                context.offer(point[:, 0])
         return part
 
     def _contracted(self, predicate: Predicate) -> Predicate | None:
@@ -64,8 +64,8 @@ class _PrunedStars(ExactDomain):
         known = Intervals(graph, dict(root.low), dict(root.high))
         for each, op in graph.nonlinear():
             allowed, (source,) = (part.phases | {node.id: phases}).get(each.id), each.sources
-            if allowed is not None and isinstance(op, Activation) and source != INPUT:
-                known.low[source], known.high[source] = op.narrow(known.low[source], known.high[source], allowed)
+            if allowed is not None and source != INPUT and (activation := op.as_activation):
+                known.low[source], known.high[source] = activation.narrow(*known.of(source), allowed)
         bounds = bounds_over(graph, predicate)
         for each in graph.nodes:
             bounds.advance(each, self.budget, known=known)
@@ -78,27 +78,22 @@ class _PrunedStars(ExactDomain):
 def _settle_region(context: Context, tree: LpTree, part: Part[Forms]) -> Search:
     """A region that is left is linear, so the LP, or else exact arithmetic, settles it."""
     problem, phases = context.problem, {}
-    if refuted_by_lp(part.values[problem.graph.last], part.predicate, problem.goal, context.level):
+    if part.is_settled or refuted_by_lp(part.values[problem.graph.last], part.predicate, problem.goal, context.level):
         return
     for node, root in context.bounds.phases.items():
         shared = part.phases[node] & root
         phases[node] = np.where(shared.any(axis=1, keepdims=True), shared, root)
-    for _ in by_conjunctions(context, partial(tree.decide, phases=phases)):
-        yield None
+    yield from by_conjunctions(context, partial(tree.decide, phases=phases))
 
 
 def _search(context: Context) -> Search:
-    tree, doubt, floor = LpTree(context, context.bounds), Doubt(), context.least_value(context.bounds)
-    ball, settled = context.problem.ball, 0.0
+    tree, tally, floor = LpTree(context, context.bounds), Tally(), context.least_value(context.bounds)
+    ball = context.problem.ball
     inputs = Predicate.box(*context.problem.box.outer, ball if ball and ball.order == 2 else None)
     for part in _PrunedStars(context).walk(inputs):
-        try:
-            yield from () if part.is_settled else _settle_region(context, tree, part)
-        except Undecided as error:
-            doubt.note(error)
-        settled += part.share
-        yield doubt.report(settled, floor)
-    doubt.conclude()
+        yield from tally.follow(_settle_region(context, tree, part), part.share, floor, floor)
+        yield tally.report(floor)
+    tally.conclude()
 
 
 def star(context: Context) -> Search:

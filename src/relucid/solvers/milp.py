@@ -26,12 +26,16 @@ class MixedProgram(LinearProgram):
         kinds = np.full(len(columns), highspy.HighsVarType.kInteger)
         self._highs.changeColsIntegrality(len(columns), columns.astype(np.int32), kinds)
 
-    def start(self, cost: Floats, gap: float) -> None:
-        """Begin to minimise, until the optimum is known to within `gap`."""
+    def start(self, cost: Floats, gap: float, seconds: float) -> None:
+        """Begin to minimise, until the optimum is known to within `gap` or the time is up.
+
+        The time limit also ends the stretches of HiGHS's work in which it does not look for an interrupt.
+        """
         self.points: deque[Floats] = deque()
         self.bound, self._is_stopped = -math.inf, False
         self._cost_scale = self._send(cost)
-        for name, value in (_OPTIONS | {"mip_abs_gap": gap / self._cost_scale}).items():
+        limits = {"mip_abs_gap": gap / self._cost_scale, "time_limit": max(seconds, 1e-3)}
+        for name, value in (_OPTIONS | limits).items():
             self._highs.setOptionValue(name, value)
         self._highs.cbMipImprovingSolution.subscribe(self._on_solution)
         self._highs.cbMipInterrupt.subscribe(self._on_interrupt)
@@ -50,6 +54,7 @@ class MixedProgram(LinearProgram):
         return self._thread.is_alive()
 
     def stop(self) -> None:
+        """Interrupt HiGHS, and return once its thread has ended."""
         self._is_stopped = True
         self._thread.join()
 

@@ -1,7 +1,8 @@
-"""The `branch` engine: split the phases of activations and maxima. Sound and complete.
+"""The `branch` engine: split the phases of activations and maxima.
 
-Large problems are bounded in batches by dual ascent. Small ones, and the leaves of large ones, go to the LP. A search
-that makes too little headway starts again from tighter bounds on the units.
+It is sound, and complete on piecewise-linear networks. Large problems are bounded in batches, by ascent on the
+relaxations' slopes and on multipliers for the splits (the alpha and beta of beta-CROWN). Small ones, and the leaves of
+large ones, go to the LP. A search that makes too little headway starts again from tighter bounds on the units.
 """
 
 from __future__ import annotations
@@ -18,17 +19,17 @@ from relucid.bounding.conflicts import Conflicts
 from relucid.bounding.dual import THOROUGH, Dual, Subproblems
 from relucid.bounding.folding import FoldedNetwork
 from relucid.bounding.tightening import optimised_least
-from relucid.core.errors import Undecided
+from relucid.core.budget import Budget
 from relucid.encoding.network import estimated_entries
-from relucid.ops import PiecewiseLinear, Smooth
 from relucid.ops.operator import open_units
 from relucid.parallel.helpers import DelegatedWork
 from relucid.search import heuristics
 from relucid.search.branch.frontier import Findings, Frontier
 from relucid.search.branch.tighter_bounds import tightened
 from relucid.search.conjunctions import Conjunction, by_conjunctions
-from relucid.search.context import Context, Doubt, Search, unless_bounds_refute
+from relucid.search.context import Context, Search, unless_bounds_refute
 from relucid.search.schedule import Runner
+from relucid.search.tree import Tally
 
 if TYPE_CHECKING:
     from relucid.search.branch.lp_tree import LpTree
@@ -43,7 +44,7 @@ class _Brancher:
         kinds = [op for node, op in bounds.graph.nonlinear() if len(open_units(bounds.phases[node.id]))]
         self.unit_counts = [len(layer.units.positions) for layer in folded.layers if layer.units]
         # Only the LP has the hull of a maximum, the point at which to cut a staircase, and exact weights for margins.
-        is_plain = all(isinstance(op, PiecewiseLinear | Smooth) for op in kinds)
+        is_plain = not any(op.as_maximum or op.as_quantizer for op in kinds)
         has_one_margin = all(
             len(gate.margins) + len(gate.gates) <= 1 for gate in context.problem.goal.post_order() if gate.needs_all
         )
@@ -53,29 +54,36 @@ class _Brancher:
 
     @cached_property
     def _lp_tree(self) -> LpTree:
-        from relucid.search.branch.lp_tree import (
-            LpTree,  # HiGHS takes a while to load, and most queries end before this
-        )
+        # HiGHS takes a while to load, and most queries end before this.
+        from relucid.search.branch.lp_tree import LpTree
 
         return LpTree(self._context, self._context.bounds)
 
     def search(self) -> Search:
+        yield from self._tune_margins()
+        yield from by_conjunctions(self._context, self._decide)
+
+    def _tune_margins(self) -> Search:
+        """Raise the open margins' bounds by tuned slopes, all at once, so that fewer need a search of their own."""
         context, lower = self._context, self._folded.bounds.low[self._context.problem.graph.last]
         margins = np.flatnonzero(~(lower > context.level))
-        for start in range(
-            0, len(margins) * (1 < len(margins) <= heuristics.MOST_MARGINS_TO_TUNE and not context.notes), 64
-        ):
-            rows = margins[start : start + 64]
+        if context.notes:  # these bounds come with no multipliers for a certificate
+            return
+        if not 1 < len(margins) <= heuristics.MOST_MARGINS_TO_TUNE:
+            return
+        for start in range(0, len(margins), heuristics.MARGINS_PER_TURN):
+            rows = margins[start : start + heuristics.MARGINS_PER_TURN]
             lower[rows] = optimised_least(self._folded, rows, context.level, context.query.device, context.budget)
             yield None
-        yield from by_conjunctions(context, self._decide)
 
-    @property
-    def hands(self) -> int:
-        return min(1 + self._context.query.helpers.size, heuristics.MOST_TIGHTENING_PROCESSES)
+    def tightening_seconds(self, splits: int) -> float:
+        """About what a round of tightening would take. On average, a unit's bounds pass through half of the layers."""
+        processes = min(1 + self._context.query.helpers.size, heuristics.MOST_TIGHTENING_PROCESSES)
+        return self.seconds_per_subproblem * sum(self.unit_counts[1:]) * 1.5 * (1 + splits) / processes
 
     @property
     def gap(self) -> float:
+        """How far the bound at the root is from a proof."""
         return self._context.level - self._context.least_value(self._folded.bounds)
 
     def _frontier(self, conjunction: Conjunction) -> Frontier:
@@ -102,61 +110,68 @@ class _Brancher:
     def _decide(self, conjunction: Conjunction) -> Search:
         if conjunction.required.tobytes() in self._refuted:
             return
-        context, frontier, doubt = self._context, self._frontier(conjunction), Doubt()
-        found, helpers = frontier.found, context.query.helpers
-        delegated = DelegatedWork[Findings](helpers)
+        context, frontier, tally = self._context, self._frontier(conjunction), Tally()
+        found, delegated = frontier.found, DelegatedWork[Findings](context.query.helpers)
 
         def least_bound() -> float:
             return min(each.least_bound for each in (found, *delegated))
 
         while True:
-            if found.points:
-                conjunction.offer(points := np.column_stack(found.points[-8:]))
-                context.seeds.extend(points.T)
-                found.points.clear()
-            for name in list(found.counts):
-                context.count(name, found.counts.pop(name))
+            self._collect(found, conjunction, tally)
             for leaf in _one_by_one(found.leaves):
-                phases, share, floor = (
-                    frontier.dual.phases(leaf.states[0], context.bounds.phases),
-                    leaf.share[0],
-                    least_bound(),
-                )
-                try:
-                    for step in self._lp_tree.decide(conjunction, phases, leaf.bound[0]):
-                        yield step and doubt.report(found.settled + share * step.settled, min(floor, step.bound))
-                    found.settled += share
-                except Undecided as error:
-                    doubt.note(error)
-            yield doubt.report(found.settled, least_bound())
+                phases, bound = frontier.dual.phases(leaf.states[0], context.bounds.phases), float(leaf.bound[0])
+                by_lps = self._lp_tree.decide(conjunction, phases, bound)
+                yield from tally.follow(by_lps, float(leaf.share[0]), -math.inf, least_bound())
+                if found.leaves:
+                    yield tally.report(least_bound())
+            yield tally.report(least_bound())
             if not (found.stack or delegated):
                 break
-            budget = context.budget.part(sharers=helpers.sharers)
-            while found.stack and helpers.has_room and (spare := frontier.spare(budget.memory)):
-                delegated.send(
-                    Findings(spare.found.stack.copy()), spare.turn, context.level, budget.part(delegated.seconds)
-                )
+            budget = context.budget.part(sharers=context.query.helpers.sharers)
+            self._share_out(frontier, delegated, budget)
             if found.stack:
-                before, count = time.perf_counter(), found.counts["subproblems"]
-                frontier.step(context.level, budget)
-                each = (time.perf_counter() - before) / (found.counts["subproblems"] - count)
-                self.seconds_per_subproblem = min(self.seconds_per_subproblem, each)
+                self._step(frontier, budget)
             for given, result in delegated.returned(is_idle=not found.stack):
                 found.add(result or given)
-        doubt.conclude()
+        tally.conclude()
         self._refuted.add(conjunction.required.tobytes())
+
+    def _collect(self, found: Findings, conjunction: Conjunction, tally: Tally) -> None:
+        """Take the points, counts and settled share out of `found`."""
+        if found.points:
+            points = np.column_stack(found.points[-heuristics.POINTS_OFFERED :])
+            conjunction.offer(points)
+            self._context.seeds.extend(points.T)
+            found.points.clear()
+        for name in list(found.counts):
+            self._context.count(name, found.counts.pop(name))
+        tally.settled += found.settled
+        found.settled = 0.0
+
+    def _share_out(self, frontier: Frontier, delegated: DelegatedWork[Findings], budget: Budget) -> None:
+        helpers, level = self._context.query.helpers, self._context.level
+        while frontier.found.stack and helpers.has_room and (spare := frontier.spare(budget.memory)):
+            delegated.send(Findings(spare.found.stack.copy()), spare.turn, level, budget.part(delegated.seconds))
+
+    def _step(self, frontier: Frontier, budget: Budget) -> None:
+        started, counts = time.perf_counter(), frontier.found.counts
+        before = counts["subproblems"]
+        frontier.step(self._context.level, budget)
+        seconds_each = (time.perf_counter() - started) / (counts["subproblems"] - before)
+        self.seconds_per_subproblem = min(self.seconds_per_subproblem, seconds_each)
 
 
 def _one_by_one(pile: list[Subproblems]) -> Iterator[Subproblems]:
-    """Each leaves the pile only when its turn comes."""
+    """Single subproblems. Each leaves the pile only when its turn comes, so the pile's bounds cover all the rest."""
     while pile:
-        first, rest = pile[-1].take(slice(1)), pile.pop().take(slice(1, None))
-        pile += [rest] * bool(len(rest))
-        yield first
+        batch = pile.pop()
+        if len(batch) > 1:
+            pile.append(batch.take(slice(1, None)))
+        yield batch.take(slice(1))
 
 
 def in_rounds(context: Context) -> Search:
-    """Tightening goes on while the search would take longer than it, and while it pays."""
+    """Search, and start again on tighter bounds whenever the search is on course to take longer than those would."""
     refuted: set[bytes] = set()
     brancher = _Brancher(context, FoldedNetwork.of(context.bounds, context.budget), refuted)
     runner, reluctance = Runner(brancher.search()), 1.0
@@ -175,7 +190,8 @@ def in_rounds(context: Context) -> Search:
             brancher, runner = fresh, Runner(fresh.search())
             if runner.step():
                 return
-            reluctance = 3.0 if splits and brancher.gap > (1 - heuristics.LITTLE_GAIN) * old_gap else 1.0
+            gained_little = splits and brancher.gap > (1 - heuristics.LITTLE_GAIN) * old_gap
+            reluctance = heuristics.RELUCTANCE if gained_little else 1.0
     finally:
         runner.search.close()
 
@@ -183,19 +199,19 @@ def in_rounds(context: Context) -> Search:
 def _is_worth_tightening(brancher: _Brancher, runner: Runner, splits: int, reluctance: float) -> bool:
     if brancher.suits_lp or not runner.progress or len(brancher.unit_counts) < 2:
         return False
-    # On average, a unit's bounds pass through half of the layers.
-    cost = brancher.seconds_per_subproblem * sum(brancher.unit_counts[1:]) * (1.5 + 1.5 * splits) / brancher.hands
     odds = runner.progress.settled / max(1 - runner.progress.settled, 1e-9)
-    return runner.delay > reluctance * cost * min(heuristics.LEAST_PATIENCE + odds, heuristics.MOST_PATIENCE)
+    patience = min(heuristics.LEAST_PATIENCE + odds, heuristics.MOST_PATIENCE)
+    return runner.delay > reluctance * patience * brancher.tightening_seconds(splits)
 
 
 def unless_marginal(context: Context, search: Search) -> Search:
-    """A bound within rounding of the level may never rise, and only `branch` goes to exact arithmetic early."""
+    """`search`, unless the bound is within rounding of the level. Only `branch` turns to exact arithmetic early."""
     bounds, last = context.bounds, context.problem.graph.last
-    is_marginal = (
-        context.problem.goal.value(bounds.low[last] + heuristics.WITHIN_ROUNDING * bounds.noise[last]) > context.level
-    )
-    yield from branch(context) if is_marginal else search
+    hopeful = bounds.low[last] + heuristics.WITHIN_ROUNDING * bounds.noise[last]
+    if context.problem.goal.value(hopeful) > context.level:
+        yield from branch(context)
+    else:
+        yield from search
 
 
 def branch(context: Context) -> Search:

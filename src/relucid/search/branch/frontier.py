@@ -14,6 +14,7 @@ from relucid.bounding.dual import FROM_PARENT, Dual, Improved, Subproblems
 from relucid.core.arrays import Floats
 from relucid.core.budget import Budget
 from relucid.core.errors import OutOfTime
+from relucid.search import heuristics
 
 
 @dataclass(eq=False)
@@ -34,12 +35,18 @@ class Findings:
         self.counts += other.counts
 
     @property
+    def stack_bytes(self) -> int:
+        return sum(array.nbytes for batch in self.stack for array in batch.arrays)
+
+    @property
     def least_bound(self) -> float:
         return min((float(part.bound.min()) for part in (*self.stack, *self.leaves)), default=math.inf)
 
 
 @dataclass(eq=False)
 class Frontier:
+    """Subproblems stay in arrays, a batch at a time, so they have a stack of their own in place of a `PartQueue`."""
+
     dual: Dual
     rounding: Floats  # a bound this close to the level may never pass it; for each of the last layer's rows
     is_best_first: bool
@@ -47,12 +54,14 @@ class Frontier:
     found: Findings = field(default_factory=Findings)
 
     def file(self, improved: Improved, level: float) -> None:
+        """Sort a bounded batch into the settled, the leaves and the stack."""
         batch, found = improved.subproblems, self.found
         is_open = ~(batch.bound > level)
         is_marginal = ~(batch.bound < level - np.abs(batch.weights) @ self.rounding) | (improved.proved == -np.inf)
         is_leaf = is_open & (is_marginal | (batch.choices[:, 0] < 0))
         found.settled += float(batch.share[~is_open].sum())
-        found.points += [improved.point] * bool(is_open.any())
+        if is_open.any():
+            found.points.append(improved.point)
         for pile, is_own in ((found.leaves, is_leaf), (found.stack, is_open & ~is_leaf)):
             if is_own.any():
                 pile.append(batch.take(is_own))
@@ -60,41 +69,40 @@ class Frontier:
     def step(self, level: float, budget: Budget) -> None:
         """Split one batch. It leaves the stack only at the end, so that running out of time loses nothing."""
         size, found = self.dual.batch_size(budget.memory), self.found
-        if self.is_best_first and sum(a.nbytes for part in found.stack for a in part.arrays) < min(
-            budget.memory // 8, 2**26
-        ):
-            found.stack = [Subproblems.concatenate(found.stack)]
+        if self.is_best_first and found.stack_bytes < min(budget.memory // 8, heuristics.MOST_BEST_FIRST_BYTES):
+            found.stack = [Subproblems.concatenate(found.stack)]  # of one large batch, the least bounds are taken
         parents, rest = _newest(found.stack, size // 2)
         tries = min(size // 2 // len(parents), int((parents.choices >= 0).sum(axis=1).min()))
-        children, settled = self.dual.split(parents), 0.0
-        if tries > 1:
-            children = self._best_of(parents, tries, level, budget)
+        children = self._best_of(parents, tries, level, budget) if tries > 1 else self.dual.split(parents)
         is_cut, implied = self.conflicts.cut(children.states)
         is_cut |= children.bound > level
         settled, improved = float(children.share[is_cut].sum()), None
         if not is_cut.all():
             improved = self.dual.improve(children.take(~is_cut), FROM_PARENT, level, budget)
         found.stack, found.settled = rest, found.settled + settled
-        found.counts += {
-            "subproblems": len(children),
-            "cut by conflicts": int(is_cut.sum()) * (tries < 2),
-            "implied phases": implied,
-        }
+        found.counts += {"subproblems": len(children), "implied phases": implied}
+        if tries <= 1:  # or else bounds have cut some of them
+            found.counts += {"cut by conflicts": int(is_cut.sum())}
         if improved:
             self.conflicts.learn(improved, level)
             self.file(improved, level)
 
     def _best_of(self, parents: Subproblems, tries: int, level: float, budget: Budget) -> Subproblems:
-        """Strong branching. It is used while the batch has room, which is near the root, where choices count most."""
+        """Strong branching: bound the halves of so many splits of each parent, and keep those of the best.
+
+        It is used while the batch has room, which is near the root, where choices count most.
+        """
         count, rows = len(parents), np.arange(len(parents))
         halves = self.dual.split(parents.take(np.tile(rows, tries)), np.repeat(np.arange(tries), count))
         halves = self.dual.improve(halves, FROM_PARENT, level, budget).subproblems
-        reached = np.minimum(halves.bound.reshape(2, tries, count), level + 0.2 * (level - parents.bound))
-        best = np.nan_to_num(4 * reached.min(axis=0) + reached.max(axis=0)).argmax(axis=0) * count + rows
+        cap = level + heuristics.STRONG_BRANCHING_CAP * (level - parents.bound)
+        reached = np.minimum(halves.bound.reshape(2, tries, count), cap)  # [half, try, parent]
+        scores = np.nan_to_num(heuristics.WORSE_HALF_WEIGHT * reached.min(axis=0) + reached.max(axis=0))
+        best = scores.argmax(axis=0) * count + rows
         return halves.take(np.append(best, best + tries * count))
 
     def spare(self, memory: int) -> Frontier | None:
-        """Some of the oldest subproblems, whose trees are the largest, if that leaves us a whole batch."""
+        """Give away a batch of the oldest subproblems, whose trees are the largest, if a whole batch is left."""
         stack, size = self.found.stack, self.dual.batch_size(memory) // 2
         if sum(map(len, stack)) < 2 * size:
             return None
@@ -103,6 +111,7 @@ class Frontier:
         return replace(self, conflicts=self.conflicts.snapshot(), found=Findings([given]))
 
     def turn(self, level: float, budget: Budget) -> Findings:
+        """What another process runs: split until the stack is empty or the time is up."""
         with np.errstate(all="ignore"), suppress(OutOfTime):
             while self.found.stack:
                 self.step(level, budget)

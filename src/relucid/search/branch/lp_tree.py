@@ -1,15 +1,17 @@
-"""Phase splitting with a warm-started LP at every node, and exact arithmetic where that cannot tell."""
+"""Phase splitting with a warm-started LP at every node, and exact arithmetic where that cannot tell.
+
+Sound. On a piecewise-linear network over the reals it is complete, except on the surface of a ball.
+"""
 
 from __future__ import annotations
 
-import heapq
-import itertools
 import math
 from collections.abc import Callable, Generator
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
-from typing import NamedTuple, TypeAlias
+from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 
@@ -18,26 +20,18 @@ from relucid.core.arrays import Floats, Indices, Mask
 from relucid.core.errors import OutOfTime, Undecided
 from relucid.encoding.relaxation import Relaxation
 from relucid.graph.intervals import why_unbounded
-from relucid.ops import Staircase
 from relucid.ops.operator import open_units
 from relucid.search import heuristics
 from relucid.search.attack.polish import phases_at, polish_once
 from relucid.search.branch.exact import Refuted, Unsettled, decide_exactly
 from relucid.search.conjunctions import Conjunction
-from relucid.search.context import Context, Doubt, Search
-from relucid.search.quantized.codes import is_small, run_every_code
+from relucid.search.context import Context, Search
+from relucid.search.enumeration import is_small, run_every_code
+from relucid.search.tree import Division, Expansion, OpenPart, PartQueue, branch_and_bound, by_bound
 from relucid.solvers.lp import Solution
 
 Phases: TypeAlias = dict[int, Mask]
 Split: TypeAlias = tuple[int, int, list[Indices]]  # a node, a unit, and its phases in two groups
-
-
-class _Node(NamedTuple):
-    priority: float
-    number: int
-    phases: Phases
-    share: float
-    bound: float
 
 
 def patiently(context: Context, solve: Callable[[float], Solution]) -> Generator[None, None, Solution]:
@@ -47,7 +41,7 @@ def patiently(context: Context, solve: Callable[[float], Solution]) -> Generator
     while (solution := solve(min(seconds, context.budget.remaining))).interrupted:
         yield None
         context.budget.check()
-        seconds = min(2 * seconds, 8 * heuristics.LP_TURN_SECONDS)
+        seconds = min(2 * seconds, heuristics.LP_LONGEST_TURN)
     return solution
 
 
@@ -55,7 +49,8 @@ class LpTree:
     def __init__(self, context: Context, bounds: Bounds) -> None:
         self._context, self._bounds = context, bounds
         self.relaxation = Relaxation(bounds, context.problem.on_inputs, context.bounds)
-        self._is_exact = context.judge.network.arithmetic == "real" and not context.query.is_minimising
+        is_real_decision = context.judge.network.arithmetic == "real" and not context.query.is_minimising
+        self._is_exact = is_real_decision and not context.has_coupled  # whether rationals can settle a leaf
         self._exact_pause, self._exact_wait = 1, 0
         rows = self.relaxation.encoding.nonlinear.values()
         # What integrality rules out comes with no multipliers for a certificate.
@@ -63,41 +58,30 @@ class LpTree:
 
     def decide(self, conjunction: Conjunction, phases: Phases, bound: float = -math.inf) -> Search:
         """A proof goes depth first, which keeps the LP's basis warm. Minimising goes best first, to raise the bound."""
-        context, numbers = self._context, itertools.count(step=-1)
-        queue, settled, doubt = [_Node(0.0, next(numbers), phases, 1.0, bound)], 0.0, Doubt()
-        while queue:
-            _, _, phases, share, bound = heapq.heappop(queue)
-            split = None
-            if not bound > context.level:
-                solution = yield from self.solve(phases, conjunction)
-                bound = max(bound, solution.bound)
-                if self._has_integers and -math.inf < solution.bound <= bound <= context.level < math.inf:
-                    left = self.relaxation.implied(phases, solution, context.level)
-                    if left is None:
-                        bound = math.inf
-                    elif self.relaxation.widest_gap(left, solution):  # or else a leaf would be judged by a stale LP
-                        phases = left
-                try:
-                    split = None if bound > context.level else self.examine(conjunction, phases, solution, bound)
-                except Undecided as error:
-                    doubt.note(error)
-            if split:
-                node, unit, halves = split
-                has_room = len(queue) < heuristics.MOST_QUEUED and context.budget.fits(
-                    len(queue) * (1000 + phases[node].nbytes)
-                )
-                is_best_first = context.query.is_minimising and has_room
-                for half in halves:
-                    own = phases[node].copy()
-                    own[unit] = np.isin(np.arange(own.shape[1]), half)
-                    priority = bound if is_best_first else -math.inf
-                    heapq.heappush(queue, _Node(priority, next(numbers), phases | {node: own}, share / 2, bound))
-            else:
-                settled += share
-            is_sorted = queue and queue[0].priority == queue[0].bound > -math.inf
-            floor = queue[0].bound if is_sorted else min((each.bound for each in queue), default=math.inf)
-            yield doubt.report(settled, floor)
-        doubt.conclude()
+        context = self._context
+        orders = [by_bound] if context.query.is_minimising else []
+        table_bytes = max((table.nbytes for table in phases.values()), default=0)  # a split copies one table
+        queue = PartQueue[OpenPart[Phases]](context.budget, orders, table_bytes)
+        root = OpenPart(phases, bound=bound)
+        return branch_and_bound(root, partial(self._expand, conjunction), queue, lambda: context.level)
+
+    def _expand(self, conjunction: Conjunction, part: OpenPart[Phases]) -> Expansion[Phases]:
+        context, phases = self._context, part.item
+        solution = yield from self.solve(phases, conjunction)
+        bound = max(part.bound, solution.bound)
+        if bound > context.level:
+            return None
+        if self._has_integers and math.isfinite(solution.bound) and math.isfinite(context.level):
+            left = self.relaxation.implied(phases, solution, context.level)
+            if left is None:
+                return None
+            if self.relaxation.widest_gap(left, solution):  # or else a leaf would be judged by a stale LP
+                phases = left
+        split = self.examine(conjunction, phases, solution, bound)
+        if split is None:
+            return None
+        node, unit, halves = split
+        return Division([_restricted(phases, node, unit, half) for half in halves], bound)
 
     def solve(self, phases: Phases, conjunction: Conjunction) -> Generator[None, None, Solution]:
         self.relaxation.restrict(phases, conjunction.required)
@@ -119,11 +103,8 @@ class LpTree:
             is_marginal = relaxation.excess(solution.point) > context.level - relaxation.zero
             if not split and not bound > context.level:
                 context.offer(start)  # a runtime's rounding may do what the real network does not
-            if (
-                (is_marginal or not split)
-                and not bound > context.level
-                and self._meets_in_region_of(start, conjunction)
-            ):
+            may_be_a_leaf = is_marginal or not split
+            if may_be_a_leaf and not bound > context.level and self._meets_in_region_of(start, conjunction):
                 return None
         if bound > context.level:
             return None
@@ -133,17 +114,22 @@ class LpTree:
         is_stuck = not (split or context.query.is_minimising or self._bounds.graph.is_piecewise_linear)
         if is_stuck and (cause := why_unbounded(self._bounds, "float64")):
             raise Undecided(cause)
-        if not self._is_exact:
-            if not split and not context.query.is_minimising:
-                self._offer_inner_point(phases, conjunction)
-            return self._without_exact_arithmetic(split or (fallback if solution.point is None else None), bound)
-        return self._with_exact_arithmetic(conjunction, phases, start, split or fallback)
+        if self._is_exact:
+            return self._with_exact_arithmetic(conjunction, phases, start, split or fallback)
+        if not split and not context.query.is_minimising:
+            self._offer_inner_point(phases, conjunction)
+        if not split and solution.point is None:
+            split = fallback
+        if not split:
+            self._give_up_on_leaf(bound)
+        return split
 
     def _examine_on_codes(self, conjunction: Conjunction, phases: Phases, solution: Solution) -> Split | None:
         """An LP cannot tell what happens at a tie, but the inputs can always be split until few enough are left."""
         context, codes = self._context, self._bounds.graph.nodes[0]
-        assert isinstance(codes.op, Staircase)
-        low, high = codes.op.narrow(self._bounds.low[codes.id], self._bounds.high[codes.id], phases[codes.id])
+        quantizer = codes.op.as_quantizer
+        assert quantizer
+        low, high = quantizer.narrow(self._bounds.low[codes.id], self._bounds.high[codes.id], phases[codes.id])
         if is_small(context, low, high):
             run_every_code(context, low, high)
             return None
@@ -173,7 +159,10 @@ class LpTree:
         return isinstance(answer, list)
 
     def _offer_inner_point(self, phases: Phases, conjunction: Conjunction) -> None:
-        """Off the kinks, a saturated unit gives a tie exactly, whatever the weights. An LP's own point lies on them."""
+        """Try a point between two corners of the LP.
+
+        A corner lies on kinks. Away from them, a saturated unit gives a tie exactly, whatever the rounding.
+        """
         relaxation, context = self.relaxation, self._context
         relaxation.restrict(phases, conjunction.required, relaxation.zero)
         cost = np.random.default_rng(0).normal(size=relaxation.encoding.rows.width)
@@ -181,22 +170,26 @@ class LpTree:
         if corners[0] is not None and corners[1] is not None:
             context.offer(relaxation.inputs(corners[0] / 2 + corners[1] / 2))
 
-    def _without_exact_arithmetic(self, split: Split | None, bound: float) -> Split | None:
-        query = self._context.query
-        if not split:
-            if not query.is_minimising:
-                network = self._context.judge.network
-                rounding = "quantization" if network.is_quantized else f"{network.precision} rounding"
-                if not self._bounds.graph.is_piecewise_linear:
-                    raise Undecided(f"the margin is within the slack of its smooth activations and of {rounding}")
-                raise Undecided(f"the margin is within what {rounding} can change")
-            query.level = min(query.level, math.nextafter(bound, -math.inf))  # the bracket can be no narrower
-        return split
+    def _give_up_on_leaf(self, bound: float) -> None:
+        """A decision ends in doubt. A bracket stays as wide as this leaf needs, unless a smaller box would help."""
+        query, network = self._context.query, self._context.judge.network
+        if self._context.has_coupled:
+            raise Undecided(
+                "no phase is left to split, and the linear bounds on its products or Softmax are too loose on a region"
+                " this large; --engine bisect splits the region"
+            )
+        if query.is_minimising:
+            query.level = min(query.level, math.nextafter(bound, -math.inf))
+            return
+        rounding = "quantization" if network.is_quantized else f"{network.precision} rounding"
+        if not self._bounds.graph.is_piecewise_linear:
+            raise Undecided(f"the margin is within the slack of its smooth activations and of {rounding}")
+        raise Undecided(f"the margin is within what {rounding} can change")
 
     def _with_exact_arithmetic(
         self, conjunction: Conjunction, phases: Phases, start: Floats, split: Split | None
     ) -> Split | None:
-        # It is slow, so away from the leaves it gets a short time, and each failure doubles that and the wait.
+        """Rationals are slow. So above the leaves they get a short time, and each failure doubles it and the wait."""
         self._exact_wait -= 1
         if split and self._exact_wait > 0:
             return split
@@ -205,8 +198,10 @@ class LpTree:
         answer: Refuted | Unsettled | list[Fraction] = Unsettled()
         if split:
             budget = context.budget.part(heuristics.EXACT_SECONDS * self._exact_pause)
-            context = replace(context, query=replace(context.query, budget=budget))
-        with suppress(OutOfTime, Undecided) if split else nullcontext():
+            hurried = replace(context, query=replace(context.query, budget=budget))
+            with suppress(OutOfTime, Undecided):
+                answer = decide_exactly(hurried, self._bounds, phases, conjunction.required, start)
+        else:
             answer = decide_exactly(context, self._bounds, phases, conjunction.required, start)
         if isinstance(answer, Unsettled):
             self._exact_pause = self._exact_wait = 2 * self._exact_pause
@@ -221,6 +216,12 @@ class LpTree:
         return None
 
 
+def _restricted(phases: Phases, node: int, unit: int, kept: Indices) -> Phases:
+    table = phases[node].copy()
+    table[unit] = np.isin(np.arange(table.shape[1]), kept)
+    return phases | {node: table}
+
+
 def _halved(phases: Phases, node: int, unit: int) -> Split:
     options = np.flatnonzero(phases[node][unit])
     return node, unit, np.split(options, [len(options) // 2])
@@ -228,6 +229,6 @@ def _halved(phases: Phases, node: int, unit: int) -> Split:
 
 def _last_open_unit(phases: Phases) -> Split | None:
     for node in sorted(phases, reverse=True):
-        for unit in open_units(phases[node])[:1].tolist():
-            return _halved(phases, node, unit)
+        if len(units := open_units(phases[node])):
+            return _halved(phases, node, int(units[0]))
     return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Generator
 
@@ -19,9 +20,16 @@ from relucid.search import heuristics
 from relucid.search.context import Context
 
 
+def _evenly(count: int, size: int, processes: int) -> int:
+    """A batch size of at most `size` that gives each process as many batches, where there are only a few for each."""
+    rounds = math.ceil(count / (size * processes))
+    return math.ceil(count / (rounds * processes)) if count < 4 * size * processes else size
+
+
 def _tighten(
     context: Context, folded: FoldedNetwork, node: int, op: Nonlinear, splits: int
 ) -> Generator[None, None, None]:
+    """Narrow, in place, the bounds on those elements of `node` that leave a phase of its reader `op` open."""
     low, high, helpers = folded.bounds.low[node], folded.bounds.high[node], context.query.helpers
     elements = unsettled_arguments(op, low, high)
     if not len(elements):
@@ -36,10 +44,15 @@ def _tighten(
 
     budget = context.budget.part(sharers=helpers.sharers)
     size = max(task(elements[:1]).dual.batch_size(budget.memory) // (4 if splits else 2), 1)
-    if splits and helpers.has_room and len(elements) < 4 * size * (hands := 1 + helpers.size):  # even shares for all
-        size = -(-len(elements) // (hands * -(-len(elements) // (size * hands))))
+    if splits and helpers.has_room:
+        size = _evenly(len(elements), size, 1 + helpers.size)
     waiting = deque(elements[start : start + size] for start in range(0, len(elements), size))
     delegated = DelegatedWork[Indices](helpers)
+
+    def has_work_to_spare() -> bool:
+        """The last few batches are not queued behind others, or this process would sit idle until they are done."""
+        are_all_busy = len(delegated) >= helpers.size
+        return len(waiting) > (helpers.size if are_all_busy else 0)
 
     def exchange(is_idle: bool) -> None:
         for some, ends in delegated.returned(is_idle):
@@ -47,9 +60,9 @@ def _tighten(
                 waiting.append(some)
             else:
                 keep(some, ends)
-        # The last few are not queued behind others, or we would sit idle until they are done.
-        while splits and len(waiting) > (len(delegated) >= helpers.size) * helpers.size and helpers.has_room:
-            delegated.send(some := waiting.pop(), task(some).finished, budget.part(heuristics.LONGEST_TIGHTENING))
+        while splits and has_work_to_spare() and helpers.has_room:
+            some = waiting.pop()
+            delegated.send(some, task(some).finished, budget.part(heuristics.LONGEST_TIGHTENING))
 
     while waiting or delegated:
         own = task(waiting.popleft()) if waiting else None

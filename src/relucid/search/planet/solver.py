@@ -10,6 +10,7 @@ import numpy as np
 from pysat.engines import Propagator
 from pysat.solvers import Cadical195
 
+from relucid.bounding.backsub import Bounds
 from relucid.core.errors import Undecided
 from relucid.search import heuristics
 from relucid.search.branch.lp_tree import LpTree
@@ -108,9 +109,9 @@ class _Bridge(Propagator):  # type: ignore[misc]
 
 def _decide(parts: Parts, conjunction: Conjunction) -> Search:
     context = conjunction.context
-    bounds = (
-        (yield from refined(context, conjunction.required, conjunction.notes)) if parts.refinement else context.bounds
-    )
+    bounds: Bounds | None = context.bounds
+    if parts.refinement:
+        bounds = yield from refined(context, conjunction.required, conjunction.notes)
     if bounds is None:
         return
     tree = LpTree(context, bounds)
@@ -126,8 +127,9 @@ def _decide(parts: Parts, conjunction: Conjunction) -> Search:
         solver.append_formula(list(theory.literals.clauses()))
         try:
             while True:
-                yield theory.doubt.report(0.0, root.bound)
-                solver.observe(turn := turn + 1)
+                yield theory.tally.report(root.bound)
+                turn += 1
+                solver.observe(turn)
                 bridge.begin_turn(turn)
                 found_model = solver.solve([turn])
                 if bridge.error:
@@ -142,7 +144,7 @@ def _decide(parts: Parts, conjunction: Conjunction) -> Search:
             for name in ("decisions", "conflicts"):  # CaDiCaL does not count the theory's conflicts
                 context.count(name, solver.accum_stats()[name])
             solver.disconnect_propagator()
-    theory.doubt.conclude()
+    theory.tally.conclude()
 
 
 def planet(context: Context, parts: Parts = Parts()) -> Search:  # noqa: B008 (it is immutable)

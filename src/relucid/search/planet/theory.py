@@ -19,8 +19,8 @@ from relucid.encoding.units import ActivationRows
 from relucid.search import heuristics
 from relucid.search.branch.lp_tree import LpTree, patiently
 from relucid.search.conjunctions import Conjunction
-from relucid.search.context import Doubt
 from relucid.search.planet.literals import Literals
+from relucid.search.tree import Tally
 from relucid.solvers.lp import Solution
 
 
@@ -51,15 +51,15 @@ class Theory:
         )  # with the suggestion made there
         self._no_cost = np.zeros(len(self._lp.limits.low))
         self.suggestion = 0  # a literal worth deciding next
-        self.doubt = Doubt()
+        self.tally = Tally()
 
     def lessons(self, excluded: Mask) -> list[list[int]]:
         """Clauses that are false or unit under this assignment, or that its LP has shown. Empty if it is consistent."""
         self.suggestion = 0
         if self._parts.implied_phases and (clauses := self._implied(excluded)):
             return clauses
-        for allowed, suggestion in self._feasible if self._parts.cache else ():
-            if not (allowed & excluded).any():
+        for relied_on, suggestion in self._feasible:
+            if not (relied_on & excluded).any():
                 self._context.count("cache hits")
                 self.suggestion = suggestion
                 return []
@@ -84,7 +84,7 @@ class Theory:
         try:
             deque(self._tree.decide(self._conjunction, self.literals.phases(excluded)), maxlen=0)
         except Undecided as error:
-            self.doubt.note(error)
+            self.tally.doubt.note(error)
         return _needed(excluded)
 
     def _restrict(self, excluded: Mask) -> None:
@@ -146,7 +146,8 @@ class Theory:
             relied_on[node] = possible & (own | (gaps > 0)[:, None] | ~(own & possible).any(axis=1, keepdims=True))
         if split := self._relaxation.widest_gap(phases, solution):
             self.suggestion = self.literals.choosing(*split)
-        self._feasible.appendleft((self.literals.marked(relied_on), self.suggestion))
+        if self._parts.cache:
+            self._feasible.appendleft((self.literals.marked(relied_on), self.suggestion))
 
     def _conflict(self, excluded: Mask, solution: Solution) -> Mask:
         """A small part of an infeasible assignment that is infeasible too."""
@@ -189,16 +190,11 @@ class Theory:
                 return hard
             if solution.point is None:
                 break
-            slacks = {
-                node: np.where(
-                    (excluded & ~hard)[self.literals.tables[node]].any(axis=1),
-                    rows.slacks(solution.point, phases[node]),
-                    -np.inf,
-                )
-                for node, rows in self._nodes.items()
-            }
+            soft, slacks = excluded & ~hard, {}
+            for node, rows in self._nodes.items():
+                is_soft = soft[self.literals.tables[node]].any(axis=1)
+                slacks[node] = np.where(is_soft, rows.slacks(solution.point, phases[node]), -np.inf)
             largest = max(slack.max() for slack in slacks.values())
-            hard |= excluded & self.literals.marked(
-                {node: ~(slack[:, None] < largest) for node, slack in slacks.items()}
-            )
+            has_largest = {node: ~(slack[:, None] < largest) for node, slack in slacks.items()}
+            hard |= excluded & self.literals.marked(has_largest)
         return excluded

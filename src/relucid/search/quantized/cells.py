@@ -6,24 +6,29 @@ cell, and only the float network needs bounds. Cells that this leaves open go to
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from relucid.bounding.backsub import Bounds
 from relucid.core.arrays import Floats
-from relucid.core.errors import Undecided
 from relucid.core.rounding import lower_or_unknown
 from relucid.graph.graph import INPUT, Node
 from relucid.graph.intervals import enclosures, propagate
-from relucid.ops import Affine, Staircase
+from relucid.ops.operator import Interval
 from relucid.search import heuristics
 from relucid.search.branch.engine import branch
-from relucid.search.context import Context, Doubt, Search
-from relucid.search.quantized.codes import CodeQueue, code_halves, every_code, is_small
+from relucid.search.context import Context, Search
+from relucid.search.enumeration import every_code, is_small
+from relucid.search.quantized.codes import code_halves, over_codes
+from relucid.search.tree import Division, Expansion, OpenPart
 from relucid.spec.lattice import decoding_of
 from relucid.spec.problem import Decoding
+
+
+def _is_elementwise(node: Node) -> bool:
+    affine = node.op.as_affine
+    return affine is not None and affine.fan_in == 1 and len(node.sources) == 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +44,7 @@ class _Cells:
         """None unless every quantizer but the first sees the inputs only through that one, and it sees them singly."""
         graph = context.problem.graph
         nodes = {node.id: node for node in graph.nodes}
-        path = [node for node in graph.nodes if isinstance(node.op, Staircase)][:1]
+        path = [node for node in graph.nodes if node.op.as_quantizer][:1]
         if not path:  # its steps are comparisons or casts
             return None
         while (source := path[0].sources[0]) != INPUT:
@@ -50,15 +55,16 @@ class _Cells:
             if reached.issuperset(node.sources):
                 reached.add(node.id)
                 stepped.append(node)
-            elif node is not quantizer and (isinstance(node.op, Staircase) or reached.intersection(node.sources)):
+            elif node is not quantizer and (node.op.as_quantizer or reached.intersection(node.sources)):
                 return None
-        is_diagonal = all(isinstance(node.op, Affine) and node.op.fan_in == len(node.sources) == 1 for node in scalings)
-        if not (scalings and is_diagonal and (decoding := decoding_of(scalings, context.centre))):
+        if not (scalings and all(map(_is_elementwise, scalings))):
+            return None
+        if not (decoding := decoding_of(scalings, context.centre)):
             return None
         blur = np.zeros(graph.input_size)
         for node in scalings:
-            assert isinstance(node.op, Affine)
-            blur = node.op.spread([blur[:, None]])[:, 0] + 2 * context.rough_bounds.noise[node.id]
+            assert node.op.as_affine
+            blur = node.op.as_affine.spread([blur[:, None]])[:, 0] + 2 * context.rough_bounds.noise[node.id]
         return _Cells(context, quantizer, decoding, blur, stepped)
 
     @property
@@ -66,7 +72,10 @@ class _Cells:
         return self.context.rough_bounds.low[self.quantizer.id], self.context.rough_bounds.high[self.quantizer.id]
 
     def inputs(self, first: Floats, last: Floats, reach: Floats | float) -> tuple[Floats, Floats]:
-        """For each column, the box of inputs within `reach` steps of these codes. The outermost codes have no end."""
+        """The boxes of inputs, as [input, box], within `reach` steps of the codes from `first` to `last`, [code, box].
+
+        The least and the greatest code also take in every input beyond them.
+        """
         (least, greatest), decoding = self.codes, self.decoding
         ends = np.where(least < first.T, first.T - reach, -np.inf), np.where(greatest > last.T, last.T + reach, np.inf)
         below, above = np.sort((np.array(ends) - decoding.offsets) / decoding.slopes, axis=0)
@@ -76,11 +85,11 @@ class _Cells:
         return np.clip(low, *box).T, np.clip(high, *box).T
 
     def part(self, first: Floats, last: Floats) -> Context:
-        """The runs of the networks in which the quantizer gives these codes."""
+        """The part of the region in which the quantizer gives codes from `first` to `last`."""
         low, high = (end[:, 0] for end in self.inputs(first[:, None], last[:, None], 0.5 + self.blur))
         part, graph, (argument,) = self.context.within(low, high), self.context.problem.graph, self.quantizer.sources
-        known, op = propagate(graph, low, high), self.quantizer.op
-        assert isinstance(op, Staircase)
+        known, op = propagate(graph, low, high), self.quantizer.op.as_quantizer
+        assert op
         phases = ((end - op.least).astype(np.intp) for end in (first, last))
         known.low[argument], known.high[argument] = op.between(known.low[argument], known.high[argument], *phases)
         return part.with_bounds(part.bounds_within(known))
@@ -110,37 +119,33 @@ class _Cells:
                 self.context.offer(corners[:, attained.argmin()])
         return least
 
+    def expand(self, box: OpenPart[Interval]) -> Expansion[Interval]:
+        context, (first, last) = self.context, box.item
+        context.count("boxes")
+        part, is_one_cell = self.part(first, last), np.array_equal(first, last)
+        if part.bounds.is_empty or context.refutes(part.bounds):
+            return None
+        bound = context.least_value(part.bounds)
+        if is_small(context, first, last):
+            codes = every_code(first, last)
+            context.count("codes run", len(codes.T))
+            least = self.least_values(part.bounds, codes)
+            if not len((open_codes := codes[:, ~(least > context.level)]).T):
+                return None
+            bound = max(bound, float(least.min()))
+            first, last = open_codes.min(axis=1), open_codes.max(axis=1)
+        if is_one_cell:
+            if not (part.problem.box.is_empty or max(box.bound, bound) > context.level):
+                yield from branch(part)
+            return None
+        if np.array_equal(first, last):  # the one cell that is left is bounded afresh
+            return Division([(first, last)], bound)
+        return Division(code_halves(first, last, last - first), bound)
+
 
 def cell_search(context: Context) -> Search:
     cells = None if context.judge.network.second_from is None else _Cells.of(context)
     if cells is None:
         yield from branch(context)
-        return
-    queue, settled, doubt = CodeQueue(*cells.codes, context.budget), 0.0, Doubt()
-    while queue:
-        bound, share, first, last = queue.take()
-        context.count("boxes")
-        if not bound > context.level:
-            part = cells.part(first, last)
-            bound = math.inf if part.bounds.is_empty else max(bound, context.least_value(part.bounds))
-        is_one_cell = np.array_equal(first, last)
-        if not bound > context.level and is_small(context, first, last):
-            codes = every_code(first, last)
-            context.count("codes run", len(codes.T))
-            least = cells.least_values(part.bounds, codes)
-            bound = max(bound, float(least.min()))
-            if not bound > context.level:
-                first, last = (pick(codes[:, ~(least > context.level)], axis=1) for pick in (np.min, np.max))
-        if not bound > context.level and not is_one_cell:
-            halves = [(first, last)] if np.array_equal(first, last) else code_halves(first, last, last - first)
-            for half in halves:
-                queue.put(bound, share / len(halves), *half)
-        else:
-            try:
-                for _ in () if bound > context.level or part.problem.box.is_empty else branch(part):
-                    yield None
-            except Undecided as error:
-                doubt.note(error)
-            settled += share
-        yield doubt.report(settled, queue.least)
-    doubt.conclude()
+    else:
+        yield from over_codes(context, cells.codes, cells.expand)
