@@ -16,7 +16,7 @@ from relucid.core.errors import InputError, Undecided
 from relucid.core.options import Engine
 from relucid.graph.intervals import why_unbounded
 from relucid.search import heuristics
-from relucid.search.attack.descent import attack
+from relucid.search.attack.rounds import attack
 from relucid.search.context import Context, Search, unless_bounds_refute
 from relucid.search.runtime_check import checked, hunt
 from relucid.search.schedule import Runner, first_of
@@ -158,12 +158,12 @@ def _bisect_steps(context: Context) -> Search:
 
 
 def _bisect(context: Context) -> Search:
-    if context.problem.graph.has_steps:
-        yield from _bisect_steps(context)
-    elif context.has_coupled:  # the kernel cannot take the graph, so Numba is not loaded
+    if context.has_coupled and not context.problem.decoding:  # the kernel cannot take the graph
         from relucid.search.bisect.halving import Halving
 
         yield from Halving(context).search()
+    elif context.problem.graph.has_steps:
+        yield from _bisect_steps(context)
     else:
         from relucid.search.bisect.engine import bisect
 

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -12,54 +10,19 @@ import numpy as np
 
 from relucid.core.arrays import Floats, Mask
 from relucid.core.budget import Budget
-from relucid.core.errors import OutOfTime, Undecided
+from relucid.core.errors import Undecided
 from relucid.domains.choice import DomainChoice
-from relucid.domains.inputs import sample
 from relucid.domains.predicate import Predicate
 from relucid.domains.walk import merged_phases
 from relucid.graph.graph import Graph
-from relucid.search import heuristics
 from relucid.search.attack.gradients import input_gradient
+from relucid.search.attack.outputs import attained_least
 from relucid.search.context import Search
 from relucid.search.tree import Division, Expansion, OpenPart, PartQueue, branch_and_bound
 from relucid.spec.problem import Gate
 from relucid.spec.regions import box_halves
 
-
-def attained_least(graph: Graph, predicate: Predicate, seconds: float) -> Floats:
-    """The least value of each element of the last node that an attack reaches in so many seconds."""
-    least, budget = np.full(graph.sizes[graph.last], np.inf), Budget(seconds)
-    with suppress(OutOfTime):
-        for values in _attack(graph, predicate.under(budget)):
-            least = np.fmin(least, np.fmin.reduce(values, axis=1))
-            budget.check()
-    return least
-
-
-def _attack(graph: Graph, predicate: Predicate) -> Iterator[Floats]:
-    """Frank-Wolfe: each step goes towards a point of the set, so the set may have any convex shape."""
-    random, size = np.random.default_rng(0), graph.sizes[graph.last]
-    most = max(16, heuristics.RANGE_BATCH_CELLS // graph.column_cost)
-    starts = sample(predicate, min(most, 2048), random)
-    if not starts.size:
-        return
-    seen = np.nan_to_num(graph.evaluate(starts)[graph.last], nan=np.inf)
-    yield seen
-    tries = 1 if len(predicate.rows) else int(np.clip(most // size, 1, 8))
-    jobs = np.column_stack([np.repeat(np.arange(size), tries), seen.argsort(axis=1)[:, :tries].ravel()])
-    for chunk in np.array_split(jobs, -(-len(jobs) // (heuristics.RANGE_MOST_LPS if len(predicate.rows) else most))):
-        weights, points = np.equal.outer(np.arange(size), chunk[:, 0]).astype(float), starts[:, chunk[:, 1]]
-        values = graph.evaluate(points)
-        for step in range(heuristics.FIRST_STEPS):
-            corners = predicate.minimisers(
-                input_gradient(graph, values, weights, 0.2 * (1 - step / heuristics.FIRST_STEPS)).T
-            )
-            if predicate.ball:
-                corners = predicate.ball.pulled_in(corners, "float64")
-            corners = np.where(np.isfinite(corners), corners, points)
-            points = points + (corners - points) * 2 / (2 + step**1.5)
-            values = graph.evaluate(points)
-            yield values[graph.last]
+__all__ = ["Bisector", "Cell", "attained_least"]
 
 
 @dataclass(eq=False)

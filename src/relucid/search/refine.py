@@ -14,6 +14,7 @@ from relucid.core.arrays import Indices
 from relucid.encoding.relaxation import Relaxation
 from relucid.graph.graph import INPUT
 from relucid.graph.intervals import Intervals
+from relucid.ops import Nonlinear
 from relucid.ops.operator import open_units
 from relucid.search import heuristics
 from relucid.search.branch.lp_tree import patiently
@@ -30,12 +31,14 @@ def _open_phases(bounds: Bounds) -> int:
 def refined(context: Context, required: Indices, notes: Notes | None = None) -> Generator[None, None, Bounds | None]:
     """Bounds that hold wherever the required margins are at most the level, or None if they never are."""
     problem, bounds = context.problem, context.bounds
-    has_few_inputs = len(problem.free_inputs) <= heuristics.REFINE_MOST_INPUTS and not problem.ball
+    # Each node to tighten, with the operator that reads it. The inputs have none.
+    targets: list[tuple[int, Nonlinear | None]] = [(node.sources[0], op) for node, op in problem.graph.nonlinear()]
+    if len(problem.free_inputs) <= heuristics.REFINE_MOST_INPUTS and not problem.ball:
+        targets.insert(0, (INPUT, None))
     for _ in range(heuristics.REFINE_MOST_ROUNDS):
         before = _open_phases(bounds)
-        for node, op in [*[(None, None)] * has_few_inputs, *problem.graph.nonlinear()]:
-            source = node.sources[0] if node else INPUT
-            elements = unsettled_arguments(op, bounds.low[source], bounds.high[source]) if op else problem.free_inputs
+        for source, op in targets:
+            elements = unsettled_arguments(op, *bounds.of(source)) if op else problem.free_inputs
             if not len(elements):
                 continue
             known = yield from _tightened(context, bounds, required, source, elements, notes)
@@ -53,6 +56,7 @@ def refined(context: Context, required: Indices, notes: Notes | None = None) -> 
 def _tightened(
     context: Context, bounds: Bounds, required: Indices, node: int, elements: Indices, notes: Notes | None
 ) -> Generator[None, None, Intervals | None]:
+    """`bounds` with an LP's ends for these elements of a node, or None if the LP is infeasible."""
     relaxation = Relaxation(bounds, context.problem.on_inputs, context.bounds)
     relaxation.restrict(bounds.phases, required, context.level)
     columns = relaxation.encoding.columns[node][elements]
@@ -61,21 +65,20 @@ def _tightened(
     widths, is_attained = -ends.sum(axis=0), np.zeros(ends.shape, bool)
     started, shrinks, proofs = time.perf_counter(), [heuristics.REFINE_WORTHWHILE_SHRINK], []
     for index, side in np.ndindex(len(columns), 2):
-        if (
-            time.perf_counter() - started > heuristics.REFINE_TRIAL_SECONDS
-            and 2 * np.mean(shrinks) < heuristics.REFINE_WORTHWHILE_SHRINK
-        ):
+        is_trial_over = time.perf_counter() - started > heuristics.REFINE_TRIAL_SECONDS
+        if is_trial_over and 2 * np.mean(shrinks) < heuristics.REFINE_WORTHWHILE_SHRINK:
             break
         if is_attained[side, index]:
             continue
-        cost = (1.0 - 2 * side) * (np.arange(relaxation.encoding.rows.width) == columns[index])
+        sign, cost = -1.0 if side else 1.0, np.zeros(relaxation.encoding.rows.width)
+        cost[columns[index]] = sign
         solution = yield from patiently(context, partial(relaxation.minimise, cost=cost))
         if solution.bound == np.inf:
             if notes:
                 notes.closed(relaxation, bounds.phases, solution.duals)
             return None
         if notes and solution.duals is not None and solution.bound > ends[side, index]:
-            proofs.append((int(elements[index]), 1.0 - 2 * side, notes.multipliers(relaxation, solution.duals, cost)))
+            proofs.append((int(elements[index]), sign, notes.multipliers(relaxation, solution.duals, cost)))
         shrinks.append(max(solution.bound - ends[side, index], 0) / widths[index])
         ends[side, index] = np.maximum(ends[side, index], solution.bound)
         if solution.point is not None:  # a bound that one solution reaches needs no LP of its own

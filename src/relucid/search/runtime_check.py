@@ -15,7 +15,6 @@ from relucid.core.arrays import FLOAT_TYPES, Floats
 from relucid.core.errors import Undecided
 from relucid.core.result import Progress
 from relucid.graph.execution import Contradiction
-from relucid.ops import Affine
 from relucid.search import heuristics
 from relucid.search.attack.gradients import gradients
 from relucid.search.context import Context, Doubt, Search
@@ -27,12 +26,15 @@ def checked(context: Context, search: Search, covers_fused: bool = True) -> Sear
     Without `covers_fused`, another search answers for onnxruntime's optimised graph.
     """
     network, query = context.judge.network, context.query
-    if network.replay is None or query.is_minimising or (network.arithmetic == "real" and network.is_declared):
+    is_only_about_reals = network.replay is None or (network.arithmetic == "real" and network.is_declared)
+    if is_only_about_reals or query.is_minimising:
         yield from search
     elif network.arithmetic == "real":
         yield from _with_room_for_rounding(context, search)
     else:
-        yield from _until_hopeless(context, search) if network.arithmetic in FLOAT_TYPES else search
+        if network.arithmetic in FLOAT_TYPES:
+            search = _until_hopeless(context, search)
+        yield from search
         for point in _suspects(context):
             if not covers_fused or network.uncovered:
                 context.offer(point)
@@ -61,11 +63,11 @@ def _until_hopeless(context: Context, search: Search) -> Search:
 def _suspects(context: Context) -> list[Floats]:
     """The centre and the best points, as far as the runtime seems to show the unwanted behaviour on them."""
     points = np.column_stack([context.centre, *context.best_points])
-    return list(points.T[context.judge.runtime_values(points) <= 0])
+    return list(points.T[context.judge.runtime.least_values(points) <= 0])
 
 
 def _with_room_for_rounding(context: Context, search: Search) -> Search:
-    """The proof is asked for more than it needs. The first point that comes closer than that takes the demand back."""
+    """Ask `search` for a margin that rounding cannot close. If a point has less, hunt for a violation by rounding."""
     query, random = context.query, np.random.default_rng(0)
     low, high = context.problem.box.outer
     is_high = random.random(len(low)) < 0.5
@@ -92,9 +94,9 @@ def _reach_of_rounding(context: Context, points: Floats) -> float:
     is_deciding = np.arange(len(margins))[:, None] == distances.argmin(axis=0)
     squares = np.zeros(points.shape[1])
     for node, gradient in gradients(graph, values, is_deciding.astype(float), warmth=0.0):
-        if isinstance(node.op, Affine):
-            sizes = node.op.spread([np.abs(values[source]) for source in node.sources])
-            squares += np.square(gradient * (sizes + np.abs(node.op.bias.value)[:, None])).sum(axis=0)
+        if affine := node.op.as_affine:
+            sizes = affine.spread([np.abs(values[source]) for source in node.sources])
+            squares += np.square(gradient * (sizes + np.abs(affine.bias.value)[:, None])).sum(axis=0)
     unit = float(np.finfo(context.judge.network.precision).eps)
     return heuristics.ROUNDINGS_PER_ELEMENT * unit * float(np.sqrt(squares.max(initial=0, where=np.isfinite(squares))))
 
@@ -105,7 +107,7 @@ def hunt(context: Context) -> Search:
     low, high = (end[:, None] for end in context.problem.box.outer)
     points = np.column_stack([*context.near_misses, *context.best_points, context.centre])
     values, until = (
-        judge.runtime_values(points),
+        judge.runtime.least_values(points),
         time.monotonic() + min(heuristics.HUNT_SECONDS, context.budget.remaining / 2),
     )
     for _ in range(heuristics.HUNT_ROUNDS):
@@ -118,6 +120,6 @@ def hunt(context: Context) -> Search:
             (len(low), heuristics.HUNT_BATCH)
         ) * heuristics.HUNT_SMALLEST_MOVE ** random.random(heuristics.HUNT_BATCH)
         moved = np.clip(points[:, random.choice(kept, heuristics.HUNT_BATCH)] + (high - low) * moves, low, high)
-        points, values = np.hstack([moved, points[:, kept]]), np.append(judge.runtime_values(moved), values[kept])
+        points, values = np.hstack([moved, points[:, kept]]), np.append(judge.runtime.least_values(moved), values[kept])
         context.count("runtime tries", heuristics.HUNT_BATCH)
         yield Progress(1.0, -np.inf)

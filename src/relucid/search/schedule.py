@@ -19,28 +19,29 @@ _NOTHING_YET = Progress(0.0, -math.inf)
 
 @dataclass(eq=False)
 class Runner:
-    """A search that gets time in proportion to `weight`, once the leader has had `delay` seconds."""
+    """A search that takes turns with others. The one with the least `delay` is next.
+
+    `delay` begins as the head start of the others, and each turn adds its seconds divided by `weight`.
+    """
 
     search: Search
     weight: float = 1.0
     delay: float = 0.0
     can_prove: bool = True
     progress: Progress | None = None
-    half_life: float = math.inf  # seconds of the leader's after which its weight is halved, down to a limit
-    _review: tuple[float, float] = (
-        heuristics.FIRST_STALL_REVIEW,
-        1.0,
-    )  # when it is next due, and what was open at the last
+    half_life: float = math.inf  # the `delay` at which its weight has faded to half
+    _reviewed_at: float = 0.0  # its `delay` at the last review
+    _open_at_review: float = 1.0
     _slowdown: float = 1.0
 
     def review(self) -> None:
-        """Each time its turns have doubled, see whether it has stalled. If so, its rivals get more of the time."""
-        (due, was_open), is_open = self._review, 1 - (self.progress or _NOTHING_YET).settled
-        if self.delay > due:
-            self._review, self._slowdown = (
-                (2 * self.delay, is_open),
-                heuristics.STALLED_SLOWDOWN if is_open > 0.7 * was_open else 1.0,
-            )
+        """Each time its `delay` has doubled, see whether it has stalled. If so, its rivals get more of the time."""
+        if self.delay <= max(2 * self._reviewed_at, heuristics.FIRST_STALL_REVIEW):
+            return
+        open_share = 1 - (self.progress or _NOTHING_YET).settled
+        has_stalled = open_share > heuristics.STALLED_SHARE * self._open_at_review
+        self._slowdown = heuristics.STALLED_SLOWDOWN if has_stalled else 1.0
+        self._reviewed_at, self._open_at_review = self.delay, open_share
 
     def step(self) -> bool:
         """Give it one turn, and say whether it has finished."""
@@ -81,10 +82,8 @@ def each_of(searches: Iterable[Search], count: int) -> Search:
     try:
         while True:
             now = min((runner.delay for runner in active), default=0.0)
-            active += (
-                Runner(search, delay=now)
-                for search in itertools.islice(waiting, heuristics.MOST_REGIONS_AT_ONCE - len(active))
-            )
+            newcomers = itertools.islice(waiting, heuristics.MOST_REGIONS_AT_ONCE - len(active))
+            active += (Runner(search, delay=now) for search in newcomers)
             if not active:
                 break
             runner = min(active, key=lambda each: each.delay)
@@ -97,10 +96,9 @@ def each_of(searches: Iterable[Search], count: int) -> Search:
                 doubt = error
             reports = [each.progress or _NOTHING_YET for each in active]
             settled = (finished + sum(report.settled for report in reports)) / count
-            has_all = finished + len(active) == count
-            yield Progress(
-                settled, min((report.bound for report in reports), default=math.inf) if has_all else -math.inf
-            )
+            least_bound = min((report.bound for report in reports), default=math.inf)
+            covers_all = finished + len(active) == count
+            yield Progress(settled, least_bound if covers_all else -math.inf)
     finally:
         for runner in active:
             runner.search.close()

@@ -16,8 +16,9 @@ from relucid.graph.execution import over_the_reals, rounds_by_default
 from relucid.graph.network import Network
 from relucid.search.context import Context, Query, Search
 from relucid.search.engines import Strategy
+from relucid.search.judging.runtime import AS_WRITTEN, BY_ROUNDING, FUSED
 from relucid.search.schedule import each_of
-from relucid.search.witness import AS_WRITTEN, BY_ROUNDING, FUSED, Found
+from relucid.search.witness import Found
 from relucid.spec.formula import FALSE
 from relucid.spec.regions import Region
 
@@ -88,7 +89,7 @@ class Job:
 
 
 def _until_witness(search: Search, query: Query) -> Search:
-    """A search that can find nothing better than a witness in reserve."""
+    """End `search` once a witness is in reserve, because it can find no better one."""
     with closing(search):
         for step in search:
             if query.witness:
@@ -154,6 +155,7 @@ class Decision(Job):
         return self._without_witness("unknown", reason)
 
     def _without_witness(self, verdict: Verdict, reason: str) -> Result:
+        """The result, unless a witness is in reserve after all."""
         return self._with_witness(self.query.witness) if self.query.witness else self._result(verdict, reason)
 
     def _with_witness(self, witness: Witness) -> Result:

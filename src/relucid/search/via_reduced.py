@@ -53,10 +53,14 @@ class ViaReduced(Decision):
         return first_of([Runner(checked(context, self._by_way_of_copy(region, context))), direct])
 
     def _by_way_of_copy(self, region: Region, context: Context) -> Search:
+        """Choose some room, and prove that the copy's margin is above it and the gap between the networks below it.
+
+        A point that breaks either proof corrects the choice.
+        """
         region = replace(region, rest=_mapped(region.rest, self._on_outputs))
         copy = Problem.of(self.reduced, region, keep_values=True)
         original = Problem.of(self.network, region, keep_values=True)
-        hidden = np.where(copy.on_inputs, -np.inf, 0)[:, None]
+        hidden = np.where(copy.on_inputs, -np.inf, 0)[:, None]  # added to margins, it leaves only those on outputs
 
         def measure(points: Floats) -> tuple[float, float]:
             """The copy's least margin at these points, and the most by which it is kinder than the original's."""

@@ -47,8 +47,11 @@ class Simplex(Generic[Name]):
     ) -> None:
         """The sum of `terms` must be at most `limit`, or below it if `strict`."""
         weights = {self.declare(name): weight for name, weight in terms.items() if weight}
-        variable, weight = next(iter(weights.items())) if len(weights) == 1 else (self._slack(weights), Fraction(1))
-        bound = (limit / weight, Fraction(-strict) / weight)
+        if len(weights) == 1:
+            ((variable, weight),) = weights.items()
+        else:
+            variable, weight = self._slack(weights), Fraction(1)
+        bound = (limit / weight, Fraction(-1) / weight if strict else _ZERO)
         if weight > 0:
             self._upper[variable] = min(bound, self._upper.get(variable, bound))
         else:

@@ -8,17 +8,18 @@ from relucid.core.arrays import Array
 from relucid.graph.graph import INPUT, Graph, Node
 from relucid.search import heuristics
 
-FLOOR = 1e-30
+FLOOR = 1e-30  # added to a divisor that may be zero; it fits in a float32
 
 
 def roundings(graph: Graph) -> list[Node]:
+    """The quantizers whose argument a runtime rounds, in the graph's order."""
     return [node for node in graph.nodes if (quantizer := node.op.as_quantizer) and quantizer.reach]
 
 
 def input_gradient(
     graph: Graph, values: dict[int, Array], weights: Array, warmth: float, emphasis: Mapping[int, Array] | None = None
 ) -> Array:
-    """The gradient of `weights` times the last node, on the inputs."""
+    """[input, point]: the gradient of `weights`, [element, point], times the last node, at the nodes' `values`."""
     pending = {graph.last: weights}
     for _ in _backwards(graph, values, pending, warmth, emphasis):
         pass

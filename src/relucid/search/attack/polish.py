@@ -28,6 +28,7 @@ def phases_at(bounds: Bounds, point: Floats) -> dict[int, Mask]:
 
 
 def _nearest_conjunction(gate: Gate, margins: Floats) -> Indices:
+    """The margins that an all-gate needs, if each disjunction takes the alternative that is nearest to being met."""
     picks = (min(child.choices(), key=lambda choice: float(choice.value(margins))) for child in gate.gates)
     return np.concatenate([gate.margins, *(_nearest_conjunction(pick, margins) for pick in picks)])
 
@@ -35,9 +36,11 @@ def _nearest_conjunction(gate: Gate, margins: Floats) -> Indices:
 def polish_once(context: Context, relaxation: Relaxation, point: Floats, required: Indices) -> Floats | None:
     """The best point of the linear region of `point`, which is offered as a witness if it looks like one."""
     phases = phases_at(relaxation.encoding.bounds, point)
-    for clear in (True, False) if context.problem.on_inputs[required].any() else (False,):
+    # A point that is clear of the constraints among inputs still meets them once it is rounded.
+    clearances = [True, False] if context.problem.on_inputs[required].any() else [False]
+    for with_clearance in clearances:
         relaxation.restrict(phases, required)
-        if clear:
+        if with_clearance:
             relaxation.leave_clearance()
         solution = relaxation.minimise(min(heuristics.POLISH_LP_SECONDS, context.budget.remaining))
         context.count("LPs")
@@ -62,8 +65,9 @@ class Polisher:
         context, goal, least = self._context, self._context.problem.goal, np.inf
         if context.problem.decoding:  # with its codes fixed, a quantized input is a single point
             return
-        for _ in range(heuristics.POLISH_MOST_REGIONS if self._relaxation else 0):
-            assert self._relaxation
+        if self._relaxation is None:
+            return
+        for _ in range(heuristics.POLISH_MOST_REGIONS):
             required = _nearest_conjunction(goal, context.margins_at(point[:, None])[:, 0])
             better = polish_once(context, self._relaxation, point, required)
             yield None

@@ -20,7 +20,7 @@ from relucid.core.errors import Undecided
 from relucid.core.rounding import as_fractions
 from relucid.graph.graph import INPUT, Node
 from relucid.graph.rational import Element, substituted
-from relucid.ops import Affine, Maximum, PiecewiseLinear
+from relucid.ops import Maximum, Piecewise
 from relucid.ops.smooth import NOT_EXACT
 from relucid.search import heuristics
 from relucid.search.context import Context
@@ -98,29 +98,28 @@ class _ExactNode:
         for node in self.problem.graph.nodes:
             self.budget.check()
             values[node.id] = node.op.evaluate(*(values[source][:, None] for source in node.sources))[:, 0]
-            if isinstance(node.op, Affine):
+            if node.op.as_affine:
                 continue
             relaxed = [unit for owner, unit in solution if owner == node.id]
             values[node.id][relaxed] = [solution[node.id, unit] for unit in relaxed]
-            if isinstance(node.op, PiecewiseLinear):
-                cuts = self._activation_cuts(node, node.op, values, relaxed)
-            elif isinstance(node.op, Maximum):
-                cuts = self._maximum_cuts(node, node.op, values, relaxed)
+            if (pieces := node.op.as_pieces) and pieces.is_continuous:
+                cuts = self._activation_cuts(node, pieces, values, relaxed)
+            elif maximum := node.op.as_maximum:
+                cuts = self._maximum_cuts(node, maximum, values, relaxed)
             else:
                 raise Undecided(NOT_EXACT)
             yield from (cut for cut in cuts if sum(w * values[owner][i] for (owner, i), w in cut.terms) > cut.limit)
 
     def _activation_cuts(
-        self, node: Node, op: PiecewiseLinear, values: dict[int, Array], relaxed: list[int]
+        self, node: Node, op: Piecewise, values: dict[int, Array], relaxed: list[int]
     ) -> Iterator[Cut]:
         (source,), phases = node.sources, self.phases[node.id]
         low, high = op.narrow(self.bounds.low[source], self.bounds.high[source], phases)
         fixed = np.flatnonzero(phases.sum(axis=1) == 1)
         slopes, intercepts = op.piece(phases[fixed].argmax(axis=1), values[source])
         values[node.id][fixed] = slopes * values[source][fixed] + intercepts
-        for unit in np.flatnonzero(
-            (values[source] < low.astype(object)) | (values[source] > high.astype(object))
-        ).tolist():
+        is_outside = (values[source] < low.astype(object)) | (values[source] > high.astype(object))
+        for unit in np.flatnonzero(is_outside).tolist():
             yield from between([((source, unit), _ONE)], low[unit], high[unit])
         for unit in relaxed:
             if math.isfinite(low[unit]) and math.isfinite(high[unit]) and low[unit] < high[unit]:
@@ -141,7 +140,10 @@ class _ExactNode:
 def decide_exactly(
     context: Context, bounds: Bounds, phases: Mapping[int, Mask], required: Indices, start: Floats
 ) -> Refuted | Unsettled | list[Fraction]:
-    """A list is an input at which the required margins hold. With no open unit, only a ball leaves it Unsettled."""
+    """Decide whether the required margins can be met with these phases. A list is an input that meets them.
+
+    With no open unit, only a ball can leave the answer Unsettled.
+    """
     problem, node = context.problem, _ExactNode(context, bounds, phases, start)
     cuts = [Cut([((problem.graph.last, m), _ONE)], Fraction(0), bool(problem.strict[m])) for m in required.tolist()]
     tangents = itertools.count()

@@ -174,10 +174,8 @@ class LpTree:
         """A decision ends in doubt. A bracket stays as wide as this leaf needs, unless a smaller box would help."""
         query, network = self._context.query, self._context.judge.network
         if self._context.has_coupled:
-            raise Undecided(
-                "no phase is left to split, and the linear bounds on its products or Softmax are too loose on a region"
-                " this large; --engine bisect splits the region"
-            )
+            cause = "no phase is left to split, and the linear bounds on its products or Softmax are too loose"
+            raise Undecided(cause if self._bounds.ball else f"{cause}; --engine bisect splits the inputs instead")
         if query.is_minimising:
             query.level = min(query.level, math.nextafter(bound, -math.inf))
             return

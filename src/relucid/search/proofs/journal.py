@@ -24,7 +24,6 @@ from relucid.core.errors import Undecided
 from relucid.core.limits import MAX_CERTIFICATE_BYTES
 from relucid.encoding.units import ActivationRows
 from relucid.formats.certificate import Kind
-from relucid.ops import Maximum
 from relucid.search.proofs.steps import Nogood, ProofStep, Unit, as_bits, of_nogoods
 from relucid.spec.problem import Gate, Problem
 from relucid.spec.regions import Box
@@ -57,8 +56,13 @@ class ProofJournal:
             raise Undecided(f"the certificate would be larger than {MAX_CERTIFICATE_BYTES >> 20} MiB")
 
 
+def _without_gaps(bits: int) -> int:
+    """All bits from the lowest that is set to the highest, since the checker keeps an activation to one interval."""
+    return (1 << bits.bit_length()) - (bits & -bits)
+
+
 def _lemmas(claim: Claim, node: int, proofs: list[tuple[int, float, ProofStep]]) -> list[ProofStep]:
-    """From each element, sign and proof: a step that awaits its last child, unless there are none."""
+    """A step of lemmas that awaits its last child, or no step. Each lemma is an element, a sign and its proof."""
     if not proofs:
         return []
     elements, signs, steps = zip(*proofs, strict=True)
@@ -69,7 +73,7 @@ def _lemmas(claim: Claim, node: int, proofs: list[tuple[int, float, ProofStep]])
 
 @dataclass(eq=False)
 class RegionNotes:
-    """A set of margins, in the claim's numbering, names a conjunction."""
+    """The notes on one region. A conjunction is named by the set of its margins, in the claim's numbering."""
 
     journal: ProofJournal
     problem: Problem
@@ -113,7 +117,7 @@ class RegionNotes:
 
 @dataclass(eq=False)
 class Notes:
-    """On one attempt to refute a conjunction."""
+    """The notes on one attempt to refute a conjunction."""
 
     region: RegionNotes
     required: Indices
@@ -134,7 +138,7 @@ class Notes:
             root, own = bounds.phases[node.id], phases[node.id]
             for unit in np.flatnonzero((own != root).any(axis=1)).tolist():
                 bits = as_bits(own[unit])
-                run = bits if isinstance(op, Maximum) else (1 << bits.bit_length()) - (bits & -bits)
+                run = bits if op.as_maximum else _without_gaps(bits)
                 kept[node.id, unit, as_bits(root[unit])] = run
         kept = {unit: bits for unit, bits in kept.items() if unit[2] & ~bits}
         if all(kept.values()):
@@ -146,7 +150,7 @@ class Notes:
         self.lemmas += _lemmas(self.region.journal.claim, node, leaves)
 
     def multipliers(self, relaxation: Relaxation, duals: Floats, cost: Floats | None = None) -> tuple[Indices, Floats]:
-        """`cost` is needed only if it is on an element."""
+        """An LP's duals as the checker's slots and their values. `cost` is needed only if it is on an element."""
         claim, encoding, lp = self.region.journal.claim, relaxation.encoding, relaxation.lp
         cost = np.zeros(encoding.rows.width) if cost is None else cost
         duals, owners = lp.bound_terms(cost, duals)[0], np.full(encoding.rows.width, -1)
@@ -191,7 +195,7 @@ class _NotedDual(Dual):
         return super().roots(weights, bound)
 
     def release_costs(self, improved: Improved, rows: Indices, entries: Indices) -> Floats:
-        """So no conflict is learnt: what it cut off would have no multipliers."""
+        """Infinite, so that no conflict is learnt: a subproblem that one cut off would have no multipliers."""
         return np.full(len(rows), np.inf)
 
     def improve(self, batch: Subproblems, effort: Effort, level: float, budget: Budget) -> Improved:

@@ -24,7 +24,6 @@ from relucid.core.errors import Undecided
 from relucid.formats.certificate import MOST_ROUNDS, Kind, Proof
 from relucid.graph.graph import INPUT, Graph
 from relucid.graph.intervals import Intervals
-from relucid.ops import Maximum
 from relucid.ops.operator import open_units
 from relucid.search import heuristics
 from relucid.search.branch.exact import Refuted, decide_exactly
@@ -102,7 +101,8 @@ class Prover:
             step = bounded(step, MOST_ROUNDS)
         for side, (ends, implied) in enumerate(zip((case.low, case.high), box.outer, strict=True)):
             for index in np.flatnonzero(np.isinf(ends[0, claim.inputs])).tolist():
-                cut = implied[index] + (2 * side - 1) * _FENCE * (1 + abs(implied[index]))
+                outwards = 1 if side else -1
+                cut = implied[index] + outwards * _FENCE * (1 + abs(implied[index]))
                 step = ProofStep(Kind.SPLIT, index, (step, ProofStep()) if side else (ProofStep(), step), cut)
         return step
 
@@ -137,7 +137,7 @@ class Prover:
         return bounded(_after(notes.lemmas, self._of_conjunctions(clause, notes)))
 
     def _of_conjunctions(self, clause: Clause, notes: RegionNotes) -> ProofStep:
-        """A gap in the notes becomes a bare leaf."""
+        """The tree of cases that the notes record. A gap in them becomes a bare leaf."""
         root, known = ProofStep(), set(notes.margins.tolist())
         stack = [(root, clause)]
         while stack:
@@ -191,16 +191,18 @@ class Prover:
         return sum((block.sizes.sum(axis=0) for source, block in blocks if source == INPUT), np.full(1, 1e-9))
 
     def _by_bisection(self, done: int, case: Cases) -> ProofStep | None:
-        """Most such leaves are near misses, which bounding once more on the clipped box closes."""
+        """Mend a leaf of a bisection that has been mended `done` times, or give None if that no longer pays.
+
+        Most such leaves are near misses, which bounding once more on the clipped box closes.
+        """
         if not done:
             return bounded(ProofStep(bisections=1))
         count = sum(len(open_units(each)) for each in self._phases(case).values())
         low, high = case.low[0, self._claim.inputs], case.high[0, self._claim.inputs]
         axis = int(((high - low) * self._influence).argmax())
         middle = low[axis] / 2 + high[axis] / 2
-        if done > heuristics.LEAST_BISECTIONS + count // heuristics.UNITS_PER_BISECTION or not (
-            count and low[axis] < middle < high[axis]
-        ):
+        allowed = heuristics.LEAST_BISECTIONS + count // heuristics.UNITS_PER_BISECTION
+        if done > allowed or count == 0 or not low[axis] < middle < high[axis]:
             return None
         halves = bounded(ProofStep(bisections=done + 1)), bounded(ProofStep(bisections=done + 1))
         return ProofStep(Kind.SPLIT, axis, halves, middle)
@@ -213,10 +215,10 @@ class Prover:
         claim, phases = self._claim, {}
         for node, op in claim.graph.nonlinear():
             source = claim.spans[node.sources[0]]
-            is_pool = isinstance(op, Maximum)
-            phases[node.id] = (
-                case.winners(claim, node)[0] if is_pool else op.phases(case.low[0, source], case.high[0, source])
-            )
+            if activation := op.as_activation:
+                phases[node.id] = activation.phases(case.low[0, source], case.high[0, source])
+            else:
+                phases[node.id] = case.winners(claim, node)[0]
         return phases
 
     def _beyond_box(self, clause: Clause, case: Cases) -> tuple[Box, Indices]:
@@ -260,7 +262,7 @@ class Prover:
         return steps[0]
 
     def _by_rationals(self, clause: Clause, case: Cases) -> ProofStep:
-        """Or else split, so that in the end every unit is linear."""
+        """A leaf with rational multipliers, or else a split, so that in the end every unit is linear."""
         claim, phases, (box, margins) = self._claim, self._phases(case), self._beyond_box(clause, case)
         if claim.network.arithmetic == "real":
             known = self._intervals(claim.graph, case)
@@ -275,7 +277,8 @@ class Prover:
         if clause.disjunctions:
             return _opening(clause, min(range(len(clause.disjunctions)), key=lambda k: len(clause.disjunctions[k])))
         for node, table in phases.items():
-            for unit in open_units(table)[:1].tolist():
+            if len(units := open_units(table)):
+                unit = int(units[0])
                 first = table[unit] & (np.cumsum(table[unit]) <= table[unit].sum() // 2)
                 return phase_split(claim, node, unit, as_bits(first), (ProofStep(), ProofStep()))
         raise Undecided("a margin is within the checker's allowance for rounding")

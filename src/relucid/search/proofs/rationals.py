@@ -13,7 +13,6 @@ from relucid.core.arrays import Mask
 from relucid.core.budget import Budget
 from relucid.formats.certificate import Kind
 from relucid.graph.graph import INPUT
-from relucid.ops import Affine, Maximum, PiecewiseLinear
 from relucid.search.branch.exact import Cut, between
 from relucid.search.proofs.steps import ProofStep
 from relucid.solvers.simplex import Simplex
@@ -26,27 +25,30 @@ def exact_leaf(claim: Claim, phases: Mapping[int, Mask], conflict: Iterable[tupl
     multipliers, tied = np.zeros(claim.slot_count, object), np.zeros(claim.element_count, object)
     for cut, factor in conflict:
         *arguments, ((node, unit), weight) = sorted(cut.terms)
-        (tied if arguments else multipliers)[claim.spans[node].start + unit] += factor * weight
+        target = tied if arguments else multipliers
+        target[claim.spans[node].start + unit] += factor * weight
         for (_, index), weight in arguments:
-            op = claim.nodes[node].op
-            place = unit * op.groups.shape[1] + (op.groups[unit] == index).argmax() if isinstance(op, Maximum) else unit
+            place = unit
+            if pool := claim.nodes[node].op.as_maximum:
+                place = unit * pool.groups.shape[1] + int((pool.groups[unit] == index).argmax())
             multipliers[claim.arguments[node].start + place] += factor * weight
-    a = multipliers[: claim.element_count] + tied
+    weights = multipliers[: claim.element_count] + tied  # on every element; they are passed back to the inputs
     for owner in reversed(claim.graph.nodes):
-        own, source = a[claim.spans[owner.id]], a[claim.spans[owner.sources[0]]]
-        if isinstance(owner.op, Affine):
-            for each, part in zip(owner.sources, owner.op.transpose(own[:, None]) if own.any() else (), strict=False):
-                a[claim.spans[each]] += part[:, 0]
+        own, source = weights[claim.spans[owner.id]], weights[claim.spans[owner.sources[0]]]
+        if affine := owner.op.as_affine:
+            if own.any():
+                for each, part in zip(owner.sources, affine.transpose(own[:, None]), strict=True):
+                    weights[claim.spans[each]] += part[:, 0]
             continue
         # The weights on an open unit have cancelled, so what is left goes through units with one phase.
         passed, fixed = multipliers[claim.arguments[owner.id]].reshape(owner.size, -1), np.flatnonzero(own)
         phase = phases[owner.id][fixed].argmax(axis=1) if len(fixed) else fixed
-        if isinstance(owner.op, Maximum):
+        if pool := owner.op.as_maximum:
             passed[fixed, phase] += own[fixed]
-            np.add.at(source, owner.op.groups, passed)
+            np.add.at(source, pool.groups, passed)
         else:
-            assert isinstance(owner.op, PiecewiseLinear)
-            passed[fixed, 0] += own[fixed] * owner.op.piece(phase, own)[0]
+            assert owner.op.as_pieces
+            passed[fixed, 0] += own[fixed] * owner.op.as_pieces.piece(phase, own)[0]
             source += passed[:, 0]
     return ProofStep(Kind.EXACT, slots=(slots := np.flatnonzero(multipliers)), values=multipliers[slots])
 
@@ -72,7 +74,9 @@ def by_range(claim: Claim, clause: Clause, case: Cases) -> ProofStep | None:
             place = claim.network.elements([variable])
             element = int(place.nodes[0]), int(place.positions[0])
             end = float((case.low if weight > 0 else case.high)[0, claim.spans[element[0]].start + element[1]])
-            if end >= comparison.limit / weight if weight > 0 else end <= comparison.limit / weight:
+            threshold = comparison.limit / weight
+            is_ruled_out = end >= threshold if weight > 0 else end <= threshold
+            if is_ruled_out:
                 return exact_leaf(claim, {}, [(_met(claim, margin), _ONE), (Cut([(element, -weight)], _ONE), _ONE)])
     return None
 

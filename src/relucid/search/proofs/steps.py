@@ -14,7 +14,6 @@ from relucid.checker.claim import Claim
 from relucid.core.arrays import Array, Mask
 from relucid.core.budget import Budget
 from relucid.formats.certificate import STEP, Kind, Proof
-from relucid.ops import Maximum, PiecewiseLinear
 
 if TYPE_CHECKING:
     from relucid.kernels.explorer import OpenBox, Outcome
@@ -63,7 +62,8 @@ def flattened(roots: list[ProofStep]) -> tuple[Proof, list[ProofStep]]:
         order += step.children
         entries = 0, 0, 0
         if step.slots is not None and step.values is not None:
-            entries = len(step.slots), start_of(step.slots, 0), start_of(step.values, 1 + (step.kind == Kind.EXACT))
+            pool = 2 if step.kind == Kind.EXACT else 1
+            entries = len(step.slots), start_of(step.slots, 0), start_of(step.values, pool)
         table.append((step.kind.value, step.subject, len(step.children), *entries, step.cut))
     rationals = tuple(Fraction(number) for array in pools[2] for number in array)
     return Proof(np.array(table, STEP), np.concatenate(pools[0]), np.concatenate(pools[1]), rationals), order
@@ -94,15 +94,15 @@ def as_bits(phases: Mask) -> int:
 def phase_split(claim: Claim, node: int, position: int, first: int, halves: Sequence[ProofStep]) -> ProofStep:
     """The first half has the phases in `first`. For an activation, those are the lowest of the phases that are left."""
     owner = claim.nodes[node]
-    if isinstance(owner.op, Maximum):
-        size = owner.op.groups.shape[1]
+    if pool := owner.op.as_maximum:
+        size = pool.groups.shape[1]
         slots = claim.arguments[node].start + position * size + np.flatnonzero([first >> k & 1 for k in range(size)])
         return ProofStep(
             Kind.POOL, claim.spans[node].start + position, halves, slots=slots, values=np.zeros(len(slots))
         )
-    assert isinstance(owner.op, PiecewiseLinear)
+    assert owner.op.as_pieces
     argument = claim.spans[owner.sources[0]].start + position
-    return ProofStep(Kind.SPLIT, argument, halves, owner.op.breakpoints[first.bit_length() - 1])
+    return ProofStep(Kind.SPLIT, argument, halves, owner.op.as_pieces.breakpoints[first.bit_length() - 1])
 
 
 class Nogood(NamedTuple):
@@ -146,11 +146,12 @@ def _within(nogood: Nogood, unit: Unit, half: int) -> Nogood:
 def _first_half(claim: Claim, unit: Unit, whole: int, wanted: list[int]) -> int:
     """A split that cuts through as few of the `wanted` sets as it can."""
     counts = Counter(wanted)
-    if isinstance(claim.nodes[unit[0]].op, Maximum):
+    if claim.nodes[unit[0]].op.as_maximum:
         halves, joined = list(counts), wanted[0]
         while (more := next((each for each in counts if each & joined and each & ~joined), 0)) != 0:
             joined |= more
-        halves += [joined] * (joined != whole)
+        if joined != whole:
+            halves.append(joined)
     else:
         halves = [whole & ((1 << k) - 1) for k in range(1, whole.bit_length()) if whole >> (k - 1) & 1]
     return min(halves, key=lambda half: sum(count for each, count in counts.items() if each & half and each & ~half))

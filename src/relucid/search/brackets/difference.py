@@ -1,0 +1,92 @@
+"""The largest difference between the outputs of two networks."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+from relucid.core.errors import Undecided
+from relucid.core.result import Witness
+from relucid.core.text import text_down, text_up
+from relucid.search.brackets.job import Bracketing, narrowest
+from relucid.search.brackets.largest import Largest
+from relucid.search.brackets.probing import Probing
+from relucid.search.context import Context, Search
+from relucid.search.solve import semantics
+from relucid.spec.formula import ZERO, all_of
+from relucid.spec.pair import apart, is_one_network
+from relucid.spec.regions import Box, Region
+
+
+def _has_same_input(one: Witness, other: Witness) -> bool:
+    return one.exact_inputs == other.exact_inputs and bool((one.inputs == other.inputs).all())
+
+
+@dataclass(eq=False)
+class _Difference(Bracketing):
+    """The largest difference between the outputs of a pair of networks."""
+
+    regions: list[Region]
+
+    def measuring(self, box: Box) -> Region:
+        """Its goal's value is the largest difference negated."""
+        return Region(box, apart(self.network, ZERO))
+
+    def describe(self, lower: float, upper: float) -> str:
+        if is_one_network(self.network):
+            return "The networks compute the same, so they never differ."
+        found = f"An input makes the networks differ by {text_down(lower)}; none" if lower else "No input"
+        return f"{found} makes them differ by more than {text_up(upper)}, {semantics(self.network)}."
+
+
+@dataclass(eq=False)
+class LargestDifference(_Difference, Largest):
+    """Over plain boxes."""
+
+    def search(self) -> Search:
+        if is_one_network(self.network):
+            self._proved = 0.0
+        else:
+            yield from self.minimise([self.measuring(region.box) for region in self.regions])
+
+    def ends(self) -> tuple[float, float, Witness | None]:
+        lower, upper, witness = super().ends()
+        return max(0.0, lower), upper, witness
+
+
+@dataclass(eq=False)
+class LargestDifferenceByProbes(_Difference, Probing):
+    """Over regions with comparisons among their inputs. A size is a tolerance negated."""
+
+    def search(self) -> Search:
+        contexts = (
+            Context.of(network, self.measuring(region.box), self.query)
+            for region in self.regions
+            for network in self.network.executions
+        )
+        start = min(0.0, *(context.least_value(context.bounds) for context in contexts))
+        if not math.isfinite(start):
+            raise Undecided("the bounds on the networks' outputs overflow")
+        self._lower, self._is_start_safe = start, not self.network.uncovered
+        if start < 0:
+            yield from self.between(start, 0.0)
+
+    def ends(self) -> tuple[float, float, Witness | None]:
+        size, witness = self._nearest
+        return max(0.0, -size), 0.0 - self._lower if self._is_start_safe else math.inf, witness
+
+    def regions_at(self, size: float) -> list[Region]:
+        unwanted = apart(self.network, -Fraction(size))
+        return [replace(region, rest=all_of([region.rest, unwanted])) for region in self.regions]
+
+    def size_of(self, witness: Witness, size: float) -> tuple[float, Witness]:
+        point = witness.inputs.ravel().astype(float)
+        for region in self.regions:
+            context = Context.of(self.network, self.measuring(region.box), self.query)
+            measured = context.judge.measure(point)
+            # Measuring rounds the point into the box, and only the witness itself is known to be in the region.
+            if measured and _has_same_input(measured[0], witness):
+                self.tolerance = max(self.tolerance, narrowest(context, witness, measured[1]))
+                return min(size, measured[1]), witness
+        return size, witness

@@ -1,0 +1,66 @@
+"""What every bracket has: two ends that are valid at any moment, and a result made from them."""
+
+from __future__ import annotations
+
+import math
+import time
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from relucid.bounding.backsub import back_substitute
+from relucid.core.errors import OutOfTime, Undecided
+from relucid.core.result import Bracket, BracketVerdict, Witness
+from relucid.graph.execution import Contradiction, rounds_by_default
+from relucid.search import heuristics
+from relucid.search.context import Context, Search
+from relucid.search.solve import ON_TOLERANCES, ONLY_OVER_THE_REALS, Job
+
+
+def narrowest(context: Context, witness: Witness, value: float) -> float:
+    """About how narrow a bracket the runtime's rounding allows, at a witness where the goal has this value."""
+    if not context.judge.network.arithmetic.startswith("float"):
+        return 0.0
+    point = witness.inputs.ravel().astype(float)
+    slack = value - context.least_value(back_substitute(context.problem.graph, (point, point), None, context.budget))
+    return heuristics.SLACKS_OF_ROOM * slack if math.isfinite(slack) else 0.0
+
+
+@dataclass(eq=False)
+class Bracketing(Job, ABC):
+    tolerance: float
+
+    @abstractmethod
+    def ends(self) -> tuple[float, float, Witness | None]:
+        """The lower and the upper end as they stand, and the input that attains one of them."""
+
+    @abstractmethod
+    def describe(self, lower: float, upper: float) -> str: ...
+
+    @abstractmethod
+    def search(self) -> Search: ...
+
+    def run(self) -> Bracket:
+        try:
+            self.drive(self.search())
+        except OutOfTime:
+            return self.stopped()
+        except Undecided as doubt:
+            return self._bracket("unknown", f" The search gave up: {doubt}.")
+        return self._bracket("converged", "")
+
+    def stopped(self) -> Bracket:
+        return self._bracket("timed-out", " Time ran out before the bracket closed.")
+
+    def _bracket(self, verdict: BracketVerdict, remark: str) -> Bracket:
+        (lower, upper, witness), query = self.ends(), self.query
+        if lower > upper:
+            raise Contradiction("the proved end of a bracket")
+        if verdict == "unknown" and rounds_by_default(self.network):
+            remark += ONLY_OVER_THE_REALS
+        reason = self.network.labelled(self.describe(lower, upper) + remark)
+        if query.rests_on_tolerances:
+            reason += ON_TOLERANCES
+        details = witness, self.network.arithmetic, query.rests_on_tolerances, dict(query.statistics)
+        return Bracket(
+            verdict, reason, time.perf_counter() - self.started, *details, lower=float(lower), upper=float(upper)
+        )

@@ -1,0 +1,1 @@
+"""What a network does at one input, in onnxruntime and over the reals. `witness.Judge` weighs the two."""

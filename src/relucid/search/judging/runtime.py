@@ -1,0 +1,82 @@
+"""A problem at single inputs, as onnxruntime computes them from the user's own file."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import cached_property
+
+import numpy as np
+
+from relucid.core.arrays import Array, Floats
+from relucid.core.result import Witness
+from relucid.core.rounding import TINY, gamma
+from relucid.graph.network import Network
+from relucid.ops.maps import Sparse
+from relucid.search.judging.reals import margin_of
+from relucid.spec.problem import Problem
+
+# Values of `Witness.replays`. A witness with one of the last two is kept in reserve while a better one is sought.
+FUSED, AS_WRITTEN, BY_ROUNDING = "fused", "as written", "by rounding"
+
+
+@dataclass(frozen=True, eq=False)
+class InTheRuntime:
+    network: Network
+    problem: Problem
+
+    def least_values(self, points: Floats) -> Floats:
+        """A lower bound on the goal's value in onnxruntime at each of these points, [input, point]."""
+        network, values = self.network, np.full(points.shape[1], np.inf)
+        inputs, (weights, limits) = points.T.astype(network.element_type, order="C"), self._on_ports
+        absolute = weights.with_weights(np.abs(weights.weights))
+        for replay in filter(None, (network.replay, network.replay_as_written)):
+            ports = np.hstack([inputs, [replay(each) for each in inputs]], dtype=float).T
+            error = gamma(len(ports)) * (absolute.apply(np.abs(ports)) + np.abs(limits)) + TINY
+            values = np.fmin(values, self.problem.goal.value(weights.apply(ports) - limits - error))
+        return values
+
+    @cached_property
+    def _on_ports(self) -> tuple[Sparse, Floats]:
+        """The comparisons' left sides, as a map of X followed by Y, and their limits."""
+        comparisons, inputs = self.problem.comparisons, self.network.graph.input_size
+        starts = {"X": 0, "Y": inputs}
+        terms = [(row, starts[name] + i, w) for row, each in enumerate(comparisons) for (name, i), w in each.terms]
+        rows, columns, weights = np.array(terms, dtype=float).reshape(-1, 3).T
+        shape = len(comparisons), inputs + len(self.network.variables["Y"])
+        limits = np.array([[each.limit] for each in comparisons], dtype=float)
+        return Sparse(weights, rows.astype(np.intp), columns.astype(np.intp), *shape), limits
+
+    def as_written(self, witness: Witness) -> Witness:
+        """The same input, with the outputs of the graph as it is written, with no fused kernels."""
+        if self.network.replay_as_written is None:
+            return witness
+        outputs = self.network.replay_as_written(witness.inputs.ravel()).reshape(witness.outputs.shape)
+        return replace(witness, outputs=outputs, replays=(AS_WRITTEN,))
+
+    def shows(self, witness: Witness) -> bool:
+        """Whether the goal holds of these inputs and outputs, with no tolerance."""
+        is_finite = bool(np.isfinite(witness.outputs).all())
+        return is_finite and self.problem.goal.holds(self.problem.met(self.margins(witness)))
+
+    def margins(self, witness: Witness) -> Array:
+        values = {"X": witness.inputs.ravel().tolist(), "Y": witness.outputs.ravel().tolist()}
+        return np.array([margin_of(comparison, values) for comparison in self.problem.comparisons], dtype=object)
+
+    @cached_property
+    def box(self) -> tuple[Array, Array] | None:
+        """The least and greatest value of each input in the runtime's type, or None if some input has none."""
+        box, dtype = self.problem.box, np.dtype(self.network.element_type)
+        ends = []
+        for outer, inwards in zip(box.outer, (np.inf, -np.inf), strict=True):
+            largest = np.finfo(dtype).max
+            end = np.clip(outer, -largest, largest).astype(dtype)
+            for index in self.problem.free_inputs.tolist():
+                if not box.contains(index, Fraction(float(end[index]))):
+                    end[index] = np.nextafter(end[index], dtype.type(inwards))
+                    if not (np.isfinite(end[index]) and box.contains(index, Fraction(float(end[index])))):
+                        return None
+            ends.append(end)
+        pinned = np.setdiff1d(np.arange(len(box.lower)), self.problem.free_inputs, assume_unique=True)
+        ends[0][pinned] = ends[1][pinned] = np.array([box.lower[index] for index in pinned], dtype=np.float64)
+        return (ends[0], ends[1]) if np.isfinite(ends).all() else None
