@@ -105,8 +105,8 @@ class Bisector:
             if not halves:
                 after = f" after {choice.splits} splits" if choice.splits else ""
                 raise Undecided(f"the {choice.name} domain{after} does not rule out the unwanted behaviour")
-            del cells[cell]
             cells.update(dict.fromkeys(halves))
+            del cells[cell]
             return Division(halves)
 
         queue = PartQueue[OpenPart[Cell]](self._budget, [lambda part: -part.share], oldest_wins_ties=True)
