@@ -145,11 +145,26 @@ def test_an_answer_is_not_kept_if_its_file_changed_during_the_run(monkeypatch):
     assert outline(run()) == "SAT unsat unsat"
 
 
+def keep(key, result):
+    finished = Finished("out.csv")
+    finished.begin()
+    finished.put(key, result)
+
+
+def test_a_row_that_crashed_the_caller_goes_to_a_worker_next_time():
+    script = (  # only the caller has this patch
+        "import os, relucid.api.batch as b, relucid.api.options as o; o.available_cores = lambda: 2\n"
+        "b.decision = lambda *_: os._exit(9)\n"
+        "b.batch('instances.csv', 'out.csv', engine='planet')"
+    )
+    assert [subprocess.run([sys.executable, "-c", script]).returncode for _ in range(2)] == [9, 0]
+
+
 def test_every_kind_of_witness_reads_back():
     values, exact = np.array([[0.1, np.inf]], np.float16), (Fraction(1, 3), Fraction(10**5000))
     witness = Witness(values, values[0], "real", exact, ("fused",), {"ratio": Assignment("real", values, exact)})
     Path("out.csv").touch()
-    Finished("out.csv").put("key", Result("sat", "", 1.0, witness, statistics={"boxes": np.int64(3)}))
+    keep("key", Result("sat", "", 1.0, witness, statistics={"boxes": np.int64(3)}))
     read = Finished("out.csv").get("key")
     assert read.witness.inputs.dtype == np.float16 and read.statistics == {"boxes": 3}
     np.testing.assert_equal(asdict(read.witness), asdict(witness))
@@ -158,10 +173,10 @@ def test_every_kind_of_witness_reads_back():
 def test_a_long_answer_reads_back_and_so_does_one_after_a_line_that_was_cut_short():
     values = np.random.default_rng(0).random(20_000)
     Path("out.csv").touch()
-    Finished("out.csv").put("long", Result("sat", "", 1.0, Witness(values, values[:1], "float64")))
+    keep("long", Result("sat", "", 1.0, Witness(values, values[:1], "float64")))
     with open(".out.csv.resume/answers.csv", "a") as file:
         file.write('cut,3,"{""verd')
-    Finished("out.csv").put("next", Result("unsat", "", 2.0))
+    keep("next", Result("unsat", "", 2.0))
     finished = Finished("out.csv")
     assert (finished.get("long").witness.inputs == values).all()
     assert finished.get("cut") is None and finished.get("next").seconds == 2

@@ -198,12 +198,15 @@ def batch(
     earlier = None if out is None else _EarlierAnswers(out, questions, settings)
     known = [earlier.recall(question) if earlier else None for question in questions]
     missing = [question for question, row in zip(questions, known, strict=True) if row is None]
-    are_small = all(question.is_small for question in missing)
+    may_have_crashed = earlier is not None and earlier.finished.was_cut_short  # and the same row would do it again
+    suits_caller = not may_have_crashed and all(question.is_small for question in missing)
     with (
-        Workers(_RowRunner(), _RowQuery.failed, settings, suits_caller=are_small) as workers,
+        Workers(_RowRunner(), _RowQuery.failed, settings, suits_caller=suits_caller) as workers,
         workers.outputs(missing, earlier.keep if earlier else None) as fresh,
         nullcontext() if out is None else writing_results(out) as append,
     ):
+        if earlier:
+            earlier.finished.begin()
         for recalled in known:
             row = next(fresh) if recalled is None else recalled
             rows.append(row)

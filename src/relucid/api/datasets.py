@@ -153,7 +153,8 @@ def robust_dataset(
         return _Sample(index, own.label, names[own.label], predicted, samples.take(slice(index, index + 1)))
 
     # Looking at every sample first means that a bad one is refused at once.
-    chosen = [each for each in map(sample, range(len(samples.values))[:limit]) if each.position != target]
+    first_samples = [sample(index) for index in range(len(samples.values))[:limit]]
+    chosen = [each for each in first_samples if each.position != target]
     if not chosen:
         raise InputError(f"every sample is of the target class, {noise.target}")
     settings = replace(settings, timeout=settings.timeout_or(DEFAULT_SECONDS_PER_SAMPLE))

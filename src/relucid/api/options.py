@@ -105,7 +105,7 @@ def split_off(names: Container[str], options: Mapping[str, Any]) -> tuple[dict[s
     return own, Options(**{name: value for name, value in options.items() if name not in own})
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Options:
     """`SearchOptions`, checked. The last two fields are set by the functions that run many queries."""
 

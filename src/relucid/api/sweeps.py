@@ -49,12 +49,15 @@ class Question:
 
 
 class Sweep:
+    """A family of queries. Its boundary is the delta or the epsilon at which the verdict turns."""
+
     name: str
     identity: str  # changes whenever the queries do
     boxes: Boxes  # cover the inputs of all queries, as the model itself takes them
     description: str
 
     def boundaries(self) -> list[Question]:
+        """The queries that bracket the boundary."""
         return []
 
     def questions(self, boundary: tuple[float, float] | None) -> list[Question]:
@@ -115,7 +118,8 @@ class EpsilonSweep(Sweep):
             with located(f"test sample {index}"):
                 label = None if test.labels is None else int(test.labels[index])
                 own = Defence.of(asked, around, test, index, label, target)
-            if target != own.label == own.original.outputs.argmax():
+            is_right = own.label == own.original.outputs.argmax()
+            if is_right and own.label != target:
                 image = {"input": own.original.inputs, "label": own.names[own.label]}
                 self._images[f"image {index}"] = vars(noise) | reading.of_model | image
             if len(self._images) == count:

@@ -3,7 +3,8 @@
 import argparse
 import importlib
 from collections.abc import Callable
-from typing import NoReturn
+from functools import partial
+from typing import Any, NoReturn
 
 import relucid
 from relucid.core.errors import InputError
@@ -23,6 +24,14 @@ _COMMANDS = {  # by module, in the order of --help
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        # Each `add_argument` makes a formatter. Without a width, that imports shutil to measure the terminal.
+        super().__init__(formatter_class=partial(argparse.HelpFormatter, width=80), **settings)
+
+    def format_help(self) -> str:
+        self.formatter_class = argparse.HelpFormatter
+        return super().format_help()
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see '{self.prog} --help')")
 
@@ -32,8 +41,8 @@ def _with_plain_range(arguments: list[str]) -> list[str]:
     if "--range" not in arguments[:-1]:
         return arguments
     at = arguments.index("--range") + 1
-    low, high, *rest = [*arguments[at].split(",", 1), *arguments[at + 1 :], ""]
-    return [*arguments[:at], f" {low}", f" {high}", *rest[:-1]]
+    words = [*arguments[at].split(",", 1), *arguments[at + 1 :]]
+    return [*arguments[:at], *(f" {end}" for end in words[:2]), *words[2:]]
 
 
 def _add_traceback(parser: argparse.ArgumentParser) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from argparse import Namespace
 from collections import Counter
 from pathlib import Path
@@ -10,12 +9,7 @@ from pathlib import Path
 import relucid
 from relucid.cli import expectations, output
 from relucid.cli.progress import ProgressBar
-from relucid.cli.shared import (
-    AddCommand,
-    add_search_options,
-    say,
-    search_options,
-)
+from relucid.cli.shared import AddCommand, add_search_options, say, search_options
 from relucid.core.summaries import tally
 
 
@@ -48,10 +42,11 @@ def batch(options: Namespace) -> None:
     names = (f"row {number}: {row.network} {row.property}" for number, row in enumerate(rows, 1))
     expectations.judge(options, list(zip(names, rows, strict=True)), files)
     if options.json:
-        print(json.dumps({"format_version": output.JSON_VERSION, "rows": [output.row_as_json(row) for row in rows]}))
+        output.print_json({"format_version": output.JSON_VERSION, "rows": [output.row_as_json(row) for row in rows]})
     for line in tally((row.verdict, row.reason) for row in rows if row.result is not None):
         say(line)
     if resumed := sum(row.is_resumed for row in rows):
         say(f"Took over {resumed} of {len(rows)} rows from a run that was cut short.")
     counts = ", ".join(f"{count} {verdict}" for verdict, count in sorted(verdicts.items()))
-    say(f"Wrote {len(rows)} row{'s' * (len(rows) > 1)} to {options.out}: {counts}.")
+    noun = "rows" if len(rows) > 1 else "row"
+    say(f"Wrote {len(rows)} {noun} to {options.out}: {counts}.")

@@ -1,6 +1,5 @@
 """`check`."""
 
-import json
 from argparse import Namespace
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -19,9 +18,10 @@ def check(options: Namespace) -> None:
     line = f"valid: {result.verdict}, {result.arithmetic}" if result.holds else "invalid"
     expectations.judge(options, [(options.query, result if result.holds else replace(result, verdict="invalid"))])
     with suppress(BrokenPipeError):  # the exit status must not depend on the reader
-        print(
-            json.dumps({"format_version": output.JSON_VERSION} | asdict(result)) if options.json else line, flush=True
-        )
+        if options.json:
+            output.print_json({"format_version": output.JSON_VERSION} | asdict(result))
+        else:
+            print(line, flush=True)
         say(result.reason)
     if not result.holds:
         raise SystemExit(1)

@@ -2,19 +2,11 @@
 
 from __future__ import annotations
 
-import json
 from argparse import Namespace
 
 import relucid
 from relucid.cli import expectations, output
-from relucid.cli.shared import (
-    AddCommand,
-    add_query,
-    add_search_options,
-    networks_of,
-    run_search,
-    say,
-)
+from relucid.cli.shared import AddCommand, add_query, add_search_options, networks_of, run_search, say, show
 from relucid.core.options import EXPORT_FORMATS
 
 
@@ -52,6 +44,6 @@ def planet(options: Namespace) -> None:
     expectations.begin(options, options.file)
     result, values = run_search(solve_rlv, options, options.file)
     expectations.judge(options, [(options.file, result)])
-    print(json.dumps(output.as_json(result)) if options.json else output.as_planet_text(result, values), flush=True)
+    show(result, options, output.as_json, lambda result: output.as_planet_text(result, values))
     if result.verdict not in ("sat", "unsat") or result.rests_on_tolerances:
         say(result.reason)

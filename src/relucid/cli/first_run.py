@@ -6,11 +6,7 @@ from argparse import Namespace
 
 import relucid
 from relucid.cli import output
-from relucid.cli.shared import (
-    AddCommand,
-    announce_compiling,
-    say,
-)
+from relucid.cli.shared import AddCommand, announce_compiling, say
 
 
 def declare(add: AddCommand) -> None:
@@ -26,11 +22,10 @@ def demo(options: Namespace) -> None:
     print("A small convolutional network reads handwritten digits from MNIST (LeCun, Cortes and Burges).", flush=True)
     for step in relucid.demo(options.out):
         answer = step.answer
-        sentence = (
-            output.summary(answer)
-            if isinstance(answer, relucid.RobustnessReport)
-            else f"{answer.verdict}. {answer.reason}"
-        )
+        if isinstance(answer, relucid.RobustnessReport):
+            sentence = output.summary(answer)
+        else:
+            sentence = f"{answer.verdict}. {answer.reason}"
         print(f"\n{step.question}\n  $ relucid {step.command}\n  {sentence} ({answer.seconds:.2f} s)", flush=True)
         if step.picture and step.picture.exists():
             print(f"  Picture: {step.picture}", flush=True)

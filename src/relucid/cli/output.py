@@ -16,6 +16,12 @@ JSON_VERSION = 1
 SHARES = ("certified", "attacked", "undecided")
 
 
+def print_json(fields: object) -> None:
+    import json  # most runs print none
+
+    print(json.dumps(fields), flush=True)
+
+
 def finite(number: float) -> float | None:
     return number if math.isfinite(number) else None  # JSON has no infinity
 
@@ -24,14 +30,20 @@ def as_text(answer: Result | Bracket, with_witness: bool = True) -> str:
     """The VNN-LIB standard's form. A bracket has its two ends after the first line."""
     from relucid.formats.assignments import as_lines  # not at the top, so that --help needs no NumPy
 
-    ends = [f"lower {answer.lower!r}", f"upper {answer.upper!r}"] if isinstance(answer, relucid.Bracket) else []
-    return "\n".join([answer.verdict, *ends, *(as_lines(answer.witness) if answer.witness and with_witness else [])])
+    lines: list[str] = [answer.verdict]
+    if isinstance(answer, relucid.Bracket):
+        lines += [f"lower {answer.lower!r}", f"upper {answer.upper!r}"]
+    if answer.witness and with_witness:
+        lines += as_lines(answer.witness)
+    return "\n".join(lines)
 
 
 def as_planet_text(result: Result, values: Mapping[str, float]) -> str:
     """Planet prints each node's value twice: as its LP found it, and as recomputed. Ours are always recomputed."""
-    valuation = ["", "Valuation:", *(f"- {name}: {value!r} / {value!r}" for name, value in values.items())]
-    return "\n".join([result.verdict.upper(), *(valuation if values else [])])
+    lines = [result.verdict.upper()]
+    if values:
+        lines += ["", "Valuation:", *(f"- {name}: {value!r} / {value!r}" for name, value in values.items())]
+    return "\n".join(lines)
 
 
 def _witness_as_json(witness: Witness) -> dict[str, Any]:
@@ -53,8 +65,11 @@ def _witness_as_json(witness: Witness) -> dict[str, Any]:
         }
     if witness.normalised is not None:
         fields["X_normalised"] = list(map(finite, witness.normalised.ravel().tolist()))
-    fields |= {"replays": witness.replays} if witness.replays else {}
-    return fields | ({"X_exact": list(map(str, witness.exact_inputs))} if witness.exact_inputs else {})
+    if witness.replays:
+        fields["replays"] = witness.replays
+    if witness.exact_inputs:
+        fields["X_exact"] = list(map(str, witness.exact_inputs))
+    return fields
 
 
 def as_json(answer: Result | Bracket) -> dict[str, Any]:
@@ -110,29 +125,20 @@ def table(*rows: Sequence[str]) -> str:
 
 
 def ranges_as_text(ranges: OutputBounds) -> str:
-    ends = zip(
-        *(each.tolist() for each in (ranges.lower, ranges.upper, ranges.attained_lower, ranges.attained_upper)),
-        strict=True,
-    )
-    rows = (
-        [ranges.names[i] if ranges.names else f"Y_{i}", text_down(low), text_up(high), f"{least:g}", f"{most:g}"]
-        for i, (low, high, least, most) in enumerate(ends)
-    )
+    rows = []
+    for index, (low, high) in enumerate(zip(ranges.lower.tolist(), ranges.upper.tolist(), strict=True)):
+        name = ranges.names[index] if ranges.names else f"Y_{index}"
+        least, most = ranges.attained_lower[index], ranges.attained_upper[index]
+        rows.append([name, text_down(low), text_up(high), f"{least:g}", f"{most:g}"])
     return table(["output", "lower", "upper", "attained lower", "attained upper"], *rows)
 
 
 def domains_as_text(results: Sequence[OutputBounds]) -> str:
-    rows = [
-        [
-            each.domain,
-            f"{(each.upper - each.lower).mean():.6g}",
-            " ".join(map(str, each.unstable)),
-            f"{each.seconds:.3f}",
-        ]
-        if each.unstable or each.verdict == "bounded"
-        else [each.domain, each.verdict, "", f"{each.seconds:.3f}"]
-        for each in results
-    ]
+    rows = []
+    for each in results:
+        has_bounds = bool(each.unstable) or each.verdict == "bounded"
+        width = f"{(each.upper - each.lower).mean():.6g}" if has_bounds else each.verdict
+        rows.append([each.domain, width, " ".join(map(str, each.unstable)), f"{each.seconds:.3f}"])
     attained = ["(attained)", f"{max((results[0].attained_upper - results[0].attained_lower).mean(), 0):.6g}", "", ""]
     return table(["domain", "mean width", "unstable by layer", "seconds"], *rows, attained)
 

@@ -63,8 +63,10 @@ def _add_domain_options(parser: ArgumentParser, plot_help: str) -> None:
 
 
 def verify(options: Namespace) -> None:
-    more = given(options, "domain", *_DOMAIN_OPTIONS) if options.domain or not options.plot else {}
-    more |= given(options, "via", "certificate", "serialise_assignments")
+    more = given(options, "via", "certificate", "serialise_assignments")
+    are_only_for_the_plot = options.plot and not options.domain
+    if not are_only_for_the_plot:
+        more |= given(options, "domain", *_DOMAIN_OPTIONS)
     expectations.begin(options, networks_of(options), options.query, options.via)
     result = run_search(relucid.verify, options, networks_of(options), options.query, **more)
     expectations.judge(options, [(options.query, result)])
@@ -94,13 +96,12 @@ def _plot(kind: str, domain: str, options: Namespace) -> None:
     query = networks_of(options), options.query
     settings = given(options, *_DOMAIN_OPTIONS, "threads", "arithmetic") | {"out": options.plot}
     settings["timeout"] = options.timeout if domain == "all" and kind != "bisection" else time_left(options)
+    if domain != "all":
+        settings |= {"domain": domain} if kind == "bisection" else {"domains": [domain]}
     if kind == "bisection":
-        settings |= {} if domain == "all" else {"domain": domain}
         relucid.plot_bisection(*query, inputs=options.axes, **settings)
+    elif kind == "sets":
+        relucid.plot_sets(*query, outputs=options.axes or (0, 1), **settings)
     else:
-        settings |= {} if domain == "all" else {"domains": [domain]}
-        if kind == "sets":
-            relucid.plot_sets(*query, outputs=options.axes or (0, 1), **settings)
-        else:
-            relucid.plot_relaxation(*query, **settings)
+        relucid.plot_relaxation(*query, **settings)
     say(f"The picture is in {options.plot}.")

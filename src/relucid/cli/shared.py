@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 import math
 import os
 import sys
@@ -79,6 +78,7 @@ def list_of(kind: Callable[[str], T], metavar: str) -> dict[str, Any]:
 
 
 def lists(options: Namespace, *names: str) -> dict[str, list[Any]]:
+    """The options of these names that were declared with `list_of` and given, each as one list."""
     return {name: [each for part in parts for each in part] for name, parts in given(options, *names).items()}
 
 
@@ -87,7 +87,10 @@ def say(message: str) -> None:
 
 
 def show(result: T, options: Namespace, as_json: Callable[[T], object], as_text: Callable[[T], str]) -> None:
-    print(json.dumps(as_json(result)) if options.json else as_text(result), flush=True)
+    if options.json:
+        output.print_json(as_json(result))
+    else:
+        print(as_text(result), flush=True)
 
 
 def announce_compiling() -> None:
@@ -124,7 +127,7 @@ def report_answer(answer: relucid.Result | relucid.Bracket, options: Namespace, 
     is_shortened = may_shorten and is_long and sys.stdout.isatty() and not options.json
     folder = getattr(options, "serialise_assignments", None)
     with_witness = not is_shortened and folder is None
-    print(json.dumps(output.as_json(answer)) if options.json else output.as_text(answer, with_witness), flush=True)
+    show(answer, options, output.as_json, lambda answer: output.as_text(answer, with_witness))
     say(answer.reason)
     if answer.witness and folder is not None:
         say(f"The witness is in {folder}.")
@@ -138,7 +141,8 @@ def networks_of(options: Namespace) -> str | dict[str, str] | None:
     named = {}
     for text in options.network:
         name, separator, path = text.partition("=")
-        if not (separator and name and not os.path.dirname(name) and not os.path.exists(text)):
+        is_named = bool(separator and name) and not os.path.dirname(name) and not os.path.exists(text)
+        if not is_named:  # a path may hold "=" too
             if len(options.network) > 1:
                 raise InputError("only a VNN-LIB 2.0 query takes more than one --network, and then each as NAME=FILE")
             return text
@@ -149,4 +153,5 @@ def networks_of(options: Namespace) -> str | dict[str, str] | None:
 
 
 def given(options: object, *names: str) -> dict[str, Any]:
+    """The attributes of these names that are not None, so that a function's own defaults stand for the others."""
     return {name: getattr(options, name) for name in names if getattr(options, name) is not None}

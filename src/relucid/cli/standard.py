@@ -35,9 +35,8 @@ def vnncomp(options: Namespace) -> None:
 
 
 def declare(add: AddCommand) -> None:
-    group = add(supports, "print a capability, as the VNN-LIB standard asks").add_mutually_exclusive_group(
-        required=True
-    )
+    parser = add(supports, "print a capability, as the VNN-LIB standard asks")
+    group = parser.add_mutually_exclusive_group(required=True)
     for name in capabilities.CAPABILITIES:
         group.add_argument(f"--{name}", dest="capability", action="store_const", const=name)
 

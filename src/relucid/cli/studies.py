@@ -101,7 +101,9 @@ def _study_as_text(result: Study) -> str:
         variant, recipe = score.variant, score.variant.recipe
         sizes = recipe.name, "" if recipe.seed is None else str(recipe.seed), str(variant.units)
         times = f"{variant.accuracy:.2f}%", short(score.seconds), f"{short(score.speed_up)}x"
-        value = "" if score.rne is None else short(score.rne) + "*" * score.is_floored
+        value = "" if score.rne is None else short(score.rne)
+        if score.is_floored:
+            value += "*"
         lines.append((*sizes, *times, f"{score.decided}/{len(score.rows)}", str(score.flips), value))
     note = f"* the {result.measure} did not fall, so the loss is taken as one sample"
     return f"{table(*lines)}\n{note}" if any(score.is_floored for score in result.scores) else table(*lines)
@@ -111,9 +113,9 @@ def _study_as_json(result: Study) -> dict[str, Any]:
     def network(score: Score) -> dict[str, Any]:
         variant = asdict(score.variant)
         figures = given(score, "seconds", "speed_up", "decided", "flips", "is_floored") | {"rne": score.rne}
-        return (
-            variant.pop("recipe") | variant | figures | {"boundary": score.boundary and [*map(finite, score.boundary)]}
-        )
+        recipe = variant.pop("recipe")
+        boundary = None if score.boundary is None else [finite(end) for end in score.boundary]
+        return recipe | variant | figures | {"boundary": boundary}
 
     fields = given(result, "sweep", "measure", "samples", "resumed", "reasons") | {"rows": len(result.rows)}
     files = {"results": str(result.results), "report": str(result.report)}
@@ -128,13 +130,10 @@ def tune(options: Namespace) -> None:
     with StageBar() as bar:
         result = run(options.model, options.data, on_status=bar.show_stage, **settings)
     show(result, options, _tuning_as_json, _tuning_as_text)
-    caveat = " It is another network: its verdicts say nothing about the original." * result.is_reduced
-    for sentence in (
-        *result.reasons,
-        result.summary,
-        *result.remarks,
-        f"Wrote {result.report} and {result.network}.{caveat}",
-    ):
+    written = f"Wrote {result.report} and {result.network}."
+    if result.is_reduced:
+        written += " It is another network: its verdicts say nothing about the original."
+    for sentence in (*result.reasons, result.summary, *result.remarks, written):
         say(sentence)
 
 

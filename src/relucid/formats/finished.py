@@ -76,9 +76,9 @@ class Finished:
         self._folder = self._results.with_name(f".{self._results.name}.resume")
         self._journal = Journal(self._folder / "answers.csv", _COLUMNS, "a batch", "delete it")
         self._earlier: dict[str, str] = {}  # JSON, by key
-        self._is_begun = False
         if not self._results.is_file():  # deleting it is the way to start afresh
             self.discard()
+        self.was_cut_short = os.path.isdir(self._folder)
         with suppress(InputError, OSError):
             self._earlier = {key: answer for key, answer in self._journal.read(_key_and_answer) if answer}
 
@@ -97,15 +97,16 @@ class Finished:
             return _result((self._folder / f"{key}.v{version}.json").read_text(encoding="utf-8"))
         return None
 
+    def begin(self) -> None:
+        """Call this once the results file is open. Rewriting the journal drops a last line that was cut short."""
+        if self._results.is_file():
+            with suppress(InputError):
+                make_folder(self._folder)
+                self._journal.rewrite(_row(key, answer) for key, answer in self._earlier.items())
+
     def put(self, key: str, result: Result) -> None:
-        if not self._results.is_file():
-            return
         answer = json.dumps(asdict(result), default=_encoded)
         with suppress(InputError, OSError):
-            if not self._is_begun:  # rewriting drops a last line that was cut short
-                make_folder(self._folder)
-                self._journal.rewrite(_row(*earlier) for earlier in self._earlier.items())
-                self._is_begun = True
             # A journal past the limit could not be read at all. CSV's quoting at most doubles a text.
             if self._journal.path.stat().st_size + 2 * len(answer) < MAX_TEXT_BYTES:
                 self._journal.append(_row(key, answer))

@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
 
 if TYPE_CHECKING:  # most queries end before they need a helper
@@ -25,11 +24,11 @@ _FIRST_REST_SECONDS = 1.0
 _SHORTEST_CALL_SECONDS, _LONGEST_CALL_SECONDS = 0.2, 2.0
 
 
-@dataclass(frozen=True, eq=False)
 class SharedArgument(Generic[Work]):
     """What many calls need, and none changes. Each worker is sent it once."""
 
-    contents: Work
+    def __init__(self, contents: Work) -> None:
+        self.contents = contents
 
 
 class HelperPool:

@@ -89,7 +89,8 @@ def spanning(bracket: tuple[float, float] | None, offsets: Sequence[float]) -> l
     if not ends:
         raise InputError("the original's boundary was not found in time; raise --timeout, or give the sweep's values")
     low, high = ends[0], ends[-1]
-    below, above = (abs(end) or high - low or 1.0 for end in (low, high))
+    scale_at_zero = high - low if high > low else 1.0
+    below, above = (abs(end) if end != 0 else scale_at_zero for end in (low, high))
     # A loose bracket says little of where the hard queries are, so it gets more values.
     is_loose = 0 < _LOOSE * low < high
     inside = [low * (high / low) ** share for share in (0.25, 0.5, 0.75)] if is_loose else [(low + high) / 2]

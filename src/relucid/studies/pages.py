@@ -28,7 +28,8 @@ def spread(numbers: Iterable[float]) -> str:
     """The median, and the range if there is one."""
     ordered = sorted(numbers)
     least, most = short(ordered[0]), short(ordered[-1])
-    return short(median(ordered)) + f" ({least} to {most})" * (least != most)
+    middle = short(median(ordered))
+    return middle if least == most else f"{middle} ({least} to {most})"
 
 
 def page(template: str, pictures: dict[str, bytes], **values: object) -> bytes:

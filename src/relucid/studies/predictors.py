@@ -44,6 +44,7 @@ class Images:
         return Forecast(unstable, widths / leads if leads else np.inf, proved, effort)
 
     def _forecast(self, network: Network, image: int, epsilon: float, budget: Budget) -> tuple[float, ...]:
+        """For one image: the unstable units, the width of the bounds on the lead, the lead, if proved, the effort."""
         centre, label = self.inputs[image], self.labels[image]
         scores = network.variables.get("scores", network.variables["Y"])
         others = np.delete(np.arange(len(scores)), label)
@@ -64,6 +65,8 @@ class Images:
         first, last = 0, len(epsilons) - 1
         while first < last:
             middle = (first + last) // 2
-            is_easy = self.forecast(network, epsilons[middle], budget).proved > _EASY_SHARE
-            first, last = (middle + 1, last) if is_easy else (first, middle)
+            if self.forecast(network, epsilons[middle], budget).proved > _EASY_SHARE:
+                first = middle + 1
+            else:
+                last = middle
         return epsilons[first]

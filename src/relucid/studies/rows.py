@@ -75,8 +75,10 @@ def _parse(cells: Mapping[str, str]) -> Row:
     sizes = int(cells["units"]), int(cells["parameters"]), float(cells["accuracy"])
     bracket = (float(cells["lower"]), float(cells["upper"])) if cells["lower"] else None
     times = float(cells["seconds"]), int(cells["runs"]), float(cells["timeout"])
-    are_sensible = all(0 <= each < math.inf for each in (*sizes, *times[:2])) and times[2] >= 0
-    if not are_sensible or cells["verdict"] not in _VERDICTS or any(map(math.isnan, bracket or ())):
+    seconds, runs, timeout = times
+    are_sensible = all(0 <= each < math.inf for each in (*sizes, seconds, runs)) and timeout >= 0
+    has_nan = bracket is not None and any(map(math.isnan, bracket))
+    if not are_sensible or has_nan or cells["verdict"] not in _VERDICTS:
         raise ValueError
     return Row(
         Variant(Recipe(cells["method"], number("amount"), bits, seed), *sizes, cells["network_digest"]),

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import onnx
 
@@ -37,10 +37,19 @@ _STEPS, _TRIAL_STEPS = 4000, 30
 
 _UNTRAINED = "prune-units", "prune-correlation", "prune-weights", "low-rank"
 _AMOUNTS = 0.95, 0.9, 0.85, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1, 0.05
-# From the strongest to the gentlest: the share of units to cut, stabilize's amount, and its share of epsilon.
-_TRAINED = (
-    *((0.94, 0.3, 1.0), (0.875, 0.3, 1.0), (0.75, 0.3, 1.0), (0.5, 0.3, 1.0), (0.0, 0.6, 1.0), (0.0, 0.3, 1.0)),
-    *((0.0, 0.3, 0.75), (0.0, 0.3, 0.6), (0.0, 0.3, 0.5), (0.0, 0.3, 0.4), (0.0, 0.3, 0.25), (0.0, 0.1, 0.2)),
+
+
+class _Training(NamedTuple):
+    cut: float  # the share of units to prune first
+    weight: float  # the amount for `stabilize`
+    radius: float  # that `stabilize` trains at, as a share of epsilon
+
+
+_TRAINED = (  # from the strongest to the gentlest
+    *(_Training(cut, 0.3, 1.0) for cut in (0.94, 0.875, 0.75, 0.5)),
+    _Training(0.0, 0.6, 1.0),
+    *(_Training(0.0, 0.3, radius) for radius in (1.0, 0.75, 0.6, 0.5, 0.4, 0.25)),
+    _Training(0.0, 0.1, 0.2),
 )
 
 
@@ -94,7 +103,7 @@ class HeadToHead:
         if rise <= 0:
             return self.speed_up
         pairs = zip(self.original.timings, self.reduced.timings, strict=True)
-        saved = fmean(old.cost - new.cost for old, new in pairs if new.verdict == "sat" != old.verdict)
+        saved = fmean(old.cost - new.cost for old, new in pairs if new.verdict == "sat" and old.verdict != "sat")
         return self.original.seconds / (self.reduced.seconds + rise * max(saved, 0))
 
 
@@ -111,7 +120,9 @@ class AllowedLosses:
             return "its certified share falls"
         if comparison.speed_up < _LEAST_GAIN:
             return "it is not clearly quicker"
-        return "it is quick only because it is easier to attack" if comparison.fair_speed_up < _LEAST_GAIN else None
+        if comparison.fair_speed_up < _LEAST_GAIN:
+            return "it is quick only because it is easier to attack"
+        return None
 
 
 @dataclass(eq=False)
@@ -153,10 +164,13 @@ class _TooSlow(Exception):
 
 
 def _bisect(count: int, first: int, passes: Callable[[int], bool]) -> int:
-    """The first rung that passes, or `count`, given that later ones are gentler."""
+    """The first of `count` settings that passes, or else `count`. Later ones are gentler. It starts at `first`."""
     low, high, rung = 0, count, first
     while low < high:
-        low, high = (low, rung) if passes(rung) else (rung + 1, high)
+        if passes(rung):
+            high = rung
+        else:
+            low = rung + 1
         rung = (low + high) // 2
     return low
 
@@ -209,19 +223,20 @@ class Tuner:
 
     @contextmanager
     def _stage(self) -> Iterator[None]:
-        """One that runs out of time leaves the later ones theirs."""
+        """A stage of the search. If it runs out of time, the next one still gets its own."""
         try:
             yield
         except OutOfTime:
             self.was_cut_short = True
 
     def _until(self, share: float) -> Budget:
+        """A budget that ends when this share of the time limit has passed."""
         return Budget(self.budget.remaining - (1 - share) * self.limits.seconds)
 
     def _timings(
         self, candidate: Candidate | None, images: Images, count: int, budget: Budget, most_seconds: float = math.inf
     ) -> tuple[Timing, ...]:
-        """As many as there is time for, and at least one."""
+        """Time the first `count` images on a candidate or the original, while there is time. It times at least one."""
         timings, count = list[Timing](), min(count, len(images.labels))
         name = candidate.description if candidate else "the original"
         with self.solve(candidate.model if candidate else None, images, count) as answers:
@@ -252,7 +267,7 @@ class Tuner:
         if can_train():
             # A network with units to spare can usually lose half of the rest too, and win that back in training.
             cut = (1 + spare) / 2 if spare >= 0.2 else 0.0
-            first = next(rung for rung, each in enumerate(_TRAINED) if each[0] <= cut and each[1] < 0.5)
+            first = next(rung for rung, each in enumerate(_TRAINED) if each.cut <= cut and each.weight < 0.5)
             with self._stage():
                 _bisect(len(_TRAINED), first, self._try_trained)
         waiting = [each for each in self.candidates.values() if not each.objection and not each.trial]
@@ -261,18 +276,23 @@ class Tuner:
                 self._time(candidate, 1 / _LEAST_GAIN)
 
     def _strongest_untrained(self, method: str) -> float:
+        """The largest amount of this method that keeps enough accuracy, or 0."""
+
         def passes(rung: int) -> bool:
             steps, settings = (MethodStep(method, _AMOUNTS[rung]),), Settings(self.seed, refit=method != "low-rank")
             return not self._candidate(steps, settings, self._until(_UNTRAINED_END)).is_too_strong
 
-        return (*_AMOUNTS, 0.0)[_bisect(len(_AMOUNTS), len(_AMOUNTS) // 2, passes)]
+        rung = _bisect(len(_AMOUNTS), len(_AMOUNTS) // 2, passes)
+        return _AMOUNTS[rung] if rung < len(_AMOUNTS) else 0.0
 
     def _try_trained(self, rung: int) -> bool:
         """Whether gentler rungs can be passed over. Once the gain is enough, no more is made."""
         if self._gain() >= _ENOUGH_GAIN:
             return True
         cut, weight, share = _TRAINED[rung]
-        steps = (*[MethodStep("prune-units", cut)] * (cut > 0), MethodStep("stabilize", weight))
+        steps: tuple[MethodStep, ...] = (MethodStep("stabilize", weight),)
+        if cut > 0:
+            steps = (MethodStep("prune-units", cut), *steps)
         epsilon = self.choosing.normalisation.widest(share * self.epsilon)
         settings = Settings(self.seed, float(f"{epsilon:.3g}"), refit=cut > 0, steps=_STEPS)
         candidate = self._candidate(steps, settings, self._until(_TRAINED_END))
@@ -291,6 +311,7 @@ class Tuner:
         return self.candidates[steps, settings]
 
     def _make(self, steps: Sequence[MethodStep], settings: Settings, budget: Budget) -> Candidate:
+        """Reduce the network. A training whose first steps prove too slow starts again with fewer."""
         ticks: list[float] = []
 
         def on_progress(method: str, share: float) -> None:
@@ -316,7 +337,7 @@ class Tuner:
         return candidate
 
     def _time(self, candidate: Candidate, leeway: float) -> None:
-        """Unless its forecast is over `leeway` times the best one's. The race ends as soon as it has lost."""
+        """Race a candidate against the best so far, unless its expected cost is over `leeway` times that one's."""
         rival = self._best() or self.original
         if self._gain() >= _ENOUGH_GAIN or candidate.expected_cost > leeway * rival.expected_cost:
             return

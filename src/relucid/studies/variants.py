@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -37,8 +38,12 @@ class Recipe:
 
     @property
     def strength(self) -> str:
-        amount = [] if self.amount is None else [f"{100 * self.amount:g}%"]
-        return ", ".join(amount + ([] if self.bits is None else [f"{self.bits} bits"]))
+        parts = []
+        if self.amount is not None:
+            parts.append(f"{100 * self.amount:g}%")
+        if self.bits is not None:
+            parts.append(f"{self.bits} bits")
+        return ", ".join(parts)
 
     @property
     def name(self) -> str:
@@ -60,14 +65,14 @@ def plan(
     recipes: list[Recipe] = []
     for method in _PAPERS_PLAN if methods is None else methods:
         names = [step.method for step in steps_of(method.split("+"))]
-        takes_amount = any(METHODS[name].default_amount is not None for name in names)
-        own_amounts = _PAPERS_PLAN.get(method, _AMOUNTS) if amounts is None else amounts
-        recipes += (
-            Recipe("+".join(names), amount, width, int(seed))
-            for amount in (map(float, own_amounts) if takes_amount else [None])
-            for width in (map(int, _BITS if bits is None else bits) if "quantize" in names else [None])
-            for seed in seeds
-        )
+        own_amounts: Sequence[float | None] = [None]
+        own_bits: Sequence[int | None] = [None]
+        if any(METHODS[name].default_amount is not None for name in names):
+            own_amounts = [float(each) for each in (_PAPERS_PLAN.get(method, _AMOUNTS) if amounts is None else amounts)]
+        if "quantize" in names:
+            own_bits = [int(each) for each in (_BITS if bits is None else bits)]
+        for amount, width, seed in itertools.product(own_amounts, own_bits, seeds):
+            recipes.append(Recipe("+".join(names), amount, width, int(seed)))
     if amounts is not None and all(recipe.amount is None for recipe in recipes):
         raise InputError("none of the methods takes an amount; quantize takes bits")
     if bits is not None and all(recipe.bits is None for recipe in recipes):
