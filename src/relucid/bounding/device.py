@@ -16,7 +16,8 @@ Batch: TypeAlias = Any  # an array on the device, with a column for each subprob
 Matrix: TypeAlias = Any  # `matrix @ batch` is a batch
 
 _SMALL_CELLS = 2**17  # up to here a plain matrix is as quick, and spares loading Numba
-_DENSE_SHARE = 0.3
+_DENSE_SHARE = 0.3  # of cells that have an entry, from which a plain matrix is as quick
+_THIN_FROM_SIZE, _THIN_ENTRIES = 2**15, 3  # a matrix this large is thin if it has so few entries for each row
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,11 @@ class Device:
         ]
 
     def _sparse(self, rows: Indices, columns: Indices, values: Floats, shape: Shape, dtype: str) -> Matrix:
+        if max(shape) >= _THIN_FROM_SIZE and len(values) <= _THIN_ENTRIES * max(shape):
+            # Our kernel pads a batch to the width of its registers, which costs more here than it saves.
+            from scipy.sparse import csr_array
+
+            return csr_array((values.astype(dtype), (rows, columns)), shape=shape)
         from relucid.kernels.sparse import RowMatrix
 
         return RowMatrix.of(rows, columns, values.astype(dtype), shape[0])

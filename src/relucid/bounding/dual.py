@@ -100,7 +100,8 @@ class Dual:
             np.concatenate([np.zeros(0, dtype), *(part.units.root[k] for part in self._parts.values())], dtype=dtype)
             for k, dtype in enumerate((np.uint8, np.float32))
         )
-        self._column_bytes = _BYTES_PER_VARIABLE * sum(self._widths) + _BYTES_PER_PARAMETER * ends[2] + 1
+        scratch = max((block.column_cost for layer in self._layers for block in layer.blocks.values()), default=0)
+        self._column_bytes = _BYTES_PER_VARIABLE * sum(self._widths) + _BYTES_PER_PARAMETER * ends[2] + 8 * scratch + 1
 
     def batch_size(self, memory: int) -> int:
         size = min(self._device.batch_size(self._column_bytes), memory // 4 // self._column_bytes)

@@ -1,38 +1,46 @@
-"""A graph cut down to what varies within some bounds, as layers of matrices.
+"""A graph cut down to what varies within some bounds, as layers of variables with linear maps between them.
 
-A dead unit becomes a constant, a stable one a factor in the next matrix, and scalings and sums of branches merge into
-their neighbours. Products of two full matrices are never formed, so a convolution stays as sparse as it is.
+A dead unit becomes a constant, a stable one a factor in the next map, and scalings and sums of branches merge into
+their neighbours. Two maps that are not diagonal are never multiplied out.
+
+A large map stays matrix-free, so memory grows with the activations. A small one is listed entry by entry, since the
+entries of dead units then drop out; `_MOST_LISTED` caps the entries of a whole network.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TypeAlias
 
 import numpy as np
 
 from relucid.bounding.backsub import Bounds
+from relucid.bounding.blocks import Block, ListedBlock, MappedBlock
 from relucid.bounding.device import Batch, Device, Matrix
 from relucid.bounding.open_units import OpenActivations, OpenMaxima, OpenUnits
-from relucid.core.arrays import Array, Floats, Indices, Shape
+from relucid.core.arrays import Array, Floats, Indices
 from relucid.core.budget import Budget
 from relucid.core.rounding import TINY, gamma
 from relucid.graph.graph import INPUT, Node
 from relucid.ops import Activation, Affine, Coupled, Maximum
 from relucid.ops.affine import Term
+from relucid.ops.maps import LinearMap
 from relucid.ops.operator import open_units
 from relucid.spec.ball import Ball
 
-Block: TypeAlias = tuple[Indices, Indices, Floats, Shape]  # a matrix: rows, columns, values
-
+_MOST_LISTED = 2**22  # entries; a batch goes through listed maps about three times as fast
 _BYTES_PER_ENTRY = 80
+_BYTES_PER_VARIABLE = 200  # of its entry, its error term and its other tables
 _NEGLIGIBLE = 1e-7  # a unit whose relaxation is thinner than this share of its node's range is taken for linear
 
 
 @dataclass(frozen=True, eq=False)
 class Sums:
-    """Each element is within `error` of its `bias` plus its entries times variables. `size` bounds all those terms."""
+    """A node's elements in terms of the layers' variables.
+
+    Entry k adds `values[k]` times the variable `variables[k]` to the element `rows[k]`. Each element is within `error`
+    of its `bias` plus its entries, and `size` bounds the sum of the absolute values of those terms.
+    """
 
     rows: Indices
     variables: Indices
@@ -43,11 +51,11 @@ class Sums:
 
     @cached_property
     def is_view(self) -> bool:
-        """No element has more than one entry."""
+        """Whether no element has more than one entry."""
         return len(self.rows) <= len(self.bias) and np.bincount(self.rows).max(initial=0) <= 1
 
     def take(self, chosen: Indices) -> Sums:
-        """Only a view may have an element chosen twice."""
+        """The sums of some elements. Only a view may have an element chosen twice."""
         dense = self.bias[chosen], self.error[chosen], self.size[chosen]
         if self.is_view:
             entries = _numbered(self.rows, len(self.bias))[chosen]
@@ -58,6 +66,7 @@ class Sums:
         return Sums(rows[kept], self.variables[kept], self.values[kept], *dense)
 
     def along(self, slopes: Floats, offsets: Floats, error: Floats | float) -> Sums:
+        """Each element times its slope, plus its offset, give or take a further `error`."""
         kept, gain = np.flatnonzero(slopes[self.rows]), np.abs(slopes)
         size = np.where(gain > 0, gain * self.size, 0) + np.abs(offsets)
         error = (np.where(gain > 0, gain * self.error, 0) + error + gamma(0) * size) * (1 + gamma(0))
@@ -65,6 +74,7 @@ class Sums:
         return Sums(self.rows[kept], self.variables[kept], values, slopes * self.bias + offsets, error, size)
 
     def replacing(self, chosen: Indices, other: Sums) -> Sums:
+        """A copy in which the chosen elements have the other's sums."""
         kept = _numbered(chosen, len(self.bias))[self.rows] < 0
         bias, error, size = dense = self.bias.copy(), self.error.copy(), self.size.copy()
         bias[chosen], error[chosen], size[chosen] = other.bias, other.error, other.size
@@ -83,9 +93,18 @@ def _numbered(chosen: Indices, count: int) -> Indices:
     return places
 
 
+def _image(term: Term, source: Sums, rows: Indices, variables: Indices, values: Floats) -> Sums:
+    """A term's map of some sums, given the entries of the result."""
+    error, size = term.absolute.apply(np.column_stack([source.error, source.size])).T
+    return Sums(rows, variables, values, term.map.apply(source.bias[:, None])[:, 0], error, size)
+
+
 @dataclass(eq=False)
 class Layer:
-    """Sums of earlier layers' variables. Its own variables are those sums, but for the first, which feed `units`."""
+    """Sums of earlier layers' variables, each within `error` of the blocks' products plus `bias`.
+
+    The first sums are the arguments of `units`. The layer's variables are those units' outputs, then the other sums.
+    """
 
     blocks: dict[int, Block]  # by the layer that each reads
     bias: Floats
@@ -96,7 +115,7 @@ class Layer:
     def on(self, device: Device, dtype: str) -> tuple[dict[int, list[Matrix]], Batch, Batch]:
         """Each block and its transpose, the bias, and the error."""
         if (device, dtype) not in self._loaded:
-            blocks = {source: device.matrices(*block, dtype) for source, block in self.blocks.items()}
+            blocks = {source: block.on(device, dtype) for source, block in self.blocks.items()}
             self._loaded[device, dtype] = blocks, device.put(self.bias, dtype), device.put(self.error, dtype)
         return self._loaded[device, dtype]
 
@@ -144,7 +163,8 @@ class FoldedNetwork:
         self.inputs = Inputs(centre, free, np.ones(len(low)) if bounds.ball else radius[free], bounds.ball, (low, high))
         self.layers: list[Layer] = []
         self.starts = [0, len(free)]  # of each layer's variables
-        self.underflow, self._entry_count = TINY * (1 + len(low) + radius.sum()), 0
+        self.underflow = TINY * (1 + len(low) + radius.sum())
+        self._listed = 0  # entries so far
         view = free, np.arange(len(free)), self.inputs.scale
         self._sums = {INPUT: Sums(*view, centre, np.zeros(len(low)), np.abs(centre) + radius)}
         self._last_reader = {source: node.id for node in graph.nodes for source in node.sources}
@@ -170,20 +190,16 @@ class FoldedNetwork:
 
     def _layer(self, sums: Sums, units: OpenUnits | None) -> Layer:
         blocks: dict[int, Block] = {}
-        owners = np.repeat(np.arange(len(self.starts) - 1), np.diff(self.starts))[sums.variables]
+        owners = np.searchsorted(self.starts, sums.variables, side="right") - 1
         for source in np.flatnonzero(np.bincount(owners)).tolist():
             own, (start, end) = np.flatnonzero(owners == source), self.starts[source : source + 2]
-            blocks[source] = (
-                sums.rows[own],
-                sums.variables[own] - start,
-                sums.values[own],
-                (len(sums.bias), end - start),
-            )
+            shape = len(sums.bias), end - start
+            blocks[source] = ListedBlock(sums.rows[own], sums.variables[own] - start, sums.values[own], shape)
         return Layer(blocks, sums.bias, (sums.error + self._gamma * sums.size) * (1 + self._gamma), units)
 
-    def _new_variables(self, sums: Sums, units: OpenUnits | None, magnitudes: Floats) -> Sums:
-        self.layers.append(self._layer(sums, units))
-        self._entry_count += len(sums.rows)
+    def _variables_of(self, layer: Layer, magnitudes: Floats) -> Sums:
+        """Append a layer whose variables are at most this large, and give each as a sum of its own."""
+        self.layers.append(layer)
         rows, start = np.arange(len(magnitudes)), self.starts[-1]
         self.starts.append(start + len(rows))
         self.underflow += TINY * magnitudes.sum()
@@ -195,35 +211,62 @@ class FoldedNetwork:
         return elements[np.argsort(op.terms[0].map.places(elements), kind="stable")] if op else elements
 
     def _viewed(self, node: int) -> Sums:
+        """A node's sums as a view, on a new layer of variables if they are none yet."""
         sums = self._sums[node]
         if not sums.is_view:
             varying = self._in_order(node, np.unique(sums.rows))
-            variables = self._new_variables(sums.take(varying), None, self.bounds.magnitude(node)[varying])
+            variables = self._variables_of(self._layer(sums.take(varying), None), self.bounds.magnitude(node)[varying])
             self._sums[node] = sums.replacing(varying, variables)
         return self._sums[node]
 
-    def _entries(self, term: Term, source: int) -> tuple[Indices, Indices, Floats]:
-        if getattr(term.map, "is_diagonal", False):
+    def _has_room_to_list(self, linear: LinearMap) -> bool:
+        """A map that only moves and scales has no more entries than elements, so it is always listed."""
+        return linear.fan_in <= 1 or self._listed + linear.shape[0] * linear.fan_in <= _MOST_LISTED
+
+    def _through(self, term: Term, source: int) -> Sums:
+        """One term of an affine operator. Its `error` leaves out the rounding of this step, which `affine` adds."""
+        linear = term.map
+        if getattr(linear, "is_diagonal", False):
             sums = self._sums[source]
-            return sums.rows, sums.variables, sums.values * term.map.weights[sums.rows]
-        sums, (rows, columns, weights) = self._sums[source], term.map.entries()
-        entries = _numbered(sums.rows, len(sums.bias))[columns]
+            return _image(term, sums, sums.rows, sums.variables, sums.values * linear.weights[sums.rows])
+        if self._has_room_to_list(linear):
+            return self._through_entries(term, self._viewed(source))
+        return self._through_map(term, source)
+
+    def _through_entries(self, term: Term, view: Sums) -> Sums:
+        self._require(entries=term.map.shape[0] * term.map.fan_in)
+        rows, columns, weights = term.map.entries()
+        entries = _numbered(view.rows, len(view.bias))[columns]
         kept = np.flatnonzero(entries >= 0)
         entries = entries[kept]
-        return rows[kept], sums.variables[entries], weights[kept] * sums.values[entries]
+        self._listed += len(kept)
+        return _image(term, view, rows[kept], view.variables[entries], weights[kept] * view.values[entries])
+
+    def _through_map(self, term: Term, source: int) -> Sums:
+        """One layer gathers all the source's elements in their order, and the next is the map of that layer."""
+        self._require(variables=sum(term.map.shape))
+        gathered = self._variables_of(self._layer(self._sums[source], None), self.bounds.magnitude(source))
+        size = term.absolute.apply(gathered.size[:, None])[:, 0] * (1 + self._gamma) + TINY
+        blocks: dict[int, Block] = {len(self.layers): MappedBlock(term.map)}
+        return self._variables_of(Layer(blocks, np.zeros(len(size)), self._gamma * size + self.underflow, None), size)
+
+    def _require(self, entries: int = 0, variables: int = 0) -> None:
+        """Give up unless there is memory for so many more."""
+        listed, held = self._listed + entries, self.starts[-1] + variables
+        self._budget.require(_BYTES_PER_ENTRY * listed + _BYTES_PER_VARIABLE * held)
 
     def affine(self, node: Node, op: Affine) -> Sums:
-        pairs = list(zip(op.terms, node.sources, strict=True))
-        self._budget.require(_BYTES_PER_ENTRY * (self._entry_count + op.size * op.fan_in))
-        for term, source in pairs:
-            if not getattr(term.map, "is_diagonal", False):
-                self._viewed(source)
-        sources = [self._sums[source] for source in node.sources]
-        rows, variables, values = map(np.concatenate, zip(*(self._entries(*pair) for pair in pairs), strict=True))
-        error, size = op.spread([np.column_stack([sums.error, sums.size]) for sums in sources]).T
-        size += np.abs(op.bias.value)
-        error = (error + self.bounds.noise[node.id] + self._gamma * size) * (1 + self._gamma)
-        return Sums(rows, variables, values, op.evaluate(*(sums.bias[:, None] for sums in sources))[:, 0], error, size)
+        terms = [self._through(term, source) for term, source in zip(op.terms, node.sources, strict=True)]
+        size = sum((term.size for term in terms), np.abs(op.bias.value))
+        error = sum((term.error for term in terms), self.bounds.noise[node.id] + self._gamma * size)
+        return Sums(
+            np.concatenate([term.rows for term in terms]),
+            np.concatenate([term.variables for term in terms]),
+            np.concatenate([term.values for term in terms]),
+            sum((term.bias for term in terms), op.bias.value),
+            error * (1 + self._gamma),
+            size,
+        )
 
     def coupled(self, node: Node, op: Coupled) -> Sums:
         planes = self.bounds.as_affine(node.id)
@@ -250,7 +293,8 @@ class FoldedNetwork:
         if len(chosen):
             magnitudes = np.append(bounds.magnitude(node.id)[units], bounds.magnitude(source)[chosen[len(units) :]])
             own = OpenActivations(node.id, units, op, low[units], high[units], self._gamma) if len(units) else None
-            arguments = arguments.replacing(chosen, self._new_variables(arguments.take(chosen), own, magnitudes))
+            variables = self._variables_of(self._layer(arguments.take(chosen), own), magnitudes)
+            arguments = arguments.replacing(chosen, variables)
         rounding = bounds.noise[node.id] * (self._gamma / bounds.graph.gamma)
         return arguments.along(slopes, least / 2 + most / 2, most / 2 - least / 2 + rounding)
 
@@ -265,5 +309,5 @@ class FoldedNetwork:
         own = OpenMaxima(
             node.id, units, phases[units], bounds.low[source][groups], bounds.high[source][groups], self._gamma
         )
-        variables = self._new_variables(candidates.take(groups.ravel()), own, bounds.magnitude(node.id)[units])
-        return outputs.replacing(units, variables)
+        layer = self._layer(candidates.take(groups.ravel()), own)
+        return outputs.replacing(units, self._variables_of(layer, bounds.magnitude(node.id)[units]))
