@@ -12,6 +12,7 @@ from models import RELU, chain, dense, node
 
 import relucid
 from relucid import Y, box
+from relucid.bounding import folding
 from relucid.bounding.backsub import back_substitute
 from relucid.bounding.conflicts import Conflicts
 from relucid.bounding.device import Device
@@ -105,8 +106,11 @@ def has_phases(bounds, phases, values):
 
 
 @np.errstate(all="ignore")
+@pytest.mark.parametrize("is_matrix_free", [False, True])
 @pytest.mark.parametrize("bend", BENDS)
-def test_subproblems_and_conflicts_bound_the_exact_values_in_them(bend):
+def test_subproblems_and_conflicts_bound_the_exact_values_in_them(bend, is_matrix_free, monkeypatch):
+    if is_matrix_free:
+        monkeypatch.setattr(folding, "_MOST_LISTED", 0)
     for seed in SEEDS[:12]:
         random = np.random.default_rng(seed)
         network = bent(relucid.load_network(ill_conditioned(random)), BENDS[bend])

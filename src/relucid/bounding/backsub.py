@@ -1,8 +1,10 @@
-"""Back-substitution: replace each node by linear bounds in its sources, all the way back to the input box."""
+"""Back-substitution (CROWN, DeepPoly): replace each node by linear bounds in its sources, all the way to the inputs.
+
+It is sound, rounding included, and not complete.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,13 +15,15 @@ from relucid.core.budget import Budget
 from relucid.core.rounding import TINY, lower_or_unknown
 from relucid.graph.graph import INPUT, Graph, Node
 from relucid.graph.intervals import Intervals
-from relucid.ops import Affine, Nonlinear
+from relucid.ops import Activation, Affine, Nonlinear
 from relucid.ops.affine import AffineStep
 from relucid.ops.operator import BackwardStep, open_units
 from relucid.spec.ball import Ball
+from relucid.spec.convex import ConvexSet
 
 _CHUNK_CELLS = 2**19  # of one batch at the widest node: large enough for BLAS, small enough for the cache
 _LEAST_CHUNK = 8
+_FEW_MARGINS = 32  # so many are all tightened, even those that intervals settle
 _SPARSE_FROM_CELLS = 2**26  # of all batches together; below that, loading SciPy takes longer than it saves
 _SPARSE_SHARE = 0.03  # of the inputs that an element depends on
 
@@ -31,26 +35,44 @@ class Bounds(Intervals):
     phases: dict[int, Mask] = field(default_factory=dict)
     steps: dict[int, BackwardStep] = field(default_factory=dict)
     underflow: float = TINY  # a coefficient that underflows is off by less than TINY, times a node's magnitude
-    ball: Ball | None = None
-    least_on_inputs: Callable[[Floats], Floats] | None = None  # for each row of slopes, if the inputs are no box
-    exact_by_intervals: set[int] = field(default_factory=lambda: {INPUT})
+    input_set: ConvexSet | None = None  # if the inputs are confined to less than their box
+    allows_sparse: bool = True  # whether every step can pull sparse coefficients
+    exact_by_intervals: set[int] = field(default_factory=lambda: {INPUT})  # nodes that no tightening improves
     boxes: set[int] = field(default_factory=lambda: {INPUT})  # nodes whose elements vary independently
 
     @staticmethod
     def of_inputs(graph: Graph, box: tuple[Floats, Floats], ball: Ball | None) -> Bounds:
-        bounds = Bounds(graph, {INPUT: box[0]}, {INPUT: box[1]}, ball=ball)
+        """Bounds that have yet to `advance` through the graph's nodes."""
+        input_set = None if ball is None else ConvexSet(*box, ball=ball)
+        bounds = Bounds(graph, {INPUT: box[0]}, {INPUT: box[1]}, input_set=input_set)
         bounds.underflow += TINY * float(bounds.magnitude(INPUT).sum())
         return bounds
 
+    @property
+    def inputs(self) -> ConvexSet:
+        return ConvexSet(*self.of(INPUT)) if self.input_set is None else self.input_set
+
+    @property
+    def ball(self) -> Ball | None:
+        return self.inputs.ball
+
     def continued_on(self, graph: Graph) -> Bounds:
-        """A copy that can advance through another ending of the same graph."""
-        tables = {name: dict(getattr(self, name)) for name in ("low", "high", "noise", "phases", "steps")}
-        sets = {name: set(getattr(self, name)) for name in ("exact_by_intervals", "boxes")}
-        return replace(self, graph=graph, **tables, **sets)  # type: ignore[arg-type]
+        """A copy that can advance through another ending of the same graph. It shares the arrays."""
+        return replace(
+            self,
+            graph=graph,
+            low=dict(self.low),
+            high=dict(self.high),
+            noise=dict(self.noise),
+            phases=dict(self.phases),
+            steps=dict(self.steps),
+            exact_by_intervals=set(self.exact_by_intervals),
+            boxes=set(self.boxes),
+        )
 
     @property
     def is_empty(self) -> bool:
-        """That happens only within bounds that were known to hold under some condition, if it never does."""
+        """Whether some interval is crossed, which refutes the condition under which the `known` bounds hold."""
         return any((self.low[node] > self.high[node]).any() for node in self.low)
 
     def advance(self, node: Node, budget: Budget, inner: bool = True, known: Intervals | None = None) -> None:
@@ -69,7 +91,7 @@ class Bounds(Intervals):
 
     def _note_exactness(self, node: Node) -> None:
         """Intervals are exact for one operator on a box, and for an activation of anything that they are exact for."""
-        if self.ball or self.least_on_inputs or len(node.sources) > 1 or node.op.as_coupled:
+        if self.input_set is not None or len(node.sources) > 1 or node.op.as_coupled:
             return
         (source,), affine, activation = node.sources, node.op.as_affine, node.op.as_activation
         if source in self.boxes or (activation and source in self.exact_by_intervals):
@@ -82,41 +104,24 @@ class Bounds(Intervals):
         step = self.steps.get(node)
         return step.op if isinstance(step, AffineStep) else None
 
-    def linear_bound(
-        self, node: int, coefficients: Floats, steps: Mapping[int, BackwardStep] | None = None
-    ) -> tuple[Floats, Floats]:
-        """Slopes on the inputs and a constant, whose sum is below each column of `coefficients` times `node`."""
-        steps = steps or self.steps
+    def linear_bound(self, node: int, coefficients: Floats) -> tuple[Floats, Floats]:
+        """Linear lower bounds on weighted sums of a node's elements.
+
+        `coefficients` is [element, sum]. The result is slopes as [input, sum], and a constant for each sum.
+        """
         pending, total = {node: coefficients}, np.full(coefficients.shape[1], -self.underflow)
         for current in reversed(self.graph.nodes):
             if current.id in pending:
-                pulled, constant = steps[current.id].pull(pending.pop(current.id))
+                pulled, constant = self.steps[current.id].pull(pending.pop(current.id))
                 total += constant
                 for source, part in zip(current.sources, pulled, strict=True):
                     pending[source] = pending[source] + part if source in pending else part
         return pending[INPUT], total
 
-    def least(
-        self, node: int, coefficients: Floats, steps: Mapping[int, BackwardStep] | None = None
-    ) -> tuple[Floats, Floats]:
-        """A lower bound on each column of `coefficients` times `node`, and its slopes on the inputs."""
-        slopes, total = self.linear_bound(node, coefficients, steps)
-        low, high = self.low[INPUT], self.high[INPUT]
-        noise = 4 * self.graph.gamma * self.magnitude(INPUT) + TINY
-        if self.least_on_inputs:
-            total += self.least_on_inputs(slopes.T) - noise @ np.abs(slopes)
-        elif self.ball:
-            total += self.ball.centre @ slopes - noise @ np.abs(slopes) - self.ball.descent(slopes, low, high)[0]
-        else:
-            total += (low / 2 + high / 2) @ slopes - (high / 2 - low / 2 + noise) @ abs(slopes)
-        return lower_or_unknown(total), slopes
-
-    def minimisers(self, slopes: Floats) -> Floats:
-        """For each column, an input at which `slopes` times the input is about least."""
-        low, high = self.low[INPUT], self.high[INPUT]
-        if self.ball:
-            return self.ball.centre[:, None] + self.ball.descent(slopes, low, high)[1]
-        return np.where(slopes > 0, low[:, None], high[:, None])
+    def least(self, node: int, coefficients: Floats) -> tuple[Floats, Floats]:
+        """The least values of `linear_bound`'s functions over the inputs, and their slopes."""
+        slopes, constant = self.linear_bound(node, coefficients)
+        return lower_or_unknown(constant + self.inputs.quick_least(slopes.T, 4 * self.graph.gamma)), slopes
 
     def chunks(self, node: int, elements: Indices, density: float = 1.0) -> list[Indices]:
         """Elements of a node in batches, with neighbours together."""
@@ -126,6 +131,7 @@ class Bounds(Intervals):
         return [elements[start : start + size] for start in range(0, len(elements), size)]
 
     def tighten(self, node: int, elements: Indices, budget: Budget) -> None:
+        """Narrow the intervals of some elements of a node, in place."""
         density = self._density(node, elements, budget)
         for some in self.chunks(node, elements, density):
             budget.check()
@@ -139,7 +145,8 @@ class Bounds(Intervals):
 
         On a large image each sees a small patch, so full columns would make the time grow with the area squared.
         """
-        if self.ball or self.least_on_inputs or 2 * len(elements) * self.graph.column_cost < _SPARSE_FROM_CELLS:
+        is_large = 2 * len(elements) * self.graph.column_cost >= _SPARSE_FROM_CELLS
+        if not (is_large and self.allows_sparse and self.input_set is None):
             return 1.0
         trial = _both_signs(self.graph.sizes[node], elements[:: len(elements) // 4 + 1], is_sparse=False)
         share = max(np.mean(self.linear_bound(node, trial)[0] != 0), 1e-3)
@@ -170,8 +177,17 @@ def _both_signs(size: int, elements: Indices, is_sparse: bool) -> Any:
 
 def unsettled_arguments(op: Nonlinear, low: Floats, high: Floats, allowed: Mask | None = None) -> Indices:
     """The elements of a nonlinear node's source whose bounds decide the phases that are still open."""
-    phases = op.phases(low, high) & (True if allowed is None else allowed)
-    return maximum.contenders(phases) if (maximum := op.as_maximum) else open_units(phases)
+    phases = op.phases(low, high)
+    if allowed is not None:
+        phases = phases & allowed
+    maximum = op.as_maximum
+    return maximum.contenders(phases) if maximum else open_units(phases)
+
+
+def is_convex_in_pieces(op: Activation) -> bool:
+    """Whether an activation is the largest of some lines, as ReLU, LeakyReLU and Abs are."""
+    pieces = op.as_pieces
+    return pieces is not None and op.is_continuous and list(pieces.slopes) == sorted(pieces.slopes)
 
 
 def back_substitute(
@@ -191,6 +207,7 @@ def back_substitute(
     for node in graph.nodes:
         bounds.advance(node, budget, inner, known)
     # A margin that intervals settle needs no more, and there may be thousands.
-    undecided = (bounds.low[graph.last] <= 0) & (bounds.high[graph.last] >= 0)
-    bounds.tighten(graph.last, np.flatnonzero(undecided | (len(undecided) <= _LEAST_CHUNK * 4)), budget)
+    is_undecided = (bounds.low[graph.last] <= 0) & (bounds.high[graph.last] >= 0)
+    margins = np.arange(len(is_undecided)) if len(is_undecided) <= _FEW_MARGINS else np.flatnonzero(is_undecided)
+    bounds.tighten(graph.last, margins, budget)
     return bounds

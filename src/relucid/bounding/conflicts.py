@@ -14,7 +14,7 @@ _SAFE_SHARE = 0.99  # of a bound's lead that undoing splits may use up
 
 
 class Conflicts:
-    """A literal is an entry of the state that differs from the root's. The newest conflicts are kept."""
+    """The newest conflicts. Each is a set of *literals*: entries of the state that differ from the root's."""
 
     def __init__(self, dual: Dual) -> None:
         self._dual, self._opposites = dual, dual.opposites()
@@ -22,13 +22,16 @@ class Conflicts:
         self._lengths, self._count = np.full(_KEPT, np.inf, np.float32), 0
 
     def snapshot(self) -> Conflicts:
-        """For another process. A pool pickles on a thread of its own, which could catch `learn` halfway."""
+        """A copy for another process. A pool pickles on a thread of its own, which could catch `learn` halfway."""
         other = copy.copy(self)
         other._literals, other._lengths = self._literals.copy(), self._lengths.copy()
         return other
 
     def learn(self, improved: Improved, level: float) -> None:
-        """With its multipliers held, a bound is a sum over units, so the splits that add least to it can be undone."""
+        """Learn from each subproblem whose bound is above `level`.
+
+        With its multipliers held, a bound is a sum over units, so the splits that add least to it can be undone.
+        """
         closed = np.flatnonzero(improved.proved > level)
         rows, entries = np.nonzero(improved.subproblems.states[closed] != self._dual.root_state)
         if not len(rows):
@@ -39,10 +42,10 @@ class Conflicts:
         table = np.zeros((len(closed), places.max() + 1))
         table[rows, places] = costs[order]
         is_needed = ~(table.cumsum(axis=1)[rows, places] < _SAFE_SHARE * (improved.proved[closed] - level)[rows])
-        needed, undone, vague = (
-            np.bincount(rows, mask, len(closed))
-            for mask in (is_needed, ~is_needed, is_needed & (self._opposites[entries] < 0))
-        )
+        needed = np.bincount(rows, is_needed, len(closed))
+        undone = np.bincount(rows, ~is_needed, len(closed))
+        # A literal with no opposite does not say which phases are left, so a conflict cannot hold it.
+        vague = np.bincount(rows, is_needed & (self._opposites[entries] < 0), len(closed))
         is_new = (undone > 0) & (vague == 0)
         is_new &= np.cumsum(is_new) <= _KEPT
         slots, own = (self._count + np.cumsum(is_new) - 1) % _KEPT, is_needed & is_new[rows]
@@ -51,7 +54,10 @@ class Conflicts:
         self._count += int(is_new.sum())
 
     def cut(self, states: Array) -> tuple[Mask, int]:
-        """Which states hold a whole conflict. One that lacks a single literal gets its opposite, in place."""
+        """Which states hold a whole conflict, and how many literals were implied.
+
+        A state that lacks a single literal of a conflict gets the opposite one, in place (unit propagation).
+        """
         if not self._count:
             return np.zeros(len(states), bool), 0
         root = self._dual.root_state

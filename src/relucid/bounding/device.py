@@ -25,7 +25,7 @@ class Device:
     """NumPy on the CPU."""
 
     def batch_size(self, column_bytes: int) -> int:
-        """Enough to fill the vector registers, and more while the batch stays in the cache."""
+        """Enough subproblems to fill the vector registers, and more while the batch stays in the cache."""
         return min(max(2**23 // column_bytes, 64), 256)
 
     @property
@@ -33,7 +33,7 @@ class Device:
         return np
 
     def put(self, array: Array, dtype: str) -> Batch:
-        """A copy of its own."""
+        """A copy of an array, on the device."""
         return np.array(array, dtype, order="C")
 
     def get(self, batch: Batch) -> Array:
@@ -63,12 +63,14 @@ class Device:
 
 @dataclass(frozen=True)
 class TorchDevice(Device):
-    """Every bound that closes a subproblem is computed in float64, which TF32 does not touch."""
+    """PyTorch. Every bound that closes a subproblem is computed in float64, which TF32 does not touch."""
 
     name: str
 
     def batch_size(self, column_bytes: int) -> int:
-        return min(2**32 // column_bytes, 4096) if self.name.startswith("cuda") else super().batch_size(column_bytes)
+        if self.name.startswith("cuda"):
+            return min(2**32 // column_bytes, 4096)
+        return super().batch_size(column_bytes)
 
     def __post_init__(self) -> None:
         require(f"the device {self.name}", "torch", "array-api-compat")

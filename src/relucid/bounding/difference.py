@@ -2,6 +2,7 @@
 
 A unit of the second network is written as its twin in the first, plus a line in the difference of their arguments.
 The twin's coefficient then all but cancels, so what its relaxation costs shrinks with that difference.
+Nodes without phases, such as products, have no twins and keep their own planes.
 """
 
 from __future__ import annotations
@@ -11,14 +12,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from relucid.bounding.backsub import Bounds
+from relucid.bounding.backsub import Bounds, is_convex_in_pieces
 from relucid.bounding.twins import Twin, node_twins
 from relucid.core.arrays import Floats, Indices, Mask
 from relucid.core.budget import Budget
 from relucid.core.rounding import TINY, Reals, gamma
 from relucid.graph.graph import INPUT, Node
 from relucid.graph.network import Elements
-from relucid.ops import Activation, Maximum, PiecewiseLinear
+from relucid.ops import Activation, Maximum
 from relucid.ops.activation import RELU
 from relucid.ops.maps import Sparse
 from relucid.ops.operator import BackwardStep, open_units
@@ -51,12 +52,12 @@ class _Link:
 
 @dataclass(eq=False)
 class _InStep:
-    """Its sources are the node's own, the differences and the twin."""
+    """The backward step of a node with twins. Its sources are the node's own, the differences, and the twins' node."""
 
     link: _Link
-    apart: BackwardStep
+    apart: BackwardStep  # the ordinary step, for all that the planes do not take
     planes: list[_Plane]  # below and above
-    is_used: list[Mask]
+    is_used: list[Mask]  # for each side, the units that take its plane
     to_twin: Sparse
 
     def pull(self, coefficients: Floats) -> tuple[list[Floats], Floats]:
@@ -65,7 +66,7 @@ class _InStep:
         negative = np.minimum(rest[units], 0) * self.is_used[1][:, None]
         rest[units] -= positive + negative
         (pulled,), constant = self.apart.pull(rest)
-        if isinstance(self.link.node.op, Activation):
+        if self.link.node.op.as_activation:
             pulled[units] += lower.tilt[:, None] * positive + upper.tilt[:, None] * negative
         along = lower.slopes[..., None] * positive[:, None] + upper.slopes[..., None] * negative[:, None]
         parts = [pulled, along.reshape(-1, rest.shape[1]), self.to_twin.apply_transpose(positive + negative)]
@@ -74,10 +75,12 @@ class _InStep:
 
 def _arguments(node: Node, units: Indices) -> Indices:
     """[unit, argument]: positions in the node's source."""
-    return node.op.groups[units] if isinstance(node.op, Maximum) else units[:, None]
+    maximum = node.op.as_maximum
+    return maximum.groups[units] if maximum else units[:, None]
 
 
 def _link(bounds: Bounds, node: Node, twin: Twin, number: int) -> _Link | None:
+    """None if no unit is open in either network. `number` is the id for the node of differences."""
     is_open = np.isin(twin.units, open_units(bounds.phases[twin.node.id]))
     units = np.union1d(open_units(bounds.phases[node.id]), np.flatnonzero(is_open))
     if not len(units):
@@ -91,8 +94,8 @@ def _link(bounds: Bounds, node: Node, twin: Twin, number: int) -> _Link | None:
 
 def _departure(op: Activation, twin: Twin, tilt: Floats, low: Floats, high: Floats) -> tuple[Floats, Floats]:
     """The range of `op(x) - tilt * x` minus the twin's activation, stretched by its scale along both axes."""
-    model = twin.node.op
-    assert isinstance(model, PiecewiseLinear)
+    model = twin.node.op.as_pieces
+    assert model
     edges = twin.scale * np.array([-np.inf, *model.breakpoints, np.inf])
     least, most = np.full(len(low), np.inf), np.full(len(low), -np.inf)
     for piece, (slope, intercept) in enumerate(zip(model.slopes, model.intercepts, strict=True)):
@@ -104,31 +107,42 @@ def _departure(op: Activation, twin: Twin, tilt: Floats, low: Floats, high: Floa
     return least, most
 
 
+def _is_convex_hinge(op: Activation) -> bool:
+    """Whether it is a line plus a positive multiple of ReLU."""
+    pieces = op.as_pieces
+    return pieces is not None and pieces.breakpoints == (0.0,) and is_convex_in_pieces(op)
+
+
 def _activation_planes(bounds: Bounds, link: _Link, least: Floats, most: Floats) -> list[_Plane]:
-    """f(z + d) - f(z) is d times a slope of f, so it is a multiple of d plus one of relu(d) at most."""
-    op, model, (source,) = link.node.op, link.twin.node.op, link.node.sources
-    assert isinstance(op, Activation)
-    assert isinstance(model, Activation)
+    """Planes below and above, for arguments whose difference d lies between `least` and `most`.
+
+    f(z + d) - f(z) is d times a slope of f, so it is a multiple of d plus one of relu(d) at most.
+    """
+    op, model, (source,) = link.node.op.as_activation, link.twin.node.op.as_activation, link.node.sources
+    assert op and model
     (flattest, steepest), zero, planes = model.slope_range, np.zeros(len(least)), []
     low, high = bounds.low[source][link.units], bounds.high[source][link.units]
     its_low, its_high = (end[link.twin.node.sources[0]][link.partners] for end in (bounds.low, bounds.high))
     stretch = link.twin.scale * (1 + gamma(0))
     for side, (start, end) in enumerate([(-stretch * its_high, -stretch * its_low), (low, high)]):
-        # With a ReLU, no more of d counts than takes one argument from the kink to an end.
-        left, right = (np.maximum(least, start), np.minimum(most, end)) if model == RELU else (least, most)
+        left, right = least, most
+        if _is_convex_hinge(model):  # no more of d counts than takes one argument from the kink to an end
+            left, right = np.maximum(least, start), np.minimum(most, end)
         left, right = np.minimum(left, 0), np.maximum(right, 0)
         chord = RELU.parallel_slope(left, right)
         rise, gap = (steepest - flattest) * chord, (steepest - flattest) * RELU.offset_range(chord, left, right)[1]
-        slope = flattest + rise if side else steepest - rise
-        planes.append(_Plane(slope[:, None], gap if side else -gap, zero))
+        if side:
+            planes.append(_Plane((flattest + rise)[:, None], gap, zero))
+        else:
+            planes.append(_Plane((steepest - rise)[:, None], -gap, zero))
     if op == model and link.twin.scale == 1:
         return planes
     # Where a quantizer saturates and the twin does not, a tilted line is nearer than a level one.
     at_low, at_high = (op.evaluate(x) - link.twin.scale * model.evaluate(x / link.twin.scale) for x in (low, high))
     tilts = np.array([zero, np.clip(np.nan_to_num((at_high - at_low) / (high - low)), -1, 1)])
     ranges, units = np.array([_departure(op, link.twin, tilt, low, high) for tilt in tilts]), np.arange(len(low))
-    for side, plane in enumerate(planes):
-        best = ((1 - 2 * side) * (ranges[:, side] + tilts * (low / 2 + high / 2))).argmax(axis=0)
+    for side, (plane, sign) in enumerate(zip(planes, (1, -1), strict=True)):
+        best = (sign * (ranges[:, side] + tilts * (low / 2 + high / 2))).argmax(axis=0)
         planes[side] = _Plane(plane.slopes, plane.offset + ranges[best, side, units], tilts[best, units])
     return planes
 
@@ -144,21 +158,21 @@ def _at_centre(bounds: Bounds, node: Node, units: Indices) -> list[Floats]:
     """The ordinary relaxation of these units, below and above, in the middle of their arguments' intervals."""
     low, high = (end[node.sources[0]][_arguments(node, units)] for end in (bounds.low, bounds.high))
     middle = low / 2 + high / 2
-    if isinstance(node.op, Activation):
-        return [line.at(middle[:, 0]) for line in node.op.relax(low[:, 0], high[:, 0])]
+    if activation := node.op.as_activation:
+        return [line.at(middle[:, 0]) for line in activation.relax(low[:, 0], high[:, 0])]
     slopes, offset = Maximum.upper_plane(low, high, bounds.phases[node.id][units])
     return [middle.max(axis=1), (slopes * middle).sum(axis=1) + offset]
 
 
 def _step(bounds: Bounds, link: _Link) -> _InStep:
+    """Each unit takes a plane in the differences only where that is tighter than the two ordinary relaxations."""
     node, twin, units, (source,) = link.node, link.twin, link.units, link.node.sources
     least, most = (end[link.difference.id].reshape(len(units), -1) for end in (bounds.low, bounds.high))
-    if isinstance(node.op, Maximum):
-        planes, steepest = _maximum_planes(bounds, link, least, most), 1.0
-    else:
-        assert isinstance(twin.node.op, Activation)
+    if model := twin.node.op.as_activation:
         planes = _activation_planes(bounds, link, least[:, 0], most[:, 0])
-        steepest = 1 + max(map(abs, twin.node.op.slope_range))
+        steepest = 1 + max(map(abs, model.slope_range))
+    else:
+        planes, steepest = _maximum_planes(bounds, link, least, most), 1.0
     arguments = _arguments(node, units)
     sizes = 4 * steepest * (np.abs(least) + np.abs(most) + bounds.magnitude(source)[arguments]).sum(axis=1)
     sizes += bounds.magnitude(node.id)[units] + twin.scale * bounds.magnitude(twin.node.id)[link.partners]
@@ -187,6 +201,7 @@ def tighten_in_step(bounds: Bounds, second_from: int, margins: Indices, budget: 
         else:
             nodes.append(node)
     in_step = bounds.continued_on(graph.with_nodes(nodes))  # it shares the margins' arrays
+    in_step.allows_sparse = False
     for link in links:
         in_step.advance(link.difference, budget)
         in_step.tighten(link.difference.id, np.arange(link.difference.size), budget)

@@ -1,4 +1,4 @@
-"""Lower bounds on batches of subproblems, improved by ascent on slopes and multipliers.
+"""Lower bounds on batches of subproblems, improved by ascent on slopes and multipliers (alpha,beta-CROWN).
 
 Any slopes and multipliers give a sound bound, so the ascent runs in float32, and one float64 pass then proves the bound
 of the best that it found. The gradient needs no autodiff: it is read off a forward pass through the very planes that
@@ -27,6 +27,8 @@ _QUICK_ERROR = 1e-5  # about how far a float32 bound is off
 
 
 class Effort(NamedTuple):
+    """The steps of an ascent. Its rate is multiplied by `decay` after each."""
+
     steps: int
     rate: float
     decay: float
@@ -37,13 +39,13 @@ FROM_SCRATCH, THOROUGH, FROM_PARENT = Effort(10, 0.5, 0.85), Effort(30, 0.4, 0.9
 
 @dataclass(frozen=True, eq=False)
 class Subproblems:
-    """One a row. Each has a proved `bound` on a weighted sum of the last layer."""
+    """Parts of a search, one in each row of every array."""
 
-    states: Array
-    parameters: Array
-    weights: Array
-    share: Floats
-    bound: Floats
+    states: Array  # which phases are left
+    parameters: Array  # the slopes and multipliers to start from
+    weights: Array  # on the elements of the last layer
+    share: Floats  # of the whole search
+    bound: Floats  # proved, on the weighted sum of the last layer
     choices: Indices  # the units most worth splitting, best first; -1 where there are no more
     hints: Array  # for each choice
 
@@ -69,7 +71,7 @@ class Improved(NamedTuple):
     pulls: dict[int, tuple[Batch, Batch, Batch]]  # what each layer's units took and gave in that proof
 
 
-class _Part(NamedTuple):
+class _LayerUnits(NamedTuple):
     """A layer's open units, and where they are among those of all layers."""
 
     units: OpenUnits
@@ -79,41 +81,44 @@ class _Part(NamedTuple):
 
 
 class Dual:
-    """With `mixes`, the bound is on the largest element of `last`, and the weights are optimised too."""
+    """The Lagrangian dual of a folded network that ends in the layer `last`.
+
+    With `mixes`, the bound is on the largest element of `last`, and the weights are optimised too.
+    """
 
     def __init__(self, folded: FoldedNetwork, last: Layer, device: Device, mixes: bool = False) -> None:
         self._layers, self._device, self._mixes = [*folded.layers, last], device, mixes and len(last.bias) > 1
-        self._inputs, self._widths, self._underflow = (
-            folded.inputs,
-            np.diff(folded.starts).tolist(),
-            folded.underflow,
-        )
-        self._parts: dict[int, _Part] = {}
-        ends = [0, 0, 0]
+        self._inputs, self._underflow = folded.inputs, folded.underflow
+        self._widths = np.diff(folded.starts).tolist()
+        self._parts: dict[int, _LayerUnits] = {}  # by the layer's number
+        ends = [0, 0, 0]  # of the units, the state and the parameters so far
+        states, parameters = [np.zeros(0, np.uint8)], [np.zeros(0)]
         for number, layer in enumerate(folded.layers, 1):
             if layer.units:
-                starts, sizes = ends, (layer.units.positions, *layer.units.root)
-                ends = [start + len(each) for start, each in zip(starts, sizes, strict=True)]
-                self._parts[number] = _Part(layer.units, *map(slice, starts, ends))
-        self.unit_count = ends[0]
-        self.root_state, self._root_parameters = (
-            np.concatenate([np.zeros(0, dtype), *(part.units.root[k] for part in self._parts.values())], dtype=dtype)
-            for k, dtype in enumerate((np.uint8, np.float32))
-        )
+                starts, arrays = ends, (layer.units.positions, *layer.units.root)
+                ends = [start + len(array) for start, array in zip(starts, arrays, strict=True)]
+                self._parts[number] = _LayerUnits(layer.units, *map(slice, starts, ends))
+                states.append(layer.units.root[0])
+                parameters.append(layer.units.root[1])
+        self.unit_count, self.root_state = ends[0], np.concatenate(states)
+        self._root_parameters = np.concatenate(parameters, dtype=np.float32)
         scratch = max((block.column_cost for layer in self._layers for block in layer.blocks.values()), default=0)
         self._column_bytes = _BYTES_PER_VARIABLE * sum(self._widths) + _BYTES_PER_PARAMETER * ends[2] + 8 * scratch + 1
 
     def batch_size(self, memory: int) -> int:
+        """A power of two, and at least 2, of subproblems that suit the device and so many bytes."""
         size = min(self._device.batch_size(self._column_bytes), memory // 4 // self._column_bytes)
         return 1 << max(size.bit_length() - 1, 1)
 
     def roots(self, weights: Floats, bound: Floats) -> Subproblems:
+        """A subproblem with no splits for each row of `weights`, whose `bound` is known already."""
         count = len(bound)
         states, parameters = (np.tile(row, (count, 1)) for row in (self.root_state, self._root_parameters))
         advice = np.full((count, _CHOICES), -1), np.zeros((count, _CHOICES), np.float32)
         return Subproblems(states, parameters, weights.astype(np.float32), np.ones(count), bound, *advice)
 
     def phases(self, state: Array, root: dict[int, Mask]) -> dict[int, Mask]:
+        """Each nonlinear node's phases in one subproblem."""
         phases = dict(root)
         for units, _, entries, _ in self._parts.values():
             phases[units.node] = root[units.node].copy()
@@ -135,13 +140,10 @@ class Dual:
         return costs
 
     def split(self, parents: Subproblems, choice: Indices | int = 0) -> Subproblems:
-        """All first halves, then all second halves."""
+        """Split each parent on one of its `choices`. The result has all first halves, then all second halves."""
         rows = np.arange(len(parents))
-        children, units, hints = (
-            parents.take(np.tile(rows, 2)),
-            parents.choices[rows, choice],
-            parents.hints[rows, choice],
-        )
+        children = parents.take(np.tile(rows, 2))
+        units, hints = parents.choices[rows, choice], parents.hints[rows, choice]
         states = children.states.reshape(2, len(parents), -1)
         for part in self._parts.values():
             if len(own := np.flatnonzero((part.numbers.start <= units) & (units < part.numbers.stop))):
@@ -157,16 +159,16 @@ class Dual:
         for number, part in self._parts.items():
             quick[number], precise[number] = part.units.relaxed(batch.states[:, part.state], device, (_QUICK, _PRECISE))
         parameters, weights = device.put(batch.parameters.T, _QUICK), device.put(batch.weights.T, _QUICK)
-        best, best_weights, highest = 0 * parameters, weights, device.put(np.full(len(batch), -np.inf), _QUICK)
+        best, best_weights = 0 * parameters, weights
+        highest = device.put(np.full(len(batch), -np.inf), _QUICK)
         for step in range(effort.steps):
             budget.check()
             total, slopes = self._pull(weights, parameters, quick, _QUICK)
             fall, inputs = self._inputs.descent(slopes, device, _QUICK)
             is_better = (total - fall > highest) | (step == 0)
-            highest, best_weights = (
-                xp.where(is_better, total - fall, highest),
-                xp.where(is_better, weights, best_weights),
-            )
+            highest = xp.where(is_better, total - fall, highest)
+            best_weights = xp.where(is_better, weights, best_weights)
+            # On an array this large, two products are several times as fast as `where`.
             best *= xp.astype(~is_better, best.dtype)
             best += parameters * xp.astype(is_better, best.dtype)
             if step and (step == effort.steps - 1 or bool(xp.all(highest > level + _QUICK_ERROR))):
@@ -178,7 +180,8 @@ class Dual:
                 last = last - xp.sum(last * weights, axis=0)
                 weights = xp.clip(weights + 0.5 * rate * last / (xp.max(xp.abs(last), axis=0) + 1e-30), 0.0, 1.0)
                 weights = weights / xp.sum(weights, axis=0)
-        if not bool(xp.all(xp.isfinite(highest) & xp.isfinite(xp.ones_like(best[:, :1]).T @ best)[0])):  # overflow
+        is_finite = xp.isfinite(highest) & xp.isfinite(xp.ones_like(best[:, :1]).T @ best)[0]
+        if not bool(xp.all(is_finite)):  # float32 overflowed
             best, best_weights = device.put(batch.parameters.T, _QUICK), device.put(batch.weights.T, _QUICK)
         pulls: dict[int, tuple[Batch, Batch, Batch]] = {}
         total, slopes = self._pull(
@@ -196,6 +199,7 @@ class Dual:
         return Improved(subproblems, self._inputs.point(device.get(inputs[:, int(bound.argmin())])), proved, pulls)
 
     def _advice(self, relaxed: dict[int, Relaxed], count: int) -> tuple[Indices, Array]:
+        """Each subproblem's `choices` and `hints`. Column 0 stands for no unit, which beats a settled one."""
         rows, choices = np.arange(count), np.empty((count, _CHOICES), np.intp)
         costs, hints = np.full((2, count, 1 + self.unit_count), -0.5, np.float32)
         for number, own in relaxed.items():
@@ -215,16 +219,13 @@ class Dual:
         dtype: str,
         record: dict[int, tuple[Batch, Batch, Batch]] | None = None,
     ) -> tuple[Batch, Batch]:
-        """The constant of a lower bound, and its slopes on the inputs."""
+        """The backward pass: the constant of a lower bound, and its slopes on the inputs."""
         device, xp, pending, total = self._device, self._device.xp, {len(self._layers): weights}, 0.0
 
         def arrived(number: int) -> Batch:
-            is_read = number in pending
-            return (
-                pending.pop(number)
-                if is_read
-                else device.put(np.zeros((self._widths[number], weights.shape[1])), dtype)
-            )
+            if number in pending:
+                return pending.pop(number)
+            return device.put(np.zeros((self._widths[number], weights.shape[1])), dtype)
 
         for number in range(len(self._layers), 0, -1):
             coefficients = arrived(number)
@@ -248,7 +249,7 @@ class Dual:
         return total, arrived(0)
 
     def _push(self, inputs: Batch, relaxed: dict[int, Relaxed]) -> Batch:
-        """Gives the last layer if its weights are optimised."""
+        """The forward pass, on the planes that `_pull` chose. It gives the last layer only with `mixes`."""
         values = [inputs]
         for number, layer in enumerate(self._layers if self._mixes else self._layers[:-1], 1):
             blocks, bias, _ = layer.on(self._device, _QUICK)

@@ -26,7 +26,7 @@ from relucid.ops import Activation, Affine, Coupled, Maximum
 from relucid.ops.affine import Term
 from relucid.ops.maps import LinearMap
 from relucid.ops.operator import open_units
-from relucid.spec.ball import Ball
+from relucid.spec.convex import ConvexSet
 
 _MOST_LISTED = 2**22  # entries; a batch goes through listed maps about three times as fast
 _BYTES_PER_ENTRY = 80
@@ -124,49 +124,63 @@ class Layer:
 
 
 @dataclass(frozen=True, eq=False)
-class Inputs:
-    """Layer 0: each free input scaled to [-1, 1], or in a ball, every input's offset from the centre."""
+class InputLayer:
+    """Layer 0. Input `free[k]` is its `centre` plus `scale[k]` times variable k.
 
+    In a box, the variables run over [-1, 1]. In a ball, they are all the inputs' offsets from its centre.
+    """
+
+    inputs: ConvexSet
     centre: Floats
+    radius: Floats  # how far each input can be from the centre
     free: Indices
     scale: Floats
-    ball: Ball | None
-    box: tuple[Floats, Floats]
+
+    @staticmethod
+    def of(inputs: ConvexSet) -> InputLayer:
+        low, high, ball = inputs.low, inputs.high, inputs.ball
+        centre = ball.centre if ball else np.clip(low / 2 + high / 2, low, high)
+        radius = np.maximum(high - centre, centre - low) * (1 + gamma(0))
+        if ball:
+            return InputLayer(ConvexSet(low, high, ball=ball), centre, radius, np.arange(len(low)), np.ones(len(low)))
+        free = np.flatnonzero(radius)
+        return InputLayer(ConvexSet(low, high), centre, radius, free, radius[free])
 
     def descent(self, slopes: Batch, device: Device, dtype: str) -> tuple[Batch, Batch]:
-        """At most how far they can lower each column, and values that do about that. `slopes` is used up."""
+        """A bound on how far each column of `slopes` times the variables can fall below 0, and where it about does.
+
+        `slopes` is [variable, subproblem], and is overwritten. The second result is of use only in float32.
+        """
         xp = device.xp
-        if self.ball:
-            fall, moves = self.ball.descent(device.get(slopes).astype(float), *self.box)
+        if self.inputs.ball:
+            fall, moves = self.inputs.fall_in_ball(device.get(slopes).astype(float).T)
             return device.put(fall * (1 + gamma(0)), dtype), device.put(moves, dtype)
         fall = xp.ones_like(slopes[:, :1]).T @ xp.abs(slopes) * (1 + gamma(len(slopes)))
-        slopes *= -1e30
+        slopes *= -1e30  # clipping then gives the opposite sign, faster than `sign` does
         return fall[0], xp.clip(slopes, -1.0, 1.0) if dtype == "float32" else slopes
 
     def point(self, values: Array) -> Floats:
+        """The inputs for these values of the variables."""
         point = self.centre.copy()
         point[self.free] += self.scale * np.nan_to_num(values)
-        return np.clip(point, *self.box)
+        return np.clip(point, self.inputs.low, self.inputs.high)
 
 
 class FoldedNetwork:
-    """It is built node by node, from bounds that have got as far as that node."""
+    """The layers of a graph within some bounds. `add` takes the nodes in turn, each once the bounds have reached it."""
 
     def __init__(self, bounds: Bounds, budget: Budget) -> None:
         self.bounds, self._budget, graph = bounds, budget, bounds.graph
         candidates = sum(maximum.groups.size for node in graph.nodes if (maximum := node.op.as_maximum))
         self._gamma = graph.gamma + gamma(sum(graph.sizes.values()) + candidates)
-        low, high = bounds.low[INPUT], bounds.high[INPUT]
-        centre = bounds.ball.centre if bounds.ball else np.clip(low / 2 + high / 2, low, high)
-        radius = np.maximum(high - centre, centre - low) * (1 + gamma(0))
-        free = np.arange(len(low)) if bounds.ball else np.flatnonzero(radius)
-        self.inputs = Inputs(centre, free, np.ones(len(low)) if bounds.ball else radius[free], bounds.ball, (low, high))
+        self.inputs = InputLayer.of(bounds.inputs)
+        centre, radius, free = self.inputs.centre, self.inputs.radius, self.inputs.free
         self.layers: list[Layer] = []
-        self.starts = [0, len(free)]  # of each layer's variables
-        self.underflow = TINY * (1 + len(low) + radius.sum())
+        self.starts = [0, len(free)]  # the number of each layer's first variable, and then of the next to come
+        self.underflow = TINY * (1 + len(centre) + radius.sum())
         self._listed = 0  # entries so far
-        view = free, np.arange(len(free)), self.inputs.scale
-        self._sums = {INPUT: Sums(*view, centre, np.zeros(len(low)), np.abs(centre) + radius)}
+        entries = free, np.arange(len(free)), self.inputs.scale
+        self._sums = {INPUT: Sums(*entries, centre, np.zeros(len(centre)), np.abs(centre) + radius)}
         self._last_reader = {source: node.id for node in graph.nodes for source in node.sources}
 
     @staticmethod
@@ -206,7 +220,7 @@ class FoldedNetwork:
         return Sums(rows, start + rows, np.ones(len(rows)), np.zeros(len(rows)), np.zeros(len(rows)), magnitudes)
 
     def _in_order(self, source: int, elements: Indices) -> Indices:
-        """With neighbours together, which keeps what they read in the cache."""
+        """Some elements of a node, sorted so that neighbours are together, which keeps their inputs in the cache."""
         op = self.bounds.as_affine(source)
         return elements[np.argsort(op.terms[0].map.places(elements), kind="stable")] if op else elements
 
@@ -274,6 +288,7 @@ class FoldedNetwork:
         return self.affine(node, planes)
 
     def activation(self, node: Node, op: Activation) -> Sums:
+        """Open units become variables of a new layer. The others are lines in their arguments."""
         bounds, (source,) = self.bounds, node.sources
         low, high, arguments = bounds.low[source], bounds.high[source], self._sums[source]
         first, last = op.phase_range(low, high)
@@ -287,6 +302,7 @@ class FoldedNetwork:
         is_linear = most - least <= _NEGLIGIBLE * np.max(bounds.high[node.id] - bounds.low[node.id])
         is_linear |= first == last
         units = self._in_order(source, units[~is_linear[units]])
+        # The next map needs a view, so the arguments of the other live units become variables of the same layer.
         passing = np.zeros(0, np.intp) if arguments.is_view else np.flatnonzero(is_linear & (slopes != 0))
         chosen = np.append(units, self._in_order(source, passing))
         slopes[units], least[units], most[units] = 1, 0, 0
@@ -299,6 +315,7 @@ class FoldedNetwork:
         return arguments.along(slopes, least / 2 + most / 2, most / 2 - least / 2 + rounding)
 
     def maximum(self, node: Node, op: Maximum) -> Sums:
+        """Open units become variables of a new layer. The others are their winners."""
         bounds, (source,) = self.bounds, node.sources
         phases, candidates = bounds.phases[node.id], self._viewed(source)
         units = open_units(phases)

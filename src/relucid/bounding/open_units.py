@@ -16,9 +16,9 @@ import numpy as np
 from relucid.bounding.device import Batch, Device
 from relucid.core.arrays import Array, Floats, Indices, Mask
 from relucid.core.rounding import TINY, gamma
-from relucid.ops import Activation, Maximum, PiecewiseLinear
+from relucid.ops import Activation, Maximum
 
-Sparing: TypeAlias = Batch | None  # None stands for zeros, which a ReLU's tables are full of
+MaybeZero: TypeAlias = Batch | None  # None stands for zeros, which a ReLU's tables are full of
 
 _BLEND = 0.4  # the newest point's share in a running mean
 _FIRST_SPREAD, _LEAST_SPREAD = 0.05, 0.01  # of an argument over the steps, relative to its interval
@@ -26,7 +26,7 @@ _FLOOR = 1e-30
 
 
 class Relaxed(ABC):
-    """The units of one batch, in one number type."""
+    """The relaxations of a layer's open units in one batch and one number type. Batches are [unit, subproblem]."""
 
     @abstractmethod
     def pull(self, coefficients: Batch, parameters: Batch) -> tuple[Batch, Batch]:
@@ -47,6 +47,8 @@ class Relaxed(ABC):
 
 @dataclass(frozen=True, eq=False)
 class OpenUnits(ABC):
+    """The units at `positions` of a node that have more than one phase at the root of the search."""
+
     node: int
     positions: Indices
 
@@ -56,18 +58,20 @@ class OpenUnits(ABC):
         """The state and the parameters to start from."""
 
     @abstractmethod
-    def relaxed(self, states: Array, device: Device, dtypes: tuple[str, ...]) -> list[Relaxed]: ...
+    def relaxed(self, states: Array, device: Device, dtypes: tuple[str, ...]) -> list[Relaxed]:
+        """The relaxations for `states`, which are [subproblem, state], in each number type."""
 
     @abstractmethod
     def split(self, states: Array, units: Indices, hints: Array) -> None:
-        """Narrow [half, subproblem, state] in place."""
+        """Split one unit in each subproblem, by narrowing `states`, which are [half, subproblem, state], in place."""
 
     @abstractmethod
-    def phases(self, state: Array) -> Mask: ...
+    def phases(self, state: Array) -> Mask:
+        """[unit, phase]: those that a state leaves."""
 
     @abstractmethod
     def opposites(self) -> Indices:
-        """For each entry of the state that says all about its split by having changed, the other half's; else -1."""
+        """For each entry of the state, the entry that changes in the other half of a two-way split, or else -1."""
 
     def release_costs(self, entries: Indices, own: Floats, pulled: Floats, terms: Floats) -> Floats:
         """At most how much a bound falls if these changes of state are undone, given what `pull` took and gave."""
@@ -78,7 +82,8 @@ class OpenUnits(ABC):
 class OpenActivations(OpenUnits):
     """The state is each unit's first phase, then each one's last.
 
-    The parameters are a multiplier that holds each argument within its phases, then a place in each fan of lines.
+    The parameters are a multiplier that holds each argument within its phases (beta), then a place in the fan of
+    lines on each side (alpha).
     """
 
     op: Activation
@@ -87,9 +92,10 @@ class OpenActivations(OpenUnits):
     gamma: float
 
     def _table(self, low: Floats, high: Floats) -> tuple[Floats, list[int]]:
-        """Rows for the middle, the radius and two gaps; then for each side a line and the steps on from it.
+        """A table of [row, unit] that describes the relaxations, and the number of steps in each side's fan.
 
-        Also the number of those steps.
+        The rows are the interval's middle and radius, and the gaps below and above. Then, for each side, come the
+        slope and the offset of the fan's first line, and what each step adds to those.
         """
         radius = high / 2 - low / 2 + self.gamma * np.maximum(-low, high) + TINY
         fans = [self.op.enclosing(self.op.fan_slopes(side, low, high), low, high)[side] for side in (0, 1)]
@@ -108,7 +114,8 @@ class OpenActivations(OpenUnits):
         return state, np.concatenate([np.zeros(len(self.low)), *places])
 
     def relaxed(self, states: Array, device: Device, dtypes: tuple[str, ...]) -> list[Relaxed]:
-        (table, steps), count, is_changed = self._root_table, len(self.low), states != self.root[0]
+        table, steps = self._root_table
+        count, is_changed = len(self.low), states != self.root[0]
         columns, units = np.divmod(np.flatnonzero(is_changed[:, :count] | is_changed[:, count:]), count)
         own = table[:, :0]
         if len(units):
@@ -142,37 +149,40 @@ class OpenActivations(OpenUnits):
         return np.where(np.tile(last - first == 1, 2), np.roll(np.arange(2 * len(first)), len(first)), -1)
 
     def release_costs(self, entries: Indices, own: Floats, pulled: Floats, terms: Floats) -> Floats:
-        if not isinstance(self.op, PiecewiseLinear):
+        pieces = self.op.as_pieces
+        if pieces is None or not pieces.is_continuous:
             return super().release_costs(entries, own, pulled, terms)
         low, high = self.low[entries % len(self.low)], self.high[entries % len(self.low)]
-        x = np.array([low, high, *(np.clip(point, low, high) for point in self.op.breakpoints)])
+        x = np.array([low, high, *(np.clip(point, low, high) for point in pieces.breakpoints)])
         outputs, arguments = own * self.op.evaluate(x), pulled * x
-        sizes = np.abs(own) * (self.op.steepest(low, high) * np.abs(x) + np.abs(self.op.intercepts).max())
+        sizes = np.abs(own) * (self.op.steepest(low, high) * np.abs(x) + np.abs(pieces.intercepts).max())
         return terms - (outputs - arguments - gamma(0) * (sizes + np.abs(arguments) + np.abs(terms))).min(axis=0) + TINY
 
 
-def _plus(first: Sparing, second: Sparing) -> Sparing:
-    return second if first is None else first if second is None else first + second
+def _plus(first: MaybeZero, second: MaybeZero) -> MaybeZero:
+    if first is None:
+        return second
+    return first if second is None else first + second
 
 
-def _times(first: Sparing, second: Batch) -> Sparing:
+def _times(first: MaybeZero, second: Batch) -> MaybeZero:
     return None if first is None else first * second
 
 
 class _RelaxedActivations(Relaxed):
-    def __init__(self, device: Device, table: list[Sparing], lower_steps: int) -> None:
+    def __init__(self, device: Device, table: list[MaybeZero], lower_steps: int) -> None:
         self._xp = device.xp
         self._middle: Batch = table[0]
         self._radius: Batch = table[1]
         self._gaps, lines = table[2:4], list(zip(table[4::2], table[5::2], strict=True))
         self._fans = lines[: lower_steps + 1], lines[lower_steps + 1 :]
-        self._mean: Sparing = None
+        self._mean: MaybeZero = None
 
     def _places(self, parameters: Batch) -> list[Batch]:
         count = len(self._middle)
         return [parameters[count : 2 * count], parameters[-count:]]
 
-    def _line(self, side: int, place: Batch) -> tuple[Sparing, Sparing]:
+    def _line(self, side: int, place: Batch) -> tuple[MaybeZero, MaybeZero]:
         (slope, offset), *steps = self._fans[side]
         for number, (turn, rise) in enumerate(steps):
             share = place if len(steps) == 1 else self._xp.clip(place - number, 0.0, 1.0)
@@ -204,7 +214,7 @@ class _RelaxedActivations(Relaxed):
         outputs = _plus(_times(self._slope, arguments), self._offset)
         return 0 * arguments if outputs is None else outputs
 
-    def _rise(self, side: int, place: Batch) -> Sparing:
+    def _rise(self, side: int, place: Batch) -> MaybeZero:
         """How fast the line rises at the mean argument as its place moves on, in units of the argument."""
         xp, steps, total = self._xp, self._fans[side][1:], None
         for number, (turn, rise) in enumerate(steps):
@@ -216,19 +226,19 @@ class _RelaxedActivations(Relaxed):
 
     def climb(self, parameters: Batch, rate: float) -> None:
         xp, gain = self._xp, 1 / (self._spread + self._least_spread)
-        for side, (place, is_used) in enumerate(
-            zip(self._places(parameters), (self._is_lower, self._is_upper), strict=True)
-        ):
+        places = self._places(parameters)
+        for side, (sign, is_used) in enumerate([(1, self._is_lower), (-1, self._is_upper)]):
+            place = places[side]
             if (rise := self._rise(side, place)) is not None:
                 end = float(len(self._fans[side]) - 1)
                 step = xp.clip(rise * gain, -1.0, 1.0) * is_used
-                place[:] = xp.clip(place + (1 - 2 * side) * rate * end * step, 0.0, end)
+                place[:] = xp.clip(place + sign * rate * end * step, 0.0, end)
         # A positive multiplier answers to the upper end and a negative one to the lower. Between, it stays at 0.
         multipliers, offcentre = parameters[: len(self._middle)], self._mean - self._middle
         scale = rate * (self._sizes + xp.ones_like(self._sizes[:, 0]) @ self._sizes / len(self._sizes))
         up = xp.clip((offcentre - self._radius) * gain, -1.0, 1.0) * scale + multipliers
         down = xp.clip((offcentre + self._radius) * gain, -1.0, 1.0) * scale + multipliers
-        multipliers[:] = (up + xp.abs(up) + (down - xp.abs(down))) * 0.5
+        multipliers[:] = (up + xp.abs(up) + (down - xp.abs(down))) * 0.5  # max(up, 0) + min(down, 0)
 
     def advice(self) -> tuple[Batch, Batch]:
         xp, (below, above) = self._xp, (0 * self._radius if gap is None else gap for gap in self._gaps)
@@ -291,7 +301,7 @@ class _RelaxedMaxima(Relaxed):
     def __init__(self, device: Device, below: Batch, above: Batch, offset: Batch, gap: Batch, noise: Batch) -> None:
         self._xp, self._above, self._turn, self._offset = device.xp, above, below - above, offset
         self._gap, self._noise = gap, noise
-        self._excess: Sparing = None
+        self._excess: MaybeZero = None
 
     def pull(self, coefficients: Batch, parameters: Batch) -> tuple[Batch, Batch]:
         xp, multipliers = self._xp, self._xp.reshape(parameters, self._above.shape)
@@ -316,7 +326,7 @@ class _RelaxedMaxima(Relaxed):
         xp, sizes = self._xp, self._xp.abs(self._coefficients)
         scale = (sizes + xp.mean(sizes, axis=0))[:, None] * (rate / self._above.shape[1])
         moved = parameters + xp.reshape(scale * self._excess / (self._spread + _FLOOR), parameters.shape)
-        parameters[:] = (moved + xp.abs(moved)) * 0.5
+        parameters[:] = (moved + xp.abs(moved)) * 0.5  # max(moved, 0)
 
     def advice(self) -> tuple[Batch, Batch]:
         xp, coefficients = self._xp, self._coefficients

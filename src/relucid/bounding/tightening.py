@@ -18,12 +18,12 @@ from relucid.bounding.folding import FoldedNetwork
 from relucid.core.arrays import Floats, Indices, Mask
 from relucid.core.budget import Budget
 from relucid.core.errors import OutOfTime
-from relucid.ops import Activation, Nonlinear
+from relucid.ops import Nonlinear
 
 
 @dataclass(eq=False)
 class Tightening:
-    """Of a few arguments of `op`, which are the last layer of `dual`. `ends` hold whenever it is stopped."""
+    """The search for bounds on a few arguments of `op`, which are the last layer of `dual`. It may stop at any step."""
 
     dual: Dual
     op: Nonlinear
@@ -32,7 +32,7 @@ class Tightening:
     splits: int
 
     def steps(self, budget: Budget) -> Iterator[None]:
-        """Each splits the worst leaf of every end's tree."""
+        """Each end has a tree of subproblems, and each step splits the worst leaf of every tree."""
         dual, count, trees = self.dual, len(self.elements), np.arange(len(self.ends))
         roots = dual.roots(np.vstack([np.eye(count), -np.eye(count)]), self.ends)
         roots = dual.improve(roots, FROM_SCRATCH, np.inf, budget).subproblems
@@ -57,18 +57,19 @@ class Tightening:
 
     def _is_open(self) -> Mask:
         low, negated_high = self.ends.reshape(2, -1)
-        if isinstance(self.op, Activation):
-            return np.less(*self.op.phase_range(low, -negated_high))
+        if activation := self.op.as_activation:
+            return np.less(*activation.phase_range(low, -negated_high))
         return np.ones(len(low), bool)
 
     def finished(self, budget: Budget) -> Floats:
+        """The `ends` after all steps, or after those for which there is time."""
         with np.errstate(all="ignore"), suppress(OutOfTime):
             deque(self.steps(budget), maxlen=0)
         return self.ends
 
 
 def optimised_least(folded: FoldedNetwork, rows: Indices, level: float, device: Device, budget: Budget) -> Floats:
-    """Lower bounds on a few elements of the graph's last node, each with slopes of its own."""
+    """Lower bounds on a few elements of the graph's last node, each with slopes of its own (alpha-CROWN)."""
     last = folded.bounds.graph.last
     dual = Dual(folded, folded.reading(last, rows), device)
     roots = dual.roots(np.eye(len(rows)), folded.bounds.low[last][rows])

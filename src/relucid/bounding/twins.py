@@ -15,7 +15,7 @@ from relucid.core.arrays import Floats, Indices
 from relucid.core.budget import Budget
 from relucid.core.rounding import TINY
 from relucid.graph.graph import INPUT, Graph, Node
-from relucid.ops import Activation, Affine, Maximum, PiecewiseLinear, Smooth
+from relucid.ops import Operator
 
 _SAMPLES, _LEAST_SAMPLES = 64, 8
 _BATCH_CELLS = 2**22
@@ -35,7 +35,7 @@ class Twin(NamedTuple):
 
 
 def samples(low: Floats, high: Floats, column_cost: int) -> Floats:
-    """An even number of points. Many lie on faces, because with many inputs a box's inner points all look alike."""
+    """[input, point], for an even number of points. Many lie on faces, as a large box's inner points all look alike."""
     count = int(np.clip(_BATCH_CELLS // column_cost, _LEAST_SAMPLES, _SAMPLES)) // 2 * 2
     places = np.clip(np.random.default_rng(0).normal(0.5, 0.6, (len(low), count)), 0, 1)
     return low[:, None] * (1 - places) + high[:, None] * places
@@ -71,16 +71,20 @@ def triangular_twins(form: TriangularForm, box: tuple[Floats, Floats], second_fr
     return twins
 
 
-def _can_follow(op: Activation | Maximum, other: Activation | Maximum) -> bool:
-    if isinstance(op, Maximum) or isinstance(other, Maximum):
-        return isinstance(op, Maximum) and isinstance(other, Maximum) and op.groups.shape[1] == other.groups.shape[1]
-    return isinstance(other, PiecewiseLinear) or (op == other and other.is_continuous)
+def _can_follow(op: Operator, other: Operator) -> bool:
+    """Whether `bounding/difference.py` can bound a unit of `op` by way of a twin of `other`."""
+    maximum, its_maximum = op.as_maximum, other.as_maximum
+    if maximum and its_maximum:
+        return maximum.groups.shape[1] == its_maximum.groups.shape[1]
+    if op.as_activation and other.as_activation:
+        return other.is_continuous and (other.as_pieces is not None or op == other)
+    return False
 
 
 def _behaviour(node: Node, values: dict[int, Floats]) -> Floats:
     """[unit, sample]. A dead unit's output says nothing, and an argument alone does not say what is done to it."""
     output = values[node.id]
-    return output if isinstance(node.op, Maximum) else np.hstack([values[node.sources[0]], output])
+    return output if node.op.as_maximum else np.hstack([values[node.sources[0]], output])
 
 
 def _in_order(node: Node, others: list[Node], behaviours: dict[int, Floats], has_codes: bool) -> Twin | None:
@@ -88,16 +92,23 @@ def _in_order(node: Node, others: list[Node], behaviours: dict[int, Floats], has
     own, best, twin = behaviours[node.id].ravel(), _ALIKE, None
     for other in others:
         theirs = behaviours[other.id].ravel()
-        if other.size == node.size and (likeness := (moments := np.cov(own, theirs))[0, 1]) > 0:
-            scale, likeness = likeness / moments[1, 1], likeness / np.sqrt(moments[0, 0] * moments[1, 1])
-            is_unscaled = isinstance(other.op, Smooth) or (abs(scale - 1) < _SAME_SCALE and not has_codes)
-            if likeness > best:
-                best, twin = likeness, Twin(other, np.arange(node.size), 1.0 if is_unscaled else float(scale))
+        if other.size != node.size:
+            continue
+        (own_variance, covariance), (_, their_variance) = np.cov(own, theirs)
+        if covariance > 0 and (correlation := covariance / np.sqrt(own_variance * their_variance)) > best:
+            scale = float(covariance / their_variance)
+            is_curve = other.op.as_activation and not other.op.as_pieces  # which is no multiple of itself
+            if is_curve or (abs(scale - 1) < _SAME_SCALE and not has_codes):
+                scale = 1.0
+            best, twin = correlation, Twin(other, np.arange(node.size), scale)
     return twin
 
 
 def _searched(node: Node, others: list[Node], behaviours: dict[int, Floats], budget: Budget) -> Twin | None:
-    """In a small region a unit hardly varies, so its variation is weighed up to count as much as its mean."""
+    """The layer with the nearest twin for each unit, in any order.
+
+    In a small region a unit hardly varies, so its variation is weighed up to count as much as its mean.
+    """
     best, twin = _NEAR, None
     for other in others:
         if node.size * other.size <= _MOST_PAIRS:
@@ -115,7 +126,7 @@ def _searched(node: Node, others: list[Node], behaviours: dict[int, Floats], bud
 def node_twins(graph: Graph, box: tuple[Floats, Floats], second_from: int, budget: Budget) -> dict[int, Twin]:
     """Twins for the nonlinear nodes of the second network that have one in the first."""
     values = graph.evaluate(samples(*box, graph.column_cost))
-    behaviours = {node.id: _behaviour(node, values) for node in graph.nodes if not isinstance(node.op, Affine)}
+    behaviours = {node.id: _behaviour(node, values) for node, _ in graph.nonlinear()}
     twins = dict[int, Twin]()
     sources = (source for node in graph.nodes[:-1] if node.id >= second_from for source in node.sources)
     reached = max((source for source in sources if source < second_from), default=INPUT)  # the end of what both share

@@ -11,7 +11,7 @@ from functools import cached_property
 
 import numpy as np
 
-from relucid.core.arrays import Floats, Mask
+from relucid.core.arrays import Floats, Indices, Mask
 
 MOST_DIMENSIONS = 6
 _MOST_CORNERS = 1500
@@ -19,7 +19,7 @@ _MOST_CORNERS = 1500
 
 @dataclass(frozen=True, eq=False)
 class Corners:
-    """Of `normals @ v <= limits`. Each corner lies on exactly as many faces as there are dimensions."""
+    """The corners of `normals @ v <= limits`. Each lies on exactly as many faces as there are dimensions."""
 
     normals: Floats
     limits: Floats
@@ -39,9 +39,8 @@ class Corners:
         if not len(lost):
             return self
         shared = self.faces[kept].astype(np.float32) @ self.faces[lost].T.astype(np.float32)
-        inner, outer = (
-            own[pairs] for own, pairs in zip((kept, lost), np.nonzero(shared == len(normal) - 1), strict=True)
-        )
+        on_kept, on_lost = np.nonzero(shared == len(normal) - 1)  # two corners with an edge between them
+        inner, outer = kept[on_kept], lost[on_lost]
         if not 0 < len(kept) + len(inner) <= _MOST_CORNERS:
             return None
         shares = (heights[inner] / (heights[inner] - heights[outer]))[:, None]
@@ -54,7 +53,8 @@ class Corners:
         )
 
     @cached_property
-    def _bases(self) -> tuple[np.ndarray, Floats]:
+    def _bases(self) -> tuple[Indices, Floats]:
+        """For each corner, the numbers of its faces and the inverse of their normals."""
         numbers = np.nonzero(self.faces)[1].reshape(self.points.shape)
         bases = self.normals[numbers]
         is_regular = np.abs(np.linalg.det(bases)) > 1e-200

@@ -42,6 +42,7 @@ class Forms:
         return Forms(-self.matrix, -self.offset, self.error)
 
     def slopes(self, width: int) -> Floats:
+        """The matrix, padded with zeros to so many variables."""
         check_cells(len(self), width)
         missing = width - self.matrix.shape[1]
         return np.hstack([self.matrix, np.zeros((len(self), missing))]) if missing else self.matrix
@@ -69,6 +70,9 @@ class Forms:
         result = Forms(line.slope[:, None] * self.matrix, line.at(self.offset), gain * self.error)
         return result._rounded(gain * self.sizes(predicate) + np.abs(line.offset), predicate)
 
+    def scaled(self, factors: Floats | float, predicate: Predicate) -> Forms:
+        return self.along(Line(np.full(len(self), factors), np.zeros(len(self))), predicate)
+
     def plus(self, other: Forms, predicate: Predicate) -> Forms:
         width = max(self.matrix.shape[1], other.matrix.shape[1])
         result = Forms(self.slopes(width) + other.slopes(width), self.offset + other.offset, self.error + other.error)
@@ -76,6 +80,7 @@ class Forms:
 
     @staticmethod
     def through(op: Affine, sources: Sequence[Forms], predicate: Predicate, own_rounding: float) -> Forms:
+        """The image of some forms under an affine operator."""
         width = max(source.matrix.shape[1] for source in sources)
         check_cells(max(term.map.column_cost for term in op.terms), width)
         noise = op.noise([source.sizes(predicate) for source in sources], own_rounding)
@@ -85,7 +90,7 @@ class Forms:
         return result._rounded(np.zeros(op.size), predicate)
 
     def least(self, predicate: Predicate, by_lp: bool = False) -> Floats:
-        """inf if the predicate is empty."""
+        """A lower bound on each element, which is inf if the predicate is found to be empty."""
         slopes = self.slopes(len(predicate))
         linear = predicate.least(slopes) if by_lp else predicate.quick_least(slopes)
         rounding = gamma(0) * (np.abs(linear) + np.abs(self.offset) + self.error)
@@ -114,10 +119,14 @@ class Forms:
     def with_slack(
         self, low: Floats, high: Floats, predicate: Predicate, as_error: bool = False
     ) -> tuple[Forms, Predicate]:
-        """Add to each element a number between `low` and `high`: a new variable, unless it is mere rounding."""
+        """Add to each element a number between `low` and `high`: a new variable, or with `as_error` more error.
+
+        A slack that is mere rounding always goes into the error.
+        """
         middle, radius = low / 2 + high / 2, (high / 2 - low / 2) * (1 + gamma(0)) + gamma(0) * np.abs(low + high)
         sizes = self.sizes(predicate) + np.abs(middle)
-        wide = np.flatnonzero(~(radius <= self.rounding_level(predicate) + gamma(0) * sizes) & (not as_error))
+        is_rounding = radius <= self.rounding_level(predicate) + gamma(0) * sizes
+        wide = np.zeros(0, np.intp) if as_error else np.flatnonzero(~is_rounding)
         check_cells(len(self), len(predicate) + len(wide))
         generators = np.zeros((len(self), len(wide)))
         generators[wide, np.arange(len(wide))], radius[wide] = radius[wide], 0

@@ -27,11 +27,11 @@ _MIXED_CORNERS = 3
 
 @dataclass(frozen=True, eq=False)
 class InputSet:
-    """`embedding` maps the predicate's variables to the network's inputs; without one, they are the same."""
+    """A network's inputs, as the image of a predicate's variables under `embedding`, or else as those variables."""
 
     predicate: Predicate
     embedding: Affine | None = None
-    box: Box | None = None  # if that is all there is to it
+    box: Box | None = None  # if the set is just this box
 
     @staticmethod
     def of_region(region: Region) -> InputSet:
@@ -40,8 +40,10 @@ class InputSet:
         linear = [
             part for part in conjuncts(region.rest) if isinstance(part, Comparison) and part.terms and part.on_inputs
         ]
+        if not linear and region.ball:
+            return InputSet(predicate)
         if not linear:
-            return InputSet(predicate) if region.ball else replace(InputSet._without_pinned(region.box), box=region.box)
+            return replace(InputSet._without_pinned(region.box), box=region.box)
         check_cells(len(linear), len(predicate))
         rows, columns, weights, limits = as_safe_rows(linear, predicate.magnitudes)
         matrix = np.zeros((len(linear), len(predicate)))
@@ -66,10 +68,13 @@ class InputSet:
         return InputSet(star.predicate, Affine((Term(Dense(basis), Reals.of(basis)),), centre))
 
     def posed(self, graph: Graph) -> tuple[Graph, Predicate]:
-        """`feeding` and the predicate; but a box goes over to its codes, if that is all that the graph sees of it."""
+        """A graph and a predicate for a domain to walk. A box that a quantizer reads is replaced by its codes."""
         restated = on_codes(graph, self.box) if self.box and graph.has_steps else None
-        own = InputSet._without_pinned(restated[1]) if restated else self
-        return own.feeding(restated[0] if restated else graph), own.predicate
+        if restated is None:
+            return self.feeding(graph), self.predicate
+        after_quantizer, code_box, _ = restated
+        codes = InputSet._without_pinned(code_box)
+        return codes.feeding(after_quantizer), codes.predicate
 
     def feeding(self, graph: Graph) -> Graph:
         """The graph with the predicate's variables for its inputs."""

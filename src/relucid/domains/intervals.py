@@ -21,6 +21,8 @@ from relucid.ops import Affine, Coupled, Nonlinear
 
 
 class IntervalDomain(Domain[None]):
+    """Interval arithmetic."""
+
     def start(self, inputs: Predicate) -> Part[None]:
         self._intervals = Intervals(self.graph, {INPUT: inputs.low}, {INPUT: inputs.high})
         return Part(inputs, {})
@@ -45,9 +47,10 @@ class IntervalDomain(Domain[None]):
 
 
 def bounds_over(graph: Graph, inputs: Predicate) -> Bounds:
-    """The start of a back-substitution."""
+    """The start of a back-substitution. Constraints count in it only if the corners are known, as it runs no LP."""
     bounds = Bounds.of_inputs(graph, (inputs.low, inputs.high), None)
-    bounds.least_on_inputs = inputs.quick_least if inputs.ball or inputs.corners else None
+    if inputs.ball or inputs.corners:
+        bounds.input_set = inputs
     return bounds
 
 
@@ -78,7 +81,7 @@ class BacksubDomain(Domain[None]):
 
     def least(self, part: Part[None]) -> Floats:
         bounds, last, least = self._bounds, self.graph.last, self._bounds.low[self.graph.last].copy()
-        folded = FoldedNetwork.of(replace(bounds, ball=part.predicate.ball), self.budget) if self._optimise else None
+        folded = FoldedNetwork.of(bounds, self.budget) if self._optimise else None
         for rows in bounds.chunks(last, np.arange(self.graph.sizes[last])):
             self.budget.check()
             objective = np.equal.outer(np.arange(self.graph.sizes[last]), rows).astype(float)

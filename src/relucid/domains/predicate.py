@@ -11,10 +11,11 @@ import numpy as np
 
 from relucid.core.arrays import Floats
 from relucid.core.budget import Budget
-from relucid.core.rounding import TINY, gamma, lower_or_unknown
+from relucid.core.rounding import gamma, lower_or_unknown
 from relucid.domains.corners import MOST_DIMENSIONS, Corners
 from relucid.solvers.propagation import LinearLimits, Propagation
 from relucid.spec.ball import Ball
+from relucid.spec.convex import ConvexSet
 
 if TYPE_CHECKING:
     from relucid.solvers.lp import LinearProgram, Solution
@@ -25,27 +26,17 @@ _MEET_ROUNDS = 3
 
 
 @dataclass(frozen=True, eq=False)
-class Predicate:
-    """`low <= v <= high` and `rows @ v <= limits`. A `ball` holds the first variables."""
+class Predicate(ConvexSet):
+    """The part of a box, and perhaps of a ball, in which `rows @ v <= limits`."""
 
-    low: Floats
-    high: Floats
     rows: Floats
     limits: Floats
-    ball: Ball | None = None
     corners: Corners | None = None  # of a polytope around the set, if it has few dimensions
     budget: Budget = field(default_factory=Budget)
 
     @staticmethod
     def box(low: Floats, high: Floats, ball: Ball | None = None) -> Predicate:
-        return Predicate(low, high, np.zeros((0, len(low))), np.zeros(0), ball)
-
-    def __len__(self) -> int:
-        return len(self.low)
-
-    @cached_property
-    def magnitudes(self) -> Floats:
-        return np.maximum(np.abs(self.low), np.abs(self.high))
+        return Predicate(low, high, np.zeros((0, len(low))), np.zeros(0), ball=ball)
 
     def under(self, budget: Budget) -> Predicate:
         """A copy with an LP of its own. A job that is cut off may still be inside its LP when the next one starts."""
@@ -56,13 +47,13 @@ class Predicate:
         return replace(self, low=np.append(self.low, low), high=np.append(self.high, high), rows=rows, corners=None)
 
     def random_points(self, count: int, random: np.random.Generator) -> Floats:
-        """[variable, point], in the box."""
+        """[variable, point]: points of the box, which need not meet the constraints."""
         shares = random.random((len(self), count))
         return self.low[:, None] * (1 - shares) + self.high[:, None] * shares
 
     @property
     def is_empty(self) -> bool:
-        """True only if that is proved."""
+        """Whether the set is proved to be empty."""
         if not len(self):
             return bool((self.limits < 0).any())
         return self.minimise(np.zeros(len(self))).bound == np.inf
@@ -78,55 +69,39 @@ class Predicate:
 
     def shrunk_to(self, rows: Floats, limits: Floats) -> Predicate | None:
         """A smaller box that holds the points which meet more constraints, or None if there are none."""
-        bounds, entries = (
-            LinearLimits(self.low.copy(), self.high.copy(), np.full(len(limits), -np.inf), limits),
-            np.nonzero(rows),
-        )
+        bounds = LinearLimits(self.low.copy(), self.high.copy(), np.full(len(limits), -np.inf), limits)
+        entries = np.nonzero(rows)
         Propagation(entries[0], entries[1], rows[entries]).run(bounds, _MEET_ROUNDS)
         return None if bounds.is_empty else self.within(bounds.low, bounds.high)
 
     def within(self, low: Floats, high: Floats) -> Predicate:
         return replace(self, low=low, high=high)
 
-    def quick_least(self, slopes: Floats) -> Floats:
-        """A lower bound on each row of `slopes` times the variables, with no LP."""
-        least = self._least_unconstrained(slopes)
+    def quick_least(self, slopes: Floats, rounding: float = 0.0) -> Floats:
+        """The corners, if they are known, give Lagrange multipliers with which the constraints count too."""
+        least = super().quick_least(slopes, rounding)
         if self.corners is None:
             return least
         normals, limits, weights = self.corners.normals, self.corners.limits, self.corners.multipliers(slopes)
         sizes = np.abs(slopes) @ self.magnitudes + weights @ (np.abs(normals) @ self.magnitudes + np.abs(limits))
-        rounding = 2 * gamma(len(limits) + len(self)) * sizes
-        return np.maximum(
-            least, lower_or_unknown(self._least_unconstrained(slopes + weights @ normals) - weights @ limits - rounding)
-        )
-
-    def _least_unconstrained(self, slopes: Floats) -> Floats:
-        low, high, ball = self.low, self.high, self.ball
-        noise = np.abs(slopes) @ (gamma(len(low)) * self.magnitudes + TINY) + TINY * len(low)
-        least = np.maximum(slopes, 0) @ low + np.minimum(slopes, 0) @ high
-        if ball:
-            own, others = np.split(slopes, [count := len(ball.centre)], axis=1)
-            around = np.minimum(low[:count], ball.centre), np.maximum(high[:count], ball.centre)
-            by_ball = own @ ball.centre - ball.descent(own.T, *around)[0]
-            by_ball -= np.abs(own) @ (gamma(len(low)) * np.maximum(-around[0], around[1]))
-            least = np.fmax(least, by_ball + np.maximum(others, 0) @ low[count:] + np.minimum(others, 0) @ high[count:])
-        return lower_or_unknown(least - noise)
+        error = (rounding + 2 * gamma(len(limits) + len(self))) * sizes
+        lagrangian = super().quick_least(slopes + weights @ normals) - weights @ limits - error
+        return np.maximum(least, lower_or_unknown(lagrangian))
 
     def least(self, slopes: Floats) -> Floats:
-        """The same by LP, so that the constraints count too. It is inf if the set is empty."""
+        """A lower bound on each function, by LP if there are constraints. It is inf if the set is empty."""
         quick = self.quick_least(slopes)
         return np.maximum(quick, [self.minimise(row).bound for row in slopes]) if len(self.rows) else quick
 
     def minimisers(self, slopes: Floats) -> Floats:
-        """For each row of `slopes`, a column of variables at which it is about least; NaN if none was found."""
+        """A column is NaN if the LP found no point."""
         if len(self.rows):
             found = (self.minimise(row).point for row in slopes)
             return np.column_stack([np.full(len(self), np.nan) if point is None else point for point in found])
-        if self.ball:
-            return self.ball.centre[:, None] + self.ball.descent(slopes.T, self.low, self.high)[1]
-        return np.where(slopes.T > 0, self.low[:, None], self.high[:, None])
+        return super().minimisers(slopes)
 
     def minimise(self, cost: Floats) -> Solution:
+        """Solve the LP, and cut off its solution with tangents for as long as that lies outside the ball."""
         lp, ball = self._program, self.ball
         solution = self._solve(cost)
         for _ in range(_MOST_TANGENTS):

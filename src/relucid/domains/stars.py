@@ -6,45 +6,37 @@ They differ in what they do with a unit that has several phases: relax it with a
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 
-from relucid.bounding.backsub import unsettled_arguments
+from relucid.bounding.backsub import is_convex_in_pieces, unsettled_arguments
 from relucid.core.arrays import Floats, Indices, Mask
 from relucid.core.budget import Budget
 from relucid.core.errors import Undecided
 from relucid.core.rounding import Reals
 from relucid.domains.forms import Forms
 from relucid.domains.predicate import Predicate
+from relucid.domains.units import ActivationUnits, MaximumUnits, Units
 from relucid.domains.walk import Domain, Part
 from relucid.graph.graph import INPUT, Graph, Node
-from relucid.ops import Activation, Affine, Coupled, Maximum, Nonlinear, Piecewise, PiecewiseLinear, Smooth
-from relucid.ops.activation import RELU, Line
-from relucid.ops.operator import open_units
+from relucid.ops import Activation, Affine, Coupled, Maximum
+from relucid.ops.operator import Interval, open_units
 from relucid.spec.problem import Gate
 
 _MOST_CONJUNCTIONS = 256
 
-
-def phase_rows(op: Nonlinear, arguments: Forms, unit: int, phase: int, predicate: Predicate) -> tuple[Floats, Floats]:
-    """The constraints on the variables under which a unit has a phase."""
-    if isinstance(op, Maximum):
-        rivals = arguments.take(np.delete(op.groups[unit], phase)[np.delete(op.distinct[unit], phase)])
-        winner = arguments.take(np.full(len(rivals), op.groups[unit, phase]))
-        return rivals.plus(-winner, predicate).at_most(0.0, len(predicate))
-    low, high = op.edge(np.array([phase, phase + 1]), np.zeros(2), np.zeros(2))
-    signs = np.array([-1.0, 1.0])
-    both = arguments.take(np.array([unit, unit])).along(Line(signs, np.zeros(2)), predicate)
-    rows, limits = both.at_most(np.array([-low, high]), len(predicate))
-    return rows[np.isfinite(limits)], limits[np.isfinite(limits)]
+# From some open units, all ranges, those units' phases and the predicate: their outputs, and a new predicate.
+_Relax: TypeAlias = Callable[[Indices, Interval, Mask, Predicate], tuple[Forms, Predicate]]
 
 
 class ZonotopeDomain(Domain[Forms]):
     """DeepZ: a unit lies between two parallel lines, and a new generator spans the gap."""
 
-    slack_is_error = False  # it never gets a generator
+    slack_is_error = False  # if so, a gap widens the error and gets no generator
 
     def start(self, inputs: Predicate) -> Part[Forms]:
         return Part(inputs, {INPUT: Forms.of_variables(len(inputs))})
@@ -53,42 +45,55 @@ class ZonotopeDomain(Domain[Forms]):
         sources = [part.values[source] for source in node.sources]
         return part.with_value(node, Forms.through(op, sources, part.predicate, self.graph.gamma))
 
-    def activation(self, part: Part[Forms], node: Node, op: Nonlinear) -> Iterable[Part[Forms]]:
+    def activation(self, part: Part[Forms], node: Node, op: Activation) -> Iterable[Part[Forms]]:
+        units = ActivationUnits(op, part.values[node.sources[0]])
+        return self._split_then_relax(part, node, units, partial(self._relax_activation, units))
+
+    def maximum(self, part: Part[Forms], node: Node, op: Maximum) -> Iterable[Part[Forms]]:
+        units = MaximumUnits(op, part.values[node.sources[0]])
+        return self._split_then_relax(part, node, units, partial(self._relax_maximum, units))
+
+    def _split_then_relax(self, part: Part[Forms], node: Node, units: Units, relax: _Relax) -> Iterator[Part[Forms]]:
         """Split while the part has room to, and relax the units that are then still open."""
-        arguments = part.values[node.sources[0]]
         stack: list[tuple[Part[Forms], Mask | None]] = [(part, None)]
         while stack:
             self.budget.check()
             part, allowed = stack.pop()
-            low, high = self.ranges(part, node, op, allowed)
-            phases = op.phases(low, high) & (True if allowed is None else allowed)
+            ranges = self.ranges(part.predicate, units, allowed)
+            if (ranges[0] > ranges[1]).any():
+                continue
+            phases = units.op.phases(*ranges)
             if allowed is not None:
-                phases = np.where(phases.any(axis=1, keepdims=True), phases, allowed)
-            if (low > high).any():
+                shared = phases & allowed
+                phases = np.where(shared.any(axis=1, keepdims=True), shared, allowed)
+            unit = _unit_to_split(part, units, ranges, phases)
+            if unit is None:
+                predicate = part.predicate
+                outputs, unsettled = units.on_first_phase(phases, predicate)
+                if len(unsettled):
+                    forms, predicate = relax(unsettled, ranges, phases[unsettled], predicate)
+                    outputs = outputs.replacing(unsettled, forms)
+                yield replace(part.with_value(node, outputs, phases), predicate=predicate)
                 continue
-            units = np.zeros(0, np.intp) if isinstance(op, Smooth) else open_units(phases)
-            units = units[phases[units].sum(axis=1) <= part.room]
-            stakes = _stakes(op, arguments, (low, high), phases, part.predicate)[units] if len(units) else np.zeros(0)
-            if not stakes.any():
-                yield self.relaxed(part, node, op, (low, high), phases)
-                continue
-            unit = int(units[stakes.argmax()])
-            children = []
-            for phase in np.flatnonzero(phases[unit]).tolist():
-                predicate = self.meet(part.predicate, *phase_rows(op, arguments, unit, phase, part.predicate))
-                if predicate is not None:
-                    own = phases.copy()
-                    own[unit] = np.arange(own.shape[1]) == phase
-                    children.append((replace(part, predicate=predicate), own))
-            for rank, (child, own) in enumerate(children):
-                room = self.room_of_child(part.room, rank, len(children))
-                child = self.after_split(replace(child, room=room, share=part.share / len(children)), node, own)
+            for child, own in self._children(part, units, unit, phases):
+                child = self.after_split(child, node, own)
                 if child.is_settled:
                     yield child
                 else:
                     stack.append((child, own))
 
-    maximum = activation
+    def _children(self, part: Part[Forms], units: Units, unit: int, phases: Mask) -> Iterator[tuple[Part[Forms], Mask]]:
+        """A part, and its phases, for each phase of one unit that is not ruled out."""
+        predicates = {}
+        for phase in np.flatnonzero(phases[unit]).tolist():
+            predicate = self.meet(part.predicate, *units.phase_rows(unit, phase, part.predicate))
+            if predicate is not None:
+                predicates[phase] = predicate
+        for rank, (phase, predicate) in enumerate(predicates.items()):
+            own = phases.copy()
+            own[unit] = np.arange(own.shape[1]) == phase
+            room = self.room_of_child(part.room, rank, len(predicates))
+            yield replace(part, predicate=predicate, room=room, share=part.share / len(predicates)), own
 
     def coupled(self, part: Part[Forms], node: Node, op: Coupled) -> list[Part[Forms]]:
         """The room between its two planes becomes a new variable for each element."""
@@ -102,9 +107,9 @@ class ZonotopeDomain(Domain[Forms]):
     def least(self, part: Part[Forms]) -> Floats:
         return part.values[self.graph.last].least(part.predicate, by_lp=True)
 
-    def ranges(self, part: Part[Forms], node: Node, op: Nonlinear, allowed: Mask | None) -> tuple[Floats, Floats]:
-        """Of the node's arguments. They are crossed if the part is empty."""
-        return part.values[node.sources[0]].range(part.predicate)
+    def ranges(self, predicate: Predicate, units: Units, allowed: Mask | None) -> Interval:
+        """The intervals of the units' arguments. They are crossed if the predicate is found to be empty."""
+        return units.arguments.range(predicate)
 
     def meet(self, predicate: Predicate, rows: Floats, limits: Floats) -> Predicate | None:
         return predicate.shrunk_to(rows, limits)
@@ -119,38 +124,33 @@ class ZonotopeDomain(Domain[Forms]):
     def slope(self, op: Activation, low: Floats, high: Floats) -> Floats:
         return op.parallel_slope(low, high)
 
-    def relaxed(
-        self, part: Part[Forms], node: Node, op: Nonlinear, ranges: tuple[Floats, Floats], phases: Mask
-    ) -> Part[Forms]:
-        arguments, predicate = part.values[node.sources[0]], part.predicate
-        units = np.arange(node.size) if isinstance(op, Smooth) else open_units(phases)
-        outputs = _on_first_phase(op, arguments, phases, predicate)
-        if len(units):
-            if isinstance(op, Maximum):
-                forms, predicate = self.around_maximum(
-                    Maximum(op.groups[units], op.source_size), arguments, ranges, phases[units], predicate
-                )
-            else:
-                low, high = op.narrow(ranges[0][units], ranges[1][units], phases[units])
-                forms, predicate = self.around_activation(op, arguments.take(units), low, high, predicate)
-            outputs = outputs.replacing(units, forms)
-        return replace(part.with_value(node, outputs, phases), predicate=predicate)
+    def _relax_activation(
+        self, units: ActivationUnits, chosen: Indices, ranges: Interval, phases: Mask, predicate: Predicate
+    ) -> tuple[Forms, Predicate]:
+        low, high = units.op.narrow(ranges[0][chosen], ranges[1][chosen], phases)
+        return self.around_activation(units.op, units.arguments.take(chosen), low, high, predicate)
+
+    def _relax_maximum(
+        self, units: MaximumUnits, chosen: Indices, ranges: Interval, phases: Mask, predicate: Predicate
+    ) -> tuple[Forms, Predicate]:
+        op = Maximum(units.op.groups[chosen], units.op.source_size)
+        return self.around_maximum(op, units.arguments, ranges, phases, predicate)
 
     def around_activation(
         self, op: Activation, arguments: Forms, low: Floats, high: Floats, predicate: Predicate
     ) -> tuple[Forms, Predicate]:
         slope = self.slope(op, low, high)
-        tilted = arguments.along(Line(slope, 0 * slope), predicate)
+        tilted = arguments.scaled(slope, predicate)
         return tilted.with_slack(*op.offset_range(slope, low, high), predicate, self.slack_is_error)
 
     def around_maximum(
-        self, op: Maximum, arguments: Forms, ranges: tuple[Floats, Floats], phases: Mask, predicate: Predicate
+        self, op: Maximum, arguments: Forms, ranges: Interval, phases: Mask, predicate: Predicate
     ) -> tuple[Forms, Predicate]:
         """The favourite plus the most that a rival can beat it by, unless a plain interval is narrower."""
         favourite, (low, high) = arguments.take(op.favourites(*ranges, phases)), op.interval(*ranges)
-        excess = _excess(op, arguments, favourite, phases, predicate)
+        excess = MaximumUnits(op, arguments).excess(favourite, phases, predicate)
         is_kept = excess < high - low
-        base = favourite.along(Line(is_kept.astype(float), np.zeros(len(low))), predicate)
+        base = favourite.scaled(is_kept.astype(float), predicate)
         return base.with_slack(
             np.where(is_kept, 0, low), np.where(is_kept, excess, high), predicate, self.slack_is_error
         )
@@ -172,13 +172,14 @@ class JoinDomain(ZonotopeDomain):
     def slope(self, op: Activation, low: Floats, high: Floats) -> Floats:
         if not op.is_continuous:
             return np.zeros(len(low))
-        if not isinstance(op, PiecewiseLinear):
+        pieces = op.as_pieces
+        if pieces is None:
             return np.minimum(op.derivative(low), op.derivative(high))
-        slopes = np.where(op.phases(low, high), op.slopes, np.nan)
+        slopes = np.where(op.phases(low, high), pieces.slopes, np.nan)
         return np.clip(0, np.nanmin(slopes, axis=1), np.nanmax(slopes, axis=1))
 
     def around_maximum(
-        self, op: Maximum, arguments: Forms, ranges: tuple[Floats, Floats], phases: Mask, predicate: Predicate
+        self, op: Maximum, arguments: Forms, ranges: Interval, phases: Mask, predicate: Predicate
     ) -> tuple[Forms, Predicate]:
         members = np.where(phases, op.groups, op.favourites(*ranges, phases)[:, None]).T
         shared = arguments.take(members[0])
@@ -193,13 +194,12 @@ class JoinDomain(ZonotopeDomain):
 class StarDomain(ZonotopeDomain):
     """An open unit becomes a variable that its tightest relaxation holds, and ranges come from LPs."""
 
-    def ranges(self, part: Part[Forms], node: Node, op: Nonlinear, allowed: Mask | None) -> tuple[Floats, Floats]:
-        arguments = part.values[node.sources[0]]
-        low, high = arguments.range(part.predicate)
-        chosen = unsettled_arguments(op, low, high, allowed)
-        for element in chosen[:, None] if len(part.predicate.rows) else ():
-            self.budget.check()
-            low[element], high[element] = arguments.take(element).range(part.predicate, by_lp=True)
+    def ranges(self, predicate: Predicate, units: Units, allowed: Mask | None) -> Interval:
+        low, high = units.arguments.range(predicate)
+        if len(predicate.rows):
+            for element in unsettled_arguments(units.op, low, high, allowed)[:, None]:
+                self.budget.check()
+                low[element], high[element] = units.arguments.take(element).range(predicate, by_lp=True)
         return low, high
 
     def meet(self, predicate: Predicate, rows: Floats, limits: Floats) -> Predicate | None:
@@ -209,34 +209,30 @@ class StarDomain(ZonotopeDomain):
     def around_activation(
         self, op: Activation, arguments: Forms, low: Floats, high: Floats, predicate: Predicate
     ) -> tuple[Forms, Predicate]:
-        outputs, predicate = (
-            Forms.of_variables(len(low), len(predicate)),
-            predicate.with_variables(*op.interval(low, high)),
-        )
-        slopes = op.row_slopes(low, high)
-        for rank, slope in enumerate(slopes):
-            offsets = outputs.plus(arguments.along(Line(-slope, 0 * slope), predicate), predicate)
+        outputs = Forms.of_variables(len(low), len(predicate))
+        predicate = predicate.with_variables(*op.interval(low, high))
+        # A convex unit lies below its chord, which is the first slope, and above its pieces: a ReLU's triangle.
+        is_convex = is_convex_in_pieces(op)
+        for rank, slope in enumerate(op.row_slopes(low, high)):
+            offsets = outputs.plus(arguments.scaled(-slope, predicate), predicate)
             least, most = op.offset_range(slope, low, high)
-            # For a ReLU, that is the triangle: below the chord, above the two pieces.
-            for forms, limit in [(offsets, most), (-offsets, -least)][
-                (op == RELU and rank > 0) : 2 - (op == RELU and rank == 0)
-            ]:
-                predicate = predicate.with_rows(*forms.at_most(limit, len(predicate)))
+            if rank == 0 or not is_convex:
+                predicate = predicate.with_rows(*offsets.at_most(most, len(predicate)))
+            if rank > 0 or not is_convex:
+                predicate = predicate.with_rows(*(-offsets).at_most(-least, len(predicate)))
         return outputs, predicate
 
     def around_maximum(
-        self, op: Maximum, arguments: Forms, ranges: tuple[Floats, Floats], phases: Mask, predicate: Predicate
+        self, op: Maximum, arguments: Forms, ranges: Interval, phases: Mask, predicate: Predicate
     ) -> tuple[Forms, Predicate]:
-        outputs, predicate = (
-            Forms.of_variables(len(phases), len(predicate)),
-            predicate.with_variables(*op.interval(*ranges)),
-        )
+        outputs = Forms.of_variables(len(phases), len(predicate))
+        predicate = predicate.with_variables(*op.interval(*ranges))
         slopes, offset = op.upper_plane(ranges[0][op.groups], ranges[1][op.groups], phases)
         above = outputs
         for members, weights, possible in zip(op.groups.T, slopes.T, phases.T, strict=True):
             below = arguments.take(members).plus(-outputs, predicate).take(possible)
             predicate = predicate.with_rows(*below.at_most(0.0, len(predicate)))
-            above = above.plus(arguments.take(members).along(Line(-weights, 0 * weights), predicate), predicate)
+            above = above.plus(arguments.take(members).scaled(-weights, predicate), predicate)
         return outputs, predicate.with_rows(*above.at_most(offset, len(predicate)))
 
     def refutes(self, part: Part[Forms], goal: Gate) -> bool:
@@ -244,7 +240,7 @@ class StarDomain(ZonotopeDomain):
 
 
 class ExactDomain(StarDomain):
-    """A union of stars, one for each linear region."""
+    """A union of stars, one for each linear region. It is complete, up to rounding."""
 
     # The only units that it leaves open are those whose phases differ by mere rounding.
     slack_is_error = True
@@ -253,23 +249,26 @@ class ExactDomain(StarDomain):
 
     def start(self, inputs: Predicate) -> Part[Forms]:
         if not self.graph.is_piecewise_linear:
-            raise Undecided("the exact domain needs a piecewise-linear network, and this one has smooth activations")
+            raise Undecided("the exact domain needs a piecewise-linear network, and this one has curves or products")
         return replace(super().start(inputs), room=sys.maxsize)
 
     def room_of_child(self, room: int, rank: int, count: int) -> int:
         return room
 
-    def ranges(self, part: Part[Forms], node: Node, op: Nonlinear, allowed: Mask | None) -> tuple[Floats, Floats]:
+    def ranges(self, predicate: Predicate, units: Units, allowed: Mask | None) -> Interval:
         """LPs run only until the next unit to split is known to be open."""
-        arguments, predicate = part.values[node.sources[0]], part.predicate
+        op, arguments = units.op, units.arguments
         low, high = arguments.range(predicate)
         if not len(predicate.rows) or predicate.corners:
             return low, high
-        if isinstance(op, Maximum):
+        if op.as_maximum:
             return (high + 1, high) if predicate.is_empty else (low, high)
-        phases = op.phases(low, high) & (True if allowed is None else allowed)
-        units = open_units(phases)
-        for unit in units[np.argsort(-_stakes(op, arguments, (low, high), phases, predicate)[units])][:, None]:
+        phases = op.phases(low, high)
+        if allowed is not None:
+            phases = phases & allowed
+        unsettled = open_units(phases)
+        stakes = units.stakes((low, high), phases, predicate)[unsettled]
+        for unit in unsettled[np.argsort(-stakes)][:, None]:
             least, most = arguments.take(unit).range(predicate, by_lp=True)
             if len(open_units(op.phases(least, most))) and least <= most:
                 break
@@ -295,28 +294,11 @@ def refuted_by_lp(margins: Forms, predicate: Predicate, goal: Gate, level: float
     return not stack
 
 
-def _excess(op: Maximum, arguments: Forms, favourite: Forms, phases: Mask, predicate: Predicate) -> Floats:
-    """The most that a possible winner can beat each unit's favourite by."""
-    beats = [-favourite.plus(-arguments.take(members), predicate).least(predicate) for members in op.groups.T]
-    return np.where(phases, np.transpose(beats), 0).max(axis=1, initial=0)
-
-
-def _stakes(
-    op: Nonlinear, arguments: Forms, ranges: tuple[Floats, Floats], phases: Mask, predicate: Predicate
-) -> Floats:
-    """How much relaxing each unit would lose. It is 0 for a tie, as splitting ties only doubles the parts."""
-    if isinstance(op, Maximum):
-        loss = _excess(op, arguments, arguments.take(op.favourites(*ranges, phases)), phases, predicate)
-        return np.where(loss <= op.evaluate(arguments.rounding_level(predicate)), 0, np.nan_to_num(loss, nan=np.inf))
-    least, most = op.offset_range(op.chord(*ranges), *ranges)
-    return np.where(most - least <= arguments.rounding_level(predicate), 0, np.nan_to_num(most - least, nan=np.inf))
-
-
-def _on_first_phase(op: Nonlinear, arguments: Forms, phases: Mask, predicate: Predicate) -> Forms:
-    """The outputs, which are right for the units that have one phase, unless they are `Smooth`."""
-    first: Indices = phases.argmax(axis=1)
-    if isinstance(op, Maximum):
-        return arguments.take(op.groups[np.arange(len(first)), first])
-    return (
-        arguments.along(Line(*op.piece(first, arguments.offset)), predicate) if isinstance(op, Piecewise) else arguments
-    )
+def _unit_to_split(part: Part[Forms], units: Units, ranges: Interval, phases: Mask) -> int | None:
+    """Of the units whose phases the part has room for, the one that relaxing would cost most, if any would."""
+    candidates = units.splittable(phases)
+    candidates = candidates[phases[candidates].sum(axis=1) <= part.room]
+    if not len(candidates):
+        return None
+    stakes = units.stakes(ranges, phases, part.predicate)[candidates]
+    return int(candidates[stakes.argmax()]) if stakes.any() else None

@@ -14,20 +14,17 @@ from relucid.domains.predicate import Predicate
 from relucid.domains.walk import Domain, Part
 from relucid.graph.graph import INPUT, Node
 from relucid.ops import Activation, Affine, Coupled, Maximum
-from relucid.ops.activation import Line
 from relucid.ops.affine import Term
 
 
 class Pair(NamedTuple):
+    """A function below each element, and one above it."""
+
     lower: Forms
     upper: Forms
 
     def range(self, predicate: Predicate) -> tuple[Floats, Floats]:
         return self.lower.least(predicate), -(-self.upper).least(predicate)
-
-
-def _scaled(forms: Forms, factor: float, predicate: Predicate) -> Forms:
-    return forms.along(Line(np.full(len(forms), factor), np.zeros(len(forms))), predicate)
 
 
 class SymbolicDomain(Domain[Pair]):
@@ -37,7 +34,7 @@ class SymbolicDomain(Domain[Pair]):
         return np.where(op.phases(low, high).sum(axis=1) == 1, op.parallel_slope(low, high), 0)
 
     def above_maximum(self, op: Maximum, low: Floats, high: Floats) -> tuple[Floats, Floats]:
-        """Slopes on the candidates, and an offset."""
+        """A plane above each unit: slopes as [unit, candidate], and an offset."""
         phases = op.phases(low, high)
         is_settled = phases.sum(axis=1) == 1
         return (phases & is_settled[:, None]).astype(float), np.where(is_settled, 0, op.evaluate(high))
@@ -48,8 +45,8 @@ class SymbolicDomain(Domain[Pair]):
     def affine(self, part: Part[Pair], node: Node, op: Affine) -> Part[Pair]:
         """The middle of the pair goes through the weights, and half its gap through their absolute values."""
         predicate, pairs = part.predicate, [part.values[source] for source in node.sources]
-        middles = [_scaled(pair.upper.plus(pair.lower, predicate), 0.5, predicate) for pair in pairs]
-        gaps = [_scaled(pair.upper.plus(-pair.lower, predicate), 0.5, predicate) for pair in pairs]
+        middles = [pair.upper.plus(pair.lower, predicate).scaled(0.5, predicate) for pair in pairs]
+        gaps = [pair.upper.plus(-pair.lower, predicate).scaled(0.5, predicate) for pair in pairs]
         terms = tuple(Term(term.absolute, replace(term.weights, value=term.absolute.weights)) for term in op.terms)
         absolute = replace(op, terms=terms, bias=Reals.of(np.zeros(op.size)))
         middle = Forms.through(op, middles, predicate, self.graph.gamma)
@@ -73,7 +70,7 @@ class SymbolicDomain(Domain[Pair]):
         slopes, offset = self.above_maximum(op, low, high)
         upper = Forms(np.zeros((node.size, 0)), offset, np.zeros(node.size))
         for members, weights in zip(op.groups.T, slopes.T, strict=True):
-            upper = upper.plus(pair.upper.take(members).along(Line(weights, 0 * weights), predicate), predicate)
+            upper = upper.plus(pair.upper.take(members).scaled(weights, predicate), predicate)
         phases = op.phases(low, high)
         return [part.with_value(node, Pair(pair.lower.take(op.favourites(low, high, phases)), upper), phases)]
 

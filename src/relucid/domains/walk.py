@@ -37,7 +37,7 @@ class Part(Generic[Value]):
 
 
 class Domain(ABC, Generic[Value]):
-    """It is told each operator's kind, never its name."""
+    """An abstract domain, with a rule for each kind of operator. `Value` is what it knows of one node."""
 
     def __init__(self, graph: Graph, budget: Budget) -> None:
         self.graph, self.budget = graph, budget

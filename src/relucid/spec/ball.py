@@ -11,21 +11,24 @@ from typing import Literal
 import numpy as np
 
 from relucid.core.arrays import Array, Floats
-from relucid.core.rounding import TINY, gamma, round_up
+from relucid.core.rounding import TINY, as_fractions, gamma, round_up
 
 CLOSE_ENOUGH = 1e-7  # a point whose squared distance is too large by less than this share is not worth a cut
 _THRESHOLD_ROUNDS = 4
 
 
 def _soft_threshold(sizes: Array, room: Array | float, total: float) -> Array:
-    """For each column, the size at which the entries that are larger have used up `total` of their room."""
+    """For each column, the size at which the entries that are larger have used up `total` of their room, or 0."""
     order = np.argsort(-sizes, axis=0)
     filled = np.cumsum(np.take_along_axis(np.broadcast_to(room, sizes.shape), order, axis=0), axis=0) >= total
-    return np.take_along_axis(sizes, order, axis=0)[filled.argmax(axis=0), np.arange(sizes.shape[1])] * filled[-1]
+    threshold = np.take_along_axis(sizes, order, axis=0)[filled.argmax(axis=0), np.arange(sizes.shape[1])]
+    return np.where(filled[-1], threshold, 0)
 
 
 @dataclass(frozen=True, eq=False)
 class Ball:
+    """The points within `radius` of `centre`, in the norm of this `order`."""
+
     centre: Floats
     radius: Fraction
     order: Literal[1, 2]
@@ -39,23 +42,39 @@ class Ball:
         return self.power(point) <= self.radius**self.order
 
     def dual_norm(self, slopes: Floats) -> Floats:
-        """Rounded up, for each column."""
+        """For each column, the most that it can gain over a unit ball, rounded up."""
         if self.order == 1:
             return np.abs(slopes).max(axis=0)
         return np.sqrt((slopes * slopes).sum(axis=0) + TINY) * (1 + gamma(len(slopes)))
 
+    def tangent(self, offsets: Array) -> tuple[Floats, Fraction]:
+        """A plane that faces the point `centre + offsets`: all over the ball, `normal @ (x - centre) <= reach`."""
+        normal = (np.sign(offsets) if self.order == 1 else offsets).astype(float)
+        return normal, self.radius * Fraction(float(self.dual_norm(normal)))
+
+    def exact_plane(self, point: Array) -> tuple[Array, Fraction]:
+        """The tangent that faces a point of Fractions, as `normal @ x <= limit` in Fractions."""
+        centre = as_fractions(self.centre)
+        normal, reach = self.tangent(point - centre)
+        weights = as_fractions(normal)
+        return weights, reach + weights @ centre
+
     def separating_plane(self, point: Floats) -> tuple[Floats, float] | None:
-        """`normal @ x <= limit` holds in the ball. There is none for a point within about a radius of the centre."""
-        normal = point - self.centre
-        if normal @ normal <= float(self.radius) ** 2 * (1 + CLOSE_ENOUGH):
+        """The same in float64, with the limit rounded up. There is none for a point that is about inside the ball."""
+        offsets = point - self.centre
+        power = (np.abs(offsets) ** self.order).sum()
+        if not float(self.radius) ** self.order * (1 + CLOSE_ENOUGH) < power < np.inf:
             return None
-        limit = round_up(self.radius) * self.dual_norm(normal) + normal @ self.centre
+        normal, reach = self.tangent(offsets)
+        limit = round_up(reach) + normal @ self.centre
         return normal, float(limit + gamma(len(normal)) * (abs(limit) + 2 * np.abs(normal) @ np.abs(self.centre)))
 
     def descent(self, slopes: Floats, low: Floats, high: Floats) -> tuple[Floats, Floats]:
-        """At most how far each column of `slopes` can fall from its value at the centre, and a move that comes close.
+        """A bound on how far linear functions can fall below their values at the centre, and moves that come close.
 
-        However a slope is split into a part for the box and a part for the ball, the two falls add up to a bound.
+        `slopes` and the moves are [input, function]. The moves stay in the box, which must hold the centre. However a
+        slope is split into a part for the box and a part for the ball, the two falls add up to a sound bound. The
+        best split is at a threshold on the slopes' sizes, which is exact for L1 and found by iteration for L2.
         """
         radius, sizes = round_up(self.radius), np.abs(slopes)
         room = np.where(slopes > 0, (self.centre - low)[:, None], (high - self.centre)[:, None])

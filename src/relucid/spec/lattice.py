@@ -15,7 +15,7 @@ from relucid.core.errors import Undecided
 from relucid.core.rounding import Reals
 from relucid.graph.graph import INPUT, Graph, Node
 from relucid.graph.intervals import propagate
-from relucid.ops import Affine, Maximum, Staircase
+from relucid.ops import Affine, Staircase
 from relucid.spec.box import Box
 from relucid.spec.ends import Ends
 from relucid.spec.problem import Decoding, Problem
@@ -27,30 +27,31 @@ _LARGEST_SHIFT = 2**23
 
 
 def _path_to_quantizer(graph: Graph) -> list[Node] | None:
-    """The only way from the inputs, if it moves and scales each by itself, and then quantizes it."""
+    """The nodes from the inputs to a quantizer, if those are the only way and merely move and scale each input."""
     path: list[Node] = []
-    while not (path and isinstance(path[-1].op, Staircase)):
+    while not (path and path[-1].op.as_quantizer):
         readers = [node for node in graph.nodes if (path[-1].id if path else INPUT) in node.sources]
         if len(readers) != 1 or len(readers[0].sources) != 1:
             return None
-        op = readers[0].op
-        if not (isinstance(op, Staircase) or (isinstance(op, Affine) and op.fan_in == 1)):
+        affine = readers[0].op.as_affine
+        if not (readers[0].op.as_quantizer or (affine and affine.fan_in == 1)):
             return None
         path.append(readers[0])
     return path if len(path) > 1 else None
 
 
 def decoding_of(path: list[Node], centre: Floats) -> Decoding | None:
-    """None unless each code comes from an input of its own."""
+    """The way back through some affine nodes to the inputs, or None unless each element has an input of its own."""
     inputs, slopes, offsets = np.arange(len(centre)), np.ones(len(centre)), np.zeros(len(centre))
     for node in path:
-        assert isinstance(node.op, Affine)
-        rows, columns, weights = node.op.terms[0].map.entries()
+        op = node.op.as_affine
+        assert op
+        rows, columns, weights = op.terms[0].map.entries()
         if not (len(rows) == len(np.unique(columns)) == node.size and weights.all()):
             return None
         columns, weights = columns[rows.argsort()], weights[rows.argsort()]
         inputs, slopes = inputs[columns], slopes[columns] * weights
-        offsets = offsets[columns] * weights + node.op.bias.value
+        offsets = offsets[columns] * weights + op.bias.value
     return Decoding(centre, inputs, slopes, offsets)
 
 
@@ -71,8 +72,8 @@ def on_codes(graph: Graph, box: Box) -> tuple[Graph, Box, Decoding] | None:
     if path is None or (decoding := decoding_of(path[:-1], low / 2 + high / 2)) is None:
         return None
     *scalings, quantizer = path
-    op, argument, division = quantizer.op, scalings[-1].id, scalings[0].op
-    assert isinstance(op, Staircase) and isinstance(division, Affine)
+    op, argument, division = quantizer.op.as_quantizer, scalings[-1].id, scalings[0].op.as_affine
+    assert op and division
     before = graph.with_nodes(scalings)
     enclosure = propagate(before, low, high)
     first, last = op.interval(enclosure.low[argument], enclosure.high[argument])
@@ -96,32 +97,40 @@ def on_codes(graph: Graph, box: Box) -> tuple[Graph, Box, Decoding] | None:
 class _Lattice(NamedTuple):
     """The margins' only source is `step * (codes + shift)`, rounded to float32 or not."""
 
-    codes: int
+    codes: int  # the node
     step: Fraction
     shift: int
     largest: int  # that `codes + shift` can be, in size
 
 
+def _is_uniform_scaling(op: Affine) -> bool:
+    """Whether it multiplies all elements by one float64 number, and adds one to them all."""
+    (first, *others), bias = op.terms, op.bias
+    if others or not getattr(first.map, "is_diagonal", False):
+        return False
+    return all(each.error is None and np.ptp(each.value) == 0 for each in (first.weights, bias))
+
+
 def _lattice(graph: Graph) -> _Lattice | None:
+    """None unless the margins read only the codes of one quantizer, perhaps pooled and scaled."""
     nodes = {node.id: node for node in graph.nodes}
     sources = graph.nodes[-1].sources
     if len(sources) > 1 or sources == (INPUT,):
         return None
     node, step, offset = nodes[sources[0]], 1.0, 0.0
-    if isinstance(op := node.op, Affine):
-        weights, is_diagonal = op.terms[0].weights, getattr(op.terms[0].map, "is_diagonal", False)
-        is_plain = len(op.terms) == 1 and is_diagonal and weights.error is None and op.bias.error is None
-        if not is_plain or np.ptp(weights.value) or np.ptp(op.bias.value) or node.sources == (INPUT,):
+    if op := node.op.as_affine:
+        if not _is_uniform_scaling(op) or node.sources == (INPUT,):
             return None
-        node, step, offset = nodes[node.sources[0]], float(weights.value[0]), float(op.bias.value[0])
+        node, step, offset = nodes[node.sources[0]], float(op.terms[0].weights.value[0]), float(op.bias.value[0])
     codes = node.id
-    while isinstance(node.op, Maximum) and node.sources != (INPUT,):
+    while node.op.as_maximum and node.sources != (INPUT,):
         node = nodes[node.sources[0]]
+    quantizer = node.op.as_quantizer
     # With an offset, a runtime may round twice, unless all the numbers are integers that float32 holds.
     is_whole = step == 1 and offset.is_integer() and abs(offset) <= _LARGEST_SHIFT
-    if not isinstance(node.op, Staircase) or step <= 0 or (offset and not is_whole):
+    if quantizer is None or step <= 0 or (offset and not is_whole):
         return None
-    largest = max(abs(node.op.least + int(offset)), abs(node.op.greatest + int(offset)))
+    largest = max(abs(quantizer.least + int(offset)), abs(quantizer.greatest + int(offset)))
     return _Lattice(codes, Fraction(step), int(offset), largest)
 
 
@@ -137,21 +146,22 @@ def _last_count(lattice: _Lattice, counts: list[int], limit: Fraction, strict: b
     if abs(last) > lattice.largest + 1:
         return last
     rounded = Fraction(float(np.float32(float(step * (last + 1)))))
-    return last + (rounded < limit if strict else rounded <= limit)
+    is_met_by_rounding = rounded < limit if strict else rounded <= limit
+    return last + 1 if is_met_by_rounding else last
 
 
 def _in_whole_steps(problem: Problem) -> Graph:
     """Each limit moves down to the last value that the outputs can take below it, which makes a proof easier."""
     graph, lattice = problem.graph, _lattice(problem.graph)
-    last = graph.nodes[-1]
-    if lattice is None or not isinstance(last.op, Affine):
+    margins = graph.nodes[-1].op.as_affine
+    if lattice is None or margins is None:
         return graph
-    term = last.op.terms[0]
+    term = margins.terms[0]
     rows, _, weights = term.map.with_weights(term.weights.exact).entries()
-    by_row: list[list[Fraction]] = [[] for _ in range(last.size)]
+    by_row: list[list[Fraction]] = [[] for _ in range(margins.size)]
     for row, weight in zip(rows.tolist(), weights, strict=True):
         by_row[row].append(weight)
-    biases = list(last.op.bias.exact)
+    biases = list(margins.bias.exact)
     for row, own in enumerate(by_row):
         if any(own):
             unit = Fraction(math.gcd(*(w.numerator for w in own)), math.lcm(*(w.denominator for w in own)))
@@ -164,8 +174,8 @@ def _in_whole_steps(problem: Problem) -> Graph:
 
 def value_spacing(graph: Graph) -> tuple[float, float]:
     """A step of which each margin is a multiple, or 0, and how far float32 can move a margin off that."""
-    lattice, op = _lattice(graph), graph.nodes[-1].op
-    if lattice is None or not isinstance(op, Affine) or op.bias.value.any():
+    lattice, op = _lattice(graph), graph.nodes[-1].op.as_affine
+    if lattice is None or op is None or op.bias.value.any():
         return 0.0, 0.0
     if not np.isin(op.terms[0].weights.exact, (-1, 1)).all():
         return 0.0, 0.0
