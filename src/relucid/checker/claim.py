@@ -167,7 +167,7 @@ class Claim:
 
 def _constants(node: Node) -> Iterator[Any]:
     if isinstance(node.op, Affine):
-        yield from (node.op.bias.value, *(term.weights.value for term in node.op.terms))
+        yield from (node.op.bias.value, *(term.map.listed_weights for term in node.op.terms))
     elif isinstance(node.op, Maximum):
         yield node.op.groups
     elif isinstance(node.op, PiecewiseLinear):

@@ -15,6 +15,7 @@ from relucid.core.rounding import Reals, Rounding
 from relucid.graph.graph import INPUT, Graph, GraphBuilder, Node
 from relucid.graph.network import Elements, Network
 from relucid.graph.rewriting import rewritten
+from relucid.graph.spelling import with_small_operators_spelt
 from relucid.ops import Affine
 from relucid.ops.power import SQUARE
 
@@ -47,23 +48,21 @@ def _weight_sizes(op: Affine) -> tuple[float, float]:
 def _leeways(graph: Graph) -> dict[int, float]:
     """Runtimes move a scaling past the affine nodes next to it, or fold it into their weights.
 
-    A product of two tensors is linear in each, so a scaling can pass the squares that spell it too.
+    A product of two tensors is linear in each, so a scaling can pass that too, and the squares that spell it.
     """
-    affine = {node.id: node for node in graph.nodes if isinstance(node.op, Affine) or node.op == SQUARE}
-    own, before, after = (dict.fromkeys(affine, 1.0) for _ in range(3))
-    for node in affine.values():
-        if isinstance(node.op, Affine) and node.op.fan_in == 1:
-            least, greatest = _weight_sizes(node.op)
+    degrees = {node.id: 2 if node.op == SQUARE else node.op.scaling_degree for node in graph.nodes}
+    passable = {node.id: node for node in graph.nodes if degrees[node.id]}
+    own, before, after = (dict.fromkeys(passable, 1.0) for _ in range(3))
+    for node in passable.values():
+        if (affine := node.op.as_affine) and affine.fan_in == 1:
+            least, greatest = _weight_sizes(affine)
             own[node.id] = max(1 / least, greatest)
-        before[node.id] = max(
-            (before[source] * own[source] for source in node.sources if source in affine), default=1.0
-        )
-        if node.op == SQUARE:
-            before[node.id] *= before[node.id]
-    for node in reversed(affine.values()):
-        for source in affine.keys() & node.sources:
+        arriving = max((before[source] * own[source] for source in node.sources if source in passable), default=1.0)
+        before[node.id] = math.prod([arriving] * degrees[node.id])
+    for node in reversed(passable.values()):
+        for source in passable.keys() & node.sources:
             after[source] = max(after[source], after[node.id] * own[node.id])
-    return {number: before[number] * after[number] for number in affine}
+    return {number: before[number] * after[number] for number in passable}
 
 
 def _rounded_copy(builder: GraphBuilder, source: int, rounding: Rounding) -> int:
@@ -105,6 +104,8 @@ def in_arithmetic(network: Network, arithmetic: str | None, default: Default, ro
         rounds_inputs: The runtime may be given an input that was rounded out of the region.
     """
     check_arithmetic(network, arithmetic)
+    if network.arithmetic == "real":
+        network = with_small_operators_spelt(network)
     if network.arithmetic != "real" or network.replay is None:  # the first has been settled by a query's types
         return network
     arithmetic = arithmetic or ("real" if default == "real" else None)
@@ -138,18 +139,21 @@ def _with_rounding(network: Network, rounds_inputs: bool) -> Network:
     sources, terms = {node.id: node.sources for node in network.graph.nodes}, dict[int, int]()
 
     def rounded(builder: GraphBuilder, node: Node) -> int:
-        op = node.op
-        if isinstance(op, Affine):
+        def rounding(roundings: int, largest_weight: float = 0.0) -> Rounding:
+            return _rounding(element_type, roundings + _SPARE_ROUNDINGS, leeways[node.id], largest_weight)
+
+        op = node.op.executed(rounding)
+        if affine := op.as_affine:
             # A runtime may fuse an addition into the sum before it, which then runs on through both.
-            fused = max(terms.get(source, 0) for source in sources[node.id]) if op.fan_in <= len(op.terms) + 1 else 0
-            terms[node.id] = fused + (0 if op.only_moves else op.fan_in)
-            if not op.only_moves:
-                roundings = terms[node.id] + op.hidden_roundings + _SPARE_ROUNDINGS
-                rounding = _rounding(element_type, roundings, leeways[node.id], _weight_sizes(op)[1])
-                op = replace(op, execution=op.execution.and_then(rounding))
+            is_addition = affine.fan_in <= len(affine.terms) + 1
+            fused = max(terms.get(source, 0) for source in sources[node.id]) if is_addition else 0
+            terms[node.id] = fused + (0 if affine.only_moves else affine.fan_in)
+            if not affine.only_moves:
+                error = rounding(terms[node.id] + affine.hidden_roundings, _weight_sizes(affine)[1])
+                op = replace(affine, execution=affine.execution.and_then(error))
         new = builder.add(op, *node.sources, shape=node.shape)
-        error = op.runtime_error(partial(_rounding, element_type))
-        return new if error is None else _rounded_copy(builder, new, error)
+        afterwards = op.runtime_error(partial(_rounding, element_type))
+        return new if afterwards is None else _rounded_copy(builder, new, afterwards)
 
     def rounded_input(builder: GraphBuilder) -> int:
         return _rounded_copy(builder, INPUT, _rounding(network.element_type, 1))
@@ -159,8 +163,4 @@ def _with_rounding(network: Network, rounds_inputs: bool) -> Network:
 
 def over_the_reals(graph: Graph) -> Graph:
     """The same graph with no runtime's rounding."""
-    nodes = (
-        replace(node, op=replace(node.op, execution=Rounding())) if isinstance(node.op, Affine) else node
-        for node in graph.nodes
-    )
-    return graph.with_nodes(nodes)
+    return graph.with_nodes(replace(node, op=node.op.over_the_reals()) for node in graph.nodes)

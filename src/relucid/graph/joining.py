@@ -4,39 +4,18 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import fields, is_dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
 from relucid.core.arrays import Array, Indices
-from relucid.core.errors import Undecided
 from relucid.core.rounding import Reals, Rounding
 from relucid.graph.execution import as_executed
 from relucid.graph.graph import INPUT, GraphBuilder, Node
 from relucid.graph.network import Elements, Network
 from relucid.graph.rewriting import renamed, rewrite_into
 from relucid.ops import Operator
-
-_MOST_EXACT_CONSTANTS = 2**15  # that are worth comparing as fractions
-
-
-def _equal(a: Any, b: Any) -> bool:
-    """Whether two operators are the same. Constants that were rounded must be so exactly."""
-    if type(a) is not type(b):
-        return False
-    if isinstance(a, Reals):
-        if not np.array_equal(a.value, b.value) or (a.error is None and b.error is None):
-            return np.array_equal(a.value, b.value)
-        try:
-            return a.value.size <= _MOST_EXACT_CONSTANTS and np.array_equal(a.exact, b.exact)
-        except Undecided:
-            return False
-    if is_dataclass(a):
-        return all(_equal(getattr(a, each.name), getattr(b, each.name)) for each in fields(a))
-    if isinstance(a, tuple):
-        return len(a) == len(b) and all(map(_equal, a, b))
-    return np.array_equal(a, b)
+from relucid.ops.equality import are_equal
 
 
 def _has_one_result(op: Operator) -> bool:
@@ -79,7 +58,7 @@ def _joined(networks: Sequence[Network], feeds: Sequence[Indices], size: int) ->
 
     def already_there(builder: GraphBuilder, node: Node) -> int | None:
         for each in readers[node.sources]:
-            if each.op is node.op or (_has_one_result(node.op) and _equal(each.op, node.op)):
+            if each.op is node.op or (_has_one_result(node.op) and are_equal(each.op, node.op)):
                 return each.id
         return None
 

@@ -4,18 +4,23 @@ A runtime multiplies directly. The last node's error term covers that, as its te
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import cast
 
 import numpy as np
 
 from relucid.core.arrays import Floats, Indices
-from relucid.core.rounding import Reals
+from relucid.core.rounding import Reals, gamma
 from relucid.graph.graph import Graph, GraphBuilder, Node
 from relucid.graph.intervals import propagate
 from relucid.graph.network import Elements
 from relucid.ops import Affine
+from relucid.ops.affine import Term
 from relucid.ops.maps import Sparse
+from relucid.ops.operator import Interval, magnitude
 from relucid.ops.power import SQUARE
+from relucid.ops.product import Product
 
 _SAMPLES = 16
 _MOST_DOUBLINGS = 20  # of c
@@ -26,6 +31,43 @@ class _Arguments(Affine):
     """The squares' arguments. For each weight of each term, `sides` is 1 on an x, -1 on a y, and 0 where x is y."""
 
     sides: tuple[Indices, ...] = field(kw_only=True)
+
+
+@dataclass(frozen=True, eq=False)
+class _SquaresOfProduct(Affine):
+    """The difference of squares that is `product`. Its last two sources are the factors, which only its intervals read.
+
+    Those of the squares alone would not even show that a product of positive factors is positive.
+    """
+
+    product: Product = field(kw_only=True)
+
+    def enclose(self, sources: Sequence[Interval], noise: Floats | None) -> Interval:
+        assert noise is not None
+        (low, high), (least, most) = (
+            self.interval(sources, noise),
+            self.product.enclose(sources[-2:], self._product_noise(sources, noise)),
+        )
+        return np.maximum(low, least), np.minimum(high, most)
+
+    def _product_noise(self, sources: Sequence[Interval], noise: Floats) -> Floats:
+        """The squares' noise covers a runtime's product, but not our own rounding on the factors' whole intervals."""
+        sizes = [magnitude(source).reshape(len(source[0]), -1).max(axis=1) for source in sources[-2:]]
+        return noise + self.product.noise(sizes, gamma(1))
+
+
+def within_range_of(builder: GraphBuilder, squares: Node, original: Node) -> Node:
+    """The node that ends the spelling of an elementwise product, with that product's intervals too."""
+    op, product = squares.op.as_affine, cast(Product, original.op)
+    assert op
+    if product.terms > 1:
+        return squares
+    nothing, none = Reals.of(np.zeros(0)), np.zeros(0, np.intp)
+    factors = (
+        Term(Sparse(nothing.value, none, none, op.size, builder.sizes[each]), nothing) for each in original.sources
+    )
+    clipped = _SquaresOfProduct((*op.terms, *factors), op.bias, product=product)
+    return replace(squares, op=clipped, sources=(*squares.sources, *original.sources))
 
 
 def add_products(builder: GraphBuilder, left: Elements, right: Elements, rows: Indices, size: int) -> int:
@@ -68,10 +110,10 @@ def balanced(graph: Graph, low: Floats, high: Floats) -> Graph:
         # A sum and its difference see the same two widths, so they get the same c.
         doublings, rows = np.zeros(op.size), []
         for term, sides, source in zip(op.terms, op.sides, node.sources, strict=True):
-            assert isinstance(term.map, Sparse)
-            sizes = np.log2(widths(source, graph.gamma + op.execution.relative))[term.map.columns]
-            doublings -= np.bincount(term.map.rows, sides * sizes / 2, op.size)
-            rows.append(term.map.rows)
+            units, columns, _ = term.map.entries()
+            sizes = np.log2(widths(source, graph.gamma + op.execution.relative))[columns]
+            doublings -= np.bincount(units, sides * sizes / 2, op.size)
+            rows.append(units)
         whole = np.rint(np.nan_to_num(doublings, posinf=0, neginf=0)).clip(-_MOST_DOUBLINGS, _MOST_DOUBLINGS)
         terms = (
             term.with_weights(Reals.of(np.ldexp(term.weights.value, sides * whole[own].astype(np.intp))))

@@ -8,7 +8,6 @@ import numpy as np
 
 from relucid.core.arrays import Mask
 from relucid.graph.graph import Graph
-from relucid.ops import Affine, Maximum, Piecewise
 
 Element: TypeAlias = tuple[int, int]  # a node and a position in it
 
@@ -23,22 +22,21 @@ def substituted(
         pending[owner][index] += weight
     for node in reversed(graph.nodes):
         weights, source = pending[node.id], pending[node.sources[0]]
-        if isinstance(node.op, Affine):
-            if weights.any():
-                constant += node.op.bias.exact @ weights
-                for owner, part in zip(node.sources, node.op.transpose(weights[:, None]), strict=True):
-                    pending[owner] += part[:, 0]
-                weights[:] = 0
+        if not weights.any():
             continue
-        fixed = np.flatnonzero((weights != 0) & (phases[node.id].sum(axis=1) == 1))
-        phase = phases[node.id][fixed].argmax(axis=1)
-        if isinstance(node.op, Piecewise):
-            slopes, intercepts = node.op.piece(phase, weights)
-            source[fixed] += weights[fixed] * slopes
-            constant += (weights[fixed] * intercepts).sum()
-        elif isinstance(node.op, Maximum):
-            np.add.at(source, node.op.groups[fixed, phase], weights[fixed])
-        else:
-            continue
-        weights[fixed] = 0
+        if affine := node.op.as_affine:
+            constant += affine.bias.exact @ weights
+            for owner, part in zip(node.sources, affine.transpose(weights[:, None]), strict=True):
+                pending[owner] += part[:, 0]
+            weights[:] = 0
+        elif node.op.is_piecewise_linear:
+            fixed = np.flatnonzero((weights != 0) & (phases[node.id].sum(axis=1) == 1))
+            phase = phases[node.id][fixed].argmax(axis=1)
+            if pieces := node.op.as_pieces:
+                slopes, intercepts = pieces.piece(phase, weights)
+                source[fixed] += weights[fixed] * slopes
+                constant += (weights[fixed] * intercepts).sum()
+            elif maximum := node.op.as_maximum:
+                np.add.at(source, maximum.groups[fixed, phase], weights[fixed])
+            weights[fixed] = 0
     return {(node, int(i)): Fraction(row[i]) for node, row in pending.items() for i in np.flatnonzero(row)}, constant

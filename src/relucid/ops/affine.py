@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -53,6 +53,11 @@ class Affine(Operator):
     only_moves: bool = False  # it copies elements, so a runtime executes it without rounding
     execution: Rounding = field(default_factory=Rounding)  # none, over the reals
     hidden_roundings: int = 0  # that a runtime makes in the operator which this node ends
+
+    scaling_degree = 1
+
+    def over_the_reals(self) -> Affine:
+        return replace(self, execution=Rounding())
 
     @property
     def as_affine(self) -> Affine:

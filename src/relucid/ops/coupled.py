@@ -8,10 +8,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from relucid.core.arrays import Floats, Indices
+from relucid.core.rounding import EPSILON
 from relucid.ops.affine import Affine, AffineStep
 from relucid.ops.operator import Interval, LinearBounds, Operator, Outcome, Place, RulesByKind, magnitude
 
 _NEGLIGIBLE = 1e-9  # a relative width that is mere rounding
+
+
+def centre_and_radius(interval: Interval) -> tuple[Floats, Floats]:
+    """The centre is finite, and the radius reaches both ends from it."""
+    low, high = interval
+    centre = np.nan_to_num(low / 2 + high / 2, nan=0, posinf=0, neginf=0)
+    return centre, np.maximum(high - centre, centre - low) * (1 + EPSILON)
 
 
 class Coupled(Operator):

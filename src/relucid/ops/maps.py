@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -21,6 +21,8 @@ _WORTH_SKIPPING = 2**12
 @dataclass(frozen=True, eq=False)
 class LinearMap(ABC):
     weights: Array
+
+    reads_a_view: ClassVar[bool] = False  # see `views.py`
 
     def with_weights(self, weights: Array) -> Self:
         """The same structure with other numbers: absolute values, errors or Fractions."""
@@ -46,18 +48,31 @@ class LinearMap(ABC):
         """The elements of working memory that each column of a batch takes."""
         return max(self.shape)
 
-    @cached_property
-    def _sparse_transpose(self) -> Any:
-        from scipy.sparse import csc_array
+    @property
+    def is_diagonal(self) -> bool:
+        """Then `weights` is the diagonal."""
+        return False
 
+    @property
+    def listed_weights(self) -> Array:
+        """The weights as certificates of version 1 hash them."""
+        return self.weights
+
+    def as_sparse(self) -> Sparse:
         rows, columns, values = self.entries()
-        return csc_array((values, (columns, rows)), shape=self.shape[::-1])
+        return Sparse(values, rows, columns, *self.shape)
 
     def pull(self, coefficients: Any) -> Any:
-        """`apply_transpose`, which also takes a SciPy sparse array and then gives one."""
+        """`apply_transpose`, which also takes SciPy's compressed columns. Only the rows that they use are listed."""
         if isinstance(coefficients, np.ndarray):
             return self.apply_transpose(coefficients)
-        return self._sparse_transpose @ coefficients
+        return self._rows_transposed(np.unique(coefficients.indices)) @ coefficients
+
+    def _rows_transposed(self, outputs: Indices) -> Any:
+        from scipy.sparse import csc_array
+
+        rows, columns, values = self.entries_of(outputs)
+        return csc_array((values, (columns, rows)), shape=self.shape[::-1])
 
     def places(self, outputs: Indices) -> Indices:
         """Numbers that are close for outputs which depend on much the same inputs."""
@@ -150,6 +165,13 @@ class Sparse(LinearMap):
         order = np.arange(self.outputs)
         return self.outputs == self.inputs and np.array_equal(self.rows, order) and np.array_equal(self.columns, order)
 
+    @cached_property
+    def _all_rows_transposed(self) -> Any:
+        return super()._rows_transposed(np.arange(self.outputs))
+
+    def _rows_transposed(self, outputs: Indices) -> Any:
+        return self._all_rows_transposed
+
     def _scatter(self, vectors: Array, sources: Indices, targets: Indices, size: int) -> Array:
         result = np.zeros((size, vectors.shape[1]), dtype=object)
         used = (vectors != 0).any(axis=1)[sources]  # products of Fractions are slow, and most of these are zero
@@ -240,13 +262,21 @@ class Convolution(LinearMap):
         return self._correlate(vectors) if self.transposed else self._spread(vectors)
 
     def entries(self) -> tuple[Indices, Indices, Array]:
-        groups, outputs, inputs, taps = self.weights.shape
-        rows, columns, values = np.broadcast_arrays(
-            np.arange(self._sizes[0]).reshape(groups, outputs, 1, 1, -1),
-            self.windows.table(groups * inputs).reshape(groups, 1, inputs, taps, -1),
-            self.weights[..., None],
-        )
-        inside = columns >= 0
+        return self.entries_of(np.arange(self.shape[0]))
+
+    def entries_of(self, outputs: Indices) -> tuple[Indices, Indices, Array]:
+        _, filters, inputs, taps = self.weights.shape
+        windows = self.windows
         if self.transposed:
-            rows, columns = columns, rows
+            channel, pixel = np.divmod(outputs, math.prod(windows.image))
+            group, depth = np.divmod(channel, inputs)
+            places, values = windows.positions_over[:, pixel].T, self.weights[group, :, depth]
+            starts = (group[:, None] * filters + np.arange(filters)) * math.prod(windows.positions)
+        else:
+            channel, position = np.divmod(outputs, math.prod(windows.positions))
+            places, values = windows.pixels_under[:, position].T, self.weights.reshape(-1, inputs, taps)[channel]
+            starts = (channel[:, None] // filters * inputs + np.arange(inputs)) * math.prod(windows.image)
+        # These are [output, channel that it reads, tap].
+        rows, columns = np.broadcast_arrays(outputs[:, None, None], starts[:, :, None] + places[:, None])
+        inside = np.broadcast_to(places[:, None] >= 0, values.shape)
         return rows[inside], columns[inside], values[inside]

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from relucid.core.arrays import Array, Floats, Indices, Mask, Shape
 from relucid.core.rounding import TINY, gamma
 from relucid.ops.maps import Sparse
 from relucid.ops.operator import Interval, LinearBounds, Operator, Outcome, Place, RulesByKind, magnitude, open_units
+from relucid.ops.windows import Windows
 
 _REACH = 8  # of an element over the region, in standard deviations over a batch
 _LEAST_TEMPERATURE = 1e-30
@@ -32,6 +34,7 @@ class Maximum(Operator):
 
     groups: Indices
     source_size: int
+    windows: Windows | None = None  # if it is a pool over the whole source, as [channel, *image]
 
     @property
     def as_maximum(self) -> Maximum:
@@ -137,6 +140,50 @@ class Maximum(Operator):
         offsets = np.where(phases, np.maximum(at_low, at_high), 0)
         sizes = np.where(phases, np.abs(low) + np.abs(high) + np.abs(threshold), 0)
         return slopes, threshold[:, 0] + offsets.sum(axis=1) + gamma(phases.shape[1]) * sizes.sum(axis=1) + TINY
+
+
+class MaxPool(Maximum):
+    """A maximum over sliding windows. It lists its candidates only when bounds ask which of them can win."""
+
+    windows: Windows
+
+    def __init__(self, windows: Windows, source_size: int) -> None:
+        vars(self).update(windows=windows, source_size=source_size)
+
+    @property
+    def _channels(self) -> int:
+        return self.source_size // math.prod(self.windows.image)
+
+    @cached_property
+    def groups(self) -> Indices:
+        return candidates_in(self.windows, self._channels)
+
+    def output_shape(self, *sources: Shape) -> Shape:
+        return (self._channels, *self.windows.positions)
+
+    @property
+    def longest_sum(self) -> int:
+        return math.prod(self.output_shape()) * math.prod(self.windows.kernel)
+
+    @property
+    def column_cost(self) -> int:
+        return self.longest_sum
+
+    def evaluate(self, x: Array) -> Array:
+        images = x.reshape(self._channels, math.prod(self.windows.image), *x.shape[1:])
+        largest = reduce(np.maximum, (images[:, pixels] for pixels in self._pixels))
+        return largest.reshape(-1, *x.shape[1:])
+
+    @cached_property
+    def _pixels(self) -> Indices:
+        """[tap, position], within one channel."""
+        return candidates_in(self.windows, 1).T
+
+
+def candidates_in(windows: Windows, channels: int) -> Indices:
+    """[channel and position, tap]: the elements of each window. Padding never wins, so a tap on it repeats another."""
+    table = windows.table(channels).swapaxes(1, 2).reshape(-1, math.prod(windows.kernel))
+    return np.where(table < 0, table.max(axis=1, keepdims=True), table)
 
 
 class MaximumStep:

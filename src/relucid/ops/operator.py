@@ -70,6 +70,7 @@ class Operator(ABC):
 
     is_piecewise_linear: ClassVar[bool] = True
     is_continuous: ClassVar[bool] = True
+    scaling_degree: ClassVar[int] = 0  # k, if a runtime may move a factor c past it as c^k; otherwise 0
 
     @abstractmethod
     def evaluate(self, *sources: Any, **_: Any) -> Array: ...
@@ -121,10 +122,18 @@ class Operator(ABC):
         """Whether no runtime gives a negative value, on any sources or else on those that are not negative."""
         return False
 
+    def executed(self, rounding: Callable[[int], Rounding]) -> Operator:
+        """The operator with a runtime's error on its sums, if it has any. `rounding` is as for `runtime_error`."""
+        return self
+
+    def over_the_reals(self) -> Operator:
+        """The operator without that error."""
+        return self
+
     def runtime_error(self, rounding: Callable[[int], Rounding]) -> Rounding | None:
         """How far a runtime's result can be from the true one, relative to that result, or None if it is exact.
 
-        `rounding` gives the error of so many roundings in the runtime's type. An affine operator holds its own.
+        `rounding` gives the error of so many roundings in the runtime's type.
         """
         return None
 

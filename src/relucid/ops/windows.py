@@ -78,3 +78,16 @@ class Windows:
         """[channel, tap, position]: the flat index of the element under each tap, or -1 on padding."""
         elements = np.arange(channels * math.prod(self.image)).reshape(channels, *self.image, 1)
         return self.unfold(elements, padding=-1).reshape(channels, len(self._taps), -1)
+
+    @cached_property
+    def pixels_under(self) -> Indices:
+        """[tap, position]: the `table` of a single channel."""
+        return self.table(1)[0]
+
+    @cached_property
+    def positions_over(self) -> Indices:
+        """[tap, pixel]: the position at which this tap lies on this pixel, or -1 if there is none."""
+        taps, positions = np.nonzero(self.pixels_under >= 0)
+        over = np.full((len(self._taps), math.prod(self.image)), -1)
+        over[taps, self.pixels_under[taps, positions]] = positions
+        return over

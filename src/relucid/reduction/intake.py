@@ -11,6 +11,7 @@ from relucid.formats.writers.layout import is_diagonal
 from relucid.formats.writers.onnx_model import Interface, Port
 from relucid.graph.graph import Graph
 from relucid.graph.network import Network
+from relucid.graph.spelling import written_out
 from relucid.ops import Affine
 from relucid.reduction.layers import with_operators
 from relucid.reduction.tidying import with_matrices, without_moves
@@ -20,7 +21,7 @@ def graph_of(network: Network) -> Graph:
     """It ends in an affine node that holds the outputs, or the scores before a final Softmax."""
     outputs = network.variables.get("scores", network.variables["Y"])
     count = len(outputs)
-    graph = network.measuring(outputs, np.arange(count), np.ones(count))
+    graph = written_out(network.measuring(outputs, np.arange(count), np.ones(count)))
     *others, copy = graph.nodes
     assert isinstance(copy.op, Affine)
     if (

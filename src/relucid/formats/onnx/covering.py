@@ -6,14 +6,15 @@ integers. Where it does no more than that, one proof serves both graphs.
 
 from __future__ import annotations
 
-from dataclasses import fields, replace
+from dataclasses import replace
 
 import numpy as np
 
 from relucid.core.rounding import Reals, gamma
 from relucid.graph.graph import INPUT, Graph
 from relucid.graph.network import Network
-from relucid.ops import Affine, Maximum, Operator
+from relucid.ops import Operator
+from relucid.ops.equality import are_equal
 from relucid.ops.maps import LinearMap
 
 _SAME_WEIGHT = 2.0**-16  # relative; with weights further apart, two exact proofs are quicker than one loose one
@@ -27,18 +28,16 @@ def _reaching(own: Reals, other: Reals) -> Reals:
 
 
 def _nearly_equal(own: LinearMap, other: LinearMap) -> bool:
-    names = [each.name for each in fields(own) if each.name != "weights"]
     if type(own) is not type(other) or own.weights.shape != other.weights.shape:
         return False
-    is_laid_out_alike = all(np.array_equal(getattr(own, name), getattr(other, name)) for name in names)
+    is_laid_out_alike = are_equal(own, other.with_weights(own.weights))
     return is_laid_out_alike and np.allclose(own.weights, other.weights, rtol=_SAME_WEIGHT, atol=0)
 
 
-def _covering_op(own: Operator, other: Operator) -> Operator | None:
-    if isinstance(own, Maximum):
-        return own if isinstance(other, Maximum) and np.array_equal(own.groups, other.groups) else None
-    if not isinstance(own, Affine) or not isinstance(other, Affine):
-        return own if own == other else None
+def _covering_op(first: Operator, second: Operator) -> Operator | None:
+    own, other = first.as_affine, second.as_affine
+    if own is None or other is None:
+        return first if are_equal(first, second) else None
     pairs = list(zip(own.terms, other.terms, strict=True))
     if not all(_nearly_equal(ours.map, theirs.map) for ours, theirs in pairs):
         return None

@@ -27,7 +27,9 @@ from relucid.ops.activation import RELU
 from relucid.ops.maps import Dense
 from relucid.ops.power import SQUARE
 from relucid.ops.smooth import Sigmoid, Tanh
+from relucid.ops.views import MatrixProduct
 
+_MOST_LISTED_ENTRIES = 2**14  # of a product or a reduction; up to here, one plain matrix is the quickest
 _ONE = Reals.of(1.0)
 _MINUS_ONE = Reals.of(-1.0)
 
@@ -124,12 +126,28 @@ def matrix_product(builder: TensorBuilder, left: Value, right: Value) -> Tensor:
         raise InputError(f"the shapes {list(left.shape)} and {list(right.shape)} do not fit")
     *batch, rows, columns, depth = full = np.broadcast_shapes(own.shape, theirs.shape)
     shape = (*batch, *[rows] * (len(left.shape) > 1), *[columns] * (len(right.shape) > 1))
+    checked_size(shape)
+
+    def stacked(factor: Array, is_left: bool) -> Array:
+        """From [..., row, column, term] to [stack, row, term] or [stack, term, column]."""
+        matrices = factor[..., 0, :] if is_left else factor[..., 0, :, :].swapaxes(-1, -2)
+        checked_size([*batch, *matrices.shape[-2:]])
+        return np.broadcast_to(matrices, (*batch, *matrices.shape[-2:])).reshape(-1, *matrices.shape[-2:])
+
+    variable = Tensor(tensor.node, stacked(own, tensor is left))
     if isinstance(other, Tensor):
-        return builder.products(Tensor(tensor.node, own), Tensor(other.node, theirs), shape)
+        return builder.matrix_products(variable, Tensor(other.node, stacked(theirs, False)), shape)
     if tensor.index.size == depth:
         matrix = other.reals.rearranged(lambda array: np.ascontiguousarray(other_side(array).reshape(-1, depth)))
         return builder.linear(tensor, Dense, matrix, shape)
-    targets = np.arange(checked_size(full)) // depth
+    if math.prod(full) > _MOST_LISTED_ENTRIES:
+        weights_first = tensor is right
+        if len(other.shape) == 2:  # one matrix serves the whole stack
+            weights = other.reals.rearranged(lambda array: array[None])
+        else:
+            weights = other.reals.rearranged(lambda array: stacked(other_side(array), weights_first))
+        return builder.through_view(variable, partial(MatrixProduct, weights_first=weights_first), weights, shape)
+    targets = np.arange(math.prod(full)) // depth
     sources = elements_of(Tensor(tensor.node, np.broadcast_to(own, full)))
     entries = other.reals.rearranged(lambda array: np.broadcast_to(other_side(array), full).ravel())
     return builder.weighted_sum(sources, targets, entries, shape)
@@ -228,18 +246,30 @@ def reduce_last_axis(builder: TensorBuilder, terms: Tensor, kind: str) -> Tensor
         return _extreme_of_last_axis(builder, terms, largest=kind == "max")
     *shape, count = terms.shape
     weight = Reals.of(count).reciprocal() if kind == "mean" else _ONE
+    centre = _centre_of(builder, terms) if kind == "mean" else None
+    if centre is None and terms.index.size > _MOST_LISTED_ENTRIES:
+        column = weight.rearranged(lambda array: np.full((1, count, 1), array))
+        runs = Tensor(terms.node, terms.index.reshape(1, -1, count))
+        result = builder.through_view(runs, MatrixProduct, column, tuple(shape))
+    else:
+        result = _listed_sums(builder, terms, weight, centre)
+    if kind == "mean":
+        builder.means.add(result.node)
+    return result
+
+
+def _listed_sums(builder: TensorBuilder, terms: Tensor, weight: Reals, centre: Tensor | None) -> Tensor:
+    """`weight` times the sum over the last axis. If that is a variance, `centre` has the means that it is around."""
+    *shape, count = terms.shape
     weights = weight.rearranged(lambda array: np.broadcast_to(array, terms.index.size))
     elements, rows = elements_of(terms), np.arange(terms.index.size) // count
-    if kind == "mean" and (centre := _centre_of(builder, terms)):
+    if centre:
         # A runtime may take a variance as the mean of squares minus the square of the mean, and that errs by this much.
         zero, eps = np.zeros(centre.shape), min(np.finfo(builder.dtype).eps, np.finfo(np.float32).eps)
         allowance = Reals.within(zero, 2 * (count + 2) * float(eps))
         elements = Elements.concatenate([elements, elements_of(builder.activate(centre, SQUARE))])
         rows, weights = np.append(rows, np.arange(len(zero))), Reals.concatenate([weights, allowance])
-    result = builder.weighted_sum(elements, rows, weights, tuple(shape))
-    if kind == "mean":
-        builder.means.add(result.node)
-    return result
+    return builder.weighted_sum(elements, rows, weights, tuple(shape))
 
 
 def _centre_of(builder: TensorBuilder, terms: Tensor) -> Tensor | None:

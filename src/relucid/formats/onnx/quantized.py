@@ -19,7 +19,7 @@ from relucid.core.errors import InputError
 from relucid.core.rounding import Reals, Rounding
 from relucid.formats.onnx import layers
 from relucid.formats.onnx.values import Call, Constant, Tensor, TensorBuilder, Value, elements_of
-from relucid.ops import Affine, PiecewiseLinear, Staircase
+from relucid.ops import PiecewiseLinear, Staircase
 from relucid.ops.activation import RELU
 
 _CODES = {"int8": (-128, 127), "uint8": (0, 255), "int4": (-8, 7), "uint4": (0, 15), "int2": (-2, 1), "uint2": (0, 3)}
@@ -92,23 +92,20 @@ def dequantize(builder: TensorBuilder, x: Value, scaling: Scaling) -> Value:
 
 def _with_error(builder: TensorBuilder, x: Tensor, error: Rounding, roundings: int = 0) -> Tensor:
     """`x` is a view of an affine node."""
-    node = builder.nodes[x.node - 1]
-    assert isinstance(node.op, Affine)
-    op = replace(node.op, hidden_roundings=node.op.hidden_roundings + roundings, only_moves=False)
-    return Tensor(
-        builder.add(replace(op, execution=op.execution.and_then(error)), *node.sources, shape=node.shape), x.index
-    )
+    op = builder.affine_at(x.node)
+    assert op
+    hidden_roundings, execution = op.hidden_roundings + roundings, op.execution.and_then(error)
+    return builder.changed(x, hidden_roundings=hidden_roundings, execution=execution, only_moves=False)
 
 
 def _in_steps(builder: TensorBuilder, x: Tensor, step: Floats) -> Tensor:
     """x / step, as the whole of an affine node."""
-    factor, node = Reals.of(step).reciprocal(), builder.nodes[x.node - 1] if x.node else None
+    factor, op = Reals.of(step).reciprocal(), builder.affine_at(x.node)
     is_foldable = step.ndim == 0 and x.index.size == builder.sizes[x.node]
-    if is_foldable and node and isinstance(node.op, Affine) and set(node.sources) <= builder.code_ranges.keys():
-        terms = tuple(term.with_weights(term.weights * factor) for term in node.op.terms)
-        execution = node.op.execution._replace(absolute=node.op.execution.absolute / float(step))
-        op = replace(node.op, terms=terms, bias=node.op.bias * factor, execution=execution)
-        scaled = Tensor(builder.add(op, *node.sources, shape=node.shape), x.index)
+    if is_foldable and op and set(builder.nodes[x.node - 1].sources) <= builder.code_ranges.keys():
+        terms = tuple(term.with_weights(term.weights * factor) for term in op.terms)
+        execution = op.execution._replace(absolute=op.execution.absolute / float(step))
+        scaled = builder.changed(x, terms=terms, bias=op.bias * factor, execution=execution)
     else:
         scaled = builder.scaled_sum([(x, factor)])
     return _with_error(builder, scaled, _QUANTIZER, _FOLDED_ROUNDINGS)
@@ -126,7 +123,7 @@ def _clamped(builder: TensorBuilder, codes: Tensor, least: int, greatest: int) -
     if least <= low and high <= greatest:
         return codes
     low, high = min(max(low, least), greatest), max(min(high, greatest), least)
-    if isinstance(node.op, Staircase):
+    if node.op.as_quantizer:
         return rounded(builder, Tensor(node.sources[0], codes.index), low, high)
     clipped = layers.clipped(builder, codes, least, greatest)
     builder.note_codes(clipped.node, low, high)
@@ -134,11 +131,13 @@ def _clamped(builder: TensorBuilder, codes: Tensor, least: int, greatest: int) -
 
 
 def _clip_limits(builder: TensorBuilder, x: Tensor) -> tuple[float, float] | None:
-    op = builder.nodes[x.node - 1].op if x.node else None
-    if op == RELU:
-        return 0.0, np.inf
-    is_clip = isinstance(op, PiecewiseLinear) and len(op.breakpoints) == 2 and op == op.clip(*op.breakpoints)
-    return (op.breakpoints[0], op.breakpoints[1]) if isinstance(op, PiecewiseLinear) and is_clip else None
+    """If `x` is the result of a ReLU or of a clip with two ends, its limits."""
+    op = builder.nodes[x.node - 1].op.as_pieces if x.node else None
+    if op is None or op.as_quantizer:
+        return None
+    low, high = (*op.breakpoints, np.inf)[:2]
+    is_clip = (len(op.breakpoints) == 2 or low == 0) and op == PiecewiseLinear.clip(low, high)
+    return (low, high) if is_clip else None
 
 
 def _centred_codes(builder: TensorBuilder, x: Tensor, step: float, least: int, greatest: int) -> Tensor:
@@ -188,7 +187,7 @@ def _add(call: Call) -> Value:
         for value in call.operands
         if isinstance(value, Constant) or value.node in builder.grids
     )
-    is_sum = total.node and isinstance(builder.nodes[total.node - 1].op, Affine)
+    is_sum = builder.affine_at(total.node) is not None
     return _with_error(builder, total, Rounding(absolute=2 * _RAW_ROUNDING * steps)) if steps and is_sum else total
 
 

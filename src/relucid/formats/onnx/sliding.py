@@ -11,8 +11,10 @@ from relucid.core.arrays import Indices, Shape
 from relucid.core.errors import InputError
 from relucid.core.rounding import Reals
 from relucid.formats.onnx.layers import per_channel
-from relucid.formats.onnx.values import Call, Tensor, Value, checked_size, elements_of
+from relucid.formats.onnx.values import Call, Tensor, Value, checked_size
 from relucid.ops.maps import Convolution, Dense
+from relucid.ops.maximum import MaxPool, candidates_in
+from relucid.ops.views import AveragePool
 from relucid.ops.windows import Windows
 
 
@@ -93,35 +95,35 @@ def _conv_transpose(call: Call) -> Value:
     return _convolve(call, windows, transposed=True)
 
 
-def _pool_table(call: Call) -> tuple[Indices, Shape, Windows, Indices]:
-    """[output, tap] flat positions in the input, with -1 on padding; the output's shape; the geometry."""
+def _pool_windows(call: Call) -> tuple[Windows, Indices, Shape]:
+    """The geometry, the pads, and the output's shape."""
     x = call.tensor(0)
     windows, pads = windows_of(call, x.shape[2:], tuple(call.attributes["kernel_shape"]))
     shape = (*x.shape[:2], *windows.positions)
     checked_size([*shape, *windows.kernel])
-    table = windows.table(x.shape[0] * x.shape[1]).transpose(0, 2, 1).reshape(math.prod(shape), -1)
-    if (table < 0).all(axis=1).any():
+    if (windows.pixels_under < 0).all(axis=0).any():
         raise InputError("a window lies wholly in the padding")
-    return table, shape, windows, pads
+    return windows, pads, shape
 
 
 def _max_pool(call: Call) -> Value:
-    x = call.tensor(0)
-    table, shape, _, _ = _pool_table(call)
-    inside = np.where(table < 0, table.max(axis=1, keepdims=True), table)  # padding never wins
-    return call.builder.largest(Tensor(x.node, x.index.ravel()[inside].reshape(*shape, -1)))
+    x, builder = call.tensor(0), call.builder
+    windows, _, shape = _pool_windows(call)
+    if builder.is_whole(x):
+        return builder.maximum(MaxPool(windows, x.index.size), x.node, shape)
+    candidates = x.index.ravel()[candidates_in(windows, shape[0] * shape[1])]
+    return builder.largest(Tensor(x.node, candidates.reshape(*shape, -1)))
 
 
 def _average_pool(call: Call) -> Value:
     x = call.tensor(0)
-    table, shape, windows, pads = _pool_table(call)
-    counted = table
+    windows, pads, shape = _pool_windows(call)
+    counted = windows
     if call.attributes.get("count_include_pad"):  # the stated padding counts, but not what ceil_mode adds to it
-        padded = replace(windows, image=_tuple(windows.image + pads.sum(axis=0)), leading_pads=(0,) * pads.shape[1])
-        counted = np.tile(padded.table(1)[0].T, (shape[0] * shape[1], 1))
-    rows, taps = np.nonzero(table >= 0)
-    weights = Reals.of((counted >= 0).sum(axis=1)).reciprocal().rearranged(lambda array: array[rows])
-    return call.builder.weighted_sum(elements_of(x).take(table[rows, taps]), rows, weights, shape)
+        counted = replace(windows, image=_tuple(windows.image + pads.sum(axis=0)), leading_pads=(0,) * pads.shape[1])
+    weights = Reals.of((counted.pixels_under >= 0).sum(axis=0)).reciprocal()
+    channels = Tensor(x.node, x.index.reshape(-1, *windows.image))
+    return call.builder.through_view(channels, partial(AveragePool, windows=windows), weights, shape)
 
 
 RULES: dict[str, Callable[[Call], Value | list[Value]]] = {

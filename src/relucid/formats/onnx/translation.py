@@ -218,7 +218,7 @@ def _check_alone(node: onnx.NodeProto, call: Call, model: onnx.ModelProto) -> No
     if node.op_type == "Pad" and call.has(2):  # it may pad integers
         feeds[node.input[2]] = feeds[node.input[2]].astype(np.float32)
     theirs = run_node(node, feeds | {node.input[0]: sample}, model)[0]
-    ours = Isolated(_RULES[node.op_type], call, sample.shape).evaluate(sample.astype(float))
+    ours = Isolated(_RULES[node.op_type], call, sample.shape).evaluate(sample)
     tolerance = 10 * PLAIN_AGREEMENT * np.abs(ours).max(initial=0) + np.finfo(sample.dtype).tiny
     if ours.shape != theirs.shape or (np.abs(ours - theirs)[np.isfinite(theirs)] > tolerance).any():
         raise InputError(MISMATCH)

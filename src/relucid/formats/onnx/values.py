@@ -13,14 +13,16 @@ import numpy as np
 
 from relucid.core.arrays import Array, Indices, Shape
 from relucid.core.errors import InputError, Undecided
-from relucid.core.limits import MAX_PRODUCTS, MAX_TENSOR_SIZE
+from relucid.core.limits import MAX_TENSOR_SIZE
 from relucid.core.rounding import Reals, gamma
 from relucid.graph.graph import GraphBuilder
 from relucid.graph.network import Elements
-from relucid.graph.products import add_products
 from relucid.ops import Activation, Affine, Maximum, Operator
 from relucid.ops.affine import Term
 from relucid.ops.maps import LinearMap
+from relucid.ops.power import SQUARE
+from relucid.ops.product import Product
+from relucid.ops.views import View
 
 _CONSTANT = -1  # the node of an element that is a constant
 
@@ -196,6 +198,19 @@ class TensorBuilder(GraphBuilder):
         affine = Affine((term,), Reals.of(np.zeros(checked_size(shape))))
         return self.new(shape, affine, self.node_of(tensor))
 
+    def view_of(self, tensor: Tensor) -> View:
+        return View(tensor.index, self.sizes[tensor.node])
+
+    def through_view(
+        self, tensor: Tensor, make_map: Callable[[Array, View], LinearMap], weights: Reals, shape: Shape
+    ) -> Tensor:
+        """Like `linear`, for a map that needs no copy of the tensor."""
+        node, step = self._unscaled(tensor.node)
+        if step != 1:
+            weights *= Reals.of(step)
+        term = Term(make_map(weights.value, self.view_of(tensor)), weights)
+        return self.new(shape, Affine((term,), Reals.of(np.zeros(checked_size(shape)))), node)
+
     def weighted_sum(self, elements: Elements, rows: Indices, weights: Reals, shape: Shape) -> Tensor:
         """A tensor whose element `rows[k]` sums `weights[k]` times scalar k."""
         for scaled in self.grids.keys() & set(np.unique(elements.nodes).tolist()) if self.grids else ():
@@ -215,15 +230,19 @@ class TensorBuilder(GraphBuilder):
         weights = Reals.concatenate([spread_over(factor, shape) for _, factor in terms])
         return self.weighted_sum(Elements.concatenate(views), rows, weights, shape)
 
-    def products(self, left: Tensor, right: Tensor, shape: Shape | None = None) -> Tensor:
-        """Elementwise, with broadcasting. Given a `shape`, runs of products are summed to fill it."""
-        full = np.broadcast_shapes(left.shape, right.shape)
-        shape, count = full if shape is None else shape, math.prod(full)
-        if count > MAX_PRODUCTS:
-            raise InputError(f"{count} products of two variables are over the limit of {MAX_PRODUCTS}")
-        factors = [elements_of(Tensor(each.node, np.broadcast_to(each.index, full))) for each in (left, right)]
-        rows = np.arange(count) // (count // math.prod(shape))
-        return self.whole(add_products(self, factors[0], factors[1], rows, math.prod(shape)), shape)
+    def products(self, left: Tensor, right: Tensor) -> Tensor:
+        """Elementwise, with broadcasting."""
+        shape = np.broadcast_shapes(left.shape, right.shape)
+        checked_size(shape)
+        left, right = (Tensor(each.node, np.broadcast_to(each.index, shape)) for each in (left, right))
+        if left.node == right.node and np.array_equal(left.index, right.index):
+            return self.activate(left, SQUARE)
+        left, right = (Tensor(each.node, each.index.reshape(-1, 1, 1)) for each in (left, right))
+        return self.matrix_products(left, right, shape)
+
+    def matrix_products(self, left: Tensor, right: Tensor, shape: Shape) -> Tensor:
+        """Of [stack, row, term] and [stack, term, column]."""
+        return self.new(shape, Product(self.view_of(left), self.view_of(right)), left.node, right.node)
 
     def shifted(self, tensor: Tensor, offset: Reals) -> Tensor:
         """The tensor plus a constant, which becomes the bias of the node before it where that has none."""
@@ -231,22 +250,28 @@ class TensorBuilder(GraphBuilder):
         checked_size(shape)
         if offset.error is None and not offset.value.any():
             return Tensor(tensor.node, np.broadcast_to(tensor.index, shape))
-        op = self.nodes[tensor.node - 1].op if tensor.node else None
-        takes_bias = isinstance(op, Affine) and op.bias.error is None and not op.bias.value.any()
+        op = self.affine_at(tensor.node)
+        takes_bias = op and op.bias.error is None and not op.bias.value.any()
         if not (takes_bias and shape == tensor.shape and self.is_whole(tensor)):
             tensor = self.scaled_sum([(tensor, Reals.of(np.ones(shape)))])
-        node = self.nodes[tensor.node - 1]
-        assert isinstance(node.op, Affine)
-        op = replace(node.op, bias=spread_over(offset, shape), only_moves=False)
-        return self.new(shape, op, *node.sources)
+        return self.changed(tensor, bias=spread_over(offset, shape), only_moves=False)
+
+    def affine_at(self, node: int) -> Affine | None:
+        return self.nodes[node - 1].op.as_affine if node else None
+
+    def changed(self, tensor: Tensor, *more_sources: int, **fields: Any) -> Tensor:
+        """The same view of a copy of its node, which is affine, with other values for some fields of the operator."""
+        node, op = self.nodes[tensor.node - 1], self.affine_at(tensor.node)
+        assert op
+        shape = tensor.shape if self.is_whole(tensor) else node.shape
+        return Tensor(self.add(replace(op, **fields), *node.sources, *more_sources, shape=shape), tensor.index)
 
     def plus(self, tensor: Tensor, elements: Elements, rows: Indices, weights: Reals) -> Tensor:
         """A tensor that is a whole affine node, with `weights[k]` times scalar k added to its element `rows[k]`."""
-        node = self.nodes[tensor.node - 1]
-        assert isinstance(node.op, Affine) and self.is_whole(tensor)
-        more, sources = elements.combine(rows, weights, node.op.bias, self.sizes)
-        op = replace(node.op, terms=node.op.terms + more.terms, only_moves=False)
-        return self.new(tensor.shape, op, *node.sources, *sources)
+        op = self.affine_at(tensor.node)
+        assert op and self.is_whole(tensor)
+        more, sources = elements.combine(rows, weights, op.bias, self.sizes)
+        return self.changed(tensor, *sources, terms=op.terms + more.terms, only_moves=False)
 
     def activate(self, tensor: Tensor, activation: Activation) -> Tensor:
         if tensor.index.size == self.sizes[tensor.node]:
@@ -256,9 +281,13 @@ class TensorBuilder(GraphBuilder):
     def largest(self, candidates: Tensor) -> Tensor:
         """The maximum over the last axis."""
         groups = candidates.index.reshape(-1, candidates.shape[-1])
-        grid = self.grids.get(candidates.node)
-        source = grid.codes if grid else candidates.node
-        result = self.new(candidates.shape[:-1], Maximum(groups, self.sizes[source]), source)
+        return self.maximum(Maximum(groups, self.sizes[candidates.node]), candidates.node, candidates.shape[:-1])
+
+    def maximum(self, op: Maximum, node: int, shape: Shape) -> Tensor:
+        """Of a multiple of codes, it is taken on the codes."""
+        grid = self.grids.get(node)
+        source = grid.codes if grid else node
+        result = self.new(shape, op, source)
         if not grid:
             return result
         self.note_codes(result.node, *self.code_ranges[source])

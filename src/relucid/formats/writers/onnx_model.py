@@ -15,6 +15,7 @@ from relucid.core.errors import InputError, Undecided
 from relucid.core.rounding import Reals, as_fractions
 from relucid.formats.writers import layout
 from relucid.graph.graph import INPUT, Graph, Node
+from relucid.graph.spelling import written_out
 from relucid.ops import Activation, Affine, Maximum, PiecewiseLinear, Power
 from relucid.ops.affine import Term
 from relucid.ops.maps import Convolution, Dense, Sparse
@@ -273,4 +274,4 @@ def _geometry(windows: Windows) -> dict[str, Any]:
 
 def as_onnx(graph: Graph) -> onnx.ModelProto:
     """A float64 model from X to Y, which is the graph's last node."""
-    return OnnxWriter(graph, Interface.flat(graph.input_size, graph.sizes[graph.last]), np.float64).model()
+    return OnnxWriter(written_out(graph), Interface.flat(graph.input_size, graph.sizes[graph.last]), np.float64).model()
