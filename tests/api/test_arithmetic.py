@@ -139,6 +139,26 @@ def test_onnxruntime_keeps_a_pad_before_a_pool_and_a_float64_scale():
     assert run(scaled, [[1, 1]])[0, 0] == 0.1
 
 
+def test_a_fusion_that_changes_the_function_behind_a_dead_unit_is_refused():
+    normalisation = node("LayerNormalization", np.ones(2), np.zeros(2), axis=1)
+    steps = RELU, node("Add", "X"), normalisation, node("Flatten"), dense([-1, 1, -1, 1], [-3.5]), RELU
+    model = onnx.shape_inference.infer_shapes(chain([1, 2, 2], *steps))
+    assert run(model, [[0, 0.1, 1, 1.1]])[0, 0] > 0.25  # as written, it is 0
+    with pytest.raises(relucid.InputError, match="SkipLayerNormalization, which gives other values"):
+        relucid.load_network(model)
+
+
+def test_a_constant_that_the_optimiser_takes_for_that_of_gelu():
+    model = chain([1, 1], node("Div", 2**0.5), node("Erf"), node("Add", 1.0), node("Mul", "X"), node("Mul", 0.500005))
+    assert relucid.bounds(model, box([4], 4.01)).lower[0] <= run(model, [[4]])[0, 0]
+
+
+def test_float16_is_not_taken_for_quantization(tmp_path):
+    query = chain([1, 9], dense(np.ones(9)), dtype=np.float16), box([0] * 9, 1) & (Y[0] >= 12)
+    assert relucid.verify(*query, certificate=tmp_path / "proof").verdict == "unsat"
+    assert relucid.check(tmp_path / "proof", *query).arithmetic == "float16"
+
+
 def test_an_old_onnxruntime_is_refused(monkeypatch):
     monkeypatch.setattr(runtime.onnxruntime, "__version__", "1.23.2")
     with pytest.raises(relucid.InputError, match=r"install 1\.32 or later"):

@@ -5,19 +5,20 @@ import platform
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import ml_dtypes
 import numpy as np
 import onnx
 import planted
 import pytest
-from models import assert_encloses_onnxruntime, chain, dense, node, perceptron, run
+from models import RELU, assert_encloses_onnxruntime, chain, dense, node, perceptron, run
 from planted import FORMS, grid, kernels_saturate
 from search.test_quantized import convolutional, quantized_by_onnxruntime, rounded
 
 import relucid
 from relucid import Y, box
-from relucid.formats.onnx import integer_operators
+from relucid.formats.onnx import integer_operators, layers
 from relucid.graph.execution import as_executed
 from relucid.graph.intervals import propagate
 
@@ -213,6 +214,44 @@ def test_a_long_sum_that_wraps_around():
     product = node("MatMulInteger", np.full((34_000, 1), 255, np.uint8))
     model = chain([1, 34_000], rounded(1, 0, np.uint8)[0], product, node("Cast", to=1))
     assert assert_follows_onnxruntime(model, np.full((2, 34_000), [[255], [100]])) < 0.05
+
+
+@pytest.mark.parametrize("counts_pads", [0, 1])
+def test_an_average_over_a_window_that_overhangs(counts_pads):
+    pool = node("AveragePool", kernel_shape=[2, 2], strides=[2, 2], ceil_mode=1, count_include_pad=counts_pads)
+    quantizer = rounded(1 / 255, 0, np.uint8)
+    model = chain([1, 1, 3, 3], *quantizer, pool, *quantizer, node("Flatten"), dense([1, 0, 0, -1], [-0.7]), RELU)
+    result = relucid.verify(model, box([1] * 9, 1) & (Y[0] >= 0.02), attack=False)
+    assert result.verdict == ("sat" if run(model, [np.ones(9)])[0, 0] >= 0.02 else "unsat")
+    assert assert_follows_onnxruntime(model, np.random.default_rng(0).uniform(0.8, 1, (9, 9))) < 0.01
+
+
+def test_a_kernel_that_departs_from_its_operator_is_noticed_at_loading(monkeypatch):
+    misread = partial(integer_operators._unary, layers.RULES["Tanh"])
+    monkeypatch.setitem(integer_operators.CONTRIBUTED, "QLinearSigmoid", misread)
+    quantizer = rounded(1 / 64, 128, np.uint8)
+    model = chain([1, 2], *quantizer, node("Sigmoid"), *quantizer, dense([1, 1], [-9]), RELU)
+    assert "departs from the operator" in relucid.load_network(model).uncovered
+
+
+def test_pairs_of_two_activations():
+    signed, unsigned = (
+        node("QuantizeLinear", np.float32(1), kind(0), source="X", name=kind.__name__) for kind in (np.int8, np.uint8)
+    )
+    model = chain([2, 3, 3], signed, unsigned, node("MatMulInteger", "int8"), node("Cast", to=1))
+    points = np.random.default_rng(0).choice([-128, 100, 255], (20, 18))
+    assert assert_follows_onnxruntime(model, points) < 1e-4
+    region = box([250] * 18, 255)  # each sum has one pair, which saturates, and one more product
+    assert relucid.verify(model, region & (Y[0] <= 90_000), attack=False).verdict == (
+        "sat" if kernels_saturate() else "unsat"
+    )
+
+
+def test_a_resize_of_codes(tmp_path):
+    resize = node("Resize", "", np.array([1.0, 1, 2, 2]), mode="nearest")
+    original = chain([1, 1, 3, 3], node("Conv", np.ones((1, 1, 2, 2))), resize, node("Conv", np.ones((1, 1, 2, 2))))
+    model = quantized_by_onnxruntime(tmp_path, original)
+    assert assert_follows_onnxruntime(model, np.random.default_rng(0).random((9, 9))) < 1e-4
 
 
 def test_a_condition_that_the_optimiser_quantizes():

@@ -57,7 +57,6 @@ LIMITS = {  # by what the refusal says: the limit, and how to make an input of a
     "100 networks": (100, declaring),
     "degree over 32": (32, lambda n: declaring(1, n)),
     "limit of 64": (64, lambda n: computing(node("Pow", float(n)))),
-    "from 2 to 256": (256, lambda n: computing(dense(np.linspace(0, 1, n)[:, None]), node("Softmax"))),
 }
 
 
@@ -102,9 +101,9 @@ def test_a_tensor_within_the_limit_that_memory_cannot_hold():
         assert "not enough memory" in refusal()
 
 
-def test_too_many_products():
+def test_too_many_products_to_write_out():
     computing(node("Expand", np.array([129, 129]), name="square"), node("MatMul", "square"))
-    assert f"limit of {2**21}" in refusal()
+    assert f"limit of {2**21}" in refusal("quantize net.onnx --query query.vnnlib --bits 8 --out a.onnx")
 
 
 def test_too_many_correlated_units():

@@ -214,9 +214,6 @@ REFUSED = {
     r"node 'n0' \(Tan\): relucid cannot follow": image(node("Tan", 0.5, source=None), node("Add", "X")),
     r"node 'n0' \(Resize\): only the nearest and linear": image(node("Resize", "", [1.0, 1, 2, 2], mode="cubic")),
     r"node 'n0' \(Resize\): a tensor of .* is over the limit": image(node("Resize", "", [1.0, 1, 1e5, 1e5])),
-    r"node 'n1' \(MatMul\): 64000000 products of two variables are over the limit": chain(
-        [400, 400], RELU, node("MatMul", "X")
-    ),
     r"node 'n0' \(Pow\): an exponent is beyond the limit": image(node("Pow", 65.0)),
     r"output 't0' is empty": image(node("Slice", ints(0), ints(0))),
     r"'nowhere' is used": image(node("Add", "nowhere")),

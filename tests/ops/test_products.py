@@ -158,6 +158,7 @@ def test_factors_of_very_different_sizes(engine, arithmetic):
 def test_balancing_leaves_the_function_exactly_as_it_is():
     scaled = node("Mul", [[1e-9, 3e4], [0, 1]])
     network = relucid.load_network(chain([2, 2], scaled, node("MatMul", "X"), node("Mul", "X"), node("Mul", "t1")))
+    network = with_small_operators_spelt(network)
     graph, point = (
         balanced(network.graph, np.zeros(4), np.array([1, 1e3, 0, 1e-3])),
         as_fractions(np.array([[0.3, 7, -2, 0.1]]).T),

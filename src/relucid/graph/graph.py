@@ -14,8 +14,6 @@ from relucid.ops.operator import Outcome, RulesByKind
 
 INPUT = 0  # the id of the input tensor
 
-_DYNAMIC_STEP = 1e-3  # an error relative to the largest operand that no underflow comes near
-
 
 @dataclass(frozen=True, eq=False)
 class Node:
@@ -77,8 +75,7 @@ class Graph:
 
     @property
     def has_dynamic_steps(self) -> bool:
-        """A quantizer whose step depends on the input is known only by its error."""
-        return any(op.execution.underflow > _DYNAMIC_STEP for _, op in self.affine())
+        return any(op.is_dynamic_quantizer for _, op in self.affine())
 
     @cached_property
     def gamma(self) -> float:

@@ -53,6 +53,7 @@ class Affine(Operator):
     only_moves: bool = False  # it copies elements, so a runtime executes it without rounding
     execution: Rounding = field(default_factory=Rounding)  # none, over the reals
     hidden_roundings: int = 0  # that a runtime makes in the operator which this node ends
+    is_dynamic_quantizer: bool = False  # its step depends on the input, so it is known only by its error
 
     scaling_degree = 1
 

@@ -12,6 +12,7 @@ from relucid.core.limits import MAX_MODEL_BYTES
 from relucid.formats.files import PathLike, read_bytes, reading
 from relucid.formats.onnx.agreement import MISMATCH, agrees
 from relucid.formats.onnx.classes import class_names
+from relucid.formats.onnx.fusions import check_fusions
 from relucid.formats.onnx.preparation import in_float32, with_softplus_thresholds, without_labels
 from relucid.formats.onnx.runtime import NoKernel, Session
 from relucid.formats.onnx.translation import translate
@@ -52,6 +53,7 @@ def import_model(model: onnx.ModelProto, budget: Budget, serialised: bytes | Non
         if not agrees(replace(network, element_type="float32", computes_in="float32"), narrow):
             raise InputError(MISMATCH) from None
         return replace(network, element_type="real", computes_in=None)
+    check_fusions(model, serialised, translation.samples)
     if network.is_quantized or any("quantizelinear" in node.op_type.lower() for node in model.graph.node):
         from relucid.formats.onnx.executions import with_every_execution
 

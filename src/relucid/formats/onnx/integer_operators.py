@@ -18,6 +18,7 @@ from relucid.core.arrays import Array, Indices
 from relucid.core.errors import InputError
 from relucid.core.rounding import Reals
 from relucid.formats.onnx import layers, movement, quantized, saturation, sliding
+from relucid.formats.onnx.isolated import Isolated
 from relucid.formats.onnx.quantized import DynamicZero, Scaling, dequantize, quantize, scaling_of
 from relucid.formats.onnx.saturation import Bytes, Run, Terms
 from relucid.formats.onnx.values import Call, Constant, Tensor, Uncovered, Value, elements_of, spread_over
@@ -25,7 +26,8 @@ from relucid.formats.onnx.values import Call, Constant, Tensor, Uncovered, Value
 _WRAP = 2.0**32
 _ONE = np.ones((), np.float32)
 _INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy_level
-_SOFTMAX_PROBES = 16
+_PROBES = 16  # of a kernel with one operand, on ever wider ranges of codes
+_KERNEL_ROUNDING = 2.0**-20  # relative to the largest operand
 
 
 class Ports(NamedTuple):
@@ -156,15 +158,20 @@ def _started(product: Product, call: Call, factors: Sequence[_Factor], weights: 
 def _saturated(call: Call, total: Tensor, terms: Terms, factors: Sequence[_Factor], units: Reals) -> Tensor:
     """`units` is what a sum of 1 is worth, in each element of `total`."""
     builder, (varying, fixed) = call.builder, factors
-    if not isinstance(fixed.codes, Constant):
-        raise Uncovered("a product of unsigned and signed activations can saturate onnxruntime's kernels")
-    centred = dequantize(builder, varying.codes, varying.scaling._replace(scale=_ONE))
-    assert isinstance(centred, Tensor)
-    dynamic = partial(varying.dynamic.step_and_depth, builder) if varying.dynamic else None
-    excess = saturation.excess(builder, terms, centred, varying.storage, fixed.codes.stored, dynamic)
+    if isinstance(fixed.codes, Constant):
+        centred = cast(Tensor, dequantize(builder, varying.codes, varying.scaling._replace(scale=_ONE)))
+        dynamic = partial(varying.dynamic.step_and_depth, builder) if varying.dynamic else None
+        excess = saturation.excess(builder, terms, centred, varying.storage, fixed.codes.stored, dynamic)
+    elif varying.dynamic or fixed.dynamic:
+        raise Uncovered(
+            "a product of dynamically quantized and of signed activations can saturate onnxruntime's kernels"
+        )
+    else:
+        total = builder.scaled_sum([(total, Reals.of(1.0))])
+        excess = saturation.excess_of_activations(builder, terms, cast(Tensor, varying.codes), fixed.codes)
     if excess is None:
         return total
-    if not dynamic:
+    if not varying.dynamic:
         builder.code_ranges[excess.units.node] = 0, 2**15
     weights = units.rearranged(lambda array: array.ravel()[excess.outputs]) * Reals.of(excess.signs)
     return builder.plus(total, elements_of(excess.units), excess.outputs, weights)
@@ -217,7 +224,26 @@ def _binary(rule: Callable[[Call], Any], combine: Callable[[float, float], float
 
 
 def _unary(rule: Callable[[Call], Any], call: Call) -> Value:
-    return _then_quantize(call, rule, [_operand(call, 0)], 3, _reach(call, 1))
+    result = _then_quantize(call, rule, [_operand(call, 0)], 3, _reach(call, 1))
+    _check_kernel(call, rule, replace(call, inputs=[None]), 1 / float(call.constant(3).stored.item()))
+    return result
+
+
+def _check_kernel(call: Call, rule: Callable[[Call], Any], float_call: Call, steps: float) -> None:
+    """Run an operator of one operand alone. Its codes should be `steps` times what `rule` gives, rounded."""
+    if call.kernel is None or steps * _reach(call, 1) >= _WRAP / 4:  # there any code is allowed for
+        return
+    random, shape, limits = np.random.default_rng(0), call.value(0).shape, np.iinfo(call.code_types[0])
+    inputs = [value.stored if isinstance(value, Constant) else None for value in call.inputs]
+    run, reading = call.kernel([np.zeros(shape, limits.dtype), *inputs[1:]], [0]), Isolated(rule, float_call, shape)
+    before, after = scaling_of(call, 1, 2, shape), scaling_of(call, 3, 4, shape)
+    for width in np.geomspace(2, 256, _PROBES).astype(int):
+        codes = random.integers(limits.min, limits.max + 2 - width) + random.integers(0, width, shape)
+        expected = reading.evaluate((codes - before.zero) * before.scale.astype(float)) * steps + after.zero
+        slack = 0.501 + _KERNEL_ROUNDING * steps * _reach(call, 1)
+        if np.abs(run(codes.astype(limits.dtype)) - expected.clip(limits.min, limits.max)).max() > slack:
+            with call.builder.noting_uncovered():
+                raise Uncovered("one of onnxruntime's integer kernels departs from the operator that it stands for")
 
 
 def _concat(call: Call) -> Value:
@@ -231,30 +257,13 @@ def _where(call: Call) -> Value:
 
 def _softmax(call: Call) -> Value:
     """The kernel does not divide by the output's scale. It multiplies by the whole part of its reciprocal."""
-    builder, x, opset = call.builder, call.tensor(0), call.attributes["opset"]
-    attributes = {"axis": -1} | call.attributes
-    shares = layers.RULES["Softmax"](replace(call, inputs=[_operand(call, 0)], attributes=attributes, opset=opset))
-    assert isinstance(shares, Tensor)
-    output = scaling_of(call, 3, 4, x.shape)
+    builder, rule = call.builder, layers.RULES["Softmax"]
+    attributes, opset = {"axis": -1} | call.attributes, call.attributes["opset"]
+    float_call = replace(call, inputs=[_operand(call, 0)], attributes=attributes, opset=opset)
+    shares, output = cast(Tensor, rule(float_call)), scaling_of(call, 3, 4, call.value(0).shape)
     steps = float(np.floor(_ONE / output.scale))
-    if call.kernel:
-        axes = tuple(range(len(x.shape))[attributes["axis"] :])
-        with builder.noting_uncovered():
-            _check_softmax(call, axes[:1] if opset >= 13 else axes, steps, int(output.zero))
+    _check_kernel(call, rule, float_call, steps)
     return quantize(builder, builder.scaled_sum([(shares, Reals.of(steps))]), output._replace(scale=_ONE))
-
-
-def _check_softmax(call: Call, axes: tuple[int, ...], steps: float, zero: int) -> None:
-    assert call.kernel
-    random, shape, limits = np.random.default_rng(0), call.value(0).shape, np.iinfo(call.code_types[0])
-    inputs = [value.stored if isinstance(value, Constant) else np.zeros(shape, limits.dtype) for value in call.inputs]
-    run = call.kernel(inputs, [0])
-    for width in np.geomspace(1, 256, _SOFTMAX_PROBES).astype(int):
-        codes = (limits.max - random.integers(0, width, shape)).astype(limits.dtype)
-        powers = np.exp((codes - codes.max(axis=axes, keepdims=True).astype(float)) * float(inputs[1].item()))
-        expected = np.minimum(powers / powers.sum(axis=axes, keepdims=True) * steps + zero, limits.max)
-        if np.abs(run(codes) - expected).max() > 0.501:
-            raise Uncovered("onnxruntime's QLinearSoftmax departs from a rounded Softmax at these scales")
 
 
 def _unpacked(packed: Array, bits: int, rows: int) -> Array:
@@ -293,7 +302,7 @@ CONTRIBUTED: dict[str, Callable[[Call], Value | list[Value]]] = quantized.ON_CON
     "MatMulNBits": _matmul_n_bits,
     "QGemm": _PRODUCT_RULES["QGemm"],
     "QLinearAdd": partial(_binary, quantized.RULES["Add"], operator.add),
-    "QLinearAveragePool": partial(_unary, sliding.RULES["AveragePool"]),
+    "QLinearAveragePool": partial(_unary, partial(sliding.average_pool, counts_overhang=True)),
     "QLinearConcat": _concat,
     "QLinearGlobalAveragePool": partial(_unary, layers.RULES["GlobalAveragePool"]),
     "QLinearLeakyRelu": partial(_unary, layers.RULES["LeakyRelu"]),

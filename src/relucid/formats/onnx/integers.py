@@ -31,6 +31,12 @@ def _is_integer_operator(node: onnx.NodeProto) -> bool:
     return node.op_type.startswith("QLinear") or node.op_type in {"QGemm", *_READ_CODES}
 
 
+def _keeps_integers(node: onnx.NodeProto) -> bool:
+    if node.op_type in ("Resize", "Upsample"):
+        return all(each.s == b"nearest" for each in node.attribute if each.name == "mode")
+    return node.op_type in _KEEP_INTEGERS
+
+
 class IntegerUse:
     """Show it each node that depends on the input, in order."""
 
@@ -55,7 +61,7 @@ class IntegerUse:
         self._follow_dynamic(node)
         takes_integers = not self._integers.keys().isdisjoint(node.input)
         makes_integers = node.op_type == "CastLike" and not self._integers.keys().isdisjoint(node.input[1:])
-        if makes_integers or (takes_integers and not (_is_integer_operator(node) or node.op_type in _KEEP_INTEGERS)):
+        if makes_integers or (takes_integers and not (_is_integer_operator(node) or _keeps_integers(node))):
             raise InputError("it is not supported on integer tensors; dequantize them first")
         ends_in_floats = node.op_type in _END_IN_FLOATS or (node.op_type == "QGemm" and not any(node.input[7:]))
         if node.op_type.endswith("QuantizeLinear") or (takes_integers and not ends_in_floats):

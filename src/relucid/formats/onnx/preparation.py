@@ -1,12 +1,13 @@
 """Changes to a whole model before it is read. Each returns a copy, or the model itself if there is nothing to do."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from copy import deepcopy
 
 import numpy as np
 import onnx
 
-from relucid.formats.onnx.weights import read_array, tensors_of
+from relucid.core.arrays import Array
+from relucid.formats.onnx.weights import port_for, read_array, tensors_of
 
 _DECIDING = {"ArgMax", "ArgMin", "Binarizer", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 _FLOAT, _DOUBLE = onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE
@@ -30,6 +31,17 @@ def _rebuilt(
     copy.graph.node.extend(_needed(nodes, outputs))
     copy.graph.output.extend(outputs)
     return copy
+
+
+def between(model: onnx.ModelProto, inputs: Mapping[str, Array], output: str) -> onnx.ModelProto:
+    """The part of a model that computes one tensor from others, of which `inputs` has samples."""
+    nodes = [node for node in model.graph.node if inputs.keys().isdisjoint(node.output)]
+    nodes = _needed(nodes, results := [onnx.helper.make_empty_tensor_value_info(output)])
+    read = {name for node in nodes for name in node.input}
+    ports = [port_for(name, sample) for name, sample in inputs.items()]
+    weights = [tensor for tensor in model.graph.initializer if tensor.name in read]
+    graph = onnx.helper.make_graph(nodes, "part", ports, results, weights)
+    return onnx.helper.make_model(graph, opset_imports=model.opset_import, ir_version=model.ir_version)
 
 
 def without_labels(model: onnx.ModelProto) -> onnx.ModelProto:

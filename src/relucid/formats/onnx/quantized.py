@@ -207,7 +207,8 @@ def within_half_a_step(builder: TensorBuilder, x: Tensor, steps: float) -> Tenso
     # The error is relative to the copy's source, which must be x itself and not codes that x is a multiple of.
     rows = np.arange(x.index.size)
     copy = builder.whole(elements_of(x).gather(builder, rows, Reals.of(np.zeros(len(rows))), x.shape), x.shape)
-    return _with_error(builder, copy, Rounding(absolute=2.0**-100, underflow=(0.5 + 2.0**-10) / steps))
+    error = Rounding(absolute=2.0**-100, underflow=(0.5 + 2.0**-10) / steps)
+    return builder.changed(copy, execution=error, only_moves=False, is_dynamic_quantizer=True)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

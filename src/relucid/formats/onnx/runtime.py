@@ -12,6 +12,7 @@ import onnx
 from relucid.core.arrays import Array, Shape
 from relucid.core.errors import InputError
 from relucid.formats.files import writing
+from relucid.formats.onnx.weights import port_for
 
 # Official builds report usage to their maker, unless this is set before they load.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -146,14 +147,11 @@ def _alone(
     """One node of `model`. `inputs` has a sample of each input that is no constant."""
     helper = onnx.helper
     weights = [onnx.numpy_helper.from_array(value, name) for name, value in constants.items()]
-    ports = [
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
-        for name, value in inputs.items()
-    ]
-    results = [helper.make_empty_tensor_value_info(name) for name in node.output]
+    ports = [port_for(name, value) for name, value in inputs.items()]
+    results = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
     graph = helper.make_graph([node], "alone", ports, results, weights)
     single = helper.make_model(graph, opset_imports=model.opset_import, ir_version=model.ir_version)
-    return Session(single.SerializeToString(), {}, node.output)
+    return Session(single.SerializeToString(), {}, list(filter(None, node.output)))
 
 
 def run_node(node: onnx.NodeProto, inputs: Mapping[str, Array], model: onnx.ModelProto) -> Sequence[Array]:

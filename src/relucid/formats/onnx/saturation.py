@@ -170,10 +170,7 @@ def excess(
     rows = terms.first.shape[1]
     if not len(pair):
         return None
-    if len(pair) * rows > MAX_SATURATING_PAIRS:
-        raise Uncovered(
-            f"over {MAX_SATURATING_PAIRS} pairs of products in one layer can saturate onnxruntime's kernels"
-        )
+    _check_count(len(pair) * rows)
     # The arrays below are [unit] or [unit, term of the pair]. An excess at the low end is mirrored.
     directions = np.repeat(1.0 - 2 * side, rows)
     limits = np.where(directions > 0, _MOST, -_LEAST).astype(float)
@@ -197,3 +194,30 @@ def excess(
         )
     builder.excess_arguments.append(argument)
     return Excess(builder.activate(argument, RELU), terms.outputs[batch, :, column].ravel(), -directions)
+
+
+def excess_of_activations(builder: TensorBuilder, terms: Terms, first: Tensor, second: Tensor) -> Excess:
+    """The excess of a matrix product whose factors are both varying codes. Any pair can have one, at either end."""
+    whole_pairs = terms.length // 2
+    _check_count(2 * terms.outputs.size * whole_pairs)
+
+    def in_pairs(codes: Tensor, table: Indices) -> Indices:
+        """[batch and pair, row or column, term of the pair]."""
+        positions = codes.index.ravel()[table[..., : 2 * whole_pairs]].reshape(*table.shape[:2], whole_pairs, 2)
+        return positions.swapaxes(1, 2).reshape(-1, table.shape[1], 2)
+
+    left, right = in_pairs(first, terms.first), in_pairs(second, terms.second).swapaxes(1, 2)
+    shape = (len(terms.outputs), whole_pairs, *terms.outputs.shape[1:])
+    sums = builder.matrix_products(Tensor(first.node, left), Tensor(second.node, right), shape)
+    directions, limits = (np.reshape(each, (2, 1, 1, 1, 1)) for each in ((1.0, -1.0), (_MOST, -_LEAST)))
+    argument = builder.shifted(builder.scaled_sum([(sums, Reals.of(directions))]), Reals.of(-limits))
+    builder.excess_arguments.append(argument)
+    outputs, signs = (np.broadcast_to(each, argument.shape).ravel() for each in (terms.outputs[:, None], -directions))
+    return Excess(builder.activate(argument, RELU), outputs, signs)
+
+
+def _check_count(pairs: int) -> None:
+    if pairs > MAX_SATURATING_PAIRS:
+        raise Uncovered(
+            f"over {MAX_SATURATING_PAIRS} pairs of products in one layer can saturate onnxruntime's kernels"
+        )

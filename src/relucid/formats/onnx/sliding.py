@@ -115,19 +115,23 @@ def _max_pool(call: Call) -> Value:
     return builder.largest(Tensor(x.node, candidates.reshape(*shape, -1)))
 
 
-def _average_pool(call: Call) -> Value:
+def average_pool(call: Call, counts_overhang: bool = False) -> Value:
+    """`count_include_pad` counts the stated padding. With `counts_overhang`, it also counts what ceil_mode adds."""
     x = call.tensor(0)
     windows, pads, shape = _pool_windows(call)
-    counted = windows
-    if call.attributes.get("count_include_pad"):  # the stated padding counts, but not what ceil_mode adds to it
-        counted = replace(windows, image=_tuple(windows.image + pads.sum(axis=0)), leading_pads=(0,) * pads.shape[1])
-    weights = Reals.of((counted.pixels_under >= 0).sum(axis=0)).reciprocal()
+    counts = (windows.pixels_under >= 0).sum(axis=0)
+    if call.attributes.get("count_include_pad") and counts_overhang:
+        counts[:] = math.prod(windows.kernel)
+    elif call.attributes.get("count_include_pad"):
+        padded = replace(windows, image=_tuple(windows.image + pads.sum(axis=0)), leading_pads=(0,) * pads.shape[1])
+        counts = (padded.pixels_under >= 0).sum(axis=0)
+    weights = Reals.of(counts).reciprocal()
     channels = Tensor(x.node, x.index.reshape(-1, *windows.image))
     return call.builder.through_view(channels, partial(AveragePool, windows=windows), weights, shape)
 
 
 RULES: dict[str, Callable[[Call], Value | list[Value]]] = {
-    "AveragePool": _average_pool,
+    "AveragePool": average_pool,
     "Conv": _conv,
     "ConvTranspose": _conv_transpose,
     "MaxPool": _max_pool,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from relucid.core.arrays import FLOAT_TYPES, Shape
+from relucid.core.arrays import FLOAT_TYPES, Array, Shape
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError, located, quoted
 from relucid.core.rounding import Reals
@@ -42,6 +42,8 @@ _RULES_BY_DOMAIN = dict.fromkeys(_STANDARD_DOMAINS, _RULES) | {
 }
 # onnxruntime departs from the standard on some of these operators' attributes, and a dead unit would hide that.
 _CHECKED_ALONE = frozenset({*sliding.RULES, *resizing.RULES, "Pad", "Slice"})
+_GELU_CONSTANTS = 0.5, 1.0, math.sqrt(2), math.sqrt(2 / math.pi), 0.044715, 0.044715 * math.sqrt(2 / math.pi)
+_GELU_TOLERANCE = 3e-5  # relative; onnxruntime's is 1e-5, and around a root of 2 that has only six digits
 
 
 class Translation(NamedTuple):
@@ -50,6 +52,7 @@ class Translation(NamedTuple):
     outputs: list[str]
     excess: Elements | None  # one of these is positive wherever a pair of products saturates
     code_types: dict[str, dict[int, np.dtype[Any]]]  # by a node's first output, and the position of its input
+    samples: dict[str, Array]  # zeros of the shape and type of each tensor that varies, which take no memory
 
 
 def translate(model: onnx.ModelProto, budget: Budget, follows_kernels: bool = True) -> Translation:
@@ -64,6 +67,9 @@ def translate(model: onnx.ModelProto, budget: Budget, follows_kernels: bool = Tr
     for tensor in model.graph.initializer:
         with located(f"weight {quoted(tensor.name)}"):
             values[tensor.name] = Constant(read_array(tensor))
+    has_gelu = any(node.op_type in ("Erf", "Tanh") for node in model.graph.node)
+    if has_gelu:
+        values |= {name: _reaching_gelu_constant(value) for name, value in values.items()}
     dtype, shapes = _element_type(ports), {port.name: _input_shape(port) for port in ports}
     input_shape = _joint_shape(list(shapes.values()))
     checked_size(input_shape)
@@ -87,6 +93,8 @@ def translate(model: onnx.ModelProto, budget: Budget, follows_kernels: bool = Tr
                 kernel = partial(kernel_of, node, model) if follows_kernels else None
                 converted = _convert(node, values, types, builder, model, own_types, kernel)
                 results = dict(zip(node.output, converted, strict=False))
+            if has_gelu and node.op_type == "Constant":
+                results = {name: _reaching_gelu_constant(value) for name, value in results.items()}
             values |= results
             types |= {name: builder.dtype for name, result in results.items() if isinstance(result, Tensor)}
             if len(builder.nodes) > count and builder.dtype.kind == "f":
@@ -110,7 +118,19 @@ def translate(model: onnx.ModelProto, budget: Budget, follows_kernels: bool = Tr
     excess = (
         Elements.concatenate(list(map(elements_of, builder.excess_arguments))) if builder.excess_arguments else None
     )
-    return Translation(network, shapes, computed, excess, code_types)
+    samples = {name: np.broadcast_to(np.zeros((), kind), values[name].shape) for name, kind in types.items()}
+    return Translation(network, shapes, computed, excess, code_types, samples)
+
+
+def _reaching_gelu_constant(value: Value) -> Value:
+    """onnxruntime takes a pattern for GELU if its constants are nearly right, and then uses the right ones."""
+    if not isinstance(value, Constant) or value.stored.size != 1 or value.stored.dtype.name not in FLOAT_TYPES[1:]:
+        return value
+    for ideal in _GELU_CONSTANTS:
+        distance = abs(float(value.stored.item()) - ideal)
+        if np.finfo(np.float32).eps / 2 * ideal < distance < _GELU_TOLERANCE * ideal:
+            return Constant(value.stored, Reals.within(value.stored, 1.01 * distance))
+    return value
 
 
 def _joint_shape(shapes: list[Shape]) -> Shape:

@@ -35,6 +35,10 @@ def read_array(tensor: onnx.TensorProto) -> Array:
         raise InputError(f"it is malformed: {error}") from None
 
 
+def port_for(name: str, sample: Array) -> onnx.ValueInfoProto:
+    return onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(sample.dtype), sample.shape)
+
+
 def external_files(path: PathLike) -> set[Path]:
     """Where a model says that its weights are. A file that is no model says nothing."""
     with suppress(InputError), reading(path):
