@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from commands import call, linux_only, memory_cap
-from models import IDENTITY, RELU, chain, dense, node, perceptron, save, unit_box, vnnlib
+from models import IDENTITY, RELU, chain, node, perceptron, save, unit_box, vnnlib
 
 from relucid import InputError
 from relucid.formats.files import read_bytes
@@ -103,7 +103,7 @@ def test_a_tensor_within_the_limit_that_memory_cannot_hold():
 
 def test_too_many_products_to_write_out():
     computing(node("Expand", np.array([129, 129]), name="square"), node("MatMul", "square"))
-    assert f"limit of {2**21}" in refusal("quantize net.onnx --query query.vnnlib --bits 8 --out a.onnx")
+    assert f"limit of {2**21}" in refusal("reduce net.onnx --query query.vnnlib --method exact --out a.onnx")
 
 
 def test_too_many_correlated_units():

@@ -13,6 +13,7 @@ from relucid import Y, box
 from relucid.core.options import DOMAINS
 from relucid.core.rounding import as_fractions
 from relucid.graph.products import balanced
+from relucid.graph.spelling import with_small_operators_spelt
 from relucid.kernels.cache import kernel
 from relucid.kernels.curves import line_below
 from relucid.ops import Power
