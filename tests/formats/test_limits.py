@@ -103,7 +103,7 @@ def test_a_tensor_within_the_limit_that_memory_cannot_hold():
 
 def test_too_many_products_to_write_out():
     computing(node("Expand", np.array([129, 129]), name="square"), node("MatMul", "square"))
-    assert f"limit of {2**21}" in refusal("reduce net.onnx --query query.vnnlib --method exact --out a.onnx")
+    assert f"the limit is {2**21}" in refusal("reduce net.onnx --query query.vnnlib --method exact --out a.onnx")
 
 
 def test_too_many_correlated_units():
