@@ -108,9 +108,11 @@ class Context:
     problem: Problem
     judge: Judge
     query: Query
-    seeds: deque[Floats] = field(default_factory=lambda: deque(maxlen=64))  # where proofs are failing; for the attack
-    best_points: deque[Floats] = field(default_factory=lambda: deque(maxlen=4))  # of the attack's last rounds
-    near_misses: deque[Floats] = field(default_factory=lambda: deque(maxlen=8))  # offered, but no witnesses
+    # Where proofs are failing, as starts for the attack.
+    seeds: deque[Floats] = field(default_factory=lambda: deque(maxlen=heuristics.SEEDS_KEPT))
+    # The best points of the attack's last rounds, and the points that were offered but are no witnesses.
+    best_points: deque[Floats] = field(default_factory=lambda: deque(maxlen=heuristics.BEST_POINTS_KEPT))
+    near_misses: deque[Floats] = field(default_factory=lambda: deque(maxlen=heuristics.NEAR_MISSES_KEPT))
 
     @staticmethod
     def of(network: Network, region: Region, query: Query, keep_values: bool = False) -> Context:

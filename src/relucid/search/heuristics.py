@@ -1,4 +1,4 @@
-"""Every tuning constant of the searches, each with its reason.
+"""The tuning constants of the searches, each with its reason.
 
 They decide how soon an answer comes, or when a search gives up. None can make a verdict wrong. A module reads one as
 `heuristics.NAME` at the moment of use, so that a test can change it. This module imports nothing.
@@ -52,6 +52,7 @@ EMPHASIS_SPREAD = 0.3  # each start favours other hidden codes, or all would end
 FIRST_JUMP_WIDTH = 0.07  # in steps of the input's quantizer; only a code this near a jump gains from a small move
 LATER_JUMP_WIDTH = 0.15  # the same for later quantizers, whose arguments move further
 PROJECTIONS_PER_STEP = 4  # onto the constraints among inputs; a step is short, so a few bring it back
+SEEDS_KEPT = 64  # the latest points at which a proof is failing; older ones come from looser bounds
 POLISH_START_SECONDS = 0.1  # loading the LP solver costs about this, and the attack must earn it first
 POLISH_SECONDS_PER_WEIGHT = 1e-6  # and a first LP costs about this
 POLISH_MOST_ENTRIES = 400_000  # a larger LP takes longer than many rounds of descent
@@ -66,6 +67,7 @@ RANGE_MOST_LPS = 64  # starts in a batch where each step takes an LP, so that va
 # `bisect`
 SHORTEST_TURN = 0.001  # seconds in the kernel; early turns are short, so that the best box is picked often
 LONGEST_TURN = 0.03  # later ones hide Python's overhead, and still let the search stop soon
+TURN_SHARE = 1 / 8  # of the search's time so far: a turn between those limits delays the answer by little
 SOLO_SECONDS = 0.004  # a query that ends sooner gains nothing from more threads
 MOST_BOXES_SENT = 256  # to a worker at once, so that little is lost with it
 MOST_INPUTS_TO_PRESPLIT = 16  # with more, halving does not soon make a box small enough for the kernel
@@ -114,9 +116,15 @@ CACHED_ASSIGNMENTS = 512  # the cache is searched one by one, which must cost le
 MOST_INPUTS_TO_CONTRACT = 16  # a star's bounding box can take two LPs for each input
 MILP_TURN_SECONDS = 0.02  # between looks at what HiGHS has found
 
+# Bisection with one domain
+SLOPE_SAMPLES = 8  # points of a cell whose gradients pick the input to split; one alone may lie on a plateau
+SLOPE_WARMTH = 0.1  # those gradients look a little past a corner, since the domain's slack is at the corners
+LEAST_SLOPE_SHARE = 0.1  # of the mean slope, added to each, so that a wide input with no slope is split in the end
+
 # Brackets
 MOST_PROBES = 4  # sizes that are decided at once; more would each get too little time
 PROBE_PATIENCE = 0.1  # seconds that every probe gets before more are opened
+PROBE_SHARE = 1 / 8  # or this much of the time so far, so that ever fewer are opened on a hard problem
 CLOSE_ENOUGH = 0.01  # a bracket's relative width that counts as closed, where rounding keeps it from narrowing
 POINTS_ON_A_RAY = 64  # from the centre to a witness, among which a nearer one is sought in one batch
 FIRST_WIDTH_REVIEW = 0.1  # seconds; an easy bracket closes before rounding's limit is worth working out
@@ -125,6 +133,8 @@ SHARE_OF_A_STEP = 63 / 64  # a value that comes in whole steps is known once its
 
 # Checking a proof against the runtime
 ROUNDINGS_PER_ELEMENT = 4  # a likely error, in units of the last place of an element's terms; not a worst case
+BEST_POINTS_KEPT = 4  # of the attack; each costs a call of onnxruntime after the proof
+NEAR_MISSES_KEPT = 8  # as starts for the hunt, which keeps no more than this in a round
 HOPELESS_REVIEW_PAUSE = 20  # times what the last review took, so that reviews take a twentieth of the time
 HUNT_SECONDS = 0.5  # for a witness by the runtime's own rounding, while a proof waits to be announced
 HUNT_ROUNDS = 40  # so that a small network, whose runs are quick, stops sooner

@@ -15,7 +15,8 @@ from relucid.domains.choice import DomainChoice
 from relucid.domains.predicate import Predicate
 from relucid.domains.walk import merged_phases
 from relucid.graph.graph import Graph
-from relucid.search.attack.gradients import input_gradient
+from relucid.search import heuristics
+from relucid.search.attack.gradients import FLOOR, input_gradient
 from relucid.search.attack.outputs import attained_least
 from relucid.search.context import Search
 from relucid.search.tree import Division, Expansion, OpenPart, PartQueue, branch_and_bound
@@ -64,11 +65,12 @@ class Bisector:
     def halves(self, cell: Cell, rows: Mask) -> list[Cell]:
         """Split the input that moves these rows of the last node most. There are no halves if none can be split."""
         graph, (low, high) = self._graph, (cell.predicate.low, cell.predicate.high)
-        points = cell.predicate.random_points(8, np.random.default_rng(0))
+        points = cell.predicate.random_points(heuristics.SLOPE_SAMPLES, np.random.default_rng(0))
         weights = np.repeat(rows[:, None], points.shape[1], axis=1).astype(float)
-        slopes = np.abs(input_gradient(graph, graph.evaluate(points), weights, 0.1)).max(axis=1)
+        slopes = np.abs(input_gradient(graph, graph.evaluate(points), weights, heuristics.SLOPE_WARMTH)).max(axis=1)
         middle = low / 2 + high / 2
-        scores = np.where((low < middle) & (middle < high), (high - low) * (slopes + 0.1 * slopes.mean() + 1e-30), 0)
+        slopes += heuristics.LEAST_SLOPE_SHARE * slopes.mean() + FLOOR
+        scores = np.where((low < middle) & (middle < high), (high - low) * slopes, 0)
         if not scores.max() > 0:
             return []
         return [self.cell(cell.predicate.within(*box), cell) for box in box_halves(low, high, int(scores.argmax()))]

@@ -94,7 +94,7 @@ class BoxFrontier:
             box = self._queue.take()
             self._running.append(box)
         elapsed = time.perf_counter() - self._started
-        seconds = min(max(elapsed / 8, heuristics.SHORTEST_TURN), heuristics.LONGEST_TURN)
+        seconds = min(max(elapsed * heuristics.TURN_SHARE, heuristics.SHORTEST_TURN), heuristics.LONGEST_TURN)
         self._file(box, explorer.search(box, seconds * 1e9, self._query.level, self._query.aim - self.shortfall))
 
     def _file(self, box: OpenBox, outcome: Outcome) -> None:

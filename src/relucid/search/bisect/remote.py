@@ -11,8 +11,7 @@ from relucid.core.budget import Budget
 from relucid.core.errors import OutOfTime
 from relucid.kernels.explorer import Explorer, OpenBox, Outcome, Task
 from relucid.parallel.helpers import SharedArgument
-
-_TURN_NANOSECONDS = 3e7
+from relucid.search import heuristics
 
 
 class RemoteExplorer(SharedArgument[Task]):
@@ -26,7 +25,7 @@ class RemoteExplorer(SharedArgument[Task]):
         with suppress(OutOfTime):
             while left and total.candidate is None and total.stuck is None:
                 budget.check()
-                turn = self._explorer.search(left.pop(), _TURN_NANOSECONDS, level, aim)
+                turn = self._explorer.search(left.pop(), heuristics.LONGEST_TURN * 1e9, level, aim)
                 left += turn.boxes
                 total = turn._replace(visited=total.visited + turn.visited, settled=total.settled + turn.settled)
         return total._replace(boxes=left)

@@ -82,7 +82,7 @@ class Probing(Bracketing):
 
     def _open_more(self, probes: dict[float, _Probe], reach: float) -> None:
         """When every open size is proving hard, try an easier one at each end."""
-        patience = max(heuristics.PROBE_PATIENCE, (time.perf_counter() - self.started) / 8)
+        patience = max(heuristics.PROBE_PATIENCE, (time.perf_counter() - self.started) * heuristics.PROBE_SHARE)
         if any(probe.delay < patience and not probe.is_blocked for probe in probes.values()):
             return
         marks = [self._lower, *sorted(probes), min(self._nearest[0], reach)]
