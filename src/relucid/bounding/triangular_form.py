@@ -1,7 +1,7 @@
 """Rewrite a graph, on one box, as ReLUs in triangular form: each argument is linear in the inputs and earlier ReLUs.
 
 Affine nodes are multiplied out, pinned inputs become constants, every piecewise-linear operator is spelt with ReLUs,
-and a ReLU that is stable, unused or the twin of another takes no variable. A smooth unit stands where a ReLU would.
+and a ReLU that is stable, unused or the twin of another takes no variable. A curve's unit stands where a ReLU would.
 """
 
 from __future__ import annotations
@@ -19,8 +19,9 @@ from relucid.core.errors import Undecided
 from relucid.core.rounding import TINY, gamma
 from relucid.graph.graph import INPUT, Graph, Node
 from relucid.graph.intervals import Intervals, propagate
-from relucid.ops import Affine, Maximum, PiecewiseLinear, Power, Smooth
+from relucid.ops import Activation, Affine, Coupled, Maximum, Piecewise
 from relucid.ops.activation import RELU
+from relucid.ops.curve import Curve
 
 MOST_CELLS = 2**23  # in any one matrix
 
@@ -74,7 +75,7 @@ class TriangularForm:
     free_inputs: Indices
     rows: UnitForms
     levels: Indices  # ReLUs of one level do not depend on each other
-    curves: list[Smooth | None]  # what each "ReLU" is instead, if it is smooth
+    curves: list[Curve | None]  # what each "ReLU" is instead, if it is smooth
     origins: Indices  # the node that each comes from
     known: Floats  # [ReLU, least or greatest]: limits on its argument that hold on the whole box
 
@@ -85,12 +86,14 @@ def _check_size(rows: int, columns: int) -> None:
 
 
 class _Triangulation:
+    """A rule for each kind of operator, from the forms of a node's sources to its own."""
+
     def __init__(self, graph: Graph, low: Floats, high: Floats, free: Indices) -> None:
         self.graph, self.box, self.gamma = graph, (low, high), graph.gamma
         self.one = len(free)  # the constant's column
         self.low, self.high = np.append(low[free], 1.0), np.append(high[free], 1.0)  # of each variable
         self.levels: list[UnitForms] = []
-        self.curves: list[Smooth | None] = []
+        self.curves: list[Curve | None] = []
         self.origins: list[int] = []
         self.known = [np.zeros((0, 2))]
         self.cells = 0  # in all the levels
@@ -98,6 +101,7 @@ class _Triangulation:
         self.inputs = UnitForms(np.zeros((len(low), self.one + 1)), np.zeros((len(low), self.one + 1)))
         self.inputs.matrix[:, self.one], self.inputs.error[:, self.one] = low, high - low
         self.inputs.matrix[free], self.inputs.error[free] = np.eye(self.one, self.one + 1), 0
+        self.forms = {INPUT: self.inputs}  # of the nodes that are still to be read
 
     @cached_property
     def intervals(self) -> Intervals:
@@ -125,7 +129,8 @@ class _Triangulation:
         forms.matrix[:, self.one] = value
         return forms
 
-    def affine(self, op: Affine, sources: list[UnitForms]) -> UnitForms:
+    def affine(self, node: Node, op: Affine) -> UnitForms:
+        sources = [self.forms[source] for source in node.sources]
         width = max(source.matrix.shape[1] for source in sources)
         _check_size(max(term.map.column_cost for term in op.terms) // 4, width)
         _check_size(op.size, width)
@@ -143,7 +148,7 @@ class _Triangulation:
         error[:, self.one] += (1 + relative) * op.bias.radius + relative * np.abs(op.bias.value) + underflow
         return UnitForms(matrix, error * (1 + self.gamma))
 
-    def add_level(self, arguments: UnitForms, low: Floats, high: Floats, curve: Smooth | None = None) -> None:
+    def add_level(self, arguments: UnitForms, low: Floats, high: Floats, curve: Curve | None = None) -> None:
         self.levels.append(arguments)
         self.curves += [curve] * len(low)
         self.known.append(np.full((len(low), 2), (-np.inf, np.inf)))
@@ -178,23 +183,23 @@ class _Triangulation:
         result.matrix[unstable, columns] = 1.0
         return result
 
-    def curve(self, op: Smooth, arguments: UnitForms, source: int) -> UnitForms:
+    def curve(self, op: Curve, arguments: UnitForms, source: int) -> UnitForms:
         arguments, count = arguments.widened(self.width), len(arguments.matrix)
         low, high = self.ranges(arguments)
         low, high = np.nan_to_num(low, nan=-np.inf), np.nan_to_num(high, nan=np.inf)
-        if isinstance(op, Power):
+        if not op.has_bounded_slope:  # linear bounds alone may leave its domain, or make it overflow
             low, high = np.maximum(low, self.intervals.low[source]), np.minimum(high, self.intervals.high[source])
         least, most = op.interval(low, high)
-        if isinstance(op, Power) and not np.isfinite(most - least).all():
-            raise Undecided("a power, a root or a quotient may be undefined or overflow in this region")
+        if not op.has_bounded_slope and not np.isfinite(most - least).all():
+            raise Undecided("a curve, such as a root, a quotient or a logarithm, may be undefined or overflow in this region")
         self.add_level(arguments, least, most, op)
-        if isinstance(op, Power):  # linear bounds alone may leave its domain
+        if not op.has_bounded_slope:
             self.known[-1] = np.column_stack([low, high])
         result = self.constant(0.0, count).widened(self.width)
         result.matrix[:, -count:] = np.eye(count)
         return result
 
-    def activation(self, op: PiecewiseLinear, x: UnitForms) -> UnitForms:
+    def hinges(self, op: Piecewise, x: UnitForms) -> UnitForms:
         """The first piece, plus a ReLU for each change of slope."""
         rows = len(x.matrix)
         if op == RELU:
@@ -207,8 +212,20 @@ class _Triangulation:
             result = result.plus(change, hinges.take(np.arange(k * rows, (k + 1) * rows)))
         return result
 
-    def maximum(self, op: Maximum, x: UnitForms) -> UnitForms:
+    def activation(self, node: Node, op: Activation) -> UnitForms:
+        (source,) = node.sources
+        if curve := op.as_curve:
+            return self.curve(curve, self.forms[source], source)
+        if op.is_continuous and (pieces := op.as_pieces):
+            return self.hinges(pieces, self.forms[source])
+        raise Undecided("input bisection cannot pass through an activation that jumps")
+
+    def coupled(self, node: Node, op: Coupled) -> UnitForms:
+        raise TooLarge  # its planes would not tighten as the kernel splits the box
+
+    def maximum(self, node: Node, op: Maximum) -> UnitForms:
         """A tournament among the candidates that can win, with max(a, b) = a + relu(b - a)."""
+        x = self.forms[node.sources[0]]
         low, high = self.ranges(x)
         possible = op.phases(np.nan_to_num(low, nan=-np.inf), np.nan_to_num(high, nan=np.inf))
         units, candidates = np.nonzero(possible)
@@ -223,19 +240,7 @@ class _Triangulation:
             players.matrix[places], players.error[places] = winners.matrix, winners.error
         return players
 
-    def apply(self, node: Node, sources: list[UnitForms]) -> UnitForms:
-        if isinstance(node.op, Affine):
-            return self.affine(node.op, sources)
-        if isinstance(node.op, PiecewiseLinear):
-            return self.activation(node.op, sources[0])
-        if isinstance(node.op, Smooth):
-            return self.curve(node.op, sources[0], node.sources[0])
-        if node.op.as_coupled:  # its planes would not tighten as the kernel splits the box
-            raise TooLarge
-        assert isinstance(node.op, Maximum)
-        return self.maximum(node.op, sources[0])
-
-    def without_unused(self, margins: UnitForms) -> tuple[UnitForms, Indices, list[Smooth | None], Indices, Floats]:
+    def without_unused(self, margins: UnitForms) -> tuple[UnitForms, Indices, list[Curve | None], Indices, Floats]:
         first = self.one + 1
         used = (margins.widened(self.width).matrix != 0).any(axis=0)
         used[:first] = True
@@ -259,11 +264,11 @@ class _Triangulation:
 
 def triangular_form_of(graph: Graph, low: Floats, high: Floats, free_inputs: Indices, budget: Budget) -> TriangularForm:
     triangulation = _Triangulation(graph, low, high, free_inputs)
-    forms = {INPUT: triangulation.inputs}
+    forms = triangulation.forms
     uses_left = Counter(source for node in graph.nodes for source in node.sources)
     for node in graph.nodes:
         budget.check()
-        forms[node.id] = triangulation.apply(node, [forms[source] for source in node.sources])
+        forms[node.id] = node.by_kind(triangulation)
         triangulation.origins += [node.id] * (len(triangulation.curves) - len(triangulation.origins))
         for source in node.sources:
             uses_left[source] -= 1

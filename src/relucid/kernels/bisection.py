@@ -238,7 +238,7 @@ def explore(
         state[STALL] = state[STALL] + 1 if state[UNSTABLE] <= unstable else 0
         state[UNSTABLE] = unstable
         axis = _choose_axis(margins.gain[decider], low, high)
-        is_simple = unstable <= _FEW_RELUS and not len(work.curves.error)
+        is_simple = unstable <= _FEW_RELUS and not len(work.curves.facts)
         if axis < 0 or state[STALL] > min(2 * inputs + 8 if is_simple else np.inf, _LONGEST_STALL):
             return STUCK, size, visited, made, settled
         # A bound can be next to the level by chance, and then the values that were seen are well clear of it.

@@ -1,108 +1,267 @@
-"""Smooth activations inside a kernel, which knows them as tables of line segments, or as powers."""
+"""Lines below a curve, inside a kernel. It knows a curve by its convex and concave pieces, and by its tangents.
+
+A tangent comes from a table, or for a power from its formula. Curve 2k is the function f in row k of `Curves`, and
+curve 2k + 1 is -f, whose lower lines give f's upper ones.
+"""
 
 import math
 from typing import NamedTuple
 
-from relucid.core.arrays import Floats
+import numpy as np
+
+from relucid.core.arrays import Floats, Indices
 from relucid.core.rounding import TINY
 from relucid.kernels.cache import routine
 
-SEGMENTS_PER_UNIT = 256
-_SLOPE_ROUNDING = 1e-9  # far above the rounding in a segment's slope
-_POWER_ROUNDING = 2.0**-40  # relative; far above that of `pow`, even with an exponent that is itself rounded
+# The columns of `Curves.facts`. PERIOD and EXPONENT are 0 for a curve that has none. A line's rounding error at x is
+# at most ROUNDING * (abs(slope) + FLOOR) * abs(x).
+PERIOD, EXPONENT, ROUNDING, FLOOR, LEAST, GREATEST = range(6)
+START, END, BEND, POLE = range(4)  # of `Curves.pieces`. BEND is 1 if convex and -1 if concave; POLE is 1 if START is one
+FIRST, SHIFT = range(2)  # of `Curves.zones`
+SLOPE, BELOW, ABOVE, FLATTEST, STEEPEST = range(5)  # of `Curves.segments`
+
+# A zone is the floats of one sign and one binary exponent. The first zone reaches to zero and the last to infinity.
+LEAST_EXPONENT, GREATEST_EXPONENT = -64, 64
+ZONES_A_SIGN = GREATEST_EXPONENT - LEAST_EXPONENT + 1
+MANTISSA_BITS = 52
+_EXPONENT_BIAS = 1023
+
+_MOST_LAPS = 3  # over more periods than these, a curve's limits are about as good as any line
+_ROUNDS = 12  # of bisection, for the place of a tangent
 
 
 class Curves(NamedTuple):
-    """Curve 2k is an activation f, and curve 2k + 1 is -f(-x), whose lower lines give f's upper ones.
+    """A zone is cut into equal segments, which the leading bits of a mantissa count.
 
-    The segments are equally long and centred on 0; the first and the last go on for ever.
+    On a segment, f is between the lines `SLOPE * x + BELOW` and `SLOPE * x + ABOVE`, and its derivative is between
+    FLATTEST and STEEPEST. The line on the outer side of the bend is a tangent, and so holds on the whole piece.
     """
 
-    lines: Floats  # [curve, segment, slope or intercept]
-    inflection: Floats  # convex up to here, concave from here
-    error: Floats  # how far the function can be from its table; infinite for a power, which has none
-    powers: Floats  # [curve, 3]: p, a and b, for a x^p right of 0 and b |x|^p left of it; p is 0 for a table
+    facts: Floats  # [function, column]
+    first_piece: Indices  # [function + 1]
+    pieces: Floats  # [piece, column]; each function's are followed by a row with the last END as its START
+    zones: Indices  # [piece, zone, column]: its first segment, and the bits of a mantissa that do not count
+    segments: Floats  # [segment, column]
+
+    @staticmethod
+    def none() -> "Curves":
+        zones = np.zeros((0, 2 * ZONES_A_SIGN, 2), np.intp)
+        return Curves(np.zeros((0, 6)), np.zeros(1, np.intp), np.zeros((0, 4)), zones, np.zeros((0, 5)))
+
+
+class _Query(NamedTuple):
+    """One curve on one interval."""
+
+    function: int
+    sign: float
+    low: float
+    high: float
+    first_shift: float  # the whole periods before `low`
+    parts: int  # the number of pieces, counting each period that the interval meets
 
 
 @routine
-def _segment(curves: Curves, x: float) -> int:
-    count = curves.lines.shape[1]
-    place = x * SEGMENTS_PER_UNIT + count // 2
-    return int(min(place, count - 1)) if place > 0 else 0
+def _segment(curves: Curves, piece: int, x: float) -> int:
+    """The segment of a piece that is nearest to x."""
+    x = min(max(x, curves.pieces[piece, START]), curves.pieces[piece, END]) if x == x else curves.pieces[piece, START]
+    bits = np.float64(abs(x)).view(np.int64)
+    zone = min(max((bits >> MANTISSA_BITS) - _EXPONENT_BIAS - LEAST_EXPONENT, 0), ZONES_A_SIGN - 1)
+    if x < 0:
+        zone += ZONES_A_SIGN
+    mantissa = bits & ((1 << MANTISSA_BITS) - 1)
+    return int(curves.zones[piece, zone, FIRST] + (mantissa >> curves.zones[piece, zone, SHIFT]))
 
 
 @routine
-def _on_segment(curves: Curves, curve: int, segment: int, x: float) -> float:
-    return curves.lines[curve, segment, 0] * x + curves.lines[curve, segment, 1]
+def _power(x: float, exponent: float) -> float:
+    if exponent == 1:
+        return x
+    return x * x if exponent == 2 else float(x**exponent)
 
 
 @routine
-def _power_at(curves: Curves, curve: int, x: float) -> float:
-    exponent, right, left = curves.powers[curve, 0], curves.powers[curve, 1], curves.powers[curve, 2]
-    factor = right if x > 0 or (x == 0 and not math.isnan(right)) else left
-    return factor * (x * x if exponent == 2 else abs(x) ** exponent)
+def _query(curves: Curves, curve: int, low: float, high: float) -> _Query:
+    """An interval that meets too many periods gets no parts."""
+    function, sign = curve // 2, 1.0 - 2 * (curve % 2)
+    first, period = curves.first_piece[function], curves.facts[function, PERIOD]
+    count = curves.first_piece[function + 1] - first - 1
+    if period == 0:
+        return _Query(function, sign, low, high, 0.0, count)
+    origin, doubt = curves.pieces[first, START], curves.facts[function, ROUNDING] * (abs(low) + abs(high) + period)
+    first_lap = np.floor((low - doubt - origin) / period)
+    laps = np.floor((high + doubt - origin) / period) - first_lap + 1
+    return _Query(function, sign, low, high, first_lap * period, count * int(laps) if laps <= _MOST_LAPS else 0)
 
 
 @routine
-def _power_slope(curves: Curves, curve: int, x: float) -> float:
-    exponent, factor = curves.powers[curve, 0], curves.powers[curve, 1] if x > 0 else -curves.powers[curve, 2]
-    return factor * exponent * (abs(x) if exponent == 2 else abs(x) ** (exponent - 1))
+def _part(curves: Curves, query: _Query, number: int) -> tuple[int, float, float, float]:
+    """A piece, its shift by whole periods, and where the interval starts and ends in it, if start <= end."""
+    piece, shift = curves.first_piece[query.function] + number, query.first_shift
+    while piece >= curves.first_piece[query.function + 1] - 1:
+        piece -= curves.first_piece[query.function + 1] - 1 - curves.first_piece[query.function]
+        shift += curves.facts[query.function, PERIOD]
+    start, end = curves.pieces[piece, START] + shift, curves.pieces[piece, END] + shift
+    return piece, shift, max(query.low, start), min(query.high, end)
 
 
 @routine
-def _line_below_power(curves: Curves, curve: int, low: float, high: float, gamma: float) -> tuple[float, float]:
-    """Only an odd power changes its bend within an interval: it is concave, and then convex."""
-    exponent, at_low, at_high = curves.powers[curve, 0], _power_at(curves, curve, low), _power_at(curves, curve, high)
-    slope = (at_high - at_low) / (high - low) if high > low else 0.0
-    offset, touch = min(at_low - slope * low, at_high - slope * high), low / 2 + high / 2
-    is_convex = high > low and curves.powers[curve, 1 if high > 0 else 2] * exponent * (exponent - 1) > 0
-    if is_convex and low < 0 < high and curves.powers[curve, 2] < 0:
-        is_convex = slope < _power_slope(curves, curve, high)
-        touch = min(max(touch, -low * (exponent - 1) / (exponent + 1)), high)
-    if is_convex:
-        slope = _power_slope(curves, curve, touch)
-        offset = min(_power_at(curves, curve, touch) - slope * touch, at_low - slope * low)
-    reach = abs(low) + abs(high)
-    size = abs(at_low) + abs(at_high) + abs(slope) * reach + abs(offset)
-    if not size < math.inf or (exponent < 0 and low <= 0 <= high):
-        return 0.0, -math.inf
-    return slope, offset - (gamma + _POWER_ROUNDING) * size - TINY * (1 + reach)
+def _is_defined(curves: Curves, query: _Query) -> bool:
+    first, last = curves.first_piece[query.function], curves.first_piece[query.function + 1] - 1
+    low, high, period = query.low, query.high, curves.facts[query.function, PERIOD]
+    if period > 0:  # the places of its poles are rounded
+        doubt = curves.facts[query.function, ROUNDING] * (abs(low) + abs(high) + period)
+        low, high = low - doubt, high + doubt
+    elif not curves.pieces[first, START] <= low <= high <= curves.pieces[last, START]:
+        return False
+    for piece in range(first, last + 1):
+        if curves.pieces[piece, POLE]:
+            pole = curves.pieces[piece, START]
+            if period > 0:
+                pole += period * np.ceil((low - pole) / period)
+            if not (pole < low or pole > high):
+                return False
+    return True
+
+
+@routine
+def _tangent(curves: Curves, query: _Query, piece: int, shift: float, x: float) -> tuple[float, float]:
+    """The slope and the offset of a line that is just below the curve at x, and on the whole piece if that is convex."""
+    exponent, rounding = curves.facts[query.function, EXPONENT], curves.facts[query.function, ROUNDING]
+    if exponent:
+        value, slope = query.sign * _power(x, exponent), query.sign * exponent * _power(x, exponent - 1)
+        if x == 0 and exponent < 1 and query.sign * curves.pieces[piece, BEND] < 0:
+            slope = 0.0  # a root is vertical here, and on this side only its value counts
+        return slope, value - slope * x - rounding * (abs(value) + abs(slope * x))
+    segment = _segment(curves, piece, x - shift)
+    slope = query.sign * curves.segments[segment, SLOPE]
+    offset = curves.segments[segment, BELOW] if query.sign > 0 else -curves.segments[segment, ABOVE]
+    if shift:
+        offset -= slope * shift + rounding * (abs(slope) + curves.facts[query.function, FLOOR]) * abs(shift)
+    return slope, offset
+
+
+@routine
+def _offset_at(curves: Curves, query: _Query, line: tuple[float, float], slope: float, x: float) -> float:
+    """A lower bound on `line - slope * x` at x."""
+    size = abs(line[1]) + (abs(line[0]) + abs(slope) + curves.facts[query.function, FLOOR]) * abs(x)
+    offset = (line[0] - slope) * x + line[1] - curves.facts[query.function, ROUNDING] * size
+    return offset if abs(offset) < math.inf else -math.inf
+
+
+@routine
+def _least_offset(curves: Curves, query: _Query, number: int, slope: float) -> float:
+    """A lower bound on `curve - slope * x` over one part: by its ends if it is concave, and else by a tangent."""
+    piece, shift, start, end = _part(curves, query, number)
+    if start > end:
+        return math.inf
+    left, right = _tangent(curves, query, piece, shift, start), _tangent(curves, query, piece, shift, end)
+    if query.sign * curves.pieces[piece, BEND] > 0:
+        if left[0] >= slope:
+            right = left
+        elif right[0] > slope:  # it turns in between
+            before, after = start, end
+            for _ in range(2 * _ROUNDS):
+                middle = before / 2 + after / 2
+                right = _tangent(curves, query, piece, shift, middle)
+                before, after = (middle, after) if right[0] < slope else (before, middle)
+        left = right
+    return min(_offset_at(curves, query, left, slope, start), _offset_at(curves, query, right, slope, end))
+
+
+@routine
+def _tangent_clearing(
+    curves: Curves, query: _Query, piece: int, shift: float, touch: float, retreat: float, x: float, value: float
+) -> float:
+    """The nearest place to `touch`, on the way to `retreat`, whose tangent is below `value` at x. NaN if none is."""
+    slope, offset = _tangent(curves, query, piece, shift, touch)
+    if slope * x + offset <= value:
+        return touch
+    slope, offset = _tangent(curves, query, piece, shift, retreat)
+    if not slope * x + offset <= value:
+        return math.nan
+    for _ in range(_ROUNDS):
+        middle = touch / 2 + retreat / 2
+        slope, offset = _tangent(curves, query, piece, shift, middle)
+        touch, retreat = (touch, middle) if slope * x + offset <= value else (middle, retreat)
+    return retreat
 
 
 @routine
 def curve_at(curves: Curves, curve: int, x: float) -> float:
-    if curves.powers[curve, 0]:
-        return _power_at(curves, curve, x)
-    return _on_segment(curves, curve, _segment(curves, x), x)
+    """About the curve's value. Nothing is proved with it."""
+    query = _query(curves, curve, x, x)
+    if curves.facts[query.function, EXPONENT]:
+        return query.sign * _power(x, curves.facts[query.function, EXPONENT])
+    for number in range(query.parts):
+        piece, shift, start, end = _part(curves, query, number)
+        if start <= end:
+            slope, offset = _tangent(curves, query, piece, shift, x)
+            return slope * x + offset
+    return math.nan
 
 
 @routine
 def slopes_between(curves: Curves, curve: int, low: float, high: float) -> tuple[float, float]:
-    """The least and the greatest slope of the table. Its slopes rise up to the inflection, and then fall."""
-    first, last, bend = _segment(curves, low), _segment(curves, high), _segment(curves, curves.inflection[curve])
-    slopes = curves.lines[curve, :, 0]
-    steepest = max(slopes[min(max(bend - 1, first), last)], slopes[min(max(bend, first), last)])
-    return min(slopes[first], slopes[last]) - _SLOPE_ROUNDING, steepest + _SLOPE_ROUNDING
+    """The least and the greatest slope of f on an interval, which are at the ends of parts. A power gets no limits."""
+    query = _query(curves, curve, low, high)
+    flattest, steepest = math.inf, -math.inf
+    if not curves.facts[query.function, EXPONENT] and _is_defined(curves, query):
+        for number in range(query.parts):
+            piece, shift, start, end = _part(curves, query, number)
+            if start <= end:
+                for x in (start, end):
+                    segment = _segment(curves, piece, x - shift)
+                    doubt = curves.facts[query.function, ROUNDING] * abs(shift)
+                    flattest = min(flattest, curves.segments[segment, FLATTEST] - doubt)
+                    steepest = max(steepest, curves.segments[segment, STEEPEST] + doubt)
+    return (flattest, steepest) if flattest <= steepest else (-math.inf, math.inf)
+
+
+@routine
+def _best_line(curves: Curves, query: _Query) -> tuple[float, float]:
+    """A tangent to a convex part, as near to the middle as clears both ends of the interval, or else the chord."""
+    low, high = query.low, query.high
+    at_low, at_high = curve_at(curves, _curve_of(query), low), curve_at(curves, _curve_of(query), high)
+    middle, nearest, distance = low / 2 + high / 2, -1, math.inf
+    for number in range(query.parts):
+        piece, _, start, end = _part(curves, query, number)
+        is_convex = query.sign * curves.pieces[piece, BEND] > 0
+        if is_convex and start < end and max(start - middle, middle - end) < distance:
+            nearest, distance = number, max(start - middle, middle - end)
+    slope, offset, touched = (at_high - at_low) / (high - low) if high > low else 0.0, math.inf, -1
+    if nearest >= 0:
+        piece, shift, start, end = _part(curves, query, nearest)
+        touch = min(max(middle, start), end)
+        if end < high:
+            touch = _tangent_clearing(curves, query, piece, shift, touch, start, high, at_high)
+        if start > low and not math.isnan(touch):
+            touch = _tangent_clearing(curves, query, piece, shift, touch, end, low, at_low)
+        if not math.isnan(touch):
+            line = _tangent(curves, query, piece, shift, touch)
+            slope, touched = line[0], nearest
+            offset = min(_offset_at(curves, query, line, slope, start), _offset_at(curves, query, line, slope, end))
+    # Whatever the slope, this makes the line sound.
+    for number in range(query.parts):
+        if number != touched:
+            offset = min(offset, _least_offset(curves, query, number, slope))
+    return slope, offset
+
+
+@routine
+def _curve_of(query: _Query) -> int:
+    return 2 * query.function + (query.sign < 0)
 
 
 @routine
 def line_below(curves: Curves, curve: int, low: float, high: float, gamma: float) -> tuple[float, float]:
-    """The slope and the offset of a line below the curve: a tangent to its convex part, or else the chord."""
-    if curves.powers[curve, 0]:
-        return _line_below_power(curves, curve, low, high, gamma)
-    bend, at_low, at_high = curves.inflection[curve], curve_at(curves, curve, low), curve_at(curves, curve, high)
-    slope = min(max((at_high - at_low) / (high - low), 0.0), 1.0) if high > low else 0.0
-    offset = min(at_low - slope * low, at_high - slope * high)
-    if low < bend:
-        first = _segment(curves, low)
-        last = max(first, _segment(curves, min(low / 2 + high / 2, bend - 0.5 / SEGMENTS_PER_UNIT)))
-        # A tangent to the convex part stays below the concave part too, if it does so at the far end.
-        if high <= bend or _on_segment(curves, curve, first, high) <= at_high:
-            while high > bend and _on_segment(curves, curve, last, high) > at_high:
-                middle = (first + last) // 2
-                if middle > first and _on_segment(curves, curve, middle, high) <= at_high:
-                    first = middle
-                else:
-                    last = middle
-            slope, offset = curves.lines[curve, last, 0], curves.lines[curve, last, 1]
-    return slope, offset - curves.error[curve] - gamma * (abs(low) + abs(high) + abs(offset))
+    """The slope and the offset of a line below the curve, with room for a relative error of `gamma` in using it."""
+    query = _query(curves, curve, low, high)
+    if not _is_defined(curves, query):
+        return 0.0, -math.inf
+    slope, offset = _best_line(curves, query)
+    reach = abs(low) + abs(high)
+    size = abs(slope) * reach + abs(offset)
+    if size < math.inf:
+        return slope, offset - gamma * size - TINY * (1 + reach)
+    limit = curves.facts[query.function, LEAST] if query.sign > 0 else -curves.facts[query.function, GREATEST]
+    return 0.0, limit - gamma * abs(limit)

@@ -183,14 +183,13 @@ def load_kernel(on_compile: Callable[[], None]) -> None:
 
     if not explore.signatures:  # type: ignore[attr-defined]
         link = np.zeros(1, np.intp)
-        no_curves = Curves(np.zeros((0, 2, 2)), np.zeros(0), np.zeros(0), np.zeros((0, 3)))
         task = Task(
             np.ones((1, 2)),
             np.zeros((1, 2)),
             link[:0],
             link[:0],
             link[:0],
-            no_curves,
+            Curves.none(),
             (link, link),
             np.ones(1, bool),
             np.zeros((0, 2)),

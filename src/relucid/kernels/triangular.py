@@ -173,13 +173,13 @@ def is_unstable(system: System, j: int, low: Floats, high: Floats) -> bool:
 
 @routine
 def _relax_curve(j: int, curve: int, low: float, high: float, work: Scratch) -> None:
-    lower = upper = (0.0, -np.inf)
+    lower = upper = (0.0, -np.inf)  # `upper` is below the negated curve
     if high - low < np.inf:
         lower = line_below(work.curves, curve, low, high, work.gamma)
-        upper = line_below(work.curves, curve + 1, -high, -low, work.gamma)
+        upper = line_below(work.curves, curve + 1, low, high, work.gamma)
     store(work.lower_slope, j, lower[0])
-    work.lower_offset[j], work.upper_slope[j], work.upper_offset[j] = lower[1], upper[0], -upper[1]
-    depth, height = -min(lower[0] * low, lower[0] * high) - lower[1], max(upper[0] * low, upper[0] * high) - upper[1]
+    work.lower_offset[j], work.upper_slope[j], work.upper_offset[j] = lower[1], -upper[0], -upper[1]
+    depth, height = -min(lower[0] * low, lower[0] * high) - lower[1], -min(upper[0] * low, upper[0] * high) - upper[1]
     work.magnitude[j] = max(depth, height) if high - low < np.inf else np.inf
 
 
@@ -273,13 +273,13 @@ def _relax_difference(
     system: System, j: int, least: float, most: float, low: Floats, high: Floats, work: Scratch
 ) -> None:
     """f(z + d) - f(z) is d times a slope of f. That has a concave bound below and a convex one above: take chords."""
-    twin, flattest, steepest, error = system.twin[j], 0.0, 1.0, 0.0
+    twin, flattest, steepest = system.twin[j], 0.0, 1.0
     start, end = min(low[j], low[twin]), max(high[j], high[twin])
     if system.curve[j] >= 0:
         flattest, steepest = slopes_between(work.curves, system.curve[j], start, end)
-        error = 2 * work.curves.error[system.curve[j]]
     # This pays for rounding in what is carried to the twin, in the ends of d and in the lines.
-    error += 4 * work.gamma * (abs(start) + abs(end) + abs(least) + abs(most) + work.magnitude[twin]) + UNDERFLOW
+    sizes = max(1.0, steepest, -flattest) * (abs(start) + abs(end) + abs(least) + abs(most)) + work.magnitude[twin]
+    error = 4 * work.gamma * sizes + UNDERFLOW
     work.is_in_step[j] = error < LARGEST
     for side in range(2):
         left, right = least, most

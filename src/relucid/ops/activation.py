@@ -2,17 +2,28 @@
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
 from relucid.core.arrays import Array, Floats, Indices, Mask, Shape
+from relucid.core.errors import InputError
 from relucid.core.rounding import EPSILON, TINY, Rounding, lower_or_unknown
 from relucid.ops.operator import Interval, LinearBounds, Operator, Outcome, Place, RulesByKind, magnitude, open_units
+
+if TYPE_CHECKING:
+    from relucid.ops.curve import Curve
+
+
+class Emit(Protocol):
+    """Adds an ONNX node to a model, and names its output. A number becomes a constant, and "" leaves an input out."""
+
+    def __call__(self, kind: str, /, *inputs: str | float, **attributes: float | str) -> str: ...
 
 
 class Line(NamedTuple):
@@ -31,6 +42,11 @@ class Fan(NamedTuple):
 
     lines: Line
     best: Indices  # the one that is tightest at the middle of the interval
+
+    @staticmethod
+    def of(lines: Line, side: int, low: Floats, high: Floats) -> Fan:
+        at_middle = lines.at(low / 2 + high / 2)
+        return Fan(lines, at_middle.argmax(axis=0) if side == 0 else at_middle.argmin(axis=0))
 
     def line(self, number: Indices) -> Line:
         return Line(*(np.take_along_axis(part, number[None], axis=0)[0] for part in self.lines))
@@ -66,9 +82,20 @@ class Activation(Operator):
     If it is not continuous, `slope_range` limits only the slopes of its relaxations.
     """
 
+    is_neuron: ClassVar[bool] = True  # or else it spells arithmetic, and a reduction leaves its units alone
+    onnx_opset: ClassVar[int] = 0  # the oldest that `write_onnx` can do with
+
     @property
     def as_activation(self) -> Activation:
         return self
+
+    @property
+    def as_curve(self) -> Curve | None:
+        return None
+
+    def write_onnx(self, emit: Emit, x: str) -> str:
+        """Apply this activation to the tensor named `x`, and return the name of the result."""
+        raise InputError("a quantizer, a comparison or a cast cannot be written as an activation")
 
     def by_kind(self, rules: RulesByKind[Place, Outcome], place: Place) -> Outcome:
         return rules.activation(place, self)
@@ -146,9 +173,17 @@ class Activation(Operator):
         """Whether the function has a real value all over each interval."""
         return np.ones(low.shape, bool)
 
+    def lipschitz(self, low: Floats, high: Floats) -> Floats | float:
+        """A bound on the size of the function's slope on each interval, if it is continuous."""
+        return max(map(abs, self.slope_range))
+
     def steepest(self, low: Floats, high: Floats) -> Floats | float:
         """No relaxation on these intervals, or on parts of them, has a larger slope in either direction."""
-        return max(map(abs, self.slope_range))
+        return self.lipschitz(low, high)
+
+    def turning_points(self, low: Floats) -> list[Floats | float]:
+        """Points at which, or else at its ends, an interval from `low` on has its least and its greatest value."""
+        return []
 
     def interval(self, low: Floats, high: Floats) -> tuple[Floats, Floats]:
         return self.offset_range(0.0, low, high)
@@ -180,8 +215,7 @@ class Activation(Operator):
         return Line(slope, least), Line(slope, most)
 
     def fan(self, side: int, low: Floats, high: Floats) -> Fan:
-        lines = self.enclosing(self.fan_slopes(side, low, high), low, high)[side]
-        return Fan(lines, ((1 - 2 * side) * lines.at(low / 2 + high / 2)).argmax(axis=0))
+        return Fan.of(self.enclosing(self.fan_slopes(side, low, high), low, high)[side], side, low, high)
 
     def gaps(self, low: Floats, high: Floats, below: Line, above: Line) -> tuple[Floats, Floats]:
         """About how far the function gets from the best line of each fan: what splitting can win on that side."""
@@ -277,6 +311,26 @@ class PiecewiseLinear(Piecewise):
     def runtime_error(self, rounding: Callable[[int], Rounding]) -> Rounding | None:
         return None if set(self.slopes) <= {-1.0, 0.0, 1.0} else rounding(2)
 
+    def write_onnx(self, emit: Emit, x: str) -> str:
+        if self == RELU:
+            return emit("Relu", x)
+        if self == PiecewiseLinear.hinge(-1.0):
+            return emit("Abs", x)
+        if self == PiecewiseLinear.hinge(self.slopes[0]):
+            return emit("LeakyRelu", x, alpha=self.slopes[0])
+        low = self.breakpoints[0] if self.slopes[0] == 0 else -math.inf
+        high = self.breakpoints[-1] if self.slopes[-1] == 0 else math.inf
+        if self == PiecewiseLinear.clip(low, high):
+            return emit("Clip", x, *(limit if math.isfinite(limit) else "" for limit in (low, high)))
+        # Any other is its first piece, plus a ReLU for each change of slope.
+        total = emit("Add", emit("Mul", x, self.slopes[0]), self.intercepts[0])
+        for point, change in zip(self.breakpoints, np.diff(self.slopes).tolist(), strict=True):
+            total = emit("Add", total, emit("Mul", emit("Relu", emit("Sub", x, point)), change))
+        return total
+
+    def turning_points(self, low: Floats) -> list[Floats | float]:
+        return list(self.breakpoints) if min(self.slopes) < 0 else []
+
     def phase_at(self, x: Array) -> Indices:
         first, *others = (x > point for point in self._like(self.breakpoints, x))
         return sum(others, first.astype(np.intp))
@@ -325,9 +379,10 @@ class PiecewiseLinear(Piecewise):
         return [self.chord(low, high), *(np.full(low.shape, slope) for slope in sorted(set(self.slopes)))]
 
     def fan_slopes(self, side: int, low: Floats, high: Floats) -> Floats:
-        if len(self.slopes) == 2 and (self.slopes[0] < self.slopes[1]) == side:  # the side that one bend curves towards
-            return self.parallel_slope(low, high)[None]
         if len(self.slopes) == 2:
+            chord_side = 1 if self.slopes[0] < self.slopes[1] else 0
+            if side == chord_side:
+                return self.parallel_slope(low, high)[None]
             return np.array(self._end_slopes(low, high))
         # The first and the last side of the convex hull, which for a clip are all that it has.
         sign, kinks = 1 - 2 * side, self._probes(low, high)

@@ -13,7 +13,7 @@ import numpy as np
 
 from relucid.core.arrays import Array, Floats, Indices
 from relucid.core.rounding import EPSILON, TINY, lower_or_unknown
-from relucid.ops.smooth import Smooth
+from relucid.ops.curve import Smooth
 
 # No float lies between this and zero. A real number that does is within every error term of it.
 _LEAST = 5e-324

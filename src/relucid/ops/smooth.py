@@ -1,4 +1,4 @@
-"""Smooth activations. A new one of bounded slope is a subclass of `Gentle` with three short methods."""
+"""The named curves. Each is a subclass of `Curve`, which says what a description must hold."""
 
 from __future__ import annotations
 
@@ -6,133 +6,37 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from fractions import Fraction
 
 import numpy as np
 
-from relucid.core.arrays import Array, Floats, Indices
-from relucid.core.errors import Undecided
-from relucid.core.rounding import EPSILON, TINY, Rounding, lower_or_unknown
-from relucid.ops.activation import Activation
+from relucid.core.arrays import Array, Floats
+from relucid.core.rounding import EPSILON, TINY, Rounding
+from relucid.ops.activation import Emit
+from relucid.ops.curve import LIBRARY_ERROR, RUNTIME_ERROR, Curve, Piece, concave, convex
+from relucid.ops.curve import NOT_EXACT as NOT_EXACT
+from relucid.ops.curve import Smooth as Smooth
 
-FLAT_BEYOND = 32.0
-RUNTIME_ERROR = 2.0**-19  # absolute, and relative too; onnxruntime's approximations stay within a fifth of it
-LIBRARY_ERROR = 16 * EPSILON  # of NumPy's functions, relative to the larger of the result and 1
-FAN = 5
-NOT_EXACT = "splitting left a part of the region open, and exact arithmetic cannot pass through a smooth activation"
-
-_CELLS = 64  # the phases of a unit are so many equal parts of its interval
-_TANGENT_ROUNDS = 3
-
-
-class Smooth(Activation):
-    """A curve. No phase of it is linear, so splitting only narrows its relaxations."""
-
-    is_piecewise_linear = False
-    row_tangents: ClassVar[int] = 4
-
-    @property
-    def phase_count(self) -> int:
-        return _CELLS
-
-    def runtime_error(self, rounding: Callable[[int], Rounding]) -> Rounding | None:
-        if not self.is_continuous:
-            return None
-        error = max(RUNTIME_ERROR, 4 * rounding(1).relative)
-        return rounding(1)._replace(relative=error, absolute=error)
-
-    def phase_range(self, low: Floats, high: Floats) -> tuple[Indices, Indices]:
-        return np.zeros(low.shape, np.intp), np.full(low.shape, _CELLS - 1)
-
-    def edge(self, number: Indices, low: Floats, high: Floats) -> Floats:
-        inner = np.clip(low + (high - low) * (number / _CELLS), low, high)
-        return np.where(number == 0, -np.inf, np.where(number == _CELLS, np.inf, inner))
-
-    def phase_within(self, x: Floats, low: Floats, high: Floats) -> Indices:
-        return np.clip(np.nan_to_num((x - low) / (high - low) * _CELLS), 0, _CELLS - 1).astype(np.intp)
-
-    def row_slopes(self, low: Floats, high: Floats) -> list[Floats]:
-        tangents = (self.derivative(low + (high - low) * share) for share in np.linspace(0, 1, self.row_tangents))
-        return [*(line.slope for line in self.relax(low, high)), *tangents]
-
-
-class Gentle(Smooth):
-    """A rising function with slopes of at most 1, convex up to `inflection` and concave from there.
-
-    Beyond FLAT_BEYOND on either side, it must be within 1e-12 of a straight line.
-    """
-
-    inflection: ClassVar[float] = math.inf
-    limits: ClassVar[tuple[float, float]] = (-math.inf, math.inf)
-
-    @abstractmethod
-    def function(self, x: Array) -> Array: ...
-
-    @abstractmethod
-    def where_slope_is(self, slope: Floats) -> tuple[Floats, Floats]:
-        """About where the convex part, and the concave part, come closest to a slope. Errors only cost tightness."""
-
-    def evaluate(self, x: Array) -> Array:
-        if x.dtype == object:
-            raise Undecided(NOT_EXACT)
-        return self.function(x)
-
-    @property
-    def slope_range(self) -> tuple[float, float]:
-        return 0.0, 1.0
-
-    def offset_range(self, slope: Any, low: Array, high: Array) -> tuple[Array, Array]:
-        """On each part one extreme is at an end, and a tangent near the turning point bounds the other."""
-        bend = np.clip(self.inflection, low, high)
-        at_low, at_bend, at_high = (self.function(x) - slope * x for x in (low, bend, high))
-        turns = self.where_slope_is(np.asarray(slope, dtype=float))
-
-        def tangent_ends(x: Floats, start: Floats, end: Floats) -> tuple[Floats, Floats]:
-            x = np.clip(np.nan_to_num(x), start, end)
-            value, tilt = self.function(x) - slope * x, self.derivative(x) - slope
-            return value + tilt * (start - x), value + tilt * (end - x)
-
-        least = np.minimum.reduce([*tangent_ends(turns[0], low, bend), at_bend, at_high])
-        most = np.maximum.reduce([at_low, at_bend, *tangent_ends(turns[1], bend, high)])
-        error = LIBRARY_ERROR * (1 + (1 + np.abs(slope)) * 2 * (np.abs(low) + np.abs(high)))
-        return lower_or_unknown(least - error), -lower_or_unknown(-most - error)
-
-    def interval(self, low: Floats, high: Floats) -> tuple[Floats, Floats]:
-        least, most = self.function(low), self.function(high)
-        least, most = least - LIBRARY_ERROR * (1 + np.abs(least)), most + LIBRARY_ERROR * (1 + np.abs(most))
-        return np.fmax(least, self.limits[0]), np.fmin(most, self.limits[1])
-
-    def parallel_slope(self, low: Floats, high: Floats) -> Floats:
-        if self.inflection == math.inf:
-            return self.chord(low, high)
-        return np.minimum(self.derivative(low), self.derivative(high))
-
-    def fan_slopes(self, side: int, low: Floats, high: Floats) -> Floats:
-        """Tangents from the end that curves away from this side, up to the one that passes through the other end."""
-        sign, (near, far) = (1, (low, high)) if side == 0 else (-1, (high, low))
-        steepest = self.chord(low, high)
-        for _ in range(_TANGENT_ROUNDS):
-            touch = np.clip(self.where_slope_is(steepest)[side], low, high)
-            touch = np.where(sign * (far - touch) > 1e-6 * (high - low), touch, near)
-            steepest = self.chord(np.minimum(touch, far), np.maximum(touch, far))
-        is_one_curve = sign * (self.inflection - far) >= 0
-        shares = np.linspace(0, 1, FAN).reshape(-1, *[1] * low.ndim)
-        tangents = self.derivative(near + (np.where(is_one_curve, far, touch) - near) * shares)
-        is_free = is_one_curve | ((shares < 1) & (sign * (self.inflection - near) > 0) & (tangents < steepest))
-        return np.where(is_free, tangents, steepest)
+FLAT_BEYOND = 40.0  # from here on, every gate is within 1e-17 of 0 or 1
 
 
 def _logistic(x: Array) -> Array:
+    """Quick, but with an absolute error."""
     return 0.5 + 0.5 * np.tanh(0.5 * x)
 
 
-def _where_tanh_slope_is(slope: Floats) -> Floats:
-    return np.arccosh(np.clip(slope, TINY, 1) ** -0.5)
+def _precise_logistic(x: Array) -> Array:
+    """With a relative error, down to results of 1e-34."""
+    return 1 / (1 + np.exp(np.minimum(-x, 2 * FLAT_BEYOND)))
+
+
+def _where_tanh_slope_is(slope: Floats, piece: Piece) -> Floats:
+    return -piece.bend * np.arccosh(np.minimum(np.maximum(slope, TINY), 1) ** -0.5)
 
 
 @dataclass(frozen=True)
-class Sigmoid(Gentle):
-    inflection = 0.0
+class Sigmoid(Curve):
+    pieces = (convex(end=0.0), concave(start=0.0))
     limits = (0.0, 1.0)
 
     def function(self, x: Array) -> Array:
@@ -141,14 +45,13 @@ class Sigmoid(Gentle):
     def derivative(self, x: Array) -> Array:
         return 0.25 - 0.25 * np.tanh(0.5 * x) ** 2
 
-    def where_slope_is(self, slope: Floats) -> tuple[Floats, Floats]:
-        x = 2 * _where_tanh_slope_is(4 * slope)
-        return -x, x
+    def where_slope_is(self, slope: Floats, piece: Piece) -> Floats:
+        return 2 * _where_tanh_slope_is(4 * slope, piece)
 
 
 @dataclass(frozen=True)
-class Tanh(Gentle):
-    inflection = 0.0
+class Tanh(Curve):
+    pieces = (convex(end=0.0), concave(start=0.0))
     limits = (-1.0, 1.0)
 
     def function(self, x: Array) -> Array:
@@ -157,13 +60,13 @@ class Tanh(Gentle):
     def derivative(self, x: Array) -> Array:
         return 1 - np.tanh(x) ** 2
 
-    def where_slope_is(self, slope: Floats) -> tuple[Floats, Floats]:
-        x = _where_tanh_slope_is(slope)
-        return -x, x
+    def where_slope_is(self, slope: Floats, piece: Piece) -> Floats:
+        return _where_tanh_slope_is(slope, piece)
 
 
 @dataclass(frozen=True)
-class Softplus(Gentle):
+class Softplus(Curve):
+    pieces = (convex(),)
     limits = (0.0, math.inf)
 
     def function(self, x: Array) -> Array:
@@ -172,13 +75,13 @@ class Softplus(Gentle):
     def derivative(self, x: Array) -> Array:
         return _logistic(x)
 
-    def where_slope_is(self, slope: Floats) -> tuple[Floats, Floats]:
-        x = np.log(np.maximum(slope, TINY) / np.maximum(1 - slope, EPSILON))
-        return x, x
+    def where_slope_is(self, slope: Floats, piece: Piece) -> Floats:
+        return np.log(np.maximum(slope, TINY) / np.maximum(1 - slope, EPSILON))
 
 
 @dataclass(frozen=True)
-class Elu(Gentle):
+class Elu(Curve):
+    pieces = (convex(),)
     limits = (-1.0, math.inf)
 
     def function(self, x: Array) -> Array:
@@ -187,16 +90,15 @@ class Elu(Gentle):
     def derivative(self, x: Array) -> Array:
         return np.exp(np.minimum(x, 0))
 
-    def where_slope_is(self, slope: Floats) -> tuple[Floats, Floats]:
-        x = np.where(slope > 1, np.inf, np.log(np.maximum(slope, TINY)))
-        return x, x
+    def where_slope_is(self, slope: Floats, piece: Piece) -> Floats:
+        return np.log(np.minimum(np.maximum(slope, TINY), 1))
 
 
 @dataclass(frozen=True)
-class NormalCdf(Gentle):
-    """The share of a standard normal distribution below x, which spells Erf and Gelu."""
+class NormalCdf(Curve):
+    """The share of a standard normal distribution below x, which spells Erf."""
 
-    inflection = 0.0
+    pieces = (convex(end=0.0), concave(start=0.0))
     limits = (0.0, 1.0)
 
     def function(self, x: Array) -> Array:
@@ -205,8 +107,189 @@ class NormalCdf(Gentle):
         return ndtr(x)
 
     def derivative(self, x: Array) -> Array:
-        return np.exp(-(np.clip(x, -FLAT_BEYOND, FLAT_BEYOND) ** 2) / 2) / math.sqrt(math.tau)
+        return np.exp(-(np.minimum(np.abs(x), FLAT_BEYOND) ** 2) / 2) / math.sqrt(math.tau)
 
-    def where_slope_is(self, slope: Floats) -> tuple[Floats, Floats]:
-        x = np.sqrt(-2 * np.log(np.clip(slope * math.sqrt(math.tau), TINY, 1)))
-        return -x, x
+    def where_slope_is(self, slope: Floats, piece: Piece) -> Floats:
+        return -piece.bend * np.sqrt(-2 * np.log(np.clip(slope * math.sqrt(math.tau), TINY, 1)))
+
+    def write_onnx(self, emit: Emit, x: str) -> str:
+        return emit("Mul", emit("Add", emit("Erf", emit("Mul", x, math.sqrt(0.5))), 1.0), 0.5)
+
+
+@dataclass(frozen=True)
+class Exp(Curve):
+    pieces = (convex(),)
+    limits = (0.0, math.inf)
+    error_floor = 0.0
+
+    def function(self, x: Array) -> Array:
+        return np.exp(x)
+
+    def derivative(self, x: Array) -> Array:
+        return np.exp(x)
+
+    def where_slope_is(self, slope: Floats, piece: Piece) -> Floats:
+        return np.log(np.maximum(slope, TINY))
+
+    def is_never_negative(self, has_no_negative_source: bool) -> bool:
+        return True
+
+    def runtime_error(self, rounding: Callable[[int], Rounding]) -> Rounding:
+        """Relative, down to underflow. Some kernels stop rising a little before the type overflows."""
+        return rounding(2)._replace(relative=super().runtime_error(rounding).relative)
+
+
+@dataclass(frozen=True)
+class Log(Curve):
+    pieces = (concave(start=0.0),)
+    poles = (0.0,)
+    error_floor = 0.0
+    slope_cap = 2.0**30
+
+    def function(self, x: Array) -> Array:
+        return np.log(x)
+
+    def derivative(self, x: Array) -> Array:
+        return 1 / x
+
+    def where_slope_is(self, slope: Floats, piece: Piece) -> Floats:
+        return 1 / np.maximum(slope, 0.0)
+
+
+@dataclass(frozen=True)
+class Sin(Curve):
+    pieces = (concave(0.0, math.pi), convex(math.pi, math.tau))
+    is_periodic = True
+    limits = (-1.0, 1.0)
+
+    def function(self, x: Array) -> Array:
+        return np.sin(x)
+
+    def derivative(self, x: Array) -> Array:
+        return np.cos(x)
+
+
+@dataclass(frozen=True)
+class Cos(Curve):
+    pieces = (concave(-math.pi / 2, math.pi / 2), convex(math.pi / 2, 3 * math.pi / 2))
+    is_periodic = True
+    limits = (-1.0, 1.0)
+
+    def function(self, x: Array) -> Array:
+        return np.cos(x)
+
+    def derivative(self, x: Array) -> Array:
+        return -np.sin(x)
+
+
+def _dip_between(left: float, right: float) -> tuple[Piece, ...]:
+    return concave(end=left), convex(left, right), concave(start=right)
+
+
+class Gated(Curve):
+    """`x * gate(x)`, for a gate that rises from 0 to 1."""
+
+    limits = (-0.5, math.inf)
+    library_error = 2 * LIBRARY_ERROR
+
+    @abstractmethod
+    def gate(self, x: Array) -> Array: ...
+
+    @abstractmethod
+    def gate_slope(self, x: Array) -> Array: ...
+
+    def function(self, x: Array) -> Array:
+        x = np.maximum(x, -FLAT_BEYOND)
+        return x * self.gate(np.minimum(x, FLAT_BEYOND))
+
+    def derivative(self, x: Array) -> Array:
+        x = np.minimum(np.maximum(x, -FLAT_BEYOND), FLAT_BEYOND)
+        return self.gate(x) + x * self.gate_slope(x)
+
+    def runtime_error(self, rounding: Callable[[int], Rounding]) -> Rounding:
+        """It covers the product as several operators too, and the kernels that onnxruntime fuses those into.
+
+        The gate's absolute error is multiplied by x, until the runtime's gate is exactly 0. The importer checks that
+        it gets there.
+        """
+        steps = rounding(8)
+        return steps._replace(
+            relative=max(RUNTIME_ERROR, steps.relative), absolute=max(8 * RUNTIME_ERROR, steps.relative)
+        )
+
+
+@dataclass(frozen=True)
+class Gelu(Gated):
+    pieces = _dip_between(-math.sqrt(2), math.sqrt(2))
+    onnx_opset = 20
+
+    def gate(self, x: Array) -> Array:
+        return NormalCdf().function(x)
+
+    def gate_slope(self, x: Array) -> Array:
+        return NormalCdf().derivative(x)
+
+
+@dataclass(frozen=True)
+class TanhGelu(Gated):
+    """GELU's approximation by tanh. Its gate (1 + tanh(z)) / 2 is sigmoid(2 z)."""
+
+    pieces = _dip_between(-1.4185040087908283, 1.4185040087908283)
+    onnx_opset = 20
+
+    _SCALE, _CUBIC = math.sqrt(8 / math.pi), 0.044715
+
+    def gate(self, x: Array) -> Array:
+        return _precise_logistic(self._SCALE * x * (1 + self._CUBIC * x * x))
+
+    def gate_slope(self, x: Array) -> Array:
+        return self.gate(x) * self.gate(-x) * self._SCALE * (1 + 3 * self._CUBIC * x * x)
+
+    def write_onnx(self, emit: Emit, x: str) -> str:
+        return emit("Gelu", x, approximate="tanh")
+
+
+@dataclass(frozen=True)
+class Swish(Gated):
+    """Also known as SiLU."""
+
+    pieces = _dip_between(-2.3993572805154675, 2.3993572805154675)
+
+    def gate(self, x: Array) -> Array:
+        return _precise_logistic(x)
+
+    def gate_slope(self, x: Array) -> Array:
+        return self.gate(x) * self.gate(-x)
+
+    def write_onnx(self, emit: Emit, x: str) -> str:
+        return emit("Mul", x, emit("Sigmoid", x))
+
+
+@dataclass(frozen=True)
+class Mish(Gated):
+    pieces = _dip_between(-2.256376396360793, 1.4905711794854284)
+    onnx_opset = 18
+
+    def gate(self, x: Array) -> Array:
+        return np.tanh(np.logaddexp(0, x))
+
+    def gate_slope(self, x: Array) -> Array:
+        return _precise_logistic(x) / np.cosh(np.logaddexp(0, x)) ** 2
+
+
+@dataclass(frozen=True)
+class HardSwish(Gated):
+    """A parabola between two straight pieces. Its values are rational."""
+
+    pieces = _dip_between(-3.0, 3.0)
+
+    def gate(self, x: Array) -> Array:
+        return (np.minimum(np.maximum(x, -3), 3) + 3) / 6
+
+    def gate_slope(self, x: Array) -> Array:
+        return np.where(np.abs(x) < 3, 1 / 6, 0).astype(x.dtype)
+
+    def evaluate(self, x: Array) -> Array:
+        if x.dtype == object:
+            return x * (np.minimum(np.maximum(x, -3), 3) + 3) * Fraction(1, 6)
+        return super().evaluate(x)

@@ -1,0 +1,381 @@
+"""Curves: activations that are described by a function, its derivative, and where it is convex or concave.
+
+Intervals, relaxations and limits on slopes all follow from that description here, and the bisection kernel's tables do
+in `search/bisect/curve_tables.py`. The curves themselves are in `smooth.py` and `power.py`.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from relucid.core.arrays import Array, Floats, Indices, Mask
+from relucid.core.errors import Undecided
+from relucid.core.rounding import EPSILON, TINY, Rounding, lower_or_unknown
+from relucid.ops.activation import Activation, Emit, Fan, Line
+
+RUNTIME_ERROR = 2.0**-19  # absolute, and relative too; onnxruntime's approximations stay within a fifth of it
+LIBRARY_ERROR = 16 * EPSILON  # of a short formula of NumPy's functions
+NOT_EXACT = "splitting left a part of the region open, and exact arithmetic cannot pass through a smooth activation"
+CONVEX, CONCAVE = 1, -1
+
+_CELLS = 64  # the phases of a unit are so many equal parts of its interval
+_FAN_SHARES = np.linspace(0, 1, 5)  # where the lines of a fan touch the curve, between the first and the last
+_TANGENT_ROUNDS = 3
+_BISECTION_ROUNDS = 64
+
+
+class Smooth(Activation):
+    """An activation with no linear phase, so that splitting only narrows its relaxations."""
+
+    is_piecewise_linear = False
+
+    @property
+    def phase_count(self) -> int:
+        return _CELLS
+
+    def phase_range(self, low: Floats, high: Floats) -> tuple[Indices, Indices]:
+        return np.zeros(low.shape, np.intp), np.full(low.shape, _CELLS - 1)
+
+    def edge(self, number: Indices, low: Floats, high: Floats) -> Floats:
+        inner = np.clip(low + (high - low) * (number / _CELLS), low, high)
+        return np.where(number == 0, -np.inf, np.where(number == _CELLS, np.inf, inner))
+
+    def phase_within(self, x: Floats, low: Floats, high: Floats) -> Indices:
+        return np.clip(np.nan_to_num((x - low) / (high - low) * _CELLS), 0, _CELLS - 1).astype(np.intp)
+
+
+class Piece(NamedTuple):
+    """A stretch on which a curve is CONVEX or CONCAVE. A straight one may be called either."""
+
+    start: float
+    end: float
+    bend: int
+
+    @property
+    def inside(self) -> tuple[float, float]:
+        """The first and the last float at which the derivative is this piece's own, even if it ends in a kink."""
+        return math.nextafter(self.start, math.inf), math.nextafter(self.end, -math.inf)
+
+
+def convex(start: float = -math.inf, end: float = math.inf) -> Piece:
+    return Piece(start, end, CONVEX)
+
+
+def concave(start: float = -math.inf, end: float = math.inf) -> Piece:
+    return Piece(start, end, CONCAVE)
+
+
+class _Overlap(NamedTuple):
+    """What each unit's interval shares with one piece. Where that is nothing, `start` and `end` are one of its ends."""
+
+    piece: Piece
+    start: Floats
+    end: Floats
+    shift: Floats | None = None  # the whole periods by which the piece is moved
+
+
+def _clip(x: Any, low: Any, high: Any) -> Floats:
+    """Several times quicker than `np.clip` on small arrays. NaN becomes `low`."""
+    return np.minimum(np.fmax(x, low), high)
+
+
+class Curve(Smooth):
+    """A continuous function of one number. A subclass gives `function`, `derivative` and `pieces`.
+
+    Attributes:
+        pieces: In rising order, each starting where the last ended. Together they are the domain. An end is the float
+            nearest to the true one, and must be exact where the curve has a kink.
+        is_periodic: The pieces are one period, and repeat for ever.
+        poles: The ends of pieces at which the function has no value. An interval that holds one, or that leaves the
+            domain, gets no bounds.
+        limits: No value lies outside these.
+        library_error, error_floor: In float64, `function` and `derivative` are each within
+            `library_error * (abs(result) + error_floor)` of the truth.
+        slope_cap: No line is steeper than this. It is for a curve that becomes vertical.
+        row_tangents: How many tangents a linear program gets for each unit.
+    """
+
+    pieces: tuple[Piece, ...]
+    is_periodic: ClassVar[bool] = False
+    poles: tuple[float, ...] = ()
+    limits: tuple[float, float] = (-math.inf, math.inf)
+    library_error: float = LIBRARY_ERROR
+    error_floor: ClassVar[float] = 1.0
+    slope_cap: float = math.inf
+    row_tangents: ClassVar[int] = 4
+
+    @abstractmethod
+    def function(self, x: Array) -> Array:
+        """For float32 or float64. At an infinite argument it gives the limit, or NaN, and so does `derivative`."""
+
+    def where_slope_is(self, slope: Floats, piece: Piece) -> Floats:
+        """About where the derivative on a piece comes closest to each slope. An error costs only tightness.
+
+        This looks it up in a table. A subclass may give a formula, which is quicker.
+        """
+        x, slopes = _slope_table(self, piece)
+        return np.interp(piece.bend * slope, slopes, x)
+
+    def runtime_error(self, rounding: Callable[[int], Rounding]) -> Rounding:
+        error = max(RUNTIME_ERROR, 4 * rounding(1).relative)
+        return rounding(1)._replace(relative=error, absolute=error)
+
+    def write_onnx(self, emit: Emit, x: str) -> str:
+        return emit(type(self).__name__, x)
+
+    @property
+    def monomial(self) -> float | None:
+        """The p for which the curve is x^p, if there is one. The bisection kernel computes those without a table."""
+        return None
+
+    # Everything below follows from the description above.
+
+    @property
+    def as_curve(self) -> Curve:
+        return self
+
+    @np.errstate(all="ignore")
+    def evaluate(self, x: Array) -> Array:
+        if x.dtype == object:
+            raise Undecided(NOT_EXACT)
+        return self.function(x)
+
+    @np.errstate(all="ignore")
+    def gradient(self, sources: Sequence[Array], on_output: Array, warmth: float) -> list[Array]:
+        slope = self.derivative(sources[0])
+        if self.slope_cap < math.inf:
+            slope = np.clip(slope, -self.slope_cap, self.slope_cap)
+        return [on_output * slope]
+
+    @property
+    def period(self) -> float:
+        return self.pieces[-1].end - self.pieces[0].start
+
+    @cached_property
+    def _is_defined_everywhere(self) -> bool:
+        has_no_end = (self.pieces[0].start, self.pieces[-1].end) == (-math.inf, math.inf)
+        return not self.poles and (self.is_periodic or has_no_end)
+
+    def _next_from(self, point: float, low: Floats) -> Floats | float:
+        """The first repeat of a point that is not below `low`. Without a period, that is the point itself."""
+        return point + self.period * np.ceil((low - point) / self.period) if self.is_periodic else point
+
+    def is_defined(self, low: Floats, high: Floats) -> Mask:
+        is_defined = np.ones(low.shape, bool)
+        if self.is_periodic:  # the places of its poles are rounded
+            doubt = self.library_error * (np.abs(low) + np.abs(high) + self.period)
+            low, high = low - doubt, high + doubt
+        else:
+            is_defined &= (low >= self.pieces[0].start) & (high <= self.pieces[-1].end)
+        for pole in self.poles:
+            place = self._next_from(pole, low)
+            is_defined &= (place < low) | (place > high)
+        return is_defined
+
+    @cached_property
+    @np.errstate(all="ignore")
+    def slope_range(self) -> tuple[float, float]:
+        """On each piece the derivative is monotone, so its extremes are at the ends of pieces."""
+        slopes = self.derivative(np.array([(piece.start, *piece.inside, piece.end) for piece in self.pieces]))
+        if not self._is_defined_everywhere or np.isnan(slopes).any():
+            return -math.inf, math.inf
+        widened = np.multiply.outer([1 - 4 * self.library_error, 1 + 4 * self.library_error], slopes)
+        return float(widened.min()), float(widened.max())
+
+    @cached_property
+    def has_bounded_slope(self) -> bool:
+        return all(map(math.isfinite, self.slope_range))
+
+    @np.errstate(all="ignore")
+    def lipschitz(self, low: Floats, high: Floats) -> Floats | float:
+        if self.has_bounded_slope:
+            return super().lipschitz(low, high)
+        joints = [x for piece in self.pieces for x in piece.inside if abs(x) < np.finfo(float).max]
+        x = np.array([low, high, *(_clip(self._next_from(joint, low), low, high) for joint in joints)])
+        largest = (np.abs(self.derivative(x)).max(axis=0) + self.error_floor * EPSILON) * (1 + 4 * self.library_error)
+        return largest if self._is_defined_everywhere else np.where(self.is_defined(low, high), largest, np.inf)
+
+    def steepest(self, low: Floats, high: Floats) -> Floats | float:
+        return np.minimum(self.lipschitz(low, high), self.slope_cap)
+
+    def turning_points(self, low: Floats) -> list[Floats | float]:
+        return [self._next_from(point, low) for point in _turning_points(self)]
+
+    def _or_unknown(self, bound: Floats, low: Floats, high: Floats) -> Floats:
+        """A lower bound, or minus infinity where it overflowed or the curve is undefined."""
+        if not self._is_defined_everywhere:
+            bound = np.where(self.is_defined(low, high), bound, -np.inf)
+        return lower_or_unknown(bound)
+
+    @np.errstate(all="ignore")
+    def interval(self, low: Floats, high: Floats) -> tuple[Floats, Floats]:
+        values = self.function(np.array([low, high, *(_clip(x, low, high) for x in self.turning_points(low))]))
+        floor: Floats | float = self.error_floor
+        if self.is_periodic:  # far from zero, the places of its turns are rounded
+            floor = floor * (1 + np.abs(low) + np.abs(high))
+        least, most = values.min(axis=0), values.max(axis=0)
+        least = np.fmax(least - self.library_error * (np.abs(least) + floor) - TINY, self.limits[0])
+        most = np.fmin(most + self.library_error * (np.abs(most) + floor) + TINY, self.limits[1])
+        return self._or_unknown(least, low, high), -self._or_unknown(-most, low, high)
+
+    def _overlaps(self, low: Floats, high: Floats) -> list[_Overlap]:
+        """The intervals, cut at the ends of pieces.
+
+        Of a periodic curve, only the first two and the last two periods are taken. From one period to the next,
+        `f(x) - slope * x` changes by a constant, so its extremes lie there.
+        """
+        if not self.is_periodic:
+            cuts = [low, *(_clip(piece.end, low, high) for piece in self.pieces[:-1]), high]
+            return list(map(_Overlap, self.pieces, cuts, cuts[1:]))
+        first, last = (np.floor((end - self.pieces[0].start) / self.period) for end in (low, high))
+        laps = [first, first + 1] if (last - first <= 1).all() else [first, first + 1, last - 1, last]
+        return [
+            _Overlap(piece, _clip(piece.start + shift, low, high), _clip(piece.end + shift, low, high), shift)
+            for shift in (lap * self.period for lap in laps)
+            for piece in self.pieces
+        ]
+
+    def _touch(self, slope: Any, overlap: _Overlap) -> Floats:
+        """About where a line of this slope touches the curve in an overlap."""
+        x = _clip(self.where_slope_is(slope, overlap.piece), *overlap.piece.inside)
+        return _clip(x if overlap.shift is None else x + overlap.shift, overlap.start, overlap.end)
+
+    def _extreme_offsets(self, slope: Any, low: Floats, high: Floats, signs: tuple[int, ...]) -> list[Floats]:
+        """For each sign, a bound on `f(x) - slope * x` from below (1) or from above (-1).
+
+        From below: on a concave piece the least value is at an end, and on a convex piece every tangent is below the
+        curve. The tangent is taken near the turning point, where it is about level.
+        """
+        overlaps, reach = self._overlaps(low, high), np.abs(low) + np.abs(high)
+        corners = {id(x): x for overlap in overlaps for x in (overlap.start, overlap.end)}  # neighbours share theirs
+        at_corners = np.array([self.function(x) - slope * x for x in corners.values()])
+        shared_error = 4 * self.library_error * reach * np.abs(slope)
+        shared_error = shared_error + (2 * self.library_error * self.error_floor + TINY) * (1 + reach)
+        bounds = []
+        for sign in signs:
+            least = at_corners.min(axis=0) if sign == 1 else -at_corners.max(axis=0)
+            for overlap in overlaps:
+                if overlap.piece.bend == sign:
+                    x = self._touch(slope, overlap)
+                    value, tilt = sign * (self.function(x) - slope * x), sign * (self.derivative(x) - slope)
+                    drop = tilt * (np.where(tilt > 0, overlap.start, overlap.end) - x)
+                    lowest = value + drop - 3 * self.library_error * np.abs(value)
+                    least = np.where(overlap.start < overlap.end, np.minimum(least, lowest), least)
+            bounds.append(sign * self._or_unknown(least - 2 * self.library_error * np.abs(least) - shared_error, low, high))
+        return bounds
+
+    @np.errstate(all="ignore")
+    def offset_range(self, slope: Any, low: Array, high: Array) -> tuple[Array, Array]:
+        least, most = self._extreme_offsets(slope, low, high, (1, -1))
+        return least, most
+
+    @np.errstate(all="ignore")
+    def fan(self, side: int, low: Floats, high: Floats) -> Fan:
+        slopes = self.fan_slopes(side, low, high)
+        (offsets,) = self._extreme_offsets(slopes, low, high, (1 - 2 * side,))
+        return Fan.of(Line(slopes, offsets), side, low, high)
+
+    def _usable(self, slope: Floats, low: Floats, high: Floats) -> Floats:
+        """Slopes that are finite, and within `steepest`."""
+        if self.has_bounded_slope:
+            return _clip(slope, *self.slope_range)
+        limit = self.steepest(low, high)
+        slope = _clip(slope, -limit, limit)
+        return np.where(np.isfinite(slope) & self.is_defined(low, high), slope, 0)
+
+    def _secant(self, start: Floats, end: Floats) -> Floats:
+        slope = (self.function(end) - self.function(start)) / (end - start)
+        return slope if (start != end).all() else np.where(start != end, slope, self.derivative(start))
+
+    @np.errstate(all="ignore")
+    def chord(self, low: Floats, high: Floats) -> Floats:
+        return self._usable(self._secant(low, high), low, high)
+
+    @np.errstate(all="ignore")
+    def parallel_slope(self, low: Floats, high: Floats) -> Floats:
+        """A curve that rises between two limits gets DeepZ's slope, which keeps the zonotope within its range."""
+        if self.slope_range[0] >= 0 and all(map(math.isfinite, self.limits)):
+            return np.minimum(self.derivative(low), self.derivative(high))
+        return self.chord(low, high)
+
+    @np.errstate(all="ignore")
+    def row_slopes(self, low: Floats, high: Floats) -> list[Floats]:
+        tangents = self.derivative(low + np.multiply.outer(np.linspace(0, 1, self.row_tangents), high - low))
+        return [*(line.slope for line in self.relax(low, high)), *self._usable(tangents, low, high)]
+
+    def _hull_edge(
+        self, anchor: Floats, other: Floats, chord: Floats, overlaps: list[_Overlap], direction: int
+    ) -> tuple[Floats, Floats]:
+        """The edge of the convex hull that leaves the end `anchor` of each interval: its slope, and where it ends.
+
+        Of all secants from the anchor, it has the greatest slope if `direction` is 1, and the least if it is -1. Each
+        round moves to where the last slope touches the curve (Dinkelbach's method).
+        """
+        tangent = self.derivative(anchor)
+        follows_curve = direction * (tangent - chord) >= 0
+        slope, end = np.where(follows_curve, tangent, chord), np.where(follows_curve, anchor, other)
+        apart = [each for each in overlaps if ((each.start > anchor) | (each.end < anchor))[each.start < each.end].any()]
+        if not apart:
+            return slope, end
+        at_anchor, shortest = self.function(anchor), 1e-6 * np.abs(other - anchor)
+        for overlap in apart * _TANGENT_ROUNDS:
+            x = self._touch(slope, overlap)
+            secant = (self.function(x) - at_anchor) / (x - anchor)
+            is_better = (direction * (secant - slope) >= 0) & (np.abs(x - anchor) > shortest)
+            slope, end = np.where(is_better, secant, slope), np.where(is_better, x, end)
+        return slope, end
+
+    @np.errstate(all="ignore")
+    def fan_slopes(self, side: int, low: Floats, high: Floats) -> Floats:
+        """Slopes of the convex hull on this side: its first edge, tangents where it follows the curve, its last edge."""
+        sign, chord = 1 - 2 * side, self._secant(low, high)
+        overlaps = [overlap for overlap in self._overlaps(low, high) if overlap.piece.bend == sign]
+        if not overlaps:
+            return self._usable(chord, low, high)[None]
+        first, start = self._hull_edge(low, high, chord, overlaps, -sign)
+        last, end = self._hull_edge(high, low, chord, overlaps, sign)
+        inner = self.derivative(start + np.multiply.outer(_FAN_SHARES[1:-1], end - start))
+        if len(overlaps) > 1:  # the hull may bridge from one piece to another
+            is_one_piece = np.any([(each.start <= start) & (end <= each.end) for each in overlaps], axis=0)
+            bridge = self._secant(start, end)
+            inner = np.where(is_one_piece, inner, [(first + bridge) / 2, bridge, (bridge + last) / 2])
+        inner = _clip(inner, np.minimum(first, last), np.maximum(first, last))
+        return self._usable(np.concatenate([first[None], inner, last[None]]), low, high)
+
+
+@cache
+@np.errstate(all="ignore")
+def _slope_table(curve: Curve, piece: Piece) -> tuple[Floats, Floats]:
+    """Points all over a piece, closest together around zero, and `bend` times the derivative there, which rises."""
+    sizes = np.append(np.sinh(np.linspace(0, 8, 4097)), np.geomspace(1e-300, 1e300, 601))
+    x = np.unique(np.clip(np.append(-sizes, sizes), *piece.inside))
+    slopes = piece.bend * curve.derivative(x)
+    is_finite = np.isfinite(slopes)
+    return x[is_finite], np.maximum.accumulate(slopes[is_finite])
+
+
+@cache
+@np.errstate(all="ignore")
+def _turning_points(curve: Curve) -> tuple[float, ...]:
+    """Points between which the curve is monotone: the ends of pieces, and the zeros of the derivative."""
+    flattest, steepest = curve.slope_range
+    if flattest >= 0 or steepest <= 0:
+        return ()
+    points = [piece.start for piece in curve.pieces[0 if curve.is_periodic else 1 :]]
+    for piece in curve.pieces:
+        x, slopes = _slope_table(curve, piece)
+        if not slopes[0] < 0 < slopes[-1]:
+            continue
+        place = int(np.searchsorted(slopes, 0))
+        before, after = x[place - 1 : place], x[place : place + 1]
+        for _ in range(_BISECTION_ROUNDS if slopes[place] else 0):
+            middle = before / 2 + after / 2
+            before, after = (middle, after) if piece.bend * curve.derivative(middle) < 0 else (before, middle)
+        points.append(float(after[0]))
+    return tuple(points)
