@@ -6,7 +6,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 from models import RELU, assert_encloses_onnxruntime, chain, dense, node, run
-from ops.test_smooth import each_engine, intervals
+from ops.test_curves import compiled_line, each_engine, intervals
 
 import relucid
 from relucid import Y, box
@@ -14,15 +14,12 @@ from relucid.core.options import DOMAINS
 from relucid.core.rounding import as_fractions
 from relucid.graph.products import balanced
 from relucid.graph.spelling import with_small_operators_spelt
-from relucid.kernels.cache import kernel
-from relucid.kernels.curves import line_below
 from relucid.ops import Power
 from relucid.search.bisect.curve_tables import tabulated
 
 EXPONENTS = [2.0, 3.0, 4.0, 7.0, -1.0, -2.0, -3.0, 0.5, 0.1, 1.5, -0.5]
 HALVES = node("Split", axis=1, num_outputs=2, name=["a", "b"])
 PRODUCT = chain([1, 2], HALVES, node("Mul", "b"))
-compiled_line = kernel(lambda *arguments: line_below(*arguments))
 
 
 @pytest.mark.parametrize("exponent", EXPONENTS)
@@ -42,7 +39,7 @@ def test_lines_and_ranges_enclose_a_power(exponent):
             for side in (0, 1)
         )
         below.append(compiled_line(tabulated((op,)), 0, start, end, 1e-15))
-        above.append(np.multiply(compiled_line(tabulated((op,)), 1, -end, -start, 1e-15), (1, -1)))
+        above.append(np.negative(compiled_line(tabulated((op,)), 1, start, end, 1e-15)))
         if (exponent < 0 and start <= 0 <= end) or (exponent % 1 and start < 0):
             assert all(offset == -np.inf for _, offset in below) and all(offset == np.inf for _, offset in above)
             continue

@@ -191,7 +191,9 @@ class _Triangulation:
             low, high = np.maximum(low, self.intervals.low[source]), np.minimum(high, self.intervals.high[source])
         least, most = op.interval(low, high)
         if not op.has_bounded_slope and not np.isfinite(most - least).all():
-            raise Undecided("a curve, such as a root, a quotient or a logarithm, may be undefined or overflow in this region")
+            raise Undecided(
+                "a curve, such as a root, a quotient or a logarithm, may be undefined or overflow in this region"
+            )
         self.add_level(arguments, least, most, op)
         if not op.has_bounded_slope:
             self.known[-1] = np.column_stack([low, high])

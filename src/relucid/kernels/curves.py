@@ -16,7 +16,9 @@ from relucid.kernels.cache import routine
 # The columns of `Curves.facts`. PERIOD and EXPONENT are 0 for a curve that has none. A line's rounding error at x is
 # at most ROUNDING * (abs(slope) + FLOOR) * abs(x).
 PERIOD, EXPONENT, ROUNDING, FLOOR, LEAST, GREATEST = range(6)
-START, END, BEND, POLE = range(4)  # of `Curves.pieces`. BEND is 1 if convex and -1 if concave; POLE is 1 if START is one
+START, END, BEND, POLE = range(
+    4
+)  # of `Curves.pieces`. BEND is 1 if convex and -1 if concave; POLE is 1 if START is one
 FIRST, SHIFT = range(2)  # of `Curves.zones`
 SLOPE, BELOW, ABOVE, FLATTEST, STEEPEST = range(5)  # of `Curves.segments`
 
@@ -64,7 +66,7 @@ class _Query(NamedTuple):
 def _segment(curves: Curves, piece: int, x: float) -> int:
     """The segment of a piece that is nearest to x."""
     x = min(max(x, curves.pieces[piece, START]), curves.pieces[piece, END]) if x == x else curves.pieces[piece, START]
-    bits = np.float64(abs(x)).view(np.int64)
+    bits = int(np.float64(abs(x)).view(np.int64))
     zone = min(max((bits >> MANTISSA_BITS) - _EXPONENT_BIAS - LEAST_EXPONENT, 0), ZONES_A_SIGN - 1)
     if x < 0:
         zone += ZONES_A_SIGN
@@ -125,12 +127,13 @@ def _is_defined(curves: Curves, query: _Query) -> bool:
 
 @routine
 def _tangent(curves: Curves, query: _Query, piece: int, shift: float, x: float) -> tuple[float, float]:
-    """The slope and the offset of a line that is just below the curve at x, and on the whole piece if that is convex."""
+    """The slope and offset of a line that is just below the curve at x, and on the whole piece if that is convex."""
     exponent, rounding = curves.facts[query.function, EXPONENT], curves.facts[query.function, ROUNDING]
     if exponent:
         value, slope = query.sign * _power(x, exponent), query.sign * exponent * _power(x, exponent - 1)
-        if x == 0 and exponent < 1 and query.sign * curves.pieces[piece, BEND] < 0:
-            slope = 0.0  # a root is vertical here, and on this side only its value counts
+        only_value_counts = query.sign * curves.pieces[piece, BEND] < 0 or query.low == query.high
+        if only_value_counts and x == 0:  # where a root is vertical
+            slope = 0.0
         return slope, value - slope * x - rounding * (abs(value) + abs(slope * x))
     segment = _segment(curves, piece, x - shift)
     slope = query.sign * curves.segments[segment, SLOPE]

@@ -329,7 +329,7 @@ class PiecewiseLinear(Piecewise):
         return total
 
     def turning_points(self, low: Floats) -> list[Floats | float]:
-        return list(self.breakpoints) if min(self.slopes) < 0 else []
+        return list(self.breakpoints) if min(self.slopes) < 0 < max(self.slopes) else []
 
     def phase_at(self, x: Array) -> Indices:
         first, *others = (x > point for point in self._like(self.breakpoints, x))

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, reduce
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -90,7 +90,7 @@ class Curve(Smooth):
 
     Attributes:
         pieces: In rising order, each starting where the last ended. Together they are the domain. An end is the float
-            nearest to the true one, and must be exact where the curve has a kink.
+            nearest to the true one, and must be exact where the curve has a kink. A periodic one has no kink.
         is_periodic: The pieces are one period, and repeat for ever.
         poles: The ends of pieces at which the function has no value. An interval that holds one, or that leaves the
             domain, gets no bounds.
@@ -124,7 +124,7 @@ class Curve(Smooth):
 
     def runtime_error(self, rounding: Callable[[int], Rounding]) -> Rounding:
         error = max(RUNTIME_ERROR, 4 * rounding(1).relative)
-        return rounding(1)._replace(relative=error, absolute=error)
+        return rounding(1)._replace(relative=error, absolute=error, underflow=0.0)
 
     def write_onnx(self, emit: Emit, x: str) -> str:
         return emit(type(self).__name__, x)
@@ -243,8 +243,11 @@ class Curve(Smooth):
 
     def _touch(self, slope: Any, overlap: _Overlap) -> Floats:
         """About where a line of this slope touches the curve in an overlap."""
-        x = _clip(self.where_slope_is(slope, overlap.piece), *overlap.piece.inside)
-        return _clip(x if overlap.shift is None else x + overlap.shift, overlap.start, overlap.end)
+        x = self.where_slope_is(slope, overlap.piece)
+        if overlap.shift is not None:
+            return _clip(x + overlap.shift, overlap.start, overlap.end)
+        first, last = overlap.piece.inside
+        return _clip(x, np.maximum(overlap.start, first), np.maximum(np.minimum(overlap.end, last), overlap.start))
 
     def _extreme_offsets(self, slope: Any, low: Floats, high: Floats, signs: tuple[int, ...]) -> list[Floats]:
         """For each sign, a bound on `f(x) - slope * x` from below (1) or from above (-1).
@@ -254,20 +257,22 @@ class Curve(Smooth):
         """
         overlaps, reach = self._overlaps(low, high), np.abs(low) + np.abs(high)
         corners = {id(x): x for overlap in overlaps for x in (overlap.start, overlap.end)}  # neighbours share theirs
-        at_corners = np.array([self.function(x) - slope * x for x in corners.values()])
+        at_corners = [self.function(x) - slope * x for x in corners.values()]
         shared_error = 4 * self.library_error * reach * np.abs(slope)
         shared_error = shared_error + (2 * self.library_error * self.error_floor + TINY) * (1 + reach)
         bounds = []
         for sign in signs:
-            least = at_corners.min(axis=0) if sign == 1 else -at_corners.max(axis=0)
+            least = reduce(np.minimum, at_corners) if sign == 1 else -reduce(np.maximum, at_corners)
             for overlap in overlaps:
                 if overlap.piece.bend == sign:
                     x = self._touch(slope, overlap)
                     value, tilt = sign * (self.function(x) - slope * x), sign * (self.derivative(x) - slope)
-                    drop = tilt * (np.where(tilt > 0, overlap.start, overlap.end) - x)
+                    drop = np.minimum(tilt * (overlap.start - x), tilt * (overlap.end - x))
                     lowest = value + drop - 3 * self.library_error * np.abs(value)
-                    least = np.where(overlap.start < overlap.end, np.minimum(least, lowest), least)
-            bounds.append(sign * self._or_unknown(least - 2 * self.library_error * np.abs(least) - shared_error, low, high))
+                    least = np.minimum(least, np.where(overlap.start < overlap.end, lowest, np.inf))
+            bounds.append(
+                sign * self._or_unknown(least - 2 * self.library_error * np.abs(least) - shared_error, low, high)
+            )
         return bounds
 
     @np.errstate(all="ignore")
@@ -320,7 +325,9 @@ class Curve(Smooth):
         tangent = self.derivative(anchor)
         follows_curve = direction * (tangent - chord) >= 0
         slope, end = np.where(follows_curve, tangent, chord), np.where(follows_curve, anchor, other)
-        apart = [each for each in overlaps if ((each.start > anchor) | (each.end < anchor))[each.start < each.end].any()]
+        apart = [
+            each for each in overlaps if ((each.start > anchor) | (each.end < anchor))[each.start < each.end].any()
+        ]
         if not apart:
             return slope, end
         at_anchor, shortest = self.function(anchor), 1e-6 * np.abs(other - anchor)
@@ -333,7 +340,7 @@ class Curve(Smooth):
 
     @np.errstate(all="ignore")
     def fan_slopes(self, side: int, low: Floats, high: Floats) -> Floats:
-        """Slopes of the convex hull on this side: its first edge, tangents where it follows the curve, its last edge."""
+        """Slopes of the convex hull on this side: its first edge, tangents where it follows the curve, its last."""
         sign, chord = 1 - 2 * side, self._secant(low, high)
         overlaps = [overlap for overlap in self._overlaps(low, high) if overlap.piece.bend == sign]
         if not overlaps:
@@ -352,9 +359,10 @@ class Curve(Smooth):
 @cache
 @np.errstate(all="ignore")
 def _slope_table(curve: Curve, piece: Piece) -> tuple[Floats, Floats]:
-    """Points all over a piece, closest together around zero, and `bend` times the derivative there, which rises."""
+    """Points all over a piece, closest around zero and its ends, and `bend` times the derivative there, which rises."""
     sizes = np.append(np.sinh(np.linspace(0, 8, 4097)), np.geomspace(1e-300, 1e300, 601))
-    x = np.unique(np.clip(np.append(-sizes, sizes), *piece.inside))
+    near = np.geomspace(1e-9, 1, 1000)
+    x = np.unique(np.clip(np.concatenate([-sizes, sizes, piece.start + near, piece.end - near]), *piece.inside))
     slopes = piece.bend * curve.derivative(x)
     is_finite = np.isfinite(slopes)
     return x[is_finite], np.maximum.accumulate(slopes[is_finite])

@@ -136,7 +136,7 @@ class Exp(Curve):
 
     def runtime_error(self, rounding: Callable[[int], Rounding]) -> Rounding:
         """Relative, down to underflow. Some kernels stop rising a little before the type overflows."""
-        return rounding(2)._replace(relative=super().runtime_error(rounding).relative)
+        return rounding(2)._replace(relative=super().runtime_error(rounding).relative, underflow=0.0)
 
 
 @dataclass(frozen=True)
@@ -209,12 +209,12 @@ class Gated(Curve):
     def runtime_error(self, rounding: Callable[[int], Rounding]) -> Rounding:
         """It covers the product as several operators too, and the kernels that onnxruntime fuses those into.
 
-        The gate's absolute error is multiplied by x, until the runtime's gate is exactly 0. The importer checks that
-        it gets there.
+        The gate's absolute error is multiplied by x, but only down to about -18, where onnxruntime's gates become
+        exactly 0.
         """
         steps = rounding(8)
         return steps._replace(
-            relative=max(RUNTIME_ERROR, steps.relative), absolute=max(8 * RUNTIME_ERROR, steps.relative)
+            relative=max(RUNTIME_ERROR, steps.relative), absolute=max(8 * RUNTIME_ERROR, steps.relative), underflow=0.0
         )
 
 

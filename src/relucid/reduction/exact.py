@@ -18,10 +18,9 @@ from relucid.core.errors import Undecided
 from relucid.core.rounding import TINY, Reals, as_fractions
 from relucid.formats.writers.onnx_model import float32_divisors
 from relucid.graph.graph import INPUT, Graph, GraphBuilder, Node
-from relucid.ops import Activation, Affine, Maximum, PiecewiseLinear, Power
+from relucid.ops import Activation, Affine, Maximum, PiecewiseLinear
 from relucid.ops.affine import Term
 from relucid.ops.maps import Sparse
-from relucid.ops.smooth import NormalCdf
 from relucid.reduction.data import Boxes, ReductionInputs
 from relucid.reduction.layers import count_parameters, count_units, rebuilt, selection, term_of, without_inputs
 from relucid.reduction.tidying import swept, without_moves
@@ -117,24 +116,29 @@ def rounding_bound(graph: Graph, boxes: Boxes) -> float:
             total = op.spread(shifts) + op.weight_error(shifts) + own + errors[-1][:, None]
         elif isinstance(op, Maximum):
             errors, total = [], op.evaluate(shifts[0])
-        elif isinstance(op, Power):
-            low, high = (
-                bounds.low[node.sources[0]][:, None] - shifts[0],
-                bounds.high[node.sources[0]][:, None] + shifts[0],
-            )
-            slopes = abs(op.exponent) * np.abs([low, np.clip(0, low, high), high]) ** (op.exponent - 1)
-            errors = [_float32_error(Reals.of(op.exponent))]
-            total = slopes.max(axis=0) * shifts[0] + (np.inf if errors[0] else 0)
         else:
             assert isinstance(op, Activation)
-            numbers = (*op.slopes, *op.breakpoints) if isinstance(op, PiecewiseLinear) else (0.0,)
-            numbers = (0.5**0.5,) if isinstance(op, NormalCdf) else numbers  # as it is written with Erf
-            errors = [_float32_error(Reals.of(np.array(numbers)))]
-            total = np.abs(op.slope_range).max() * shifts[0] + errors[0].max() * (sizes[0] + 1)
+            low, high = (end[:, None] for end in bounds.of(node.sources[0]))
+            errors = [_float32_error(Reals.of(np.array([0.0, *_written_constants(op)])))]
+            total = op.lipschitz(low - shifts[0], high + shifts[0]) * shifts[0]
+            if errors[0].any():  # an error in a slope or a limit has a bounded effect, and one in an exponent has none
+                total += errors[0].max() * (sizes[0] + 1) if np.isfinite(op.slope_range).all() else np.inf
         is_exact = is_exact and not any(each.any() for each in errors)
         moved[node.id] = np.zeros((node.size, 1)) if is_exact else total * (1 + graph.gamma) + TINY
     largest = float(moved[graph.last].max())
     return largest if largest >= 0 else np.inf
+
+
+def _written_constants(op: Activation) -> list[float]:
+    """The numbers in an activation's ONNX form."""
+    numbers: list[float] = []
+
+    def note(kind: str, /, *inputs: str | float, **attributes: float | str) -> str:
+        numbers.extend(each for each in (*inputs, *attributes.values()) if not isinstance(each, str))
+        return kind
+
+    op.write_onnx(note, "x")
+    return numbers
 
 
 def _float32_error(reals: Reals) -> Floats:

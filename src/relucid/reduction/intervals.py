@@ -8,7 +8,7 @@ import torch
 
 from relucid.core.arrays import Mask
 from relucid.graph.graph import INPUT, Node
-from relucid.ops import Activation, Affine, PiecewiseLinear
+from relucid.ops import Activation, Affine
 from relucid.ops.maps import Dense
 from relucid.reduction.torch_graph import Tensor, TorchGraph, activate, gathered
 
@@ -47,13 +47,16 @@ class IntervalPass:
         op = node.op
         assert isinstance(op, Activation)
         at_low, at_high = activate(op, low), activate(op, high)
-        if isinstance(op, PiecewiseLinear):
-            gap = sum(torch.minimum(point - low, high - point).relu() for point in op.breakpoints)
+        if pieces := op.as_pieces:
+            gap = sum(torch.minimum(point - low, high - point).relu() for point in pieces.breakpoints)
         else:
             gap = (at_low + at_high - 2 * activate(op, (low + high) / 2)).abs()
-        if op.slope_range[0] < 0:  # such a function turns at zero, if at all
-            values = torch.stack([at_low, activate(op, low.relu() - (-high).relu()), at_high])
+        if turns := op.turning_points(low.detach().numpy()):
+            inner = (torch.clamp(torch.as_tensor(turn, dtype=low.dtype), low, high) for turn in turns)
+            values = torch.stack([at_low, at_high, *(activate(op, x) for x in inner)])
             at_low, at_high = values.amin(0), values.amax(0)
+        elif op.slope_range[0] < 0:  # it may fall throughout
+            at_low, at_high = torch.minimum(at_low, at_high), torch.maximum(at_low, at_high)
         return BoxBatch.between(at_low, at_high), gap
 
     def _pool(self, node: Node, low: Tensor, high: Tensor) -> tuple[BoxBatch, Tensor]:

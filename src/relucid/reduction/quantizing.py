@@ -101,10 +101,7 @@ class _Writer(OnnxWriter):
         if integers.fill_their_type and not integers.is_symmetric:
             return self.emit_several("DynamicQuantizeLinear", [name], 3)
         nought, zero = self.numbers(0), self.constant(np.zeros((), integers.dtype))
-        above, below = (
-            self.emit("Max", self.emit("ReduceMax", each, keepdims=0), nought)
-            for each in (name, self.emit("Neg", name))
-        )
+        above, below = (self.emit("Max", self.largest(each), nought) for each in (name, self.emit("Neg", name)))
         width = self.emit("Max" if integers.is_symmetric else "Add", above, below)
         steps = self.numbers((integers.most - integers.least) / (1 + integers.is_symmetric))
         scale = self.emit("Max", self.emit("Div", width, steps), self.numbers(LEAST_SCALE))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -14,35 +13,39 @@ from torch.nn import functional
 from relucid.core.arrays import Array
 from relucid.core.rounding import Reals
 from relucid.formats.writers.layout import convolution_shapes, overhang, row_table, stored_weights
-from relucid.formats.writers.onnx_model import Place, spelling
+from relucid.formats.writers.onnx_model import Place
 from relucid.graph.graph import INPUT, Graph, Node
 from relucid.ops import Activation, Affine, Maximum
+from relucid.ops.activation import RELU
 from relucid.ops.maps import Convolution, Dense, LinearMap, Sparse
 from relucid.reduction.layers import channel_count, is_learnt, term_of, with_operators
 
 Tensor: TypeAlias = Any
-
-_ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
-    "Abs": torch.abs,
-    "Clip": torch.clamp,
-    "Elu": functional.elu,
-    "LeakyRelu": functional.leaky_relu,
-    "NormalCdf": torch.special.ndtr,
-    "Pow": torch.pow,
-    "Relu": torch.relu,
-    "Sigmoid": torch.sigmoid,
-    "Softplus": functional.softplus,
-    "Tanh": torch.tanh,
-}
 
 
 def tensor(array: Array) -> Tensor:
     return torch.tensor(np.ascontiguousarray(array), dtype=torch.float32)
 
 
+class _ThroughNumPy(torch.autograd.Function):  # type: ignore[misc]
+    """Any activation, by its own `evaluate` and `gradient`."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, op: Activation) -> Tensor:
+        context.op = op
+        context.save_for_backward(x)
+        return torch.from_numpy(op.evaluate(x.detach().numpy())).to(x.dtype)
+
+    @staticmethod
+    def backward(context: Any, on_output: Tensor) -> tuple[Tensor, None]:
+        (x,) = context.saved_tensors
+        (on_x,) = context.op.gradient([x.detach().numpy()], on_output.numpy(), 0.0)
+        return torch.from_numpy(on_x).to(x.dtype), None
+
+
 def activate(op: Activation, x: Tensor) -> Tensor:
-    kind, parameters = spelling(op)
-    return _ACTIVATIONS[kind](x, *parameters)
+    """ReLU is so common that it is worth PyTorch's own kernel."""
+    return torch.relu(x) if op == RELU else _ThroughNumPy.apply(x, op)
 
 
 def gathered(x: Tensor, table: Tensor) -> Tensor:

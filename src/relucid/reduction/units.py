@@ -11,7 +11,7 @@ from relucid.core.arrays import Array, Mask, Shape
 from relucid.core.rounding import Reals
 from relucid.formats.writers.layout import convolution_shapes
 from relucid.graph.graph import INPUT, Graph, Node
-from relucid.ops import Activation, Affine, Maximum, Operator, Power
+from relucid.ops import Activation, Affine, Maximum, Operator
 from relucid.ops.maps import Convolution
 from relucid.reduction.layers import channel_means, learnt_terms, uses, with_operators, without_inputs
 from relucid.reduction.methods import Units
@@ -45,7 +45,9 @@ def hidden_nodes(graph: Graph) -> list[Node]:
     for node in reversed(graph.nodes):
         if node.id in precedes:
             precedes.update(node.sources)
-    return [node for node, op in graph.nonlinear() if node.id in follows & precedes and not isinstance(op, Power)]
+    arithmetic = {node.id for node in graph.nodes if (op := node.op.as_activation) and not op.is_neuron}
+    hidden = (follows & precedes) - arithmetic
+    return [node for node, _ in graph.nonlinear() if node.id in hidden]
 
 
 def sites(graph: Graph, shapes: Mapping[int, Shape], units: Units) -> list[Site]:

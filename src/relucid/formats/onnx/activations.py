@@ -1,14 +1,16 @@
-"""Import rules for activations that are spelt with simpler ones."""
+"""Import rules for activations. They take precedence over the rules in `layers.py`."""
 
 import math
 from collections.abc import Callable
 
 from relucid.core.errors import InputError
 from relucid.core.rounding import Reals
+from relucid.formats.onnx import layers
+from relucid.formats.onnx.gates import as_gated_curve
 from relucid.formats.onnx.values import Call, Tensor, TensorBuilder, Value, approximate
-from relucid.ops import PiecewiseLinear, Power
+from relucid.ops import Activation, PiecewiseLinear, Power
 from relucid.ops.activation import RELU
-from relucid.ops.smooth import Elu, NormalCdf, Sigmoid, Softplus, Tanh
+from relucid.ops.smooth import Cos, Elu, Exp, Gelu, HardSwish, Log, Mish, NormalCdf, Sin, Softplus, Swish, TanhGelu
 
 _ONE = Reals.of(1.0)
 _SELU_ALPHA, _SELU_GAMMA = 1.67326319217681884765625, 1.05070102214813232421875  # as the standard gives them
@@ -18,16 +20,14 @@ def _line(builder: TensorBuilder, x: Tensor, slope: Reals, offset: float = 0.0) 
     return builder.shifted(builder.scaled_sum([(x, slope)]), Reals.of(offset))
 
 
-def _ramp(call: Call, slope: Reals, offset: float) -> Tensor:
-    return call.builder.activate(_line(call.builder, call.tensor(0), slope, offset), PiecewiseLinear.clip(0.0, 1.0))
+def _plain(activation: Activation) -> Callable[[Call], Value]:
+    """The rule for an ONNX operator that is just this activation."""
+    return lambda call: call.builder.activate(call.tensor(0), activation)
 
 
 def _hard_sigmoid(call: Call) -> Value:
-    return _ramp(call, Reals.of(call.number("alpha", 0.2)), call.number("beta", 0.5))
-
-
-def _hard_swish(call: Call) -> Value:
-    return call.builder.products(call.tensor(0), _ramp(call, Reals.of(6.0).reciprocal(), 0.5))
+    argument = _line(call.builder, call.tensor(0), Reals.of(call.number("alpha", 0.2)), call.number("beta", 0.5))
+    return call.builder.activate(argument, PiecewiseLinear.clip(0.0, 1.0))
 
 
 def _exponential(call: Call, alpha: float, scale: float) -> Value:
@@ -52,13 +52,8 @@ def _erf(call: Call) -> Value:
 
 
 def _gelu(call: Call) -> Value:
-    builder, x = call.builder, call.tensor(0)
-    if call.attributes.get("approximate") != "tanh":
-        return builder.products(x, builder.activate(x, NormalCdf()))
-    # (1 + tanh(z)) / 2 is sigmoid(2 z).
-    scale, cubic = approximate(math.sqrt(8 / math.pi)), Reals.of(44715.0) * Reals.of(1e6).reciprocal()
-    argument = builder.scaled_sum([(x, scale), (builder.activate(x, Power(3.0)), scale * cubic)])
-    return builder.products(x, builder.activate(argument, Sigmoid()))
+    is_approximate = call.attributes.get("approximate") == "tanh"
+    return call.builder.activate(call.tensor(0), TanhGelu() if is_approximate else Gelu())
 
 
 def _softplus(call: Call) -> Value:
@@ -67,11 +62,6 @@ def _softplus(call: Call) -> Value:
     if "threshold" not in call.attributes:
         return curve
     return call.builder.shifted(curve, approximate(0.0, 1.01 * math.exp(-call.attributes["threshold"])))
-
-
-def _mish(call: Call) -> Value:
-    builder, x = call.builder, call.tensor(0)
-    return builder.products(x, builder.activate(builder.activate(x, Softplus()), Tanh()))
 
 
 def _softsign(call: Call) -> Value:
@@ -83,19 +73,36 @@ def _softsign(call: Call) -> Value:
 
 
 def _swish(call: Call) -> Value:
-    builder, x = call.builder, call.tensor(0)
-    return builder.products(x, builder.activate(_line(builder, x, Reals.of(call.number("alpha", 1.0))), Sigmoid()))
+    """x sigmoid(alpha x) is swish(alpha x) / alpha."""
+    builder, x, alpha = call.builder, call.tensor(0), Reals.of(call.number("alpha", 1.0))
+    if alpha.value == 0:
+        return _line(builder, x, Reals.of(0.5))
+    if alpha.value == 1:
+        return builder.activate(x, Swish())
+    return _line(builder, builder.activate(_line(builder, x, alpha), Swish()), alpha.reciprocal())
+
+
+def _multiply(call: Call) -> Value | list[Value]:
+    left, right = call.value(0), call.value(1)
+    if isinstance(left, Tensor) and isinstance(right, Tensor) and (curve := as_gated_curve(call.builder, left, right)):
+        return curve
+    return layers.RULES["Mul"](call)
 
 
 RULES: dict[str, Callable[[Call], Value | list[Value]]] = {
     "Celu": _celu,
+    "Cos": _plain(Cos()),
     "Elu": lambda call: _exponential(call, call.number("alpha", 1.0), 1.0),
     "Erf": _erf,
+    "Exp": _plain(Exp()),
     "Gelu": _gelu,
     "HardSigmoid": _hard_sigmoid,
-    "HardSwish": _hard_swish,
-    "Mish": _mish,
+    "HardSwish": _plain(HardSwish()),
+    "Log": _plain(Log()),
+    "Mish": _plain(Mish()),
+    "Mul": _multiply,
     "Selu": lambda call: _exponential(call, call.number("alpha", _SELU_ALPHA), call.number("gamma", _SELU_GAMMA)),
+    "Sin": _plain(Sin()),
     "Softplus": _softplus,
     "Softsign": _softsign,
     "Swish": _swish,

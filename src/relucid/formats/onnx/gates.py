@@ -76,7 +76,8 @@ def _lines(builder: TensorBuilder, tensor: Tensor) -> Iterator[_Line]:
         step = _last_step(builder, line.base)
         if step is None or abs(step.offset.value) > _LARGEST_SCALE * abs(step.scale.value):
             return
-        line = _Line(step.base, line.scale * step.scale, line.scale * step.offset + line.offset)
+        offset = line.offset if step.has_offset(0) else line.scale * step.offset + line.offset
+        line = _Line(step.base, line.scale * step.scale, offset)
         if not 1 / _LARGEST_SCALE <= abs(line.scale.value) <= _LARGEST_SCALE:
             return
         yield line

@@ -16,15 +16,15 @@ from relucid.core.rounding import Reals, as_fractions
 from relucid.formats.writers import layout
 from relucid.graph.graph import INPUT, Graph, Node
 from relucid.graph.spelling import written_out
-from relucid.ops import Activation, Affine, Maximum, PiecewiseLinear, Power
+from relucid.ops import Affine, Maximum
 from relucid.ops.affine import Term
 from relucid.ops.maps import Convolution, Dense, Sparse
-from relucid.ops.smooth import Elu, NormalCdf, Sigmoid, Softplus, Tanh
 from relucid.ops.windows import Windows
 
 Place: TypeAlias = tuple[int, int]  # of a term: its node, and its number there
 
-_OPSET, _IR_VERSION = 14, 7
+_OLDEST_OPSET = 14  # which a model gets unless one of its activations needs a later one
+_AXES_AS_INPUT_SINCE = 18
 
 
 class Port(NamedTuple):
@@ -53,20 +53,6 @@ class Interface:
 class Value(NamedTuple):
     name: str
     shape: Shape  # without the batch axis, which every value has
-
-
-def spelling(op: Activation) -> tuple[str, tuple[float, ...]]:
-    """The ONNX operator for an activation and its parameters. NormalCdf is none, and is written with Erf."""
-    if isinstance(op, Elu | NormalCdf | Sigmoid | Softplus | Tanh):
-        return type(op).__name__, ()
-    if isinstance(op, Power):
-        return "Pow", (op.exponent,)
-    assert isinstance(op, PiecewiseLinear)
-    if op == PiecewiseLinear.hinge(op.slopes[0]):
-        return {0.0: ("Relu", ()), -1.0: ("Abs", ())}.get(op.slopes[0], ("LeakyRelu", op.slopes[:1]))
-    limits = -math.inf if op.slopes[0] else op.breakpoints[0], math.inf if op.slopes[-1] else op.breakpoints[-1]
-    assert op == PiecewiseLinear.clip(*limits)
-    return "Clip", limits
 
 
 def float32_divisors(term: Term) -> Array | None:
@@ -98,6 +84,8 @@ class OnnxWriter:
         self.graph, self.interface, self.dtype = graph, interface, dtype
         self.shapes = layout.node_shapes(graph, interface.input_shape)
         self.values: dict[int, Value] = {}
+        activations = filter(None, (node.op.as_activation for node in graph.nodes))
+        self._opset = max([_OLDEST_OPSET, *(op.onnx_opset for op in activations)])
         self._nodes: list[onnx.NodeProto] = []
         self._constants: list[onnx.TensorProto] = []
         self._taken = {port.name for port in (*interface.inputs, *interface.outputs)}
@@ -116,8 +104,9 @@ class OnnxWriter:
         self._outputs(self.values[self.graph.last])
         inputs, outputs = (list(map(self._port, ports)) for ports in (self.interface.inputs, self.interface.outputs))
         body = helper.make_graph(self._nodes, "network", inputs, outputs, self._constants)
-        opsets = [helper.make_opsetid("", _OPSET)]
-        return helper.make_model(body, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="relucid")
+        opsets = [helper.make_opsetid("", self._opset)]
+        ir_version = helper.find_min_ir_version_for(opsets)
+        return helper.make_model(body, opset_imports=opsets, ir_version=ir_version, producer_name="relucid")
 
     def _name(self, kind: str) -> str:
         name = f"{kind.lower()}_{len(self._taken)}"
@@ -189,21 +178,24 @@ class OnnxWriter:
             return self._affine(node, node.op)
         source, shape = self.values[node.sources[0]], self.shapes[node.sources[0]]
         if activation := node.op.as_activation:
-            return Value(self._activation(activation, source.name), source.shape)
+            return Value(activation.write_onnx(self._emit_with_numbers, source.name), source.shape)
         assert isinstance(node.op, Maximum)
         if windows := layout.pool_windows(node.op.groups, shape):
             pool = self.emit("MaxPool", self.shaped(source, shape), **_geometry(windows))
             return Value(pool, self.shapes[node.id])
-        return Value(self.emit("ReduceMax", self._gather(source, node.op.groups), axes=[2], keepdims=0), (node.size,))
+        return Value(self.largest(self._gather(source, node.op.groups), axis=2), (node.size,))
 
-    def _activation(self, op: Activation, source: str) -> str:
-        kind, parameters = spelling(op)
-        if kind == "NormalCdf":
-            erf = self.emit("Erf", self.emit("Mul", source, self.numbers(math.sqrt(0.5))))
-            return self.emit("Mul", self.emit("Add", erf, self.numbers(1.0)), self.numbers(0.5))
-        if kind == "LeakyRelu":
-            return self.emit(kind, source, alpha=parameters[0])
-        return self.emit(kind, source, *(self.numbers(limit) if math.isfinite(limit) else "" for limit in parameters))
+    def _emit_with_numbers(self, kind: str, /, *inputs: str | float, **attributes: float | str) -> str:
+        names = (each if isinstance(each, str) else self.numbers(each) for each in inputs)
+        return self.emit(kind, *names, **attributes)
+
+    def largest(self, name: str, axis: int | None = None) -> str:
+        """The maximum along an axis, or of all elements."""
+        if axis is None:
+            return self.emit("ReduceMax", name, keepdims=0)
+        if self._opset < _AXES_AS_INPUT_SINCE:
+            return self.emit("ReduceMax", name, axes=[axis], keepdims=0)
+        return self.emit("ReduceMax", name, self._integers((axis,)), keepdims=0)
 
     def _gather(self, source: Value, table: Indices) -> str:
         if table.ndim == 2 and min(table.shape) > 2 and (table - table[:, :1] == table[:1] - table[0, 0]).all():

@@ -67,7 +67,9 @@ def tabulated(kinds: tuple[Curve, ...]) -> Curves:
     facts, pieces, zones, segments = [empty.facts], [empty.pieces], [empty.zones], [empty.segments]
     for curve in kinds:
         period = curve.period if curve.is_periodic else 0
-        facts.append(np.array([[period, curve.monomial or 0, 2 * curve.library_error, curve.error_floor, *curve.limits]]))
+        facts.append(
+            np.array([[period, curve.monomial or 0, 2 * curve.library_error, curve.error_floor, *curve.limits]])
+        )
         rows = [*curve.pieces, Piece(curve.pieces[-1].end, math.inf, 0)]
         pieces.append(np.array([(*row, row.start in curve.poles) for row in rows]))
         zones.append(np.zeros((len(rows), len(_NEAR), 2), np.intp))
@@ -79,4 +81,4 @@ def tabulated(kinds: tuple[Curve, ...]) -> Curves:
             zones[-1][number] = np.column_stack([firsts, MANTISSA_BITS - bits])
             segments.append(_segments(curve, piece, bits)[0])
     first_piece = np.cumsum([len(rows) for rows in pieces], dtype=np.intp)
-    return Curves(np.concatenate(facts), first_piece, *map(np.concatenate, (pieces, zones, segments)))
+    return Curves(np.vstack(facts), first_piece, np.vstack(pieces), np.vstack(zones), np.vstack(segments))
