@@ -43,8 +43,8 @@ def test_lines_and_ranges_enclose_a_power(exponent):
         if (exponent < 0 and start <= 0 <= end) or (exponent % 1 and start < 0):
             assert all(offset == -np.inf for _, offset in below) and all(offset == np.inf for _, offset in above)
             continue
-        assert start == 1e-200 or np.isfinite([below, above]).all()
-        assert not (np.abs([fans[0].slope[:, i], fans[1].slope[:, i]]) > op.steepest(low, high)[i]).any()
+        assert start == 1e-200 or np.isfinite(below + above).all()
+        assert not (np.abs([*fans[0].slope[:, i], *fans[1].slope[:, i]]) > op.steepest(low, high)[i]).any()
         with localcontext(prec=60):
             for x in map(Decimal, np.clip([*np.linspace(start, end, 9), 0], start, end)):
                 least, most = (
