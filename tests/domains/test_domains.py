@@ -104,7 +104,7 @@ VARIANTS += [("zonotope-join", {"keep": 4}), ("backsub", {"optimise": True}), ("
 
 @pytest.mark.parametrize("name", MODELS)
 def test_contract_on_every_operator(name, monkeypatch):
-    monkeypatch.setattr("relucid.api.ranges._ATTACK_SECONDS", 0)  # it has no part in the bounds
+    monkeypatch.setattr("relucid.search.output_ranges._ATTACK_SECONDS", 0)  # it has no part in the bounds
     network, random = relucid.load_network(MODELS[name]), np.random.default_rng(3)
     low = random.normal(size=network.graph.input_size).astype(np.float32)
     high = low + np.float32(2) * (random.permutation(len(low)) < 2)

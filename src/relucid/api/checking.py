@@ -15,10 +15,7 @@ from relucid.checker.witness import check_witness, pins
 from relucid.core.budget import Budget
 from relucid.core.errors import OutOfTime, Undecided
 from relucid.core.options import ARITHMETICS, Arithmetic
-from relucid.formats.certificate import (
-    Certificate,
-    read_certificate,
-)
+from relucid.formats.certificate import Certificate, read_certificate
 from relucid.formats.files import PathLike
 from relucid.graph.execution import Default
 from relucid.graph.network import Network
@@ -30,6 +27,7 @@ from relucid.spec.specification import specification_of
 
 @np.errstate(all="ignore")
 def claim_of(network: Network, formula: Property, source: object, options: Options, default: Default) -> Claim:
+    """What a certificate for this query is about. `source` is where the formula came from."""
     with origin(source):
         check_variables(network, formula)
     is_executed = network.replay and (options.arithmetic or default) not in ("real", "vnnlib 1.0")
@@ -68,8 +66,11 @@ def _confirmed(certificate: Certificate, claim: Claim, budget: Budget) -> str:
     if is_typed and certificate.witness_type == "real":
         raise Rejected("the witness is not of the type that the query declares")
     check_witness(claim, proof.rationals, certificate.witness_type)
-    ways = [f"in onnxruntime, in {network.element_type}"] * (certificate.witness_type != "real")
-    ways += ["over the real numbers"] * ("real" in (certificate.witness_type, network.arithmetic))
+    ways = []
+    if certificate.witness_type != "real":
+        ways.append(f"in onnxruntime, in {network.element_type}")
+    if "real" in (certificate.witness_type, network.arithmetic):
+        ways.append("over the real numbers")
     return f"The witness holds: it has the unwanted behaviour {', and '.join(ways)}."
 
 
@@ -94,7 +95,7 @@ def check(
         InputError: A file is bad, or the network is not piecewise linear.
     """
     budget, stored = Budget(timeout), read_certificate(certificate)
-    claimed = next((each for each in ARITHMETICS if each == stored.arithmetic != "real"), None)
+    claimed = next((each for each in ARITHMETICS if each == stored.arithmetic and each != "real"), None)
     options, started = Options(arithmetic=arithmetic or claimed), time.perf_counter()
 
     @np.errstate(all="ignore")

@@ -38,7 +38,7 @@ class ReachOptions(SearchOptions, ModelOptions, total=False):
 
 
 def as_classifier(source: NetworkLike, reading: Reading, options: Options, budget: Budget) -> Network:
-    """On inputs in the user's units, and in the arithmetic that a proof is to cover."""
+    """The network on inputs in the user's units, and in the arithmetic that a proof is to cover."""
     network = reading.as_asked(as_network(source, budget))
     return options.in_arithmetic(network)
 
@@ -126,9 +126,8 @@ def robust(
     question = _Question(network, reading, settings, picture, input, noise.mask)
 
     def prepare(budget: Budget) -> Decision:
-        return question.defence(noise, input, index, label, budget).decision(
-            question.network, epsilon, settings, budget
-        )
+        defence = question.defence(noise, input, index, label, budget)
+        return defence.decision(question.network, epsilon, settings, budget)
 
     return question.finished(settings.run_alone(prepare, UNSTARTED), noise.value_range)
 

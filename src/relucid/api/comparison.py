@@ -5,43 +5,20 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Unpack
 
-import numpy as np
-
 from relucid.api.classifier import UNSTARTED_BRACKET
 from relucid.api.declared import InDeclaredTerms
 from relucid.api.loading import NetworkLike, PropertyLike, as_network, as_region, is_one_file, regions_of
 from relucid.api.numbers import DEFAULT_TOLERANCE, as_decimal, checked_tolerance
 from relucid.api.options import Options, Runnable, SearchOptions
 from relucid.api.verification import UNSTARTED, in_query_arithmetic
-from relucid.bounding.backsub import back_substitute
-from relucid.core.arrays import Mask
+from relucid.bounding.contenders import possible_winners
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError
 from relucid.core.result import Bracket, Result
-from relucid.graph.network import Network
 from relucid.search.brackets import LargestDifference, LargestDifferenceByProbes
 from relucid.search.solve import Decision, Wording
 from relucid.spec.formula import TRUE, Number, all_of
 from relucid.spec.pair import apart, disagree, is_one_network, paired, without_scores
-from relucid.spec.regions import Region
-
-_FEW_CLASSES = 16
-
-
-def _may_win(pair: Network, region: Region, sign: int, budget: Budget) -> Mask:
-    """[network, class]. The property grows with the square of the classes, so with many it pays to rule some out."""
-    if pair.output_shape[1] <= _FEW_CLASSES:
-        return np.ones(pair.output_shape, bool)
-    rows = np.arange(len(pair.variables["Y"]))
-    may_win = np.zeros(pair.output_shape, bool)
-    for each in pair.executions:
-        graph = each.measuring(each.variables["Y"], rows, np.full(len(rows), float(sign)))
-        with np.errstate(all="ignore"):
-            bounds = back_substitute(graph, region.box.outer, None, budget)
-            bounds.tighten(graph.last, rows, budget)
-        low, high = (end[graph.last].reshape(pair.output_shape) for end in (bounds.low, bounds.high))
-        may_win |= ~(high < low.max(axis=1, keepdims=True))
-    return may_win
 
 
 def compare(
@@ -79,7 +56,8 @@ def compare(
     limit = as_decimal(0 if tolerance is None else tolerance, "the tolerance", least=0)
 
     def prepare(budget: Budget) -> Runnable[Result | Bracket]:
-        networks = [as_network(source, budget) for source in (first, second)[: 2 - is_one_file(first, second)]]
+        sources = [first] if is_one_file(first, second) else [first, second]
+        networks = [as_network(source, budget) for source in sources]
         formula, specification = as_region(region, networks[0], budget)
         regions = regions_of(networks[0], formula, region, budget)
         networks = [in_query_arithmetic(network, regions, settings, "own") for network in networks]
@@ -100,7 +78,10 @@ def compare(
         )
         is_contest, sign = top_class and not is_one_network(pair), -1 if lowest_wins else 1
         for number, each in enumerate(regions):
-            unwanted = disagree(pair, _may_win(pair, each, sign, budget), sign) if is_contest else apart(pair, limit)
+            if is_contest:
+                unwanted = disagree(pair, possible_winners(pair, each, sign, budget), sign)
+            else:
+                unwanted = apart(pair, limit)
             regions[number] = replace(
                 each, rest=all_of([each.rest, unwanted]), asks_for_the_winner=is_contest and sign > 0
             )

@@ -93,6 +93,7 @@ class Reading:
         return {name: value for name, value in given.items() if value is not None}
 
     def named(self, network: Network) -> Network:
+        """The network with the user's names for its classes."""
         if self.class_names is None:
             return network
         names = np.asarray(self.class_names, dtype=object)
@@ -121,7 +122,7 @@ class Reading:
     def samples(
         self, source: InputLike, network: Network, value_range: ValueRange, labels: ArrayLike | None = None
     ) -> Samples:
-        """`labels` are those of an array."""
+        """The scaled samples of a file or an array. Only an array takes `labels`."""
         form = self._form(source, network, labels)
         if isinstance(source, str | os.PathLike):
             stored = read_samples(source, *form)
@@ -139,11 +140,11 @@ class Reading:
         return self._scaled(training, source, value_range), test and self._scaled(test, source, value_range)
 
     def inputs(self, source: InputLike, network: Network, value_range: ValueRange) -> Samples:
-        """Without labels, whatever they are."""
+        """The scaled samples, with any labels left unread."""
         return self._scaled(self.stored(source, network), source, value_range)
 
     def stored(self, source: InputLike, network: Network) -> Samples:
-        """Without labels, and not scaled."""
+        """The samples as they are stored, with any labels left unread."""
         hints = Hints(self.channels, self._columns(source, network))
         if isinstance(source, str | os.PathLike):
             return read_samples(source, network.input_shape, 0, hints)

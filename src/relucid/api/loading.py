@@ -115,7 +115,7 @@ def as_region(source: PropertyLike, network: Network, budget: Budget) -> tuple[P
 
 
 def in_declared_arithmetic(network: Network, specification: Specification, arithmetic: str | None) -> Network:
-    """`arithmetic` is the caller's choice, which goes before the query's."""
+    """The network in the arithmetic that a query declares, unless the caller has chosen `arithmetic`."""
     declared = "real" if specification.is_real else network.element_type
     return in_arithmetic(network, arithmetic or declared, "real", specification.rounds_inputs)
 
@@ -136,7 +136,8 @@ def _sources(networks: NetworksLike, specification: Specification) -> dict[str, 
         if len(needed) > 1:
             raise InputError(f"it declares the networks {', '.join(needed)}; give each a model by its name")
         return {needed[0]: networks}
-    for name in networks.keys() - originals.keys():
+    if unknown := networks.keys() - originals.keys():
+        name = unknown.pop()
         raise InputError(f"a model is given for {quoted(str(name))}, but it declares only {', '.join(originals)}")
     for name in needed:
         if name not in networks:
@@ -153,12 +154,13 @@ def _sources(networks: NetworksLike, specification: Specification) -> dict[str, 
 def _as_declared(
     sources: Mapping[str, NetworkLike], specification: Specification, arithmetic: str | None, budget: Budget
 ) -> tuple[Network, Property]:
-    from relucid.api.binding import Model, bound
+    """Load the models of a VNN-LIB 2.0 query, and join them into the one network that its formula is about."""
+    from relucid.spec.binding import LoadedModel, bound
 
     def source_of(declared: DeclaredNetwork) -> NetworkLike:
         return sources[declared.equal_to or declared.name]
 
-    def load(first: DeclaredNetwork, group: list[DeclaredNetwork]) -> Model:
+    def load(first: DeclaredNetwork, group: list[DeclaredNetwork]) -> LoadedModel:
         from relucid.formats.onnx import exported, is_module
         from relucid.formats.onnx.declared import as_declared
 
@@ -169,7 +171,7 @@ def _as_declared(
         if is_module(source) and len(first.feeding) == 1:
             source = exported(source, first.feeding[0][1])
         network = as_network(source, budget, lambda model: as_declared(model, first, hidden))
-        return Model(in_declared_arithmetic(network, specification, arithmetic), hidden)
+        return LoadedModel(in_declared_arithmetic(network, specification, arithmetic), hidden)
 
     # Declarations of one file with the same inputs share one loaded network.
     groups: dict[DeclaredNetwork, list[DeclaredNetwork]] = {}
@@ -195,7 +197,7 @@ def _as_declared(
 def as_query(
     network: NetworksLike | None, formula: PropertyLike | None, budget: Budget, arithmetic: str | None = None
 ) -> tuple[Network, Property]:
-    """A .rlv file holds both, so it may stand alone in either place.
+    """A query's network and property. A .rlv file holds both, so it may stand alone in either place.
 
     The network of a VNN-LIB 2.0 query comes in `arithmetic`, or else in that of its declarations.
     """
@@ -219,7 +221,7 @@ def as_query(
 
 
 def only_network(networks: NetworksLike) -> NetworkLike:
-    """Where no network is declared, any name will do."""
+    """The one model of a query that declares no network, under whatever name it was given."""
     if not isinstance(networks, Mapping):
         return networks
     if len(networks) != 1:
@@ -233,6 +235,7 @@ def origin(source: object) -> AbstractContextManager[None]:
 
 
 def regions_of(network: Network, formula: Property, source: object, budget: Budget) -> list[Region]:
+    """A formula's regions. Errors name `source`, and an unbounded input as the user knows it."""
     with origin(source):
         check_variables(network, formula)
         try:

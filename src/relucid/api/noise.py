@@ -50,6 +50,8 @@ def _evaluated(network: Network, point: Floats) -> Witness:
 
 @dataclass(frozen=True)
 class Noise:
+    """The values of `NoiseOptions`."""
+
     norm: Norm | float = "inf"
     target: Label | None = None
     value_range: tuple[Number, Number] = (0, 1)
@@ -135,6 +137,7 @@ class Defence:
 
     @property
     def change(self) -> str:
+        """What an unwanted input does, in words."""
         if self.target is None:
             return f"takes the lead from class {spoken(self.names[self.label])}"
         return f"makes class {spoken(self.names[self.target])} win"

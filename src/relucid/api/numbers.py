@@ -27,7 +27,8 @@ def as_decimal(number: Number, what: str, least: float = -math.inf) -> Fraction:
     """A float stands for the decimal that was typed: 0.1 is a tenth."""
     number = one_number(number, what)
     if not least <= number < math.inf or number == -math.inf:
-        raise InputError(f"{what} must be a finite number{' and not negative' * (least == 0)}, not {number}")
+        needed = "a finite number and not negative" if least == 0 else "a finite number"
+        raise InputError(f"{what} must be {needed}, not {number}")
     return checked(Fraction(str(number)) if isinstance(number, float | np.floating) else exact_number(number))
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Unpack
 
-from relucid.api.declared import InDeclaredTerms, fenced
+from relucid.api.declared import InDeclaredTerms
 from relucid.api.loading import (
     NetworkLike,
     NetworksLike,
@@ -30,7 +30,7 @@ from relucid.graph.network import Network
 from relucid.search.engines import Strategy
 from relucid.search.solve import Decision, Wording
 from relucid.spec.formula import Junction, Property
-from relucid.spec.regions import Region
+from relucid.spec.regions import Region, fenced
 from relucid.spec.screening import screened
 from relucid.spec.specification import Specification, specification_of
 
@@ -42,7 +42,7 @@ _SECONDS_WITHOUT_BOUNDS = 3.0
 
 
 def default_arithmetic(network: Network, source: object) -> Default:
-    """For a query that is being decided. `source` is where its property came from."""
+    """The arithmetic of a query for which the caller names none. `source` is where its property came from."""
     if specification_of(network):
         return "real"  # one of another type has had its effect already
     if isinstance(source, Property) and not (isinstance(source, Junction) and source.is_whole_file):
@@ -57,6 +57,7 @@ def in_query_arithmetic(
     default: Default,
     specification: Specification | None = None,
 ) -> Network:
+    """The network with the error terms that a proof on these regions must cover."""
     if specification:
         network = in_declared_arithmetic(network, specification, options.arithmetic)
     # The runtime is given the nearest float32 for a pinned input that is none.
@@ -75,7 +76,7 @@ def decision(
     budget: Budget,
     adjusted: Callable[[Decision], Decision] = lambda job: job,
 ) -> Runnable[Result]:
-    """`source` is where the property came from."""
+    """The job that decides a query. `source` is where the property came from, and `adjusted` may change the job."""
     specification, refusal = specification_of(network), None
 
     def deciding(network: Network, regions: list[Region]) -> Decision:
@@ -95,7 +96,7 @@ def decision(
     job = deciding(network, regions)
     if specification is None:
         return job
-    from relucid.api.nearby_inputs import ByOffsets
+    from relucid.search.nearby_inputs import ByOffsets
     from relucid.spec.offsets import Offsets
 
     may_restate = regions and not network.runs_quantized and not job.query.journal
@@ -149,7 +150,9 @@ def verify(
         InputError: The input is bad or unsupported.
     """
     settings, source = Options(**options), network if property is None else property
-    if (domain is None and (splits or keep != 1 or optimise)) or (domain is not None and settings.engine != "auto"):
+    lacks_a_domain = domain is None and (splits or keep != 1 or optimise)
+    has_domain_and_engine = domain is not None and settings.engine != "auto"
+    if lacks_a_domain or has_domain_and_engine:
         raise InputError("splits, keep and optimise go with a domain, and a domain goes with no engine")
     if via is not None and domain is not None:
         raise InputError("a domain answers alone, so it does not go with a reduced network (--via)")
@@ -176,7 +179,8 @@ def verify(
 
     files: dict[str, bytes] = {}
     if certificate is not None:
-        from relucid.api import certifying, checking
+        from relucid.api import checking
+        from relucid.search.proofs import certifying
 
         certifying.make_room(certificate)
         if via is not None or domain is not None or settings.engine not in certifying.ENGINES:

@@ -42,7 +42,7 @@ class MappedBlock(NamedTuple):
         return [_MapOnDevice(typed, is_transposed, device, dtype) for is_transposed in (False, True)]
 
 
-Block: TypeAlias = ListedBlock | MappedBlock
+LayerBlock: TypeAlias = ListedBlock | MappedBlock
 
 
 @dataclass(frozen=True, eq=False)

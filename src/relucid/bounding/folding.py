@@ -15,7 +15,7 @@ from functools import cached_property
 import numpy as np
 
 from relucid.bounding.backsub import Bounds
-from relucid.bounding.blocks import Block, ListedBlock, MappedBlock
+from relucid.bounding.blocks import LayerBlock, ListedBlock, MappedBlock
 from relucid.bounding.device import Batch, Device, Matrix
 from relucid.bounding.open_units import OpenActivations, OpenMaxima, OpenUnits
 from relucid.core.arrays import Array, Floats, Indices
@@ -106,7 +106,7 @@ class Layer:
     The first sums are the arguments of `units`. The layer's variables are those units' outputs, then the other sums.
     """
 
-    blocks: dict[int, Block]  # by the layer that each reads
+    blocks: dict[int, LayerBlock]  # by the layer that each reads
     bias: Floats
     error: Floats
     units: OpenUnits | None
@@ -203,7 +203,7 @@ class FoldedNetwork:
         return self._layer(self._sums[node].take(elements), None)
 
     def _layer(self, sums: Sums, units: OpenUnits | None) -> Layer:
-        blocks: dict[int, Block] = {}
+        blocks: dict[int, LayerBlock] = {}
         owners = np.searchsorted(self.starts, sums.variables, side="right") - 1
         for source in np.flatnonzero(np.bincount(owners)).tolist():
             own, (start, end) = np.flatnonzero(owners == source), self.starts[source : source + 2]
@@ -261,7 +261,7 @@ class FoldedNetwork:
         self._require(variables=sum(term.map.shape))
         gathered = self._variables_of(self._layer(self._sums[source], None), self.bounds.magnitude(source))
         size = term.absolute.apply(gathered.size[:, None])[:, 0] * (1 + self._gamma) + TINY
-        blocks: dict[int, Block] = {len(self.layers): MappedBlock(term.map)}
+        blocks: dict[int, LayerBlock] = {len(self.layers): MappedBlock(term.map)}
         return self._variables_of(Layer(blocks, np.zeros(len(size)), self._gamma * size + self.underflow, None), size)
 
     def _require(self, entries: int = 0, variables: int = 0) -> None:

@@ -41,7 +41,7 @@ class _Scalar:
     input_index: int = -1
 
 
-class _Reader:
+class _RlvReader:
     def __init__(self) -> None:
         self.numbered: dict[str, int] = {}
         self.scalars: list[_Scalar] = []
@@ -94,6 +94,7 @@ class _Reader:
         variables = (("N", s) if self.depths[s] else ("X", self.scalars[s].input_index) for s in sources)
         terms = [Expression({v: parse_number(weight)}) for v, weight in zip(variables, weights, strict=True)]
         total = Expression.total(terms or [Expression({})])
+        # The constant is on the relation's left.
         return total >= parse_number(constant) if relation == "<=" else total <= parse_number(constant)
 
     def network(self) -> Network:
@@ -118,7 +119,8 @@ class _Reader:
                 rows = np.repeat(np.arange(len(scalars)), counts)
                 affine, nodes = places.take(sources).combine(rows, weights, bias, builder.sizes)
                 node = builder.add(affine, *nodes)
-                node = builder.add(RELU, node) if kind == "relu" else node
+                if kind == "relu":
+                    node = builder.add(RELU, node)
             is_used[sources] = True
             places.nodes[members], places.positions[members] = node, np.arange(len(members))
         outputs = places.take(np.flatnonzero(~is_used))
@@ -134,7 +136,7 @@ def _add_pools(builder: GraphBuilder, candidates: Elements, counts: Indices) -> 
 
 
 def parse_rlv(text: str, budget: Budget) -> RlvQuery:
-    reader = _Reader()
+    reader = _RlvReader()
     for number, line in enumerate(_LINE_END.split(text), start=1):
         words = line.split()
         if words and not words[0].startswith("#"):

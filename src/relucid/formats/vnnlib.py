@@ -17,8 +17,8 @@ from relucid.formats.files import DECIMAL, parse_number
 from relucid.spec.formula import FALSE, ONE, TRUE, Expression, Property, all_of, any_of
 
 Item: TypeAlias = str | Expression | Property | list[Any]  # a list is a form that has no value of its own
-# The type of its arguments, their least number, and its meaning.
-Operator: TypeAlias = tuple[type, int, Callable[[list[Any]], Expression | Property]]
+# For an operator: the type of its arguments, their least number, and the function that gives its value.
+Meaning: TypeAlias = tuple[type, int, Callable[[list[Any]], Expression | Property]]
 
 _TOKEN = re.compile(r'\r\n?|\n|;[^\r\n]*|[()]|"[^"\r\n]*"|\|[^|\r\n]*\||[^\s();]+')
 _VARIABLE = re.compile(r"([XY])_([0-9]{1,9})", re.IGNORECASE)
@@ -47,7 +47,7 @@ def _negate(parts: list[Property]) -> Property:
     return ~parts[0]
 
 
-OPERATORS: dict[str, Operator] = {
+OPERATORS: dict[str, Meaning] = {
     "+": (Expression, 1, Expression.total),
     "-": (Expression, 1, _subtract),
     "*": (Expression, 1, lambda terms: reduce(operator.mul, terms)),
@@ -65,6 +65,8 @@ def head(form: list[Item]) -> str:
 
 
 class Reader:
+    """Reads one file of VNN-LIB 1.0."""
+
     tokens = _TOKEN
 
     def __init__(self) -> None:
@@ -73,6 +75,7 @@ class Reader:
         self.assertions: list[Property] = []
 
     def value(self, item: Item, kind: type, user: str) -> Any:
+        """The Expression or the Property, as `kind` asks, that an argument of the operator `user` stands for."""
         if isinstance(item, str):
             if item not in self.symbols:
                 if not DECIMAL.match(item):
@@ -87,6 +90,7 @@ class Reader:
         return item
 
     def term(self, form: list[Item]) -> Item:
+        """The value of an inner form, or the form itself if it has no operator."""
         name = head(form)
         if name not in self.operators:
             if name == "assert" or name.startswith("declare-"):
@@ -94,7 +98,8 @@ class Reader:
             return form
         kind, least, meaning = self.operators[name]
         if len(form) <= least:
-            raise InputError(f"'{name}' needs at least {least} argument{'s' * (least > 1)}")
+            arguments = "arguments" if least > 1 else "argument"
+            raise InputError(f"'{name}' needs at least {least} {arguments}")
         return meaning([self.value(item, kind, name) for item in form[1:]])
 
     def command(self, form: list[Item]) -> None:
@@ -134,8 +139,10 @@ class Reader:
                     open_forms.append([])
                     if len(open_forms) > MAX_NESTING:
                         raise InputError(f"nested more than {MAX_NESTING} levels deep")
-                elif token[0] in "\r\n;":
-                    line += token[0] != ";"
+                elif token[0] in "\r\n":
+                    line += 1
+                elif token[0] == ";":
+                    continue
                 elif not open_forms:
                     raise InputError(
                         "this ')' closes nothing" if token == ")" else f"expected '(', not {quoted(token)}"

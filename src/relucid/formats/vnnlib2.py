@@ -50,6 +50,8 @@ def _with_whole_brackets(form: list[Item]) -> list[Item]:
 
 
 class TensorReader(Reader):
+    """Reads one file of VNN-LIB 2.0."""
+
     tokens = _TOKEN
 
     def __init__(self) -> None:
@@ -82,7 +84,7 @@ class TensorReader(Reader):
     def element(self, name: str, brackets: str) -> Expression:
         tensor, indices, position = self.tensors[name], _integers(brackets), 0
         if len(indices) != len(tensor.shape) or any(i >= n for i, n in zip(indices, tensor.shape, strict=True)):
-            spelt = quoted(name + brackets * bool(indices))
+            spelt = quoted(name + brackets if indices else name)
             raise InputError(f"{spelt} is no element of {name}, whose shape is {list(tensor.shape)}")
         for index, length in zip(indices, tensor.shape, strict=True):
             position = position * length + index
@@ -153,7 +155,7 @@ class TensorReader(Reader):
         elif kind == "hidden" and len(words) == 4 and re.fullmatch(r'".+"', words[3]):
             onnx_name = re.sub(r"\\(.)", lambda match: _ESCAPES.get(match[1], match[1]), words.pop()[1:-1])
         if len(words) != 3 or (kind == "hidden" and not onnx_name):
-            example = ' "name in the model"' * (kind == "hidden")
+            example = ' "name in the model"' if kind == "hidden" else ""
             raise InputError(f"a declaration reads ({head(form)} NAME float32 [1,5]{example})")
         name, element_type, shape = self.new_name(words[0]), words[1].lower(), _integers(words[2])
         if element_type not in _TYPES:

@@ -66,14 +66,8 @@ def draw_witness(
     if original:
         before, difference = original.outputs.ravel(), inputs - original.inputs.ravel()
         largest = float(np.abs(difference).max())
-        _show(
-            panels.pop(0),
-            f"original: class {names[before.argmax()]}",
-            original.inputs.ravel(),
-            layout,
-            value_range,
-            "gray",
-        )
+        title = f"original: class {names[before.argmax()]}"
+        _show(panels.pop(0), title, original.inputs.ravel(), layout, value_range, "gray")
         limits = -(largest or 1.0), largest or 1.0
         _show(panels.pop(), f"difference: up to {largest:.3g}", difference, layout, limits, "RdBu_r")
         series.insert(0, ("original", before, _ORIGINAL))

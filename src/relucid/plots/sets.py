@@ -41,7 +41,8 @@ def draw_sets(
     """A panel for each domain: its polygons, or a remark on why it has none. `points` are true values."""
     columns = min(len(shapes), _COLUMNS)
     rows = math.ceil(len(shapes) / columns)
-    figure = Figure(figsize=(max(3.1 * columns, 5.5), 2.8 * rows + 0.9 + 1.2 * (columns == 1)), layout="constrained")
+    legend_height = 2.1 if columns == 1 else 0.9
+    figure = Figure(figsize=(max(3.1 * columns, 5.5), 2.8 * rows + legend_height), layout="constrained")
     corners = {name: np.vstack([points.T, *([] if isinstance(each, str) else each)]) for name, each in shapes.items()}
     # One scale makes the panels comparable, unless it would shrink the truth to a dot.
     everything = np.vstack(list(corners.values()))
@@ -51,9 +52,10 @@ def draw_sets(
         margin = 0.06 * np.ptp(shown, axis=0) + 1e-9 * (1 + np.abs(shown).max(axis=0))
         (left, bottom), (right, top) = shown.min(axis=0) - margin, shown.max(axis=0) + margin
         axes.set(xlim=(left, right), ylim=(bottom, top), xlabel=labels[0], ylabel=labels[1])
-        parts = polygons if isinstance(polygons, str) else f"{len(polygons)} parts" * (len(polygons) > 1)
-        axes.set_title(f"{name} ({parts})" if parts else name)
-        if not isinstance(polygons, str):
+        if isinstance(polygons, str):
+            axes.set_title(f"{name} ({polygons})")
+        else:
+            axes.set_title(f"{name} ({len(polygons)} parts)" if len(polygons) > 1 else name)
             width = 1.2 if len(polygons) < 20 else 0.4
             axes.add_collection(PolyCollection(polygons, facecolors=_SET, edgecolors=_EDGE, linewidths=width))
         axes.plot(*points, "-" if is_curve else ".", color="black", markersize=1, linewidth=1.5, zorder=3)
@@ -64,7 +66,8 @@ def draw_sets(
         "what the domain allows": Patch(facecolor=_SET, edgecolor=_EDGE),
         "the activation" if is_curve else "samples": truth,
     }
-    handles |= {unsafe[1]: Patch(color=_UNSAFE, alpha=0.4)} if unsafe else {}
+    if unsafe:
+        handles[unsafe[1]] = Patch(color=_UNSAFE, alpha=0.4)
     figure.legend(
         handles.values(), handles.keys(), loc="outside lower center", ncols=3 if columns > 2 else 1, frameon=False
     )

@@ -25,7 +25,7 @@ def spoken(label: Label) -> str:
 
 
 def _loosely(label: object) -> object:
-    """The same for 1, 1.0, "1.0" and "True", and for words that differ only in case."""
+    """A key that is the same for 1, 1.0, "1.0" and "True", and for words that differ only in case."""
     if not isinstance(label, str):
         return label
     text = label.strip().casefold()
@@ -36,7 +36,7 @@ def _loosely(label: object) -> object:
 
 @dataclass(frozen=True)
 class Classes:
-    """`names` are in the order of the scores. Those of a network that has none of its own count from 0."""
+    """The classes' `names`, in the order of the scores. A network without names of its own counts from 0."""
 
     names: tuple[Label, ...]
 
@@ -61,7 +61,7 @@ class Classes:
         return found
 
     def position(self, label: object, what: str) -> int:
-        """`what` is the label's role, for a refusal."""
+        """The position of a class's score. `what` names the label's role in an error message."""
         label = label.item() if isinstance(label, np.generic) else label
         label = label.decode(errors="replace") if isinstance(label, bytes) else label
         if not isinstance(label, int | float | str):
@@ -77,7 +77,7 @@ class Classes:
         raise InputError(f"{what} {shown} is not one of the network's classes, {self._listed()}{hint}")
 
     def positions(self, labels: Array) -> Indices:
-        """For labels as [sample], or one-hot as [sample, class]."""
+        """The position for each sample, from labels as [sample], or one-hot as [sample, class]."""
         if labels.ndim == 2 and labels.shape[1] > 1:
             if labels.shape[1] != len(self.names) or labels.dtype.kind not in "fiub":
                 raise InputError(f"each label is {labels.shape[1]} values, and not one-hot over {len(self.names)}")

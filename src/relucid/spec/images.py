@@ -47,7 +47,7 @@ def pixel_layout(shape: Shape, channels: Channels | None = None) -> Indices | No
 
 
 def needed_layout(shape: Shape, channels: Channels | None, purpose: str) -> Indices:
-    """The same, for a `purpose` that cannot do without it."""
+    """`pixel_layout`, or an error that names the `purpose` for which it is needed."""
     layout = pixel_layout(shape, channels)
     if layout is not None:
         return layout

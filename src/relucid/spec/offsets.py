@@ -30,6 +30,7 @@ class Offsets:
 
     @staticmethod
     def of(formula: Property) -> Offsets | None:
+        """The pairs of inputs whose difference the formula limits from both sides, or None if there are none."""
         limits = {(a[1], b[1]): limit for a, b, limit, _ in gaps(formula) if a[0] == b[0] == "X"}
         chosen, anchors = dict[int, tuple[int, Fraction]](), set[int]()
         for (later, earlier), most in limits.items():

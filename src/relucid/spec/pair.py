@@ -18,7 +18,7 @@ _MOST_CONTENDERS = 100  # the property has a comparison for every two
 
 
 def paired(first: Network, second: Network) -> Network:
-    """Y is the first network's outputs and then the second's."""
+    """Both networks on the same inputs. Y is the first network's outputs and then the second's."""
     for what, name in (("inputs", "X"), ("outputs", "Y")):
         if (count := len(first.variables[name])) != (other := len(second.variables[name])):
             raise InputError(f"the networks differ in their number of {what}: {count} and {other}")
@@ -28,7 +28,7 @@ def paired(first: Network, second: Network) -> Network:
 
 
 def without_scores(pair: Network) -> Network:
-    """Scores stand for the order of one network's outputs, and say nothing about an order between the two."""
+    """The pair without the scores before a final Softmax, which say nothing about an order between two networks."""
     return pair.changed(lambda each: replace(each, variables={name: each.variables[name] for name in ("X", "Y")}))
 
 
@@ -54,11 +54,8 @@ def disagree(pair: Network, may_win: Mask, sign: int) -> Property:
 
     `may_win` is [network, class], and false only for a class that is known never to be on top.
     """
-    count, gaps, (tops, rivals) = (
-        pair.output_shape[1],
-        differences(pair),
-        (np.flatnonzero(row).tolist() for row in may_win),
-    )
+    count, gaps = pair.output_shape[1], differences(pair)
+    tops, rivals = (np.flatnonzero(row).tolist() for row in may_win)
     if (contenders := max(len(tops), len(rivals))) > _MOST_CONTENDERS:
         raise InputError(f"{contenders} classes may be on top in this region, and the limit is {_MOST_CONTENDERS}")
 

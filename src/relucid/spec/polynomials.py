@@ -48,7 +48,8 @@ def _layers(products: Products, first: int) -> list[list[int]]:
     for number, (left, right) in enumerate(products):
         depth = max((depths.get(variable, 0) for variable in left.terms | right.terms), default=0)
         depths["Y", first + number] = depth + 1
-        layers += [[]] * (depth == len(layers))
+        if depth == len(layers):
+            layers.append([])
         layers[depth].append(number)
     return layers
 

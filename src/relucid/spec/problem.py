@@ -84,7 +84,7 @@ class Problem:
 
     @staticmethod
     def of(network: Network, region: Region, keep_values: bool = False) -> Problem:
-        """Unless `keep_values`, only the margins' signs count."""
+        """The problem of one region. Unless `keep_values`, a margin may be replaced by another of the same sign."""
         numbered: dict[Comparison, int] = {}
 
         def gate(formula: Property, needs_all: bool) -> Gate:
@@ -97,11 +97,13 @@ class Problem:
         goal = gate(Comparison((), ONE, strict=False) if region.rest is TRUE else region.rest, needs_all=True)
 
         def measuring(tie: Fraction | None) -> Graph:
+            """With a `tie`, two outputs of a final Softmax are compared by their scores, to within that much."""
             measured = [each if tie is None else _on_scores(each, tie) for each in numbered]
             return balanced(_with_margins(network, measured), *region.box.outer)
 
-        graph = real_graph = measuring(ZERO if "scores" in network.variables and not keep_values else None)
-        if "scores" in network.variables and not keep_values and network.arithmetic != "real":
+        uses_scores = "scores" in network.variables and not keep_values
+        graph = real_graph = measuring(ZERO if uses_scores else None)
+        if uses_scores and network.arithmetic != "real":
             tie = _FLOAT16_SOFTMAX_TIE if network.precision == "float16" else _SOFTMAX_TIE
             graph = measuring(tie if region.asks_for_the_winner else None)
         return Problem(graph, region.box, goal, tuple(numbered), region.ball, real_graph)

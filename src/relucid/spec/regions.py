@@ -22,6 +22,7 @@ from relucid.spec.box import Box as Box
 from relucid.spec.ends import Ends
 from relucid.spec.formula import (
     FALSE,
+    ONE,
     TRUE,
     ZERO,
     Comparison,
@@ -165,6 +166,13 @@ def joined(parts: Sequence[Region], input_size: int) -> Region:
                 yield X[i] < box.high[i] if i in box.open_upper else X[i] <= box.high[i]
 
     return Region(Box(low, high), any_of(all_of([*inside(part.box), part.rest]) for part in parts))
+
+
+def fenced(formula: Property, input_size: int) -> Property:
+    """The formula on a part of its unbounded region that reaches well beyond all its constants."""
+    constants = (abs(each.limit) / max(abs(weight) for _, weight in each.terms) for each in formula.comparisons())
+    reach = min(max(2 * max(constants, default=ZERO), ONE), ONE * 2**100)
+    return all_of([formula, InputLimits(Ends.full(input_size, -reach), Ends.full(input_size, reach))])
 
 
 def without_outputs(formula: Property) -> Property:

@@ -19,6 +19,7 @@ def _is_strict_on_one_output(comparison: Comparison) -> bool:
 
 
 def screened(network: Network, region: Region) -> Region:
+    """The region with each such comparison that interval arithmetic rules out replaced by false."""
     if (
         network.uncovered
         or network.arithmetic == "real"
@@ -37,8 +38,8 @@ def screened(network: Network, region: Region) -> Region:
         if not _is_strict_on_one_output(comparison):
             return comparison
         (((_, index), weight),) = comparison.terms
-        nearest = float((low if weight > 0 else high)[index])
         level = comparison.limit / weight
-        return FALSE if (nearest >= level if weight > 0 else nearest <= level) else comparison
+        is_ruled_out = float(low[index]) >= level if weight > 0 else float(high[index]) <= level
+        return FALSE if is_ruled_out else comparison
 
     return replace(region, rest=mapped(region.rest, decided))

@@ -76,7 +76,7 @@ class Specification:
 
     @cached_property
     def input_type(self) -> str:
-        """The coarsest."""
+        """The coarsest of the inputs' element types."""
         return min(tensor.element_type for tensor in self._sides["X"])
 
     @property
@@ -85,7 +85,7 @@ class Specification:
         return bool(self.networks[1:] or self.products or self.networks[0].of_kind("hidden", "initialized"))
 
     def count(self, side: str) -> int:
-        """Of declared elements."""
+        """The number of declared elements of X or of Y."""
         return sum(math.prod(tensor.shape) for tensor in self._sides[side])
 
     @property

@@ -43,6 +43,7 @@ class ByOffsets:
             else:
                 points = (self.offsets.original(witness.inputs.ravel().astype(float), pull) for pull in _PULLS)
                 found = list(map(judge.confirm, points))
-            if any(found):
-                return next(filter(None, found))
+            for confirmed in found:
+                if confirmed:
+                    return confirmed
         return None

@@ -20,7 +20,7 @@ from relucid.spec.specification import Declared, DeclaredNetwork, Specification,
 
 
 @dataclass(frozen=True, eq=False)
-class Model:
+class LoadedModel:
     """A loaded network whose outputs are its own, then the tensors `hidden`, then its initialized inputs."""
 
     network: Network
@@ -55,7 +55,7 @@ class Model:
 
 
 def _check(tensor: Declared, sample: Array) -> None:
-    """Dimensions of one do not count: they change no element's place."""
+    """Refuse a declaration that the model does not match. Axes of length 1 do not count."""
     if sample.squeeze().shape != tuple(length for length in tensor.shape if length != 1):
         raise InputError(f"{tensor.name} is declared {list(tensor.shape)}, but is {list(sample.shape)} in the model")
     if tensor.element_type not in ("real", sample.dtype.name):

@@ -46,10 +46,8 @@ class Certifying(Decision):
 
     @staticmethod
     def of(job: Decision, claim: Claim, claim_in: Callable[[Any], Claim], files: dict[str, bytes]) -> Certifying:
-        job.query.journal, job.query.helpers = (
-            ProofJournal(claim, job.query.budget),
-            HelperPool(),
-        )  # other processes keep no notes
+        job.query.journal = ProofJournal(claim, job.query.budget)
+        job.query.helpers = HelperPool()  # other processes keep no notes
         basis = job.network, job.query, job.strategy, job.on_progress, job.regions, job.wording
         return Certifying(*basis, claim, claim_in, files)
 
