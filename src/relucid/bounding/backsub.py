@@ -132,7 +132,7 @@ class Bounds(Intervals):
 
     def tighten(self, node: int, elements: Indices, budget: Budget) -> None:
         """Narrow the intervals of some elements of a node, in place."""
-        density = self._density(node, elements, budget)
+        density = self._density(node, elements)
         for some in self.chunks(node, elements, density):
             budget.check()
             signs = _both_signs(self.graph.sizes[node], some, is_sparse=density < 1)
@@ -140,7 +140,7 @@ class Bounds(Intervals):
             self.low[node][some] = np.maximum(self.low[node][some], lower)
             self.high[node][some] = np.minimum(self.high[node][some], -negated_upper)
 
-    def _density(self, node: int, elements: Indices, budget: Budget) -> float:
+    def _density(self, node: int, elements: Indices) -> float:
         """The share of the inputs that these elements see, if it pays to keep their coefficients sparse; else 1.
 
         On a large image each sees a small patch, so full columns would make the time grow with the area squared.
@@ -150,8 +150,7 @@ class Bounds(Intervals):
             return 1.0
         trial = _both_signs(self.graph.sizes[node], elements[:: len(elements) // 4 + 1], is_sparse=False)
         share = max(np.mean(self.linear_bound(node, trial)[0] != 0), 1e-3)
-        entries = sum(op.size * op.fan_in for each, op in self.graph.affine() if each.id <= node)
-        return float(share) if share < _SPARSE_SHARE and budget.fits(64 * entries) else 1.0
+        return float(share) if share < _SPARSE_SHARE else 1.0
 
     def _add_step(self, node: Node) -> None:
         self.underflow += TINY * float(self.magnitude(node.id).sum())

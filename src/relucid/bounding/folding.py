@@ -240,7 +240,7 @@ class FoldedNetwork:
     def _through(self, term: Term, source: int) -> Sums:
         """One term of an affine operator. Its `error` leaves out the rounding of this step, which `affine` adds."""
         linear = term.map
-        if getattr(linear, "is_diagonal", False):
+        if linear.is_diagonal:
             sums = self._sums[source]
             return _image(term, sums, sums.rows, sums.variables, sums.values * linear.weights[sums.rows])
         if self._has_room_to_list(linear):

@@ -106,7 +106,7 @@ class _Lattice(NamedTuple):
 def _is_uniform_scaling(op: Affine) -> bool:
     """Whether it multiplies all elements by one float64 number, and adds one to them all."""
     (first, *others), bias = op.terms, op.bias
-    if others or not getattr(first.map, "is_diagonal", False):
+    if others or not first.map.is_diagonal:
         return False
     return all(each.error is None and np.ptp(each.value) == 0 for each in (first.weights, bias))
 
