@@ -17,8 +17,8 @@ import relucid
 from relucid import InputError, X, Y, all_of, any_of, box
 from relucid.api.checking import claim_of
 from relucid.api.options import Options
-from relucid.checker.arithmetic import _least_of_pool
 from relucid.checker.claim import Rejected
+from relucid.checker.pieces import least_of_pool
 from relucid.checker.rules import Checker, whole_query
 from relucid.cli import run as command
 from relucid.core.budget import Budget
@@ -144,7 +144,7 @@ def test_a_pool_is_minimised_exactly():
         a, p = random.integers(-4, 5), random.integers(-4, 5, 3)
         points = map(np.array, itertools.product(*map(range, low, high + 1)))
         values = [a * z.max() - p @ z for z in points if (z[may_win] == z.max()).any()]
-        assert _least_of_pool(np.array(a), p, low, high, may_win) == min(values, default=0)
+        assert least_of_pool(np.array(a), p, low, high, may_win) == min(values, default=0)
 
 
 def test_every_option_needs_its_case():

@@ -13,15 +13,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from fractions import Fraction
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from relucid.checker.claim import Claim, entries
+from relucid.checker.claim import Claim, entries, pieces_of
+from relucid.checker.pieces import activated, corners, least_of_activation, least_of_pool, onto_source, piece_at
 from relucid.core.arrays import Array, Floats, Indices, Mask
 from relucid.core.rounding import EPSILON, TINY, Rounding, as_fractions, lower_or_unknown
 from relucid.graph.graph import INPUT, Node
-from relucid.ops import Affine, Maximum, PiecewiseLinear
+from relucid.ops import Affine, Maximum, Piecewise
 
 VARIANTS = 4  # of the lines below activations: the best at the middle, and the first, the overall and the last chord
 _LARGEST_CHARGE = 1e280  # below this, no term that it pays for has overflowed
@@ -46,8 +48,10 @@ class Cases:
 
     @staticmethod
     def join(parts: list[Cases]) -> Cases:
+        if len(parts) == 1:
+            return parts[0]
         tables = ([getattr(part, each.name) for part in parts] for each in fields(Cases))
-        return Cases(*map(np.concatenate, tables)) if parts[1:] else parts[0]
+        return Cases(*map(np.concatenate, tables))
 
     def singly(self) -> Iterator[Cases]:
         return (self.take(slice(row, row + 1)) for row in range(len(self)))
@@ -69,52 +73,14 @@ class Plane(NamedTuple):
     slopes: Floats  # [case, argument]
     offsets: Floats  # [case, unit]
 
+    def reshaped(self, shape: tuple[int, int]) -> Plane:
+        return Plane(self.slopes.reshape(shape), self.offsets.reshape(shape))
+
     def times(self, a: Floats, rows: Indices) -> tuple[Floats, Floats]:
-        """Coefficients on the arguments, and a constant."""
+        """The planes of these rows times `a`, [row, unit], as coefficients on the arguments and a constant."""
         p, group = self.slopes.take(rows, axis=0), self.slopes.shape[1] // a.shape[1]
         p *= a if group == 1 else np.repeat(a, group, axis=1)
         return p, np.vecdot(a, self.offsets.take(rows, axis=0))
-
-
-def _like(numbers: tuple[float, ...], x: Array) -> Array:
-    return as_fractions(np.array(numbers)) if x.dtype == object else np.array(numbers)
-
-
-def _piece(op: PiecewiseLinear, x: Array) -> Indices:
-    """At a breakpoint, the one that begins there."""
-    return sum((x >= point for point in _like(op.breakpoints, x)), np.zeros(x.shape, np.intp))
-
-
-def activated(op: PiecewiseLinear, x: Array) -> Array:
-    piece = _piece(op, x)
-    return _like(op.slopes, x).take(piece) * x + _like(op.intercepts, x).take(piece)
-
-
-def _corners(op: PiecewiseLinear, low: Array, high: Array) -> Array:
-    """Along a new first axis, the points between which the function is linear."""
-    return np.array([low, *(np.minimum(np.maximum(low, point), high) for point in _like(op.breakpoints, low)), high])
-
-
-def _least_of_activation(op: PiecewiseLinear, a: Array, p: Array, low: Array, high: Array) -> Array:
-    """The least of a f(z) - p z."""
-    x = _corners(op, low, high)
-    return (a * activated(op, x) - p * x).min(axis=0)
-
-
-def _least_of_pool(a: Array, p: Array, low: Array, high: Array, may_win: Mask) -> Array:
-    """The least of a max(z) - p.z, with the candidates along the last axis.
-
-    With a given winner at the value t, the others lie below t and are independent. The least is piecewise linear in
-    t, and bends only at their upper ends.
-    """
-    floor = low.max(axis=-1, keepdims=True)
-    t = np.maximum(np.concatenate([floor, high], axis=-1), floor)[..., None]  # [..., t, candidate]
-    p, low, high = p[..., None, :], low[..., None, :], high[..., None, :]
-    losing = np.minimum(-p * low, -p * np.minimum(high, t))
-    values = losing.sum(axis=-1, keepdims=True) - losing + (a[..., None, None] - p) * t
-    is_possible = may_win[..., None, :] & (t <= high)
-    least = np.where(is_possible, values, np.inf).min(axis=(-2, -1))
-    return np.where(is_possible.any(axis=(-2, -1)), least, 0)  # an impossible case allows any bound
 
 
 class Enclosure:
@@ -140,57 +106,69 @@ class Enclosure:
 
     def add(self, node: Node) -> None:
         """Relax the next node, and narrow its intervals to what those of its sources give."""
-        if isinstance(node.op, Affine):
-            low, high = self._affine(node, node.op)
-        elif isinstance(node.op, Maximum):
-            low, high = self._pool(node, node.op)
+        if affine := node.op.as_affine:
+            low, high = self._affine(node, affine)
+        elif pool := node.op.as_maximum:
+            low, high = self._pool(node, pool)
         else:
-            assert isinstance(node.op, PiecewiseLinear)
-            low, high = self._activation(node, node.op)
+            low, high = self._activation(node, pieces_of(node))
         self.cases.narrow((slice(None), self.claim.spans[node.id]), lower_or_unknown(low), -lower_or_unknown(-high))
         self.underflow += TINY * self.size(node.id).sum(axis=1)
 
     def _affine(self, node: Node, op: Affine) -> tuple[Floats, Floats]:
         centre: Any = op.bias.value
         radius: Any = 0.0
-        summed, inexact, largest, run = np.abs(op.bias.value), op.bias.radius, np.zeros(1), op.execution
+        summed = np.abs(op.bias.value)  # the sizes of all terms
+        inexact = op.bias.radius  # what the rounding of the constants can add
+        largest, run = np.zeros(1), op.execution
         for block, source in zip(self.claim.blocks[node.id], node.sources, strict=True):
             (low, high), size = self.ends(source), self.size(source)
             centre = centre + (low / 2 + high / 2) @ block.weights.T
             radius = radius + (high / 2 - low / 2) @ block.sizes.T
             summed, largest = summed + size @ block.sizes.T, np.maximum(largest, size.max(axis=1, keepdims=True))
-            inexact = inexact if block.errors is None else inexact + size @ block.errors.T
+            if block.errors is not None:
+                inexact = inexact + size @ block.errors.T
         runtime = run.relative * (summed + inexact) + run.absolute + run.underflow * largest
         noise = (inexact + runtime + self.gamma * summed) * (1 + self.gamma) + TINY
         self.noise[node.id] = noise = np.where(summed + noise < run.largest, noise, np.inf)
         return centre - (radius + noise), centre + (radius + noise)
 
-    def _activation(self, node: Node, op: PiecewiseLinear) -> tuple[Floats, Floats]:
+    def _activation(self, node: Node, op: Piecewise) -> tuple[Floats, Floats]:
         low, high = map(np.ravel, self.ends(node.sources[0]))
-        steepest, tallest, shape = max(map(abs, op.slopes)), max(map(abs, op.intercepts)), (-1, node.size)
+        steepest, tallest = max(map(abs, op.slopes)), max(map(abs, op.intercepts))
         noise = self.gamma * (steepest * (np.maximum(np.abs(low), np.abs(high)) + TINY) + tallest) + TINY
-        piece = _piece(op, low)
+
+        # Within one piece, both lines are that piece.
+        piece = piece_at(op, low)
         slope, intercept = np.take(op.slopes, piece), np.take(op.intercepts, piece)
-        least, most = (pick(slope * low, slope * high) + intercept for pick in (np.minimum, np.maximum))
+        least = np.minimum(slope * low, slope * high) + intercept
+        most = np.maximum(slope * low, slope * high) + intercept
         lower = Plane(np.tile(slope, (self.variants, 1)), np.tile(intercept - noise, (self.variants, 1)))
         upper = Plane(slope, intercept + noise)
+
         # Where the interval has a bend, each line has the slope of some chord, and is moved out until it is valid.
         bent = np.flatnonzero(high > np.take([*op.breakpoints, np.inf], piece))
-        x = _corners(op, low[bent], high[bent])
-        y, (left, right) = activated(op, x), _pairs(len(x))
-        chords = np.fmin(np.fmax((y[right] - y[left]) / (x[right] - x[left]), min(op.slopes)), max(op.slopes))
-        gaps, each = y - chords[:, None] * x, np.arange(len(bent))
-        below, above = gaps.min(axis=1) - noise[bent], gaps.max(axis=1) + noise[bent]
-        middle = chords * (x[0] + _OFF_CENTRE * (x[-1] - x[0]))
-        top = (above + middle).argmin(axis=0)
-        upper.slopes[bent], upper.offsets[bent] = chords[top, each], above[top, each]
-        for slopes, offsets, bottom in zip(*lower, [(below + middle).argmax(axis=0), 0, len(x) - 2, -1], strict=False):
-            slopes[bent], offsets[bent] = chords[bottom, each], below[bottom, each]
-        self.planes[node.id] = Plane(*(t.reshape(shape) for t in lower)), Plane(*(t.reshape(shape) for t in upper))
+        x = corners(op, low[bent], high[bent])  # [corner, bent unit]
+        y = activated(op, x)
         least[bent], most[bent] = y.min(axis=0), y.max(axis=0)
-        least, most, self.noise[node.id] = least.reshape(shape), most.reshape(shape), (noise := noise.reshape(shape))
+        left, right = map(list, zip(*combinations(range(len(x)), 2), strict=True))
+        chords = np.fmin(np.fmax((y[right] - y[left]) / (x[right] - x[left]), min(op.slopes)), max(op.slopes))
+        gaps = y - chords[:, None] * x  # [chord, corner, bent unit]
+        below, above = gaps.min(axis=1) - noise[bent], gaps.max(axis=1) + noise[bent]
+        middle, units = chords * (x[0] + _OFF_CENTRE * (x[-1] - x[0])), np.arange(len(bent))
+        top = (above + middle).argmin(axis=0)
+        upper.slopes[bent], upper.offsets[bent] = chords[top, units], above[top, units]
+        best, first, overall, last = (below + middle).argmax(axis=0), 0, len(x) - 2, -1
+        for variant, chord in enumerate([best, first, overall, last][: self.variants]):
+            lower.slopes[variant, bent], lower.offsets[variant, bent] = chords[chord, units], below[chord, units]
+
+        shape = (-1, node.size)
+        self.planes[node.id] = lower.reshaped(shape), upper.reshaped(shape)
+        self.noise[node.id] = noise.reshape(shape)
         is_exact = all(s == 0 or (abs(s) == 1 and c == 0) for s, c in zip(op.slopes, op.intercepts, strict=True))
-        return (least, most) if is_exact else (least - noise, most + noise)
+        if not is_exact:
+            least, most = least - noise, most + noise
+        return least.reshape(shape), most.reshape(shape)
 
     def _pool(self, node: Node, op: Maximum) -> tuple[Floats, Floats]:
         """Below lies the likeliest winner. Above, max(z) <= t + sum relu(z - t), and each ReLU is below its chord."""
@@ -223,21 +201,26 @@ class Enclosure:
         total = -self.underflow[owners]
         for node in reversed(claim.graph.nodes):
             a = pending.pop(node.id, None)
-            if a is None or (node.id in claim.graph.nodes[-1].sources and not a.any()):
+            feeds_the_margins = node.id in claim.graph.nodes[-1].sources  # often with no coefficient at all
+            if a is None or (feeds_the_margins and not a.any()):
                 continue
-            if isinstance(node.op, Affine):
-                total += a @ node.op.bias.value - np.vecdot(np.abs(a), self.noise[node.id].take(owners, axis=0))
+            if affine := node.op.as_affine:
+                total += a @ affine.bias.value - np.vecdot(np.abs(a), self.noise[node.id].take(owners, axis=0))
                 parts = [a @ block.weights for block in claim.blocks[node.id]]
             else:
-                (lower, upper), positive = self.planes[node.id], np.maximum(a, 0)
-                (p, below), (others, above) = lower.times(positive, rows), upper.times(a - positive, owners)
+                lower, upper = self.planes[node.id]
+                positive = np.maximum(a, 0)
+                p, below = lower.times(positive, rows)
+                others, above = upper.times(a - positive, owners)
                 p += others
                 if stated is None:
                     total += below + above
                 else:
-                    p = np.where(np.isnan(own := stated[:, claim.arguments[node.id]]), p, own)
+                    own = stated[:, claim.arguments[node.id]]
+                    p = np.where(np.isnan(own), p, own)
                     total += self._remainder(node, a, p)
-                parts = [_onto_source(node.op, p) if isinstance(node.op, Maximum) else p]
+                pool = node.op.as_maximum
+                parts = [onto_source(pool, p) if pool else p]
             for source, part in zip(node.sources, parts, strict=True):
                 pending[source] = pending[source] + part if source in pending else part
         a = pending[INPUT] if INPUT in pending else np.zeros((len(rows), claim.graph.input_size))
@@ -245,18 +228,19 @@ class Enclosure:
 
     def _remainder(self, node: Node, a: Floats, p: Floats) -> Floats:
         """The least of a.y - p.z over a nonlinear node."""
-        if isinstance(node.op, Maximum):
-            p = p.reshape(len(p), *node.op.groups.shape)
-            least = _least_of_pool(a, p, *self.candidates(node, node.op))
+        if pool := node.op.as_maximum:
+            p = p.reshape(len(p), *pool.groups.shape)
+            least = least_of_pool(a, p, *self.candidates(node, pool))
             charge = (np.abs(a) + np.abs(p).sum(axis=2)) * self.noise[node.id]
         else:
-            assert isinstance(node.op, PiecewiseLinear)
-            least = _least_of_activation(node.op, a, p, *self.ends(node.sources[0]))
+            least = least_of_activation(pieces_of(node), a, p, *self.ends(node.sources[0]))
             charge = np.abs(a) * self.noise[node.id] + self.gamma * np.abs(p) * self.size(node.sources[0])
         return np.where(charge < _LARGEST_CHARGE, least - charge, -np.inf).sum(axis=1)
 
     def least(self, pending: dict[int, Floats], owners: Indices, stated: Floats | None = None) -> Floats:
-        (a, total), (low, high) = self.pull(pending, owners, stated), self.ends(INPUT)
+        """The least value on the inputs' box of what `pull` gives, for each row."""
+        a, total = self.pull(pending, owners, stated)
+        low, high = self.ends(INPUT)
         return total + np.minimum(a * low[owners], a * high[owners]).sum(axis=1)
 
     def exact_least(self, multipliers: Array) -> Fraction:
@@ -265,23 +249,24 @@ class Enclosure:
         total = _exact_least_of_sum(-a, self.cases.low[0], self.cases.high[0])
         for node in reversed(claim.graph.nodes):
             own, source = a[claim.spans[node.id]], a[claim.spans[node.sources[0]]]
-            if isinstance(node.op, Affine):
-                total += self._exact_affine(node, node.op, own, a) if own.any() else 0
+            if affine := node.op.as_affine:
+                if own.any():
+                    total += self._exact_affine(node, affine, own, a)
                 continue
             p = multipliers[claim.arguments[node.id]].reshape(node.size, -1)
             used = np.flatnonzero((own != 0) | (p != 0).any(axis=1))
-            if isinstance(node.op, Maximum):
-                low, high, may_win = (part[0, used] for part in self.candidates(node, node.op))
-                total += _least_of_pool(own[used], p[used], as_fractions(low), as_fractions(high), may_win).sum()
-                np.add.at(source, node.op.groups[used], p[used])
+            if pool := node.op.as_maximum:
+                low, high, may_win = (part[0, used] for part in self.candidates(node, pool))
+                total += least_of_pool(own[used], p[used], as_fractions(low), as_fractions(high), may_win).sum()
+                np.add.at(source, pool.groups[used], p[used])
             else:
-                assert isinstance(node.op, PiecewiseLinear)
                 low, high = (as_fractions(end[0, used]) for end in self.ends(node.sources[0]))
-                total += _least_of_activation(node.op, own[used], p[used, 0], low, high).sum()
+                total += least_of_activation(pieces_of(node), own[used], p[used, 0], low, high).sum()
                 source[used] += p[used, 0]
         return total + _exact_least_of_sum(a[claim.inputs], *(end[0] for end in self.ends(INPUT)))
 
     def _exact_affine(self, node: Node, op: Affine, own: Array, a: Array) -> Fraction:
+        """Pass the node's `own` coefficients on to its sources' places in `a`, and return the constant."""
         used = np.flatnonzero(own)
         for term, source in zip(op.terms, node.sources, strict=True):
             rows, columns, weights = entries(term, term.weights.exact)
@@ -295,17 +280,7 @@ def _exact_least_of_sum(a: Array, low: Floats, high: Floats) -> Fraction:
     return sum((a[i] * Fraction((low if a[i] > 0 else high)[i]) for i in np.flatnonzero(a)), Fraction(0))
 
 
-def _pairs(count: int) -> tuple[list[int], list[int]]:
-    return [i for i in range(count) for _ in range(i + 1, count)], [
-        j for i in range(count) for j in range(i + 1, count)
-    ]
-
-
-def _onto_source(op: Maximum, p: Floats) -> Array:
-    cells = np.arange(len(p))[:, None] * op.source_size + op.groups.ravel()
-    return np.bincount(cells.ravel(), p.ravel(), len(p) * op.source_size).reshape(len(p), -1)
-
-
 def gamma_of(claim: Claim) -> float:
+    """The relative allowance for rounding, as the top of this file explains it."""
     longest = sum(int(block.longest_sum) for blocks in claim.blocks.values() for block in blocks)
     return 4 * (claim.slot_count + longest + 16) * EPSILON

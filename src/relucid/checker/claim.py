@@ -15,7 +15,7 @@ from relucid.core.errors import InputError
 from relucid.core.rounding import Reals, round_up
 from relucid.graph.graph import INPUT, Node
 from relucid.graph.network import Network
-from relucid.ops import Affine, Maximum, PiecewiseLinear
+from relucid.ops import Affine, Maximum, Piecewise
 from relucid.ops.affine import Term
 from relucid.spec.formula import Comparison, Junction, Property
 
@@ -114,15 +114,16 @@ class Claim:
     def _add(self, node: Node) -> None:
         start = next(reversed(self.spans.values())).stop
         self.spans[node.id] = slice(start, start + node.size)
-        if isinstance(node.op, Affine) and not self.network.runs_quantized:
-            self.blocks[node.id] = list(map(Block, node.op.terms))
-        elif isinstance(node.op, PiecewiseLinear | Maximum):
-            count = node.op.groups.size if isinstance(node.op, Maximum) else node.size
-            self.arguments[node.id] = slice(self.slot_count, self.slot_count + count)
-            self.slot_count += count
-        else:
+        if self.network.runs_quantized or not node.op.is_piecewise_linear or not node.op.is_continuous:
             kind = "is quantized" if self.network.runs_quantized else "has smooth activations, products or jumps"
             raise InputError(f"a certificate needs a piecewise-linear network, and this one {kind}")
+        if affine := node.op.as_affine:
+            self.blocks[node.id] = list(map(Block, affine.terms))
+            return
+        pool = node.op.as_maximum
+        count = pool.groups.size if pool else node.size
+        self.arguments[node.id] = slice(self.slot_count, self.slot_count + count)
+        self.slot_count += count
 
     @cached_property
     def limits(self) -> dict[int, tuple[int, bool, float]]:
@@ -132,7 +133,8 @@ class Claim:
             if len(comparison.terms) == 1 and comparison.on_inputs:
                 (((_, index), weight),) = comparison.terms
                 reach = comparison.limit if abs(weight) == 1 else comparison.limit / abs(weight)
-                if reach.numerator.bit_length() - reach.denominator.bit_length() < 1023:
+                fits_a_float = reach.numerator.bit_length() - reach.denominator.bit_length() < 1023
+                if fits_a_float:
                     limits[margin] = index, weight > 0, round_up(reach) if weight > 0 else -round_up(reach)
         return limits
 
@@ -142,7 +144,7 @@ class Claim:
 
     @cached_property
     def pools(self) -> list[tuple[Node, Maximum]]:
-        return [(node, node.op) for node in self.graph.nodes if isinstance(node.op, Maximum)]
+        return [(node, pool) for node in self.graph.nodes if (pool := node.op.as_maximum)]
 
     def network_hash(self) -> str:
         """Of the graph as it was read, so it covers weights that are kept in other files."""
@@ -166,9 +168,17 @@ class Claim:
 
 
 def _constants(node: Node) -> Iterator[Any]:
-    if isinstance(node.op, Affine):
-        yield from (node.op.bias.value, *(term.map.listed_weights for term in node.op.terms))
-    elif isinstance(node.op, Maximum):
-        yield node.op.groups
-    elif isinstance(node.op, PiecewiseLinear):
-        yield from (node.op.breakpoints, node.op.slopes, node.op.intercepts)
+    if affine := node.op.as_affine:
+        yield affine.bias.value
+        yield from (term.map.listed_weights for term in affine.terms)
+    elif pool := node.op.as_maximum:
+        yield pool.groups
+    elif (pieces := node.op.as_pieces) and pieces.is_continuous:
+        yield from (pieces.breakpoints, pieces.slopes, pieces.intercepts)
+
+
+def pieces_of(node: Node) -> Piecewise:
+    """The operator of a node that is neither affine nor a pool."""
+    pieces = node.op.as_pieces
+    assert pieces  # a Claim takes no other network
+    return pieces

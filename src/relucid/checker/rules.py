@@ -12,13 +12,12 @@ from functools import cache
 import numpy as np
 
 from relucid.checker.arithmetic import VARIANTS, Cases, Enclosure, gamma_of
-from relucid.checker.claim import Claim, Clause, Rejected
+from relucid.checker.claim import Claim, Clause, Rejected, pieces_of
 from relucid.core.arrays import Floats, Indices, Mask
 from relucid.core.budget import Budget
 from relucid.core.rounding import TINY, lower_or_unknown
 from relucid.formats.certificate import Kind, Proof
 from relucid.graph.graph import INPUT, Node
-from relucid.ops import Maximum, PiecewiseLinear
 
 _BATCH_CELLS, _CHUNK_CELLS = 2**18, 2**14
 _BYTES_PER_CELL = 64
@@ -40,13 +39,18 @@ def assuming(claim: Claim, cases: Cases, clause: Clause) -> Cases:
     cases = cases.take(np.zeros(1, np.intp))
     cases.narrow((0, claim.margins.start + clause.margins), -np.inf, 0.0)
     for index, is_upper, limit in filter(None, map(claim.limits.get, clause.margins.tolist())):
-        ends, pick = (cases.high, min) if is_upper else (cases.low, max)
-        ends[0, index] = pick(ends[0, index], limit)
+        if is_upper:
+            cases.high[0, index] = min(cases.high[0, index], limit)
+        else:
+            cases.low[0, index] = max(cases.low[0, index], limit)
     return cases
 
 
 class Checker:
-    """`caution` multiplies the allowance for rounding, so that a writer leaves room for other orders of summing."""
+    """Follows a proof of a claim, and raises Rejected unless it leaves no case.
+
+    `caution` multiplies the allowance for rounding, so that a writer leaves room for other orders of summing.
+    """
 
     def __init__(self, claim: Claim, proof: Proof, budget: Budget, caution: float = 1.0) -> None:
         self.claim, self.proof, self.budget, self.gamma = claim, proof, budget, caution * gamma_of(claim)
@@ -84,8 +88,10 @@ class Checker:
                     stack += (self._lemmas(clause, one) for one in cases.singly())
                 elif kind == Kind.BOUND:
                     stack.append(self._bound(clause, cases))
+                elif kind == Kind.SPLIT:
+                    stack.append(self._split(cases))
                 else:
-                    stack.append(self._split(cases) if kind == Kind.SPLIT else self._split_pool(cases))
+                    stack.append(self._split_pool(cases))
 
     def _batches(self, clause: Clause, stack: list[Cases]) -> Iterator[tuple[int, Cases]]:
         """Use up a stack that grows meanwhile. A batch has steps of one kind. Only empty cases are dropped."""
@@ -101,7 +107,8 @@ class Checker:
                 continue
             kind, most = int(kinds[is_left].min()), 2 * self._batch
             if kind == Kind.BOUND:
-                self.budget.require(_BYTES_PER_CELL * (cells := len(self._to_bound(clause)) * self.claim.inputs.stop))
+                cells = len(self._to_bound(clause)) * self.claim.inputs.stop
+                self.budget.require(_BYTES_PER_CELL * cells)
                 most = 2 * _BATCH_CELLS // (self._width + cells) + 1
             is_taken = is_left & (kinds == kind)
             is_taken &= np.cumsum(is_taken) <= most
@@ -155,7 +162,7 @@ class Checker:
         least = np.full(count, np.inf)
         for at in range(0, count, self._batch):
             own = np.arange(at, min(at + self._batch, count))
-            copies = case.take(0 * own)
+            copies = case.take(np.zeros_like(own))
             copies.step[:], copies.aim[:] = first + own, own
             for _, leaves, bounds in self._leaves(clause, copies, (elements, signs)):
                 np.minimum.at(least, leaves.aim, bounds)
@@ -221,7 +228,8 @@ class Checker:
             if node.id in claim.arguments and node.sources[0] not in tight:
                 self._tighten(relaxation, node)
             relaxation.add(node)
-            if node.sources == (INPUT,) or (isinstance(node.op, PiecewiseLinear) and node.sources[0] in tight):
+            activates_a_tight_node = node.op.as_pieces and node.sources[0] in tight
+            if node.sources == (INPUT,) or activates_a_tight_node:
                 tight.add(node.id)
         if len(margins):
             self._clip_inputs(relaxation, clause, margins, rounds)
@@ -229,6 +237,7 @@ class Checker:
         return cases
 
     def _chunks(self, node: int, elements: Indices, signs: Floats) -> Iterator[tuple[slice, dict[int, Floats]]]:
+        """Rows of coefficients that each pick one of the node's elements with a sign, a few at a time."""
         size = max(_CHUNK_CELLS // max(self.claim.graph.sizes.values()), _LEAST_CHUNK)
         for at in range(0, len(elements), size):
             self.budget.check()
@@ -239,15 +248,17 @@ class Checker:
 
     def _tighten(self, relaxation: Enclosure, node: Node) -> None:
         """Bound the arguments whose phases are open by back-substitution."""
-        (source,), (low, high) = node.sources, relaxation.ends(node.sources[0])
+        (source,) = node.sources
+        low, high = relaxation.ends(source)
         is_open = np.zeros(low.shape, bool)
-        if isinstance(node.op, Maximum):
-            lows, highs, may_win = relaxation.candidates(node, node.op)
+        if pool := node.op.as_maximum:
+            lows, highs, may_win = relaxation.candidates(node, pool)
             rivals = may_win & (highs > lows.max(axis=2, keepdims=True))
             rows, units, places = np.nonzero(rivals & (rivals.sum(axis=2, keepdims=True) > 1))
-            is_open[rows, node.op.groups[units, places]] = True
-        for point in node.op.breakpoints if isinstance(node.op, PiecewiseLinear) else ():
-            is_open |= (low < point) & (point < high)
+            is_open[rows, pool.groups[units, places]] = True
+        else:
+            for point in pieces_of(node).breakpoints:
+                is_open |= (low < point) & (point < high)
         rows, elements = (np.repeat(each, 2) for each in np.nonzero(is_open))
         least = np.empty(len(rows))
         for own, pending in self._chunks(source, elements, np.tile([1.0, -1.0], len(rows) // 2)):
@@ -255,6 +266,7 @@ class Checker:
         relaxation.cases.narrow((rows[::2], self.claim.spans[source].start + elements[::2]), least[::2], -least[1::2])
 
     def _clip_inputs(self, relaxation: Enclosure, clause: Clause, margins: Indices, rounds: int) -> None:
+        """Bound the margins by planes in the inputs, and shrink each box to where those planes allow the clause."""
         cases, last = relaxation.cases, self.claim.graph.last
         shape = len(margins), relaxation.variants, len(cases)
         rows, elements = np.tile(np.arange(shape[1] * shape[2]), shape[0]), np.repeat(margins, shape[1] * shape[2])
@@ -281,7 +293,8 @@ class _Planes:
     def _nonzero(self, clause: Clause) -> tuple[Floats, Floats, tuple[Indices, ...]]:
         own = np.flatnonzero(np.isin(self._margins, clause.margins))
         slopes, constants = (table[own].reshape(-1, *table.shape[2:]) for table in (self._slopes, self._constants))
-        return slopes[cells := np.nonzero(slopes != 0)], constants, cells
+        cells = np.nonzero(slopes != 0)
+        return slopes[cells], constants, cells
 
     def clipped(self, clause: Clause, low: Floats, high: Floats) -> tuple[Floats, Floats]:
         """For each case, a box around the points of this box at which the clause can hold."""

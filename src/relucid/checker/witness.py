@@ -7,13 +7,13 @@ from fractions import Fraction
 
 import numpy as np
 
-from relucid.checker.arithmetic import Enclosure, activated, gamma_of
-from relucid.checker.claim import Claim, Rejected, entries
+from relucid.checker.arithmetic import Enclosure, gamma_of
+from relucid.checker.claim import Claim, Rejected, entries, pieces_of
+from relucid.checker.pieces import activated
 from relucid.checker.rules import whole_query
 from relucid.core.arrays import Array
 from relucid.core.rounding import round_down, round_up
 from relucid.graph.graph import INPUT
-from relucid.ops import Affine, Maximum, PiecewiseLinear
 from relucid.spec.formula import Property
 
 
@@ -40,7 +40,7 @@ def _met(claim: Claim, margin: int, values: dict[str, Sequence[Fraction]]) -> bo
 
 
 def _met_in_runtime(claim: Claim, point: Sequence[Fraction], element_type: str) -> Array:
-    """Only a pinned input may be rounded on its way to the runtime."""
+    """Which margins onnxruntime meets at the point. Only a pinned input may be rounded on its way there."""
     network = claim.network
     if not network.replay or element_type != network.element_type:
         raise Rejected("the witness is not of the network's type")
@@ -57,7 +57,7 @@ def _met_in_runtime(claim: Claim, point: Sequence[Fraction], element_type: str) 
 
 
 def _holds_over_reals(claim: Claim, point: Sequence[Fraction]) -> bool:
-    """By intervals where they can tell, since rationals are slow."""
+    """Whether the goal holds at the point. Intervals are tried first, since rationals are slow."""
     case = whole_query(claim)
     case.low[:], case.high[:] = -np.inf, np.inf
     case.low[0, claim.inputs], case.high[0, claim.inputs] = list(map(round_down, point)), list(map(round_up, point))
@@ -77,14 +77,13 @@ def _holds_over_reals(claim: Claim, point: Sequence[Fraction]) -> bool:
 def _exact_margins(claim: Claim, point: Sequence[Fraction]) -> Array:
     values = {INPUT: np.array(point, object)}
     for node in claim.graph.nodes:
-        if isinstance(node.op, Affine):
-            values[node.id] = node.op.bias.exact.copy()
-            for term, source in zip(node.op.terms, node.sources, strict=True):
+        if affine := node.op.as_affine:
+            values[node.id] = affine.bias.exact.copy()
+            for term, source in zip(affine.terms, node.sources, strict=True):
                 rows, columns, weights = entries(term, term.weights.exact)
                 np.add.at(values[node.id], rows, weights * values[source][columns])
-        elif isinstance(node.op, Maximum):
-            values[node.id] = values[node.sources[0]][node.op.groups].max(axis=1)
+        elif pool := node.op.as_maximum:
+            values[node.id] = values[node.sources[0]][pool.groups].max(axis=1)
         else:
-            assert isinstance(node.op, PiecewiseLinear)
-            values[node.id] = activated(node.op, values[node.sources[0]])
+            values[node.id] = activated(pieces_of(node), values[node.sources[0]])
     return values[claim.graph.last]
