@@ -247,6 +247,13 @@ def test_pairs_of_two_activations():
     )
 
 
+@pytest.mark.parametrize("options", [{"attack": False}, {"domain": "backsub"}, {"engine": "star"}], ids=str)
+def test_a_violation_that_saturation_hides_is_found_as_written(tmp_path, options):
+    model = quantized_by_onnxruntime(tmp_path, chain([1, 4], dense([[0.1, 0.1, 1, 1]])))
+    result = relucid.verify(model, box([0, 0, 0.9, 0.9], [0.1, 0.1, 1, 1]) & (Y[0] >= 1.4), **options)
+    assert result.verdict == "sat" and "as written" in result.witness.replays
+
+
 def test_a_resize_of_codes(tmp_path):
     resize = node("Resize", "", np.array([1.0, 1, 2, 2]), mode="nearest")
     original = chain([1, 1, 3, 3], node("Conv", np.ones((1, 1, 2, 2))), resize, node("Conv", np.ones((1, 1, 2, 2))))

@@ -118,7 +118,7 @@ def test_every_domain_holds_onnxruntime(name, unspelt):
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("engine", ["auto", "branch"])
+@pytest.mark.parametrize("engine", ["auto", "branch", "bisect"])
 def test_a_planted_violation_is_never_proved_away(name, engine, unspelt):
     low = np.random.default_rng(2).normal(size=6).astype(np.float32)
     corners = low + np.float32(0.02) * np.array(list(itertools.product((0, 1), repeat=6)), np.float32)

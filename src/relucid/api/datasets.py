@@ -24,7 +24,7 @@ from relucid.core.result import Result, no_truth_value
 from relucid.core.summaries import generalised, tally
 from relucid.formats.samples import Samples
 from relucid.graph.network import Network
-from relucid.search.engines import SOME_INPUTS
+from relucid.search.heuristics import SOME_INPUTS
 from relucid.spec.classes import Classes, Label
 from relucid.spec.classifier import Neighbourhood
 from relucid.spec.formula import Number

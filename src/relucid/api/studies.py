@@ -29,7 +29,7 @@ from relucid.graph.network import Network
 from relucid.reduction.data import Data, rows_of
 from relucid.reduction.methods import ReduceOptions, Settings
 from relucid.reduction.reducer import Reducer
-from relucid.search.engines import SOME_INPUTS
+from relucid.search.heuristics import SOME_INPUTS
 from relucid.spec.classes import Label
 from relucid.studies.findings import Score, boundary, reasons, scores
 from relucid.studies.model_store import ModelStore

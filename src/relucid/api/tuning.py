@@ -33,7 +33,7 @@ from relucid.graph.network import Network
 from relucid.reduction.data import Data, rows_of
 from relucid.reduction.methods import Settings
 from relucid.reduction.reducer import Reducer
-from relucid.search.engines import SOME_INPUTS
+from relucid.search.heuristics import SOME_INPUTS
 from relucid.spec.classes import Classes
 from relucid.studies import charts
 from relucid.studies.pages import page

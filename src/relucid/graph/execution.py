@@ -28,9 +28,13 @@ Default: TypeAlias = Literal["own", "real", "vnnlib 1.0"]
 
 
 def _rounding(element_type: str, roundings: int, leeway: float = 1.0, largest_weight: float = 0.0) -> Rounding:
-    """A runtime may compute the sum `leeway` times too large or too small, and put that right afterwards."""
+    """The error of a sum with so many roundings in this type.
+
+    A runtime may compute the sum `leeway` times too large or too small, and put that right afterwards.
+    """
     limits = np.finfo(element_type)
-    total, underflow = roundings * float(limits.eps) / 2, 2 * roundings * float(limits.tiny) * leeway
+    total = roundings * float(limits.eps) / 2
+    underflow = 2 * roundings * float(limits.tiny) * leeway
     relative = total / (1 - total) if total < 0.5 else math.inf
     # An average is summed before it is divided.
     largest = float(limits.max) / leeway / roundings if largest_weight * leeway < float(limits.max) else 0.0
@@ -38,17 +42,17 @@ def _rounding(element_type: str, roundings: int, leeway: float = 1.0, largest_we
 
 
 def _weight_sizes(op: Affine) -> tuple[float, float]:
-    """The least that is not zero, and the greatest."""
+    """The least size of a weight that is not zero, and the greatest."""
     sizes = [np.abs(term.weights.value) for term in op.terms]
-    return min(float(size.min(initial=1, where=size > 0)) for size in sizes), max(
-        float(size.max(initial=0)) for size in sizes
-    )
+    least = min(float(size.min(initial=1, where=size > 0)) for size in sizes)
+    return least, max(float(size.max(initial=0)) for size in sizes)
 
 
 def _leeways(graph: Graph) -> dict[int, float]:
-    """Runtimes move a scaling past the affine nodes next to it, or fold it into their weights.
+    """For each node that a scaling can pass, the greatest factor by which a runtime's value of it may differ.
 
-    A product of two tensors is linear in each, so a scaling can pass that too, and the squares that spell it.
+    Runtimes move a scaling past the affine nodes next to it, or fold it into their weights. A product of two tensors
+    is linear in each, so a scaling can pass that too, and the squares that spell it.
     """
     degrees = {node.id: 2 if node.op == SQUARE else node.op.scaling_degree for node in graph.nodes}
     passable = {node.id: node for node in graph.nodes if degrees[node.id]}
@@ -68,7 +72,8 @@ def _leeways(graph: Graph) -> dict[int, float]:
 def _rounded_copy(builder: GraphBuilder, source: int, rounding: Rounding) -> int:
     positions = np.arange(builder.sizes[source])
     elements = Elements(np.full(len(positions), source), positions)
-    copy, _ = elements.combine(positions, Reals.of(np.ones(len(positions))), Reals.of(0.0 * positions), builder.sizes)
+    ones, zeros = Reals.of(np.ones(len(positions))), Reals.of(np.zeros(len(positions)))
+    copy, _ = elements.combine(positions, ones, zeros, builder.sizes)
     return builder.add(replace(copy, execution=rounding), source, shape=builder.shapes[source])
 
 
@@ -104,11 +109,13 @@ def in_arithmetic(network: Network, arithmetic: str | None, default: Default, ro
         rounds_inputs: The runtime may be given an input that was rounded out of the region.
     """
     check_arithmetic(network, arithmetic)
-    if network.arithmetic == "real":
-        network = with_small_operators_spelt(network)
-    if network.arithmetic != "real" or network.replay is None:  # the first has been settled by a query's types
+    if network.arithmetic != "real":  # a query's types have settled it
         return network
-    arithmetic = arithmetic or ("real" if default == "real" else None)
+    network = with_small_operators_spelt(network)
+    if network.replay is None:
+        return network
+    if arithmetic is None and default == "real":
+        arithmetic = "real"
     if arithmetic == "as-written" and network.runs_quantized:
         plain = network.with_exact_sums or replace(network, optimised=None, uncovered="")
         plain = replace(plain, replay=plain.replay_as_written, replay_as_written=None)
@@ -136,7 +143,8 @@ def as_executed(network: Network, rounds_inputs: bool = False) -> Network:
 
 def _with_rounding(network: Network, rounds_inputs: bool) -> Network:
     element_type, leeways = network.precision, _leeways(network.graph)
-    sources, terms = {node.id: node.sources for node in network.graph.nodes}, dict[int, int]()
+    sources = {node.id: node.sources for node in network.graph.nodes}
+    terms: dict[int, int] = {}  # of the longest sum that can end in each node
 
     def rounded(builder: GraphBuilder, node: Node) -> int:
         def rounding(roundings: int, largest_weight: float = 0.0) -> Rounding:

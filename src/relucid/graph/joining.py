@@ -19,8 +19,10 @@ from relucid.ops.equality import are_equal
 
 
 def _has_one_result(op: Operator) -> bool:
-    """Two models may round one operator differently, for instance if only one of them has it fused with the next."""
-    return affine.execution == Rounding() if (affine := op.as_affine) else op.is_continuous
+    """Whether equal operators give equal values in two models. Rounding may differ, as when only one is fused."""
+    if affine := op.as_affine:
+        return affine.execution == Rounding()
+    return op.is_continuous
 
 
 def _replay_all(networks: Sequence[Network], feeds: Sequence[Indices]) -> Callable[[Array], Array]:
@@ -51,10 +53,11 @@ def as_one_network(networks: Sequence[Network], feeds: Sequence[Indices], size: 
 
 
 def _joined(networks: Sequence[Network], feeds: Sequence[Indices], size: int) -> Network:
-    builder, readers = GraphBuilder((size,)), defaultdict[tuple[int, ...], list[Node]](list)
+    builder = GraphBuilder((size,))
     inputs = Elements(np.full(size, INPUT), np.arange(size))
-
-    is_chain, added = any(feed.max() >= size for feed in feeds), dict[int, dict[str, Elements]]()
+    is_chain = any(feed.max() >= size for feed in feeds)  # one network reads another's outputs
+    readers: dict[tuple[int, ...], list[Node]] = defaultdict(list)  # the nodes that have these sources
+    added: dict[int, dict[str, Elements]] = {}  # the variables of each network so far
 
     def already_there(builder: GraphBuilder, node: Node) -> int | None:
         for each in readers[node.sources]:

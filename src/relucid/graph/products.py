@@ -44,10 +44,8 @@ class _SquaresOfProduct(Affine):
 
     def enclose(self, sources: Sequence[Interval], noise: Floats | None) -> Interval:
         assert noise is not None
-        (low, high), (least, most) = (
-            self.interval(sources, noise),
-            self.product.enclose(sources[-2:], self._product_noise(sources, noise)),
-        )
+        low, high = self.interval(sources, noise)
+        least, most = self.product.enclose(sources[-2:], self._product_noise(sources, noise))
         return np.maximum(low, least), np.minimum(high, most)
 
     def _product_noise(self, sources: Sequence[Interval], noise: Floats) -> Floats:
@@ -78,10 +76,11 @@ def add_products(builder: GraphBuilder, left: Elements, right: Elements, rows: I
     differences, ones = count + np.arange(len(mixed)), np.ones(len(mixed), np.intp)
     terms = Elements.concatenate([left, right.take(mixed), left.take(mixed), right.take(mixed)])
     units = np.concatenate([np.arange(count), mixed, differences, differences])
-    signs, sides = np.concatenate([np.ones(count), ones, ones, -ones]), np.concatenate([is_mixed, -ones, ones, -ones])
+    signs = np.concatenate([np.ones(count), ones, ones, -ones])
+    sides = np.concatenate([is_mixed, -ones, ones, -ones])
     weights = np.ones(count + len(mixed))
     weights[mixed], weights[differences] = 0.25, -0.25
-    op, sources = terms.combine(units, Reals.of(signs), Reals.of(0 * np.abs(weights)), builder.sizes)
+    op, sources = terms.combine(units, Reals.of(signs), Reals.of(np.zeros(len(weights))), builder.sizes)
     arguments = _Arguments(op.terms, op.bias, sides=tuple(sides[terms.nodes == source] for source in sources))
     node = builder.add(SQUARE, builder.add(arguments, *sources))
     squares, zero = Elements(np.full(len(weights), node), np.arange(len(weights))), Reals.of(np.zeros(size))
@@ -95,13 +94,11 @@ def balanced(graph: Graph, low: Floats, high: Floats) -> Graph:
     if not any(isinstance(node.op, _Arguments) for node in graph.nodes):
         return graph
     shares = np.random.default_rng(0).random((len(low), _SAMPLES))
-    values, intervals = (
-        graph.evaluate(low[:, None] * (1 - shares) + high[:, None] * shares),
-        propagate(graph, low, high),
-    )
+    values = graph.evaluate(low[:, None] * (1 - shares) + high[:, None] * shares)
+    intervals = propagate(graph, low, high)
 
     def widths(source: int, rounding: float) -> Floats:
-        """Intervals are far too wide in a deep network. Rounding counts too, as it grows with the squares."""
+        """How much each element varies on the samples, as intervals are far too wide; and its rounding counts too."""
         seen = np.ptp(values[source], axis=1)
         width = np.where(seen > 0, seen, intervals.high[source] - intervals.low[source])
         return width + 4 * math.sqrt(rounding) * np.abs(values[source]).max(axis=1)

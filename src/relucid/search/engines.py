@@ -27,7 +27,6 @@ from relucid.spec.regions import Region
 if TYPE_CHECKING:
     from relucid.domains.choice import DomainChoice
 
-SOME_INPUTS = heuristics.SOME_INPUTS
 _WAY_OUT = (
     "To prove it of the graph alone, use --arithmetic as-written; to prove it of onnxruntime, quantize the model again,"
     " with unsigned weights and with that part left in float"
@@ -40,13 +39,16 @@ class Strategy:
     attack: bool = True
     domain: DomainChoice | None = None  # answers alone, in place of the engine and the attack
 
-    def search(self, context: Context, covers_fused: bool = True) -> Search:
-        """Without `covers_fused`, another search answers for onnxruntime's optimised graph."""
-        yield from checked(context, self._search(context), covers_fused)
-        if cause := context.judge.network.uncovered:
-            if self.attack and not self.domain:
-                yield from hunt(context)
-            raise Undecided(f"{cause}. {_WAY_OUT}")
+    def search(self, context: Context, left_out: str | None = None) -> Search:
+        """`left_out` is FUSED or AS_WRITTEN if another search answers for that execution of a quantized model."""
+        search = checked(context, self._search(context), left_out)
+        if not (cause := context.judge.network.uncovered):
+            yield from search
+            return
+        yield from _for_at_most(min(heuristics.SECONDS_ON_UNCOVERED_GRAPH, context.budget.remaining / 2), search)
+        if self.attack and not self.domain:
+            yield from hunt(context)
+        raise Undecided(f"{cause}. {_WAY_OUT}")
 
     def _search(self, context: Context) -> Search:
         if (problem := with_integers(context.problem, context.query.is_minimising)) is not context.problem:
@@ -55,7 +57,7 @@ class Strategy:
             if not self.domain:
                 context.offer(context.centre)
                 if self.attack:
-                    yield from _for_a_moment(attack(context))
+                    yield from _for_at_most(heuristics.ATTACK_SECONDS_WITHOUT_PROOF, attack(context))
             raise Undecided(cause)
         if self.domain:
             yield from _by_domain(context, self.domain)
@@ -183,8 +185,8 @@ def _why_no_proof(context: Context) -> str | None:
     return None
 
 
-def _for_a_moment(search: Search) -> Search:
-    until = time.monotonic() + heuristics.ATTACK_SECONDS_WITHOUT_PROOF
+def _for_at_most(seconds: float, search: Search) -> Search:
+    until = time.monotonic() + seconds
     with closing(search):
         for step in search:
             if time.monotonic() > until:

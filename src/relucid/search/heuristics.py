@@ -26,6 +26,7 @@ ATTACK_HALF_LIFE = 0.5  # most witnesses come early or not at all
 MOST_FADING = 6  # the attack keeps a sixth of its weight, for the witnesses that come late
 ATTACK_TURNS_BEFORE_MILP = 300  # HiGHS runs on a thread of its own and cannot take turns, so the attack goes first
 ATTACK_SECONDS_WITHOUT_PROOF = 0.5  # where nothing can be proved, `unknown` should come soon
+SECONDS_ON_UNCOVERED_GRAPH = 5.0  # likewise, but this graph is near the runtime's, so the provers find witnesses too
 FIRST_STALL_REVIEW = 2.0  # seconds; progress over a shorter time says little
 STALLED_SHARE = 0.7  # an engine has stalled if doubling its time leaves this much of what was open
 STALLED_SLOWDOWN = 5  # it then gets so many times less time, but may yet recover

@@ -20,10 +20,10 @@ from relucid.search.attack.gradients import gradients
 from relucid.search.context import Context, Doubt, Search
 
 
-def checked(context: Context, search: Search, covers_fused: bool = True) -> Search:
+def checked(context: Context, search: Search, left_out: str | None = None) -> Search:
     """`search`, and then the runtime on the region's centre and on the best points that were seen.
 
-    Without `covers_fused`, another search answers for onnxruntime's optimised graph.
+    `left_out` is FUSED or AS_WRITTEN if another search answers for that execution.
     """
     network, query = context.judge.network, context.query
     is_only_about_reals = network.replay is None or (network.arithmetic == "real" and network.is_declared)
@@ -36,10 +36,12 @@ def checked(context: Context, search: Search, covers_fused: bool = True) -> Sear
             search = _until_hopeless(context, search)
         yield from search
         for point in _suspects(context):
-            if not covers_fused or network.uncovered:
-                context.offer(point)
-            elif not query.witness and context.judge.confirm(point):
+            witness = context.judge.confirm(point)
+            was_disproved = witness and witness.replays != (left_out,) and not network.uncovered
+            if was_disproved and not query.witness:
                 raise Contradiction
+            if witness:
+                context.offer(point)
 
 
 def _until_hopeless(context: Context, search: Search) -> Search:
@@ -106,19 +108,16 @@ def hunt(context: Context) -> Search:
     judge, random = context.judge, np.random.default_rng(0)
     low, high = (end[:, None] for end in context.problem.box.outer)
     points = np.column_stack([*context.near_misses, *context.best_points, context.centre])
-    values, until = (
-        judge.runtime.least_values(points),
-        time.monotonic() + min(heuristics.HUNT_SECONDS, context.budget.remaining / 2),
-    )
+    values = judge.runtime.least_values(points)
+    until = time.monotonic() + min(heuristics.HUNT_SECONDS, context.budget.remaining / 2)
     for _ in range(heuristics.HUNT_ROUNDS):
         kept = values.argsort(kind="stable")[: heuristics.HUNT_BATCH // 4]
         if values[kept[0]] <= 0:
             context.offer(points[:, kept[0]])
         if context.query.witness or time.monotonic() > until:
             return
-        moves = random.standard_normal(
-            (len(low), heuristics.HUNT_BATCH)
-        ) * heuristics.HUNT_SMALLEST_MOVE ** random.random(heuristics.HUNT_BATCH)
+        moves = random.standard_normal((len(low), heuristics.HUNT_BATCH))
+        moves *= heuristics.HUNT_SMALLEST_MOVE ** random.random(heuristics.HUNT_BATCH)
         moved = np.clip(points[:, random.choice(kept, heuristics.HUNT_BATCH)] + (high - low) * moves, low, high)
         points, values = np.hstack([moved, points[:, kept]]), np.append(judge.runtime.least_values(moved), values[kept])
         context.count("runtime tries", heuristics.HUNT_BATCH)

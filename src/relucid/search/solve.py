@@ -67,8 +67,8 @@ class Job:
         own, *optimised = Context.of_each_execution(self.network, region, query)
         if not optimised:
             return self.strategy.search(own)
-        as_written = _until_witness(self.strategy.search(own, covers_fused=False), query)
-        return each_of([self.strategy.search(optimised[0]), as_written], 2)
+        as_written = _until_witness(self.strategy.search(own, left_out=FUSED), query)
+        return each_of([self.strategy.search(optimised[0], left_out=AS_WRITTEN), as_written], 2)
 
     def search_of_all(self, regions: list[Region], query: Query) -> Search:
         possible = [region for region in regions if region.rest is not FALSE]
@@ -120,6 +120,8 @@ class Decision(Job):
     def stopped(self) -> Result:
         if self._holds_over_reals or self._doubt:
             return self._undecided(self._doubt or "time ran out")
+        if self.network.uncovered:
+            return self._undecided(self.network.uncovered)
         return self._without_witness("timed-out", f"{self.wording.unknown}: time ran out.")
 
     def _search(self) -> Search:

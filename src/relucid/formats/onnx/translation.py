@@ -1,7 +1,6 @@
 """Walk an ONNX graph, apply each node's import rule, and so build the network."""
 
 import math
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,7 +20,6 @@ from relucid.formats.onnx.runtime import kernel_of, run_node
 from relucid.formats.onnx.values import (
     Call,
     Constant,
-    Kernel,
     Tensor,
     TensorBuilder,
     Value,
@@ -59,67 +57,122 @@ def translate(model: onnx.ModelProto, budget: Budget, follows_kernels: bool = Tr
     """With `follows_kernels`, integer operators compute what they do on this processor, and not exact sums."""
     if not model.graph.output:
         raise InputError("not an ONNX model with an output")
-    weights = {tensor.name for tensor in model.graph.initializer}
-    ports = [port for port in model.graph.input if port.name not in weights]
-    varying = _refuse_unsupported(model, {port.name for port in ports})
-    values: dict[str, Value] = {}
-    integers, code_types = IntegerUse(values), dict[str, dict[int, np.dtype[Any]]]()
-    for tensor in model.graph.initializer:
-        with located(f"weight {quoted(tensor.name)}"):
-            values[tensor.name] = Constant(read_array(tensor))
-    has_gelu = any(node.op_type in ("Erf", "Tanh") for node in model.graph.node)
-    if has_gelu:
-        values |= {name: _reaching_gelu_constant(value) for name, value in values.items()}
-    dtype, shapes = _element_type(ports), {port.name: _input_shape(port) for port in ports}
-    input_shape = _joint_shape(list(shapes.values()))
-    checked_size(input_shape)
-    builder = TensorBuilder(input_shape, dtype)
-    start = 0
-    for name, shape in shapes.items():
-        values[name] = Tensor(INPUT, start + builder.whole(INPUT, shape).index)
-        start += math.prod(shape)
-    types = dict.fromkeys(shapes, dtype)
+    walk = _Walk(model, follows_kernels)
     with np.errstate(all="ignore"):
         for position, node in enumerate(model.graph.node):
             budget.check()
             with located(_describe(node, position)):
-                if not varying.isdisjoint(node.input):
-                    integers.check(node)
-                operands = node.input[::-1] if node.op_type == "Where" else node.input  # its condition comes first
-                builder.dtype = next((types[name] for name in operands if name in types), dtype)
-                count = len(builder.nodes)
-                own_types = integers.code_types(node)
-                code_types |= dict.fromkeys(node.output[:1], own_types)
-                kernel = partial(kernel_of, node, model) if follows_kernels else None
-                converted = _convert(node, values, types, builder, model, own_types, kernel)
-                results = dict(zip(node.output, converted, strict=False))
-            if has_gelu and node.op_type == "Constant":
-                results = {name: _reaching_gelu_constant(value) for name, value in results.items()}
-            values |= results
-            types |= {name: builder.dtype for name, result in results.items() if isinstance(result, Tensor)}
-            if len(builder.nodes) > count and builder.dtype.kind == "f":
-                builder.float_types.add(builder.dtype.name)
-    masks = {name for node in model.graph.node if node.op_type == "Dropout" for name in node.output[1:]}
-    computed = [port.name for port in model.graph.output if port.name not in masks]
-    for name in computed:
-        integers.check_output(name)
-    outputs = [_output(builder, values, name) for name in computed]
-    inputs = Tensor(INPUT, np.arange(builder.sizes[INPUT]))
-    variables = {"X": elements_of(inputs), "Y": Elements.concatenate([elements_of(output) for output in outputs])}
-    joint_shapes = input_shape, _joint_shape([output.shape for output in outputs])
-    coarsest = min(builder.float_types, key=FLOAT_TYPES.index, default=None)
-    network = Network(builder.build(), variables, *joint_shapes, dtype.name, computes_in=coarsest)
-    stands_for_reals = not (builder.excess_arguments or network.graph.has_dynamic_steps)
-    network = replace(network, uncovered=builder.uncovered, stands_for_reals=stands_for_reals)
-    if network.is_quantized and {dtype.name, *builder.float_types} != {"float32"}:
-        raise InputError("a quantized model must take float32, and compute in no other float type")
-    if len(outputs) == 1 and (behind := builder.scores_behind.get(outputs[0].node)) and builder.is_whole(outputs[0]):
-        network = replace(network, variables=variables | {"scores": elements_of(behind[0])}, after_scores=behind[1])
-    excess = (
-        Elements.concatenate(list(map(elements_of, builder.excess_arguments))) if builder.excess_arguments else None
-    )
-    samples = {name: np.broadcast_to(np.zeros((), kind), values[name].shape) for name, kind in types.items()}
-    return Translation(network, shapes, computed, excess, code_types, samples)
+                walk.add(node)
+    return walk.finish()
+
+
+class _Walk:
+    """What is known of the names in an ONNX graph, up to some node."""
+
+    def __init__(self, model: onnx.ModelProto, follows_kernels: bool) -> None:
+        self.model, self.follows_kernels = model, follows_kernels
+        weights = {tensor.name for tensor in model.graph.initializer}
+        ports = [port for port in model.graph.input if port.name not in weights]
+        self.varying = _refuse_unsupported(model, {port.name for port in ports})
+        self.may_have_gelu = any(node.op_type in ("Erf", "Tanh") for node in model.graph.node)
+        self.values: dict[str, Value] = {}
+        for tensor in model.graph.initializer:
+            with located(f"weight {quoted(tensor.name)}"):
+                self.values[tensor.name] = self._literal(Constant(read_array(tensor)))
+        self.integers = IntegerUse(self.values)
+        self.code_types: dict[str, dict[int, np.dtype[Any]]] = {}
+
+        self.input_type = _element_type(ports)
+        self.input_shapes = {port.name: _input_shape(port) for port in ports}
+        joint_shape = _joint_shape(list(self.input_shapes.values()))
+        checked_size(joint_shape)
+        self.builder = TensorBuilder(joint_shape, self.input_type)
+        self.types = dict.fromkeys(self.input_shapes, self.input_type)  # of the tensors that vary
+        start = 0
+        for name, shape in self.input_shapes.items():
+            self.values[name] = Tensor(INPUT, start + self.builder.whole(INPUT, shape).index)
+            start += math.prod(shape)
+
+    def _literal(self, value: Value) -> Value:
+        return _reaching_gelu_constant(value) if self.may_have_gelu else value
+
+    def add(self, node: onnx.NodeProto) -> None:
+        builder, nodes_before = self.builder, len(self.builder.nodes)
+        if not self.varying.isdisjoint(node.input):
+            self.integers.check(node)
+        operands = node.input[::-1] if node.op_type == "Where" else node.input  # its condition comes first
+        builder.dtype = next((self.types[name] for name in operands if name in self.types), self.input_type)
+        for name, result in zip(node.output, self._convert(node), strict=False):
+            self.values[name] = self._literal(result) if node.op_type == "Constant" else result
+            if isinstance(result, Tensor):
+                self.types[name] = builder.dtype
+        if len(builder.nodes) > nodes_before and builder.dtype.kind == "f":
+            builder.float_types.add(builder.dtype.name)
+
+    def _convert(self, node: onnx.NodeProto) -> list[Value]:
+        model, types = self.model, self.types
+        code_types = self.integers.code_types(node)
+        self.code_types |= dict.fromkeys(node.output[:1], code_types)
+        kernel = partial(kernel_of, node, model) if self.follows_kernels else None
+        inputs = [_lookup(self.values, name) if name else None for name in node.input]
+        try:
+            opset = max((each.version for each in model.opset_import if each.domain in _STANDARD_DOMAINS), default=0)
+            attributes = {each.name: _attribute(each) for each in node.attribute}
+            call = Call(self.builder, inputs, attributes, len(node.output), opset, code_types, kernel)
+            if node.op_type == "CastLike" and node.input[1] in types:
+                call.attributes["to"] = onnx.helper.np_dtype_to_tensor_dtype(types[node.input[1]])
+            takes_constants = node.op_type in movement.RULES or node.op_type in quantized.ON_CONSTANTS_TOO
+            if not takes_constants and not any(isinstance(value, Tensor) for value in inputs):
+                return list(fold(node, call, model))
+            rule = _RULES_BY_DOMAIN[node.domain][node.op_type]
+            is_whole = any(types[name].kind != "f" for name in node.input if name in types)
+            results = logic.on_whole_numbers(node.op_type, rule, call) if is_whole else rule(call)
+            if node.op_type in _CHECKED_ALONE and isinstance(inputs[0], Tensor):
+                _check_alone(node, call, model)
+        except InputError:
+            raise
+        except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:  # NumPy checks shapes
+            raise InputError(f"its inputs or attributes are invalid: {error}") from None
+        return results if isinstance(results, list) else [results]
+
+    def finish(self) -> Translation:
+        graph, builder = self.model.graph, self.builder
+        masks = {name for node in graph.node if node.op_type == "Dropout" for name in node.output[1:]}
+        names = [port.name for port in graph.output if port.name not in masks]
+        for name in names:
+            self.integers.check_output(name)
+        network = self._network([_output(builder, self.values, name) for name in names])
+        excess = None
+        if builder.excess_arguments:
+            excess = Elements.concatenate([elements_of(each) for each in builder.excess_arguments])
+        samples = {
+            name: np.broadcast_to(np.zeros((), dtype), self.values[name].shape) for name, dtype in self.types.items()
+        }
+        return Translation(network, self.input_shapes, names, excess, self.code_types, samples)
+
+    def _network(self, outputs: list[Tensor]) -> Network:
+        builder = self.builder
+        graph = builder.build()
+        inputs = Tensor(INPUT, np.arange(builder.sizes[INPUT]))
+        variables = {"X": elements_of(inputs), "Y": Elements.concatenate([elements_of(each) for each in outputs])}
+        after_scores = ""
+        if len(outputs) == 1 and outputs[0].node in builder.scores_behind and builder.is_whole(outputs[0]):
+            scores, after_scores = builder.scores_behind[outputs[0].node]
+            variables["scores"] = elements_of(scores)
+        network = Network(
+            graph,
+            variables,
+            graph.input_shape,
+            _joint_shape([output.shape for output in outputs]),
+            self.input_type.name,
+            computes_in=min(builder.float_types, key=FLOAT_TYPES.index, default=None),
+            after_scores=after_scores,
+            uncovered=builder.uncovered,
+            stands_for_reals=not (builder.excess_arguments or graph.has_dynamic_steps),
+        )
+        if network.is_quantized and {self.input_type.name, *builder.float_types} != {"float32"}:
+            raise InputError("a quantized model must take float32, and compute in no other float type")
+        return network
 
 
 def _reaching_gelu_constant(value: Value) -> Value:
@@ -170,7 +223,8 @@ def _refuse_unsupported(model: onnx.ModelProto, varying: set[str]) -> set[str]:
             if node.op_type not in _RULES_BY_DOMAIN.get(node.domain, ()):
                 missing.setdefault(node.op_type, _describe(node, position))
     if missing:
-        raise InputError(f"unsupported operator{'s' * (len(missing) > 1)}: {', '.join(missing.values())}")
+        noun = "operators" if len(missing) > 1 else "operator"
+        raise InputError(f"unsupported {noun}: {', '.join(missing.values())}")
     return varying
 
 
@@ -197,38 +251,8 @@ def _attribute(attribute: onnx.AttributeProto) -> Any:
     return value.decode() if isinstance(value, bytes) else value
 
 
-def _convert(
-    node: onnx.NodeProto,
-    values: dict[str, Value],
-    types: dict[str, np.dtype[Any]],
-    builder: TensorBuilder,
-    model: onnx.ModelProto,
-    code_types: dict[int, np.dtype[Any]],
-    kernel: Kernel | None,
-) -> list[Value]:
-    inputs = [_lookup(values, name) if name else None for name in node.input]
-    try:
-        opset = max((each.version for each in model.opset_import if each.domain in _STANDARD_DOMAINS), default=0)
-        attributes = {each.name: _attribute(each) for each in node.attribute}
-        call = Call(builder, inputs, attributes, len(node.output), opset, code_types, kernel)
-        if node.op_type == "CastLike" and node.input[1] in types:
-            call.attributes["to"] = onnx.helper.np_dtype_to_tensor_dtype(types[node.input[1]])
-        takes_constants = node.op_type in movement.RULES or node.op_type in quantized.ON_CONSTANTS_TOO
-        if not takes_constants and not any(isinstance(value, Tensor) for value in inputs):
-            return list(fold(node, call, model))
-        rule = _RULES_BY_DOMAIN[node.domain][node.op_type]
-        is_whole = any(types[name].kind != "f" for name in node.input if name in types)
-        results = logic.on_whole_numbers(node.op_type, rule, call) if is_whole else rule(call)
-        if node.op_type in _CHECKED_ALONE and isinstance(inputs[0], Tensor):
-            _check_alone(node, call, model)
-    except InputError:
-        raise
-    except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:  # NumPy checks the shapes
-        raise InputError(f"its inputs or attributes are invalid: {error}") from None
-    return results if isinstance(results, list) else [results]
-
-
 def _check_alone(node: onnx.NodeProto, call: Call, model: onnx.ModelProto) -> None:
+    """Compare this one node with onnxruntime on a random input."""
     if any(isinstance(value, Tensor) for value in call.inputs[1:]):
         return
     # In float32, which onnxruntime has every kernel for.

@@ -104,14 +104,17 @@ class ScaledCodes(NamedTuple):
 
 
 class TensorBuilder(GraphBuilder):
+    """Adds nodes for operations on tensors, and keeps what later import rules need to know about those nodes."""
+
     def __init__(self, input_shape: Shape, dtype: np.dtype[Any]) -> None:
         super().__init__(input_shape)
         self.dtype = dtype  # of the tensors that the ONNX node at hand works on
         self.scores_behind: dict[int, tuple[Tensor, str]] = {}  # for a Softmax or LogSoftmax over one row, and which
         self.float_types: set[str] = set()  # that the model computes in
-        self._never_negative, self._signs_known = set[int](), 0
-        self.means: set[int] = set()
-        self.grids: dict[int, ScaledCodes] = {}
+        self._never_negative: set[int] = set()
+        self._signs_known = 0  # of so many nodes
+        self.means: set[int] = set()  # the nodes that are averages
+        self.grids: dict[int, ScaledCodes] = {}  # the nodes that are multiples of integers
         self.code_ranges: dict[int, tuple[int, int]] = {}  # of the nodes that hold small integers
         self.excess_arguments: list[Tensor] = []  # positive where a pair of products saturates
         self.uncovered = ""  # the first way in which the runtime departs from the graph
@@ -136,6 +139,7 @@ class TensorBuilder(GraphBuilder):
         self.grids[node], self.code_ranges[node] = ScaledCodes(node, 1.0, 0), (least, greatest)
 
     def multiple(self, codes: Tensor, step: float, shift: int) -> Tensor:
+        """`step * (codes + shift)`."""
         if (step, shift) == (1, 0):
             return codes
         scaled = self.scaled_sum([(self.whole(codes.node, self.shapes[codes.node]), Reals.of(step))])
@@ -192,8 +196,11 @@ class TensorBuilder(GraphBuilder):
         return self.move([if_true, if_false], lambda yes, no: np.asarray(np.where(condition, yes, no)))
 
     def linear(self, tensor: Tensor, make_map: Callable[[Array], LinearMap], weights: Reals, shape: Shape) -> Tensor:
+        """The map that `make_map` makes of these weights, applied to the tensor."""
         node, step = self._unscaled(tensor.node)
-        tensor, weights = Tensor(node, tensor.index), weights if step == 1 else weights * Reals.of(step)
+        tensor = Tensor(node, tensor.index)
+        if step != 1:
+            weights *= Reals.of(step)
         term = Term(make_map(weights.value), weights)
         affine = Affine((term,), Reals.of(np.zeros(checked_size(shape))))
         return self.new(shape, affine, self.node_of(tensor))
@@ -213,10 +220,13 @@ class TensorBuilder(GraphBuilder):
 
     def weighted_sum(self, elements: Elements, rows: Indices, weights: Reals, shape: Shape) -> Tensor:
         """A tensor whose element `rows[k]` sums `weights[k]` times scalar k."""
-        for scaled in self.grids.keys() & set(np.unique(elements.nodes).tolist()) if self.grids else ():
-            (node, step), is_own = self._unscaled(scaled), elements.nodes == scaled
+        on_grids = self.grids.keys() & set(np.unique(elements.nodes).tolist()) if self.grids else set()
+        for scaled in on_grids:  # the sum reads the codes themselves
+            node, step = self._unscaled(scaled)
+            is_own = elements.nodes == scaled
             elements = Elements(np.where(is_own, node, elements.nodes), elements.positions)
-            weights = weights if step == 1 else weights * Reals.of(np.where(is_own, step, 1))
+            if step != 1:
+                weights *= Reals.of(np.where(is_own, step, 1))
         affine, sources = elements.combine(rows, weights, Reals.of(np.zeros(checked_size(shape))), self.sizes)
         return self.new(shape, affine, *sources)
 
@@ -231,7 +241,7 @@ class TensorBuilder(GraphBuilder):
         return self.weighted_sum(Elements.concatenate(views), rows, weights, shape)
 
     def products(self, left: Tensor, right: Tensor) -> Tensor:
-        """Elementwise, with broadcasting."""
+        """The elementwise product of two tensors, with broadcasting."""
         shape = np.broadcast_shapes(left.shape, right.shape)
         checked_size(shape)
         left, right = (Tensor(each.node, np.broadcast_to(each.index, shape)) for each in (left, right))
@@ -241,7 +251,7 @@ class TensorBuilder(GraphBuilder):
         return self.matrix_products(left, right, shape)
 
     def matrix_products(self, left: Tensor, right: Tensor, shape: Shape) -> Tensor:
-        """Of [stack, row, term] and [stack, term, column]."""
+        """The products of matrices [stack, row, term] and [stack, term, column]."""
         return self.new(shape, Product(self.view_of(left), self.view_of(right)), left.node, right.node)
 
     def shifted(self, tensor: Tensor, offset: Reals) -> Tensor:
@@ -284,7 +294,7 @@ class TensorBuilder(GraphBuilder):
         return self.maximum(Maximum(groups, self.sizes[candidates.node]), candidates.node, candidates.shape[:-1])
 
     def maximum(self, op: Maximum, node: int, shape: Shape) -> Tensor:
-        """Of a multiple of codes, it is taken on the codes."""
+        """A pool on a node. If that node is a multiple of codes, the pool is taken on the codes."""
         grid = self.grids.get(node)
         source = grid.codes if grid else node
         result = self.new(shape, op, source)

@@ -49,6 +49,8 @@ class Bracketing(Job, ABC):
         return self._bracket("converged", "")
 
     def stopped(self) -> Bracket:
+        if self.network.uncovered:
+            return self._bracket("unknown", f" The search gave up: {self.network.uncovered}.")
         return self._bracket("timed-out", " Time ran out before the bracket closed.")
 
     def _bracket(self, verdict: BracketVerdict, remark: str) -> Bracket:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from functools import cached_property
 
 import numpy as np
@@ -66,17 +65,4 @@ class InTheRuntime:
     @cached_property
     def box(self) -> tuple[Array, Array] | None:
         """The least and greatest value of each input in the runtime's type, or None if some input has none."""
-        box, dtype = self.problem.box, np.dtype(self.network.element_type)
-        ends = []
-        for outer, inwards in zip(box.outer, (np.inf, -np.inf), strict=True):
-            largest = np.finfo(dtype).max
-            end = np.clip(outer, -largest, largest).astype(dtype)
-            for index in self.problem.free_inputs.tolist():
-                if not box.contains(index, Fraction(float(end[index]))):
-                    end[index] = np.nextafter(end[index], dtype.type(inwards))
-                    if not (np.isfinite(end[index]) and box.contains(index, Fraction(float(end[index])))):
-                        return None
-            ends.append(end)
-        pinned = np.setdiff1d(np.arange(len(box.lower)), self.problem.free_inputs, assume_unique=True)
-        ends[0][pinned] = ends[1][pinned] = np.array([box.lower[index] for index in pinned], dtype=np.float64)
-        return (ends[0], ends[1]) if np.isfinite(ends).all() else None
+        return self.problem.box.in_type(self.network.element_type)
