@@ -204,7 +204,7 @@ class FoldedNetwork:
 
     def _layer(self, sums: Sums, units: OpenUnits | None) -> Layer:
         blocks: dict[int, LayerBlock] = {}
-        owners = np.searchsorted(self.starts, sums.variables, side="right") - 1
+        owners = np.repeat(np.arange(len(self.starts) - 1, dtype=np.int32), np.diff(self.starts))[sums.variables]
         for source in np.flatnonzero(np.bincount(owners)).tolist():
             own, (start, end) = np.flatnonzero(owners == source), self.starts[source : source + 2]
             shape = len(sums.bias), end - start
