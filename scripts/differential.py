@@ -1,4 +1,6 @@
-"""Put seeded random problems to every engine and every domain, and compare the answers with brute force.
+"""Put seeded random problems to every engine and every domain, and compare the answers with the truth.
+
+For piecewise-linear networks that is brute force. With --curves it is a planted violation.
 
 Each seed's outcome is added to a CSV file, so the same command goes on where it stopped. The exit code is 1 if any
 seed in the range has a disagreement. It needs the `test` extra.
@@ -7,6 +9,7 @@ seed in the range has a disagreement. It needs the `test` extra.
 import argparse
 import sys
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import relucid
@@ -14,12 +17,13 @@ from relucid.formats.journal import Journal
 from relucid.parallel.pool import ProcessPool
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-from differential import compare
+import differential
+import differential_curves
 
 
-def outcome(seed: int) -> tuple[int, str, str]:
+def outcome(has_curves: bool, seed: int) -> tuple[int, str, str]:
     try:
-        truth, faults = compare(seed)
+        truth, faults = (differential_curves if has_curves else differential).compare(seed)
     except Exception as error:
         return seed, "failed", " ".join(repr(error).split())
     return seed, truth, "; ".join(faults)
@@ -29,17 +33,19 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("first", type=int, help="the first seed")
     parser.add_argument("stop", type=int, help="the seed after the last")
+    parser.add_argument("--curves", action="store_true", help="networks of curves, products and Softmax")
     parser.add_argument("--processes", type=int, default=1)
-    parser.add_argument("--out", type=Path, default=Path("differential.csv"))
+    parser.add_argument("--out", type=Path, required=True, help="one file for each kind of network")
     arguments = parser.parse_args()
 
     seeds = range(arguments.first, arguments.stop)
     journal = Journal(arguments.out, ("seed", "truth", "disagreements"), "a differential run", "give another --out")
     rows = journal.read(lambda cells: (int(cells["seed"]), cells["truth"], cells["disagreements"]))
     journal.rewrite(rows)
+    left = sorted(set(seeds) - {seed for seed, _, _ in rows})
     relucid.warmup()
     with ProcessPool(arguments.processes, relucid.warmup) as pool:
-        for row in pool.map(outcome, sorted(set(seeds) - {seed for seed, _, _ in rows})):
+        for row in pool.map(partial(outcome, arguments.curves), left):
             journal.append(row)
             rows.append(row)
             if len(rows) % 100 == 0:

@@ -3,6 +3,7 @@
 scripts/differential.py does the same for any number of seeds.
 """
 
+import differential_curves
 import pytest
 from differential import compare
 
@@ -10,3 +11,8 @@ from differential import compare
 @pytest.mark.parametrize("seed", range(72))
 def test_verdict_and_witness_match_phase_enumeration(seed):
     assert compare(seed)[1] == []
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_no_planted_violation_is_proved_away(seed):
+    assert differential_curves.compare(seed)[1] == []

@@ -1,0 +1,84 @@
+"""One random network of curves, products and Softmax, with a planted violation that nothing may prove away.
+
+No brute force decides these, so the truth is an input at which onnxruntime shows the behaviour.
+"""
+
+from contextlib import nullcontext
+from unittest.mock import patch
+
+import numpy as np
+from models import chain, dense, node, run
+
+import relucid
+from relucid import Y, box
+from relucid.core.options import DOMAINS
+from relucid.graph import spelling
+
+_SECONDS = 2  # a time-out is no fault
+_WIDTH = 4
+_CURVES = "Relu", "Sigmoid", "Tanh", "Softplus", "Elu", "Sin", "Cos", "Gelu", "Swish", "Mish", "HardSwish", "Erf"
+
+
+def _block(random, source):
+    """Steps from the tensor named `source` to another of the same shape."""
+
+    def mixed(**options):
+        return dense(random.normal(0, 0.8, (_WIDTH, _WIDTH)), random.normal(size=_WIDTH), source=source, **options)
+
+    square, row = node("Reshape", np.array([2, 2])), node("Reshape", np.array([1, _WIDTH]))
+    other, curve = f"beside {source}", node(random.choice(_CURVES))
+    blocks = [
+        [mixed(), curve],
+        [mixed(), curve, node("Add", source)],
+        [mixed(), node("Tanh"), node("Mul", 3.0), node("Exp")],
+        [mixed(), node("Abs"), node("Add", 0.3), node(random.choice(["Log", "Sqrt", "Reciprocal"]))],
+        [mixed(name=other), mixed(), curve, node("Mul", other)],
+        [mixed(), node("Reshape", np.array([2, 2]), name=other), mixed(), square, node("MatMul", other), row],
+        [mixed(), node(random.choice(["Softmax", "LogSoftmax"]))],
+        [mixed(), node("Reshape", np.array([2, 2]), name=other), node("Softmax"), node("MatMul", other), row],
+        [mixed(), node("LayerNormalization", random.normal(size=_WIDTH), epsilon=0.1)],
+    ]
+    return blocks[random.integers(len(blocks))]
+
+
+def planted(seed):
+    """A model, a region, and onnxruntime's outputs at some of its inputs."""
+    random = np.random.default_rng(seed)
+    size, dtype = int(random.integers(1, 4)), (np.float32, np.float64)[seed % 5 == 0]
+    steps = [dense(random.normal(size=(_WIDTH, size)), name="block 0")]
+    for number in range(random.integers(1, 4)):
+        steps += [*_block(random, f"block {number}"), node("Identity", name=f"block {number + 1}")]
+    model = chain([1, size], *steps, dense(random.normal(size=(2, _WIDTH))), opset=24, dtype=dtype)
+    # In a narrow region the bounds are nearly exact, so that a small mistake in them shows.
+    low = random.normal(size=size).astype(dtype)
+    high = (low + 10 ** random.uniform(-5, 0.5)).astype(dtype)
+    shares = np.vstack([random.integers(0, 2, (16, size)), random.random((48, size))])
+    inputs = np.clip((low + shares * (high - low)).astype(dtype), low, high)
+    outputs = run(model, inputs).astype(float)
+    return model, box(low, high), outputs
+
+
+def _unspelt():
+    return patch.multiple(spelling, _MOST_ELEMENTWISE_PRODUCTS=0, _MOST_MATRIX_PRODUCTS=0, _MOST_SOFTMAX_UNITS=0)
+
+
+def compare(seed):
+    """The true verdict, and a line for each method that is at odds with it."""
+    model, region, outputs = planted(seed)
+    network, faults = relucid.load_network(model), []
+    first, second = outputs[outputs[:, 0].argmax()].tolist()
+    formula = region & (Y[0] >= first) & (Y[1] <= second)
+    with _unspelt() if seed % 2 else nullcontext():
+        for engine in ("auto", "bisect", "branch"):
+            result = relucid.verify(network, formula, engine=engine, attack=False, timeout=_SECONDS)
+            if result.verdict == "unsat":
+                faults.append(f"{engine} says unsat")
+            if result.witness and not result.witness.exact_inputs:
+                shown = run(model, [result.witness.inputs])[0].tolist()
+                if not (shown[0] >= first and shown[1] <= second):
+                    faults.append(f"{engine} gives a false witness")
+        for domain in sorted(set(DOMAINS) - {"exact"}):
+            ranges = relucid.bounds(network, region, domain, timeout=60)
+            if (outputs < ranges.lower).any() or (outputs > ranges.upper).any():
+                faults.append(f"the {domain} domain leaves out an output")
+    return "sat", faults
