@@ -17,7 +17,8 @@ from relucid.domains.walk import merged_phases, unstable_counts
 from relucid.graph.execution import check_ranges, rounds_by_default
 from relucid.graph.graph import Graph
 from relucid.graph.network import Network
-from relucid.search.ranges import Bisector, Cell, attained_least
+from relucid.search.attack.outputs import attained_least
+from relucid.search.ranges import Bisector, Cell
 from relucid.search.solve import ONLY_OVER_THE_REALS, semantics
 from relucid.spec.formula import Property
 from relucid.spec.specification import specification_of

@@ -17,13 +17,10 @@ from relucid.domains.walk import merged_phases
 from relucid.graph.graph import Graph
 from relucid.search import heuristics
 from relucid.search.attack.gradients import FLOOR, input_gradient
-from relucid.search.attack.outputs import attained_least
 from relucid.search.context import Search
 from relucid.search.tree import Division, Expansion, OpenPart, PartQueue, branch_and_bound
 from relucid.spec.problem import Gate
 from relucid.spec.regions import box_halves
-
-__all__ = ["Bisector", "Cell", "attained_least"]
 
 
 @dataclass(eq=False)

@@ -57,7 +57,7 @@ class Judge:
     def confirm(self, point: Floats) -> Witness | None:
         """A witness at or next to `point`, in the network's own number type."""
         network, second_best = self.network, None
-        for witness, exact in self._rounded(point):
+        for witness in self._rounded(point):
             is_shown = network.replay is None or self.runtime.shows(witness)
             if network.arithmetic == "quantized":
                 as_written = self.runtime.as_written(witness)
@@ -65,7 +65,7 @@ class Judge:
                     return replace(witness, replays=(FUSED, AS_WRITTEN) if self.runtime.shows(as_written) else (FUSED,))
                 if self.runtime.shows(as_written):
                     second_best = as_written
-            elif is_shown and (network.arithmetic != "real" or self._reals.goal_holds(exact)):
+            elif is_shown and (network.arithmetic != "real" or self._reals.goal_holds(self._exact(witness))):
                 return witness
             elif is_shown and not network.is_declared:
                 second_best = replace(witness, replays=(BY_ROUNDING,))
@@ -78,7 +78,7 @@ class Judge:
         """
         if not self.network.stands_for_reals:
             return None
-        exact = self._reals.in_region([Fraction(value) for value in point.tolist()])
+        exact = self._reals.near(point)
         if not exact:
             return None
         if (holds := self._reals.goal_holds(exact)) is None:
@@ -87,9 +87,9 @@ class Judge:
 
     def least_unfused(self, point: Floats) -> float:
         """A lower bound on the goal's value at a point, with the graph as written: in float32, and over the reals."""
-        margins = [self.runtime.margins(self.runtime.as_written(witness)) for witness, _ in self._rounded(point)]
+        margins = [self.runtime.margins(self.runtime.as_written(witness)) for witness in self._rounded(point)]
         if self.network.stands_for_reals:
-            exact = self._reals.in_region([Fraction(value) for value in point.tolist()])
+            exact = self._reals.near(point)
             assert exact
             margins.append(self._reals.least_margins(exact))
         values = (self.problem.goal.value(np.array([_down(margin) for margin in own])) for own in margins)
@@ -107,12 +107,13 @@ class Judge:
 
     def measure(self, point: Floats) -> tuple[Witness, float] | None:
         """An input at or next to `point`, and a number that the goal's value there does not exceed."""
-        for witness, exact in self._rounded(point):
+        for witness in self._rounded(point):
             margins = np.full(len(self.problem.comparisons), -np.inf)
             if self.network.replay:
                 margins = np.array([round_up(margin) for margin in self.runtime.margins(witness)])
             if self.network.arithmetic == "real":
-                margins = np.maximum(margins, self._reals.enclosure(exact).high[self.problem.graph.last])
+                enclosure = self._reals.enclosure(self._exact(witness))
+                margins = np.maximum(margins, enclosure.high[self.problem.graph.last])
             value = float(self.problem.goal.value(margins))
             if self.network.optimised:  # with two graphs, the file's own may be the one that goes further
                 as_written = self.runtime.as_written(witness)
@@ -127,8 +128,8 @@ class Judge:
         exact = self._reals.in_region(point)
         return self._reals.witness(exact) if exact and self._reals.goal_holds(exact) else None
 
-    def _rounded(self, point: Floats) -> Iterator[tuple[Witness, tuple[Fraction, ...]]]:
-        """Inputs of the region near `point`: as the network takes them, and as real numbers."""
+    def _rounded(self, point: Floats) -> Iterator[Witness]:
+        """Inputs of the region near `point`, as the network takes them, with their outputs."""
         network, ball = self.network, self.problem.ball
         if not np.isfinite(point).all():
             return
@@ -138,11 +139,16 @@ class Judge:
         for candidate in candidates:
             if network.replay is None:
                 if exact := self._reals.in_region(_decimals(candidate)):
-                    yield self._reals.witness(exact), exact
+                    yield self._reals.witness(exact)
             elif self.runtime.box:
                 inputs = np.clip(candidate.astype(dtype), *self.runtime.box)
-                # The exact point has a pinned input back at its stated value.
-                exact = self._reals.in_region([Fraction(value) for value in inputs.tolist()])
-                if exact and np.isfinite(outputs := network.replay(inputs)).all():
-                    shaped = inputs.reshape(network.input_shape), outputs.reshape(network.output_shape)
-                    yield Witness(*shaped, dtype), exact
+                if ball and not self._reals.near(inputs):
+                    continue
+                if np.isfinite(outputs := network.replay(inputs)).all():
+                    yield Witness(inputs.reshape(network.input_shape), outputs.reshape(network.output_shape), dtype)
+
+    def _exact(self, witness: Witness) -> tuple[Fraction, ...]:
+        """The real input that one of those stands for. It has a pinned input back at its stated value."""
+        exact = witness.exact_inputs or self._reals.near(witness.inputs.ravel())
+        assert exact
+        return exact

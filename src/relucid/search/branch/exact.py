@@ -17,7 +17,6 @@ import numpy as np
 from relucid.bounding.backsub import Bounds
 from relucid.core.arrays import Array, Floats, Indices, Mask
 from relucid.core.errors import Undecided
-from relucid.core.rounding import as_fractions
 from relucid.graph.graph import INPUT, Node
 from relucid.graph.rational import Element, substituted
 from relucid.ops import Maximum, Piecewise
@@ -57,10 +56,8 @@ def between(terms: list[tuple[Element, Fraction]], low: float | Fraction, high: 
 
 def _tangent(ball: Ball, outside: Array) -> Cut:
     """A plane that the ball lies behind, facing a point outside it."""
-    offsets = outside - as_fractions(ball.centre)
-    normal = np.sign(offsets).astype(float) if ball.order == 1 else offsets.astype(float)
-    reach, weights = ball.radius * Fraction(float(ball.dual_norm(normal))), as_fractions(normal)
-    return Cut([((INPUT, i), weight) for i, weight in enumerate(weights)], reach + weights @ as_fractions(ball.centre))
+    weights, limit = ball.exact_plane(outside)
+    return Cut([((INPUT, i), weight) for i, weight in enumerate(weights)], limit)
 
 
 class _ExactNode:

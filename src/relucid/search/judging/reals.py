@@ -37,6 +37,10 @@ class OverTheReals:
         exact = tuple(self.problem.box.nearest(index, value) for index, value in enumerate(point))
         return exact if self.problem.ball is None or self.problem.ball.contains(exact) else None
 
+    def near(self, point: Array) -> tuple[Fraction, ...] | None:
+        """`in_region` for a point of floats."""
+        return self.in_region([Fraction(value) for value in point.tolist()])
+
     def least_values(self, points: Floats) -> Floats:
         """A lower bound on the goal's value at each of these points, [input, point]."""
         return self.problem.goal.value(enclose(self._graph, points, self._noise))
@@ -46,9 +50,8 @@ class OverTheReals:
         low, high = self.enclosure(point).of(self.problem.graph.last)
         if not np.allclose(low, high):
             with suppress(Undecided):
-                return self.problem.graph.evaluate(np.array(point, dtype=object)[:, None])[self.problem.graph.last][
-                    :, 0
-                ]
+                values = self.problem.graph.evaluate(np.array(point, dtype=object)[:, None])
+                return values[self.problem.graph.last][:, 0]
         return low
 
     @cached_property
