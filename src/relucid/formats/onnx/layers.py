@@ -26,7 +26,7 @@ from relucid.ops import Activation, PiecewiseLinear, Power
 from relucid.ops.activation import RELU
 from relucid.ops.maps import Dense
 from relucid.ops.power import SQUARE
-from relucid.ops.smooth import Sigmoid, Tanh
+from relucid.ops.smooth import Exp, Sigmoid, Tanh
 from relucid.ops.views import MatrixProduct
 
 _MOST_LISTED_ENTRIES = 2**14  # of a product or a reduction; up to here, one plain matrix is the quickest
@@ -79,11 +79,9 @@ def _divide(call: Call) -> Value:
 
 
 def _exponential(builder: TensorBuilder, base: Constant, x: Tensor) -> Tensor:
-    """exp(z) is 1 / sigmoid(-z) - 1."""
     if base.computed is not None or (base.reals.value <= 0).any():
         raise InputError("a constant base must be positive, and not the result of rounding")
-    share = builder.activate(builder.scaled_sum([(x, approximate(-np.log(base.reals.value)))]), Sigmoid())
-    return builder.shifted(builder.activate(share, Power(-1.0)), _MINUS_ONE)
+    return builder.activate(builder.scaled_sum([(x, approximate(np.log(base.reals.value)))]), Exp())
 
 
 def _power(call: Call) -> Value:
