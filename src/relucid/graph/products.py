@@ -6,19 +6,19 @@ A runtime multiplies directly. The last node's error term covers that, as its te
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
-from relucid.core.arrays import Floats, Indices
+from relucid.core.arrays import Floats, Indices, Mask
 from relucid.core.rounding import Reals, gamma
 from relucid.graph.graph import Graph, GraphBuilder, Node
 from relucid.graph.intervals import propagate
 from relucid.graph.network import Elements
 from relucid.ops import Affine
-from relucid.ops.affine import Term
+from relucid.ops.affine import AffineStep, Term
 from relucid.ops.maps import Sparse
-from relucid.ops.operator import Interval, magnitude
+from relucid.ops.operator import Interval, LinearBounds, magnitude
 from relucid.ops.power import SQUARE
 from relucid.ops.product import Product
 
@@ -35,9 +35,10 @@ class _Arguments(Affine):
 
 @dataclass(frozen=True, eq=False)
 class _SquaresOfProduct(Affine):
-    """The difference of squares that is `product`. Its last two sources are the factors, which only its intervals read.
+    """The difference of squares that is `product`. Its last two sources are the factors, which only its bounds read.
 
-    Those of the squares alone would not even show that a product of positive factors is positive.
+    The squares are the tighter where the factors are correlated, and they can be split. But alone, they would not even
+    show that a product of positive factors is positive.
     """
 
     product: Product = field(kw_only=True)
@@ -48,18 +49,56 @@ class _SquaresOfProduct(Affine):
         least, most = self.product.enclose(sources[-2:], self._product_noise(sources, noise))
         return np.maximum(low, least), np.minimum(high, most)
 
+    def worth_tightening(self, sources: Sequence[Interval]) -> list[Indices]:
+        return [*super().worth_tightening(sources[:-2]), *self.product.worth_tightening(sources[-2:])]
+
+    def linear_bounds(
+        self, sources: Sequence[Interval], output: Interval, noise: Floats | None, own_rounding: float
+    ) -> LinearBounds:
+        assert noise is not None
+        planes = self.product.linearised(sources[-2:])
+        room = planes.noise([magnitude(factor) for factor in sources[-2:]], own_rounding) + noise
+        gaps = self.spread([_gap_of_square(*source)[:, None] for source in sources])[:, 0]
+        takes_planes = 2 * room < gaps
+        on_planes = AffineStep(planes, np.where(takes_planes, room, 0))
+        return LinearBounds(_TighterOfTwo(self, noise, on_planes, takes_planes), noise)
+
     def _product_noise(self, sources: Sequence[Interval], noise: Floats) -> Floats:
         """The squares' noise covers a runtime's product, but not our own rounding on the factors' whole intervals."""
         sizes = [magnitude(source).reshape(len(source[0]), -1).max(axis=1) for source in sources[-2:]]
         return noise + self.product.noise(sizes, gamma(1))
 
 
-def within_range_of(builder: GraphBuilder, squares: Node, original: Node) -> Node:
-    """The node that ends the spelling of an elementwise product, with that product's intervals too."""
+def _gap_of_square(low: Floats, high: Floats) -> Floats:
+    """About the greatest distance between a square's chord and its tangent, given the range of its values."""
+    width = np.where(low > 0, np.sqrt(np.abs(high)) - np.sqrt(np.abs(low)), 2 * np.sqrt(np.abs(high)))
+    return width * width / 4
+
+
+@dataclass(eq=False)
+class _TighterOfTwo(AffineStep):
+    """Back-substitution takes each element through the squares, or through the product's own planes."""
+
+    planes: AffineStep
+    takes_planes: Mask
+
+    def pull(self, coefficients: Floats) -> tuple[list[Floats], Floats]:
+        if not self.takes_planes.any():
+            return super().pull(coefficients)
+        parts, constant = super().pull(_only_rows(coefficients, ~self.takes_planes))
+        on_factors, more = self.planes.pull(_only_rows(coefficients, self.takes_planes))
+        return [*parts[:-2], *on_factors], constant + more
+
+
+def _only_rows(coefficients: Any, kept: Mask) -> Floats:
+    product = coefficients * kept[:, None]
+    return product if isinstance(product, np.ndarray) else product.tocsc()
+
+
+def with_factors(builder: GraphBuilder, squares: Node, original: Node) -> Node:
+    """The node that ends the spelling of a product, with that product's own bounds too."""
     op, product = squares.op.as_affine, cast(Product, original.op)
     assert op
-    if product.terms > 1:
-        return squares
     nothing, none = Reals.of(np.zeros(0)), np.zeros(0, np.intp)
     factors = (
         Term(Sparse(nothing.value, none, none, op.size, builder.sizes[each]), nothing) for each in original.sources

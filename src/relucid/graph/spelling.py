@@ -18,7 +18,7 @@ from relucid.core.limits import MAX_SPELT_UNITS
 from relucid.core.rounding import Reals
 from relucid.graph.graph import Graph, GraphBuilder, Node
 from relucid.graph.network import Elements, Network
-from relucid.graph.products import add_products, within_range_of
+from relucid.graph.products import add_products, with_factors
 from relucid.graph.rewriting import rewrite_into, rewritten
 from relucid.ops.affine import Term
 from relucid.ops.product import Product
@@ -26,7 +26,7 @@ from relucid.ops.smooth import Sigmoid, Softplus
 from relucid.ops.softmax import LogSumExp, Softmax
 
 # Beyond these, planes give nearly as tight bounds in far less time.
-_MOST_ELEMENTWISE_PRODUCTS, _MOST_MATRIX_PRODUCTS, _MOST_SOFTMAX_UNITS = 2**15, 2**12, 2**12
+_MOST_ELEMENTWISE_PRODUCTS, _MOST_MATRIX_PRODUCTS, _MOST_SOFTMAX_UNITS = 2**15, 2**9, 2**12
 
 
 def with_small_operators_spelt(network: Network) -> Network:
@@ -129,7 +129,7 @@ _SPELLINGS: dict[type, _Spelling] = {
     Product: _Spelling(
         _product,
         lambda op: (op.count, _MOST_ELEMENTWISE_PRODUCTS if op.terms == 1 else _MOST_MATRIX_PRODUCTS),
-        within_range_of,
+        with_factors,
     ),
     Softmax: _Spelling(_softmax, lambda op: (op.scores.index.size * op.classes, _MOST_SOFTMAX_UNITS)),
     LogSumExp: _Spelling(_log_sum_exp, lambda op: (op.scores.index.size, _MOST_SOFTMAX_UNITS)),
