@@ -53,7 +53,7 @@ def with_normalised_witness(answer: Answer, reading: Reading, network: Network) 
     return replace(answer, witness=replace(witness, normalised=normalised), reason=reason)
 
 
-class _Question:
+class _ClassifierSetting:
     """What `robust`, `radius` and `reach` share: loading, and drawing the witness afterwards."""
 
     def __init__(
@@ -123,7 +123,7 @@ def robust(
         options: See `NoiseOptions`, `DataOptions` and `SearchOptions`.
     """
     noise, reading, settings = Noise.split(options)
-    question = _Question(network, reading, settings, picture, input, noise.mask)
+    question = _ClassifierSetting(network, reading, settings, picture, input, noise.mask)
 
     def prepare(budget: Budget) -> Decision:
         defence = question.defence(noise, input, index, label, budget)
@@ -147,7 +147,7 @@ def radius(
     The other arguments are those of `robust`.
     """
     noise, reading, settings = Noise.split(options)
-    question = _Question(network, reading, settings, picture, input, noise.mask)
+    question = _ClassifierSetting(network, reading, settings, picture, input, noise.mask)
 
     def prepare(budget: Budget) -> SafeRadius:
         defence = question.defence(noise, input, index, label, budget)
@@ -174,7 +174,7 @@ def reach(
     """
     reading, others = Reading.split(options)
     settings = Options(**others)
-    question = _Question(network, reading, settings, picture)
+    question = _ClassifierSetting(network, reading, settings, picture)
 
     def prepare(budget: Budget) -> Decision | LargestLead:
         loaded = question.load(budget)

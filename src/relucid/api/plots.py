@@ -125,7 +125,8 @@ def plot_bisection(
     with limited_threads(settings.cores):
         cells = outlines.bisected(problem, whole, choice, Budget(settings.timeout_or(DEFAULT_SECONDS_PER_DOMAIN)))
     lows, highs = np.array([cell.predicate.low for cell in cells]), np.array([cell.predicate.high for cell in cells])
-    cuts = np.array([len(set(column)) for column in lows.T.tolist()]) + (whole.high > whole.low)
+    cuts = np.array([len(set(column)) for column in lows.T.tolist()])
+    cuts[whole.high > whole.low] += 1  # an input that is free comes before one that is pinned
     axes = np.sort(np.argsort(-cuts, kind="stable")[:2]) if inputs is None else np.array(inputs)
     middle = whole.low / 2 + whole.high / 2
     is_crossed = np.delete((lows <= middle) & ((middle < highs) | (lows == highs)), axes, axis=1).all(axis=1)

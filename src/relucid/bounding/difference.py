@@ -28,7 +28,7 @@ from relucid.ops.operator import BackwardStep, open_units
 _PREFERENCE = 0.25
 
 
-class _Plane(NamedTuple):
+class _TwinPlane(NamedTuple):
     """A bound on units minus their twins. `slopes` is [unit, argument], and applies to the arguments' differences."""
 
     slopes: Floats
@@ -56,7 +56,7 @@ class _InStep:
 
     link: _Link
     apart: BackwardStep  # the ordinary step, for all that the planes do not take
-    planes: list[_Plane]  # below and above
+    planes: list[_TwinPlane]  # below and above
     is_used: list[Mask]  # for each side, the units that take its plane
     to_twin: Sparse
 
@@ -113,7 +113,7 @@ def _is_convex_hinge(op: Activation) -> bool:
     return pieces is not None and pieces.breakpoints == (0.0,) and is_convex_in_pieces(op)
 
 
-def _activation_planes(bounds: Bounds, link: _Link, least: Floats, most: Floats) -> list[_Plane]:
+def _activation_planes(bounds: Bounds, link: _Link, least: Floats, most: Floats) -> list[_TwinPlane]:
     """Planes below and above, for arguments whose difference d lies between `least` and `most`.
 
     f(z + d) - f(z) is d times a slope of f, so it is a multiple of d plus one of relu(d) at most.
@@ -132,9 +132,9 @@ def _activation_planes(bounds: Bounds, link: _Link, least: Floats, most: Floats)
         chord = RELU.parallel_slope(left, right)
         rise, gap = (steepest - flattest) * chord, (steepest - flattest) * RELU.offset_range(chord, left, right)[1]
         if side:
-            planes.append(_Plane((flattest + rise)[:, None], gap, zero))
+            planes.append(_TwinPlane((flattest + rise)[:, None], gap, zero))
         else:
-            planes.append(_Plane((steepest - rise)[:, None], -gap, zero))
+            planes.append(_TwinPlane((steepest - rise)[:, None], -gap, zero))
     if op == model and link.twin.scale == 1:
         return planes
     # Where a quantizer saturates and the twin does not, a tilted line is nearer than a level one.
@@ -143,15 +143,15 @@ def _activation_planes(bounds: Bounds, link: _Link, least: Floats, most: Floats)
     ranges, units = np.array([_departure(op, link.twin, tilt, low, high) for tilt in tilts]), np.arange(len(low))
     for side, (plane, sign) in enumerate(zip(planes, (1, -1), strict=True)):
         best = (sign * (ranges[:, side] + tilts * (low / 2 + high / 2))).argmax(axis=0)
-        planes[side] = _Plane(plane.slopes, plane.offset + ranges[best, side, units], tilts[best, units])
+        planes[side] = _TwinPlane(plane.slopes, plane.offset + ranges[best, side, units], tilts[best, units])
     return planes
 
 
-def _maximum_planes(bounds: Bounds, link: _Link, least: Floats, most: Floats) -> list[_Plane]:
+def _maximum_planes(bounds: Bounds, link: _Link, least: Floats, most: Floats) -> list[_TwinPlane]:
     """One maximum exceeds the other by no more than its winner does."""
     slopes, offset = Maximum.upper_plane(-most, -least, bounds.phases[link.twin.node.id][link.partners])
     upper, zero = Maximum.upper_plane(least, most, bounds.phases[link.node.id][link.units]), np.zeros(len(least))
-    return [_Plane(slopes, -offset, zero), _Plane(*upper, zero)]
+    return [_TwinPlane(slopes, -offset, zero), _TwinPlane(*upper, zero)]
 
 
 def _at_centre(bounds: Bounds, node: Node, units: Indices) -> list[Floats]:
@@ -184,7 +184,7 @@ def _step(bounds: Bounds, link: _Link) -> _InStep:
         offset = offset + sign * (2 * bounds.graph.gamma * (sizes + np.abs(offset)) + TINY)
         value = (slopes * (least / 2 + most / 2)).sum(axis=1) + tilt * middle + offset
         is_used.append(np.isfinite(value) & (sign * (value - apart[side]) < _PREFERENCE * (apart[1] - apart[0])))
-        planes[side] = _Plane(*(np.where(is_used[side], part.T, 0).T for part in (slopes, offset, tilt)))
+        planes[side] = _TwinPlane(*(np.where(is_used[side], part.T, 0).T for part in (slopes, offset, tilt)))
     rows = np.arange(len(units))
     to_twin = Sparse(np.full(len(units), twin.scale), rows, link.partners, len(units), twin.node.size)
     return _InStep(link, bounds.steps[node.id], planes, is_used, to_twin)

@@ -56,7 +56,7 @@ class Witness:
 
 
 @dataclass(frozen=True, eq=False)
-class _Answer(Generic[_Kind]):
+class _Reply(Generic[_Kind]):
     verdict: _Kind
     reason: str  # a sentence in plain words
     seconds: float  # verifying alone, without start-up and reading files
@@ -67,7 +67,7 @@ class _Answer(Generic[_Kind]):
 
 
 @dataclass(frozen=True, eq=False)
-class Result(_Answer[Verdict]):
+class Result(_Reply[Verdict]):
     """`sat`: some input has the behaviour that the property describes, and `witness` is one. `unsat`: none has."""
 
     @property
@@ -80,7 +80,7 @@ class Result(_Answer[Verdict]):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Bracket(_Answer[BracketVerdict]):
+class Bracket(_Reply[BracketVerdict]):
     """The number sought lies between `lower` and `upper`, whatever the verdict. One end is proved, one witnessed."""
 
     lower: float

@@ -73,7 +73,8 @@ class Encoding:
         return row_of[units]
 
     def activation(self, node: Node, op: Activation) -> None:
-        (source,), units, quantizer = node.sources, np.flatnonzero(self._needed[node.id]), op.as_quantizer
+        (source,) = node.sources
+        units, quantizer = np.flatnonzero(self._needed[node.id]), op.as_quantizer
         if pieces := op.as_pieces:
             units = self._without_trivial(node, pieces, units)
         if not len(units):
@@ -131,6 +132,7 @@ class Encoding:
 
 
 def _needed_elements(bounds: Bounds, narrower: Bounds) -> dict[int, Mask]:
+    """For each node, the elements that the margins can depend on under either of two bounds."""
     needed = {node: np.full(size, node == bounds.graph.last) for node, size in bounds.graph.sizes.items()}
     for node in reversed(bounds.graph.nodes):
         own, source = needed[node.id], node.sources[0]
@@ -143,7 +145,8 @@ def _needed_elements(bounds: Bounds, narrower: Bounds) -> dict[int, Mask]:
         if maximum := node.op.as_maximum:
             needed[source][maximum.groups[own][phases[own]]] = True
         elif pieces := node.op.as_pieces:
-            needed[source] |= own & ((phases.sum(axis=1) > 1) | (phases @ (np.array(pieces.slopes) != 0)))
+            is_open, may_slope = phases.sum(axis=1) > 1, phases @ (np.array(pieces.slopes) != 0)
+            needed[source] |= own & (is_open | may_slope)
         else:
             needed[source] |= own
     return needed
@@ -152,7 +155,7 @@ def _needed_elements(bounds: Bounds, narrower: Bounds) -> dict[int, Mask]:
 def estimated_entries(bounds: Bounds) -> float:
     """Roughly the number of nonzeros in the encoding, without building it."""
     is_round = bounds.ball is not None and bounds.ball.order == 2
-    total = float(_ENTRIES_PER_ROUND_INPUT * bounds.graph.input_size * is_round)
+    total = float(_ENTRIES_PER_ROUND_INPUT * bounds.graph.input_size) if is_round else 0.0
     for node in bounds.graph.nodes:
         if affine := bounds.as_affine(node.id):
             alive = min(np.mean((bounds.low[source] != 0) | (bounds.high[source] != 0)) for source in node.sources)

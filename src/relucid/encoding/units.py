@@ -48,6 +48,7 @@ class ActivationRows:
         return self.op == RELU
 
     def restrict(self, phases: Mask, limits: LinearLimits) -> None:
+        """Narrow the limits of the arguments and the rows to these phases."""
         low, high = self.op.narrow(self.low, self.high, phases[self.units])
         changed = np.flatnonzero((low != self.low) | (high != self.high))
         if len(changed):
@@ -87,9 +88,8 @@ class ActivationRows:
         """The fixed units' slacks, as far as they are linear: a convex function lies above each of its pieces."""
         fixed = phases[self.units].sum(axis=1) == 1
         cost[self.outputs[fixed]] += 1
-        np.subtract.at(
-            cost, self.arguments[fixed], self._pieces.piece(phases[self.units[fixed]].argmax(axis=1), cost)[0]
-        )
+        slopes, _ = self._pieces.piece(phases[self.units[fixed]].argmax(axis=1), cost)
+        np.subtract.at(cost, self.arguments[fixed], slopes)
 
     def halves(self, unit: int, point: Floats, phases: Indices) -> list[Indices]:
         """The unit's phases in two groups that make a good split. The second is the likelier to hold a witness."""
@@ -123,7 +123,7 @@ class StaircaseRows(ActivationRows):
         limits.high[self.outputs] = np.minimum(limits.high[self.outputs], last)
 
     def weight_in(self, rows: Array, columns: Array) -> Floats:
-        return super().weight_in(rows, columns) + columns[self.outputs] * (self.outputs != self.arguments)
+        return super().weight_in(rows, columns) + np.where(self.outputs != self.arguments, columns[self.outputs], 0)
 
     @property
     def integers(self) -> Indices:
@@ -153,7 +153,12 @@ class StaircaseRows(ActivationRows):
         """Saturation goes first. Otherwise the cut is at the output, so that neither half keeps this point."""
         above, below = (beyond[unit] for beyond in self._beyond_steps(point))
         place = point[self.outputs[unit]] - self.op.least
-        cut = phases[0] if above > LP_ZERO else phases[-1] - 1 if below > LP_ZERO else place
+        if above > LP_ZERO:
+            cut = phases[0]
+        elif below > LP_ZERO:
+            cut = phases[-1] - 1
+        else:
+            cut = place
         halves = np.split(phases, [np.clip(np.searchsorted(phases, cut, side="right"), 1, len(phases) - 1)])
         return halves if 2 * place > halves[0][-1] + halves[1][0] else halves[::-1]
 

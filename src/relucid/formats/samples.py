@@ -131,7 +131,9 @@ def read_samples(path: PathLike, shape: Shape, classes: int, hints: Hints = _NO_
 
 def _label_files(images: Path) -> list[Path]:
     partner = _IDX_IMAGES.sub(r"labels\1idx1", images.name)
-    names = (partner, partner + ".gz", partner.removesuffix(".gz")) if partner != images.name else ()
+    if partner == images.name:
+        return []
+    names = partner, partner + ".gz", partner.removesuffix(".gz")
     return [each for each in map(images.with_name, names) if each.exists()]
 
 

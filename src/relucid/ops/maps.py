@@ -239,10 +239,8 @@ class Convolution(LinearMap):
 
     def _spread(self, vectors: Array) -> Array:
         groups, outputs, inputs, taps = self.weights.shape
-        images, first = (
-            vectors.reshape(groups * outputs, *self.windows.positions, -1),
-            [0] * len(self.windows.positions),
-        )
+        images = vectors.reshape(groups * outputs, *self.windows.positions, -1)
+        first = [0] * len(self.windows.positions)
         if vectors.size >= _WORTH_SKIPPING and not (images[:, 0].any() and images[:, -1].any()):
             # Bounds on neighbouring units involve only a block of positions.
             used = np.nonzero((images != 0).any(axis=0).any(axis=-1))

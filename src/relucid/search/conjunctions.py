@@ -61,20 +61,20 @@ class Conjunction:
         raise Undecided("a point that exact arithmetic found could not be confirmed")
 
 
-class _Case(NamedTuple):
+class _OpenCase(NamedTuple):
     required: Indices  # margins that must all be met
     pending: tuple[Gate, ...]  # disjunctions that must be met too, and are not yet opened
     opened: Gate | None  # the disjunction that was opened last
 
 
-class _Cases:
+class _CaseSplitter:
     def __init__(self, context: Context, decide: Callable[[Conjunction], Search]) -> None:
         self._context, self._decide = context, decide
         self._lower, self._floor = context.bounds.low[context.problem.graph.last], context.least_value(context.bounds)
         self._at_centre = context.margins_at(context.centre[:, None])[:, 0]
         self._refutations = Counter[Gate | None]()  # of the cases that came from opening each disjunction
 
-    def expand(self, part: OpenPart[_Case]) -> Expansion[_Case]:
+    def expand(self, part: OpenPart[_OpenCase]) -> Expansion[_OpenCase]:
         case, margins = part.item, self._at_centre
         may_save_a_product = len(case.required) > 0 and len(case.pending) > 1
         if not case.pending or may_save_a_product:
@@ -89,7 +89,7 @@ class _Cases:
                     raise
         return Division(self._opened(case, margins), self._floor)
 
-    def _refute(self, case: _Case) -> Search:
+    def _refute(self, case: _OpenCase) -> Search:
         context = self._context
         if (self._lower[case.required] > context.level).any():
             return
@@ -101,7 +101,7 @@ class _Cases:
     def _possible(self, gate: Gate) -> list[Gate]:
         return [choice for choice in gate.choices() if not choice.value(self._lower) > self._context.level]
 
-    def _opened(self, case: _Case, margins: Floats) -> list[_Case]:
+    def _opened(self, case: _OpenCase, margins: Floats) -> list[_OpenCase]:
         """The cases of one pending disjunction. The last is the one that a point with these margins is nearest to."""
 
         def urgency(gate: Gate) -> tuple[bool, int, float]:
@@ -113,11 +113,11 @@ class _Cases:
             notes.opening(case.required, gate)
         choices = sorted(self._possible(gate), key=lambda choice: -float(choice.value(margins)))
         others = tuple(other for other in case.pending if other is not gate)
-        return [_Case(np.append(case.required, choice.margins), others + choice.gates, gate) for choice in choices]
+        return [_OpenCase(np.append(case.required, choice.margins), others + choice.gates, gate) for choice in choices]
 
 
 def by_conjunctions(context: Context, decide: Callable[[Conjunction], Search]) -> Search:
     """A search of the whole goal, depth first over its cases. It is sound and complete if `decide` is."""
     goal = context.problem.goal
-    root, cases = OpenPart(_Case(goal.margins, goal.gates, None)), _Cases(context, decide)
+    root, cases = OpenPart(_OpenCase(goal.margins, goal.gates, None)), _CaseSplitter(context, decide)
     yield from branch_and_bound(root, cases.expand, PartQueue(context.budget), lambda: context.level)

@@ -39,7 +39,7 @@ class Ports(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Product:
+class IntegerProduct:
     """An operator that sums products of bytes in 32 bits."""
 
     kind: str  # the float operator that it stands for: Conv, MatMul or Gemm
@@ -66,12 +66,12 @@ class Product:
 
 _SCALED, _UNSCALED = (Ports(0, 1, 2), Ports(3, 4, 5)), (Ports(0, None, 2), Ports(1, None, 3))
 PRODUCTS = {
-    "ConvInteger": Product("Conv", _UNSCALED),
-    "MatMulInteger": Product("MatMul", _UNSCALED),
-    "MatMulIntegerToFloat": Product("MatMul", (Ports(0, 2, 4), Ports(1, 3, 5)), float_bias=6),
-    "QGemm": Product("Gemm", _SCALED, bias=6, output_scale=7),
-    "QLinearConv": Product("Conv", _SCALED, bias=8, output_scale=6),
-    "QLinearMatMul": Product("MatMul", _SCALED, output_scale=6),
+    "ConvInteger": IntegerProduct("Conv", _UNSCALED),
+    "MatMulInteger": IntegerProduct("MatMul", _UNSCALED),
+    "MatMulIntegerToFloat": IntegerProduct("MatMul", (Ports(0, 2, 4), Ports(1, 3, 5)), float_bias=6),
+    "QGemm": IntegerProduct("Gemm", _SCALED, bias=6, output_scale=7),
+    "QLinearConv": IntegerProduct("Conv", _SCALED, bias=8, output_scale=6),
+    "QLinearMatMul": IntegerProduct("MatMul", _SCALED, output_scale=6),
 }
 
 
@@ -99,7 +99,7 @@ class _Factor(NamedTuple):
         return Reals.of(np.broadcast_to(self.scaling.scale, self.codes.shape).ravel()[table])
 
 
-def _product(product: Product, call: Call) -> Value:
+def _product(product: IntegerProduct, call: Call) -> Value:
     if call.attributes.get("channels_last"):
         raise InputError("channels_last is not supported")
     builder, alpha = call.builder, call.number("alpha", 1.0)
@@ -135,7 +135,7 @@ def _product(product: Product, call: Call) -> Value:
     return total if product.output_scale is None else _quantized_at(call, total, product.output_scale)
 
 
-def _started(product: Product, call: Call, factors: Sequence[_Factor], weights: Array, step: float) -> Run:
+def _started(product: IntegerProduct, call: Call, factors: Sequence[_Factor], weights: Array, step: float) -> Run:
     """The operator's own kernel with these weights, no bias, scales of 1, and output steps of this size."""
     assert call.kernel
     (varying, fixed), alpha = factors, call.number("alpha", 1.0)

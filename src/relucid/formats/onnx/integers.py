@@ -68,7 +68,8 @@ class IntegerUse:
             stated = next((each.i for each in node.attribute if each.name == "output_dtype"), 0)
             default = onnx.helper.tensor_dtype_to_np_dtype(stated or onnx.TensorProto.UINT8)
             # An output has the type of its zero point, which is the last such input, or else of its operands.
-            self._integers[node.output[0]] = [default, *self.code_types(node).values()][-1]
+            types = list(self.code_types(node).values())
+            self._integers[node.output[0]] = types[-1] if types else default
 
     def check_output(self, name: str) -> None:
         if name in self._dynamic:

@@ -35,7 +35,9 @@ _MINUS_ONE = Reals.of(-1.0)
 
 
 def _times(reals: Reals, factor: float) -> Reals:
-    return reals if factor == 1 else -reals if factor == -1 else reals * Reals.of(factor)
+    if factor == 1:
+        return reals
+    return -reals if factor == -1 else reals * Reals.of(factor)
 
 
 def signed_sum(builder: TensorBuilder, values: Sequence[Value], signs: Sequence[float]) -> Tensor:
@@ -58,9 +60,9 @@ def _mean(call: Call) -> Value:
 
 def multiplied(builder: TensorBuilder, first: Value, second: Value) -> Tensor:
     tensor, factor = _tensor_first(first, second)
-    return (
-        builder.products(tensor, factor) if isinstance(factor, Tensor) else builder.scaled_sum([(tensor, factor.reals)])
-    )
+    if isinstance(factor, Tensor):
+        return builder.products(tensor, factor)
+    return builder.scaled_sum([(tensor, factor.reals)])
 
 
 def _tensor_first(first: Value, second: Value) -> tuple[Tensor, Value]:
@@ -123,7 +125,11 @@ def matrix_product(builder: TensorBuilder, left: Value, right: Value) -> Tensor:
     if own.shape[-1] != theirs.shape[-1]:
         raise InputError(f"the shapes {list(left.shape)} and {list(right.shape)} do not fit")
     *batch, rows, columns, depth = full = np.broadcast_shapes(own.shape, theirs.shape)
-    shape = (*batch, *[rows] * (len(left.shape) > 1), *[columns] * (len(right.shape) > 1))
+    shape = tuple(batch)
+    if len(left.shape) > 1:  # a vector gives the result no axis
+        shape += (rows,)
+    if len(right.shape) > 1:
+        shape += (columns,)
     checked_size(shape)
 
     def stacked(factor: Array, is_left: bool) -> Array:
@@ -180,16 +186,19 @@ def _batch_normalization(call: Call) -> Value:
 
 
 def _plain_scalar(value: Value) -> float | None:
-    is_plain = isinstance(value, Constant) and value.stored.size == 1 and value.computed is None
-    return float(value.stored.item()) if isinstance(value, Constant) and is_plain else None
+    """The value, if it is a single number that no folding has rounded."""
+    if isinstance(value, Constant) and value.stored.size == 1 and value.computed is None:
+        return float(value.stored.item())
+    return None
 
 
 def _extreme(builder: TensorBuilder, values: Sequence[Value], largest: bool) -> Tensor:
     shape = np.broadcast_shapes(*(value.shape for value in values))
     checked_size([*shape, len(values)])
-    tensors = [value for value in values if isinstance(value, Tensor)]
-    if len(values) == 2 and (limit := _plain_scalar(values[tensors[0] is values[0]])) is not None:
-        return clipped(builder, Tensor(tensors[0].node, tensors[0].index.reshape(shape)), *_one_side(limit, largest))
+    if len(values) == 2:
+        x, other = _tensor_first(*values)
+        if (limit := _plain_scalar(other)) is not None:
+            return clipped(builder, Tensor(x.node, x.index.reshape(shape)), *_one_side(limit, largest))
     stacked = builder.move(values, lambda *parts: np.stack(np.broadcast_arrays(*parts), axis=-1))
     assert isinstance(stacked, Tensor)
     return _extreme_of_last_axis(builder, stacked, largest)

@@ -135,7 +135,7 @@ def _clip_limits(builder: TensorBuilder, x: Tensor) -> tuple[float, float] | Non
     op = builder.nodes[x.node - 1].op.as_pieces if x.node else None
     if op is None or op.as_quantizer:
         return None
-    low, high = (*op.breakpoints, np.inf)[:2]
+    low, high = op.breakpoints[0], op.breakpoints[1] if len(op.breakpoints) > 1 else np.inf
     is_clip = (len(op.breakpoints) == 2 or low == 0) and op == PiecewiseLinear.clip(low, high)
     return (low, high) if is_clip else None
 

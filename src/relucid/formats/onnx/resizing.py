@@ -36,7 +36,7 @@ class _Axis(NamedTuple):
             "asymmetric": (step, 0),
             "half_pixel": (step, centred),
             "half_pixel_symmetric": (step, centred + (old - new / scale) / 2),
-            "pytorch_half_pixel": (step, centred * (new > 1)),
+            "pytorch_half_pixel": (step, centred if new > 1 else 0),
             "tf_crop_and_resize": ((end - start) * stretch, (start if new > 1 else (start + end) / 2) * (old - 1)),
             "tf_half_pixel_for_nn": (step, step / 2),
         }

@@ -73,7 +73,5 @@ class Polisher:
             yield None
             if better is None or (value := context.margins_at(better[:, None])[required].max()) >= least:
                 return
-            point, least = (
-                np.clip(better + heuristics.POLISH_OVERSHOOT * (better - point), *context.problem.box.outer),
-                value,
-            )
+            point = np.clip(better + heuristics.POLISH_OVERSHOOT * (better - point), *context.problem.box.outer)
+            least = value

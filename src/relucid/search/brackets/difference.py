@@ -24,7 +24,7 @@ def _has_same_input(one: Witness, other: Witness) -> bool:
 
 
 @dataclass(eq=False)
-class _Difference(Bracketing):
+class _DifferenceBracket(Bracketing):
     """The largest difference between the outputs of a pair of networks."""
 
     regions: list[Region]
@@ -41,7 +41,7 @@ class _Difference(Bracketing):
 
 
 @dataclass(eq=False)
-class LargestDifference(_Difference, Largest):
+class LargestDifference(_DifferenceBracket, Largest):
     """Over plain boxes."""
 
     def search(self) -> Search:
@@ -56,7 +56,7 @@ class LargestDifference(_Difference, Largest):
 
 
 @dataclass(eq=False)
-class LargestDifferenceByProbes(_Difference, Probing):
+class LargestDifferenceByProbes(_DifferenceBracket, Probing):
     """Over regions with comparisons among their inputs. A size is a tolerance negated."""
 
     def search(self) -> Search:

@@ -39,11 +39,8 @@ class _Bridge(Propagator):  # type: ignore[misc]
         self._turn, self._turn_ends, self.has_ended_turn = 0, 0.0, False
 
     def begin_turn(self, assumption: int) -> None:
-        self._turn, self._turn_ends, self.has_ended_turn = (
-            assumption,
-            time.perf_counter() + heuristics.SAT_TURN_SECONDS,
-            False,
-        )
+        self._turn, self.has_ended_turn = assumption, False
+        self._turn_ends = time.perf_counter() + heuristics.SAT_TURN_SECONDS
 
     def on_assignment(self, literal: int, fixed: bool = False) -> None:
         variable = abs(literal)
