@@ -217,13 +217,14 @@ def explore(
         top = size - 1
         low, high, state = stack.low[top], stack.high[top], stack.state[top]
         system = _system(systems, state[SYSTEM])
-        unstable = bound_relus(system, systems.slack[: 0 if visited else len(systems.slack)], low, high, inputs, work)
+        slack = systems.slack[:0] if visited else systems.slack[:]  # only the first box sets the rows' noise
+        unstable = bound_relus(system, slack, low, high, inputs, work)
         visited += 1
         effort -= 4000 + (unstable + rows + 2 * WIDTH) * system.size * system.size / 32
         pairs = 0
         for j in range(system.first, system.size):
             pairs += work.is_in_step[j]
-        for attempt in range(2 if pairs else 1):
+        for attempt in range(2 if pairs else 1):  # one call, so that it is compiled once
             _bound_margins(system, low, high, level, work, margins, attempt > 0)
         bound = goal_value(goal, margins.bound)
         decider = goal.decider[-1]
@@ -239,7 +240,8 @@ def explore(
         state[UNSTABLE] = unstable
         axis = _choose_axis(margins.gain[decider], low, high)
         is_simple = unstable <= _FEW_RELUS and not len(work.curves.facts)
-        if axis < 0 or state[STALL] > min(2 * inputs + 8 if is_simple else np.inf, _LONGEST_STALL):
+        longest_stall = min(2 * inputs + 8, _LONGEST_STALL) if is_simple else _LONGEST_STALL
+        if axis < 0 or state[STALL] > longest_stall:
             return STUCK, size, visited, made, settled
         # A bound can be next to the level by chance, and then the values that were seen are well clear of it.
         rounding = _WITHIN_ROUNDING * margins.error[decider]

@@ -5,13 +5,13 @@ curve 2k + 1 is -f, whose lower lines give f's upper ones.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from relucid.core.arrays import Floats, Indices
 from relucid.core.rounding import TINY
-from relucid.kernels.cache import routine
+from relucid.kernels.cache import Function, routine
 
 # The columns of `Curves.facts`. PERIOD and EXPONENT are 0 for a curve that has none. A line's rounding error at x is
 # at most ROUNDING * (abs(slope) + FLOOR) * abs(x).
@@ -28,8 +28,17 @@ ZONES_A_SIGN = GREATEST_EXPONENT - LEAST_EXPONENT + 1
 MANTISSA_BITS = 52
 _EXPONENT_BIAS = 1023
 
+SAMPLES_A_UNIT, SAMPLES_A_SIGN = 256, 8192
+
 _MOST_LAPS = 3  # over more periods than these, a curve's limits are about as good as any line
-_ROUNDS = 12  # of bisection, for the place of a tangent
+_CLEARING_ROUNDS, _TURNING_ROUNDS = 2, 24  # of the two searches for the place of a tangent
+
+
+def _inlined(function: Function) -> Function:
+    """A call would copy the description of every table, which costs more than the work of these routines."""
+    compiled: Any = routine(function)
+    compiled.targetoptions["forceinline"] = True
+    return compiled
 
 
 class Curves(NamedTuple):
@@ -44,11 +53,19 @@ class Curves(NamedTuple):
     pieces: Floats  # [piece, column]; each function's are followed by a row with the last END as its START
     zones: Indices  # [piece, zone, column]: its first segment, and the bits of a mantissa that do not count
     segments: Floats  # [segment, column]
+    samples: Floats  # [function, sample]: values at equal steps around zero, or NaN where those would mislead
 
     @staticmethod
     def none() -> "Curves":
         zones = np.zeros((0, 2 * ZONES_A_SIGN, 2), np.intp)
-        return Curves(np.zeros((0, 6)), np.zeros(1, np.intp), np.zeros((0, 4)), zones, np.zeros((0, 5)))
+        return Curves(
+            np.zeros((0, 6)),
+            np.zeros(1, np.intp),
+            np.zeros((0, 4)),
+            zones,
+            np.zeros((0, 5)),
+            np.zeros((0, 2 * SAMPLES_A_SIGN + 1)),
+        )
 
 
 class _Query(NamedTuple):
@@ -62,26 +79,35 @@ class _Query(NamedTuple):
     parts: int  # the number of pieces, counting each period that the interval meets
 
 
-@routine
-def _segment(curves: Curves, piece: int, x: float) -> int:
+@_inlined
+def _piece_at(curves: Curves, function: int, x: float) -> int:
+    piece = int(curves.first_piece[function])
+    for later in range(piece + 1, curves.first_piece[function + 1] - 1):
+        piece += x > curves.pieces[later, START]  # with no branch, which would be mispredicted
+    return piece
+
+
+@_inlined
+def _segment(curves: Curves, piece: int, x: float) -> np.uintp:
     """The segment of a piece that is nearest to x."""
-    x = min(max(x, curves.pieces[piece, START]), curves.pieces[piece, END]) if x == x else curves.pieces[piece, START]
+    x = min(max(x, curves.pieces[piece, START]), curves.pieces[piece, END])
     bits = int(np.float64(abs(x)).view(np.int64))
     zone = min(max((bits >> MANTISSA_BITS) - _EXPONENT_BIAS - LEAST_EXPONENT, 0), ZONES_A_SIGN - 1)
     if x < 0:
         zone += ZONES_A_SIGN
     mantissa = bits & ((1 << MANTISSA_BITS) - 1)
-    return int(curves.zones[piece, zone, FIRST] + (mantissa >> curves.zones[piece, zone, SHIFT]))
+    row = curves.zones[np.uintp(piece), np.uintp(zone)]  # unsigned, to spare the tests for negative indices
+    return np.uintp(row[FIRST] + (mantissa >> row[SHIFT]))
 
 
-@routine
+@_inlined
 def _power(x: float, exponent: float) -> float:
     if exponent == 1:
         return x
     return x * x if exponent == 2 else float(x**exponent)
 
 
-@routine
+@_inlined
 def _query(curves: Curves, curve: int, low: float, high: float) -> _Query:
     """An interval that meets too many periods gets no parts."""
     function, sign = curve // 2, 1.0 - 2 * (curve % 2)
@@ -95,7 +121,7 @@ def _query(curves: Curves, curve: int, low: float, high: float) -> _Query:
     return _Query(function, sign, low, high, first_lap * period, count * int(laps) if laps <= _MOST_LAPS else 0)
 
 
-@routine
+@_inlined
 def _part(curves: Curves, query: _Query, number: int) -> tuple[int, float, float, float]:
     """A piece, its shift by whole periods, and where the interval starts and ends in it, if start <= end."""
     piece, shift = curves.first_piece[query.function] + number, query.first_shift
@@ -106,7 +132,7 @@ def _part(curves: Curves, query: _Query, number: int) -> tuple[int, float, float
     return piece, shift, max(query.low, start), min(query.high, end)
 
 
-@routine
+@_inlined
 def _is_defined(curves: Curves, query: _Query) -> bool:
     first, last = curves.first_piece[query.function], curves.first_piece[query.function + 1] - 1
     low, high, period = query.low, query.high, curves.facts[query.function, PERIOD]
@@ -125,7 +151,7 @@ def _is_defined(curves: Curves, query: _Query) -> bool:
     return True
 
 
-@routine
+@_inlined
 def _tangent(curves: Curves, query: _Query, piece: int, shift: float, x: float) -> tuple[float, float]:
     """The slope and offset of a line that is just below the curve at x, and on the whole piece if that is convex."""
     exponent, rounding = curves.facts[query.function, EXPONENT], curves.facts[query.function, ROUNDING]
@@ -143,7 +169,7 @@ def _tangent(curves: Curves, query: _Query, piece: int, shift: float, x: float) 
     return slope, offset
 
 
-@routine
+@_inlined
 def _offset_at(curves: Curves, query: _Query, line: tuple[float, float], slope: float, x: float) -> float:
     """A lower bound on `line - slope * x` at x."""
     size = abs(line[1]) + (abs(line[0]) + abs(slope) + curves.facts[query.function, FLOOR]) * abs(x)
@@ -151,7 +177,7 @@ def _offset_at(curves: Curves, query: _Query, line: tuple[float, float], slope: 
     return offset if abs(offset) < math.inf else -math.inf
 
 
-@routine
+@_inlined
 def _least_offset(curves: Curves, query: _Query, number: int, slope: float) -> float:
     """A lower bound on `curve - slope * x` over one part: by its ends if it is concave, and else by a tangent."""
     piece, shift, start, end = _part(curves, query, number)
@@ -163,7 +189,7 @@ def _least_offset(curves: Curves, query: _Query, number: int, slope: float) -> f
             right = left
         elif right[0] > slope:  # it turns in between
             before, after = start, end
-            for _ in range(2 * _ROUNDS):
+            for _ in range(_TURNING_ROUNDS):
                 middle = before / 2 + after / 2
                 right = _tangent(curves, query, piece, shift, middle)
                 before, after = (middle, after) if right[0] < slope else (before, middle)
@@ -171,36 +197,57 @@ def _least_offset(curves: Curves, query: _Query, number: int, slope: float) -> f
     return min(_offset_at(curves, query, left, slope, start), _offset_at(curves, query, right, slope, end))
 
 
-@routine
+@_inlined
 def _tangent_clearing(
     curves: Curves, query: _Query, piece: int, shift: float, touch: float, retreat: float, x: float, value: float
 ) -> float:
-    """The nearest place to `touch`, on the way to `retreat`, whose tangent is below `value` at x. NaN if none is."""
+    """The nearest place to `touch`, on the way to `retreat`, whose tangent is below `value` at x. NaN if none is.
+
+    It is found by false position, and so only about.
+    """
     slope, offset = _tangent(curves, query, piece, shift, touch)
-    if slope * x + offset <= value:
+    excess = slope * x + offset - value
+    if excess <= 0:
         return touch
     slope, offset = _tangent(curves, query, piece, shift, retreat)
-    if not slope * x + offset <= value:
+    room = value - slope * x - offset
+    if not room >= 0:
         return math.nan
-    for _ in range(_ROUNDS):
-        middle = touch / 2 + retreat / 2
+    for _ in range(_CLEARING_ROUNDS):
+        middle = touch + (retreat - touch) * excess / (excess + room)
         slope, offset = _tangent(curves, query, piece, shift, middle)
-        touch, retreat = (touch, middle) if slope * x + offset <= value else (middle, retreat)
-    return retreat
+        above = slope * x + offset - value
+        if above > 0:
+            touch, excess = middle, above
+        else:
+            retreat, room = middle, -above
+    return touch + (retreat - touch) * excess / (excess + room)
+
+
+@_inlined
+def _value(curves: Curves, function: int, x: float) -> float:
+    """About f(x). Nothing is proved with it."""
+    if curves.facts[function, EXPONENT]:
+        return _power(x, curves.facts[function, EXPONENT])
+    place = x * SAMPLES_A_UNIT + SAMPLES_A_SIGN
+    if 0 <= place < 2 * SAMPLES_A_SIGN:  # the quickest way
+        row, step = np.uintp(function), int(place)
+        before, after = curves.samples[row, np.uintp(step)], curves.samples[row, np.uintp(step + 1)]
+        value = before + (after - before) * (place - step)
+        if not math.isnan(value):
+            return value
+    period = curves.facts[function, PERIOD]
+    if period > 0:
+        x -= period * np.floor((x - curves.pieces[curves.first_piece[function], START]) / period)
+    segment = _segment(curves, _piece_at(curves, function, x), x)
+    return curves.segments[segment, SLOPE] * x + (curves.segments[segment, BELOW] + curves.segments[segment, ABOVE]) / 2
 
 
 @routine
-def curve_at(curves: Curves, curve: int, x: float) -> float:
-    """About the curve's value. Nothing is proved with it."""
-    query = _query(curves, curve, x, x)
-    if curves.facts[query.function, EXPONENT]:
-        return query.sign * _power(x, curves.facts[query.function, EXPONENT])
-    for number in range(query.parts):
-        piece, shift, start, end = _part(curves, query, number)
-        if start <= end:
-            slope, offset = _tangent(curves, query, piece, shift, x)
-            return slope * x + offset
-    return math.nan
+def apply_curve(curves: Curves, curve: int, values: Floats, row: int) -> None:
+    """Replace each number in a row by about its f."""
+    for column in range(values.shape[1]):
+        values[row, column] = _value(curves, curve // 2, values[row, column])
 
 
 @routine
@@ -220,11 +267,31 @@ def slopes_between(curves: Curves, curve: int, low: float, high: float) -> tuple
     return (flattest, steepest) if flattest <= steepest else (-math.inf, math.inf)
 
 
+@_inlined
+def _line_in_piece(curves: Curves, query: _Query, piece: int) -> tuple[float, float]:
+    """For an interval that lies in one piece, as most do: the tangent at its middle, or the chord."""
+    low, high = query.low, query.high
+    if query.sign * curves.pieces[piece, BEND] > 0:
+        left = right = _tangent(curves, query, piece, 0.0, low / 2 + high / 2)
+        slope = left[0]
+    else:
+        left, right = _tangent(curves, query, piece, 0.0, low), _tangent(curves, query, piece, 0.0, high)
+        slope = (right[0] * high + right[1] - left[0] * low - left[1]) / (high - low)
+        if not abs(slope) < math.inf:
+            slope = 0.0
+        if not curves.facts[query.function, EXPONENT]:  # on a short interval, a table's errors could tilt it far
+            slope = min(max(slope, right[0]), left[0])
+    return slope, min(_offset_at(curves, query, left, slope, low), _offset_at(curves, query, right, slope, high))
+
+
 @routine
 def _best_line(curves: Curves, query: _Query) -> tuple[float, float]:
     """A tangent to a convex part, as near to the middle as clears both ends of the interval, or else the chord."""
     low, high = query.low, query.high
-    at_low, at_high = curve_at(curves, _curve_of(query), low), curve_at(curves, _curve_of(query), high)
+    at_low, at_high = (
+        query.sign * _value(curves, query.function, low),
+        query.sign * _value(curves, query.function, high),
+    )
     middle, nearest, distance = low / 2 + high / 2, -1, math.inf
     for number in range(query.parts):
         piece, _, start, end = _part(curves, query, number)
@@ -240,7 +307,7 @@ def _best_line(curves: Curves, query: _Query) -> tuple[float, float]:
         if start > low and not math.isnan(touch):
             touch = _tangent_clearing(curves, query, piece, shift, touch, end, low, at_low)
         if not math.isnan(touch):
-            line = _tangent(curves, query, piece, shift, touch)
+            line = _tangent(curves, query, piece, shift, min(max(touch, start), end))
             slope, touched = line[0], nearest
             offset = min(_offset_at(curves, query, line, slope, start), _offset_at(curves, query, line, slope, end))
     # Whatever the slope, this makes the line sound.
@@ -251,17 +318,16 @@ def _best_line(curves: Curves, query: _Query) -> tuple[float, float]:
 
 
 @routine
-def _curve_of(query: _Query) -> int:
-    return 2 * query.function + (query.sign < 0)
-
-
-@routine
 def line_below(curves: Curves, curve: int, low: float, high: float, gamma: float) -> tuple[float, float]:
     """The slope and the offset of a line below the curve, with room for a relative error of `gamma` in using it."""
     query = _query(curves, curve, low, high)
     if not _is_defined(curves, query):
         return 0.0, -math.inf
-    slope, offset = _best_line(curves, query)
+    piece = _piece_at(curves, query.function, low)
+    if curves.facts[query.function, PERIOD] == 0 and high <= curves.pieces[piece, END]:
+        slope, offset = _line_in_piece(curves, query, piece)
+    else:
+        slope, offset = _best_line(curves, query)
     reach = abs(low) + abs(high)
     size = abs(slope) * reach + abs(offset)
     if size < math.inf:

@@ -16,7 +16,7 @@ import numpy as np
 
 from relucid.core.arrays import Floats, Indices, Mask
 from relucid.kernels.cache import routine
-from relucid.kernels.curves import Curves, curve_at, line_below, slopes_between
+from relucid.kernels.curves import Curves, apply_curve, line_below, slopes_between
 from relucid.kernels.lanes import (
     WIDTH,
     absolute,
@@ -337,9 +337,10 @@ def remove_stable(old: System, new: System, margins: int, low: Floats, high: Flo
         low[j], high[j], work.magnitude[j] = low[kept[j]], high[kept[j]], work.magnitude[kept[j]]
         new.level[j], new.curve[j] = old.level[kept[j]], old.curve[kept[j]]
         new.twin[j] = -1
-        for k in range(new.first, j if old.twin[kept[j]] >= 0 else 0):
-            if kept[k] == old.twin[kept[j]]:
-                new.twin[j] = k
+        if old.twin[kept[j]] >= 0:
+            for k in range(new.first, j):
+                if kept[k] == old.twin[kept[j]]:
+                    new.twin[j] = k
     for start in range(new.first, rows, WIDTH):
         targets = min(WIDTH, rows - start)
         for lane in range(targets):
@@ -380,5 +381,5 @@ def evaluate(system: System, margins: int, work: Scratch) -> None:
         total = add(add(a0, a1), add(a2, a3))
         is_relu = j < system.size and system.curve[j] < 0
         store(work.values, j, where_positive(total, total, 0.0) if is_relu else total)
-        for lane in range(WIDTH if j < system.size and not is_relu else 0):
-            work.values[j, lane] = curve_at(work.curves, system.curve[j], work.values[j, lane])
+        if j < system.size and not is_relu:
+            apply_curve(work.curves, system.curve[j], work.values, j)

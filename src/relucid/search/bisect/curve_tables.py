@@ -13,6 +13,8 @@ from relucid.kernels.curves import (
     GREATEST_EXPONENT,
     LEAST_EXPONENT,
     MANTISSA_BITS,
+    SAMPLES_A_SIGN,
+    SAMPLES_A_UNIT,
     SLOPE,
     ZONES_A_SIGN,
     Curves,
@@ -20,6 +22,7 @@ from relucid.kernels.curves import (
 from relucid.ops.curve import CONVEX, Curve, Piece
 
 _WANTED_GAP = 1e-7  # between a segment's two lines, relative to the curve's value plus its error floor
+_SAMPLED_BEND = 2e-5  # likewise, for a second difference of the samples
 _TRIAL_BITS, _MOST_BITS = 3, 13  # a zone has 2 ** bits segments
 
 # Each zone runs from `_NEAR` to `_FAR`, away from zero.
@@ -60,6 +63,14 @@ def _bits(curve: Curve, piece: Piece) -> Indices:
     return np.where(_IS_OUTER, 0, np.ceil(np.nan_to_num(wanted)).clip(0, _MOST_BITS)).astype(np.intp)
 
 
+def _samples(curve: Curve) -> Floats:
+    """NaN wherever the curve bends too sharply for a line between two samples to follow it."""
+    x = np.arange(-SAMPLES_A_SIGN - 1, SAMPLES_A_SIGN + 2) / SAMPLES_A_UNIT
+    values = curve.function(x)
+    is_gentle = np.abs(np.diff(values, 2)) <= _SAMPLED_BEND * (np.abs(values[1:-1]) + curve.error_floor)
+    return np.where(is_gentle, values[1:-1], np.nan)
+
+
 @cache
 @np.errstate(all="ignore")
 def tabulated(kinds: tuple[Curve, ...]) -> Curves:
@@ -81,4 +92,5 @@ def tabulated(kinds: tuple[Curve, ...]) -> Curves:
             zones[-1][number] = np.column_stack([firsts, MANTISSA_BITS - bits])
             segments.append(_segments(curve, piece, bits)[0])
     first_piece = np.cumsum([len(rows) for rows in pieces], dtype=np.intp)
-    return Curves(np.vstack(facts), first_piece, np.vstack(pieces), np.vstack(zones), np.vstack(segments))
+    samples = np.vstack([empty.samples, *map(_samples, kinds)])
+    return Curves(np.vstack(facts), first_piece, np.vstack(pieces), np.vstack(zones), np.vstack(segments), samples)
