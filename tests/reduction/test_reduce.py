@@ -13,6 +13,7 @@ import pytest
 from formats.test_onnx import MODELS
 from models import RELU, chain, dense, node, perceptron, run, unit_box, vnnlib
 from onnx import numpy_helper
+from ops.test_curves import CURVES, OPSET, curves_in
 
 import relucid
 from relucid import InputError, box
@@ -86,6 +87,16 @@ Assert <= 100 1 y
 """
 
 
+def with_curve(op):
+    """Its arguments are positive on the unit box, as a logarithm needs."""
+    random = np.random.default_rng(0)
+    first, last = (
+        dense(random.uniform(-0.4, 0.4, (16, 3)), random.uniform(1.3, 2, 16)),
+        dense(random.normal(size=(3, 16))),
+    )
+    return chain([1, 3], first, *CURVES[op][1], last, opset=OPSET)
+
+
 def inputs_for(model, count=200, seed=1):
     size = relucid.load_network(model).graph.input_size
     return np.random.default_rng(seed).random((count, size)).astype(np.float32)
@@ -125,6 +136,36 @@ def test_removing_nothing_keeps_the_function_and_the_ports(name):
     relucid.load_network(model)
     assert model.graph.input[0].type.tensor_type.shape == original.graph.input[0].type.tensor_type.shape
     assert (model.graph.input[0].name, model.graph.output[0].name) == ("X", original.graph.output[0].name)
+
+
+@pytest.mark.parametrize("op", CURVES, ids=repr)
+@pytest.mark.parametrize("method", ["exact", "prune-units", "low-rank", "quantize"])
+def test_a_network_with_any_curve_is_reduced(op, method):
+    original = with_curve(op)
+    amount = {"prune-units": 0.25, "low-rank": 0.5}.get(method)
+    result = relucid.reduce(original, method, amount=amount, query=relucid.box([0] * 3, 1))
+    onnx.checker.check_model(result.model, full_check=True)
+    inputs = inputs_for(original)
+    assert error(result.model, original, inputs) < (1e-5 if method == "exact" else 0.3 * run(original, inputs).std())
+    assert result.after.units == (12 if method == "prune-units" else 16)
+    assert method != "exact" or result.proved_difference < 1e-5
+    assert method == "quantize" or curves_in(result.model) == [op]
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        node("GlobalAveragePool"),
+        node("GlobalMaxPool"),
+        node("AveragePool", kernel_shape=[3, 3], strides=[5, 5], pads=PADS),
+        node("MaxPool", kernel_shape=[2, 2], strides=[4, 4], dilations=[2, 2]),
+    ],
+    ids=lambda pool: pool.op,
+)
+def test_a_pool_stays_one_when_it_loses_channels(pool):
+    original = chain([1, 2, 4, 4], conv(8, 2, pads=PADS), RELU, pool, conv(4, 8, 1), RELU, FLATTEN, dense(w(3, 4)))
+    counts = operators(relucid.reduce(original, "prune-units", amount=0.5).model)
+    assert counts[pool.op.removeprefix("Global")] == 1 and not counts["Gather"]
 
 
 def test_several_ports_and_an_open_batch_are_kept():

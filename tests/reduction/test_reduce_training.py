@@ -3,13 +3,15 @@
 import numpy as np
 import pytest
 from formats.test_onnx import MODELS
-from models import perceptron, run
-from reduction.test_reduce import DIGITS, LENET, NETWORKS, error, inputs_for, matrices
+from models import chain, perceptron, run
+from ops.test_curves import CURVES, OPSET
+from reduction.test_reduce import DIGITS, LENET, NETWORKS, error, inputs_for, matrices, with_curve
 
 import relucid
 from relucid import InputError, box
 from relucid.bounding.backsub import back_substitute
 from relucid.core.budget import Budget
+from relucid.ops.smooth import Log
 
 torch = pytest.importorskip("torch")
 
@@ -33,6 +35,25 @@ def test_tensors_compute_what_onnxruntime_does_and_intervals_hold_it(name):
     assert (outputs - outputs[:, :1] <= worst + 1e-5).all()
     again = network.trained()
     np.testing.assert_allclose(again.evaluate(inputs.numpy().T)[again.last].T, outputs, atol=2e-5)
+
+
+@pytest.mark.parametrize("op", CURVES, ids=repr)
+def test_any_curve_has_its_gradient_and_its_intervals_and_trains(op):
+    model, inputs = with_curve(op), inputs_for(with_curve(op), 50)
+    network, x = TorchGraph(graph_of(relucid.load_network(model))), torch.tensor(inputs, requires_grad=True)
+    network(x)[:, 0].sum().backward()
+    step = np.array([0.01, 0, 0])
+    slopes = (run(model, inputs + step) - run(model, inputs - step))[:, 0] / 0.02
+    np.testing.assert_allclose(x.grad[:, 0], slopes, atol=2e-3)
+
+    low = torch.tensor([[0.1, 0.5, 2.0, 4.0] if op == Log() else [-9.0, -2.0, 2.0, 4.0]])
+    alone = TorchGraph(graph_of(relucid.load_network(chain([1, 4], *CURVES[op][1], opset=OPSET))))
+    radius = IntervalPass(alone, BoxBatch.between(low, low + 3)).output_radius
+    values = alone(low + torch.linspace(0, 3, 3001)[:, None])
+    np.testing.assert_allclose(2 * radius[0], values.amax(0) - values.amin(0), rtol=1e-4, atol=1e-5)
+
+    trained = relucid.reduce(model, "stabilize", query=box([0] * 3, 1), steps=5).model
+    assert error(trained, model, inputs) < run(model, inputs).std()
 
 
 @pytest.mark.parametrize("name", ["perceptron", "residual"])

@@ -20,7 +20,6 @@ from relucid.core.rounding import TINY, gamma
 from relucid.graph.graph import INPUT, Graph, Node
 from relucid.graph.intervals import Intervals, propagate
 from relucid.ops import Activation, Affine, Coupled, Maximum, Piecewise
-from relucid.ops.activation import RELU
 from relucid.ops.curve import Curve
 
 MOST_CELLS = 2**23  # in any one matrix
@@ -204,7 +203,7 @@ class _Triangulation:
     def hinges(self, op: Piecewise, x: UnitForms) -> UnitForms:
         """The first piece, plus a ReLU for each change of slope."""
         rows = len(x.matrix)
-        if op == RELU:
+        if op.is_relu:
             return self.rectify(x)
         hinges = self.rectify(
             UnitForms.stack([x.plus(1, self.constant(-at, rows)) for at in op.breakpoints], self.width)

@@ -93,6 +93,11 @@ class Activation(Operator):
     def as_curve(self) -> Curve | None:
         return None
 
+    @property
+    def is_relu(self) -> bool:
+        """ReLU is so common that some code has a quicker way for it."""
+        return self == RELU
+
     def write_onnx(self, emit: Emit, x: str) -> str:
         """Apply this activation to the tensor named `x`, and return the name of the result."""
         raise InputError("a quantizer, a comparison or a cast cannot be written as an activation")

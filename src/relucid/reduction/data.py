@@ -8,10 +8,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from relucid.core.arrays import Array, Floats, Indices, Shape
+from relucid.core.arrays import Array, Floats, Indices
 from relucid.core.errors import InputError
 from relucid.formats.samples import Samples
-from relucid.formats.writers.layout import node_shapes
 from relucid.graph.graph import Graph
 from relucid.graph.normalisation import Normalisation
 from relucid.reduction.methods import Settings
@@ -80,7 +79,6 @@ class ReductionInputs:
     """What a method may draw on."""
 
     original: Graph
-    input_shape: Shape
     training: Samples | None
     boxes: Boxes
     settings: Settings
@@ -95,9 +93,6 @@ class ReductionInputs:
         values = self.training.values
         low, high = replace(self.training, values=np.array([[values.min(), values.max()]])).input(0)
         return float(low), float(high)
-
-    def shapes(self, graph: Graph) -> dict[int, Shape]:
-        return node_shapes(graph, self.input_shape)
 
     def observe(self, graph: Graph) -> dict[int, Array]:
         """Every node's values on as many training inputs as fit in a modest memory. With no data, on zeros."""

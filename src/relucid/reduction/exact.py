@@ -16,13 +16,14 @@ from relucid.core.arrays import Floats, Indices, Mask
 from relucid.core.budget import Budget
 from relucid.core.errors import Undecided
 from relucid.core.rounding import TINY, Reals, as_fractions
+from relucid.formats.writers.layout import add_layer
 from relucid.formats.writers.onnx_model import float32_divisors
 from relucid.graph.graph import INPUT, Graph, GraphBuilder, Node
-from relucid.ops import Activation, Affine, Maximum, PiecewiseLinear
+from relucid.ops import Activation, Affine, Maximum, Piecewise
 from relucid.ops.affine import Term
 from relucid.ops.maps import Sparse
 from relucid.reduction.data import Boxes, ReductionInputs
-from relucid.reduction.layers import count_parameters, count_units, rebuilt, selection, term_of, without_inputs
+from relucid.reduction.layers import count_parameters, count_units, rewritten_layers, selection, term_of, without_inputs
 from relucid.reduction.tidying import swept, without_moves
 from relucid.spec.regions import box_halves
 
@@ -46,16 +47,16 @@ def remove_stable_units(graph: Graph, amount: None, job: ReductionInputs) -> Gra
     sources = {node.id: node.sources for node in graph.nodes}
 
     def add(builder: GraphBuilder, node: Node) -> int | None:
-        op = node.op
-        if isinstance(op, Affine):
+        if (op := node.op.as_affine) and not op.only_moves:
             terms = (without_inputs(term, is_zero[old]) for term, old in zip(op.terms, sources[node.id], strict=True))
-            return None if op.only_moves else builder.add(replace(op, terms=tuple(terms)), *node.sources)
-        if isinstance(op, Maximum):
-            return _narrow_pool(builder, op, node.sources[0], phases[node.id])
-        return _split(builder, op, node.sources[0], phases[node.id]) if isinstance(op, PiecewiseLinear) else None
+            return add_layer(builder, replace(op, terms=tuple(terms)), *node.sources)
+        if maximum := node.op.as_maximum:
+            return _narrow_pool(builder, maximum, node.sources[0], phases[node.id])
+        if activation := node.op.as_pieces:
+            return _split(builder, activation, node.sources[0], phases[node.id])
+        return None
 
-    graph = without_moves(rebuilt(graph, add))
-    return swept(graph, job.shapes(graph))
+    return swept(without_moves(rewritten_layers(graph, add)))
 
 
 def _pieces(graph: Graph, boxes: Boxes) -> Boxes:
@@ -65,16 +66,14 @@ def _pieces(graph: Graph, boxes: Boxes) -> Boxes:
     return boxes
 
 
-def _split(builder: GraphBuilder, op: PiecewiseLinear, source: int, phases: Mask) -> int | None:
+def _split(builder: GraphBuilder, op: Piecewise, source: int, phases: Mask) -> int | None:
     is_open = phases.sum(axis=1) > 1
     if is_open.all():
         return None
     slopes, intercepts = (np.where(is_open, 0, each) for each in op.piece(phases.argmax(axis=1), np.zeros(0)))
-    rest = (
-        builder.add(op, builder.add(selection(np.flatnonzero(is_open), len(is_open)), source))
-        if is_open.any()
-        else None
-    )
+    rest = None
+    if is_open.any():
+        rest = builder.add(op, builder.add(selection(np.flatnonzero(is_open), len(is_open)), source))
     return _joined(builder, rest, is_open, source, np.arange(len(is_open)), slopes, intercepts)
 
 
@@ -98,7 +97,7 @@ def _joined(
     if rest is not None:
         maps[rest] = Sparse(np.ones(len(nonlinear)), nonlinear, np.arange(len(nonlinear)), size, len(nonlinear))
     only_moves = bool((slopes[linear] == 1).all())
-    return builder.add(Affine(tuple(map(term_of, maps.values())), Reals.of(shift), only_moves), *maps)
+    return add_layer(builder, Affine(tuple(map(term_of, maps.values())), Reals.of(shift), only_moves), *maps)
 
 
 def rounding_bound(graph: Graph, boxes: Boxes) -> float:
@@ -107,22 +106,21 @@ def rounding_bound(graph: Graph, boxes: Boxes) -> float:
     bounds, moved = back_substitute(graph, hull, None, Budget()), {INPUT: np.zeros((graph.input_size, 1))}
     is_exact = True
     for node in graph.nodes:
-        op, shifts = node.op, [moved[source] for source in node.sources]
+        shifts = [moved[source] for source in node.sources]
         sizes = [bounds.magnitude(source)[:, None] + moved[source] for source in node.sources]
-        if isinstance(op, Affine):
+        if op := node.op.as_affine:
             errors = list(map(_written_error, op.terms))
             own = sum(t.map.with_weights(e).apply(size) for t, e, size in zip(op.terms, errors, sizes, strict=True))
             errors.append(_float32_error(op.bias))
             total = op.spread(shifts) + op.weight_error(shifts) + own + errors[-1][:, None]
-        elif isinstance(op, Maximum):
-            errors, total = [], op.evaluate(shifts[0])
-        else:
-            assert isinstance(op, Activation)
+        elif activation := node.op.as_activation:
             low, high = (end[:, None] for end in bounds.of(node.sources[0]))
-            errors = [_float32_error(Reals.of(np.array([0.0, *_written_constants(op)])))]
-            total = op.lipschitz(low - shifts[0], high + shifts[0]) * shifts[0]
+            errors = [_float32_error(Reals.of(np.array([0.0, *_written_constants(activation)])))]
+            total = activation.lipschitz(low - shifts[0], high + shifts[0]) * shifts[0]
             if errors[0].any():  # an error in a slope or a limit has a bounded effect, and one in an exponent has none
-                total += errors[0].max() * (sizes[0] + 1) if np.isfinite(op.slope_range).all() else np.inf
+                total += errors[0].max() * (sizes[0] + 1) if np.isfinite(activation.slope_range).all() else np.inf
+        else:  # a maximum moves by no more than its candidates
+            errors, total = [], node.op.evaluate(shifts[0])
         is_exact = is_exact and not any(each.any() for each in errors)
         moved[node.id] = np.zeros((node.size, 1)) if is_exact else total * (1 + graph.gamma) + TINY
     largest = float(moved[graph.last].max())

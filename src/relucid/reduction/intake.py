@@ -7,12 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from relucid.formats.onnx.runtime import Session
-from relucid.formats.writers.layout import is_diagonal
+from relucid.formats.writers.layout import laid_out
 from relucid.formats.writers.onnx_model import Interface, Port
 from relucid.graph.graph import Graph
 from relucid.graph.network import Network
-from relucid.graph.spelling import written_out
-from relucid.ops import Affine
 from relucid.reduction.layers import with_operators
 from relucid.reduction.tidying import with_matrices, without_moves
 
@@ -21,18 +19,15 @@ def graph_of(network: Network) -> Graph:
     """It ends in an affine node that holds the outputs, or the scores before a final Softmax."""
     outputs = network.variables.get("scores", network.variables["Y"])
     count = len(outputs)
-    graph = written_out(network.measuring(outputs, np.arange(count), np.ones(count)))
+    graph = laid_out(network.measuring(outputs, np.arange(count), np.ones(count)))
     *others, copy = graph.nodes
-    assert isinstance(copy.op, Affine)
-    if (
-        others
-        and copy.sources == (others[-1].id,)
-        and isinstance(others[-1].op, Affine)
-        and is_diagonal(copy.op.terms[0].map)
-    ):
+    op = copy.op.as_affine
+    assert op is not None
+    copies_last_layer = others and others[-1].op.as_affine and copy.sources == (others[-1].id,)
+    if copies_last_layer and op.terms[0].map.is_diagonal:
         graph = graph.with_nodes(others)
     else:
-        graph = with_operators(graph, {copy.id: replace(copy.op, only_moves=True)})
+        graph = with_operators(graph, {copy.id: replace(op, only_moves=True)})
     return without_moves(with_matrices(graph, all_are_layers=network.element_type == "real"))
 
 

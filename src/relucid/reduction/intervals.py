@@ -8,8 +8,8 @@ import torch
 
 from relucid.core.arrays import Mask
 from relucid.graph.graph import INPUT, Node
-from relucid.ops import Activation, Affine
-from relucid.ops.maps import Dense
+from relucid.ops import Activation
+from relucid.reduction.map_rules import rules_of
 from relucid.reduction.torch_graph import Tensor, TorchGraph, activate, gathered
 
 _NOT_ZERO = 1e-12
@@ -29,12 +29,15 @@ class IntervalPass:
         self._network, self._centres, self._radii = network, {INPUT: inputs.centre}, {INPUT: inputs.radius}
         doubts = []
         for node in network.graph.nodes:
-            if isinstance(node.op, Affine):
+            if node.op.as_affine:
                 self._centres[node.id], self._radii[node.id] = network.affine(node, self._centres), self._spread(node)
                 continue
             centre, radius = self._centres[node.sources[0]], self._radii[node.sources[0]]
-            step = self._activation if isinstance(node.op, Activation) else self._pool
-            (self._centres[node.id], self._radii[node.id]), gap = step(node, centre - radius, centre + radius)
+            if activation := node.op.as_activation:
+                boxes, gap = self._activation(activation, centre - radius, centre + radius)
+            else:
+                boxes, gap = self._pool(node, centre - radius, centre + radius)
+            self._centres[node.id], self._radii[node.id] = boxes
             doubts.append(gap.mean() / (centre.std(correction=0) + radius.mean() + _NOT_ZERO))
         # The mean slack of a unit's relaxation, relative to its layer's values. It is zero for a stable unit.
         self.instability = sum(doubts) / max(len(doubts), 1)
@@ -43,9 +46,7 @@ class IntervalPass:
         terms = ((self._network.terms[node.id, number], source) for number, source in enumerate(node.sources))
         return sum(term.apply(self._radii[source], term.weights.abs()) for term, source in terms)
 
-    def _activation(self, node: Node, low: Tensor, high: Tensor) -> tuple[BoxBatch, Tensor]:
-        op = node.op
-        assert isinstance(op, Activation)
+    def _activation(self, op: Activation, low: Tensor, high: Tensor) -> tuple[BoxBatch, Tensor]:
         at_low, at_high = activate(op, low), activate(op, high)
         if pieces := op.as_pieces:
             gap = sum(torch.minimum(point - low, high - point).relu() for point in pieces.breakpoints)
@@ -80,7 +81,7 @@ class IntervalPass:
         """Upper bounds on how far each class can lead the given one."""
         network, last = self._network, self._network.graph.nodes[-1]
         scores, term = sign * self._centres[last.id], network.terms[last.id, 0]
-        if len(last.sources) == 1 and isinstance(term.map, Dense):  # subtracting the rows first is tighter
+        if len(last.sources) == 1 and rules_of(term.map).is_dense:  # subtracting the rows first is tighter
             differences = (term.weights - term.weights.index_select(0, classes)[:, None]).abs()
             slack = (differences @ self._radii[last.sources[0]][..., None])[..., 0]
         else:

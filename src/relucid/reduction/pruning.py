@@ -11,7 +11,7 @@ from relucid.core.arrays import Array, Floats, Indices
 from relucid.core.errors import InputError
 from relucid.core.limits import MAX_CORRELATED_UNITS
 from relucid.graph.graph import INPUT, Graph
-from relucid.ops import Affine, Maximum
+from relucid.ops import Affine
 from relucid.reduction.data import ReductionInputs
 from relucid.reduction.layers import learnt_terms, with_operators, with_term
 from relucid.reduction.refitting import refitted
@@ -22,18 +22,16 @@ _NOISE = 1e-2  # relative to a layer's mean variance; without noise, mutual info
 
 
 def prune_weights(graph: Graph, amount: float, job: ReductionInputs) -> Graph:
-    changed: dict[int, Affine] = {}
+    operators, changed = {node.id: op for node, op in graph.affine()}, dict[int, Affine]()
     for node, number, term in learnt_terms(graph):
-        assert isinstance(node.op, Affine)
         weights = term.map.weights.copy()
         weights.flat[np.abs(weights).argsort(axis=None, kind="stable")[: round(amount * weights.size)]] = 0
-        changed[node.id] = with_term(changed.get(node.id, node.op), number, term.map.with_weights(weights))
+        changed[node.id] = with_term(changed.get(node.id, operators[node.id]), number, term.map.with_weights(weights))
     pruned = with_operators(graph, changed)
     if job.settings.refit:
         pruned = refitted(pruned, job.observe(graph))
-    shapes = job.shapes(graph)
     constants = replace(job, training=None).observe(pruned)  # any input shows the units that have no weight left
-    return swept(cut(pruned, {}, constants, shapes), shapes)
+    return swept(cut(pruned, {}, constants))
 
 
 def prune_units(graph: Graph, amount: float, job: ReductionInputs) -> Graph:
@@ -90,14 +88,13 @@ def _standardised(values: Array) -> Floats:
 
 
 def _sites(graph: Graph, job: ReductionInputs) -> list[Site]:
-    return sites(graph, job.shapes(graph), job.settings.units)
+    return sites(graph, job.settings.units)
 
 
 def _keep(graph: Graph, kept: Mapping[Site, Indices], values: Mapping[int, Array], job: ReductionInputs) -> Graph:
     gone = {site.node: site.spread(~np.isin(np.arange(site.count), units)) for site, units in kept.items()}
-    shapes = job.shapes(graph)
-    pruned = cut(graph, gone, values, shapes)
-    return swept(refitted(pruned, values) if job.settings.refit else pruned, shapes)
+    pruned = cut(graph, gone, values)
+    return swept(refitted(pruned, values) if job.settings.refit else pruned)
 
 
 def _variance_of_noise(graph: Graph) -> dict[int, Floats]:
@@ -105,11 +102,11 @@ def _variance_of_noise(graph: Graph) -> dict[int, Floats]:
     variance = {INPUT: np.ones((graph.input_size, 1))}
     for node in graph.nodes:
         inputs = [variance[source] for source in node.sources]
-        if isinstance(node.op, Affine):
-            parts = (t.map.with_weights(t.map.weights**2).apply(x) for t, x in zip(node.op.terms, inputs, strict=True))
+        if affine := node.op.as_affine:
+            parts = (t.map.with_weights(t.map.weights**2).apply(x) for t, x in zip(affine.terms, inputs, strict=True))
             variance[node.id] = sum(parts, np.zeros((node.size, 1)))
         else:
-            variance[node.id] = node.op.evaluate(inputs[0]) if isinstance(node.op, Maximum) else inputs[0]
+            variance[node.id] = node.op.evaluate(inputs[0]) if node.op.as_maximum else inputs[0]
     return {node: each[:, 0] for node, each in variance.items()}
 
 
@@ -117,11 +114,12 @@ def _reach(graph: Graph) -> dict[int, Floats]:
     """For each element, the sum of the squared weights of all paths from it to an output."""
     reach = {node: np.full((size, 1), float(node == graph.last)) for node, size in graph.sizes.items()}
     for node in reversed(graph.nodes):
-        op, own = node.op, reach[node.id]
-        if isinstance(op, Affine):
-            parts = [term.map.with_weights(term.map.weights**2).apply_transpose(own) for term in op.terms]
-        elif isinstance(op, Maximum):
-            parts = [op.scatter((op.distinct / op.distinct.sum(axis=1, keepdims=True) * own)[..., None])]
+        own = reach[node.id]
+        if affine := node.op.as_affine:
+            parts = [term.map.with_weights(term.map.weights**2).apply_transpose(own) for term in affine.terms]
+        elif maximum := node.op.as_maximum:
+            shares = maximum.distinct / maximum.distinct.sum(axis=1, keepdims=True)
+            parts = [maximum.scatter((shares * own)[..., None])]
         else:
             parts = [own]
         for source, part in zip(node.sources, parts, strict=True):

@@ -103,7 +103,7 @@ class _Writer(OnnxWriter):
         nought, zero = self.numbers(0), self.constant(np.zeros((), integers.dtype))
         above, below = (self.emit("Max", self.largest(each), nought) for each in (name, self.emit("Neg", name)))
         width = self.emit("Max" if integers.is_symmetric else "Add", above, below)
-        steps = self.numbers((integers.most - integers.least) / (1 + integers.is_symmetric))
+        steps = self.numbers((integers.most - integers.least) / (2 if integers.is_symmetric else 1))
         scale = self.emit("Max", self.emit("Div", width, steps), self.numbers(LEAST_SCALE))
         if not integers.is_symmetric:
             zero = self.emit("QuantizeLinear", below, scale, zero)

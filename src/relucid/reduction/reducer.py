@@ -92,17 +92,9 @@ class Reducer:
             for name, amount in steps:
                 report = partial(on_progress or (lambda name, share: None), name)
                 report(0.0)
-                job = ReductionInputs(
-                    self.graph,
-                    self.interface.input_shape,
-                    training,
-                    self.boxes,
-                    settings,
-                    generator,
-                    report,
-                    self.lowest_wins,
-                )
-                graph = graph if name == "exact" else with_scalings_folded(graph)
+                job = ReductionInputs(self.graph, training, self.boxes, settings, generator, report, self.lowest_wins)
+                if name != "exact":
+                    graph = with_scalings_folded(graph)
                 if name == "quantize":
                     from relucid.reduction.quantizing import quantizing_writer
 

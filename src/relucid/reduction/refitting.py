@@ -9,28 +9,11 @@ import numpy as np
 from relucid.core.arrays import Array, Floats, Mask
 from relucid.graph.graph import INPUT, Graph
 from relucid.ops import Affine
-from relucid.ops.maps import Convolution, Dense, LinearMap
 from relucid.reduction.layers import with_operators, with_term
+from relucid.reduction.map_rules import rules_of
 
 _RIDGE = 1e-3  # relative to the inputs' mean variance; it pulls towards the weights as they are
 _ITERATIONS = 60
-
-
-def is_matrix(linear: LinearMap) -> bool:
-    """It applies one matrix, to its input or to each patch of it."""
-    is_plain = isinstance(linear, Convolution) and len(linear.weights) == 1 and not linear.transposed
-    return is_plain or isinstance(linear, Dense)
-
-
-def as_matrix(linear: LinearMap) -> Floats:
-    return linear.weights.reshape(linear.weights.shape[isinstance(linear, Convolution)], -1)
-
-
-def patches(linear: LinearMap, inputs: Array) -> Array:
-    """The columns that `as_matrix(linear)` is applied to."""
-    if isinstance(linear, Convolution):
-        inputs = linear.windows.unfold(inputs.reshape(-1, *linear.windows.image, inputs.shape[1]))
-    return inputs.reshape(as_matrix(linear).shape[1], -1)
 
 
 def refitted(graph: Graph, targets: Mapping[int, Array]) -> Graph:
@@ -38,15 +21,21 @@ def refitted(graph: Graph, targets: Mapping[int, Array]) -> Graph:
     values, changed = {INPUT: targets[INPUT]}, {}
     for node in graph.nodes:
         op, inputs = node.op, [values[source] for source in node.sources]
-        for number, term in enumerate(op.terms if isinstance(op, Affine) else ()):
-            assert isinstance(op, Affine)
-            if is_matrix(term.map) and (error := targets[node.id] - op.evaluate(*inputs)).any():
-                matrix = as_matrix(term.map)
-                change, shift = _regress(patches(term.map, inputs[number]), error.reshape(len(matrix), -1), matrix != 0)
-                linear = term.map.with_weights((matrix + change).reshape(term.map.weights.shape))
-                op = changed[node.id] = with_term(op, number, linear, np.repeat(shift, node.size // len(shift)))
+        if affine := op.as_affine:
+            op = changed[node.id] = _refitted_layer(affine, inputs, targets[node.id])
         values[node.id] = op.evaluate(*inputs)
     return with_operators(graph, changed)
+
+
+def _refitted_layer(op: Affine, inputs: list[Array], target: Array) -> Affine:
+    for number, term in enumerate(op.terms):
+        form = rules_of(term.map).as_matrix
+        if form and (error := target - op.evaluate(*inputs)).any():
+            matrix = form.matrix
+            change, shift = _regress(form.patches(inputs[number]), error.reshape(len(matrix), -1), matrix != 0)
+            linear = term.map.with_weights((matrix + change).reshape(term.map.weights.shape))
+            op = with_term(op, number, linear, np.repeat(shift, op.size // len(shift)))
+    return op
 
 
 def _regress(inputs: Array, outputs: Array, allowed: Mask) -> tuple[Floats, Floats]:

@@ -89,8 +89,7 @@ def _without_silent_units(
     graph: Graph, network: TorchGraph, samples: Iterator[BoxBatch], job: ReductionInputs
 ) -> Graph:
     """Training makes many units stable by switching them off."""
-    shapes = job.shapes(graph)
-    silent = {site: np.ones(site.count, bool) for site in sites(graph, shapes, job.settings.units)}
+    silent = {site: np.ones(site.count, bool) for site in sites(graph, job.settings.units)}
     with torch.no_grad():
         for boxes in samples:
             bounds = IntervalPass(network, boxes)
@@ -98,4 +97,4 @@ def _without_silent_units(
                 mask &= site.means(bounds.is_silent(site.node)) == 1
     gone = {site.node: site.spread(mask) for site, mask in silent.items()}
     values = job.observe(graph)
-    return swept(cut(graph, gone, values, shapes), shapes)
+    return swept(cut(graph, gone, values))

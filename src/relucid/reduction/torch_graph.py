@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from abc import ABC, abstractmethod
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,13 +12,13 @@ from torch.nn import functional
 
 from relucid.core.arrays import Array
 from relucid.core.rounding import Reals
-from relucid.formats.writers.layout import convolution_shapes, overhang, row_table, stored_weights
+from relucid.formats.writers.layout import by_map, convolution_shapes, overhang, row_table, stored_weights
 from relucid.formats.writers.onnx_model import Place
 from relucid.graph.graph import INPUT, Graph, Node
-from relucid.ops import Activation, Affine, Maximum
-from relucid.ops.activation import RELU
-from relucid.ops.maps import Convolution, Dense, LinearMap, Sparse
-from relucid.reduction.layers import channel_count, is_learnt, term_of, with_operators
+from relucid.ops import Activation, Affine
+from relucid.ops.maps import Convolution, LinearMap, Sparse
+from relucid.reduction.layers import term_of, with_operators
+from relucid.reduction.map_rules import rules_of
 
 Tensor: TypeAlias = Any
 
@@ -45,48 +45,72 @@ class _ThroughNumPy(torch.autograd.Function):  # type: ignore[misc]
 
 def activate(op: Activation, x: Tensor) -> Tensor:
     """ReLU is so common that it is worth PyTorch's own kernel."""
-    return torch.relu(x) if op == RELU else _ThroughNumPy.apply(x, op)
+    return torch.relu(x) if op.is_relu else _ThroughNumPy.apply(x, op)
 
 
 def gathered(x: Tensor, table: Tensor) -> Tensor:
     return x.index_select(1, table.ravel()).view(len(x), *table.shape)
 
 
-class Linear:
-    """One term of an affine node."""
+class TorchTerm(ABC):
+    """One term of an affine node, with its weights as a model holds them."""
 
     def __init__(self, linear: LinearMap) -> None:
-        self.map, self.is_learnt = linear, is_learnt(linear)
+        self.map, self.is_learnt = linear, rules_of(linear).is_learnt
         stored, self.axis = stored_weights(linear)
         self.weights = tensor(stored).requires_grad_(self.is_learnt)
         self._mask = None if stored.all() else tensor(stored != 0)
-        self._columns = torch.tensor(row_table(linear)[0]) if isinstance(linear, Sparse) else None
+
+    @staticmethod
+    def of(linear: LinearMap) -> TorchTerm:
+        term: TorchTerm = by_map(linear, _DenseTerm, _ConvolutionTerm, _SparseTerm)
+        return term
 
     def keep_zeros(self) -> None:
         if self._mask is not None:
             self.weights.data *= self._mask
 
+    @abstractmethod
     def apply(self, x: Tensor, weights: Tensor) -> Tensor:
-        linear = self.map
-        if isinstance(linear, Dense):
-            return functional.linear(x, weights)
-        if not isinstance(linear, Convolution):
-            return (gathered(x, self._columns) * weights).sum(2)
-        windows = linear.windows
-        pads = np.column_stack([windows.leading_pads, overhang(windows)])[::-1].ravel()
-        images = x.view(len(x), *convolution_shapes(linear)[1])
-        options = {"stride": windows.strides, "dilation": windows.dilations, "groups": len(linear.weights)}
-        convolve = getattr(functional, f"conv{'_transpose' * linear.transposed}{len(windows.image)}d")
-        if linear.transposed:
-            return functional.pad(convolve(images, weights, **options), (-pads).tolist()).flatten(1)
-        return convolve(functional.pad(images, pads.tolist()) if pads.any() else images, weights, **options).flatten(1)
+        """From [batch, element] to the same, with these weights in place of its own."""
 
     def trained(self) -> LinearMap:
-        weights, linear = self.weights.detach().numpy(), self.map
-        if not isinstance(linear, Sparse):
-            return linear.with_weights(weights.reshape(linear.weights.shape))
+        return self.map.with_weights(self.weights.detach().numpy().reshape(self.map.weights.shape))
+
+
+class _DenseTerm(TorchTerm):
+    def apply(self, x: Tensor, weights: Tensor) -> Tensor:
+        return functional.linear(x, weights)
+
+
+class _ConvolutionTerm(TorchTerm):
+    map: Convolution
+
+    def apply(self, x: Tensor, weights: Tensor) -> Tensor:
+        windows = self.map.windows
+        pads = np.column_stack([windows.leading_pads, overhang(windows)])[::-1].ravel()
+        images = x.reshape(len(x), *convolution_shapes(self.map)[1])
+        options = {"stride": windows.strides, "dilation": windows.dilations, "groups": len(self.map.weights)}
+        if self.map.transposed:
+            spread = getattr(functional, f"conv_transpose{len(windows.image)}d")(images, weights, **options)
+            return functional.pad(spread, (-pads).tolist()).flatten(1)
+        if pads.any():
+            images = functional.pad(images, pads.tolist())
+        return getattr(functional, f"conv{len(windows.image)}d")(images, weights, **options).flatten(1)
+
+
+class _SparseTerm(TorchTerm):
+    def __init__(self, linear: Sparse) -> None:
+        super().__init__(linear)
+        self._columns = torch.tensor(row_table(linear)[0])
+
+    def apply(self, x: Tensor, weights: Tensor) -> Tensor:
+        return (gathered(x, self._columns) * weights).sum(2)
+
+    def trained(self) -> LinearMap:
+        weights = self.weights.detach().numpy()
         rows, places = np.nonzero(weights)
-        return replace(linear, weights=weights[rows, places], rows=rows, columns=row_table(linear)[0][rows, places])
+        return Sparse(weights[rows, places], rows, self._columns.numpy()[rows, places], *self.map.shape)
 
 
 class TorchGraph:
@@ -94,20 +118,19 @@ class TorchGraph:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.terms: dict[Place, Linear] = {}
-        self.groups = {node.id: torch.tensor(op.groups) for node, op in graph.nonlinear() if isinstance(op, Maximum)}
+        self.terms: dict[Place, TorchTerm] = {}
+        self.groups = {node.id: torch.tensor(op.groups) for node in graph.nodes if (op := node.op.as_maximum)}
         self._biases: dict[int, Tensor] = {}
         self._shifts: dict[int, Tensor] = {}  # what training adds to the bias of each channel
-        for node in graph.nodes:
-            if isinstance(node.op, Affine):
-                terms = [Linear(term.map) for term in node.op.terms]
-                self.terms |= {(node.id, number): term for number, term in enumerate(terms)}
-                self._biases[node.id] = tensor(node.op.bias.value)
-                if counts := [channel_count(term.map) for term in terms if term.is_learnt]:
-                    self._shifts[node.id] = torch.zeros(math.gcd(*counts), 1, requires_grad=True)
+        for node, affine in graph.affine():
+            terms = [TorchTerm.of(term.map) for term in affine.terms]
+            self.terms |= {(node.id, number): term for number, term in enumerate(terms)}
+            self._biases[node.id] = tensor(affine.bias.value)
+            if counts := [rules_of(term.map).output_channels for term in terms if term.is_learnt]:
+                self._shifts[node.id] = torch.zeros(math.gcd(*counts), 1, requires_grad=True)
 
     @property
-    def layers(self) -> list[Linear]:
+    def layers(self) -> list[TorchTerm]:
         return [term for term in self.terms.values() if term.is_learnt]
 
     def rates(self, relative: float) -> list[tuple[Tensor, float]]:
@@ -136,15 +159,17 @@ class TorchGraph:
         return total
 
     def nonlinear(self, node: Node, x: Tensor) -> Tensor:
-        if isinstance(node.op, Activation):
-            return activate(node.op, x)
+        if activation := node.op.as_activation:
+            return activate(activation, x)
         return gathered(x, self.groups[node.id]).max(2).values
 
     def __call__(self, inputs: Tensor) -> Tensor:
         values = {INPUT: inputs}
         for node in self.graph.nodes:
-            is_affine = isinstance(node.op, Affine)
-            values[node.id] = self.affine(node, values) if is_affine else self.nonlinear(node, values[node.sources[0]])
+            if node.op.as_affine:
+                values[node.id] = self.affine(node, values)
+            else:
+                values[node.id] = self.nonlinear(node, values[node.sources[0]])
         return values[self.graph.last]
 
     def trained(self) -> Graph:

@@ -151,7 +151,7 @@ class _WithDropout(TorchGraph):
     def __init__(self, graph: Graph, rate: float, job: ReductionInputs) -> None:
         super().__init__(graph)
         self._rate, self._generator = rate, job.generator
-        self._sites = {site.node for site in sites(graph, job.shapes(graph), "windows")}
+        self._sites = {site.node for site in sites(graph, "windows")}
 
     def nonlinear(self, node: Node, x: Tensor) -> Tensor:
         y = super().nonlinear(node, x)

@@ -1,17 +1,138 @@
-"""What a graph of flat vectors has forgotten: which nodes are images, and which operators are pools."""
+"""A graph as layers: each node is an image or a flat vector, and each map is dense, a convolution or a list of entries.
+
+`laid_out` brings a graph to that form, which the ONNX writer and the reductions work on. A node's shape there has no
+batch axis. It is [channel, *image] if the node holds an image, and else its size alone.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import numpy as np
 
 from relucid.core.arrays import Array, Indices, Shape
 from relucid.formats.onnx.values import checked_size
-from relucid.graph.graph import INPUT, Graph, Node
-from relucid.ops import Affine, Maximum
-from relucid.ops.maps import Convolution, LinearMap, Sparse
+from relucid.graph.graph import Graph, GraphBuilder, Node
+from relucid.graph.rewriting import rewrite_into
+from relucid.graph.spelling import written_out
+from relucid.ops import Operator
+from relucid.ops.affine import Term
+from relucid.ops.maps import Convolution, Dense, LinearMap, Sparse
+from relucid.ops.maximum import MaxPool
+from relucid.ops.views import AveragePool
 from relucid.ops.windows import Windows
+
+Outcome = TypeVar("Outcome")
+
+
+@dataclass(frozen=True, eq=False)
+class ListedPool(Sparse):
+    """The entries of an average pool, which keep its windows so that it can be written as one."""
+
+    windows: Windows
+
+
+def by_map(
+    linear: LinearMap,
+    dense: Callable[[Dense], Outcome],
+    convolution: Callable[[Convolution], Outcome],
+    sparse: Callable[[Sparse], Outcome],
+    pool: Callable[[ListedPool], Outcome] | None = None,
+) -> Outcome:
+    """Apply the rule for the kind of a map in a laid-out graph. Without a rule of its own, a pool is just sparse."""
+    rules: dict[type, Callable[[Any], Outcome]]
+    rules = {Dense: dense, Convolution: convolution, Sparse: sparse, ListedPool: pool or sparse}
+    return rules[type(linear)](linear)
+
+
+def _listed(term: Term) -> Term:
+    weights = term.weights.rearranged(lambda array: term.map.with_weights(array).entries()[2])
+    return Term(term.map.as_sparse(), weights)
+
+
+def _with_windows(term: Term, windows: Windows) -> Term:
+    listed = term.map.as_sparse()
+    return Term(ListedPool(listed.weights, listed.rows, listed.columns, *listed.shape, windows), term.weights)
+
+
+def _listed_pool(term: Term) -> Term:
+    pool: Any = term.map
+    return _with_windows(_listed(term), pool.windows) if pool.view.is_whole else _listed(term)
+
+
+# What becomes of a term, by the class of its map. Any other is listed.
+_INTAKE: dict[type, Callable[[Term], Term]] = dict.fromkeys((Dense, Convolution, Sparse, ListedPool), lambda term: term)
+_INTAKE[AveragePool] = _listed_pool
+
+
+def _global_windows(reads: Indices, outputs: int, source: Shape) -> Windows | None:
+    """The one window that covers a whole image, if each output reads all of one channel, in order."""
+    channels, *image = source
+    if not image or outputs != channels or not np.array_equal(reads.ravel(), np.arange(math.prod(source))):
+        return None
+    ones = (1,) * len(image)
+    return Windows(tuple(image), tuple(image), ones, ones, (0,) * len(image), ones)
+
+
+def _laid_out_term(term: Term, source: Shape) -> Term:
+    term = _INTAKE.get(type(term.map), _listed)(term)
+
+    def sparse(linear: Sparse) -> Term:
+        is_mean = linear.fan_in > 1 and (linear.weights == 1 / linear.fan_in).all()
+        is_in_runs = is_mean and np.array_equal(linear.rows, np.arange(linear.inputs) // linear.fan_in)
+        windows = _global_windows(linear.columns, linear.outputs, source) if is_in_runs else None
+        return _with_windows(term, windows) if windows else term
+
+    return by_map(term.map, lambda _: term, lambda _: term, sparse, lambda _: term)
+
+
+def laid_out(graph: Graph) -> Graph:
+    """The same function, with no coupled operator, with only the maps that `by_map` knows, and with layers' shapes."""
+
+    def rule(builder: GraphBuilder, node: Node) -> int:
+        op, sources = node.op, [builder.shapes[source] for source in node.sources]
+        if affine := op.as_affine:
+            op = replace(affine, terms=tuple(map(_laid_out_term, affine.terms, sources)))
+        elif (maximum := op.as_maximum) and not maximum.windows:
+            windows = _global_windows(maximum.groups, node.size, sources[0])
+            op = MaxPool(windows, maximum.source_size) if windows else op
+        return builder.add(op, *node.sources, shape=node.shape if op.as_coupled else layer_shape(op, sources))
+
+    def one_pass(graph: Graph) -> Graph:
+        builder = GraphBuilder(input_shape)
+        rewrite_into(builder, graph, rule)
+        return builder.build()
+
+    is_one_image = len(graph.input_shape) > 2 and graph.input_shape[0] == 1
+    input_shape = graph.input_shape[1:] if is_one_image else (graph.input_size,)
+    # Spelling lists every pool without its windows, and then makes maps of its own.
+    return one_pass(written_out(one_pass(graph)))
+
+
+def layer_shape(op: Operator, sources: list[Shape]) -> Shape:
+    """Convolutions and pools make images, and elementwise operators keep them."""
+    if affine := op.as_affine:
+        return max((output_shape(term.map, each) for term, each in zip(affine.terms, sources, strict=True)), key=len)
+    if maximum := op.as_maximum:
+        return pool_shapes(maximum.windows, maximum.source_size)[0] if maximum.windows else (len(maximum.groups),)
+    return sources[0]
+
+
+def add_layer(builder: GraphBuilder, op: Operator, *sources: int) -> int:
+    return builder.add(op, *sources, shape=layer_shape(op, [builder.shapes[source] for source in sources]))
+
+
+def output_shape(linear: LinearMap, source: Shape) -> Shape:
+    return by_map(
+        linear,
+        dense=lambda matrix: matrix.shape[:1],
+        convolution=lambda convolution: convolution_shapes(convolution)[0],
+        sparse=lambda listed: source if listed.is_diagonal else listed.shape[:1],
+        pool=lambda pool: pool_shapes(pool.windows, pool.inputs)[0],
+    )
 
 
 def convolution_shapes(convolution: Convolution) -> tuple[Shape, Shape]:
@@ -21,14 +142,16 @@ def convolution_shapes(convolution: Convolution) -> tuple[Shape, Shape]:
     return shapes[::-1] if convolution.transposed else shapes
 
 
+def pool_shapes(windows: Windows, source_size: int) -> tuple[Shape, Shape]:
+    """Of its output and of its input, each as [channel, *image]."""
+    channels = source_size // math.prod(windows.image)
+    return (channels, *windows.positions), (channels, *windows.image)
+
+
 def overhang(windows: Windows) -> Indices:
     """How far the last window reaches past the image's end, on each axis. It is negative where it stops short."""
     reach = (np.array(windows.positions) - 1) * windows.strides + (np.array(windows.kernel) - 1) * windows.dilations
     return reach + 1 - windows.leading_pads - windows.image
-
-
-def is_diagonal(linear: LinearMap) -> bool:
-    return isinstance(linear, Sparse) and linear.is_diagonal
 
 
 def row_table(linear: Sparse) -> tuple[Indices, Array]:
@@ -44,71 +167,12 @@ def row_table(linear: Sparse) -> tuple[Indices, Array]:
 
 def stored_weights(linear: LinearMap) -> tuple[Array, int]:
     """The weights as a model holds them, and the axis that counts output channels."""
-    if isinstance(linear, Convolution):
-        return linear.weights.reshape(-1, linear.weights.shape[2], *linear.windows.kernel), int(linear.transposed)
-    return row_table(linear)[1] if isinstance(linear, Sparse) else linear.weights, 0
 
+    def filters(convolution: Convolution) -> tuple[Array, int]:
+        weights = convolution.weights.reshape(-1, convolution.weights.shape[2], *convolution.windows.kernel)
+        return weights, 1 if convolution.transposed else 0
 
-def pool_windows(groups: Indices, source: Shape) -> Windows | None:
-    """The sliding window that reads just these groups of elements from an image of shape `source`, if any does."""
-    channels, *image = source
-    if not image or len(groups) % channels or groups[: len(groups) // channels].max() >= math.prod(image):
-        return None
-    axes = [_window_axis(places) for places in np.unravel_index(groups[: len(groups) // channels], image)]
-    windows = Windows(tuple(image), *zip(*axes, strict=True))
-    beyond = overhang(windows)
-    fits = (beyond < windows.kernel) & (-beyond < windows.strides) & (np.array(windows.leading_pads) < windows.kernel)
-    if not fits.all() or channels * math.prod(windows.positions) != len(groups):
-        return None
-    table = windows.table(channels).transpose(0, 2, 1).reshape(len(groups), -1)
-    starts = np.arange(len(groups))[:, None] * math.prod(source)
-    return windows if np.array_equal(np.unique((starts + table)[table >= 0]), np.unique(starts + groups)) else None
-
-
-def _window_axis(places: Indices) -> tuple[int, int, int, int, int]:
-    """A guess at the kernel, stride, dilation, leading pad and number of positions."""
-    ends = np.unique(np.column_stack([places.min(axis=1), places.max(axis=1)]), axis=0)
-    dilation = int(np.gcd.reduce(places - places[:, :1], axis=None)) or 1
-    reach = int(np.diff(ends).max())
-    stride = int(np.diff(ends, axis=0).max(initial=0)) or reach + 1
-    return reach // dilation + 1, stride, dilation, max(reach - int(ends[0, 1]), 0), len(ends)
-
-
-def average_windows(linear: LinearMap, source: Shape) -> Windows | None:
-    """The window of the average pool that this map is, if it is one."""
-    if not isinstance(linear, Sparse) or linear.fan_in < 2:
-        return None
-    if not np.array_equal(linear.weights, 1 / np.bincount(linear.rows)[linear.rows]):
-        return None
-    is_plain = len(np.unique(linear.rows * linear.inputs + linear.columns)) == len(linear.rows)
-    windows = pool_windows(row_table(linear)[0], source) if is_plain and np.bincount(linear.rows).all() else None
-    return windows if windows and set(windows.dilations) == {1} else None
-
-
-def output_shape(linear: LinearMap, source: Shape) -> Shape:
-    if isinstance(linear, Convolution):
-        return convolution_shapes(linear)[0]
-    if is_diagonal(linear):
-        return source
-    windows = average_windows(linear, source)
-    return (source[0], *windows.positions) if windows else linear.shape[:1]
-
-
-def node_shapes(graph: Graph, input_shape: Shape) -> dict[int, Shape]:
-    """[channel, *image] for each node that holds an image, and its size alone for any other."""
-    shapes = {INPUT: input_shape[1:] if len(input_shape) > 2 and input_shape[0] == 1 else (graph.input_size,)}
-    for node in graph.nodes:
-        shapes[node.id] = _shape(node, [shapes[source] for source in node.sources])
-    return shapes
-
-
-def _shape(node: Node, sources: list[Shape]) -> Shape:
-    if isinstance(node.op, Affine):
-        return max((output_shape(term.map, each) for term, each in zip(node.op.terms, sources, strict=True)), key=len)
-    if isinstance(node.op, Maximum):
-        windows = pool_windows(node.op.groups, sources[0])
-        return (sources[0][0], *windows.positions) if windows else (node.size,)
-    return sources[0]
+    return by_map(linear, lambda matrix: (matrix.weights, 0), filters, lambda listed: (row_table(listed)[1], 0))
 
 
 def compact(values: Array, shape: Shape) -> Array:

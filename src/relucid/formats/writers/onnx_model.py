@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -15,10 +15,9 @@ from relucid.core.errors import InputError, Undecided
 from relucid.core.rounding import Reals, as_fractions
 from relucid.formats.writers import layout
 from relucid.graph.graph import INPUT, Graph, Node
-from relucid.graph.spelling import written_out
-from relucid.ops import Affine, Maximum
+from relucid.ops import Activation, Affine, Coupled, Maximum
 from relucid.ops.affine import Term
-from relucid.ops.maps import Convolution, Dense, Sparse
+from relucid.ops.maps import Convolution, Dense, LinearMap, Sparse
 from relucid.ops.windows import Windows
 
 Place: TypeAlias = tuple[int, int]  # of a term: its node, and its number there
@@ -45,20 +44,16 @@ class Interface:
     def flat(inputs: int, outputs: int) -> Interface:
         return Interface((Port("X", (1, inputs)),), (Port("Y", (1, outputs)),))
 
-    @property
-    def input_shape(self) -> Shape:
-        return self.inputs[0].shape if len(self.inputs) == 1 else ()
 
-
-class Value(NamedTuple):
+class Written(NamedTuple):
     name: str
     shape: Shape  # without the batch axis, which every value has
 
 
 def float32_divisors(term: Term) -> Array | None:
     """One for each output, if the term adds up elements and divides by it. Its reciprocal would be rounded."""
-    linear = term.map
-    if term.weights.error is None or not isinstance(linear, Sparse):
+    linear = layout.by_map(term.map, lambda _: None, lambda _: None, Sparse.as_sparse)
+    if linear is None or term.weights.error is None:
         return None
     sums = np.bincount(linear.rows, linear.weights, linear.outputs)
     counts = np.bincount(linear.rows, linear.weights != 0, linear.outputs)
@@ -78,12 +73,11 @@ def are_exactly(reals: Reals, fractions: Array) -> bool:
 
 
 class OnnxWriter:
-    """Subclasses can change how a layer gets its `weights` and its `operand`."""
+    """It takes a graph that is `laid_out`. Subclasses can change how a layer gets its `weights` and its `operand`."""
 
     def __init__(self, graph: Graph, interface: Interface, dtype: type[np.floating[Any]] = np.float32) -> None:
         self.graph, self.interface, self.dtype = graph, interface, dtype
-        self.shapes = layout.node_shapes(graph, interface.input_shape)
-        self.values: dict[int, Value] = {}
+        self.values: dict[int, Written] = {}
         activations = filter(None, (node.op.as_activation for node in graph.nodes))
         self._opset = max([_OLDEST_OPSET, *(op.onnx_opset for op in activations)])
         self._nodes: list[onnx.NodeProto] = []
@@ -100,7 +94,7 @@ class OnnxWriter:
     def model(self) -> onnx.ModelProto:
         self.values[INPUT] = self._inputs()
         for node in self.graph.nodes:
-            self.values[node.id] = self._node(node)
+            self.values[node.id] = node.by_kind(self)
         self._outputs(self.values[self.graph.last])
         inputs, outputs = (list(map(self._port, ports)) for ports in (self.interface.inputs, self.interface.outputs))
         body = helper.make_graph(self._nodes, "network", inputs, outputs, self._constants)
@@ -137,35 +131,35 @@ class OnnxWriter:
     def _integers(self, values: Indices | Shape) -> str:
         return self.constant(np.array(values, np.int64))
 
-    def shaped(self, value: Value, shape: Shape) -> str:
+    def shaped(self, value: Written, shape: Shape) -> str:
         if value.shape == shape:
             return value.name
         if len(shape) == 1:
             return self.emit("Flatten", value.name)
         return self.emit("Reshape", value.name, self._integers((-1, *shape)))
 
-    def _flat(self, value: Value) -> str:
+    def _flat(self, value: Written) -> str:
         return self.shaped(value, (math.prod(value.shape),))
 
     def _port(self, port: Port) -> onnx.ValueInfoProto:
         shape = port.shape if port.batch is None else (port.batch or None, *port.shape[1:])
         return helper.make_tensor_value_info(port.name, helper.np_dtype_to_tensor_dtype(np.dtype(self.dtype)), shape)
 
-    def _inputs(self) -> Value:
+    def _inputs(self) -> Written:
         first, *others = ports = self.interface.inputs
         if not others and len(first.shape) > 1 and first.shape[0] == 1:
-            return Value(first.name, first.shape[1:])
+            return Written(first.name, first.shape[1:])
         rows = [self.emit("Reshape", port.name, self._integers((-1, math.prod(port.shape)))) for port in ports]
-        return Value(self.emit("Concat", *rows, axis=1) if others else rows[0], (self.graph.input_size,))
+        return Written(self.emit("Concat", *rows, axis=1) if others else rows[0], (self.graph.input_size,))
 
-    def _outputs(self, last: Value) -> None:
+    def _outputs(self, last: Written) -> None:
         if self.interface.softmax:
-            last = Value(self.emit(self.interface.softmax, self._flat(last), axis=1), (math.prod(last.shape),))
+            last = Written(self.emit(self.interface.softmax, self._flat(last), axis=1), (math.prod(last.shape),))
         start = 0
         for port in self.interface.outputs:
             value, size = last, math.prod(port.shape)
             if len(self.interface.outputs) > 1:
-                value, start = Value(self._gather(last, start + np.arange(size)), (size,)), start + size
+                value, start = Written(self._gather(last, start + np.arange(size)), (size,)), start + size
             if port.shape != (1, *value.shape):
                 shape = port.shape if port.batch is None else (-1, *port.shape[1:])
                 self.emit("Reshape", value.name, self._integers(shape))
@@ -173,17 +167,19 @@ class OnnxWriter:
                 self.emit("Identity", value.name)
             self._nodes[-1].output[0] = port.name
 
-    def _node(self, node: Node) -> Value:
-        if isinstance(node.op, Affine):
-            return self._affine(node, node.op)
-        source, shape = self.values[node.sources[0]], self.shapes[node.sources[0]]
-        if activation := node.op.as_activation:
-            return Value(activation.write_onnx(self._emit_with_numbers, source.name), source.shape)
-        assert isinstance(node.op, Maximum)
-        if windows := layout.pool_windows(node.op.groups, shape):
-            pool = self.emit("MaxPool", self.shaped(source, shape), **_geometry(windows))
-            return Value(pool, self.shapes[node.id])
-        return Value(self.largest(self._gather(source, node.op.groups), axis=2), (node.size,))
+    def activation(self, node: Node, op: Activation) -> Written:
+        source = self.values[node.sources[0]]
+        return Written(op.write_onnx(self._emit_with_numbers, source.name), source.shape)
+
+    def maximum(self, node: Node, op: Maximum) -> Written:
+        source = self.values[node.sources[0]]
+        if op.windows and _fits_a_pool(op.windows):
+            shape, source_shape = layout.pool_shapes(op.windows, op.source_size)
+            return Written(self.emit("MaxPool", self.shaped(source, source_shape), **_geometry(op.windows)), shape)
+        return Written(self.largest(self._gather(source, op.groups), axis=2), (node.size,))
+
+    def coupled(self, node: Node, op: Coupled) -> Written:
+        raise AssertionError("a graph that is laid out has none")
 
     def _emit_with_numbers(self, kind: str, /, *inputs: str | float, **attributes: float | str) -> str:
         names = (each if isinstance(each, str) else self.numbers(each) for each in inputs)
@@ -197,7 +193,7 @@ class OnnxWriter:
             return self.emit("ReduceMax", name, axes=[axis], keepdims=0)
         return self.emit("ReduceMax", name, self._integers((axis,)), keepdims=0)
 
-    def _gather(self, source: Value, table: Indices) -> str:
+    def _gather(self, source: Written, table: Indices) -> str:
         if table.ndim == 2 and min(table.shape) > 2 and (table - table[:, :1] == table[:1] - table[0, 0]).all():
             # Windows of one shape need only their corners.
             index = self.emit("Add", self._integers(table[:, :1]), self._integers(table[0] - table[0, 0]))
@@ -205,58 +201,89 @@ class OnnxWriter:
             index = self._integers(table)
         return self.emit("Gather", self._flat(source), index, axis=1)
 
-    def _affine(self, node: Node, op: Affine) -> Value:
-        shape, bias, total = self.shapes[node.id], op.bias.value, ""
+    def affine(self, node: Node, op: Affine) -> Written:
+        """The first layer whose channels the bias is constant on takes it. If none does, it is added last."""
+        bias, total = op.bias.value, ""
         for number, (term, source) in enumerate(zip(op.terms, node.sources, strict=True)):
-            if isinstance(term.map, Sparse):
-                value = self._sparse(term, term.map, source, (node.id, number))
-            else:
-                assert isinstance(term.map, Dense | Convolution)
-                channels = bias.reshape(layout.output_shape(term.map, ())[0], -1)
-                takes_bias = bool(bias.any() and (channels == channels[:, :1]).all())
-                value = self._layer(term.map, source, (node.id, number), channels[:, 0] if takes_bias else None)
-                bias = 0 * bias if takes_bias else bias
-            total = self.emit("Add", total, self.shaped(value, shape)) if total else self.shaped(value, shape)
-        return Value(self.emit("Add", total, self.numbers(layout.compact(bias, shape))) if bias.any() else total, shape)
+            own_bias = _channel_bias(term.map, bias)
+            if own_bias is not None:
+                bias = np.zeros_like(bias)
+            name = self.shaped(self._term(term, source, (node.id, number), own_bias), node.shape)
+            total = self.emit("Add", total, name) if total else name
+        if bias.any():
+            total = self.emit("Add", total, self.numbers(layout.compact(bias, node.shape)))
+        return Written(total, node.shape)
 
-    def _layer(self, linear: Dense | Convolution, source: int, place: Place, bias: Array | None) -> Value:
-        shift = [] if bias is None else [self.numbers(bias)]
-        weights = self.weights(*layout.stored_weights(linear), place)
-        if isinstance(linear, Dense):
-            product = self.emit("Gemm", self.operand(source, linear.shape[1:], place), weights, *shift, transB=1)
-            return Value(product, linear.shape[:1])
-        shape, source_shape = layout.convolution_shapes(linear)
-        operands = self.operand(source, source_shape, place), weights
-        kind, attributes = "Conv", _geometry(linear.windows)
-        if linear.transposed:
-            kind, attributes["output_padding"] = "ConvTranspose", (-layout.overhang(linear.windows)).clip(0).tolist()
-        return Value(self.emit(kind, *operands, *shift, group=len(linear.weights), **attributes), shape)
+    def _term(self, term: Term, source: int, place: Place, bias: Array | None) -> Written:
+        def layer_inputs(source_shape: Shape) -> list[str]:
+            shift = [] if bias is None else [self.numbers(bias)]
+            weights = self.weights(*layout.stored_weights(term.map), place)
+            return [self.operand(source, source_shape, place), weights, *shift]
 
-    def _sparse(self, term: Term, linear: Sparse, source: int, place: Place) -> Value:
-        value, shape = self.values[source], self.shapes[source]
-        if windows := layout.average_windows(linear, shape):
-            attributes = {name: each for name, each in _geometry(windows).items() if name != "dilations"}
-            pool = self.emit("AveragePool", self.shaped(value, shape), **attributes)
-            return Value(pool, (shape[0], *windows.positions))
-        if (divisors := float32_divisors(term)) is None:
-            return self._weighted_sum(linear, source, place)
-        sums = self._weighted_sum(linear.with_weights(1.0 * (linear.weights != 0)), source, place)
-        return Value(self.emit("Div", sums.name, self.numbers(layout.compact(divisors, sums.shape))), sums.shape)
+        def dense(linear: Dense) -> Written:
+            return Written(self.emit("Gemm", *layer_inputs(linear.shape[1:]), transB=1), linear.shape[:1])
 
-    def _weighted_sum(self, linear: Sparse, source: int, place: Place) -> Value:
+        def convolution(linear: Convolution) -> Written:
+            (shape, source_shape), kind = layout.convolution_shapes(linear), "Conv"
+            attributes = _geometry(linear.windows)
+            if linear.transposed:
+                kind = "ConvTranspose"
+                attributes["output_padding"] = (-layout.overhang(linear.windows)).clip(0).tolist()
+            return Written(self.emit(kind, *layer_inputs(source_shape), group=len(linear.weights), **attributes), shape)
+
+        def sparse(linear: Sparse) -> Written:
+            if (divisors := float32_divisors(term)) is None:
+                return self._weighted_sum(linear, source, place)
+            sums = self._weighted_sum(linear.with_weights((linear.weights != 0).astype(float)), source, place)
+            return Written(self.emit("Div", sums.name, self.numbers(layout.compact(divisors, sums.shape))), sums.shape)
+
+        def pool(linear: layout.ListedPool) -> Written:
+            is_plain_average = np.array_equal(linear.weights, 1 / np.bincount(linear.rows)[linear.rows])
+            if not (is_plain_average and _fits_a_pool(linear.windows) and set(linear.windows.dilations) == {1}):
+                return sparse(linear)
+            shape, source_shape = layout.pool_shapes(linear.windows, linear.inputs)
+            attributes = {name: each for name, each in _geometry(linear.windows).items() if name != "dilations"}
+            return Written(
+                self.emit("AveragePool", self.shaped(self.values[source], source_shape), **attributes), shape
+            )
+
+        return layout.by_map(term.map, dense, convolution, sparse, pool)
+
+    def _weighted_sum(self, linear: Sparse, source: int, place: Place) -> Written:
         value = self.values[source]
         if linear.is_diagonal:
-            return Value(self._scaled(value.name, linear.weights, value.shape), value.shape)
+            return Written(self._scaled(value.name, linear.weights, value.shape), value.shape)
         columns, weights = layout.row_table(linear)
         if linear.fan_in <= 1:
-            return Value(self._scaled(self._gather(value, columns[:, 0]), weights, linear.shape[:1]), linear.shape[:1])
-        products = self._gather(Value(self.operand(source, linear.shape[1:], place), linear.shape[1:]), columns)
+            return Written(
+                self._scaled(self._gather(value, columns[:, 0]), weights, linear.shape[:1]), linear.shape[:1]
+            )
+        products = self._gather(Written(self.operand(source, linear.shape[1:], place), linear.shape[1:]), columns)
         if (weights != 1).any():
             products = self.emit("Mul", products, self.weights(*layout.stored_weights(linear), place))
-        return Value(self.emit("ReduceSum", products, self._integers((2,)), keepdims=0), linear.shape[:1])
+        return Written(self.emit("ReduceSum", products, self._integers((2,)), keepdims=0), linear.shape[:1])
 
     def _scaled(self, name: str, factors: Array, shape: Shape) -> str:
         return name if (factors == 1).all() else self.emit("Mul", name, self.numbers(layout.compact(factors, shape)))
+
+
+def _channel_bias(linear: LinearMap, bias: Array) -> Array | None:
+    """A bias as one number for each channel, if a dense layer or a convolution can hold it so."""
+    count = layout.by_map(
+        linear, lambda matrix: matrix.shape[0], lambda filters: layout.convolution_shapes(filters)[0][0], lambda _: 0
+    )
+    if not count or not bias.any():
+        return None
+    channels = bias.reshape(count, -1)
+    return channels[:, 0] if (channels == channels[:, :1]).all() else None
+
+
+def _fits_a_pool(windows: Windows) -> bool:
+    """Whether padding that is shorter than the kernel gives just these positions."""
+    beyond = layout.overhang(windows)
+    return bool(
+        np.all([beyond < windows.kernel, -beyond < windows.strides, np.less(windows.leading_pads, windows.kernel)])
+    )
 
 
 def _geometry(windows: Windows) -> dict[str, Any]:
@@ -266,4 +293,5 @@ def _geometry(windows: Windows) -> dict[str, Any]:
 
 def as_onnx(graph: Graph) -> onnx.ModelProto:
     """A float64 model from X to Y, which is the graph's last node."""
-    return OnnxWriter(written_out(graph), Interface.flat(graph.input_size, graph.sizes[graph.last]), np.float64).model()
+    graph = layout.laid_out(replace(graph, input_shape=(graph.input_size,)))
+    return OnnxWriter(graph, Interface.flat(graph.input_size, graph.sizes[graph.last]), np.float64).model()

@@ -12,8 +12,7 @@ from relucid.core.errors import InputError
 from relucid.formats.files import decimal_text
 from relucid.formats.writers.scalars import Sum, name, remembered, sums
 from relucid.graph.graph import INPUT, Node
-from relucid.ops import Affine, Maximum, PiecewiseLinear
-from relucid.ops.activation import RELU
+from relucid.ops import Piecewise
 from relucid.spec.problem import Gate, Problem
 
 _ONE = Fraction(1)
@@ -25,25 +24,27 @@ def _text(total: Sum) -> str:
     return " ".join([_number(constant), *(f"{_number(weight)} {source}" for weight, source in terms)])
 
 
+def _hinge_lines(op: Piecewise, own: str, argument: str) -> Iterator[str]:
+    """The first piece, plus a ReLU for each change of slope."""
+    if op.is_relu:
+        yield f"ReLU {own} {_text(([(_ONE, argument)], Fraction(0)))}"
+        return
+    terms = [(Fraction(op.slopes[0]), argument)]
+    for k, point in enumerate(op.breakpoints):
+        yield f"ReLU {own}_{k} {_text(([(_ONE, argument)], -Fraction(point)))}"
+        terms.append((Fraction(op.slopes[k + 1]) - Fraction(op.slopes[k]), f"{own}_{k}"))
+    yield f"Linear {own} {_text((terms, Fraction(op.intercepts[0])))}"
+
+
 def _node_lines(node: Node) -> Iterator[str]:
     op, source = node.op, node.sources[0]
-    if isinstance(op, Affine):
-        yield from (f"Linear {name(node.id, i)} {_text(total)}" for i, total in enumerate(sums(node, op)))
-    elif isinstance(op, PiecewiseLinear):
-        slopes = [Fraction(slope) for slope in op.slopes]
+    if affine := op.as_affine:
+        yield from (f"Linear {name(node.id, i)} {_text(total)}" for i, total in enumerate(sums(node, affine)))
+    elif pieces := op.as_pieces:
         for i in range(node.size):
-            own, argument = name(node.id, i), name(source, i)
-            hinges = [own] if op == RELU else [f"{own}_{k}" for k in range(len(op.breakpoints))]
-            for hinge, point in zip(hinges, op.breakpoints, strict=True):
-                yield f"ReLU {hinge} {_text(([(_ONE, argument)], -Fraction(point)))}"
-            if op != RELU:
-                changes = [
-                    (after - before, hinge)
-                    for (before, after), hinge in zip(itertools.pairwise(slopes), hinges, strict=True)
-                ]
-                yield f"Linear {own} {_text(([(slopes[0], argument), *changes], Fraction(op.intercepts[0])))}"
-    elif isinstance(op, Maximum):
-        for i, group in enumerate(op.groups.tolist()):
+            yield from _hinge_lines(pieces, name(node.id, i), name(source, i))
+    elif maximum := op.as_maximum:
+        for i, group in enumerate(maximum.groups.tolist()):
             yield f"MaxPool {name(node.id, i)} {' '.join(name(source, j) for j in dict.fromkeys(group))}"
 
 
@@ -53,8 +54,8 @@ def as_rlv(problem: Problem) -> str:
     if problem.strict.any() or problem.box.open_lower or problem.box.open_upper:
         raise InputError(".rlv has no strict comparisons; use <= and >=, or export to smt2")
     *inner, last = graph.nodes
-    assert isinstance(last.op, Affine)
-    margins, numbers = list(sums(last, last.op)), itertools.count()
+    assert last.op.as_affine
+    margins, numbers = list(sums(last, last.op.as_affine)), itertools.count()
     lines = [f"Input {name(INPUT, i)}" for i in range(graph.input_size)]
     lines += (line for node in inner for line in _node_lines(node))
 

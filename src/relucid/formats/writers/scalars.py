@@ -35,7 +35,7 @@ def check_writable(graph: Graph) -> None:
         raise InputError("the network has smooth activations or jumps, which these formats cannot express")
     if graph.has_steps or graph.has_dynamic_steps:
         raise InputError("the network quantizes its activations, which cannot be exported")
-    terms = sum(node.size * node.op.fan_in for node in graph.nodes if isinstance(node.op, Affine))
+    terms = sum(node.size * op.fan_in for node, op in graph.affine())
     if terms > MAX_EXPORT_TERMS:
         raise InputError(f"written out, the network has {terms} terms, which is over the limit of {MAX_EXPORT_TERMS}")
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 
 from relucid.bounding.backsub import Bounds
@@ -11,7 +11,6 @@ from relucid.formats.files import decimal_text, has_finite_decimal
 from relucid.formats.writers.scalars import Sum, name, remembered, sums
 from relucid.graph.graph import Graph, Node
 from relucid.graph.network import Network
-from relucid.ops import Affine, Maximum, PiecewiseLinear
 from relucid.ops.operator import open_units
 from relucid.spec.formula import Comparison, Junction, Property, Variable
 
@@ -31,7 +30,8 @@ def _vnnlib_number(number: Fraction) -> str:
 def _sum(total: Sum, number: Callable[[Fraction], str] = _number) -> str:
     terms, constant = total
     parts = [variable if weight == 1 else f"(* {number(weight)} {variable})" for weight, variable in terms]
-    parts += [number(constant)] * (bool(constant) or not parts)
+    if constant or not parts:
+        parts.append(number(constant))
     return parts[0] if len(parts) == 1 else f"(+ {' '.join(parts)})"
 
 
@@ -53,8 +53,10 @@ def _formula(formula: Property, names: Callable[[Variable], str], number: Callab
 def _assertions(
     formula: Property, names: Callable[[Variable], str], number: Callable[[Fraction], str]
 ) -> Iterator[str]:
-    is_conjunction = isinstance(formula, Junction) and formula.needs_all and formula.parts
-    for part in formula.parts if isinstance(formula, Junction) and is_conjunction else [formula]:
+    parts: Sequence[Property] = [formula]
+    if isinstance(formula, Junction) and formula.needs_all and formula.parts:
+        parts = formula.parts
+    for part in parts:
         yield f"(assert {_formula(part, names, number)})"
 
 
@@ -65,16 +67,17 @@ def _line(slope: float, argument: str, offset: float) -> str:
 def _definitions(node: Node) -> Iterator[str]:
     """A formula for each element that holds exactly when it has the right value."""
     op, source = node.op, node.sources[0]
-    if isinstance(op, Affine):
-        yield from (f"(= {name(node.id, i)} {_sum(total)})" for i, total in enumerate(sums(node, op)))
-    elif isinstance(op, PiecewiseLinear):
+    if affine := op.as_affine:
+        yield from (f"(= {name(node.id, i)} {_sum(total)})" for i, total in enumerate(sums(node, affine)))
+    elif pieces := op.as_pieces:
         for i in range(node.size):
-            *pieces, value = (_line(s, name(source, i), t) for s, t in zip(op.slopes, op.intercepts, strict=True))
-            for point, piece in zip(op.breakpoints[::-1], pieces[::-1], strict=True):
+            lines = zip(pieces.slopes, pieces.intercepts, strict=True)
+            *earlier, value = (_line(slope, name(source, i), offset) for slope, offset in lines)
+            for point, piece in zip(pieces.breakpoints[::-1], earlier[::-1], strict=True):
                 value = f"(ite (<= {name(source, i)} {_number(point)}) {piece} {value})"
             yield f"(= {name(node.id, i)} {value})"
-    elif isinstance(op, Maximum):
-        for i, group in enumerate(op.groups.tolist()):
+    elif maximum := op.as_maximum:
+        for i, group in enumerate(maximum.groups.tolist()):
             above, equal = (" ".join(f"({r} {name(node.id, i)} {name(source, j)})" for j in group) for r in (">=", "="))
             yield f"(and {above} (or false {equal}))"
 
@@ -86,8 +89,8 @@ def _relaxation(bounds: Bounds) -> Iterator[str]:
         for i, (least, most) in enumerate(zip(low.tolist(), high.tolist(), strict=True)):
             if math.isfinite(most - least):
                 yield f"(<= {_number(least)} {name(node.sources[0], i)} {_number(most)})"
-        if isinstance(op, PiecewiseLinear):
-            lines = op.enclosing_lines(low, high, bounds.phases[node.id])
+        if pieces := op.as_pieces:
+            lines = pieces.enclosing_lines(low, high, bounds.phases[node.id])
             for i in open_units(bounds.phases[node.id]).tolist():
                 if math.isfinite(lines[1].offset[i] - lines[0].offset[i]):
                     below, above = (_line(line.slope[i], name(node.sources[0], i), line.offset[i]) for line in lines)
@@ -104,7 +107,8 @@ def as_smtlib(network: Network, graph: Graph, formula: Property, bounds: Bounds 
     lines = ["(set-logic QF_LRA)"]
     lines += (f"(declare-fun {name(node, i)} () Real)" for node, size in graph.sizes.items() for i in range(size))
     lines += (f"(assert {definition})" for node in graph.nodes for definition in _definitions(node))
-    lines += (f"(assert {fact})" for fact in (_relaxation(bounds) if bounds else ()))
+    if bounds:
+        lines += (f"(assert {fact})" for fact in _relaxation(bounds))
     return "\n".join([*lines, *_assertions(formula, names, _number), "(check-sat)\n"])
 
 
