@@ -31,7 +31,7 @@ _EXPONENT_BIAS = 1023
 SAMPLES_A_UNIT, SAMPLES_A_SIGN = 256, 8192
 
 _MOST_LAPS = 3  # over more periods than these, a curve's limits are about as good as any line
-_CLEARING_ROUNDS, _TURNING_ROUNDS = 2, 24  # of the two searches for the place of a tangent
+_CLEARING_ROUNDS, _TURNING_ROUNDS = 7, 24  # of bisection, for the place of a tangent
 
 
 def _inlined(function: Function) -> Function:
@@ -201,27 +201,18 @@ def _least_offset(curves: Curves, query: _Query, number: int, slope: float) -> f
 def _tangent_clearing(
     curves: Curves, query: _Query, piece: int, shift: float, touch: float, retreat: float, x: float, value: float
 ) -> float:
-    """The nearest place to `touch`, on the way to `retreat`, whose tangent is below `value` at x. NaN if none is.
-
-    It is found by false position, and so only about.
-    """
+    """The nearest place to `touch`, on the way to `retreat`, whose tangent is below `value` at x. NaN if none is."""
     slope, offset = _tangent(curves, query, piece, shift, touch)
-    excess = slope * x + offset - value
-    if excess <= 0:
+    if slope * x + offset <= value:
         return touch
     slope, offset = _tangent(curves, query, piece, shift, retreat)
-    room = value - slope * x - offset
-    if not room >= 0:
+    if not slope * x + offset <= value:
         return math.nan
     for _ in range(_CLEARING_ROUNDS):
-        middle = touch + (retreat - touch) * excess / (excess + room)
+        middle = touch / 2 + retreat / 2
         slope, offset = _tangent(curves, query, piece, shift, middle)
-        above = slope * x + offset - value
-        if above > 0:
-            touch, excess = middle, above
-        else:
-            retreat, room = middle, -above
-    return touch + (retreat - touch) * excess / (excess + room)
+        touch, retreat = (touch, middle) if slope * x + offset <= value else (middle, retreat)
+    return retreat
 
 
 @_inlined
@@ -307,7 +298,7 @@ def _best_line(curves: Curves, query: _Query) -> tuple[float, float]:
         if start > low and not math.isnan(touch):
             touch = _tangent_clearing(curves, query, piece, shift, touch, end, low, at_low)
         if not math.isnan(touch):
-            line = _tangent(curves, query, piece, shift, min(max(touch, start), end))
+            line = _tangent(curves, query, piece, shift, touch)
             slope, touched = line[0], nearest
             offset = min(_offset_at(curves, query, line, slope, start), _offset_at(curves, query, line, slope, end))
     # Whatever the slope, this makes the line sound.
