@@ -14,8 +14,8 @@ from relucid.core.rounding import TINY
 from relucid.kernels.cache import Function, routine
 
 # The columns of `Curves.facts`. PERIOD and EXPONENT are 0 for a curve that has none. A line's rounding error at x is
-# at most ROUNDING * (abs(slope) + FLOOR) * abs(x).
-PERIOD, EXPONENT, ROUNDING, FLOOR, LEAST, GREATEST = range(6)
+# at most ROUNDING * (abs(slope) + FLOOR) * abs(x). HAS_GAPS is 1 if the curve is undefined anywhere.
+PERIOD, EXPONENT, ROUNDING, FLOOR, LEAST, GREATEST, HAS_GAPS = range(7)
 START, END, BEND, POLE = range(
     4
 )  # of `Curves.pieces`. BEND is 1 if convex and -1 if concave; POLE is 1 if START is one
@@ -59,7 +59,7 @@ class Curves(NamedTuple):
     def none() -> "Curves":
         zones = np.zeros((0, 2 * ZONES_A_SIGN, 2), np.intp)
         return Curves(
-            np.zeros((0, 6)),
+            np.zeros((0, 7)),
             np.zeros(1, np.intp),
             np.zeros((0, 4)),
             zones,
@@ -134,6 +134,8 @@ def _part(curves: Curves, query: _Query, number: int) -> tuple[int, float, float
 
 @_inlined
 def _is_defined(curves: Curves, query: _Query) -> bool:
+    if not curves.facts[query.function, HAS_GAPS]:
+        return True
     first, last = curves.first_piece[query.function], curves.first_piece[query.function + 1] - 1
     low, high, period = query.low, query.high, curves.facts[query.function, PERIOD]
     if period > 0:  # the places of its poles are rounded
@@ -198,21 +200,40 @@ def _least_offset(curves: Curves, query: _Query, number: int, slope: float) -> f
 
 
 @_inlined
+def _rough_tangent(curves: Curves, query: _Query, piece: int, shift: float, x: float) -> tuple[float, float]:
+    slope, offset = _sampled_line(curves, query.function, x)
+    if math.isnan(slope):
+        return _tangent(curves, query, piece, shift, x)
+    return query.sign * slope, query.sign * offset
+
+
+@_inlined
 def _tangent_clearing(
     curves: Curves, query: _Query, piece: int, shift: float, touch: float, retreat: float, x: float, value: float
 ) -> float:
     """The nearest place to `touch`, on the way to `retreat`, whose tangent is below `value` at x. NaN if none is."""
-    slope, offset = _tangent(curves, query, piece, shift, touch)
+    slope, offset = _rough_tangent(curves, query, piece, shift, touch)
     if slope * x + offset <= value:
         return touch
-    slope, offset = _tangent(curves, query, piece, shift, retreat)
+    slope, offset = _rough_tangent(curves, query, piece, shift, retreat)
     if not slope * x + offset <= value:
         return math.nan
     for _ in range(_CLEARING_ROUNDS):
         middle = touch / 2 + retreat / 2
-        slope, offset = _tangent(curves, query, piece, shift, middle)
+        slope, offset = _rough_tangent(curves, query, piece, shift, middle)
         touch, retreat = (touch, middle) if slope * x + offset <= value else (middle, retreat)
     return retreat
+
+
+@_inlined
+def _sampled_line(curves: Curves, function: int, x: float) -> tuple[float, float]:
+    """The line through the two samples of f around x, or NaN. It is the quickest lookup, but proves nothing."""
+    place = x * SAMPLES_A_UNIT + SAMPLES_A_SIGN
+    if not 0 <= place < 2 * SAMPLES_A_SIGN:
+        return math.nan, math.nan
+    row, step = np.uintp(function), int(place)
+    before, after = curves.samples[row, np.uintp(step)], curves.samples[row, np.uintp(step + 1)]
+    return (after - before) * SAMPLES_A_UNIT, before - (after - before) * (step - SAMPLES_A_SIGN)
 
 
 @_inlined
@@ -220,13 +241,9 @@ def _value(curves: Curves, function: int, x: float) -> float:
     """About f(x). Nothing is proved with it."""
     if curves.facts[function, EXPONENT]:
         return _power(x, curves.facts[function, EXPONENT])
-    place = x * SAMPLES_A_UNIT + SAMPLES_A_SIGN
-    if 0 <= place < 2 * SAMPLES_A_SIGN:  # the quickest way
-        row, step = np.uintp(function), int(place)
-        before, after = curves.samples[row, np.uintp(step)], curves.samples[row, np.uintp(step + 1)]
-        value = before + (after - before) * (place - step)
-        if not math.isnan(value):
-            return value
+    slope, offset = _sampled_line(curves, function, x)
+    if not math.isnan(slope):
+        return slope * x + offset
     period = curves.facts[function, PERIOD]
     if period > 0:
         x -= period * np.floor((x - curves.pieces[curves.first_piece[function], START]) / period)

@@ -158,7 +158,7 @@ class Curve(Smooth):
         return self.pieces[-1].end - self.pieces[0].start
 
     @cached_property
-    def _is_defined_everywhere(self) -> bool:
+    def is_defined_everywhere(self) -> bool:
         has_no_end = (self.pieces[0].start, self.pieces[-1].end) == (-math.inf, math.inf)
         return not self.poles and (self.is_periodic or has_no_end)
 
@@ -183,7 +183,7 @@ class Curve(Smooth):
     def slope_range(self) -> tuple[float, float]:
         """On each piece the derivative is monotone, so its extremes are at the ends of pieces."""
         slopes = self.derivative(np.array([(piece.start, *piece.inside, piece.end) for piece in self.pieces]))
-        if not self._is_defined_everywhere or np.isnan(slopes).any():
+        if not self.is_defined_everywhere or np.isnan(slopes).any():
             return -math.inf, math.inf
         widened = np.multiply.outer([1 - 4 * self.library_error, 1 + 4 * self.library_error], slopes)
         return float(widened.min()), float(widened.max())
@@ -199,7 +199,7 @@ class Curve(Smooth):
         joints = [x for piece in self.pieces for x in piece.inside if abs(x) < np.finfo(float).max]
         x = np.array([low, high, *(_clip(self._next_from(joint, low), low, high) for joint in joints)])
         largest = (np.abs(self.derivative(x)).max(axis=0) + self.error_floor * EPSILON) * (1 + 4 * self.library_error)
-        return largest if self._is_defined_everywhere else np.where(self.is_defined(low, high), largest, np.inf)
+        return largest if self.is_defined_everywhere else np.where(self.is_defined(low, high), largest, np.inf)
 
     def steepest(self, low: Floats, high: Floats) -> Floats | float:
         return np.minimum(self.lipschitz(low, high), self.slope_cap)
@@ -209,7 +209,7 @@ class Curve(Smooth):
 
     def _or_unknown(self, bound: Floats, low: Floats, high: Floats) -> Floats:
         """A lower bound, or minus infinity where it overflowed or the curve is undefined."""
-        if not self._is_defined_everywhere:
+        if not self.is_defined_everywhere:
             bound = np.where(self.is_defined(low, high), bound, -np.inf)
         return lower_or_unknown(bound)
 

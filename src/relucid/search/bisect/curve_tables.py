@@ -64,7 +64,9 @@ def _bits(curve: Curve, piece: Piece) -> Indices:
 
 
 def _samples(curve: Curve) -> Floats:
-    """NaN wherever the curve bends too sharply for a line between two samples to follow it."""
+    """NaN wherever the curve bends too sharply for a line between two samples to follow it, and for a power."""
+    if curve.monomial:
+        return np.full(2 * SAMPLES_A_SIGN + 1, np.nan)
     x = np.arange(-SAMPLES_A_SIGN - 1, SAMPLES_A_SIGN + 2) / SAMPLES_A_UNIT
     values = curve.function(x)
     is_gentle = np.abs(np.diff(values, 2)) <= _SAMPLED_BEND * (np.abs(values[1:-1]) + curve.error_floor)
@@ -78,9 +80,8 @@ def tabulated(kinds: tuple[Curve, ...]) -> Curves:
     facts, pieces, zones, segments = [empty.facts], [empty.pieces], [empty.zones], [empty.segments]
     for curve in kinds:
         period = curve.period if curve.is_periodic else 0
-        facts.append(
-            np.array([[period, curve.monomial or 0, 2 * curve.library_error, curve.error_floor, *curve.limits]])
-        )
+        errors = 2 * curve.library_error, curve.error_floor
+        facts.append(np.array([[period, curve.monomial or 0, *errors, *curve.limits, not curve.is_defined_everywhere]]))
         rows = [*curve.pieces, Piece(curve.pieces[-1].end, math.inf, 0)]
         pieces.append(np.array([(*row, row.start in curve.poles) for row in rows]))
         zones.append(np.zeros((len(rows), len(_NEAR), 2), np.intp))
