@@ -47,7 +47,7 @@ class Subproblems:
     share: Floats  # of the whole search
     bound: Floats  # proved, on the weighted sum of the last layer
     choices: Indices  # the units most worth splitting, best first; -1 where there are no more
-    hints: Array  # for each choice
+    hints: Array  # for each choice, the argument near which to cut an activation, or a maximum's leading candidate
 
     def __len__(self) -> int:
         return len(self.share)
@@ -68,7 +68,8 @@ class Improved(NamedTuple):
     subproblems: Subproblems
     point: Floats  # an input at which the worst one's relaxation is least
     proved: Floats  # by these very parameters, without what each had from its parent
-    pulls: dict[int, tuple[Batch, Batch, Batch]]  # what each layer's units took and gave in that proof
+    # For each layer in that proof: the coefficients on its units' outputs and on their arguments, and their constants.
+    pulls: dict[int, tuple[Batch, Batch, Batch]]
 
 
 class _LayerUnits(NamedTuple):
@@ -83,11 +84,12 @@ class _LayerUnits(NamedTuple):
 class Dual:
     """The Lagrangian dual of a folded network that ends in the layer `last`.
 
-    With `mixes`, the bound is on the largest element of `last`, and the weights are optimised too.
+    With `optimises_weights`, the bound is on the largest element of `last`, and the weights are optimised too.
     """
 
-    def __init__(self, folded: FoldedNetwork, last: Layer, device: Device, mixes: bool = False) -> None:
-        self._layers, self._device, self._mixes = [*folded.layers, last], device, mixes and len(last.bias) > 1
+    def __init__(self, folded: FoldedNetwork, last: Layer, device: Device, optimises_weights: bool = False) -> None:
+        self._layers, self._device = [*folded.layers, last], device
+        self._optimises_weights = optimises_weights and len(last.bias) > 1
         self._inputs, self._underflow = folded.inputs, folded.underflow
         self._widths = np.diff(folded.starts).tolist()
         self._parts: dict[int, _LayerUnits] = {}  # by the layer's number
@@ -176,7 +178,7 @@ class Dual:
             last, rate = self._push(inputs, quick), effort.rate * effort.decay**step
             for number, own in quick.items():
                 own.climb(parameters[self._parts[number].parameters], rate)
-            if self._mixes:
+            if self._optimises_weights:
                 last = last - xp.sum(last * weights, axis=0)
                 weights = xp.clip(weights + 0.5 * rate * last / (xp.max(xp.abs(last), axis=0) + 1e-30), 0.0, 1.0)
                 weights = weights / xp.sum(weights, axis=0)
@@ -189,7 +191,7 @@ class Dual:
         )
         proved = device.get(total - self._inputs.descent(slopes, device, _PRECISE)[0]) - self._underflow
         weights = device.get(best_weights).T
-        if self._mixes:  # rounding keeps the total weight from being 1
+        if self._optimises_weights:  # rounding keeps the total weight from being 1
             proved = (proved - gamma(weights.shape[1]) * np.abs(proved)) / weights.sum(axis=1, dtype=float)
         proved = lower_or_unknown(proved)
         bound = np.maximum(proved, batch.bound)
@@ -199,7 +201,11 @@ class Dual:
         return Improved(subproblems, self._inputs.point(device.get(inputs[:, int(bound.argmin())])), proved, pulls)
 
     def _advice(self, relaxed: dict[int, Relaxed], count: int) -> tuple[Indices, Array]:
-        """Each subproblem's `choices` and `hints`. Column 0 stands for no unit, which beats a settled one."""
+        """Each subproblem's `choices` and `hints`: its units, ranked by what their relaxations cost.
+
+        A unit that cannot be split, or is chosen already, costs -1. Column 0 is a dummy that costs -0.5, so it wins
+        once no unit is left, and is returned as -1.
+        """
         rows, choices = np.arange(count), np.empty((count, _CHOICES), np.intp)
         costs, hints = np.full((2, count, 1 + self.unit_count), -0.5, np.float32)
         for number, own in relaxed.items():
@@ -249,9 +255,9 @@ class Dual:
         return total, arrived(0)
 
     def _push(self, inputs: Batch, relaxed: dict[int, Relaxed]) -> Batch:
-        """The forward pass, on the planes that `_pull` chose. It gives the last layer only with `mixes`."""
+        """The forward pass, on the planes that `_pull` chose. The last layer needs `optimises_weights`."""
         values = [inputs]
-        for number, layer in enumerate(self._layers if self._mixes else self._layers[:-1], 1):
+        for number, layer in enumerate(self._layers if self._optimises_weights else self._layers[:-1], 1):
             blocks, bias, _ = layer.on(self._device, _QUICK)
             products = [matrix @ values[source] for source, (matrix, _) in blocks.items()]
             sums = products.pop() if products else self._device.put(np.zeros((len(bias), inputs.shape[1])), _QUICK)

@@ -24,6 +24,9 @@ _BLEND = 0.4  # the newest point's share in a running mean
 _FIRST_SPREAD, _LEAST_SPREAD = 0.05, 0.01  # of an argument over the steps, relative to its interval
 _FLOOR = 1e-30
 
+# Rows of an activation's table. Its lines' slopes and offsets follow.
+_INTERVAL, _GAPS = slice(0, 2), slice(2, 4)
+
 
 class Relaxed(ABC):
     """The relaxations of a layer's open units in one batch and one number type. Batches are [unit, subproblem]."""
@@ -121,9 +124,9 @@ class OpenActivations(OpenUnits):
         if len(units):
             first, last = (states[columns, units + start].astype(np.intp) for start in (0, count))
             own = self._table(*self.op.between(self.low[units], self.high[units], first, last))[0]
-            own[2:4, first == last] = -1
+            own[_GAPS, first == last] = -1  # that marks a unit with one phase left, which cannot be split
         is_used, results = np.asarray(table.any(axis=1) | own.any(axis=1)), list[Relaxed]()
-        is_used[:2] = True
+        is_used[_INTERVAL] = True
         for dtype in dtypes:
             parts = device.put(table[is_used, :, None], dtype)
             if len(units):
@@ -131,7 +134,7 @@ class OpenActivations(OpenUnits):
                 parts[:, device.put(units, "int64"), device.put(columns, "int64")] = device.put(own[is_used], dtype)
             rows = iter(parts)
             results.append(_RelaxedActivations(device, [next(rows) if used else None for used in is_used], steps[0]))
-            is_used[2:4] = False  # only the first number type gives advice
+            is_used[_GAPS] = False  # only the first number type gives advice
         return results
 
     def split(self, states: Array, units: Indices, hints: Array) -> None:
@@ -174,7 +177,7 @@ class _RelaxedActivations(Relaxed):
         self._xp = device.xp
         self._middle: Batch = table[0]
         self._radius: Batch = table[1]
-        self._gaps, lines = table[2:4], list(zip(table[4::2], table[5::2], strict=True))
+        self._gaps, lines = table[_GAPS], list(zip(table[4::2], table[5::2], strict=True))
         self._fans = lines[: lower_steps + 1], lines[lower_steps + 1 :]
         self._mean: MaybeZero = None
 

@@ -89,6 +89,7 @@ LEAST_PATIENCE = 0.1  # with a search that has settled nothing, relative to the 
 MOST_PATIENCE = 2.0  # with one that has settled nearly all, which may still be far from done
 LITTLE_GAIN = 0.1  # of the gap at the root; after a round that gains less, the next is put off
 RELUCTANCE = 3.0  # by this factor
+SUBPROBLEMS_PER_TIGHTENED_UNIT = 1.5  # about the cost of its two bounds, which pass through only some of the layers
 MOST_TIGHTENING_PROCESSES = 4  # a round goes layer by layer, so more processes do not speed it up
 LONGEST_TIGHTENING = 20.0  # seconds in one call, so that a cluster is soon free of a query that has ended
 

@@ -28,8 +28,8 @@ _ARITHMETIC: dict[str, Callable[..., Reals]] = {
 }
 LAYERS = layers.RULES | sliding.RULES | activations.RULES | normalising.RULES | resizing.RULES | einsum.RULES
 # These round nothing, so on exact operands the runtime's result is the real one.
-_EXACT = {"Ceil", "Floor", "Round", "Sign", "Constant", "ConstantOfShape", "EyeLike", "OneHot", "Trilu"}
-_EXACT |= {"ScatterND"}
+_EXACT = {"Ceil", "Floor", "Round", "Sign", "Constant", "ConstantOfShape", "EyeLike", "OneHot", "Trilu", "ScatterND"}
+# These are computed directly. Any other operator in LAYERS is folded by its own rule, so a new curve needs no entry.
 _SMOOTH: dict[str, Callable[..., Array]] = {
     "Cos": np.cos,
     "Exp": np.exp,

@@ -1,8 +1,11 @@
 """The `branch` engine: split the phases of activations and maxima.
 
-It is sound, and complete on piecewise-linear networks. Large problems are bounded in batches, by ascent on the
-relaxations' slopes and on multipliers for the splits (the alpha and beta of beta-CROWN). Small ones, and the leaves of
-large ones, go to the LP. A search that makes too little headway starts again from tighter bounds on the units.
+It is sound. Over the reals it is complete on continuous piecewise-linear networks, except on the surface of a ball. In
+a runtime's arithmetic, a margin within rounding of zero may give `unknown`.
+
+Large problems are bounded in batches, by ascent on the relaxations' slopes and on multipliers for the splits (the alpha
+and beta of beta-CROWN). Small ones, and the leaves of large ones, go to the LP. A search that makes too little headway
+starts again from tighter bounds on the units.
 """
 
 from __future__ import annotations
@@ -43,12 +46,12 @@ class _Brancher:
         bounds = folded.bounds
         kinds = [op for node, op in bounds.graph.nonlinear() if len(open_units(bounds.phases[node.id]))]
         self.unit_counts = [len(layer.units.positions) for layer in folded.layers if layer.units]
-        # Only the LP has the hull of a maximum, the point at which to cut a staircase, and exact weights for margins.
-        is_plain = not any(op.as_maximum or op.as_quantizer for op in kinds)
-        has_one_margin = all(
-            len(gate.margins) + len(gate.gates) <= 1 for gate in context.problem.goal.post_order() if gate.needs_all
-        )
-        suits_batches = is_plain and has_one_margin and sum(self.unit_counts) > heuristics.FEW_UNITS
+        # The LP bounds maxima and quantizers better than the ascent does.
+        has_only_activations = not any(op.as_maximum or op.as_quantizer for op in kinds)
+        # It also finds the best weights for a conjunction of several margins, which the ascent only approaches.
+        conjunctions = [gate for gate in context.problem.goal.post_order() if gate.needs_all]
+        has_single_margins = all(len(gate.margins) + len(gate.gates) <= 1 for gate in conjunctions)
+        suits_batches = has_only_activations and has_single_margins and sum(self.unit_counts) > heuristics.FEW_UNITS
         self.suits_lp = not suits_batches and estimated_entries(bounds) <= heuristics.SMALL_LP_ENTRIES
         self.seconds_per_subproblem = math.inf
 
@@ -77,9 +80,10 @@ class _Brancher:
             yield None
 
     def tightening_seconds(self, splits: int) -> float:
-        """About what a round of tightening would take. On average, a unit's bounds pass through half of the layers."""
+        """About what a round of tightening would take, with so many splits for each bound."""
         processes = min(1 + self._context.query.helpers.size, heuristics.MOST_TIGHTENING_PROCESSES)
-        return self.seconds_per_subproblem * sum(self.unit_counts[1:]) * 1.5 * (1 + splits) / processes
+        subproblems = heuristics.SUBPROBLEMS_PER_TIGHTENED_UNIT * sum(self.unit_counts[1:]) * (1 + splits)
+        return self.seconds_per_subproblem * subproblems / processes
 
     @property
     def gap(self) -> float:
@@ -90,7 +94,9 @@ class _Brancher:
         context, required = self._context, np.unique(conjunction.required)
         bounds, last = context.bounds, context.problem.graph.last
         make_dual = conjunction.notes.dual if conjunction.notes else Dual
-        dual = make_dual(self._folded, self._folded.reading(last, required), context.query.device, mixes=True)
+        dual = make_dual(
+            self._folded, self._folded.reading(last, required), context.query.device, optimises_weights=True
+        )
         frontier = Frontier(
             dual,
             heuristics.WITHIN_ROUNDING * bounds.noise[last][required],
@@ -104,7 +110,7 @@ class _Brancher:
             bounds.low[last][required] = improved.subproblems.bound
         frontier.file(improved, context.level)
         if self.suits_lp:
-            frontier.found.leaves, frontier.found.stack = frontier.found.leaves + frontier.found.stack, []
+            frontier.found.for_lp, frontier.found.stack = frontier.found.for_lp + frontier.found.stack, []
         return frontier
 
     def _decide(self, conjunction: Conjunction) -> Search:
@@ -118,11 +124,11 @@ class _Brancher:
 
         while True:
             self._collect(found, conjunction, tally)
-            for leaf in _one_by_one(found.leaves):
+            for leaf in _one_by_one(found.for_lp):
                 phases, bound = frontier.dual.phases(leaf.states[0], context.bounds.phases), float(leaf.bound[0])
                 by_lps = self._lp_tree.decide(conjunction, phases, bound)
                 yield from tally.follow(by_lps, float(leaf.share[0]), -math.inf, least_bound())
-                if found.leaves:
+                if found.for_lp:
                     yield tally.report(least_bound())
             yield tally.report(least_bound())
             if not (found.stack or delegated):
@@ -132,7 +138,7 @@ class _Brancher:
             if found.stack:
                 self._step(frontier, budget)
             for given, result in delegated.returned(is_idle=not found.stack):
-                found.add(result or given)
+                found.add(result or given)  # a helper with no result has settled nothing, so its work comes back
         tally.conclude()
         self._refuted.add(conjunction.required.tobytes())
 
@@ -176,7 +182,7 @@ def in_rounds(context: Context) -> Search:
     brancher = _Brancher(context, FoldedNetwork.of(context.bounds, context.budget), refuted)
     runner, reluctance = Runner(brancher.search()), 1.0
     try:
-        for splits in (*heuristics.TIGHTENING_SPLITS, None):
+        for splits in (*heuristics.TIGHTENING_SPLITS, None):  # at None, the search runs to its end
             while splits is None or not _is_worth_tightening(brancher, runner, splits, reluctance):
                 if runner.step():
                     return
@@ -188,7 +194,7 @@ def in_rounds(context: Context) -> Search:
             fresh.seconds_per_subproblem = brancher.seconds_per_subproblem
             runner.search.close()
             brancher, runner = fresh, Runner(fresh.search())
-            if runner.step():
+            if runner.step():  # it tunes the new bounds, so it comes before the gaps are compared
                 return
             gained_little = splits and brancher.gap > (1 - heuristics.LITTLE_GAIN) * old_gap
             reluctance = heuristics.RELUCTANCE if gained_little else 1.0
@@ -197,6 +203,10 @@ def in_rounds(context: Context) -> Search:
 
 
 def _is_worth_tightening(brancher: _Brancher, runner: Runner, splits: int, reluctance: float) -> bool:
+    """Whether the seconds spent searching, `runner.delay`, exceed a multiple of what tightening would take.
+
+    The multiple grows with the share that is settled already.
+    """
     if brancher.suits_lp or not runner.progress or len(brancher.unit_counts) < 2:
         return False
     odds = runner.progress.settled / max(1 - runner.progress.settled, 1e-9)
@@ -205,7 +215,10 @@ def _is_worth_tightening(brancher: _Brancher, runner: Runner, splits: int, reluc
 
 
 def unless_marginal(context: Context, search: Search) -> Search:
-    """`search`, unless the bound is within rounding of the level. Only `branch` turns to exact arithmetic early."""
+    """Run `branch` in place of another engine's `search` if the bound is within rounding of the level.
+
+    Only `branch` turns to exact arithmetic early.
+    """
     bounds, last = context.bounds, context.problem.graph.last
     hopeful = bounds.low[last] + heuristics.WITHIN_ROUNDING * bounds.noise[last]
     if context.problem.goal.value(hopeful) > context.level:

@@ -19,17 +19,17 @@ from relucid.search import heuristics
 
 @dataclass(eq=False)
 class Findings:
-    """Everything that a frontier was given is in `stack`, in `leaves`, or settled."""
+    """Everything that a frontier was given is in `stack`, in `for_lp`, or settled."""
 
     stack: list[Subproblems] = field(default_factory=list)
-    leaves: list[Subproblems] = field(default_factory=list)  # splitting cannot settle them
+    for_lp: list[Subproblems] = field(default_factory=list)  # these go to `LpTree`, which may split them further
     points: list[Floats] = field(default_factory=list)  # that may be witnesses
     settled: float = 0.0
     counts: Counter[str] = field(default_factory=Counter)
 
     def add(self, other: Findings) -> None:
         self.stack[:0] = other.stack
-        self.leaves += other.leaves
+        self.for_lp += other.for_lp
         self.points += other.points
         self.settled += other.settled
         self.counts += other.counts
@@ -40,7 +40,7 @@ class Findings:
 
     @property
     def least_bound(self) -> float:
-        return min((float(part.bound.min()) for part in (*self.stack, *self.leaves)), default=math.inf)
+        return min((float(part.bound.min()) for part in (*self.stack, *self.for_lp)), default=math.inf)
 
 
 @dataclass(eq=False)
@@ -54,15 +54,18 @@ class Frontier:
     found: Findings = field(default_factory=Findings)
 
     def file(self, improved: Improved, level: float) -> None:
-        """Sort a bounded batch into the settled, the leaves and the stack."""
+        """Sort a bounded batch into the settled, those for the LP, and the stack.
+
+        The comparisons are negated so that a bound of NaN counts as open, and goes to the LP.
+        """
         batch, found = improved.subproblems, self.found
         is_open = ~(batch.bound > level)
         is_marginal = ~(batch.bound < level - np.abs(batch.weights) @ self.rounding) | (improved.proved == -np.inf)
-        is_leaf = is_open & (is_marginal | (batch.choices[:, 0] < 0))
+        is_for_lp = is_open & (is_marginal | (batch.choices[:, 0] < 0))
         found.settled += float(batch.share[~is_open].sum())
         if is_open.any():
             found.points.append(improved.point)
-        for pile, is_own in ((found.leaves, is_leaf), (found.stack, is_open & ~is_leaf)):
+        for pile, is_own in ((found.for_lp, is_for_lp), (found.stack, is_open & ~is_for_lp)):
             if is_own.any():
                 pile.append(batch.take(is_own))
 
@@ -81,7 +84,7 @@ class Frontier:
             improved = self.dual.improve(children.take(~is_cut), FROM_PARENT, level, budget)
         found.stack, found.settled = rest, found.settled + settled
         found.counts += {"subproblems": len(children), "implied phases": implied}
-        if tries <= 1:  # or else bounds have cut some of them
+        if tries <= 1:  # after strong branching, `is_cut` also has children that their bounds closed
             found.counts += {"cut by conflicts": int(is_cut.sum())}
         if improved:
             self.conflicts.learn(improved, level)

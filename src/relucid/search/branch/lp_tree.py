@@ -91,7 +91,11 @@ class LpTree:
         return solution
 
     def examine(self, conjunction: Conjunction, phases: Phases, solution: Solution, bound: float) -> Split | None:
-        """How to split a node that the LP did not refute, or None if it is settled in another way."""
+        """How to split a node that the LP did not refute, or None if it needs no more work.
+
+        It raises Undecided if the node can be neither split nor settled. Offering a point can lower `context.level`,
+        so the bound is compared again after each offer.
+        """
         context, relaxation = self._context, self.relaxation
         if context.problem.decoding:
             return self._examine_on_codes(conjunction, phases, solution)

@@ -127,9 +127,9 @@ class Notes:
     def finish(self) -> None:
         self.region.refuted.setdefault(self.region.name(self.required), self)
 
-    def dual(self, folded: FoldedNetwork, last: Layer, device: Device, mixes: bool) -> Dual:
+    def dual(self, folded: FoldedNetwork, last: Layer, device: Device, optimises_weights: bool) -> Dual:
         """`last` reads the required margins, in the order of their numbers."""
-        return _NotedDual(self.region.journal.claim, self, folded, last, device, mixes)
+        return _NotedDual(self.region.journal.claim, self, folded, last, device, optimises_weights)
 
     def closed(self, relaxation: Relaxation, phases: Mapping[int, Mask], duals: Floats | None) -> None:
         """The LP, as it is restricted now, is refuted by `duals`; or else by exact arithmetic."""
