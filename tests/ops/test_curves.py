@@ -202,7 +202,7 @@ def assert_covers_onnxruntime(steps, dtype, is_positive=False):
     except relucid.InputError:
         pytest.skip("onnxruntime has no kernel of this type")
     executed = as_executed(relucid.load_network(model))
-    # The error term of a node grows with its largest operand, so each order of magnitude is bounded by itself.
+    # An affine node's error term grows with its largest operand, so small and large inputs are bounded apart.
     results, scales = [session(x) for session in sessions], np.log2(abs(x.astype(float)).clip(32)) // 128
     for is_chosen in [abs(x) <= 32, *(scales == scale for scale in np.unique(scales))]:
         point = np.where(is_chosen, x, 1).astype(float)

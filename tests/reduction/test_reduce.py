@@ -21,6 +21,9 @@ from relucid.cli import run as run_command
 from relucid.core.rounding import as_fractions
 from relucid.formats.onnx.runtime import onnxruntime
 from relucid.formats.samples import read_split
+from relucid.formats.writers.onnx_model import as_onnx
+from relucid.graph.graph import INPUT, GraphBuilder
+from relucid.ops import PiecewiseLinear
 from relucid.reduction.pruning import most_informative
 
 BUNDLE = Path(relucid.__file__).parent / "data"
@@ -166,6 +169,15 @@ def test_a_pool_stays_one_when_it_loses_channels(pool):
     original = chain([1, 2, 4, 4], conv(8, 2, pads=PADS), RELU, pool, conv(4, 8, 1), RELU, FLATTEN, dense(w(3, 4)))
     counts = operators(relucid.reduce(original, "prune-units", amount=0.5).model)
     assert counts[pool.op.removeprefix("Global")] == 1 and not counts["Gather"]
+
+
+@pytest.mark.parametrize(
+    "op", [PiecewiseLinear((-1.0, 0.5, 2.0), (0.5, -1.0, 0.0, 2.0), (2.0, 0.5, 0.0, -4.0)), PiecewiseLinear.clip(0, 1)]
+)
+def test_any_piecewise_linear_activation_is_written(op):
+    builder, x = GraphBuilder((1,)), np.linspace(-3, 3, 25)
+    builder.add(op, INPUT)
+    np.testing.assert_allclose(run(as_onnx(builder.build()), x)[:, 0], op.evaluate(x), atol=1e-12)
 
 
 def test_several_ports_and_an_open_batch_are_kept():

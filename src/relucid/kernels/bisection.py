@@ -1,4 +1,6 @@
-"""Depth-first input bisection on a triangular system, for a bounded amount of work."""
+"""Depth-first input bisection on a triangular system, for a bounded amount of work. It is sound, and leaves open
+what it cannot settle.
+"""
 
 from typing import NamedTuple
 
@@ -221,10 +223,10 @@ def explore(
         unstable = bound_relus(system, slack, low, high, inputs, work)
         visited += 1
         effort -= 4000 + (unstable + rows + 2 * WIDTH) * system.size * system.size / 32
-        pairs = 0
+        has_twins = False
         for j in range(system.first, system.size):
-            pairs += work.is_in_step[j]
-        for attempt in range(2 if pairs else 1):  # one call, so that it is compiled once
+            has_twins |= work.is_in_step[j]
+        for attempt in range(2 if has_twins else 1):  # one call, so that it is compiled once
             _bound_margins(system, low, high, level, work, margins, attempt > 0)
         bound = goal_value(goal, margins.bound)
         decider = goal.decider[-1]
@@ -245,7 +247,8 @@ def explore(
             return STUCK, size, visited, made, settled
         # A bound can be next to the level by chance, and then the values that were seen are well clear of it.
         rounding = _WITHIN_ROUNDING * margins.error[decider]
-        if not (level - bound > rounding or stack.facts[top, SCORE] - level > rounding) or bound == -np.inf:
+        is_clear = level - bound > rounding or stack.facts[top, SCORE] - level > rounding
+        if not is_clear or bound == -np.inf:
             # The error term is as large as the first box made it, and may shrink if the search starts here.
             return STUCK if visited == 1 else PAUSED, size, visited, made, settled
         state[SYSTEM] = _shrink_system(systems, state[SYSTEM], unstable, rows, low, high, work)

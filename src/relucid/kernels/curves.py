@@ -34,7 +34,7 @@ _MOST_LAPS = 3  # over more periods than these, a curve's limits are about as go
 _CLEARING_ROUNDS, _TURNING_ROUNDS = 7, 24  # of bisection, for the place of a tangent
 
 
-def _inlined(function: Function) -> Function:
+def inlined(function: Function) -> Function:
     """A call would copy the description of every table, which costs more than the work of these routines."""
     compiled: Any = routine(function)
     compiled.targetoptions["forceinline"] = True
@@ -79,7 +79,7 @@ class _Query(NamedTuple):
     parts: int  # the number of pieces, counting each period that the interval meets
 
 
-@_inlined
+@inlined
 def _piece_at(curves: Curves, function: int, x: float) -> int:
     piece = int(curves.first_piece[function])
     for later in range(piece + 1, curves.first_piece[function + 1] - 1):
@@ -87,7 +87,7 @@ def _piece_at(curves: Curves, function: int, x: float) -> int:
     return piece
 
 
-@_inlined
+@inlined
 def _segment(curves: Curves, piece: int, x: float) -> np.uintp:
     """The segment of a piece that is nearest to x."""
     x = min(max(x, curves.pieces[piece, START]), curves.pieces[piece, END])
@@ -100,14 +100,14 @@ def _segment(curves: Curves, piece: int, x: float) -> np.uintp:
     return np.uintp(row[FIRST] + (mantissa >> row[SHIFT]))
 
 
-@_inlined
+@inlined
 def _power(x: float, exponent: float) -> float:
     if exponent == 1:
         return x
     return x * x if exponent == 2 else float(x**exponent)
 
 
-@_inlined
+@inlined
 def _query(curves: Curves, curve: int, low: float, high: float) -> _Query:
     """An interval that meets too many periods gets no parts."""
     function, sign = curve // 2, 1.0 - 2 * (curve % 2)
@@ -121,7 +121,7 @@ def _query(curves: Curves, curve: int, low: float, high: float) -> _Query:
     return _Query(function, sign, low, high, first_lap * period, count * int(laps) if laps <= _MOST_LAPS else 0)
 
 
-@_inlined
+@inlined
 def _part(curves: Curves, query: _Query, number: int) -> tuple[int, float, float, float]:
     """A piece, its shift by whole periods, and where the interval starts and ends in it, if start <= end."""
     piece, shift = curves.first_piece[query.function] + number, query.first_shift
@@ -132,7 +132,7 @@ def _part(curves: Curves, query: _Query, number: int) -> tuple[int, float, float
     return piece, shift, max(query.low, start), min(query.high, end)
 
 
-@_inlined
+@inlined
 def _is_defined(curves: Curves, query: _Query) -> bool:
     if not curves.facts[query.function, HAS_GAPS]:
         return True
@@ -153,7 +153,7 @@ def _is_defined(curves: Curves, query: _Query) -> bool:
     return True
 
 
-@_inlined
+@inlined
 def _tangent(curves: Curves, query: _Query, piece: int, shift: float, x: float) -> tuple[float, float]:
     """The slope and offset of a line that is just below the curve at x, and on the whole piece if that is convex."""
     exponent, rounding = curves.facts[query.function, EXPONENT], curves.facts[query.function, ROUNDING]
@@ -171,7 +171,7 @@ def _tangent(curves: Curves, query: _Query, piece: int, shift: float, x: float) 
     return slope, offset
 
 
-@_inlined
+@inlined
 def _offset_at(curves: Curves, query: _Query, line: tuple[float, float], slope: float, x: float) -> float:
     """A lower bound on `line - slope * x` at x."""
     size = abs(line[1]) + (abs(line[0]) + abs(slope) + curves.facts[query.function, FLOOR]) * abs(x)
@@ -179,7 +179,7 @@ def _offset_at(curves: Curves, query: _Query, line: tuple[float, float], slope: 
     return offset if abs(offset) < math.inf else -math.inf
 
 
-@_inlined
+@inlined
 def _least_offset(curves: Curves, query: _Query, number: int, slope: float) -> float:
     """A lower bound on `curve - slope * x` over one part: by its ends if it is concave, and else by a tangent."""
     piece, shift, start, end = _part(curves, query, number)
@@ -199,7 +199,7 @@ def _least_offset(curves: Curves, query: _Query, number: int, slope: float) -> f
     return min(_offset_at(curves, query, left, slope, start), _offset_at(curves, query, right, slope, end))
 
 
-@_inlined
+@inlined
 def _rough_tangent(curves: Curves, query: _Query, piece: int, shift: float, x: float) -> tuple[float, float]:
     slope, offset = _sampled_line(curves, query.function, x)
     if math.isnan(slope):
@@ -207,7 +207,7 @@ def _rough_tangent(curves: Curves, query: _Query, piece: int, shift: float, x: f
     return query.sign * slope, query.sign * offset
 
 
-@_inlined
+@inlined
 def _tangent_clearing(
     curves: Curves, query: _Query, piece: int, shift: float, touch: float, retreat: float, x: float, value: float
 ) -> float:
@@ -225,7 +225,7 @@ def _tangent_clearing(
     return retreat
 
 
-@_inlined
+@inlined
 def _sampled_line(curves: Curves, function: int, x: float) -> tuple[float, float]:
     """The line through the two samples of f around x, or NaN. It is the quickest lookup, but proves nothing."""
     place = x * SAMPLES_A_UNIT + SAMPLES_A_SIGN
@@ -236,7 +236,7 @@ def _sampled_line(curves: Curves, function: int, x: float) -> tuple[float, float
     return (after - before) * SAMPLES_A_UNIT, before - (after - before) * (step - SAMPLES_A_SIGN)
 
 
-@_inlined
+@inlined
 def _value(curves: Curves, function: int, x: float) -> float:
     """About f(x). Nothing is proved with it."""
     if curves.facts[function, EXPONENT]:
@@ -251,7 +251,7 @@ def _value(curves: Curves, function: int, x: float) -> float:
     return curves.segments[segment, SLOPE] * x + (curves.segments[segment, BELOW] + curves.segments[segment, ABOVE]) / 2
 
 
-@routine
+@inlined
 def apply_curve(curves: Curves, curve: int, values: Floats, row: int) -> None:
     """Replace each number in a row by about its f."""
     for column in range(values.shape[1]):
@@ -275,7 +275,7 @@ def slopes_between(curves: Curves, curve: int, low: float, high: float) -> tuple
     return (flattest, steepest) if flattest <= steepest else (-math.inf, math.inf)
 
 
-@_inlined
+@inlined
 def _line_in_piece(curves: Curves, query: _Query, piece: int) -> tuple[float, float]:
     """For an interval that lies in one piece, as most do: the tangent at its middle, or the chord."""
     low, high = query.low, query.high
@@ -292,7 +292,7 @@ def _line_in_piece(curves: Curves, query: _Query, piece: int) -> tuple[float, fl
     return slope, min(_offset_at(curves, query, left, slope, low), _offset_at(curves, query, right, slope, high))
 
 
-@routine
+@inlined
 def _best_line(curves: Curves, query: _Query) -> tuple[float, float]:
     """A tangent to a convex part, as near to the middle as clears both ends of the interval, or else the chord."""
     low, high = query.low, query.high
@@ -325,7 +325,7 @@ def _best_line(curves: Curves, query: _Query) -> tuple[float, float]:
     return slope, offset
 
 
-@routine
+@inlined
 def line_below(curves: Curves, curve: int, low: float, high: float, gamma: float) -> tuple[float, float]:
     """The slope and the offset of a line below the curve, with room for a relative error of `gamma` in using it."""
     query = _query(curves, curve, low, high)

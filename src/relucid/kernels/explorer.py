@@ -41,10 +41,10 @@ class Task(NamedTuple):
     matrix: Floats
     error: Floats
     levels: Indices
-    curve_of: Indices  # for each ReLU: -1, or the smooth unit that stands in its place
+    curve_of: Indices  # for each ReLU: -1, or the number of the curve that stands in its place
     twin_of: Indices  # for each ReLU: -1, or its counterpart in the network that this one is compared with
     curves: Curves
-    links: tuple[Indices, Indices]
+    links: tuple[Indices, Indices]  # these two are the property's tree, as in `Goal`
     needs_all: Mask
     known: Floats  # [ReLU, least or greatest]: limits on its argument that hold in every box
 
@@ -72,12 +72,14 @@ def _padded(count: int) -> int:
 
 
 def _lanes(rows: int) -> Floats:
+    """[row, lane] zeros that start on a cache line."""
     memory = np.zeros((rows + 1) * WIDTH)
     skip = -memory.ctypes.data % _CACHE_LINE // memory.itemsize
     return memory[skip : skip + rows * WIDTH].reshape(rows, WIDTH)
 
 
 def _systems(task: Task, inputs: int) -> Systems:
+    """The task as system 0, with room for each smaller system that it can shrink to."""
     first, relus, margins = _padded(inputs + 1), len(task.levels), len(task.matrix) - len(task.levels)
     counts = [relus]
     while counts[-1]:
@@ -166,7 +168,8 @@ class Explorer:
             OpenBox(facts[SCORE], facts[SHARE], facts[BOUND], tuple(low), tuple(high)) for facts, low, high in rows
         ]
         candidate = self._margins.candidate.copy() if status == CANDIDATE else None
-        stuck, numbers = boxes.pop() if status == STUCK else None, stack.state[:size, NUMBER].tolist()
+        stuck = boxes.pop() if status == STUCK else None
+        numbers = stack.state[:size, NUMBER].tolist()
         return Outcome(boxes, visited, settled, candidate, stuck, stack.splits[:made].copy(), numbers)
 
 

@@ -24,13 +24,16 @@ class Goal(NamedTuple):
 
 @routine
 def goal_value(goal: Goal, margins: Floats) -> float:
+    """An `and` has the greatest value of its children, and an `or` the least."""
     for gate in range(len(goal.needs_all)):
         goal.value[gate], goal.decider[gate] = (-np.inf if goal.needs_all[gate] else np.inf), 0
     for link in range(len(goal.child)):
         child, gate = goal.child[link], goal.parent[link]
         value = margins[child] if child >= 0 else goal.value[-1 - child]
-        if value >= goal.value[gate] if goal.needs_all[gate] else value <= goal.value[gate]:
-            goal.value[gate], goal.decider[gate] = value, child if child >= 0 else goal.decider[-1 - child]
+        decides = value >= goal.value[gate] if goal.needs_all[gate] else value <= goal.value[gate]
+        if decides:
+            goal.value[gate] = value
+            goal.decider[gate] = child if child >= 0 else goal.decider[-1 - child]
     return goal.value[-1]
 
 
@@ -46,7 +49,8 @@ def _clip_by(plane: Floats, low: Floats, high: Floats, inputs: int) -> None:
         return
     for k in range(inputs):
         if plane[k] != 0:
-            end, room = low[k] if plane[k] > 0 else high[k], -least / abs(plane[k])
+            end = low[k] if plane[k] > 0 else high[k]
+            room = -least / abs(plane[k])
             room += 4 * EPSILON * (room + abs(end)) + UNDERFLOW
             if plane[k] > 0:
                 high[k] = min(high[k], end + room)

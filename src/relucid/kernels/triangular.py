@@ -1,4 +1,4 @@
-"""Bounds on a ReLU network in triangular form, 16 rows at a time.
+"""Back-substitution (CROWN) on a network in triangular form, 16 rows at a time.
 
 The *variables* are the inputs, the constant 1, and then the ReLUs' outputs in order. Row j of the matrix is the
 argument of ReLU j as a linear function of the variables before it, and the last rows are the margins. Removing a
@@ -16,7 +16,7 @@ import numpy as np
 
 from relucid.core.arrays import Floats, Indices, Mask
 from relucid.kernels.cache import routine
-from relucid.kernels.curves import Curves, apply_curve, line_below, slopes_between
+from relucid.kernels.curves import Curves, apply_curve, inlined, line_below, slopes_between
 from relucid.kernels.lanes import (
     WIDTH,
     absolute,
@@ -46,7 +46,7 @@ class System(NamedTuple):
     noise: Floats
     level: Indices  # rows of one level do not depend on each other
     reach: Indices  # the first ReLU that a row depends on
-    curve: Indices  # -1 for a true ReLU; a smooth unit has its curve here, and is never stable
+    curve: Indices  # -1 for a true ReLU; a curve's unit has its number in `Curves` here, and is never stable
     twin: Indices  # -1, or a unit of the same kind on an earlier level
 
 
@@ -171,12 +171,12 @@ def is_unstable(system: System, j: int, low: Floats, high: Floats) -> bool:
     return low[j] < 0 < high[j] or system.curve[j] >= 0
 
 
-@routine
+@inlined
 def _relax_curve(j: int, curve: int, low: float, high: float, work: Scratch) -> None:
     lower = upper = (0.0, -np.inf)  # `upper` is below the negated curve
     if high - low < np.inf:
-        lower = line_below(work.curves, curve, low, high, work.gamma)
-        upper = line_below(work.curves, curve + 1, low, high, work.gamma)
+        for side in range(2):  # one call, so that it is compiled once
+            lower, upper = upper, line_below(work.curves, curve + side, low, high, work.gamma)
     store(work.lower_slope, j, lower[0])
     work.lower_offset[j], work.upper_slope[j], work.upper_offset[j] = lower[1], -upper[0], -upper[1]
     depth, height = -min(lower[0] * low, lower[0] * high) - lower[1], -min(upper[0] * low, upper[0] * high) - upper[1]

@@ -317,7 +317,7 @@ class PiecewiseLinear(Piecewise):
         return None if set(self.slopes) <= {-1.0, 0.0, 1.0} else rounding(2)
 
     def write_onnx(self, emit: Emit, x: str) -> str:
-        if self == RELU:
+        if self.is_relu:
             return emit("Relu", x)
         if self == PiecewiseLinear.hinge(-1.0):
             return emit("Abs", x)
@@ -341,13 +341,13 @@ class PiecewiseLinear(Piecewise):
         return sum(others, first.astype(np.intp))
 
     def evaluate(self, x: Array) -> Array:
-        if self == RELU:
+        if self.is_relu:
             return np.maximum(x, 0)
         slope, intercept = self.piece(self.phase_at(x), x)
         return slope * x + intercept
 
     def derivative(self, x: Array) -> Array:
-        return x > 0 if self == RELU else self.piece(self.phase_at(x), x)[0]
+        return x > 0 if self.is_relu else self.piece(self.phase_at(x), x)[0]
 
     def phase_range(self, low: Floats, high: Floats) -> tuple[Indices, Indices]:
         first = np.sum([low >= point for point in self.breakpoints], axis=0)
@@ -367,7 +367,7 @@ class PiecewiseLinear(Piecewise):
         return lower_or_unknown((value - error).min(axis=0)), -lower_or_unknown(-(value + error).max(axis=0))
 
     def interval(self, low: Floats, high: Floats) -> tuple[Floats, Floats]:
-        return (np.maximum(low, 0), np.maximum(high, 0)) if self == RELU else super().interval(low, high)
+        return (np.maximum(low, 0), np.maximum(high, 0)) if self.is_relu else super().interval(low, high)
 
     def _probes(self, low: Floats, high: Floats) -> Floats:
         return np.array([np.minimum(np.maximum(low, point), high) for point in self.breakpoints])

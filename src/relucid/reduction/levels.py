@@ -26,8 +26,10 @@ class Integers:
     @staticmethod
     def of(scheme: Scheme, bits: int) -> Integers:
         half = 2 ** (bits - 1)
-        if scheme in ("symmetric", "restricted"):
-            return Integers(-half + (scheme == "restricted"), half - 1)
+        if scheme == "symmetric":
+            return Integers(-half, half - 1)
+        if scheme == "restricted":
+            return Integers(1 - half, half - 1)
         return Integers(0, 2 * half - 1)
 
     @property
@@ -82,7 +84,9 @@ def calibrated(values: Array, settings: Settings) -> Grid:
         shares = _SHRINKINGS[[_divergences(row, integers).argmin() for row in values], None]
         return integers.covering(low * shares, high * shares)
     best = full = np.array([low, high])
-    for moves in ((True, True), (False, True), (True, False))[: 1 if integers.is_symmetric else None]:
+    # Both ends shrink together. If the levels need not be symmetric, each end then moves by itself.
+    both, upper, lower = (True, True), (False, True), (True, False)
+    for moves in [both] if integers.is_symmetric else [both, upper, lower]:
         ranges = np.array([np.where(np.reshape(moves, (2, 1, 1)), full * share, best) for share in _SHRINKINGS])
         grids = (integers.covering(*each) for each in ranges)
         errors = np.array([np.square(grid.level(grid.codes(values)) - values).sum(axis=1) for grid in grids])

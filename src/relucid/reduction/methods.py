@@ -24,7 +24,7 @@ CHOICES = {
 
 
 class Method(NamedTuple):
-    function: str  # "module.name" in this package, from a graph, an amount and a `Job` to a graph
+    function: str  # "module.name" in this package. It maps a graph, an amount and `ReductionInputs` to a graph
     default_amount: float | None  # None: it takes no amount
     needs_data: bool = False  # or a query, whose region is then sampled
     trains: bool = False  # so it needs PyTorch
@@ -142,5 +142,9 @@ class Settings:
                 return f"quantize {self.bits} bits {self.scheme}, {self.activations} activations"
             return step.method if step.amount is None else f"{step.method} {step.amount:g}"
 
-        extras = ["refit"] * self.refit + ([f"epsilon {self.epsilon:g}"] if self.epsilon else [])
-        return ", ".join([" then ".join(map(one, steps)), *extras, f"seed {self.seed}"])
+        parts = [" then ".join(map(one, steps))]
+        if self.refit:
+            parts.append("refit")
+        if self.epsilon:
+            parts.append(f"epsilon {self.epsilon:g}")
+        return ", ".join([*parts, f"seed {self.seed}"])
