@@ -1,7 +1,7 @@
 """Activations that jump: the outcome of a comparison, and a cast to an integer.
 
-They count as `Smooth`, since no engine for piecewise-linear networks expects a jump. Both are constant between jumps, so
-a split at one leaves nothing to relax.
+They count as `Smooth`, since no engine for piecewise-linear networks expects a jump. Both are constant between jumps,
+so a split at one leaves nothing to relax.
 """
 
 from __future__ import annotations
