@@ -18,7 +18,7 @@ from search.test_quantized import convolutional, quantized_by_onnxruntime, round
 
 import relucid
 from relucid import Y, box
-from relucid.formats.onnx import integer_operators, layers
+from relucid.formats.onnx import activations, integer_operators
 from relucid.graph.execution import as_executed
 from relucid.graph.intervals import propagate
 
@@ -227,7 +227,7 @@ def test_an_average_over_a_window_that_overhangs(counts_pads):
 
 
 def test_a_kernel_that_departs_from_its_operator_is_noticed_at_loading(monkeypatch):
-    misread = partial(integer_operators._unary, layers.RULES["Tanh"])
+    misread = partial(integer_operators._unary, activations.RULES["Tanh"])
     monkeypatch.setitem(integer_operators.CONTRIBUTED, "QLinearSigmoid", misread)
     quantizer = rounded(1 / 64, 128, np.uint8)
     model = chain([1, 2], *quantizer, node("Sigmoid"), *quantizer, dense([1, 1], [-9]), RELU)

@@ -197,3 +197,12 @@ def test_sparse_coefficients_pass_a_product_as_dense_ones_do():
         bounds.linear_bound(graph.last, signs) for signs in (np.eye(6), csc_array(np.eye(6)))
     )
     assert np.allclose(slopes, sparse_slopes.toarray()) and np.allclose(constants, sparse_constants)
+
+
+def test_two_models_do_not_share_a_product_that_each_rounds_in_its_own_way():
+    halves = node("Slice", [0], [1], [0], name="a"), node("Slice", [1], [2], [0], source="X", name="b")
+    first = chain([2, 600], *halves, node("Transpose"), node("MatMul", "a", position=1))
+    second = chain([2, 600], *halves, node("Einsum", "b", source="a", equation="ik,jk->ij"))
+    points = np.random.default_rng(0).uniform(1, 2, (20, 1200)).astype(np.float32)
+    bracket = relucid.compare(first, second, box([1] * 1200, 2), timeout=1)
+    assert bracket.upper > 0 and bracket.upper >= np.abs(run(first, points) - run(second, points)).max()

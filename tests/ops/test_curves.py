@@ -20,6 +20,7 @@ from relucid.kernels.curves import line_below, slopes_between
 from relucid.ops import smooth
 from relucid.ops.curve import Curve, concave, convex
 from relucid.ops.power import Power
+from relucid.search import heuristics
 from relucid.search.bisect.curve_tables import tabulated
 
 
@@ -261,6 +262,21 @@ def test_each_engine_closes_in_on_the_maximum(op, seed):
 
 
 @each_curve
+def test_branch_splits_it_in_batches(op, monkeypatch):
+    monkeypatch.setattr(heuristics, "FEW_UNITS", 0)  # a network this small would otherwise go straight to the LP
+    model = small_network(op)
+    values = on_a_grid(model)
+    for share, expected in ((-0.02, "sat"), (0.1, "unsat")):
+        formula = box([-1, -1], 1) & (Y[0] >= float(values.max() + share * max(np.ptp(values), 0.05)))
+        assert relucid.verify(model, formula, engine="branch", attack=False, timeout=60).verdict == expected
+
+
+def test_a_gate_that_does_not_quite_close_is_allowed_for():
+    ranges = relucid.bounds(chain([1, 1], node("Sigmoid"), node("Mul", "X")), box([-1e6], -1e6), "interval")
+    assert ranges.lower[0] < -1e6 * 2**-24
+
+
+@each_curve
 def test_each_domain_encloses_it(op):
     network, values = relucid.load_network(small_network(op)), on_a_grid(small_network(op))
     for domain in set(DOMAINS) - {"exact"}:
@@ -311,6 +327,13 @@ def test_a_product_with_a_gate_is_one_curve(name, dtype):
     assert_covers_onnxruntime(steps, dtype)
 
 
+ZERO_BUT_FOR_ROUNDING = (
+    node("Add", -(2.0**14), -(2.0**-10), source=None),
+    node("Add", 2.0**14),
+    node("Add", 2.0**-10, name="c"),
+)
+
+
 @pytest.mark.parametrize(
     "steps",
     [
@@ -321,6 +344,10 @@ def test_a_product_with_a_gate_is_one_curve(name, dtype):
         [node("Gather", [1, 0], axis=1), node("Sigmoid"), node("Mul", "X")],
         [node("HardSigmoid", beta=0.4), node("Mul", "X")],
         [node("Tanh"), node("Mul", "X")],
+        [*ZERO_BUT_FOR_ROUNDING, node("Add", "c", source="X"), node("Sigmoid"), node("Mul", "X")],
+        [node("Sigmoid"), node("Add", 0.1), node("Add", 0.2), node("Sub", 0.1), node("Sub", 0.2), node("Mul", "X")],
+        [node("Add", 16.0), node("Sub", 13.0), node("Clip", 0.0, 6.0), node("Mul", "X")],
+        [node("Add", 2.0**-11), node("Clip", 0.0, 2.0**-10), node("Mul", "X")],
         [node("Cast", to=10), node("Sigmoid"), node("Cast", to=1), node("Mul", "X")],
     ],
     ids=lambda steps: " ".join(step.op for step in steps),

@@ -101,7 +101,7 @@ class OpenActivations(OpenUnits):
         slope and the offset of the fan's first line, and what each step adds to those.
         """
         radius = high / 2 - low / 2 + self.gamma * np.maximum(-low, high) + TINY
-        fans = [self.op.enclosing(self.op.fan_slopes(side, low, high), low, high)[side] for side in (0, 1)]
+        fans = [self.op.fan(side, low, high).lines for side in (0, 1)]
         lines = [np.diff(np.stack(fan, axis=1), axis=0, prepend=0).reshape(-1, len(low)) for fan in fans]
         rows = low / 2 + high / 2, radius, *self.op.gaps(low, high, *fans), *lines
         return np.vstack(rows), [len(fan.slope) - 1 for fan in fans]

@@ -174,7 +174,8 @@ class JoinDomain(ZonotopeDomain):
             return np.zeros(len(low))
         pieces = op.as_pieces
         if pieces is None:
-            return np.minimum(op.derivative(low), op.derivative(high))
+            steepest = op.steepest(low, high)
+            return np.clip(np.minimum(op.derivative(low), op.derivative(high)), -steepest, steepest)
         slopes = np.where(op.phases(low, high), pieces.slopes, np.nan)
         return np.clip(0, np.nanmin(slopes, axis=1), np.nanmax(slopes, axis=1))
 

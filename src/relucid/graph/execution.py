@@ -13,11 +13,11 @@ from relucid.core.arrays import Floats
 from relucid.core.errors import InputError
 from relucid.core.rounding import Reals, Rounding
 from relucid.graph.graph import INPUT, Graph, GraphBuilder, Node
-from relucid.graph.network import Elements, Network
+from relucid.graph.network import Network
 from relucid.graph.rewriting import rewritten
 from relucid.graph.spelling import with_small_operators_spelt
-from relucid.ops import Affine
-from relucid.ops.power import SQUARE
+from relucid.ops.affine import Affine, Term
+from relucid.ops.maps import Sparse
 
 # Beyond a sum's own terms: its bias, a scale such as Gemm's alpha, and constants that a runtime folds into weights.
 _SPARE_ROUNDINGS = 6
@@ -51,10 +51,9 @@ def _weight_sizes(op: Affine) -> tuple[float, float]:
 def _leeways(graph: Graph) -> dict[int, float]:
     """For each node that a scaling can pass, the greatest factor by which a runtime's value of it may differ.
 
-    Runtimes move a scaling past the affine nodes next to it, or fold it into their weights. A product of two tensors
-    is linear in each, so a scaling can pass that too, and the squares that spell it.
+    Runtimes move a scaling past the affine nodes next to it, or fold it into their weights.
     """
-    degrees = {node.id: 2 if node.op == SQUARE else node.op.scaling_degree for node in graph.nodes}
+    degrees = {node.id: node.op.scaling_degree for node in graph.nodes}
     passable = {node.id: node for node in graph.nodes if degrees[node.id]}
     own, before, after = (dict.fromkeys(passable, 1.0) for _ in range(3))
     for node in passable.values():
@@ -69,12 +68,21 @@ def _leeways(graph: Graph) -> dict[int, float]:
     return {number: before[number] * after[number] for number in passable}
 
 
-def _rounded_copy(builder: GraphBuilder, source: int, rounding: Rounding) -> int:
-    positions = np.arange(builder.sizes[source])
-    elements = Elements(np.full(len(positions), source), positions)
-    ones, zeros = Reals.of(np.ones(len(positions))), Reals.of(np.zeros(len(positions)))
-    copy, _ = elements.combine(positions, ones, zeros, builder.sizes)
-    return builder.add(replace(copy, execution=rounding), source, shape=builder.shapes[source])
+def _diagonal(weights: Reals) -> Term:
+    positions = np.arange(len(weights.value))
+    return Term(Sparse(weights.value, positions, positions, len(positions), len(positions)), weights)
+
+
+def _rounded_copy(builder: GraphBuilder, source: int, rounding: Rounding, leak: float = 0.0) -> int:
+    """A copy of a node, within this rounding and within the share `leak` of the node's own argument."""
+    zeros = np.zeros(builder.sizes[source])
+    terms, sources = [_diagonal(Reals.of(zeros + 1))], [source]
+    if leak:
+        terms.append(_diagonal(Reals.within(zeros, leak)))
+        sources += builder.nodes[source - 1].sources
+    return builder.add(
+        Affine(tuple(terms), Reals.of(zeros), execution=rounding), *sources, shape=builder.shapes[source]
+    )
 
 
 class Contradiction(RuntimeError):
@@ -161,7 +169,7 @@ def _with_rounding(network: Network, rounds_inputs: bool) -> Network:
                 op = replace(affine, execution=affine.execution.and_then(error))
         new = builder.add(op, *node.sources, shape=node.shape)
         afterwards = op.runtime_error(partial(_rounding, element_type))
-        return new if afterwards is None else _rounded_copy(builder, new, afterwards)
+        return new if afterwards is None else _rounded_copy(builder, new, afterwards, op.runtime_leak)
 
     def rounded_input(builder: GraphBuilder) -> int:
         return _rounded_copy(builder, INPUT, _rounding(network.element_type, 1))

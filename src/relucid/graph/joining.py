@@ -9,20 +9,12 @@ from dataclasses import replace
 import numpy as np
 
 from relucid.core.arrays import Array, Indices
-from relucid.core.rounding import Reals, Rounding
+from relucid.core.rounding import Reals
 from relucid.graph.execution import as_executed
 from relucid.graph.graph import INPUT, GraphBuilder, Node
 from relucid.graph.network import Elements, Network
 from relucid.graph.rewriting import renamed, rewrite_into
-from relucid.ops import Operator
 from relucid.ops.equality import are_equal
-
-
-def _has_one_result(op: Operator) -> bool:
-    """Whether equal operators give equal values in two models. Rounding may differ, as when only one is fused."""
-    if affine := op.as_affine:
-        return affine.execution == Rounding()
-    return op.is_continuous
 
 
 def _replay_all(networks: Sequence[Network], feeds: Sequence[Indices]) -> Callable[[Array], Array]:
@@ -61,7 +53,7 @@ def _joined(networks: Sequence[Network], feeds: Sequence[Indices], size: int) ->
 
     def already_there(builder: GraphBuilder, node: Node) -> int | None:
         for each in readers[node.sources]:
-            if each.op is node.op or (_has_one_result(node.op) and are_equal(each.op, node.op)):
+            if each.op is node.op or (node.op.has_one_result and are_equal(each.op, node.op)):
                 return each.id
         return None
 

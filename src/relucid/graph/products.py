@@ -66,7 +66,7 @@ class _SquaresOfProduct(Affine):
     def _product_noise(self, sources: Sequence[Interval], noise: Floats) -> Floats:
         """The squares' noise covers a runtime's product, but not our own rounding on the factors' whole intervals."""
         sizes = [magnitude(source).reshape(len(source[0]), -1).max(axis=1) for source in sources[-2:]]
-        return noise + self.product.noise(sizes, gamma(1))
+        return noise + self.product.noise(sizes, gamma(self.product.terms))
 
 
 def _gap_of_square(low: Floats, high: Floats) -> Floats:

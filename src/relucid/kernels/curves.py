@@ -68,7 +68,7 @@ class Curves(NamedTuple):
         )
 
 
-class _Query(NamedTuple):
+class _Stretch(NamedTuple):
     """One curve on one interval."""
 
     function: int
@@ -108,38 +108,38 @@ def _power(x: float, exponent: float) -> float:
 
 
 @inlined
-def _query(curves: Curves, curve: int, low: float, high: float) -> _Query:
+def _query(curves: Curves, curve: int, low: float, high: float) -> _Stretch:
     """An interval that meets too many periods gets no parts."""
     function, sign = curve // 2, 1.0 - 2 * (curve % 2)
     first, period = curves.first_piece[function], curves.facts[function, PERIOD]
     count = curves.first_piece[function + 1] - first - 1
     if period == 0:
-        return _Query(function, sign, low, high, 0.0, count)
+        return _Stretch(function, sign, low, high, 0.0, count)
     origin, doubt = curves.pieces[first, START], curves.facts[function, ROUNDING] * (abs(low) + abs(high) + period)
     first_lap = np.floor((low - doubt - origin) / period)
     laps = np.floor((high + doubt - origin) / period) - first_lap + 1
-    return _Query(function, sign, low, high, first_lap * period, count * int(laps) if laps <= _MOST_LAPS else 0)
+    return _Stretch(function, sign, low, high, first_lap * period, count * int(laps) if laps <= _MOST_LAPS else 0)
 
 
 @inlined
-def _part(curves: Curves, query: _Query, number: int) -> tuple[int, float, float, float]:
+def _part(curves: Curves, stretch: _Stretch, number: int) -> tuple[int, float, float, float]:
     """A piece, its shift by whole periods, and where the interval starts and ends in it, if start <= end."""
-    piece, shift = curves.first_piece[query.function] + number, query.first_shift
-    while piece >= curves.first_piece[query.function + 1] - 1:
-        piece -= curves.first_piece[query.function + 1] - 1 - curves.first_piece[query.function]
-        shift += curves.facts[query.function, PERIOD]
+    piece, shift = curves.first_piece[stretch.function] + number, stretch.first_shift
+    while piece >= curves.first_piece[stretch.function + 1] - 1:
+        piece -= curves.first_piece[stretch.function + 1] - 1 - curves.first_piece[stretch.function]
+        shift += curves.facts[stretch.function, PERIOD]
     start, end = curves.pieces[piece, START] + shift, curves.pieces[piece, END] + shift
-    return piece, shift, max(query.low, start), min(query.high, end)
+    return piece, shift, max(stretch.low, start), min(stretch.high, end)
 
 
 @inlined
-def _is_defined(curves: Curves, query: _Query) -> bool:
-    if not curves.facts[query.function, HAS_GAPS]:
+def _is_defined(curves: Curves, stretch: _Stretch) -> bool:
+    if not curves.facts[stretch.function, HAS_GAPS]:
         return True
-    first, last = curves.first_piece[query.function], curves.first_piece[query.function + 1] - 1
-    low, high, period = query.low, query.high, curves.facts[query.function, PERIOD]
+    first, last = curves.first_piece[stretch.function], curves.first_piece[stretch.function + 1] - 1
+    low, high, period = stretch.low, stretch.high, curves.facts[stretch.function, PERIOD]
     if period > 0:  # the places of its poles are rounded
-        doubt = curves.facts[query.function, ROUNDING] * (abs(low) + abs(high) + period)
+        doubt = curves.facts[stretch.function, ROUNDING] * (abs(low) + abs(high) + period)
         low, high = low - doubt, high + doubt
     elif not curves.pieces[first, START] <= low <= high <= curves.pieces[last, START]:
         return False
@@ -154,73 +154,73 @@ def _is_defined(curves: Curves, query: _Query) -> bool:
 
 
 @inlined
-def _tangent(curves: Curves, query: _Query, piece: int, shift: float, x: float) -> tuple[float, float]:
+def _tangent(curves: Curves, stretch: _Stretch, piece: int, shift: float, x: float) -> tuple[float, float]:
     """The slope and offset of a line that is just below the curve at x, and on the whole piece if that is convex."""
-    exponent, rounding = curves.facts[query.function, EXPONENT], curves.facts[query.function, ROUNDING]
+    exponent, rounding = curves.facts[stretch.function, EXPONENT], curves.facts[stretch.function, ROUNDING]
     if exponent:
-        value, slope = query.sign * _power(x, exponent), query.sign * exponent * _power(x, exponent - 1)
-        only_value_counts = query.sign * curves.pieces[piece, BEND] < 0 or query.low == query.high
+        value, slope = stretch.sign * _power(x, exponent), stretch.sign * exponent * _power(x, exponent - 1)
+        only_value_counts = stretch.sign * curves.pieces[piece, BEND] < 0 or stretch.low == stretch.high
         if only_value_counts and x == 0:  # where a root is vertical
             slope = 0.0
         return slope, value - slope * x - rounding * (abs(value) + abs(slope * x))
     segment = _segment(curves, piece, x - shift)
-    slope = query.sign * curves.segments[segment, SLOPE]
-    offset = curves.segments[segment, BELOW] if query.sign > 0 else -curves.segments[segment, ABOVE]
+    slope = stretch.sign * curves.segments[segment, SLOPE]
+    offset = curves.segments[segment, BELOW] if stretch.sign > 0 else -curves.segments[segment, ABOVE]
     if shift:
-        offset -= slope * shift + rounding * (abs(slope) + curves.facts[query.function, FLOOR]) * abs(shift)
+        offset -= slope * shift + rounding * (abs(slope) + curves.facts[stretch.function, FLOOR]) * abs(shift)
     return slope, offset
 
 
 @inlined
-def _offset_at(curves: Curves, query: _Query, line: tuple[float, float], slope: float, x: float) -> float:
+def _offset_at(curves: Curves, stretch: _Stretch, line: tuple[float, float], slope: float, x: float) -> float:
     """A lower bound on `line - slope * x` at x."""
-    size = abs(line[1]) + (abs(line[0]) + abs(slope) + curves.facts[query.function, FLOOR]) * abs(x)
-    offset = (line[0] - slope) * x + line[1] - curves.facts[query.function, ROUNDING] * size
+    size = abs(line[1]) + (abs(line[0]) + abs(slope) + curves.facts[stretch.function, FLOOR]) * abs(x)
+    offset = (line[0] - slope) * x + line[1] - curves.facts[stretch.function, ROUNDING] * size
     return offset if abs(offset) < math.inf else -math.inf
 
 
 @inlined
-def _least_offset(curves: Curves, query: _Query, number: int, slope: float) -> float:
+def _least_offset(curves: Curves, stretch: _Stretch, number: int, slope: float) -> float:
     """A lower bound on `curve - slope * x` over one part: by its ends if it is concave, and else by a tangent."""
-    piece, shift, start, end = _part(curves, query, number)
+    piece, shift, start, end = _part(curves, stretch, number)
     if start > end:
         return math.inf
-    left, right = _tangent(curves, query, piece, shift, start), _tangent(curves, query, piece, shift, end)
-    if query.sign * curves.pieces[piece, BEND] > 0:
+    left, right = _tangent(curves, stretch, piece, shift, start), _tangent(curves, stretch, piece, shift, end)
+    if stretch.sign * curves.pieces[piece, BEND] > 0:
         if left[0] >= slope:
             right = left
         elif right[0] > slope:  # it turns in between
             before, after = start, end
             for _ in range(_TURNING_ROUNDS):
                 middle = before / 2 + after / 2
-                right = _tangent(curves, query, piece, shift, middle)
+                right = _tangent(curves, stretch, piece, shift, middle)
                 before, after = (middle, after) if right[0] < slope else (before, middle)
         left = right
-    return min(_offset_at(curves, query, left, slope, start), _offset_at(curves, query, right, slope, end))
+    return min(_offset_at(curves, stretch, left, slope, start), _offset_at(curves, stretch, right, slope, end))
 
 
 @inlined
-def _rough_tangent(curves: Curves, query: _Query, piece: int, shift: float, x: float) -> tuple[float, float]:
-    slope, offset = _sampled_line(curves, query.function, x)
+def _rough_tangent(curves: Curves, stretch: _Stretch, piece: int, shift: float, x: float) -> tuple[float, float]:
+    slope, offset = _sampled_line(curves, stretch.function, x)
     if math.isnan(slope):
-        return _tangent(curves, query, piece, shift, x)
-    return query.sign * slope, query.sign * offset
+        return _tangent(curves, stretch, piece, shift, x)
+    return stretch.sign * slope, stretch.sign * offset
 
 
 @inlined
 def _tangent_clearing(
-    curves: Curves, query: _Query, piece: int, shift: float, touch: float, retreat: float, x: float, value: float
+    curves: Curves, stretch: _Stretch, piece: int, shift: float, touch: float, retreat: float, x: float, value: float
 ) -> float:
     """The nearest place to `touch`, on the way to `retreat`, whose tangent is below `value` at x. NaN if none is."""
-    slope, offset = _rough_tangent(curves, query, piece, shift, touch)
+    slope, offset = _rough_tangent(curves, stretch, piece, shift, touch)
     if slope * x + offset <= value:
         return touch
-    slope, offset = _rough_tangent(curves, query, piece, shift, retreat)
+    slope, offset = _rough_tangent(curves, stretch, piece, shift, retreat)
     if not slope * x + offset <= value:
         return math.nan
     for _ in range(_CLEARING_ROUNDS):
         middle = touch / 2 + retreat / 2
-        slope, offset = _rough_tangent(curves, query, piece, shift, middle)
+        slope, offset = _rough_tangent(curves, stretch, piece, shift, middle)
         touch, retreat = (touch, middle) if slope * x + offset <= value else (middle, retreat)
     return retreat
 
@@ -261,84 +261,82 @@ def apply_curve(curves: Curves, curve: int, values: Floats, row: int) -> None:
 @routine
 def slopes_between(curves: Curves, curve: int, low: float, high: float) -> tuple[float, float]:
     """The least and the greatest slope of f on an interval, which are at the ends of parts. A power gets no limits."""
-    query = _query(curves, curve, low, high)
+    stretch = _query(curves, curve, low, high)
     flattest, steepest = math.inf, -math.inf
-    if not curves.facts[query.function, EXPONENT] and _is_defined(curves, query):
-        for number in range(query.parts):
-            piece, shift, start, end = _part(curves, query, number)
+    if not curves.facts[stretch.function, EXPONENT] and _is_defined(curves, stretch):
+        for number in range(stretch.parts):
+            piece, shift, start, end = _part(curves, stretch, number)
             if start <= end:
                 for x in (start, end):
                     segment = _segment(curves, piece, x - shift)
-                    doubt = curves.facts[query.function, ROUNDING] * abs(shift)
+                    doubt = curves.facts[stretch.function, ROUNDING] * abs(shift)
                     flattest = min(flattest, curves.segments[segment, FLATTEST] - doubt)
                     steepest = max(steepest, curves.segments[segment, STEEPEST] + doubt)
     return (flattest, steepest) if flattest <= steepest else (-math.inf, math.inf)
 
 
 @inlined
-def _line_in_piece(curves: Curves, query: _Query, piece: int) -> tuple[float, float]:
+def _line_in_piece(curves: Curves, stretch: _Stretch, piece: int) -> tuple[float, float]:
     """For an interval that lies in one piece, as most do: the tangent at its middle, or the chord."""
-    low, high = query.low, query.high
-    if query.sign * curves.pieces[piece, BEND] > 0:
-        left = right = _tangent(curves, query, piece, 0.0, low / 2 + high / 2)
+    low, high = stretch.low, stretch.high
+    if stretch.sign * curves.pieces[piece, BEND] > 0:
+        left = right = _tangent(curves, stretch, piece, 0.0, low / 2 + high / 2)
         slope = left[0]
     else:
-        left, right = _tangent(curves, query, piece, 0.0, low), _tangent(curves, query, piece, 0.0, high)
+        left, right = _tangent(curves, stretch, piece, 0.0, low), _tangent(curves, stretch, piece, 0.0, high)
         slope = (right[0] * high + right[1] - left[0] * low - left[1]) / (high - low)
         if not abs(slope) < math.inf:
             slope = 0.0
-        if not curves.facts[query.function, EXPONENT]:  # on a short interval, a table's errors could tilt it far
+        if not curves.facts[stretch.function, EXPONENT]:  # on a short interval, a table's errors could tilt it far
             slope = min(max(slope, right[0]), left[0])
-    return slope, min(_offset_at(curves, query, left, slope, low), _offset_at(curves, query, right, slope, high))
+    return slope, min(_offset_at(curves, stretch, left, slope, low), _offset_at(curves, stretch, right, slope, high))
 
 
 @inlined
-def _best_line(curves: Curves, query: _Query) -> tuple[float, float]:
+def _best_line(curves: Curves, stretch: _Stretch) -> tuple[float, float]:
     """A tangent to a convex part, as near to the middle as clears both ends of the interval, or else the chord."""
-    low, high = query.low, query.high
-    at_low, at_high = (
-        query.sign * _value(curves, query.function, low),
-        query.sign * _value(curves, query.function, high),
-    )
+    low, high = stretch.low, stretch.high
+    at_low = stretch.sign * _value(curves, stretch.function, low)
+    at_high = stretch.sign * _value(curves, stretch.function, high)
     middle, nearest, distance = low / 2 + high / 2, -1, math.inf
-    for number in range(query.parts):
-        piece, _, start, end = _part(curves, query, number)
-        is_convex = query.sign * curves.pieces[piece, BEND] > 0
+    for number in range(stretch.parts):
+        piece, _, start, end = _part(curves, stretch, number)
+        is_convex = stretch.sign * curves.pieces[piece, BEND] > 0
         if is_convex and start < end and max(start - middle, middle - end) < distance:
             nearest, distance = number, max(start - middle, middle - end)
     slope, offset, touched = (at_high - at_low) / (high - low) if high > low else 0.0, math.inf, -1
     if nearest >= 0:
-        piece, shift, start, end = _part(curves, query, nearest)
+        piece, shift, start, end = _part(curves, stretch, nearest)
         touch = min(max(middle, start), end)
         if end < high:
-            touch = _tangent_clearing(curves, query, piece, shift, touch, start, high, at_high)
+            touch = _tangent_clearing(curves, stretch, piece, shift, touch, start, high, at_high)
         if start > low and not math.isnan(touch):
-            touch = _tangent_clearing(curves, query, piece, shift, touch, end, low, at_low)
+            touch = _tangent_clearing(curves, stretch, piece, shift, touch, end, low, at_low)
         if not math.isnan(touch):
-            line = _tangent(curves, query, piece, shift, touch)
+            line = _tangent(curves, stretch, piece, shift, touch)
             slope, touched = line[0], nearest
-            offset = min(_offset_at(curves, query, line, slope, start), _offset_at(curves, query, line, slope, end))
+            offset = min(_offset_at(curves, stretch, line, slope, start), _offset_at(curves, stretch, line, slope, end))
     # Whatever the slope, this makes the line sound.
-    for number in range(query.parts):
+    for number in range(stretch.parts):
         if number != touched:
-            offset = min(offset, _least_offset(curves, query, number, slope))
+            offset = min(offset, _least_offset(curves, stretch, number, slope))
     return slope, offset
 
 
 @inlined
 def line_below(curves: Curves, curve: int, low: float, high: float, gamma: float) -> tuple[float, float]:
     """The slope and the offset of a line below the curve, with room for a relative error of `gamma` in using it."""
-    query = _query(curves, curve, low, high)
-    if not _is_defined(curves, query):
+    stretch = _query(curves, curve, low, high)
+    if not _is_defined(curves, stretch):
         return 0.0, -math.inf
-    piece = _piece_at(curves, query.function, low)
-    if curves.facts[query.function, PERIOD] == 0 and high <= curves.pieces[piece, END]:
-        slope, offset = _line_in_piece(curves, query, piece)
+    piece = _piece_at(curves, stretch.function, low)
+    if curves.facts[stretch.function, PERIOD] == 0 and high <= curves.pieces[piece, END]:
+        slope, offset = _line_in_piece(curves, stretch, piece)
     else:
-        slope, offset = _best_line(curves, query)
+        slope, offset = _best_line(curves, stretch)
     reach = abs(low) + abs(high)
     size = abs(slope) * reach + abs(offset)
     if size < math.inf:
         return slope, offset - gamma * size - TINY * (1 + reach)
-    limit = curves.facts[query.function, LEAST] if query.sign > 0 else -curves.facts[query.function, GREATEST]
+    limit = curves.facts[stretch.function, LEAST] if stretch.sign > 0 else -curves.facts[stretch.function, GREATEST]
     return 0.0, limit - gamma * abs(limit)

@@ -5,10 +5,10 @@ from typing import TypeAlias
 from relucid.ops.activation import Activation, Piecewise, PiecewiseLinear
 from relucid.ops.affine import Affine
 from relucid.ops.coupled import Coupled
+from relucid.ops.curve import Smooth
 from relucid.ops.maximum import Maximum
 from relucid.ops.operator import Operator
 from relucid.ops.power import Power
-from relucid.ops.smooth import Smooth
 from relucid.ops.staircase import Staircase
 
 Nonlinear: TypeAlias = Activation | Maximum  # the kinds whose units have phases

@@ -55,7 +55,13 @@ class Affine(Operator):
     hidden_roundings: int = 0  # that a runtime makes in the operator which this node ends
     is_dynamic_quantizer: bool = False  # its step depends on the input, so it is known only by its error
 
-    scaling_degree = 1
+    @property
+    def scaling_degree(self) -> int:
+        return 1
+
+    @property
+    def has_one_result(self) -> bool:
+        return self.execution == Rounding()
 
     def over_the_reals(self) -> Affine:
         return replace(self, execution=Rounding())

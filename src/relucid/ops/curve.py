@@ -31,7 +31,10 @@ _BISECTION_ROUNDS = 64
 
 
 class Smooth(Activation):
-    """An activation with no linear phase, so that splitting only narrows its relaxations."""
+    """An activation that is not linear in pieces. Its phases are equal cells of its interval.
+
+    Splitting only narrows its relaxations, and `branch` cannot split a cell, so it is not complete on these units.
+    """
 
     is_piecewise_linear = False
 
@@ -94,7 +97,7 @@ class Curve(Smooth):
         is_periodic: The pieces are one period, and repeat for ever.
         poles: The ends of pieces at which the function has no value. An interval that holds one, or that leaves the
             domain, gets no bounds.
-        limits: No value lies outside these.
+        limits: No true value lies outside these. They get no error term, so round an irrational one outwards.
         library_error, error_floor: In float64, `function` and `derivative` are each within
             `library_error * (abs(result) + error_floor)` of the truth.
         slope_cap: No line is steeper than this. It is for a curve that becomes vertical.
@@ -123,10 +126,12 @@ class Curve(Smooth):
         return np.interp(piece.bend * slope, slopes, x)
 
     def runtime_error(self, rounding: Callable[[int], Rounding]) -> Rounding:
+        """By default, at least RUNTIME_ERROR. The tests check it against onnxruntime for each curve."""
         error = max(RUNTIME_ERROR, 4 * rounding(1).relative)
         return rounding(1)._replace(relative=error, absolute=error, underflow=0.0)
 
     def write_onnx(self, emit: Emit, x: str) -> str:
+        """By default, the ONNX operator has the name of the class."""
         return emit(type(self).__name__, x)
 
     @property

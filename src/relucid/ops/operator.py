@@ -70,7 +70,7 @@ class Operator(ABC):
 
     is_piecewise_linear: ClassVar[bool] = True
     is_continuous: ClassVar[bool] = True
-    scaling_degree: ClassVar[int] = 0  # k, if a runtime may move a factor c past it as c^k; otherwise 0
+    runtime_leak: ClassVar[float] = 0.0  # beyond `runtime_error`, a runtime may be off by this share of the argument
 
     @abstractmethod
     def evaluate(self, *sources: Any, **_: Any) -> Array: ...
@@ -109,6 +109,11 @@ class Operator(ABC):
         """
 
     @property
+    def scaling_degree(self) -> int:
+        """k, if a runtime may move a factor c past this operator as c^k; otherwise 0."""
+        return 0
+
+    @property
     def longest_sum(self) -> int:
         """The most terms that a pass through this operator adds up, in either direction."""
         return 1
@@ -125,6 +130,11 @@ class Operator(ABC):
     def executed(self, rounding: Callable[[int], Rounding]) -> Operator:
         """The operator with a runtime's error on its sums, if it has any. `rounding` is as for `runtime_error`."""
         return self
+
+    @property
+    def has_one_result(self) -> bool:
+        """Whether two models that have this operator get the same values from the same sources."""
+        return self.is_continuous
 
     def over_the_reals(self) -> Operator:
         """The operator without that error."""

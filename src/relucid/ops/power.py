@@ -34,6 +34,11 @@ class Power(Curve):
         return self.exponent % 1 == 0
 
     @property
+    def scaling_degree(self) -> int:
+        """A square may spell a product of two tensors, which is linear in each."""
+        return 2 if self.exponent == 2 else 0
+
+    @property
     def _is_odd(self) -> bool:
         return self.exponent % 2 == 1
 

@@ -27,7 +27,9 @@ class Product(Coupled):
     right: View
     execution: Rounding = field(default_factory=Rounding)  # none, over the reals
 
-    scaling_degree = 2
+    @property
+    def scaling_degree(self) -> int:
+        return 2
 
     @property
     def terms(self) -> int:
@@ -52,6 +54,10 @@ class Product(Coupled):
 
     def executed(self, rounding: Callable[[int], Rounding]) -> Product:
         return replace(self, execution=rounding(self.terms))
+
+    @property
+    def has_one_result(self) -> bool:
+        return self.execution == Rounding()
 
     def over_the_reals(self) -> Product:
         return replace(self, execution=Rounding())

@@ -1,4 +1,7 @@
-"""The named curves. Each is a subclass of `Curve`, which says what a description must hold."""
+"""The named curves. Each is a subclass of `Curve`, which says what a description must hold.
+
+To add one, write its class here, its rule in `formats/onnx/activations.py`, and its row in `tests/ops/test_curves.py`.
+"""
 
 from __future__ import annotations
 
@@ -14,8 +17,6 @@ from relucid.core.arrays import Array, Floats
 from relucid.core.rounding import EPSILON, TINY, Rounding
 from relucid.ops.activation import Emit
 from relucid.ops.curve import LIBRARY_ERROR, RUNTIME_ERROR, Curve, Piece, concave, convex
-from relucid.ops.curve import NOT_EXACT as NOT_EXACT
-from relucid.ops.curve import Smooth as Smooth
 
 FLAT_BEYOND = 40.0  # from here on, every gate is within 1e-17 of 0 or 1
 
@@ -191,6 +192,7 @@ class Gated(Curve):
 
     limits = (-0.5, math.inf)
     library_error = 2 * LIBRARY_ERROR
+    runtime_leak = RUNTIME_ERROR  # the gate's absolute error is multiplied by x
 
     @abstractmethod
     def gate(self, x: Array) -> Array: ...
@@ -207,11 +209,7 @@ class Gated(Curve):
         return self.gate(x) + x * self.gate_slope(x)
 
     def runtime_error(self, rounding: Callable[[int], Rounding]) -> Rounding:
-        """It covers the product as several operators too, and the kernels that onnxruntime fuses those into.
-
-        The gate's absolute error is multiplied by x, but only down to about -18, where onnxruntime's gates become
-        exactly 0.
-        """
+        """It covers the product as several operators too, and the kernels that onnxruntime fuses those into."""
         steps = rounding(8)
         return steps._replace(
             relative=max(RUNTIME_ERROR, steps.relative), absolute=max(8 * RUNTIME_ERROR, steps.relative), underflow=0.0
@@ -282,6 +280,7 @@ class HardSwish(Gated):
     """A parabola between two straight pieces. Its values are rational."""
 
     pieces = _dip_between(-3.0, 3.0)
+    runtime_leak = 0.0  # a clip makes its gate exactly 0
 
     def gate(self, x: Array) -> Array:
         return (np.minimum(np.maximum(x, -3), 3) + 3) / 6

@@ -209,10 +209,8 @@ class _PoolRules(_SparseRules):
         return channels if channels is not None and has_all_weights.all() else super().reads(term, needed)
 
     def restricted(self, term: Term, rows: Mask, columns: Mask) -> Term:
-        term, channels = (
-            super().restricted(term, rows, columns),
-            channels_under(rows, self.linear.windows, len(columns)),
-        )
+        term = super().restricted(term, rows, columns)
+        channels = channels_under(rows, self.linear.windows, len(columns))
         if channels is None or not np.array_equal(channels, columns):
             return term
         part = term.map.as_sparse()

@@ -56,7 +56,9 @@ class Reducer:
         self.data = Data.sampled(boxes) if data is None and boxes else data
         self.graph, self.interface = graph_of(network), interface_of(network)
         outputs = len(network.variables["Y"])
-        for part in (self.data.training, self.data.test) if self.data else ():
+        if not self.data:
+            return
+        for part in (self.data.training, self.data.test):
             if part.labels is not None and 1 < outputs <= part.labels.max():
                 raise InputError(f"a label is {part.labels.max()}, and the network has {outputs} outputs")
 

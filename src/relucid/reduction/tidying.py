@@ -114,11 +114,11 @@ def with_scalings_folded(graph: Graph) -> Graph:
 def swept(graph: Graph) -> Graph:
     """The graph without the elements on which no output depends. Convolutions lose only whole channels."""
     builder = GraphBuilder(graph.input_shape)
-    rewrite_into(builder, graph, _Sweep(graph).rule)
+    rewrite_into(builder, graph, _DeadUnitRemoval(graph).rule)
     return builder.build()
 
 
-class _Sweep:
+class _DeadUnitRemoval:
     """Masks are over the elements of the old graph's nodes, by their old ids."""
 
     def __init__(self, graph: Graph) -> None:

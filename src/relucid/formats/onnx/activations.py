@@ -1,4 +1,4 @@
-"""Import rules for activations. They take precedence over the rules in `layers.py`."""
+"""Import rules for activations, and for a Mul that spells one."""
 
 import math
 from collections.abc import Callable
@@ -8,9 +8,8 @@ from relucid.core.rounding import Reals
 from relucid.formats.onnx import layers
 from relucid.formats.onnx.gates import as_gated_curve
 from relucid.formats.onnx.values import Call, Tensor, TensorBuilder, Value, approximate
-from relucid.ops import Activation, PiecewiseLinear, Power
+from relucid.ops import Activation, PiecewiseLinear, Power, smooth
 from relucid.ops.activation import RELU
-from relucid.ops.smooth import Cos, Elu, Exp, Gelu, HardSwish, Log, Mish, NormalCdf, Sin, Softplus, Swish, TanhGelu
 
 _ONE = Reals.of(1.0)
 _SELU_ALPHA, _SELU_GAMMA = 1.67326319217681884765625, 1.05070102214813232421875  # as the standard gives them
@@ -25,6 +24,17 @@ def _plain(activation: Activation) -> Callable[[Call], Value]:
     return lambda call: call.builder.activate(call.tensor(0), activation)
 
 
+def _leaky_relu(call: Call) -> Value:
+    return call.builder.activate(call.tensor(0), PiecewiseLinear.hinge(call.number("alpha", 0.01)))
+
+
+def _prelu(call: Call) -> Value:
+    x, slope = call.tensor(0), call.constant(1)
+    if (shared := layers.plain_scalar(slope)) is not None and math.isfinite(shared):
+        return call.builder.activate(x, PiecewiseLinear.hinge(shared))
+    return call.builder.scaled_sum([(x, slope.reals), (call.builder.activate(x, RELU), _ONE + -slope.reals)])
+
+
 def _hard_sigmoid(call: Call) -> Value:
     argument = _line(call.builder, call.tensor(0), Reals.of(call.number("alpha", 0.2)), call.number("beta", 0.5))
     return call.builder.activate(argument, PiecewiseLinear.clip(0.0, 1.0))
@@ -32,7 +42,7 @@ def _hard_sigmoid(call: Call) -> Value:
 
 def _exponential(call: Call, alpha: float, scale: float) -> Value:
     builder, x = call.builder, call.tensor(0)
-    curve, left = builder.activate(x, Elu()), Reals.of(alpha) * Reals.of(scale)
+    curve, left = builder.activate(x, smooth.Elu()), Reals.of(alpha) * Reals.of(scale)
     if (alpha, scale) == (1, 1):
         return curve
     return builder.scaled_sum([(curve, left), (builder.activate(x, RELU), Reals.of(scale) + -left)])
@@ -42,23 +52,23 @@ def _celu(call: Call) -> Value:
     builder, alpha = call.builder, Reals.of(call.number("alpha", 1.0))
     if alpha.value <= 0:
         raise InputError("its alpha must be positive")
-    return _line(builder, builder.activate(_line(builder, call.tensor(0), alpha.reciprocal()), Elu()), alpha)
+    return _line(builder, builder.activate(_line(builder, call.tensor(0), alpha.reciprocal()), smooth.Elu()), alpha)
 
 
 def _erf(call: Call) -> Value:
     builder = call.builder
-    share = builder.activate(_line(builder, call.tensor(0), Reals.of(2.0).sqrt()), NormalCdf())
+    share = builder.activate(_line(builder, call.tensor(0), Reals.of(2.0).sqrt()), smooth.NormalCdf())
     return _line(builder, share, Reals.of(2.0), -1.0)
 
 
 def _gelu(call: Call) -> Value:
     is_approximate = call.attributes.get("approximate") == "tanh"
-    return call.builder.activate(call.tensor(0), TanhGelu() if is_approximate else Gelu())
+    return call.builder.activate(call.tensor(0), smooth.TanhGelu() if is_approximate else smooth.Gelu())
 
 
 def _softplus(call: Call) -> Value:
     """With a `threshold` (see `preparation.py`), it is x from there on, which is less by at most exp(-threshold)."""
-    curve = call.builder.activate(call.tensor(0), Softplus())
+    curve = call.builder.activate(call.tensor(0), smooth.Softplus())
     if "threshold" not in call.attributes:
         return curve
     return call.builder.shifted(curve, approximate(0.0, 1.01 * math.exp(-call.attributes["threshold"])))
@@ -78,8 +88,8 @@ def _swish(call: Call) -> Value:
     if alpha.value == 0:
         return _line(builder, x, Reals.of(0.5))
     if alpha.value == 1:
-        return builder.activate(x, Swish())
-    return _line(builder, builder.activate(_line(builder, x, alpha), Swish()), alpha.reciprocal())
+        return builder.activate(x, smooth.Swish())
+    return _line(builder, builder.activate(_line(builder, x, alpha), smooth.Swish()), alpha.reciprocal())
 
 
 def _multiply(call: Call) -> Value | list[Value]:
@@ -90,20 +100,27 @@ def _multiply(call: Call) -> Value | list[Value]:
 
 
 RULES: dict[str, Callable[[Call], Value | list[Value]]] = {
+    "Abs": _plain(PiecewiseLinear.hinge(-1.0)),
     "Celu": _celu,
-    "Cos": _plain(Cos()),
+    "Cos": _plain(smooth.Cos()),
     "Elu": lambda call: _exponential(call, call.number("alpha", 1.0), 1.0),
     "Erf": _erf,
-    "Exp": _plain(Exp()),
+    "Exp": _plain(smooth.Exp()),
     "Gelu": _gelu,
     "HardSigmoid": _hard_sigmoid,
-    "HardSwish": _plain(HardSwish()),
-    "Log": _plain(Log()),
-    "Mish": _plain(Mish()),
+    "HardSwish": _plain(smooth.HardSwish()),
+    "LeakyRelu": _leaky_relu,
+    "Log": _plain(smooth.Log()),
+    "Mish": _plain(smooth.Mish()),
     "Mul": _multiply,
+    "PRelu": _prelu,
+    "Reciprocal": _plain(Power(-1.0)),
+    "Relu": _plain(RELU),
     "Selu": lambda call: _exponential(call, call.number("alpha", _SELU_ALPHA), call.number("gamma", _SELU_GAMMA)),
-    "Sin": _plain(Sin()),
+    "Sigmoid": _plain(smooth.Sigmoid()),
+    "Sin": _plain(smooth.Sin()),
     "Softplus": _softplus,
     "Softsign": _softsign,
     "Swish": _swish,
+    "Tanh": _plain(smooth.Tanh()),
 }

@@ -22,6 +22,7 @@ from relucid.ops.smooth import Gated, Gelu, HardSwish, Mish, NormalCdf, Sigmoid,
 
 _MOST_STEPS = 4  # of scaling and shifting, on each side of the gate
 _LARGEST_SCALE = 16.0
+_NEGLIGIBLE = 2.0**-40  # an error in a constant that is only our own rounding, and no runtime's
 _ONE, _ZERO = Reals.of(1.0), Reals.of(0.0)
 
 # Each gate, as its activations from the last to the first, and the curve that is x times it.
@@ -32,16 +33,17 @@ _GATES: dict[tuple[Activation, ...], Gated] = {
 }
 
 
-class _Line(NamedTuple):
+class _Rescaled(NamedTuple):
     """A tensor as `scale * base + offset`, for two numbers."""
 
     base: Tensor
     scale: Reals = _ONE
     offset: Reals = _ZERO
+    shifts: int = 0  # the steps that added to the offset; where those cancel, a runtime is left with their rounding
 
     def has_offset(self, number: float) -> bool:
         try:
-            return bool(self.offset.exact == number)
+            return bool(self.offset.radius <= _NEGLIGIBLE and self.offset.exact == number)
         except Undecided:  # it is irrational
             return False
 
@@ -53,7 +55,7 @@ def _shared(reals: Reals) -> Reals | None:
     return reals.rearranged(lambda array: array.ravel()[:1].reshape(()))
 
 
-def _last_step(builder: TensorBuilder, tensor: Tensor) -> _Line | None:
+def _last_step(builder: TensorBuilder, tensor: Tensor) -> _Rescaled | None:
     """The tensor as a line in the source of its node, if that node scales and shifts all elements alike."""
     if tensor.node == INPUT:
         return None
@@ -65,19 +67,20 @@ def _last_step(builder: TensorBuilder, tensor: Tensor) -> _Line | None:
     rows, columns, _ = op.terms[0].map.entries()
     if scale is None or offset is None or not np.array_equal(rows, np.arange(node.size)):
         return None
-    return _Line(Tensor(node.sources[0], columns[tensor.index]), scale, offset)
+    return _Rescaled(Tensor(node.sources[0], columns[tensor.index]), scale, offset)
 
 
-def _lines(builder: TensorBuilder, tensor: Tensor) -> Iterator[_Line]:
+def _lines(builder: TensorBuilder, tensor: Tensor) -> Iterator[_Rescaled]:
     """The tensor as a line in itself, and then in one earlier node after another."""
-    line = _Line(tensor)
+    line = _Rescaled(tensor)
     yield line
     for _ in range(_MOST_STEPS):
         step = _last_step(builder, line.base)
         if step is None or abs(step.offset.value) > _LARGEST_SCALE * abs(step.scale.value):
             return
-        offset = line.offset if step.has_offset(0) else line.scale * step.offset + line.offset
-        line = _Line(step.base, line.scale * step.scale, offset)
+        if not step.has_offset(0):
+            line = line._replace(offset=line.scale * step.offset + line.offset, shifts=line.shifts + 1)
+        line = line._replace(base=step.base, scale=line.scale * step.scale)
         if not 1 / _LARGEST_SCALE <= abs(line.scale.value) <= _LARGEST_SCALE:
             return
         yield line
@@ -90,14 +93,14 @@ def _activations(builder: TensorBuilder, tensor: Tensor) -> Iterator[tuple[Activ
         yield op, tensor
 
 
-def _common_lines(builder: TensorBuilder, factor: Tensor, argument: Tensor) -> tuple[_Line, _Line] | None:
+def _common_lines(builder: TensorBuilder, factor: Tensor, argument: Tensor) -> tuple[_Rescaled, _Rescaled] | None:
     """A factor as a multiple of some x, and a gate's argument as a line in the same x."""
     for own in _lines(builder, factor):
-        if abs(own.scale.value) > 1 or own.offset.value != 0:  # it could overflow where the curve does not
+        if abs(own.scale.value) > 1 or own.shifts:  # it could overflow where the curve does not
             return None
         for other in _lines(builder, argument):
             is_same = own.base.node == other.base.node and np.array_equal(own.base.index, other.base.index)
-            if is_same and own.has_offset(0):
+            if is_same and other.shifts <= 1:
                 return own, other
     return None
 
@@ -111,7 +114,7 @@ def _scaled(builder: TensorBuilder, tensor: Tensor, *factors: Reals, divisor: Re
 def _ramp_height(op: Activation) -> float | None:
     """The h of a clip between 0 and h."""
     pieces = op.as_pieces
-    if pieces is None or not op.is_continuous or not 0 < pieces.breakpoints[-1] <= _LARGEST_SCALE:
+    if pieces is None or not op.is_continuous or not 1 <= pieces.breakpoints[-1] <= _LARGEST_SCALE:
         return None
     return pieces.breakpoints[-1] if op == PiecewiseLinear.clip(0.0, pieces.breakpoints[-1]) else None
 
@@ -119,7 +122,7 @@ def _ramp_height(op: Activation) -> float | None:
 def _factor_times_gate(builder: TensorBuilder, factor: Tensor, gate: Tensor) -> Tensor | None:
     *_, outer = steps = list(_lines(builder, gate))
     is_moderate = all(abs(step.offset.value) <= abs(step.scale.value) for step in steps)  # so that little cancels
-    if not is_moderate or not outer.has_offset(0):
+    if not is_moderate or not outer.has_offset(0) or outer.shifts > 2:  # GELU has two, as Erf is 2 NormalCdf - 1
         return None
     run: tuple[Activation, ...] = ()
     for op, argument in _activations(builder, outer.base):
@@ -129,7 +132,7 @@ def _factor_times_gate(builder: TensorBuilder, factor: Tensor, gate: Tensor) -> 
         if lines is None:
             continue
         own, inner = lines
-        if height and inner.has_offset(height / 2):
+        if height and inner.has_offset(height / 2) and not outer.shifts:
             # clip(b x + h / 2, 0, h) is h times HardSwish's gate at 6 b x / h.
             stretch = inner.scale * Reals.of(6.0) * Reals.of(height).reciprocal()
             curve = builder.activate(builder.scaled_sum([(inner.base, stretch)]), HardSwish())

@@ -17,7 +17,7 @@ import numpy as np
 from relucid.core.arrays import Array, Indices
 from relucid.core.errors import InputError
 from relucid.core.rounding import Reals
-from relucid.formats.onnx import layers, movement, quantized, saturation, sliding
+from relucid.formats.onnx import activations, layers, movement, quantized, saturation, sliding
 from relucid.formats.onnx.isolated import Isolated
 from relucid.formats.onnx.quantized import DynamicZero, Scaling, dequantize, quantize, scaling_of
 from relucid.formats.onnx.saturation import Bytes, Run, Terms
@@ -305,9 +305,9 @@ CONTRIBUTED: dict[str, Callable[[Call], Value | list[Value]]] = quantized.ON_CON
     "QLinearAveragePool": partial(_unary, partial(sliding.average_pool, counts_overhang=True)),
     "QLinearConcat": _concat,
     "QLinearGlobalAveragePool": partial(_unary, layers.RULES["GlobalAveragePool"]),
-    "QLinearLeakyRelu": partial(_unary, layers.RULES["LeakyRelu"]),
+    "QLinearLeakyRelu": partial(_unary, activations.RULES["LeakyRelu"]),
     "QLinearMul": partial(_binary, layers.RULES["Mul"], operator.mul),
-    "QLinearSigmoid": partial(_unary, layers.RULES["Sigmoid"]),
+    "QLinearSigmoid": partial(_unary, activations.RULES["Sigmoid"]),
     "QLinearSoftmax": _softmax,
     "QLinearWhere": _where,
 }

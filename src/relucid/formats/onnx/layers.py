@@ -22,11 +22,11 @@ from relucid.formats.onnx.values import (
     elements_of,
 )
 from relucid.graph.network import Elements
-from relucid.ops import Activation, PiecewiseLinear, Power
+from relucid.ops import PiecewiseLinear, Power
 from relucid.ops.activation import RELU
 from relucid.ops.maps import Dense
 from relucid.ops.power import SQUARE
-from relucid.ops.smooth import Exp, Sigmoid, Tanh
+from relucid.ops.smooth import Exp
 from relucid.ops.views import MatrixProduct
 
 _MOST_LISTED_ENTRIES = 2**14  # of a product or a reduction; up to here, one plain matrix is the quickest
@@ -185,7 +185,7 @@ def _batch_normalization(call: Call) -> Value:
     return call.builder.shifted(call.builder.scaled_sum([(centred, scale * variance.sqrt().reciprocal())]), bias)
 
 
-def _plain_scalar(value: Value) -> float | None:
+def plain_scalar(value: Value) -> float | None:
     """The value, if it is a single number that no folding has rounded."""
     if isinstance(value, Constant) and value.stored.size == 1 and value.computed is None:
         return float(value.stored.item())
@@ -197,7 +197,7 @@ def _extreme(builder: TensorBuilder, values: Sequence[Value], largest: bool) -> 
     checked_size([*shape, len(values)])
     if len(values) == 2:
         x, other = _tensor_first(*values)
-        if (limit := _plain_scalar(other)) is not None:
+        if (limit := plain_scalar(other)) is not None:
             return clipped(builder, Tensor(x.node, x.index.reshape(shape)), *_one_side(limit, largest))
     stacked = builder.move(values, lambda *parts: np.stack(np.broadcast_arrays(*parts), axis=-1))
     assert isinstance(stacked, Tensor)
@@ -227,25 +227,10 @@ def _clip(call: Call) -> Value:
         call.value(position) if call.has(position) else Constant(np.array(call.attributes.get(name, default)))
         for position, name, default in ((1, "min", -math.inf), (2, "max", math.inf))
     )
-    floor, ceiling = _plain_scalar(low), _plain_scalar(high)
+    floor, ceiling = plain_scalar(low), plain_scalar(high)
     if floor is not None and ceiling is not None:
         return clipped(call.builder, call.tensor(0), floor, ceiling)
     return _extreme(call.builder, [_extreme(call.builder, [call.tensor(0), low], largest=True), high], largest=False)
-
-
-def _activate(activation: Activation, call: Call) -> Value:
-    return call.builder.activate(call.tensor(0), activation)
-
-
-def _leaky_relu(call: Call) -> Value:
-    return call.builder.activate(call.tensor(0), PiecewiseLinear.hinge(call.number("alpha", 0.01)))
-
-
-def _prelu(call: Call) -> Value:
-    x, slope = call.tensor(0), call.constant(1)
-    if (shared := _plain_scalar(slope)) is not None and math.isfinite(shared):
-        return call.builder.activate(x, PiecewiseLinear.hinge(shared))
-    return call.builder.scaled_sum([(x, slope.reals), (call.builder.activate(x, RELU), _ONE + -slope.reals)])
 
 
 def reduce_last_axis(builder: TensorBuilder, terms: Tensor, kind: str) -> Tensor:
@@ -322,7 +307,6 @@ def _scaler(call: Call) -> Value:
 
 
 RULES: dict[str, Callable[[Call], Value | list[Value]]] = {
-    "Abs": partial(_activate, PiecewiseLinear.hinge(-1.0)),
     "Add": _add,
     "BatchNormalization": _batch_normalization,
     "Clip": _clip,
@@ -331,7 +315,6 @@ RULES: dict[str, Callable[[Call], Value | list[Value]]] = {
     "Gemm": _gemm,
     "GlobalAveragePool": partial(_global_pool, "mean"),
     "GlobalMaxPool": partial(_global_pool, "max"),
-    "LeakyRelu": _leaky_relu,
     "LogSoftmax": log_softmax,
     "MatMul": lambda call: matrix_product(call.builder, call.value(0), call.value(1)),
     "Max": lambda call: _extreme(call.builder, call.operands, largest=True),
@@ -340,18 +323,13 @@ RULES: dict[str, Callable[[Call], Value | list[Value]]] = {
     "Mul": lambda call: multiplied(call.builder, call.value(0), call.value(1)),
     "Neg": lambda call: signed_sum(call.builder, call.operands, [-1]),
     "Pow": _power,
-    "PRelu": _prelu,
-    "Reciprocal": partial(_activate, Power(-1.0)),
     "ReduceMax": partial(_reduce, "max"),
     "ReduceMean": partial(_reduce, "mean"),
     "ReduceMin": partial(_reduce, "min"),
     "ReduceSum": partial(_reduce, "sum"),
-    "Relu": partial(_activate, RELU),
-    "Sigmoid": partial(_activate, Sigmoid()),
     "Softmax": softmax,
     "Sqrt": lambda call: raised(call.builder, call.tensor(0), 0.5),
     "Sub": lambda call: signed_sum(call.builder, call.operands, [1, -1]),
     "Sum": _add,
-    "Tanh": partial(_activate, Tanh()),
 }
 MACHINE_LEARNING: dict[str, Callable[[Call], Value | list[Value]]] = {"Scaler": _scaler}

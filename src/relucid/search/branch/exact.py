@@ -20,7 +20,7 @@ from relucid.core.errors import Undecided
 from relucid.graph.graph import INPUT, Node
 from relucid.graph.rational import Element, substituted
 from relucid.ops import Maximum, Piecewise
-from relucid.ops.smooth import NOT_EXACT
+from relucid.ops.curve import NOT_EXACT
 from relucid.search import heuristics
 from relucid.search.context import Context
 from relucid.solvers.simplex import Simplex
