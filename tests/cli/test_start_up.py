@@ -28,7 +28,7 @@ def test_a_query_that_intervals_settle_imports_nothing_slow(tmp_path):
     done = subprocess.run(line, capture_output=True, text=True)
     assert done.stdout == "unsat\n"
     slow = {"numba", "scipy", "highspy", "onnx", "matplotlib", "relucid.search.branch.engine", "relucid.reduction"}
-    slow |= {"loky", "cloudpickle", "concurrent.futures", "psutil"}
+    slow |= {"loky", "cloudpickle", "concurrent.futures", "psutil", "relucid.ops.smooth", "relucid.ops.product"}
     assert not slow & set(re.findall(r"\| +(\S+)$", done.stderr, re.M))
 
 

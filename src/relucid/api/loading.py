@@ -17,7 +17,6 @@ from relucid.core.budget import Budget
 from relucid.core.errors import InputError, Unbounded, located, quoted
 from relucid.core.limits import MAX_MODEL_BYTES, MAX_TEXT_BYTES
 from relucid.formats.files import PathLike, read_bytes, reading, suffix
-from relucid.formats.rlv import read_rlv
 from relucid.formats.vnnlib2 import read_vnnlib
 from relucid.graph.execution import in_arithmetic
 from relucid.graph.network import Network
@@ -29,6 +28,8 @@ from relucid.spec.specification import DeclaredNetwork, Specification, specifica
 if TYPE_CHECKING:
     import onnx
     import torch
+
+    from relucid.formats.rlv import RlvQuery
 
 NetworkLike: TypeAlias = "Network | onnx.ModelProto | torch.nn.Module | PathLike"
 NetworksLike: TypeAlias = "NetworkLike | Mapping[str, NetworkLike]"  # by the names that a query declares
@@ -60,6 +61,12 @@ def whole_contents(path: Path) -> bytes:
         return whole_model(contents, path.parent)[1]
 
 
+def _read_rlv(path: PathLike, budget: Budget) -> RlvQuery:
+    from relucid.formats.rlv import read_rlv
+
+    return read_rlv(path, budget)
+
+
 def as_network(
     source: NetworkLike, budget: Budget, change: Callable[[onnx.ModelProto], onnx.ModelProto] | None = None
 ) -> Network:
@@ -67,7 +74,7 @@ def as_network(
     if isinstance(source, Network):
         return source
     if isinstance(source, str | os.PathLike) and is_rlv(source):
-        return read_rlv(source, budget).network
+        return _read_rlv(source, budget).network
     import onnx  # slow to import, and a .rlv query does without
 
     from relucid.formats.onnx import exported, import_model, is_module, read_onnx
@@ -93,7 +100,7 @@ def as_property(source: PropertyLike, budget: Budget) -> Property | Specificatio
         raise InputError(f"a property is a path or a Property, not {type(source).__name__}")
     if suffix(source) == ".onnx":
         raise InputError(f"{source}: this is a network, where a property is expected")
-    return read_rlv(source, budget).formula if is_rlv(source) else read_vnnlib(source, budget)
+    return _read_rlv(source, budget).formula if is_rlv(source) else read_vnnlib(source, budget)
 
 
 def input_region(formula: Property, specification: Specification | None) -> Property:
@@ -210,7 +217,7 @@ def as_query(
             raise InputError(
                 f"{place}no {'network' if network is None else 'property'} is given; only a .rlv file holds both"
             )
-        query = read_rlv(alone, budget)
+        query = _read_rlv(alone, budget)
         return query.network, query.formula
     parsed = as_property(formula, budget)
     if isinstance(parsed, Specification):

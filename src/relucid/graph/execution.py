@@ -15,7 +15,6 @@ from relucid.core.rounding import Reals, Rounding
 from relucid.graph.graph import INPUT, Graph, GraphBuilder, Node
 from relucid.graph.network import Network
 from relucid.graph.rewriting import rewritten
-from relucid.graph.spelling import with_small_operators_spelt
 from relucid.ops.affine import Affine, Term
 from relucid.ops.maps import Sparse
 
@@ -119,7 +118,10 @@ def in_arithmetic(network: Network, arithmetic: str | None, default: Default, ro
     check_arithmetic(network, arithmetic)
     if network.arithmetic != "real":  # a query's types have settled it
         return network
-    network = with_small_operators_spelt(network)
+    if any(each.graph.has_coupled for each in network.executions):
+        from relucid.graph.spelling import with_small_operators_spelt
+
+        network = with_small_operators_spelt(network)
     if network.replay is None:
         return network
     if arithmetic is None and default == "real":

@@ -70,6 +70,10 @@ class Graph:
         return all(node.op.is_piecewise_linear for node in self.nodes)
 
     @property
+    def has_coupled(self) -> bool:
+        return any(node.op.as_coupled for node in self.nodes)
+
+    @property
     def has_steps(self) -> bool:
         return not all(node.op.is_continuous for node in self.nodes)
 

@@ -30,8 +30,6 @@ _MOST_ELEMENTWISE_PRODUCTS, _MOST_MATRIX_PRODUCTS, _MOST_SOFTMAX_UNITS = 2**15, 
 
 
 def with_small_operators_spelt(network: Network) -> Network:
-    if not any(node.op.as_coupled for each in network.executions for node in each.graph.nodes):
-        return network
     return network.changed(partial(rewritten, rule=partial(_spelt, is_forced=False)))
 
 

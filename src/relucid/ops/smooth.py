@@ -1,4 +1,4 @@
-"""The named curves. Each is a subclass of `Curve`, which says what a description must hold.
+"""The named curves. Each is a subclass of `NamedCurve`; `Curve` says what a description must hold.
 
 To add one, write its class here, its rule in `formats/onnx/activations.py`, and its row in `tests/ops/test_curves.py`.
 """
@@ -36,7 +36,11 @@ def _where_tanh_slope_is(slope: Floats, piece: Piece) -> Floats:
 
 
 @dataclass(frozen=True)
-class Sigmoid(Curve):
+class NamedCurve(Curve):
+    """A curve with no parameters, so that all instances of one class are equal."""
+
+
+class Sigmoid(NamedCurve):
     pieces = (convex(end=0.0), concave(start=0.0))
     limits = (0.0, 1.0)
 
@@ -50,8 +54,7 @@ class Sigmoid(Curve):
         return 2 * _where_tanh_slope_is(4 * slope, piece)
 
 
-@dataclass(frozen=True)
-class Tanh(Curve):
+class Tanh(NamedCurve):
     pieces = (convex(end=0.0), concave(start=0.0))
     limits = (-1.0, 1.0)
 
@@ -65,8 +68,7 @@ class Tanh(Curve):
         return _where_tanh_slope_is(slope, piece)
 
 
-@dataclass(frozen=True)
-class Softplus(Curve):
+class Softplus(NamedCurve):
     pieces = (convex(),)
     limits = (0.0, math.inf)
 
@@ -80,8 +82,7 @@ class Softplus(Curve):
         return np.log(np.maximum(slope, TINY) / np.maximum(1 - slope, EPSILON))
 
 
-@dataclass(frozen=True)
-class Elu(Curve):
+class Elu(NamedCurve):
     pieces = (convex(),)
     limits = (-1.0, math.inf)
 
@@ -95,8 +96,7 @@ class Elu(Curve):
         return np.log(np.minimum(np.maximum(slope, TINY), 1))
 
 
-@dataclass(frozen=True)
-class NormalCdf(Curve):
+class NormalCdf(NamedCurve):
     """The share of a standard normal distribution below x, which spells Erf."""
 
     pieces = (convex(end=0.0), concave(start=0.0))
@@ -117,8 +117,7 @@ class NormalCdf(Curve):
         return emit("Mul", emit("Add", emit("Erf", emit("Mul", x, math.sqrt(0.5))), 1.0), 0.5)
 
 
-@dataclass(frozen=True)
-class Exp(Curve):
+class Exp(NamedCurve):
     pieces = (convex(),)
     limits = (0.0, math.inf)
     error_floor = 0.0
@@ -140,8 +139,7 @@ class Exp(Curve):
         return rounding(2)._replace(relative=super().runtime_error(rounding).relative, underflow=0.0)
 
 
-@dataclass(frozen=True)
-class Log(Curve):
+class Log(NamedCurve):
     pieces = (concave(start=0.0),)
     poles = (0.0,)
     error_floor = 0.0
@@ -157,8 +155,7 @@ class Log(Curve):
         return 1 / np.maximum(slope, 0.0)
 
 
-@dataclass(frozen=True)
-class Sin(Curve):
+class Sin(NamedCurve):
     pieces = (concave(0.0, math.pi), convex(math.pi, math.tau))
     is_periodic = True
     limits = (-1.0, 1.0)
@@ -170,8 +167,7 @@ class Sin(Curve):
         return np.cos(x)
 
 
-@dataclass(frozen=True)
-class Cos(Curve):
+class Cos(NamedCurve):
     pieces = (concave(-math.pi / 2, math.pi / 2), convex(math.pi / 2, 3 * math.pi / 2))
     is_periodic = True
     limits = (-1.0, 1.0)
@@ -187,7 +183,7 @@ def _dip_between(left: float, right: float) -> tuple[Piece, ...]:
     return concave(end=left), convex(left, right), concave(start=right)
 
 
-class Gated(Curve):
+class Gated(NamedCurve):
     """`x * gate(x)`, for a gate that rises from 0 to 1."""
 
     limits = (-0.5, math.inf)
@@ -216,7 +212,6 @@ class Gated(Curve):
         )
 
 
-@dataclass(frozen=True)
 class Gelu(Gated):
     pieces = _dip_between(-math.sqrt(2), math.sqrt(2))
     onnx_opset = 20
@@ -228,7 +223,6 @@ class Gelu(Gated):
         return NormalCdf().derivative(x)
 
 
-@dataclass(frozen=True)
 class TanhGelu(Gated):
     """GELU's approximation by tanh. Its gate (1 + tanh(z)) / 2 is sigmoid(2 z)."""
 
@@ -247,7 +241,6 @@ class TanhGelu(Gated):
         return emit("Gelu", x, approximate="tanh")
 
 
-@dataclass(frozen=True)
 class Swish(Gated):
     """Also known as SiLU."""
 
@@ -263,7 +256,6 @@ class Swish(Gated):
         return emit("Mul", x, emit("Sigmoid", x))
 
 
-@dataclass(frozen=True)
 class Mish(Gated):
     pieces = _dip_between(-2.256376396360793, 1.4905711794854284)
     onnx_opset = 18
@@ -275,7 +267,6 @@ class Mish(Gated):
         return _precise_logistic(x) / np.cosh(np.logaddexp(0, x)) ** 2
 
 
-@dataclass(frozen=True)
 class HardSwish(Gated):
     """A parabola between two straight pieces. Its values are rational."""
 

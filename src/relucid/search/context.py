@@ -147,7 +147,7 @@ class Context:
     @cached_property
     def has_coupled(self) -> bool:
         """Whether some node has no phases and is not affine, so that only a smaller box tightens its bounds."""
-        return any(node.op.as_coupled for node in self.problem.graph.nodes)
+        return self.problem.graph.has_coupled
 
     def count(self, what: str, amount: int = 1) -> None:
         self.query.statistics[what] += amount

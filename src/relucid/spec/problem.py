@@ -14,7 +14,6 @@ from relucid.core.errors import InputError
 from relucid.core.rounding import Reals
 from relucid.graph.graph import Graph
 from relucid.graph.network import Network
-from relucid.graph.products import balanced
 from relucid.spec.ball import Ball
 from relucid.spec.box import Box
 from relucid.spec.formula import ONE, TRUE, ZERO, Comparison, InputLimits, Junction, Property
@@ -99,7 +98,12 @@ class Problem:
         def measuring(tie: Fraction | None) -> Graph:
             """With a `tie`, two outputs of a final Softmax are compared by their scores, to within that much."""
             measured = [each if tie is None else _on_scores(each, tie) for each in numbered]
-            return balanced(_with_margins(network, measured), *region.box.outer)
+            graph = _with_margins(network, measured)
+            if graph.is_piecewise_linear:
+                return graph
+            from relucid.graph.products import balanced
+
+            return balanced(graph, *region.box.outer)
 
         uses_scores = "scores" in network.variables and not keep_values
         graph = real_graph = measuring(ZERO if uses_scores else None)

@@ -15,7 +15,6 @@ from relucid.core.arrays import Floats, Indices
 from relucid.core.budget import Budget
 from relucid.core.errors import Unbounded
 from relucid.core.rounding import TINY, gamma, round_up
-from relucid.solvers.propagation import LinearLimits, Propagation
 from relucid.solvers.simplex import Simplex
 from relucid.spec.ball import Ball
 from relucid.spec.box import Box as Box
@@ -68,6 +67,8 @@ def narrowed(box: Box, linear: Sequence[Comparison]) -> Box:
     """A smaller box that still holds every point of this one which meets these comparisons among inputs."""
     if not linear or box.is_empty:
         return box
+    from relucid.solvers.propagation import LinearLimits, Propagation
+
     low, high = box.outer
     rows, columns, weights, limits = as_safe_rows(linear, np.maximum(-low, high))
     bounds = LinearLimits(low.copy(), high.copy(), np.full(len(linear), -np.inf), limits)

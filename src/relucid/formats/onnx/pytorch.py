@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -56,6 +55,8 @@ def _inputs(module: Module, input_shape: Sequence[int] | None, example: Any) -> 
 
 @contextmanager
 def _quietly_in_inference(module: Module) -> Iterator[None]:
+    import logging
+
     modes, logger = {each: each.training for each in module.modules()}, logging.getLogger("torch.onnx")
     level = logger.level
     try:

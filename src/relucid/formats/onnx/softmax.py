@@ -8,7 +8,6 @@ import numpy as np
 from relucid.core.errors import InputError
 from relucid.core.rounding import Reals
 from relucid.formats.onnx.values import Call, Tensor, TensorBuilder, Value
-from relucid.ops.softmax import LogSumExp, Softmax
 
 _AXIS_ALONE_SINCE = 13  # before this opset, Softmax flattens all axes from its own on
 
@@ -31,10 +30,14 @@ def _by_rows(name: str, normalise: Callable[[TensorBuilder, Tensor], Tensor], ca
 
 
 def _probabilities(builder: TensorBuilder, scores: Tensor) -> Tensor:
+    from relucid.ops.softmax import Softmax
+
     return builder.new(scores.shape, Softmax(builder.view_of(scores)), scores.node)
 
 
 def _logarithms(builder: TensorBuilder, scores: Tensor) -> Tensor:
+    from relucid.ops.softmax import LogSumExp
+
     total = builder.new((len(scores.index), 1), LogSumExp(builder.view_of(scores)), scores.node)
     return builder.scaled_sum([(scores, Reals.of(1.0)), (total, Reals.of(-1.0))])
 

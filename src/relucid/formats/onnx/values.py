@@ -21,7 +21,6 @@ from relucid.ops import Activation, Affine, Maximum, Operator
 from relucid.ops.affine import Term
 from relucid.ops.maps import LinearMap
 from relucid.ops.power import SQUARE
-from relucid.ops.product import Product
 from relucid.ops.views import View
 
 _CONSTANT = -1  # the node of an element that is a constant
@@ -252,6 +251,8 @@ class TensorBuilder(GraphBuilder):
 
     def matrix_products(self, left: Tensor, right: Tensor, shape: Shape) -> Tensor:
         """The products of matrices [stack, row, term] and [stack, term, column]."""
+        from relucid.ops.product import Product
+
         return self.new(shape, Product(self.view_of(left), self.view_of(right)), left.node, right.node)
 
     def shifted(self, tensor: Tensor, offset: Reals) -> Tensor:
