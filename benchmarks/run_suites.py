@@ -28,9 +28,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from relucid.core.errors import InputError
-from relucid.formats.files import make_folder, read_text, reading, write_whole
+from relucid.formats.files import read_text, reading
 from relucid.formats.instances import models_of, read_instances
 from relucid.formats.journal import Journal
+from relucid.formats.outputs import make_folder, write_whole
 from relucid.formats.results import as_text
 
 OURS = "relucid"

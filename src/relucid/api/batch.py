@@ -20,9 +20,10 @@ from relucid.api.workers import Workers, why_lost
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError
 from relucid.core.result import Result, no_truth_value
-from relucid.formats.files import PathLike, check_not_an_input, digest
+from relucid.formats.files import PathLike, digest
 from relucid.formats.finished import Finished
 from relucid.formats.instances import Instance, models_of, read_instances
+from relucid.formats.outputs import check_not_an_input
 from relucid.formats.results import writing_results
 from relucid.spec.formula import Property
 

@@ -15,7 +15,8 @@ from relucid.api.verification import UNSTARTED
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError
 from relucid.core.result import Bracket, Result, Witness
-from relucid.formats.files import PathLike, picture_type, write_whole
+from relucid.formats.files import PathLike
+from relucid.formats.outputs import picture_type, write_whole
 from relucid.formats.samples import files_of_data
 from relucid.graph.network import Network
 from relucid.search.brackets import LargestLead, SafeRadius

@@ -10,7 +10,8 @@ from relucid.api.classifier import radius, reach, robust
 from relucid.api.datasets import RobustnessReport, robust_dataset
 from relucid.api.loading import load_network
 from relucid.core.result import Bracket, Result
-from relucid.formats.files import PathLike, make_folder, write_whole
+from relucid.formats.files import PathLike
+from relucid.formats.outputs import make_folder, write_whole
 
 BUNDLE = Path(__file__).parent.parent / "data"
 _DIGIT = 3  # its index among the bundled digits, which count 0 to 9 over and over

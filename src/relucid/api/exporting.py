@@ -12,7 +12,8 @@ from relucid.bounding.backsub import back_substitute
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError, Undecided
 from relucid.core.options import EXPORT_FORMATS, ExportFormat
-from relucid.formats.files import PathLike, check_not_an_input, write_together
+from relucid.formats.files import PathLike
+from relucid.formats.outputs import check_not_an_input, write_together
 from relucid.formats.writers.rlv import as_rlv
 from relucid.formats.writers.scalars import check_writable
 from relucid.formats.writers.smtlib import as_smtlib, as_vnnlib

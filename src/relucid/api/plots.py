@@ -18,7 +18,8 @@ from relucid.core.options import DOMAINS, DomainName
 from relucid.domains.choice import DomainChoice
 from relucid.domains.inputs import InputSet
 from relucid.domains.predicate import Predicate
-from relucid.formats.files import PathLike, picture_type, write_whole
+from relucid.formats.files import PathLike
+from relucid.formats.outputs import picture_type, write_whole
 from relucid.graph.graph import INPUT, GraphBuilder
 from relucid.graph.network import Elements, Network
 from relucid.plots import sets

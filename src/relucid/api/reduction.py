@@ -14,7 +14,8 @@ from relucid.api.loading import NetworkLike, PropertyLike, as_network, as_query,
 from relucid.api.numbers import one_number
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError
-from relucid.formats.files import PathLike, check_not_an_input, suffix, write_whole
+from relucid.formats.files import PathLike, suffix
+from relucid.formats.outputs import check_not_an_input, write_whole
 from relucid.formats.samples import files_of_data
 from relucid.graph.network import Network
 from relucid.reduction.data import Boxes, Data

@@ -23,7 +23,8 @@ from relucid.api.trials import Trial, contents_of, limited_training, model_name,
 from relucid.api.workers import Workers
 from relucid.core.errors import InputError, located
 from relucid.core.options import Norm
-from relucid.formats.files import PathLike, check_not_an_input, digest, make_folder, write_whole
+from relucid.formats.files import PathLike, digest
+from relucid.formats.outputs import check_not_an_input, make_folder, write_whole
 from relucid.formats.samples import files_of_data
 from relucid.graph.network import Network
 from relucid.reduction.data import Data, rows_of

@@ -26,7 +26,8 @@ from relucid.core.budget import Budget
 from relucid.core.errors import InputError, OutOfTime
 from relucid.core.summaries import generalised, tally
 from relucid.core.text import short
-from relucid.formats.files import PathLike, check_not_an_input, make_folder, write_together
+from relucid.formats.files import PathLike
+from relucid.formats.outputs import check_not_an_input, make_folder, write_together
 from relucid.formats.samples import Samples, files_of_data
 from relucid.formats.writers.onnx_model import OnnxWriter
 from relucid.graph.network import Network

@@ -24,7 +24,8 @@ from relucid.core.errors import InputError, Unbounded
 from relucid.core.options import Arithmetic, DomainName
 from relucid.core.result import Result
 from relucid.formats.assignments import serialise
-from relucid.formats.files import PathLike, make_folder, write_whole
+from relucid.formats.files import PathLike
+from relucid.formats.outputs import make_folder, write_whole
 from relucid.graph.execution import Default
 from relucid.graph.network import Network
 from relucid.search.engines import Strategy

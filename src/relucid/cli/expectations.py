@@ -53,7 +53,7 @@ def begin(options: Namespace, *inputs: object) -> None:
         options.unmet = "the command ended before its verdict"
     if options.junit is None:
         return
-    from relucid.formats.files import check_not_an_input
+    from relucid.formats.outputs import check_not_an_input
 
     check_not_an_input(options.junit, inputs)
     if os.path.isdir(options.junit) or not os.path.isdir(os.path.dirname(options.junit) or "."):
@@ -87,8 +87,8 @@ def judge(options: Namespace, answers: Sequence[tuple[str, Answer]], more_inputs
 
 
 def _write_report(options: Namespace, answers: Sequence[tuple[str, Answer]], inputs: Iterable[object]) -> None:
-    from relucid.formats.files import check_not_an_input, write_whole
     from relucid.formats.junit import Case, junit_report
+    from relucid.formats.outputs import check_not_an_input, write_whole
 
     check_not_an_input(options.junit, inputs)
     cases = [Case(name, answer.verdict, answer.seconds, answer.reason) for name, answer in answers]

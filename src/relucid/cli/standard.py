@@ -15,8 +15,8 @@ def supports(options: Namespace) -> None:
 def vnncomp(options: Namespace) -> None:
     from relucid.api.competition import as_submitted
     from relucid.formats.assignments import as_lines, as_pairs
-    from relucid.formats.files import check_not_an_input, write_whole
     from relucid.formats.instances import models_of
+    from relucid.formats.outputs import check_not_an_input, write_whole
 
     networks = models_of(options.network)
     check_not_an_input(options.results, (networks, options.query))

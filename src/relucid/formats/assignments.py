@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator
 
 from relucid.core.result import Assignment, Witness
-from relucid.formats.files import PathLike, check_not_an_input, decimal_text, make_folder, write_together
+from relucid.formats.files import PathLike, decimal_text
+from relucid.formats.outputs import check_not_an_input, make_folder, write_together
 
 
 def _values(assignment: Assignment) -> Iterator[str]:

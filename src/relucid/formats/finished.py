@@ -20,8 +20,9 @@ import numpy as np
 from relucid.core.errors import InputError
 from relucid.core.limits import MAX_TEXT_BYTES
 from relucid.core.result import Assignment, Result, Witness
-from relucid.formats.files import PathLike, make_folder
+from relucid.formats.files import PathLike
 from relucid.formats.journal import MORE_CELLS, Journal
+from relucid.formats.outputs import make_folder
 
 FORMAT_VERSION = 3
 _COLUMNS = "key", "format_version", "answer"

@@ -9,7 +9,8 @@ from typing import TypeVar
 
 from relucid.core.errors import InputError
 from relucid.core.limits import MAX_TEXT_BYTES
-from relucid.formats.files import append_whole, read_bytes, reading, write_whole
+from relucid.formats.files import read_bytes, reading
+from relucid.formats.outputs import append_whole, write_whole
 
 T = TypeVar("T")
 

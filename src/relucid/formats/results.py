@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from relucid.formats.files import PathLike, growing
+from relucid.formats.files import PathLike
 from relucid.formats.journal import csv_lines
+from relucid.formats.outputs import growing
 
 FORMAT_VERSION = 1
 COLUMNS = ("network", "property", "verdict", "seconds", "reason", "format_version")

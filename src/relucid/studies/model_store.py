@@ -9,7 +9,8 @@ from pathlib import Path
 import onnx
 
 from relucid.core.limits import MAX_MODEL_BYTES
-from relucid.formats.files import digest, read_bytes, reading, write_whole
+from relucid.formats.files import digest, read_bytes, reading
+from relucid.formats.outputs import write_whole
 from relucid.reduction.methods import Settings
 from relucid.reduction.reducer import Reducer
 from relucid.studies.rows import Row

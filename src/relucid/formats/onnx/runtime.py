@@ -11,8 +11,8 @@ import onnx
 
 from relucid.core.arrays import Array, Shape
 from relucid.core.errors import InputError
-from relucid.formats.files import writing
 from relucid.formats.onnx.weights import port_for
+from relucid.formats.outputs import writing
 
 # Official builds report usage to their maker, unless this is set before they load.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

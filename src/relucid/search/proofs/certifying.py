@@ -17,7 +17,8 @@ from relucid.core.errors import InputError, OutOfTime, Undecided
 from relucid.core.limits import MAX_CERTIFICATE_BYTES
 from relucid.core.result import Result, Verdict, Witness
 from relucid.formats.certificate import Certificate, Proof, as_bytes, is_certificate, parse_certificate
-from relucid.formats.files import PathLike, write_whole
+from relucid.formats.files import PathLike
+from relucid.formats.outputs import write_whole
 from relucid.parallel.helpers import HelperPool
 from relucid.search.proofs.journal import ProofJournal
 from relucid.search.proofs.prover import Prover
