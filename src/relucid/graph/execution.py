@@ -16,7 +16,6 @@ from relucid.graph.graph import INPUT, Graph, GraphBuilder, Node
 from relucid.graph.network import Network
 from relucid.graph.rewriting import rewritten
 from relucid.ops.affine import Affine, Term
-from relucid.ops.maps import Sparse
 
 # Beyond a sum's own terms: its bias, a scale such as Gemm's alpha, and constants that a runtime folds into weights.
 _SPARE_ROUNDINGS = 6
@@ -67,17 +66,12 @@ def _leeways(graph: Graph) -> dict[int, float]:
     return {number: before[number] * after[number] for number in passable}
 
 
-def _diagonal(weights: Reals) -> Term:
-    positions = np.arange(len(weights.value))
-    return Term(Sparse(weights.value, positions, positions, len(positions), len(positions)), weights)
-
-
 def _rounded_copy(builder: GraphBuilder, source: int, rounding: Rounding, leak: float = 0.0) -> int:
     """A copy of a node, within this rounding and within the share `leak` of the node's own argument."""
     zeros = np.zeros(builder.sizes[source])
-    terms, sources = [_diagonal(Reals.of(zeros + 1))], [source]
+    terms, sources = [Term.diagonal(Reals.of(zeros + 1))], [source]
     if leak:
-        terms.append(_diagonal(Reals.within(zeros, leak)))
+        terms.append(Term.diagonal(Reals.within(zeros, leak)))
         sources += builder.nodes[source - 1].sources
     return builder.add(
         Affine(tuple(terms), Reals.of(zeros), execution=rounding), *sources, shape=builder.shapes[source]

@@ -12,8 +12,9 @@ import numpy as np
 from relucid.core.arrays import Array, Floats, Shape
 from relucid.core.rounding import Reals
 from relucid.graph.graph import INPUT, GraphBuilder
-from relucid.graph.network import Elements, Network
+from relucid.graph.network import Network
 from relucid.graph.rewriting import rewritten
+from relucid.ops.affine import Affine, Term
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +87,4 @@ def _decimals(values: Floats) -> list[Fraction]:
 
 
 def _elementwise(builder: GraphBuilder, source: int, weights: Reals, bias: Reals) -> int:
-    positions = np.arange(builder.sizes[source])
-    affine, _ = Elements(np.full(len(positions), source), positions).combine(positions, weights, bias, builder.sizes)
-    return builder.add(affine, source, shape=builder.shapes[source])
+    return builder.add(Affine((Term.diagonal(weights),), bias), source, shape=builder.shapes[source])

@@ -10,7 +10,7 @@ import numpy as np
 
 from relucid.core.arrays import Array, Floats, Shape
 from relucid.core.rounding import TINY, Reals, Rounding, gamma, lower_or_unknown
-from relucid.ops.maps import LinearMap
+from relucid.ops.maps import LinearMap, Sparse
 from relucid.ops.operator import Interval, LinearBounds, Operator, Outcome, Place, RulesByKind
 
 
@@ -20,6 +20,12 @@ class Term:
 
     map: LinearMap
     weights: Reals
+
+    @staticmethod
+    def diagonal(weights: Reals) -> Term:
+        """The term that multiplies each element by its own weight."""
+        positions = np.arange(len(weights.value))
+        return Term(Sparse(weights.value, positions, positions, len(positions), len(positions)), weights)
 
     def with_weights(self, weights: Reals) -> Term:
         return Term(self.map.with_weights(weights.value), weights)
