@@ -2,13 +2,15 @@
 
 import numpy as np
 import pytest
+import torch
+from devices import LikeAGpu
 from models import chain, node, run
 from scipy.sparse import csc_array
 
 import relucid
 from relucid.core.rounding import as_fractions
 from relucid.formats.onnx import layers
-from relucid.ops.maps import Convolution
+from relucid.ops.maps import Convolution, Dense, Sparse
 from relucid.ops.views import AveragePool, DiagonalPlusRankOne, MatrixProduct, View
 from relucid.ops.windows import Windows
 
@@ -58,6 +60,38 @@ def test_every_way_of_applying_a_map_agrees(linear, batch):
     assert np.array_equal(matrix_of(linear, linear.entries_of(np.flatnonzero(is_chosen))), matrix * is_chosen[:, None])
     assert (linear.reads(is_chosen) >= matrix[is_chosen].any(axis=0)).all()
     assert np.count_nonzero(matrix, axis=1).max() <= linear.fan_in <= linear.longest_sum
+
+
+def scattered(outputs, inputs, entries):
+    return Sparse(weights(entries), *(RANDOM.integers(0, size, entries) for size in (outputs, inputs)), outputs, inputs)
+
+
+OTHER_WINDOWS = [
+    Windows((6, 6), (3, 3), (2, 2), (1, 1), (1, 1), (3, 3)),  # even padding, of which the last is never read
+    Windows((9,), (2,), (3,), (1,), (0,), (2,)),  # the last window stops far short of the end
+    Windows((3, 2, 3), (2, 2, 2), (1, 1, 2), (1, 1, 1), (0, 1, 0), (3, 2, 2)),
+    Windows((2, 2, 2, 3), (1, 2, 1, 2), (1,) * 4, (1,) * 4, (0,) * 4, (2, 1, 2, 2)),  # PyTorch has no such kernel
+]
+OTHER_MAPS = [
+    Dense(weights(3, 5)),
+    Sparse(weights(4), np.arange(4), np.arange(4), 4, 4),
+    scattered(4, 5, 30),
+    scattered(400, 500, 3000),
+    *(Convolution(weights(2, 3, 2, int(np.prod(windows.kernel))), windows) for windows in OTHER_WINDOWS),
+]
+
+
+@pytest.mark.parametrize("linear", MAPS + OTHER_MAPS, ids=lambda each: type(each).__name__)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_a_map_works_on_a_device_and_sends_its_weights_there_once(linear, dtype):
+    matrix = matrix_of(linear, linear.entries())
+    for batch in (1, 3):
+        x, y = (torch.tensor(weights(size, batch), dtype=dtype) for size in linear.shape[::-1])
+        with LikeAGpu() as gpu:
+            forward, backward = linear.apply(x), linear.pull(y)
+        assert forward.dtype == backward.dtype == dtype and not gpu.downloads
+        assert np.array_equal(forward, matrix @ x.numpy()) and np.array_equal(backward, matrix.T @ y.numpy())
+    assert not gpu.uploads
 
 
 @pytest.mark.parametrize(

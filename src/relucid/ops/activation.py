@@ -98,6 +98,12 @@ class Activation(Operator):
         """ReLU is so common that some code has a quicker way for it."""
         return self == RELU
 
+    @property
+    def is_convex_in_pieces(self) -> bool:
+        """Whether it is the largest of some lines, as ReLU, LeakyReLU and Abs are."""
+        pieces = self.as_pieces
+        return pieces is not None and self.is_continuous and list(pieces.slopes) == sorted(pieces.slopes)
+
     def write_onnx(self, emit: Emit, x: str) -> str:
         """Apply this activation to the tensor named `x`, and return the name of the result."""
         raise InputError("a quantizer, a comparison or a cast cannot be written as an activation")

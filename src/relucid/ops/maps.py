@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from relucid.core.arrays import Array, Indices, Mask
+from relucid.core.tensors import Constant, is_tensor, namespace
 from relucid.ops.windows import Windows
 
 _DENSE_ENOUGH = 2**17  # up to this many cells a plain matrix is as quick, and spares importing SciPy
@@ -18,8 +19,21 @@ _PATCH_CELLS, _LEAST_COLUMNS = 2**22, 256  # patches are many times their input,
 _WORTH_SKIPPING = 2**12
 
 
+def _is_worth_skipping(vectors: Array) -> bool:
+    """Whether to look for zeros in a batch. On a device, that would make the host wait."""
+    return not is_tensor(vectors) and vectors.size >= _WORTH_SKIPPING
+
+
 @dataclass(frozen=True, eq=False)
 class LinearMap(ABC):
+    """`apply` and `apply_transpose` take [element, batch]: a NumPy array, or a PyTorch tensor in float32 or float64.
+
+    For a tensor, just call them. The weights are copied to its device and rounded to its type, once for each map, so
+    keep the map and not only its weights. The result is a tensor there, which need not be contiguous, and may share
+    memory with the argument. In float64 each output is a plain sum of products. In float32 a GPU may use TF32 or
+    Winograd's method, so no proof may rest on that.
+    """
+
     weights: Array
 
     reads_a_view: ClassVar[bool] = False  # see `views.py`
@@ -27,6 +41,10 @@ class LinearMap(ABC):
     def with_weights(self, weights: Array) -> Self:
         """The same structure with other numbers: absolute values, errors or Fractions."""
         return replace(self, weights=weights)
+
+    @cached_property
+    def _weights(self) -> Constant:
+        return Constant(self.weights)
 
     @property
     @abstractmethod
@@ -64,7 +82,7 @@ class LinearMap(ABC):
 
     def pull(self, coefficients: Any) -> Any:
         """`apply_transpose`, which also takes SciPy's compressed columns. Only the rows that they use are listed."""
-        if isinstance(coefficients, np.ndarray):
+        if isinstance(coefficients, np.ndarray) or is_tensor(coefficients):
             return self.apply_transpose(coefficients)
         return self._rows_transposed(np.unique(coefficients.indices)) @ coefficients
 
@@ -113,14 +131,14 @@ class Dense(LinearMap):
         return int(np.count_nonzero(self.weights, axis=1).max())
 
     def apply(self, vectors: Array) -> Array:
-        return self.weights @ vectors
+        return self._weights.like(vectors) @ vectors
 
     def apply_transpose(self, vectors: Array) -> Array:
-        if vectors.size >= _WORTH_SKIPPING:  # rows of zeros are common: dead units, and units that were not asked for
+        if _is_worth_skipping(vectors):  # rows of zeros are common: dead units, and units that were not asked for
             used = np.flatnonzero((vectors != 0).any(axis=1))
             if len(used) < 0.8 * len(vectors):
                 return self.weights[used].T @ vectors[used]
-        return self.weights.T @ vectors
+        return self._weights.like(vectors).T @ vectors
 
     def entries(self) -> tuple[Indices, Indices, Array]:
         rows, columns = np.nonzero(self.weights)
@@ -157,8 +175,9 @@ class Sparse(LinearMap):
         return csr_array((self.weights, (self.rows, self.columns)), shape=self.shape)
 
     @cached_property
-    def _transposed_matrix(self) -> Any:
-        return self._matrix.T
+    def _matrices(self) -> tuple[Constant, Constant]:
+        """The matrix and its transpose."""
+        return Constant(self._matrix), Constant(self._matrix.T)
 
     @cached_property
     def is_diagonal(self) -> bool:
@@ -180,17 +199,17 @@ class Sparse(LinearMap):
 
     def apply(self, vectors: Array) -> Array:
         if self.is_diagonal:
-            return self.weights[:, None] * vectors
+            return self._weights.like(vectors)[:, None] * vectors
         if vectors.dtype == object:
             return self._scatter(vectors, self.columns, self.rows, self.outputs)
-        return self._matrix @ vectors
+        return self._matrices[0].like(vectors) @ vectors
 
     def apply_transpose(self, vectors: Array) -> Array:
         if self.is_diagonal:
-            return self.weights[:, None] * vectors
+            return self._weights.like(vectors)[:, None] * vectors
         if vectors.dtype == object:
             return self._scatter(vectors, self.rows, self.columns, self.inputs)
-        return self._transposed_matrix @ vectors
+        return self._matrices[1].like(vectors) @ vectors
 
     def entries(self) -> tuple[Indices, Indices, Array]:
         return self.rows, self.columns, self.weights
@@ -208,9 +227,9 @@ class Convolution(LinearMap):
         groups, outputs, inputs, _ = self.weights.shape
         return groups * outputs * math.prod(self.windows.positions), groups * inputs * math.prod(self.windows.image)
 
-    @cached_property
-    def _filters(self) -> Array:
-        return self.weights.reshape(*self.weights.shape[:2], -1)
+    def _filters(self, vectors: Array) -> Array:
+        """[group, output channel, input channel and tap], for use on these vectors."""
+        return self._weights.like(vectors).reshape(*self.weights.shape[:2], -1)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -230,25 +249,43 @@ class Convolution(LinearMap):
         return max(*self.shape, groups * inputs * taps * math.prod(self.windows.positions))
 
     def _correlate(self, vectors: Array) -> Array:
-        groups, _, depth = self._filters.shape
+        if self._suits_torch(vectors):
+            return self._by_torch(vectors, spreads=False)
+        filters = self._filters(vectors)
+        groups, _, depth = filters.shape
         batch, block = vectors.shape[1], max(_PATCH_CELLS // self.column_cost, _LEAST_COLUMNS)
         if batch > block:
-            return np.hstack([self._correlate(vectors[:, start : start + block]) for start in range(0, batch, block)])
+            blocks = [self._correlate(vectors[:, start : start + block]) for start in range(0, batch, block)]
+            return namespace(vectors).concat(blocks, axis=1)
         patches = self.windows.unfold(vectors.reshape(-1, *self.windows.image, batch))
-        return (self._filters @ patches.reshape(groups, depth, -1)).reshape(-1, batch)
+        return (filters @ patches.reshape(groups, depth, -1)).reshape(-1, batch)
 
     def _spread(self, vectors: Array) -> Array:
+        if self._suits_torch(vectors):
+            return self._by_torch(vectors, spreads=True)
         groups, outputs, inputs, taps = self.weights.shape
         images = vectors.reshape(groups * outputs, *self.windows.positions, -1)
         first = [0] * len(self.windows.positions)
-        if vectors.size >= _WORTH_SKIPPING and not (images[:, 0].any() and images[:, -1].any()):
+        if _is_worth_skipping(vectors) and not (images[:, 0].any() and images[:, -1].any()):
             # Bounds on neighbouring units involve only a block of positions.
             used = np.nonzero((images != 0).any(axis=0).any(axis=-1))
             first, last = ([int(pick(axis, default=0)) for axis in used] for pick in (min, max))
             images = images[:, *(slice(start, end + 1) for start, end in zip(first, last, strict=True))]
-        patches = self._filters.transpose(0, 2, 1) @ images.reshape(groups, outputs, -1)
+        patches = self._filters(vectors).swapaxes(1, 2) @ images.reshape(groups, outputs, -1)
         spread = self.windows.fold(patches.reshape(groups * inputs, taps, *images.shape[1:]), tuple(first))
         return spread.reshape(-1, vectors.shape[1])
+
+    def _suits_torch(self, vectors: Array) -> bool:
+        """Proofs are in float64, and cuDNN may take a Fourier transform there, whose error our terms do not cover."""
+        return is_tensor(vectors) and vectors.itemsize == 4 and len(self.windows.image) <= 3
+
+    def _by_torch(self, vectors: Array, spreads: bool) -> Array:
+        from relucid.ops.torch_convolution import correlate, spread
+
+        windows, (groups, _, inputs, _), batch = self.windows, self.weights.shape, vectors.shape[1]
+        kernel, shape = (spread, windows.positions) if spreads else (correlate, windows.image)
+        filters = self._weights.like(vectors).reshape(-1, inputs, *windows.kernel)
+        return kernel(vectors.T.reshape(batch, -1, *shape), filters, windows, groups).reshape(batch, -1).T
 
     def places(self, outputs: Indices) -> Indices:
         return outputs % math.prod(self.windows.image if self.transposed else self.windows.positions)

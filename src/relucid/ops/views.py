@@ -10,6 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from relucid.core.arrays import Array, Indices
+from relucid.core.tensors import Constant, is_tensor, namespace
 from relucid.ops.maps import LinearMap, Sparse
 from relucid.ops.windows import Windows
 
@@ -35,9 +36,15 @@ class View:
         count = self.index.size
         return Sparse(np.ones(count, np.int8), np.arange(count), self.index.ravel(), count, self.source_size)
 
+    @cached_property
+    def _index(self) -> Constant:
+        return Constant(self.index)
+
     def read(self, source: Array) -> Array:
         """[element, *batch] to [*index.shape, *batch]."""
-        return source.reshape(*self.index.shape, *source.shape[1:]) if self.is_whole else source[self.index]
+        if self.is_whole:
+            return source.reshape(*self.index.shape, *source.shape[1:])
+        return source[self._index.beside(source)]
 
     def add_up(self, values: Array) -> Array:
         """The transpose of `read`, for [*index.shape, batch]."""
@@ -46,8 +53,8 @@ class View:
             return values
         if self.most_reads > 1:
             return self._selection.apply_transpose(values)
-        total = np.zeros((self.source_size, values.shape[1]), values.dtype)
-        total[self.index.ravel()] = values
+        total = namespace(values).zeros((self.source_size, values.shape[1]), dtype=values.dtype, device=values.device)
+        total[self._index.beside(values).ravel()] = values
         return total
 
 
@@ -111,13 +118,18 @@ class MatrixProduct(ViewMap):
             return weights @ operand.reshape(*operand.shape[:2], -1)
         if operand.shape[-1] == 1:
             return operand[..., 0] @ weights
+        if is_tensor(operand):  # PyTorch would copy the weights for each row
+            stack, rows, terms, batch = operand.shape
+            product = operand.swapaxes(2, 3).reshape(stack, -1, terms) @ weights
+            return product.reshape(stack, rows, batch, -1).swapaxes(2, 3)
         return weights.swapaxes(1, 2)[:, None] @ operand
 
     def apply(self, vectors: Array) -> Array:
-        return self._times(self.weights, self.view.read(vectors)).reshape(self.output_size, -1)
+        return self._times(self._weights.like(vectors), self.view.read(vectors)).reshape(self.output_size, -1)
 
     def apply_transpose(self, vectors: Array) -> Array:
-        return self.view.add_up(self._times(self.weights.swapaxes(1, 2), vectors.reshape(*self._output_shape, -1)))
+        weights = self._weights.like(vectors).swapaxes(1, 2)
+        return self.view.add_up(self._times(weights, vectors.reshape(*self._output_shape, -1)))
 
     def entries_of(self, outputs: Indices) -> tuple[Indices, Indices, Array]:
         stack, row, column = np.unravel_index(outputs, self._output_shape)
@@ -152,13 +164,14 @@ class AveragePool(ViewMap):
 
     def apply(self, vectors: Array) -> Array:
         # The sum is of weighted elements, so that it overflows no sooner than the result.
-        terms = self.windows.unfold(self.view.read(vectors)) * self.weights.reshape(*self.windows.positions, 1)
+        weights = self._weights.like(vectors).reshape(*self.windows.positions, 1)
+        terms = self.windows.unfold(self.view.read(vectors)) * weights
         return terms.sum(axis=1).reshape(self.output_size, -1)
 
     def apply_transpose(self, vectors: Array) -> Array:
         positions, channels = self.windows.positions, len(self.view.index)
-        shares = vectors.reshape(channels, 1, *positions, -1) * self.weights.reshape(*positions, 1)
-        patches = np.broadcast_to(shares, (channels, math.prod(self.windows.kernel), *shares.shape[2:]))
+        shares = vectors.reshape(channels, 1, *positions, -1) * self._weights.like(vectors).reshape(*positions, 1)
+        patches = namespace(shares).broadcast_to(shares, (channels, math.prod(self.windows.kernel), *shares.shape[2:]))
         return self.view.add_up(self.windows.fold(patches, (0,) * len(positions)))
 
     def entries_of(self, outputs: Indices) -> tuple[Indices, Indices, Array]:
@@ -181,14 +194,16 @@ class DiagonalPlusRankOne(ViewMap):
     def fan_in(self) -> int:
         return self.view.index.shape[1] + 2
 
-    def _times(self, x: Array, outer: Array, inner: Array) -> Array:
-        return self.weights[0, ..., None] * x + outer[..., None] * (inner[:, None] @ x)
+    def _times(self, x: Array, transposed: bool) -> Array:
+        diagonal, u, v = self._weights.like(x)
+        outer, inner = (v, u) if transposed else (u, v)
+        return diagonal[..., None] * x + outer[..., None] * (inner[:, None] @ x)
 
     def apply(self, vectors: Array) -> Array:
-        return self._times(self.view.read(vectors), *self.weights[1:]).reshape(self.output_size, -1)
+        return self._times(self.view.read(vectors), transposed=False).reshape(self.output_size, -1)
 
     def apply_transpose(self, vectors: Array) -> Array:
-        return self.view.add_up(self._times(vectors.reshape(*self.view.index.shape, -1), *self.weights[:0:-1]))
+        return self.view.add_up(self._times(vectors.reshape(*self.view.index.shape, -1), transposed=True))
 
     def entries_of(self, outputs: Indices) -> tuple[Indices, Indices, Array]:
         (diagonal, outer, inner), index = self.weights, self.view.index

@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from relucid.core.arrays import Array, Indices, Shape
+from relucid.core.tensors import namespace
 
 
 @dataclass(frozen=True)
@@ -28,14 +29,20 @@ class Windows:
         return self.kernel == self.image == self._padded and math.prod(self.positions) == 1
 
     @cached_property
-    def _padded(self) -> Shape:
+    def overhang(self) -> Shape:
+        """How far the last window reaches past the image's end, on each axis. It is negative where it stops short."""
         axes = zip(
             self.image, self.kernel, self.strides, self.dilations, self.leading_pads, self.positions, strict=True
         )
         return tuple(
-            max(pad + size, (count - 1) * stride + (taps - 1) * dilation + 1)
+            (count - 1) * stride + (taps - 1) * dilation + 1 - pad - size
             for size, taps, stride, dilation, pad, count in axes
         )
+
+    @cached_property
+    def _padded(self) -> Shape:
+        axes = zip(self.leading_pads, self.image, self.overhang, strict=True)
+        return tuple(pad + size + max(overhang, 0) for pad, size, overhang in axes)
 
     @cached_property
     def _interior(self) -> tuple[slice, ...]:
@@ -51,21 +58,24 @@ class Windows:
             for tap in np.ndindex(self.kernel)
         ]
 
-    def unfold(self, images: Array, padding: int = 0) -> Array:
+    def unfold(self, images: Array, padding: float = 0) -> Array:
         """[channel, *image, batch] to [channel, tap, *position, batch]."""
-        channels, batch = images.shape[0], images.shape[-1]
+        xp, channels, batch = namespace(images), images.shape[0], images.shape[-1]
         if self._padded != self.image:
-            padded = np.full((channels, *self._padded, batch), padding, dtype=images.dtype)
+            padded = xp.full((channels, *self._padded, batch), padding, dtype=images.dtype, device=images.device)
             padded[self._interior] = images
             images = padded
-        patches = np.empty((channels, len(self._taps), *self.positions, batch), dtype=images.dtype)
+        patches = xp.empty(
+            (channels, len(self._taps), *self.positions, batch), dtype=images.dtype, device=images.device
+        )
         for tap, visited in enumerate(self._taps):
             patches[:, tap] = images[visited]
         return patches
 
     def fold(self, patches: Array, first: Shape) -> Array:
         """The transpose of `unfold`, for patches at a block of positions that begins at `first`."""
-        padded = np.zeros((patches.shape[0], *self._padded, patches.shape[-1]), dtype=patches.dtype)
+        shape = patches.shape[0], *self._padded, patches.shape[-1]
+        padded = namespace(patches).zeros(shape, dtype=patches.dtype, device=patches.device)
         block = (
             slice(None),
             *(slice(start, start + count) for start, count in zip(first, patches.shape[2:-1], strict=True)),

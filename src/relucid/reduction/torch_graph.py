@@ -12,11 +12,12 @@ from torch.nn import functional
 
 from relucid.core.arrays import Array
 from relucid.core.rounding import Reals
-from relucid.formats.writers.layout import by_map, convolution_shapes, overhang, row_table, stored_weights
+from relucid.formats.writers.layout import by_map, convolution_shapes, row_table, stored_weights
 from relucid.formats.writers.onnx_model import Place
 from relucid.graph.graph import INPUT, Graph, Node
 from relucid.ops import Activation, Affine
 from relucid.ops.maps import Convolution, LinearMap, Sparse
+from relucid.ops.torch_convolution import correlate, spread
 from relucid.reduction.layers import term_of, with_operators
 from relucid.reduction.map_rules import rules_of
 
@@ -87,16 +88,9 @@ class _ConvolutionTerm(TorchTerm):
     map: Convolution
 
     def apply(self, x: Tensor, weights: Tensor) -> Tensor:
-        windows = self.map.windows
-        pads = np.column_stack([windows.leading_pads, overhang(windows)])[::-1].ravel()
+        kernel = spread if self.map.transposed else correlate
         images = x.reshape(len(x), *convolution_shapes(self.map)[1])
-        options = {"stride": windows.strides, "dilation": windows.dilations, "groups": len(self.map.weights)}
-        if self.map.transposed:
-            spread = getattr(functional, f"conv_transpose{len(windows.image)}d")(images, weights, **options)
-            return functional.pad(spread, (-pads).tolist()).flatten(1)
-        if pads.any():
-            images = functional.pad(images, pads.tolist())
-        return getattr(functional, f"conv{len(windows.image)}d")(images, weights, **options).flatten(1)
+        return kernel(images, weights, self.map.windows, len(self.map.weights)).flatten(1)
 
 
 class _SparseTerm(TorchTerm):

@@ -148,12 +148,6 @@ def pool_shapes(windows: Windows, source_size: int) -> tuple[Shape, Shape]:
     return (channels, *windows.positions), (channels, *windows.image)
 
 
-def overhang(windows: Windows) -> Indices:
-    """How far the last window reaches past the image's end, on each axis. It is negative where it stops short."""
-    reach = (np.array(windows.positions) - 1) * windows.strides + (np.array(windows.kernel) - 1) * windows.dilations
-    return reach + 1 - windows.leading_pads - windows.image
-
-
 def row_table(linear: Sparse) -> tuple[Indices, Array]:
     """[output, term] columns and weights. A short row is filled up with its first column and weights of zero."""
     order, counts = linear.rows.argsort(kind="stable"), np.bincount(linear.rows, minlength=linear.outputs)

@@ -228,7 +228,7 @@ class OnnxWriter:
             attributes = _geometry(linear.windows)
             if linear.transposed:
                 kind = "ConvTranspose"
-                attributes["output_padding"] = (-layout.overhang(linear.windows)).clip(0).tolist()
+                attributes["output_padding"] = [max(-overhang, 0) for overhang in linear.windows.overhang]
             return Written(self.emit(kind, *layer_inputs(source_shape), group=len(linear.weights), **attributes), shape)
 
         def sparse(linear: Sparse) -> Written:
@@ -280,14 +280,14 @@ def _channel_bias(linear: LinearMap, bias: Array) -> Array | None:
 
 def _fits_a_pool(windows: Windows) -> bool:
     """Whether padding that is shorter than the kernel gives just these positions."""
-    beyond = layout.overhang(windows)
+    beyond = np.array(windows.overhang)
     return bool(
         np.all([beyond < windows.kernel, -beyond < windows.strides, np.less(windows.leading_pads, windows.kernel)])
     )
 
 
 def _geometry(windows: Windows) -> dict[str, Any]:
-    pads = [*windows.leading_pads, *layout.overhang(windows).clip(0).tolist()]
+    pads = [*windows.leading_pads, *(max(overhang, 0) for overhang in windows.overhang)]
     return {"kernel_shape": windows.kernel, "strides": windows.strides, "dilations": windows.dilations, "pads": pads}
 
 
