@@ -1,7 +1,7 @@
-"""A SIMD value of 16 float64 lanes for Numba.
+"""A SIMD value of 128 bytes for Numba: 16 lanes of float64, or 32 of float32.
 
 Numba vectorises loops over memory, but cannot keep an accumulator in vector registers across a loop. This type can,
-and LLVM maps it onto whatever vector width the processor has. A table of lanes is a C-ordered [row, WIDTH] array.
+and LLVM maps it onto whatever vector width the processor has. A table of lanes is a C-ordered [row, lane] array.
 Indices are not checked and must not be negative.
 """
 
@@ -13,45 +13,56 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
-WIDTH = 16
+BYTES = 128
+WIDTH = BYTES // 8  # in float64
 
-_VECTOR = ir.VectorType(ir.DoubleType(), WIDTH)
-_ZERO = ir.Constant(_VECTOR, [0.0] * WIDTH)
 _INT32 = ir.IntType(32)
 
 
 class _LanesType(types.Type):  # type: ignore[misc]
-    def __init__(self) -> None:
-        super().__init__("Lanes")
+    def __init__(self, element: Any) -> None:
+        super().__init__(f"Lanes({element})")
+        self.element = element
 
-
-_LANES = _LanesType()
+    @property
+    def vector(self) -> Any:
+        scalar = ir.FloatType() if self.element == types.float32 else ir.DoubleType()
+        return ir.VectorType(scalar, 8 * BYTES // self.element.bitwidth)
 
 
 @register_model(_LanesType)
 class _LanesModel(models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: Any, lanes_type: Any) -> None:
-        super().__init__(manager, lanes_type, _VECTOR)
+        super().__init__(manager, lanes_type, lanes_type.vector)
 
 
-def _widened(builder: Any, value: Any) -> Any:
-    """Lanes as they are, or a float64 in every lane."""
-    if value.type == _VECTOR:
+def _zeros(vector: Any) -> Any:
+    return ir.Constant(vector, [0.0] * vector.count)
+
+
+def _widened(builder: Any, value: Any, vector: Any) -> Any:
+    """Lanes as they are, or a number in every lane."""
+    if value.type == vector:
         return value
-    first = builder.insert_element(_ZERO, value, _INT32(0))
-    return builder.shuffle_vector(first, _ZERO, ir.Constant(ir.VectorType(_INT32, WIDTH), [0] * WIDTH))
+    first = builder.insert_element(_zeros(vector), value, _INT32(0))
+    return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(_INT32, vector.count), [0] * vector.count))
 
 
 def _call(builder: Any, name: str, *operands: Any) -> Any:
-    signature = ir.FunctionType(_VECTOR, [_VECTOR] * len(operands))
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}.v{WIDTH}f64"), operands)
+    vector = operands[0].type
+    signature = ir.FunctionType(vector, [vector] * len(operands))
+    name = f"llvm.{name}.v{vector.count}{vector.element.intrinsic_name}"
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), operands)
 
 
-def _lanewise(emit: Callable[..., Any], *operands: Any, result: Any = _LANES) -> Any:
+def _lanewise(emit: Callable[..., Any], *operands: Any, result: Any = None) -> Any:
+    """Numbers among the operands take the type of the lanes among them, or else float64."""
+    lanes = next((each for each in operands if isinstance(each, _LanesType)), _LanesType(types.float64))
+
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return emit(builder, *(_widened(builder, value) for value in values))
+        return emit(builder, *(_widened(builder, value, lanes.vector) for value in values))
 
-    return result(*(operand if operand == _LANES else types.float64 for operand in operands)), generate
+    return (result or lanes)(*(each if each == lanes else lanes.element for each in operands)), generate
 
 
 def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any, unit: Any) -> Any:
@@ -61,17 +72,22 @@ def _address(context: Any, builder: Any, array_type: Any, array: Any, index: Any
 
 @intrinsic
 def load(typing: Any, table: Any, row: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(_address(context, builder, table, values[0], values[1], _VECTOR), align=8, typ=_VECTOR)
+    lanes = _LanesType(table.dtype)
 
-    return _LANES(table, types.intp), generate
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address = _address(context, builder, table, values[0], values[1], lanes.vector)
+        return builder.load(address, align=4, typ=lanes.vector)
+
+    return lanes(table, types.intp), generate
 
 
 @intrinsic
 def store(typing: Any, table: Any, row: Any, lanes: Any) -> Any:
+    vector = _LanesType(table.dtype).vector
+
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        address = _address(context, builder, table, values[0], values[1], _VECTOR)
-        builder.store(_widened(builder, values[2]), address, align=8)
+        address = _address(context, builder, table, values[0], values[1], vector)
+        builder.store(_widened(builder, values[2], vector), address, align=4)
         return context.get_dummy_value()
 
     return types.none(table, types.intp, lanes), generate
@@ -80,18 +96,38 @@ def store(typing: Any, table: Any, row: Any, lanes: Any) -> Any:
 @intrinsic
 def splat_at(typing: Any, vector: Any, index: Any) -> Any:
     """One element of a contiguous vector, in every lane."""
+    lanes = _LanesType(vector.dtype)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return _widened(
-            builder, builder.load(_address(context, builder, vector, values[0], values[1], ir.DoubleType()))
-        )
+        address = _address(context, builder, vector, values[0], values[1], lanes.vector.element)
+        return _widened(builder, builder.load(address), lanes.vector)
 
-    return _LANES(vector, types.intp), generate
+    return lanes(vector, types.intp), generate
 
 
 @intrinsic
 def splat(typing: Any, number: Any) -> Any:
+    """A float64 in every lane."""
     return _lanewise(lambda builder, x: x, number)
+
+
+@intrinsic
+def zeros_for(typing: Any, table: Any) -> Any:
+    lanes = _LanesType(table.dtype)
+    return lanes(table), lambda *_: _zeros(lanes.vector)
+
+
+@intrinsic
+def total(typing: Any, lanes: Any) -> Any:
+    """The sum of all lanes, taken by halves."""
+
+    def emit(builder: Any, x: Any) -> Any:
+        while (half := x.type.count // 2) > 0:
+            picks = (ir.Constant(ir.VectorType(_INT32, half), list(range(start, start + half))) for start in (0, half))
+            x = builder.fadd(*(builder.shuffle_vector(x, x, pick) for pick in picks))
+        return builder.extract_element(x, _INT32(0))
+
+    return _lanewise(emit, lanes, result=lanes.element)
 
 
 @intrinsic
@@ -107,7 +143,7 @@ def absolute(typing: Any, lanes: Any) -> Any:
 @intrinsic
 def where_positive(typing: Any, test: Any, then: Any, otherwise: Any) -> Any:
     def emit(builder: Any, x: Any, yes: Any, no: Any) -> Any:
-        return builder.select(builder.fcmp_ordered(">", x, _ZERO), yes, no)
+        return builder.select(builder.fcmp_ordered(">", x, _zeros(x.type)), yes, no)
 
     return _lanewise(emit, test, then, otherwise)
 
@@ -117,7 +153,7 @@ def any_nonzero(typing: Any, lanes: Any) -> Any:
     """NaN counts as nonzero."""
 
     def emit(builder: Any, x: Any) -> Any:
-        bits = builder.bitcast(builder.fcmp_unordered("!=", x, _ZERO), ir.IntType(WIDTH))
+        bits = builder.bitcast(builder.fcmp_unordered("!=", x, _zeros(x.type)), ir.IntType(x.type.count))
         return builder.icmp_unsigned("!=", bits, bits.type(0))
 
     return _lanewise(emit, lanes, result=types.boolean)
