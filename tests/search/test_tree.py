@@ -16,7 +16,7 @@ from relucid.core.result import Progress
 from relucid.search import engines, heuristics
 from relucid.search.context import Context, Query
 from relucid.search.engines import Strategy
-from relucid.search.tree import Division, OpenPart, PartQueue, branch_and_bound, by_bound
+from relucid.search.tree import Division, OpenPart, PartQueue, Tally, branch_and_bound, by_bound, drive
 from relucid.spec.regions import regions
 
 
@@ -90,6 +90,34 @@ def test_a_part_that_is_given_up_leaves_no_bound_and_no_proof():
             reports.append(progress)
     assert seen == ["root", "first", "hard", "last"]
     assert [(each.settled, each.bound) for each in reports if each] == [(0, -1), (1 / 3, -1), (1 / 3, -math.inf)]
+
+
+class Batches:
+    """Open parts in a form of their own: each step settles a whole batch of bounds."""
+
+    def __init__(self, *batches):
+        self.batches, self.tally = list(batches), Tally()
+
+    @property
+    def is_empty(self):
+        return not self.batches
+
+    @property
+    def least_bound(self):
+        return min(min(batch) for batch in self.batches)
+
+    def advance(self):
+        self.tally.settled += len(self.batches.pop()) / 8
+        return ()
+
+
+def test_the_driver_takes_parts_in_any_form():
+    reports = list(drive(Batches([-1, -2], [-3, -1], [-4, -2, -1, -1])))
+    assert [(each.settled, each.bound) for each in reports] == [(0.5, -3), (0.75, -2)]
+    doubted = Batches([-1])
+    doubted.tally.doubt.note(Undecided("a part was given up"))
+    with pytest.raises(Undecided, match="given up"):
+        list(drive(doubted))
 
 
 def hard_context(inputs, width, limit, **query):

@@ -23,7 +23,7 @@ from relucid.search.branch.engine import unless_marginal
 from relucid.search.branch.lp_tree import LpTree
 from relucid.search.conjunctions import by_conjunctions
 from relucid.search.context import Context, Search, unless_bounds_refute
-from relucid.search.tree import Tally
+from relucid.search.tree import Tally, drive
 
 
 class _PrunedStars(ExactDomain):
@@ -75,25 +75,39 @@ class _PrunedStars(ExactDomain):
         return Forms(slopes.T, constant, np.zeros(len(constant)))
 
 
-def _settle_region(context: Context, tree: LpTree, part: Part[Forms]) -> Search:
-    """A region that is left is linear, so the LP, or else exact arithmetic, settles it."""
-    problem, phases = context.problem, {}
-    if part.is_settled or refuted_by_lp(part.values[problem.graph.last], part.predicate, problem.goal, context.level):
-        return
-    for node, root in context.bounds.phases.items():
-        shared = part.phases[node] & root
-        phases[node] = np.where(shared.any(axis=1, keepdims=True), shared, root)
-    yield from by_conjunctions(context, partial(tree.decide, phases=phases))
+class _LinearRegions:
+    """The open parts of the search, which are those that the walk has yet to reach."""
+
+    def __init__(self, context: Context) -> None:
+        self._context, self._tree = context, LpTree(context, context.bounds)
+        ball = context.problem.ball
+        inputs = Predicate.box(*context.problem.box.outer, ball if ball and ball.order == 2 else None)
+        self._walk = _PrunedStars(context).walk(inputs)
+        self.tally, self.is_empty = Tally(), False
+        self.least_bound = context.least_value(context.bounds)
+
+    def advance(self) -> Search:
+        part = next(self._walk, None)
+        if part is None:
+            self.is_empty = True
+        else:
+            yield from self.tally.follow(self._settle(part), part.share, self.least_bound, self.least_bound)
+
+    def _settle(self, part: Part[Forms]) -> Search:
+        """A region that is left is linear, so the LP, or else exact arithmetic, settles it."""
+        context, problem, phases = self._context, self._context.problem, {}
+        if part.is_settled:
+            return
+        if refuted_by_lp(part.values[problem.graph.last], part.predicate, problem.goal, context.level):
+            return
+        for node, root in context.bounds.phases.items():
+            shared = part.phases[node] & root
+            phases[node] = np.where(shared.any(axis=1, keepdims=True), shared, root)
+        yield from by_conjunctions(context, partial(self._tree.decide, phases=phases))
 
 
 def _search(context: Context) -> Search:
-    tree, tally, floor = LpTree(context, context.bounds), Tally(), context.least_value(context.bounds)
-    ball = context.problem.ball
-    inputs = Predicate.box(*context.problem.box.outer, ball if ball and ball.order == 2 else None)
-    for part in _PrunedStars(context).walk(inputs):
-        yield from tally.follow(_settle_region(context, tree, part), part.share, floor, floor)
-        yield tally.report(floor)
-    tally.conclude()
+    yield from drive(_LinearRegions(context))  # a generator, so that no LP is built before the search starts
 
 
 def star(context: Context) -> Search:

@@ -1,7 +1,13 @@
-"""Branch and bound: the queue of open parts, the tally of what is proved, and the loop that drives them.
+"""Branch and bound: the queue of open parts, the tally of what is proved, and the one loop that drives them.
 
-A search calls `branch_and_bound` and supplies only how to bound and split one part. A search that works on many parts
-at once (`bisect` on threads, `branch` in batches) has a loop of its own around the same queue or tally.
+`drive` is that loop. It works on any `OpenParts`, so each search keeps its parts in the form that is quickest for it:
+
+- Most searches bound and split one part at a time. They call `branch_and_bound`, and supply only that step.
+- `bisect` shares a queue of boxes among threads. To advance, it takes a turn in the kernel, or takes up a stuck box.
+- `star` keeps its parts in the walk of the `exact` domain. To advance, it settles the next linear region.
+- `branch` keeps a stack of batches. To advance, it gives a leaf to the LP through `Tally.follow`, or else splits a
+  batch and trades work with other processes. It then adds the settled share to the tally, and offers the points that
+  it found. Work that another process holds is still open, so it counts in `is_empty` and in `least_bound`.
 """
 
 from __future__ import annotations
@@ -9,7 +15,7 @@ from __future__ import annotations
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeAlias, TypeVar
@@ -158,6 +164,62 @@ class Tally:
         self.doubt.conclude()
 
 
+class OpenParts(Protocol):
+    """All that a search has neither settled nor given up of its region, and how to work on that."""
+
+    @property
+    def tally(self) -> Tally: ...
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether no part is left, here or with any other thread or process."""
+
+    @property
+    def least_bound(self) -> float:
+        """A bound that holds in every open part, wherever it is."""
+
+    def advance(self) -> Iterable[Progress | None]:
+        """Do some work, and enter it in the tally. Work of more than a few milliseconds yields, as a search does."""
+
+
+def drive(parts: OpenParts) -> Search:
+    """Advance until no part is left, and report progress in between. The end is a proof only if there was no doubt."""
+    while not parts.is_empty:
+        yield from parts.advance()
+        if not parts.is_empty:
+            yield parts.tally.report(parts.least_bound)
+    parts.tally.conclude()
+
+
+@dataclass(frozen=True, eq=False)
+class _OneAtATime(Generic[Item]):
+    """The open parts of `branch_and_bound`."""
+
+    queue: PartQueue[OpenPart[Item]]
+    expand: Callable[[OpenPart[Item]], Expansion[Item]]
+    level: Callable[[], float]
+    tally: Tally
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.queue
+
+    @property
+    def least_bound(self) -> float:
+        return self.queue.least_bound
+
+    def advance(self) -> Search:
+        part = self.queue.take()
+        if part.bound > self.level():
+            self.tally.settled += part.share
+            return
+        division = yield from self.tally.follow(self.expand(part), part.share, part.bound, self.least_bound)
+        if division:
+            share, bound = part.share / len(division.items), max(part.bound, division.bound)
+            for item in division.items:
+                self.queue.put(OpenPart(item, share, bound))
+
+
 def branch_and_bound(
     root: OpenPart[Item],
     expand: Callable[[OpenPart[Item]], Expansion[Item]],
@@ -170,16 +232,5 @@ def branch_and_bound(
     It is sound if each division covers its part. Depth first, the last item of a division is taken first. A caller that
     passes the `tally` can note a doubt there and still go on dividing, in the hope of a witness.
     """
-    tally = tally or Tally()
     queue.put(root)
-    while queue:
-        part = queue.take()
-        if part.bound > level():
-            tally.settled += part.share
-        elif division := (yield from tally.follow(expand(part), part.share, part.bound, queue.least_bound)):
-            share, bound = part.share / len(division.items), max(part.bound, division.bound)
-            for item in division.items:
-                queue.put(OpenPart(item, share, bound))
-        if queue:
-            yield tally.report(queue.least_bound)
-    tally.conclude()
+    return drive(_OneAtATime(queue, expand, level, tally or Tally()))

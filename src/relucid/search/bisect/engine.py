@@ -22,51 +22,59 @@ from relucid.search.bisect.task import task_of
 from relucid.search.branch.engine import branch
 from relucid.search.context import Context, Search
 from relucid.search.schedule import Runner, first_of
-from relucid.search.tree import by_bound
+from relucid.search.tree import by_bound, drive
 
 
 class _Bisection:
-    """The kernel's search of one box. `depth` counts the fresh starts that it lies within."""
+    """The open parts of the kernel's search of one box. `depth` counts the fresh starts that it lies within."""
 
     def __init__(self, context: Context, form: TriangularForm, depth: int) -> None:
         self._context, self._free, self._depth = context, form.free_inputs, depth
         low, high = (tuple(end[self._free].tolist()) for end in context.problem.box.outer)
         root, turns = OpenBox(0.0, 1.0, -math.inf, low, high), context.notes.turns if context.notes else None
         self._frontier = BoxFrontier(task_of(form, context), root, context.query, turns)
+        self.tally = self._frontier.tally
+        self._is_held_up = False  # by a stuck box that a fresh start did not settle
 
     def search(self) -> Search:
         try:
-            yield from self._until_stuck()
-            if self._frontier.stuck:
-                # A zero margin along a whole kink leaves endless stuck boxes, but few phases to branch on.
-                yield from first_of([Runner(self._through_stuck_boxes()), Runner(branch(self._context))])
+            with closing(drive(self)) as boxes:
+                for progress in boxes:
+                    if self._is_held_up:
+                        # A zero margin along a whole kink leaves endless stuck boxes, but few phases to branch on.
+                        yield from first_of([Runner(boxes), Runner(branch(self._context))])
+                        return
+                    yield progress
         finally:
             self._frontier.close()
             self._context.count("boxes", self._frontier.visited)
 
-    def _until_stuck(self) -> Search:
-        """Go on until no box is left, or until one is stuck that a fresh start does not settle."""
-        frontier = self._frontier
-        while frontier.has_boxes:
-            if not frontier.stuck:
-                frontier.advance()
-                self._judge_candidates()
-            elif (yield from self._settles_afresh(frontier.stuck[0])):
-                frontier.tally.settled += frontier.stuck.pop(0).share
-            else:
-                return
-            yield frontier.tally.report(frontier.least_bound)
+    @property
+    def is_empty(self) -> bool:
+        return not self._frontier.has_boxes
 
-    def _through_stuck_boxes(self) -> Search:
-        frontier, tally = self._frontier, self._frontier.tally
-        while frontier.has_boxes:
-            yield from self._until_stuck()
-            while frontier.stuck:
-                box = frontier.stuck.pop()
-                if not (part := self._within(box)).problem.box.is_empty:
-                    yield from tally.follow(branch(part), box.share, by_bound(box), frontier.least_bound)
-                yield tally.report(frontier.least_bound)
-        tally.conclude()
+    @property
+    def least_bound(self) -> float:
+        return self._frontier.least_bound
+
+    def advance(self) -> Search:
+        """Stuck boxes go first. Once a fresh start has failed on one, all that are stuck go to `branch`."""
+        frontier = self._frontier
+        if not frontier.stuck:
+            self._is_held_up = False
+            frontier.advance()
+            self._judge_candidates()
+        elif self._is_held_up:
+            yield from self._by_branching(frontier.stuck.pop())
+        elif (yield from self._settles_afresh(frontier.stuck[0])):
+            self.tally.settled += frontier.stuck.pop(0).share
+        else:
+            self._is_held_up = True
+
+    def _by_branching(self, box: OpenBox) -> Search:
+        part = self._within(box)
+        if not part.problem.box.is_empty:
+            yield from self.tally.follow(branch(part), box.share, by_bound(box), self.least_bound)
 
     def _settles_afresh(self, box: OpenBox) -> Generator[None, None, bool]:
         """Try to settle a box that the error term holds up, by a new triangular form for each of its halves.
