@@ -1,4 +1,4 @@
-"""The layers of `branch` when their maps are too large to list."""
+"""The layers of `branch` whose maps are not listed."""
 
 import pickle
 import tracemalloc
@@ -10,13 +10,15 @@ from models import RELU, chain, dense, node, run
 
 import relucid
 from relucid import Y, box
+from relucid.bounding import blocks, folding
 from relucid.bounding import device as devices
-from relucid.bounding import folding
 from relucid.bounding.backsub import back_substitute
 from relucid.bounding.blocks import MappedBlock
 from relucid.bounding.dual import FROM_PARENT, FROM_SCRATCH, Dual
 from relucid.bounding.folding import FoldedNetwork
 from relucid.core.budget import Budget
+from relucid.ops.maps import Convolution
+from relucid.ops.views import AveragePool
 from relucid.spec.ball import Ball
 
 
@@ -42,10 +44,11 @@ def graph_of(model):
     return network.measuring(network.variables["Y"], np.zeros(1, int), np.ones(1))
 
 
-def searched(bounds, device, splits):
+def searched(bounds, device, splits, is_sent=True):
     """The folded network, and the bounds of its subproblems after so many splits."""
     folded = FoldedNetwork.of(bounds, Budget())
-    dual = pickle.loads(pickle.dumps(Dual(folded, folded.reading(bounds.graph.last, np.zeros(1, int)), device)))
+    dual = Dual(folded, folded.reading(bounds.graph.last, np.zeros(1, int)), device)
+    dual = pickle.loads(pickle.dumps(dual)) if is_sent else dual
     batch = dual.improve(dual.roots(np.ones((1, 1)), np.full(1, -np.inf)), FROM_SCRATCH, np.inf, Budget()).subproblems
     for _ in range(splits):
         batch = dual.improve(dual.split(batch), FROM_PARENT, np.inf, Budget()).subproblems
@@ -53,9 +56,15 @@ def searched(bounds, device, splits):
 
 
 def mapped_blocks(folded):
-    return sum(isinstance(block, MappedBlock) for layer in folded.layers for block in layer.blocks.values())
+    return sum(isinstance(block, MappedBlock) for layer in folded.layers for _, block in layer.blocks)
 
 
+@pytest.fixture(params=["plain", "compiled"])
+def product(request, monkeypatch):
+    monkeypatch.setattr(blocks._MappedMatrix, "_is_worth_compiled_code", lambda *_: request.param == "compiled")
+
+
+@pytest.mark.usefixtures("product")
 @pytest.mark.parametrize(
     ("pool", "order", "device"),
     [("MaxPool", None, "cpu"), ("AveragePool", None, "cpu"), ("AveragePool", 2, "cpu"), ("MaxPool", 1, "torch")],
@@ -68,16 +77,70 @@ def test_the_bounds_are_those_of_listed_entries_and_hold_in_onnxruntime(pool, or
     centre, reach = random.random(16), np.where(np.arange(16) % 4, 0.1, 0)
     ball = order and Ball(centre, Fraction(1, 4), order)
     bounds = back_substitute(graph_of(model), (centre - reach, centre + reach), ball, Budget())
-    listed, expected = searched(bounds, device, 2)
+    with monkeypatch.context() as patch:
+        patch.setattr(FoldedNetwork, "_is_listed", lambda *_: True)
+        listed, expected = searched(bounds, device, 2)
     monkeypatch.setattr(folding, "_MOST_LISTED", 0)
-    for name in ("_SMALL_CELLS", "_THIN_FROM_SIZE"):
+    for name in ("_TINY_CELLS", "_SMALL_CELLS", "_THIN_FROM_SIZE"):
         monkeypatch.setattr(devices, name, 0)
     free, found = searched(bounds, device, 2)
-    assert mapped_blocks(listed) == 0 and mapped_blocks(free) >= 4
+    assert mapped_blocks(listed) == 0 and mapped_blocks(free) >= 3
     assert np.allclose(found, expected, atol=1e-3)
     points = centre[:, None] + reach[:, None] * random.choice([-1, 1], (16, 300))
     points = ball.pulled_in(points, "float32") if ball else points
     assert bounds.low[bounds.graph.last][0] - 1e-3 < found.min() <= np.min(run(model, points.T.reshape(-1, 1, 1, 4, 4)))
+
+
+def shuffled():
+    """A convolution that is scaled, read twice, joined to another, pooled with padding, repeated and transposed."""
+    random = np.random.default_rng(2)
+    return chain(
+        [1, 2, 4, 4],
+        node("Conv", random.normal(0, 0.4, (4, 1, 3, 3)), random.normal(0, 0.2, 4), pads=[1] * 4, group=2),
+        node("Mul", random.normal(size=(4, 1, 1)), name="twice"),
+        node("LeakyRelu", alpha=0.2),
+        node("Conv", random.normal(0, 0.4, (4, 4, 1, 1))),
+        node("Concat", "twice", axis=1),
+        node("Transpose", perm=[0, 1, 3, 2]),
+        RELU,
+        node("AveragePool", kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4),
+        node("Gather", np.array([0, 0, 1, 1]), axis=3),
+        node("Conv", random.normal(0, 0.3, (3, 8, 2, 2))),
+        node("Gather", np.array([0, 2, 2]), axis=1),
+        RELU,
+        node("Flatten"),
+        dense(random.normal(size=(1, 9))),
+    )
+
+
+@pytest.mark.usefixtures("product")
+@pytest.mark.parametrize("free_inputs", [1, 32])
+def test_views_and_sums_around_a_convolution_keep_its_bounds(free_inputs, monkeypatch):
+    def refuse(*_):
+        raise AssertionError("a convolution or a pool is being listed")
+
+    random, model = np.random.default_rng(3), shuffled()
+    centre, reach = random.random(32), np.where(np.arange(32) < free_inputs, 4 / free_inputs, 0)
+    bounds = back_substitute(graph_of(model), (centre - reach, centre + reach), None, Budget())
+    with monkeypatch.context() as patch:
+        patch.setattr(FoldedNetwork, "_is_listed", lambda *_: True)
+        expected = searched(bounds, devices.Device(), 1)[1]
+    for sliding in (Convolution, AveragePool):
+        monkeypatch.setattr(sliding, "entries_of", refuse)
+    found = searched(bounds, devices.Device(), 1)[1]
+    points = centre + reach * random.uniform(-1, 1, (100, 32))
+    assert np.allclose(found, expected, atol=1e-3) and found.min() <= np.min(run(model, points.reshape(-1, 1, 2, 4, 4)))
+
+
+def test_compiled_code_is_loaded_only_once_it_would_have_saved_time(monkeypatch):
+    calls, by_stencil = [], blocks._MappedMatrix.by_stencil
+    monkeypatch.setattr(blocks._MappedMatrix, "by_stencil", lambda *given: calls.append(1) or by_stencil(*given))
+    bounds = back_substitute(graph_of(residual("MaxPool")), (np.zeros(16), np.ones(16)), None, Budget())
+    searched(bounds, devices.Device(), 5, is_sent=False)
+    assert not calls
+    monkeypatch.setattr(blocks, "_LOADING_COST", 10**6)
+    searched(bounds, devices.Device(), 5, is_sent=False)
+    assert calls
 
 
 def test_memory_grows_with_the_activations_and_not_with_the_taps():
@@ -98,6 +161,7 @@ def test_memory_grows_with_the_activations_and_not_with_the_taps():
     assert bounds.low[bounds.graph.last][0] - 1e-3 < found.min() <= run(model, [centre.reshape(shape)]).item()
 
 
+@pytest.mark.usefixtures("product")
 def test_a_proof_through_matrix_free_layers_has_a_certificate(tmp_path, monkeypatch):
     monkeypatch.setattr(folding, "_MOST_LISTED", 0)
     model, region = residual("AveragePool"), box(np.full(16, -0.4), 0.4)

@@ -12,7 +12,7 @@ from models import RELU, chain, dense, node
 
 import relucid
 from relucid import Y, box
-from relucid.bounding import folding
+from relucid.bounding import blocks, folding
 from relucid.bounding.backsub import back_substitute
 from relucid.bounding.conflicts import Conflicts
 from relucid.bounding.device import Device
@@ -134,6 +134,42 @@ def test_subproblems_and_conflicts_bound_the_exact_values_in_them(bend, is_matri
                 break
             batch = dual.split(batch)
         assert covered.all(), seed
+
+
+def ill_conditioned_convolutions(random):
+    def weights(*shape):
+        return random.normal(size=shape) * 10.0 ** random.integers(-6, 7, shape)
+
+    first, second = weights(1, 1, 2), weights(2, 1, 3)
+    steps = [
+        node("Conv", np.vstack([first, first * (1 + 1e-13)]), pads=[1, 1]),
+        node("Mul", weights(1), name="skip"),
+        node("Abs"),
+        node("Conv", np.hstack([second, -second]), weights(2), pads=[1, 1]),  # it nearly cancels the two channels
+        node("Add", "skip"),
+        RELU,
+        node("AveragePool", kernel_shape=[3]),
+    ]
+    return chain([1, 1, 2], *steps, node("Flatten"), dense(weights(1, 2)), dtype=np.float64)
+
+
+@np.errstate(all="ignore")
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_bounds_through_convolutions_enclose_exact_values(is_compiled, monkeypatch):
+    monkeypatch.setattr(blocks._MappedMatrix, "_is_worth_compiled_code", lambda *_: is_compiled)
+    for seed in SEEDS[:16]:
+        random = np.random.default_rng(seed)
+        network = relucid.load_network(ill_conditioned_convolutions(random))
+        graph = network.measuring(network.variables["Y"], np.zeros(1, int), np.ones(1))
+        low = random.normal(size=2)
+        high = low + 10.0 ** random.integers(-15, 1, 2)
+        corners = as_fractions(np.array([[a, b] for a in (low[0], high[0]) for b in (low[1], high[1])]).T)
+        exact = graph.evaluate(corners)[graph.last][0]
+        folded = FoldedNetwork.of(back_substitute(graph, (low, high), None, Budget()), Budget())
+        dual = Dual(folded, folded.reading(graph.last, np.zeros(1, int)), Device())
+        roots = dual.roots(np.array([[1], [-1]]), np.full(2, -np.inf))
+        least, negated_most = dual.improve(roots, FROM_PARENT, np.inf, Budget()).proved.tolist()
+        assert -math.inf < least <= exact.min() and exact.max() <= -negated_most < math.inf, seed
 
 
 @np.errstate(all="ignore")

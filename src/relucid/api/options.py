@@ -86,10 +86,10 @@ def limited_threads(count: int) -> AbstractContextManager[object]:
 
 def _prepare_helper() -> None:
     """Load what `branch` needs, so that no search waits for that in a call that it has given out."""
-    from relucid.kernels import sparse
+    from relucid.bounding.blocks import load_kernels
 
     importlib.import_module("relucid.search.branch.engine")
-    sparse.load_kernel()
+    load_kernels()
 
 
 def _hire_processes(spare_cores: threading.Semaphore) -> AbstractContextManager[Hired]:

@@ -27,9 +27,9 @@ def _load_kernels(options: Options) -> None:
     if options.is_kernel_ready:
         warmup(options.on_compile)
     elif options.engine in ("auto", "bisect", "branch"):
-        from relucid.kernels import sparse
+        from relucid.bounding import blocks
 
-        Budget().enforce(sparse.load_kernel)
+        Budget().enforce(blocks.load_kernels)
 
 
 def _prepare_process(function: SharedArgument[Any], options: Options) -> None:

@@ -11,13 +11,29 @@ import numpy as np
 from relucid.core.arrays import Array, Floats, Indices, Shape
 from relucid.core.errors import InputError
 from relucid.core.extras import require
+from relucid.core.tensors import is_tensor
 
 Batch: TypeAlias = Any  # an array on the device, with a column for each subproblem
 Matrix: TypeAlias = Any  # `matrix @ batch` is a batch
 
+_TINY_CELLS = 2**10  # up to here one call of BLAS is the quickest, whatever the entries are
 _SMALL_CELLS = 2**17  # up to here a plain matrix is as quick, and spares loading Numba
 _DENSE_SHARE = 0.3  # of cells that have an entry, from which a plain matrix is as quick
 _THIN_FROM_SIZE, _THIN_ENTRIES = 2**15, 3  # a matrix this large is thin if it has so few entries for each row
+
+
+@dataclass(frozen=True, eq=False)
+class _Picking:
+    """A matrix with at most one entry in each row. A row with none has the factor 0."""
+
+    picks: Batch
+    factors: Batch | None  # [row, 1], unless all are 1
+
+    def __matmul__(self, batch: Batch) -> Batch:
+        product = batch.index_select(0, self.picks) if is_tensor(batch) else batch.take(self.picks, axis=0)
+        if self.factors is not None:
+            product *= self.factors
+        return product
 
 
 @dataclass(frozen=True)
@@ -39,16 +55,16 @@ class Device:
     def get(self, batch: Batch) -> Array:
         return batch
 
-    def matrices(self, rows: Indices, columns: Indices, values: Floats, shape: Shape, dtype: str) -> list[Matrix]:
-        """A matrix and its transpose. Entries in the same cell add up."""
+    def matrix(self, rows: Indices, columns: Indices, values: Floats, shape: Shape, dtype: str) -> Matrix:
+        """A matrix by its entries. Those in the same cell add up."""
         cells = shape[0] * shape[1]
+        if cells > _TINY_CELLS and np.bincount(rows).max() == 1:
+            picks, factors = np.zeros(shape[0], np.intp), np.zeros((shape[0], 1))
+            picks[rows], factors[rows, 0] = columns, values
+            return _Picking(self.put(picks, "int64"), None if (factors == 1).all() else self.put(factors, dtype))
         if cells <= max(_SMALL_CELLS, len(values) / _DENSE_SHARE):
-            dense = np.bincount(rows * shape[1] + columns, values, cells).reshape(shape)
-            return [self.put(dense, dtype), self.put(dense.T, dtype)]
-        return [
-            self._sparse(rows, columns, values, shape, dtype),
-            self._sparse(columns, rows, values, shape[::-1], dtype),
-        ]
+            return self.put(np.bincount(rows * shape[1] + columns, values, cells).reshape(shape), dtype)
+        return self._sparse(rows, columns, values, shape, dtype)
 
     def _sparse(self, rows: Indices, columns: Indices, values: Floats, shape: Shape, dtype: str) -> Matrix:
         if max(shape) >= _THIN_FROM_SIZE and len(values) <= _THIN_ENTRIES * max(shape):

@@ -104,7 +104,7 @@ class Dual:
                 parameters.append(layer.units.root[1])
         self.unit_count, self.root_state = ends[0], np.concatenate(states)
         self._root_parameters = np.concatenate(parameters, dtype=np.float32)
-        scratch = max((block.column_cost for layer in self._layers for block in layer.blocks.values()), default=0)
+        scratch = max((block.column_cost for layer in self._layers for _, block in layer.blocks), default=0)
         self._column_bytes = _BYTES_PER_VARIABLE * sum(self._widths) + _BYTES_PER_PARAMETER * ends[2] + 8 * scratch + 1
 
     def batch_size(self, memory: int) -> int:
@@ -247,7 +247,7 @@ class Dual:
                     coefficients = pulled
             blocks, bias, error = self._layers[number - 1].on(device, dtype)
             total += bias @ coefficients - error @ xp.abs(coefficients)
-            for source, (_, transpose) in blocks.items():
+            for source, _, transpose in blocks:
                 if source in pending:
                     pending[source] += transpose @ coefficients
                 else:
@@ -259,7 +259,7 @@ class Dual:
         values = [inputs]
         for number, layer in enumerate(self._layers if self._optimises_weights else self._layers[:-1], 1):
             blocks, bias, _ = layer.on(self._device, _QUICK)
-            products = [matrix @ values[source] for source, (matrix, _) in blocks.items()]
+            products = [matrix @ values[source] for source, matrix, _ in blocks]
             sums = products.pop() if products else self._device.put(np.zeros((len(bias), inputs.shape[1])), _QUICK)
             for other in (*products, bias[:, None]):
                 sums += other

@@ -3,19 +3,23 @@
 A dead unit becomes a constant, a stable one a factor in the next map, and scalings and sums of branches merge into
 their neighbours. Two maps that are not diagonal are never multiplied out.
 
-A large map stays matrix-free, so memory grows with the activations. A small one is listed entry by entry, since the
-entries of dead units then drop out; `_MOST_LISTED` caps the entries of a whole network.
+A convolution or a pool is never listed entry by entry, so memory grows with the activations alone. The elements of its
+result count as *pending* variables, with negative numbers. Each layer that reads some of those gets a block which
+computes just these, from just the live elements of the map's source.
 """
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from relucid.bounding.backsub import Bounds
-from relucid.bounding.blocks import LayerBlock, ListedBlock, MappedBlock
+from relucid.bounding.blocks import ForgoneSavings, LayerBlock, ListedBlock, MappedBlock, SharedMap, numbered
 from relucid.bounding.device import Batch, Device, Matrix
 from relucid.bounding.open_units import OpenActivations, OpenMaxima, OpenUnits
 from relucid.core.arrays import Array, Floats, Indices
@@ -28,7 +32,7 @@ from relucid.ops.maps import LinearMap
 from relucid.ops.operator import open_units
 from relucid.spec.convex import ConvexSet
 
-_MOST_LISTED = 2**22  # entries; a batch goes through listed maps about three times as fast
+_MOST_LISTED = 2**22  # entries, of the maps that do not slide over an image; beyond it, those are not listed either
 _BYTES_PER_ENTRY = 80
 _BYTES_PER_VARIABLE = 200  # of its entry, its error term and its other tables
 _NEGLIGIBLE = 1e-7  # a unit whose relaxation is thinner than this share of its node's range is taken for linear
@@ -54,14 +58,19 @@ class Sums:
         """Whether no element has more than one entry."""
         return len(self.rows) <= len(self.bias) and np.bincount(self.rows).max(initial=0) <= 1
 
+    @property
+    def is_view_of_layers(self) -> bool:
+        """Whether it is a view, and has no pending variable."""
+        return self.is_view and self.variables.min(initial=0) >= 0
+
     def take(self, chosen: Indices) -> Sums:
         """The sums of some elements. Only a view may have an element chosen twice."""
         dense = self.bias[chosen], self.error[chosen], self.size[chosen]
         if self.is_view:
-            entries = _numbered(self.rows, len(self.bias))[chosen]
+            entries = numbered(self.rows, len(self.bias))[chosen]
             rows = np.flatnonzero(entries >= 0)
             return Sums(rows, self.variables[entries[rows]], self.values[entries[rows]], *dense)
-        rows = _numbered(chosen, len(self.bias))[self.rows]
+        rows = numbered(chosen, len(self.bias))[self.rows]
         kept = np.flatnonzero(rows >= 0)
         return Sums(rows[kept], self.variables[kept], self.values[kept], *dense)
 
@@ -75,7 +84,7 @@ class Sums:
 
     def replacing(self, chosen: Indices, other: Sums) -> Sums:
         """A copy in which the chosen elements have the other's sums."""
-        kept = _numbered(chosen, len(self.bias))[self.rows] < 0
+        kept = numbered(chosen, len(self.bias))[self.rows] < 0
         bias, error, size = dense = self.bias.copy(), self.error.copy(), self.size.copy()
         bias[chosen], error[chosen], size[chosen] = other.bias, other.error, other.size
         return Sums(
@@ -86,17 +95,31 @@ class Sums:
         )
 
 
-def _numbered(chosen: Indices, count: int) -> Indices:
-    """For each of `count` things, its place among the chosen, or -1."""
-    places = np.full(count, -1)
-    places[chosen] = np.arange(len(chosen))
-    return places
-
-
 def _image(term: Term, source: Sums, rows: Indices, variables: Indices, values: Floats) -> Sums:
     """A term's map of some sums, given the entries of the result."""
     error, size = term.absolute.apply(np.column_stack([source.error, source.size])).T
     return Sums(rows, variables, values, term.map.apply(source.bias[:, None])[:, 0], error, size)
+
+
+class _Product(NamedTuple):
+    """A map of some layers' variables. Element k of its result is the pending variable `first + k`."""
+
+    first: int
+    shared: SharedMap
+    sources: list[tuple[int, ListedBlock]]  # each layer that it reads, with the matrix from there to the map's source
+
+    def elements_among(self, variables: Indices) -> tuple[Indices, Indices]:
+        """Where these variables are its own, and which elements those are."""
+        own = np.flatnonzero((self.first <= variables) & (variables < self.first + self.shared.map.shape[0]))
+        return own, variables[own] - self.first
+
+
+class LoadedLayer(NamedTuple):
+    """A layer on a device, in one number type."""
+
+    blocks: list[tuple[int, Matrix, Matrix]]  # the layer that each reads, the block, and its transpose
+    bias: Batch
+    error: Batch
 
 
 @dataclass(eq=False)
@@ -106,17 +129,19 @@ class Layer:
     The first sums are the arguments of `units`. The layer's variables are those units' outputs, then the other sums.
     """
 
-    blocks: dict[int, LayerBlock]  # by the layer that each reads
+    blocks: list[tuple[int, LayerBlock]]  # with the layer that each reads
     bias: Floats
     error: Floats
     units: OpenUnits | None
-    _loaded: dict[tuple[Device, str], tuple[dict[int, list[Matrix]], Batch, Batch]] = field(default_factory=dict)
+    _loaded: dict[tuple[Device, str], LoadedLayer] = field(default_factory=dict, init=False)
 
-    def on(self, device: Device, dtype: str) -> tuple[dict[int, list[Matrix]], Batch, Batch]:
-        """Each block and its transpose, the bias, and the error."""
+    def on(self, device: Device, dtype: str) -> LoadedLayer:
         if (device, dtype) not in self._loaded:
-            blocks = {source: block.on(device, dtype) for source, block in self.blocks.items()}
-            self._loaded[device, dtype] = blocks, device.put(self.bias, dtype), device.put(self.error, dtype)
+            self._loaded[device, dtype] = LoadedLayer(
+                [(source, each.on(device, dtype), each.transposed.on(device, dtype)) for source, each in self.blocks],
+                device.put(self.bias, dtype),
+                device.put(self.error, dtype),
+            )
         return self._loaded[device, dtype]
 
     def __getstate__(self) -> dict[str, object]:
@@ -179,9 +204,12 @@ class FoldedNetwork:
         self.starts = [0, len(free)]  # the number of each layer's first variable, and then of the next to come
         self.underflow = TINY * (1 + len(centre) + radius.sum())
         self._listed = 0  # entries so far
+        self._products: list[_Product] = []
+        self._savings = ForgoneSavings()
+        self._pending = 0  # variables so far
         entries = free, np.arange(len(free)), self.inputs.scale
         self._sums = {INPUT: Sums(*entries, centre, np.zeros(len(centre)), np.abs(centre) + radius)}
-        self._last_reader = {source: node.id for node in graph.nodes for source in node.sources}
+        self._readers_left = Counter(source for node in graph.nodes for source in set(node.sources))
 
     @staticmethod
     def of(bounds: Bounds, budget: Budget) -> FoldedNetwork:
@@ -195,21 +223,35 @@ class FoldedNetwork:
         sums = node.by_kind(self)
         self._sums[node.id] = replace(sums, error=sums.error + self.underflow)
         for source in set(node.sources):
-            if self._last_reader[source] == node.id:
+            self._readers_left[source] -= 1
+            if not self._readers_left[source]:
                 del self._sums[source]
+        if self._readers_left[node.id] > 1 and sums.variables.min(initial=0) < 0:
+            self._view_of_layers(node.id)  # or else each reader would compute the same products
 
     def reading(self, node: int, elements: Indices) -> Layer:
         """A last layer, of some different elements of a node."""
         return self._layer(self._sums[node].take(elements), None)
 
     def _layer(self, sums: Sums, units: OpenUnits | None) -> Layer:
-        blocks: dict[int, LayerBlock] = {}
-        owners = np.repeat(np.arange(len(self.starts) - 1, dtype=np.int32), np.diff(self.starts))[sums.variables]
-        for source in np.flatnonzero(np.bincount(owners)).tolist():
-            own, (start, end) = np.flatnonzero(owners == source), self.starts[source : source + 2]
-            shape = len(sums.bias), end - start
-            blocks[source] = ListedBlock(sums.rows[own], sums.variables[own] - start, sums.values[own], shape)
+        blocks: list[tuple[int, LayerBlock]] = list(self._by_layer(sums))
+        pending = np.flatnonzero(sums.variables < 0)
+        for product in self._products:
+            own, elements = product.elements_among(sums.variables[pending])
+            if len(own):
+                shape = len(sums.bias), product.shared.map.shape[0]
+                after = ListedBlock(sums.rows[pending[own]], elements, sums.values[pending[own]], shape)
+                blocks += [(source, MappedBlock(after, product.shared, before)) for source, before in product.sources]
         return Layer(blocks, sums.bias, (sums.error + self._gamma * sums.size) * (1 + self._gamma), units)
+
+    def _by_layer(self, sums: Sums) -> Iterator[tuple[int, ListedBlock]]:
+        """Each layer whose variables occur in the sums, with the entries on those."""
+        owner_of = np.repeat(np.arange(len(self.starts), dtype=np.int32), np.diff(self.starts, prepend=-1))
+        owners = owner_of[np.maximum(sums.variables + 1, 0)]  # 0 if it is pending, and else 1 more than its layer
+        for source in np.flatnonzero(np.bincount(owners)[1:]).tolist():
+            own, (start, end) = np.flatnonzero(owners == source + 1), self.starts[source : source + 2]
+            shape = len(sums.bias), end - start
+            yield source, ListedBlock(sums.rows[own], sums.variables[own] - start, sums.values[own], shape)
 
     def _variables_of(self, layer: Layer, magnitudes: Floats) -> Sums:
         """Append a layer whose variables are at most this large, and give each as a sum of its own."""
@@ -220,22 +262,33 @@ class FoldedNetwork:
         return Sums(rows, start + rows, np.ones(len(rows)), np.zeros(len(rows)), np.zeros(len(rows)), magnitudes)
 
     def _in_order(self, source: int, elements: Indices) -> Indices:
-        """Some elements of a node, sorted so that neighbours are together, which keeps their inputs in the cache."""
-        op = self.bounds.as_affine(source)
-        return elements[np.argsort(op.terms[0].map.places(elements), kind="stable")] if op else elements
+        """Some elements of a node, sorted by site: those of one site have the same inputs, which stay in the cache."""
+        op, sums = self.bounds.as_affine(source), self._sums[source]
+        places = np.arange(len(sums.bias))
+        if op:
+            places = op.terms[0].map.places(places)
+        if sums.variables.min(initial=0) < 0:
+            for product in self._products:
+                own, outputs = product.elements_among(sums.variables)
+                places[sums.rows[own]] = product.shared.map.places(outputs)
+        return elements[np.argsort(places[elements], kind="stable")]
 
-    def _viewed(self, node: int) -> Sums:
+    def _view(self, node: int) -> Sums:
         """A node's sums as a view, on a new layer of variables if they are none yet."""
+        return self._sums[node] if self._sums[node].is_view else self._view_of_layers(node)
+
+    def _view_of_layers(self, node: int) -> Sums:
+        """The same, with no pending variable."""
         sums = self._sums[node]
-        if not sums.is_view:
-            varying = self._in_order(node, np.unique(sums.rows))
+        if not sums.is_view_of_layers:
+            varying = self._in_order(node, np.flatnonzero(np.bincount(sums.rows)))
             variables = self._variables_of(self._layer(sums.take(varying), None), self.bounds.magnitude(node)[varying])
             self._sums[node] = sums.replacing(varying, variables)
         return self._sums[node]
 
-    def _has_room_to_list(self, linear: LinearMap) -> bool:
-        """A map that only moves and scales has no more entries than elements, so it is always listed."""
-        return linear.fan_in <= 1 or self._listed + linear.shape[0] * linear.fan_in <= _MOST_LISTED
+    def _is_listed(self, linear: LinearMap) -> bool:
+        slides = hasattr(linear, "windows")
+        return not slides and self._listed + linear.shape[0] * linear.fan_in <= _MOST_LISTED
 
     def _through(self, term: Term, source: int) -> Sums:
         """One term of an affine operator. Its `error` leaves out the rounding of this step, which `affine` adds."""
@@ -243,30 +296,36 @@ class FoldedNetwork:
         if linear.is_diagonal:
             sums = self._sums[source]
             return _image(term, sums, sums.rows, sums.variables, sums.values * linear.weights[sums.rows])
-        if self._has_room_to_list(linear):
-            return self._through_entries(term, self._viewed(source))
-        return self._through_map(term, source)
+        if linear.fan_in <= 1:  # it only moves and scales, so it has no more entries than elements
+            return self._through_entries(term, self._view(source))
+        view = self._view_of_layers(source)
+        return self._through_entries(term, view) if self._is_listed(linear) else self._through_map(term, view)
 
     def _through_entries(self, term: Term, view: Sums) -> Sums:
         self._require(entries=term.map.shape[0] * term.map.fan_in)
         rows, columns, weights = term.map.entries()
-        entries = _numbered(view.rows, len(view.bias))[columns]
+        entries = numbered(view.rows, len(view.bias))[columns]
         kept = np.flatnonzero(entries >= 0)
         entries = entries[kept]
         self._listed += len(kept)
         return _image(term, view, rows[kept], view.variables[entries], weights[kept] * view.values[entries])
 
-    def _through_map(self, term: Term, source: int) -> Sums:
-        """One layer gathers all the source's elements in their order, and the next is the map of that layer."""
+    def _through_map(self, term: Term, view: Sums) -> Sums:
+        """Each element that depends on a variable becomes a pending variable, and the constants go to its bias."""
         self._require(variables=sum(term.map.shape))
-        gathered = self._variables_of(self._layer(self._sums[source], None), self.bounds.magnitude(source))
-        size = term.absolute.apply(gathered.size[:, None])[:, 0] * (1 + self._gamma) + TINY
-        blocks: dict[int, LayerBlock] = {len(self.layers): MappedBlock(term.map)}
-        return self._variables_of(Layer(blocks, np.zeros(len(size)), self._gamma * size + self.underflow, None), size)
+        self._pending += term.map.shape[0]
+        shared = SharedMap(term.map, self._savings)
+        self._products.append(_Product(-self._pending, shared, list(self._by_layer(view))))
+        is_live = np.bincount(view.rows, minlength=len(view.bias)).astype(float)
+        rows = np.flatnonzero(term.absolute.apply(is_live[:, None]))
+        sums = _image(term, view, rows, rows - self._pending, np.ones(len(rows)))
+        # A block has coefficients on the map's source and on its result too, and those can underflow.
+        self.underflow += TINY * (view.size[view.rows].sum() + sums.size[rows].sum())
+        return sums
 
     def _require(self, entries: int = 0, variables: int = 0) -> None:
         """Give up unless there is memory for so many more."""
-        listed, held = self._listed + entries, self.starts[-1] + variables
+        listed, held = self._listed + entries, self.starts[-1] + self._pending + variables
         self._budget.require(_BYTES_PER_ENTRY * listed + _BYTES_PER_VARIABLE * held)
 
     def affine(self, node: Node, op: Affine) -> Sums:
@@ -303,7 +362,7 @@ class FoldedNetwork:
         is_linear |= first == last
         units = self._in_order(source, units[~is_linear[units]])
         # The next map needs a view, so the arguments of the other live units become variables of the same layer.
-        passing = np.zeros(0, np.intp) if arguments.is_view else np.flatnonzero(is_linear & (slopes != 0))
+        passing = np.zeros(0, np.intp) if arguments.is_view_of_layers else np.flatnonzero(is_linear & (slopes != 0))
         chosen = np.append(units, self._in_order(source, passing))
         slopes[units], least[units], most[units] = 1, 0, 0
         if len(chosen):
@@ -317,7 +376,7 @@ class FoldedNetwork:
     def maximum(self, node: Node, op: Maximum) -> Sums:
         """Open units become variables of a new layer. The others are their winners."""
         bounds, (source,) = self.bounds, node.sources
-        phases, candidates = bounds.phases[node.id], self._viewed(source)
+        phases, candidates = bounds.phases[node.id], self._view_of_layers(source)
         units = open_units(phases)
         outputs = candidates.take(op.groups[np.arange(len(phases)), phases.argmax(axis=1)])
         if not len(units):
