@@ -35,6 +35,7 @@ class DomainOptions(TypedDict, total=False):
     optimise: Whether `backsub` tunes its slopes for each output.
     timeout: Seconds from the call; where several domains run, for each of them, and 10 by default.
     threads: The most cores to use.
+    memory: Megabytes of working memory for `bounds` and `compare_domains`; by default, 60% of what is free.
     arithmetic: What the ranges cover; see `SearchOptions`. By default, the model's own.
     """
 
@@ -43,6 +44,7 @@ class DomainOptions(TypedDict, total=False):
     optimise: bool
     timeout: float | None
     threads: int | None
+    memory: float | None
     arithmetic: Arithmetic | None
 
 
@@ -77,6 +79,8 @@ def bounds(
 ) -> OutputBounds:
     """The range of each output over an input region, as one domain sees it.
 
+    If time runs out or the domain gives up, the result has the best ranges that were reached, by cheaper means too.
+
     Args:
         region: A query file or a `Property`, of which only the conditions on inputs count; a `Zonotope`; or a `Star`.
         domain: "interval", "symbolic", "relaxed", "zonotope", "zonotope-join", "backsub", "star" or "exact".
@@ -102,7 +106,7 @@ def compare_domains(
     choice, settings = split_options(options)
     setting = setting_of(network, region, settings, Budget())
     settings = replace(settings, timeout=settings.timeout_or(DEFAULT_SECONDS_PER_DOMAIN))
-    attained = setting.attack(settings.timeout or 0)
+    attained = setting.attack(settings.timeout or 0, Budget(memory=settings.memory_bytes))
 
     def under(name: DomainName) -> OutputBounds:
         job = partial(RangeJob, setting, replace(choice, name=name), attained=attained)

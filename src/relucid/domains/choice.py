@@ -35,9 +35,15 @@ class DomainChoice:
         if self.splits < 0 or self.keep < 1:
             raise InputError("splits must be at least 0, and keep at least 1")
 
-    def on(self, graph: Graph, budget: Budget) -> Domain[Any]:
+    @property
+    def keeps_forms(self) -> bool:
+        """Whether the domain's matrices have a column for each input, so that it pays to leave out the pinned ones."""
+        return self.name not in ("interval", "backsub")
+
+    def on(self, graph: Graph, budget: Budget, is_mirrored: bool = False) -> Domain[Any]:
+        """`is_mirrored` says that the second half of the graph's last node is the negation of the first."""
         if self.name == "backsub":
-            return BacksubDomain(graph, budget, self.optimise)
+            return BacksubDomain(graph, budget, optimise=self.optimise, is_mirrored=is_mirrored)
         if self.name == "zonotope-join":
             return JoinDomain(graph, budget, self.keep)
         return _PLAIN[self.name](graph, budget)

@@ -67,14 +67,15 @@ class InputSet:
         centre = Reals(star.forms.offset, star.forms.error)
         return InputSet(star.predicate, Affine((Term(Dense(basis), Reals.of(basis)),), centre))
 
-    def posed(self, graph: Graph) -> tuple[Graph, Predicate]:
+    def posed(self, graph: Graph, drops_pinned: bool) -> tuple[Graph, Predicate]:
         """A graph and a predicate for a domain to walk. A box that a quantizer reads is replaced by its codes."""
-        restated = on_codes(graph, self.box) if self.box and graph.has_steps else None
-        if restated is None:
+        box = self.box
+        if box is None:
             return self.feeding(graph), self.predicate
-        after_quantizer, code_box, _ = restated
-        codes = InputSet._without_pinned(code_box)
-        return codes.feeding(after_quantizer), codes.predicate
+        if graph.has_steps and (restated := on_codes(graph, box)):
+            graph, box, _ = restated
+        inputs = InputSet._without_pinned(box) if drops_pinned else InputSet(Predicate.box(*box.outer))
+        return inputs.feeding(graph), inputs.predicate
 
     def feeding(self, graph: Graph) -> Graph:
         """The graph with the predicate's variables for its inputs."""

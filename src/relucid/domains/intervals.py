@@ -2,48 +2,54 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Iterator
 
 import numpy as np
 
-from relucid.bounding.backsub import Bounds
+from relucid.bounding.backsub import Bounds, back_substitute
 from relucid.bounding.device import Device
 from relucid.bounding.folding import FoldedNetwork
 from relucid.bounding.tightening import optimised_least
 from relucid.core.arrays import Floats
 from relucid.core.budget import Budget
+from relucid.core.rounding import Reals
 from relucid.domains.forms import Forms
 from relucid.domains.predicate import Predicate
-from relucid.domains.walk import Domain, Part
+from relucid.domains.walk import Domain, ForwardDomain, Part
 from relucid.graph.graph import INPUT, Graph, Node
-from relucid.graph.intervals import Intervals
 from relucid.ops import Affine, Coupled, Nonlinear
+from relucid.ops.affine import Term
+from relucid.ops.maps import Dense
+from relucid.ops.operator import Interval, magnitude
+
+_BYTES_PER_ELEMENT = 64  # of a back-substitution: an interval, an error term, phases and two lines
 
 
-class IntervalDomain(Domain[None]):
+class IntervalDomain(ForwardDomain[Interval]):
     """Interval arithmetic."""
 
-    def start(self, inputs: Predicate) -> Part[None]:
-        self._intervals = Intervals(self.graph, {INPUT: inputs.low}, {INPUT: inputs.high})
-        return Part(inputs, {})
+    def start(self, inputs: Predicate) -> Part[Interval]:
+        return Part(inputs, {INPUT: (inputs.low, inputs.high)})
 
-    def affine(self, part: Part[None], node: Node, op: Affine) -> Part[None]:
-        self._intervals.extend(node)
-        return part
+    def _enclosure(self, part: Part[Interval], node: Node) -> Interval:
+        sources = [part.values[source] for source in node.sources]
+        noise = node.op.noise([magnitude(source) for source in sources], self.graph.gamma)
+        return node.op.enclose(sources, noise)
 
-    def activation(self, part: Part[None], node: Node, op: Nonlinear) -> list[Part[None]]:
-        self._intervals.extend(node)
+    def affine(self, part: Part[Interval], node: Node, op: Affine) -> Part[Interval]:
+        return part.with_value(node, self._enclosure(part, node))
+
+    def activation(self, part: Part[Interval], node: Node, op: Nonlinear) -> list[Part[Interval]]:
         (source,) = node.sources
-        return [part.with_value(node, None, op.phases(self._intervals.low[source], self._intervals.high[source]))]
+        return [part.with_value(node, self._enclosure(part, node), op.phases(*part.values[source]))]
 
     maximum = activation
 
-    def coupled(self, part: Part[None], node: Node, op: Coupled) -> list[Part[None]]:
-        self._intervals.extend(node)
-        return [part]
+    def coupled(self, part: Part[Interval], node: Node, op: Coupled) -> list[Part[Interval]]:
+        return [part.with_value(node, self._enclosure(part, node))]
 
-    def least(self, part: Part[None]) -> Floats:
-        return self._intervals.low[self.graph.last]
+    def least(self, part: Part[Interval]) -> Floats:
+        return part.values[self.graph.last][0]
 
 
 def bounds_over(graph: Graph, inputs: Predicate) -> Bounds:
@@ -54,40 +60,72 @@ def bounds_over(graph: Graph, inputs: Predicate) -> Bounds:
     return bounds
 
 
+def _ending_in_mean(graph: Graph, count: int) -> Graph:
+    """The graph with one more node: the mean of the first `count` elements of its last.
+
+    `back_substitute` takes a last node for margins, and tightens only those whose sign is open. On this graph, it
+    prepares all that those elements need, and leaves them to its caller.
+    """
+    weights = np.zeros((1, graph.sizes[graph.last]))
+    weights[0, :count] = 1 / count
+    mean = Affine((Term(Dense(weights), Reals.of(weights)),), Reals.of(np.zeros(1)))
+    return graph.ending_in(mean, (graph.last,))
+
+
 class BacksubDomain(Domain[None]):
-    """DeepPoly and CROWN. With `optimise`, each output's bound gets slopes of its own, by gradient ascent."""
+    """DeepPoly and CROWN.
 
-    def __init__(self, graph: Graph, budget: Budget, optimise: bool = False) -> None:
+    Args:
+        optimise: Each output's bound gets slopes of its own, by gradient ascent.
+        inner: Without it, only the outputs are substituted back, and the units' relaxations come from intervals.
+        is_mirrored: The second half of the last node is the negation of the first, which saves half of the work.
+    """
+
+    def __init__(
+        self, graph: Graph, budget: Budget, *, optimise: bool = False, inner: bool = True, is_mirrored: bool = False
+    ) -> None:
         super().__init__(graph, budget)
-        self._optimise = optimise
+        self._optimise, self._inner, self._is_mirrored = optimise, inner, is_mirrored
+        self._bounds: Bounds | None = None
 
-    def start(self, inputs: Predicate) -> Part[None]:
-        self._bounds = bounds_over(self.graph, inputs)
-        return Part(inputs, {})
+    def walk(self, inputs: Predicate) -> Iterator[Part[None]]:
+        graph, budget, inputs = self.graph, self.budget, inputs.under(self.budget)
+        budget.require(_BYTES_PER_ELEMENT * sum(graph.sizes.values()))
+        count = graph.sizes[graph.last] // 2 if self._is_mirrored else graph.sizes[graph.last]
+        if inputs.corners:
+            bounds = bounds_over(graph, inputs)
+            for node in graph.nodes:
+                bounds.advance(node, budget, self._inner)
+        else:
+            extended, box = _ending_in_mean(graph, count), (inputs.low, inputs.high)
+            bounds = back_substitute(extended, box, inputs.ball, budget, inner=self._inner).continued_on(graph)
+        self._bounds = bounds
+        bounds.tighten(graph.last, np.arange(count), budget)
+        yield Part(inputs, {}, bounds.phases)
 
-    def affine(self, part: Part[None], node: Node, op: Affine) -> Part[None]:
-        self._bounds.advance(node, self.budget)
-        return part
-
-    def activation(self, part: Part[None], node: Node, op: Nonlinear) -> list[Part[None]]:
-        self._bounds.advance(node, self.budget)
-        return [replace(part, phases=self._bounds.phases)]
-
-    maximum = activation
-
-    def coupled(self, part: Part[None], node: Node, op: Coupled) -> list[Part[None]]:
-        self._bounds.advance(node, self.budget)
-        return [part]
+    def least_so_far(self) -> Floats:
+        if self._bounds is None:
+            return super().least_so_far()
+        low, high = self._bounds.of(self.graph.last)
+        if not self._is_mirrored:
+            return low.copy()
+        count = len(low) // 2
+        return np.append(low[:count], -high[:count])
 
     def least(self, part: Part[None]) -> Floats:
-        bounds, last, least = self._bounds, self.graph.last, self._bounds.low[self.graph.last].copy()
+        """An LP raises the bounds if the inputs have constraints, and so do tuned slopes."""
+        assert self._bounds
+        bounds, last, least = self._bounds, self.graph.last, self.least_so_far()
+        has_constraints, elements = len(part.predicate.rows) > 0, np.arange(len(least))
+        if not (has_constraints or self._optimise):
+            return least
         folded = FoldedNetwork.of(bounds, self.budget) if self._optimise else None
-        for rows in bounds.chunks(last, np.arange(self.graph.sizes[last])):
+        for rows in bounds.chunks(last, elements):
             self.budget.check()
-            objective = np.equal.outer(np.arange(self.graph.sizes[last]), rows).astype(float)
-            slopes, constant = bounds.linear_bound(last, objective)
-            linear = Forms(slopes.T, constant, np.zeros(len(rows))).least(part.predicate, by_lp=True)
-            least[rows] = np.maximum(least[rows], linear)
+            if has_constraints:
+                slopes, constant = bounds.linear_bound(last, np.equal.outer(elements, rows).astype(float))
+                by_lp = Forms(slopes.T, constant, np.zeros(len(rows))).least(part.predicate, by_lp=True)
+                least[rows] = np.maximum(least[rows], by_lp)
             if folded:
                 least[rows] = np.maximum(least[rows], optimised_least(folded, rows, np.inf, Device(), self.budget))
         return least

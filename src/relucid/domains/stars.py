@@ -21,7 +21,7 @@ from relucid.core.rounding import Reals
 from relucid.domains.forms import Forms
 from relucid.domains.predicate import Predicate
 from relucid.domains.units import ActivationUnits, MaximumUnits, Units
-from relucid.domains.walk import Domain, Part
+from relucid.domains.walk import ForwardDomain, Part
 from relucid.graph.graph import INPUT, Graph, Node
 from relucid.ops import Activation, Affine, Coupled, Maximum
 from relucid.ops.operator import Interval, open_units
@@ -33,9 +33,10 @@ _MOST_CONJUNCTIONS = 256
 _Relax: TypeAlias = Callable[[Indices, Interval, Mask, Predicate], tuple[Forms, Predicate]]
 
 
-class ZonotopeDomain(Domain[Forms]):
+class ZonotopeDomain(ForwardDomain[Forms]):
     """DeepZ: a unit lies between two parallel lines, and a new generator spans the gap."""
 
+    matrices_held = 8
     slack_is_error = False  # if so, a gap widens the error and gets no generator
 
     def start(self, inputs: Predicate) -> Part[Forms]:

@@ -11,7 +11,7 @@ from relucid.core.arrays import Floats
 from relucid.core.rounding import Reals
 from relucid.domains.forms import Forms
 from relucid.domains.predicate import Predicate
-from relucid.domains.walk import Domain, Part
+from relucid.domains.walk import ForwardDomain, Part
 from relucid.graph.graph import INPUT, Node
 from relucid.ops import Activation, Affine, Coupled, Maximum
 from relucid.ops.affine import Term
@@ -27,8 +27,10 @@ class Pair(NamedTuple):
         return self.lower.least(predicate), -(-self.upper).least(predicate)
 
 
-class SymbolicDomain(Domain[Pair]):
+class SymbolicDomain(ForwardDomain[Pair]):
     """A function that passes through a bend becomes a constant."""
+
+    matrices_held = 11
 
     def slope(self, op: Activation, low: Floats, high: Floats) -> Floats:
         return np.where(op.phases(low, high).sum(axis=1) == 1, op.parallel_slope(low, high), 0)

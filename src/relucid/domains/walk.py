@@ -1,11 +1,11 @@
-"""The interface of a domain, and the one walk over a graph."""
+"""The interface of a domain, and the one walk forwards over a graph."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from relucid.ops.operator import open_units
 from relucid.spec.problem import Gate
 
 Value = TypeVar("Value")
+
+_FLOAT_BYTES = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,10 +39,33 @@ class Part(Generic[Value]):
 
 
 class Domain(ABC, Generic[Value]):
-    """An abstract domain, with a rule for each kind of operator. `Value` is what it knows of one node."""
+    """An abstract domain on one graph. `Value` is what it knows of one node."""
 
     def __init__(self, graph: Graph, budget: Budget) -> None:
         self.graph, self.budget = graph, budget
+
+    @abstractmethod
+    def walk(self, inputs: Predicate) -> Iterator[Part[Value]]:
+        """Parts whose union holds the last node's values on these inputs."""
+
+    @abstractmethod
+    def least(self, part: Part[Value]) -> Floats:
+        """Lower bounds on the last node."""
+
+    def least_so_far(self) -> Floats:
+        """Lower bounds on the last node that hold on all the inputs of a walk, even if it is cut short."""
+        return np.full(self.graph.sizes[self.graph.last], -np.inf)
+
+    def refutes(self, part: Part[Value], goal: Gate) -> bool:
+        """Whether the goal fails all over the part, if the last node gives its margins."""
+        return bool(goal.value(self.least(part)) > 0)
+
+
+class ForwardDomain(Domain[Value]):
+    """A domain that takes the nodes in turn, with a rule for each kind of operator."""
+
+    # At the peak of a step, it holds so many matrices of a node's elements by the predicate's variables.
+    matrices_held: ClassVar[int] = 0
 
     @abstractmethod
     def start(self, inputs: Predicate) -> Part[Value]: ...
@@ -57,16 +82,10 @@ class Domain(ABC, Generic[Value]):
     @abstractmethod
     def coupled(self, part: Part[Value], node: Node, op: Coupled) -> Iterable[Part[Value]]: ...
 
-    @abstractmethod
-    def least(self, part: Part[Value]) -> Floats:
-        """Lower bounds on the last node."""
-
-    def refutes(self, part: Part[Value], goal: Gate) -> bool:
-        """Whether the goal fails all over the part, if the last node gives its margins."""
-        return bool(goal.value(self.least(part)) > 0)
-
     def step(self, part: Part[Value], node: Node) -> Iterable[Part[Value]]:
         self.budget.check()
+        elements = max(self.graph.sizes[each] for each in (node.id, *node.sources))
+        self.budget.require(_FLOAT_BYTES * self.matrices_held * elements * len(part.predicate))
         return node.by_kind(_RulesForPart(self, part))
 
     def walk(self, inputs: Predicate) -> Iterator[Part[Value]]:
@@ -89,7 +108,7 @@ class Domain(ABC, Generic[Value]):
 class _RulesForPart(Generic[Value]):
     """A domain's rules for the next node of one part."""
 
-    domain: Domain[Value]
+    domain: ForwardDomain[Value]
     part: Part[Value]
 
     def affine(self, node: Node, op: Affine) -> Iterable[Part[Value]]:

@@ -65,6 +65,12 @@ RANGE_SAMPLES = 2048  # from which each output's starts are picked
 RANGE_STARTS = 8  # for each output, if the batch has room, since one may end in a poor valley
 RANGE_MOST_LPS = 64  # starts in a batch where each step takes an LP, so that values come in before the time is up
 
+# `bounds`
+OUTPUTS_ALONE_SHARE = (
+    0.1  # of the time limit, for a cheap back-substitution that counts only if the domain is cut short
+)
+OUTPUTS_ALONE_MOST_SECONDS = 1.0  # since it delays every run that does finish
+
 # `bisect`
 SHORTEST_TURN = 0.001  # seconds in the kernel; early turns are short, so that the best box is picked often
 LONGEST_TURN = 0.03  # later ones hide Python's overhead, and still let the search stop soon

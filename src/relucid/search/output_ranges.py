@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -13,17 +15,20 @@ from relucid.core.budget import Budget
 from relucid.core.errors import OutOfTime, Undecided
 from relucid.domains.choice import DomainChoice
 from relucid.domains.inputs import InputSet
+from relucid.domains.predicate import Predicate
 from relucid.domains.walk import merged_phases, unstable_counts
 from relucid.graph.execution import check_ranges, rounds_by_default
 from relucid.graph.graph import Graph
 from relucid.graph.network import Network
+from relucid.search import heuristics
 from relucid.search.attack.outputs import attained_least
-from relucid.search.ranges import Bisector, Cell
+from relucid.search.ranges_so_far import RangesSoFar
 from relucid.search.solve import ONLY_OVER_THE_REALS, semantics
 from relucid.spec.formula import Property
 from relucid.spec.specification import specification_of
 
 _ATTACK_SECONDS = 2.0
+_ATTACK_BYTES_PER_ELEMENT = 256  # of the graph: its least batch of points, with their values and their gradients
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,11 +60,22 @@ class Setting:
     formula: Property | None
     boxes: Sequence[tuple[Floats, Floats]] = ()  # those of the sets that are plain boxes
 
-    def attack(self, most_seconds: float) -> Floats:
-        """The least value of each element of `both_signs` that an attack reaches."""
+    def attack(self, most_seconds: float, budget: Budget) -> Floats:
+        """The least value of each element of `both_signs` that an attack reaches. Without the memory, it is inf."""
         graph, seconds = self.both_signs(), min(_ATTACK_SECONDS, most_seconds) / len(self.sets)
-        with np.errstate(all="ignore"):
-            return np.min([attained_least(each.feeding(graph), each.predicate, seconds) for each in self.sets], axis=0)
+        least = np.full(graph.sizes[graph.last], np.inf)
+        if budget.fits(_ATTACK_BYTES_PER_ELEMENT * sum(graph.sizes.values())):
+            with np.errstate(all="ignore"), suppress(MemoryError):
+                for each in self.sets:
+                    least = np.minimum(least, attained_least(each.feeding(graph), each.predicate, seconds))
+        return least
+
+    def hull(self) -> Predicate | None:
+        """One box around all the sets, if there are several and each lies in a box of inputs."""
+        if len(self.sets) == 1 or len(self.boxes) < len(self.sets):
+            return None
+        lows, highs = zip(*self.boxes, strict=True)
+        return Predicate.box(np.min(lows, axis=0), np.max(highs, axis=0))
 
     def both_signs(self) -> Graph:
         """A graph that ends in the outputs and then their negations, so that lower bounds say everything."""
@@ -71,59 +87,109 @@ class Setting:
 
 @dataclass(eq=False)
 class RangeJob:
-    """Bounds the outputs. `stopped` gives sound ranges at any moment."""
+    """Bounds the outputs. `stopped` gives sound ranges at any moment.
+
+    A finished job reports the chosen domain's own ranges. One that is cut short reports the best that it has, so under
+    a time limit cheap bounds go first.
+    """
 
     setting: Setting
     choice: DomainChoice
     budget: Budget
     attained: Floats | None = None
-    partitions: list[set[Cell]] = field(default_factory=list, init=False)  # for each execution and each set
+    ranges: list[RangesSoFar] = field(default_factory=list, init=False)  # for each execution and each set
+    hulls: list[RangesSoFar] = field(default_factory=list, init=False)  # for each execution, of all the sets at once
     started: float = field(default_factory=time.perf_counter, init=False)
     seconds: float | None = None  # that the domain took, once it is done
 
     def run(self) -> OutputBounds:
-        network = self.setting.network
         try:
             with np.errstate(all="ignore"):
-                if network.uncovered:
-                    raise Undecided(f"{network.uncovered}; for those of the graph alone, use --arithmetic as-written")
-                graphs = [replace(self.setting, network=each).both_signs() for each in network.executions]
-                posed = [each.posed(graph) for graph in graphs for each in self.setting.sets]
-                bisectors = [Bisector(own, self.choice, self.budget) for own, _ in posed]
-                self.partitions = [{own.cell(inputs)} for own, (_, inputs) in zip(bisectors, posed, strict=True)]
-                for bisector, cells in zip(bisectors, self.partitions, strict=True):
-                    bisector.narrow(cells)
+                self._pose()
+                self.seconds = self._bound()
         except (Undecided, MemoryError) as doubt:
-            return self._result("unknown", f"No ranges: {str(doubt) or 'memory ran out'}.")
+            return self._given_up(str(doubt) or "memory ran out")
         except OutOfTime:
             return self.stopped()
-        self.seconds = time.perf_counter() - self.started
         if self.attained is None:
-            self.attained = self.setting.attack(self.budget.remaining / 2)
+            self.attained = self.setting.attack(self.budget.remaining / 2, self.budget)
         return self.stopped()
+
+    def _pose(self) -> None:
+        setting, choice, network = self.setting, self.choice, self.setting.network
+        if network.uncovered:
+            raise Undecided(f"{network.uncovered}; for those of the graph alone, use --arithmetic as-written")
+        graphs = [replace(setting, network=each).both_signs() for each in network.executions]
+        if hull := setting.hull():
+            self.hulls = [RangesSoFar(graph, hull, choice, self.budget) for graph in graphs]
+        for each in self.hulls:  # before all else, since there may be thousands of sets
+            each.by_intervals()
+        posed = [each.posed(graph, choice.keeps_forms) for graph in graphs for each in setting.sets]
+        self.ranges = [RangesSoFar(graph, predicate, choice, self.budget) for graph, predicate in posed]
+
+    def _bound(self) -> float:
+        """Run the chosen domain on every set. The result is the seconds that this took, without the cheap bounds."""
+        is_cheapest = self.choice.name == "interval" and not self.choice.splits
+        cheap_go_first = math.isfinite(self.budget.remaining) and not is_cheapest
+        if cheap_go_first:
+            self._bound_cheaply()
+        started = time.perf_counter()
+        try:
+            for each in self.ranges:
+                each.by_chosen_domain()
+            for each in self.ranges:
+                each.by_splitting()
+        except (Undecided, MemoryError):
+            if not cheap_go_first:
+                self._bound_cheaply()
+            raise
+        return time.perf_counter() - started
+
+    def _bound_cheaply(self) -> None:
+        for each in self.ranges:
+            each.by_intervals()
+        seconds = heuristics.OUTPUTS_ALONE_SHARE * self.budget.remaining
+        budget = self.budget.part(min(seconds, heuristics.OUTPUTS_ALONE_MOST_SECONDS))
+        for each in self.ranges:
+            if budget.remaining > 0:
+                each.by_outputs_alone(budget)
 
     def stopped(self) -> OutputBounds:
         if self.seconds is not None:
             network, reason = self.setting.network, f"Every output stays within its {self.choice.name} range"
-            result = self._result("bounded", f"{reason}, {semantics(network)}.")
+            own = np.min([each.own for each in self.ranges], axis=0)
+            result = self._result("bounded", f"{reason}, {semantics(network)}.", own)
             if rounds_by_default(network) and not np.isfinite([result.lower, result.upper]).all():
                 return replace(result, reason=result.reason + ONLY_OVER_THE_REALS)
             return result
-        reason = "Time ran out; the ranges so far hold." if self.partitions else "Time ran out."
-        return self._result("timed-out", reason)
+        best = self._best()
+        reason = "Time ran out; the ranges so far hold." if np.isfinite(best).any() else "Time ran out."
+        return self._result("timed-out", reason, best)
 
-    def _result(self, verdict: str, reason: str) -> OutputBounds:
+    def _given_up(self, why: str) -> OutputBounds:
+        best = self._best()
+        if not np.isfinite(best).any():
+            return self._result("unknown", f"No ranges: {why}.", best)
+        return self._result("unknown", f"The {self.choice.name} domain gave up: {why}. The ranges so far hold.", best)
+
+    def _best(self) -> Floats:
+        """The best lower bounds that any domain has reached, on the outputs and then their negations."""
+        best = np.full(2 * len(self.setting.network.variables["Y"]), -np.inf)
+        for covering in (self.ranges, self.hulls):
+            if covering:
+                best = np.fmax(best, np.min([each.best for each in covering], axis=0))
+        return best
+
+    def _result(self, verdict: str, reason: str, least: Floats) -> OutputBounds:
         network = self.setting.network
         count = len(network.variables["Y"])
-        partitions = [each.copy() for each in self.partitions]  # another thread may still be refining them
-        cells = [cell for each in partitions for cell in each]
-        least = np.min([cell.least for cell in cells], axis=0) if cells else np.full(2 * count, -np.inf)
         for box in self.setting.boxes:
             check_ranges(network, least[:count], -least[count:], box)
         phases: dict[int, Mask] = {}
-        for partition in partitions[: len(self.setting.sets)]:  # those of the first execution
-            for cell in partition:
-                phases = merged_phases(phases, cell.phases)
+        if all(each.cells for each in self.ranges):
+            for each in self.ranges[: len(self.setting.sets)]:  # those of the first execution
+                for cell in each.cells:
+                    phases = merged_phases(phases, cell.phases)
         attained = np.full(2 * count, np.inf) if self.attained is None else self.attained
         specification = specification_of(network)
         names = tuple(specification.output_names()) if specification else ()

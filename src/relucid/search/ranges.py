@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from relucid.core.budget import Budget
 from relucid.core.errors import Undecided
 from relucid.domains.choice import DomainChoice
 from relucid.domains.predicate import Predicate
-from relucid.domains.walk import merged_phases
+from relucid.domains.walk import Domain, merged_phases
 from relucid.graph.graph import Graph
 from relucid.search import heuristics
 from relucid.search.attack.gradients import FLOOR, input_gradient
@@ -41,15 +42,22 @@ def _least_of(row: int, part: OpenPart[Cell]) -> float:
 class Bisector:
     """Halves the input set, and asks one domain about each half. Sound, and as complete as the splits allow."""
 
-    def __init__(self, graph: Graph, choice: DomainChoice, budget: Budget, goal: Gate | None = None) -> None:
+    def __init__(
+        self, graph: Graph, choice: DomainChoice, budget: Budget, goal: Gate | None = None, is_mirrored: bool = False
+    ) -> None:
+        """`is_mirrored` is as for `DomainChoice.on`."""
         self._graph, self._choice, self._budget, self._goal = graph, choice, budget, goal
+        self._is_mirrored = is_mirrored
 
-    def cell(self, predicate: Predicate, parent: Cell | None = None) -> Cell:
-        """What the domain says of a set.
+    def domain(self) -> Domain[Any]:
+        return self._choice.on(self._graph, self._budget, self._is_mirrored)
+
+    def cell(self, predicate: Predicate, parent: Cell | None = None, domain: Domain[Any] | None = None) -> Cell:
+        """What the chosen domain, or else the one that is given, says of a set.
 
         With a goal, the walk stops at the first part that is not refuted, and `least` then only guides the splitting.
         """
-        domain, least = self._choice.on(self._graph, self._budget), np.full(self._graph.sizes[self._graph.last], np.inf)
+        domain, least = domain or self.domain(), np.full(self._graph.sizes[self._graph.last], np.inf)
         phases, is_refuted = dict[int, Mask](), self._goal is not None
         for part in domain.walk(predicate):
             least, phases = np.minimum(least, domain.least(part)), merged_phases(phases, part.phases)
