@@ -269,7 +269,7 @@ def test_the_checker_calls_none_of_the_operators_own_arithmetic(path, monkeypatc
     kinds = Affine, Maximum, PiecewiseLinear, maps.Dense, maps.Sparse
     for kind in kinds:
         for name in {name for name in dir(kind) if callable(getattr(kind, name)) and name[0] != "_"}:
-            if name not in ("entries", "with_weights"):
+            if name not in ("entries", "entries_of", "with_weights"):
                 monkeypatch.setattr(kind, name, None)
     assert relucid.check(path, network, formula)
 

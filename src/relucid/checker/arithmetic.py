@@ -18,7 +18,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from relucid.checker.claim import Claim, entries, pieces_of
+from relucid.checker.claim import Claim, pieces_of
+from relucid.checker.matrices import entries
 from relucid.checker.pieces import activated, corners, least_of_activation, least_of_pool, onto_source, piece_at
 from relucid.core.arrays import Array, Floats, Indices, Mask
 from relucid.core.rounding import EPSILON, TINY, Rounding, as_fractions, lower_or_unknown
@@ -269,9 +270,8 @@ class Enclosure:
         """Pass the node's `own` coefficients on to its sources' places in `a`, and return the constant."""
         used = np.flatnonzero(own)
         for term, source in zip(op.terms, node.sources, strict=True):
-            rows, columns, weights = entries(term, term.weights.exact)
-            kept = (own != 0)[rows]
-            np.add.at(a[self.claim.spans[source]], columns[kept], own[rows[kept]] * weights[kept])
+            rows, columns, weights = entries(term, term.weights.exact, used)
+            np.add.at(a[self.claim.spans[source]], columns, own[rows] * weights)
         runtime = 0 if op.execution == Rounding() else np.abs(own[used]) @ as_fractions(self.noise[node.id][0, used])
         return own[used] @ op.bias.exact[used] - runtime
 

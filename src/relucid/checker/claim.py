@@ -10,16 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from relucid.checker.matrices import Block
 from relucid.core.arrays import Array, Indices, Mask
 from relucid.core.errors import InputError
 from relucid.core.rounding import Reals, round_up
 from relucid.graph.graph import INPUT, Node
 from relucid.graph.network import Network
 from relucid.ops import Affine, Maximum, Piecewise
-from relucid.ops.affine import Term
 from relucid.spec.formula import Comparison, Junction, Property
-
-_DENSE_CELLS = 2**19
 
 
 class Rejected(Exception):
@@ -45,29 +43,6 @@ class Clause:
     def mentioned(self) -> Indices:
         inner = (option.mentioned for options in self.disjunctions for option in options)
         return np.unique(np.concatenate([self.margins, *inner]))
-
-
-def entries(term: Term, weights: Array) -> tuple[Indices, Indices, Array]:
-    """Rows, columns and values of the term's matrix, with these numbers for its weights."""
-    return term.map.with_weights(weights).entries()
-
-
-def _matrix(shape: tuple[int, int], rows: Indices, columns: Indices, values: Array) -> Any:
-    if shape[0] * shape[1] <= max(_DENSE_CELLS, 16 * len(values)):
-        return np.bincount(rows * shape[1] + columns, values, shape[0] * shape[1]).reshape(shape).astype(float)
-    from scipy.sparse import csr_array
-
-    return csr_array((values, (rows, columns)), shape=shape)
-
-
-class Block:
-    """The weights from one source of an affine node: rounded, their sizes, and how far each may be from the truth."""
-
-    def __init__(self, term: Term) -> None:
-        shape, (rows, columns, values) = term.map.shape, entries(term, term.weights.value)
-        self.weights, self.sizes = (_matrix(shape, rows, columns, each) for each in (values, np.abs(values)))
-        self.errors = None if term.weights.error is None else _matrix(shape, *entries(term, term.weights.error))
-        self.longest_sum = max(np.bincount(each).max(initial=0) for each in (rows, columns))
 
 
 class Claim:

@@ -8,7 +8,8 @@ from fractions import Fraction
 import numpy as np
 
 from relucid.checker.arithmetic import Enclosure, gamma_of
-from relucid.checker.claim import Claim, Rejected, entries, pieces_of
+from relucid.checker.claim import Claim, Rejected, pieces_of
+from relucid.checker.matrices import entries
 from relucid.checker.pieces import activated
 from relucid.checker.rules import whole_query
 from relucid.core.arrays import Array

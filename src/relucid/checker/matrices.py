@@ -1,0 +1,82 @@
+"""The weights of an affine node as matrices. A large convolution or average pool is one with no listed entries."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from relucid.core.arrays import Array, Floats, Indices
+from relucid.ops.affine import Term
+from relucid.ops.maps import LinearMap
+from relucid.ops.stencil import Stencil, stencil_of
+
+_DENSE_CELLS = 2**19
+_FEW_ENTRIES = 2**19  # of a convolution or pool; so few are quicker to multiply by if they are listed
+_FEW_ENTRIES_PER_ELEMENT = 8  # and so few take less room than the intervals and planes around them
+_GATHERED_CELLS = 2**17  # at a time, so that they stay in the cache
+
+
+def entries(term: Term, weights: Array, rows: Indices | None = None) -> tuple[Indices, Indices, Array]:
+    """Rows, columns and values of the term's matrix, or of some of its rows, with these numbers for its weights."""
+    own = term.map.with_weights(weights)
+    return own.entries() if rows is None else own.entries_of(rows)
+
+
+class StencilMatrix:
+    """A stencil as a matrix [target, source], for `array @ matrix`. Each result is a plain sum of its products."""
+
+    __array_ufunc__ = None  # so that NumPy leaves `array @ matrix` to this class
+
+    def __init__(self, stencil: Stencil, transpose: StencilMatrix | None = None) -> None:
+        groups, targets, _, sources = stencil.weights.shape
+        self._feeds, self._target_shape = stencil.feeds, (groups, targets, len(stencil.reads))
+        self._filters = stencil.weights.transpose(0, 3, 1, 2).reshape(groups, sources, -1)  # then by target and tap
+        reverse = Stencil(stencil.weights.transpose(0, 3, 2, 1), reads=stencil.feeds, feeds=stencil.reads)
+        self.T = transpose or StencilMatrix(reverse, self)
+        self.most_in_a_column = targets * int((stencil.feeds >= 0).sum(axis=1).max())
+
+    def __rmatmul__(self, rows: Floats) -> Floats:
+        """From [row, target] to [row, source]."""
+        (groups, sources, depth), (_, targets, positions), count = self._filters.shape, self._target_shape, len(rows)
+        padded = np.zeros((groups, targets, positions + 1, count))  # a tap that feeds nothing names the last, -1
+        padded[:, :, :-1] = rows.T.reshape(groups, targets, positions, count)
+        result = np.empty((groups, sources, len(self._feeds), count))
+        step = max(_GATHERED_CELLS // (groups * depth * max(count, 1)), 1)
+        for start in range(0, len(self._feeds), step):
+            feeds = self._feeds[start : start + step]
+            gathered = padded.take(feeds.T, axis=2).reshape(groups, depth, len(feeds) * count)
+            result[:, :, start : start + step] = (self._filters @ gathered).reshape(groups, sources, len(feeds), count)
+        return result.reshape(groups * sources * len(self._feeds), count).T
+
+    def sum(self, axis: int) -> Floats:
+        if axis == 1:
+            return self.T.sum(axis=0)
+        return (np.ones((1, np.prod(self._target_shape))) @ self)[0]
+
+
+def as_matrix(linear: LinearMap) -> tuple[Any, int]:
+    """The map as a matrix, and the most entries in any of its rows or columns."""
+    height, width = linear.shape
+    is_large = height * linear.fan_in > max(_FEW_ENTRIES, _FEW_ENTRIES_PER_ELEMENT * (height + width))
+    stencil = stencil_of(linear, False, "float64") if is_large else None
+    if stencil and len(stencil.reads) * len(stencil.feeds) > 1:  # with one position, it is a plain matrix
+        matrix = StencilMatrix(stencil)
+        return matrix, max(matrix.most_in_a_column, matrix.T.most_in_a_column)
+    rows, columns, values = linear.entries()
+    longest = max(np.bincount(each).max(initial=0) for each in (rows, columns))
+    if height * width <= max(_DENSE_CELLS, 16 * len(values)):
+        return np.bincount(rows * width + columns, values, height * width).reshape(height, width).astype(float), longest
+    from scipy.sparse import csr_array
+
+    return csr_array((values, (rows, columns)), shape=linear.shape), longest
+
+
+class Block:
+    """The weights from one source of an affine node: rounded, their sizes, and how far each may be from the truth."""
+
+    def __init__(self, term: Term) -> None:
+        value, error = term.weights.value, term.weights.error
+        self.weights, self.longest_sum = as_matrix(term.map.with_weights(value))
+        self.sizes, _ = as_matrix(term.map.with_weights(np.abs(value)))
+        self.errors = None if error is None else as_matrix(term.map.with_weights(error))[0]
