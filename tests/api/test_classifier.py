@@ -65,7 +65,7 @@ def test_ball_bound_is_sound_and_tight(order):
     centre, slopes = random.choice([0, 0.1, 0.5, 1], 6), random.normal(size=(6, 30))
     ball = Ball(centre, Fraction(3, 4), order)
     low, high = np.maximum(centre - 0.75, 0), np.minimum(centre + 0.75, 1)
-    fall, moves = ball.descent(slopes, low, high)
+    fall, moves = ball.descent(slopes, (ball.centre - low)[:, None], (high - ball.centre)[:, None])
     points = ball.pulled_in(np.clip(random.normal(0.5, 2, (6, 5000)), low[:, None], high[:, None]), "float64")
     assert all(ball.contains(list(map(Fraction, point))) for point in points.T[:100])
     assert ((centre @ slopes - fall)[:, None] <= slopes.T @ points).all()

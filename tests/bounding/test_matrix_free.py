@@ -138,7 +138,7 @@ def test_compiled_code_is_loaded_only_once_it_would_have_saved_time(monkeypatch)
     bounds = back_substitute(graph_of(residual("MaxPool")), (np.zeros(16), np.ones(16)), None, Budget())
     searched(bounds, devices.Device(), 5, is_sent=False)
     assert not calls
-    monkeypatch.setattr(blocks, "_LOADING_COST", 10**6)
+    monkeypatch.setattr(devices, "_LOADING_SECONDS", 1e-4)
     searched(bounds, devices.Device(), 5, is_sent=False)
     assert calls
 

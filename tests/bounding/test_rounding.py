@@ -14,6 +14,7 @@ import relucid
 from relucid import Y, box
 from relucid.bounding import blocks, folding
 from relucid.bounding.backsub import back_substitute
+from relucid.bounding.compiled import CompiledStepper
 from relucid.bounding.conflicts import Conflicts
 from relucid.bounding.device import Device
 from relucid.bounding.difference import tighten_in_step
@@ -106,12 +107,14 @@ def has_phases(bounds, phases, values):
 
 
 @np.errstate(all="ignore")
-@pytest.mark.parametrize("is_matrix_free", [False, True])
+@pytest.mark.parametrize("form", ["listed", "matrix-free", "compiled"])
 @pytest.mark.parametrize("bend", BENDS)
-def test_subproblems_and_conflicts_bound_the_exact_values_in_them(bend, is_matrix_free, monkeypatch):
-    if is_matrix_free:
+def test_subproblems_and_conflicts_bound_the_exact_values_in_them(bend, form, monkeypatch):
+    if form == "compiled":
+        monkeypatch.setattr(Dual, "_stepper", lambda *_: CompiledStepper(Device()))
+    if form == "matrix-free":
         monkeypatch.setattr(folding, "_MOST_LISTED", 0)
-    for seed in SEEDS[:12]:
+    for seed in SEEDS[: 6 if form == "compiled" else 12]:
         random = np.random.default_rng(seed)
         network = bent(relucid.load_network(ill_conditioned(random)), BENDS[bend])
         bounds, values = sampled(network, [(-1.0) ** seed], random)
@@ -157,6 +160,8 @@ def ill_conditioned_convolutions(random):
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_bounds_through_convolutions_enclose_exact_values(is_compiled, monkeypatch):
     monkeypatch.setattr(blocks._MappedMatrix, "_is_worth_compiled_code", lambda *_: is_compiled)
+    if is_compiled:
+        monkeypatch.setattr(Dual, "_stepper", lambda *_: CompiledStepper(Device()))
     for seed in SEEDS[:16]:
         random = np.random.default_rng(seed)
         network = relucid.load_network(ill_conditioned_convolutions(random))

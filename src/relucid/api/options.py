@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypedDict, TypeVar
 
-from relucid.bounding.device import Device, TorchDevice
+from relucid.bounding.device import Device, ForgoneSavings, TorchDevice
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError, OutOfTime
 from relucid.core.extras import require
@@ -86,7 +86,7 @@ def limited_threads(count: int) -> AbstractContextManager[object]:
 
 def _prepare_helper() -> None:
     """Load what `branch` needs, so that no search waits for that in a call that it has given out."""
-    from relucid.bounding.blocks import load_kernels
+    from relucid.bounding.dual import load_kernels
 
     importlib.import_module("relucid.search.branch.engine")
     load_kernels()
@@ -146,7 +146,9 @@ class Options:
         return int(self.memory * MEGABYTE) if self.memory else None
 
     def _device(self) -> Device:
-        return Device() if self.device == "cpu" else TorchDevice("cpu" if self.device == "torch" else self.device)
+        if self.device == "cpu":
+            return Device(savings=ForgoneSavings(math.inf if self.is_kernel_ready else 0.0))
+        return TorchDevice("cpu" if self.device == "torch" else self.device)
 
     def shared_by(self, processes: int) -> Options:
         """For each of so many queries that run side by side."""

@@ -27,9 +27,9 @@ def _load_kernels(options: Options) -> None:
     if options.is_kernel_ready:
         warmup(options.on_compile)
     elif options.engine in ("auto", "bisect", "branch"):
-        from relucid.bounding import blocks
+        from relucid.bounding import dual
 
-        Budget().enforce(blocks.load_kernels)
+        Budget().enforce(dual.load_kernels)
 
 
 def _prepare_process(function: SharedArgument[Any], options: Options) -> None:

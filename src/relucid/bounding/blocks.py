@@ -10,18 +10,17 @@ import numpy as np
 
 from relucid.bounding.device import Batch, Device, Matrix
 from relucid.core.arrays import Array, Floats, Indices, Shape
-from relucid.core.tensors import is_tensor
 from relucid.ops.maps import Dense, LinearMap
 
 if TYPE_CHECKING:
     from relucid.ops.stencil import Stencil
 
-# Costs are in the time that the compiled convolution takes for one product in one column, which is about 25 ps.
+# Costs are in the time that the compiled convolution takes for one product in one column.
+_SECONDS_PER_COST = 25e-12
 _LANE_BYTES = 128  # it pads the rows of a batch to a multiple of this
 _COMPILED_ROW_COST = 600  # of finding a live element's site
 _PLAIN_CELL_COST = 30  # in NumPy, of a cell of the map's working memory
 _PLAIN_SETUP_COLUMNS = 3  # NumPy's product begins with as much work as so many columns take
-_LOADING_COST = 2**31  # a part of the time that Numba takes to load
 
 
 class ListedBlock(NamedTuple):
@@ -56,29 +55,16 @@ class ListedBlock(NamedTuple):
         return RowMatrix.of(self.rows, self.columns, self.values.astype(dtype), self.shape[0])
 
 
-@dataclass(eq=False)
-class ForgoneSavings:
-    """The cost that compiled code would have saved a network so far. An easy query ends before it is worth loading."""
-
-    total: float = 0.0
-
-    def justify_loading(self, further: float) -> bool:
-        self.total += further
-        return self.total >= _LOADING_COST
-
-
 @dataclass(frozen=True, eq=False)
 class SharedMap:
     """A linear map, and the forms of it that its blocks have needed so far. Those stay in this process."""
 
     map: LinearMap
-    savings: ForgoneSavings  # of the whole network
     _typed: dict[str, LinearMap] = field(default_factory=dict)
     _stencils: dict[tuple[bool, str], Stencil | None] = field(default_factory=dict)
 
-    def __reduce__(self) -> tuple[type[SharedMap], tuple[LinearMap, ForgoneSavings]]:
-        """A process that is sent work has loaded the compiled code already."""
-        return SharedMap, (self.map, ForgoneSavings(_LOADING_COST))
+    def __reduce__(self) -> tuple[type[SharedMap], tuple[LinearMap]]:
+        return SharedMap, (self.map,)
 
     def typed(self, dtype: str) -> LinearMap:
         if dtype not in self._typed:
@@ -138,7 +124,7 @@ class _MappedMatrix:
 
     def __matmul__(self, batch: Batch) -> Batch:
         stencil = None
-        if not is_tensor(batch) and self._is_worth_compiled_code(batch):
+        if self.device.is_host and self._is_worth_compiled_code(batch):
             stencil = self.block.shared.stencil(self.block.is_transposed, self.dtype)
         return self.by_stencil(stencil, batch) if stencil else self._by_map(batch)
 
@@ -148,7 +134,7 @@ class _MappedMatrix:
         padded = columns + -columns % (_LANE_BYTES // batch.itemsize)
         compiled = live_share * shared.products * padded + _COMPILED_ROW_COST * (len(after.rows) + len(before.rows))
         plain = (shared.products + _PLAIN_CELL_COST * shared.map.column_cost) * (columns + _PLAIN_SETUP_COLUMNS)
-        return compiled < plain and shared.savings.justify_loading(plain - compiled)
+        return compiled < plain and self.device.savings.justify_loading((plain - compiled) * _SECONDS_PER_COST)
 
     @cached_property
     def _ends(self) -> tuple[Matrix, Matrix]:
@@ -198,10 +184,10 @@ def _live_columns(block: ListedBlock, stencil: Stencil | None) -> tuple[Array, L
     return columns.astype(np.int32), ListedBlock(block.rows, places, block.values, (block.shape[0], len(columns)))
 
 
-def load_kernels() -> None:
-    """Compile or load all the code that blocks multiply with."""
+def load_products() -> None:
+    """Compile the code that blocks multiply with, or load it from the cache."""
     one = ListedBlock(np.zeros(1, np.intp), np.zeros(1, np.intp), np.full(1, 2.0), (1, 1))
-    block = MappedBlock(one, SharedMap(Dense(np.ones((1, 1))), ForgoneSavings()), one)
+    block = MappedBlock(one, SharedMap(Dense(np.ones((1, 1)))), one)
     for dtype in ("float32", "float64"):
         stencil = block.shared.stencil(False, dtype)
         assert stencil

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import warnings
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from relucid.core.tensors import is_tensor
 Batch: TypeAlias = Any  # an array on the device, with a column for each subproblem
 Matrix: TypeAlias = Any  # `matrix @ batch` is a batch
 
+_LOADING_SECONDS = 0.1  # a part of what Numba takes to load
 _TINY_CELLS = 2**10  # up to here one call of BLAS is the quickest, whatever the entries are
 _SMALL_CELLS = 2**17  # up to here a plain matrix is as quick, and spares loading Numba
 _DENSE_SHARE = 0.3  # of cells that have an entry, from which a plain matrix is as quick
@@ -36,9 +38,28 @@ class _Picking:
         return product
 
 
+@dataclass(eq=False)
+class ForgoneSavings:
+    """The seconds that compiled code would have saved so far, by estimate. An easy query ends before they add up."""
+
+    seconds: float = 0.0
+
+    def __reduce__(self) -> tuple[type[ForgoneSavings], tuple[float]]:
+        """A process that is sent work has loaded that code already."""
+        return ForgoneSavings, (math.inf,)
+
+    def justify_loading(self, further_seconds: float) -> bool:
+        self.seconds += further_seconds
+        return self.seconds >= _LOADING_SECONDS
+
+
 @dataclass(frozen=True)
 class Device:
     """NumPy on the CPU."""
+
+    savings: ForgoneSavings = field(default_factory=ForgoneSavings, compare=False, kw_only=True)
+
+    is_host: ClassVar[bool] = True  # so compiled loops can work on a batch, and looking at one stalls nothing
 
     def batch_size(self, column_bytes: int) -> int:
         """Enough subproblems to fill the vector registers, and more while the batch stays in the cache."""
@@ -82,6 +103,8 @@ class TorchDevice(Device):
     """PyTorch. Every bound that closes a subproblem is computed in float64, which TF32 does not touch."""
 
     name: str
+
+    is_host = False
 
     def batch_size(self, column_bytes: int) -> int:
         if self.name.startswith("cuda"):

@@ -13,9 +13,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from relucid.bounding.blocks import load_products
 from relucid.bounding.device import Batch, Device
 from relucid.bounding.folding import FoldedNetwork, Layer
 from relucid.bounding.open_units import OpenUnits, Relaxed
+from relucid.bounding.stepper import Stepper
 from relucid.core.arrays import Array, Floats, Indices, Mask
 from relucid.core.budget import Budget
 from relucid.core.rounding import gamma, lower_or_unknown
@@ -24,6 +26,8 @@ _QUICK, _PRECISE = "float32", "float64"
 _CHOICES = 4
 _BYTES_PER_VARIABLE, _BYTES_PER_PARAMETER = 32, 160  # of working memory, in each column
 _QUICK_ERROR = 1e-5  # about how far a float32 bound is off
+_LEAST_COMPILED_COLUMNS = 4  # compiled loops work on 32 columns at least, so NumPy is as quick on fewer than these
+_SAVED_PER_LAYER, _SAVED_PER_PARAMETER = 1e-4, 4e-9  # about the seconds that they save in a step; the latter per column
 
 
 class Effort(NamedTuple):
@@ -70,6 +74,14 @@ class Improved(NamedTuple):
     proved: Floats  # by these very parameters, without what each had from its parent
     # For each layer in that proof: the coefficients on its units' outputs and on their arguments, and their constants.
     pulls: dict[int, tuple[Batch, Batch, Batch]]
+
+
+class _Best(NamedTuple):
+    """What an ascent has found, on the device."""
+
+    parameters: Batch
+    weights: Batch
+    inputs: Batch  # the variables at which each column's last relaxation was least
 
 
 class _LayerUnits(NamedTuple):
@@ -156,27 +168,61 @@ class Dual:
 
     def improve(self, batch: Subproblems, effort: Effort, level: float, budget: Budget) -> Improved:
         """Raise the bounds until all are above `level`, or the effort is spent."""
-        device, xp = self._device, self._device.xp
+        device, xp, count = self._device, self._device.xp, len(batch)
+        stepper = self._stepper(count, effort)
+        width = stepper.width_for(count)
+        padded = batch if width == count else batch.take(np.arange(width) % count)
         quick, precise = dict[int, Relaxed](), dict[int, Relaxed]()
-        for number, part in self._parts.items():
-            quick[number], precise[number] = part.units.relaxed(batch.states[:, part.state], device, (_QUICK, _PRECISE))
+        for number, (units, _, state, _) in self._parts.items():
+            quick[number], precise[number] = stepper.relaxed(units, padded.states[:, state], (_QUICK, _PRECISE))
+        best = self._ascend(padded, quick, stepper, effort, level, budget)
+        pulls: dict[int, tuple[Batch, Batch, Batch]] = {}
+        weights, parameters = (xp.astype(each, xp.float64) for each in (best.weights, best.parameters))
+        total, slopes = self._pull(weights, parameters, precise, stepper, _PRECISE, pulls)
+        proved = device.get(total - self._inputs.descent(slopes, stepper)[0])[:count] - self._underflow
+        weights, parameters = (device.get(each).T[:count] for each in (best.weights, best.parameters))
+        if self._optimises_weights:  # rounding keeps the total weight from being 1
+            proved = (proved - gamma(weights.shape[1]) * np.abs(proved)) / weights.sum(axis=1, dtype=float)
+        proved = lower_or_unknown(proved)
+        bound = np.maximum(proved, batch.bound)
+        subproblems = Subproblems(batch.states, parameters, weights, batch.share, bound, *self._advice(quick, count))
+        return Improved(subproblems, self._inputs.point(device.get(best.inputs[:, int(bound.argmin())])), proved, pulls)
+
+    def _stepper(self, count: int, effort: Effort) -> Stepper:
+        device = self._device
+        saved = _SAVED_PER_LAYER * len(self._parts) + _SAVED_PER_PARAMETER * len(self._root_parameters) * count
+        if device.is_host and count >= _LEAST_COMPILED_COLUMNS and device.savings.justify_loading(saved * effort.steps):
+            from relucid.bounding.compiled import CompiledStepper
+
+            return CompiledStepper(device)
+        return Stepper(device)
+
+    def _ascend(
+        self,
+        batch: Subproblems,
+        relaxed: dict[int, Relaxed],
+        stepper: Stepper,
+        effort: Effort,
+        level: float,
+        budget: Budget,
+    ) -> _Best:
+        """The steps in float32. A GPU takes them all, since asking whether it may stop would make it stand still."""
+        device, xp = self._device, self._device.xp
         parameters, weights = device.put(batch.parameters.T, _QUICK), device.put(batch.weights.T, _QUICK)
         best, best_weights = 0 * parameters, weights
         highest = device.put(np.full(len(batch), -np.inf), _QUICK)
         for step in range(effort.steps):
             budget.check()
-            total, slopes = self._pull(weights, parameters, quick, _QUICK)
-            fall, inputs = self._inputs.descent(slopes, device, _QUICK)
+            total, slopes = self._pull(weights, parameters, relaxed, stepper, _QUICK)
+            fall, inputs = self._inputs.descent(slopes, stepper)
             is_better = (total - fall > highest) | (step == 0)
             highest = xp.where(is_better, total - fall, highest)
             best_weights = xp.where(is_better, weights, best_weights)
-            # On an array this large, two products are several times as fast as `where`.
-            best *= xp.astype(~is_better, best.dtype)
-            best += parameters * xp.astype(is_better, best.dtype)
-            if step and (step == effort.steps - 1 or bool(xp.all(highest > level + _QUICK_ERROR))):
+            stepper.copy_columns(is_better, parameters, best)
+            if step and (step == effort.steps - 1 or (device.is_host and (highest > level + _QUICK_ERROR).all())):
                 break
-            last, rate = self._push(inputs, quick), effort.rate * effort.decay**step
-            for number, own in quick.items():
+            last, rate = self._push(inputs, relaxed, stepper), effort.rate * effort.decay**step
+            for number, own in relaxed.items():
                 own.climb(parameters[self._parts[number].parameters], rate)
             if self._optimises_weights:
                 last = last - xp.sum(last * weights, axis=0)
@@ -185,20 +231,7 @@ class Dual:
         is_finite = xp.isfinite(highest) & xp.isfinite(xp.ones_like(best[:, :1]).T @ best)[0]
         if not bool(xp.all(is_finite)):  # float32 overflowed
             best, best_weights = device.put(batch.parameters.T, _QUICK), device.put(batch.weights.T, _QUICK)
-        pulls: dict[int, tuple[Batch, Batch, Batch]] = {}
-        total, slopes = self._pull(
-            xp.astype(best_weights, xp.float64), xp.astype(best, xp.float64), precise, _PRECISE, pulls
-        )
-        proved = device.get(total - self._inputs.descent(slopes, device, _PRECISE)[0]) - self._underflow
-        weights = device.get(best_weights).T
-        if self._optimises_weights:  # rounding keeps the total weight from being 1
-            proved = (proved - gamma(weights.shape[1]) * np.abs(proved)) / weights.sum(axis=1, dtype=float)
-        proved = lower_or_unknown(proved)
-        bound = np.maximum(proved, batch.bound)
-        subproblems = Subproblems(
-            batch.states, device.get(best).T, weights, batch.share, bound, *self._advice(quick, len(batch))
-        )
-        return Improved(subproblems, self._inputs.point(device.get(inputs[:, int(bound.argmin())])), proved, pulls)
+        return _Best(best, best_weights, inputs)
 
     def _advice(self, relaxed: dict[int, Relaxed], count: int) -> tuple[Indices, Array]:
         """Each subproblem's `choices` and `hints`: its units, ranked by what their relaxations cost.
@@ -210,7 +243,9 @@ class Dual:
         costs, hints = np.full((2, count, 1 + self.unit_count), -0.5, np.float32)
         for number, own in relaxed.items():
             numbers = self._parts[number].numbers
-            costs[:, 1:][:, numbers], hints[:, 1:][:, numbers] = (self._device.get(each).T for each in own.advice())
+            costs[:, 1:][:, numbers], hints[:, 1:][:, numbers] = (
+                self._device.get(each).T[:count] for each in own.advice()
+            )
         for rank in range(_CHOICES):
             choices[:, rank] = costs.argmax(axis=1)
             costs[rows, choices[:, rank]], costs[:, 0] = -1, -0.5
@@ -222,31 +257,31 @@ class Dual:
         weights: Batch,
         parameters: Batch,
         relaxed: dict[int, Relaxed],
+        stepper: Stepper,
         dtype: str,
         record: dict[int, tuple[Batch, Batch, Batch]] | None = None,
     ) -> tuple[Batch, Batch]:
         """The backward pass: the constant of a lower bound, and its slopes on the inputs."""
-        device, xp, pending, total = self._device, self._device.xp, {len(self._layers): weights}, 0.0
+        device, xp, pending, total = self._device, self._device.xp, {len(self._layers): weights}, 0 * weights[0]
 
         def arrived(number: int) -> Batch:
-            if number in pending:
-                return pending.pop(number)
-            return device.put(np.zeros((self._widths[number], weights.shape[1])), dtype)
+            return pending.pop(number) if number in pending else self._zeros(self._widths[number], weights)
 
         for number in range(len(self._layers), 0, -1):
             coefficients = arrived(number)
             if part := self._parts.get(number):
                 own = coefficients[: len(part.units.positions)]
+                given = None if record is None else own + 0.0
                 pulled, terms = relaxed[number].pull(own, parameters[part.parameters])
-                total += xp.ones_like(terms[:, 0]) @ terms
+                total += terms[0] if len(terms) == 1 else xp.ones_like(terms[:, 0]) @ terms
                 if record is not None:
-                    record[number] = own + 0.0, pulled, terms
+                    record[number] = given, pulled, terms
                 if len(pulled) == len(own):
                     own[:] = pulled
                 else:
                     coefficients = pulled
             blocks, bias, error = self._layers[number - 1].on(device, dtype)
-            total += bias @ coefficients - error @ xp.abs(coefficients)
+            stepper.add_constants(bias, error, coefficients, total)
             for source, _, transpose in blocks:
                 if source in pending:
                     pending[source] += transpose @ coefficients
@@ -254,15 +289,16 @@ class Dual:
                     pending[source] = transpose @ coefficients
         return total, arrived(0)
 
-    def _push(self, inputs: Batch, relaxed: dict[int, Relaxed]) -> Batch:
+    def _push(self, inputs: Batch, relaxed: dict[int, Relaxed], stepper: Stepper) -> Batch:
         """The forward pass, on the planes that `_pull` chose. The last layer needs `optimises_weights`."""
         values = [inputs]
         for number, layer in enumerate(self._layers if self._optimises_weights else self._layers[:-1], 1):
             blocks, bias, _ = layer.on(self._device, _QUICK)
             products = [matrix @ values[source] for source, matrix, _ in blocks]
-            sums = products.pop() if products else self._device.put(np.zeros((len(bias), inputs.shape[1])), _QUICK)
-            for other in (*products, bias[:, None]):
+            sums = products.pop() if products else self._zeros(len(bias), inputs)
+            for other in products:
                 sums += other
+            stepper.add_bias(bias, sums)
             if part := self._parts.get(number):
                 if len(sums) == self._widths[number]:
                     sums[: len(part.units.positions)] = relaxed[number].push(sums[: len(part.units.positions)])
@@ -270,3 +306,14 @@ class Dual:
                     sums = relaxed[number].push(sums)
             values.append(sums)
         return values[-1]
+
+    def _zeros(self, rows: int, like: Batch) -> Batch:
+        return self._device.xp.zeros((rows, like.shape[1]), dtype=like.dtype, device=like.device)
+
+
+def load_kernels() -> None:
+    """Compile all the loops that an ascent may use, or load them from the cache."""
+    from relucid.bounding.compiled import load_loops
+
+    load_products()
+    load_loops()

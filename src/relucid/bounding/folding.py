@@ -19,9 +19,10 @@ from typing import NamedTuple
 import numpy as np
 
 from relucid.bounding.backsub import Bounds
-from relucid.bounding.blocks import ForgoneSavings, LayerBlock, ListedBlock, MappedBlock, SharedMap, numbered
+from relucid.bounding.blocks import LayerBlock, ListedBlock, MappedBlock, SharedMap, numbered
 from relucid.bounding.device import Batch, Device, Matrix
 from relucid.bounding.open_units import OpenActivations, OpenMaxima, OpenUnits
+from relucid.bounding.stepper import Stepper
 from relucid.core.arrays import Array, Floats, Indices
 from relucid.core.budget import Budget
 from relucid.core.rounding import TINY, gamma
@@ -136,13 +137,13 @@ class Layer:
     _loaded: dict[tuple[Device, str], LoadedLayer] = field(default_factory=dict, init=False)
 
     def on(self, device: Device, dtype: str) -> LoadedLayer:
-        if (device, dtype) not in self._loaded:
-            self._loaded[device, dtype] = LoadedLayer(
+        if (loaded := self._loaded.get((device, dtype))) is None:
+            self._loaded[device, dtype] = loaded = LoadedLayer(
                 [(source, each.on(device, dtype), each.transposed.on(device, dtype)) for source, each in self.blocks],
                 device.put(self.bias, dtype),
                 device.put(self.error, dtype),
             )
-        return self._loaded[device, dtype]
+        return loaded
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_loaded": {}}
@@ -171,18 +172,17 @@ class InputLayer:
         free = np.flatnonzero(radius)
         return InputLayer(ConvexSet(low, high), centre, radius, free, radius[free])
 
-    def descent(self, slopes: Batch, device: Device, dtype: str) -> tuple[Batch, Batch]:
+    def descent(self, slopes: Batch, stepper: Stepper) -> tuple[Batch, Batch]:
         """A bound on how far each column of `slopes` times the variables can fall below 0, and where it about does.
 
-        `slopes` is [variable, subproblem], and is overwritten. The second result is of use only in float32.
+        `slopes` is [variable, subproblem], and is overwritten.
         """
-        xp = device.xp
+        xp = stepper.device.xp
         if self.inputs.ball:
-            fall, moves = self.inputs.fall_in_ball(device.get(slopes).astype(float).T)
-            return device.put(fall * (1 + gamma(0)), dtype), device.put(moves, dtype)
-        fall = xp.ones_like(slopes[:, :1]).T @ xp.abs(slopes) * (1 + gamma(len(slopes)))
-        slopes *= -1e30  # clipping then gives the opposite sign, faster than `sign` does
-        return fall[0], xp.clip(slopes, -1.0, 1.0) if dtype == "float32" else slopes
+            fall, moves = self.inputs.fall_in_ball(xp.astype(slopes, xp.float64).T)
+            return xp.astype(fall * (1 + gamma(0)), slopes.dtype), xp.astype(moves, slopes.dtype)
+        fall, corner = stepper.lowest_corner(slopes)
+        return fall * (1 + gamma(len(slopes))), corner
 
     def point(self, values: Array) -> Floats:
         """The inputs for these values of the variables."""
@@ -205,7 +205,6 @@ class FoldedNetwork:
         self.underflow = TINY * (1 + len(centre) + radius.sum())
         self._listed = 0  # entries so far
         self._products: list[_Product] = []
-        self._savings = ForgoneSavings()
         self._pending = 0  # variables so far
         entries = free, np.arange(len(free)), self.inputs.scale
         self._sums = {INPUT: Sums(*entries, centre, np.zeros(len(centre)), np.abs(centre) + radius)}
@@ -314,8 +313,7 @@ class FoldedNetwork:
         """Each element that depends on a variable becomes a pending variable, and the constants go to its bias."""
         self._require(variables=sum(term.map.shape))
         self._pending += term.map.shape[0]
-        shared = SharedMap(term.map, self._savings)
-        self._products.append(_Product(-self._pending, shared, list(self._by_layer(view))))
+        self._products.append(_Product(-self._pending, SharedMap(term.map), list(self._by_layer(view))))
         is_live = np.bincount(view.rows, minlength=len(view.bias)).astype(float)
         rows = np.flatnonzero(term.absolute.apply(is_live[:, None]))
         sums = _image(term, view, rows, rows - self._pending, np.ones(len(rows)))

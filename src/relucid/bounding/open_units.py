@@ -20,9 +20,10 @@ from relucid.ops import Activation, Maximum
 
 MaybeZero: TypeAlias = Batch | None  # None stands for zeros, which a ReLU's tables are full of
 
-_BLEND = 0.4  # the newest point's share in a running mean
-_FIRST_SPREAD, _LEAST_SPREAD = 0.05, 0.01  # of an argument over the steps, relative to its interval
-_FLOOR = 1e-30
+BLEND = 0.4  # the newest point's share in a running mean
+FIRST_SPREAD, LEAST_SPREAD = 0.05, 0.01  # of an argument over the steps, relative to its interval
+FLOOR = 1e-30
+TIE_BREAK = 1e-9  # the weight of a unit's gaps alone, which rank those whose coefficient is 0
 
 # Rows of an activation's table. Its lines' slopes and offsets follow.
 _INTERVAL, _GAPS = slice(0, 2), slice(2, 4)
@@ -33,7 +34,10 @@ class Relaxed(ABC):
 
     @abstractmethod
     def pull(self, coefficients: Batch, parameters: Batch) -> tuple[Batch, Batch]:
-        """Coefficients on the arguments, and terms whose sum with those is below `coefficients` times the outputs."""
+        """Coefficients on the arguments, and terms whose sum with those is below `coefficients` times the outputs.
+
+        This and `push` may overwrite the batch that they are given.
+        """
 
     @abstractmethod
     def push(self, arguments: Batch) -> Batch:
@@ -76,6 +80,11 @@ class OpenUnits(ABC):
     def opposites(self) -> Indices:
         """For each entry of the state, the entry that changes in the other half of a two-way split, or else -1."""
 
+    @property
+    def hinge_table(self) -> Floats | None:
+        """[unit, 3, row]: for units like ReLU, the table on the whole interval and on each of its two phases."""
+        return None
+
     def release_costs(self, entries: Indices, own: Floats, pulled: Floats, terms: Floats) -> Floats:
         """At most how much a bound falls if these changes of state are undone, given what `pull` took and gave."""
         return np.full(len(entries), np.inf)
@@ -115,6 +124,15 @@ class OpenActivations(OpenUnits):
         places = [self.op.fan(side, self.low, self.high).best for side in (0, 1) if self._root_table[1][side]]
         state = np.concatenate(self.op.phase_range(self.low, self.high)).astype(np.uint8)
         return state, np.concatenate([np.zeros(len(self.low)), *places])
+
+    @cached_property
+    def hinge_table(self) -> Floats | None:
+        table, steps = self._root_table
+        first, last = self.root[0].reshape(2, -1).astype(np.intp)
+        if steps != [1, 0] or (last - first != 1).any():
+            return None
+        halves = [self._table(*self.op.between(self.low, self.high, phase, phase))[0] for phase in (first, last)]
+        return np.ascontiguousarray(np.transpose([table, *halves], (2, 0, 1)))
 
     def relaxed(self, states: Array, device: Device, dtypes: tuple[str, ...]) -> list[Relaxed]:
         table, steps = self._root_table
@@ -208,12 +226,12 @@ class _RelaxedActivations(Relaxed):
 
     def push(self, arguments: Batch) -> Batch:
         if self._mean is None:
-            self._mean, self._spread = arguments + 0.0, _FIRST_SPREAD * self._radius
-            self._least_spread = _LEAST_SPREAD * self._radius + _FLOOR
+            self._mean, self._spread = arguments + 0.0, FIRST_SPREAD * self._radius
+            self._least_spread = LEAST_SPREAD * self._radius + FLOOR
         else:
-            change = _BLEND * (arguments - self._mean)
+            change = BLEND * (arguments - self._mean)
             self._mean += change
-            self._spread = (1 - _BLEND) * self._spread + self._xp.abs(change)
+            self._spread = (1 - BLEND) * self._spread + self._xp.abs(change)
         outputs = _plus(_times(self._slope, arguments), self._offset)
         return 0 * arguments if outputs is None else outputs
 
@@ -245,7 +263,7 @@ class _RelaxedActivations(Relaxed):
 
     def advice(self) -> tuple[Batch, Batch]:
         xp, (below, above) = self._xp, (0 * self._radius if gap is None else gap for gap in self._gaps)
-        costs = self._sizes * (below * self._is_lower + above * self._is_upper) + 1e-9 * (below + above)
+        costs = self._sizes * (below * self._is_lower + above * self._is_upper) + TIE_BREAK * (below + above)
         is_settled = xp.astype(below < 0, costs.dtype)
         return xp.abs(costs) * (1 - is_settled) - is_settled, self._mean
 
@@ -321,14 +339,14 @@ class _RelaxedMaxima(Relaxed):
         excess = candidates - outputs[:, None]
         if self._excess is None:
             self._excess, self._spread = excess, xp.abs(excess)
-        self._excess = self._excess + _BLEND * (excess - self._excess)
-        self._spread = self._spread + _BLEND / 4 * (xp.abs(excess) - self._spread)
+        self._excess = self._excess + BLEND * (excess - self._excess)
+        self._spread = self._spread + BLEND / 4 * (xp.abs(excess) - self._spread)
         return outputs
 
     def climb(self, parameters: Batch, rate: float) -> None:
         xp, sizes = self._xp, self._xp.abs(self._coefficients)
         scale = (sizes + xp.mean(sizes, axis=0))[:, None] * (rate / self._above.shape[1])
-        moved = parameters + xp.reshape(scale * self._excess / (self._spread + _FLOOR), parameters.shape)
+        moved = parameters + xp.reshape(scale * self._excess / (self._spread + FLOOR), parameters.shape)
         parameters[:] = (moved + xp.abs(moved)) * 0.5  # max(moved, 0)
 
     def advice(self) -> tuple[Batch, Batch]:

@@ -12,17 +12,18 @@ import numpy as np
 
 from relucid.core.arrays import Array, Floats
 from relucid.core.rounding import TINY, as_fractions, gamma, round_up
+from relucid.core.tensors import namespace
 
 CLOSE_ENOUGH = 1e-7  # a point whose squared distance is too large by less than this share is not worth a cut
 _THRESHOLD_ROUNDS = 4
 
 
-def _soft_threshold(sizes: Array, room: Array | float, total: float) -> Array:
+def _soft_threshold(sizes: Array, room: Array, total: float) -> Array:
     """For each column, the size at which the entries that are larger have used up `total` of their room, or 0."""
-    order = np.argsort(-sizes, axis=0)
-    filled = np.cumsum(np.take_along_axis(np.broadcast_to(room, sizes.shape), order, axis=0), axis=0) >= total
-    threshold = np.take_along_axis(sizes, order, axis=0)[filled.argmax(axis=0), np.arange(sizes.shape[1])]
-    return np.where(filled[-1], threshold, 0)
+    xp = namespace(sizes)
+    order = xp.argsort(-sizes, axis=0, stable=False)
+    is_filled = xp.cumsum(xp.take_along_axis(room, order, axis=0), axis=0) >= total
+    return xp.max(xp.where(is_filled, xp.take_along_axis(sizes, order, axis=0), 0.0), axis=0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,9 +44,10 @@ class Ball:
 
     def dual_norm(self, slopes: Floats) -> Floats:
         """For each column, the most that it can gain over a unit ball, rounded up."""
+        xp = namespace(slopes)
         if self.order == 1:
-            return np.abs(slopes).max(axis=0)
-        return np.sqrt((slopes * slopes).sum(axis=0) + TINY) * (1 + gamma(len(slopes)))
+            return xp.max(xp.abs(slopes), axis=0)
+        return xp.sqrt(xp.sum(slopes * slopes, axis=0) + TINY) * (1 + gamma(len(slopes)))
 
     def tangent(self, offsets: Array) -> tuple[Floats, Fraction]:
         """A plane that faces the point `centre + offsets`: all over the ball, `normal @ (x - centre) <= reach`."""
@@ -69,29 +71,31 @@ class Ball:
         limit = round_up(reach) + normal @ self.centre
         return normal, float(limit + gamma(len(normal)) * (abs(limit) + 2 * np.abs(normal) @ np.abs(self.centre)))
 
-    def descent(self, slopes: Floats, low: Floats, high: Floats) -> tuple[Floats, Floats]:
+    def descent(self, slopes: Floats, below: Floats, above: Floats) -> tuple[Floats, Floats]:
         """A bound on how far linear functions can fall below their values at the centre, and moves that come close.
 
-        `slopes` and the moves are [input, function]. The moves stay in the box, which must hold the centre. However a
-        slope is split into a part for the box and a part for the ball, the two falls add up to a sound bound. The
-        best split is at a threshold on the slopes' sizes, which is exact for L1 and found by iteration for L2.
+        `slopes` and the moves are [input, function], as NumPy arrays or as tensors. The moves stay in a box that
+        reaches `below` and `above` the centre, which are [input, 1]. However a slope is split into a part for the box
+        and a part for the ball, the two falls add up to a sound bound. The best split is at a threshold on the slopes'
+        sizes, which is exact for L1 and found by iteration for L2.
         """
-        radius, sizes = round_up(self.radius), np.abs(slopes)
-        room = np.where(slopes > 0, (self.centre - low)[:, None], (high - self.centre)[:, None])
+        xp = namespace(slopes)
+        radius, sizes, room = round_up(self.radius), xp.abs(slopes), xp.where(slopes > 0, below, above)
         if self.order == 1:
             threshold = _soft_threshold(sizes, room, radius)
-            for_ball, moves = np.minimum(sizes, threshold), np.where(sizes > threshold, room, 0)
-            moves += np.where(sizes == threshold, np.minimum(room, np.maximum(radius - moves.sum(axis=0), 0)), 0)
+            for_ball, moves = xp.minimum(sizes, threshold), xp.where(sizes > threshold, room, 0.0)
+            left = xp.clip(radius - xp.sum(moves, axis=0), 0.0, None)
+            moves += xp.where(sizes == threshold, xp.minimum(room, left), 0.0)
         else:
             is_full = room == 0
             for _ in range(_THRESHOLD_ROUNDS):
-                left = np.maximum(radius**2 - (room * room * is_full).sum(axis=0), TINY)
-                threshold = np.sqrt((sizes * sizes * ~is_full).sum(axis=0) / left)
+                left = xp.clip(radius**2 - xp.sum(room * room * is_full, axis=0), TINY, None)
+                threshold = xp.sqrt(xp.sum(sizes * sizes * ~is_full, axis=0) / left)
                 is_full = sizes >= threshold * room
-            for_ball = np.minimum(sizes, threshold * room)
-            moves = np.where(is_full, room, sizes / np.maximum(threshold, TINY))
-        fall = ((sizes - for_ball) * room).sum(axis=0) + radius * self.dual_norm(for_ball)
-        return fall * (1 + gamma(len(slopes))), -np.sign(slopes) * moves
+            for_ball = xp.minimum(sizes, threshold * room)
+            moves = xp.where(is_full, room, sizes / xp.clip(threshold, TINY, None))
+        fall = xp.sum((sizes - for_ball) * room, axis=0) + radius * self.dual_norm(for_ball)
+        return fall * (1 + gamma(len(slopes))), -xp.sign(slopes) * moves
 
     def pulled_in(self, points: Array, dtype: str) -> Array:
         """The nearest points of a ball that is smaller by what rounding to `dtype` can add. They stay in the box."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from relucid.core.arrays import Floats
 from relucid.core.rounding import TINY, gamma, lower_or_unknown
+from relucid.core.tensors import Constant
 from relucid.spec.ball import Ball
 
 
@@ -40,7 +41,7 @@ class ConvexSet:
         if self.ball:
             count, (low, high) = len(self.ball.centre), self._box_around(self.ball)
             own = slopes[:, :count]
-            on_ball = own @ self.ball.centre - self.ball.descent(own.T, low, high)[0]
+            on_ball = own @ self.ball.centre - self.fall_in_ball(own)[0]
             on_ball -= np.abs(own) @ (rounding * np.maximum(-low, high) + TINY)
             least = np.fmax(least, on_ball + self._least_on_box(slopes[:, count:], slice(count, None), rounding))
         return lower_or_unknown(least - TINY * len(self))
@@ -57,9 +58,16 @@ class ConvexSet:
         return np.where(slopes.T > 0, self.low[:, None], self.high[:, None])
 
     def fall_in_ball(self, slopes: Floats) -> tuple[Floats, Floats]:
-        """`Ball.descent`, for a set whose ball holds all its variables."""
+        """`Ball.descent`, for slopes on the ball's variables. They may be a tensor."""
         assert self.ball
-        return self.ball.descent(slopes.T, *self._box_around(self.ball))
+        return self.ball.descent(slopes.T, *(side.like(slopes) for side in self._room))
+
+    @cached_property
+    def _room(self) -> tuple[Constant, Constant]:
+        """How far the box reaches below and above the ball's centre, as columns."""
+        assert self.ball
+        centre, (low, high) = self.ball.centre, self._box_around(self.ball)
+        return Constant((centre - low)[:, None]), Constant((high - centre)[:, None])
 
     def _box_around(self, ball: Ball) -> tuple[Floats, Floats]:
         """The box of the ball's variables, widened to take in the centre, which a split may have cut off."""
