@@ -1,6 +1,7 @@
 """One random problem, put to every engine and every domain and compared with brute force."""
 
 from fractions import Fraction
+from functools import cache
 from unittest.mock import patch
 
 from models import run
@@ -16,44 +17,46 @@ _SECONDS = 60
 def _answers(network, formula, seed):
     """Each method's name, whether it must decide, and its result. A good attack would hide an unsound proof."""
 
-    def verify(**options):
-        return relucid.verify(
-            network, formula, **{"attack": False, "arithmetic": "real", "timeout": _SECONDS, **options}
-        )
+    def verify(attack=False, **options):
+        return relucid.verify(network, formula, attack=attack, arithmetic="real", timeout=_SECONDS, **options)
 
     for engine in ENGINES:
         yield engine, True, verify(engine=engine)
     if seed % 3 == 0:
         yield "auto with the attack", True, verify(attack=True)
-    else:  # problems this small would otherwise go straight to the LP
-        with patch.multiple(heuristics, SMALL_LP_ENTRIES=0, MOST_PATIENCE=1e9 * (seed % 3 - 1)):
+    else:
+        # Problems this small would otherwise go straight to the LP. With no patience, the units are tightened at once.
+        patience = 0.0 if seed % 3 == 1 else 1e9
+        with patch.multiple(heuristics, SMALL_LP_ENTRIES=0, MOST_PATIENCE=patience):
             yield "branch in batches", True, verify(engine="branch")
+    options = {"splits": 3 if seed % 4 == 0 else 0, "keep": 1 + seed % 5, "optimise": seed % 2 == 1}
     for domain in DOMAINS:
-        options = {"splits": 3 * (seed % 4 == 0), "keep": 1 + seed % 5, "optimise": seed % 2 == 1}
         yield f"the {domain} domain", False, verify(domain=domain, **options)
 
 
 def compare(seed):
     """The true verdict, and a line for each method that is at odds with it."""
     tiny, build = random_query(seed)
-    truth, model, faults, is_witness = tiny.verdict(build), tiny.onnx(), [], {}
+    truth, model = tiny.verdict(build), tiny.onnx()
     formula = build(relucid.X, relucid.Y, relucid.all_of, relucid.any_of, Fraction)
 
-    def holds(point, element_type):
+    @cache  # several methods often give the same point
+    def is_witness(point, element_type):
+        """Whether the property holds at the point over the reals, and for a float32 point in onnxruntime too."""
         if tiny.verdict(build, at=point) != "sat":
             return False
         if element_type != "float32":
             return True
-        y = run(model, [point])[0].tolist()
-        return build(list(map(Fraction, point)), list(map(Fraction, y)), all, any, Fraction)
+        outputs = run(model, [point])[0].tolist()
+        return build(list(map(Fraction, point)), list(map(Fraction, outputs)), all, any, Fraction)
 
+    faults = []
     for name, must_decide, result in _answers(relucid.load_network(model), formula, seed):
-        if result.verdict != truth and (must_decide or result.verdict != "unknown"):
+        allowed = {truth} if must_decide else {truth, "unknown"}
+        if result.verdict not in allowed:
             faults.append(f"{name} says {result.verdict}: {result.reason}")
         if witness := result.witness:
-            key = tuple(witness.exact_inputs or witness.inputs.ravel().tolist()), witness.element_type
-            if key not in is_witness:
-                is_witness[key] = holds(*key)
-            if not is_witness[key]:
+            point = tuple(witness.exact_inputs or witness.inputs.ravel().tolist())
+            if not is_witness(point, witness.element_type):
                 faults.append(f"{name} gives a false witness")
     return truth, faults

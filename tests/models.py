@@ -15,6 +15,8 @@ from relucid.graph.intervals import propagate
 
 @dataclass
 class Step:
+    """One node of a `chain`. The fields are the arguments of `node`."""
+
     op: str
     inputs: tuple
     attributes: dict
@@ -31,16 +33,24 @@ def node(op, *inputs, source=..., name=None, position=0, **attributes):
     return Step(op, inputs, attributes, source, name, position)
 
 
+def _as_tensor(constant, dtype, name):
+    array = np.asarray(constant)
+    if array.dtype.kind == "f":
+        array = array.astype(dtype)
+    return numpy_helper.from_array(array, name)
+
+
 def chain(shape, *steps, opset=19, dtype=np.float32, weights_are_inputs=False):
+    """A model whose input "X" has this shape, and whose output is the last step's result."""
     nodes, weights, last = [], [], "X"
     for number, step in enumerate(steps):
         names = []
         for given in step.inputs:
-            if not isinstance(given, str):
-                array = np.asarray(given)
-                array = array.astype(dtype) if array.dtype.kind == "f" else array
-                weights.append(numpy_helper.from_array(array, f"w{len(weights)}"))
-            names.append(given if isinstance(given, str) else weights[-1].name)
+            if isinstance(given, str):
+                names.append(given)
+            else:
+                weights.append(_as_tensor(given, dtype, f"w{len(weights)}"))
+                names.append(weights[-1].name)
         if step.source is not None:
             names.insert(step.position, last if step.source is ... else step.source)
         outputs = step.name if isinstance(step.name, list) else [step.name or f"t{number}"]
@@ -55,8 +65,10 @@ def chain(shape, *steps, opset=19, dtype=np.float32, weights_are_inputs=False):
 
 
 def dense(weights, bias=None, **options):
+    """A Gemm with weights as [output, input]. A single row or a single number will do."""
     weights = np.atleast_2d(np.array(weights, dtype=float))
-    return node("Gemm", weights, np.zeros(len(weights)) if bias is None else np.array(bias, float), transB=1, **options)
+    bias = np.zeros(len(weights)) if bias is None else np.array(bias, float)
+    return node("Gemm", weights, bias, transB=1, **options)
 
 
 RELU = node("Relu")
@@ -64,23 +76,28 @@ IDENTITY = chain([1, 1], dense(1))
 
 
 def perceptron(seed, *widths):
+    """Random dense layers with ReLUs between them. The first width is that of the input."""
     random, steps = np.random.default_rng(seed), []
     for before, after in itertools.pairwise(widths):
-        steps += [dense(random.normal(0, (2 / before) ** 0.5, (after, before)), random.normal(0, 0.1, after)), RELU]
+        weights = random.normal(0, (2 / before) ** 0.5, (after, before))
+        steps += [dense(weights, random.normal(0, 0.1, after)), RELU]
     return chain([1, widths[0]], *steps[:-1])
 
 
 def run(model, inputs):
+    """onnxruntime's outputs, [input, output element], on each of these inputs."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     port = session.get_inputs()[0]
     shape = [size if isinstance(size, int) else 1 for size in port.shape]
     dtype = {"tensor(double)": np.float64, "tensor(float16)": np.float16}.get(port.type, np.float32)
-    return np.array([session.run(None, {port.name: np.reshape(x, shape).astype(dtype)})[0].ravel() for x in inputs])
+    feeds = ({port.name: np.reshape(each, shape).astype(dtype)} for each in inputs)
+    return np.array([session.run(None, feed)[0].ravel() for feed in feeds])
 
 
 def assert_encloses_onnxruntime(model, points):
+    """At each point, the intervals that allow for a runtime's rounding hold what onnxruntime gives."""
     executed = as_executed(relucid.load_network(model))
     for point, theirs in zip(points.astype(float), run(model, points), strict=True):
         with np.errstate(all="ignore"):
@@ -90,15 +107,20 @@ def assert_encloses_onnxruntime(model, points):
 
 
 def vnnlib(inputs, outputs, *assertions):
+    """The text of a VNN-LIB 1.0 query with so many inputs and outputs."""
     names = [f"X_{i}" for i in range(inputs)] + [f"Y_{i}" for i in range(outputs)]
-    return "".join([*(f"(declare-const {name} Real)\n" for name in names), *(f"(assert {a})\n" for a in assertions)])
+    lines = [f"(declare-const {name} Real)\n" for name in names]
+    lines += [f"(assert {assertion})\n" for assertion in assertions]
+    return "".join(lines)
 
 
 def unit_box(inputs):
+    """Assertions for `vnnlib` that keep every input in [0, 1]."""
     return [bound for i in range(inputs) for bound in (f"(>= X_{i} 0)", f"(<= X_{i} 1)")]
 
 
 def save(folder, model, text):
+    """Write a model and a query's text, and give the two paths."""
     onnx.save(model, folder / "net.onnx")
     (folder / "query.vnnlib").write_text(text)
     return folder / "net.onnx", folder / "query.vnnlib"

@@ -24,22 +24,21 @@ def kernels_saturate():
 
 def layer(form, number, weights, before, after):
     """A product with int8 weights of scale 1/127. `before` and `after` are the activations' scale and zero point."""
-    own, stored = (np.float32(1 / 127), np.int8(0)), f"stored{number}"
+    own = np.float32(1 / 127), np.int8(0)
     if form == "operator":
         return [node("QLinearMatMul", *before, weights, *own, *after)]
-    source = {
-        "initializer": [],
-        "constant": [node("Constant", source=None, name=stored, value=numpy_helper.from_array(weights))],
-        "float": [node("QuantizeLinear", weights * own[0], *own, source=None, name=stored)],
-    }[form]
-    return [
-        node("DequantizeLinear", *before, name=f"x{number}"),
-        *source,
-        node("DequantizeLinear", stored if source else weights, *own, source=None, name=f"W{number}"),
-        node("MatMul", f"W{number}", source=f"x{number}"),
-        *([RELU] if after[1] == 0 else []),
-        node("QuantizeLinear", *after),
-    ]
+    steps, stored = [node("DequantizeLinear", *before, name=f"x{number}")], f"stored{number}"
+    if form == "constant":
+        steps.append(node("Constant", source=None, name=stored, value=numpy_helper.from_array(weights)))
+    elif form == "float":
+        steps.append(node("QuantizeLinear", weights * own[0], *own, source=None, name=stored))
+    codes = weights if form == "initializer" else stored
+    steps.append(node("DequantizeLinear", codes, *own, source=None, name=f"W{number}"))
+    steps.append(node("MatMul", f"W{number}", source=f"x{number}"))
+    _, zero_point = after
+    if zero_point == 0:
+        steps.append(RELU)
+    return [*steps, node("QuantizeLinear", *after)]
 
 
 def network(form, weights, grids):

@@ -78,9 +78,10 @@ def test_ball_bound_is_sound_and_tight(order):
 def test_reach_brackets_the_exact_lead(seed, engine):
     tiny = TinyNetwork(np.random.default_rng(seed))
     truth = tiny.largest([-1] * tiny.inputs, [2] * tiny.inputs, [-1, 1])
-    arithmetic = ("real", "float32")[seed % 2]
+    arithmetic = "float32" if seed % 2 else "real"
     bracket = relucid.reach(tiny.onnx(), 1, value_range=(-1, 2), engine=engine, attack=False, arithmetic=arithmetic)
-    assert (bracket.verdict, bracket.lower - 1e-5 <= truth <= bracket.upper) == ("converged", True)
+    assert bracket.verdict == "converged"
+    assert bracket.lower - 1e-5 <= truth <= bracket.upper
     assert bracket.upper - bracket.lower < 2e-3
     scores = run(tiny.onnx(), bracket.witness.inputs)[0].astype(float)
     assert scores[1] - scores[0] >= bracket.lower

@@ -36,10 +36,12 @@ def disturbed(model, size, seed=0):
 
 def deep(activation, inputs=2, width=12, seed=0, keep=None):
     """With `keep`, only those units of each layer are left, in that order. The last unit has little effect."""
-    random, steps, before, kept = np.random.default_rng(seed), [], inputs, np.arange(inputs)
+    random, steps = np.random.default_rng(seed), []
+    before, kept = inputs, np.arange(inputs)  # the full width of the layer before, and its units that are left
     for size in (width, width, width, 2):
         weights, bias = random.normal(0, (2 / before) ** 0.5, (size, before)), random.normal(0, 0.2, size)
-        weights[:, -1] *= 1e-3 if steps else 1
+        if steps:
+            weights[:, -1] *= 1e-3
         rows = np.arange(size) if keep is None or size == 2 else keep
         steps += [dense(weights[np.ix_(rows, kept)], bias[rows]), activation]
         before, kept = size, rows

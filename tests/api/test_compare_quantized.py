@@ -14,26 +14,31 @@ from relucid import X, Y
 
 def with_quantized_copy(seed, inputs, width, step):
     """The hidden quantizer stands in place of the ReLU, and saturates now and then."""
-    random, plain, quantized = np.random.default_rng(seed), [], [*rounded(step, 3)]
-    for size, after, zero in ((width, 0.006, -128), (2, 0.017, 1)):
-        weights = random.normal(0, (width if plain else inputs) ** -0.5, (size, width if plain else inputs))
-        bias, unit = random.normal(0, 0.2, size), np.float32(np.abs(weights).max() / 63)
-        codes = np.rint(weights / unit).astype(np.int8), np.rint(bias / (unit * step)).astype(np.int32)
+    random = np.random.default_rng(seed)
+    plain, quantized = [], [*rounded(step, 3)]
+    for fan_in, size, next_step, zero in ((inputs, width, 0.006, -128), (width, 2, 0.017, 1)):
+        weights, bias = random.normal(0, fan_in**-0.5, (size, fan_in)), random.normal(0, 0.2, size)
+        unit = np.float32(np.abs(weights).max() / 63)
+        weight_codes = np.rint(weights / unit).astype(np.int8)
+        bias_codes = np.rint(bias / (unit * step)).astype(np.int32)
         plain += [dense(weights, bias), RELU]
         quantized += [
             node("Identity", name=f"x{zero}"),
-            node("DequantizeLinear", codes[0], unit, np.int8(0), source=None, name=f"W{zero}"),
-            node("DequantizeLinear", codes[1], unit * np.float32(step), source=None, name=f"B{zero}"),
+            node("DequantizeLinear", weight_codes, unit, np.int8(0), source=None, name=f"W{zero}"),
+            node("DequantizeLinear", bias_codes, unit * np.float32(step), source=None, name=f"B{zero}"),
             node("Gemm", f"W{zero}", f"B{zero}", source=f"x{zero}", transB=1),
-            *rounded(step := after, zero),
+            *rounded(next_step, zero),
         ]
+        step = next_step
     return chain([1, inputs], *plain[:-1]), chain([1, inputs], *quantized)
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_the_worst_quantization_error_is_bracketed(seed):
-    step = [0.03, 1 / 16][seed % 2]
-    pair = with_quantized_copy(seed, 2, 6, step)[:: 1 if seed < 2 else -1]
+    step = 1 / 16 if seed % 2 else 0.03
+    pair = with_quantized_copy(seed, 2, 6, step)
+    if seed >= 2:
+        pair = pair[::-1]
     marks = np.unique(np.clip(np.add.outer(np.arange(-1, 35), [-0.4999, 0.4999]) * step, 0, 1))
     points = np.array(list(itertools.product(marks, repeat=2)))
     errors = np.abs(run(pair[0], points).astype(float) - run(pair[1], points)).max(axis=1)

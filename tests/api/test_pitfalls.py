@@ -206,10 +206,16 @@ def test_a_convolution_under_a_cap_of_one_gigabyte(tmp_path):
 @pytest.mark.parametrize("where", ["parser", "auto", "planet", "milp", "batch"])
 def test_a_time_limit_holds_and_leaves_no_child(tmp_path, where):
     model, text = large_query(12)
-    network, query = save(tmp_path, model, text + "(assert (<= Y_1 99))\n" * 4_000_000 * (where == "parser"))
+    if where == "parser":
+        text += "(assert (<= Y_1 99))\n" * 4_000_000
+    network, query = save(tmp_path, model, text)
     (tmp_path / "rows.csv").write_text("net.onnx,query.vnnlib\n" * 2)
-    command = ["verify", query, "--network", network, *["--engine", where] * (where in ENGINES)]
-    command = ["batch", "rows.csv", "--out", "/dev/stdout"] if where == "batch" else command
+    if where == "batch":
+        command = ["batch", "rows.csv", "--out", "/dev/stdout"]
+    else:
+        command = ["verify", query, "--network", network]
+    if where in ENGINES:
+        command += ["--engine", where]
     child = subprocess.Popen(
         [sys.executable, "-m", "relucid", *command, "--timeout", "1.5", "--threads", "2"],
         cwd=tmp_path,

@@ -71,8 +71,10 @@ def test_random_queries_get_the_true_verdict_and_a_certificate(seed, path, monke
 
 
 def mutated(certificate, random):
+    """The certificate's bytes, with a few of its steps or of the numbers in its tables changed."""
     proof = certificate.proof
-    steps, slots, values, rationals = proof.steps.copy(), proof.slots.copy(), proof.values.copy(), list(proof.rationals)
+    steps, slots, values = proof.steps.copy(), proof.slots.copy(), proof.values.copy()
+    rationals = list(proof.rationals)
     for _ in range(random.integers(1, 4)):
         name = random.choice(["kind", "subject", "count", "slots", "values", "cut", "tables", "tables", "tables"])
         if name != "tables":
@@ -119,7 +121,8 @@ def test_intervals_hold_the_exact_values_whatever_the_multipliers(seed):
         weights *= 10.0 ** random.integers(-6, 7, weights.shape) * random.random(weights.shape)
         bias *= 10.0 ** random.integers(-6, 7, bias.shape)
     low = random.normal(size=tiny.inputs)
-    high = low + random.random(tiny.inputs) * [0, 1e-9, 3][seed % 3]
+    widths = 0, 1e-9, 3
+    high = low + random.random(tiny.inputs) * widths[seed % 3]
     own = claim(tiny.onnx(), box(low, high) & (Y[0] <= 10**40))
     elements, slots = np.repeat(np.arange(own.element_count), 6), np.arange(own.slot_count)
     lemmas = [

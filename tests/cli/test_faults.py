@@ -182,9 +182,13 @@ def test_no_input_is_overwritten(source):
     }
     for command, names in (WRITERS | outputs).items():
         read = COMMANDS[command].replace("rows.csv", "rows.csv query.vnnlib") + " net.onnx weights.bin"
-        for output in [Path("out", name) for name in names if source in read]:
+        if source not in read:
+            continue
+        line = f"{COMMANDS[command]} --restart" if "study" in command else COMMANDS[command]
+        for name in names:
+            output = Path("out", name)
             output.symlink_to(Path(source).absolute())
-            assert_refused(COMMANDS[command] + " --restart" * ("study" in command), "one of the inputs")
+            assert_refused(line, "one of the inputs")
             output.unlink()
 
 

@@ -107,7 +107,8 @@ def test_contract_on_every_operator(name, monkeypatch):
     monkeypatch.setattr("relucid.search.output_ranges._ATTACK_SECONDS", 0)  # it has no part in the bounds
     network, random = relucid.load_network(MODELS[name]), np.random.default_rng(3)
     low = random.normal(size=network.graph.input_size).astype(np.float32)
-    high = low + np.float32(2) * (random.permutation(len(low)) < 2)
+    is_free = random.permutation(len(low)) < 2
+    high = np.where(is_free, low + np.float32(2), low)
     points = np.clip(low + (high - low) * random.integers(0, 9, (200, len(low))) / 8, low, high)
     samples = network.variables["Y"].read(network.graph.evaluate(points.T))
     for domain, options in VARIANTS:
@@ -119,7 +120,8 @@ def test_contract_on_every_operator(name, monkeypatch):
 @pytest.mark.parametrize("seed", range(20))
 def test_exact_is_the_milps_range_and_the_true_one(seed):
     tiny = TinyNetwork(np.random.default_rng(seed))
-    low, high, model = [-1] * tiny.inputs, [2] * tiny.inputs, tiny.onnx()
+    low, high = [-1] * tiny.inputs, [2] * tiny.inputs
+    model = tiny.onnx()
     exact = ranges(model, box(low, high), "exact")
     truth = [[float(sign * tiny.largest(low, high, sign * row)) for sign in (-1, 1)] for row in np.eye(2)]
     close(exact, truth)

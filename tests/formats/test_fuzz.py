@@ -69,7 +69,8 @@ def damaged_array(random, array):
     with np.errstate(all="ignore"):
         if change < 3 and array.size:
             value = np.array(random.choice(FLOATS if array.dtype.kind == "f" else INTEGERS))
-            array.flat[random.randrange(array.size) if change else ...] = value.astype(array.dtype)
+            place = ... if change == 0 else random.randrange(array.size)  # every element, or one
+            array.flat[place] = value.astype(array.dtype)
             return array
         if change == 3:
             return array.real.astype(random.choice(TYPES))
@@ -93,14 +94,20 @@ def damage_attribute(random, node):
     kind = schema[name].type.name if name in schema and random.random() < 0.9 else None
     kept = [deepcopy(each) for each in node.attribute if each.name != name]
     del node.attribute[:]
-    added = helper.make_attribute(name, values[kind if kind in values else random.choice(list(values))])
-    node.attribute.extend(kept + [added] * (random.random() < 0.9))
+    node.attribute.extend(kept)
+    if kind not in values:
+        kind = random.choice(list(values))
+    if random.random() < 0.9:  # or else the attribute is only taken away
+        node.attribute.append(helper.make_attribute(name, values[kind]))
 
 
 def damage_graph(random, model):
     graph, change = model.graph, random.randrange(12)
-    node, port = random.choice(graph.node), random.choice([graph.input[0], graph.output[0]]).type.tensor_type
-    names = ["", "X", *(each.name for each in graph.initializer), *(n for each in graph.node for n in each.output)]
+    node = random.choice(graph.node)
+    port = random.choice([graph.input[0], graph.output[0]]).type.tensor_type
+    names = ["", "X"]
+    names += [each.name for each in graph.initializer]
+    names += [output for each in graph.node for output in each.output]
     if change < 3 and graph.initializer:
         tensor = random.choice(graph.initializer)
         tensor.CopyFrom(numpy_helper.from_array(damaged_array(random, numpy_helper.to_array(tensor)), tensor.name))

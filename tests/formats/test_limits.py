@@ -1,6 +1,7 @@
 """Each limit of docs/inputs.md, from just below and just above, under a cap on memory and time."""
 
 import gzip
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -38,12 +39,19 @@ def refusal(line=VERIFY):
 
 
 def alternating(levels):
-    return "".join(f"({('or', 'and')[level % 2]} (>= Y_0 0.5) " for level in range(levels)) + "(> Y_0 0)" + ")" * levels
+    """A formula in which `or` and `and` take turns, nested so deep."""
+    junctions = itertools.islice(itertools.cycle(["or", "and"]), levels)
+    openings = "".join(f"({junction} (>= Y_0 0.5) " for junction in junctions)
+    return openings + "(> Y_0 0)" + ")" * levels
 
 
 def declaring(networks, degree=1):
-    ports = "(declare-input X{0} real [1]) (declare-output Y{0} real [1])"
-    parts = [f"(declare-network f{i} {'(equal-to f0)' * bool(i)} {ports.format(i)})" for i in range(networks)]
+    """Write a query on so many copies of one network, which asserts a product of this degree."""
+    parts = []
+    for i in range(networks):
+        relation = "(equal-to f0)" if i > 0 else ""
+        ports = f"(declare-input X{i} real [1]) (declare-output Y{i} real [1])"
+        parts.append(f"(declare-network f{i} {relation} {ports})")
     parts += [f"(assert (<= 0 X{i}[0] 1))" for i in range(networks)]
     Path("query.vnnlib").write_text("".join(parts) + f"(assert (> (* {'Y0[0] ' * degree}) 0))")
 

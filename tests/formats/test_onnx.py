@@ -183,7 +183,8 @@ def test_a_value_that_onnxruntime_reaches_is_never_refuted(solve, name):
             solve(network, box(np.zeros(network.graph.input_size), 1) & (Y[0] >= 0.5))
         return
     low = random.normal(size=network.graph.input_size)
-    high = low + 2 * (random.permutation(len(low)) < 5)
+    is_free = random.permutation(len(low)) < 5
+    high = np.where(is_free, low + 2, low)
     samples = run(MODELS[name], low + (high - low) * random.integers(0, 5, (40, len(low))) / 4)
     direction = random.normal(size=samples.shape[1])
     total = sum(weight * Y[i] for i, weight in enumerate(direction))

@@ -215,7 +215,8 @@ def test_a_number_that_may_have_thousands(tmp_path):
 )
 @pytest.mark.parametrize("header", ["", "gap,speed\n"])
 def test_a_first_row_with_missing_values_is_refused(tmp_path, header, row):
-    with pytest.raises(InputError, match=rf"line {1 + bool(header)}: (.* is not a number|a value is missing)"):
+    line = 2 if header else 1
+    with pytest.raises(InputError, match=rf"line {line}: (.* is not a number|a value is missing)"):
         read_table(tmp_path, f"{header}{row}\n3,4\n")
 
 

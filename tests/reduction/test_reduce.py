@@ -93,10 +93,8 @@ Assert <= 100 1 y
 def with_curve(op):
     """Its arguments are positive on the unit box, as a logarithm needs."""
     random = np.random.default_rng(0)
-    first, last = (
-        dense(random.uniform(-0.4, 0.4, (16, 3)), random.uniform(1.3, 2, 16)),
-        dense(random.normal(size=(3, 16))),
-    )
+    first = dense(random.uniform(-0.4, 0.4, (16, 3)), random.uniform(1.3, 2, 16))
+    last = dense(random.normal(size=(3, 16)))
     return chain([1, 3], first, *CURVES[op][1], last, opset=OPSET)
 
 

@@ -17,13 +17,17 @@ LAYER = chain([1, 400], dense(WEIGHTS))
 
 
 def textbook(values, seen, scheme, bits):
+    """The values after quantizing with a scheme that is calibrated on those `seen`, and its scale."""
     if scheme == "asymmetric":
         scale = (max(seen.max(), 0) - min(seen.min(), 0)) / (2**bits - 1)
         least = np.rint(min(seen.min(), 0) / scale)
         return scale * np.rint(values / scale).clip(least, least + 2**bits - 1), scale
     most = 2 ** (bits - 1) - 1
-    scale = 2 * abs(seen).max() / (2**bits - 1) if scheme == "symmetric" else abs(seen).max() / most
-    return scale * np.rint(values / scale).clip(-most - (scheme == "symmetric"), most), scale
+    if scheme == "symmetric":
+        least, scale = -most - 1, 2 * abs(seen).max() / (2**bits - 1)
+    else:
+        least, scale = -most, abs(seen).max() / most
+    return scale * np.rint(values / scale).clip(least, most), scale
 
 
 def assert_same_levels(found, expected, scale):

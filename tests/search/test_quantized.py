@@ -34,10 +34,12 @@ def random_network(seed):
         return np.float32(2.0**power * (1 if seed % 2 == 0 else random.uniform(0.7, 1.4)))
 
     def quantizer(step):
-        return rounded(step, *((random.choice([1, 7, 131, 249]), np.uint8) if seed % 4 < 2 else (-121, np.int8)))
+        if seed % 4 < 2:
+            return rounded(step, random.choice([1, 7, 131, 249]), np.uint8)
+        return rounded(step, -121, np.int8)
 
     step = first = scale(-2)
-    steps, last = [*rounded(step, 3)], None
+    steps = [*rounded(step, 3)]
     for layer, (before, after) in enumerate(itertools.pairwise(widths)):
         last, weight_step = f"a{layer}", scale(-2)
         weights, bias = random.integers(-9, 10, (after, before)), random.integers(-20, 20, after)
@@ -46,10 +48,13 @@ def random_network(seed):
             node("DequantizeLinear", weights.astype(np.int8), weight_step, np.int8(0), source=None, name=f"W{layer}"),
             node("DequantizeLinear", bias.astype(np.int32), step * weight_step, source=None, name=f"B{layer}"),
             node("Gemm", f"W{layer}", f"B{layer}", source=last, transB=1),
-            *[RELU] * (seed % 3 == 0 and layer == 0),
-            *quantizer(step := step * scale(random.integers(-1, 2))),
         ]
-    centre, reach = random.integers(-6, 6, widths[0]), {2: 14, 3: 5, 4: 3}[widths[0]]
+        if layer == 0 and seed % 3 == 0:
+            steps.append(RELU)
+        step *= scale(random.integers(-1, 2))
+        steps += quantizer(step)
+    reach_by_inputs = {2: 14, 3: 5, 4: 3}  # in codes, so that there are few enough to run them all
+    centre, reach = random.integers(-6, 6, widths[0]), reach_by_inputs[widths[0]]
     ends = (centre - reach) * float(first), (centre + reach) * float(first)
     codes = np.array(list(itertools.product(range(-reach, reach + 1), repeat=widths[0]))) + centre
     return chain([1, widths[0]], *steps), box(*ends), (codes * first).astype(np.float32)
@@ -75,7 +80,8 @@ def test_every_engine_agrees_with_running_every_code(seed):
         (Y[0] <= values[0] - gap, "unsat"),
     ]
     cases += [(Y[0] - Y[1] >= lead, "sat"), (Y[0] - Y[1] >= lead + 1e-3, "unsat")]
-    cases += [(Y[0] > values[-1], "unsat")] * (seed % 2 == 0)
+    if seed % 2 == 0:
+        cases.append((Y[0] > values[-1], "unsat"))
     for engine, (unwanted, verdict) in itertools.product(ENGINES, cases):
         attack = engine == "auto" and seed % 2 == 0
         result = relucid.verify(network, region & unwanted, engine=engine, attack=attack, timeout=60)

@@ -102,7 +102,8 @@ def test_regions_are_those_of_the_formula_written_out(formula):
 
 def test_a_neighbourhood_is_clipped_to_its_range_and_keeps_its_centre():
     centre = np.append(np.random.default_rng(0).random(40) * 0.2 + 0.1, [0.1, 0.3, np.float32(0.3)])
-    may_change, radius, (least, most) = np.arange(43) % 5 > 0, Fraction(1, 30), (TENTH, 3 * TENTH)
+    may_change, radius = np.arange(43) % 5 > 0, Fraction(1, 30)
+    least, most = TENTH, 3 * TENTH
     around = Neighbourhood(centre, "1", (least, most), may_change, np.zeros((0, 2), int), Fraction(0))
     own, exact = around.region(radius, TRUE).box, list(zip(map(Fraction, centre), may_change, strict=True))
     assert own.lower == tuple(min(c, max(least, c - radius)) if free else c for c, free in exact)
@@ -111,11 +112,17 @@ def test_a_neighbourhood_is_clipped_to_its_range_and_keeps_its_centre():
 
 
 def test_a_large_box_makes_no_fraction_for_each_input(monkeypatch):
-    size, made, new = 3 * 64 * 64, itertools.count(), Fraction.__new__
+    made, new = itertools.count(), Fraction.__new__
+
+    def counted_new(*arguments, **options):
+        next(made)
+        return new(*arguments, **options)
+
+    size = 3 * 64 * 64
     random = np.random.default_rng(0)
     centre = random.random(size)
     network = relucid.load_network(chain([1, size], dense(random.normal(size=(2, size))), RELU, node("Neg")))
-    monkeypatch.setattr(Fraction, "__new__", lambda *given, **more: (next(made), new(*given, **more))[1])
+    monkeypatch.setattr(Fraction, "__new__", counted_new)
     around = Neighbourhood(centre, "inf", (Fraction(0), Fraction(1)), centre < 0.9, np.zeros((0, 2), int), Fraction(0))
     own = around.region(Fraction(1, 255), TRUE).box
     assert own.contains_floats(own.in_type("float32")[0])[own.free_inputs].all()

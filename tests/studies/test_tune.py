@@ -64,11 +64,15 @@ def test_a_quicker_network_is_chosen_and_confirmed_on_other_queries(monkeypatch)
 
 
 def one_fewer_certified(is_original, number, calls):
-    return ("unsat", 1) if is_original else ("unsat" if number else "sat", 0.1)
+    if is_original:
+        return "unsat", 1
+    return "sat" if number == 0 else "unsat", 0.1
 
 
 def hard_queries_become_attacks(is_original, number, calls):
-    return ("unsat", 0.1) if number % 2 else ("timed-out", 5) if is_original else ("sat", 0.1)
+    if number % 2:
+        return "unsat", 0.1
+    return ("timed-out", 5) if is_original else ("sat", 0.1)
 
 
 def quick_only_where_it_was_chosen(is_original, number, calls):
@@ -111,10 +115,13 @@ def test_with_the_real_solver_and_no_epsilon_labels_or_torch(monkeypatch, capsys
 def test_training_is_tried_and_the_search_stops_once_it_has_gained_enough(monkeypatch):
     pytest.importorskip("torch")
     monkeypatch.setattr("relucid.studies.tuner._STEPS", 25)
-    monkeypatch.setattr(
-        "relucid.api.workers.Workers.outputs",
-        lambda _, trials: nullcontext(Timing("unsat", 0.01 + isinstance(t.model, Path), 1, 5, "") for t in trials),
-    )
+
+    def outputs(_, trials):
+        """Only the original, which is given as a file, is slow to verify."""
+        seconds = (1.01 if isinstance(trial.model, Path) else 0.01 for trial in trials)
+        return nullcontext(Timing("unsat", each, 1, 5, "") for each in seconds)
+
+    monkeypatch.setattr("relucid.api.workers.Workers.outputs", outputs)
     result = relucid.tune("net.onnx", INPUTS, labels=LABELS, max_accuracy_loss=50, epsilon=0.1, threads=1)
     assert [each for each in result.candidates if "stabilize" in each.description] == [result.chosen]
 
