@@ -7,6 +7,8 @@ from fractions import Fraction
 import mpmath as mp
 import numpy as np
 import pytest
+import torch
+from devices import LikeAGpu
 from models import assert_encloses_onnxruntime, chain, dense, node, run
 
 import relucid
@@ -112,6 +114,16 @@ def awkward_intervals(op, count):
 def test_every_named_curve_is_tested():
     classes = [each for each in vars(smooth).values() if isinstance(each, type) and issubclass(each, Curve)]
     assert {each() for each in classes if not each.__abstractmethods__} == set(CURVES)
+
+
+@each_description
+def test_a_curve_is_the_same_on_a_device(op):
+    x = np.random.default_rng(0).normal(0, 3, (40, 2))
+    tensor = torch.tensor(x)
+    with LikeAGpu():
+        ours = op.evaluate(tensor), *op.gradient([tensor], tensor, 0.0)
+        assert op.evaluate(tensor.float()).dtype == torch.float32
+    assert np.allclose(torch.stack(ours), [op.evaluate(x), *op.gradient([x], x, 0.0)], equal_nan=True)
 
 
 @each_description

@@ -7,9 +7,13 @@ imported only once a tensor has been seen.
 from __future__ import annotations
 
 import warnings
-from typing import Any
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 import numpy as np
+
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def is_tensor(batch: Any) -> bool:
@@ -23,6 +27,26 @@ def namespace(batch: Any) -> Any:
     import array_api_compat.torch
 
     return array_api_compat.torch
+
+
+def elementwise(method: Method) -> Method:
+    """Let a method that applies NumPy's elementwise functions to its first argument take a tensor for that too."""
+
+    @wraps(method)
+    def on_either(self: Any, x: Any, *numbers: float) -> Any:
+        if not is_tensor(x):
+            return method(self, x, *numbers)
+        from relucid.core.ufuncs import TensorAsArray
+
+        return method(self, TensorAsArray(x, x.dtype), *numbers).tensor
+
+    return cast("Method", on_either)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Whether NumPy, PyTorch or one of its devices could not allocate an array."""
+    is_on_the_host = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+    return isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError" or is_on_the_host
 
 
 class Constant:

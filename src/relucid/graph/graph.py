@@ -92,17 +92,31 @@ class Graph:
         """The elements of working memory that each column of a batch takes at the widest node."""
         return max([*self.sizes.values(), *(node.op.column_cost for node in self.nodes)])
 
+    @cached_property
+    def products(self) -> int:
+        """About how many products the affine nodes sum, at one point."""
+        return sum(node.size * op.fan_in for node, op in self.affine())
+
     def evaluate(self, inputs: Array) -> dict[int, Array]:
         """Every node's value, as [element, batch], on inputs of that form and in their number type."""
         values = {INPUT: inputs}
+        for _ in self.evaluating(values):
+            pass
+        return values
+
+    def evaluating(self, values: dict[int, Array]) -> Iterator[Node]:
+        """`evaluate` a node at a time, into `values`, which begins with the inputs."""
         for node in self.nodes:
             values[node.id] = node.op.evaluate(*(values[source] for source in node.sources))
-        return values
+            yield node
 
     def ending_in(self, op: Affine, sources: tuple[int, ...]) -> Graph:
         """This graph with one more node, and without the nodes that the new one does not need."""
-        kept = [Node(max(self.sizes) + 1, op, sources, (op.size,))]
-        needed = set(sources)
+        return self.with_nodes([*self.part_for(sources).nodes, Node(max(self.sizes) + 1, op, sources, (op.size,))])
+
+    def part_for(self, ids: Iterable[int]) -> Graph:
+        """These nodes, and those that they need."""
+        kept, needed = [], set(ids)
         for node in reversed(self.nodes):
             if node.id in needed:
                 kept.append(node)

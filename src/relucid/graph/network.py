@@ -117,7 +117,12 @@ class Network:
         """The outputs on a flat input: from the user's file if a runtime executes it, or else in float64."""
         if self.replay:
             return self.replay(point.astype(self.element_type))
-        return self.variables["Y"].read(self.graph.evaluate(point.astype(float)[:, None]))[:, 0]
+        return self.outputs_at(point.astype(float)[:, None])[:, 0]
+
+    def outputs_at(self, points: Array) -> Array:
+        """[output, point] by the graph, in the number type of `points`, which is [input, point]."""
+        outputs = self.variables["Y"]
+        return outputs.read(self.graph.part_for(set(outputs.nodes.tolist())).evaluate(points))
 
     @property
     def precision(self) -> str:

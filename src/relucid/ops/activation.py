@@ -7,6 +7,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
@@ -14,6 +15,7 @@ import numpy as np
 from relucid.core.arrays import Array, Floats, Indices, Mask, Shape
 from relucid.core.errors import InputError
 from relucid.core.rounding import EPSILON, TINY, Rounding, lower_or_unknown
+from relucid.core.tensors import Constant, is_tensor
 from relucid.ops.operator import Interval, LinearBounds, Operator, Outcome, Place, RulesByKind, magnitude, open_units
 
 if TYPE_CHECKING:
@@ -267,7 +269,14 @@ class Piecewise(Activation):
     def phase_count(self) -> int:
         return len(self.slopes)
 
+    @cached_property
+    def _tables(self) -> dict[tuple[float, ...], Constant]:
+        return {each: Constant(np.array(each)) for each in (self.breakpoints, self.slopes, self.intercepts)}
+
     def _like(self, numbers: tuple[float, ...], x: Array) -> Array:
+        """The breakpoints, the slopes or the intercepts, in the type of `x`."""
+        if is_tensor(x):
+            return self._tables[numbers].like(x)
         return np.array([Fraction(number) for number in numbers] if x.dtype == object else numbers, dtype=x.dtype)
 
     def phase_within(self, x: Floats, low: Floats, high: Floats) -> Indices:
@@ -311,6 +320,13 @@ class PiecewiseLinear(Piecewise):
             return PiecewiseLinear((high,), (1.0, 0.0), (0.0, high))
         return PiecewiseLinear((low, high), (0.0, 1.0, 0.0), (low, 0.0, high))
 
+    @cached_property
+    def _limits(self) -> tuple[float, float] | None:
+        """The least and the greatest value, if it is a clip."""
+        low = float(self.breakpoints[0]) if self.slopes[0] == 0 else -math.inf
+        high = float(self.breakpoints[-1]) if self.slopes[-1] == 0 else math.inf
+        return (low, high) if self == PiecewiseLinear.clip(low, high) else None
+
     @property
     def slope_range(self) -> tuple[float, float]:
         return min(self.slopes), max(self.slopes)
@@ -329,10 +345,8 @@ class PiecewiseLinear(Piecewise):
             return emit("Abs", x)
         if self == PiecewiseLinear.hinge(self.slopes[0]):
             return emit("LeakyRelu", x, alpha=self.slopes[0])
-        low = self.breakpoints[0] if self.slopes[0] == 0 else -math.inf
-        high = self.breakpoints[-1] if self.slopes[-1] == 0 else math.inf
-        if self == PiecewiseLinear.clip(low, high):
-            return emit("Clip", x, *(limit if math.isfinite(limit) else "" for limit in (low, high)))
+        if self._limits:
+            return emit("Clip", x, *(limit if math.isfinite(limit) else "" for limit in self._limits))
         # Any other is its first piece, plus a ReLU for each change of slope.
         total = emit("Add", emit("Mul", x, self.slopes[0]), self.intercepts[0])
         for point, change in zip(self.breakpoints, np.diff(self.slopes).tolist(), strict=True):
@@ -344,16 +358,26 @@ class PiecewiseLinear(Piecewise):
 
     def phase_at(self, x: Array) -> Indices:
         first, *others = (x > point for point in self._like(self.breakpoints, x))
-        return sum(others, first.astype(np.intp))
+        return sum(others, first.long() if is_tensor(first) else first.astype(np.intp))
 
     def evaluate(self, x: Array) -> Array:
         if self.is_relu:
-            return np.maximum(x, 0)
+            return x.clip(0) if is_tensor(x) else np.maximum(x, 0)
+        if self._limits and x.dtype != object:
+            return x.clip(*self._limits)
         slope, intercept = self.piece(self.phase_at(x), x)
         return slope * x + intercept
 
     def derivative(self, x: Array) -> Array:
-        return x > 0 if self.is_relu else self.piece(self.phase_at(x), x)[0]
+        if self.is_relu:
+            return x > 0
+        return self._like(self.slopes, x)[self.phase_at(x)]
+
+    def gradient(self, sources: Sequence[Array], on_output: Array, warmth: float) -> list[Array]:
+        if self._limits and not self.is_relu:  # a mask is quicker than a table of slopes
+            (x,), (low, high) = sources, self._limits
+            return [on_output * ((x > low) & (x <= high))]
+        return super().gradient(sources, on_output, warmth)
 
     def phase_range(self, low: Floats, high: Floats) -> tuple[Indices, Indices]:
         first = np.sum([low >= point for point in self.breakpoints], axis=0)

@@ -10,6 +10,7 @@ import numpy as np
 
 from relucid.core.arrays import Array, Floats, Shape
 from relucid.core.rounding import TINY, Reals, Rounding, gamma, lower_or_unknown
+from relucid.core.tensors import Constant, is_tensor
 from relucid.ops.maps import LinearMap, Sparse
 from relucid.ops.operator import Interval, LinearBounds, Operator, Outcome, Place, RulesByKind
 
@@ -108,7 +109,13 @@ class Affine(Operator):
         constants = [self.bias, *(term.weights for term in self.terms)]
         return all((each.value >= each.radius).all() for each in constants)
 
+    @cached_property
+    def _bias(self) -> Constant:
+        return Constant(self.bias.value)
+
     def bias_like(self, vectors: Array) -> Array:
+        if is_tensor(vectors):
+            return self._bias.like(vectors)
         return self.bias.exact if vectors.dtype == object else self.bias.value.astype(vectors.dtype, copy=False)
 
     def linear(self, *sources: Array) -> Array:

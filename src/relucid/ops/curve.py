@@ -17,6 +17,7 @@ import numpy as np
 from relucid.core.arrays import Array, Floats, Indices, Mask
 from relucid.core.errors import Undecided
 from relucid.core.rounding import EPSILON, TINY, Rounding, lower_or_unknown
+from relucid.core.tensors import elementwise
 from relucid.ops.activation import Activation, Emit, Fan, Line
 
 RUNTIME_ERROR = 2.0**-19  # absolute, and relative too; onnxruntime's approximations stay within a fifth of it
@@ -115,7 +116,10 @@ class Curve(Smooth):
 
     @abstractmethod
     def function(self, x: Array) -> Array:
-        """For float32 or float64. At an infinite argument it gives the limit, or NaN, and so does `derivative`."""
+        """For float32 or float64. At an infinite argument it gives the limit, or NaN, and so does `derivative`.
+
+        Both run on a GPU too, if they call only ufuncs, `np.where` and `np.clip`.
+        """
 
     def where_slope_is(self, slope: Floats, piece: Piece) -> Floats:
         """About where the derivative on a piece comes closest to each slope. An error costs only tightness.
@@ -146,6 +150,7 @@ class Curve(Smooth):
         return self
 
     @np.errstate(all="ignore")
+    @elementwise
     def evaluate(self, x: Array) -> Array:
         if x.dtype == object:
             raise Undecided(NOT_EXACT)
@@ -153,10 +158,12 @@ class Curve(Smooth):
 
     @np.errstate(all="ignore")
     def gradient(self, sources: Sequence[Array], on_output: Array, warmth: float) -> list[Array]:
-        slope = self.derivative(sources[0])
-        if self.slope_cap < math.inf:
-            slope = np.clip(slope, -self.slope_cap, self.slope_cap)
-        return [on_output * slope]
+        return [on_output * self._capped_slope(sources[0])]
+
+    @elementwise
+    def _capped_slope(self, x: Array) -> Array:
+        slope = self.derivative(x)
+        return np.clip(slope, -self.slope_cap, self.slope_cap) if self.slope_cap < math.inf else slope
 
     @property
     def period(self) -> float:

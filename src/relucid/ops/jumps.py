@@ -13,6 +13,7 @@ import numpy as np
 
 from relucid.core.arrays import Array, Floats, Indices
 from relucid.core.rounding import EPSILON, TINY, lower_or_unknown
+from relucid.core.tensors import elementwise, namespace
 from relucid.ops.curve import Smooth
 
 # No float lies between this and zero. A real number that does is within every error term of it.
@@ -65,9 +66,12 @@ class Indicator(Jumping):
     def phase_within(self, x: Floats, low: Floats, high: Floats) -> Indices:
         return (x >= 0).astype(np.intp) + (x > 0)
 
+    @elementwise
     def evaluate(self, x: Array) -> Array:
-        return np.array(self.values).astype(x.dtype)[self.phase_within(x, x, x)]
+        below, at, above = self.values
+        return np.where(x > 0, above, np.where(x >= 0, at, below)).astype(x.dtype)
 
+    @elementwise
     def derivative(self, x: Array) -> Array:
         """It leads an attack across the jump."""
         below, at, above = self.values
@@ -99,11 +103,12 @@ class Truncation(Jumping):
     least: float
     greatest: float
 
+    @elementwise
     def evaluate(self, x: Array) -> Array:
         return np.asarray(np.frompyfunc(int, 1, 1)(x)) if x.dtype == object else np.trunc(x)
 
     def derivative(self, x: Array) -> Array:
-        return np.ones(x.shape, x.dtype)
+        return namespace(x).ones_like(x)
 
     def interval(self, low: Floats, high: Floats) -> tuple[Floats, Floats]:
         first = np.trunc(np.nextafter(low, np.inf))

@@ -72,6 +72,10 @@ class LinearMap(ABC):
         return False
 
     @property
+    def as_convolution(self) -> Convolution | None:
+        return None
+
+    @property
     def listed_weights(self) -> Array:
         """The weights as certificates of version 1 hash them."""
         return self.weights
@@ -222,6 +226,10 @@ class Convolution(LinearMap):
     windows: Windows
     transposed: bool = False
 
+    @property
+    def as_convolution(self) -> Convolution:
+        return self
+
     @cached_property
     def _sizes(self) -> tuple[int, int]:
         groups, outputs, inputs, _ = self.weights.shape
@@ -271,7 +279,8 @@ class Convolution(LinearMap):
             used = np.nonzero((images != 0).any(axis=0).any(axis=-1))
             first, last = ([int(pick(axis, default=0)) for axis in used] for pick in (min, max))
             images = images[:, *(slice(start, end + 1) for start, end in zip(first, last, strict=True))]
-        patches = self._filters(vectors).swapaxes(1, 2) @ images.reshape(groups, outputs, -1)
+        filters, rows = self._filters(vectors).swapaxes(1, 2), images.reshape(groups, outputs, -1)
+        patches = filters * rows if outputs == 1 else filters @ rows  # NumPy is slow at products of one term
         spread = self.windows.fold(patches.reshape(groups * inputs, taps, *images.shape[1:]), tuple(first))
         return spread.reshape(-1, vectors.shape[1])
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from relucid.core.arrays import Array, Floats, Indices, Mask, Shape
 from relucid.core.rounding import TINY, gamma
+from relucid.core.tensors import Constant, is_tensor, namespace
 from relucid.ops.maps import Sparse
 from relucid.ops.operator import Interval, LinearBounds, Operator, Outcome, Place, RulesByKind, magnitude, open_units
 from relucid.ops.windows import Windows
@@ -21,11 +22,18 @@ _LEAST_TEMPERATURE = 1e-30
 
 def soft_shares(values: Array, temperature: Array, axis: int) -> Array:
     """Shares that add up to 1 along an axis, and go to the largest value alone as the temperature falls to 0."""
-    weights = values - values.max(axis=axis, keepdims=True)
+    xp = namespace(values)
+    weights = values - xp.max(values, axis=axis, keepdims=True)
     weights /= temperature + _LEAST_TEMPERATURE
-    np.exp(np.maximum(weights, -30, out=weights), out=weights)
+    xp.exp(weights.clip(-30), out=weights)
     weights /= weights.sum(axis=axis, keepdims=True)
     return weights
+
+
+def _temperature(x: Array, warmth: float) -> Array:
+    """[batch]. In a small region, only candidates that are close to the winner can overtake it."""
+    xp = namespace(x)
+    return warmth * xp.minimum(xp.std(x, axis=0), _REACH * xp.std(x, axis=1).mean())
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,9 +65,12 @@ class Maximum(Operator):
     def gradient(self, sources: Sequence[Array], on_output: Array, warmth: float) -> list[Array]:
         """It is shared among the candidates by a softmax, so that the losers learn too."""
         (x,) = sources
-        # In a small region, only candidates that are close to the winner can overtake it.
-        spread = np.minimum(x.std(axis=0), _REACH * x.std(axis=1).mean())
-        return [self.scatter(soft_shares(x[self.groups], warmth * spread, axis=1) * on_output[:, None])]
+        shares = soft_shares(x[self._groups.beside(x)], _temperature(x, warmth), axis=1)
+        return [self.scatter(shares * on_output[:, None])]
+
+    @cached_property
+    def _groups(self) -> Constant:
+        return Constant(self.groups)
 
     @cached_property
     def distinct(self) -> Mask:
@@ -78,7 +89,7 @@ class Maximum(Operator):
         return self._selection.apply_transpose(shares.reshape(self.groups.size, -1))
 
     def evaluate(self, x: Array) -> Array:
-        return x[self.groups].max(axis=1)
+        return namespace(x).max(x[self._groups.beside(x)], axis=1)
 
     def is_never_negative(self, has_no_negative_source: bool) -> bool:
         return has_no_negative_source
@@ -171,13 +182,28 @@ class MaxPool(Maximum):
 
     def evaluate(self, x: Array) -> Array:
         images = x.reshape(self._channels, math.prod(self.windows.image), *x.shape[1:])
-        largest = reduce(np.maximum, (images[:, pixels] for pixels in self._pixels))
+        largest = reduce(namespace(x).maximum, (images[:, pixels] for pixels in self._pixels.beside(x)))
         return largest.reshape(-1, *x.shape[1:])
 
+    def gradient(self, sources: Sequence[Array], on_output: Array, warmth: float) -> list[Array]:
+        (x,), windows, batch = sources, self.windows, on_output.shape[1]
+        images, temperature = x.reshape(self._channels, *windows.image, batch), _temperature(x, warmth)
+        on_output = on_output.reshape(self._channels, 1, *windows.positions, batch)
+        is_by_column = not is_tensor(x) and x.flags.f_contiguous
+        if is_by_column:  # NumPy is slow along a short last axis, so each column's channels follow the last one's
+            images, on_output = (
+                np.moveaxis(each, -1, 0).reshape(-1, *each.shape[1:-1], 1) for each in (images, on_output)
+            )
+            temperature = temperature.repeat(self._channels).reshape(-1, *[1] * images.ndim)
+        shares = soft_shares(windows.unfold(images, padding=-math.inf), temperature, axis=1)
+        shares *= on_output
+        spread = windows.fold(shares, (0,) * len(windows.image))
+        return [spread.reshape(batch, -1).T if is_by_column else spread.reshape(-1, batch)]
+
     @cached_property
-    def _pixels(self) -> Indices:
+    def _pixels(self) -> Constant:
         """[tap, position], within one channel."""
-        return candidates_in(self.windows, 1).T
+        return Constant(candidates_in(self.windows, 1).T)
 
 
 def candidates_in(windows: Windows, channels: int) -> Indices:

@@ -10,6 +10,7 @@ import numpy as np
 
 from relucid.core.arrays import Array, Floats, Shape
 from relucid.core.rounding import TINY, Reals, Rounding, gamma, lower_or_unknown
+from relucid.core.tensors import is_tensor, namespace
 from relucid.ops.affine import Affine, Term
 from relucid.ops.coupled import Coupled, centre_and_radius
 from relucid.ops.operator import Interval, magnitude
@@ -124,5 +125,7 @@ def _matmul(x: Array, y: Array) -> Array:
         return x * y
     if x.ndim == 3:
         return x @ y
+    if is_tensor(x):
+        return namespace(x).einsum("srtb,stcb->srcb", x, y)
     x, y = (np.ascontiguousarray(np.moveaxis(each, 3, 0)) for each in (x, y))
     return np.moveaxis(x @ y, 0, 3)

@@ -15,6 +15,7 @@ import numpy as np
 from relucid.core.arrays import Array, Floats, Shape
 from relucid.core.errors import Undecided
 from relucid.core.rounding import TINY, Reals, Rounding, gamma, lower_or_unknown
+from relucid.core.tensors import namespace
 from relucid.ops.affine import Affine, Term
 from relucid.ops.coupled import Coupled, centre_and_radius
 from relucid.ops.operator import Interval, magnitude
@@ -45,9 +46,9 @@ class _AlongRows(Coupled):
         """Each row's largest score, and the exponentials of the scores less that."""
         if source.dtype == object:
             raise Undecided("exact arithmetic cannot pass through an exponential")
-        scores = self.scores.read(source)
-        largest = scores.max(axis=1, keepdims=True)
-        return largest, np.exp(scores - largest)
+        xp, scores = namespace(source), self.scores.read(source)
+        largest = xp.max(scores, axis=1, keepdims=True)
+        return largest, xp.exp(scores - largest)
 
     def _shares(self, source: Array) -> Array:
         _, powers = self._powers(source)
@@ -133,7 +134,7 @@ class LogSumExp(_AlongRows):
 
     def evaluate(self, source: Array) -> Array:
         largest, powers = self._powers(source)
-        return largest[:, 0] + np.log(powers.sum(axis=1))
+        return largest[:, 0] + namespace(source).log(powers.sum(axis=1))
 
     def gradient(self, sources: Sequence[Array], on_output: Array, warmth: float) -> list[Array]:
         return [self.scores.add_up(self._shares(sources[0]) * on_output[:, None])]

@@ -10,6 +10,7 @@ import numpy as np
 
 from relucid.core.arrays import Array, Floats, Indices, Mask
 from relucid.core.rounding import EPSILON, TINY, lower_or_unknown
+from relucid.core.tensors import elementwise
 from relucid.ops.activation import Line, Piecewise
 
 
@@ -47,6 +48,7 @@ class Staircase(Piecewise):
     def slope_range(self) -> tuple[float, float]:
         return 0.0, 1.0
 
+    @elementwise
     def evaluate(self, x: Array) -> Array:
         nearest = np.frompyfunc(round, 1, 1)(x) if x.dtype == object else np.rint(x)
         return np.minimum(np.maximum(nearest, self.least), self.greatest)
@@ -55,6 +57,7 @@ class Staircase(Piecewise):
         """That of the ramp which the steps climb."""
         return (x > self.least - 0.5) & (x < self.greatest + 0.5)
 
+    @elementwise
     def nearness_to_a_jump(self, x: Array, width: float) -> Array:
         """1 at a tie, and fading within about `width` of it."""
         return np.exp((np.abs(x - np.rint(x)) - 0.5) / width) + 0.01

@@ -39,6 +39,11 @@ class Windows:
             for size, taps, stride, dilation, pad, count in axes
         )
 
+    @property
+    def onnx_pads(self) -> list[int]:
+        """Before each axis, and then after each."""
+        return [*self.leading_pads, *(max(overhang, 0) for overhang in self.overhang)]
+
     @cached_property
     def _padded(self) -> Shape:
         axes = zip(self.leading_pads, self.image, self.overhang, strict=True)

@@ -19,12 +19,12 @@ def agrees(network: Network, replay: Callable[[Array], Array] | None) -> bool:
     """Whether the network's bounds hold what `replay` gives, at three points of different sizes."""
     assert replay is not None
     generator = np.random.default_rng(0)
-    size, outputs = network.graph.input_size, network.variables["Y"]
+    size = network.graph.input_size
     points = np.column_stack([generator.random(size), generator.standard_normal((size, 2)) * (1, 100)])
     points = points.astype(network.element_type).astype(np.float64)
     # float32 takes half the time and memory, and any doubt is settled by bounds.
     quick = points if network.element_type == "float64" else points.astype(np.float32)
-    for point, ours in zip(points.T, outputs.read(network.graph.evaluate(quick)).T, strict=True):
+    for point, ours in zip(points.T, network.outputs_at(quick).T, strict=True):
         theirs = replay(point.astype(network.element_type))
         if theirs.shape != ours.shape:
             raise InputError(f"relucid reads {ours.size} outputs in it and onnxruntime gives {theirs.size}")

@@ -287,7 +287,7 @@ def _fits_a_pool(windows: Windows) -> bool:
 
 
 def _geometry(windows: Windows) -> dict[str, Any]:
-    pads = [*windows.leading_pads, *(max(overhang, 0) for overhang in windows.overhang)]
+    pads = windows.onnx_pads
     return {"kernel_shape": windows.kernel, "strides": windows.strides, "dilations": windows.dilations, "pads": pads}
 
 
