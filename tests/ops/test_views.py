@@ -10,6 +10,7 @@ from scipy.sparse import csc_array
 import relucid
 from relucid.core.rounding import as_fractions
 from relucid.formats.onnx import layers
+from relucid.formats.onnx.convolution import in_the_runtime
 from relucid.ops.maps import Convolution, Dense, Sparse
 from relucid.ops.views import AveragePool, DiagonalPlusRankOne, MatrixProduct, View
 from relucid.ops.windows import Windows
@@ -92,6 +93,21 @@ def test_a_map_works_on_a_device_and_sends_its_weights_there_once(linear, dtype)
         assert forward.dtype == backward.dtype == dtype and not gpu.downloads
         assert np.array_equal(forward, matrix @ x.numpy()) and np.array_equal(backward, matrix.T @ y.numpy())
     assert not gpu.uploads
+
+
+STEADY_WINDOWS = [  # with a stride of 1, the transpose is a Conv unless the padding is longer than the kernel
+    Windows((5, 4), (3, 2), (1, 1), (1, 2), (1, 0), (5, 3)),
+    Windows((3,), (2,), (1,), (1,), (2,), (5,)),
+]
+
+
+@pytest.mark.parametrize("windows", [WINDOWS, *OTHER_WINDOWS, *STEADY_WINDOWS])
+@pytest.mark.parametrize(("groups", "outputs", "inputs"), [(1, 3, 2), (2, 2, 3), (4, 1, 1)])
+def test_onnxruntime_s_convolution_is_the_same_map(windows, groups, outputs, inputs):
+    own = Convolution(weights(groups, outputs, inputs, int(np.prod(windows.kernel))).astype("float32"), windows)
+    matrix, (y, x) = matrix_of(own, own.entries()), (weights(size, 3).astype("float32") for size in own.shape)
+    for linear in (own, in_the_runtime(own, threads=2)):
+        assert np.array_equal(linear.apply(x), matrix @ x) and np.array_equal(linear.apply_transpose(y), matrix.T @ y)
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,24 @@ MOST_QUEUED = 200_000  # past this many open parts the search goes depth first, 
 
 # The attack
 ATTACK_BATCH_CELLS = 2**18  # of a batch at the widest node: enough for BLAS, and few enough for the cache
+ATTACK_GPU_BATCH_CELLS = 2**27  # the same on a GPU, where a small batch takes as long as a large one
 ATTACK_BATCH_RANGE = 12, 128  # starts in a round; fewer miss alternatives, and more crowd into the same valleys
+ATTACK_MEMORY_SHARE = 0.25  # of `--memory` for a batch; the provers need the rest
+ATTACK_TURN_SECONDS = 0.005  # a pass through a large network pauses this often, so that the others get their turns
+LARGE_PRODUCTS = 2**22  # from so many at one point, a batch takes longer than the single start that often suffices
+OPENING_STEPS = 8  # from the centre of a large network's region; what one start can find, it finds early
+OPENING_STRIDE = 0.5  # of the box, so that the first step reaches its faces (FGSM)
+FIRST_ROUND_PRODUCTS = 2**30  # in a pass of the first batch, or about 20 ms; each later batch has twice the starts
+THREADED_CONVOLUTION_PRODUCTS = 2**26  # at one point; a smaller convolution ends before more threads have woken
+MOST_CONVOLUTION_THREADS = 4  # each such convolution keeps threads of its own
+SAMPLE_SPREADS = 1, 2, 4, 8  # widths, relative to the box, that samples are drawn from and clipped; many land on faces
+BEST_STARTS_SHARE = 1 / 2  # of a batch; the best samples crowd into one valley, so the other starts are random
+SEEDED_STARTS_SHARE = 1 / 3  # of a batch at most, for the points at which a proof is failing
+NEAREST_ALTERNATIVE_EVERY = 4  # one start in so many goes after the nearest alternative, and the others after their own
+ALTERNATIVE_FOCUS = (
+    2.5  # the nearest of n alternatives is picked with this chance over n, and the others ever less often
+)
+HANDICAP = 4  # times the margins' range: enough to make a start's own alternative the nearest
 SAMPLING_INPUTS = 16  # with fewer free inputs, plain sampling finds what gradients miss
 MOST_SAMPLES = 4096  # in a round, so that sampling does not hold up the first descent
 FIRST_STEPS = 24  # of the first descent, which finds the easy witnesses; each later round has twice as many
@@ -46,21 +63,31 @@ MOST_STEPS = 1536  # beyond this, fresh starts gain more than a longer descent
 MOST_STEPS_ON_CODES = 96  # a witness there takes lucky roundings, so many tries beat a long one
 STRIDE_RANGE = 0.08, 0.4  # a first step's share of the box; each start has its own, since no one stride suits all
 LEAST_STRIDE = 0.002  # relative to the first step, so that the last steps still move
+BALL_STRIDE = 4  # a stride in a ball is a share of so many radii, since the projection takes much of it back
+CODE_REACH = 0.45  # beyond the first and the last code, so that every code has about a whole step to be in
+LEAST_CODE_MOVE = 0.3  # in steps of the input's quantizer, so that the last moves can still change a code
+FRANK_WOLFE_DECAY = 1.5  # the power of the step's number by which it shrinks; the usual 1 zigzags across kinks
 MOMENTUM = 0.7  # it damps the zigzag across a kink
 GRADIENT_WARMTH = 0.4  # at the first step, gradients look this far past a corner, so that dead units can wake
 GOAL_WARMTH = 0.3  # at the first step, margins this near the worst share its weight, so that all fall together
+GOAL_SCALE = 0.1, 0.3  # that nearness is in these shares of the worst margin's size and of the margins' deviation
+SHORTFALL_GROWTH = 1.5  # after a point that did not replay, the next must beat the aim by so many times as much
 EMPHASIS_SPREAD = 0.3  # each start favours other hidden codes, or all would end in the same roundings
 FIRST_JUMP_WIDTH = 0.07  # in steps of the input's quantizer; only a code this near a jump gains from a small move
 LATER_JUMP_WIDTH = 0.15  # the same for later quantizers, whose arguments move further
 PROJECTIONS_PER_STEP = 4  # onto the constraints among inputs; a step is short, so a few bring it back
+PROJECTION_OVERSHOOT = 1.5  # averaged projections fall short, and converge for any factor below 2
 SEEDS_KEPT = 64  # the latest points at which a proof is failing; older ones come from looser bounds
 POLISH_START_SECONDS = 0.1  # loading the LP solver costs about this, and the attack must earn it first
 POLISH_SECONDS_PER_WEIGHT = 1e-6  # and a first LP costs about this
+POLISH_TIME_SHARE = 0.5  # of its own time that each descent earns for polishing
+POLISH_MOST_PRODUCTS = 2**23  # a larger network's LP is too large even if most units are dead, so it needs no bounds
 POLISH_MOST_ENTRIES = 400_000  # a larger LP takes longer than many rounds of descent
 POLISH_MOST_REGIONS = 6  # neighbouring linear regions gain less and less
 POLISH_LP_SECONDS = 0.5  # a polish cannot yield its turn, so it must be short
 POLISH_OVERSHOOT = 1e-3  # of the last move: just enough to cross into the next linear region
 RANGE_BATCH_CELLS = 2**20  # the attack on output ranges has the thread to itself, so its batches are larger
+RANGE_LEAST_BATCH = 16  # however wide the network is, since each output needs a start of its own
 RANGE_SAMPLES = 2048  # from which each output's starts are picked
 RANGE_STARTS = 8  # for each output, if the batch has room, since one may end in a poor valley
 RANGE_MOST_LPS = 64  # starts in a batch where each step takes an LP, so that values come in before the time is up
@@ -139,10 +166,17 @@ FIRST_WIDTH_REVIEW = 0.1  # seconds; an easy bracket closes before rounding's li
 SLACKS_OF_ROOM = 4  # the error term of a box is larger than that of a point
 SHARE_OF_A_STEP = 63 / 64  # a value that comes in whole steps is known once its bracket is narrower than one
 
+# Confirming a witness over the reals, where intervals in float64 cannot tell
+WITNESS_PRECISIONS = 100, 200, 400  # bits, tried in turn; intervals lose about four at each layer of a wide network
+QUICK_RATIONAL_PRODUCTS = 2**15  # up to so many, Fractions are as quick as more bits, and they settle a tie too
+MOST_RATIONAL_PRODUCTS = 2**23  # more take minutes in Fractions
+MEASURE_WIDTH = 1e-5  # relative; a wider interval at a point would keep a bracket from closing
+
 # Checking a proof against the runtime
 ROUNDINGS_PER_ELEMENT = 4  # a likely error, in units of the last place of an element's terms; not a worst case
 BEST_POINTS_KEPT = 4  # of the attack; each costs a call of onnxruntime after the proof
 NEAR_MISSES_KEPT = 8  # as starts for the hunt, which keeps no more than this in a round
+REVIEW_SECONDS_PER_PRODUCT = 1e-9  # about what a review takes; on a large network, the first waits for the attack
 HOPELESS_REVIEW_PAUSE = 20  # times what the last review took, so that reviews take a twentieth of the time
 HUNT_SECONDS = 0.5  # for a witness by the runtime's own rounding, while a proof waits to be announced
 HUNT_ROUNDS = 40  # so that a small network, whose runs are quick, stops sooner

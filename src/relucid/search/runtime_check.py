@@ -17,7 +17,9 @@ from relucid.core.result import Progress
 from relucid.graph.execution import Contradiction
 from relucid.search import heuristics
 from relucid.search.attack.gradients import gradients
+from relucid.search.attack.speed import is_large
 from relucid.search.context import Context, Doubt, Search
+from relucid.spec.projection import BallProjection
 
 
 def checked(context: Context, search: Search, left_out: str | None = None) -> Search:
@@ -50,11 +52,15 @@ def _until_hopeless(context: Context, search: Search) -> Search:
     if precision == "float16":  # then that is common
         context.near_misses.append(context.centre)
     review_after = time.monotonic()
+    if is_large(problem.graph):
+        review_after += (
+            heuristics.HOPELESS_REVIEW_PAUSE * heuristics.REVIEW_SECONDS_PER_PRODUCT * problem.graph.products
+        )
     with closing(search):
         for step in search:
             if context.near_misses and not doubt.error and (started := time.monotonic()) >= review_after:
                 point = context.near_misses.pop()
-                point = problem.ball.pulled_in(point[:, None], "float64")[:, 0] if problem.ball else point
+                point = BallProjection(problem.ball, "float64")(point[:, None])[:, 0] if problem.ball else point
                 if not context.refutes_at(point):
                     doubt.note(Undecided(f"the margin is within what {precision} rounding can change"))
                 review_after = started + heuristics.HOPELESS_REVIEW_PAUSE * (time.monotonic() - started)
@@ -76,7 +82,8 @@ def _with_room_for_rounding(context: Context, search: Search) -> Search:
     corners = np.where(is_high, high, low), np.where(is_high, low, high)
     context.best_points.extend(corners)
     if not query.journal:  # a certificate records a proof of just the property
-        query.level = max(query.level, _reach_of_rounding(context, np.column_stack([context.centre, *corners])))
+        points = [context.centre] if is_large(context.problem.graph) else [context.centre, *corners]
+        query.level = max(query.level, _reach_of_rounding(context, np.column_stack(points)))
     yield from search
     for point in _suspects(context):
         context.offer(point)

@@ -16,7 +16,9 @@ from relucid.core.rounding import round_down, round_up
 from relucid.graph.network import Network
 from relucid.search.judging.reals import OverTheReals
 from relucid.search.judging.runtime import AS_WRITTEN, BY_ROUNDING, FUSED, InTheRuntime
+from relucid.spec.ends import Ends
 from relucid.spec.problem import Problem
+from relucid.spec.projection import BallProjection
 
 
 class Found(Exception):
@@ -34,9 +36,9 @@ def _down(number: Fraction | float) -> float:
     return round_down(number) if isinstance(number, Fraction) else number
 
 
-def _decimals(point: Floats) -> list[Fraction]:
+def _decimals(point: Floats) -> Ends:
     """The shortest decimals that name these floats, so that the witness which is printed is the one checked."""
-    return [Fraction(repr(value)) for value in point.tolist()]
+    return Ends.of_fractions([Fraction(repr(value)) for value in point.tolist()])
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,8 +114,7 @@ class Judge:
             if self.network.replay:
                 margins = np.array([round_up(margin) for margin in self.runtime.margins(witness)])
             if self.network.arithmetic == "real":
-                enclosure = self._reals.enclosure(self._exact(witness))
-                margins = np.maximum(margins, enclosure.high[self.problem.graph.last])
+                margins = np.maximum(margins, self._reals.most_margins(self._exact(witness)))
             value = float(self.problem.goal.value(margins))
             if self.network.optimised:  # with two graphs, the file's own may be the one that goes further
                 as_written = self.runtime.as_written(witness)
@@ -125,7 +126,7 @@ class Judge:
 
     def confirm_real(self, point: Sequence[Fraction]) -> Witness | None:
         """A witness over the real numbers at the point of the box that is nearest to `point`."""
-        exact = self._reals.in_region(point)
+        exact = self._reals.in_region(Ends.of_fractions(point))
         return self._reals.witness(exact) if exact and self._reals.goal_holds(exact) else None
 
     def _rounded(self, point: Floats) -> Iterator[Witness]:
@@ -135,7 +136,7 @@ class Judge:
             return
         dtype = network.element_type if network.replay else "float64"
         point = np.clip(point, *self.problem.box.outer)
-        candidates = [point, ball.pulled_in(point[:, None], dtype)[:, 0]] if ball else [point]
+        candidates = [point, BallProjection(ball, dtype)(point[:, None])[:, 0]] if ball else [point]
         for candidate in candidates:
             if network.replay is None:
                 if exact := self._reals.in_region(_decimals(candidate)):
@@ -147,8 +148,12 @@ class Judge:
                 if np.isfinite(outputs := network.replay(inputs)).all():
                     yield Witness(inputs.reshape(network.input_shape), outputs.reshape(network.output_shape), dtype)
 
-    def _exact(self, witness: Witness) -> tuple[Fraction, ...]:
+    def _exact(self, witness: Witness) -> Ends:
         """The real input that one of those stands for. It has a pinned input back at its stated value."""
-        exact = witness.exact_inputs or self._reals.near(witness.inputs.ravel())
+        exact = (
+            Ends.of_fractions(witness.exact_inputs)
+            if witness.exact_inputs
+            else self._reals.near(witness.inputs.ravel())
+        )
         assert exact
         return exact

@@ -16,7 +16,7 @@ from relucid.spec.ends import Ends
 class Box:
     """Exact bounds on every input. The inputs in `open_lower` and `open_upper` cannot take that end itself.
 
-    `lower`, `upper`, `contains` and `nearest` work in Fractions, which is slow for many inputs. The rest use arrays.
+    `lower` and `upper` make a Fraction for each input, which is slow for many. The rest use arrays.
     """
 
     def __init__(
@@ -71,13 +71,13 @@ class Box:
         return bool(self.low.exceeds(self.high).any() or not self.is_free[with_open_end].all())
 
     def contains(self, index: int, value: Fraction) -> bool:
-        low, high = self.lower[index], self.upper[index]
+        low, high = self.low[index], self.high[index]
         is_above = value > low if index in self.open_lower else value >= low
         return is_above and (value < high if index in self.open_upper else value <= high)
 
     def nearest(self, index: int, value: Fraction) -> Fraction:
         """`value` if this input can take it, or else one close to it that it can."""
-        low, high = self.low.exact[index], self.high.exact[index]
+        low, high = self.low[index], self.high[index]
         value = min(max(value, low), high)
         if (self.open_lower or self.open_upper) and not self.contains(index, value):
             return value + (low + high - 2 * value) / 2**40

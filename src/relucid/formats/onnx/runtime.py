@@ -66,6 +66,14 @@ def _options() -> onnxruntime.SessionOptions:
     return options
 
 
+def quick_session(model: bytes, threads: int) -> onnxruntime.InferenceSession:
+    """For one of many small models that run in turn. Between its runs it holds no working memory, and no core."""
+    options = _options()
+    options.intra_op_num_threads, options.enable_cpu_mem_arena, options.enable_mem_pattern = threads, False, False
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
 def optimised(model: bytes, is_plain: bool = True) -> onnx.ModelProto | None:
     """The graph that onnxruntime runs by default, if it can show that.
 

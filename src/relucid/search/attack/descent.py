@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Protocol
 import numpy as np
 
 from relucid.core.arrays import Array
+from relucid.core.tensors import namespace
 from relucid.graph.graph import Graph
 from relucid.search import heuristics
-from relucid.search.attack.gradients import FLOOR, input_gradient
-from relucid.spec.ball import Ball
+from relucid.search.attack.gradients import FLOOR, gradient_in_turns, values_in_turns
+from relucid.search.attack.region import AttackRegion
+from relucid.spec.projection import BallProjection
 
 if TYPE_CHECKING:
     from relucid.domains.predicate import Predicate
@@ -30,48 +32,46 @@ def descend(
     weigh: Callable[[Array, float], Array],
     stepper: Stepper,
     emphasis: Mapping[int, Array] | None = None,
-) -> Iterator[tuple[Array, Array]]:
+) -> Iterator[tuple[Array, Array] | None]:
     """The points, [input, start], and the last node's values, [element, start], at first and after each step.
 
     From those values and the share of the steps that remains, `weigh` gives the weights of the sum to be lowered.
+    None is a pause in a long step. The arrays are NumPy's or PyTorch's, as `points` is.
     """
-    for step in range(steps):
-        remaining, values = 1 - step / steps, graph.evaluate(points)
+    for step in range(steps + 1):
+        values = yield from values_in_turns(graph, points)
         yield points, values[graph.last]
-        weights, warmth = weigh(values[graph.last], remaining), heuristics.GRADIENT_WARMTH * remaining**2
-        points = stepper.step(points, input_gradient(graph, values, weights, warmth, emphasis), remaining)
-    yield points, graph.evaluate(points)[graph.last]
+        if step < steps:
+            remaining = 1 - step / steps
+            weights, warmth = weigh(values[graph.last], remaining), heuristics.GRADIENT_WARMTH * remaining**2
+            gradient = yield from gradient_in_turns(graph, values, weights, warmth, emphasis)
+            del values  # or two batches of them would be held at once
+            points = stepper.step(points, gradient, remaining)
 
 
 class ProjectedSteps:
     """Projected gradient descent (PGD) with momentum, in a box or in a ball within it."""
 
-    def __init__(
-        self,
-        box: tuple[Array, Array],
-        ball: Ball | None,
-        project: Callable[[Array], Array],
-        strides: Array | float,
-        least_stride: Array | float,
-    ) -> None:
-        """The box's ends are [input, 1]. `strides` has each start's first step, as a share of the region's width."""
-        (self._low, self._high), self._ball, self._project = box, ball, project
-        self._strides, self._least_stride = strides, least_stride
-        self._velocity = self._energy = np.zeros_like(self._low)  # running means of the gradient and of its size
+    def __init__(self, region: AttackRegion, strides: Array | float) -> None:
+        """`strides` has each start's first step, as a share of the region's width."""
+        self._region, self._strides = region, strides
+        # Running means of the gradient and of its size.
+        self._velocity = self._energy = namespace(region.low).zeros_like(region.low)
 
     def step(self, points: Array, gradient: Array, remaining: float) -> Array:
-        gradient = gradient.astype(points.dtype, copy=False)
+        gradient = namespace(points).astype(gradient, points.dtype, copy=False)
         self._velocity = self._velocity + (1 - heuristics.MOMENTUM) * (gradient - self._velocity)
-        self._energy = self._energy + (1 - heuristics.MOMENTUM) * (np.abs(gradient) - self._energy)
-        return self._project(points - (remaining**2 + self._least_stride) * self._strides * self._direction(points))
+        self._energy = self._energy + (1 - heuristics.MOMENTUM) * (abs(gradient) - self._energy)
+        strides = (remaining**2 + self._region.least_stride) * self._strides
+        return self._region.project(points - strides * self._direction(points))
 
     def _direction(self, points: Array) -> Array:
         """The steepest ascent that suits the region's shape, about as long as the region is wide."""
-        if not self._ball:
-            return (self._high - self._low) * self._velocity / (self._energy + FLOOR)
-        can_move = np.where(self._velocity > 0, points > self._low, points < self._high)
-        free = np.where(can_move, self._velocity, 0)
-        return 4 * float(self._ball.radius) * free / (np.linalg.norm(free, axis=0) + FLOOR)
+        xp, low, high, ball = namespace(points), self._region.low, self._region.high, self._region.ball
+        if not ball:
+            return (high - low) * self._velocity / (self._energy + FLOOR)
+        free = self._velocity * xp.where(self._velocity > 0, points > low, points < high)
+        return heuristics.BALL_STRIDE * float(ball.radius) * free / (xp.linalg.vector_norm(free, axis=0) + FLOOR)
 
 
 class FrankWolfeSteps:
@@ -83,6 +83,6 @@ class FrankWolfeSteps:
     def step(self, points: Array, gradient: Array, remaining: float) -> Array:
         corners = self._predicate.minimisers(gradient.T)
         if ball := self._predicate.ball:
-            corners = ball.pulled_in(corners, "float64")
+            corners = BallProjection(ball, "float64")(corners)
         corners = np.where(np.isfinite(corners), corners, points)
-        return points + (corners - points) * 2 / (2 + next(self._numbers) ** 1.5)
+        return points + (corners - points) * 2 / (2 + next(self._numbers) ** heuristics.FRANK_WOLFE_DECAY)

@@ -1,10 +1,10 @@
-"""Gradients through a graph."""
+"""Values and gradients through a graph, on NumPy arrays or on PyTorch tensors."""
 
-from collections.abc import Iterator, Mapping
-
-import numpy as np
+import time
+from collections.abc import Generator, Iterable, Iterator, Mapping
 
 from relucid.core.arrays import Array
+from relucid.core.tensors import namespace
 from relucid.graph.graph import INPUT, Graph, Node
 from relucid.search import heuristics
 
@@ -16,14 +16,37 @@ def roundings(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if (quantizer := node.op.as_quantizer) and quantizer.reach]
 
 
-def input_gradient(
+def _with_pauses(work: Iterable[object]) -> Iterator[None]:
+    """Go through `work`, and yield whenever that has taken a turn's time."""
+    until = time.perf_counter() + heuristics.ATTACK_TURN_SECONDS
+    for _ in work:
+        if time.perf_counter() > until:
+            yield None
+            until = time.perf_counter() + heuristics.ATTACK_TURN_SECONDS
+
+
+def values_in_turns(graph: Graph, points: Array) -> Generator[None, None, dict[int, Array]]:
+    """`Graph.evaluate`, with pauses."""
+    values = {INPUT: points}
+    yield from _with_pauses(graph.evaluating(values))
+    return values
+
+
+def gradient_in_turns(
     graph: Graph, values: dict[int, Array], weights: Array, warmth: float, emphasis: Mapping[int, Array] | None = None
-) -> Array:
+) -> Generator[None, None, Array]:
+    """`input_gradient`, with pauses. `emphasis` has factors for the units of some quantizers."""
+    pending = {graph.last: weights}
+    yield from _with_pauses(_backwards(graph, values, pending, warmth, emphasis))
+    return namespace(weights).nan_to_num(pending[INPUT])
+
+
+def input_gradient(graph: Graph, values: dict[int, Array], weights: Array, warmth: float) -> Array:
     """[input, point]: the gradient of `weights`, [element, point], times the last node, at the nodes' `values`."""
     pending = {graph.last: weights}
-    for _ in _backwards(graph, values, pending, warmth, emphasis):
+    for _ in _backwards(graph, values, pending, warmth, None):
         pass
-    return np.nan_to_num(pending[INPUT], copy=False)
+    return namespace(weights).nan_to_num(pending[INPUT])
 
 
 def gradients(graph: Graph, values: dict[int, Array], weights: Array, warmth: float) -> Iterator[tuple[Node, Array]]:
@@ -38,7 +61,6 @@ def _backwards(
     warmth: float,
     emphasis: Mapping[int, Array] | None,
 ) -> Iterator[tuple[Node, Array]]:
-    """`emphasis` has factors for the units of some quantizers."""
     first_rounding = roundings(graph)[:1]
     for node in reversed(graph.nodes):
         gradient, argument = pending.pop(node.id), values[node.sources[0]]

@@ -30,7 +30,10 @@ def attained_least(graph: Graph, predicate: Predicate, seconds: float) -> Floats
 
 def _values_seen(graph: Graph, predicate: Predicate) -> Iterator[Floats]:
     """Batches of the last node's values, [element, point], at points of the set."""
-    size, batch = graph.sizes[graph.last], max(16, heuristics.RANGE_BATCH_CELLS // graph.column_cost)
+    size, batch = (
+        graph.sizes[graph.last],
+        max(heuristics.RANGE_LEAST_BATCH, heuristics.RANGE_BATCH_CELLS // graph.column_cost),
+    )
     samples = sample(predicate, min(batch, heuristics.RANGE_SAMPLES), np.random.default_rng(0))
     if not samples.size:
         return
@@ -47,5 +50,6 @@ def _values_seen(graph: Graph, predicate: Predicate) -> Iterator[Floats]:
 def _lowering(graph: Graph, predicate: Predicate, targets: Indices, starts: Floats) -> Iterator[Floats]:
     """Start k descends on element `targets[k]`. Every value counts as attained, so no step may leave the set."""
     weights = np.equal.outer(np.arange(graph.sizes[graph.last]), targets).astype(float)
-    for _, values in descend(graph, starts, heuristics.FIRST_STEPS, lambda *_: weights, FrankWolfeSteps(predicate)):
+    descent = descend(graph, starts, heuristics.FIRST_STEPS, lambda *_: weights, FrankWolfeSteps(predicate))
+    for _, values in filter(None, descent):
         yield values

@@ -57,6 +57,8 @@ class Polisher:
 
     @cached_property
     def _relaxation(self) -> Relaxation | None:
+        if self._context.problem.graph.products > heuristics.POLISH_MOST_PRODUCTS:
+            return None
         bounds = self._context.rough_bounds
         is_affordable = estimated_entries(bounds) <= heuristics.POLISH_MOST_ENTRIES
         return Relaxation(bounds, self._context.problem.on_inputs) if is_affordable else None

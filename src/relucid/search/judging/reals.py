@@ -1,8 +1,8 @@
-"""A problem at single inputs over the real numbers: by intervals where they tell, and else in rationals."""
+"""A problem at single inputs over the real numbers: by intervals, then with more bits, and then in rationals."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
@@ -13,16 +13,20 @@ import numpy as np
 from relucid.core.arrays import Array, Floats
 from relucid.core.errors import Undecided
 from relucid.core.result import Witness
+from relucid.core.rounding import TINY, gamma, round_down, round_up
 from relucid.graph.execution import over_the_reals
 from relucid.graph.graph import INPUT, Graph
 from relucid.graph.intervals import Intervals, enclose, propagate
 from relucid.graph.network import Network
 from relucid.graph.rational import substituted
+from relucid.ops.operator import Interval
+from relucid.search import heuristics
+from relucid.spec.ends import Ends
 from relucid.spec.formula import Comparison
 from relucid.spec.problem import Problem
 
 
-def margin_of(comparison: Comparison, values: Mapping[str, Sequence[float] | Sequence[Fraction]]) -> Fraction:
+def margin_of(comparison: Comparison, values: Mapping[str, Sequence[float] | Ends]) -> Fraction:
     """The exact left side minus the right side, for the values of each variable by its name."""
     return sum((weight * Fraction(values[name][i]) for (name, i), weight in comparison.terms), -comparison.limit)
 
@@ -32,25 +36,43 @@ class OverTheReals:
     network: Network
     problem: Problem
 
-    def in_region(self, point: Sequence[Fraction]) -> tuple[Fraction, ...] | None:
-        """The point of the box that is nearest to `point`, or None if that is outside the ball."""
-        exact = tuple(self.problem.box.nearest(index, value) for index, value in enumerate(point))
-        return exact if self.problem.ball is None or self.problem.ball.contains(exact) else None
+    def in_region(self, point: Ends) -> Ends | None:
+        """The point of the box that is nearest to `point`, or None if that is outside the ball.
 
-    def near(self, point: Array) -> tuple[Fraction, ...] | None:
+        A point is held as `Ends`, which make no Fraction for an input until its exact value is asked for.
+        """
+        box = self.problem.box
+        outside = np.flatnonzero(~(box.contains_floats(point.down) & box.contains_floats(point.up)))
+        clipped = point.maximum(box.low).minimum(box.high)
+        open_ends = (box.open_lower | box.open_upper).intersection(outside.tolist())
+        nearest = clipped.replacing({index: box.nearest(index, point[index]) for index in open_ends})
+        return nearest if self._is_in_ball(nearest) else None
+
+    def near(self, point: Array) -> Ends | None:
         """`in_region` for a point of floats."""
-        return self.in_region([Fraction(value) for value in point.tolist()])
+        return self.in_region(Ends.of_floats(point))
+
+    def _is_in_ball(self, point: Ends) -> bool:
+        """Fractions are needed only within rounding of the surface."""
+        if (ball := self.problem.ball) is None:
+            return True
+        offsets = np.abs([point.down - ball.centre, point.up - ball.centre])
+        least, most = (offsets.min(axis=0) ** ball.order).sum(), (offsets.max(axis=0) ** ball.order).sum()
+        limit, rounding = ball.radius**ball.order, 1 + gamma(len(point))
+        if most * rounding + TINY <= round_down(limit):
+            return True
+        return not least > round_up(limit) * rounding + TINY and ball.contains(point.exact)
 
     def least_values(self, points: Floats) -> Floats:
         """A lower bound on the goal's value at each of these points, [input, point]."""
         return self.problem.goal.value(enclose(self._graph, points, self._noise))
 
-    def least_margins(self, point: tuple[Fraction, ...]) -> Array:
+    def least_margins(self, point: Ends) -> Array:
         """Lower bounds on the margins of a quantized network. They are exact if some quantizer is at a tie."""
-        low, high = self.enclosure(point).of(self.problem.graph.last)
+        low, high = self._enclosure(point).of(self.problem.graph.last)
         if not np.allclose(low, high):
             with suppress(Undecided):
-                values = self.problem.graph.evaluate(np.array(point, dtype=object)[:, None])
+                values = self.problem.graph.evaluate(np.array(point.exact, dtype=object)[:, None])
                 return values[self.problem.graph.last][:, 0]
         return low
 
@@ -62,19 +84,51 @@ class OverTheReals:
     def _noise(self) -> dict[int, Floats]:
         return propagate(self._graph, *self.problem.box.outer).noise
 
-    def witness(self, exact: tuple[Fraction, ...]) -> Witness:
-        network, inputs = self.network, np.array(exact, dtype=np.float64)
-        outputs = network.variables["Y"].read(network.graph.evaluate(inputs[:, None]))
-        return Witness(inputs.reshape(network.input_shape), outputs.reshape(network.output_shape), "real", exact)
+    def witness(self, point: Ends) -> Witness:
+        network, inputs = self.network, point.nearest_floats()
+        outputs = network.outputs_at(inputs[:, None]).reshape(network.output_shape)
+        return Witness(inputs.reshape(network.input_shape), outputs, "real", point.exact)
 
-    def enclosure(self, point: tuple[Fraction, ...]) -> Intervals:
-        nearest = np.array(point, dtype=np.float64)
-        return propagate(self._graph, np.nextafter(nearest, -np.inf), np.nextafter(nearest, np.inf))
+    def _enclosure(self, point: Ends) -> Intervals:
+        return propagate(self._graph, np.nextafter(point.up, -np.inf), np.nextafter(point.down, np.inf))
 
-    def goal_holds(self, point: tuple[Fraction, ...]) -> bool | None:
-        """Whether the goal holds at a point, or None if that depends on a margin which has no exact value."""
-        problem, enclosure = self.problem, self.enclosure(point)
-        met, perhaps = enclosure.high[problem.graph.last] < 0, enclosure.low[problem.graph.last] <= 0
+    def _narrowed(self, point: Ends, margins: Interval, is_enough: Callable[[Interval], bool]) -> Interval:
+        """The margins' intervals from ever more bits, until they are enough or the bits no longer help."""
+        if is_enough(margins) or self._graph.products <= heuristics.QUICK_RATIONAL_PRODUCTS:
+            return margins
+        from relucid.search.judging.precise import enclosure_at
+
+        width = np.inf
+        with suppress(Undecided):
+            for precision in heuristics.WITNESS_PRECISIONS:
+                low, high = enclosure_at(self._graph, point.as_reals(), precision)
+                margins = np.fmax(margins[0], low), np.fmin(margins[1], high)
+                if is_enough(margins) or not (high - low).max() < width / 2:
+                    break
+                width = (high - low).max()
+        return margins
+
+    def most_margins(self, point: Ends) -> Floats:
+        """Upper bounds on the margins at a point."""
+
+        def is_narrow(margins: Interval) -> bool:
+            low, high = margins
+            return bool((high - low).max() <= heuristics.MEASURE_WIDTH * max(np.abs(low + high).max(), 1))
+
+        return self._narrowed(point, self._enclosure(point).of(self._graph.last), is_narrow)[1]
+
+    def goal_holds(self, point: Ends) -> bool | None:
+        """Whether the goal holds at a point, or None if that depends on a margin whose sign cannot be told."""
+        problem, enclosure = self.problem, self._enclosure(point)
+
+        def is_decided(margins: Interval) -> bool:
+            """But for the comparisons among inputs, which are quick in rationals."""
+            low, high = margins
+            met = np.where(problem.on_inputs, low <= 0, high < 0)
+            return problem.goal.holds(met) or not problem.goal.holds(low <= 0)
+
+        low, high = self._narrowed(point, enclosure.of(self._graph.last), is_decided)
+        met, perhaps = high < 0, low <= 0
         for row in np.flatnonzero(perhaps & ~met).tolist():
             if problem.goal.holds(met) or not problem.goal.holds(perhaps):
                 break
@@ -82,21 +136,23 @@ class OverTheReals:
                 met[row] = perhaps[row] = margin < 0 if problem.strict[row] else margin <= 0
         return problem.goal.holds(met) or (None if problem.goal.holds(perhaps) else False)
 
-    def _exact_margin(self, point: tuple[Fraction, ...], row: int, enclosure: Intervals) -> Fraction | None:
-        """One margin in rationals, or None if it depends on an irrational number.
+    def _exact_margin(self, point: Ends, row: int, enclosure: Intervals) -> Fraction | None:
+        """One margin in rationals, or None if it depends on an irrational number or the network is too large.
 
         Saturated units cut most of a network off, so the margin is first written in terms of what is left.
         """
         graph = self._graph
         if self.problem.on_inputs[row]:
             return margin_of(self.problem.comparisons[row], {"X": point})
+        if graph.products > heuristics.MOST_RATIONAL_PRODUCTS:
+            return None
         phases = {
             node.id: op.phases(enclosure.low[node.sources[0]], enclosure.high[node.sources[0]])
             for node, op in graph.nonlinear()
         }
         try:
             terms, constant = substituted(graph, phases, [((graph.last, row), Fraction(1))])
-            values = {INPUT: np.array(point, dtype=object)[:, None]}
+            values = {INPUT: np.array(point.exact, dtype=object)[:, None]}
             if any(node != INPUT for node, _ in terms):
                 values = graph.evaluate(values[INPUT])
         except Undecided:

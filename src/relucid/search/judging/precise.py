@@ -1,0 +1,123 @@
+"""A graph at one point over the reals, in more bits than a float64 has, with a bound on the error.
+
+Intervals lose a digit at about every layer, so on a deep network those of float64 say nothing even at a point. Here
+each value is a long fixed-point number and a radius. The radius grows just as fast, but begins as small as is asked.
+A curve, a product of two tensors or an irrational weight has only float64's precision, and so has all that follows it.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from relucid.core.arrays import Floats
+from relucid.core.errors import Undecided
+from relucid.core.rounding import TINY, Reals, gamma
+from relucid.graph.graph import INPUT, Graph, Node
+from relucid.ops import Activation, Affine, Coupled, Maximum
+from relucid.ops.affine import Term
+from relucid.ops.coupled import centre_and_radius
+from relucid.ops.operator import Interval, magnitude
+from relucid.search.judging.digits import Digits, FixedPoint, largest_among
+
+_MOST_FRACTIONS = 2**20  # in a constant whose exact value is worth working out
+_LARGEST = 2.0**400  # so that no product of two numbers overflows
+
+
+class _Value(NamedTuple):
+    """Each true number is within `radius` of the one that the digits spell."""
+
+    digits: Digits
+    radius: Floats
+
+
+@np.errstate(all="ignore")
+def enclosure_at(graph: Graph, point: Reals, precision: int) -> Interval:
+    """The last node's interval at a point, from so many bits after the binary point, which may be up to 400.
+
+    It raises Undecided if some value is undefined, or far too large.
+    """
+    longest = max((_longest_sum(term) for _, op in graph.affine() for term in op.terms), default=1)
+    walk = _Walk(FixedPoint.of(precision, longest), point)
+    last_reader = {source: node.id for node in graph.nodes for source in node.sources}
+    for node in graph.nodes:
+        walk.values[node.id] = node.by_kind(walk)
+        for source in set(node.sources):
+            if last_reader[source] == node.id:
+                del walk.values[source]
+    return walk.interval(walk.values[graph.last])
+
+
+def _longest_sum(term: Term) -> int:
+    """Weights that were rounded to zero count too."""
+    return term.map.with_weights(np.broadcast_to(1.0, term.map.weights.shape)).fan_in
+
+
+class _Walk:
+    """The rule for each kind of operator."""
+
+    def __init__(self, numbers: FixedPoint, point: Reals) -> None:
+        self._numbers = numbers
+        digits, radius = self._constant(point)
+        self.values = {INPUT: _Value(numbers.total(digits.items()), radius)}
+
+    def _constant(self, reals: Reals) -> _Value:
+        _check_size(np.abs(reals.value) + reals.radius)
+        if reals.recipe and reals.value.size <= _MOST_FRACTIONS and reals.radius.any():
+            with suppress(Undecided):  # it is irrational
+                return _Value(*self._numbers.of_fractions(reals.exact))
+        digits, rest = self._numbers.of_floats(reals.value)
+        return _Value(digits, rest if reals.error is None else (rest + reals.error) * (1 + gamma(0)))
+
+    def interval(self, value: _Value) -> Interval:
+        nearest, error = self._numbers.as_floats(value.digits, len(value.radius))
+        radius = (value.radius + error) * (1 + gamma(0))
+        _check_size(np.abs(nearest) + radius)
+        return np.nextafter(nearest - radius, -np.inf), np.nextafter(nearest + radius, np.inf)
+
+    def _applied(self, op: Affine, sources: list[_Value]) -> _Value:
+        """With V for the weights' digits and c for a source's, `|W x - V c| <= |W| |x - c| + |W - V| |c|`."""
+        digits, radius = self._constant(op.bias)
+        for term, source in zip(op.terms, sources, strict=True):
+            weights = self._constant(term.weights)
+            parts, left_out = self._numbers.product(term.map, weights.digits, source.digits)
+            digits = self._numbers.total([*digits.items(), *parts])
+            for sizes in filter(None, (term.absolute, term.uncertainty)):
+                radius = radius + sizes.apply(source.radius[:, None])[:, 0]
+            if weights.radius.any():
+                reach = magnitude(self.interval(source))[:, None]
+                radius = radius + term.map.with_weights(weights.radius).apply(reach)[:, 0]
+            radius = (radius + left_out) * (1 + gamma(_longest_sum(term))) + TINY
+        _check_size(radius + self._numbers.unit(max(digits, default=0)))
+        return _Value(digits, radius)
+
+    def affine(self, node: Node, op: Affine) -> _Value:
+        return self._applied(op, [self.values[source] for source in node.sources])
+
+    def activation(self, node: Node, op: Activation) -> _Value:
+        """A unit that stays on one linear piece keeps its precision. Any other is known by its interval."""
+        source = self.values[node.sources[0]]
+        low, high = self.interval(source)
+        slopes, (offsets, room) = np.zeros(node.size), centre_and_radius(op.interval(low, high))
+        if (pieces := op.as_pieces) and op.is_continuous:
+            first, last = pieces.phase_range(low, high)
+            is_linear, (own_slopes, intercepts) = first == last, pieces.piece(first, low)
+            slopes[is_linear], offsets[is_linear], room[is_linear] = own_slopes[is_linear], intercepts[is_linear], 0
+        return self._applied(Affine((Term.diagonal(Reals.of(slopes)),), Reals.within(offsets, room)), [source])
+
+    def maximum(self, node: Node, op: Maximum) -> _Value:
+        digits, radius = self.values[node.sources[0]]
+        return _Value(largest_among(digits, op.groups), op.evaluate(radius))
+
+    def coupled(self, node: Node, op: Coupled) -> _Value:
+        sources = [self.interval(self.values[source]) for source in node.sources]
+        noise = op.noise([magnitude(source) for source in sources], gamma(2 * op.longest_sum))
+        digits, radius = self._constant(Reals.within(*centre_and_radius(op.enclose(sources, noise))))
+        return _Value(self._numbers.total(digits.items()), radius)
+
+
+def _check_size(sizes: Floats) -> None:
+    if not (sizes < _LARGEST).all():
+        raise Undecided("a value at this input is undefined, or too large")
