@@ -22,7 +22,7 @@ from relucid.search import heuristics
 from relucid.search.attack.gradients import input_gradient
 from relucid.search.attack.objective import Objective
 from relucid.search.attack.rounds import attack
-from relucid.search.attack.speed import without_copies
+from relucid.search.attack.speed import with_runtime_convolutions, without_copies
 from relucid.search.context import Context
 from relucid.search.witness import Found
 from relucid.spec.ball import Ball
@@ -218,6 +218,16 @@ def test_a_large_network_s_batches_widen_within_the_memory_and_need_no_bounds(ev
     after_rounds(tight, 5)
     assert 2 < max(batches) < 16 and max(batches) * 4 * sum(tight.problem.graph.sizes.values()) < 2**20
     assert not {"bounds", "rough_bounds"} & vars(roomy).keys()
+
+
+def test_onnxruntime_s_convolutions_give_the_same_gradient_unless_they_do_not_fit():
+    context, points = unreachable(IMAGES), RANDOM.random((128, 3), np.float32)
+    own = context.problem.graph
+    quick = with_runtime_convolutions(without_copies(own), context.query)
+    ours, theirs = (input_gradient(each, each.evaluate(points), points[:2], 0.1) for each in (own, quick))
+    assert np.allclose(ours, theirs, atol=1e-5) and theirs.flags.f_contiguous and not ours.flags.f_contiguous
+    context.query.budget = Budget(memory=1000)
+    assert with_runtime_convolutions(own, context.query) is own
 
 
 def test_after_the_first_step_a_long_pass_pauses_between_its_nodes(batches, monkeypatch):

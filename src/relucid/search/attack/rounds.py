@@ -49,7 +49,7 @@ class _Attack:
 
     def use_runtime_convolutions(self) -> None:
         if self.dtype == "float32" and self.device.is_host:
-            self.graph = with_runtime_convolutions(self.graph, self.context.query.spare_threads)
+            self.graph = with_runtime_convolutions(self.graph, self.context.query)
 
     def on_host(self, point: Array) -> Floats:
         return self.device.get(point).astype(np.float64)

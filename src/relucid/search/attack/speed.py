@@ -13,6 +13,7 @@ from relucid.search import heuristics
 from relucid.search.context import Query
 
 _INPUT_COPIES = 8  # that a step holds: the points, the gradient, two running means and what is made of them
+_KERNEL_BYTES = 20  # for a weight: our float32 copy, and in each direction onnxruntime's model and its packed filters
 _WIDEST_COPIES = 3  # a pool's gradient holds its patches, their shares and a temporary
 
 
@@ -40,12 +41,15 @@ def without_copies(graph: Graph) -> Graph:
     return graph.with_nodes(nodes).part_for([graph.last])
 
 
-def with_runtime_convolutions(graph: Graph, spare_threads: threading.Semaphore) -> Graph:
-    """The graph for float32 on the CPU, with onnxruntime's kernels for all its convolutions.
+def with_runtime_convolutions(graph: Graph, query: Query) -> Graph:
+    """The graph for float32 on the CPU, with onnxruntime's kernels for all its convolutions, if their weights fit.
 
     They gain only on a large graph. To leave some to NumPy would cost a transposition on either side of each.
     """
-    cores = 1 + _count_spare(spare_threads, heuristics.MOST_CONVOLUTION_THREADS - 1)
+    weights = sum(term.map.weights.size for _, op in graph.affine() for term in op.terms if term.map.as_convolution)
+    if not query.budget.fits(_KERNEL_BYTES * weights / heuristics.ATTACK_MEMORY_SHARE):
+        return graph
+    cores = 1 + _count_spare(query.spare_threads, heuristics.MOST_CONVOLUTION_THREADS - 1)
 
     def quicker(term: Term) -> Term:
         if not (convolution := term.map.as_convolution):
