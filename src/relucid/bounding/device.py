@@ -62,8 +62,8 @@ class Device:
     is_host: ClassVar[bool] = True  # so compiled loops can work on a batch, and looking at one stalls nothing
 
     def batch_size(self, column_bytes: int) -> int:
-        """Enough subproblems to fill the vector registers, and more while the batch stays in the cache."""
-        return min(max(2**23 // column_bytes, 64), 256)
+        """Enough subproblems to fill the vector registers, and more while they are small and calls cost most."""
+        return min(max(2**26 // column_bytes, 64), 256)
 
     @property
     def xp(self) -> Any:

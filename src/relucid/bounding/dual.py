@@ -38,7 +38,8 @@ class Effort(NamedTuple):
     decay: float
 
 
-FROM_SCRATCH, THOROUGH, FROM_PARENT = Effort(10, 0.5, 0.85), Effort(30, 0.4, 0.92), Effort(6, 0.3, 0.95)
+FROM_SCRATCH, THOROUGH, FROM_PARENT = Effort(10, 0.5, 0.85), Effort(30, 0.4, 0.92), Effort(4, 0.33, 0.97)
+POLISH = Effort(4, 0.05, 1.0)  # from parameters that are tuned already
 
 
 @dataclass(frozen=True, eq=False)

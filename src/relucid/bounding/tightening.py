@@ -29,7 +29,7 @@ class Tightening:
     op: Nonlinear
     elements: Indices
     ends: Floats  # the lower bounds, then the upper ones negated
-    splits: int
+    splits: int | Indices  # for all ends, or for each
 
     def steps(self, budget: Budget) -> Iterator[None]:
         """Each end has a tree of subproblems, and each step splits the worst leaf of every tree."""
@@ -37,7 +37,7 @@ class Tightening:
         roots = dual.roots(np.vstack([np.eye(count), -np.eye(count)]), self.ends)
         roots = dual.improve(roots, FROM_SCRATCH, np.inf, budget).subproblems
         self.ends = roots.bound
-        splits = min(self.splits, budget.memory // 4 // sum(array.nbytes for array in roots.arrays))
+        splits = min(int(np.max(self.splits)), budget.memory // 4 // sum(array.nbytes for array in roots.arrays))
         leaves = [np.empty((splits + 1, *array.shape), array.dtype) for array in roots.arrays]  # [slot, tree]
         bounds = np.full((splits + 1, len(trees)), np.inf)
         for table, array in zip([*leaves, bounds], [*roots.arrays, roots.bound], strict=True):
@@ -46,7 +46,8 @@ class Tightening:
             yield
             worst = bounds.argmin(axis=0)
             parents = Subproblems(*(table[worst, trees] for table in leaves))
-            own = np.flatnonzero(np.tile(self._is_open(), 2) & (parents.choices[:, 0] >= 0))
+            may_split = (parents.choices[:, 0] >= 0) & (free_slot <= self.splits)
+            own = np.flatnonzero(np.tile(self._is_open(), 2) & may_split)
             if not len(own):
                 return
             children = dual.improve(dual.split(parents.take(own)), FROM_PARENT, np.inf, budget).subproblems
@@ -68,9 +69,14 @@ class Tightening:
         return self.ends
 
 
-def optimised_least(folded: FoldedNetwork, rows: Indices, level: float, device: Device, budget: Budget) -> Floats:
-    """Lower bounds on a few elements of the graph's last node, each with slopes of its own (alpha-CROWN)."""
+def tuned_roots(folded: FoldedNetwork, rows: Indices, level: float, device: Device, budget: Budget) -> Subproblems:
+    """A few elements of the graph's last node, each bounded from below with slopes of its own (alpha-CROWN)."""
     last = folded.bounds.graph.last
     dual = Dual(folded, folded.reading(last, rows), device)
     roots = dual.roots(np.eye(len(rows)), folded.bounds.low[last][rows])
-    return dual.improve(roots, THOROUGH, level, budget).subproblems.bound
+    return dual.improve(roots, THOROUGH, level, budget).subproblems
+
+
+def optimised_least(folded: FoldedNetwork, rows: Indices, level: float, device: Device, budget: Budget) -> Floats:
+    """The bounds of `tuned_roots`."""
+    return tuned_roots(folded, rows, level, device, budget).bound

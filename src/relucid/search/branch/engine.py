@@ -19,9 +19,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from relucid.bounding.conflicts import Conflicts
-from relucid.bounding.dual import THOROUGH, Dual, Subproblems
+from relucid.bounding.dual import POLISH, THOROUGH, Dual, Subproblems
 from relucid.bounding.folding import FoldedNetwork
-from relucid.bounding.tightening import optimised_least
+from relucid.bounding.tightening import tuned_roots
+from relucid.core.arrays import Array
 from relucid.core.budget import Budget
 from relucid.encoding.network import estimated_entries
 from relucid.ops.operator import open_units
@@ -54,6 +55,7 @@ class _Brancher:
         suits_batches = has_only_activations and has_single_margins and sum(self.unit_counts) > heuristics.FEW_UNITS
         self.suits_lp = not suits_batches and estimated_entries(bounds) <= heuristics.SMALL_LP_ENTRIES
         self.seconds_per_subproblem = math.inf
+        self._tuned: dict[int, Array] = {}  # the parameters that were found for some open margins
 
     @cached_property
     def _lp_tree(self) -> LpTree:
@@ -76,7 +78,10 @@ class _Brancher:
             return
         for start in range(0, len(margins), heuristics.MARGINS_PER_TURN):
             rows = margins[start : start + heuristics.MARGINS_PER_TURN]
-            lower[rows] = optimised_least(self._folded, rows, context.level, context.query.device, context.budget)
+            tuned = tuned_roots(self._folded, rows, context.level, context.query.device, context.budget)
+            lower[rows] = tuned.bound
+            if not start:  # those of all turns could take much memory
+                self._tuned = dict(zip(rows.tolist(), tuned.parameters, strict=True))
             yield None
 
     def tightening_seconds(self, splits: int) -> float:
@@ -105,7 +110,10 @@ class _Brancher:
         )
         lower = bounds.low[last][required]
         root = dual.roots(np.eye(1, len(lower), int(lower.argmax())), lower.max(keepdims=True))
-        improved = dual.improve(root, THOROUGH, context.level, context.budget)
+        effort = THOROUGH
+        if len(required) == 1 and int(required[0]) in self._tuned:
+            root.parameters[0], effort = self._tuned[int(required[0])], POLISH
+        improved = dual.improve(root, effort, context.level, context.budget)
         if len(required) == 1:
             bounds.low[last][required] = improved.subproblems.bound
         frontier.file(improved, context.level)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections import deque
 from collections.abc import Generator
 
@@ -11,10 +12,10 @@ import numpy as np
 from relucid.bounding.backsub import Bounds, unsettled_arguments
 from relucid.bounding.dual import Dual
 from relucid.bounding.folding import FoldedNetwork
-from relucid.bounding.tightening import Tightening
+from relucid.bounding.tightening import Tightening, optimised_least
 from relucid.core.arrays import Floats, Indices
 from relucid.graph.graph import INPUT
-from relucid.ops import Nonlinear
+from relucid.ops import Activation, Nonlinear
 from relucid.parallel.helpers import DelegatedWork
 from relucid.search import heuristics
 from relucid.search.context import Context
@@ -26,6 +27,27 @@ def _evenly(count: int, size: int, processes: int) -> int:
     return math.ceil(count / (rounds * processes)) if count < 4 * size * processes else size
 
 
+def _thickness(op: Activation, low: Floats, high: Floats) -> Floats:
+    """The distance between two parallel lines around each unit."""
+    least, most = op.offset_range(op.parallel_slope(low, high), low, high)
+    return most - least
+
+
+def _splits_of_ends(op: Nonlinear, low: Floats, high: Floats, splits: int) -> Indices:
+    """[end, element]: up to `splits` for each end, by how much thinner a unit's relaxation gets as that end moves in.
+
+    Of a ReLU on [-1, 10], the lower end is worth about a hundred times the upper one.
+    """
+    activation = op.as_activation
+    if activation is None or not splits:
+        return np.full((2, len(low)), splits)
+    move = heuristics.LIKELY_TIGHTENING * (high - low)
+    thinner = _thickness(activation, low + move, high), _thickness(activation, low, high - move)
+    gains = np.maximum(_thickness(activation, low, high) - thinner, 0)
+    shares = np.fmin(gains / gains.mean(), 1)  # which is 1 where a gain is not known
+    return np.round(splits * shares).astype(np.intp)
+
+
 def _tighten(
     context: Context, folded: FoldedNetwork, node: int, op: Nonlinear, splits: int
 ) -> Generator[None, None, None]:
@@ -35,15 +57,20 @@ def _tighten(
     if not len(elements):
         return
 
+    quotas = np.zeros((2, len(low)), np.intp)
+    quotas[:, elements] = _splits_of_ends(op, low[elements], high[elements], splits)
+    elements = elements[np.argsort(-quotas[:, elements].max(axis=0), kind="stable")]  # so that batches stay full
+
     def task(some: Indices) -> Tightening:
         dual = (context.notes.dual if context.notes else Dual)(folded, folded.reading(node, some), context.query.device)
-        return Tightening(dual, op, some, np.append(low[some], -high[some]), splits)
+        return Tightening(dual, op, some, np.append(low[some], -high[some]), quotas[:, some].ravel())
 
     def keep(some: Indices, ends: Floats) -> None:
         low[some], high[some] = ends[: len(some)], -ends[len(some) :]
 
     budget = context.budget.part(sharers=helpers.sharers)
-    size = max(task(elements[:1]).dual.batch_size(budget.memory) // (4 if splits else 2), 1)
+    # An element has two ends, of which about one is split in two.
+    size = task(elements[:1]).dual.batch_size(budget.memory) // 2
     if splits and helpers.has_room:
         size = _evenly(len(elements), size, 1 + helpers.size)
     waiting = deque(elements[start : start + size] for start in range(0, len(elements), size))
@@ -77,14 +104,36 @@ def _tighten(
         yield None
 
 
+def _refuting(context: Context, bounds: Bounds) -> FoldedNetwork | None:
+    """The network folded on the new bounds so far and the old ones beyond, if tuned slopes on those refute the goal."""
+    graph, whole = bounds.graph, bounds.continued_on(bounds.graph)
+    for node in graph.nodes:
+        if node.id not in bounds.low:
+            whole.advance(node, context.budget, inner=False, known=context.bounds)
+    folded, lower = FoldedNetwork.of(whole, context.budget), whole.low[graph.last]
+    rows = np.flatnonzero(~(lower > context.level))
+    if 0 < len(rows) <= heuristics.MARGINS_PER_TURN:
+        lower[rows] = optimised_least(folded, rows, context.level, context.query.device, context.budget)
+    return folded if context.refutes(whole) else None
+
+
 def tightened(context: Context, splits: int) -> Generator[None, None, FoldedNetwork]:
-    """The network folded on the new bounds. Each bound gets so many splits."""
+    """The network folded on the new bounds. Each bound gets up to so many splits.
+
+    Now and then the margins are tried, and if they are proved already, the remaining layers keep their old bounds.
+    """
     known = context.bounds
     bounds = Bounds.of_inputs(known.graph, (known.low[INPUT], known.high[INPUT]), known.ball)
     folded = FoldedNetwork(bounds, context.budget)
+    # A trial leaves no multipliers for a certificate.
+    next_trial = math.inf if context.notes else time.perf_counter() + heuristics.FIRST_TRIAL_SECONDS
     for node in known.graph.nodes:
         op = node.op.as_activation or node.op.as_maximum
         if op and any(layer.units for layer in folded.layers):
+            if (started := time.perf_counter()) >= next_trial:
+                if refuting := _refuting(context, bounds):
+                    return refuting
+                next_trial = started + heuristics.TRIAL_PAUSE * (time.perf_counter() - started)
             yield from _tighten(context, folded, node.sources[0], op, splits)
         bounds.advance(node, context.budget, inner=False, known=known)
         folded.add(node)
