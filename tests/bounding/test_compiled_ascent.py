@@ -48,6 +48,9 @@ def test_they_take_the_same_steps(activation, count, monkeypatch):
         assert np.allclose(np.array(compiled.pulls[number])[..., :count], arrays, atol=1e-2)
 
 
-@pytest.mark.parametrize(("forgone", "kind"), [(0.0, Stepper), (math.inf, CompiledStepper)])
-def test_an_easy_query_does_without_them(forgone, kind):
-    assert type(dual_of(RELU, Device(savings=ForgoneSavings(forgone)))._stepper(64, FROM_PARENT)) is kind
+@pytest.mark.parametrize(
+    ("forgone", "memory", "kind"), [(0.0, None, Stepper), (math.inf, None, CompiledStepper), (math.inf, 10**4, Stepper)]
+)
+def test_an_easy_query_or_little_memory_does_without_them(forgone, memory, kind):
+    dual = dual_of(RELU, Device(savings=ForgoneSavings(forgone)))
+    assert type(dual._stepper(8, FROM_PARENT, Budget(memory=memory))) is kind

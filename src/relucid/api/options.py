@@ -47,6 +47,7 @@ class SearchOptions(TypedDict, total=False):
         out what onnxruntime's optimiser and this processor's kernels do.
     memory: Megabytes of working memory for the search; by default, 60% of what is free.
     device: Where `branch` bounds its batches: "cpu" (the default), "cuda" or "cuda:N", or "torch" for PyTorch's CPU.
+        With "cuda", a single query uses the first GPU, and `batch` and `robust_dataset` run one process on each.
     scheduler: The address of a Dask scheduler, or a `distributed.Client`. Its workers take rows, samples or trials, or
         else parts of the one query.
     on_progress: Called many times a second, on another thread, while a single query is searched.
@@ -149,6 +150,17 @@ class Options:
         if self.device == "cpu":
             return Device(savings=ForgoneSavings(math.inf if self.is_kernel_ready else 0.0))
         return TorchDevice("cpu" if self.device == "torch" else self.device)
+
+    @property
+    def gpus(self) -> list[str]:
+        """The GPUs that `device` names, each as a value of CUDA_VISIBLE_DEVICES that shows only that one."""
+        if not self.device.startswith("cuda"):
+            return []
+        import torch
+
+        shown, count = os.environ.get("CUDA_VISIBLE_DEVICES"), torch.cuda.device_count()
+        names = shown.split(",")[:count] if shown else [str(number) for number in range(count)]
+        return names if self.device == "cuda" else [names[int(self.device.removeprefix("cuda:"))]]
 
     def shared_by(self, processes: int) -> Options:
         """For each of so many queries that run side by side."""

@@ -129,18 +129,23 @@ class Workers(Generic[Item, Output]):
         return self._delegated(HelperPool.of(pool, pool.size), _run, items, each, budget)
 
     def _size_for(self, count: int) -> int:
-        if count <= 1 or self._options.cores == 1:
+        """Processes that shared a GPU would take turns on it, and each would size its batches for all its memory."""
+        size = min(self._options.cores, count, len(self._options.gpus) or count)
+        if size <= 1:
             return 1
         from relucid.parallel.pool import may_have_children
 
-        return min(self._options.cores, count) if may_have_children() else 1
+        return size if may_have_children() else 1
 
     def _pool_of(self, size: int, each: Options) -> PoolWithCaller:
         from relucid.parallel.pool import ProcessPool
 
         if self._pool is None:
-            processes = ProcessPool(0, _prepare_process, self._function, each, threads=each.cores)
-            self._pool = self._cleanup.enter_context(PoolWithCaller(processes, self._suits_caller))
+            own_gpus = [{"CUDA_VISIBLE_DEVICES": gpu} for gpu in each.gpus]
+            processes = ProcessPool(
+                0, _prepare_process, self._function, each, threads=each.cores, environments=own_gpus
+            )
+            self._pool = self._cleanup.enter_context(PoolWithCaller(processes, self._suits_caller and not own_gpus))
         self._pool.grow_to(size)
         return self._pool
 

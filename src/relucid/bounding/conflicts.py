@@ -6,7 +6,8 @@ import copy
 
 import numpy as np
 
-from relucid.bounding.dual import Dual, Improved
+from relucid.bounding.dual import Dual
+from relucid.bounding.subproblems import Improved
 from relucid.core.arrays import Array, Indices, Mask
 
 _KEPT = 256

@@ -69,6 +69,10 @@ class Device:
     def xp(self) -> Any:
         return np
 
+    @property
+    def memory_errors(self) -> tuple[type[Exception], ...]:
+        return (MemoryError,)
+
     def put(self, array: Array, dtype: str) -> Batch:
         """A copy of an array, on the device."""
         return np.array(array, dtype, order="C")
@@ -125,11 +129,17 @@ class TorchDevice(Device):
 
         return array_api_compat.torch
 
+    @property
+    def memory_errors(self) -> tuple[type[Exception], ...]:
+        import torch
+
+        return MemoryError, torch.cuda.OutOfMemoryError
+
     def put(self, array: Array, dtype: str) -> Batch:
         return self.xp.asarray(super().put(array, dtype), device=self.name)
 
     def get(self, batch: Batch) -> Array:
-        return batch.cpu().numpy()
+        return batch.cpu().numpy() if is_tensor(batch) else batch
 
     def _sparse(self, rows: Indices, columns: Indices, values: Floats, shape: Shape, dtype: str) -> Matrix:
         import torch

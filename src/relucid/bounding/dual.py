@@ -7,8 +7,9 @@ the backward pass chose.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+import sys
+from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,15 +19,18 @@ from relucid.bounding.device import Batch, Device
 from relucid.bounding.folding import FoldedNetwork, Layer
 from relucid.bounding.open_units import OpenUnits, Relaxed
 from relucid.bounding.stepper import Stepper
+from relucid.bounding.subproblems import Improved, Pull, Subproblems
 from relucid.core.arrays import Array, Floats, Indices, Mask
 from relucid.core.budget import Budget
+from relucid.core.errors import Undecided
 from relucid.core.rounding import gamma, lower_or_unknown
 
 _QUICK, _PRECISE = "float32", "float64"
 _CHOICES = 4
 _BYTES_PER_VARIABLE, _BYTES_PER_PARAMETER = 32, 160  # of working memory, in each column
 _QUICK_ERROR = 1e-5  # about how far a float32 bound is off
-_LEAST_COMPILED_COLUMNS = 4  # compiled loops work on 32 columns at least, so NumPy is as quick on fewer than these
+_COMPILED_COLUMNS = 32  # compiled loops pad a batch to a multiple of this,
+_LEAST_COMPILED_COLUMNS = 4  # so NumPy is as quick on fewer than these
 _SAVED_PER_LAYER, _SAVED_PER_PARAMETER = 1e-4, 4e-9  # about the seconds that they save in a step; the latter per column
 
 
@@ -40,41 +44,6 @@ class Effort(NamedTuple):
 
 FROM_SCRATCH, THOROUGH, FROM_PARENT = Effort(10, 0.5, 0.85), Effort(30, 0.4, 0.92), Effort(4, 0.33, 0.97)
 POLISH = Effort(4, 0.05, 1.0)  # from parameters that are tuned already
-
-
-@dataclass(frozen=True, eq=False)
-class Subproblems:
-    """Parts of a search, one in each row of every array."""
-
-    states: Array  # which phases are left
-    parameters: Array  # the slopes and multipliers to start from
-    weights: Array  # on the elements of the last layer
-    share: Floats  # of the whole search
-    bound: Floats  # proved, on the weighted sum of the last layer
-    choices: Indices  # the units most worth splitting, best first; -1 where there are no more
-    hints: Array  # for each choice, the argument near which to cut an activation, or a maximum's leading candidate
-
-    def __len__(self) -> int:
-        return len(self.share)
-
-    @property
-    def arrays(self) -> list[Array]:
-        return [getattr(self, each.name) for each in fields(self)]
-
-    def take(self, rows: Indices | Mask | slice) -> Subproblems:
-        return Subproblems(*(array[rows] for array in self.arrays))
-
-    @staticmethod
-    def concatenate(parts: Sequence[Subproblems]) -> Subproblems:
-        return Subproblems(*map(np.concatenate, zip(*(part.arrays for part in parts), strict=True)))
-
-
-class Improved(NamedTuple):
-    subproblems: Subproblems
-    point: Floats  # an input at which the worst one's relaxation is least
-    proved: Floats  # by these very parameters, without what each had from its parent
-    # For each layer in that proof: the coefficients on its units' outputs and on their arguments, and their constants.
-    pulls: dict[int, tuple[Batch, Batch, Batch]]
 
 
 class _Best(NamedTuple):
@@ -119,11 +88,12 @@ class Dual:
         self._root_parameters = np.concatenate(parameters, dtype=np.float32)
         scratch = max((block.column_cost for layer in self._layers for _, block in layer.blocks), default=0)
         self._column_bytes = _BYTES_PER_VARIABLE * sum(self._widths) + _BYTES_PER_PARAMETER * ends[2] + 8 * scratch + 1
+        self._most_columns = sys.maxsize  # until a batch runs out of memory
 
     def batch_size(self, memory: int) -> int:
         """A power of two, and at least 2, of subproblems that suit the device and so many bytes."""
         size = min(self._device.batch_size(self._column_bytes), memory // 4 // self._column_bytes)
-        return 1 << max(size.bit_length() - 1, 1)
+        return 1 << max(min(size, self._most_columns).bit_length() - 1, 1)
 
     def roots(self, weights: Floats, bound: Floats) -> Subproblems:
         """A subproblem with no splits for each row of `weights`, whose `bound` is known already."""
@@ -168,16 +138,42 @@ class Dual:
         return replace(children, share=children.share / 2)
 
     def improve(self, batch: Subproblems, effort: Effort, level: float, budget: Budget) -> Improved:
-        """Raise the bounds until all are above `level`, or the effort is spent."""
+        """Raise the bounds until all are above `level`, or the effort is spent.
+
+        A batch that runs out of memory is done in halves, and no later one is larger than those.
+        """
+        parts, done = list[Improved](), 0
+        while done < len(batch):
+            some = batch.take(slice(done, done + min(self._most_columns, len(batch))))
+            with suppress(*self._device.memory_errors):
+                improved = self._improve_at_once(some, effort, level, budget)
+                parts.append(improved if len(some) == len(batch) else self._on_host(improved))
+                done += len(some)
+                continue
+            if len(some) == 1:
+                raise Undecided("there is not enough memory to bound even one subproblem")
+            self._most_columns = (len(some) + 1) // 2
+        return parts[0] if len(parts) == 1 else Improved.concatenate(parts)
+
+    def _on_host(self, improved: Improved) -> Improved:
+        """A copy that holds no memory on the device, and no columns beyond its subproblems."""
+        count = len(improved.proved)
+        pulls = {
+            number: Pull(*(self._device.get(each)[:, :count] for each in pull))
+            for number, pull in improved.pulls.items()
+        }
+        return improved._replace(pulls=pulls)
+
+    def _improve_at_once(self, batch: Subproblems, effort: Effort, level: float, budget: Budget) -> Improved:
         device, xp, count = self._device, self._device.xp, len(batch)
-        stepper = self._stepper(count, effort)
+        stepper = self._stepper(count, effort, budget)
         width = stepper.width_for(count)
         padded = batch if width == count else batch.take(np.arange(width) % count)
         quick, precise = dict[int, Relaxed](), dict[int, Relaxed]()
         for number, (units, _, state, _) in self._parts.items():
             quick[number], precise[number] = stepper.relaxed(units, padded.states[:, state], (_QUICK, _PRECISE))
         best = self._ascend(padded, quick, stepper, effort, level, budget)
-        pulls: dict[int, tuple[Batch, Batch, Batch]] = {}
+        pulls: dict[int, Pull] = {}
         weights, parameters = (xp.astype(each, xp.float64) for each in (best.weights, best.parameters))
         total, slopes = self._pull(weights, parameters, precise, stepper, _PRECISE, pulls)
         proved = device.get(total - self._inputs.descent(slopes, stepper)[0])[:count] - self._underflow
@@ -189,10 +185,11 @@ class Dual:
         subproblems = Subproblems(batch.states, parameters, weights, batch.share, bound, *self._advice(quick, count))
         return Improved(subproblems, self._inputs.point(device.get(best.inputs[:, int(bound.argmin())])), proved, pulls)
 
-    def _stepper(self, count: int, effort: Effort) -> Stepper:
-        device = self._device
+    def _stepper(self, count: int, effort: Effort, budget: Budget) -> Stepper:
+        device, has_room = self._device, budget.fits(_COMPILED_COLUMNS * self._column_bytes)
         saved = _SAVED_PER_LAYER * len(self._parts) + _SAVED_PER_PARAMETER * len(self._root_parameters) * count
-        if device.is_host and count >= _LEAST_COMPILED_COLUMNS and device.savings.justify_loading(saved * effort.steps):
+        may_compile = device.is_host and count >= _LEAST_COMPILED_COLUMNS and has_room
+        if may_compile and device.savings.justify_loading(saved * effort.steps):
             from relucid.bounding.compiled import CompiledStepper
 
             return CompiledStepper(device)
@@ -260,7 +257,7 @@ class Dual:
         relaxed: dict[int, Relaxed],
         stepper: Stepper,
         dtype: str,
-        record: dict[int, tuple[Batch, Batch, Batch]] | None = None,
+        record: dict[int, Pull] | None = None,
     ) -> tuple[Batch, Batch]:
         """The backward pass: the constant of a lower bound, and its slopes on the inputs."""
         device, xp, pending, total = self._device, self._device.xp, {len(self._layers): weights}, 0 * weights[0]
@@ -276,7 +273,7 @@ class Dual:
                 pulled, terms = relaxed[number].pull(own, parameters[part.parameters])
                 total += terms[0] if len(terms) == 1 else xp.ones_like(terms[:, 0]) @ terms
                 if record is not None:
-                    record[number] = given, pulled, terms
+                    record[number] = Pull(given, pulled, terms)
                 if len(pulled) == len(own):
                     own[:] = pulled
                 else:

@@ -13,8 +13,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from relucid.bounding.device import Device
-from relucid.bounding.dual import FROM_PARENT, FROM_SCRATCH, THOROUGH, Dual, Subproblems
+from relucid.bounding.dual import FROM_PARENT, FROM_SCRATCH, THOROUGH, Dual
 from relucid.bounding.folding import FoldedNetwork
+from relucid.bounding.subproblems import Subproblems
 from relucid.core.arrays import Floats, Indices, Mask
 from relucid.core.budget import Budget
 from relucid.core.errors import OutOfTime

@@ -13,7 +13,7 @@ import os
 import pickle
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing import resource_tracker
@@ -85,10 +85,10 @@ def end_resource_trackers() -> None:
 class _Process:
     """The caller's end of one worker."""
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, own_variables: Mapping[str, str]) -> None:
         _shield_children_from_ctrl_c()
         # Without PYTHONSAFEPATH, a file such as queue.py in the working folder would hide Python's own.
-        environment = dict.fromkeys(_THREAD_VARIABLES, str(threads)) | {"PYTHONSAFEPATH": "1"}
+        environment = dict.fromkeys(_THREAD_VARIABLES, str(threads)) | {"PYTHONSAFEPATH": "1", **own_variables}
         self._line, their_line = multiprocessing.Pipe()
         their_lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
         with their_line, their_lifeline:
@@ -127,11 +127,19 @@ class ProcessPool(Executor):
     """Processes that start in the background, and never outlive the pool or the caller.
 
     Each first calls `prepare(*arguments)`, and keeps its matrix products to `threads` cores. A call whose process dies
-    fails with BrokenExecutor, and another process takes the dead one's place.
+    fails with BrokenExecutor, and another process takes the dead one's place. Each of `environments` has further
+    environment variables for the process in one place.
     """
 
-    def __init__(self, size: int, prepare: Callable[..., object], *arguments: Any, threads: int = 1) -> None:
-        self._packer, self._threads = Packer(), threads
+    def __init__(
+        self,
+        size: int,
+        prepare: Callable[..., object],
+        *arguments: Any,
+        threads: int = 1,
+        environments: Sequence[Mapping[str, str]] = (),
+    ) -> None:
+        self._packer, self._threads, self._environments = Packer(), threads, dict(enumerate(environments))
         self._preparation = self._packer.packed((prepare, arguments))
         self._queue = SimpleQueue[tuple[Future[Any], _Call] | None]()  # None tells a courier to stop
         self._lock, self._is_closed = threading.Lock(), False
@@ -143,7 +151,10 @@ class ProcessPool(Executor):
 
     def grow_to(self, size: int) -> None:
         while len(self._couriers) < size:
-            courier = threading.Thread(target=self._keep_a_process, daemon=True, name="relucid courier")
+            variables = self._environments.get(len(self._couriers), {})
+            courier = threading.Thread(
+                target=self._keep_a_process, args=[variables], daemon=True, name="relucid courier"
+            )
             self._couriers.append(courier)
             courier.start()
 
@@ -193,12 +204,12 @@ class ProcessPool(Executor):
                 if queued and queued[0].set_running_or_notify_cancel():
                     queued[0].set_exception(BrokenExecutor("no worker process took it"))
 
-    def _keep_a_process(self) -> None:
+    def _keep_a_process(self, variables: Mapping[str, str]) -> None:
         failed_starts = 0
         while failed_starts < _MOST_FAILED_STARTS and not self._is_closed:
             failed_starts += 1
             # Whatever keeps a process from starting, the caller can still do the work itself.
-            with suppress(Exception), self._new_process() as process:
+            with suppress(Exception), self._new_process(variables) as process:
                 _, error = process.run(self._preparation)
                 if error is None:
                     failed_starts, process.is_ready = 0, True
@@ -209,11 +220,11 @@ class ProcessPool(Executor):
             self._fail_queued_calls()
 
     @contextmanager
-    def _new_process(self) -> Iterator[_Process]:
+    def _new_process(self, variables: Mapping[str, str]) -> Iterator[_Process]:
         with self._lock:
             if self._is_closed:
                 raise BrokenExecutor("the pool is closed")
-            process = _Process(self._threads)
+            process = _Process(self._threads, variables)
             self._processes.add(process)
         try:
             yield process

@@ -10,30 +10,26 @@ starts again from tighter bounds on the units.
 
 from __future__ import annotations
 
-import math
-import time
-from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from relucid.bounding.conflicts import Conflicts
-from relucid.bounding.dual import POLISH, THOROUGH, Dual, Subproblems
+from relucid.bounding.dual import POLISH, THOROUGH, Dual
 from relucid.bounding.folding import FoldedNetwork
 from relucid.bounding.tightening import tuned_roots
-from relucid.core.arrays import Array
-from relucid.core.budget import Budget
+from relucid.core.arrays import Array, Mask
 from relucid.encoding.network import estimated_entries
 from relucid.ops.operator import open_units
-from relucid.parallel.helpers import DelegatedWork
 from relucid.search import heuristics
-from relucid.search.branch.frontier import Findings, Frontier
+from relucid.search.branch.frontier import Frontier
+from relucid.search.branch.open_subproblems import OpenSubproblems, Pace
 from relucid.search.branch.tighter_bounds import tightened
 from relucid.search.conjunctions import Conjunction, by_conjunctions
 from relucid.search.context import Context, Search, unless_bounds_refute
 from relucid.search.schedule import Runner
-from relucid.search.tree import Tally
+from relucid.search.tree import drive
 
 if TYPE_CHECKING:
     from relucid.search.branch.lp_tree import LpTree
@@ -42,9 +38,9 @@ if TYPE_CHECKING:
 class _Brancher:
     """A search on one set of bounds. `refuted` has the conjunctions that need none, and gains those that it settles."""
 
-    def __init__(self, context: Context, folded: FoldedNetwork, refuted: set[bytes]) -> None:
+    def __init__(self, context: Context, folded: FoldedNetwork, refuted: set[bytes], pace: Pace) -> None:
         self._context, self._folded, self._refuted = context.with_bounds(folded.bounds), folded, refuted
-        bounds = folded.bounds
+        bounds, self.pace = folded.bounds, pace
         kinds = [op for node, op in bounds.graph.nonlinear() if len(open_units(bounds.phases[node.id]))]
         self.unit_counts = [len(layer.units.positions) for layer in folded.layers if layer.units]
         # The LP bounds maxima and quantizers better than the ascent does.
@@ -54,7 +50,6 @@ class _Brancher:
         has_single_margins = all(len(gate.margins) + len(gate.gates) <= 1 for gate in conjunctions)
         suits_batches = has_only_activations and has_single_margins and sum(self.unit_counts) > heuristics.FEW_UNITS
         self.suits_lp = not suits_batches and estimated_entries(bounds) <= heuristics.SMALL_LP_ENTRIES
-        self.seconds_per_subproblem = math.inf
         self._tuned: dict[int, Array] = {}  # the parameters that were found for some open margins
 
     @cached_property
@@ -63,6 +58,9 @@ class _Brancher:
         from relucid.search.branch.lp_tree import LpTree
 
         return LpTree(self._context, self._context.bounds)
+
+    def _by_lps(self, conjunction: Conjunction, phases: dict[int, Mask], bound: float) -> Search:
+        return self._lp_tree.decide(conjunction, phases, bound)
 
     def search(self) -> Search:
         yield from self._tune_margins()
@@ -88,7 +86,7 @@ class _Brancher:
         """About what a round of tightening would take, with so many splits for each bound."""
         processes = min(1 + self._context.query.helpers.size, heuristics.MOST_TIGHTENING_PROCESSES)
         subproblems = heuristics.SUBPROBLEMS_PER_TIGHTENED_UNIT * sum(self.unit_counts[1:]) * (1 + splits)
-        return self.seconds_per_subproblem * subproblems / processes
+        return self.pace.seconds_per_subproblem * subproblems / processes
 
     @property
     def gap(self) -> float:
@@ -124,70 +122,15 @@ class _Brancher:
     def _decide(self, conjunction: Conjunction) -> Search:
         if conjunction.required.tobytes() in self._refuted:
             return
-        context, frontier, tally = self._context, self._frontier(conjunction), Tally()
-        found, delegated = frontier.found, DelegatedWork[Findings](context.query.helpers)
-
-        def least_bound() -> float:
-            return min(each.least_bound for each in (found, *delegated))
-
-        while True:
-            self._collect(found, conjunction, tally)
-            for leaf in _one_by_one(found.for_lp):
-                phases, bound = frontier.dual.phases(leaf.states[0], context.bounds.phases), float(leaf.bound[0])
-                by_lps = self._lp_tree.decide(conjunction, phases, bound)
-                yield from tally.follow(by_lps, float(leaf.share[0]), -math.inf, least_bound())
-                if found.for_lp:
-                    yield tally.report(least_bound())
-            yield tally.report(least_bound())
-            if not (found.stack or delegated):
-                break
-            budget = context.budget.part(sharers=context.query.helpers.sharers)
-            self._share_out(frontier, delegated, budget)
-            if found.stack:
-                self._step(frontier, budget)
-            for given, result in delegated.returned(is_idle=not found.stack):
-                found.add(result or given)  # a helper with no result has settled nothing, so its work comes back
-        tally.conclude()
+        parts = OpenSubproblems(self._context, conjunction, self._frontier(conjunction), self._by_lps, self.pace)
+        yield from drive(parts)
         self._refuted.add(conjunction.required.tobytes())
-
-    def _collect(self, found: Findings, conjunction: Conjunction, tally: Tally) -> None:
-        """Take the points, counts and settled share out of `found`."""
-        if found.points:
-            points = np.column_stack(found.points[-heuristics.POINTS_OFFERED :])
-            conjunction.offer(points)
-            self._context.seeds.extend(points.T)
-            found.points.clear()
-        for name in list(found.counts):
-            self._context.count(name, found.counts.pop(name))
-        tally.settled += found.settled
-        found.settled = 0.0
-
-    def _share_out(self, frontier: Frontier, delegated: DelegatedWork[Findings], budget: Budget) -> None:
-        helpers, level = self._context.query.helpers, self._context.level
-        while frontier.found.stack and helpers.has_room and (spare := frontier.spare(budget.memory)):
-            delegated.send(Findings(spare.found.stack.copy()), spare.turn, level, budget.part(delegated.seconds))
-
-    def _step(self, frontier: Frontier, budget: Budget) -> None:
-        started, counts = time.perf_counter(), frontier.found.counts
-        before = counts["subproblems"]
-        frontier.step(self._context.level, budget)
-        seconds_each = (time.perf_counter() - started) / (counts["subproblems"] - before)
-        self.seconds_per_subproblem = min(self.seconds_per_subproblem, seconds_each)
-
-
-def _one_by_one(pile: list[Subproblems]) -> Iterator[Subproblems]:
-    """Single subproblems. Each leaves the pile only when its turn comes, so the pile's bounds cover all the rest."""
-    while pile:
-        batch = pile.pop()
-        if len(batch) > 1:
-            pile.append(batch.take(slice(1, None)))
-        yield batch.take(slice(1))
 
 
 def in_rounds(context: Context) -> Search:
     """Search, and start again on tighter bounds whenever the search is on course to take longer than those would."""
     refuted: set[bytes] = set()
-    brancher = _Brancher(context, FoldedNetwork.of(context.bounds, context.budget), refuted)
+    brancher = _Brancher(context, FoldedNetwork.of(context.bounds, context.budget), refuted, Pace())
     runner, reluctance = Runner(brancher.search()), 1.0
     try:
         for splits in (*heuristics.TIGHTENING_SPLITS, None):  # at None, the search runs to its end
@@ -198,8 +141,7 @@ def in_rounds(context: Context) -> Search:
             folded = yield from tightened(context, splits)
             context.count("rounds of tightening")
             context, old_gap = context.with_bounds(folded.bounds), brancher.gap
-            fresh = _Brancher(context, folded, refuted)
-            fresh.seconds_per_subproblem = brancher.seconds_per_subproblem
+            fresh = _Brancher(context, folded, refuted, brancher.pace)
             runner.search.close()
             brancher, runner = fresh, Runner(fresh.search())
             if runner.step():  # it tunes the new bounds, so it comes before the gaps are compared

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from relucid.bounding.conflicts import Conflicts
-from relucid.bounding.dual import FROM_PARENT, Dual, Improved, Subproblems
+from relucid.bounding.dual import FROM_PARENT, Dual
+from relucid.bounding.subproblems import Improved, Subproblems
 from relucid.core.arrays import Floats
 from relucid.core.budget import Budget
 from relucid.core.errors import OutOfTime

@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from relucid.bounding.device import Device
-from relucid.bounding.dual import Dual, Effort, Improved, Subproblems
+from relucid.bounding.dual import Dual, Effort
 from relucid.bounding.folding import FoldedNetwork, Layer
 from relucid.bounding.open_units import OpenMaxima
+from relucid.bounding.subproblems import Improved, Subproblems
 from relucid.checker.claim import Claim
 from relucid.core.arrays import Array, Floats, Indices, Mask
 from relucid.core.budget import Budget
@@ -202,7 +203,7 @@ class _NotedDual(Dual):
         improved = super().improve(batch, effort, level, budget)
         rows = np.flatnonzero(improved.proved > (level if self._notes else -np.inf))
         weights = improved.subproblems.weights[rows].astype(float)
-        pulled = (self._device.get(improved.pulls[number][1])[:, rows].T for number in self._parts)
+        pulled = (self._device.get(improved.pulls[number].on_arguments)[:, rows].T for number in self._parts)
         values = np.concatenate([weights if self._notes else weights[:, :0], *pulled], axis=1)
         nogoods = [Nogood({}, self._slots, own) for own in values]
         for row, unit, phases in self._restrictions(batch.states[rows]):
