@@ -124,6 +124,8 @@ def test_verdicts_next_to_the_maximum(seed, monkeypatch):
     monkeypatch.setattr(heuristics, "MOST_PATIENCE", 1e9 * (seed % 2))
     monkeypatch.setattr(heuristics, "LEAST_PATIENCE", 1e9)
     monkeypatch.setattr(heuristics, "TIGHTENING_SPLITS", (0, 4))
+    if seed % 2:  # the tree is small, so only small batches leave later ones for conflicts to act on
+        monkeypatch.setattr(devices.Device, "batch_size", lambda *_: 16)
     if seed == 4:
         pytest.importorskip("array_api_compat.torch")
     model, options = perceptron(seed, 4, 12, 10, 6, 2), {"device": "torch" if seed == 4 else "cpu", "threads": 1}
@@ -132,6 +134,7 @@ def test_verdicts_next_to_the_maximum(seed, monkeypatch):
         result = relucid.verify(model, region & (Y[0] - Y[1] >= limit), engine="branch", attack=False, **options)
         assert result.verdict == verdict
     assert result.statistics.get("implied phases" if seed % 2 else "rounds of tightening")
+    assert result.statistics["subproblems"] < 3000  # with only the shortest ascent, it is over 10,000
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it needs two cores")

@@ -43,6 +43,7 @@ class Effort(NamedTuple):
 
 
 FROM_SCRATCH, THOROUGH, FROM_PARENT = Effort(10, 0.5, 0.85), Effort(30, 0.4, 0.92), Effort(4, 0.33, 0.97)
+IN_A_STALL = Effort(8, 0.3, 0.92), Effort(16, 0.3, 0.9), Effort(32, 0.4, 0.92)  # ever longer ones
 POLISH = Effort(4, 0.05, 1.0)  # from parameters that are tuned already
 
 

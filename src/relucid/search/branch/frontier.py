@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from relucid.bounding.conflicts import Conflicts
-from relucid.bounding.dual import FROM_PARENT, Dual
+from relucid.bounding.dual import FROM_PARENT, IN_A_STALL, Dual, Effort
 from relucid.bounding.subproblems import Improved, Subproblems
 from relucid.core.arrays import Floats
 from relucid.core.budget import Budget
@@ -53,6 +53,11 @@ class Frontier:
     is_best_first: bool
     conflicts: Conflicts
     found: Findings = field(default_factory=Findings)
+    stalls: int = 0  # how many steps up from the usual effort the next ascent is
+
+    @property
+    def _effort(self) -> Effort:
+        return (FROM_PARENT, *IN_A_STALL)[self.stalls]
 
     def file(self, improved: Improved, level: float) -> None:
         """Sort a bounded batch into the settled, those for the LP, and the stack.
@@ -82,14 +87,21 @@ class Frontier:
         is_cut |= children.bound > level
         settled, improved = float(children.share[is_cut].sum()), None
         if not is_cut.all():
-            improved = self.dual.improve(children.take(~is_cut), FROM_PARENT, level, budget)
+            improved = self.dual.improve(children.take(~is_cut), self._effort, level, budget)
         found.stack, found.settled = rest, found.settled + settled
         found.counts += {"subproblems": len(children), "implied phases": implied}
         if tries <= 1:  # after strong branching, `is_cut` also has children that their bounds closed
             found.counts += {"cut by conflicts": int(is_cut.sum())}
         if improved:
+            self._adapt_effort(np.tile(parents.bound, 2)[~is_cut], improved.subproblems.bound, level)
             self.conflicts.learn(improved, level)
             self.file(improved, level)
+
+    def _adapt_effort(self, before: Floats, after: Floats, level: float) -> None:
+        """A short ascent may never get back to the parent's bound, and then no number of splits settles anything."""
+        has_gained = after > before + heuristics.STALLED_GAIN * np.nan_to_num(level - before, posinf=0)
+        is_stalling = np.mean(~has_gained) > heuristics.STALLED_CHILDREN
+        self.stalls = min(self.stalls + 1, len(IN_A_STALL)) if is_stalling else max(self.stalls - 1, 0)
 
     def _best_of(self, parents: Subproblems, tries: int, level: float, budget: Budget) -> Subproblems:
         """Strong branching: bound the halves of so many splits of each parent, and keep those of the best.
@@ -98,7 +110,7 @@ class Frontier:
         """
         count, rows = len(parents), np.arange(len(parents))
         halves = self.dual.split(parents.take(np.tile(rows, tries)), np.repeat(np.arange(tries), count))
-        halves = self.dual.improve(halves, FROM_PARENT, level, budget).subproblems
+        halves = self.dual.improve(halves, self._effort, level, budget).subproblems
         cap = level + heuristics.STRONG_BRANCHING_CAP * (level - parents.bound)
         reached = np.minimum(halves.bound.reshape(2, tries, count), cap)  # [half, try, parent]
         scores = np.nan_to_num(heuristics.WORSE_HALF_WEIGHT * reached.min(axis=0) + reached.max(axis=0))
