@@ -68,6 +68,7 @@ class _Evaluator(TensorReader):
 
     def command(self, form: list[Item]) -> None:
         super().command(form)
+        self.plain_bounds = None  # every assertion is evaluated
         if head(form) == "assert":
             self.outcomes.append(AssertionOutcome(self.assertions[-1] is TRUE, self._sides_named == {"X"}))
         self._sides_named.clear()

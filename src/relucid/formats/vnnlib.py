@@ -1,12 +1,13 @@
 """VNN-LIB 1.0, and what 2.0 shares with it.
 
-Each form is evaluated as its parenthesis closes, so nesting costs no recursion.
+Each form is evaluated as its parenthesis closes, so nesting costs no recursion. Runs of plain declarations and bounds
+are taken whole.
 """
 
 import itertools
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import reduce
 from typing import Any, TypeAlias
 
@@ -14,6 +15,7 @@ from relucid.core.budget import Budget
 from relucid.core.errors import InputError, quoted
 from relucid.core.limits import MAX_NESTING
 from relucid.formats.files import DECIMAL, parse_number
+from relucid.formats.plain_bounds import GAP, RUN_LENGTH, PlainBounds
 from relucid.spec.formula import FALSE, ONE, TRUE, Expression, Property, all_of, any_of
 
 Item: TypeAlias = str | Expression | Property | list[Any]  # a list is a form that has no value of its own
@@ -21,7 +23,9 @@ Item: TypeAlias = str | Expression | Property | list[Any]  # a list is a form th
 Meaning: TypeAlias = tuple[type, int, Callable[[list[Any]], Expression | Property]]
 
 _TOKEN = re.compile(r'\r\n?|\n|;[^\r\n]*|[()]|"[^"\r\n]*"|\|[^|\r\n]*\||[^\s();]+')
-_VARIABLE = re.compile(r"([XY])_([0-9]{1,9})", re.IGNORECASE)
+_VARIABLE = re.compile(r"[XY]_[0-9]{1,9}", re.IGNORECASE)
+_INPUT_NAME = r"X_[0-9]{1,9}+"
+_DECLARATIONS = re.compile(rf"(?:\(declare-const ++[XY]_[0-9]{{1,9}}+ ++Real\){GAP}){RUN_LENGTH}")
 _IGNORED = frozenset({"set-logic", "set-info", "set-option", "check-sat", "get-model", "exit"})
 _RELATIONS = {"<=": operator.le, "<": operator.lt, ">=": operator.ge, ">": operator.gt, "=": operator.eq}
 _MOST_DISTINCT = 200  # `distinct` compares every pair
@@ -73,14 +77,25 @@ class Reader:
         self.operators = OPERATORS
         self.symbols: dict[str, Expression | Property] = {"true": TRUE, "false": FALSE}
         self.assertions: list[Property] = []
+        self.plain_bounds: PlainBounds | None = PlainBounds(_INPUT_NAME, self.input_index)
+        self._declared: set[str] = set()
+        self._unusual_until = 0  # the end of the last run that had to be read token by token
+
+    def input_index(self, name: str) -> int:
+        if name not in self._declared:
+            raise InputError(f"{quoted(name)} is not declared")
+        return int(name[2:])
 
     def value(self, item: Item, kind: type, user: str) -> Any:
         """The Expression or the Property, as `kind` asks, that an argument of the operator `user` stands for."""
         if isinstance(item, str):
             if item not in self.symbols:
-                if not DECIMAL.match(item):
+                if item in self._declared:
+                    self.symbols[item] = Expression({(item[0].upper(), int(item[2:])): ONE})
+                elif DECIMAL.match(item):
+                    self.symbols[item] = Expression({}, parse_number(item))
+                else:
                     raise InputError(f"{quoted(item)} is not declared")
-                self.symbols[item] = Expression({}, parse_number(item))
             item = self.symbols[item]
         if isinstance(item, list):
             name = item[0] if item and isinstance(item[0], str) else "()"
@@ -118,29 +133,64 @@ class Reader:
     def declare(self, words: list[Item]) -> None:
         if len(words) != 2 or not isinstance(words[0], str) or not isinstance(words[1], str):
             raise InputError("a declaration reads (declare-const X_0 Real)")
-        match = _VARIABLE.fullmatch(words[0])
-        if not match:
+        if not _VARIABLE.fullmatch(words[0]):
             raise InputError(f"{quoted(words[0])} is neither an input X_i nor an output Y_i")
         if words[1].lower() != "real":
             raise InputError(f"{words[0]} has the type {quoted(words[1])}; only Real is supported")
-        variable = match[1].upper(), int(match[2])
-        self.symbols[words[0]] = Expression({variable: ONE})
+        self._declared.add(words[0])
+
+    def take_declarations(self, text: str, start: int) -> str:
+        """Take in a run of plain declarations, if one begins at `start`, and give its text."""
+        run = match[0] if (match := _DECLARATIONS.match(text, start)) else ""
+        self._declared.update(run.replace(")", " ").split()[1::3])
+        return run
+
+    def _take_run(self, text: str, start: int, open_forms: list[list[Item]]) -> str:
+        """Take in a run of plain declarations or bounds, if one begins at `start`, and give its text."""
+        if not open_forms and (run := self.take_declarations(text, start)):
+            return run
+        plain, is_asserted = self.plain_bounds, not open_forms
+        is_conjoined = is_asserted or (head(open_forms[-1]) == "and" and len(open_forms) < MAX_NESTING)
+        if plain is None or not is_conjoined or start < self._unusual_until:
+            return ""
+        if not (match := (plain.asserted if is_asserted else plain.in_conjunction).match(text, start)):
+            return ""
+        if (bounds := plain.read(run := match[0], is_asserted)) is None:
+            self._unusual_until = match.end()
+            return ""
+        (self.assertions if is_asserted else open_forms[-1]).append(bounds)
+        return run
+
+    def _tokens(self, text: str, open_forms: list[list[Item]], budget: Budget) -> Iterator[str]:
+        """The tokens of a text. A run that is taken whole leaves only one token, with a "\\n" for each line break."""
+        position = 0
+        while True:
+            for match in self.tokens.finditer(text, position):
+                token = match[0]
+                if token == "(" and (run := self._take_run(text, match.start(), open_forms)):
+                    break
+                yield "\n" if token[0] == "\r" else token
+            else:
+                return
+            budget.check()
+            position = match.start() + len(run)
+            if breaks := run.count("\n") + (run.count("\r") - run.count("\r\n") if "\r" in run else 0):
+                yield "\n" * breaks
 
     def read(self, text: str, budget: Budget) -> Property:
         """The conjunction of the assertions."""
         open_forms: list[list[Item]] = []
         line = command_line = 1
         try:
-            for match in self.tokens.finditer(text):
-                token = match[0]
+            for token in self._tokens(text, open_forms, budget):
                 if token == "(":
                     if not open_forms:
                         command_line = line
                     open_forms.append([])
                     if len(open_forms) > MAX_NESTING:
                         raise InputError(f"nested more than {MAX_NESTING} levels deep")
-                elif token[0] in "\r\n":
-                    line += 1
+                elif token[0] == "\n":
+                    line += len(token)
                 elif token[0] == ";":
                     continue
                 elif not open_forms:

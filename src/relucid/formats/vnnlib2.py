@@ -10,6 +10,7 @@ from relucid.core.budget import Budget
 from relucid.core.errors import InputError, quoted
 from relucid.core.limits import MAX_DEGREE, MAX_NETWORKS, MAX_TENSOR_SIZE
 from relucid.formats.files import PathLike, read_text, reading
+from relucid.formats.plain_bounds import PlainBounds
 from relucid.formats.vnnlib import OPERATORS, Item, Reader, head
 from relucid.spec.formula import ONE, Expression, Property, Variable, as_whole_file
 from relucid.spec.specification import Declared, DeclaredNetwork, Specification
@@ -61,6 +62,7 @@ class TensorReader(Reader):
             "!=": OPERATORS["distinct"],
             "*": (Expression, 1, lambda terms: reduce(self.multiply, terms)),
         }
+        self.plain_bounds = None  # until the inputs have names
         self.networks: dict[str, DeclaredNetwork] = {}
         self.tensors: dict[str, Declared] = {}
         self.counts = {"X": 0, "Y": 0}
@@ -89,6 +91,14 @@ class TensorReader(Reader):
         for index, length in zip(indices, tensor.shape, strict=True):
             position = position * length + index
         return Expression({(tensor.side, tensor.start + position): ONE})
+
+    def input_index(self, name: str) -> int:
+        tensor, bracket, indices = name.partition("[")
+        ((_, index),) = self.element(tensor, bracket + indices).terms
+        return index
+
+    def take_declarations(self, text: str, start: int) -> str:
+        return ""
 
     def value(self, item: Item, kind: type, user: str) -> Any:
         is_scalar = isinstance(item, str) and item in self.tensors
@@ -120,6 +130,8 @@ class TensorReader(Reader):
             if self.assertions:
                 raise InputError("networks are declared before the assertions")
             self.declare_network(form[1:])
+            inputs = "|".join(name for name, tensor in self.tensors.items() if tensor.side == "X")
+            self.plain_bounds = PlainBounds(rf"(?:{inputs})\[[0-9, ]*+\]", self.input_index)
         elif name.startswith("declare-"):
             raise InputError(f"{quoted(name)} is out of place: VNN-LIB 2.0 declares tensors within 'declare-network'")
         else:

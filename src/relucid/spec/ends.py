@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from fractions import Fraction
 from functools import cached_property
 
@@ -27,7 +28,7 @@ class Ends:
     down: Floats
     up: Floats
     bases: Floats
-    offsets: Array  # of Fractions
+    offsets: Array  # of Fractions, or of Decimals, which are quicker to read from a file
 
     @staticmethod
     def of_floats(values: Array) -> Ends:
@@ -38,6 +39,16 @@ class Ends:
     def of_fractions(numbers: Sequence[Fraction]) -> Ends:
         down, up = np.array([_floats_around(number) for number in numbers]).reshape(-1, 2).T.copy() + 0.0
         return Ends(down, up, np.zeros(len(numbers)), np.fromiter(numbers, object, len(numbers)))
+
+    @staticmethod
+    def of_decimals(texts: Sequence[str]) -> Ends:
+        """Decimal numbers within the range of float64."""
+        floats = list(map(float, texts))
+        decimals = np.fromiter(map(Decimal, texts), object, len(texts))
+        rounded, nearest = np.fromiter(map(Decimal.from_float, floats), object, len(texts)), np.array(floats)
+        down = np.where(rounded > decimals, np.nextafter(nearest, -np.inf), nearest)
+        up = np.where(rounded < decimals, np.nextafter(nearest, np.inf), nearest)
+        return Ends(down + 0.0, up + 0.0, np.zeros(len(texts)), decimals)
 
     @staticmethod
     def full(count: int, number: Fraction) -> Ends:
@@ -59,19 +70,20 @@ class Ends:
         return len(self.down)
 
     def __getitem__(self, index: int) -> Fraction:
-        base, offset = float(self.bases[index]), self.offsets[index]
+        base, offset = float(self.bases[index]), _as_fraction(self.offsets[index])
         return Fraction(base) + offset if base else offset
 
     @cached_property
     def exact(self) -> tuple[Fraction, ...]:
         """All the numbers. It is slow for many inputs."""
-        if not self.bases.any():
-            return tuple(self.offsets)
-        return tuple(as_fractions(self.bases) + self.offsets)
+        offsets = tuple(map(_as_fraction, self.offsets))
+        return tuple(as_fractions(self.bases) + np.array(offsets, object)) if self.bases.any() else offsets
 
     def nearest_floats(self) -> Floats:
-        nearest = self.down.copy()
-        for index in np.flatnonzero(self.down != self.up).tolist():
+        nearest, is_between = self.down.copy(), self.down != self.up
+        is_offset = is_between & (self.bases == 0)
+        nearest[is_offset] = self.offsets[is_offset]
+        for index in np.flatnonzero(is_between & ~is_offset).tolist():
             nearest[index] = float(self[index])
         return nearest
 
@@ -90,18 +102,22 @@ class Ends:
         return Ends(*(np.where(is_kept, own, theirs) for own, theirs in zip(self._arrays, other._arrays, strict=True)))
 
     def replacing(self, numbers: dict[int, Fraction]) -> Ends:
-        """A copy with other numbers for some inputs."""
+        """These numbers, with others for some inputs."""
+        if not numbers:
+            return self
         arrays = [array.copy() for array in self._arrays]
         for array, new in zip(arrays, Ends.of_fractions(list(numbers.values()))._arrays, strict=True):
             array[list(numbers)] = new
         return Ends(*arrays)
 
     def exceeds(self, other: Ends) -> Mask:
-        """Where this number is the greater. Only two that lie between the same two floats are compared as Fractions."""
+        """Where this number is the greater. Only two that lie between the same two floats are compared exactly."""
         is_greater = (self.down > other.down) | (self.up > other.up)
         is_close = (self.down == other.down) & (self.up == other.up) & (self.down != self.up)
-        for index in np.flatnonzero(is_close).tolist():
-            is_greater[index] = self[index] > other[index]
+        if is_close.any():
+            is_greater[is_close] = self.offsets[is_close] > other.offsets[is_close]
+            for index in np.flatnonzero(is_close & (self.bases != other.bases)).tolist():
+                is_greater[index] = self[index] > other[index]
         return is_greater
 
     def maximum(self, other: Ends) -> Ends:
@@ -109,6 +125,10 @@ class Ends:
 
     def minimum(self, other: Ends) -> Ends:
         return self.where(other.exceeds(self), other)
+
+
+def _as_fraction(number: Fraction | Decimal) -> Fraction:
+    return Fraction(number) if isinstance(number, Decimal) else number
 
 
 def _floats_around(number: Fraction) -> tuple[float, float]:

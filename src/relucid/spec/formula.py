@@ -15,9 +15,10 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from relucid.core.arrays import FLOAT_TYPES, Array, Shape
+from relucid.core.arrays import FLOAT_TYPES, Array, Indices, Shape
 from relucid.core.errors import InputError
 from relucid.core.limits import MAX_ALTERNATION, MAX_DIGITS
+from relucid.spec.bound_table import BoundTable
 from relucid.spec.ends import Ends
 
 Variable: TypeAlias = tuple[str, int]
@@ -96,9 +97,29 @@ class Comparison(Property):
         return all(name == "X" for (name, _), _ in self.terms)
 
 
+class PackedBounds(Property):
+    """Loose bounds on single inputs, held as arrays. They occur only among the `members` of a conjunction."""
+
+    __slots__ = ()
+
+
 @dataclass(frozen=True, slots=True, eq=False)
-class InputLimits(Property):
-    """`low[i] <= X[i] <= high[i]` for each i. It occurs only among the `members` of a conjunction."""
+class ListedBounds(PackedBounds):
+    """Some rows of a file's table of bounds, in the order in which the file states them."""
+
+    table: BoundTable
+    rows: Indices
+
+    def comparisons(self) -> Iterator[Comparison]:
+        for row in self.rows:
+            (index, is_upper), number = divmod(self.table.listed_sides[row], 2), self.table.numbers[row]
+            weight, limit = (ONE, number) if is_upper else (-ONE, -number)
+            yield Comparison(((("X", index), weight),), limit, strict=False)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class InputLimits(PackedBounds):
+    """`low[i] <= X[i] <= high[i]` for each i."""
 
     low: Ends
     high: Ends
@@ -136,9 +157,9 @@ class Junction(Property):
 
 
 def spelt_out(members: Iterable[Property]) -> Iterator[Property]:
-    """The members of a conjunction, with each `InputLimits` replaced by its comparisons."""
+    """The members of a conjunction, with each `PackedBounds` replaced by its comparisons."""
     for member in members:
-        if isinstance(member, InputLimits):
+        if isinstance(member, PackedBounds):
             yield from member.comparisons()
         else:
             yield member
@@ -165,7 +186,7 @@ def join(needs_all: bool, parts: Iterable[Property]) -> Property:
         raise InputError(f"'and' and 'or' alternate more than {MAX_ALTERNATION} levels deep")
     if not flat:
         return TRUE if needs_all else FALSE
-    if len(flat) == 1 and not isinstance(flat[0], InputLimits):
+    if len(flat) == 1 and not isinstance(flat[0], PackedBounds):
         return flat[0]
     return Junction(needs_all, tuple(flat), levels)
 
@@ -194,6 +215,15 @@ def mapped(formula: Property, change: Callable[[Comparison], Property]) -> Prope
         return join(formula.needs_all, (mapped(part, change) for part in formula.parts))
     assert isinstance(formula, Comparison)
     return change(formula)
+
+
+def leaves(formula: Property) -> Iterator[Property]:
+    """The comparisons in a formula, and its packed bounds as they are."""
+    if isinstance(formula, Junction):
+        for member in formula.members:
+            yield from leaves(member)
+    else:
+        yield formula
 
 
 class Expression:

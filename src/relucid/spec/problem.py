@@ -16,7 +16,7 @@ from relucid.graph.graph import Graph
 from relucid.graph.network import Network
 from relucid.spec.ball import Ball
 from relucid.spec.box import Box
-from relucid.spec.formula import ONE, TRUE, ZERO, Comparison, InputLimits, Junction, Property
+from relucid.spec.formula import ONE, TRUE, ZERO, Comparison, InputLimits, Junction, ListedBounds, Property
 from relucid.spec.regions import Region
 
 # Scores this close to the highest may get the same probability.
@@ -147,9 +147,10 @@ def check_variables(network: Network, formula: Property) -> None:
             check_variables(network, member)
     elif isinstance(formula, InputLimits):
         _check_variable(network, "X", min(len(formula.low) - 1, len(network.variables["X"])))
-    elif isinstance(formula, Comparison):
-        for (name, index), _ in formula.terms:
-            _check_variable(network, name, index)
+    elif not (isinstance(formula, ListedBounds) and formula.table.input_count <= len(network.variables["X"])):
+        for comparison in formula.comparisons():
+            for (name, index), _ in comparison.terms:
+                _check_variable(network, name, index)
 
 
 def _check_variable(network: Network, name: str, index: int) -> None:

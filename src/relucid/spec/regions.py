@@ -17,6 +17,7 @@ from relucid.core.errors import Unbounded
 from relucid.core.rounding import TINY, gamma, round_up
 from relucid.solvers.simplex import Simplex
 from relucid.spec.ball import Ball
+from relucid.spec.bound_table import MISSING
 from relucid.spec.box import Box as Box
 from relucid.spec.ends import Ends
 from relucid.spec.formula import (
@@ -27,6 +28,7 @@ from relucid.spec.formula import (
     Comparison,
     InputLimits,
     Junction,
+    ListedBounds,
     Property,
     Variable,
     X,
@@ -101,16 +103,22 @@ def regions(formula: Property, input_size: int, budget: Budget) -> list[Region]:
 
 def _region_of(case: Property, input_size: int, budget: Budget) -> Region | None:
     """None if the case has no input. Limits that cover all the inputs stay arrays."""
-    whole, others = list[InputLimits](), list[Property]()
+    whole, listed, others = list[InputLimits](), list[ListedBounds](), list[Property]()
     for member in _members(case):
         if isinstance(member, InputLimits) and len(member.low) == input_size:
             whole.append(member)
+        elif isinstance(member, ListedBounds) and member.table is (listed[0] if listed else member).table:
+            listed.append(member)
         else:
             others.append(member)
     parts = tuple(spelt_out(others))
     limits = _limits(Junction(True, parts))
     if limits is None:
         return None
+    if listed and (gathered := _gathered(listed, limits, input_size)) is not None:
+        whole.append(gathered)
+    elif listed:
+        return _region_of(all_of([*whole, *spelt_out(listed), *parts]), input_size, budget)
     rest = [part for part in parts if not _is_bound(part)]
     linear = [part for part in rest if isinstance(part, Comparison) and part.on_inputs]
     if whole:
@@ -125,9 +133,24 @@ def _region_of(case: Property, input_size: int, budget: Budget) -> Region | None
     return None if undecided is FALSE or box.is_empty else Region(box, undecided)
 
 
+def _gathered(listed: list[ListedBounds], limits: _Limits, input_size: int) -> InputLimits | None:
+    """The box of some bounds from one table. A side that they lack comes from `limits`, or else the answer is None."""
+    table = listed[0].table
+    rows = table.tightest(np.concatenate([each.rows for each in listed]), input_size)
+    ends = []
+    for own, sign in ((rows[0::2], -1), (rows[1::2], 1)):
+        missing = np.flatnonzero(own == MISSING).tolist()
+        if not all((index, sign) in limits for index in missing):
+            return None
+        ends.append(table.numbers.take(own).replacing({index: sign * limits[index, sign][0] for index in missing}))
+    return InputLimits(*ends)
+
+
 def _cut_down(whole: list[InputLimits], limits: _Limits) -> Box:
     """Where all of `whole` hold, and the `limits` on single inputs too."""
     box = Box(reduce(Ends.maximum, (each.low for each in whole)), reduce(Ends.minimum, (each.high for each in whole)))
+    if not limits:
+        return box
     tighter = {side: limit for side, limit in limits.items() if limit < _limit_of(box, side)}
     lower = {index: -limit for (index, sign), (limit, _) in tighter.items() if sign < 0}
     upper = {index: limit for (index, sign), (limit, _) in tighter.items() if sign > 0}
@@ -194,7 +217,7 @@ def conjuncts(formula: Property) -> tuple[Property, ...]:
 
 def gaps(formula: Property) -> Iterator[tuple[Variable, Variable, Fraction, bool]]:
     """Each `a - b <= limit` that must hold: a, b, the limit, and whether it is strict."""
-    for part in conjuncts(formula):
+    for part in _members(formula):
         if isinstance(part, Comparison) and len(part.terms) == 2:
             (b, minus), (a, plus) = sorted(part.terms, key=lambda term: term[1])
             if plus == -minus:

@@ -13,7 +13,18 @@ import numpy as np
 
 from relucid.core.arrays import FLOAT_TYPES, Indices, Shape
 from relucid.graph.network import Network
-from relucid.spec.formula import ONE, Comparison, Expression, Property, Variable, mapped
+from relucid.spec.formula import (
+    ONE,
+    Comparison,
+    Expression,
+    Junction,
+    ListedBounds,
+    Property,
+    Variable,
+    join,
+    leaves,
+    mapped,
+)
 from relucid.spec.regions import gaps
 
 
@@ -160,7 +171,11 @@ class Specification:
         covers both by allowing for the rounding of the inputs.
         """
 
-        def typed(comparison: Comparison) -> Property:
+        def typed(comparison: Property) -> Property:
+            if isinstance(comparison, Junction):
+                return join(comparison.needs_all, map(typed, comparison.members))
+            if not isinstance(comparison, Comparison):
+                return comparison
             variable, weight = comparison.terms[0]
             if len(comparison.terms) > 1 or abs(weight) != ONE or (variable[0] == "X" and not comparison.strict):
                 return comparison
@@ -170,14 +185,24 @@ class Specification:
                 comparison if is_product else replace(comparison, limit=_nearest(comparison.limit, tensor.element_type))
             )
 
-        return mapped(self.formula, typed)
+        return typed(self.formula)
 
     @cached_property
     def rounds_inputs(self) -> bool:
         """Whether a condition on the inputs can end at a number that their type does not have."""
+        return any(map(self._is_rounded, leaves(self.formula)))
+
+    @np.errstate(over="ignore")
+    def _is_rounded(self, leaf: Property) -> bool:
+        if isinstance(leaf, ListedBounds):
+            if self.input_type not in FLOAT_TYPES:
+                return False
+            down, up = leaf.table.numbers.down[leaf.rows], leaf.table.numbers.up[leaf.rows]
+            nearest = down.astype(self.input_type)
+            return bool((((down != up) | (nearest != down)) & np.isfinite(nearest)).any())
         return any(
             len(each.terms) > 1 or abs(each.terms[0][1]) != ONE or _nearest(each.limit, self.input_type) != each.limit
-            for each in self.formula.comparisons()
+            for each in leaf.comparisons()
             if each.on_inputs
         )
 

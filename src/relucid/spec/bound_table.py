@@ -1,0 +1,56 @@
+"""The plain bounds on inputs in one query file, held as arrays."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from decimal import Decimal
+from functools import cached_property
+
+import numpy as np
+
+from relucid.core.arrays import Indices
+from relucid.spec.ends import Ends
+
+MISSING = -1  # in place of a row
+
+
+@dataclass(eq=False)
+class BoundTable:
+    """Each row bounds one input by a decimal. Side 2i is the lower end of input i, and side 2i + 1 is its upper end.
+
+    A reader fills the lists. The arrays are made once, at their first use, so only after the whole file has been read.
+    """
+
+    listed_sides: list[int] = field(default_factory=list)  # [row]
+    listed_places: list[int] = field(default_factory=list)  # [row]: where its number is in `decimals`
+    decimals: list[str] = field(default_factory=list)
+
+    @cached_property
+    def sides(self) -> Indices:
+        return np.array(self.listed_sides, np.intp)
+
+    @cached_property
+    def input_count(self) -> int:
+        """One more than the greatest input that has a row."""
+        return int(self.sides.max()) // 2 + 1
+
+    @cached_property
+    def numbers(self) -> Ends:
+        """[row]"""
+        return Ends.of_decimals(self.decimals).take(np.array(self.listed_places, np.intp))
+
+    @cached_property
+    def _looseness(self) -> Indices:
+        """[row]: of two rows on one side, the tighter has the smaller value."""
+        ranks = np.array(list(map(Decimal, self.decimals)), object).argsort().argsort()[self.listed_places]
+        return np.where(self.sides % 2, ranks, -ranks)
+
+    def tightest(self, rows: Indices, input_size: int) -> Indices:
+        """[side]: the one among `rows` that bounds each side most tightly, or MISSING."""
+        chosen, sides = np.full(2 * input_size, MISSING), self.sides[rows]
+        chosen[sides] = rows
+        if (chosen[sides] != rows).any():
+            rows = rows[self._looseness[rows].argsort()]
+            sides, firsts = np.unique(self.sides[rows], return_index=True)
+            chosen[sides] = rows[firsts]
+        return chosen
