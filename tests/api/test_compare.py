@@ -13,8 +13,8 @@ from oracle import TinyNetwork, exact
 
 import relucid
 from relucid import X, Y
-from relucid.bounding.backsub import back_substitute
 from relucid.bounding.difference import tighten_in_step
+from relucid.bounding.ladder import back_substitute
 from relucid.cli import run as run_command
 from relucid.core.budget import Budget
 from relucid.spec.pair import apart, paired

@@ -7,11 +7,11 @@ import pytest
 from models import RELU, chain, dense, node
 
 import relucid
-from relucid.bounding.backsub import back_substitute
 from relucid.bounding.compiled import CompiledStepper
 from relucid.bounding.device import Device, ForgoneSavings
 from relucid.bounding.dual import FROM_PARENT, FROM_SCRATCH, Dual
 from relucid.bounding.folding import FoldedNetwork
+from relucid.bounding.ladder import back_substitute
 from relucid.bounding.stepper import Stepper
 from relucid.core.budget import Budget
 

@@ -6,11 +6,11 @@ from models import RELU, chain, dense, node, run
 
 import relucid
 from relucid import Y, box
-from relucid.bounding import backsub, folding
-from relucid.bounding.backsub import back_substitute
+from relucid.bounding import folding
 from relucid.bounding.device import Device
 from relucid.bounding.difference import tighten_in_step
 from relucid.bounding.folding import FoldedNetwork
+from relucid.bounding.ladder import back_substitute
 from relucid.bounding.tightening import optimised_least
 from relucid.core.budget import Budget
 from relucid.graph import spelling
@@ -71,11 +71,7 @@ def test_tuned_slopes_pass_through_the_planes(most_listed, monkeypatch):
     assert (tuned > bounds.low[problem.graph.last]).any() and (tuned <= run(gated(), POINTS)).all()
 
 
-@pytest.mark.parametrize("is_sparse", [False, True])
-def test_two_networks_are_bounded_in_step(is_sparse, monkeypatch):
-    if is_sparse:
-        monkeypatch.setattr(backsub, "_SPARSE_FROM_CELLS", 0)
-        monkeypatch.setattr(backsub, "_SPARSE_SHARE", 1)
+def test_two_networks_are_bounded_in_step():
     models = gated(), gated(1e-3)
     pair = paired(*map(relucid.load_network, models))
     problem = problem_of(pair, apart(pair, 0))

@@ -12,10 +12,10 @@ import relucid
 from relucid import Y, box
 from relucid.bounding import blocks, folding
 from relucid.bounding import device as devices
-from relucid.bounding.backsub import back_substitute
 from relucid.bounding.blocks import MappedBlock
 from relucid.bounding.dual import FROM_PARENT, FROM_SCRATCH, Dual
 from relucid.bounding.folding import FoldedNetwork
+from relucid.bounding.ladder import back_substitute
 from relucid.core.budget import Budget
 from relucid.ops.maps import Convolution
 from relucid.ops.views import AveragePool

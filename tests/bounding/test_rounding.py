@@ -13,13 +13,13 @@ from models import RELU, chain, dense, node
 import relucid
 from relucid import Y, box
 from relucid.bounding import blocks, folding
-from relucid.bounding.backsub import back_substitute
 from relucid.bounding.compiled import CompiledStepper
 from relucid.bounding.conflicts import Conflicts
 from relucid.bounding.device import Device
 from relucid.bounding.difference import tighten_in_step
 from relucid.bounding.dual import FROM_PARENT, Dual
 from relucid.bounding.folding import FoldedNetwork
+from relucid.bounding.ladder import back_substitute
 from relucid.bounding.tightening import Tightening
 from relucid.core.budget import Budget
 from relucid.core.rounding import Reals, as_fractions

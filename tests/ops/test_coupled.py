@@ -11,7 +11,7 @@ from scipy.sparse import csc_array
 
 import relucid
 from relucid import Y, box
-from relucid.bounding.backsub import back_substitute
+from relucid.bounding.ladder import back_substitute
 from relucid.core.budget import Budget
 from relucid.core.options import DOMAINS
 from relucid.core.rounding import gamma

@@ -9,7 +9,7 @@ from reduction.test_reduce import DIGITS, LENET, NETWORKS, error, inputs_for, ma
 
 import relucid
 from relucid import InputError, box
-from relucid.bounding.backsub import back_substitute
+from relucid.bounding.ladder import back_substitute
 from relucid.core.budget import Budget
 from relucid.ops.smooth import Log
 

@@ -15,10 +15,10 @@ import relucid
 from relucid import Y, box
 from relucid.bounding import backsub
 from relucid.bounding import device as devices
-from relucid.bounding.backsub import back_substitute
 from relucid.bounding.conflicts import Conflicts
 from relucid.bounding.dual import THOROUGH, Dual
 from relucid.bounding.folding import FoldedNetwork
+from relucid.bounding.ladder import back_substitute
 from relucid.core.budget import Budget
 from relucid.encoding.relaxation import Relaxation
 from relucid.kernels.sparse import RowMatrix

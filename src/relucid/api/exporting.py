@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from relucid.api.loading import NetworksLike, PropertyLike, as_query, regions_of
-from relucid.bounding.backsub import back_substitute
+from relucid.bounding.ladder import back_substitute
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError, Undecided
 from relucid.core.options import EXPORT_FORMATS, ExportFormat

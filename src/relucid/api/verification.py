@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Unpack
 
 from relucid.api.declared import InDeclaredTerms
@@ -199,7 +199,9 @@ def verify(
 
 def warmup(on_compile: Callable[[], None] | None = None) -> None:
     """Compile the kernels now, unless they are in the cache, so that no query has to."""
-    from relucid.kernels import explorer, sparse
+    from relucid.bounding import dual, patches
+    from relucid.kernels import explorer
 
-    Budget().enforce(lambda: explorer.load_kernel(on_compile or (lambda: None)))
-    Budget().enforce(sparse.load_kernel)
+    announce = cache(on_compile or (lambda: None))  # once is enough
+    for load in (partial(explorer.load_kernel, announce), partial(patches.load_kernels, announce), dual.load_kernels):
+        Budget().enforce(load)

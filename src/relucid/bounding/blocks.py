@@ -13,7 +13,7 @@ from relucid.core.arrays import Array, Floats, Indices, Shape
 from relucid.ops.maps import Dense, LinearMap
 
 if TYPE_CHECKING:
-    from relucid.ops.stencil import Stencil
+    from relucid.core.stencil import Stencil
 
 # Costs are in the time that the compiled convolution takes for one product in one column.
 _SECONDS_PER_COST = 25e-12

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from relucid.bounding.backsub import back_substitute
+from relucid.bounding.ladder import back_substitute
 from relucid.core.arrays import Mask
 from relucid.core.budget import Budget
 from relucid.graph.network import Network

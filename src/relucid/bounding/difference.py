@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from relucid.bounding.backsub import Bounds, is_convex_in_pieces
+from relucid.bounding.backsub import Bounds
 from relucid.bounding.twins import Twin, node_twins
 from relucid.core.arrays import Floats, Indices, Mask
 from relucid.core.budget import Budget
@@ -110,7 +110,7 @@ def _departure(op: Activation, twin: Twin, tilt: Floats, low: Floats, high: Floa
 def _is_convex_hinge(op: Activation) -> bool:
     """Whether it is a line plus a positive multiple of ReLU."""
     pieces = op.as_pieces
-    return pieces is not None and pieces.breakpoints == (0.0,) and is_convex_in_pieces(op)
+    return pieces is not None and pieces.breakpoints == (0.0,) and op.is_convex_in_pieces
 
 
 def _activation_planes(bounds: Bounds, link: _Link, least: Floats, most: Floats) -> list[_TwinPlane]:
@@ -201,7 +201,6 @@ def tighten_in_step(bounds: Bounds, second_from: int, margins: Indices, budget: 
         else:
             nodes.append(node)
     in_step = bounds.continued_on(graph.with_nodes(nodes))  # it shares the margins' arrays
-    in_step.allows_sparse = False
     for link in links:
         in_step.advance(link.difference, budget)
         in_step.tighten(link.difference.id, np.arange(link.difference.size), budget)

@@ -78,6 +78,10 @@ class TriangularForm:
     origins: Indices  # the node that each comes from
     known: Floats  # [ReLU, least or greatest]: limits on its argument that hold on the whole box
 
+    @property
+    def is_finite(self) -> bool:
+        return all(np.isfinite(each).all() for each in (self.rows.matrix, self.rows.error, self.known))
+
 
 def _check_size(rows: int, columns: int) -> None:
     if rows * columns > MOST_CELLS:

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from relucid.core.arrays import Array, Floats, Indices
+from relucid.core.stencil import Stencil
 from relucid.ops.affine import Term
 from relucid.ops.maps import LinearMap
-from relucid.ops.stencil import Stencil, stencil_of
+from relucid.ops.stencil import stencil_of
 
 _DENSE_CELLS = 2**19
 _FEW_ENTRIES = 2**19  # of a convolution or pool; so few are quicker to multiply by if they are listed

@@ -36,7 +36,8 @@ class ProgressBar:
         bound = f", best bound {progress.bound:.4g}" if math.isfinite(progress.bound) else ""
         if progress.bracket:
             bound = ", between {:.6g} and {:.6g}".format(*progress.bracket)
-        self.show(progress.settled, f"{math.floor(progress.settled * 1e4) / 1e4:.2%} settled{bound}")
+        state = progress.stage or f"{math.floor(progress.settled * 1e4) / 1e4:.2%} settled"
+        self.show(progress.settled, state + bound)
 
     def show(self, share: float, text: str) -> None:
         with self._lock:

@@ -97,3 +97,4 @@ class Progress:
     settled: float  # share of the search space that is proved safe
     bound: float  # proved lower bound on the safety margin in all that is left; above 0 is a proof
     bracket: tuple[float, float] | None = None  # when a number is sought
+    stage: str = ""  # what is being done, while the first bounds of a large network are on their way

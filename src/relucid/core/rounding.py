@@ -18,6 +18,8 @@ from relucid.core.errors import Undecided
 EPSILON = 2.0**-52
 # Far above what any number of underflows can lose, and still a normal float.
 TINY = 2.0**-960
+# The same for one sum in float32.
+UNDERFLOW_IN_FLOAT32 = 2.0**-100
 
 # These only steer the search. No checked verdict rests on them.
 LP_ZERO = 1e-7  # a relative margin that HiGHS cannot tell from zero

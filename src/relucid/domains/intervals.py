@@ -6,9 +6,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from relucid.bounding.backsub import Bounds, back_substitute
+from relucid.bounding.backsub import Bounds
 from relucid.bounding.device import Device
 from relucid.bounding.folding import FoldedNetwork
+from relucid.bounding.ladder import back_substitute
 from relucid.bounding.tightening import optimised_least
 from relucid.core.arrays import Floats
 from relucid.core.budget import Budget

@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from relucid.bounding.backsub import is_convex_in_pieces, unsettled_arguments
+from relucid.bounding.backsub import unsettled_arguments
 from relucid.core.arrays import Floats, Indices, Mask
 from relucid.core.budget import Budget
 from relucid.core.errors import Undecided
@@ -214,7 +214,7 @@ class StarDomain(ZonotopeDomain):
         outputs = Forms.of_variables(len(low), len(predicate))
         predicate = predicate.with_variables(*op.interval(low, high))
         # A convex unit lies below its chord, which is the first slope, and above its pieces: a ReLU's triangle.
-        is_convex = is_convex_in_pieces(op)
+        is_convex = op.is_convex_in_pieces
         for rank, slope in enumerate(op.row_slopes(low, high)):
             offsets = outputs.plus(arguments.scaled(-slope, predicate), predicate)
             least, most = op.offset_range(slope, low, high)

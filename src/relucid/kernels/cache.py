@@ -11,13 +11,13 @@ import os
 import stat
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numba
-from numba.core import caching, config
+from numba.core import caching, config, event
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -133,3 +133,20 @@ def kernel(function: Function) -> Function:
     with suppress(RuntimeError):  # it has no source file
         dispatcher._cache = _Cache(function)
     return dispatcher
+
+
+@contextmanager
+def announcing(on_compile: Callable[[], None]) -> Iterator[None]:
+    """Within this, `on_compile` is called before the first kernel that is not in the cache is compiled."""
+    due = [on_compile]
+
+    class Listener(event.Listener):  # type: ignore[misc]
+        def on_start(self, happening: Any) -> None:
+            if due and isinstance(happening.data["dispatcher"]._cache, _Cache):
+                due.pop()()
+
+        def on_end(self, happening: Any) -> None:
+            pass
+
+    with event.install_listener("numba:compile", Listener()):
+        yield

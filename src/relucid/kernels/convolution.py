@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 
 from relucid.core.arrays import Array, Indices
+from relucid.core.stencil import Stencil
 from relucid.kernels import lanes
 from relucid.kernels.cache import kernel, routine
 from relucid.kernels.lanes import add, load, multiply_add, splat_at, store, zeros_for
-from relucid.ops.stencil import Stencil
 
 _RUN = 96  # terms that are summed in registers: their rows stay in the first cache, and short sums round less
 _CACHE_LINE = 64
@@ -29,6 +29,11 @@ def aligned(rows: int, columns: int, dtype: np.dtype) -> Array:
     memory = np.empty(rows * columns + _CACHE_LINE, dtype)
     skip = -memory.ctypes.data % _CACHE_LINE // memory.itemsize
     return memory[skip : skip + rows * columns].reshape(rows, columns)
+
+
+def _is_depthwise(stencil: Stencil) -> bool:
+    groups, _, taps, channels = stencil.weights.shape
+    return groups > 1 and channels == 1 and taps <= _RUN
 
 
 def roundings(stencil: Stencil) -> int:
@@ -151,6 +156,34 @@ def _convolve(
             spans[work[2, number], 0] = spans[work[2, number], 1] = 0
 
 
+@kernel
+def _convolve_depthwise(
+    weights: Array, reads: Array, source_positions: int,
+    source_starts: Array, sources: Array, values: Array,
+    target_starts: Array, targets: Array, sums: Array, rows: Array,
+) -> None:  # fmt: skip
+    """Each site of the source is one element, so no sorting pays. `rows` has a number for each, and starts at -1."""
+    _, target_channels, taps, _ = weights.shape
+    step = values.shape[1] * values.itemsize // lanes.BYTES
+    for tile in range(len(source_starts) - 1):
+        first = source_starts[tile]
+        for row in range(first, source_starts[tile + 1]):
+            rows[np.uintp(sources[np.uintp(row)])] = row
+        for row in range(target_starts[tile], target_starts[tile + 1]):
+            channel = np.intp(np.uint32(targets[row]) // np.uint32(len(reads)))
+            position = np.uintp(targets[row] - channel * len(reads))
+            start = (channel if target_channels == 1 else channel // target_channels) * source_positions
+            for strip in range(step):
+                total = zeros_for(values)
+                for tap in range(taps):
+                    read = reads[position, tap]
+                    source = rows[np.uintp(start + max(read, 0))]
+                    if (read >= 0) & (source >= first):
+                        weight = splat_at(weights, channel * taps + tap)
+                        total = multiply_add(weight, load(values, source * step + strip), total)
+                store(sums, row * step + strip, total)
+
+
 def convolve(
     stencil: Stencil, source_starts: Indices, sources: Array, values: Array, target_starts: Indices, targets: Array
 ) -> Array:
@@ -161,35 +194,34 @@ def convolve(
     """
     _, target_channels, taps, channels = stencil.weights.shape
     sums = aligned(len(targets), values.shape[1], values.dtype)
+    arguments = stencil.weights, stencil.reads, len(stencil.feeds), source_starts, sources, values
+    if _is_depthwise(stencil):
+        _convolve_depthwise(*arguments, target_starts, targets, sums, np.full(stencil.source_sites, -1, np.int32))
+        return sums
     spans = np.zeros((stencil.source_sites, 2), np.int32)
     work = np.empty((5, min(len(sources), stencil.source_sites * channels)), np.int32)
     terms, filters = np.empty((2, taps * channels), np.int32), np.empty(target_channels, np.intp)
-    _convolve(
-        stencil.weights, stencil.reads, len(stencil.feeds),
-        source_starts, sources, values, target_starts, targets, sums,
-        spans, work, terms, filters,
-    )  # fmt: skip
+    _convolve(*arguments, target_starts, targets, sums, spans, work, terms, filters)
     return sums
 
 
 @kernel
 def _list_reached(
-    feeds: Array, groups: int, channels: int, starts: Array, sources: Array, wanted_starts: Array, wanted: Array,
+    feeds: Array, groups: int, starts: Array, sources: Array, wanted_starts: Array, wanted: Array,
     source_marks: Array, target_marks: Array, target_starts: Array, targets: Array,
 ) -> None:  # fmt: skip
     count = 0
     for tile in range(len(starts) - 1):
         for row in range(starts[tile], starts[tile + 1]):
-            site, _ = _site_and_channel(sources[row], len(feeds), groups, channels)
-            if source_marks[site] > tile:
+            position = np.uint32(sources[np.uintp(row)]) % np.uint32(len(feeds))
+            if source_marks[position] > tile:
                 continue
-            source_marks[site] = tile + 1
-            position = site // groups if groups > 1 else site
+            source_marks[position] = tile + 1
             for tap in range(feeds.shape[1]):
-                fed = feeds[position, tap] * groups + site - position * groups
-                if feeds[position, tap] >= 0 and target_marks[fed] <= tile:
+                fed = feeds[position, tap]
+                if fed >= 0 and target_marks[fed] <= tile:
                     target_marks[fed] = tile + 1
-                    for place in range(wanted_starts[fed], wanted_starts[fed + 1]):
+                    for place in range(wanted_starts[fed * groups], wanted_starts[(fed + 1) * groups]):
                         targets[np.uintp(count)] = wanted[np.uintp(place)]
                         count += 1
         target_starts[tile + 1] = count
@@ -203,10 +235,10 @@ def by_site(stencil: Stencil, targets: Indices) -> tuple[Indices, Array]:
 
 
 def reached(stencil: Stencil, starts: Indices, sources: Array, wanted: tuple[Indices, Array]) -> tuple[Indices, Array]:
-    """For each tile, the elements among `wanted` (from `by_site`) that its sources feed, as starts and elements."""
-    groups, target_channels, taps, channels = stencil.weights.shape
-    room = min((len(starts) - 1) * len(wanted[1]), len(sources) * taps * target_channels)
+    """For each tile, the `wanted` elements (from `by_site`) at the positions that it feeds, as starts and elements."""
+    groups, target_channels, taps, _ = stencil.weights.shape
+    room = min((len(starts) - 1) * len(wanted[1]), len(sources) * taps * groups * target_channels)
     target_starts, targets = np.zeros(len(starts), np.intp), np.empty(room, np.int32)
-    marks = np.zeros(stencil.source_sites, np.int32), np.zeros(stencil.target_sites, np.int32)
-    _list_reached(stencil.feeds, groups, channels, starts, sources, *wanted, *marks, target_starts, targets)
+    marks = np.zeros(len(stencil.feeds), np.int32), np.zeros(len(stencil.reads), np.int32)
+    _list_reached(stencil.feeds, groups, starts, sources, *wanted, *marks, target_starts, targets)
     return target_starts, targets[: target_starts[-1]]

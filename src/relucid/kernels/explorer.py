@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numba.core import event
 
 from relucid.core.arrays import Floats, Indices, Mask
 from relucid.core.rounding import gamma
@@ -22,6 +21,7 @@ from relucid.kernels.bisection import (
     Systems,
     explore,
 )
+from relucid.kernels.cache import announcing
 from relucid.kernels.curves import Curves
 from relucid.kernels.goal import Goal
 from relucid.kernels.lanes import WIDTH
@@ -175,15 +175,6 @@ class Explorer:
 
 def load_kernel(on_compile: Callable[[], None]) -> None:
     """Make the kernel ready to run. `on_compile` is called first if it is not in the cache."""
-
-    class Listener(event.Listener):  # type: ignore[misc]
-        def on_start(self, happening: Any) -> None:
-            if happening.data["dispatcher"] is explore:
-                on_compile()
-
-        def on_end(self, happening: Any) -> None:
-            pass
-
     if not explore.signatures:  # type: ignore[attr-defined]
         link = np.zeros(1, np.intp)
         task = Task(
@@ -197,5 +188,5 @@ def load_kernel(on_compile: Callable[[], None]) -> None:
             np.ones(1, bool),
             np.zeros((0, 2)),
         )
-        with event.install_listener("numba:compile", Listener()):
+        with announcing(on_compile):
             Explorer(task).search(OpenBox(0.0, 1.0, 0.0, (0.0,), (1.0,)), 1.0, 0.0, 0.0)

@@ -31,6 +31,11 @@ class Coupled(Operator):
     def as_coupled(self) -> Coupled:
         return self
 
+    @property
+    def terms(self) -> int:
+        """About how many multiplications each output takes."""
+        return 4
+
     def by_kind(self, rules: RulesByKind[Place, Outcome], place: Place) -> Outcome:
         return rules.coupled(place, self)
 

@@ -1,40 +1,20 @@
-"""A linear map as one small table of weights that is used at many positions. Compiled loops apply it in this form."""
+"""The linear maps that are stencils, which is the form that compiled loops apply."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 
-from relucid.core.arrays import Array, Indices
+from relucid.core.arrays import Indices
+from relucid.core.stencil import Stencil
 from relucid.ops.maps import Convolution, Dense, LinearMap
 from relucid.ops.views import AveragePool
 from relucid.ops.windows import Windows
 
 
-class Stencil(NamedTuple):
-    """A map from a source to a target, both of which are [group, channel, position].
-
-    Each element of the target sums, over the taps and over its group's channels of the source, a weight times the
-    source at the position that the tap reads. A plain matrix has one group, one position and one tap.
-    """
-
-    weights: Array  # [group, target channel, tap, source channel]
-    reads: Array  # [target position, tap]: a position of the source, or -1 for none
-    feeds: Array  # [source position, tap]: the position of the target that reads it with this tap, or -1
-
-    @property
-    def source_sites(self) -> int:
-        """A *site* is a position in one group: the elements that differ only in their channel."""
-        return len(self.weights) * len(self.feeds)
-
-    @property
-    def target_sites(self) -> int:
-        return len(self.weights) * len(self.reads)
-
-    def sites_of_targets(self, elements: Indices) -> Indices:
-        channels, positions = np.divmod(elements, len(self.reads))
-        return positions * len(self.weights) + channels // self.weights.shape[1]
+def has_stencil(linear: LinearMap) -> bool:
+    if isinstance(linear, AveragePool):
+        return linear.view.is_whole and bool(np.ptp(linear.weights) == 0)
+    return isinstance(linear, Dense | Convolution)
 
 
 def stencil_of(linear: LinearMap, transposed: bool, dtype: str) -> Stencil | None:
@@ -44,7 +24,7 @@ def stencil_of(linear: LinearMap, transposed: bool, dtype: str) -> Stencil | Non
     elif isinstance(linear, Convolution):
         weights, tables = linear.weights, _tables(linear.windows)
         transposed = transposed != linear.transposed
-    elif isinstance(linear, AveragePool) and linear.view.is_whole and np.ptp(linear.weights) == 0:
+    elif isinstance(linear, AveragePool) and has_stencil(linear):
         tables = _tables(linear.windows)
         weights = np.full((len(linear.view.index), 1, 1, tables[0].shape[1]), linear.weights.flat[0])
     else:

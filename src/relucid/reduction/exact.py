@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from relucid.bounding.backsub import back_substitute
+from relucid.bounding.ladder import back_substitute
 from relucid.core.arrays import Floats, Indices, Mask
 from relucid.core.budget import Budget
 from relucid.core.errors import Undecided

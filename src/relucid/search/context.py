@@ -14,13 +14,16 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from relucid.bounding.backsub import Bounds, back_substitute
+from relucid.bounding.backsub import Bounds
 from relucid.bounding.device import Device
+from relucid.bounding.ladder import Climb, Ladder, finished
+from relucid.bounding.means import Means
 from relucid.core.arrays import Floats
 from relucid.core.budget import Budget
 from relucid.core.errors import Undecided
 from relucid.core.result import Progress, Witness
-from relucid.graph.intervals import Intervals
+from relucid.graph.graph import Graph
+from relucid.graph.intervals import Intervals, why_unbounded
 from relucid.graph.network import Network
 from relucid.parallel.helpers import HelperPool
 from relucid.search import heuristics
@@ -101,6 +104,39 @@ class Doubt:
             raise self.error
 
 
+class _SharedClimb:
+    """Bounds that several searches may wait for. Whichever has the turn takes the next step."""
+
+    def __init__(self, steps: Generator[Progress, None, Bounds]) -> None:
+        self._steps = steps
+        self._outcome: Bounds | Exception | None = None
+
+    def steps(self) -> Generator[Progress, None, Bounds]:
+        while self._outcome is None:
+            try:
+                step = next(self._steps)
+            except StopIteration as end:
+                self._outcome = end.value
+            except Exception as error:
+                self._outcome = error
+            else:
+                yield step
+        if isinstance(self._outcome, Exception):
+            raise self._outcome
+        return self._outcome
+
+
+def _reported(climb: Climb, bound: float) -> Generator[Progress, None, Bounds]:
+    """A rung's steps as progress, with the `bound` that an earlier rung has proved."""
+    while True:
+        try:
+            stage = next(climb)
+        except StopIteration as end:
+            bounds: Bounds = end.value
+            return bounds
+        yield Progress(0.0, bound, stage=stage)
+
+
 @dataclass(frozen=True, eq=False)
 class Context:
     """One region of a query: its problem, the judge of its witnesses, and its bounds, which are computed on demand."""
@@ -113,6 +149,8 @@ class Context:
     # The best points of the attack's last rounds, and the points that were offered but are no witnesses.
     best_points: deque[Floats] = field(default_factory=lambda: deque(maxlen=heuristics.BEST_POINTS_KEPT))
     near_misses: deque[Floats] = field(default_factory=lambda: deque(maxlen=heuristics.NEAR_MISSES_KEPT))
+    known: Intervals | None = None  # bounds on some nodes, from a larger box
+    ladders: dict[Graph, Ladder] = field(default_factory=dict)  # a context's copies share them
 
     @staticmethod
     def of(network: Network, region: Region, query: Query, keep_values: bool = False) -> Context:
@@ -144,16 +182,11 @@ class Context:
     def notes(self) -> RegionNotes | None:
         return self.query.journal.on(self.problem) if self.query.journal else None
 
-    @cached_property
-    def has_coupled(self) -> bool:
-        """Whether some node has no phases and is not affine, so that only a smaller box tightens its bounds."""
-        return self.problem.graph.has_coupled
-
     def count(self, what: str, amount: int = 1) -> None:
         self.query.statistics[what] += amount
 
-    def within(self, low: Floats, high: Floats) -> Context:
-        return replace(self, problem=self.problem.within(low, high))
+    def within(self, low: Floats, high: Floats, known: Intervals | None = None) -> Context:
+        return replace(self, problem=self.problem.within(low, high), known=known or self.known)
 
     def with_bounds(self, bounds: Bounds) -> Context:
         """A copy that has these bounds in place of those that it would compute."""
@@ -161,25 +194,75 @@ class Context:
         vars(better).update(bounds=bounds, rough_bounds=bounds)
         return better
 
+    @property
+    def ladder(self) -> Ladder:
+        graph, query = self.problem.graph, self.query
+        if graph not in self.ladders:
+            means = Means(query.budget, query.spare_threads, query.device, query.on_compile)
+            self.ladders[graph] = Ladder(graph, means, is_for_checker=query.journal is not None)
+        return self.ladders[graph]
+
     @cached_property
     def rough_bounds(self) -> Bounds:
-        """Intervals on the inner nodes, and back-substitution for the margins alone."""
-        return back_substitute(self.problem.graph, self.problem.box.outer, self.problem.ball, self.budget, inner=False)
+        """The ladder's first rung: intervals on the inner nodes, and back-substitution for the margins alone."""
+        return finished(self._first_rung.steps())
 
     @cached_property
     def bounds(self) -> Bounds:
-        """Back-substitution (CROWN) for every unit whose phase is open."""
-        return self.bounds_within(None)
+        """The ladder's top rung, which is CROWN for every open unit; or a lower rung that refutes the goal."""
+        return finished(self._other_rungs.steps())
+
+    def until_rough_bounds(self) -> Generator[Progress, None, Bounds]:
+        """`rough_bounds`, with a yield every moment on the way."""
+        if "rough_bounds" not in vars(self):
+            yield from self._first_rung.steps()
+        return self.rough_bounds
+
+    def until_bounds(self) -> Generator[Progress, None, Bounds]:
+        """`bounds`, with a yield every moment on the way."""
+        if "bounds" not in vars(self):
+            yield from self._other_rungs.steps()
+        return self.bounds
+
+    @cached_property
+    def _first_rung(self) -> _SharedClimb:
+        return _SharedClimb(_reported(self.ladder.intervals(self.problem.box.outer, self.problem.ball), -math.inf))
+
+    @cached_property
+    def _other_rungs(self) -> _SharedClimb:
+        return _SharedClimb(self._climb())
+
+    def _climb(self) -> Generator[Progress, None, Bounds]:
+        problem, known, bound = self.problem, self.known, -math.inf
+        if self.ladder.is_large and known is None:
+            rough = yield from self.until_rough_bounds()
+            goal = None if self.query.is_minimising else problem.goal.value
+            known = bounds = yield from _reported(self.ladder.parallel_planes(rough, goal), self.least_value(rough))
+            if self.refutes(bounds) and not self.query.is_minimising:
+                return bounds
+            bound = self.least_value(bounds)
+        return self._in_step((yield from _reported(self.ladder.crown(problem.box.outer, problem.ball, known), bound)))
 
     def bounds_within(self, known: Intervals | None) -> Bounds:
-        problem = self.problem
-        bounds = back_substitute(problem.graph, problem.box.outer, problem.ball, self.budget, known=known)
+        return self._in_step(finished(self.ladder.crown(self.problem.box.outer, self.problem.ball, known)))
+
+    def _in_step(self, bounds: Bounds) -> Bounds:
+        """Tighten the margins of a pair of networks by following their difference."""
         if (second_from := self.judge.network.second_from) is not None and not self.refutes(bounds):
             from relucid.bounding.difference import tighten_in_step
 
-            is_open = ~(bounds.low[problem.graph.last] > self.level)
+            is_open = ~(bounds.low[self.problem.graph.last] > self.level)
             tighten_in_step(bounds, second_from, np.flatnonzero(is_open), self.budget)
         return bounds
+
+    def covers_execution(self, bounds: Bounds) -> bool:
+        """Whether the error terms hold, which they do only while a runtime's sums stay finite."""
+        is_real = self.judge.network.arithmetic == "real"
+        return is_real or all(np.isfinite(noise).all() for noise in bounds.noise.values())
+
+    def why_unbounded(self, bounds: Bounds) -> str:
+        precision = self.judge.network.precision if self.judge.network.arithmetic != "real" else "float64"
+        return why_unbounded(bounds, precision) or f"{precision} may overflow in this region"
 
     @cached_property
     def centre(self) -> Floats:
@@ -201,7 +284,10 @@ class Context:
 
     def refutes_at(self, point: Floats) -> bool:
         """Whether bounds refute a single point. If not, no splitting can settle the parts around it."""
-        return self.refutes(back_substitute(self.problem.graph, (point, point), None, self.budget))
+        return self.refutes(self.bounds_at(point))
+
+    def bounds_at(self, point: Floats) -> Bounds:
+        return finished(self.ladder.whole((point, point), None))
 
     def has_refuted(self, gate: Gate) -> bool:
         """Whether the bounds rule out a gate. It is False until some search has computed them."""
@@ -267,10 +353,10 @@ class Context:
 
 
 def unless_bounds_refute(context: Context, search: Search) -> Search:
-    """Try intervals, then back-substitution, and only then `search`."""
-    if context.refutes(context.rough_bounds):
-        return
-    yield Progress(0.0, context.least_value(context.rough_bounds))
-    if not context.refutes(context.bounds):
-        yield Progress(0.0, context.least_value(context.bounds))
-        yield from search
+    """Climb the ladder of bounds, and go on to `search` only if no rung refutes the goal."""
+    for rung in (context.until_rough_bounds, context.until_bounds):
+        bounds = yield from rung()
+        if context.refutes(bounds):
+            return
+        yield Progress(0.0, context.least_value(bounds))
+    yield from search

@@ -5,16 +5,16 @@ from __future__ import annotations
 import itertools
 import math
 import time
+from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from relucid.bounding.backsub import Bounds
 from relucid.core.errors import InputError, Undecided
 from relucid.core.options import Engine
-from relucid.graph.intervals import why_unbounded
+from relucid.core.result import Progress
 from relucid.search import heuristics
 from relucid.search.attack.rounds import attack
 from relucid.search.context import Context, Search, unless_bounds_refute
@@ -53,13 +53,9 @@ class Strategy:
     def _search(self, context: Context) -> Search:
         if (problem := with_integers(context.problem, context.query.is_minimising)) is not context.problem:
             context = replace(context, problem=problem)
-        if context.judge.network.arithmetic != "real" and (cause := _why_no_proof(context)):
-            if not self.domain:
-                context.offer(context.centre)
-                if self.attack:
-                    yield from _for_at_most(heuristics.ATTACK_SECONDS_WITHOUT_PROOF, attack(context))
-            raise Undecided(cause)
         if self.domain:
+            if cause := (yield from _why_no_proof(context)):
+                raise Undecided(cause)
             yield from _by_domain(context, self.domain)
             return
         if self.engine not in ("auto", "bisect", "branch") and not context.problem.graph.is_piecewise_linear:
@@ -68,17 +64,41 @@ class Strategy:
                 " or products"
             )
         runners = self._provers(context)
+        for runner in runners:
+            runner.search = self._if_bounded(context, runner.search, is_first=runner is runners[0])
         if self.attack and self.engine == "milp":
             yield from itertools.islice(attack(context), heuristics.ATTACK_TURNS_BEFORE_MILP)
         elif self.attack:
             runners.insert(0, self._attacker(context))
         yield from first_of(runners)
 
+    def _if_bounded(self, context: Context, search: Search, is_first: bool) -> Search:
+        """`search`, if a runtime's rounding has finite bounds in the region. If not, smaller boxes may have them."""
+        with closing(search):
+            if not (cause := (yield from _why_no_proof(context))):
+                yield from search
+                return
+        context.offer(context.centre)
+        if not (is_first and self._can_split_inputs(context) and context.problem.decoding is None):
+            raise Undecided(cause)
+        from relucid.search.bisect.halving import Halving
+
+        def once_bounded(part: Context) -> Search | None:
+            is_bounded = part.covers_execution(part.rough_bounds) or part.covers_execution(part.bounds)
+            return first_of(self._provers(part)) if is_bounded else None
+
+        yield from Halving(context, None if context.ladder.is_large else once_bounded).search()
+
+    def _can_split_inputs(self, context: Context) -> bool:
+        has_some_inputs = len(context.problem.free_inputs) <= heuristics.SOME_INPUTS and not context.problem.ball
+        return has_some_inputs and self.engine in ("auto", "bisect")
+
     def _leads_with_bisect(self, context: Context) -> bool:
         if context.problem.ball:
             return False
         if self.engine == "auto":
-            return len(context.problem.free_inputs) <= heuristics.FEW_INPUTS
+            most = heuristics.FEW_INPUTS_OF_LARGE_NETWORKS if context.ladder.is_large else heuristics.FEW_INPUTS
+            return len(context.problem.free_inputs) <= most
         return self.engine == "bisect"
 
     def _attacker(self, context: Context) -> Runner:
@@ -94,7 +114,14 @@ class Strategy:
             half_life = math.inf
         if np.count_nonzero(~problem.on_inputs) > heuristics.MANY_CASES:
             delay += heuristics.ATTACK_DELAY_ON_MANY_CASES
-        return Runner(attack(context), weight, delay, can_prove=False, half_life=half_life)
+        return Runner(
+            attack(context),
+            weight,
+            delay,
+            can_prove=False,
+            least_turns=heuristics.ATTACK_LEAST_TURNS,
+            half_life=half_life,
+        )
 
     def _provers(self, context: Context) -> list[Runner]:
         """The engines are imported late, so that a query pays only for those that it runs."""
@@ -116,8 +143,7 @@ class Strategy:
 
     def _branch_first(self, context: Context) -> list[Runner]:
         runners = [Runner(_branch(context), delay=heuristics.PROVER_DELAY)]
-        has_some_inputs = len(context.problem.free_inputs) <= heuristics.SOME_INPUTS and not context.problem.ball
-        if self.engine == "auto" and has_some_inputs:
+        if self.engine == "auto" and self._can_split_inputs(context):
             runners.append(Runner(_bisect(context), heuristics.SECOND_BISECT_WEIGHT, heuristics.SECOND_BISECT_DELAY))
         return runners
 
@@ -160,11 +186,13 @@ def _bisect_steps(context: Context) -> Search:
 
 
 def _bisect(context: Context) -> Search:
-    if context.has_coupled and not context.problem.decoding:  # the kernel cannot take the graph
+    graph = context.problem.graph
+    is_beyond_the_kernel = graph.has_coupled or (context.ladder.is_large and not graph.has_steps)
+    if is_beyond_the_kernel and not context.problem.decoding:
         from relucid.search.bisect.halving import Halving
 
         yield from Halving(context).search()
-    elif context.problem.graph.has_steps:
+    elif graph.has_steps:
         yield from _bisect_steps(context)
     else:
         from relucid.search.bisect.engine import bisect
@@ -172,17 +200,14 @@ def _bisect(context: Context) -> Search:
         yield from bisect(context)
 
 
-def _why_no_proof(context: Context) -> str | None:
-    """Why no search can cover the runtime's rounding in this region, if that is plain from the start."""
-    precision = context.judge.network.precision
-
-    def is_finite(bounds: Bounds) -> bool:
-        return all(np.isfinite(noise).all() for noise in bounds.noise.values())
-
-    # The error terms hold only while the runtime's sums stay finite.
-    if not (is_finite(context.rough_bounds) or is_finite(context.bounds)):
-        return why_unbounded(context.bounds, precision) or f"{precision} may overflow in this region"
-    return None
+def _why_no_proof(context: Context) -> Generator[Progress, None, str | None]:
+    """Why no search can cover the runtime's rounding in all of this region at once, if the bounds show that."""
+    if context.judge.network.arithmetic == "real":
+        return None
+    for rung in (context.until_rough_bounds, context.until_bounds):
+        if context.covers_execution((yield from rung())):
+            return None
+    return context.why_unbounded(context.bounds)
 
 
 def _for_at_most(seconds: float, search: Search) -> Search:

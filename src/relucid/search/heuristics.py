@@ -6,6 +6,7 @@ They decide how soon an answer comes, or when a search gives up. None can make a
 
 # The choice of engine
 FEW_INPUTS = 10  # up to this many free inputs, splitting inputs beats splitting phases
+FEW_INPUTS_OF_LARGE_NETWORKS = 32  # there, one phase among thousands counts for even less
 SOME_INPUTS = 64  # up to this many it sometimes does, so `bisect` gets a share of the time
 FEW_VALUES = 20_000  # in a graph with more, one turn of `bisect` can take minutes, so the attack must not wait for it
 MANY_CASES = 256  # the attack walks the property in Python, so with more comparisons the bounds go first
@@ -25,8 +26,8 @@ ATTACK_DELAY_ON_MANY_CASES = 1.0  # time for the bounds to rule out most of the 
 ATTACK_HALF_LIFE = 0.5  # most witnesses come early or not at all
 MOST_FADING = 6  # the attack keeps a sixth of its weight, for the witnesses that come late
 ATTACK_TURNS_BEFORE_MILP = 300  # HiGHS runs on a thread of its own and cannot take turns, so the attack goes first
-ATTACK_SECONDS_WITHOUT_PROOF = 0.5  # where nothing can be proved, `unknown` should come soon
-SECONDS_ON_UNCOVERED_GRAPH = 5.0  # likewise, but this graph is near the runtime's, so the provers find witnesses too
+ATTACK_LEAST_TURNS = 400  # if the provers give up sooner; that is its first few rounds, whatever the network's size
+SECONDS_ON_UNCOVERED_GRAPH = 5.0  # nothing can be proved there, but the provers find witnesses too
 FIRST_STALL_REVIEW = 2.0  # seconds; progress over a shorter time says little
 STALLED_SHARE = 0.7  # an engine has stalled if doubling its time leaves this much of what was open
 STALLED_SLOWDOWN = 5  # it then gets so many times less time, but may yet recover
@@ -105,6 +106,8 @@ TURN_SHARE = 1 / 8  # of the search's time so far: a turn between those limits d
 SOLO_SECONDS = 0.004  # a query that ends sooner gains nothing from more threads
 MOST_BOXES_SENT = 256  # to a worker at once, so that little is lost with it
 MOST_INPUTS_TO_PRESPLIT = 16  # with more, halving does not soon make a box small enough for the kernel
+LEAST_UNBOUNDED_SHARE = 2.0**-32  # of the region; a smaller box with no finite bounds holds a pole or an overflow
+LEAST_INFLUENCE = 0.1  # of the mean, added to each input's, so that one which seems to do nothing is split in the end
 MOST_FRESH_STARTS = 20  # one inside another; by then the error term has stopped shrinking
 
 # `branch`

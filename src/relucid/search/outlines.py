@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from relucid.bounding.backsub import back_substitute
+from relucid.bounding.ladder import back_substitute
 from relucid.core.arrays import Floats, Indices, Mask
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError, OutOfTime, Undecided

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from relucid.bounding.backsub import Bounds, back_substitute, unsettled_arguments
+from relucid.bounding.backsub import Bounds, unsettled_arguments
+from relucid.bounding.ladder import back_substitute
 from relucid.core.arrays import Indices
 from relucid.encoding.relaxation import Relaxation
 from relucid.graph.graph import INPUT

@@ -29,7 +29,9 @@ class Runner:
     delay: float = 0.0
     can_prove: bool = True
     progress: Progress | None = None
+    least_turns: int = 0
     half_life: float = math.inf  # the `delay` at which its weight has faded to half
+    turns: int = 0  # so far
     _reviewed_at: float = 0.0  # its `delay` at the last review
     _open_at_review: float = 1.0
     _slowdown: float = 1.0
@@ -38,6 +40,8 @@ class Runner:
         """Each time its `delay` has doubled, see whether it has stalled. If so, its rivals get more of the time."""
         if self.delay <= max(2 * self._reviewed_at, heuristics.FIRST_STALL_REVIEW):
             return
+        if self.progress and self.progress.stage:  # it is still waiting for the bounds
+            return
         open_share = 1 - (self.progress or _NOTHING_YET).settled
         has_stalled = open_share > heuristics.STALLED_SHARE * self._open_at_review
         self._slowdown = heuristics.STALLED_SLOWDOWN if has_stalled else 1.0
@@ -45,7 +49,7 @@ class Runner:
 
     def step(self) -> bool:
         """Give it one turn, and say whether it has finished."""
-        started = time.perf_counter()
+        started, self.turns = time.perf_counter(), self.turns + 1
         try:
             self.progress = next(self.search) or self.progress
         except StopIteration:
@@ -55,8 +59,15 @@ class Runner:
         return False
 
 
+def _stage_of(reports: list[Progress]) -> str:
+    return next((report.stage for report in reports if report.stage), "")
+
+
 def first_of(runners: list[Runner]) -> Search:
-    """Searches of the same region: one that finishes is enough."""
+    """Searches of the same region: one that finishes is enough.
+
+    Once all that can prove have given up, the others still get their `least_turns`.
+    """
     with ExitStack() as cleanup:
         for runner in runners:
             cleanup.enter_context(closing(runner.search))
@@ -68,11 +79,14 @@ def first_of(runners: list[Runner]) -> Search:
             except Undecided:
                 runners = [other for other in runners if other is not runner]
                 if not any(other.can_prove for other in runners):
+                    for other in runners:
+                        yield from itertools.islice(other.search, max(other.least_turns - other.turns, 0))
                     raise
             if runner.can_prove and sum(each.can_prove for each in runners) > 1:
                 runner.review()
             reports = [each.progress for each in runners if each.progress] or [_NOTHING_YET]
-            yield Progress(max(report.settled for report in reports), max(report.bound for report in reports))
+            settled, bound = max(report.settled for report in reports), max(report.bound for report in reports)
+            yield Progress(settled, bound, stage="" if settled else _stage_of(reports))
 
 
 def each_of(searches: Iterable[Search], count: int) -> Search:
@@ -98,7 +112,9 @@ def each_of(searches: Iterable[Search], count: int) -> Search:
             settled = (finished + sum(report.settled for report in reports)) / count
             least_bound = min((report.bound for report in reports), default=math.inf)
             covers_all = finished + len(active) == count
-            yield Progress(settled, least_bound if covers_all else -math.inf)
+            yield Progress(
+                settled, least_bound if covers_all else -math.inf, stage=_stage_of(reports) if count == 1 else ""
+            )
     finally:
         for runner in active:
             runner.search.close()

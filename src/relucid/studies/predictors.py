@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from relucid.bounding.backsub import back_substitute
+from relucid.bounding.ladder import back_substitute
 from relucid.core.arrays import Floats, Indices
 from relucid.core.budget import Budget
 from relucid.graph.network import Network

@@ -129,6 +129,8 @@ def _in_kernel(context: Context, depth: int) -> Search | None:
         form = triangular_form_of(problem.graph, *problem.box.outer, problem.free_inputs, context.budget)
     except TooLarge:
         return None
+    if not form.is_finite:  # a smaller box may have finite bounds
+        return None
     load_kernel(context.query.on_compile)
     return _Bisection(context, form, depth).search()
 

@@ -1,19 +1,25 @@
-"""Bisection without the kernel: each box gets its own back-substitution.
+"""Bisection without the kernel: each box gets its own back-substitution, within the bounds of its parent.
 
-A graph with too many open ReLUs is halved until the kernel can take a box. The kernel can never take a graph with
-products or Softmax, so that is halved to the end. Sound; complete unless the least margin is within rounding of zero.
+The kernel can never take a large network, or one with products or Softmax, so those are halved to the end. A box that
+has too many open ReLUs, or no finite bounds, is halved until another search can take it. It is sound, and complete
+unless the least margin is within rounding of zero.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
+from relucid.bounding.backsub import Bounds
 from relucid.core.arrays import Floats
 from relucid.core.errors import Undecided
+from relucid.core.result import Progress
 from relucid.core.rounding import TINY
+from relucid.graph.intervals import Intervals
 from relucid.ops.operator import Interval
 from relucid.search import heuristics
 from relucid.search.context import Context, Search
@@ -21,56 +27,104 @@ from relucid.search.tree import Division, Expansion, OpenPart, PartQueue, Tally,
 from relucid.spec.regions import box_halves
 
 
-class Halving:
-    def __init__(self, context: Context, in_kernel: Callable[[Context], Search | None] | None = None) -> None:
-        """`in_kernel` gives the kernel's search of a smaller box, or None if the kernel cannot take that either.
+class _Half(NamedTuple):
+    box: Interval
+    known: Intervals | None  # its parent's bounds; the whole region has none
 
-        Without it, the halving goes on to the end, and looks for witnesses itself.
+
+def _shares(effects: Floats) -> Floats:
+    effects = np.nan_to_num(effects, posinf=0)
+    return effects / max(effects.sum(), TINY)
+
+
+class Halving:
+    def __init__(self, context: Context, hand_over: Callable[[Context], Search | None] | None = None) -> None:
+        """`hand_over` gives another search of a smaller box, or None if that search cannot take it yet.
+
+        Without it, the halving goes on to the end.
         """
-        self._context, self._in_kernel, self._tally = context, in_kernel, Tally()
-        self._whole = context.problem.box.outer
+        self._context, self._hand_over, self._tally = context, hand_over, Tally()
+        self._whole, graph = context.problem.box.outer, context.problem.graph
         self._least_seen = math.inf  # of the goal's values at the points that were tried
+        # The nodes whose bounds decide the relaxations.
+        self._arguments = sorted({source for node in graph.nodes if not node.op.as_affine for source in node.sources})
 
     def search(self) -> Search:
-        context = self._context
-        queue = PartQueue[OpenPart[Interval]](context.budget, [by_bound], array_bytes=2 * self._whole[0].nbytes)
-        return branch_and_bound(OpenPart(self._whole), self._expand, queue, lambda: context.level, self._tally)
+        context, graph = self._context, self._context.problem.graph
+        array_bytes = 16 * (graph.input_size + sum(graph.sizes[node] for node in self._arguments))
+        queue = PartQueue[OpenPart[_Half]](context.budget, [by_bound], array_bytes)
+        root = OpenPart(_Half(self._whole, None))
+        return branch_and_bound(root, self._expand, queue, lambda: context.level, self._tally)
 
-    def _expand(self, box: OpenPart[Interval]) -> Expansion[Interval]:
-        part = self._context
-        if box.item is not self._whole:
-            part = part.within(*box.item)
+    def _expand(self, half: OpenPart[_Half]) -> Expansion[_Half]:
+        part, (box, known) = self._context, half.item
+        if known:
+            part = part.within(*box, known)
             if part.problem.box.is_empty:
                 return None
-            if self._in_kernel and (search := self._in_kernel(part)):
+            if self._hand_over and (search := self._hand_over(part)):
                 yield from search
                 return None
         yield None
         part.count("boxes")
-        if part.refutes(part.rough_bounds) or part.refutes(part.bounds):
+        bounds = yield from self._bounds_of(part)
+        if part.covers_execution(bounds) and part.refutes(bounds):
             return None
-        low, high = box.item
-        if self._in_kernel is None:
-            slopes = part.deciding_slopes(part.bounds)
-            self._try_points(part, np.column_stack([part.centre, np.where(slopes > 0, low, high)]))
-            scores = self._influence(low, high, slopes)
-        elif len(part.problem.free_inputs) > heuristics.MOST_INPUTS_TO_PRESPLIT:
+        if not all(np.isfinite(noise).all() for noise in bounds.noise.values()):
+            self._check_worth_halving(part, bounds, half.share)
+        elif self._hand_over and len(part.problem.free_inputs) > heuristics.MOST_INPUTS_TO_PRESPLIT:
             raise Undecided("the problem is too large for input bisection")
-        else:
-            scores = high - low
-        middle = low / 2 + high / 2
-        can_split = (low < middle) & (middle < high)
+        slopes = part.deciding_slopes(bounds)
+        self._try_points(part, np.column_stack([part.centre, np.where(slopes > 0, *box)]))
+        kept = [*self._arguments, bounds.graph.last]
+        known = Intervals(bounds.graph, *({node: ends[node] for node in kept} for ends in (bounds.low, bounds.high)))
+        halves = [_Half(each, known) for each in box_halves(*box, self._input_to_split(box, slopes))]
+        return Division(halves[::-1], part.least_value(bounds) if part.covers_execution(bounds) else -math.inf)
+
+    def _bounds_of(self, part: Context) -> Generator[Progress, None, Bounds]:
+        """The first rung is worth a try only where the next costs little more."""
+        if not part.ladder.is_large and part.covers_execution(part.rough_bounds) and part.refutes(part.rough_bounds):
+            return part.rough_bounds
+        return (yield from part.until_bounds())
+
+    def _check_worth_halving(self, part: Context, bounds: Bounds, share: float) -> None:
+        """Give up on a box with no finite bounds, if it is tiny or if even its centre has none."""
+        at_centre = part.bounds_at(part.centre)
+        is_finite = all(np.isfinite(noise).all() for noise in at_centre.noise.values())
+        if share < heuristics.LEAST_UNBOUNDED_SHARE or not is_finite:
+            part.offer(part.centre)
+            raise Undecided(part.why_unbounded(bounds))
+
+    def _input_to_split(self, box: Interval, slopes: Floats) -> int:
+        """The input that moves the bound and the units most. Either alone misleads: slopes cancel, and units die."""
+        (low, high), whole_radius = box, self._whole[1] / 2 - self._whole[0] / 2
+        can_split = (low < low / 2 + high / 2) & (low / 2 + high / 2 < high)
         if not can_split.any():
             raise Undecided("bounds leave open a box of inputs that is too small to halve")
-        halves = box_halves(low, high, int(np.where(can_split, scores, -1).argmax()))
-        return Division(halves[::-1], part.least_value(part.bounds))
+        influences = _shares(np.abs(slopes) * whole_radius) + self._effects_on_units
+        influences += heuristics.LEAST_INFLUENCE / can_split.sum()
+        return int(np.where(can_split, influences * (high / 2 - low / 2) / np.maximum(whole_radius, TINY), -1).argmax())
 
-    def _influence(self, low: Floats, high: Floats, slopes: Floats) -> Floats:
-        """How much each input moves the bound in a box. One with no slope may still widen a product's planes."""
-        whole_radius = self._whole[1] / 2 - self._whole[0] / 2
-        shares = (high / 2 - low / 2) / np.maximum(whole_radius, TINY)
-        effects = np.nan_to_num(np.abs(slopes) * whole_radius)
-        return shares * (1 + effects / max(effects.mean(), TINY))
+    @cached_property
+    def _effects_on_units(self) -> Floats:
+        """Each input's share in how far the units move when it alone goes from the centre to an end."""
+        problem, centre = self._context.problem, self._context.centre
+        free, effects = problem.free_inputs, np.zeros(len(centre))
+        if len(free) > heuristics.SOME_INPUTS:
+            return effects
+        at_centre, batch = (
+            problem.graph.evaluate(centre[:, None]),
+            heuristics.RANGE_BATCH_CELLS // problem.graph.column_cost,
+        )
+        moves = np.zeros((len(self._arguments), len(centre)))
+        for inputs in np.array_split(free, math.ceil(len(free) / max(batch, 1))):
+            self._context.budget.check()
+            points = np.repeat(centre[:, None], len(inputs), axis=1)
+            points[inputs, np.arange(len(inputs))] = self._whole[1][inputs]
+            values = problem.graph.evaluate(points)
+            for row, node in enumerate(self._arguments):
+                moves[row, inputs] = np.abs(values[node] - at_centre[node]).sum(axis=0)
+        return _shares(sum(map(_shares, moves), effects))
 
     def _try_points(self, part: Context, points: Floats) -> None:
         """Offer the best of these points, [input, point], and note a doubt if no box around it can ever be settled."""
@@ -78,9 +132,11 @@ class Halving:
         value, point = float(values.min()), points[:, values.argmin()]
         if value <= part.query.aim:
             part.offer(point)
-        if value < self._least_seen and not part.query.is_minimising:
-            self._least_seen = value
-            if not part.refutes_at(point):
+        # On a large network the check costs as much as a box, so it waits until the value has halved.
+        is_new_low = value < (self._least_seen / 2 if part.ladder.is_large else self._least_seen)
+        if is_new_low and not (part.query.is_minimising or self._hand_over):
+            is_first, self._least_seen = self._least_seen == math.inf, value
+            if not (is_first and part.ladder.is_large and value > part.query.aim) and not part.refutes_at(point):
                 part.offer(point)
                 if not part.refutes_at(point):  # the offer may have lowered the level
                     self._tally.doubt.note(Undecided("at some input the margin is within rounding of zero"))

@@ -7,7 +7,7 @@ import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from relucid.bounding.backsub import back_substitute
+from relucid.bounding.ladder import back_substitute
 from relucid.core.errors import OutOfTime, Undecided
 from relucid.core.result import Bracket, BracketVerdict, Witness
 from relucid.graph.execution import Contradiction, rounds_by_default

@@ -50,7 +50,9 @@ class LpTree:
         self._context, self._bounds = context, bounds
         self.relaxation = Relaxation(bounds, context.problem.on_inputs, context.bounds)
         is_real_decision = context.judge.network.arithmetic == "real" and not context.query.is_minimising
-        self._is_exact = is_real_decision and not context.has_coupled  # whether rationals can settle a leaf
+        self._is_exact = (
+            is_real_decision and not context.problem.graph.has_coupled
+        )  # whether rationals can settle a leaf
         self._exact_pause, self._exact_wait = 1, 0
         rows = self.relaxation.encoding.nonlinear.values()
         # What integrality rules out comes with no multipliers for a certificate.
@@ -177,7 +179,7 @@ class LpTree:
     def _give_up_on_leaf(self, bound: float) -> None:
         """A decision ends in doubt. A bracket stays as wide as this leaf needs, unless a smaller box would help."""
         query, network = self._context.query, self._context.judge.network
-        if self._context.has_coupled:
+        if self._context.problem.graph.has_coupled:
             cause = "no phase is left to split, and the linear bounds on its products or Softmax are too loose"
             raise Undecided(cause if self._bounds.ball else f"{cause}; --engine bisect splits the inputs instead")
         if query.is_minimising:

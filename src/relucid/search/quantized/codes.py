@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from relucid.bounding.backsub import back_substitute
+from relucid.bounding.ladder import back_substitute
 from relucid.core.arrays import Floats
 from relucid.ops.operator import Interval
 from relucid.search.context import Context, Search

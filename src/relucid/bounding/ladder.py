@@ -1,0 +1,132 @@
+"""Bounds on every node of a graph that ends in margins, by ever costlier rungs. All are sound; none is complete.
+
+1. Intervals on the inner nodes, and back-substitution for the margins alone.
+2. On a large graph, parallel planes (a zonotope's bounds) for the units that matter to the margins. They are carried
+   forwards while that is cheaper, and else backwards.
+3. Back-substitution (CROWN) for every unit that is still open.
+
+Tuned slopes and branching are the engines' own rungs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from functools import cached_property
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
+
+from relucid.bounding.backsub import Bounds
+from relucid.bounding.costs import Costs
+from relucid.bounding.means import Means
+from relucid.core.arrays import Indices
+from relucid.core.budget import Budget
+from relucid.graph.graph import INPUT, Graph
+from relucid.graph.intervals import Intervals
+from relucid.ops.operator import Interval
+from relucid.spec.ball import Ball
+
+if TYPE_CHECKING:  # a small graph needs none of it
+    from relucid.bounding.passes import Equipment, Goal
+
+Climb: TypeAlias = Generator[str, None, Bounds]  # on a large graph, it says every moment what it is doing
+
+_LARGE_FROM = 4 * 10**9  # multiplications for all units; with fewer, loading Numba takes longer than it saves
+_QUICK_MARGINS = 2 * 10**9  # multiplications, which take a moment in NumPy
+_FEW_MARGINS = 32  # so many are all tightened, even those that intervals settle
+_BYTES_PER_ELEMENT = 160  # of all nodes, for the bounds of two rungs and their planes
+
+
+class Ladder:
+    """The rungs for one graph, on any number of regions."""
+
+    def __init__(self, graph: Graph, means: Means, is_for_checker: bool = False) -> None:
+        """The certificate checker must find the same bounds by itself, and it knows only the small graphs' way."""
+        self.graph, self._means, self.costs = graph, means, Costs(graph)
+        self.is_large = self.costs.backwards() >= _LARGE_FROM and not is_for_checker
+
+    @cached_property
+    def _equipment(self) -> Equipment:
+        from relucid.bounding.passes import Equipment
+
+        return Equipment(self.graph, self.costs, self._means)
+
+    def _start(self, box: Interval, ball: Ball | None) -> Bounds:
+        if self.is_large:
+            self._means.budget.require(_BYTES_PER_ELEMENT * sum(self.graph.sizes.values()))
+        return Bounds.of_inputs(self.graph, box, ball)
+
+    def intervals(self, box: Interval, ball: Ball | None, known: Intervals | None = None) -> Climb:
+        bounds = self._start(box, ball)
+        for node in self.graph.nodes:
+            bounds.advance(node, self._means.budget, inner=False, known=known)
+            if self.is_large:
+                yield "intervals"
+        if not self.is_large or self._is_quick(self._margins(bounds)):
+            bounds.tighten(self.graph.last, self._margins(bounds), self._means.budget)
+        return bounds
+
+    def parallel_planes(self, rough: Bounds, goal: Goal | None) -> Climb:
+        """Only for a large graph. With a `goal`, which maps margins to its value, what matters little is left out."""
+        from relucid.bounding.passes import ParallelPass
+
+        bounds = self._start(rough.of(INPUT), rough.ball)
+        yield from ParallelPass(self._equipment, bounds, rough, goal).run(self._margins)
+        return self._with_quick_margins(bounds)
+
+    def crown(self, box: Interval, ball: Ball | None, known: Intervals | None = None) -> Climb:
+        bounds = self._start(box, ball)
+        if self.is_large:
+            from relucid.bounding.passes import CrownPass
+
+            yield from CrownPass(self._equipment, bounds, known).run(self._margins)
+            return self._with_quick_margins(bounds) if ball else bounds  # it uses a ball and its box together
+        for node in self.graph.nodes:
+            bounds.advance(node, self._means.budget, known=known)
+        bounds.tighten(self.graph.last, self._margins(bounds), self._means.budget)
+        return bounds
+
+    def whole(self, box: Interval, ball: Ball | None) -> Climb:
+        """The top rung, by way of those that make it cheaper."""
+        known = None
+        if self.is_large:
+            known = yield from self.parallel_planes((yield from self.intervals(box, ball)), None)
+        return (yield from self.crown(box, ball, known))
+
+    def _margins(self, bounds: Bounds) -> Indices:
+        """Those to tighten. One whose sign is settled needs no more, and there may be thousands."""
+        low, high = bounds.of(self.graph.last)
+        return np.arange(len(low)) if len(low) <= _FEW_MARGINS else np.flatnonzero((low <= 0) & (high >= 0))
+
+    def _is_quick(self, margins: Indices) -> bool:
+        return 2 * len(margins) * self.costs.column <= _QUICK_MARGINS
+
+    def _with_quick_margins(self, bounds: Bounds) -> Bounds:
+        if self._is_quick(margins := self._margins(bounds)):
+            bounds.tighten(self.graph.last, margins, self._means.budget)
+        return bounds
+
+
+def finished(climb: Generator[object, None, Bounds]) -> Bounds:
+    while True:
+        try:
+            next(climb)
+        except StopIteration as end:
+            bounds: Bounds = end.value
+            return bounds
+
+
+def back_substitute(
+    graph: Graph,
+    box: Interval,
+    ball: Ball | None,
+    budget: Budget,
+    *,
+    inner: bool = True,
+    known: Intervals | None = None,
+) -> Bounds:
+    """The top rung's bounds, within those that are `known` already. Without `inner`, those of the first rung."""
+    ladder = Ladder(graph, Means.of_one_core(budget))
+    if not inner:
+        return finished(ladder.intervals(box, ball, known))
+    return finished(ladder.crown(box, ball, known) if known else ladder.whole(box, ball))

@@ -1,0 +1,186 @@
+"""The ladder's passes over a large graph. They yield every moment, use every core, and keep within the memory."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
+
+import numpy as np
+
+from relucid.bounding.backsub import Bounds
+from relucid.bounding.columns import ColumnForm, DenseColumns
+from relucid.bounding.costs import Costs
+from relucid.bounding.deviations import Deviations
+from relucid.bounding.means import Means
+from relucid.bounding.relevance import elements_read, influences, neighbours_together
+from relucid.core.arrays import Floats, Indices
+from relucid.graph.graph import INPUT, Graph, Node
+from relucid.graph.intervals import Intervals
+from relucid.parallel.threads import on_spare_threads
+
+if TYPE_CHECKING:
+    from relucid.bounding.forward_forms import ForwardForms
+
+Item = TypeVar("Item")
+Wanted: TypeAlias = Callable[[], list[tuple[int, Indices]]]  # nodes, each with the elements that are still to tighten
+Goal: TypeAlias = Callable[[Floats], Floats]  # from margins to the value that is to be proved positive
+
+_CALL_SECONDS = 0.002  # from here on, Python's share of a call on patches is small
+_COPIES_OF_A_COLUMN = 6  # that are alive at once at the widest node
+_FEW_UNITS = 64  # so few are not worth choosing among
+_SPARED_SHARE = 0.1  # of the goal's room, that all the units which are left as they are may cost
+
+
+class Equipment:
+    """What all passes over one graph share."""
+
+    def __init__(self, graph: Graph, costs: Costs, means: Means) -> None:
+        self.costs, self.means, self.is_read = costs, means, elements_read(graph)
+        self.layers = [node.id for node in graph.nodes if not node.op.as_affine]
+        self.has_patches = means.device.is_host and costs.suits_patches
+        self.backwards: ColumnForm = DenseColumns(means.device)
+        self.column_bytes = _COPIES_OF_A_COLUMN * 8 * graph.column_cost
+        if self.has_patches:
+            from relucid.bounding.patches import PatchColumns, load_kernels
+
+            load_kernels(means.on_compile)
+            self.backwards, self.forwards = PatchColumns("float32"), PatchColumns("float64")
+            self.column_bytes = _COPIES_OF_A_COLUMN * 4 * max(graph.sizes.values())
+
+    def spread(self, work: Callable[[Item], None], items: Iterable[Item]) -> Iterator[None]:
+        """Do some work on patches, on as many threads as there is memory for."""
+        most_threads = self.means.budget.memory // 2 // (self.backwards.least_columns * self.column_bytes)
+        for _ in on_spare_threads(work, items, self.means.spare_cores, most_threads if self.has_patches else 1):
+            self.means.budget.check()
+            yield
+
+
+class CrownPass:
+    """It takes new `bounds` through the graph, with a column back to the inputs for each end of each open unit."""
+
+    name, is_parallel = "back-substitution", False
+
+    def __init__(self, equipment: Equipment, bounds: Bounds, known: Intervals | None) -> None:
+        self._equipment, self._bounds, self._known, self._budget = equipment, bounds, known, equipment.means.budget
+        self._deviations = Deviations(bounds, equipment.backwards, self.is_parallel)
+        bounds.is_read = equipment.is_read
+
+    def run(self, margins: Callable[[Bounds], Indices]) -> Iterator[str]:
+        """`margins` gives those that are still to be tightened. Each yield says what is being done."""
+        bounds, layers = self._bounds, self._equipment.layers
+        for node in bounds.graph.nodes:
+            number = min(np.searchsorted(layers, node.id) + 1, len(layers))
+            stage = f"{self.name}, layer {number} of {len(layers)}"
+            for _ in self._bound(node):
+                yield stage
+        for _ in self._tighten(lambda: [(bounds.graph.last, margins(bounds))], None):
+            yield f"{self.name}, margins"
+
+    def _bound(self, node: Node) -> Iterator[None]:
+        yield from self._tighten(partial(self._bounds.worth_tightening, node), node)
+        self._bounds.advance(node, self._budget, inner=False, known=self._known)
+        yield
+
+    def _tighten(self, wanted: Wanted, reader: Node | None) -> Iterator[None]:
+        for source, elements in wanted():
+            yield from self._substitute(source, elements)
+
+    def _substitute(self, source: int, elements: Indices) -> Iterator[None]:
+        if not len(elements):
+            return
+        for node in self._bounds.graph.nodes:
+            if node.id <= source and not self._deviations.has(node):
+                self._budget.check()
+                self._deviations.add(node)
+                yield
+        elements = neighbours_together(elements, self._bounds.graph.shapes[source])
+        form, column_bytes = self._deviations.form, self._equipment.column_bytes
+        self._budget.require(form.least_columns * column_bytes)
+        if self._equipment.has_patches:
+            size, done = form.least_columns // len(self._deviations.signs), 0
+            while done < len(elements):  # the size of a patch shows only in the time that it takes
+                started = time.perf_counter()
+                self._narrow(source, elements[done : done + size])
+                done += size
+                if time.perf_counter() - started > _CALL_SECONDS:
+                    break
+                size *= 2
+        else:
+            columns = min(form.device.batch_size(column_bytes), self._budget.memory // 2 // column_bytes)
+            size, done = max(columns // len(self._deviations.signs), 1), 0
+        chunks = (elements[start : start + size] for start in range(done, len(elements), size))
+        yield from self._equipment.spread(partial(self._narrow, source), chunks)
+
+    def _narrow(self, source: int, elements: Indices) -> None:
+        try:
+            self._bounds.narrow(source, elements, self._deviations.ends(source, elements))
+        except self._deviations.form.device.memory_errors:
+            if len(elements) == 1:
+                raise MemoryError from None
+        else:
+            return
+        for half in np.array_split(elements, 2):  # only here, once the failed attempt's arrays are free
+            self._narrow(source, half)
+
+
+class ParallelPass(CrownPass):
+    """A zonotope's bounds: by forward forms while those pay, and from there on by one column for each open unit.
+
+    With a `goal`, units that hardly matter to it keep their intervals.
+    """
+
+    name, is_parallel = "parallel planes", True
+
+    def __init__(self, equipment: Equipment, bounds: Bounds, rough: Bounds, goal: Goal | None) -> None:
+        super().__init__(equipment, bounds, rough)
+        self._rough, self._goal = rough, goal
+        self._forms: ForwardForms | None = None
+        low, high = bounds.of(INPUT)
+        free_inputs = np.count_nonzero(high > np.nextafter(low, np.inf))
+        if equipment.has_patches and not bounds.ball and equipment.costs.favour_forwards(int(free_inputs), INPUT):
+            from relucid.bounding.forward_forms import ForwardForms
+
+            self._forms = ForwardForms(bounds, equipment.forwards, equipment.spread)
+
+    def _bound(self, node: Node) -> Iterator[None]:
+        yield from super()._bound(node)
+        if self._forms and not self._forms_pay(self._forms, node):
+            self._forms = None
+        if self._forms:
+            yield from self._forms.add(node)
+
+    def _forms_pay(self, forms: ForwardForms, node: Node) -> bool:
+        is_cheaper = self._equipment.costs.favour_forwards(forms.generator_count, node.id)
+        return is_cheaper and self._budget.fits(2 * forms.bytes_to_add(node))
+
+    def _tighten(self, wanted: Wanted, reader: Node | None) -> Iterator[None]:
+        for source, elements in self._left_by_forms(self._forms, wanted) if self._forms else wanted():
+            yield from self._substitute(source, self._that_matter(source, elements, reader))
+
+    def _left_by_forms(self, forms: ForwardForms, wanted: Wanted) -> list[tuple[int, Indices]]:
+        """Take in the forms' bounds, and give the elements that rounding alone keeps open. If most, the forms end."""
+        is_vague, before = {}, wanted()
+        for source, _ in before:
+            ends, is_vague[source] = forms.ends(source)
+            self._bounds.narrow(source, slice(None), ends)
+        left = [(source, elements[is_vague[source][elements]]) for source, elements in wanted()] if before else []
+        count_before, count_left = (sum(len(elements) for _, elements in each) for each in (before, left))
+        if count_left > max(count_before / 2, _FEW_UNITS):
+            self._forms = None
+        return left
+
+    @cached_property
+    def _influences(self) -> dict[int, Floats]:
+        (low, high), ball = self._rough.of(INPUT), self._rough.ball
+        return influences(self._rough, ball.centre if ball else low / 2 + high / 2, self._goal) if self._goal else {}
+
+    def _that_matter(self, source: int, elements: Indices, reader: Node | None) -> Indices:
+        if reader is None or len(elements) <= _FEW_UNITS or reader.id not in self._influences:
+            return elements
+        low, high = self._bounds.of(source)
+        costs = (self._influences[reader.id] * (high - low))[elements] / 4  # a ReLU's planes are at most so far apart
+        order = np.argsort(costs)
+        is_spared = np.cumsum(costs[order]) < _SPARED_SHARE / len(self._equipment.layers)
+        return np.sort(elements[order[~is_spared]])

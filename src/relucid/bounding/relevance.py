@@ -1,0 +1,68 @@
+"""Which elements of a graph its last node reads, how much they matter to it, and which of them are neighbours."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from relucid.core.arrays import Floats, Indices, Mask, Shape
+from relucid.graph.graph import Graph
+from relucid.graph.intervals import Intervals
+
+_DECIDING_MARGINS = 4
+_LEAK = 0.2  # the share of a chord's slope in a unit's: one that is off at the centre may be on elsewhere
+
+
+def elements_read(graph: Graph) -> dict[int, Mask]:
+    """The elements on which the last node depends, for each node where those are not all."""
+    is_read = {node: np.zeros(size, bool) for node, size in graph.sizes.items()}
+    is_read[graph.last][:] = True
+    for node in reversed(graph.nodes):
+        own, affine, maximum = is_read[node.id], node.op.as_affine, node.op.as_maximum
+        for number, source in enumerate(node.sources):
+            if node.op.as_activation:
+                is_read[source] |= own
+            elif affine and (affine.fan_in <= len(affine.terms) or node.id == graph.last or not own.all()):
+                is_read[source] |= affine.terms[number].map.reads(own, with_zeros=True)
+            elif maximum and not own.all():
+                is_read[source][maximum.groups[own]] = True
+            else:
+                is_read[source][:] = True
+    return {node: mask for node, mask in is_read.items() if not mask.all()}
+
+
+def influences(intervals: Intervals, centre: Floats, goal: Callable[[Floats], Floats]) -> dict[int, Floats]:
+    """For each activation's units, about the share of the goal's room that a change of 1 in the output uses up.
+
+    The room is the goal's value at the centre. If that is not positive, nothing can be proved, and none is given.
+    """
+    graph, values = intervals.graph, intervals.graph.evaluate(centre[:, None])
+    margins = values[graph.last][:, 0]
+    if not (room := goal(margins)) > 0:
+        return {}
+    deciding = np.argsort(np.where(margins >= room, margins, np.inf))[:_DECIDING_MARGINS]
+    weights = np.where(margins[deciding] >= room, 1 / margins[deciding], 0)
+    pending, result = {graph.last: np.equal.outer(np.arange(len(margins)), deciding) * weights}, {}
+    for node in reversed(graph.nodes):
+        gradient = pending.pop(node.id)
+        parts = node.op.gradient([values[source] for source in node.sources], gradient, 0.0)
+        if activation := node.op.as_activation:
+            result[node.id] = np.abs(gradient).max(axis=1)
+            parts[0] = (1 - _LEAK) * parts[0] + _LEAK * gradient * activation.chord(*intervals.of(node.sources[0]))[
+                :, None
+            ]
+        for source, part in zip(node.sources, parts, strict=True):
+            pending[source] = pending[source] + part if source in pending else part
+    return result
+
+
+def neighbours_together(elements: Indices, shape: Shape) -> Indices:
+    """Elements of a [batch, channel, *image] tensor along a Z-order curve, so that any run of them is compact."""
+    if len(shape) < 3:
+        return elements
+    coordinates, keys = np.unravel_index(elements, shape)[2:], np.zeros(len(elements), np.intp)
+    for bit in reversed(range(min(max(shape[2:]).bit_length(), 60 // len(coordinates)))):
+        for coordinate in coordinates:
+            keys = 2 * keys + (coordinate >> bit & 1)
+    return elements[np.argsort(keys, kind="stable")]

@@ -1,0 +1,54 @@
+"""Spreading short tasks over the spare cores, for work that spends its time in compiled loops."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+import numpy as np
+
+Item = TypeVar("Item")
+
+_TURN_SECONDS = 0.05
+
+
+def on_spare_threads(
+    work: Callable[[Item], None], items: Iterable[Item], spare_cores: threading.Semaphore, most_threads: int
+) -> Iterator[None]:
+    """Do `work` on each item, and yield every moment. No thread outlives a turn, so the caller may stop at any time."""
+    waiting, errors = deque(items), list[BaseException]()
+
+    def take_turn(until: float) -> None:
+        with np.errstate(all="ignore"):
+            while not errors and time.monotonic() < until:
+                try:
+                    item = waiting.popleft()
+                except IndexError:
+                    return
+                work(item)
+
+    def assist(until: float) -> None:
+        try:
+            take_turn(until)
+        except BaseException as error:
+            errors.append(error)
+        finally:
+            spare_cores.release()
+
+    while waiting:
+        until, helpers = time.monotonic() + _TURN_SECONDS, list[threading.Thread]()
+        try:
+            for _ in range(min(len(waiting), most_threads) - 1):
+                if spare_cores.acquire(blocking=False):
+                    helpers.append(threading.Thread(target=assist, args=(until,), daemon=True))
+                    helpers[-1].start()
+            take_turn(until)
+        finally:
+            for helper in helpers:
+                helper.join()
+        if errors:
+            raise errors[0]
+        yield
