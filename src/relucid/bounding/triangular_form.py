@@ -29,6 +29,10 @@ class TooLarge(Exception):
     """The triangular form would not fit in MOST_CELLS."""
 
 
+class Unbounded(Exception):
+    """A curve, such as a root or a quotient, may be undefined or overflow in the box."""
+
+
 @dataclass(frozen=True, eq=False)
 class UnitForms:
     """Linear functions of the variables, one a row. Each is within `error @ abs(variables)` of the true value."""
@@ -77,10 +81,6 @@ class TriangularForm:
     curves: list[Curve | None]  # what each "ReLU" is instead, if it is smooth
     origins: Indices  # the node that each comes from
     known: Floats  # [ReLU, least or greatest]: limits on its argument that hold on the whole box
-
-    @property
-    def is_finite(self) -> bool:
-        return all(np.isfinite(each).all() for each in (self.rows.matrix, self.rows.error, self.known))
 
 
 def _check_size(rows: int, columns: int) -> None:
@@ -194,9 +194,7 @@ class _Triangulation:
             low, high = np.maximum(low, self.intervals.low[source]), np.minimum(high, self.intervals.high[source])
         least, most = op.interval(low, high)
         if not op.has_bounded_slope and not np.isfinite(most - least).all():
-            raise Undecided(
-                "a curve, such as a root, a quotient or a logarithm, may be undefined or overflow in this region"
-            )
+            raise Unbounded
         self.add_level(arguments, least, most, op)
         if not op.has_bounded_slope:
             self.known[-1] = np.column_stack([low, high])

@@ -104,7 +104,7 @@ class Strategy:
     def _attacker(self, context: Context) -> Runner:
         problem, query = context.problem, context.query
         weight, delay, half_life = heuristics.ATTACK_WEIGHT, 0.0, heuristics.ATTACK_HALF_LIFE
-        if self._leads_with_bisect(context):
+        if self._leads_with_bisect(context) and not context.ladder.is_large:
             weight, half_life = heuristics.ATTACK_WEIGHT_BESIDE_BISECT, math.inf
             if query.is_kernel_ready and sum(problem.graph.sizes.values()) <= heuristics.FEW_VALUES:
                 delay = heuristics.ATTACK_DELAY_BESIDE_KERNEL
@@ -112,7 +112,7 @@ class Strategy:
             weight *= heuristics.ATTACK_BOOST_ON_CODES
         if query.is_minimising or problem.decoding:  # a bracket gains from each better witness, and codes take luck
             half_life = math.inf
-        if np.count_nonzero(~problem.on_inputs) > heuristics.MANY_CASES:
+        if np.count_nonzero(~problem.on_inputs) > heuristics.MANY_CASES and not context.ladder.is_large:
             delay += heuristics.ATTACK_DELAY_ON_MANY_CASES
         return Runner(
             attack(context),

@@ -17,7 +17,7 @@ from relucid.core.result import Progress
 from relucid.graph.execution import Contradiction
 from relucid.search import heuristics
 from relucid.search.attack.gradients import gradients
-from relucid.search.attack.speed import is_large
+from relucid.search.attack.speed import is_slow_to_run
 from relucid.search.context import Context, Doubt, Search
 from relucid.spec.projection import BallProjection
 
@@ -52,7 +52,7 @@ def _until_hopeless(context: Context, search: Search) -> Search:
     if precision == "float16":  # then that is common
         context.near_misses.append(context.centre)
     review_after = time.monotonic()
-    if is_large(problem.graph):
+    if is_slow_to_run(problem.graph):
         review_after += (
             heuristics.HOPELESS_REVIEW_PAUSE * heuristics.REVIEW_SECONDS_PER_PRODUCT * problem.graph.products
         )
@@ -82,7 +82,7 @@ def _with_room_for_rounding(context: Context, search: Search) -> Search:
     corners = np.where(is_high, high, low), np.where(is_high, low, high)
     context.best_points.extend(corners)
     if not query.journal:  # a certificate records a proof of just the property
-        points = [context.centre] if is_large(context.problem.graph) else [context.centre, *corners]
+        points = [context.centre] if is_slow_to_run(context.problem.graph) else [context.centre, *corners]
         query.level = max(query.level, _reach_of_rounding(context, np.column_stack(points)))
     yield from search
     for point in _suspects(context):

@@ -28,7 +28,7 @@ _REPLAYS: dict[tuple[str, ...], str] = {
     (FUSED, AS_WRITTEN): ", as onnxruntime confirms both with its fused integer kernels and as the graph is written.",
     (FUSED,): ", as onnxruntime confirms with its fused integer kernels, but not as the graph is written.",
     (AS_WRITTEN,): ", as onnxruntime confirms as the graph is written, but not with its fused integer kernels.",
-    (BY_ROUNDING,): ", as onnxruntime confirms. It comes of rounding, and is absent over the real numbers.",
+    (BY_ROUNDING,): ", as onnxruntime confirms. It may come of rounding: it was not confirmed over the real numbers.",
 }
 ONLY_OVER_THE_REALS = " To leave rounding out, use --arithmetic real."
 

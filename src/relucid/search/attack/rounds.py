@@ -17,7 +17,7 @@ from relucid.search.attack.descent import ProjectedSteps, descend
 from relucid.search.attack.gradients import FLOOR, roundings, values_in_turns
 from relucid.search.attack.objective import Objective
 from relucid.search.attack.region import AttackRegion
-from relucid.search.attack.speed import BatchSizes, is_large, with_runtime_convolutions, without_copies
+from relucid.search.attack.speed import BatchSizes, is_slow_to_run, with_runtime_convolutions, without_copies
 from relucid.search.context import Context, Search
 from relucid.spec.problem import Gate
 
@@ -31,7 +31,7 @@ class _Attack:
     def __init__(self, context: Context) -> None:
         self.context, problem, self.device = context, context.problem, context.query.device
         self.dtype = "float32" if context.judge.network.element_type == "float32" else "float64"
-        self.graph = without_copies(problem.graph) if is_large(problem.graph) else problem.graph
+        self.graph = without_copies(problem.graph) if is_slow_to_run(problem.graph) else problem.graph
         self.random = np.random.default_rng(0)
         has_few_inputs = len(problem.free_inputs) < heuristics.SAMPLING_INPUTS
         self.sizes = BatchSizes(self.graph, context.query, self.dtype, has_few_inputs)
@@ -158,7 +158,7 @@ def _rounds(state: _Attack) -> Search:
     credit = -heuristics.POLISH_START_SECONDS - heuristics.POLISH_SECONDS_PER_WEIGHT * graph.products
     most_steps = heuristics.MOST_STEPS_ON_CODES if context.problem.decoding else heuristics.MOST_STEPS
     steps = heuristics.FIRST_STEPS
-    if is_large(graph):
+    if is_slow_to_run(graph):
         yield from state.opening()
         state.use_runtime_convolutions()  # only now, since setting them up takes as long as several steps
     while True:

@@ -17,7 +17,7 @@ _KERNEL_BYTES = 20  # for a weight: our float32 copy, and in each direction onnx
 _WIDEST_COPIES = 3  # a pool's gradient holds its patches, their shares and a temporary
 
 
-def is_large(graph: Graph) -> bool:
+def is_slow_to_run(graph: Graph) -> bool:
     return graph.products >= heuristics.LARGE_PRODUCTS
 
 
