@@ -14,6 +14,7 @@ import relucid
 from relucid import InputError
 from relucid.core.options import ENGINES
 from relucid.spec.ball import Ball
+from relucid.spec.projection import BallProjection
 
 ORDERS = {"inf": np.inf, "2": 2, "1": 1}
 WIDE = {"value_range": (-9, 9)}
@@ -66,7 +67,7 @@ def test_ball_bound_is_sound_and_tight(order):
     ball = Ball(centre, Fraction(3, 4), order)
     low, high = np.maximum(centre - 0.75, 0), np.minimum(centre + 0.75, 1)
     fall, moves = ball.descent(slopes, (ball.centre - low)[:, None], (high - ball.centre)[:, None])
-    points = ball.pulled_in(np.clip(random.normal(0.5, 2, (6, 5000)), low[:, None], high[:, None]), "float64")
+    points = BallProjection(ball, "float64")(np.clip(random.normal(0.5, 2, (6, 5000)), low[:, None], high[:, None]))
     assert all(ball.contains(list(map(Fraction, point))) for point in points.T[:100])
     assert ((centre @ slopes - fall)[:, None] <= slopes.T @ points).all()
     assert (np.linalg.norm(moves, order, axis=0) <= 0.7501).all()

@@ -20,6 +20,7 @@ from relucid.core.budget import Budget
 from relucid.ops.maps import Convolution
 from relucid.ops.views import AveragePool
 from relucid.spec.ball import Ball
+from relucid.spec.projection import BallProjection
 
 
 def residual(pool):
@@ -87,7 +88,7 @@ def test_the_bounds_are_those_of_listed_entries_and_hold_in_onnxruntime(pool, or
     assert mapped_blocks(listed) == 0 and mapped_blocks(free) >= 3
     assert np.allclose(found, expected, atol=1e-3)
     points = centre[:, None] + reach[:, None] * random.choice([-1, 1], (16, 300))
-    points = ball.pulled_in(points, "float32") if ball else points
+    points = BallProjection(ball, "float32")(points) if ball else points
     assert bounds.low[bounds.graph.last][0] - 1e-3 < found.min() <= np.min(run(model, points.T.reshape(-1, 1, 1, 4, 4)))
 
 

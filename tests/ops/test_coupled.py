@@ -7,12 +7,9 @@ from decimal import Decimal
 import numpy as np
 import pytest
 from models import RELU, assert_encloses_onnxruntime, chain, dense, node, run
-from scipy.sparse import csc_array
 
 import relucid
 from relucid import Y, box
-from relucid.bounding.ladder import back_substitute
-from relucid.core.budget import Budget
 from relucid.core.options import DOMAINS
 from relucid.core.rounding import gamma
 from relucid.graph import spelling
@@ -188,15 +185,6 @@ def test_squares_win_on_correlated_factors():
     """x (1 - x) on [0, 1] is at most 1/4, where the planes give 1/2."""
     model = chain([1, 1], node("Sub", 1.0, position=1), node("Mul", "X"))
     assert relucid.bounds(model, box([0], 1), "backsub", arithmetic="real").upper[0] == pytest.approx(0.25)
-
-
-def test_sparse_coefficients_pass_a_product_as_dense_ones_do():
-    graph = spelling.with_small_operators_spelt(relucid.load_network(MODELS["gate"])).graph
-    bounds = back_substitute(graph, (np.zeros(6), np.geomspace(0.01, 9, 6)), None, Budget())
-    (slopes, constants), (sparse_slopes, sparse_constants) = (
-        bounds.linear_bound(graph.last, signs) for signs in (np.eye(6), csc_array(np.eye(6)))
-    )
-    assert np.allclose(slopes, sparse_slopes.toarray()) and np.allclose(constants, sparse_constants)
 
 
 def test_two_models_do_not_share_a_product_that_each_rounds_in_its_own_way():

@@ -5,7 +5,6 @@ import pytest
 import torch
 from devices import LikeAGpu
 from models import chain, node, run
-from scipy.sparse import csc_array
 
 import relucid
 from relucid.core.rounding import as_fractions
@@ -53,7 +52,6 @@ def test_every_way_of_applying_a_map_agrees(linear, batch):
     x, y = weights(inputs, batch), weights(outputs, batch) * (RANDOM.random((outputs, 1)) < 0.5)
     assert np.array_equal(linear.apply(x), matrix @ x)
     assert np.array_equal(linear.apply_transpose(y), matrix.T @ y)
-    assert np.array_equal(linear.pull(csc_array(y)).toarray(), matrix.T @ y)
     exact = linear.with_weights(as_fractions(linear.weights))
     assert np.array_equal(exact.apply(as_fractions(x)), matrix @ x)
     assert np.array_equal(exact.apply_transpose(as_fractions(y)), matrix.T @ y)
@@ -89,7 +87,7 @@ def test_a_map_works_on_a_device_and_sends_its_weights_there_once(linear, dtype)
     for batch in (1, 3):
         x, y = (torch.tensor(weights(size, batch), dtype=dtype) for size in linear.shape[::-1])
         with LikeAGpu() as gpu:
-            forward, backward = linear.apply(x), linear.pull(y)
+            forward, backward = linear.apply(x), linear.apply_transpose(y)
         assert forward.dtype == backward.dtype == dtype and not gpu.downloads
         assert np.array_equal(forward, matrix @ x.numpy()) and np.array_equal(backward, matrix.T @ y.numpy())
     assert not gpu.uploads

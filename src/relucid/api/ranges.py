@@ -68,7 +68,7 @@ def setting_of(network: NetworksLike | None, region: RegionLike | None, options:
 
 def split_options(options: DomainOptions, name: DomainName = "backsub") -> tuple[DomainChoice, Options]:
     own, search = split_off(("splits", "keep", "optimise"), options)
-    return DomainChoice(name, **own), search
+    return DomainChoice(name, cores=search.cores, **own), search
 
 
 def bounds(

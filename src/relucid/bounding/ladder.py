@@ -40,10 +40,18 @@ _BYTES_PER_ELEMENT = 160  # of all nodes, for the bounds of two rungs and their 
 class Ladder:
     """The rungs for one graph, on any number of regions."""
 
-    def __init__(self, graph: Graph, means: Means, is_for_checker: bool = False) -> None:
-        """The certificate checker must find the same bounds by itself, and it knows only the small graphs' way."""
-        self.graph, self._means, self.costs = graph, means, Costs(graph)
-        self.is_large = self.costs.backwards() >= _LARGE_FROM and not is_for_checker
+    def __init__(
+        self, graph: Graph, means: Means, outputs: Indices | None = None, is_for_checker: bool = False
+    ) -> None:
+        """
+        Args:
+            outputs: The elements of the last node to tighten, if they are no margins, whose sign is all that counts.
+            is_for_checker: The certificate checker must find the same bounds, and it knows only the small graphs' way.
+        """
+        self.graph, self._means, self._outputs, self.costs = graph, means, outputs, Costs(graph)
+        cost = self.costs.backwards() + (0 if outputs is None else len(outputs) * self.costs.column)
+        self.is_large = cost >= _LARGE_FROM and not is_for_checker
+        self.last_node: Interval | None = None  # of the latest rung to reach it; these arrays narrow as it goes on
 
     @cached_property
     def _equipment(self) -> Equipment:
@@ -95,7 +103,9 @@ class Ladder:
 
     def _margins(self, bounds: Bounds) -> Indices:
         """Those to tighten. One whose sign is settled needs no more, and there may be thousands."""
-        low, high = bounds.of(self.graph.last)
+        self.last_node = low, high = bounds.of(self.graph.last)
+        if self._outputs is not None:
+            return self._outputs
         return np.arange(len(low)) if len(low) <= _FEW_MARGINS else np.flatnonzero((low <= 0) & (high >= 0))
 
     def _is_quick(self, margins: Indices) -> bool:
@@ -126,7 +136,7 @@ def back_substitute(
     known: Intervals | None = None,
 ) -> Bounds:
     """The top rung's bounds, within those that are `known` already. Without `inner`, those of the first rung."""
-    ladder = Ladder(graph, Means.of_one_core(budget))
+    ladder = Ladder(graph, Means.on_the_cpu(budget))
     if not inner:
         return finished(ladder.intervals(box, ball, known))
     return finished(ladder.crown(box, ball, known) if known else ladder.whole(box, ball))

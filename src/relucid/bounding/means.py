@@ -17,5 +17,5 @@ class Means(NamedTuple):
     on_compile: Callable[[], None]
 
     @staticmethod
-    def of_one_core(budget: Budget) -> Means:
-        return Means(budget, threading.Semaphore(0), Device(), lambda: None)
+    def on_the_cpu(budget: Budget, cores: int = 1) -> Means:
+        return Means(budget, threading.Semaphore(cores - 1), Device(), lambda: None)

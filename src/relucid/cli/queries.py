@@ -79,7 +79,7 @@ def verify(options: Namespace) -> None:
 
 def bounds(options: Namespace) -> None:
     query = networks_of(options), options.query
-    settings = given(options, *_DOMAIN_OPTIONS, "threads", "arithmetic")
+    settings = given(options, *_DOMAIN_OPTIONS, "threads", "arithmetic", "memory")
     if options.domain == "all":
         results = relucid.compare_domains(*query, timeout=options.timeout, **settings)
         show(results, options, output.domains_as_json, output.domains_as_text)
@@ -94,7 +94,7 @@ def bounds(options: Namespace) -> None:
 
 def _plot(kind: str, domain: str, options: Namespace) -> None:
     query = networks_of(options), options.query
-    settings = given(options, *_DOMAIN_OPTIONS, "threads", "arithmetic") | {"out": options.plot}
+    settings = given(options, *_DOMAIN_OPTIONS, "threads", "arithmetic", "memory") | {"out": options.plot}
     settings["timeout"] = options.timeout if domain == "all" and kind != "bisection" else time_left(options)
     if domain != "all":
         settings |= {"domain": domain} if kind == "bisection" else {"domains": [domain]}

@@ -47,11 +47,11 @@ def add_search_options(parser: argparse.ArgumentParser, timeout_help: str = FROM
     if engines:
         group.add_argument("--engine", choices=ENGINES, default="auto", help="how to search (default: auto)")
         group.add_argument("--no-attack", dest="attack", action="store_false", help="do not run the gradient attack")
-        group.add_argument("--memory", type=megabytes, metavar="SIZE", help="working memory, such as 500M or 4G")
         group.add_argument(
             "--device", default="cpu", help="where bounds are computed: cpu (the default), cuda or cuda:N"
         )
         group.add_argument("--scheduler", metavar="ADDRESS", help="use a Dask cluster, such as tcp://HOST:8786")
+    group.add_argument("--memory", type=megabytes, metavar="SIZE", help="working memory, such as 500M or 4G")
     group.add_argument("--threads", type=int, metavar="N", help="the most cores to use (default: all)")
     group.add_argument("--arithmetic", choices=ARITHMETICS, help="whether a proof also covers floating-point execution")
     group.add_argument("--json", action="store_true", help="print one JSON object")

@@ -28,6 +28,7 @@ class DomainChoice:
     splits: int = 0  # of the input region
     keep: int = 1  # zonotopes that `zonotope-join` keeps apart
     optimise: bool = False  # the slopes of `backsub`
+    cores: int = 1  # that `backsub` may use on a large network
 
     def __post_init__(self) -> None:
         if self.name not in DOMAINS:
@@ -43,7 +44,7 @@ class DomainChoice:
     def on(self, graph: Graph, budget: Budget, is_mirrored: bool = False) -> Domain[Any]:
         """`is_mirrored` says that the second half of the graph's last node is the negation of the first."""
         if self.name == "backsub":
-            return BacksubDomain(graph, budget, optimise=self.optimise, is_mirrored=is_mirrored)
+            return BacksubDomain(graph, budget, optimise=self.optimise, cores=self.cores, is_mirrored=is_mirrored)
         if self.name == "zonotope-join":
             return JoinDomain(graph, budget, self.keep)
         return _PLAIN[self.name](graph, budget)

@@ -20,6 +20,7 @@ from relucid.spec.box import Box
 from relucid.spec.ends import Ends
 from relucid.spec.formula import Comparison
 from relucid.spec.lattice import on_codes
+from relucid.spec.projection import BallProjection
 from relucid.spec.regions import Region, as_safe_rows, conjuncts
 
 _MIXED_CORNERS = 3
@@ -97,7 +98,7 @@ def sample(predicate: Predicate, count: int, random: np.random.Generator) -> Flo
     # A mix of corners is inside. Go from one towards each point as far as the set allows.
     inner = corners[:, random.integers(corners.shape[1], size=(_MIXED_CORNERS, count))].mean(axis=1)
     if predicate.ball:
-        points, inner = (predicate.ball.pulled_in(each, "float64") for each in (points, inner))
+        points, inner = map(BallProjection(predicate.ball, "float64"), (points, inner))
     room, rise = np.maximum(predicate.limits[:, None] - predicate.rows @ inner, 0), predicate.rows @ (points - inner)
     reach = np.where(rise > room, room / rise, 1).min(axis=0, initial=1)
     return inner + (points - inner) * np.where(reach < 1, reach * random.random(count) ** 0.5, 1)

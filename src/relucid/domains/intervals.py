@@ -9,18 +9,16 @@ import numpy as np
 from relucid.bounding.backsub import Bounds
 from relucid.bounding.device import Device
 from relucid.bounding.folding import FoldedNetwork
-from relucid.bounding.ladder import back_substitute
+from relucid.bounding.ladder import Ladder, finished
+from relucid.bounding.means import Means
 from relucid.bounding.tightening import optimised_least
 from relucid.core.arrays import Floats
 from relucid.core.budget import Budget
-from relucid.core.rounding import Reals
 from relucid.domains.forms import Forms
 from relucid.domains.predicate import Predicate
 from relucid.domains.walk import Domain, ForwardDomain, Part
 from relucid.graph.graph import INPUT, Graph, Node
 from relucid.ops import Affine, Coupled, Nonlinear
-from relucid.ops.affine import Term
-from relucid.ops.maps import Dense
 from relucid.ops.operator import Interval, magnitude
 
 _BYTES_PER_ELEMENT = 64  # of a back-substitution: an interval, an error term, phases and two lines
@@ -61,18 +59,6 @@ def bounds_over(graph: Graph, inputs: Predicate) -> Bounds:
     return bounds
 
 
-def _ending_in_mean(graph: Graph, count: int) -> Graph:
-    """The graph with one more node: the mean of the first `count` elements of its last.
-
-    `back_substitute` takes a last node for margins, and tightens only those whose sign is open. On this graph, it
-    prepares all that those elements need, and leaves them to its caller.
-    """
-    weights = np.zeros((1, graph.sizes[graph.last]))
-    weights[0, :count] = 1 / count
-    mean = Affine((Term(Dense(weights), Reals.of(weights)),), Reals.of(np.zeros(1)))
-    return graph.ending_in(mean, (graph.last,))
-
-
 class BacksubDomain(Domain[None]):
     """DeepPoly and CROWN.
 
@@ -83,31 +69,40 @@ class BacksubDomain(Domain[None]):
     """
 
     def __init__(
-        self, graph: Graph, budget: Budget, *, optimise: bool = False, inner: bool = True, is_mirrored: bool = False
+        self,
+        graph: Graph,
+        budget: Budget,
+        *,
+        optimise: bool = False,
+        inner: bool = True,
+        is_mirrored: bool = False,
+        cores: int = 1,
     ) -> None:
         super().__init__(graph, budget)
         self._optimise, self._inner, self._is_mirrored = optimise, inner, is_mirrored
+        self._outputs = np.arange(graph.sizes[graph.last] // 2 if is_mirrored else graph.sizes[graph.last])
+        self._ladder = Ladder(graph, Means.on_the_cpu(budget, cores), self._outputs)
         self._bounds: Bounds | None = None
 
     def walk(self, inputs: Predicate) -> Iterator[Part[None]]:
         graph, budget, inputs = self.graph, self.budget, inputs.under(self.budget)
         budget.require(_BYTES_PER_ELEMENT * sum(graph.sizes.values()))
-        count = graph.sizes[graph.last] // 2 if self._is_mirrored else graph.sizes[graph.last]
-        if inputs.corners:
+        self._bounds = None
+        if self._inner and not inputs.corners:
+            self._bounds = bounds = finished(self._ladder.whole((inputs.low, inputs.high), inputs.ball))
+        else:
             bounds = bounds_over(graph, inputs)
             for node in graph.nodes:
                 bounds.advance(node, budget, self._inner)
-        else:
-            extended, box = _ending_in_mean(graph, count), (inputs.low, inputs.high)
-            bounds = back_substitute(extended, box, inputs.ball, budget, inner=self._inner).continued_on(graph)
-        self._bounds = bounds
-        bounds.tighten(graph.last, np.arange(count), budget)
+            self._bounds = bounds
+            bounds.tighten(graph.last, self._outputs, budget)
         yield Part(inputs, {}, bounds.phases)
 
     def least_so_far(self) -> Floats:
-        if self._bounds is None:
+        ends = self._bounds.of(self.graph.last) if self._bounds else self._ladder.last_node
+        if ends is None:
             return super().least_so_far()
-        low, high = self._bounds.of(self.graph.last)
+        low, high = ends
         if not self._is_mirrored:
             return low.copy()
         count = len(low) // 2

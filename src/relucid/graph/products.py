@@ -6,7 +6,7 @@ A runtime multiplies directly. The last node's error term covers that, as its te
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
@@ -85,14 +85,9 @@ class _TighterOfTwo(AffineStep):
     def pull(self, coefficients: Floats) -> tuple[list[Floats], Floats]:
         if not self.takes_planes.any():
             return super().pull(coefficients)
-        parts, constant = super().pull(_only_rows(coefficients, ~self.takes_planes))
-        on_factors, more = self.planes.pull(_only_rows(coefficients, self.takes_planes))
+        parts, constant = super().pull(np.where(self.takes_planes[:, None], 0, coefficients))
+        on_factors, more = self.planes.pull(np.where(self.takes_planes[:, None], coefficients, 0))
         return [*parts[:-2], *on_factors], constant + more
-
-
-def _only_rows(coefficients: Any, kept: Mask) -> Floats:
-    product = coefficients * kept[:, None]
-    return product if isinstance(product, np.ndarray) else product.tocsc()
 
 
 def with_factors(builder: GraphBuilder, squares: Node, original: Node) -> Node:

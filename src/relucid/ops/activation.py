@@ -54,15 +54,6 @@ class Fan(NamedTuple):
         return Line(*(np.take_along_axis(part, number[None], axis=0)[0] for part in self.lines))
 
 
-def _rows_scaled(coefficients: Any, factors: Floats) -> Any:
-    """Coefficients may be a SciPy array of compressed columns, which broadcasting would first convert."""
-    if isinstance(coefficients, np.ndarray):
-        return coefficients * factors
-    scaled = coefficients.copy()
-    scaled.data *= factors[scaled.indices, 0]
-    return scaled
-
-
 class ActivationStep:
     """`a * lower` for a > 0 and `a * upper` otherwise is `a * middle - abs(a) * half_gap`, which needs no branch."""
 
@@ -73,8 +64,8 @@ class ActivationStep:
     def pull(self, coefficients: Floats) -> tuple[list[Floats], Floats]:
         sizes = abs(coefficients)
         constant = self.middle.offset @ coefficients - self._half_gap.offset @ sizes
-        pulled = _rows_scaled(coefficients, self.middle.slope)
-        pulled -= _rows_scaled(sizes, self._half_gap.slope)
+        pulled = coefficients * self.middle.slope
+        pulled -= sizes * self._half_gap.slope
         return [pulled], constant
 
 

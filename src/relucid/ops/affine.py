@@ -128,7 +128,7 @@ class Affine(Operator):
 
     def transpose(self, coefficients: Array) -> list[Array]:
         """Coefficients on the output, as coefficients on each source."""
-        return [term.suited_to(coefficients).pull(coefficients) for term in self.terms]
+        return [term.suited_to(coefficients).apply_transpose(coefficients) for term in self.terms]
 
     def spread(self, radii: Sequence[Floats]) -> Floats:
         """|W| r: how far the output moves when the sources move by `radii`."""

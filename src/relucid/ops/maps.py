@@ -84,18 +84,6 @@ class LinearMap(ABC):
         rows, columns, values = self.entries()
         return Sparse(values, rows, columns, *self.shape)
 
-    def pull(self, coefficients: Any) -> Any:
-        """`apply_transpose`, which also takes SciPy's compressed columns. Only the rows that they use are listed."""
-        if isinstance(coefficients, np.ndarray) or is_tensor(coefficients):
-            return self.apply_transpose(coefficients)
-        return self._rows_transposed(np.unique(coefficients.indices)) @ coefficients
-
-    def _rows_transposed(self, outputs: Indices) -> Any:
-        from scipy.sparse import csc_array
-
-        rows, columns, values = self.entries_of(outputs)
-        return csc_array((values, (columns, rows)), shape=self.shape[::-1])
-
     def places(self, outputs: Indices) -> Indices:
         """Numbers that are close for outputs which depend on much the same inputs."""
         return outputs
@@ -187,13 +175,6 @@ class Sparse(LinearMap):
     def is_diagonal(self) -> bool:
         order = np.arange(self.outputs)
         return self.outputs == self.inputs and np.array_equal(self.rows, order) and np.array_equal(self.columns, order)
-
-    @cached_property
-    def _all_rows_transposed(self) -> Any:
-        return super()._rows_transposed(np.arange(self.outputs))
-
-    def _rows_transposed(self, outputs: Indices) -> Any:
-        return self._all_rows_transposed
 
     def _scatter(self, vectors: Array, sources: Indices, targets: Indices, size: int) -> Array:
         result = np.zeros((size, vectors.shape[1]), dtype=object)

@@ -225,5 +225,5 @@ class MaximumStep:
 
     def pull(self, coefficients: Floats) -> tuple[list[Floats], Floats]:
         negative = coefficients * (coefficients < 0)
-        pulled = self._lower.pull(coefficients - negative) + self._upper.pull(negative)
+        pulled = self._lower.apply_transpose(coefficients - negative) + self._upper.apply_transpose(negative)
         return [pulled], self._offset @ negative - self._noise @ abs(coefficients)

@@ -33,7 +33,7 @@ class BackwardStep(Protocol):
     def pull(self, coefficients: Floats) -> tuple[list[Floats], Floats]:
         """Coefficients on the sources and a constant, whose sum is a lower bound on `coefficients` times the output.
 
-        Coefficients are [element, batch], as a NumPy array or a SciPy array of compressed columns.
+        Coefficients are [element, batch].
         """
 
 

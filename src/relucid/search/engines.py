@@ -152,7 +152,7 @@ class Strategy:
         if self.engine == "bisect" or not is_kernel_ready:  # plain bounds may save loading Numba
             search = unless_bounds_refute(context, search)
         runners = [Runner(search, delay=0.0 if is_kernel_ready else heuristics.COLD_KERNEL_DELAY)]
-        if self.engine == "auto":
+        if self.engine == "auto" or context.ladder.is_large:  # halving alone cannot settle a margin of zero
             runners.append(Runner(_branch(context), heuristics.SECOND_BRANCH_WEIGHT, heuristics.SECOND_BRANCH_DELAY))
         return runners
 

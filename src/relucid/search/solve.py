@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import decimal
+import math
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -62,6 +64,7 @@ class Job:
     strategy: Strategy
     on_progress: Callable[[Progress], None] | None
     started: float = field(default_factory=time.perf_counter, init=False)
+    progress: Progress | None = field(default=None, init=False)  # the latest
 
     def search_of(self, region: Region, query: Query) -> Search:
         own, *optimised = Context.of_each_execution(self.network, region, query)
@@ -79,6 +82,7 @@ class Job:
         try:
             with np.errstate(all="ignore"), closing(search):
                 for progress in search:
+                    self.progress = progress or self.progress
                     if self.on_progress and progress:
                         self.on_progress(progress)
                     self.query.budget.check()
@@ -122,7 +126,14 @@ class Decision(Job):
             return self._undecided(self._doubt or "time ran out")
         if self.network.uncovered:
             return self._undecided(self.network.uncovered)
-        return self._without_witness("timed-out", f"{self.wording.unknown}: time ran out.")
+        return self._without_witness("timed-out", f"{self.wording.unknown}: time ran out.{self._so_far()}")
+
+    def _so_far(self) -> str:
+        """A sentence on what the search has proved, if it has any bound."""
+        if self.progress is None or not -math.inf < self.progress.bound <= 0:
+            return ""
+        bound = decimal.Context(prec=3, rounding=decimal.ROUND_FLOOR).create_decimal(self.progress.bound)
+        return f" The best bound on the margin is {bound:g}, and a proof needs one above 0."
 
     def _search(self) -> Search:
         """Where nobody asked for the model's own arithmetic and it gives no proof, the reals are tried too."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -96,17 +95,3 @@ class Ball:
             moves = xp.where(is_full, room, sizes / xp.clip(threshold, TINY, None))
         fall = xp.sum((sizes - for_ball) * room, axis=0) + radius * self.dual_norm(for_ball)
         return fall * (1 + gamma(len(slopes))), -xp.sign(slopes) * moves
-
-    def pulled_in(self, points: Array, dtype: str) -> Array:
-        """The nearest points of a ball that is smaller by what rounding to `dtype` can add. They stay in the box."""
-        centre = self.centre[:, None].astype(points.dtype)
-        offsets, resolution = points - centre, float(np.finfo(dtype).eps)
-        moved = np.abs(points) * (offsets != 0)
-        rounding = resolution * np.linalg.norm(moved, self.order, axis=0)
-        radius = np.maximum(float(self.radius) * (1 - resolution * (4 + math.log2(len(points)))) - rounding, 0)
-        if self.order == 2:
-            return centre + offsets * np.minimum(radius / np.maximum(np.linalg.norm(offsets, axis=0), 1e-30), 1)
-        ranked = -np.sort(-np.abs(offsets), axis=0).astype(np.float64)
-        cuts = (np.cumsum(ranked, axis=0) - radius) / np.arange(1, len(points) + 1)[:, None]
-        shrunk = np.maximum(np.abs(offsets) - np.maximum(cuts.max(axis=0), 0), 0)
-        return centre + (np.sign(offsets) * shrunk).astype(points.dtype)

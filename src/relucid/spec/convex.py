@@ -32,7 +32,7 @@ class ConvexSet:
         return np.maximum(np.abs(self.low), np.abs(self.high))
 
     def quick_least(self, slopes: Floats, rounding: float = 0.0) -> Floats:
-        """A lower bound on each function, with no LP. Without a ball, `slopes` may be a SciPy sparse array.
+        """A lower bound on each function, with no LP.
 
         It allows for a relative error of `rounding` in each product, and for its own rounding if that is more.
         """

@@ -55,9 +55,10 @@ class SafeRadius(Probing):
         """A witness that is as near as can be found on the line from the centre to this one."""
         problem = Problem.of(self.network, self.regions_at(radius)[0])
         centre, judge = self.neighbourhood.centre[:, None], Judge(self.network, problem)
-        points = centre + (witness.inputs.reshape(-1, 1) - centre) * np.linspace(
-            0, 1, heuristics.POINTS_ON_A_RAY, endpoint=False
-        )
-        values = problem.goal.value(problem.graph.evaluate(points)[problem.graph.last])
+        graph, shares = problem.graph, np.linspace(0, 1, heuristics.POINTS_ON_A_RAY, endpoint=False)
+        points = centre + (witness.inputs.reshape(-1, 1) - centre) * shares
+        batches = math.ceil(len(shares) / max(heuristics.RANGE_BATCH_CELLS // graph.column_cost, 1))
+        margins = [graph.evaluate(some)[graph.last] for some in np.array_split(points, batches, axis=1)]
+        values = problem.goal.value(np.hstack(margins))
         nearer = (judge.confirm(point) for point in points.T[values <= 0][:3])
         return next(filter(None, nearer), witness)
