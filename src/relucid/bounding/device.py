@@ -61,10 +61,6 @@ class Device:
 
     is_host: ClassVar[bool] = True  # so compiled loops can work on a batch, and looking at one stalls nothing
 
-    @property
-    def memory_errors(self) -> tuple[type[Exception], ...]:
-        return (MemoryError,)
-
     def batch_size(self, column_bytes: int) -> int:
         """Enough subproblems to fill the vector registers, and more while they are small and calls cost most."""
         return min(max(2**26 // column_bytes, 64), 256)
@@ -113,12 +109,6 @@ class TorchDevice(Device):
     name: str
 
     is_host = False
-
-    @property
-    def memory_errors(self) -> tuple[type[Exception], ...]:
-        import torch
-
-        return MemoryError, torch.cuda.OutOfMemoryError
 
     def batch_size(self, column_bytes: int) -> int:
         if self.name.startswith("cuda"):
