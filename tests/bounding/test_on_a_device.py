@@ -10,10 +10,10 @@ from models import RELU, chain, dense, node
 import relucid
 from relucid import Y, box
 from relucid.api import options, workers
-from relucid.bounding.backsub import back_substitute
 from relucid.bounding.device import Device, TorchDevice
 from relucid.bounding.dual import FROM_PARENT, Dual
 from relucid.bounding.folding import FoldedNetwork
+from relucid.bounding.ladder import back_substitute
 from relucid.core.budget import Budget
 from relucid.search import heuristics
 from relucid.spec.ball import Ball

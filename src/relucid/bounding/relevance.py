@@ -46,7 +46,8 @@ def influences(intervals: Intervals, centre: Floats, goal: Callable[[Floats], Fl
     pending, result = {graph.last: np.equal.outer(np.arange(len(margins)), deciding) * weights}, {}
     for node in reversed(graph.nodes):
         gradient = pending.pop(node.id)
-        parts = node.op.gradient([values[source] for source in node.sources], gradient, 0.0)
+        sources = [np.repeat(values[source], len(deciding), axis=1) for source in node.sources]
+        parts = node.op.gradient(sources, gradient, 0.0)
         if activation := node.op.as_activation:
             result[node.id] = np.abs(gradient).max(axis=1)
             parts[0] = (1 - _LEAK) * parts[0] + _LEAK * gradient * activation.chord(*intervals.of(node.sources[0]))[
