@@ -27,10 +27,10 @@ Item = TypeVar("Item")
 Wanted: TypeAlias = Callable[[], list[tuple[int, Indices]]]  # nodes, each with the elements that are still to tighten
 Goal: TypeAlias = Callable[[Floats], Floats]  # from margins to the value that is to be proved positive
 
-_CALL_SECONDS = 0.002  # from here on, Python's share of a call on patches is small
+_CALL_SECONDS = 0.001  # from here on, Python's share of a call on patches is small
 _COPIES_OF_A_COLUMN = 6  # that are alive at once at the widest node
 _FEW_UNITS = 64  # so few are not worth choosing among
-_SPARED_SHARE = 0.1  # of the goal's room, that all the units which are left as they are may cost
+_SPARED_SHARE = 3e-4  # of the goal's room, for all units that are spared; small, since they widen later units too
 
 
 class Equipment:
