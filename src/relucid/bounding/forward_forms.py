@@ -1,13 +1,14 @@
 """Forward forms (zonotopes, DeepZ) with patches. One pass bounds every element, at the cost of a column for each free
 input and each open unit, so they suit few inputs and small regions.
 
-They are sound, rounding included. Rounding is carried as an interval, which each layer widens. That takes float64, and
-it still ends their use in a very deep network, or under a runtime's far larger rounding.
+They are sound, rounding included. Rounding is carried as an interval, which each layer widens. That takes float64, or
+double-doubles in a deep network; and it soon ends their use under a runtime's far larger rounding.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+import math
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import TypeAlias
@@ -15,12 +16,15 @@ from typing import TypeAlias
 import numpy as np
 
 from relucid.bounding.backsub import Bounds
+from relucid.bounding.double_doubles import evaluated, with_exact_constants
 from relucid.bounding.parallel_planes import ParallelPlanes
 from relucid.bounding.patches import PatchColumns, Patches
 from relucid.bounding.relevance import neighbours_together
 from relucid.core.arrays import Floats, Mask
 from relucid.core.rounding import TINY, Reals, gamma, lower_or_unknown
 from relucid.graph.graph import INPUT, Node
+from relucid.kernels.lanes import BYTES, DOUBLE_DOUBLE
+from relucid.ops import Affine
 from relucid.ops.coupled import centre_and_radius
 from relucid.ops.operator import Interval
 
@@ -28,17 +32,22 @@ from relucid.ops.operator import Interval
 Spread: TypeAlias = Callable[[Callable[[int], None], Iterable[int]], Iterator[None]]
 
 _GROWTH = 4  # of the share of a node that a patch covers, in one step, with the dead units' rows
-_BUNDLE = 64  # generators that go through a map in one call
+_BUNDLE_TILES = 4  # that go through a map in one call
+_CENTRE = -1  # it takes its turn among the bundles, under this number
 
 
 @dataclass(frozen=True, eq=False)
 class _Form:
     """Each element is its `centre`, plus each generator times some number in [-1, 1], give or take its `remainder`."""
 
-    centre: Floats
+    centre: Floats  # [element, part]: one float64, or the two of a double-double
     generators: dict[int, Patches]  # in bundles, by their numbers
     remainder: Floats
     size: Floats  # at least the sum of an element's absolute values in all generators
+
+    @property
+    def magnitude(self) -> Floats:
+        return np.abs(self.centre).sum(axis=1) + self.size + self.remainder
 
 
 class ForwardForms:
@@ -47,60 +56,72 @@ class ForwardForms:
     def __init__(self, bounds: Bounds, columns: PatchColumns, spread: Spread) -> None:
         self._bounds, self._columns, self._spread = bounds, columns, spread
         self._last_reader = {source: node.id for node in bounds.graph.nodes for source in node.sources}
-        self._bundle_count = self.generator_count = 0
+        self.generator_count, self.is_doubled = 0, columns.dtype == DOUBLE_DOUBLE
         centre, radius = centre_and_radius(bounds.of(INPUT))
-        point = _Form(centre, {}, np.zeros(len(centre)), np.zeros(len(centre)))
+        nothing = np.zeros(len(centre))
+        point = _Form(np.column_stack([centre, nothing] if self.is_doubled else [centre]), {}, nothing, nothing)
         self._forms = {INPUT: self._widened(point, radius, INPUT)}
 
     def bytes_to_add(self, node: Node) -> float:
         """About the memory that the forms take while the next node is added, whose patches are larger."""
         held = {
-            number: sum(each.values.nbytes for each in form.generators.values()) for number, form in self._forms.items()
+            number: sum(bundle.values.nbytes for bundle in form.generators.values())
+            for number, form in self._forms.items()
         }
-        sizes = self._bounds.graph.sizes
+        sizes, tiles = self._bounds.graph.sizes, math.ceil(self.generator_count / self._columns.least_columns)
         grown = sum(_GROWTH * held[source] * node.size / sizes[source] for source in node.sources)
-        return sum(held.values()) + min(grown, 8 * node.size * _BUNDLE * self._bundle_count)
+        for_centre = 3 * BYTES * node.size if self.is_doubled else 0
+        return sum(held.values()) + min(grown, BYTES * node.size * tiles) + for_centre
 
     def _is_read(self, node: int) -> Mask:
         return self._bounds.is_read.get(node, np.ones(self._bounds.graph.sizes[node], bool))
 
     def _widened(self, form: _Form, radii: Floats, node: int) -> _Form:
         """Widen each element by its radius: with a generator of its own, unless the radius is mere rounding."""
-        is_new = self._is_read(node) & (radii > form.remainder + gamma(0) * np.abs(form.centre))
+        is_new = self._is_read(node) & (radii > form.remainder + gamma(0) * np.abs(form.centre[:, 0]))
         elements = neighbours_together(np.flatnonzero(is_new), self._bounds.graph.shapes[node])
-        generators = dict(form.generators)
-        for start in range(0, len(elements), _BUNDLE):
-            some = elements[start : start + _BUNDLE]
-            generators[self._bundle_count] = self._columns.of_elements(some, radii[some, None], len(radii))
-            self._bundle_count += 1
-        self.generator_count += len(elements)
+        first, self.generator_count = self.generator_count, self.generator_count + len(elements)
+        width, generators = _BUNDLE_TILES * self._columns.least_columns, dict(form.generators)
+        for number in range(first // width, math.ceil(self.generator_count / width)) if len(elements) else ():
+            columns = np.arange(max(first, number * width), min(self.generator_count, (number + 1) * width))
+            own = elements[columns - first]
+            bundle = self._columns.of_generators(own, radii[own], columns % width, _BUNDLE_TILES, len(radii))
+            generators[number] = generators[number] + bundle if number in generators else bundle
         remainder, size = form.remainder + np.where(is_new, 0, radii), form.size + np.where(is_new, radii, 0)
         return _Form(form.centre, generators, remainder, size)
 
     def add(self, node: Node) -> Iterator[None]:
-        op, forms = node.by_kind(ParallelPlanes(self._bounds)), [self._forms[source] for source in node.sources]
-        maps = [self._columns.image(term.map, self._is_read(node.id)) for term in op.terms]
-        generators: dict[int, Patches] = {}
-
-        def carry(number: int) -> None:
-            own = zip(maps, (form.generators.get(number) for form in forms), strict=True)
-            image = reduce(Patches.__add__, (each.apply(bundle) for each, bundle in own if bundle))
-            if len(image.elements):
-                generators[number] = image
-
-        yield from self._spread(carry, sorted({number for form in forms for number in form.generators}))
-        # A relaxation's gap is its bias's error. It is kept apart from rounding, to become a generator.
-        gaps = np.zeros(node.size) if node.op.as_affine else op.bias.radius
-        op = op if node.op.as_affine else replace(op, bias=Reals.of(op.bias.value))
-        rounding = gamma(op.fan_in + len(forms))
-        noise = op.noise([np.abs(form.centre) + form.size + form.remainder for form in forms], rounding)
-        remainder, size = op.spread([np.column_stack([form.remainder, form.size]) for form in forms]).T * (1 + rounding)
-        centre = op.evaluate(*(form.centre[:, None] for form in forms))[:, 0]
-        image = _Form(centre, dict(sorted(generators.items())), remainder + noise, size + TINY)
+        op, gaps = node.by_kind(ParallelPlanes(self._bounds)), np.zeros(node.size)
+        if not node.op.as_affine:  # a relaxation's gap is its bias's error, which becomes generators
+            op, gaps = replace(op, bias=Reals.of(op.bias.value)), op.bias.radius
+        sources, bias = list(node.sources), op.bias.value[:, None]
+        if self.is_doubled:
+            op, sources, rest = with_exact_constants(op, sources)
+            bias = np.column_stack([bias, rest])
+        image = yield from self._image(op, bias, [self._forms[source] for source in sources], self._is_read(node.id))
         self._forms[node.id] = self._widened(image, gaps, node.id)
         for source in set(node.sources):
             if self._last_reader[source] == node.id:
                 del self._forms[source]
+
+    def _image(self, op: Affine, bias: Floats, forms: list[_Form], wanted: Mask) -> Generator[None, None, _Form]:
+        maps, centres = [self._columns.image(term.map, wanted) for term in op.terms], [form.centre for form in forms]
+        numbers = sorted({number for form in forms for number in form.generators})
+        bundles, centre = dict[int, Patches](), np.empty(bias.shape)
+
+        def carry(number: int) -> None:
+            if number == _CENTRE:
+                centre[:] = evaluated(maps, centres, bias) if self.is_doubled else op.evaluate(*centres)
+            else:
+                own = zip(maps, (form.generators.get(number) for form in forms), strict=True)
+                bundles[number] = reduce(Patches.__add__, (each.apply(bundle) for each, bundle in own if bundle))
+
+        yield from self._spread(carry, [_CENTRE, *numbers])
+        rounding = gamma(op.fan_in + len(forms))
+        noise = op.noise([form.magnitude for form in forms], rounding**2 if self.is_doubled else rounding)
+        remainder, size = op.spread([np.column_stack([form.remainder, form.size]) for form in forms]).T * (1 + rounding)
+        generators = {number: bundles[number] for number in numbers if len(bundles[number].elements)}
+        return _Form(centre, generators, remainder + noise, size + TINY)
 
     def ends(self, node: int) -> tuple[Interval, Mask]:
         """Bounds on a node's elements, and the elements whose bounds are mostly rounding."""
@@ -109,7 +130,7 @@ class ForwardForms:
         for bundle in form.generators.values():
             bundle.add_sizes(form.size)
         form.size[:] *= 1 + gamma(self.generator_count)
-        radius = (form.size + form.remainder + gamma(0) * np.abs(form.centre)) * (1 + gamma(0))
+        centre = form.centre.sum(axis=1)
+        radius = (form.size + form.remainder + gamma(0) * np.abs(centre)) * (1 + gamma(0))
         radius = np.where(self._is_read(node), radius, np.inf)
-        ends = lower_or_unknown(form.centre - radius), -lower_or_unknown(-form.centre - radius)
-        return ends, ~(form.remainder < form.size)
+        return (lower_or_unknown(centre - radius), -lower_or_unknown(-centre - radius)), ~(form.remainder < form.size)

@@ -22,6 +22,7 @@ from relucid.parallel.threads import on_spare_threads
 
 if TYPE_CHECKING:
     from relucid.bounding.forward_forms import ForwardForms
+    from relucid.bounding.patches import PatchColumns
 
 Item = TypeVar("Item")
 Wanted: TypeAlias = Callable[[], list[tuple[int, Indices]]]  # nodes, each with the elements that are still to tighten
@@ -30,7 +31,13 @@ Goal: TypeAlias = Callable[[Floats], Floats]  # from margins to the value that i
 _CALL_SECONDS = 0.001  # from here on, Python's share of a call on patches is small
 _COPIES_OF_A_COLUMN = 6  # that are alive at once at the widest node
 _FEW_UNITS = 64  # so few are not worth choosing among
+_FEW_VAGUE_UNITS = 16  # that rounding keeps open; the next layer will have ten times as many
+_COST_OF_DOUBLING = 8  # a generator in double-doubles, against one in float64
 _SPARED_SHARE = 3e-4  # of the goal's room, for all units that are spared; small, since they widen later units too
+
+
+def _count(wanted: list[tuple[int, Indices]]) -> int:
+    return sum(len(elements) for _, elements in wanted)
 
 
 class Equipment:
@@ -43,11 +50,14 @@ class Equipment:
         self.backwards: ColumnForm = DenseColumns(means.device)
         self.column_bytes = _COPIES_OF_A_COLUMN * 8 * graph.column_cost
         if self.has_patches:
-            from relucid.bounding.patches import PatchColumns, load_kernels
-
-            load_kernels(means.on_compile)
-            self.backwards, self.forwards = PatchColumns("float32"), PatchColumns("float64")
+            self.backwards = self.patches("float32")
             self.column_bytes = _COPIES_OF_A_COLUMN * 4 * max(graph.sizes.values())
+
+    def patches(self, dtype: str) -> PatchColumns:
+        from relucid.bounding.patches import PatchColumns, load_kernels
+
+        load_kernels(self.means.on_compile, [dtype])
+        return PatchColumns(dtype)
 
     def spread(self, work: Callable[[Item], None], items: Iterable[Item]) -> Iterator[None]:
         """Do some work on patches, on as many threads as there is memory for."""
@@ -140,36 +150,66 @@ class ParallelPass(CrownPass):
         low, high = bounds.of(INPUT)
         free_inputs = np.count_nonzero(high > np.nextafter(low, np.inf))
         if equipment.has_patches and not bounds.ball and equipment.costs.favour_forwards(int(free_inputs), INPUT):
-            from relucid.bounding.forward_forms import ForwardForms
+            self._forms = self._new_forms("float64")
 
-            self._forms = ForwardForms(bounds, equipment.forwards, equipment.spread)
+    def _new_forms(self, dtype: str) -> ForwardForms:
+        from relucid.bounding.forward_forms import ForwardForms
+
+        return ForwardForms(self._bounds, self._equipment.patches(dtype), self._equipment.spread)
 
     def _bound(self, node: Node) -> Iterator[None]:
         yield from super()._bound(node)
-        if self._forms and not self._forms_pay(self._forms, node):
-            self._forms = None
-        if self._forms:
-            yield from self._forms.add(node)
+        yield from self._extend_forms(node)
 
-    def _forms_pay(self, forms: ForwardForms, node: Node) -> bool:
-        is_cheaper = self._equipment.costs.favour_forwards(forms.generator_count, node.id)
-        return is_cheaper and self._budget.fits(2 * forms.bytes_to_add(node))
+    def _extend_forms(self, node: Node) -> Iterator[None]:
+        if forms := self._forms:
+            is_cheaper = self._forms_are_cheaper(forms.generator_count, node.id, forms.is_doubled)
+            if is_cheaper and self._budget.fits(2 * forms.bytes_to_add(node)):
+                yield from forms.add(node)
+            else:
+                self._forms = None
+
+    def _forms_are_cheaper(self, generators: int, after: int, is_doubled: bool) -> bool:
+        return self._equipment.costs.favour_forwards(
+            generators * _COST_OF_DOUBLING if is_doubled else generators, after
+        )
 
     def _tighten(self, wanted: Wanted, reader: Node | None) -> Iterator[None]:
-        for source, elements in self._left_by_forms(self._forms, wanted) if self._forms else wanted():
+        before = left = wanted()
+        if before and self._forms:
+            left = self._left_by_forms(self._forms, wanted)
+            if _count(left) > _FEW_VAGUE_UNITS and self._is_worth_doubling(self._forms):
+                yield from self._double_forms()
+                left = self._left_by_forms(self._forms, wanted) if self._forms else left
+            if _count(left) > max(_count(before) / 2, _FEW_UNITS):
+                self._forms = None
+        for source, elements in left:
             yield from self._substitute(source, self._that_matter(source, elements, reader))
 
     def _left_by_forms(self, forms: ForwardForms, wanted: Wanted) -> list[tuple[int, Indices]]:
-        """Take in the forms' bounds, and give the elements that rounding alone keeps open. If most, the forms end."""
-        is_vague, before = {}, wanted()
-        for source, _ in before:
+        """Take in the forms' bounds, and give the elements that rounding keeps open."""
+        is_vague = {}
+        for source, _ in wanted():
             ends, is_vague[source] = forms.ends(source)
             self._bounds.narrow(source, slice(None), ends)
-        left = [(source, elements[is_vague[source][elements]]) for source, elements in wanted()] if before else []
-        count_before, count_left = (sum(len(elements) for _, elements in each) for each in (before, left))
-        if count_left > max(count_before / 2, _FEW_UNITS):
-            self._forms = None
-        return left
+        return [(source, elements[is_vague[source][elements]]) for source, elements in wanted()]
+
+    def _is_worth_doubling(self, forms: ForwardForms) -> bool:
+        """More bits help only where the rounding is our own, and not a runtime's."""
+        graph = self._bounds.graph
+        is_over_the_reals = graph.is_piecewise_linear and all(node.op.has_one_result for node in graph.nodes)
+        return (
+            is_over_the_reals and not forms.is_doubled and self._forms_are_cheaper(forms.generator_count, INPUT, True)
+        )
+
+    def _double_forms(self) -> Iterator[None]:
+        """Start the forms again in double-doubles, and bring them as far as the bounds have come."""
+        from relucid.kernels.lanes import DOUBLE_DOUBLE
+
+        self._forms = self._new_forms(DOUBLE_DOUBLE)
+        for node in self._bounds.graph.nodes:
+            if node.id in self._bounds.low:
+                yield from self._extend_forms(node)
 
     @cached_property
     def _influences(self) -> dict[int, Floats]:

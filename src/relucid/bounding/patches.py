@@ -6,7 +6,7 @@ Neighbouring units have much the same patch, so their columns form a *tile*, whi
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -104,6 +104,7 @@ class PatchColumns:
 
     def __init__(self, dtype: str) -> None:
         self.dtype, self.least_columns = dtype, lanes.BYTES // np.dtype(dtype).itemsize
+        self._weight_type = "float32" if dtype == "float32" else "float64"
         self._stencils: dict[tuple[LinearMap, bool], Stencil | None] = {}
 
     def of_elements(self, elements: Indices, weights: Floats, size: int) -> Patches:
@@ -112,6 +113,13 @@ class PatchColumns:
         values, rows = np.zeros((count, per_tile, each), self.dtype), np.arange(count)
         values[rows, rows % per_tile] = weights
         return Patches(np.append(rows[::per_tile], count), elements.astype(np.int32), values.reshape(count, -1), size)
+
+    def of_generators(self, elements: Indices, radii: Floats, columns: Indices, tiles: int, size: int) -> Patches:
+        """So many tiles, in which each of these rising `columns` holds one element. It is for forward forms."""
+        values, (numbers, lane) = np.zeros((len(elements), lanes.WIDTH)), np.divmod(columns, self.least_columns)
+        values[np.arange(len(elements)), lane] = radii
+        starts = np.searchsorted(numbers, np.arange(tiles + 1))
+        return Patches(starts, elements.astype(np.int32), values.view(self.dtype), size)
 
     def transpose(self, linear: LinearMap, wanted: Mask) -> ColumnMap:
         return self._map(linear, wanted, transposed=True)
@@ -124,7 +132,7 @@ class PatchColumns:
         if linear.is_diagonal:
             factors = np.where(wanted, linear.weights, 0)
             return self.scaling(factors, factors)
-        if stencil := self._stencils.get((linear, transposed)) or stencil_of(linear, transposed, self.dtype):
+        if stencil := self._stencils.get((linear, transposed)) or stencil_of(linear, transposed, self._weight_type):
             self._stencils[linear, transposed] = stencil
             by_site = convolution.by_site(stencil, np.flatnonzero(wanted))
             return ColumnMap(partial(_convolved, stencil, by_site, len(wanted)), convolution.roundings(stencil))
@@ -155,19 +163,24 @@ class PatchColumns:
         return np.sqrt(columns.over_rows(np.add, np.square(columns.values, dtype=float)))
 
     def _by_sign(self, if_positive: Floats, otherwise: Floats) -> Array:
-        table = np.empty((len(if_positive), 2), self.dtype)
+        table = np.empty((len(if_positive), 2), self._weight_type)
         table[:, 0], table[:, 1] = if_positive, otherwise
         return table
 
 
-def load_kernels(on_compile: Callable[[], None]) -> None:
-    """Make all loops on patches ready to run. `on_compile` is called first if they are not in the cache."""
+def load_kernels(
+    on_compile: Callable[[], None], dtypes: Sequence[str] = ("float32", "float64", lanes.DOUBLE_DOUBLE)
+) -> None:
+    """Make the loops on patches ready to run. `on_compile` is called first if they are not in the cache."""
     one, first = np.ones(1), np.zeros(1, np.intp)
     moving, windows = Sparse(one, first, first, 1, 1), Windows((1,), (1,), (1,), (1,), (0,), (1,))
     with announcing(on_compile):
-        for form in map(PatchColumns, ("float32", "float64")):
+        for form in map(PatchColumns, dtypes):
             columns = form.of_elements(first, one[:, None], 1)
-            form.loss(one, one)(form.scaling(one, one).apply(columns) + form.choosing(moving, moving).apply(columns))
+            both = form.scaling(one, one).apply(columns) + form.choosing(moving, moving).apply(columns)
+            if form.dtype == "float32":
+                form.loss(one, one)(both)
+            else:
+                both.add_sizes(np.zeros(1))
             for groups in (1, 2):  # the second is depthwise
                 form.image(Convolution(np.ones((groups, 1, 1, 1)), windows), np.ones(groups, bool)).apply(columns)
-        columns.add_sizes(np.zeros(1))
