@@ -25,11 +25,12 @@ from relucid.bounding.means import Means
 from relucid.core.budget import Budget
 from relucid.core.rounding import as_fractions
 from relucid.graph.execution import as_executed
+from relucid.kernels import convolution, patches
 from relucid.search import heuristics
 from relucid.spec.ball import Ball
 from relucid.spec.projection import BallProjection
 
-WAYS = "forwards", "patches", "dense"
+WAYS = "forwards", "doubled", "patches", "dense"
 
 
 @pytest.fixture
@@ -41,7 +42,10 @@ def everything_is_large(monkeypatch):
 @pytest.fixture(params=WAYS)
 def way(request, monkeypatch, everything_is_large):
     monkeypatch.setattr(ladders, "_QUICK_MARGINS", 0)  # or float64 would have the last word on the margins
-    monkeypatch.setattr(Costs, "favour_forwards", lambda *_: request.param == "forwards")
+    monkeypatch.setattr(Costs, "favour_forwards", lambda *_: request.param in ("forwards", "doubled"))
+    if request.param == "doubled":
+        monkeypatch.setattr(passes, "_FEW_VAGUE_UNITS", -1)
+        monkeypatch.setattr(passes.ParallelPass, "_is_worth_doubling", lambda _, forms: not forms.is_doubled)
     monkeypatch.setattr(Costs, "suits_patches", request.param != "dense")
     return request.param
 
@@ -142,8 +146,30 @@ def test_each_pass_encloses_onnxruntime_and_is_about_as_tight_as_plain_crown(way
     for bounds, allowed in ((parallel, 2.5), (crown, 2.5 if ball else 1.01)):
         least, most = bounds.of(graph.last)
         assert (least <= seen).all() and (seen <= most).all()
-        if way != "forwards" or radius:  # forward forms carry a runtime's rounding as intervals
+        if way in ("patches", "dense") or radius:  # forward forms carry a runtime's rounding as intervals
             assert (most - least <= allowed * (plain.high[graph.last] - plain.low[graph.last])).all()
+
+
+def sensitive(random, point, layers):
+    """Each layer magnifies a change about forty times, and its bias brings the values at `point` back to about 1."""
+    steps, values = [node("Div", 3.0)], as_fractions(point) / 3
+    for _ in range(layers):
+        weights = random.normal(0, 10, (32, len(values)))
+        sums = as_fractions(weights) @ values
+        bias = random.normal(size=32) - sums.astype(float)
+        steps, values = [*steps, dense(weights, bias), RELU], np.maximum(sums + as_fractions(bias), 0)
+    return chain([1, len(point)], *steps[:-1], dtype=np.float64)
+
+
+def test_double_doubles_bound_a_network_on_which_float64_is_wrong(everything_is_large, monkeypatch):
+    monkeypatch.setattr(passes, "_FEW_VAGUE_UNITS", 0)
+    random = np.random.default_rng(0)
+    point = random.random(3)
+    graph = first_outputs(relucid.load_network(sensitive(random, point, 11)), 32)
+    exact, parallel = graph.evaluate(as_fractions(point[:, None])), rungs(graph, (point, point))[0]
+    assert_encloses(parallel, exact)
+    error_of_float64 = np.abs(graph.evaluate(point[:, None])[graph.last] - exact[graph.last].astype(float)).max()
+    assert (parallel.high[graph.last] - parallel.low[graph.last]).max() < 1e-3 < error_of_float64
 
 
 @pytest.mark.parametrize("seed", range(200, 206))
@@ -267,3 +293,13 @@ def test_progress_names_the_rungs_and_a_time_out_gives_the_best_bound(everything
 def test_a_network_beyond_the_memory_is_unknown(everything_is_large):
     result = relucid.verify(convolutional(0, size=48), box(np.zeros(2 * 48 * 48), 1) & (Y[0] >= 1e3), memory=2)
     assert result.verdict == "unknown" and "--memory" in result.reason
+
+
+def test_warmup_has_compiled_all_that_the_passes_run(way):
+    kernels = [
+        each for module in (convolution, patches) for each in vars(module).values() if hasattr(each, "signatures")
+    ]
+    before = [len(each.signatures) for each in kernels]
+    for model in (convolutional(0), sensitive(np.random.default_rng(0), np.ones(72), 2)):
+        rungs(first_outputs(relucid.load_network(model), 2), (np.zeros(72), np.full(72, 0.01)))
+    assert [len(each.signatures) for each in kernels] == before

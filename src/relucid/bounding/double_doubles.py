@@ -9,11 +9,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
-from functools import reduce
 
 import numpy as np
 
-from relucid.bounding.columns import ColumnMap
 from relucid.bounding.patches import Patches
 from relucid.core.arrays import Floats
 from relucid.core.errors import Undecided
@@ -55,7 +53,8 @@ def with_exact_constants(op: Affine, sources: Sequence[int]) -> tuple[Affine, li
     return replace(op, terms=tuple(terms), bias=Reals.within(large.value, small.radius)), readings, small.value
 
 
-def _as_column(numbers: Floats) -> Patches:
+def as_column(numbers: Floats) -> Patches:
+    """Numbers, [element, 2] with the large part and the small one, as the first column of one tile."""
     elements = np.flatnonzero(numbers.any(axis=1))
     values = np.zeros((len(elements), lanes.WIDTH))
     values[:, _PARTS] = numbers[elements]
@@ -63,10 +62,6 @@ def _as_column(numbers: Floats) -> Patches:
     return Patches(starts, elements.astype(np.int32), values.view(lanes.DOUBLE_DOUBLE), len(numbers))
 
 
-def evaluated(maps: Sequence[ColumnMap], sources: Sequence[Floats], bias: Floats) -> Floats:
-    """The sum of each map of its source, and a bias. All are [element, 2], with the large part and the small one."""
-    images = [own.apply(_as_column(source)) for own, source in zip(maps, sources, strict=True)]
-    total = reduce(Patches.__add__, [*images, _as_column(bias)] if bias.any() else images)
-    result = np.zeros(bias.shape)
-    result[total.elements] = total.values.view(np.float64)[:, _PARTS]
-    return result
+def numbers_in(column: Patches) -> Floats:
+    """[row, 2]: the numbers in the first column."""
+    return column.values.view(np.float64)[:, _PARTS]

@@ -8,19 +8,20 @@ double-doubles in a deep network; and it soon ends their use under a runtime's f
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from typing import TypeAlias
 
 import numpy as np
 
 from relucid.bounding.backsub import Bounds
-from relucid.bounding.double_doubles import evaluated, with_exact_constants
+from relucid.bounding.double_doubles import as_column, numbers_in, with_exact_constants
 from relucid.bounding.parallel_planes import ParallelPlanes
 from relucid.bounding.patches import PatchColumns, Patches
 from relucid.bounding.relevance import neighbours_together
-from relucid.core.arrays import Floats, Mask
+from relucid.core.arrays import Floats, Indices, Mask
 from relucid.core.rounding import TINY, Reals, gamma, lower_or_unknown
 from relucid.graph.graph import INPUT, Node
 from relucid.kernels.lanes import BYTES, DOUBLE_DOUBLE
@@ -28,12 +29,13 @@ from relucid.ops import Affine
 from relucid.ops.coupled import centre_and_radius
 from relucid.ops.operator import Interval
 
-# It does some work on each of some numbers, perhaps on several threads, and yields every moment.
-Spread: TypeAlias = Callable[[Callable[[int], None], Iterable[int]], Iterator[None]]
+Task: TypeAlias = Callable[[], None]
+# It does some work on each task, perhaps on several threads, and yields every moment.
+Spread: TypeAlias = Callable[[Callable[[Task], None], Iterable[Task]], Iterator[None]]
 
 _GROWTH = 4  # of the share of a node that a patch covers, in one step, with the dead units' rows
 _BUNDLE_TILES = 4  # that go through a map in one call
-_CENTRE = -1  # it takes its turn among the bundles, under this number
+_CENTRE_PRODUCTS = 2**27  # in one task of a centre in double-doubles, which then takes a moment
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,23 +107,38 @@ class ForwardForms:
                 del self._forms[source]
 
     def _image(self, op: Affine, bias: Floats, forms: list[_Form], wanted: Mask) -> Generator[None, None, _Form]:
-        maps, centres = [self._columns.image(term.map, wanted) for term in op.terms], [form.centre for form in forms]
-        numbers = sorted({number for form in forms for number in form.generators})
-        bundles, centre = dict[int, Patches](), np.empty(bias.shape)
+        maps, centre = [self._columns.image(term.map, wanted) for term in op.terms], np.zeros(bias.shape)
+        numbers, bundles = sorted({number for form in forms for number in form.generators}), dict[int, Patches]()
 
         def carry(number: int) -> None:
-            if number == _CENTRE:
-                centre[:] = evaluated(maps, centres, bias) if self.is_doubled else op.evaluate(*centres)
-            else:
-                own = zip(maps, (form.generators.get(number) for form in forms), strict=True)
-                bundles[number] = reduce(Patches.__add__, (each.apply(bundle) for each, bundle in own if bundle))
+            own = zip(maps, (form.generators.get(number) for form in forms), strict=True)
+            bundles[number] = reduce(Patches.__add__, (each.apply(bundle) for each, bundle in own if bundle))
 
-        yield from self._spread(carry, [_CENTRE, *numbers])
+        tasks = self._centre_tasks(op, bias, [form.centre for form in forms], wanted, centre)
+        yield from self._spread(operator.call, [*tasks, *(partial(carry, number) for number in numbers)])
         rounding = gamma(op.fan_in + len(forms))
         noise = op.noise([form.magnitude for form in forms], rounding**2 if self.is_doubled else rounding)
         remainder, size = op.spread([np.column_stack([form.remainder, form.size]) for form in forms]).T * (1 + rounding)
         generators = {number: bundles[number] for number in numbers if len(bundles[number].elements)}
         return _Form(centre, generators, remainder + noise, size + TINY)
+
+    def _centre_tasks(
+        self, op: Affine, bias: Floats, sources: list[Floats], wanted: Mask, centre: Floats
+    ) -> list[Task]:
+        """Tasks that together fill in the `centre` of an image."""
+        if not self.is_doubled:
+            return [lambda: np.copyto(centre, op.evaluate(*sources))]
+        columns = [as_column(source) for source in sources]
+
+        def fill_in(elements: Indices) -> None:
+            is_own = np.zeros(op.size, bool)
+            is_own[elements] = True
+            images = (self._columns.image(term.map, is_own).apply(x) for term, x in zip(op.terms, columns, strict=True))
+            total = reduce(Patches.__add__, images, as_column(np.where(is_own[:, None], bias, 0)))
+            centre[total.elements] = numbers_in(total)
+
+        parts = np.array_split(np.flatnonzero(wanted), math.ceil(op.size * max(op.fan_in, 1) / _CENTRE_PRODUCTS))
+        return [partial(fill_in, elements) for elements in parts]
 
     def ends(self, node: int) -> tuple[Interval, Mask]:
         """Bounds on a node's elements, and the elements whose bounds are mostly rounding."""

@@ -31,7 +31,9 @@ def stencil_of(linear: LinearMap, transposed: bool, dtype: str) -> Stencil | Non
         return None
     reads, feeds = (np.ascontiguousarray(table, np.int32) for table in (tables[::-1] if transposed else tables))
     axes = (0, 2, 3, 1) if transposed else (0, 1, 3, 2)
-    return Stencil(np.ascontiguousarray(weights.transpose(axes), dtype), reads, feeds)
+    weights = np.ascontiguousarray(weights.transpose(axes), dtype)
+    weights.flags.writeable = False  # a model's own may be so, and Numba would compile anew for the other kind
+    return Stencil(weights, reads, feeds)
 
 
 def _tables(windows: Windows) -> list[Indices]:
