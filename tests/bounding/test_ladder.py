@@ -27,6 +27,7 @@ from relucid.core.rounding import as_fractions
 from relucid.graph.execution import as_executed
 from relucid.kernels import convolution, patches
 from relucid.search import heuristics
+from relucid.search.branch import engine
 from relucid.spec.ball import Ball
 from relucid.spec.projection import BallProjection
 
@@ -277,10 +278,11 @@ def test_the_attack_does_not_wait_for_the_bounds(everything_is_large, monkeypatc
     assert relucid.verify(model, box(np.zeros(72), 1) & (Y[0] >= limit), timeout=30).verdict == "sat"
 
 
-def test_progress_names_the_rungs_and_a_time_out_gives_the_best_bound(everything_is_large):
+def test_progress_names_the_rungs_and_a_time_out_gives_the_best_bound(everything_is_large, monkeypatch):
     reports, model = [], convolutional(0, size=24)
     region = box(np.zeros(2 * 24 * 24), 1)
-    limit = run(model, np.random.default_rng(0).random((20, 2 * 24 * 24)))[:, 60].max() + 3
+    limit = run(model, np.random.default_rng(0).random((20, 2 * 24 * 24)))[:, 60].max() + 0.5
+    monkeypatch.setattr(engine, "in_rounds", lambda _: itertools.repeat(None))
     result = relucid.verify(
         model, region & (Y[60] >= limit), timeout=1, threads=1, attack=False, on_progress=reports.append
     )

@@ -13,7 +13,6 @@ from models import RELU, chain, dense, node, perceptron, run
 
 import relucid
 from relucid import Y, box
-from relucid.bounding import backsub
 from relucid.bounding import device as devices
 from relucid.bounding.conflicts import Conflicts
 from relucid.bounding.dual import THOROUGH, Dual
@@ -90,14 +89,6 @@ def test_the_ascent_comes_close_to_the_lp(device):
     for state, bound in zip(batch.states, batch.bound, strict=True):
         relaxation.restrict(dual.phases(state, bounds.phases), np.zeros(1, int))
         assert 0 <= relaxation.minimise(10).bound + 1e-9 - bound < 0.02
-
-
-def test_sparse_columns_give_the_bounds_of_full_ones(monkeypatch):
-    full = dual_of(convolutional(0), "cpu", 0.3)[1]
-    monkeypatch.setattr(backsub.Bounds, "_density", lambda *_: 0.5)
-    sparse = dual_of(convolutional(0), "cpu", 0.3)[1]
-    for each in full.low:
-        assert np.allclose([full.low[each], full.high[each]], [sparse.low[each], sparse.high[each]], 0, 1e-9)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

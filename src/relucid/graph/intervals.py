@@ -26,6 +26,10 @@ class Intervals:
     high: dict[int, Floats]
     noise: dict[int, Floats] = field(default_factory=dict)
 
+    @property
+    def has_finite_noise(self) -> bool:
+        return all(np.isfinite(noise).all() for noise in self.noise.values())
+
     def magnitude(self, node: int) -> Floats:
         return magnitude(self.of(node))
 

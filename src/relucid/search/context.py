@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 # whole region, raises Found with a witness, and raises Undecided when it gives up. A Progress that it yields is
 # proved: in the whole region, the goal's value is at least that bound or else above the query's level.
 Search: TypeAlias = Generator[Progress | None, None, None]
+Report = TypeVar("Report")
 
 
 @dataclass(eq=False)
@@ -126,15 +127,19 @@ class _SharedClimb:
         return self._outcome
 
 
-def _reported(climb: Climb, bound: float) -> Generator[Progress, None, Bounds]:
-    """A rung's steps as progress, with the `bound` that an earlier rung has proved."""
+def _each_step(climb: Climb, report: Callable[[str], Report]) -> Generator[Report, None, Bounds]:
     while True:
         try:
             stage = next(climb)
         except StopIteration as end:
             bounds: Bounds = end.value
             return bounds
-        yield Progress(0.0, bound, stage=stage)
+        yield report(stage)
+
+
+def _reported(climb: Climb, bound: float) -> Generator[Progress, None, Bounds]:
+    """A rung's steps as progress, with the `bound` that an earlier rung has proved."""
+    return _each_step(climb, lambda stage: Progress(0.0, bound, stage=stage))
 
 
 @dataclass(frozen=True, eq=False)
@@ -220,7 +225,7 @@ class Context:
 
     def until_bounds(self) -> Generator[Progress, None, Bounds]:
         """`bounds`, with a yield every moment on the way."""
-        if "bounds" not in vars(self):
+        if not self.has_bounds:
             yield from self._other_rungs.steps()
         return self.bounds
 
@@ -258,7 +263,7 @@ class Context:
     def covers_execution(self, bounds: Bounds) -> bool:
         """Whether the error terms hold, which they do only while a runtime's sums stay finite."""
         is_real = self.judge.network.arithmetic == "real"
-        return is_real or all(np.isfinite(noise).all() for noise in bounds.noise.values())
+        return is_real or bounds.has_finite_noise
 
     def why_unbounded(self, bounds: Bounds) -> str:
         precision = self.judge.network.precision if self.judge.network.arithmetic != "real" else "float64"
@@ -284,14 +289,20 @@ class Context:
 
     def refutes_at(self, point: Floats) -> bool:
         """Whether bounds refute a single point. If not, no splitting can settle the parts around it."""
-        return self.refutes(self.bounds_at(point))
+        return self.refutes(finished(self.until_bounds_at(point)))
 
-    def bounds_at(self, point: Floats) -> Bounds:
-        return finished(self.ladder.whole((point, point), None))
+    def until_bounds_at(self, point: Floats) -> Generator[None, None, Bounds]:
+        """Bounds at a single point, with a yield every moment on the way."""
+        return _each_step(self.ladder.whole((point, point), None), lambda _: None)
+
+    @property
+    def has_bounds(self) -> bool:
+        """Whether some search has computed `bounds`."""
+        return "bounds" in vars(self)
 
     def has_refuted(self, gate: Gate) -> bool:
         """Whether the bounds rule out a gate. It is False until some search has computed them."""
-        return "bounds" in vars(self) and bool(gate.value(self.bounds.low[self.problem.graph.last]) > self.level)
+        return self.has_bounds and bool(gate.value(self.bounds.low[self.problem.graph.last]) > self.level)
 
     def margins_at(self, points: Floats) -> Floats:
         """[margin, point], for points as [input, point]."""

@@ -58,10 +58,14 @@ def _until_hopeless(context: Context, search: Search) -> Search:
         )
     with closing(search):
         for step in search:
-            if context.near_misses and not doubt.error and (started := time.monotonic()) >= review_after:
+            is_due = context.has_bounds or not context.ladder.is_large  # there a point costs as much as the region
+            if is_due and context.near_misses and not doubt.error and (started := time.monotonic()) >= review_after:
                 point = context.near_misses.pop()
                 point = BallProjection(problem.ball, "float64")(point[:, None])[:, 0] if problem.ball else point
-                if not context.refutes_at(point):
+                bounds = yield from context.until_bounds_at(point)
+                if not context.covers_execution(bounds):
+                    doubt.note(Undecided(context.why_unbounded(bounds)))
+                elif not context.refutes(bounds):
                     doubt.note(Undecided(f"the margin is within what {precision} rounding can change"))
                 review_after = started + heuristics.HOPELESS_REVIEW_PAUSE * (time.monotonic() - started)
             doubt.check()

@@ -70,12 +70,12 @@ class Halving:
         bounds = yield from self._bounds_of(part)
         if part.covers_execution(bounds) and part.refutes(bounds):
             return None
-        if not all(np.isfinite(noise).all() for noise in bounds.noise.values()):
-            self._check_worth_halving(part, bounds, half.share)
+        if not bounds.has_finite_noise:
+            yield from self._check_worth_halving(part, bounds, half.share)
         elif self._hand_over and len(part.problem.free_inputs) > heuristics.MOST_INPUTS_TO_PRESPLIT:
             raise Undecided("the problem is too large for input bisection")
         slopes = part.deciding_slopes(bounds)
-        self._try_points(part, np.column_stack([part.centre, np.where(slopes > 0, *box)]))
+        yield from self._try_points(part, np.column_stack([part.centre, np.where(slopes > 0, *box)]))
         kept = [*self._arguments, bounds.graph.last]
         known = Intervals(bounds.graph, *({node: ends[node] for node in kept} for ends in (bounds.low, bounds.high)))
         halves = [_Half(each, known) for each in box_halves(*box, self._input_to_split(box, slopes))]
@@ -87,11 +87,10 @@ class Halving:
             return part.rough_bounds
         return (yield from part.until_bounds())
 
-    def _check_worth_halving(self, part: Context, bounds: Bounds, share: float) -> None:
+    def _check_worth_halving(self, part: Context, bounds: Bounds, share: float) -> Search:
         """Give up on a box with no finite bounds, if it is tiny or if even its centre has none."""
-        at_centre = part.bounds_at(part.centre)
-        is_finite = all(np.isfinite(noise).all() for noise in at_centre.noise.values())
-        if share < heuristics.LEAST_UNBOUNDED_SHARE or not is_finite:
+        at_centre = yield from part.until_bounds_at(part.centre)
+        if share < heuristics.LEAST_UNBOUNDED_SHARE or not at_centre.has_finite_noise:
             part.offer(part.centre)
             raise Undecided(part.why_unbounded(bounds))
 
@@ -126,17 +125,28 @@ class Halving:
                 moves[row, inputs] = np.abs(values[node] - at_centre[node]).sum(axis=0)
         return _shares(sum(map(_shares, moves), effects))
 
-    def _try_points(self, part: Context, points: Floats) -> None:
+    def _try_points(self, part: Context, points: Floats) -> Search:
         """Offer the best of these points, [input, point], and note a doubt if no box around it can ever be settled."""
         values = np.nan_to_num(part.problem.goal.value(part.margins_at(points)), nan=np.inf)
         value, point = float(values.min()), points[:, values.argmin()]
         if value <= part.query.aim:
             part.offer(point)
-        # On a large network the check costs as much as a box, so it waits until the value has halved.
-        is_new_low = value < (self._least_seen / 2 if part.ladder.is_large else self._least_seen)
-        if is_new_low and not (part.query.is_minimising or self._hand_over):
-            is_first, self._least_seen = self._least_seen == math.inf, value
-            if not (is_first and part.ladder.is_large and value > part.query.aim) and not part.refutes_at(point):
-                part.offer(point)
-                if not part.refutes_at(point):  # the offer may have lowered the level
-                    self._tally.doubt.note(Undecided("at some input the margin is within rounding of zero"))
+        if part.query.is_minimising or self._hand_over or not self._is_new_low(value, part):
+            return
+        bounds = yield from part.until_bounds_at(point)
+        if not part.refutes(bounds):
+            part.offer(point)
+            if not part.refutes(bounds):  # the offer may have lowered the level
+                self._tally.doubt.note(Undecided("at some input the margin is within rounding of zero"))
+
+    def _is_new_low(self, value: float, part: Context) -> bool:
+        """On a large network a point's bounds cost as much as a box's, so only a value that has halved counts."""
+        if not part.ladder.is_large:
+            is_new = value < self._least_seen
+        elif self._least_seen == math.inf and value > part.query.aim:
+            is_new, self._least_seen = False, value
+        else:
+            is_new = value < self._least_seen / 2
+        if is_new:
+            self._least_seen = value
+        return is_new
