@@ -16,6 +16,7 @@ from relucid.bounding.blocks import MappedBlock
 from relucid.bounding.dual import FROM_PARENT, FROM_SCRATCH, Dual
 from relucid.bounding.folding import FoldedNetwork
 from relucid.bounding.ladder import back_substitute
+from relucid.bounding.relevance import elements_read
 from relucid.core.budget import Budget
 from relucid.ops.maps import Convolution
 from relucid.ops.views import AveragePool
@@ -131,6 +132,23 @@ def test_views_and_sums_around_a_convolution_keep_its_bounds(free_inputs, monkey
     found = searched(bounds, devices.Device(), 1)[1]
     points = centre + reach * random.uniform(-1, 1, (100, 32))
     assert np.allclose(found, expected, atol=1e-3) and found.min() <= np.min(run(model, points.reshape(-1, 1, 2, 4, 4)))
+
+
+@pytest.mark.parametrize("pool", ["MaxPool", "AveragePool"])
+def test_units_that_the_property_does_not_read_are_left_out(pool):
+    random = np.random.default_rng(4)
+    first, second = (node("Conv", random.normal(0, 0.5, (2, 2, 3, 3)), pads=[1] * 4) for _ in range(2))
+    model = chain([1, 2, 8, 8], first, RELU, node(pool, kernel_shape=[2, 2]), second, RELU, node("Flatten"))
+    network, ends = relucid.load_network(model), (np.full(128, -1.0), np.ones(128))
+    graph = network.measuring(network.variables["Y"].take(np.zeros(1, int)), np.zeros(1, int), -np.ones(1))
+    bounds = back_substitute(graph, ends, None, Budget())
+    bounds.is_read = {}
+    whole, expected = searched(bounds, devices.Device(), 0)
+    bounds.is_read = elements_read(graph)
+    cut, found = searched(bounds, devices.Device(), 0)
+    assert cut.starts[-1] - 128 < (whole.starts[-1] - 128) / 5
+    outputs = np.array(run(model, random.choice([-1, 1], (200, 1, 2, 8, 8))))
+    assert np.allclose(found, expected, rtol=0.02) and found[0] <= -outputs.reshape(200, -1)[:, 0].max()
 
 
 def test_compiled_code_is_loaded_only_once_it_would_have_saved_time(monkeypatch):

@@ -1,7 +1,8 @@
 """A graph cut down to what varies within some bounds, as layers of variables with linear maps between them.
 
 A dead unit becomes a constant, a stable one a factor in the next map, and scalings and sums of branches merge into
-their neighbours. Two maps that are not diagonal are never multiplied out.
+their neighbours. Two maps that are not diagonal are never multiplied out. An element that the last node does not read
+is left as its interval.
 
 A convolution or a pool is never listed entry by entry, so memory grows with the activations alone. The elements of its
 result count as *pending* variables, with negative numbers. Each layer that reads some of those gets a block which
@@ -13,7 +14,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +23,8 @@ from relucid.bounding.blocks import LayerBlock, ListedBlock, MappedBlock, Shared
 from relucid.bounding.device import Batch, Device, Matrix
 from relucid.bounding.open_units import OpenActivations, OpenMaxima, OpenUnits
 from relucid.bounding.stepper import Stepper
-from relucid.core.arrays import Array, Floats, Indices
+from relucid.bounding.sums import Sums
+from relucid.core.arrays import Array, Floats, Indices, Mask
 from relucid.core.budget import Budget
 from relucid.core.rounding import TINY, gamma
 from relucid.graph.graph import INPUT, Node
@@ -37,63 +38,6 @@ _MOST_LISTED = 2**22  # entries, of the maps that do not slide over an image; be
 _BYTES_PER_ENTRY = 80
 _BYTES_PER_VARIABLE = 200  # of its entry, its error term and its other tables
 _NEGLIGIBLE = 1e-7  # a unit whose relaxation is thinner than this share of its node's range is taken for linear
-
-
-@dataclass(frozen=True, eq=False)
-class Sums:
-    """A node's elements in terms of the layers' variables.
-
-    Entry k adds `values[k]` times the variable `variables[k]` to the element `rows[k]`. Each element is within `error`
-    of its `bias` plus its entries, and `size` bounds the sum of the absolute values of those terms.
-    """
-
-    rows: Indices
-    variables: Indices
-    values: Floats
-    bias: Floats
-    error: Floats
-    size: Floats
-
-    @cached_property
-    def is_view(self) -> bool:
-        """Whether no element has more than one entry."""
-        return len(self.rows) <= len(self.bias) and np.bincount(self.rows).max(initial=0) <= 1
-
-    @property
-    def is_view_of_layers(self) -> bool:
-        """Whether it is a view, and has no pending variable."""
-        return self.is_view and self.variables.min(initial=0) >= 0
-
-    def take(self, chosen: Indices) -> Sums:
-        """The sums of some elements. Only a view may have an element chosen twice."""
-        dense = self.bias[chosen], self.error[chosen], self.size[chosen]
-        if self.is_view:
-            entries = numbered(self.rows, len(self.bias))[chosen]
-            rows = np.flatnonzero(entries >= 0)
-            return Sums(rows, self.variables[entries[rows]], self.values[entries[rows]], *dense)
-        rows = numbered(chosen, len(self.bias))[self.rows]
-        kept = np.flatnonzero(rows >= 0)
-        return Sums(rows[kept], self.variables[kept], self.values[kept], *dense)
-
-    def along(self, slopes: Floats, offsets: Floats, error: Floats | float) -> Sums:
-        """Each element times its slope, plus its offset, give or take a further `error`."""
-        kept, gain = np.flatnonzero(slopes[self.rows]), np.abs(slopes)
-        size = np.where(gain > 0, gain * self.size, 0) + np.abs(offsets)
-        error = (np.where(gain > 0, gain * self.error, 0) + error + gamma(0) * size) * (1 + gamma(0))
-        values = self.values[kept] * slopes[self.rows[kept]]
-        return Sums(self.rows[kept], self.variables[kept], values, slopes * self.bias + offsets, error, size)
-
-    def replacing(self, chosen: Indices, other: Sums) -> Sums:
-        """A copy in which the chosen elements have the other's sums."""
-        kept = numbered(chosen, len(self.bias))[self.rows] < 0
-        bias, error, size = dense = self.bias.copy(), self.error.copy(), self.size.copy()
-        bias[chosen], error[chosen], size[chosen] = other.bias, other.error, other.size
-        return Sums(
-            np.append(self.rows[kept], chosen[other.rows]),
-            np.append(self.variables[kept], other.variables),
-            np.append(self.values[kept], other.values),
-            *dense,
-        )
 
 
 def _image(term: Term, source: Sums, rows: Indices, variables: Indices, values: Floats) -> Sums:
@@ -220,6 +164,8 @@ class FoldedNetwork:
     def add(self, node: Node) -> None:
         self._budget.check()
         sums = node.by_kind(self)
+        if len(unread := np.flatnonzero(~self.is_read(node.id))):
+            sums = sums.replacing(unread, Sums.within(*(end[unread] for end in self.bounds.of(node.id))))
         self._sums[node.id] = replace(sums, error=sums.error + self.underflow)
         for source in set(node.sources):
             self._readers_left[source] -= 1
@@ -227,6 +173,9 @@ class FoldedNetwork:
                 del self._sums[source]
         if self._readers_left[node.id] > 1 and sums.variables.min(initial=0) < 0:
             self._view_of_layers(node.id)  # or else each reader would compute the same products
+
+    def is_read(self, node: int) -> Mask:
+        return self.bounds.is_read.get(node, np.ones(self.bounds.graph.sizes[node], bool))
 
     def reading(self, node: int, elements: Indices) -> Layer:
         """A last layer, of some different elements of a node."""
@@ -358,9 +307,10 @@ class FoldedNetwork:
         least[units], most[units] = op.offset_range(slopes[units], low[units], high[units])
         is_linear = most - least <= _NEGLIGIBLE * np.max(bounds.high[node.id] - bounds.low[node.id])
         is_linear |= first == last
-        units = self._in_order(source, units[~is_linear[units]])
+        is_read = self.is_read(node.id)
+        units = self._in_order(source, units[(is_read & ~is_linear)[units]])
         # The next map needs a view, so the arguments of the other live units become variables of the same layer.
-        passing = np.zeros(0, np.intp) if arguments.is_view_of_layers else np.flatnonzero(is_linear & (slopes != 0))
+        passing = np.flatnonzero(is_read & is_linear & (slopes != 0) & (not arguments.is_view_of_layers))
         chosen = np.append(units, self._in_order(source, passing))
         slopes[units], least[units], most[units] = 1, 0, 0
         if len(chosen):
@@ -376,6 +326,7 @@ class FoldedNetwork:
         bounds, (source,) = self.bounds, node.sources
         phases, candidates = bounds.phases[node.id], self._view_of_layers(source)
         units = open_units(phases)
+        units = units[self.is_read(node.id)[units]]
         outputs = candidates.take(op.groups[np.arange(len(phases)), phases.argmax(axis=1)])
         if not len(units):
             return outputs

@@ -54,6 +54,7 @@ def _tighten(
     """Narrow, in place, the bounds on those elements of `node` that leave a phase of its reader `op` open."""
     low, high, helpers = folded.bounds.low[node], folded.bounds.high[node], context.query.helpers
     elements = unsettled_arguments(op, low, high)
+    elements = elements[folded.is_read(node)[elements]]
     if not len(elements):
         return
 
@@ -124,6 +125,7 @@ def tightened(context: Context, splits: int) -> Generator[None, None, FoldedNetw
     """
     known = context.bounds
     bounds = Bounds.of_inputs(known.graph, (known.low[INPUT], known.high[INPUT]), known.ball)
+    bounds.is_read = known.is_read
     folded = FoldedNetwork(bounds, context.budget)
     # A trial leaves no multipliers for a certificate.
     next_trial = math.inf if context.notes else time.perf_counter() + heuristics.FIRST_TRIAL_SECONDS
