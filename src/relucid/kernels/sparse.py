@@ -63,9 +63,3 @@ class RowMatrix(NamedTuple):
         product = aligned(len(self.starts) - 1, table.shape[1], table.dtype)
         _multiply(self.starts, self.columns, self.weights, table, product)
         return np.ascontiguousarray(product[:, : batch.shape[1]])
-
-
-def load_kernel() -> None:
-    index = np.zeros(1, np.intp)
-    for dtype in (np.float32, np.float64):
-        RowMatrix.of(index, index, np.ones(1, dtype), 1) @ np.ones((1, 1))
