@@ -64,6 +64,11 @@ def chain(shape, *steps, opset=19, dtype=np.float32, weights_are_inputs=False):
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=9)
 
 
+def parsed(text, opset=19):
+    """A model from ONNX's text form of a graph, and of any functions in the domain "own"."""
+    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}, "own": 1]> {text}')
+
+
 def dense(weights, bias=None, **options):
     """A Gemm with weights as [output, input]. A single row or a single number will do."""
     weights = np.atleast_2d(np.array(weights, dtype=float))

@@ -65,8 +65,7 @@ class Trap:
 @pytest.mark.parametrize(
     ("name", "content", "advice"),
     [
-        ("acas.nnet", b"// Neural Network File Format\n2,1,1,3,\n", "nnet2onnx"),
-        ("acas.NNET.gz", gzip.compress(b"2,1,1,3,\n", mtime=0), "nnet2onnx"),
+        ("model.PT.gz", gzip.compress(b"2,1,1,3,\n", mtime=0), "torch.onnx.export"),
         ("m.tflite", b"\x1c\0\0\0TFL3\x14\0", "--tflite"),
         ("misnamed.onnx", b"\x1c\0\0\0TFL3\x14\0", "--tflite"),
         ("m.pt", b"PK\3\4", "torch.onnx.export"),

@@ -195,7 +195,7 @@ def test_a_value_that_onnxruntime_reaches_is_never_refuted(solve, name):
 
 REFUSED = {
     r"unsupported operators: node 'n0' \(Sinh\), node 'n2' \(Tan\), node 'n3' \(my.Relu\)": image(
-        node("Sinh"), RELU, node("Tan"), node("Relu", 1.0, source=None, domain="my")
+        node("Sinh"), RELU, node("Tan"), node("Relu", 1.0, domain="my")
     ),
     r"node 'n0' \(Pow\): input 1 depends on the network's input": image(node("Pow", "X")),
     r"node 'n0' \(Div\): it divides by zero": image(node("Div", 0.0)),

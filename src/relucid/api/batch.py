@@ -13,12 +13,12 @@ from functools import partial
 from pathlib import Path
 from typing import Generic, NoReturn, TypeVar, Unpack
 
-from relucid.api.loading import as_network, as_property, as_query, is_rlv, whole_contents
+from relucid.api.loading import NetworksLike, as_network, as_property, as_query, is_rlv, whole_contents
 from relucid.api.options import Options, Runnable, SearchOptions
 from relucid.api.verification import UNSTARTED, decision
 from relucid.api.workers import Workers, why_lost
 from relucid.core.budget import Budget
-from relucid.core.errors import InputError
+from relucid.core.errors import InputError, OpenDimensions
 from relucid.core.result import Result, no_truth_value
 from relucid.formats.files import PathLike, digest
 from relucid.formats.finished import Finished
@@ -125,7 +125,10 @@ class _RowRunner:
         parsed = query if networks is None or is_rlv(query) else self._properties.get(query, budget)
         # What a VNN-LIB 2.0 query loads depends on its declarations, so its networks are not kept.
         is_kept = isinstance(parsed, Property)
-        sources = self._networks.get(networks, budget) if is_kept and isinstance(networks, Path) else networks
+        sources: NetworksLike | None = networks
+        if is_kept and isinstance(networks, Path):
+            with suppress(OpenDimensions):  # which each query settles for itself
+                sources = self._networks.get(networks, budget)
         return decision(*as_query(sources, parsed, budget, options.arithmetic), query, options, budget)
 
     def __call__(self, question: _RowQuery, options: Options) -> BatchRow:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from relucid.core.arrays import FLOAT_TYPES, WHOLE_TYPES
 from relucid.core.errors import InputError, quoted
 
 
@@ -19,7 +20,7 @@ def _opsets() -> list[str]:
 
 CAPABILITIES: dict[str, Callable[[], list[str]]] = {
     "onnx-opset-versions": _opsets,
-    "onnx-element-types": lambda: ["real", "float16", "float32", "float64"],
+    "onnx-element-types": lambda: ["real", *FLOAT_TYPES, *WHOLE_TYPES],
     "onnx-operators": _operators,
     "vnnlib-versions": lambda: ["1.0", "2.0"],
     "hidden-node-theories": lambda: ["NH", "H"],

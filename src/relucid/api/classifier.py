@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TypeVar, Unpack
 
 from relucid.api.inputs import InputLike, ModelOptions, Reading
-from relucid.api.loading import NetworkLike, as_network, origin
+from relucid.api.loading import NetworkLike, network_for_data, origin
 from relucid.api.noise import Defence, Noise, NoiseOptions
 from relucid.api.numbers import DEFAULT_TOLERANCE, as_decimal, checked_range, checked_tolerance
 from relucid.api.options import Options, SearchOptions
@@ -38,9 +38,9 @@ class ReachOptions(SearchOptions, ModelOptions, total=False):
     """Keyword arguments of `reach`: `SearchOptions` and `ModelOptions`."""
 
 
-def as_classifier(source: NetworkLike, reading: Reading, options: Options, budget: Budget) -> Network:
+def as_classifier(source: NetworkLike, data: object, reading: Reading, options: Options, budget: Budget) -> Network:
     """The network on inputs in the user's units, and in the arithmetic that a proof is to cover."""
-    network = reading.as_asked(as_network(source, budget))
+    network = reading.as_asked(network_for_data(source, data, budget))
     return options.in_arithmetic(network)
 
 
@@ -68,14 +68,14 @@ class _ClassifierSetting:
                 picture, (source, *(file for each in inputs for file in files_of_data(each)))
             )
 
-    def load(self, budget: Budget) -> Network:
-        self.network = as_classifier(self._source, self._reading, self._options, budget)
+    def load(self, budget: Budget, data: object = None) -> Network:
+        self.network = as_classifier(self._source, data, self._reading, self._options, budget)
         return self.network
 
     def defence(
         self, noise: Noise, source: InputLike, index: int | None, label: Label | None, budget: Budget
     ) -> Defence:
-        network = self.load(budget)
+        network = self.load(budget, source)
         around, target = noise.around(network, self._reading), noise.target_in(network)
         position = None if label is None else Classes.of(network).position(label, "label")
         samples = self._reading.inputs(source, network, noise.value_range)

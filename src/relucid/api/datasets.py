@@ -141,7 +141,7 @@ def robust_dataset(
     if limit is not None and limit < 1:
         raise InputError("the limit must be at least 1")
     as_decimal(epsilon, "epsilon", least=0)
-    loaded = as_classifier(network, reading, settings, Budget())
+    loaded = as_classifier(network, data, reading, settings, Budget())
     around, target, names = noise.around(loaded, reading), noise.target_in(loaded), Classes.of(loaded).names
     samples = reading.samples(data, loaded, noise.value_range, labels)
 

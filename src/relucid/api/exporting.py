@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from relucid.api.loading import NetworksLike, PropertyLike, as_query, regions_of
+from relucid.api.loading import NetworksLike, PropertyLike, as_query, refuse_whole_inputs, regions_of
 from relucid.bounding.ladder import back_substitute
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError, Undecided
@@ -70,6 +70,7 @@ def export(
         raise InputError(f"the format is one of {', '.join(EXPORT_FORMATS)}, not {to!r}")
     source = network if property is None else property
     loaded, formula = as_query(network, property, Budget(), "real")
+    refuse_whole_inputs(loaded, "exported")
     files: dict[Path, bytes] = {}
     if to != "vnnlib":
         text = as_text(loaded, formula, source, to, relaxation=to == "lp")

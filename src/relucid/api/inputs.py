@@ -113,6 +113,8 @@ class Reading:
             raise InputError(f"--std must be above 0, and at least {limits.tiny:g} for this model")
         if max(np.abs(mean).max(), std.max()) > float(limits.max):
             raise InputError(f"--mean and --std must lie within {limits.max:g} of zero for this model")
+        if (whole := network.whole_inputs) and (mean[whole.positions].any() or (std[whole.positions] != 1).any()):
+            raise InputError("the model takes integers, so --mean and --std do not go with it")
         return Normalisation(mean, std)
 
     def as_asked(self, network: Network) -> Network:

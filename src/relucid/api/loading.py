@@ -7,6 +7,8 @@ import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -40,6 +42,11 @@ def is_rlv(source: object) -> bool:
     return isinstance(source, str | os.PathLike) and suffix(source) == ".rlv"
 
 
+def _has_no_onnx(source: NetworkLike) -> bool:
+    is_text = isinstance(source, str | os.PathLike) and suffix(source) in (".nnet", ".rlv")
+    return is_text or isinstance(source, Network)
+
+
 def is_one_file(first: NetworkLike, second: NetworkLike) -> bool:
     if isinstance(first, str | os.PathLike) and isinstance(second, str | os.PathLike):
         # Equal files in two folders can have different external weights.
@@ -51,7 +58,7 @@ def is_one_file(first: NetworkLike, second: NetworkLike) -> bool:
 
 def whole_contents(path: Path) -> bytes:
     """All that a network's or a property's file stands for: unzipped, and with any external weights."""
-    is_text = suffix(path) in (".vnnlib", ".rlv")
+    is_text = suffix(path) in (".vnnlib", ".rlv", ".nnet")
     with reading(path):
         contents = read_bytes(path, MAX_TEXT_BYTES if is_text else MAX_MODEL_BYTES)
         if is_text or b"\x08location" not in contents:  # the key of an external tensor, after its length
@@ -75,6 +82,10 @@ def as_network(
         return source
     if isinstance(source, str | os.PathLike) and is_rlv(source):
         return _read_rlv(source, budget).network
+    if isinstance(source, str | os.PathLike) and suffix(source) == ".nnet":
+        from relucid.formats.nnet import read_nnet
+
+        return read_nnet(source, budget)
     import onnx  # slow to import, and a .rlv query does without
 
     from relucid.formats.onnx import exported, import_model, is_module, read_onnx
@@ -98,7 +109,7 @@ def as_property(source: PropertyLike, budget: Budget) -> Property | Specificatio
         return source
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"a property is a path or a Property, not {type(source).__name__}")
-    if suffix(source) == ".onnx":
+    if suffix(source) in (".onnx", ".nnet"):
         raise InputError(f"{source}: this is a network, where a property is expected")
     return _read_rlv(source, budget).formula if is_rlv(source) else read_vnnlib(source, budget)
 
@@ -173,7 +184,7 @@ def _as_declared(
 
         hidden = list(dict.fromkeys(tensor.onnx_name for each in group for tensor in each.of_kind("hidden")))
         source = source_of(first)
-        if (hidden or first.of_kind("initialized")) and (isinstance(source, Network) or is_rlv(source)):
+        if (hidden or first.of_kind("initialized")) and _has_no_onnx(source):
             raise InputError("hidden nodes and defaults need the ONNX model itself: a path or an onnx.ModelProto")
         if is_module(source) and len(first.feeding) == 1:
             source = exported(source, first.feeding[0][1])
@@ -224,7 +235,31 @@ def as_query(
         with origin(formula):
             sources = _sources(network, parsed)
         return _as_declared(sources, parsed, arithmetic, budget)
-    return as_network(only_network(network), budget), parsed
+    return as_network(only_network(network), budget, partial(_fitted_to_formula, parsed)), parsed
+
+
+def _fitted_to_formula(formula: Property, model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model with as many inputs as a formula names, if that settles its open dimensions."""
+    from relucid.formats.onnx.ports import has_open_dimensions, with_input_size
+
+    if not has_open_dimensions(model):
+        return model
+    named = (index for comparison in formula.comparisons() for (name, index), _ in comparison.terms if name == "X")
+    return with_input_size(model, 1 + max(named, default=0))
+
+
+def network_for_data(source: NetworkLike, data: object, budget: Budget) -> Network:
+    """The network, with any open dimensions as an array, a NumPy file or an image file has them."""
+
+    def fitted(model: onnx.ModelProto) -> onnx.ModelProto:
+        from relucid.formats.onnx.ports import has_open_dimensions, with_sample_shape
+        from relucid.formats.samples import stored_shapes
+
+        shapes = stored_shapes(data) if has_open_dimensions(model) else []
+        changed = (with_sample_shape(model, shape) for shape in shapes)
+        return next((each for each in changed if each is not model), model)
+
+    return as_network(source, budget, fitted)
 
 
 def only_network(networks: NetworksLike) -> NetworkLike:
@@ -246,7 +281,7 @@ def regions_of(network: Network, formula: Property, source: object, budget: Budg
     with origin(source):
         check_variables(network, formula)
         try:
-            return regions(formula, network.graph.input_size, budget)
+            return _on_whole_inputs(network, regions(formula, network.graph.input_size, budget))
         except Unbounded as error:
             if specification := specification_of(network):
                 raise Unbounded(error.index, error.side, specification.input_name(error.index)) from None
@@ -254,6 +289,25 @@ def regions_of(network: Network, formula: Property, source: object, budget: Budg
             if len(shapes) > 1:
                 raise Unbounded(error.index, error.side, remark=_place_among_inputs(error.index, shapes)) from None
             raise
+
+
+def _on_whole_inputs(network: Network, found: list[Region]) -> list[Region]:
+    """The regions, with the ends of each integer input at values that its type has."""
+    if (whole := network.whole_inputs) is None:
+        return found
+    kept = []
+    for region in found:
+        ends = whole.narrowed(*region.box.inner)
+        low, high = (outer.copy() for outer in region.box.outer)
+        low[whole.positions], high[whole.positions] = (end[whole.positions] for end in ends)
+        if (low <= high).all():
+            kept.append(replace(region, box=region.box.within(low, high)))
+    return kept
+
+
+def refuse_whole_inputs(network: Network, participle: str) -> None:
+    if network.whole_inputs:
+        raise InputError(f"a model that takes integers cannot be {participle}")
 
 
 def _place_among_inputs(index: int, shapes: Mapping[str, Shape]) -> str:
@@ -276,17 +330,21 @@ def load_network(source: NetworkLike, *, input_shape: Sequence[int] | None = Non
     """Read and check a network once, for any number of queries.
 
     Args:
-        source: An .onnx or .rlv file, an `onnx.ModelProto` or a `torch.nn.Module`.
-        input_shape: Of a module's input, batch included. One that starts with a Linear layer needs none.
+        source: An .onnx, .nnet or .rlv file, an `onnx.ModelProto` or a `torch.nn.Module`.
+        input_shape: Of the input, batch included, for a module or for an ONNX model with open dimensions. A module
+            that starts with a Linear layer needs none.
         example: In place of `input_shape`: an input that the module takes, or a tuple of them.
     """
-    if input_shape is not None or example is not None:
-        from relucid.formats.onnx import exported, is_module
+    if input_shape is None and example is None:
+        return as_network(source, Budget())
+    from relucid.formats.onnx import exported, is_module
+    from relucid.formats.onnx.ports import with_input_shape
 
-        if not is_module(source):
-            raise InputError("an input_shape or an example goes only with a torch.nn.Module")
-        source = exported(source, input_shape, example)
-    return as_network(source, Budget())
+    if is_module(source):
+        return as_network(exported(source, input_shape, example), Budget())
+    if input_shape is None or example is not None or _has_no_onnx(source):
+        raise InputError("an example goes only with a torch.nn.Module, and an input_shape with that or an ONNX model")
+    return as_network(source, Budget(), partial(with_input_shape, shape=tuple(input_shape)))
 
 
 def load_property(path: PathLike) -> Property | Specification:

@@ -127,6 +127,8 @@ class Defence:
         if not ((least <= centre) & (centre <= most)).all():
             spans = f"from {centre.min():g} to {centre.max():g}, outside the range {float(low):g} to {float(high):g}"
             raise InputError(f"the input runs {spans}; set --range (value_range in Python), or --divide-by to scale it")
+        if network.whole_inputs and not np.array_equal(*network.whole_inputs.narrowed(centre, centre)):
+            raise InputError("the model takes integers, and the input has other values; set --range, as in 0 255")
         original = _evaluated(network, centre.astype(float))
         label = int(original.outputs.argmax()) if label is None else label
         return Defence(replace(around, centre=original.inputs), original, label, target, Classes.of(network).names)

@@ -10,7 +10,16 @@ from typing import Unpack
 from numpy.typing import ArrayLike
 
 from relucid.api.inputs import DataOptions, InputLike, Reading, ValueRange
-from relucid.api.loading import NetworkLike, PropertyLike, as_network, as_query, as_region, is_rlv, origin
+from relucid.api.loading import (
+    NetworkLike,
+    PropertyLike,
+    as_query,
+    as_region,
+    is_rlv,
+    network_for_data,
+    origin,
+    refuse_whole_inputs,
+)
 from relucid.api.numbers import one_number
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError
@@ -100,7 +109,8 @@ def reduce(
     if is_rlv(network) and query is None:
         loaded, formula = as_query(network, None, Budget())
     else:
-        loaded = as_network(network, Budget())
+        loaded = network_for_data(network, data, Budget())
+        refuse_whole_inputs(loaded, "reduced")
         formula = None if query is None else as_region(query, loaded, Budget())[0]
     with origin(network if query is None else query):
         boxes = () if formula is None else input_boxes(loaded, formula)

@@ -29,6 +29,8 @@ def check_witness(claim: Claim, point: Sequence[Fraction], element_type: str) ->
     network = claim.network
     if len(point) != network.graph.input_size or any(abs(value) >= 2**1023 for value in point):
         raise Rejected("the witness is no input of this network")
+    if network.whole_inputs and not network.whole_inputs.admit(point):
+        raise Rejected("the witness gives an integer input a value that its type does not have")
     if element_type != "real" and not claim.goal.holds(_met_in_runtime(claim, point, element_type)):
         raise Rejected("onnxruntime does not show the behaviour on the witness")
     if "real" in (element_type, network.arithmetic) and not _holds_over_reals(claim, point):

@@ -11,6 +11,10 @@ class InputError(ValueError):
         super().__init__(" ".join(message.split()))
 
 
+class OpenDimensions(InputError):
+    """A model's file leaves the size of an input open, and nothing has settled it."""
+
+
 class Unbounded(InputError):
     def __init__(self, index: int, side: str, name: str | None = None, remark: str = "") -> None:
         super().__init__(f"input {name or f'X_{index}'} has no {side} bound{remark}")

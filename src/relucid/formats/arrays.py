@@ -15,7 +15,19 @@ from relucid.formats.files import PathLike, read_bytes
 TRAINING_NAMES = ("x_train", "train_images")
 INPUT_NAMES = ("x_test", "test_images", "x", "images", "inputs", "data", "arr_0", *TRAINING_NAMES)
 _LABEL_NAMES = ("y", "labels", "label", "target", "targets", "class", "arr_1")
+_IMAGE_FORMATS = "PNG", "JPEG", "BMP"
 _IDX_TYPES = {0x08: ">u1", 0x09: ">i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+
+
+def image_size(path: PathLike) -> tuple[int, int]:
+    """Its height and its width."""
+    from PIL import Image
+
+    try:
+        with Image.open(path, formats=_IMAGE_FORMATS) as image:
+            return image.height, image.width
+    except (Image.DecompressionBombError, SyntaxError) as error:
+        raise InputError(str(error)) from None
 
 
 def read_image(path: PathLike, layout: Indices) -> Array:
@@ -25,7 +37,7 @@ def read_image(path: PathLike, layout: Indices) -> Array:
     if layout.shape[2] not in (1, 3):
         raise InputError(f"the network takes {layout.shape[2]} channels, so no grey or RGB image")
     try:
-        with Image.open(path, formats=("PNG", "JPEG", "BMP")) as image:
+        with Image.open(path, formats=_IMAGE_FORMATS) as image:
             if image.size != layout.shape[1::-1]:
                 raise InputError("it is {}x{} and the network takes {}x{}".format(*image.size, *layout.shape[1::-1]))
             if image.has_transparency_data and np.asarray(image.convert("RGBA"))[..., 3].min() < 255:

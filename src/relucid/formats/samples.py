@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from relucid.core.arrays import Array, Floats, Indices, Shape
 from relucid.core.errors import InputError
-from relucid.formats.arrays import INPUT_NAMES, TRAINING_NAMES, read_idx, read_image, read_numpy
+from relucid.formats.arrays import INPUT_NAMES, TRAINING_NAMES, image_size, read_idx, read_image, read_numpy
 from relucid.formats.columns import Columns, split_columns
 from relucid.formats.files import PathLike, reading, suffix
 from relucid.formats.tables import read_table
@@ -127,6 +128,22 @@ def read_samples(path: PathLike, shape: Shape, classes: int, hints: Hints = _NO_
             labels = read_idx(found)
     with reading(path):
         return fit_samples(images, labels, shape, classes, hints)
+
+
+def stored_shapes(source: object) -> list[Shape]:
+    """The shapes in which a network could take this data, for one whose file leaves some dimensions open."""
+    if not isinstance(source, str | os.PathLike):
+        with suppress(ValueError):
+            return [np.shape(source)]  # type: ignore[call-overload]
+        return []
+    files = [file for file in files_of_data(source) if suffix(file) not in _TABLE_SUFFIXES]
+    if not files:
+        return []
+    with reading(file := files[0]):
+        if suffix(file) not in _IMAGE_SUFFIXES:
+            return [(read_numpy(file)[0] if suffix(file) in (".npy", ".npz") else read_idx(file)).shape]
+        size = image_size(file)
+    return [size, (3, *size), (*size, 3)]
 
 
 def _label_files(images: Path) -> list[Path]:

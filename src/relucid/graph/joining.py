@@ -14,6 +14,7 @@ from relucid.graph.execution import as_executed
 from relucid.graph.graph import INPUT, GraphBuilder, Node
 from relucid.graph.network import Elements, Network
 from relucid.graph.rewriting import renamed, rewrite_into
+from relucid.graph.whole_inputs import WholeInputs
 from relucid.ops.equality import are_equal
 
 
@@ -78,6 +79,8 @@ def _joined(networks: Sequence[Network], feeds: Sequence[Indices], size: int) ->
     as_written = [replace(each, replay=each.replay_as_written or each.replay) for each in networks]
     arithmetics = {each.arithmetic for each in networks}
     arithmetic = min(arithmetics & {"as-written", "quantized"} or arithmetics)
+    fed = zip(networks, feeds, strict=True)
+    whole = [each.whole_inputs.fed_from(feed, size) for each, feed in fed if each.whole_inputs]
     # The input of a witness must suit all, so it has the coarsest type. The types' names sort that way.
     return Network(
         builder.build(),
@@ -93,4 +96,5 @@ def _joined(networks: Sequence[Network], feeds: Sequence[Indices], size: int) ->
         uncovered=next((each.uncovered for each in networks if each.uncovered), ""),
         stands_for_reals=all(each.stands_for_reals for each in networks),
         is_declared=all(each.is_declared for each in networks if each.replay),
+        whole_inputs=WholeInputs.joined(whole),
     )

@@ -11,6 +11,7 @@ from relucid.core.arrays import Array, Floats, Indices, Shape
 from relucid.core.errors import quoted
 from relucid.core.rounding import Reals
 from relucid.graph.graph import Graph, GraphBuilder
+from relucid.graph.whole_inputs import WholeInputs
 from relucid.ops.affine import Affine, Term
 from relucid.ops.maps import Sparse
 
@@ -24,6 +25,10 @@ class Elements:
 
     def __len__(self) -> int:
         return len(self.nodes)
+
+    @staticmethod
+    def of_node(node: int, size: int) -> Elements:
+        return Elements(np.full(size, node), np.arange(size))
 
     @staticmethod
     def concatenate(parts: Sequence[Elements]) -> Elements:
@@ -93,6 +98,8 @@ class Network:
     uncovered: str = ""  # what onnxruntime does that no graph follows, so that nothing can be proved
     stands_for_reals: bool = True  # over the reals, `graph` is the file's function, and not just a model of a runtime
     is_declared: bool = True  # `arithmetic` was asked for, by an option or by a query's types
+    whole_inputs: WholeInputs | None = field(default=None, repr=False)  # if some inputs have an integer type
+    remark: str = ""  # on how its file was read, where a user may expect otherwise
 
     @property
     def executions(self) -> list[Network]:
@@ -109,6 +116,7 @@ class Network:
 
     def labelled(self, reason: str) -> str:
         """The closing sentence of any answer, so that one about a reduced network is never taken for the original's."""
+        reason = f"{reason} {self.remark}" if self.remark else reason
         if self.reduction is None:
             return reason
         return f"{reason} This is about the reduced network ({quoted(self.reduction)}), not about the original."

@@ -80,8 +80,8 @@ class Judge:
         """
         if not self.network.stands_for_reals:
             return None
-        exact = self._reals.near(point)
-        if not exact:
+        exact = self._reals.near(self._whole(point))
+        if not exact or not self._is_admitted(exact):
             return None
         if (holds := self._reals.goal_holds(exact)) is None:
             raise Undecided("at some input the margin is within rounding of zero, and exact arithmetic cannot tell")
@@ -91,7 +91,7 @@ class Judge:
         """A lower bound on the goal's value at a point, with the graph as written: in float32, and over the reals."""
         margins = [self.runtime.margins(self.runtime.as_written(witness)) for witness in self._rounded(point)]
         if self.network.stands_for_reals:
-            exact = self._reals.near(point)
+            exact = self._reals.near(self._whole(point))
             assert exact
             margins.append(self._reals.least_margins(exact))
         values = (self.problem.goal.value(np.array([_down(margin) for margin in own])) for own in margins)
@@ -99,7 +99,7 @@ class Judge:
 
     def least_values(self, points: Floats) -> Floats:
         """For a quantized network, a lower bound on the goal in every arithmetic at each point, [input, point]."""
-        points = np.clip(points, *(end[:, None] for end in self.problem.box.outer))
+        points = np.clip(self._whole(points), *(end[:, None] for end in self.problem.box.outer))
         values = np.full(points.shape[1], np.inf)
         if self.network.stands_for_reals:
             values = self._reals.least_values(points)
@@ -127,7 +127,17 @@ class Judge:
     def confirm_real(self, point: Sequence[Fraction]) -> Witness | None:
         """A witness over the real numbers at the point of the box that is nearest to `point`."""
         exact = self._reals.in_region(Ends.of_fractions(point))
-        return self._reals.witness(exact) if exact and self._reals.goal_holds(exact) else None
+        is_witness = exact and self._is_admitted(exact) and self._reals.goal_holds(exact)
+        return self._reals.witness(exact) if exact and is_witness else None
+
+    def _whole(self, points: Floats) -> Floats:
+        """Points, as [input] or [input, point], with each integer input at its nearest whole value in the box."""
+        if (whole := self.network.whole_inputs) is None:
+            return points
+        return np.clip(whole.rounded(points).T, *whole.narrowed(*self.problem.box.inner)).T
+
+    def _is_admitted(self, point: Ends) -> bool:
+        return self.network.whole_inputs is None or self.network.whole_inputs.admit(point.exact)
 
     def _rounded(self, point: Floats) -> Iterator[Witness]:
         """Inputs of the region near `point`, as the network takes them, with their outputs."""
@@ -139,10 +149,11 @@ class Judge:
         candidates = [point, BallProjection(ball, dtype)(point[:, None])[:, 0]] if ball else [point]
         for candidate in candidates:
             if network.replay is None:
-                if exact := self._reals.in_region(_decimals(candidate)):
+                exact = self._reals.in_region(_decimals(self._whole(candidate)))
+                if exact and self._is_admitted(exact):
                     yield self._reals.witness(exact)
             elif self.runtime.box:
-                inputs = np.clip(candidate.astype(dtype), *self.runtime.box)
+                inputs = self.runtime.taken(candidate)
                 if ball and not self._reals.near(inputs):
                     continue
                 if np.isfinite(outputs := network.replay(inputs)).all():

@@ -34,11 +34,6 @@ _FORMATS = (
         "a Git LFS pointer", "fetch the file itself with `git lfs pull`", (), (b"version https://git-lfs.github.com",)
     ),
     _Format(
-        "an NNet file",
-        "convert it with nnet2onnx.py from github.com/sisl/NNet, and mind whether your query's inputs are normalised",
-        (".nnet",),
-    ),
-    _Format(
         "a TensorFlow Lite model",
         "convert it with `python -m tf2onnx.convert --tflite FILE --output model.onnx`",
         (".tflite",),

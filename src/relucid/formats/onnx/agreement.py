@@ -9,9 +9,16 @@ from relucid.core.errors import InputError
 from relucid.graph.execution import as_executed
 from relucid.graph.intervals import propagate
 from relucid.graph.network import Network
+from relucid.graph.whole_inputs import WholeInputs
 
 MISMATCH = "relucid's reading of it differs from onnxruntime's, so it gives no verdict"
 PLAIN_AGREEMENT = 1e-4  # relative; a larger difference must be explained by rounding
+
+
+def _whole_points(whole: WholeInputs, generator: np.random.Generator) -> Array:
+    """[whole input, point], from three ranges."""
+    least = np.maximum(whole.least[:, None], (0, -3, -128))
+    return np.rint(generator.uniform(least, np.minimum(whole.greatest[:, None], (1, 3, 255))))
 
 
 @np.errstate(all="ignore")
@@ -21,6 +28,8 @@ def agrees(network: Network, replay: Callable[[Array], Array] | None) -> bool:
     generator = np.random.default_rng(0)
     size = network.graph.input_size
     points = np.column_stack([generator.random(size), generator.standard_normal((size, 2)) * (1, 100)])
+    if whole := network.whole_inputs:
+        points[whole.positions] = _whole_points(whole, generator)
     points = points.astype(network.element_type).astype(np.float64)
     # float32 takes half the time and memory, and any doubt is settled by bounds.
     quick = points if network.element_type == "float64" else points.astype(np.float32)

@@ -15,7 +15,8 @@ from relucid.formats.onnx.classes import class_names
 from relucid.formats.onnx.fusions import check_fusions
 from relucid.formats.onnx.preparation import in_float32, with_softplus_thresholds, without_labels
 from relucid.formats.onnx.runtime import NoKernel, Session
-from relucid.formats.onnx.translation import translate
+from relucid.formats.onnx.tidying import tidied, without_unused
+from relucid.formats.onnx.translation import Translation, translate
 from relucid.formats.onnx.weights import load_external, parse_model
 from relucid.graph.network import Network
 
@@ -31,16 +32,28 @@ def read_onnx(
 ) -> Network:
     with reading(path):
         model, serialised = whole_model(read_bytes(path, MAX_MODEL_BYTES), Path(path).parent)
-        return import_model(change(model), budget) if change else import_model(model, budget, serialised)
+        changed = change(model) if change else model
+        return import_model(changed, budget, serialised if changed is model else None)
 
 
-def import_model(model: onnx.ModelProto, budget: Budget, serialised: bytes | None = None) -> Network:
-    classes = class_names(model)
-    if (numbers := without_labels(model)) is not model:
-        model, serialised = numbers, None
-    translation = translate(with_softplus_thresholds(model), budget)
+def _translated(model: onnx.ModelProto, budget: Budget) -> tuple[onnx.ModelProto, Translation]:
+    """Unused parts go only if they are in the way, since certificates count on the numbers of the nodes after them."""
+    try:
+        return model, translate(with_softplus_thresholds(model), budget)
+    except InputError:
+        if (used := without_unused(model)) is model:
+            raise
+    return used, translate(with_softplus_thresholds(used), budget)
+
+
+def import_model(own: onnx.ModelProto, budget: Budget, serialised: bytes | None = None) -> Network:
+    plain = tidied(own)
+    classes = class_names(plain)
+    if (numbers := without_labels(plain)) is not plain:
+        own, serialised = numbers, None
+    model, translation = _translated(numbers, budget)
     shapes, outputs = translation.input_shapes, translation.outputs
-    serialised = serialised or model.SerializeToString()
+    serialised = serialised or own.SerializeToString()
     reduction = {each.key: each.value for each in model.metadata_props}.get("relucid.reduced")
     network = replace(translation.network, reduction=reduction, classes=classes)
     try:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -37,6 +37,18 @@ def _keeps_integers(node: onnx.NodeProto) -> bool:
     return node.op_type in _KEEP_INTEGERS
 
 
+def zero_point_of(name: str, nodes: Iterable[onnx.NodeProto]) -> str | None:
+    """If a tensor goes to an integer operator, the name of its zero point there, which may be empty."""
+    names = {name}
+    for node in nodes:
+        for position in (position for position, each in enumerate(node.input) if each in names):
+            if _is_integer_operator(node):
+                return "".join(node.input[position + 2 : position + 3])
+            if _keeps_integers(node) and node.op_type not in ("Cast", "CastLike", "Shape", "Size") and not position:
+                names.update(filter(None, node.output))
+    return None
+
+
 class IntegerUse:
     """Show it each node that depends on the input, in order."""
 
@@ -44,6 +56,10 @@ class IntegerUse:
         self._values = values
         self._integers: dict[str, np.dtype[Any]] = {}  # with the type of their codes
         self._dynamic: dict[str, _Dynamic] = {}
+
+    def note_input(self, name: str, dtype: np.dtype[Any]) -> None:
+        """One of the model's inputs holds codes."""
+        self._integers[name] = dtype
 
     def code_types(self, node: onnx.NodeProto) -> dict[int, np.dtype[Any]]:
         """By position, the types of the node's inputs that are integers of at most a byte."""

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 
 from relucid.core.arrays import Array
+from relucid.formats.onnx.tidying import needed_nodes
 from relucid.formats.onnx.weights import port_for, read_array, tensors_of
 
 _DECIDING = {"ArgMax", "ArgMin", "Binarizer", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
@@ -14,21 +15,12 @@ _FLOAT, _DOUBLE = onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE
 _NUMBERS = (onnx.TensorProto.UNDEFINED, onnx.TensorProto.FLOAT16, _FLOAT, _DOUBLE)
 
 
-def _needed(nodes: Iterable[onnx.NodeProto], outputs: Iterable[onnx.ValueInfoProto]) -> list[onnx.NodeProto]:
-    names, kept = {port.name for port in outputs}, []
-    for node in reversed(list(nodes)):
-        if not names.isdisjoint(node.output):
-            kept.append(node)
-            names.update(filter(None, node.input))
-    return kept[::-1]
-
-
 def _rebuilt(
     model: onnx.ModelProto, nodes: Iterable[onnx.NodeProto], outputs: list[onnx.ValueInfoProto]
 ) -> onnx.ModelProto:
     copy = deepcopy(model)
     del copy.graph.node[:], copy.graph.output[:]
-    copy.graph.node.extend(_needed(nodes, outputs))
+    copy.graph.node.extend(needed_nodes(nodes, outputs))
     copy.graph.output.extend(outputs)
     return copy
 
@@ -36,7 +28,7 @@ def _rebuilt(
 def between(model: onnx.ModelProto, inputs: Mapping[str, Array], output: str) -> onnx.ModelProto:
     """The part of a model that computes one tensor from others, of which `inputs` has samples."""
     nodes = [node for node in model.graph.node if inputs.keys().isdisjoint(node.output)]
-    nodes = _needed(nodes, results := [onnx.helper.make_empty_tensor_value_info(output)])
+    nodes = needed_nodes(nodes, results := [onnx.helper.make_empty_tensor_value_info(output)])
     read = {name for node in nodes for name in node.input}
     ports = [port_for(name, sample) for name, sample in inputs.items()]
     weights = [tensor for tensor in model.graph.initializer if tensor.name in read]

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -172,6 +172,17 @@ def quantize(builder: TensorBuilder, x: Value, scaling: Scaling) -> Value:
     joined = builder.move(parts, lambda *pieces: np.concatenate(pieces)[order])
     assert isinstance(joined, Tensor)
     return builder.shifted(joined, Reals.of(zeros))
+
+
+def input_codes(builder: TensorBuilder, x: Tensor, dtype: np.dtype[Any], zero_point: Value | None) -> Value:
+    """An input that holds codes, behind a quantizer that changes no whole number. The search then runs on its codes.
+
+    Any zero point would do, and the one that its reader subtracts leaves no offsets in the graph.
+    """
+    is_known = isinstance(zero_point, Constant) and zero_point.stored.dtype == dtype and zero_point.stored.size == 1
+    zero = int(zero_point.stored.item()) if isinstance(zero_point, Constant) and is_known else 0
+    scaling = Scaling(np.ones((), np.float32), np.array(zero), dtype.name)
+    return quantize(builder, builder.shifted(x, Reals.of(-zero)), scaling)
 
 
 def _convert(function: Callable[[TensorBuilder, Value, Scaling], Value], call: Call) -> Value:

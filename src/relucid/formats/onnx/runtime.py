@@ -5,6 +5,8 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import onnx
@@ -132,21 +134,33 @@ class Session:
         with _refusals():
             return self._session.run(self.outputs, feeds)
 
+    @cached_property
+    def _types(self) -> dict[str, np.dtype[Any]]:
+        kinds = {port.name: port.type.removeprefix("tensor(")[:-1].upper() for port in self._session.get_inputs()}
+        numbers = {name: onnx.TensorProto.DataType.Value(kind) for name, kind in kinds.items()}
+        return {name: onnx.helper.tensor_dtype_to_np_dtype(number) for name, number in numbers.items()}
+
     def sample(self) -> tuple[list[Array], list[Array]]:
         """An array of the shape and type of each input, and of each output."""
-        kinds = {port.name: port.type.removeprefix("tensor(")[:-1].upper() for port in self._session.get_inputs()}
-        feeds = {
-            name: np.zeros(shape, onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.DataType.Value(kinds[name])))
-            for name, shape in self.input_shapes.items()
-        }
+        feeds = {name: np.zeros(shape, self._types[name]) for name, shape in self.input_shapes.items()}
         return list(feeds.values()), self.run(feeds)
 
     def __call__(self, inputs: Array) -> Array:
+        """The outputs are NaN where an integer input is given a value that its type does not have."""
         feeds = {}
         for name, shape in self.input_shapes.items():
-            size = math.prod(shape)
+            size, dtype = math.prod(shape), self._types[name]
             feeds[name], inputs = inputs[:size].reshape(shape), inputs[size:]
+            if dtype.kind != "f":
+                with np.errstate(invalid="ignore"):
+                    given, feeds[name] = feeds[name], feeds[name].astype(dtype)
+                if not np.array_equal(given, feeds[name]):
+                    return self._no_outputs.copy()
         return np.concatenate([output.ravel() for output in self.run(feeds)])
+
+    @cached_property
+    def _no_outputs(self) -> Array:
+        return np.full(sum(output.size for output in self.sample()[1]), np.nan)
 
 
 def _alone(

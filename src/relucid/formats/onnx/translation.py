@@ -14,8 +14,9 @@ from relucid.core.rounding import Reals
 from relucid.formats.onnx import integer_operators, layers, logic, movement, quantized, resizing, sliding
 from relucid.formats.onnx.agreement import MISMATCH, PLAIN_AGREEMENT
 from relucid.formats.onnx.constants import LAYERS, fold
-from relucid.formats.onnx.integers import IntegerUse
+from relucid.formats.onnx.integers import IntegerUse, zero_point_of
 from relucid.formats.onnx.isolated import Isolated
+from relucid.formats.onnx.ports import input_ports, joint_type, shape_of, type_of
 from relucid.formats.onnx.runtime import kernel_of, run_node
 from relucid.formats.onnx.values import (
     Call,
@@ -29,10 +30,10 @@ from relucid.formats.onnx.values import (
 from relucid.formats.onnx.weights import read_array
 from relucid.graph.graph import INPUT
 from relucid.graph.network import Elements, Network
+from relucid.graph.whole_inputs import WholeInputs
 
 _RULES = LAYERS | movement.RULES | logic.RULES | quantized.RULES | integer_operators.RULES
 OPERATORS = frozenset({*_RULES, "Constant", "ConstantOfShape", "Range"})  # the last ones only ever make constants
-_FLOAT_TYPES: dict[int, str] = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)): name for name in FLOAT_TYPES}
 _STANDARD_DOMAINS = ("", "ai.onnx")
 _RULES_BY_DOMAIN = dict.fromkeys(_STANDARD_DOMAINS, _RULES) | {
     "com.microsoft": integer_operators.CONTRIBUTED,
@@ -71,8 +72,7 @@ class _Walk:
 
     def __init__(self, model: onnx.ModelProto, follows_kernels: bool) -> None:
         self.model, self.follows_kernels = model, follows_kernels
-        weights = {tensor.name for tensor in model.graph.initializer}
-        ports = [port for port in model.graph.input if port.name not in weights]
+        ports = input_ports(model)
         self.varying = _refuse_unsupported(model, {port.name for port in ports})
         self.may_have_gelu = any(node.op_type in ("Erf", "Tanh") for node in model.graph.node)
         self.values: dict[str, Value] = {}
@@ -82,16 +82,25 @@ class _Walk:
         self.integers = IntegerUse(self.values)
         self.code_types: dict[str, dict[int, np.dtype[Any]]] = {}
 
-        self.input_type = _element_type(ports)
-        self.input_shapes = {port.name: _input_shape(port) for port in ports}
+        self.input_type = joint_type(ports)
+        self.input_shapes = {port.name: shape_of(port) for port in ports}
         joint_shape = _joint_shape(list(self.input_shapes.values()))
         checked_size(joint_shape)
         self.builder = TensorBuilder(joint_shape, self.input_type)
-        self.types = dict.fromkeys(self.input_shapes, self.input_type)  # of the tensors that vary
+        self.types = {port.name: type_of(port) for port in ports}  # of the tensors that vary
+        sizes = map(math.prod, self.input_shapes.values())
+        self.whole_inputs = WholeInputs.of_ports(zip(self.types.values(), sizes, strict=True))
         start = 0
         for name, shape in self.input_shapes.items():
-            self.values[name] = Tensor(INPUT, start + self.builder.whole(INPUT, shape).index)
+            self._add_input(name, Tensor(INPUT, start + self.builder.whole(INPUT, shape).index))
             start += math.prod(shape)
+
+    def _add_input(self, name: str, x: Tensor) -> None:
+        self.values[name], dtype = x, self.types[name]
+        if dtype.name in ("int8", "uint8") and (zero := zero_point_of(name, self.model.graph.node)) is not None:
+            self.values[name] = quantized.input_codes(self.builder, x, dtype, self.values.get(zero))
+            self.types[name] = self.input_type  # as for all codes, whose own types `integers` keeps
+            self.integers.note_input(name, dtype)
 
     def _literal(self, value: Value) -> Value:
         return _reaching_gelu_constant(value) if self.may_have_gelu else value
@@ -169,6 +178,7 @@ class _Walk:
             after_scores=after_scores,
             uncovered=builder.uncovered,
             stands_for_reals=not (builder.excess_arguments or graph.has_dynamic_steps),
+            whole_inputs=self.whole_inputs,
         )
         if network.is_quantized and {self.input_type.name, *builder.float_types} != {"float32"}:
             raise InputError("a quantized model must take float32, and compute in no other float type")
@@ -188,23 +198,6 @@ def _reaching_gelu_constant(value: Value) -> Value:
 
 def _joint_shape(shapes: list[Shape]) -> Shape:
     return shapes[0] if len(shapes) == 1 else (sum(map(math.prod, shapes)),)
-
-
-def _element_type(ports: list[onnx.ValueInfoProto]) -> np.dtype[Any]:
-    types = {port.type.tensor_type.elem_type for port in ports}
-    if not ports:
-        raise InputError("the model has no input")
-    if len(types) > 1 or not types <= _FLOAT_TYPES.keys():
-        raise InputError(f"input {quoted(ports[0].name)}: the inputs must be all float16, all float32 or all float64")
-    return np.dtype(_FLOAT_TYPES[types.pop()])
-
-
-def _input_shape(port: onnx.ValueInfoProto) -> Shape:
-    """An open leading dimension is a batch of one. No other may be open."""
-    sizes = [dimension.dim_value for dimension in port.type.tensor_type.shape.dim]
-    if not port.type.tensor_type.HasField("shape") or any(size <= 0 for size in sizes[1:]):
-        raise InputError(f"input {quoted(port.name)} needs a fixed size in every dimension but the first")
-    return tuple(max(size, 1) for size in sizes)
 
 
 def _describe(node: onnx.NodeProto, position: int) -> str:

@@ -1,16 +1,19 @@
 """The tensors that a model stores, in its own file or beside it."""
 
+import math
 import os
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper
 
 from relucid.core.arrays import Array
 from relucid.core.errors import InputError, quoted
-from relucid.core.limits import MAX_MODEL_BYTES
+from relucid.core.limits import MAX_MODEL_BYTES, MAX_TENSOR_SIZE
 from relucid.formats.files import PathLike, read_bytes, reading
 
 
@@ -21,9 +24,25 @@ def parse_model(serialised: bytes) -> onnx.ModelProto:
         raise InputError("not an ONNX model") from None
 
 
+def subgraphs_of(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def _tensors_in(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
+    for node in nodes:
+        for attribute in node.attribute:
+            if attribute.HasField("t"):
+                yield attribute.t
+            elif attribute.HasField("g"):
+                yield from attribute.g.initializer
+                yield from _tensors_in(attribute.g.node)
+
+
 def tensors_of(model: onnx.ModelProto) -> list[onnx.TensorProto]:
-    attributes = (attribute for node in model.graph.node for attribute in node.attribute)
-    return [*model.graph.initializer, *(attribute.t for attribute in attributes if attribute.HasField("t"))]
+    graph = model.graph
+    sparse = (part for each in graph.sparse_initializer for part in (each.values, each.indices))
+    nodes = (node for owner in (graph, *model.functions) for node in owner.node)
+    return [*graph.initializer, *sparse, *_tensors_in(nodes)]
 
 
 def read_array(tensor: onnx.TensorProto) -> Array:
@@ -33,6 +52,19 @@ def read_array(tensor: onnx.TensorProto) -> Array:
         return onnx.numpy_helper.to_array(tensor)
     except (ValueError, TypeError, KeyError) as error:
         raise InputError(f"it is malformed: {error}") from None
+
+
+def read_sparse(sparse: onnx.SparseTensorProto) -> Array:
+    """With its zeros. The indices are flat, or else [entry, axis]."""
+    values, indices, shape = read_array(sparse.values), read_array(sparse.indices), tuple(sparse.dims)
+    if math.prod(shape) > MAX_TENSOR_SIZE:
+        raise InputError(f"a tensor of {math.prod(shape)} elements is over the limit of {MAX_TENSOR_SIZE}")
+    try:
+        dense = np.zeros(shape, values.dtype)
+        dense[np.unravel_index(indices, shape) if indices.ndim == 1 else tuple(indices.T)] = values
+    except (ValueError, TypeError, IndexError) as error:
+        raise InputError(f"it is malformed: {error}") from None
+    return dense
 
 
 def port_for(name: str, sample: Array) -> onnx.ValueInfoProto:

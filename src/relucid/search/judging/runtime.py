@@ -27,6 +27,8 @@ class InTheRuntime:
     def least_values(self, points: Floats) -> Floats:
         """A lower bound on the goal's value in onnxruntime at each of these points, [input, point]."""
         network, values = self.network, np.full(points.shape[1], np.inf)
+        if network.whole_inputs and self.box:
+            points = self.taken(points)
         inputs, (weights, limits) = points.T.astype(network.element_type, order="C"), self._on_ports
         absolute = weights.with_weights(np.abs(weights.weights))
         for replay in filter(None, (network.replay, network.replay_as_written)):
@@ -65,4 +67,17 @@ class InTheRuntime:
     @cached_property
     def box(self) -> tuple[Array, Array] | None:
         """The least and greatest value of each input in the runtime's type, or None if some input has none."""
-        return self.problem.box.in_type(self.network.element_type)
+        box, whole = self.problem.box.in_type(self.network.element_type), self.network.whole_inputs
+        if box is None or whole is None:
+            return box
+        low, high = whole.narrowed(*box)
+        # A pinned input that is an integer is never replayed at another value.
+        is_inside = self.problem.box.contains_floats(low)[whole.positions]
+        return (low, high) if is_inside.all() and (low <= high).all() else None
+
+    def taken(self, points: Floats) -> Array:
+        """The nearest inputs of the box that the runtime takes, for points as [input] or [input, point]."""
+        assert self.box
+        whole = self.network.whole_inputs
+        inputs = (whole.rounded(points) if whole else points).astype(self.network.element_type)
+        return np.clip(inputs.T, *self.box).T
