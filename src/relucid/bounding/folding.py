@@ -235,8 +235,7 @@ class FoldedNetwork:
         return self._sums[node]
 
     def _is_listed(self, linear: LinearMap) -> bool:
-        slides = hasattr(linear, "windows")
-        return not slides and self._listed + linear.shape[0] * linear.fan_in <= _MOST_LISTED
+        return not linear.slides and self._listed + linear.shape[0] * linear.fan_in <= _MOST_LISTED
 
     def _through(self, term: Term, source: int) -> Sums:
         """One term of an affine operator. Its `error` leaves out the rounding of this step, which `affine` adds."""

@@ -7,8 +7,6 @@ below. Its `table` is [unit, 3, field]: the fields on its whole interval, on its
 
 from typing import Any
 
-from numba.extending import intrinsic
-
 from relucid.core.arrays import Array
 from relucid.kernels import lanes
 from relucid.kernels.cache import kernel, routine
@@ -16,11 +14,14 @@ from relucid.kernels.lanes import (
     absolute,
     add,
     any_nonzero,
+    clip,
+    divide,
     load,
     multiply,
     multiply_add,
     splat_at,
     store,
+    subtract,
     where_positive,
     zeros_for,
 )
@@ -28,27 +29,6 @@ from relucid.kernels.lanes import (
 # The fields. The lower line's slope and offset grow by the turn and the rise along the fan.
 _MIDDLE, _RADIUS, _GAP_BELOW, _GAP_ABOVE, _SLOPE, _OFFSET, _TURN, _RISE, _UPPER_SLOPE, _UPPER_OFFSET = range(10)
 _FIELDS = 10
-
-
-@intrinsic
-def _subtract(typing: Any, a: Any, b: Any) -> Any:
-    return lanes._lanewise(lambda builder, x, y: builder.fsub(x, y), a, b)
-
-
-@intrinsic
-def _divide(typing: Any, a: Any, b: Any) -> Any:
-    return lanes._lanewise(lambda builder, x, y: builder.fdiv(x, y), a, b)
-
-
-@intrinsic
-def _clip(typing: Any, values: Any, low: Any, high: Any) -> Any:
-    """NaN stays NaN."""
-
-    def emit(builder: Any, x: Any, least: Any, most: Any) -> Any:
-        x = builder.select(builder.fcmp_ordered(">", least, x), least, x)
-        return builder.select(builder.fcmp_ordered("<", most, x), most, x)
-
-    return lanes._lanewise(emit, values, low, high)
 
 
 @routine
@@ -94,7 +74,7 @@ def pull_hinges(table: Array, splits: Array, parameters: Array, given: Array, ba
             loss = multiply(multiplier, _field(table, unit, _MIDDLE, split, has_splits))
             loss = multiply_add(absolute(multiplier), _field(table, unit, _RADIUS, split, has_splits), loss)
             offset = _line_part(table, unit, _OFFSET, split, has_splits, coefficient, place)
-            term = _subtract(multiply(coefficient, offset), loss)
+            term = subtract(multiply(coefficient, offset), loss)
             total = add(total, term)
             if len(terms) > 1:
                 store(terms, cell, term)
@@ -117,7 +97,7 @@ def push_hinges(
                 store(means, cell, argument)
                 store(spreads, cell, multiply(_field(table, unit, _RADIUS, split, has_splits), first_spread))
             else:
-                change = multiply(_subtract(argument, load(means, cell)), blend)
+                change = multiply(subtract(argument, load(means, cell)), blend)
                 store(means, cell, add(load(means, cell), change))
                 store(spreads, cell, multiply_add(load(spreads, cell), 1 - blend, absolute(change)))
             slope = _line_part(table, unit, _SLOPE, split, has_splits, coefficient, place)
@@ -141,16 +121,16 @@ def climb_hinges(
             split, coefficient, mean = load(splits, cell), load(given, cell), load(means, cell)
             has_splits = any_nonzero(split)
             radius = _field(table, unit, _RADIUS, split, has_splits)
-            gain = _divide(1.0, add(multiply_add(radius, least_spread, floor), load(spreads, cell)))
+            gain = divide(1.0, add(multiply_add(radius, least_spread, floor), load(spreads, cell)))
             turn = _field(table, unit, _TURN, split, has_splits)
             rise = multiply_add(turn, mean, _field(table, unit, _RISE, split, has_splits))
-            move = where_positive(coefficient, _clip(multiply(rise, gain), -1.0, 1.0), 0.0)
+            move = where_positive(coefficient, clip(multiply(rise, gain), -1.0, 1.0), 0.0)
             place = multiply_add(move, rate, load(parameters, units * step + cell))
-            store(parameters, units * step + cell, _clip(place, 0.0, 1.0))
-            offcentre = _subtract(mean, _field(table, unit, _MIDDLE, split, has_splits))
+            store(parameters, units * step + cell, clip(place, 0.0, 1.0))
+            offcentre = subtract(mean, _field(table, unit, _MIDDLE, split, has_splits))
             scale, multiplier = multiply(add(absolute(coefficient), typical), rate), load(parameters, cell)
-            up = multiply_add(_clip(multiply(_subtract(offcentre, radius), gain), -1.0, 1.0), scale, multiplier)
-            down = multiply_add(_clip(multiply(add(offcentre, radius), gain), -1.0, 1.0), scale, multiplier)
+            up = multiply_add(clip(multiply(subtract(offcentre, radius), gain), -1.0, 1.0), scale, multiplier)
+            down = multiply_add(clip(multiply(add(offcentre, radius), gain), -1.0, 1.0), scale, multiplier)
             store(parameters, cell, where_positive(up, up, where_positive(down, 0.0, down)))
 
 
@@ -176,7 +156,7 @@ def add_constants(bias: Array, error: Array, batch: Array, total: Array) -> None
             x = load(batch, row * step + strip)
             gain = multiply_add(splat_at(bias, row), x, gain)
             loss = multiply_add(splat_at(error, row), absolute(x), loss)
-        store(total, strip, add(load(total, strip), _subtract(gain, loss)))
+        store(total, strip, add(load(total, strip), subtract(gain, loss)))
 
 
 @kernel
@@ -195,7 +175,7 @@ def move_to_corner(batch: Array, total: Array) -> None:
         for strip in range(step):
             x = load(batch, row * step + strip)
             store(total, strip, add(load(total, strip), absolute(x)))
-            store(batch, row * step + strip, _clip(multiply(x, -1e30), -1.0, 1.0))
+            store(batch, row * step + strip, clip(multiply(x, -1e30), -1.0, 1.0))
 
 
 @kernel

@@ -216,3 +216,24 @@ def add(typing: Any, a: Any, b: Any) -> Any:
     if a == _DOUBLED:
         return _lanewise(_doubled_sum, a, b)
     return _lanewise(lambda builder, x, y: builder.fadd(x, y), a, b)
+
+
+@intrinsic
+def subtract(typing: Any, a: Any, b: Any) -> Any:
+    return _lanewise(lambda builder, x, y: builder.fsub(x, y), a, b)
+
+
+@intrinsic
+def divide(typing: Any, a: Any, b: Any) -> Any:
+    return _lanewise(lambda builder, x, y: builder.fdiv(x, y), a, b)
+
+
+@intrinsic
+def clip(typing: Any, values: Any, low: Any, high: Any) -> Any:
+    """NaN stays NaN."""
+
+    def emit(builder: Any, x: Any, least: Any, most: Any) -> Any:
+        x = builder.select(builder.fcmp_ordered(">", least, x), least, x)
+        return builder.select(builder.fcmp_ordered("<", most, x), most, x)
+
+    return _lanewise(emit, values, low, high)

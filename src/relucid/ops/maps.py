@@ -37,6 +37,7 @@ class LinearMap(ABC):
     weights: Array
 
     reads_a_view: ClassVar[bool] = False  # see `views.py`
+    slides: ClassVar[bool] = False  # it is a convolution or a pool, whose entries far outnumber its weights
 
     def with_weights(self, weights: Array) -> Self:
         """The same structure with other numbers: absolute values, errors or Fractions."""
@@ -206,6 +207,8 @@ class Convolution(LinearMap):
 
     windows: Windows
     transposed: bool = False
+
+    slides = True
 
     @property
     def as_convolution(self) -> Convolution:

@@ -147,6 +147,8 @@ class AveragePool(ViewMap):
 
     windows: Windows
 
+    slides = True
+
     @property
     def output_size(self) -> int:
         return len(self.view.index) * self.weights.size

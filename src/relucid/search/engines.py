@@ -15,6 +15,7 @@ import numpy as np
 from relucid.core.errors import InputError, Undecided
 from relucid.core.options import Engine
 from relucid.core.result import Progress
+from relucid.graph.switches import Switch, switches_of
 from relucid.search import heuristics
 from relucid.search.attack.rounds import attack
 from relucid.search.context import Context, Search, unless_bounds_refute
@@ -64,6 +65,8 @@ class Strategy:
                 " or products"
             )
         runners = self._provers(context)
+        if self.engine in ("auto", "planet") and (switches := _switches_worth_probing(context)):
+            runners[0].search = unless_bounds_refute(context, _by_clauses(context, switches, runners[0].search))
         for runner in runners:
             runner.search = self._if_bounded(context, runner.search, is_first=runner is runners[0])
         if self.attack and self.engine == "milp":
@@ -176,6 +179,22 @@ def _branch(context: Context) -> Search:
         yield from in_rounds(context)
 
     return unless_bounds_refute(context, search())
+
+
+def _switches_worth_probing(context: Context) -> list[Switch]:
+    """None unless the network may encode Booleans. Their clauses come with no multipliers for a certificate."""
+    problem = context.problem
+    is_small = problem.graph.products <= heuristics.MOST_PRODUCTS_TO_PROBE
+    if not (is_small and len(problem.goal.margins)) or context.notes or context.query.is_minimising:
+        return []
+    switches = switches_of(problem.graph)
+    return switches if len({each.input for each in switches}) > heuristics.FEW_SWITCHES else []
+
+
+def _by_clauses(context: Context, switches: list[Switch], otherwise: Search) -> Search:
+    from relucid.search.planet.booleans import unless_clauses_refute
+
+    yield from unless_clauses_refute(context, switches, otherwise)
 
 
 def _bisect_steps(context: Context) -> Search:

@@ -138,6 +138,7 @@ LONGEST_TIGHTENING = 20.0  # seconds in one call, so that a cluster is soon free
 LP_TURN_SECONDS = 0.25  # resuming an LP has a cost, so its turns are long, and they double up to
 LP_LONGEST_TURN = 2.0  # this, which still lets the other searches run
 EXACT_SECONDS = 0.1  # for a first try in rationals at a node that could be split instead
+EXACT_TIME_SHARE = 0.1  # of a tree's time, for the tries after the first that settle nothing
 EXACT_CUTS_PER_ROUND = 8  # each row slows the rational simplex, and a few often settle the rest
 EXACT_MOST_TANGENTS = 40  # to a ball; a margin that needs more is zero on its surface
 REFINE_MOST_ROUNDS = 4  # of tightening by LP; later ones gain little
@@ -154,6 +155,11 @@ INSIDE_A_STEP = 0.49, 0.49995  # from its middle: surely clear of the ties, and 
 
 # `planet`, `star` and `milp`
 SAT_TURN_SECONDS = 0.25  # each turn restarts CaDiCaL, so turns are long
+MOST_PRODUCTS_TO_PROBE = 2**20  # in a larger network, two LPs for each input take too long
+FEW_SWITCHES = 10  # inputs with a unit of their own; so few are soon split, and many networks have some by chance
+LEAST_BOOLEAN_GAP = 0.25  # of an input's range, that probing must rule out for it to count as a Boolean
+MOST_PROBES_IN_VAIN = 4  # in a row; a property that makes Booleans of inputs does so to most of them
+SAT_TURN_CONFLICTS = 2000  # a few milliseconds of CaDiCaL on clauses alone
 PROPAGATION_ROUNDS = 6  # of intervals through the rows; later ones seldom imply a phase
 CACHED_ASSIGNMENTS = 512  # the cache is searched one by one, which must cost less than an LP
 MOST_INPUTS_TO_CONTRACT = 16  # a star's bounding box can take two LPs for each input

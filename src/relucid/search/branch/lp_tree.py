@@ -6,6 +6,7 @@ Sound. On a piecewise-linear network over the reals it is complete, except on th
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from dataclasses import replace
@@ -53,7 +54,7 @@ class LpTree:
         self._is_exact = (
             is_real_decision and not context.problem.graph.has_coupled
         )  # whether rationals can settle a leaf
-        self._exact_pause, self._exact_wait = 1, 0
+        self._exact_pause, self._exact_wait, self._exact_is_due = 1, 0, -math.inf
         rows = self.relaxation.encoding.nonlinear.values()
         # What integrality rules out comes with no multipliers for a certificate.
         self._has_integers = not (bounds.ball or context.notes) and any(len(each.integers) for each in rows)
@@ -195,7 +196,8 @@ class LpTree:
     ) -> Split | None:
         """Rationals are slow. So above the leaves they get a short time, and each failure doubles it and the wait."""
         self._exact_wait -= 1
-        if split and self._exact_wait > 0:
+        started = time.monotonic()
+        if split and (self._exact_wait > 0 or started < self._exact_is_due):
             return split
         self._context.count("exact LPs")
         context = self._context
@@ -209,6 +211,7 @@ class LpTree:
             answer = decide_exactly(context, self._bounds, phases, conjunction.required, start)
         if isinstance(answer, Unsettled):
             self._exact_pause = self._exact_wait = 2 * self._exact_pause
+            self._exact_is_due = started + (time.monotonic() - started) / heuristics.EXACT_TIME_SHARE
             if not split:
                 raise Undecided("the margin is within rounding of zero on the surface of the ball")
             return split
