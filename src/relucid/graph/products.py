@@ -154,3 +154,14 @@ def balanced(graph: Graph, low: Floats, high: Floats) -> Graph:
 
     nodes = (rescaled(node, node.op) if isinstance(node.op, _Arguments) else node for node in graph.nodes)
     return graph.with_nodes(nodes)
+
+
+def with_whole_products(graph: Graph) -> Graph:
+    """The graph with each spelt product of two tensors as one node again, with the runtime's error that it had."""
+
+    def whole(node: Node) -> Node:
+        if not isinstance(node.op, _SquaresOfProduct):
+            return node
+        return replace(node, op=replace(node.op.product, execution=node.op.execution), sources=node.sources[-2:])
+
+    return graph.with_nodes(map(whole, graph.nodes)).part_for([graph.last])

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from relucid.ops.affine import Affine
     from relucid.ops.coupled import Coupled
     from relucid.ops.maximum import Maximum
+    from relucid.ops.product import Product
     from relucid.ops.staircase import Staircase
 
 Interval: TypeAlias = tuple[Floats, Floats]  # the least and the greatest value of each element
@@ -168,6 +169,10 @@ class Operator(ABC):
 
     @property
     def as_maximum(self) -> Maximum | None:
+        return None
+
+    @property
+    def as_product(self) -> Product | None:
         return None
 
     @property

@@ -29,6 +29,10 @@ class Product(Coupled):
     execution: Rounding = field(default_factory=Rounding)  # none, over the reals
 
     @property
+    def as_product(self) -> Product:
+        return self
+
+    @property
     def scaling_degree(self) -> int:
         return 2
 

@@ -39,6 +39,7 @@ class Strategy:
     engine: Engine = "auto"
     attack: bool = True
     domain: DomainChoice | None = None  # answers alone, in place of the engine and the attack
+    attack_delay: float = 0.0  # seconds, in a region that a batch has attacked already
 
     def search(self, context: Context, left_out: str | None = None) -> Search:
         """`left_out` is FUSED or AS_WRITTEN if another search answers for that execution of a quantized model."""
@@ -120,7 +121,7 @@ class Strategy:
         return Runner(
             attack(context),
             weight,
-            delay,
+            delay + self.attack_delay,
             can_prove=False,
             least_turns=heuristics.ATTACK_LEAST_TURNS,
             half_life=half_life,

@@ -34,6 +34,25 @@ STALLED_SLOWDOWN = 5  # it then gets so many times less time, but may yet recove
 MOST_REGIONS_AT_ONCE = 8  # enough that a hard region hides no easy witness, and few enough to fit in memory
 GRACE_SECONDS = 1.5  # to look for a better answer, once a poorer one is certain
 
+# Many boxes
+MANY_BOXES = 16  # with fewer regions, each one's own search is soon done, and setting up batches gains nothing
+BOX_BATCH_CELLS = 2**22  # of a batch of boxes in all the nodes together, which bounds its memory
+PIECE_BATCH_CELLS = 2**18  # the same for their pieces, which have several arrays at each node and should stay in cache
+BOX_BATCH_RANGE = 4, 1024  # boxes in a batch, whatever the network's size
+LEAST_ALIKE_BOXES = 8  # fewer share a batch with boxes that free other inputs, though more of the graph then varies
+MOST_SYMBOLS = 16  # free inputs of a box that affine forms follow; each costs a pass, so more get intervals
+MOST_INPUTS_TO_HALVE_IN_BATCHES = 4  # with more, the pieces multiply, and a box's own search does better
+MOST_PIECES_OF_A_BOX = 256  # at one depth; by then they have cost as much as a box's own search
+SPARE_PIECES_ON_CURVES = 2**15  # with curves or products, that search is slow, so a batch may always have so many
+MOST_HALVINGS_IN_BATCHES = 64  # a piece that is still open has a margin within rounding of the level
+WIDTH_WEIGHT_IN_BATCHES = 1.0  # of an input's width against its slope; the bounds' slack comes from the width
+BOX_ATTACK_STARTS = 2  # in each open box: its centre, and a random point
+BOX_ATTACK_STEPS = 16  # enough for the easy witnesses; a box's own attack finds the others
+BOX_ATTACK_STRIDES = 0.5, 0.01  # the first step's share of the box, which reaches its faces, and the last one's
+ATTACK_DELAY_AFTER_BATCH = 0.25  # the provers settle most such boxes sooner, and the easy witnesses are gone
+BOXES_SAMPLED = 4  # of a batch, for the likely size of a runtime's rounding
+BOXES_REPLAYED = 2  # of those that batches settle, the ones with the least room are put to onnxruntime
+
 # Branch and bound
 MOST_QUEUED = 200_000  # past this many open parts the search goes depth first, so that the heaps stay quick
 

@@ -11,15 +11,23 @@ from contextlib import closing
 
 import numpy as np
 
-from relucid.core.arrays import FLOAT_TYPES, Floats
+from relucid.core.arrays import FLOAT_TYPES, Floats, Mask
 from relucid.core.errors import Undecided
 from relucid.core.result import Progress
 from relucid.graph.execution import Contradiction
+from relucid.graph.graph import Graph
+from relucid.graph.network import Network
 from relucid.search import heuristics
 from relucid.search.attack.gradients import gradients
 from relucid.search.attack.speed import is_slow_to_run
 from relucid.search.context import Context, Doubt, Search
+from relucid.spec.problem import Gate
 from relucid.spec.projection import BallProjection
+
+
+def is_only_about_reals(network: Network) -> bool:
+    """Whether what a runtime computes has no bearing on the verdict."""
+    return network.replay is None or (network.arithmetic == "real" and network.is_declared)
 
 
 def checked(context: Context, search: Search, left_out: str | None = None) -> Search:
@@ -28,8 +36,7 @@ def checked(context: Context, search: Search, left_out: str | None = None) -> Se
     `left_out` is FUSED or AS_WRITTEN if another search answers for that execution.
     """
     network, query = context.judge.network, context.query
-    is_only_about_reals = network.replay is None or (network.arithmetic == "real" and network.is_declared)
-    if is_only_about_reals or query.is_minimising:
+    if is_only_about_reals(network) or query.is_minimising:
         yield from search
     elif network.arithmetic == "real":
         yield from _with_room_for_rounding(context, search)
@@ -87,7 +94,9 @@ def _with_room_for_rounding(context: Context, search: Search) -> Search:
     context.best_points.extend(corners)
     if not query.journal:  # a certificate records a proof of just the property
         points = [context.centre] if is_slow_to_run(context.problem.graph) else [context.centre, *corners]
-        query.level = max(query.level, _reach_of_rounding(context, np.column_stack(points)))
+        problem, precision = context.problem, context.judge.network.precision
+        reach = reach_of_rounding(problem.graph, problem.goal, problem.on_inputs, np.column_stack(points), precision)
+        query.level = max(query.level, reach)
     yield from search
     for point in _suspects(context):
         context.offer(point)
@@ -95,22 +104,24 @@ def _with_room_for_rounding(context: Context, search: Search) -> Search:
         yield from hunt(context)
 
 
-def _reach_of_rounding(context: Context, points: Floats) -> float:
+def reach_of_rounding(
+    graph: Graph, goal: Gate, on_inputs: Mask, points: Floats, precision: str, limits: Floats | float = 0.0
+) -> float:
     """About how far a runtime's rounding moves the goal's value, at the worst of a batch of points.
 
-    Each element's likely error is weighed by its gradient, and the errors are taken to be independent.
+    Each element's likely error is weighed by its gradient, and the errors are taken to be independent. The margins are
+    the graph's last node minus `limits`, which is [margin, point].
     """
-    graph, goal = context.problem.graph, context.problem.goal
     values = graph.evaluate(points)
-    margins = values[graph.last]
-    distances = np.where(context.problem.on_inputs[:, None], np.inf, np.abs(margins - goal.value(margins)))
+    margins = values[graph.last] - limits
+    distances = np.where(on_inputs[:, None], np.inf, np.abs(margins - goal.value(margins)))
     is_deciding = np.arange(len(margins))[:, None] == distances.argmin(axis=0)
     squares = np.zeros(points.shape[1])
     for node, gradient in gradients(graph, values, is_deciding.astype(float), warmth=0.0):
         if affine := node.op.as_affine:
             sizes = affine.spread([np.abs(values[source]) for source in node.sources])
             squares += np.square(gradient * (sizes + np.abs(affine.bias.value)[:, None])).sum(axis=0)
-    unit = float(np.finfo(context.judge.network.precision).eps)
+    unit = float(np.finfo(precision).eps)
     return heuristics.ROUNDINGS_PER_ELEMENT * unit * float(np.sqrt(squares.max(initial=0, where=np.isfinite(squares))))
 
 

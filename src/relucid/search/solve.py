@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from relucid.core.errors import OutOfTime, Undecided
 from relucid.core.result import Progress, Result, Verdict, Witness
 from relucid.graph.execution import over_the_reals, rounds_by_default
 from relucid.graph.network import Network
+from relucid.search import heuristics
 from relucid.search.context import Context, Query, Search
 from relucid.search.engines import Strategy
 from relucid.search.judging.runtime import AS_WRITTEN, BY_ROUNDING, FUSED
@@ -75,7 +77,24 @@ class Job:
 
     def search_of_all(self, regions: list[Region], query: Query) -> Search:
         possible = [region for region in regions if region.rest is not FALSE]
-        return each_of((self.search_of(region, query) for region in possible), len(possible))
+        if not self._suits_batches(possible, query):
+            return self._one_by_one(possible, query)
+        from relucid.search.boxes.engine import ManyBoxes
+
+        strategy = replace(self.strategy, attack_delay=heuristics.ATTACK_DELAY_AFTER_BATCH)
+        later = Job(self.network, query, strategy, None)
+        return ManyBoxes(self.network, possible, query, strategy.attack).search(partial(later._one_by_one, query=query))
+
+    def _one_by_one(self, regions: list[Region], query: Query) -> Search:
+        return each_of((self.search_of(region, query) for region in regions), len(regions))
+
+    def _suits_batches(self, regions: list[Region], query: Query) -> bool:
+        """Batches keep no notes for a certificate, and know nothing of balls or of a quantizer's codes."""
+        is_plain_decision = not (query.journal or query.is_minimising or self.strategy.domain)
+        if len(regions) < heuristics.MANY_BOXES or not is_plain_decision or self.strategy.engine != "auto":
+            return False
+        has_one_graph = self.network.optimised is None and not self.network.runs_quantized
+        return has_one_graph and not any(region.ball for region in regions)
 
     def drive(self, search: Search) -> None:
         """Run a search to its end, or to the end of the time."""

@@ -45,6 +45,9 @@ class ViaReduced(Decision):
     pair: Network  # the original, then the reduced network
     _routes: Counter[str] = field(default_factory=Counter, init=False)  # how the regions were settled
 
+    def _suits_batches(self, regions: list[Region], query: Query) -> bool:
+        return False
+
     def search_of(self, region: Region, query: Query) -> Search:
         context = Context.of(self.network, region, query)
         direct = Runner(

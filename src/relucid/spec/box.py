@@ -68,7 +68,9 @@ class Box:
     @property
     def is_empty(self) -> bool:
         with_open_end = list(self.open_lower | self.open_upper)
-        return bool(self.low.exceeds(self.high).any() or not self.is_free[with_open_end].all())
+        if with_open_end and not self.is_free[with_open_end].all():
+            return True
+        return not (self.low.up <= self.high.down).all() and bool(self.low.exceeds(self.high).any())
 
     def contains(self, index: int, value: Fraction) -> bool:
         low, high = self.low[index], self.high[index]

@@ -98,7 +98,7 @@ class Problem:
         def measuring(tie: Fraction | None) -> Graph:
             """With a `tie`, two outputs of a final Softmax are compared by their scores, to within that much."""
             measured = [each if tie is None else _on_scores(each, tie) for each in numbered]
-            graph = _with_margins(network, measured)
+            graph = with_margins(network, measured)
             if graph.is_piecewise_linear:
                 return graph
             from relucid.graph.products import balanced
@@ -161,7 +161,8 @@ def _check_variable(network: Network, name: str, index: int) -> None:
         raise InputError(f"the property names {name}_{index}, but the network has {count} {kind}{plural}")
 
 
-def _with_margins(network: Network, comparisons: list[Comparison]) -> Graph:
+def with_margins(network: Network, comparisons: list[Comparison]) -> Graph:
+    """The part of the network that these comparisons need, and then a node with their margins."""
     terms = [(row, *term) for row, comparison in enumerate(comparisons) for term in comparison.terms]
     elements = network.elements([variable for _, variable, _ in terms])
     rows = np.array([row for row, _, _ in terms], dtype=np.intp)

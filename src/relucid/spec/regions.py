@@ -137,9 +137,9 @@ def _gathered(listed: list[ListedBounds], limits: _Limits, input_size: int) -> I
     """The box of some bounds from one table. A side that they lack comes from `limits`, or else the answer is None."""
     table = listed[0].table
     rows = table.tightest(np.concatenate([each.rows for each in listed]), input_size)
-    ends = []
+    ends, has_gaps = [], rows.min() == MISSING
     for own, sign in ((rows[0::2], -1), (rows[1::2], 1)):
-        missing = np.flatnonzero(own == MISSING).tolist()
+        missing = np.flatnonzero(own == MISSING).tolist() if has_gaps else []
         if not all((index, sign) in limits for index in missing):
             return None
         ends.append(table.numbers.take(own).replacing({index: sign * limits[index, sign][0] for index in missing}))
