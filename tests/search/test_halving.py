@@ -1,4 +1,4 @@
-"""The engines on graphs whose products and Softmax are not spelt with activations, and so have no phases."""
+"""Halving without the kernel: products and Softmax that have no phases, and boxes that have no finite bounds."""
 
 import numpy as np
 import pytest
@@ -87,3 +87,29 @@ def test_a_single_point_is_decided():
 def test_the_engines_for_piecewise_linear_networks_refuse(engine):
     with pytest.raises(relucid.InputError, match="products"):
         relucid.verify(PRODUCT, SQUARE & (Y[0] >= 0.5), engine=engine)
+
+
+def unrolled_controller(steps):
+    """x += 0.05 (x^3 / 2 - 4 x), which shrinks x on [-1, 1]. Intervals overflow on so many cubes."""
+    nodes = [node("Identity", name="x0")]
+    for step in range(steps):
+        nodes += [node("Pow", 3.0), node("Mul", 0.125, name=f"cube{step}"), node("Sub", f"x{step}"), node("Mul", 0.2)]
+        nodes.append(node("Add", f"x{step}", name=f"x{step + 1}"))
+    return chain([1, 1], *nodes)
+
+
+@pytest.mark.parametrize("arithmetic", ["real", "float32"])
+def test_a_long_unrolled_loop_is_proved_in_either_arithmetic(arithmetic):
+    model, options = unrolled_controller(70), {"arithmetic": arithmetic, "attack": False, "timeout": 60}
+    largest = run(model, [[2.6]])[0, 0]
+    assert relucid.verify(model, box([-2.6], 2.6) & (Y[0] >= largest + 0.01), **options).verdict == "unsat"
+
+
+@pytest.mark.parametrize("arithmetic", ["real", "float32"])
+@pytest.mark.parametrize(("offset", "verdict"), [(0.1, "unsat"), (-0.1, "sat")])
+def test_a_box_with_no_finite_bounds_is_halved(arithmetic, offset, verdict):
+    """The divisor is `2 |x| - relu(x + 0.3) - relu(0.3 - x) + 0.6 + offset`, whose least value is the offset."""
+    divisor = dense([[1], [-1], [1], [-1]], [0, 0, 0.3, 0.3]), RELU, dense([[2, 2, -1, -1]], [0.6 + offset])
+    model = chain([1, 1], *divisor, node("Reciprocal"))
+    result = relucid.verify(model, box([-1], 2) & (Y[0] >= 11), arithmetic=arithmetic, attack=False, timeout=60)
+    assert result.verdict == verdict

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from dataclasses import replace
 from functools import partial
 from typing import Literal, TypeAlias
@@ -46,11 +47,21 @@ def _weight_sizes(op: Affine) -> tuple[float, float]:
     return least, max(float(size.max(initial=0)) for size in sizes)
 
 
-def _leeways(graph: Graph) -> dict[int, float]:
+def _leeways(graph: Graph, element_type: str) -> dict[int, float]:
     """For each node that a scaling can pass, the greatest factor by which a runtime's value of it may differ.
 
-    Runtimes move a scaling past the affine nodes next to it, or fold it into their weights.
+    Runtimes move a scaling past the affine nodes next to it, or fold it into their weights. They do not carry one on
+    through a value that several nodes read. That is allowed for too, unless it would let every sum overflow.
     """
+    generous = _leeways_across(graph, barriers=set())
+    if max(generous.values(), default=1.0) < float(np.finfo(element_type).max):
+        return generous
+    readers = Counter(source for node in graph.nodes for source in set(node.sources))
+    return _leeways_across(graph, barriers={node for node, count in readers.items() if count > 1})
+
+
+def _leeways_across(graph: Graph, barriers: set[int]) -> dict[int, float]:
+    """Only the scalings next to a barrier move between it and the nodes that read it."""
     degrees = {node.id: node.op.scaling_degree for node in graph.nodes}
     passable = {node.id: node for node in graph.nodes if degrees[node.id]}
     own, before, after = (dict.fromkeys(passable, 1.0) for _ in range(3))
@@ -58,11 +69,13 @@ def _leeways(graph: Graph) -> dict[int, float]:
         if (affine := node.op.as_affine) and affine.fan_in == 1:
             least, greatest = _weight_sizes(affine)
             own[node.id] = max(1 / least, greatest)
-        arriving = max((before[source] * own[source] for source in node.sources if source in passable), default=1.0)
+        arriving = 1.0
+        for source in passable.keys() & node.sources:
+            arriving = max(arriving, own[source] if source in barriers else before[source] * own[source])
         before[node.id] = math.prod([arriving] * degrees[node.id])
     for node in reversed(passable.values()):
         for source in passable.keys() & node.sources:
-            after[source] = max(after[source], after[node.id] * own[node.id])
+            after[source] = max(after[source], own[node.id] if source in barriers else after[node.id] * own[node.id])
     return {number: before[number] * after[number] for number in passable}
 
 
@@ -146,7 +159,7 @@ def as_executed(network: Network, rounds_inputs: bool = False) -> Network:
 
 
 def _with_rounding(network: Network, rounds_inputs: bool) -> Network:
-    element_type, leeways = network.precision, _leeways(network.graph)
+    element_type, leeways = network.precision, _leeways(network.graph, network.precision)
     sources = {node.id: node.sources for node in network.graph.nodes}
     terms: dict[int, int] = {}  # of the longest sum that can end in each node
 
