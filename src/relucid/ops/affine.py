@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from relucid.core.arrays import Array, Floats, Shape
+from relucid.core.arrays import Array, Floats, Indices, Shape
 from relucid.core.rounding import TINY, Reals, Rounding, gamma, lower_or_unknown
 from relucid.core.tensors import Constant, is_tensor
 from relucid.ops.maps import LinearMap, Sparse
@@ -177,3 +177,22 @@ class AffineStep:
 
     def pull(self, coefficients: Floats) -> tuple[list[Floats], Floats]:
         return self.op.transpose(coefficients), self.op.bias.value @ coefficients - self.noise @ abs(coefficients)
+
+
+class Selection(Affine):
+    """A copy of some elements of one node. Its intervals are just theirs, so a value that is at a jump stays there."""
+
+    @cached_property
+    def _picks(self) -> Indices | None:
+        """The position that each element copies. None if a rewriting has made the operator more than a copy."""
+        term, *others = self.terms
+        is_exact = self.execution == Rounding() and self.bias.error is None and term.weights.error is None
+        if others or not is_exact or self.bias.value.any():
+            return None
+        rows, columns, weights = term.map.entries()
+        return columns if np.array_equal(rows, np.arange(self.size)) and (weights == 1).all() else None
+
+    def interval(self, boxes: Sequence[tuple[Floats, Floats]], noise: Floats) -> tuple[Floats, Floats]:
+        if self._picks is None:
+            return super().interval(boxes, noise)
+        return boxes[0][0][self._picks], boxes[0][1][self._picks]

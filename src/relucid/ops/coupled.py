@@ -36,6 +36,11 @@ class Coupled(Operator):
         """About how many multiplications each output takes."""
         return 4
 
+    @property
+    def scores_in_order(self) -> Indices | None:
+        """[row, class]: if each row of its results has the order of some elements of its source, their positions."""
+        return None
+
     def by_kind(self, rules: RulesByKind[Place, Outcome], place: Place) -> Outcome:
         return rules.coupled(place, self)
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from relucid.ops.activation import Activation, Piecewise
     from relucid.ops.affine import Affine
     from relucid.ops.coupled import Coupled
+    from relucid.ops.jumps import Indicator
     from relucid.ops.maximum import Maximum
     from relucid.ops.product import Product
     from relucid.ops.staircase import Staircase
@@ -71,6 +72,7 @@ class Operator(ABC):
 
     is_piecewise_linear: ClassVar[bool] = True
     is_continuous: ClassVar[bool] = True
+    gives_integers: ClassVar[bool] = False  # on any sources, and in any arithmetic
     runtime_leak: ClassVar[float] = 0.0  # beyond `runtime_error`, a runtime may be off by this share of the argument
 
     @abstractmethod
@@ -165,6 +167,10 @@ class Operator(ABC):
 
     @property
     def as_quantizer(self) -> Staircase | None:
+        return None
+
+    @property
+    def as_indicator(self) -> Indicator | None:
         return None
 
     @property

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from relucid.core.arrays import Array, Floats, Shape
+from relucid.core.arrays import Array, Floats, Indices, Shape
 from relucid.core.errors import Undecided
 from relucid.core.rounding import TINY, Reals, Rounding, gamma, lower_or_unknown
 from relucid.core.tensors import namespace
@@ -21,6 +21,7 @@ from relucid.ops.coupled import Coupled, centre_and_radius
 from relucid.ops.operator import Interval, magnitude
 from relucid.ops.views import DiagonalPlusRankOne, MatrixProduct, View
 
+TIED_SCORES = 2.0**-16  # in float32, a score this close to the highest may get the same probability
 _RUNTIME_ERROR = 2.0**-19  # relative, of a runtime's exponential; onnxruntime's stays within a fifth of it
 
 
@@ -75,6 +76,10 @@ class _AlongRows(Coupled):
 class Softmax(_AlongRows):
     def output_shape(self, *sources: Shape) -> Shape:
         return self.scores.index.shape
+
+    @property
+    def scores_in_order(self) -> Indices:
+        return self.scores.index
 
     def is_never_negative(self, has_no_negative_source: bool) -> bool:
         return True

@@ -4,46 +4,24 @@ True and false are 1 and 0.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
+import onnx
 
 from relucid.core.errors import InputError
 from relucid.core.rounding import Reals, Rounding
-from relucid.formats.onnx import layers, movement
-from relucid.formats.onnx.values import Call, Constant, Tensor, TensorBuilder, Value, elements_of
-from relucid.ops import PiecewiseLinear
-from relucid.ops.jumps import Indicator, Truncation
+from relucid.formats.onnx import layers, movement, ranking, steps
+from relucid.formats.onnx.steps import LARGEST_WHOLE, by_sign, copied
+from relucid.formats.onnx.values import Call, Constant, Tensor, TensorBuilder, Value
 
 _BOOL, _ONE = np.dtype(bool), Reals.of(1.0)
-_LARGEST_WHOLE = 2**53  # up to which float64 holds every integer
 _CAN_WRAP = {"Abs", "Add", "Mul", "Neg", "ReduceSum", "Sub"}
 _CANNOT_WRAP = {*movement.RULES, "Clip", "Max", "Min", "ReduceMax", "ReduceMin", "Relu"}
 
 
-def _copy(builder: TensorBuilder, x: Tensor, **changes: Any) -> Tensor:
-    size = x.index.size
-    op, sources = elements_of(x).combine(
-        np.arange(size), Reals.of(np.ones(size)), Reals.of(np.zeros(size)), builder.sizes
-    )
-    return builder.new(x.shape, replace(op, **changes), *sources)
-
-
-def _by_sign(builder: TensorBuilder, x: Tensor, values: tuple[int, int, int]) -> Tensor:
-    """`values` are for below zero, zero and above."""
-    if builder.dtype.kind == "f":
-        return builder.activate(x, Indicator(values))
-    # Ramps agree with that on integers, and an error term cannot blur their ties.
-    below, at, above = values
-    ramps = [(PiecewiseLinear.clip(-1.0, 0.0), at - below), (PiecewiseLinear.clip(0.0, 1.0), above - at)]
-    total = builder.scaled_sum([(builder.activate(x, ramp), Reals.of(rise)) for ramp, rise in ramps if rise])
-    return builder.shifted(total, Reals.of(at))
-
-
 def _compare(values: tuple[int, int, int], call: Call) -> Value:
-    result = _by_sign(call.builder, layers.signed_sum(call.builder, call.operands, [1, -1]), values)
+    result = by_sign(call.builder, layers.signed_sum(call.builder, call.operands, [1, -1]), values)
     call.builder.dtype = _BOOL
     return result
 
@@ -73,17 +51,20 @@ def _cast(call: Call) -> Value | list[Value]:
     if source in (_BOOL, target) or (target.kind != "f" and np.can_cast(source, target)):
         result = x
     elif target == _BOOL:
-        result = _by_sign(builder, x, (1, 0, 1))
+        result = by_sign(builder, x, (1, 0, 1))
     elif target.kind == "f":
-        result = _copy(builder, x)  # which rounds when it is executed
+        result = copied(builder, x)  # which rounds when it is executed
     elif source.kind == "f":
-        limits = np.iinfo(target)
-        truncation = Truncation(max(limits.min, -_LARGEST_WHOLE), min(limits.max, _LARGEST_WHOLE))
-        result = builder.activate(_copy(builder, x, only_moves=True), truncation)
+        result = steps.truncated(builder, x, target)
     else:
         raise InputError(f"a cast from {source} to {target} is not supported")
     builder.dtype = target
     return result
+
+
+def is_position(node: onnx.NodeProto, output: str) -> bool:
+    """Whether an output holds int64 positions, beside another that has the type of the node's operands."""
+    return node.op_type == "TopK" and output in node.output[1:]
 
 
 def on_whole_numbers(op_type: str, rule: Callable[[Call], Value | list[Value]], call: Call) -> Value | list[Value]:
@@ -95,11 +76,13 @@ def on_whole_numbers(op_type: str, rule: Callable[[Call], Value | list[Value]], 
         raise InputError(f"it is not supported on {dtype} tensors; cast them to floats first")
     result = rule(call)
     assert isinstance(result, Tensor)
-    fits = Rounding(largest=min(np.iinfo(dtype).max, _LARGEST_WHOLE))
-    return _copy(call.builder, result, only_moves=True, execution=fits)
+    fits = Rounding(largest=min(np.iinfo(dtype).max, LARGEST_WHOLE))
+    return copied(call.builder, result, only_moves=True, execution=fits)
 
 
 RULES: dict[str, Callable[[Call], Value | list[Value]]] = {
+    **ranking.RULES,
+    **steps.RULES,
     "And": layers.RULES["Min"],
     "Cast": _cast,
     "CastLike": _cast,

@@ -114,7 +114,7 @@ class _Walk:
         for name, result in zip(node.output, self._convert(node), strict=False):
             self.values[name] = self._literal(result) if node.op_type == "Constant" else result
             if isinstance(result, Tensor):
-                self.types[name] = builder.dtype
+                self.types[name] = np.dtype(np.int64) if logic.is_position(node, name) else builder.dtype
         if len(builder.nodes) > nodes_before and builder.dtype.kind == "f":
             builder.float_types.add(builder.dtype.name)
 

@@ -17,10 +17,12 @@ from relucid.graph.graph import INPUT, Node
 from relucid.graph.intervals import enclosures, propagate
 from relucid.ops.operator import Interval
 from relucid.search import heuristics
+from relucid.search.bisect.halving import Halving
 from relucid.search.branch.engine import branch
 from relucid.search.context import Context, Search
 from relucid.search.enumeration import every_code, is_small
 from relucid.search.quantized.codes import code_halves, over_codes
+from relucid.search.schedule import Runner, first_of
 from relucid.search.tree import Division, Expansion, OpenPart
 from relucid.spec.lattice import decoding_of
 from relucid.spec.problem import Decoding
@@ -145,7 +147,10 @@ class _Cells:
 
 def cell_search(context: Context) -> Search:
     cells = None if context.judge.network.second_from is None else _Cells.of(context)
-    if cells is None:
+    if cells:
+        yield from over_codes(context, cells.codes, cells.expand)
+    elif context.judge.network.is_quantized or context.problem.ball:
         yield from branch(context)
     else:
-        yield from over_codes(context, cells.codes, cells.expand)
+        # Halving soon leaves few jumps in each box, but some box always lies across one, and only phases settle that.
+        yield from first_of([Runner(Halving(context).search()), Runner(branch(context))])
