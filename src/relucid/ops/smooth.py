@@ -179,6 +179,32 @@ class Cos(NamedCurve):
         return -np.sin(x)
 
 
+class Tan(NamedCurve):
+    pieces = (concave(-math.pi / 2, 0.0), convex(0.0, math.pi / 2))
+    is_periodic = True
+    poles = (-math.pi / 2,)
+
+    def function(self, x: Array) -> Array:
+        return np.tan(x)
+
+    def derivative(self, x: Array) -> Array:
+        return 1 + np.tan(x) ** 2
+
+
+class Atan(NamedCurve):
+    pieces = (convex(end=0.0), concave(start=0.0))
+    limits = (-math.nextafter(math.pi / 2, 2), math.nextafter(math.pi / 2, 2))
+
+    def function(self, x: Array) -> Array:
+        return np.arctan(x)
+
+    def derivative(self, x: Array) -> Array:
+        return 1 / (1 + x * x)
+
+    def where_slope_is(self, slope: Floats, piece: Piece) -> Floats:
+        return -piece.bend * np.sqrt(1 / np.clip(slope, TINY, 1) - 1)
+
+
 def _dip_between(left: float, right: float) -> tuple[Piece, ...]:
     return concave(end=left), convex(left, right), concave(start=right)
 

@@ -101,6 +101,7 @@ def _multiply(call: Call) -> Value | list[Value]:
 
 RULES: dict[str, Callable[[Call], Value | list[Value]]] = {
     "Abs": _plain(PiecewiseLinear.hinge(-1.0)),
+    "Atan": _plain(smooth.Atan()),
     "Celu": _celu,
     "Cos": _plain(smooth.Cos()),
     "Elu": lambda call: _exponential(call, call.number("alpha", 1.0), 1.0),
@@ -122,5 +123,6 @@ RULES: dict[str, Callable[[Call], Value | list[Value]]] = {
     "Softplus": _softplus,
     "Softsign": _softsign,
     "Swish": _swish,
+    "Tan": _plain(smooth.Tan()),
     "Tanh": _plain(smooth.Tanh()),
 }

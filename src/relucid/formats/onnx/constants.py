@@ -11,7 +11,7 @@ import onnx
 from relucid.core.arrays import Array
 from relucid.core.errors import InputError, Undecided
 from relucid.core.rounding import Reals
-from relucid.formats.onnx import activations, einsum, layers, normalising, resizing, sliding
+from relucid.formats.onnx import activations, einsum, layers, normalising, reductions, resizing, sliding
 from relucid.formats.onnx.isolated import Isolated
 from relucid.formats.onnx.runtime import run_node
 from relucid.formats.onnx.values import Call, Constant, approximate, checked_size
@@ -27,6 +27,7 @@ _ARITHMETIC: dict[str, Callable[..., Reals]] = {
     "Sum": lambda *terms: reduce(operator.add, terms),
 }
 LAYERS = layers.RULES | sliding.RULES | activations.RULES | normalising.RULES | resizing.RULES | einsum.RULES
+LAYERS |= reductions.RULES
 # These round nothing, so on exact operands the runtime's result is the real one.
 _EXACT = {"Ceil", "Floor", "Round", "Sign", "Constant", "ConstantOfShape", "EyeLike", "OneHot", "Trilu", "ScatterND"}
 # These are computed directly. Any other operator in LAYERS is folded by its own rule, so a new curve needs no entry.

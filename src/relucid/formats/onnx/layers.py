@@ -273,14 +273,21 @@ def _centre_of(builder: TensorBuilder, terms: Tensor) -> Tensor | None:
     return next((builder.whole(node, (runs,)) for node in sources if builder.sizes[node] == runs), None)
 
 
-def reduced(kind: str, call: Call, x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
+def over_axes(
+    reduce: Callable[[TensorBuilder, Tensor], Tensor], call: Call, x: Tensor, axes: Sequence[int] | None = None
+) -> Tensor:
+    """Apply a reduction of the last axis to the axes that a Reduce node names."""
     axes = axes or call.setting("axes", 1)
     if not axes and call.attributes.get("noop_with_empty_axes"):
         return x
     gone = sorted({range(len(x.shape))[axis] for axis in axes or range(len(x.shape))})
     moved = np.moveaxis(x.index, gone, range(-len(gone), 0))
-    result = reduce_last_axis(call.builder, Tensor(x.node, moved.reshape(*moved.shape[: -len(gone)], -1)), kind)
+    result = reduce(call.builder, Tensor(x.node, moved.reshape(*moved.shape[: -len(gone)], -1)))
     return Tensor(result.node, np.expand_dims(result.index, gone)) if call.attributes.get("keepdims", 1) else result
+
+
+def reduced(kind: str, call: Call, x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
+    return over_axes(partial(reduce_last_axis, kind=kind), call, x, axes)
 
 
 def _reduce(kind: str, call: Call) -> Value:
@@ -299,6 +306,13 @@ def _cumulative_sum(call: Call) -> Value:
     rows = np.arange(x.index.size).reshape(x.shape).take(totals, axis).ravel()
     sources = elements_of(Tensor(x.node, x.index.take(terms, axis)))
     return call.builder.weighted_sum(sources, rows, Reals.of(np.ones(len(rows))), x.shape)
+
+
+def _triangle(call: Call) -> Value:
+    x, diagonal = call.tensor(0), int(np.asarray(call.setting("k", 1, 0)).item())
+    rows, columns = np.indices(x.shape[-2:], sparse=True)
+    is_kept = columns - rows >= diagonal if call.attributes.get("upper", 1) else columns - rows <= diagonal
+    return call.builder.chosen(is_kept, x, Constant(np.zeros(())))
 
 
 def _scaler(call: Call) -> Value:
@@ -331,5 +345,6 @@ RULES: dict[str, Callable[[Call], Value | list[Value]]] = {
     "Sqrt": lambda call: raised(call.builder, call.tensor(0), 0.5),
     "Sub": lambda call: signed_sum(call.builder, call.operands, [1, -1]),
     "Sum": _add,
+    "Trilu": _triangle,
 }
 MACHINE_LEARNING: dict[str, Callable[[Call], Value | list[Value]]] = {"Scaler": _scaler}

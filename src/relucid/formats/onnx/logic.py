@@ -5,19 +5,21 @@ True and false are 1 and 0.
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import onnx
 
 from relucid.core.errors import InputError
 from relucid.core.rounding import Reals, Rounding
-from relucid.formats.onnx import layers, movement, ranking, steps
+from relucid.formats.onnx import layers, movement, ranking, steps, tabular
 from relucid.formats.onnx.steps import LARGEST_WHOLE, by_sign, copied
 from relucid.formats.onnx.values import Call, Constant, Tensor, TensorBuilder, Value
 
 _BOOL, _ONE = np.dtype(bool), Reals.of(1.0)
 _CAN_WRAP = {"Abs", "Add", "Mul", "Neg", "ReduceSum", "Sub"}
-_CANNOT_WRAP = {*movement.RULES, "Clip", "Max", "Min", "ReduceMax", "ReduceMin", "Relu"}
+_CANNOT_WRAP = {*movement.RULES, "Clip", "Max", "Min", "ReduceMax", "ReduceMin", "Relu", "Trilu"}
+_CANNOT_WRAP |= {*movement.MACHINE_LEARNING, *tabular.RULES}
 
 
 def _compare(values: tuple[int, int, int], call: Call) -> Value:
@@ -44,6 +46,11 @@ def _where(call: Call) -> Value:
     return layers.signed_sum(builder, parts, [1, 1])
 
 
+def _unless_it_wraps(builder: TensorBuilder, x: Tensor, signed: np.dtype[Any]) -> Tensor:
+    """A copy that has bounds only where it fits in this type."""
+    return copied(builder, x, only_moves=True, execution=Rounding(largest=min(np.iinfo(signed).max, LARGEST_WHOLE)))
+
+
 def _cast(call: Call) -> Value | list[Value]:
     builder, x, source, target = call.builder, call.value(0), call.builder.dtype, movement.cast_target(call)
     if isinstance(x, Constant) or target.kind not in "biuf" or source.kind == target.kind == "f":
@@ -56,6 +63,8 @@ def _cast(call: Call) -> Value | list[Value]:
         result = copied(builder, x)  # which rounds when it is executed
     elif source.kind == "f":
         result = steps.truncated(builder, x, target)
+    elif target.kind == "i":
+        result = _unless_it_wraps(builder, x, target)
     else:
         raise InputError(f"a cast from {source} to {target} is not supported")
     builder.dtype = target
@@ -63,8 +72,9 @@ def _cast(call: Call) -> Value | list[Value]:
 
 
 def is_position(node: onnx.NodeProto, output: str) -> bool:
-    """Whether an output holds int64 positions, beside another that has the type of the node's operands."""
-    return node.op_type == "TopK" and output in node.output[1:]
+    """Whether an output holds int64 positions or labels, beside another of the type that the node computes in."""
+    place = {"LinearClassifier": 0, "TopK": 1}.get(node.op_type)
+    return place is not None and output in node.output[place : place + 1]
 
 
 def on_whole_numbers(op_type: str, rule: Callable[[Call], Value | list[Value]], call: Call) -> Value | list[Value]:
@@ -76,8 +86,7 @@ def on_whole_numbers(op_type: str, rule: Callable[[Call], Value | list[Value]], 
         raise InputError(f"it is not supported on {dtype} tensors; cast them to floats first")
     result = rule(call)
     assert isinstance(result, Tensor)
-    fits = Rounding(largest=min(np.iinfo(dtype).max, LARGEST_WHOLE))
-    return copied(call.builder, result, only_moves=True, execution=fits)
+    return _unless_it_wraps(call.builder, result, dtype)
 
 
 RULES: dict[str, Callable[[Call], Value | list[Value]]] = {

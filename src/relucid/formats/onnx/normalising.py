@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import onnx
 
 from relucid.core.arrays import FLOAT_TYPES, Shape
 from relucid.core.errors import InputError
 from relucid.core.rounding import Reals
 from relucid.formats.onnx.layers import multiplied, per_channel, raised, reduce_last_axis, reduced
-from relucid.formats.onnx.values import Call, Tensor, Value
+from relucid.formats.onnx.values import Call, Tensor, TensorBuilder, Value, checked_size, elements_of
 from relucid.ops import PiecewiseLinear, Power
 from relucid.ops.power import SQUARE
 
@@ -67,10 +68,48 @@ def _length(call: Call) -> Value:
     return raised(call.builder, _sum_of(SQUARE, call), 0.5)
 
 
+def to_unit_length(builder: TensorBuilder, x: Tensor, p: int, numerator: Tensor | None = None) -> Tensor:
+    """x, or else `numerator`, over the p-norm of x along its last axis. Where that may be zero, there are no bounds."""
+    total = reduce_last_axis(builder, builder.activate(x, SQUARE if p == 2 else PiecewiseLinear.hinge(-1.0)), "sum")
+    scale = builder.activate(total, Power(-1 / p))
+    return builder.products(numerator or x, Tensor(scale.node, scale.index[..., None]))
+
+
+def _lp_normalization(call: Call) -> Value:
+    x, axis, p = call.tensor(0), call.attributes.get("axis", -1), call.attributes.get("p", 2)
+    if p not in (1, 2):
+        raise InputError(f"its p is {p}, and must be 1 or 2")
+    result = to_unit_length(call.builder, Tensor(x.node, np.moveaxis(x.index, axis, -1)), p)
+    return Tensor(result.node, np.moveaxis(result.index, -1, axis))
+
+
+def _local_response(call: Call) -> Value:
+    """x / (bias + alpha times the mean square of `size` neighbouring channels) ^ beta."""
+    builder, x, size = call.builder, call.tensor(0), call.attributes["size"]
+    channels, alpha = x.shape[1], call.number("alpha", 1e-4)
+    checked_size([x.index.size, min(size, channels)])
+    squares = builder.activate(Tensor(x.node, np.moveaxis(x.index, 1, -1)), SQUARE)
+    distances = np.arange(channels) - np.arange(channels)[:, None]
+    own, neighbours = np.nonzero((distances >= -((size - 1) // 2)) & (distances <= size // 2))
+    rows = np.arange(x.index.size).reshape(squares.shape)[..., own].ravel()
+    terms = elements_of(Tensor(squares.node, squares.index[..., neighbours]))
+    sums = builder.weighted_sum(terms, rows, Reals.of(np.ones(len(rows))), squares.shape)
+    # onnxruntime slides one sum along the channels, so it carries the rounding errors of all that it has passed.
+    roundings, total = 2 * channels + size + 4, reduce_last_axis(builder, squares, "sum")
+    allowance = Reals.within(0.0, roundings * float(np.finfo(np.float32).eps) * abs(alpha) / size)
+    share = Reals.of(alpha) * Reals.of(size).reciprocal()
+    base = builder.scaled_sum([(sums, share), (Tensor(total.node, total.index[..., None]), allowance)])
+    base = builder.shifted(builder.changed(base, hidden_roundings=roundings), Reals.of(call.number("bias", 1.0)))
+    scale = raised(builder, base, -call.number("beta", 0.75))
+    return builder.products(x, Tensor(scale.node, np.moveaxis(scale.index, -1, 1)))
+
+
 RULES: dict[str, Callable[[Call], Value | list[Value]]] = {
     "GroupNormalization": _by_groups,
     "InstanceNormalization": _by_groups,
     "LayerNormalization": partial(_layer, True),
+    "LpNormalization": _lp_normalization,
+    "LRN": _local_response,
     "ReduceL1": partial(_sum_of, PiecewiseLinear.hinge(-1.0)),
     "ReduceL2": _length,
     "ReduceSumSquare": partial(_sum_of, SQUARE),

@@ -42,6 +42,8 @@ def without_labels(model: onnx.ModelProto) -> onnx.ModelProto:
     for node in model.graph.node:
         if node.op_type in _DECIDING or not decided.isdisjoint(node.input):
             decided.update(filter(None, node.output))
+        if node.op_type == "LinearClassifier":
+            decided.update(node.output[:1])
         if node.op_type == "ZipMap":
             zipped.update(zip(node.output, node.input, strict=False))
     outputs = [

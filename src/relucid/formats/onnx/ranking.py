@@ -66,7 +66,7 @@ def _positions(builder: TensorBuilder, masks: Tensor) -> Tensor:
     return result
 
 
-def _scores_behind(builder: TensorBuilder, rows: Tensor) -> Tensor | None:
+def scores_behind(builder: TensorBuilder, rows: Tensor) -> Tensor | None:
     """If each row is all of one Softmax, the scores, which have the same winner and far tighter bounds."""
     if rows.node == INPUT or "float16" in builder.float_types:
         return None
@@ -81,7 +81,7 @@ def _scores_behind(builder: TensorBuilder, rows: Tensor) -> Tensor | None:
 
 def winners(builder: TensorBuilder, rows: Tensor, is_largest: bool = True, last_wins: bool = False) -> Tensor:
     """[..., 1]: the position of each row's largest element, or of its smallest."""
-    scores = _scores_behind(builder, rows) if is_largest else None
+    scores = scores_behind(builder, rows) if is_largest else None
     return _positions(builder, _places(builder, scores or rows, 1, is_largest, last_wins, TIED_SCORES if scores else 0))
 
 

@@ -7,11 +7,11 @@ from functools import partial
 
 import numpy as np
 
-from relucid.core.arrays import Indices, Shape
+from relucid.core.arrays import Array, Indices, Shape
 from relucid.core.errors import InputError
 from relucid.core.rounding import Reals
-from relucid.formats.onnx.layers import per_channel
-from relucid.formats.onnx.values import Call, Tensor, Value, checked_size
+from relucid.formats.onnx.layers import matrix_product, per_channel, signed_sum
+from relucid.formats.onnx.values import Call, Constant, Tensor, Value, checked_size
 from relucid.ops.maps import Convolution, Dense
 from relucid.ops.maximum import MaxPool, candidates_in
 from relucid.ops.views import AveragePool
@@ -75,7 +75,36 @@ def _convolve(call: Call, windows: Windows, transposed: bool) -> Value:
     return call.builder.shifted(result, per_channel(call.constant(2).reals, shape)) if call.has(2) else result
 
 
+def _conv_by_patches(call: Call) -> Value:
+    """For a kernel or a bias that depends on the input: a product of the kernel with the image's patches."""
+    builder, image, kernel, groups = call.builder, call.value(0), call.value(1), call.attributes.get("group", 1)
+    (samples, channels, *size), (produced, inner, *taps) = image.shape, kernel.shape
+    if channels != inner * groups:
+        raise InputError(f"the input has {channels} channels and the weights need {inner * groups}")
+    strides, _, span, _ = _geometry(call, tuple(taps))
+    if call.attributes.get("auto_pad", "").startswith("SAME") and (strides > span).any():
+        raise InputError("onnxruntime departs from the standard where a stride exceeds the kernel; give explicit pads")
+    windows, _ = windows_of(call, tuple(size), tuple(taps))
+    checked_size([samples, channels, *taps, *windows.positions])
+    under = windows.pixels_under  # [tap, position], and negative on the padding
+
+    def patches_of(pixels: Array, zero: Array) -> Array:
+        patches = np.where(under < 0, zero, pixels.reshape(samples, channels, -1)[..., np.maximum(under, 0)])
+        return patches.reshape(samples, groups, -1, under.shape[1])
+
+    patches = builder.move([image, Constant(np.zeros(()))], patches_of)
+    filters = builder.move([kernel], lambda weights: weights.reshape(groups, produced // groups, -1))
+    products = matrix_product(builder, filters, patches)
+    result = Tensor(products.node, products.index.reshape(samples, produced, *windows.positions))
+    if not call.has(2):
+        return result
+    bias = builder.move([call.value(2)], lambda each: each.reshape(-1, *[1] * len(size)))
+    return signed_sum(builder, [result, bias], [1, 1])
+
+
 def _conv(call: Call) -> Value:
+    if any(isinstance(value, Tensor) for value in call.inputs[1:]):
+        return _conv_by_patches(call)
     windows, _ = windows_of(call, call.tensor(0).shape[2:], call.constant(1).shape[2:])
     return _convolve(call, windows, transposed=False)
 

@@ -11,7 +11,7 @@ from relucid.core.arrays import FLOAT_TYPES, Array, Shape
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError, located, quoted
 from relucid.core.rounding import Reals
-from relucid.formats.onnx import integer_operators, layers, logic, movement, quantized, resizing, sliding
+from relucid.formats.onnx import integer_operators, layers, logic, movement, quantized, resizing, sliding, tabular
 from relucid.formats.onnx.agreement import MISMATCH, PLAIN_AGREEMENT
 from relucid.formats.onnx.constants import LAYERS, fold
 from relucid.formats.onnx.integers import IntegerUse, zero_point_of
@@ -37,7 +37,7 @@ OPERATORS = frozenset({*_RULES, "Constant", "ConstantOfShape", "Range"})  # the 
 _STANDARD_DOMAINS = ("", "ai.onnx")
 _RULES_BY_DOMAIN = dict.fromkeys(_STANDARD_DOMAINS, _RULES) | {
     "com.microsoft": integer_operators.CONTRIBUTED,
-    "ai.onnx.ml": layers.MACHINE_LEARNING | movement.MACHINE_LEARNING,
+    "ai.onnx.ml": layers.MACHINE_LEARNING | movement.MACHINE_LEARNING | tabular.RULES,
 }
 # onnxruntime departs from the standard on some of these operators' attributes, and a dead unit would hide that.
 _CHECKED_ALONE = frozenset({*sliding.RULES, *resizing.RULES, "Pad", "Slice"})
