@@ -25,7 +25,7 @@ from relucid.core.budget import Budget
 from relucid.core.rounding import Reals, as_fractions
 from relucid.graph.graph import Graph
 from relucid.ops import Maximum, Piecewise, PiecewiseLinear, Power, Staircase
-from relucid.ops.jumps import Indicator, Truncation
+from relucid.ops.jumps import Ceil, Floor, Indicator, Round, Truncation
 from relucid.solvers.lp import LinearProgram
 from relucid.solvers.simplex import Simplex
 from relucid.spec.pair import paired
@@ -39,6 +39,10 @@ BENDS = {
     "square": Power(2.0),
     "cube": Power(3.0),
     "comparison": Indicator((1, 0, 0)),
+    "sign": Indicator((-1, 0, 1)),
+    "floor": Floor(),
+    "ceiling": Ceil(),
+    "nearest": Round(),
     "cast": Truncation(-(2**53), 2**53),
     "maximum": Maximum(np.array([[0, 2], [1, 3], [2, 1], [3, 0]]), 4),
 }

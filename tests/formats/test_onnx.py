@@ -194,8 +194,8 @@ def test_a_value_that_onnxruntime_reaches_is_never_refuted(solve, name):
 
 
 REFUSED = {
-    r"unsupported operators: node 'n0' \(Sinh\), node 'n2' \(Tan\), node 'n3' \(my.Relu\)": image(
-        node("Sinh"), RELU, node("Tan"), node("Relu", 1.0, domain="my")
+    r"unsupported operators: node 'n0' \(Sinh\), node 'n2' \(Cosh\), node 'n3' \(my.Relu\)": image(
+        node("Sinh"), RELU, node("Cosh"), node("Relu", 1.0, domain="my")
     ),
     r"node 'n0' \(Pow\): input 1 depends on the network's input": image(node("Pow", "X")),
     r"node 'n0' \(Div\): it divides by zero": image(node("Div", 0.0)),
@@ -212,7 +212,7 @@ REFUSED = {
         [1, 1, 4], node("Conv", w(1, 1, 1), strides=[4], auto_pad="SAME_UPPER"), node("Sub", 1e4), RELU
     ),
     r"node 'n0' \(LeakyRelu\): its alpha is NaN": image(node("LeakyRelu", alpha=np.nan)),
-    r"node 'n0' \(Tan\): relucid cannot follow": image(node("Tan", 0.5, source=None), node("Add", "X")),
+    r"node 'n0' \(Cosh\): relucid cannot follow": image(node("Cosh", 0.5, source=None), node("Add", "X")),
     r"node 'n0' \(Resize\): only the nearest and linear": image(node("Resize", "", [1.0, 1, 2, 2], mode="cubic")),
     r"node 'n0' \(Resize\): a tensor of .* is over the limit": image(node("Resize", "", [1.0, 1, 1e5, 1e5])),
     r"node 'n0' \(Pow\): an exponent is beyond the limit": image(node("Pow", 65.0)),

@@ -45,6 +45,7 @@ CURVES = {
     smooth.Log(): (mp.log, [node("Log")]),
     smooth.Sin(): (mp.sin, [node("Sin")]),
     smooth.Cos(): (mp.cos, [node("Cos")]),
+    smooth.Atan(): (mp.atan, [node("Atan")]),
     smooth.Gelu(): (lambda x: x * mp.ncdf(x), [node("Gelu")]),
     smooth.TanhGelu(): (
         lambda x: x * (1 + mp.tanh(mp.sqrt(2 / mp.pi) * (x + mp.mpf("0.044715") * x**3))) / 2,
@@ -58,23 +59,8 @@ OPSET = 24
 
 
 @dataclass(frozen=True)
-class Tan(Curve):
-    """No part of relucid knows this one, which is periodic and has poles."""
-
-    pieces = (concave(-math.pi / 2, 0.0), convex(0.0, math.pi / 2))
-    is_periodic = True
-    poles = (-math.pi / 2,)
-
-    def function(self, x):
-        return np.tan(x)
-
-    def derivative(self, x):
-        return 1 + np.tan(x) ** 2
-
-
-@dataclass(frozen=True)
 class Wave(Curve):
-    """Nor this one, which has four pieces and three turns."""
+    """No part of relucid knows this one, which has four pieces and three turns."""
 
     pieces = (concave(end=-1.0), convex(-1.0, 0.0), concave(0.0, 1.0), convex(start=1.0))
     error_floor = 8.0
@@ -87,7 +73,7 @@ class Wave(Curve):
 
 
 FORMULAS = {op: formula for op, (formula, _) in CURVES.items()}
-FORMULAS |= {Tan(): mp.tan, Wave(): lambda x: 3 * x**5 - 10 * x**3 + 5 * x, Power(3.0): lambda x: x**3}
+FORMULAS |= {smooth.Tan(): mp.tan, Wave(): lambda x: 3 * x**5 - 10 * x**3 + 5 * x, Power(3.0): lambda x: x**3}
 each_curve = pytest.mark.parametrize("op", CURVES, ids=repr)
 each_description = pytest.mark.parametrize("op", FORMULAS, ids=repr)
 each_engine = pytest.mark.parametrize("engine", ["auto", "bisect", "branch"])
@@ -113,7 +99,7 @@ def awkward_intervals(op, count):
 
 def test_every_named_curve_is_tested():
     classes = [each for each in vars(smooth).values() if isinstance(each, type) and issubclass(each, Curve)]
-    assert {each() for each in classes if not each.__abstractmethods__} == set(CURVES)
+    assert {each() for each in classes if not each.__abstractmethods__} == {*CURVES, smooth.Tan()}
 
 
 @each_description
@@ -193,7 +179,7 @@ def test_lines_touch_the_function_and_never_cross_it(op):
 
 def test_an_interval_with_a_pole_gets_no_bounds():
     low, high = np.array([[1.5, 1.6], [1.6, 4.7], [100 * math.pi + 1.57, 100 * math.pi + 1.58]]).T
-    assert np.isfinite(Tan().interval(low, high)).tolist() == [[False, True, False]] * 2
+    assert np.isfinite(smooth.Tan().interval(low, high)).tolist() == [[False, True, False]] * 2
 
 
 def test_hard_swish_evaluates_exactly():
@@ -231,6 +217,21 @@ def assert_covers_onnxruntime(steps, dtype, is_positive=False):
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
 def test_the_error_term_covers_onnxruntime(op, dtype):
     assert_covers_onnxruntime(CURVES[op][1], dtype, is_positive=op == smooth.Log())
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_the_error_term_covers_onnxruntimes_tangent(dtype):
+    """Its poles keep it out of the random networks below, and so out of `CURVES`."""
+    assert_covers_onnxruntime([node("Tan")], dtype)
+    poles = ((np.arange(-3000, 3000) + 0.5) * np.pi).astype(dtype)
+    assert_encloses_onnxruntime(chain([len(poles)], node("Tan"), dtype=dtype), poles[None])
+
+
+@each_engine
+def test_a_tangent_is_bounded_only_between_its_poles(engine):
+    model, options = chain([1, 1], node("Tan"), node("Sub", "X")), {"engine": engine, "attack": False, "timeout": 60}
+    assert relucid.verify(model, box(-1.5, 1) & (Y[0] >= 0.56), **options).verdict == "unsat"
+    assert relucid.verify(model, box(1, 2) & (Y[0] >= 100), **options).verdict != "unsat"
 
 
 def test_nothing_is_proved_about_an_exponential_that_overflows():

@@ -10,7 +10,7 @@ import numpy as np
 from relucid.core.arrays import Array, Indices, Shape
 from relucid.core.errors import InputError
 from relucid.core.rounding import Reals
-from relucid.formats.onnx.layers import matrix_product, per_channel, signed_sum
+from relucid.formats.onnx.layers import matrix_product, signed_sum
 from relucid.formats.onnx.values import Call, Constant, Tensor, Value, checked_size
 from relucid.ops.maps import Convolution, Dense
 from relucid.ops.maximum import MaxPool, candidates_in
@@ -56,6 +56,13 @@ def windows_of(call: Call, image: Shape, kernel: Shape) -> tuple[Windows, Indice
     return Windows(image, kernel, _tuple(strides), _tuple(dilations), _tuple(pads[0]), _tuple(positions)), pads
 
 
+def _with_bias(call: Call, result: Tensor) -> Tensor:
+    if not call.has(2):
+        return result
+    bias = call.builder.move([call.value(2)], lambda each: each.reshape(-1, *[1] * (len(result.shape) - 2)))
+    return signed_sum(call.builder, [result, bias], [1, 1])
+
+
 def _convolve(call: Call, windows: Windows, transposed: bool) -> Value:
     x, weights, groups = call.tensor(0), call.constant(1).reals, call.attributes.get("group", 1)
     outer, inner, *kernel = weights.value.shape
@@ -72,11 +79,11 @@ def _convolve(call: Call, windows: Windows, transposed: bool) -> Value:
             lambda array: np.tile(array.reshape(groups, -1, inner, math.prod(kernel)), (samples, 1, 1, 1))
         )
         result = call.builder.linear(x, partial(Convolution, windows=windows, transposed=transposed), filters, shape)
-    return call.builder.shifted(result, per_channel(call.constant(2).reals, shape)) if call.has(2) else result
+    return _with_bias(call, result)
 
 
 def _conv_by_patches(call: Call) -> Value:
-    """For a kernel or a bias that depends on the input: a product of the kernel with the image's patches."""
+    """For a kernel that depends on the input: a product of the kernel with the image's patches."""
     builder, image, kernel, groups = call.builder, call.value(0), call.value(1), call.attributes.get("group", 1)
     (samples, channels, *size), (produced, inner, *taps) = image.shape, kernel.shape
     if channels != inner * groups:
@@ -95,15 +102,11 @@ def _conv_by_patches(call: Call) -> Value:
     patches = builder.move([image, Constant(np.zeros(()))], patches_of)
     filters = builder.move([kernel], lambda weights: weights.reshape(groups, produced // groups, -1))
     products = matrix_product(builder, filters, patches)
-    result = Tensor(products.node, products.index.reshape(samples, produced, *windows.positions))
-    if not call.has(2):
-        return result
-    bias = builder.move([call.value(2)], lambda each: each.reshape(-1, *[1] * len(size)))
-    return signed_sum(builder, [result, bias], [1, 1])
+    return _with_bias(call, Tensor(products.node, products.index.reshape(samples, produced, *windows.positions)))
 
 
 def _conv(call: Call) -> Value:
-    if any(isinstance(value, Tensor) for value in call.inputs[1:]):
+    if isinstance(call.value(1), Tensor):
         return _conv_by_patches(call)
     windows, _ = windows_of(call, call.tensor(0).shape[2:], call.constant(1).shape[2:])
     return _convolve(call, windows, transposed=False)

@@ -1,0 +1,136 @@
+"""The operators of `ai.onnx.ml`, and others that are spelt with several nodes, against onnxruntime."""
+
+import numpy as np
+import pytest
+from models import assert_encloses_onnxruntime, chain, dense, node, run
+from onnx import TensorProto, helper
+
+import relucid
+from relucid import InputError, Y, box
+
+RANDOM = np.random.default_rng(0)
+FLOAT = node("Cast", to=TensorProto.FLOAT)
+
+
+def learnt(op, **attributes):
+    return node(op, domain="ai.onnx.ml", **attributes)
+
+
+def model_of(shape, *steps):
+    model = chain(shape, *steps)
+    model.opset_import.append(helper.make_opsetid("ai.onnx.ml", 1))
+    return model
+
+
+def classifier(transform, output="scores", **labels):
+    weights = {"coefficients": RANDOM.normal(size=12).tolist(), "intercepts": [0.5, -0.25, 0.0]}
+    labels = labels or {"classlabels_ints": [7, 3, 5]}
+    step = learnt("LinearClassifier", name=["label", "scores"], post_transform=transform, **weights, **labels)
+    return [step, node("Cast", source=output, to=TensorProto.FLOAT)]
+
+
+def shaped(*shape, **options):
+    return node("Reshape", np.array(shape), **options)
+
+
+IMAGE = RANDOM.normal(size=(2, 4, 3, 3))
+MODELS = {
+    "regressor": [
+        learnt("LinearRegressor", coefficients=RANDOM.normal(size=8).tolist(), intercepts=[1.0, 2.0], targets=2)
+    ],
+    "regressor with no intercept": [learnt("LinearRegressor", coefficients=[1.0, 2.0, -3.0, 0.5])],
+    **{f"classifier {each}": classifier(each) for each in ("NONE", "LOGISTIC", "SOFTMAX")},
+    "label": classifier("LOGISTIC", "label"),
+    "words": classifier("NONE", classlabels_strings=["a", "b", "c"]),
+    "probabilities": [*classifier("SOFTMAX"), learnt("Normalizer", norm="L1")],
+    **{f"normalizer {norm}": [learnt("Normalizer", norm=norm)] for norm in ("L1", "L2", "MAX")},
+    "imputer of NaN": [learnt("Imputer", imputed_value_floats=[1.0], replaced_value_float=np.nan), node("Neg")],
+    "imputer": [learnt("Imputer", imputed_value_floats=[5.0, 6.0, 7.0, 8.5], replaced_value_float=-1.0)],
+    "encoder": [learnt("OneHotEncoder", cats_int64s=[2, 0, -1])],
+    "encoder of integers": [node("Cast", to=TensorProto.INT64), learnt("OneHotEncoder", cats_int64s=[1, 2])],
+    "product": [node("ReduceProd", np.array([0]), keepdims=0)],
+    "long product": [node("ReduceProd")],
+    "log sum": [node("Abs"), node("ReduceLogSum", np.array([1]))],
+    "log sum exp": [node("ReduceLogSumExp", np.array([0]))],
+    **{f"L{p} along {axis}": [node("LpNormalization", p=p, axis=axis)] for p, axis in ((1, 0), (2, -1))},
+    "LRN": [shaped(1, 6, 2, 1), node("LRN", size=3, alpha=0.5, bias=0.7, beta=0.6)],
+    "upper": [node("Trilu")],
+    "lower": [node("Trilu", np.array(-1), upper=0)],
+    "kernel": [
+        shaped(2, 2, 3, 1),
+        node("Conv", IMAGE, [1.0, 2.0], position=1, group=2, pads=[1, 0, 2, 1], strides=[2, 1]),
+    ],
+    "kernel and image": [shaped(3, 1, 2, 2, name="k"), shaped(1, 1, 3, 4), node("Conv", "k", dilations=[1, 2])],
+    "padded kernel": [shaped(3, 1, 2, 2), node("Conv", IMAGE[:, :1], position=1, auto_pad="SAME_LOWER")],
+    "bias": [shaped(12, name="b"), shaped(1, 2, 2, 3), node("Conv", IMAGE.reshape(12, 2, 1, 3), "b")],
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_it_is_read_as_onnxruntime_runs_it(name):
+    model, random = model_of([3, 4], *MODELS[name]), np.random.default_rng(1)
+    points = np.vstack([random.normal(0, 2, (4, 12)), random.choice([-1, 1, 2], (3, 12))]).astype(np.float32)
+    ours = relucid.load_network(model).outputs_at(points.T.astype(float)).T
+    assert np.allclose(ours, run(model, points), rtol=1e-4, atol=1e-5)
+    uneven = points * 10.0 ** random.integers(-3, 4, points.shape)
+    assert_encloses_onnxruntime(model, np.vstack([points, uneven]).astype(np.float32))
+
+
+@pytest.mark.parametrize(
+    ("step", "point"),
+    [
+        (node("ReduceProd"), [1e-25, 1e-25, 1e15, 1e15]),
+        (node("ReduceProd"), [1e25, 1e25, 1e-25, 1e-25]),
+        (node("LpNormalization"), [0, 0, 0, 0]),
+        (learnt("Normalizer", norm="L2"), [1e-17, 1e-24, 0, 0]),
+        (learnt("Normalizer", norm="MAX"), [0, -1, -2, 0]),
+    ],
+)
+def test_bounds_allow_for_overflow_underflow_and_a_norm_of_zero(step, point):
+    assert_encloses_onnxruntime(model_of([1, 4], step), np.array([point], np.float32))
+
+
+def test_a_large_channel_blurs_the_response_of_later_ones():
+    model = chain([1, 6, 1, 1], node("LRN", size=3, alpha=3.0))
+    point = np.array([[3000, 1, 1, 0.7, 0.7, 0.7]], np.float32)
+    assert abs(run(model, point)[0, 4] - 0.7 / 2.47**0.75) > 1e-3
+    assert_encloses_onnxruntime(model, point)
+
+
+def verdict(model, unwanted, **options):
+    return relucid.verify(model, unwanted, timeout=30, **options).verdict
+
+
+@pytest.mark.parametrize("name", ["product", "log sum exp", "L2 along -1", "LRN", "kernel and image"])
+def test_the_largest_output_is_found_and_nothing_far_beyond_it(name):
+    random = np.random.default_rng(0)
+    spread = dense(random.normal(size=(12, 1)), random.normal(size=12))
+    model = chain([1, 1], spread, shaped(3, 4), *MODELS[name], node("ReduceSum"))
+    network, largest = relucid.load_network(model), float(run(model, np.linspace(-1, 1, 201)).max())
+    assert verdict(network, box([-1], 1) & (Y[0] >= largest - 0.02)) == "sat"
+    assert verdict(network, box([-1], 1) & (Y[0] >= largest + 0.05), attack=False) == "unsat"
+
+
+def test_a_category_that_stops_the_runtime_gives_neither_a_proof_nor_a_witness():
+    model = model_of([1, 1], learnt("OneHotEncoder", cats_int64s=[1, 2, 5], zeros=0), node("MatMul", [1.0, 2.0, 4.0]))
+    network = relucid.load_network(model)
+    assert verdict(network, box([1], 2) & (Y[0] <= 0.5), attack=False) == "unsat"
+    assert verdict(network, box([0], 6) & (Y[0] >= 3)) == "sat"
+    for arithmetic in ("real", "float32"):
+        result = relucid.verify(network, box([0], 2) & (Y[0] <= 0.5), arithmetic=arithmetic, timeout=0.5)
+        assert result.verdict in ("unknown", "timed-out")
+
+
+def test_a_linear_classifier_stands_for_its_scores_and_names_its_classes():
+    weights = {"coefficients": [1.0, 0.0, 0.0, 1.0], "intercepts": [0.0, 0.0], "classlabels_strings": ["a", "b"]}
+    step = learnt("LinearClassifier", name=["label", "p"], post_transform="SOFTMAX", **weights)
+    model = model_of([1, 2], step, learnt("Normalizer", source="p", norm="L1"))
+    model.graph.output.insert(0, helper.make_tensor_value_info("label", TensorProto.STRING, [1]))
+    network = relucid.load_network(model)
+    assert (network.classes, network.output_shape, network.after_scores) == (("a", "b"), (1, 2), "Softmax")
+    assert [relucid.robust(network, [1.0, 0.0], each, timeout=30).verdict for each in (0.49, 0.51)] == ["unsat", "sat"]
+
+
+def test_an_unknown_transform_is_refused():
+    with pytest.raises(InputError, match="post_transform 'PROBIT'"):
+        relucid.load_network(model_of([1, 4], *classifier("PROBIT")))
