@@ -1,6 +1,6 @@
 """Put seeded random problems to every engine and every domain, and compare the answers with the truth.
 
-For piecewise-linear networks that is brute force. With --curves it is a planted violation.
+For piecewise-linear networks that is brute force. With --curves or --jumps it is a planted violation.
 
 Each seed's outcome is added to a CSV file, so the same command goes on where it stopped. The exit code is 1 if any
 seed in the range has a disagreement. It needs the `test` extra.
@@ -21,9 +21,9 @@ import differential
 import differential_curves
 
 
-def outcome(has_curves: bool, seed: int) -> tuple[int, str, str]:
+def outcome(kind: str | None, seed: int) -> tuple[int, str, str]:
     try:
-        truth, faults = (differential_curves if has_curves else differential).compare(seed)
+        truth, faults = differential_curves.compare(seed, kind == "jumps") if kind else differential.compare(seed)
     except Exception as error:
         return seed, "failed", " ".join(repr(error).split())
     return seed, truth, "; ".join(faults)
@@ -33,7 +33,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("first", type=int, help="the first seed")
     parser.add_argument("stop", type=int, help="the seed after the last")
-    parser.add_argument("--curves", action="store_true", help="networks of curves, products and Softmax")
+    kinds = parser.add_mutually_exclusive_group()
+    for kind, meaning in (("curves", "curves, products and Softmax"), ("jumps", "jumps, rankings and norms")):
+        kinds.add_argument(f"--{kind}", dest="kind", action="store_const", const=kind, help=f"networks of {meaning}")
     parser.add_argument("--processes", type=int, default=1)
     parser.add_argument("--out", type=Path, required=True, help="one file for each kind of network")
     arguments = parser.parse_args()
@@ -45,7 +47,7 @@ def main() -> int:
     left = sorted(set(seeds) - {seed for seed, _, _ in rows})
     relucid.warmup()
     with ProcessPool(arguments.processes, relucid.warmup) as pool:
-        for row in pool.map(partial(outcome, arguments.curves), left):
+        for row in pool.map(partial(outcome, arguments.kind), left):
             journal.append(row)
             rows.append(row)
             if len(rows) % 100 == 0:

@@ -1,4 +1,4 @@
-"""One random network of curves, products and Softmax, with a planted violation that nothing may prove away.
+"""One random network of curves, products and Softmax, or of jumps, with a planted violation that nothing may prove away.
 
 No brute force decides these, so the truth is an input at which onnxruntime shows the behaviour.
 """
@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 import numpy as np
 from models import chain, dense, node, run
+from onnx import TensorProto
 
 import relucid
 from relucid import Y, box
@@ -17,9 +18,10 @@ from relucid.graph import spelling
 _SECONDS = 0.3  # the margin is zero, so many time out, which is no fault
 _WIDTH = 4
 _CURVES = "Relu", "Sigmoid", "Tanh", "Softplus", "Elu", "Sin", "Cos", "Gelu", "Swish", "Mish", "HardSwish", "Erf"
+_JUMPS = "Sign", "Floor", "Ceil", "Round", "ThresholdedRelu"
 
 
-def _block(random, source):
+def _block(random, source, has_jumps):
     """Steps from the tensor named `source` to another of the same shape."""
 
     def mixed(**options):
@@ -38,20 +40,40 @@ def _block(random, source):
         [mixed(), node("Reshape", np.array([2, 2]), name=other), node("Softmax"), node("MatMul", other), row],
         [mixed(), node("LayerNormalization", random.normal(size=_WIDTH), epsilon=0.1)],
     ]
+    if has_jumps:
+        winner = node(random.choice(["ArgMax", "ArgMin"]), axis=1, keepdims=0)
+        ranked = node("TopK", np.array([_WIDTH]), name=[other, f"order of {source}"], largest=random.integers(2))
+        mask, binarize = node("OneHot", np.array([_WIDTH]), [-0.5, 1.0]), [node("Sign"), node("Add", 0.1), node("Sign")]
+        image, kernel = (node("Reshape", np.array([1, 1, 2, 2]), name=name) for name in (None, other))
+        blocks = [
+            [mixed(), node(random.choice(_JUMPS))],
+            [mixed(), node(random.choice(_JUMPS)), node("Sub", source)],
+            [mixed(), *binarize, dense(random.choice([-1, 1], (_WIDTH, _WIDTH))), node(random.choice(_JUMPS))],
+            [mixed(), *binarize, dense(random.choice([-1, 1], (_WIDTH, _WIDTH))), *binarize],
+            [mixed(), winner, mask],
+            [mixed(), node("Softmax"), winner, node("Sub", np.int64(2)), mask],
+            [mixed(), ranked],
+            [mixed(), ranked, node("Cast", source=f"order of {source}", to=TensorProto.FLOAT)],
+            [mixed(), node("Atan"), node("Mul", 0.9), node("Tan")],
+            [mixed(), node(random.choice(["ReduceProd", "ReduceLogSumExp"])), node("Add", source)],
+            [mixed(), node("Abs"), node("Add", 0.3), node("LpNormalization", p=random.integers(1, 3))],
+            [mixed(), node("Reshape", np.array([1, _WIDTH, 1, 1])), node("LRN", size=3, alpha=0.5), row],
+            [mixed(), kernel, mixed(), image, node("Conv", other, pads=[1, 1, 0, 0]), node("Trilu"), row],
+        ]
     return blocks[random.integers(len(blocks))]
 
 
-def planted(seed):
+def planted(seed, has_jumps=False):
     """A model, a region, and onnxruntime's outputs at some of its inputs."""
     random = np.random.default_rng(seed)
     size = int(random.integers(1, 4))
     steps = [dense(random.normal(size=(_WIDTH, size)), name="block 0")]
     for number in range(random.integers(1, 4)):
-        steps += [*_block(random, f"block {number}"), node("Identity", name=f"block {number + 1}")]
+        steps += [*_block(random, f"block {number}", has_jumps), node("Identity", name=f"block {number + 1}")]
     model = chain([1, size], *steps, dense(random.normal(size=(2, _WIDTH))), opset=24)
     # In a narrow region the bounds are nearly exact, so that a small mistake in them shows.
     low = random.normal(size=size).astype(np.float32)
-    high = (low + 10 ** random.uniform(-5, 0.5)).astype(np.float32)
+    high = (low + 10 ** random.uniform(-1 if has_jumps and seed % 3 else -5, 0.5)).astype(np.float32)
     shares = np.vstack([random.integers(0, 2, (16, size)), random.random((48, size))])
     inputs = np.clip((low + shares * (high - low)).astype(np.float32), low, high)
     outputs = run(model, inputs).astype(float)
@@ -62,9 +84,9 @@ def _unspelt():
     return patch.multiple(spelling, _MOST_ELEMENTWISE_PRODUCTS=0, _MOST_MATRIX_PRODUCTS=0, _MOST_SOFTMAX_UNITS=0)
 
 
-def compare(seed):
+def compare(seed, has_jumps=False):
     """The true verdict, and a line for each method that is at odds with it."""
-    model, region, outputs = planted(seed)
+    model, region, outputs = planted(seed, has_jumps)
     network, faults = relucid.load_network(model), []
     first, second = outputs[outputs[:, 0].argmax()].tolist()
     formula = region & (Y[0] >= first) & (Y[1] <= second)

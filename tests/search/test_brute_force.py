@@ -16,3 +16,8 @@ def test_verdict_and_witness_match_phase_enumeration(seed):
 @pytest.mark.parametrize("seed", range(24))
 def test_no_planted_violation_is_proved_away(seed):
     assert differential_curves.compare(seed)[1] == []
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_no_planted_violation_is_proved_away_across_jumps(seed):
+    assert differential_curves.compare(seed, has_jumps=True)[1] == []

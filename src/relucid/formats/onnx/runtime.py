@@ -131,8 +131,22 @@ class Session:
         return {port.name: port.shape for port in (*self._session.get_inputs(), *self._session.get_outputs())}
 
     def run(self, feeds: Mapping[str, Array]) -> list[Array]:
-        with _refusals():
-            return self._session.run(self.outputs, feeds)
+        """The outputs are NaN where a OneHotEncoder stops the runtime at a category that it does not know."""
+        try:
+            with _refusals():
+                return self._session.run(self.outputs, feeds)
+        except InputError as error:
+            if "Unknown Category" not in str(error) or not self.input_shapes:
+                raise
+        return [np.full(output.shape, np.nan, np.float32) for output in self._with_any_category.run(feeds)]
+
+    @cached_property
+    def _with_any_category(self) -> "Session":
+        model = onnx.load_from_string(self._arguments[0])
+        for node in (each for each in model.graph.node if each.op_type == "OneHotEncoder"):
+            for attribute in (each for each in node.attribute if each.name == "zeros"):
+                attribute.i = 1
+        return Session(model.SerializeToString(), {}, self.outputs)
 
     @cached_property
     def _types(self) -> dict[str, np.dtype[Any]]:
