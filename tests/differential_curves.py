@@ -1,4 +1,4 @@
-"""One random network of curves, products and Softmax, or of jumps, with a planted violation that nothing may prove away.
+"""One random network of curves and products, or of jumps, with a planted violation that nothing may prove away.
 
 No brute force decides these, so the truth is an input at which onnxruntime shows the behaviour.
 """

@@ -71,7 +71,7 @@ class Reducer:
         if self.network.is_quantized:
             raise InputError("the network's activations are quantized already; reduce the one that it was made from")
         if self.graph.has_steps:
-            raise InputError("a network with comparisons or casts to integers cannot be reduced")
+            raise InputError("a network with comparisons or other jumps, such as Sign or ArgMax, cannot be reduced")
         for step in steps:
             if settings.trains(step):
                 require(step.method, "torch")
