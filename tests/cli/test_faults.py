@@ -85,7 +85,7 @@ FAULTS = {  # by the cause that is named: what a command must read to meet it, a
     "complex": ("net.onnx --class", lambda: onnx.save(chain([1, 4], node("Mul", np.complex64(1))), "net.onnx")),
     "do not fit": ("", lambda: onnx.save(chain([1, 4], dense(np.ones((3, 5)))), "net.onnx")),
     "outside the model's folder": ("", lambda: with_external_weights("../weights.bin")),
-    "X_2 has no upper bound": ("query", lambda: Path("query.vnnlib").write_text(QUERY.replace("(<= X_2 1)", "true"))),
+    "X_2 has no lower bound": ("query", lambda: Path("query.vnnlib").write_text(vnnlib(2, 3, *unit_box(2)))),
     "the network has 4 inputs": ("query", lambda: Path("query.vnnlib").write_text(vnnlib(5, 3, *unit_box(5)))),
     "does not fit the input": ("data.npz", lambda: np.savez("data.npz", x=np.zeros((60, 5)))),
     "NaN": ("data.npz", nan_among_the_data),

@@ -90,11 +90,11 @@ def test_vnnlib_errors(tmp_path, assertion, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (vnnlib(1, 1, "(>= X_0 0)", "(>= Y_0 0)"), "input X_0 has no upper bound"),
+        (vnnlib(0, 1, "(>= Y_0 0)"), "input X_0 has no lower bound"),
         (vnnlib(1, 2, *REGION, "(>= Y_1 0)"), "the property names Y_1, but the network has 1 output"),
         ("", "it has no assertions"),
         ("(declare-const X_0 Real)(vnnlib-version <2.0>)", "line 1: 'vnnlib-version' is VNN-LIB 2.0"),
-        ("(declare-const X_0 Int)", "line 1: X_0 has the type 'Int'"),
+        ("(declare-const Y_0 Int)", "line 1: Y_0 has the type 'Int'"),
         (b"(declare-const X_\xe9 Real)", "line 1: .* is neither an input"),
     ],
     ids=range(6),

@@ -255,8 +255,9 @@ def test_networks_of_two_float_types():
 
 def test_an_unbounded_region_gives_a_witness_or_names_the_input():
     assert verdict(LAYERED, network(inputs="1,2"), within("X", 0, 1), "(>= Y[0,0] 10)") == "sat"
-    with pytest.raises(InputError, match=r"q.vnnlib: input X\[0,1\] has no lower bound"):
-        verdict(LAYERED, network(inputs="1,2"), within("X", 0, 1), "(>= Y[0,0] 10) (<= (* 0.001 Y[0,0]) 0)")
+    impossible = query(network(inputs="1,2"), within("X", 0, 1), "(>= Y[0,0] 10) (<= (* 0.001 Y[0,0]) 0)")
+    result = relucid.verify(LAYERED, impossible, timeout=20)
+    assert result.verdict == "unknown" and "input X[0,1] has no lower bound" in result.reason
 
 
 def test_spelling_makes_no_difference():

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from relucid.api.options import Runnable
-from relucid.core.errors import InputError
 from relucid.core.result import Result
 from relucid.spec.declared_witness import in_declared_names
 from relucid.spec.specification import Specification
@@ -22,7 +21,6 @@ class InDeclaredTerms:
 
     job: Runnable[Result]
     specification: Specification
-    refusal: InputError | None = None  # the job has only a part of the region, so this stands for all but `sat`
     names_witness: bool = True
 
     def run(self) -> Result:
@@ -40,6 +38,4 @@ class InDeclaredTerms:
             )
         elif witness and self.names_witness:
             result = replace(result, witness=in_declared_names(witness, specification))
-        if self.refusal and result.verdict != "sat":
-            raise self.refusal
         return result

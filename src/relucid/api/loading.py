@@ -22,7 +22,7 @@ from relucid.formats.files import PathLike, read_bytes, reading, suffix
 from relucid.formats.vnnlib2 import read_vnnlib
 from relucid.graph.execution import in_arithmetic
 from relucid.graph.network import Network
-from relucid.spec.formula import Property
+from relucid.spec.formula import Junction, Property
 from relucid.spec.problem import check_variables
 from relucid.spec.regions import Region, regions, without_outputs
 from relucid.spec.specification import DeclaredNetwork, Specification, specification_of
@@ -244,6 +244,8 @@ def _fitted_to_formula(formula: Property, model: onnx.ModelProto) -> onnx.ModelP
 
     if not has_open_dimensions(model):
         return model
+    if isinstance(formula, Junction) and formula.declared_inputs:
+        return with_input_size(model, formula.declared_inputs)
     named = (index for comparison in formula.comparisons() for (name, index), _ in comparison.terms if name == "X")
     return with_input_size(model, 1 + max(named, default=0))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from fractions import Fraction
 from functools import cache, partial
 from typing import TYPE_CHECKING, Unpack
 
@@ -30,8 +31,8 @@ from relucid.graph.execution import Default
 from relucid.graph.network import Network
 from relucid.search.engines import Strategy
 from relucid.search.solve import Decision, Wording
-from relucid.spec.formula import Junction, Property
-from relucid.spec.regions import Region, fenced
+from relucid.spec.formula import TRUE, Junction, Property, X, all_of, without_integers
+from relucid.spec.regions import Region, UnboundedCase, cases, fenced, joined, on_integers, reach_of_constants
 from relucid.spec.screening import screened
 from relucid.spec.specification import Specification, specification_of
 
@@ -39,7 +40,6 @@ if TYPE_CHECKING:
     from relucid.checker.claim import Claim
 
 UNSTARTED = Result("timed-out", "Time ran out while the input was being read.", 0.0)
-_SECONDS_WITHOUT_BOUNDS = 3.0
 
 
 def default_arithmetic(network: Network, source: object) -> Default:
@@ -69,6 +69,37 @@ def in_query_arithmetic(
     return options.in_arithmetic(network, default, rounds_inputs)
 
 
+def _regions_to_decide(network: Network, formula: Property, source: object, budget: Budget) -> list[Region]:
+    """Unlike other questions, a decision may have integer inputs and unbounded ones."""
+    size = network.graph.input_size
+    declared = formula.declared_inputs if isinstance(formula, Junction) else None
+    formula, integers = without_integers(formula)
+    integers = tuple(index for index in integers if index < size)
+
+    def bounded(case: Property) -> list[Region]:
+        return on_integers(regions_of(network, case, source, budget), integers)
+
+    def within(case: Property, reach: Fraction) -> list[Region]:
+        return bounded(fenced(case, size, reach))
+
+    try:
+        return bounded(formula)
+    except Unbounded:
+        if declared is not None and declared < size:  # the file is for another network
+            raise
+    if whole := network.whole_inputs:  # their types bound them
+        limits = zip(whole.positions.tolist(), whole.least.tolist(), whole.greatest.tolist(), strict=True)
+        formula = all_of([formula, *((X[i] >= least) & (X[i] <= greatest) for i, least, greatest in limits)])
+    found = []
+    for case in cases(formula):
+        try:
+            found += bounded(case)
+        except Unbounded as error:
+            box = joined(within(case, reach_of_constants(case)), size).box
+            found.append(Region(box, TRUE, unbounded=UnboundedCase(case, error.cause, partial(within, case))))
+    return found
+
+
 def decision(
     network: Network,
     formula: Property,
@@ -78,34 +109,27 @@ def decision(
     adjusted: Callable[[Decision], Decision] = lambda job: job,
 ) -> Runnable[Result]:
     """The job that decides a query. `source` is where the property came from, and `adjusted` may change the job."""
-    specification, refusal = specification_of(network), None
+    specification = specification_of(network)
 
     def deciding(network: Network, regions: list[Region]) -> Decision:
         network = in_query_arithmetic(network, regions, options, default_arithmetic(network, source))
         regions = [screened(network, region) for region in regions]
         return adjusted(Decision(*options.basis(network, budget), regions, Wording()))
 
-    try:
-        regions = regions_of(network, formula, source, budget)
-    except Unbounded as error:
-        if specification is None:
-            raise
-        # The standard needs no bounds. Without them nothing can be proved, but a witness may be near.
-        formula, refusal = fenced(formula, network.graph.input_size), error
-        regions = regions_of(network, formula, source, budget)
-        budget.shorten(_SECONDS_WITHOUT_BOUNDS)
+    regions = _regions_to_decide(network, formula, source, budget)
     job = deciding(network, regions)
     if specification is None:
         return job
     from relucid.search.nearby_inputs import ByOffsets
     from relucid.spec.offsets import Offsets
 
-    may_restate = regions and not network.runs_quantized and not job.query.journal
+    is_bounded = not any(region.unbounded for region in regions)
+    may_restate = regions and is_bounded and not network.runs_quantized and not job.query.journal
     if specification.networks[1:] and may_restate and (offsets := Offsets.of(formula)):
         restated = offsets.in_network(job.network)
         first = deciding(restated, regions_of(restated, offsets.in_formula(formula), source, budget))
-        return InDeclaredTerms(ByOffsets(first, job, offsets), specification, refusal)
-    return InDeclaredTerms(job, specification, refusal)
+        return InDeclaredTerms(ByOffsets(first, job, offsets), specification)
+    return InDeclaredTerms(job, specification)
 
 
 def _by_way_of(source: NetworkLike, job: Decision, options: Options, budget: Budget) -> Decision:

@@ -17,7 +17,8 @@ class OpenDimensions(InputError):
 
 class Unbounded(InputError):
     def __init__(self, index: int, side: str, name: str | None = None, remark: str = "") -> None:
-        super().__init__(f"input {name or f'X_{index}'} has no {side} bound{remark}")
+        self.cause = f"input {name or f'X_{index}'} has no {side} bound{remark}"  # without the file's name
+        super().__init__(self.cause)
         self.index, self.side = index, side
 
     def __reduce__(self) -> tuple[type[InputError], tuple[object, ...]]:

@@ -16,7 +16,7 @@ from relucid.core.errors import InputError, quoted
 from relucid.core.limits import MAX_NESTING
 from relucid.formats.files import DECIMAL, parse_number
 from relucid.formats.plain_bounds import GAP, RUN_LENGTH, PlainBounds
-from relucid.spec.formula import FALSE, ONE, TRUE, Expression, Property, all_of, any_of
+from relucid.spec.formula import FALSE, ONE, TRUE, Expression, IntegerInputs, Property, all_of, any_of
 
 Item: TypeAlias = str | Expression | Property | list[Any]  # a list is a form that has no value of its own
 # For an operator: the type of its arguments, their least number, and the function that gives its value.
@@ -79,7 +79,12 @@ class Reader:
         self.assertions: list[Property] = []
         self.plain_bounds: PlainBounds | None = PlainBounds(_INPUT_NAME, self.input_index)
         self._declared: set[str] = set()
+        self._integers: set[int] = set()
         self._unusual_until = 0  # the end of the last run that had to be read token by token
+
+    @property
+    def declared_inputs(self) -> int:
+        return sum(name[0] in "Xx" for name in self._declared)
 
     def input_index(self, name: str) -> int:
         if name not in self._declared:
@@ -135,8 +140,10 @@ class Reader:
             raise InputError("a declaration reads (declare-const X_0 Real)")
         if not _VARIABLE.fullmatch(words[0]):
             raise InputError(f"{quoted(words[0])} is neither an input X_i nor an output Y_i")
-        if words[1].lower() != "real":
-            raise InputError(f"{words[0]} has the type {quoted(words[1])}; only Real is supported")
+        if words[1].lower() == "int" and words[0][0] in "Xx":
+            self._integers.add(int(words[0][2:]))
+        elif words[1].lower() != "real":
+            raise InputError(f"{words[0]} has the type {quoted(words[1])}; an input is Real or Int, and an output Real")
         self._declared.add(words[0])
 
     def take_declarations(self, text: str, start: int) -> str:
@@ -211,4 +218,4 @@ class Reader:
             raise InputError(f"line {command_line}: this '(' is never closed")
         if not self.assertions:
             raise InputError("it has no assertions")
-        return all_of(self.assertions)
+        return all_of([*self.assertions, *([IntegerInputs(tuple(sorted(self._integers)))] if self._integers else [])])

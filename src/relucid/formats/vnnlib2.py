@@ -203,7 +203,8 @@ def read_vnnlib(path: PathLike, budget: Budget) -> Property | Specification:
     with reading(path):
         text = read_text(path)
         if not _START.match(text):
-            return as_whole_file(Reader().read(text, budget))
+            scalars = Reader()
+            return as_whole_file(scalars.read(text, budget), scalars.declared_inputs)
         reader = TensorReader()
         formula = reader.read(text, budget)
         if not reader.networks:

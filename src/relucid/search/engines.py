@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import time
 from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -20,7 +19,7 @@ from relucid.search import heuristics
 from relucid.search.attack.rounds import attack
 from relucid.search.context import Context, Search, unless_bounds_refute
 from relucid.search.runtime_check import checked, hunt
-from relucid.search.schedule import Runner, first_of
+from relucid.search.schedule import Runner, first_of, for_at_most
 from relucid.spec.formula import all_of
 from relucid.spec.lattice import with_integers
 from relucid.spec.regions import Region
@@ -47,7 +46,7 @@ class Strategy:
         if not (cause := context.judge.network.uncovered):
             yield from search
             return
-        yield from _for_at_most(min(heuristics.SECONDS_ON_UNCOVERED_GRAPH, context.budget.remaining / 2), search)
+        yield from for_at_most(min(heuristics.SECONDS_ON_UNCOVERED_GRAPH, context.budget.remaining / 2), search)
         if self.attack and not self.domain:
             yield from hunt(context)
         raise Undecided(f"{cause}. {_WAY_OUT}")
@@ -228,12 +227,3 @@ def _why_no_proof(context: Context) -> Generator[Progress, None, str | None]:
         if context.covers_execution((yield from rung())):
             return None
     return context.why_unbounded(context.bounds)
-
-
-def _for_at_most(seconds: float, search: Search) -> Search:
-    until = time.monotonic() + seconds
-    with closing(search):
-        for step in search:
-            if time.monotonic() > until:
-                return
-            yield step

@@ -53,6 +53,11 @@ ATTACK_DELAY_AFTER_BATCH = 0.25  # the provers settle most such boxes sooner, an
 BOXES_SAMPLED = 4  # of a batch, for the likely size of a runtime's rounding
 BOXES_REPLAYED = 2  # of those that batches settle, the ones with the least room are put to onnxruntime
 
+# Integer and unbounded inputs
+MOST_INTEGER_POINTS = 64  # a part with no more is decided point by point, which costs about as much as one search
+FENCE_FACTORS = 1, 2**6, 2**16, 2**40, 2**90  # times the query's constants; in a wide fence, a near witness is a needle
+SECONDS_IN_A_WIDER_FENCE = 3.0  # bounds there are so loose that its search may never end
+
 # Branch and bound
 MOST_QUEUED = 200_000  # past this many open parts the search goes depth first, so that the heaps stay quick
 

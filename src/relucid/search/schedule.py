@@ -120,3 +120,12 @@ def each_of(searches: Iterable[Search], count: int) -> Search:
             runner.search.close()
     if doubt:
         raise doubt
+
+
+def for_at_most(seconds: float, search: Search) -> Search:
+    until = time.monotonic() + seconds
+    with closing(search):
+        for step in search:
+            if time.monotonic() > until:
+                return
+            yield step

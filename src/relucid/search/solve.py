@@ -5,7 +5,7 @@ from __future__ import annotations
 import decimal
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from relucid.core.arrays import Floats
 from relucid.core.errors import OutOfTime, Undecided
 from relucid.core.result import Progress, Result, Verdict, Witness
 from relucid.graph.execution import over_the_reals, rounds_by_default
@@ -69,6 +70,15 @@ class Job:
     progress: Progress | None = field(default=None, init=False)  # the latest
 
     def search_of(self, region: Region, query: Query) -> Search:
+        if region.unbounded:
+            from relucid.search.unbounded import UnboundedSearch
+
+            return UnboundedSearch(self.network, query, region.unbounded, self.search_of_all, self.witness_in).search()
+        if region.integers:
+            from relucid.search.integers import IntegerSearch
+
+            witness_in = partial(self.witness_in, self.network)
+            return IntegerSearch(self.network, query, self.search_of_all, witness_in).search(region)
         own, *optimised = Context.of_each_execution(self.network, region, query)
         if not optimised:
             return self.strategy.search(own)
@@ -85,16 +95,30 @@ class Job:
         later = Job(self.network, query, strategy, None)
         return ManyBoxes(self.network, possible, query, strategy.attack).search(partial(later._one_by_one, query=query))
 
+    def witness_in(self, network: Network, region: Region, query: Query) -> Generator[None, None, Floats | None]:
+        """On the way to a query's answer: any witness in a region of a network, or None if it has none."""
+        own = query.apart()
+        try:
+            with closing(Job(network, own, self.strategy, None).search_of_all([region], own)) as search:
+                for _ in search:
+                    if own.witness:
+                        break
+                    yield None
+        except Found as found:
+            own.witness = found.witness
+        query.rests_on_tolerances |= own.rests_on_tolerances
+        return own.witness.inputs.ravel().astype(float) if own.witness else None
+
     def _one_by_one(self, regions: list[Region], query: Query) -> Search:
         return each_of((self.search_of(region, query) for region in regions), len(regions))
 
     def _suits_batches(self, regions: list[Region], query: Query) -> bool:
-        """Batches keep no notes for a certificate, and know nothing of balls or of a quantizer's codes."""
+        """Batches keep no notes for a certificate, and take only plain boxes of real inputs."""
         is_plain_decision = not (query.journal or query.is_minimising or self.strategy.domain)
         if len(regions) < heuristics.MANY_BOXES or not is_plain_decision or self.strategy.engine != "auto":
             return False
         has_one_graph = self.network.optimised is None and not self.network.runs_quantized
-        return has_one_graph and not any(region.ball for region in regions)
+        return has_one_graph and not any(region.ball or region.integers or region.unbounded for region in regions)
 
     def drive(self, search: Search) -> None:
         """Run a search to its end, or to the end of the time."""

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Generator
-from contextlib import closing
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import partial
@@ -24,9 +23,9 @@ from relucid.search import heuristics
 from relucid.search.context import Context, Query, Search
 from relucid.search.runtime_check import checked
 from relucid.search.schedule import Runner, first_of
-from relucid.search.solve import Decision, Job
+from relucid.search.solve import Decision
 from relucid.search.witness import Found
-from relucid.spec.formula import FALSE, Comparison, Junction, Property, all_of, any_of, join
+from relucid.spec.formula import Comparison, Junction, Property, all_of, any_of, join
 from relucid.spec.problem import Problem
 from relucid.spec.regions import Region, without_outputs
 
@@ -49,6 +48,8 @@ class ViaReduced(Decision):
         return False
 
     def search_of(self, region: Region, query: Query) -> Search:
+        if region.integers or region.unbounded:
+            return super().search_of(region, query)
         context = Context.of(self.network, region, query)
         direct = Runner(
             super().search_of(region, query), delay=min(heuristics.REDUCED_HEAD_START, query.budget.remaining / 4)
@@ -111,21 +112,9 @@ class ViaReduced(Decision):
 
     def _witness(self, network: Network, region: Region, unwanted: Property) -> Generator[None, None, Floats | None]:
         """An input of the region with this behaviour, or None if it is proved that there is none."""
-        if unwanted is FALSE:
-            return None
-        query = self.query.apart()
         # A step of the argument is about the arithmetic of the proof alone.
-        step = Job(network.changed(partial(replace, is_declared=True)), query, self.strategy, None)
-        try:
-            with closing(step.search_of(replace(region, rest=unwanted), query)) as search:
-                for _ in search:
-                    if query.witness:
-                        break
-                    yield None
-        except Found as found:
-            query.witness = found.witness
-        self.query.rests_on_tolerances |= query.rests_on_tolerances
-        return query.witness.inputs.ravel().astype(float) if query.witness else None
+        network = network.changed(partial(replace, is_declared=True))
+        return self.witness_in(network, replace(region, rest=unwanted), self.query)
 
     def _replay(self, point: Floats, context: Context) -> None:
         if witness := context.judge.confirm(point):

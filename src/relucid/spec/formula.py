@@ -98,7 +98,7 @@ class Comparison(Property):
 
 
 class PackedBounds(Property):
-    """Loose bounds on single inputs, held as arrays. They occur only among the `members` of a conjunction."""
+    """Conditions on many single inputs, held together. They occur only among the `members` of a conjunction."""
 
     __slots__ = ()
 
@@ -115,6 +115,16 @@ class ListedBounds(PackedBounds):
             (index, is_upper), number = divmod(self.table.listed_sides[row], 2), self.table.numbers[row]
             weight, limit = (ONE, number) if is_upper else (-ONE, -number)
             yield Comparison(((("X", index), weight),), limit, strict=False)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class IntegerInputs(PackedBounds):
+    """These inputs are integers. No comparisons say that, so whatever does not take it out of a formula refuses it."""
+
+    indices: tuple[int, ...]
+
+    def comparisons(self) -> Iterator[Comparison]:
+        return iter(())
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -138,6 +148,7 @@ class Junction(Property):
     members: tuple[Property, ...]
     levels: int = 1
     is_whole_file: bool = False  # so its variables are declared real, which those of a formula in Python are not
+    declared_inputs: int | None = None  # how many a whole file has
 
     @property
     def depth(self) -> int:
@@ -159,6 +170,8 @@ class Junction(Property):
 def spelt_out(members: Iterable[Property]) -> Iterator[Property]:
     """The members of a conjunction, with each `PackedBounds` replaced by its comparisons."""
     for member in members:
+        if isinstance(member, IntegerInputs):
+            raise InputError("a query with Int variables can only be verified as it stands, and with no certificate")
         if isinstance(member, PackedBounds):
             yield from member.comparisons()
         else:
@@ -201,12 +214,21 @@ def any_of(parts: Iterable[Property]) -> Property:
     return join(False, parts)
 
 
-def as_whole_file(formula: Property) -> Property:
+def as_whole_file(formula: Property, declared_inputs: int) -> Property:
     """The same formula, marked as all that a query file asserts."""
     if formula is TRUE or formula is FALSE:
         return formula
     junction = formula if isinstance(formula, Junction) else Junction(True, (formula,))
-    return replace(junction, is_whole_file=True)
+    return replace(junction, is_whole_file=True, declared_inputs=declared_inputs)
+
+
+def without_integers(formula: Property) -> tuple[Property, tuple[int, ...]]:
+    """The formula with all its inputs taken as real, and those that it wants to be integers."""
+    members = formula.members if isinstance(formula, Junction) and formula.needs_all else ()
+    integers = {index for member in members if isinstance(member, IntegerInputs) for index in member.indices}
+    if not integers:
+        return formula, ()
+    return all_of(member for member in members if not isinstance(member, IntegerInputs)), tuple(sorted(integers))
 
 
 def mapped(formula: Property, change: Callable[[Comparison], Property]) -> Property:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import reduce
 from typing import TypeAlias
@@ -57,6 +58,17 @@ class Region:
     rest: Property  # with the box, it says the same as the case that this region stands for
     ball: Ball | None = None  # cuts the box further
     asks_for_the_winner: bool = False  # `rest` says that some class ties with or beats the one that should lead
+    integers: tuple[int, ...] = ()  # inputs that take only whole values; their ends in `box` are such
+    unbounded: UnboundedCase | None = None  # if so, that is the region; `box` has only its pins right
+
+
+@dataclass(frozen=True, eq=False)
+class UnboundedCase:
+    """A case of a property in which some input has no bound."""
+
+    formula: Property
+    cause: str  # it names that input
+    fenced: Callable[[Fraction], list[Region]]  # its regions among the inputs of at most some size
 
 
 def box_halves(low: Floats, high: Floats, axis: int) -> list[tuple[Floats, Floats]]:
@@ -94,7 +106,7 @@ def as_safe_rows(comparisons: Sequence[Comparison], magnitudes: Floats) -> tuple
 def regions(formula: Property, input_size: int, budget: Budget) -> list[Region]:
     """Regions that together hold exactly the points of `formula`. Cases with no input are left out."""
     found = []
-    for case in _cases(formula, MOST_CASES):
+    for case in cases(formula):
         budget.check()
         if region := _region_of(case, input_size, budget):
             found.append(region)
@@ -192,11 +204,43 @@ def joined(parts: Sequence[Region], input_size: int) -> Region:
     return Region(Box(low, high), any_of(all_of([*inside(part.box), part.rest]) for part in parts))
 
 
-def fenced(formula: Property, input_size: int) -> Property:
-    """The formula on a part of its unbounded region that reaches well beyond all its constants."""
+def reach_of_constants(formula: Property) -> Fraction:
+    """A size of inputs that is well beyond all the formula's constants."""
     constants = (abs(each.limit) / max(abs(weight) for _, weight in each.terms) for each in formula.comparisons())
-    reach = min(max(2 * max(constants, default=ZERO), ONE), ONE * 2**100)
+    return min(max(2 * max(constants, default=ZERO), ONE), ONE * 2**100)
+
+
+def fenced(formula: Property, input_size: int, reach: Fraction) -> Property:
+    """The formula on the inputs of at most this size."""
     return all_of([formula, InputLimits(Ends.full(input_size, -reach), Ends.full(input_size, reach))])
+
+
+def stated_limits(formula: Property, input_size: int) -> tuple[Floats, Floats]:
+    """The box that a formula's bounds on single inputs give, rounded outwards. An end that has none is infinite."""
+    ends = {sign: np.full(input_size, np.inf) for sign in (-1, 1)}
+    for (index, sign), (limit, _) in (_limits(formula) or {}).items():
+        ends[sign][index] = round_up(limit)
+    return -ends[-1], ends[1]
+
+
+def on_integers(found: list[Region], integers: tuple[int, ...]) -> list[Region]:
+    """The regions, with these inputs confined to integers. Those that have none are left out."""
+    if not integers:
+        return found
+    kept = []
+    for region in found:
+        box = region.box
+        lower = {
+            i: math.floor(box.low[i]) + ONE if i in box.open_lower else math.ceil(box.low[i]) * ONE for i in integers
+        }
+        upper = {
+            i: math.ceil(box.high[i]) - ONE if i in box.open_upper else math.floor(box.high[i]) * ONE for i in integers
+        }
+        open_ends = box.open_lower.difference(integers), box.open_upper.difference(integers)
+        box = Box(box.low.replacing(lower), box.high.replacing(upper), *open_ends)
+        if not box.is_empty:
+            kept.append(replace(region, box=box, integers=integers))
+    return kept
 
 
 def without_outputs(formula: Property) -> Property:
@@ -234,7 +278,7 @@ def _as_limit(bound: Comparison) -> tuple[_Side, _Limit]:
     return (index, 1 if weight.numerator > 0 else -1), (limit, not bound.strict)
 
 
-def _cases(formula: Property, most: int, is_first: bool = True) -> Iterator[Property]:
+def cases(formula: Property, most: int = MOST_CASES, is_first: bool = True) -> Iterator[Property]:
     """Split disjunctions that constrain the inputs. One of any length costs only linear work; a product is capped."""
     members = _members(formula)
     for position, member in enumerate(members):
@@ -243,7 +287,7 @@ def _cases(formula: Property, most: int, is_first: bool = True) -> Iterator[Prop
         if any(comparison.on_inputs for comparison in member.comparisons()):
             for choice in member.parts:
                 case = all_of([*members[:position], choice, *members[position + 1 :]])
-                yield from _cases(case, most // len(member.parts), is_first=False)
+                yield from cases(case, most // len(member.parts), is_first=False)
             return
     yield formula
 
