@@ -13,6 +13,7 @@ from relucid.core.errors import InputError, Undecided
 from relucid.core.rounding import Reals
 from relucid.formats.onnx import activations, einsum, layers, normalising, reductions, resizing, sliding
 from relucid.formats.onnx.isolated import Isolated
+from relucid.formats.onnx.masks import is_mask_arithmetic
 from relucid.formats.onnx.runtime import run_node
 from relucid.formats.onnx.values import Call, Constant, approximate, checked_size
 
@@ -54,6 +55,8 @@ def fold(node: onnx.NodeProto, call: Call, model: onnx.ModelProto) -> list[Const
     is_whole_range = node.op_type == "Range" and all(float(each.stored).is_integer() for each in operands.values())
     if stored.dtype.kind != "f" or not stored.size or (are_exact and (node.op_type in _EXACT or is_whole_range)):
         return [Constant(result) for result in results]
+    if are_exact and is_mask_arithmetic(operands, stored):
+        return [Constant(stored)]
     if node.op_type in _ARITHMETIC:
         real = _ARITHMETIC[node.op_type](*(operands[name].reals for name in node.input))
     elif node.op_type in _SMOOTH and are_exact:

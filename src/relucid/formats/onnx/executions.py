@@ -18,7 +18,7 @@ from relucid.core.errors import InputError
 from relucid.formats.onnx.agreement import MISMATCH, agrees
 from relucid.formats.onnx.covering import covering
 from relucid.formats.onnx.integer_operators import PRODUCTS
-from relucid.formats.onnx.preparation import with_softplus_thresholds
+from relucid.formats.onnx.preparation import as_read
 from relucid.formats.onnx.runtime import Session, optimised
 from relucid.formats.onnx.translation import Translation, translate
 from relucid.formats.onnx.values import Uncovered
@@ -89,7 +89,7 @@ def _with_exact_sums(own: Translation, model: onnx.ModelProto, budget: Budget) -
     del unsigned.graph.node[:]
     unsigned.graph.node.extend(nodes)
     runtime = Session(unsigned.SerializeToString(), own.input_shapes, own.outputs, as_written=True)
-    exact = translate(with_softplus_thresholds(model), budget, follows_kernels=False).network
+    exact = translate(as_read(model), budget, follows_kernels=False).network
     exact = replace(_with_graph_of(own.network, exact), replay=runtime, replay_as_written=runtime)
     return exact if agrees(exact, runtime) else replace(exact, uncovered=own.network.uncovered or MISMATCH)
 

@@ -8,7 +8,7 @@ import onnx
 
 from relucid.core.errors import InputError, quoted
 from relucid.core.limits import MAX_INLINED_CALLS, MAX_SUBGRAPH_DEPTH
-from relucid.formats.onnx.weights import subgraphs_of
+from relucid.formats.onnx.weights import all_nodes, subgraphs_of
 
 
 def rename(node: onnx.NodeProto, names: Mapping[str, str]) -> None:
@@ -21,23 +21,16 @@ def rename(node: onnx.NodeProto, names: Mapping[str, str]) -> None:
             rename(inner, names)
 
 
-def _all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    for node in nodes:
-        yield node
-        for graph in subgraphs_of(node):
-            yield from _all_nodes(graph.node)
-
-
 def _body(call: onnx.NodeProto, function: onnx.FunctionProto, number: int) -> list[onnx.NodeProto]:
     """The function's nodes, with the names and the attributes of one call."""
     nodes = deepcopy(list(function.node))
-    names = {name: f"{name} (call {number})" for node in _all_nodes(nodes) for name in node.output if name}
+    names = {name: f"{name} (call {number})" for node in all_nodes(nodes) for name in node.output if name}
     names |= {inner: outer for inner, outer in zip(function.output, call.output, strict=False) if outer}
     names |= dict(zip(function.input, itertools.chain(call.input, itertools.repeat("")), strict=False))
     given = {each.name: each for each in (*function.attribute_proto, *call.attribute)}
     for node in nodes:
         rename(node, names)
-    for node in list(_all_nodes(nodes)):
+    for node in list(all_nodes(nodes)):
         for attribute in [each for each in node.attribute if each.ref_attr_name]:
             if (value := given.get(attribute.ref_attr_name)) is None:
                 node.attribute.remove(attribute)

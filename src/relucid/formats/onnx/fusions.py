@@ -14,20 +14,27 @@ from relucid.core.arrays import Array
 from relucid.core.errors import InputError, quoted
 from relucid.formats.onnx.preparation import between
 from relucid.formats.onnx.runtime import Session, optimised, run_node
-from relucid.formats.onnx.weights import read_array
+from relucid.formats.onnx.weights import all_nodes, read_array, subgraphs_of
 
 _IN_PATTERNS = {"Erf", "LayerNormalization", "Pow", "Sqrt"}  # every such pattern has one of these
 _REPLACEMENTS = "Attention", "Gelu", "LayerNormalization"  # their names end in one of these
 _TOLERANCE = {"float16": 2e-2, "float32": 1e-3, "float64": 1e-3}
 
 
+def _replacements_in_subgraphs(model: onnx.ModelProto) -> int:
+    inner = (each for node in model.graph.node for graph in subgraphs_of(node) for each in all_nodes(graph.node))
+    return sum(node.op_type.endswith(_REPLACEMENTS) for node in inner)
+
+
 def check_fusions(model: onnx.ModelProto, serialised: bytes, samples: Mapping[str, Array]) -> None:
     """Refuse a model in which a replacement differs. `samples` has the shape and type of each tensor that varies."""
-    if _IN_PATTERNS.isdisjoint(node.op_type for node in model.graph.node):
+    if _IN_PATTERNS.isdisjoint(node.op_type for node in all_nodes(model.graph.node)):
         return
     fused, own_nodes = optimised(serialised, is_plain=False), {node.SerializeToString() for node in model.graph.node}
     if fused is None:
         return
+    if _replacements_in_subgraphs(fused) > _replacements_in_subgraphs(model):
+        raise InputError("onnxruntime's optimiser replaces part of a subgraph in a way that relucid cannot check")
     weights, random = {tensor.name: tensor for tensor in fused.graph.initializer}, np.random.default_rng(0)
     for node in fused.graph.node:
         varying = [name for name in node.input if name and name not in weights]

@@ -13,7 +13,7 @@ from relucid.formats.files import PathLike, read_bytes, reading
 from relucid.formats.onnx.agreement import MISMATCH, agrees
 from relucid.formats.onnx.classes import class_names
 from relucid.formats.onnx.fusions import check_fusions
-from relucid.formats.onnx.preparation import in_float32, with_softplus_thresholds, without_labels
+from relucid.formats.onnx.preparation import as_read, in_float32, without_labels
 from relucid.formats.onnx.runtime import NoKernel, Session
 from relucid.formats.onnx.tidying import tidied, without_unused
 from relucid.formats.onnx.translation import Translation, translate
@@ -39,11 +39,11 @@ def read_onnx(
 def _translated(model: onnx.ModelProto, budget: Budget) -> tuple[onnx.ModelProto, Translation]:
     """Unused parts go only if they are in the way, since certificates count on the numbers of the nodes after them."""
     try:
-        return model, translate(with_softplus_thresholds(model), budget)
+        return model, translate(as_read(model), budget)
     except InputError:
         if (used := without_unused(model)) is model:
             raise
-    return used, translate(with_softplus_thresholds(used), budget)
+    return used, translate(as_read(used), budget)
 
 
 def import_model(own: onnx.ModelProto, budget: Budget, serialised: bytes | None = None) -> Network:

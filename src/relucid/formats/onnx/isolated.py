@@ -7,17 +7,17 @@ import numpy as np
 
 from relucid.core.arrays import Array, Shape
 from relucid.core.rounding import EPSILON, Reals
-from relucid.formats.onnx.values import Call, Tensor, TensorBuilder, Value
+from relucid.formats.onnx.values import Call, TensorBuilder, Value
 from relucid.graph.graph import INPUT
 from relucid.graph.intervals import propagate
 
 
 class Isolated:
-    def __init__(self, rule: Callable[[Call], Value | list[Value]], call: Call, shape: Shape) -> None:
+    def __init__(self, rule: Callable[[Call], Value | list[Value]], call: Call, shape: Shape, output: int = 0) -> None:
         builder = TensorBuilder(shape, call.builder.dtype)
         result = rule(replace(call, builder=builder, inputs=[builder.whole(INPUT, shape), *call.inputs[1:]]))
-        assert isinstance(result, Tensor)
-        self._graph, self._result = builder.build(), result
+        self._result = builder.as_tensor(result[output] if isinstance(result, list) else result)
+        self._graph = builder.build()
 
     def evaluate(self, operand: Array) -> Array:
         return np.asarray(self._graph.evaluate(operand.reshape(-1, 1))[self._result.node][:, 0][self._result.index])

@@ -82,6 +82,24 @@ def with_softplus_thresholds(model: onnx.ModelProto) -> onnx.ModelProto:
     return model if len(nodes) == len(model.graph.node) else _rebuilt(model, nodes, list(model.graph.output))
 
 
+def without_nan_guards(model: onnx.ModelProto) -> onnx.ModelProto:
+    """PyTorch's attention has Where(IsNaN(p), 0, p) after its Softmax. Wherever p has bounds, that is p."""
+    tested = {name: node.input[:1] for node in model.graph.node if node.op_type == "IsNaN" for name in node.output}
+
+    def unguarded(node: onnx.NodeProto) -> onnx.NodeProto:
+        is_guard = node.op_type == "Where" and len(node.input) == 3 and tested.get(node.input[0]) == node.input[2:]
+        is_after_softmax = is_guard and node.input[2] in shares
+        return onnx.helper.make_node("Identity", node.input[2:], node.output) if is_after_softmax else node
+
+    shares = {name for node in model.graph.node if node.op_type == "Softmax" for name in node.output}
+    return _rebuilt(model, map(unguarded, model.graph.node), list(model.graph.output)) if tested else model
+
+
+def as_read(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model with the patterns of exporters in the form that the importer reads."""
+    return without_nan_guards(with_softplus_thresholds(model))
+
+
 def in_float32(model: onnx.ModelProto) -> onnx.ModelProto:
     copy = deepcopy(model)
     graph = copy.graph

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -21,6 +22,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 import onnxruntime
 
 _SILENT = 4
+_INDEX_OUT_OF_RANGE = re.compile("out of data bounds|Out of range value in index")
 _OLDEST_OPSET = 7
 # Older releases compute something else: they fuse a Pad into a MaxPool, and a float64 scale into a product as float32.
 _OLDEST_RELEASE = (1, 32)
@@ -160,7 +162,7 @@ class Session:
         return list(feeds.values()), self.run(feeds)
 
     def __call__(self, inputs: Array) -> Array:
-        """The outputs are NaN where an integer input is given a value that its type does not have."""
+        """The outputs are NaN if an integer input gets a value that its type lacks, or an index is out of range."""
         feeds = {}
         for name, shape in self.input_shapes.items():
             size, dtype = math.prod(shape), self._types[name]
@@ -170,7 +172,12 @@ class Session:
                     given, feeds[name] = feeds[name], feeds[name].astype(dtype)
                 if not np.array_equal(given, feeds[name]):
                     return self._no_outputs.copy()
-        return np.concatenate([output.ravel() for output in self.run(feeds)])
+        try:
+            return np.concatenate([output.ravel() for output in self.run(feeds)])
+        except InputError as error:
+            if not _INDEX_OUT_OF_RANGE.search(str(error)):
+                raise
+            return self._no_outputs.copy()
 
     @cached_property
     def _no_outputs(self) -> Array:

@@ -1,10 +1,12 @@
 """Import rules for Softmax and LogSoftmax."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
+from relucid.core.arrays import Indices
 from relucid.core.errors import InputError
 from relucid.core.rounding import Reals
 from relucid.formats.onnx.values import Call, Tensor, TensorBuilder, Value
@@ -12,14 +14,18 @@ from relucid.formats.onnx.values import Call, Tensor, TensorBuilder, Value
 _AXIS_ALONE_SINCE = 13  # before this opset, Softmax flattens all axes from its own on
 
 
+def class_rows(call: Call) -> Indices:
+    """[..., class]: the row-major positions of the scores."""
+    shape = call.value(0).shape
+    positions = np.arange(math.prod(shape)).reshape(shape)
+    if call.opset >= _AXIS_ALONE_SINCE:
+        return np.moveaxis(positions, call.attributes.get("axis", -1), -1)
+    return positions.reshape(*shape[: call.attributes.get("axis", 1)], -1)
+
+
 def _by_rows(name: str, normalise: Callable[[TensorBuilder, Tensor], Tensor], call: Call) -> Value:
     """`normalise` takes and gives [row, class]."""
-    builder, x = call.builder, call.tensor(0)
-    positions = np.arange(x.index.size).reshape(x.shape)
-    if call.opset >= _AXIS_ALONE_SINCE:
-        rows = np.moveaxis(positions, call.attributes.get("axis", -1), -1)
-    else:
-        rows = positions.reshape(*x.shape[: call.attributes.get("axis", 1)], -1)
+    builder, x, rows = call.builder, call.tensor(0), class_rows(call)
     if (classes := rows.shape[-1]) < 2:
         raise InputError(f"it has {classes} classes, and needs at least 2")
     scores = Tensor(x.node, x.index.ravel()[rows.reshape(-1, classes)])

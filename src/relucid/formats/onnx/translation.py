@@ -1,6 +1,8 @@
 """Walk an ONNX graph, apply each node's import rule, and so build the network."""
 
 import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,13 +13,26 @@ from relucid.core.arrays import FLOAT_TYPES, Array, Shape
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError, located, quoted
 from relucid.core.rounding import Reals
-from relucid.formats.onnx import integer_operators, layers, logic, movement, quantized, resizing, sliding, tabular
-from relucid.formats.onnx.agreement import MISMATCH, PLAIN_AGREEMENT
+from relucid.formats.onnx import (
+    attention,
+    control,
+    indexing,
+    integer_operators,
+    layers,
+    logic,
+    masks,
+    movement,
+    quantized,
+    recurrent,
+    scatter,
+    tabular,
+)
+from relucid.formats.onnx.alone import check_alone
 from relucid.formats.onnx.constants import LAYERS, fold
 from relucid.formats.onnx.integers import IntegerUse, zero_point_of
-from relucid.formats.onnx.isolated import Isolated
 from relucid.formats.onnx.ports import input_ports, joint_type, shape_of, type_of
-from relucid.formats.onnx.runtime import kernel_of, run_node
+from relucid.formats.onnx.runtime import kernel_of
+from relucid.formats.onnx.tidying import names_read
 from relucid.formats.onnx.values import (
     Call,
     Constant,
@@ -27,20 +42,21 @@ from relucid.formats.onnx.values import (
     checked_size,
     elements_of,
 )
-from relucid.formats.onnx.weights import read_array
+from relucid.formats.onnx.weights import all_nodes, read_array, subgraphs_of
 from relucid.graph.graph import INPUT
 from relucid.graph.network import Elements, Network
 from relucid.graph.whole_inputs import WholeInputs
 
 _RULES = LAYERS | movement.RULES | logic.RULES | quantized.RULES | integer_operators.RULES
-OPERATORS = frozenset({*_RULES, "Constant", "ConstantOfShape", "Range"})  # the last ones only ever make constants
+_RULES |= attention.RULES | recurrent.RULES | scatter.RULES
+OPERATORS = frozenset(
+    {*_RULES, *control.RULES, "Constant", "ConstantOfShape", "Range"}
+)  # the last ones only ever make constants
 _STANDARD_DOMAINS = ("", "ai.onnx")
 _RULES_BY_DOMAIN = dict.fromkeys(_STANDARD_DOMAINS, _RULES) | {
     "com.microsoft": integer_operators.CONTRIBUTED,
     "ai.onnx.ml": layers.MACHINE_LEARNING | movement.MACHINE_LEARNING | tabular.RULES,
 }
-# onnxruntime departs from the standard on some of these operators' attributes, and a dead unit would hide that.
-_CHECKED_ALONE = frozenset({*sliding.RULES, *resizing.RULES, "Pad", "Slice"})
 _GELU_CONSTANTS = 0.5, 1.0, math.sqrt(2), math.sqrt(2 / math.pi), 0.044715, 0.044715 * math.sqrt(2 / math.pi)
 _GELU_TOLERANCE = 3e-5  # relative; onnxruntime's is 1e-5, and around a root of 2 that has only six digits
 
@@ -58,23 +74,22 @@ def translate(model: onnx.ModelProto, budget: Budget, follows_kernels: bool = Tr
     """With `follows_kernels`, integer operators compute what they do on this processor, and not exact sums."""
     if not model.graph.output:
         raise InputError("not an ONNX model with an output")
-    walk = _Walk(model, follows_kernels)
+    walk = _Walk(model, follows_kernels, budget)
     with np.errstate(all="ignore"):
-        for position, node in enumerate(model.graph.node):
-            budget.check()
-            with located(_describe(node, position)):
-                walk.add(node)
+        walk.add_all(model.graph.node)
     return walk.finish()
 
 
 class _Walk:
     """What is known of the names in an ONNX graph, up to some node."""
 
-    def __init__(self, model: onnx.ModelProto, follows_kernels: bool) -> None:
-        self.model, self.follows_kernels = model, follows_kernels
+    def __init__(self, model: onnx.ModelProto, follows_kernels: bool, budget: Budget) -> None:
+        self.model, self.follows_kernels, self.budget = model, follows_kernels, budget
+        self.opset = max((each.version for each in model.opset_import if each.domain in _STANDARD_DOMAINS), default=0)
         ports = input_ports(model)
-        self.varying = _refuse_unsupported(model, {port.name for port in ports})
-        self.may_have_gelu = any(node.op_type in ("Erf", "Tanh") for node in model.graph.node)
+        self.varying = {port.name for port in ports}  # the names that depend on the input
+        _refuse_unsupported(model.graph.node, self.varying)
+        self.may_have_gelu = any(node.op_type in ("Erf", "Tanh") for node in all_nodes(model.graph.node))
         self.values: dict[str, Value] = {}
         for tensor in model.graph.initializer:
             with located(f"weight {quoted(tensor.name)}"):
@@ -105,13 +120,35 @@ class _Walk:
     def _literal(self, value: Value) -> Value:
         return _reaching_gelu_constant(value) if self.may_have_gelu else value
 
-    def add(self, node: onnx.NodeProto) -> None:
+    def add_all(self, nodes: Iterable[onnx.NodeProto], is_in_subgraph: bool = False) -> None:
+        for position, node in enumerate(nodes):
+            self.budget.check()
+            if is_in_subgraph:
+                _refuse_unsupported([node], self.varying.intersection(node.input))
+            with located(_describe(node, position)):
+                if is_in_subgraph and node.op_type in quantized.ON_CONSTANTS_TOO | integer_operators.RULES:
+                    raise InputError("quantization is not supported within a subgraph")
+                if node.op_type in control.RULES and node.domain in _STANDARD_DOMAINS:
+                    self._unroll(node)
+                else:
+                    self._add(node)
+
+    def _unroll(self, node: onnx.NodeProto) -> None:
+        with _invalid_as_input_error():
+            attributes = {each.name: _attribute(each) for each in node.attribute}
+            unrolling = control.Unrolling(node, attributes, partial(_lookup, self.values), self.builder, self.opset)
+            self.add_all(control.RULES[node.op_type](unrolling), is_in_subgraph=True)
+
+    def _add(self, node: onnx.NodeProto) -> None:
         builder, nodes_before = self.builder, len(self.builder.nodes)
-        if not self.varying.isdisjoint(node.input):
+        if _varies(node, self.varying):
             self.integers.check(node)
+            self.varying.update(filter(None, node.output))
         operands = node.input[::-1] if node.op_type == "Where" else node.input  # its condition comes first
         builder.dtype = next((self.types[name] for name in operands if name in self.types), self.input_type)
         for name, result in zip(node.output, self._convert(node), strict=False):
+            if not name:
+                continue
             self.values[name] = self._literal(result) if node.op_type == "Constant" else result
             if isinstance(result, Tensor):
                 self.types[name] = np.dtype(np.int64) if logic.is_position(node, name) else builder.dtype
@@ -124,30 +161,28 @@ class _Walk:
         self.code_types |= dict.fromkeys(node.output[:1], code_types)
         kernel = partial(kernel_of, node, model) if self.follows_kernels else None
         inputs = [_lookup(self.values, name) if name else None for name in node.input]
-        try:
-            opset = max((each.version for each in model.opset_import if each.domain in _STANDARD_DOMAINS), default=0)
+        with _invalid_as_input_error():
             attributes = {each.name: _attribute(each) for each in node.attribute}
-            call = Call(self.builder, inputs, attributes, len(node.output), opset, code_types, kernel)
+            call = Call(self.builder, inputs, attributes, len(node.output), self.opset, code_types, kernel)
             if node.op_type == "CastLike" and node.input[1] in types:
                 call.attributes["to"] = onnx.helper.np_dtype_to_tensor_dtype(types[node.input[1]])
             takes_constants = node.op_type in movement.RULES or node.op_type in quantized.ON_CONSTANTS_TOO
             if not takes_constants and not any(isinstance(value, Tensor) for value in inputs):
                 return list(fold(node, call, model))
             rule = _RULES_BY_DOMAIN[node.domain][node.op_type]
+            if masks.are_involved(node, call):
+                return masks.through(node, call, rule, model)
+            if node.op_type in indexing.RULES and isinstance(inputs[1], Tensor):
+                return [indexing.RULES[node.op_type](call)]
             is_whole = any(types[name].kind != "f" for name in node.input if name in types)
             results = logic.on_whole_numbers(node.op_type, rule, call) if is_whole else rule(call)
-            if node.op_type in _CHECKED_ALONE and isinstance(inputs[0], Tensor):
-                _check_alone(node, call, model)
-        except InputError:
-            raise
-        except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:  # NumPy checks shapes
-            raise InputError(f"its inputs or attributes are invalid: {error}") from None
+            check_alone(node, call, rule, model)
         return results if isinstance(results, list) else [results]
 
     def finish(self) -> Translation:
         graph, builder = self.model.graph, self.builder
-        masks = {name for node in graph.node if node.op_type == "Dropout" for name in node.output[1:]}
-        names = [port.name for port in graph.output if port.name not in masks]
+        unusable = {name for node in graph.node if node.op_type == "Dropout" for name in node.output[1:]}
+        names = [port.name for port in graph.output if port.name not in unusable]
         for name in names:
             self.integers.check_output(name)
         network = self._network([_output(builder, self.values, name) for name in names])
@@ -205,20 +240,32 @@ def _describe(node: onnx.NodeProto, position: int) -> str:
     return f"node {quoted(node.name) if node.name else position} ({kind})"
 
 
-def _refuse_unsupported(model: onnx.ModelProto, varying: set[str]) -> set[str]:
-    """Name every operator that is missing at once. Return the names that depend on the input."""
-    missing: dict[str, str] = {}
-    for position, node in enumerate(model.graph.node):
-        has_subgraph = any(attribute.HasField("g") for attribute in node.attribute)
-        is_foreign = node.domain not in _RULES_BY_DOMAIN
-        if has_subgraph or is_foreign or (node.op_type not in ("Shape", "Size") and not varying.isdisjoint(node.input)):
-            varying.update(node.output)
-            if node.op_type not in _RULES_BY_DOMAIN.get(node.domain, ()):
+@contextmanager
+def _invalid_as_input_error() -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:  # NumPy checks shapes
+        raise InputError(f"its inputs or attributes are invalid: {error}") from None
+
+
+def _varies(node: onnx.NodeProto, varying: set[str]) -> bool:
+    return node.op_type not in ("Shape", "Size") and not varying.isdisjoint(names_read(node))
+
+
+def _refuse_unsupported(nodes: Iterable[onnx.NodeProto], inputs: set[str]) -> None:
+    """Name every operator that is missing at once. `inputs` are the names so far that depend on the model's input."""
+    missing, varying = dict[str, str](), set(inputs)
+    for position, node in enumerate(nodes):
+        if subgraphs_of(node) or node.domain not in _RULES_BY_DOMAIN or _varies(node, varying):
+            varying.update(node.output if _varies(node, varying) else ())
+            is_control = node.op_type in control.RULES and node.domain in _STANDARD_DOMAINS
+            if not is_control and node.op_type not in _RULES_BY_DOMAIN.get(node.domain, ()):
                 missing.setdefault(node.op_type, _describe(node, position))
     if missing:
         noun = "operators" if len(missing) > 1 else "operator"
         raise InputError(f"unsupported {noun}: {', '.join(missing.values())}")
-    return varying
 
 
 def _lookup(values: dict[str, Value], name: str) -> Value:
@@ -231,10 +278,9 @@ def _output(builder: TensorBuilder, values: dict[str, Value], name: str) -> Tens
     value = _lookup(values, name)
     if not math.prod(value.shape) or (isinstance(value, Constant) and value.stored.dtype.kind not in "biuf"):
         raise InputError(f"output {quoted(name)} is empty or holds no numbers")
-    if isinstance(value, Tensor):
-        return value
-    zeros = builder.scaled_sum([(Tensor(INPUT, np.zeros(value.shape, np.intp)), Reals.of(0.0))])
-    return builder.shifted(zeros, value.reals)
+    if isinstance(value, masks.Masked):
+        raise InputError(f"output {quoted(name)}: {masks.MISPLACED}")
+    return builder.as_tensor(value)
 
 
 def _attribute(attribute: onnx.AttributeProto) -> Any:
@@ -242,20 +288,3 @@ def _attribute(attribute: onnx.AttributeProto) -> Any:
     if isinstance(value, onnx.TensorProto):
         return read_array(value)
     return value.decode() if isinstance(value, bytes) else value
-
-
-def _check_alone(node: onnx.NodeProto, call: Call, model: onnx.ModelProto) -> None:
-    """Compare this one node with onnxruntime on a random input."""
-    if any(isinstance(value, Tensor) for value in call.inputs[1:]):
-        return
-    # In float32, which onnxruntime has every kernel for.
-    sample = np.random.default_rng(0).standard_normal(call.value(0).shape, np.float32)
-    feeds = {name: call.constant(position).stored for position, name in enumerate(node.input) if name and position}
-    feeds = {name: each.astype(np.float32) if each.dtype.kind == "f" else each for name, each in feeds.items()}
-    if node.op_type == "Pad" and call.has(2):  # it may pad integers
-        feeds[node.input[2]] = feeds[node.input[2]].astype(np.float32)
-    theirs = run_node(node, feeds | {node.input[0]: sample}, model)[0]
-    ours = Isolated(_RULES[node.op_type], call, sample.shape).evaluate(sample)
-    tolerance = 10 * PLAIN_AGREEMENT * np.abs(ours).max(initial=0) + np.finfo(sample.dtype).tiny
-    if ours.shape != theirs.shape or (np.abs(ours - theirs)[np.isfinite(theirs)] > tolerance).any():
-        raise InputError(MISMATCH)

@@ -13,9 +13,9 @@ import numpy as np
 
 from relucid.core.arrays import Array, Indices, Shape
 from relucid.core.errors import InputError, Undecided
-from relucid.core.limits import MAX_TENSOR_SIZE
+from relucid.core.limits import MAX_TENSOR_SIZE, MAX_UNROLLED_STEPS
 from relucid.core.rounding import Reals, gamma
-from relucid.graph.graph import GraphBuilder
+from relucid.graph.graph import INPUT, GraphBuilder
 from relucid.graph.network import Elements
 from relucid.ops import Activation, Affine, Maximum, Operator
 from relucid.ops.affine import Term
@@ -118,6 +118,13 @@ class TensorBuilder(GraphBuilder):
         self.code_ranges: dict[int, tuple[int, int]] = {}  # of the nodes that hold small integers
         self.excess_arguments: list[Tensor] = []  # positive where a pair of products saturates
         self.uncovered = ""  # the first way in which the runtime departs from the graph
+        self._steps = 0  # of the loops and recurrent layers so far
+
+    def count_steps(self, steps: int) -> None:
+        """Before so many more are unrolled."""
+        self._steps += steps
+        if self._steps > MAX_UNROLLED_STEPS:
+            raise InputError(f"the model's loops and recurrent layers have over {MAX_UNROLLED_STEPS} steps, the limit")
 
     @contextmanager
     def noting_uncovered(self) -> Iterator[None]:
@@ -157,6 +164,13 @@ class TensorBuilder(GraphBuilder):
 
     def new(self, shape: Shape, op: Operator, *sources: int) -> Tensor:
         return self.whole(self.add(op, *sources, shape=shape), shape)
+
+    def as_tensor(self, value: Value) -> Tensor:
+        """A constant gets a node of its own."""
+        if isinstance(value, Tensor):
+            return value
+        zeros = self.scaled_sum([(Tensor(INPUT, np.zeros(value.shape, np.intp)), Reals.of(0.0))])
+        return self.shifted(zeros, value.reals)
 
     def is_whole(self, tensor: Tensor) -> bool:
         return np.array_equal(tensor.index.ravel(), np.arange(self.sizes[tensor.node]))

@@ -28,21 +28,21 @@ def subgraphs_of(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 
-def _tensors_in(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
+def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """These nodes, and those of their subgraphs."""
     for node in nodes:
-        for attribute in node.attribute:
-            if attribute.HasField("t"):
-                yield attribute.t
-            elif attribute.HasField("g"):
-                yield from attribute.g.initializer
-                yield from _tensors_in(attribute.g.node)
+        yield node
+        for graph in subgraphs_of(node):
+            yield from all_nodes(graph.node)
 
 
 def tensors_of(model: onnx.ModelProto) -> list[onnx.TensorProto]:
     graph = model.graph
     sparse = (part for each in graph.sparse_initializer for part in (each.values, each.indices))
-    nodes = (node for owner in (graph, *model.functions) for node in owner.node)
-    return [*graph.initializer, *sparse, *_tensors_in(nodes)]
+    nodes = [node for owner in (graph, *model.functions) for node in all_nodes(owner.node)]
+    inner = (tensor for node in nodes for subgraph in subgraphs_of(node) for tensor in subgraph.initializer)
+    attributes = (attribute.t for node in nodes for attribute in node.attribute if attribute.HasField("t"))
+    return [*graph.initializer, *sparse, *inner, *attributes]
 
 
 def read_array(tensor: onnx.TensorProto) -> Array:

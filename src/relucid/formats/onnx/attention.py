@@ -1,0 +1,96 @@
+"""The import rule for Attention: Softmax(scale Q K' + mask) V, for each head."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import onnx
+
+from relucid.core.arrays import FLOAT_TYPES, Array, Mask, Shape
+from relucid.core.errors import InputError
+from relucid.core.rounding import Reals
+from relucid.formats.onnx import layers, masks
+from relucid.formats.onnx.softmax import softmax
+from relucid.formats.onnx.values import Call, Constant, Tensor, Value, checked_size
+from relucid.ops.smooth import Tanh
+
+_QUERIES, _KEYS, _VALUES, _MASK, _PAST_KEYS, _PAST_VALUES, _LENGTHS = range(7)  # the positions of the inputs
+_ATTRIBUTES = {
+    "is_causal",
+    "kv_num_heads",
+    "q_num_heads",
+    "qk_matmul_output_mode",
+    "scale",
+    "softcap",
+    "softmax_precision",
+}
+
+
+def _by_heads(call: Call, position: int, past: int | None = None) -> Value:
+    """[sample, head, token, feature], with any past tokens first."""
+    value = call.value(position)
+    if len(value.shape) == 3:
+        heads = call.attributes["q_num_heads" if position == _QUERIES else "kv_num_heads"]
+        value = call.builder.move([value], lambda x: x.reshape(*x.shape[:2], heads, -1).swapaxes(1, 2))
+    if past is None or not call.has(past):
+        return value
+    return call.builder.move([call.value(past), value], lambda *parts: np.concatenate(parts, 2))
+
+
+def _mask(call: Call, shape: Shape) -> tuple[Value | None, Mask]:
+    """What is added to the scores, and which of them are hidden. Both fit [sample, head, query, key]."""
+    *_, queries, keys = shape
+    added, hidden = None, np.zeros(shape, bool)
+    past = np.array(call.value(_PAST_KEYS).shape[2] if call.has(_PAST_KEYS) else 0)
+    if call.has(_LENGTHS):
+        lengths = call.constant(_LENGTHS).stored.reshape(-1, 1, 1, 1)
+        hidden |= np.arange(keys) >= lengths
+        past = lengths - queries
+    if call.attributes.get("is_causal"):
+        hidden |= np.arange(keys) > np.arange(queries)[:, None] + past
+    if call.has(_MASK):
+        mask = call.value(_MASK)
+        if mask.shape[-1] != keys:
+            raise InputError(f"its mask has {mask.shape[-1]} columns for {keys} keys")
+        if isinstance(mask, Constant) and mask.stored.dtype == bool:
+            hidden |= ~mask.stored
+        else:
+            hidden |= masks.hidden_in(mask)
+            added = masks.unmasked(mask)
+    return added, hidden
+
+
+def _attention(call: Call) -> list[Value]:
+    builder, attributes = call.builder, call.attributes
+    if unknown := sorted(attributes.keys() - _ATTRIBUTES):
+        raise InputError(f"its attribute {unknown[0]} is not supported")
+    if precision := attributes.get("softmax_precision"):
+        if (name := onnx.helper.tensor_dtype_to_np_dtype(precision).name) not in FLOAT_TYPES:
+            raise InputError(f"a Softmax in {name} is not supported")
+        builder.float_types.add(name)
+    queries = builder.as_tensor(_by_heads(call, _QUERIES))
+    keys, values = _by_heads(call, _KEYS, _PAST_KEYS), _by_heads(call, _VALUES, _PAST_VALUES)
+    samples, heads, tokens, features = queries.shape
+    checked_size([samples, heads, tokens, keys.shape[2]])
+
+    def shared(x: Array) -> Array:
+        """Several heads of queries can have one head of keys and values."""
+        return x.repeat(heads // x.shape[1], 1)
+
+    scale = Reals.of(call.number("scale", 0)) if "scale" in attributes else Reals.of(features).sqrt().reciprocal()
+    product = layers.matrix_product(builder, queries, builder.move([keys], lambda x: shared(x).swapaxes(2, 3)))
+    scaled = capped = builder.scaled_sum([(product, scale)])
+    if (cap := call.number("softcap", 0)) > 0:
+        bent = builder.activate(builder.scaled_sum([(scaled, Reals.of(cap).reciprocal())]), Tanh())
+        capped = builder.scaled_sum([(bent, Reals.of(cap))])
+    added, hidden = _mask(call, scaled.shape)
+    scores = masks.masked(layers.signed_sum(builder, [capped, added], [1, 1]) if added else capped, hidden)
+    is_plain = not hidden.any() and keys.shape[2] > 1
+    shares = (softmax if is_plain else masks.masked_softmax)(replace(call, inputs=[scores], attributes={}))
+    result = layers.matrix_product(builder, shares, builder.move([values], shared))
+    if len(call.value(_QUERIES).shape) == 3:
+        result = Tensor(result.node, result.index.swapaxes(1, 2).reshape(samples, tokens, -1))
+    return [result, keys, values, (scaled, capped, scores, shares)[attributes.get("qk_matmul_output_mode", 0)]]
+
+
+RULES: dict[str, Callable[[Call], Value | list[Value]]] = {"Attention": _attention}
