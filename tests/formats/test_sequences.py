@@ -1,5 +1,8 @@
 """Recurrent layers, attention and its masks, control flow, scattering and indexing, against onnxruntime."""
 
+import functools
+import operator
+
 import numpy as np
 import pytest
 from models import assert_encloses_onnxruntime, chain, node, parsed, run
@@ -205,3 +208,37 @@ def test_a_table_is_looked_up_by_cases(attack):
 def test_an_index_into_a_tensor_that_varies(gather):
     index = node("Clip", -2.9, 2.9), node("Cast", to=7, name="index")
     assert_as_onnxruntime(chain([2, 3], *index, node(gather, "index", source="X", axis=1)))
+
+
+WINDOW = """g (float[5] x) => (float[1] y) <int64[1] zero = {0}, int64[1] two = {2}, int64[1] four = {4}> {
+  data = Slice(x, zero, four) place = Gather(x, four) start = Cast<to=7>(place) end = Add(start, two)
+  window = Slice(data, start, end) y = ReduceSum(window) }"""
+
+
+def within(*ends):
+    return functools.reduce(operator.and_, ((X[i] >= low) & (X[i] <= high) for i, (low, high) in enumerate(ends)))
+
+
+@pytest.mark.parametrize("attack", [True, False])
+def test_a_slice_is_decided_by_cases(attack):
+    def answer(low, high, condition):
+        region = within((0, 1), (1, 2), (4, 5), (-3, -2), (low, high))
+        return relucid.verify(parsed(WINDOW), region & condition, attack=attack, threads=1, timeout=30)
+
+    assert answer(-0.5, 3.5, Y[0] >= 7.1).verdict == "unsat"
+    assert 1 <= answer(-0.5, 3.5, Y[0] >= 6.9).witness.inputs[4] < 2
+    assert answer(-0.9, 0.99, Y[0] >= 3.1).verdict == "unsat"
+    assert answer(2, 3, Y[0] <= -1).witness.inputs[4] == 3  # where the window is cut short
+
+
+def test_many_cases_of_single_inputs_are_run():
+    region = within((1, 1), (2, 2), (5, 5), (-3, -3), (0, 200))
+    result = relucid.verify(parsed(WINDOW), region & (Y[0] >= 7.5), threads=1)
+    assert (result.verdict, result.arithmetic, result.statistics["cases"]) == ("unsat", "onnxruntime", 201)
+    assert relucid.verify(parsed(WINDOW), region & (Y[0] >= 7), threads=1).witness.inputs[4] == 1
+
+
+def test_cases_are_not_run_if_the_fraction_counts():
+    model = parsed(WINDOW.replace("y = ReduceSum(window)", "s = ReduceSum(window) y = Add(s, place)"))
+    region = within((0, 0), (0, 0), (90, 90), (0, 0), (0, 70))
+    assert relucid.verify(model, region & (Y[0] >= 92.5), threads=1).witness.inputs[4] >= 2.5

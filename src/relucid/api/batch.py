@@ -15,7 +15,7 @@ from typing import Generic, NoReturn, TypeVar, Unpack
 
 from relucid.api.loading import NetworksLike, as_network, as_property, as_query, is_rlv, whole_contents
 from relucid.api.options import Options, Runnable, SearchOptions
-from relucid.api.verification import UNSTARTED, decision
+from relucid.api.verification import UNSTARTED, decision, decision_by_cases
 from relucid.api.workers import Workers, why_lost
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError, OpenDimensions
@@ -126,10 +126,14 @@ class _RowRunner:
         # What a VNN-LIB 2.0 query loads depends on its declarations, so its networks are not kept.
         is_kept = isinstance(parsed, Property)
         sources: NetworksLike | None = networks
-        if is_kept and isinstance(networks, Path):
-            with suppress(OpenDimensions):  # which each query settles for itself
-                sources = self._networks.get(networks, budget)
-        return decision(*as_query(sources, parsed, budget, options.arithmetic), query, options, budget)
+        try:
+            if is_kept and isinstance(networks, Path):
+                with suppress(OpenDimensions):  # which each query settles for itself
+                    sources = self._networks.get(networks, budget)
+            loaded, formula = as_query(sources, parsed, budget, options.arithmetic)
+        except InputError as refusal:
+            return decision_by_cases(networks, query, options, budget, refusal)
+        return decision(loaded, formula, query, options, budget)
 
     def __call__(self, question: _RowQuery, options: Options) -> BatchRow:
         options = replace(options, timeout=question.timeout)

@@ -132,6 +132,18 @@ def decision(
     return InDeclaredTerms(job, specification)
 
 
+def decision_by_cases(
+    networks: NetworksLike | None, source: PropertyLike | None, options: Options, budget: Budget, refusal: InputError
+) -> Runnable[Result]:
+    """For a query that `as_query` refused: its job if a few whole values steer the model, or else that refusal."""
+    from relucid.api.steered import steered_decision
+
+    def in_arithmetic(network: Network, regions: list[Region]) -> Network:
+        return in_query_arithmetic(network, regions, options, default_arithmetic(network, source))
+
+    return steered_decision(networks, source, options, budget, refusal, in_arithmetic)
+
+
 def _by_way_of(source: NetworkLike, job: Decision, options: Options, budget: Budget) -> Decision:
     from relucid.search.via_reduced import ViaReduced
     from relucid.spec.pair import paired, without_scores
@@ -190,7 +202,12 @@ def verify(
         return job if via is None else _by_way_of(via, job, settings, job.query.budget)
 
     def prepare(budget: Budget) -> Runnable[Result]:
-        loaded, formula = as_query(network, property, budget, settings.arithmetic)
+        try:
+            loaded, formula = as_query(network, property, budget, settings.arithmetic)
+        except InputError as refusal:
+            if certificate is not None or via is not None or domain is not None:
+                raise
+            return decision_by_cases(network, property, settings, budget, refusal)
         if certificate is None:
             return decision(loaded, formula, source, settings, budget, adjusted)
         default = default_arithmetic(loaded, source)

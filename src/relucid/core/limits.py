@@ -12,6 +12,7 @@ MAX_SUBGRAPH_DEPTH = 64  # functions within functions
 MAX_UNROLLED_STEPS = 2**11  # of all loops and recurrent layers together
 MAX_UNROLLED_WEIGHTS = 2**26  # of one recurrent layer: its weights times its steps
 MAX_INDEX_CASES = 2**16  # positions that one index can pick, if it depends on the input
+MAX_STEERING_CASES = 2**20  # of the whole values that decide a slice, a shape or a branch
 MAX_SPELT_UNITS = 2**21  # of one product or Softmax, where it must be written out
 MAX_SATURATING_PAIRS = 2**22  # of products, in one quantized layer
 MAX_EXPONENT_OF_POWER = 64

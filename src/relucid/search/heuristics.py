@@ -230,3 +230,6 @@ CHECKER_CAUTION = 2.0  # the prover checks with this many times the error terms,
 LEAST_BISECTIONS = 4  # to try on a box whose leaf failed, before its open units are left to the LP
 UNITS_PER_BISECTION = 3  # so many open units earn one more, since each makes the tree of LPs larger
 MOST_INPUTS_TO_BISECT = 16  # a region with no notes and more inputs goes straight to the LP
+
+# Models that a few whole values steer
+MOST_CASES_PROVED = 64  # each needs its own import, so more are only run, where each is a single input to the network

@@ -50,6 +50,8 @@ def semantics(network: Network) -> str:
     """What a proof on this network covers, as the end of a sentence."""
     if network.arithmetic == "real":
         return "over the real numbers"
+    if network.arithmetic == "onnxruntime":
+        return "in onnxruntime on this processor, which ran every case"
     if network.arithmetic == "as-written":
         return "in the graph as written, with exact integer sums"
     if network.arithmetic == "quantized":

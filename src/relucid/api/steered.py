@@ -1,0 +1,101 @@
+"""A query on a model that cannot be loaded as one network, because a few whole values steer it."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import onnx
+
+from relucid.api.declared import InDeclaredTerms
+from relucid.api.loading import NetworksLike, PropertyLike, as_property, as_query, only_network, origin, regions_of
+from relucid.api.options import Options, Runnable
+from relucid.core.budget import Budget
+from relucid.core.errors import InputError, located
+from relucid.core.limits import MAX_MODEL_BYTES
+from relucid.core.result import Result
+from relucid.formats.files import read_bytes, reading
+from relucid.formats.onnx.importer import whole_model
+from relucid.formats.onnx.runtime import Session
+from relucid.formats.onnx.steering import SteeredModel, steered
+from relucid.graph.network import Network
+from relucid.search import heuristics
+from relucid.search.by_cases import ByCases, Case, are_single_runs, case_ranges
+from relucid.search.solve import Wording
+from relucid.spec.formula import Property
+from relucid.spec.regions import Region
+from relucid.spec.specification import Specification, specification_of
+
+_FIRST_VALUES = 1, 0, 2  # of the selectors, in the search for a case that loads
+
+
+def _own_model(source: object) -> onnx.ModelProto | None:
+    if isinstance(source, str | os.PathLike) and os.path.isfile(source):  # a pipe cannot be read twice
+        with reading(source):
+            return whole_model(read_bytes(source, MAX_MODEL_BYTES), Path(source).parent)[0]
+    return source if isinstance(source, onnx.ModelProto) else None
+
+
+@dataclass(frozen=True, eq=False)
+class _Loader:
+    model: SteeredModel
+    parsed: Property | Specification
+    arithmetic: str | None
+    budget: Budget
+
+    def in_case(self, case: Case) -> tuple[Network, Property]:
+        network, formula = as_query(self.model.in_case(case), self.parsed, self.budget, self.arithmetic)
+        if network.runs_quantized or not isinstance(network.replay, Session):
+            raise InputError("a model that is decided by cases must run alone in onnxruntime, and not be quantized")
+        return network, formula
+
+    def in_some_case(self) -> tuple[Network, Property]:
+        *earlier, last = ((value,) * len(self.model.positions) for value in _FIRST_VALUES)
+        for case in earlier:
+            with suppress(InputError):
+                return self.in_case(case)
+        return self.in_case(last)
+
+
+def steered_decision(
+    networks: NetworksLike | None,
+    source: PropertyLike | None,
+    options: Options,
+    budget: Budget,
+    refusal: InputError,
+    in_arithmetic: Callable[[Network, list[Region]], Network],
+) -> Runnable[Result]:
+    """The job that decides a query by cases. If cases do not help, this raises `refusal`, which loading gave."""
+    own = model = None
+    with suppress(InputError):
+        own = _own_model(networks and only_network(networks))
+        model = own and steered(own, budget)
+    if own is None or model is None or source is None:
+        raise refusal
+    loader = _Loader(model, as_property(source, budget), options.arithmetic, budget)
+    with origin(networks):
+        some, formula = loader.in_some_case()
+        assert isinstance(some.replay, Session)
+        replay = Session(own.SerializeToString(), some.replay.input_shapes, some.replay.outputs)
+    regions, positions = regions_of(some, formula, source, budget), model.positions
+
+    def network_in(case: Case) -> Network:
+        with origin(networks), located(f"where the inputs that steer it are {', '.join(map(str, case))}"):
+            network = loader.in_case(case)[0]
+            if network.output_shape != some.output_shape:
+                raise InputError("its outputs have another shape than in other cases")
+        return in_arithmetic(replace(network, replay=replay), regions)
+
+    count = sum(math.prod(map(len, case_ranges(some, region.box, positions))) for region in regions)
+    are_runs = all(are_single_runs(region, positions, model.read_otherwise) for region in regions)
+    network = replace(some, replay=replay)
+    if are_runs and count > heuristics.MOST_CASES_PROVED and options.arithmetic is None:
+        network = replace(network, arithmetic="onnxruntime")
+    else:
+        network = in_arithmetic(network, regions)
+    job = ByCases(*options.basis(network, budget), regions, Wording(), positions, network_in)
+    return InDeclaredTerms(job, specification) if (specification := specification_of(some)) else job
