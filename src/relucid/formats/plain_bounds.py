@@ -5,6 +5,7 @@ It never reports an error. A run that holds anything unusual is left to the gene
 
 import re
 from collections.abc import Callable
+from itertools import filterfalse
 
 import numpy as np
 
@@ -18,8 +19,8 @@ RUN_LENGTH = "{2,20000}+"  # the time limit is looked at between runs
 _SHORT_DECIMAL = re.compile(r"[+-]?[0-9]{1,100}+(?:\.[0-9]{0,200}+)?(?:[eE][+-]?[0-9]{1,2})?")
 
 
-class PlainBounds(dict[str, int]):
-    """The row in `table` of each bound, by its text. Disjuncts repeat most of their bounds, which are then read once.
+class PlainBounds:
+    """Reads runs into one table. Disjuncts repeat most of their bounds, and a text that is known is not read again.
 
     `names` is a pattern for the inputs' names. `index_of` numbers one, or raises InputError.
     """
@@ -28,27 +29,32 @@ class PlainBounds(dict[str, int]):
         bound = rf"\([<>]= ++{names} ++[-+0-9][-+.0-9eE]*+ *+\)"
         self.in_conjunction = re.compile(rf"(?:{bound}{GAP}){RUN_LENGTH}")
         self.asserted = re.compile(rf"(?:\(assert{GAP}{bound}{GAP}\){GAP}){RUN_LENGTH}")
+        self._parts = re.compile(rf"([<>])= ++({names}) ++([^ )]++)")
         self._table, self._index_of = BoundTable(), index_of
-        self._places: dict[str, int] = {}
+        self._rows: dict[str, int] = {}  # by the bound's text
 
     def read(self, run: str, is_asserted: bool) -> ListedBounds | None:
         """The bounds in a match of `asserted` or of `in_conjunction`, or None if one is unusual."""
-        texts = run.split(")")[: -1 : 2 if is_asserted else 1]
+        if is_asserted:
+            rows = self._added(run)
+            return ListedBounds(self._table, np.arange(rows.start, rows.stop)) if rows else None
+        texts = run.split(")")[:-1]
+        if new := list(filterfalse(self._rows.__contains__, texts)):
+            if not (rows := self._added(")".join(new))):
+                return None
+            self._rows.update(zip(new, rows, strict=True))
+        return ListedBounds(self._table, np.fromiter(map(self._rows.__getitem__, texts), np.int32, len(texts)))
+
+    def _added(self, text: str) -> range | None:
+        """The new rows for the bounds in a text, or None if one is unusual."""
+        bounds, table = self._parts.findall(text), self._table
+        numbers = [number for _, _, number in bounds]
         try:
-            return ListedBounds(self._table, np.fromiter(map(self.__getitem__, texts), np.int32, len(texts)))
+            sides = [2 * self._index_of(name) + (relation == "<") for relation, name, _ in bounds]
         except InputError:
             return None
-
-    def __missing__(self, text: str) -> int:
-        relation, _, operands = text.partition("=")
-        name, number = operands.lstrip().rsplit(None, 1)
-        table, side = self._table, 2 * self._index_of(name) + (relation[-1] == "<")
-        if (place := self._places.get(number)) is None:
-            if not _SHORT_DECIMAL.fullmatch(number):
-                raise InputError("not a short decimal")
-            place = self._places[number] = len(table.decimals)
-            table.decimals.append(number)
-        row = self[text] = len(table.listed_sides)
-        table.listed_sides.append(side)
-        table.listed_places.append(place)
-        return row
+        if not all(map(_SHORT_DECIMAL.fullmatch, numbers)):
+            return None
+        table.listed_sides += sides
+        table.decimals += numbers
+        return range(len(table.decimals) - len(numbers), len(table.decimals))

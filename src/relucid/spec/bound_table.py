@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, field
-from decimal import Decimal
 from functools import cached_property
 
 import numpy as np
@@ -22,8 +22,7 @@ class BoundTable:
     """
 
     listed_sides: list[int] = field(default_factory=list)  # [row]
-    listed_places: list[int] = field(default_factory=list)  # [row]: where its number is in `decimals`
-    decimals: list[str] = field(default_factory=list)
+    decimals: list[str] = field(default_factory=list)  # [row]
 
     @cached_property
     def sides(self) -> Indices:
@@ -36,13 +35,14 @@ class BoundTable:
 
     @cached_property
     def numbers(self) -> Ends:
-        """[row]"""
-        return Ends.of_decimals(self.decimals).take(np.array(self.listed_places, np.intp))
+        """[row]. An image has few different ones, and each is converted once."""
+        places = dict(zip(dict.fromkeys(self.decimals), itertools.count()))
+        return Ends.of_decimals(list(places)).take(np.fromiter(map(places.__getitem__, self.decimals), np.intp))
 
     @cached_property
     def _looseness(self) -> Indices:
         """[row]: of two rows on one side, the tighter has the smaller value."""
-        ranks = np.array(list(map(Decimal, self.decimals)), object).argsort().argsort()[self.listed_places]
+        ranks = self.numbers.offsets.argsort().argsort()
         return np.where(self.sides % 2, ranks, -ranks)
 
     def tightest(self, rows: Indices, input_size: int) -> Indices:

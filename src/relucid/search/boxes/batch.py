@@ -41,6 +41,7 @@ class BatchSearch:
 
     Attributes:
         is_open: [box]: the box needs a search of its own. It is final once `bounding` has ended.
+        was_crowded: The pieces have outnumbered the spare ones.
         room: [box]: the least bound on the goal's value among the parts that are settled.
     """
 
@@ -59,7 +60,7 @@ class BatchSearch:
         self._inputs, self._limits = np.flatnonzero(part.varies[INPUT]), group.limits[:, boxes]
         low, high = group.low[:, boxes], group.high[:, boxes]
         self._feeds, self.is_open = feeds_of(part, (low, high), query.budget)
-        self.room = np.full(len(boxes), np.inf)
+        self.room, self.was_crowded = np.full(len(boxes), np.inf), False
         self._whole = _Pieces(np.arange(len(boxes)), low[self._inputs], high[self._inputs])
         count = is_free.sum(axis=0).max()
         count = count if count <= heuristics.MOST_SYMBOLS else 0
@@ -68,13 +69,16 @@ class BatchSearch:
         cells = sum(part.graph.sizes.values())
         self._size = int(np.clip(heuristics.PIECE_BATCH_CELLS // cells, *heuristics.BOX_BATCH_RANGE))
 
-    def bounding(self) -> Iterator[None]:
-        """Bound all the pieces of one depth, halve the open ones, and go on. A box with too many is left open."""
+    def bounding(self, spare_pieces: int) -> Iterator[None]:
+        """Bound all the pieces of one depth, halve the open ones, and go on.
+
+        A box with too many is left open, unless all the boxes together have no more than `spare_pieces`.
+        """
         pieces = self._whole
-        spare = 0 if self._part.graph.is_piecewise_linear else heuristics.SPARE_PIECES_ON_CURVES
         for _ in range(heuristics.MOST_HALVINGS_IN_BATCHES):
             counts = np.bincount(pieces.boxes, minlength=len(self._boxes))
-            if counts.sum() > spare:
+            if counts.sum() > spare_pieces:
+                self.was_crowded = True
                 self.is_open |= counts > heuristics.MOST_PIECES_OF_A_BOX
             pieces, halves = pieces.take(~self.is_open[pieces.boxes]), []
             if not len(pieces.boxes):

@@ -30,6 +30,7 @@ class ManyBoxes:
         self._network, self._query, self._attacks, self._count = network, query, attacks, len(regions)
         self._regions = [region for region in regions if region.rest is not TRUE]
         self._open = [region for region in regions if region.rest is TRUE]
+        self._spare_pieces = 0 if network.graph.is_piecewise_linear else heuristics.SPARE_PIECES_ON_CURVES
         self._settled = 0  # regions
         self._closest: list[tuple[float, list[Region]]] = []  # the settled boxes that have the least room
 
@@ -59,7 +60,9 @@ class ManyBoxes:
                 part = VaryingPart(group.graph, varies)
             level, offer = self._level(group, boxes), partial(self._offer, group)
             search = BatchSearch(group, boxes, is_free, part, self._query, level, offer)
-            yield from (self._progress() for _ in search.bounding())
+            yield from (self._progress() for _ in search.bounding(self._spare_pieces))
+            if search.was_crowded:  # then the other batches would most likely waste theirs too
+                self._spare_pieces = 0
             if self._attacks:
                 yield from (self._progress() for _ in search.attacking())
             settled = [(search.room[each], group.regions[boxes[each]]) for each in np.flatnonzero(~search.is_open)]
