@@ -67,6 +67,24 @@ def test_nothing_takes_an_integer_for_a_real(tmp_path):
             question()
 
 
+KINDS = [
+    "Relu",
+    "LeakyRelu",
+    "Sigmoid",
+    "Tanh",
+    "Softplus",
+    "Softsign",
+    "Elu",
+    "Abs",
+    "Sin",
+    "Atan",
+    "Erf",
+    "Floor",
+    "Sign",
+    "HardSwish",
+    "Softmax",
+    "LogSoftmax",
+]
 FAR = chain([1, 1], node("Sub", 1e6), RELU)
 # |a| - |a| + |b| for two Tanh units. Intervals bound it by 2, and only a search by 1.
 TAIL = chain([1, 1], dense([[2], [3]]), node("Tanh"), dense([[1, 0], [1, 0], [0, 1]]), node("Abs"), dense([1, -1, 1]))
@@ -123,7 +141,7 @@ def test_a_witness_in_an_unbounded_region_has_a_certificate_and_a_proof_has_none
         assert (tmp_path / "proof").exists() == (verdict == "sat")
 
 
-@pytest.mark.parametrize("kind", ["Relu", "LeakyRelu", "Sigmoid", "Tanh", "Softplus", "Elu", "Abs", "Sin", "Softmax"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_extended_intervals_hold_at_far_points(kind):
     random = np.random.default_rng(0)
     for _ in range(4):

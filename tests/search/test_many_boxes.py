@@ -51,6 +51,9 @@ MODELS = {
         [1, 9], node("Abs"), dense(weights(5, 6, 9)), node("Clip", -0.5, 1.0), dense(weights(6, 2, 6))
     ),
     "jumps": chain([1, 9], dense(weights(5, 6, 9)), node("Greater", 0.1), node("Cast", to=1), dense(weights(6, 2, 6))),
+    "floor": chain([1, 9], dense(weights(5, 6, 9)), node("Floor"), dense(weights(6, 2, 6))),
+    "sign": chain([1, 9], dense(weights(5, 6, 9)), node("Sign"), dense(weights(6, 2, 6))),
+    "large softmax": chain([1, 9], dense(weights(7, 70, 9)), node("Softmax"), dense(weights(8, 2, 70))),
     "softmax": chain([1, 9], dense(weights(7, 3, 9)), node("Softmax"), dense(weights(8, 2, 3))),
     "pool": chain(
         [1, 1, 3, 3],
