@@ -305,3 +305,23 @@ def test_warmup_has_compiled_all_that_the_passes_run(way):
     for model in (convolutional(0), sensitive(np.random.default_rng(0), np.ones(72), 2)):
         rungs(first_outputs(relucid.load_network(model), 2), (np.zeros(72), np.full(72, 0.01)))
     assert [len(each.signatures) for each in kernels] == before
+
+
+def test_a_dynamic_quantizer_s_step_comes_from_unread_elements_too(way):
+    """The largest argument of the quantizer varies, and nothing else reads it."""
+    model = chain(
+        [1, 2],
+        *(dense([[1, 1], [1, -1]], [1, 2]), RELU, dense([[0.001, 0], [1e-6, 0], [255, 0]], [0.9, -1e-6, 1]), RELU),
+        node("DynamicQuantizeLinear", name=["q", "s", "z"]),
+        node("DequantizeLinear", "s", "z"),
+        node("Slice", np.array([0]), np.array([2]), np.array([1])),
+        *(dense([[1, 0.001]], [-0.2]), RELU),
+    )
+    ranges = relucid.bounds(model, box([-0.99, 0], [1, 0]))
+    seen = run(model, [[x, 0] for x in np.linspace(-0.98, 1, 100)])
+    assert ranges.lower[0] <= seen.min() and seen.max() <= ranges.upper[0]
+
+
+def test_rows_that_copy_one_input_are_not_taken_for_a_box():
+    model = chain([1, 1], dense([[1], [1]]), dense([[1, -1]], [-0.5]), RELU)
+    assert relucid.bounds(model, box([-1], 1), arithmetic="real").unstable == [0]

@@ -108,7 +108,7 @@ class Bounds(Intervals):
         (source,), affine, activation = node.sources, node.op.as_affine, node.op.as_activation
         if source in self.boxes or (activation and source in self.exact_by_intervals):
             self.exact_by_intervals.add(node.id)
-        if source in self.boxes and (activation or (affine and affine.fan_in == 1)):
+        if source in self.boxes and (activation or (affine and _only_rearranges(affine))):
             self.boxes.add(node.id)
 
     def as_affine(self, node: int) -> Affine | None:
@@ -157,6 +157,15 @@ class Bounds(Intervals):
         self.steps[node.id], self.noise[node.id] = relaxed.step, relaxed.noise
         if relaxed.phases is not None:
             self.phases[node.id] = relaxed.phases
+
+
+def _only_rearranges(op: Affine) -> bool:
+    """Whether each output depends on one element of the source, and no two on the same."""
+    linear = op.terms[0].map
+    if linear.is_diagonal or op.fan_in != 1:
+        return linear.is_diagonal
+    links = linear.with_weights((linear.weights != 0).astype(float))
+    return bool(links.apply_transpose(np.ones((op.size, 1))).max() <= 1)
 
 
 def _both_signs(size: int, elements: Indices) -> Floats:

@@ -143,7 +143,7 @@ class ForwardForms:
     def ends(self, node: int) -> tuple[Interval, Mask]:
         """Bounds on a node's elements, and the elements whose bounds are mostly rounding."""
         form = self._forms[node]
-        form.size[:] = 0
+        form.size[self._is_read(node)] = 0  # the others have no generators, yet a dynamic quantizer's step needs them
         for bundle in form.generators.values():
             bundle.add_sizes(form.size)
         form.size[:] *= 1 + gamma(self.generator_count)
