@@ -47,10 +47,6 @@ class _Form:
     remainder: Floats
     size: Floats  # at least the sum of an element's absolute values in all generators
 
-    @property
-    def magnitude(self) -> Floats:
-        return np.abs(self.centre).sum(axis=1) + self.size + self.remainder
-
 
 class ForwardForms:
     """The forms within some `bounds`. `add` takes the nodes in turn, each once the bounds have reached it."""
@@ -78,6 +74,12 @@ class ForwardForms:
     def _is_read(self, node: int) -> Mask:
         return self._bounds.is_read.get(node, np.ones(self._bounds.graph.sizes[node], bool))
 
+    def _magnitude(self, node: int) -> Floats:
+        """The form of an unread element says nothing, yet a dynamic quantizer's step depends on its size too."""
+        form = self._forms[node]
+        own = np.abs(form.centre).sum(axis=1) + form.size + form.remainder
+        return np.where(self._is_read(node), own, self._bounds.magnitude(node)) if node in self._bounds.is_read else own
+
     def _widened(self, form: _Form, radii: Floats, node: int) -> _Form:
         """Widen each element by its radius: with a generator of its own, unless the radius is mere rounding."""
         is_new = self._is_read(node) & (radii > form.remainder + gamma(0) * np.abs(form.centre[:, 0]))
@@ -100,13 +102,14 @@ class ForwardForms:
         if self.is_doubled:
             op, sources, rest = with_exact_constants(op, sources)
             bias = np.column_stack([bias, rest])
-        image = yield from self._image(op, bias, [self._forms[source] for source in sources], self._is_read(node.id))
+        image = yield from self._image(op, bias, sources, self._is_read(node.id))
         self._forms[node.id] = self._widened(image, gaps, node.id)
         for source in set(node.sources):
             if self._last_reader[source] == node.id:
                 del self._forms[source]
 
-    def _image(self, op: Affine, bias: Floats, forms: list[_Form], wanted: Mask) -> Generator[None, None, _Form]:
+    def _image(self, op: Affine, bias: Floats, sources: list[int], wanted: Mask) -> Generator[None, None, _Form]:
+        forms = [self._forms[source] for source in sources]
         maps, centre = [self._columns.image(term.map, wanted) for term in op.terms], np.zeros(bias.shape)
         numbers, bundles = sorted({number for form in forms for number in form.generators}), dict[int, Patches]()
 
@@ -117,7 +120,7 @@ class ForwardForms:
         tasks = self._centre_tasks(op, bias, [form.centre for form in forms], wanted, centre)
         yield from self._spread(operator.call, [*tasks, *(partial(carry, number) for number in numbers)])
         rounding = gamma(op.fan_in + len(forms))
-        noise = op.noise([form.magnitude for form in forms], rounding**2 if self.is_doubled else rounding)
+        noise = op.noise([self._magnitude(source) for source in sources], rounding**2 if self.is_doubled else rounding)
         remainder, size = op.spread([np.column_stack([form.remainder, form.size]) for form in forms]).T * (1 + rounding)
         generators = {number: bundles[number] for number in numbers if len(bundles[number].elements)}
         return _Form(centre, generators, remainder + noise, size + TINY)
@@ -143,7 +146,7 @@ class ForwardForms:
     def ends(self, node: int) -> tuple[Interval, Mask]:
         """Bounds on a node's elements, and the elements whose bounds are mostly rounding."""
         form = self._forms[node]
-        form.size[self._is_read(node)] = 0  # the others have no generators, yet a dynamic quantizer's step needs them
+        form.size[:] = 0
         for bundle in form.generators.values():
             bundle.add_sizes(form.size)
         form.size[:] *= 1 + gamma(self.generator_count)
