@@ -106,6 +106,7 @@ def taking(kind):
 def test_an_integer_input_takes_only_whole_values(kind, attack):
     model = taking(kind)
     assert verdict(model, Y[0] <= 0.5, 0, 9, attack=attack).witness.inputs.item() in (2, 3)
+    assert verdict(model, Y[0] <= 0.4, 0, 200, attack=attack).verdict == "unsat"
     assert verdict(model, Y[0] >= 0.6, 1.2, 3.9, attack=attack).verdict == "unsat"
     assert verdict(model, Y[0] >= 0, 1.2, 1.9, attack=attack).verdict == "unsat"
 
@@ -129,8 +130,9 @@ def test_codes_as_inputs_and_outputs(attack):
 
 def test_integers_beside_floats():
     model = parsed("g (float[1] x, int64[1] n) => (float[1] y) { f = Cast<to=1>(n) y = Add(x, f) }")
-    result = verdict(model, (X[1] >= 0) & (X[1] <= 5) & (Y[0] >= 3.1) & (X[1] <= 3.9), 0, 0.5)
+    result = verdict(model, (X[1] >= 0) & (X[1] <= 5) & (Y[0] >= 3.1) & (Y[0] <= 3.2), 0, 0.5)
     assert result.witness.inputs[1] == 3
+    assert verdict(model, (X[1] >= 0) & (X[1] <= 5) & (Y[0] >= 3.6) & (Y[0] <= 3.9), 0, 0.5).verdict == "unsat"
 
 
 NNET = """// y = relu(x0 - x1) + relu(0.1 x1) + 1

@@ -61,7 +61,8 @@ def test_variants_of_cells(kind, flag, is_full):
 
 @pytest.mark.parametrize("kind", GATES)
 @pytest.mark.parametrize(
-    "name", ["Affine", "Elu", "HardSigmoid", "LeakyRelu", "Relu", "ScaledTanh", "Softplus", "Softsign"]
+    "name",
+    ["Affine", "Elu", "HardSigmoid", "LeakyRelu", "Relu", "ScaledTanh", "Softplus", "Softsign", "ThresholdedRelu"],
 )
 def test_recurrent_activations(kind, name):
     names = {"RNN": [name], "GRU": ["Sigmoid", name], "LSTM": ["Sigmoid", name, "Tanh"]}[kind]
@@ -114,6 +115,7 @@ MASK = np.where(SHOWN, 0, -np.inf)
         (("X", "X"), {}),
         (("X", "X"), {"is_causal": 1, "scale": 0.3}),
         (("X", "X", SHOWN), {"softcap": 1.5}),
+        (("X", "X", np.where(SHOWN, 0, -3e38)), {}),
         ((w(1, 1, 3, 2), w(1, 1, 3, 4), MASK + w(3, 3)), {}),
         (("X", "X", "", w(1, 2, 2, 2), w(1, 2, 2, 2)), {"is_causal": 1, "name": ["y", "keys", "values"]}),
     ],
@@ -130,12 +132,23 @@ def test_attention_with_its_heads_in_the_last_axis():
     "masking",
     [
         [node("Add", MASK)],
+        [node("Add", MASK, w(3, 3), source=None, name="bias"), node("Add", "X", "bias", source=None)],
         [node("Where", SHOWN, -np.inf, position=1), node("Div", 2.0), node("Transpose")],
         [node("Add", MASK, MASK.T[::-1, ::-1], source=None, name="both"), node("Add", "X", "both", source=None)],
     ],
 )
 def test_masks_of_minus_infinity(masking):
     assert_as_onnxruntime(chain([3, 3], *masking, node("Softmax")))
+
+
+@pytest.mark.parametrize("is_added", [True, False])
+def test_a_mask_of_the_lowest_float(is_added):
+    lowest = float(np.finfo(np.float32).min)
+    masking = node("Add", np.where(SHOWN, 0, lowest)) if is_added else node("Where", SHOWN, lowest, position=1)
+    model = chain([3, 3], masking, node("Softmax"))
+    assert_as_onnxruntime(model)
+    assert_encloses_onnxruntime(model, np.float32([[lowest, -lowest, 0] * 3]))  # where the mask hides nothing
+    assert relucid.verify(model, within(*[(0, 0.1)] * 9) & (Y[3] >= 0.6), attack=False, threads=1).verdict == "unsat"
 
 
 def test_pytorchs_guard_after_a_softmax():

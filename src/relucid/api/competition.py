@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from relucid.api.loading import NetworksLike, is_rlv
+from relucid.api.loading import NetworksLike, is_text_network
 from relucid.core.arrays import Array
 from relucid.core.budget import Budget
 from relucid.core.errors import OutOfTime
@@ -21,8 +21,8 @@ _INPUT_TOLERANCE = 1e-4  # the validator's, for assertions on inputs alone
 
 def as_submitted(result: Result, networks: NetworksLike | None, query: PathLike, timeout: float | None) -> Result:
     """The result of `verify(networks, query)`, with `unknown` in place of a `sat` that the validator would reject."""
-    # A .rlv network has no runtime, so the validator cannot judge it.
-    if result.witness is None or networks is None or is_rlv(networks):
+    # A .rlv or .nnet network has no runtime, so the validator cannot judge it.
+    if result.witness is None or networks is None or is_text_network(networks):
         return result
     try:
         objection = _objection(result.witness, query, Budget(timeout))

@@ -42,9 +42,13 @@ def is_rlv(source: object) -> bool:
     return isinstance(source, str | os.PathLike) and suffix(source) == ".rlv"
 
 
+def is_text_network(source: object) -> bool:
+    """Whether it is a file whose network no runtime executes."""
+    return isinstance(source, str | os.PathLike) and suffix(source) in (".nnet", ".rlv")
+
+
 def _has_no_onnx(source: NetworkLike) -> bool:
-    is_text = isinstance(source, str | os.PathLike) and suffix(source) in (".nnet", ".rlv")
-    return is_text or isinstance(source, Network)
+    return is_text_network(source) or isinstance(source, Network)
 
 
 def is_one_file(first: NetworkLike, second: NetworkLike) -> bool:
@@ -244,6 +248,8 @@ def _fitted_to_formula(formula: Property, model: onnx.ModelProto) -> onnx.ModelP
 
     if not has_open_dimensions(model):
         return model
+    if isinstance(formula, Junction) and formula.declared_inputs:
+        return with_input_size(model, formula.declared_inputs)
     if isinstance(formula, Junction) and formula.declared_inputs:
         return with_input_size(model, formula.declared_inputs)
     named = (index for comparison in formula.comparisons() for (name, index), _ in comparison.terms if name == "X")

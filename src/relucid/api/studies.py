@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from relucid.api.demonstration import BUNDLE
 from relucid.api.inputs import DataOptions, InputLike, Reading
-from relucid.api.loading import NetworkLike, load_network
+from relucid.api.loading import NetworkLike, load_network, refuse_whole_inputs
 from relucid.api.noise import Noise
 from relucid.api.numbers import one_number
 from relucid.api.options import Options, SearchOptions, split_off
@@ -223,6 +223,7 @@ def study(
     elif network is None:
         network, data = BUNDLE / "lenet.onnx", BUNDLE / "digits.npz" if data is None else data
     model, loaded = portable(network), reading.named(load_network(network))
+    refuse_whole_inputs(loaded, "reduced")
     steps = [step for recipe in recipes for step in recipe.steps]
     hold_out = any(map(settings.needs_data, steps))
     samples = None if data is None else as_data(data, loaded, reading, value_range, labels, hold_out)

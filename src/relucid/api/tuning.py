@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 
 from relucid.api.classifier import robust
 from relucid.api.inputs import DataOptions, InputLike, Reading
-from relucid.api.loading import NetworkLike, is_rlv, load_network, origin
+from relucid.api.loading import NetworkLike, is_rlv, load_network, origin, refuse_whole_inputs
 from relucid.api.noise import Defence, Noise
 from relucid.api.numbers import one_number
 from relucid.api.options import Options, SearchOptions
@@ -180,6 +180,7 @@ def tune(
     if not 0 < each <= total / 5 < math.inf:
         raise InputError("the timeout must be above 0 and finite, and that for a query at most a fifth of it")
     model, loaded = portable(network), reading.named(load_network(network))
+    refuse_whole_inputs(loaded, "reduced")
     tuned, report = Path(out, "tuned.onnx"), Path(out, "report.html")
     for path in (tuned, report):
         check_not_an_input(path, (network, *files_of_data(data)))

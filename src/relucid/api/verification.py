@@ -74,7 +74,9 @@ def _regions_to_decide(network: Network, formula: Property, source: object, budg
     size = network.graph.input_size
     declared = formula.declared_inputs if isinstance(formula, Junction) else None
     formula, integers = without_integers(formula)
-    integers = tuple(index for index in integers if index < size)
+    if network.whole_inputs and not network.runs_quantized:  # a quantized one is searched on its codes
+        integers += tuple(network.whole_inputs.positions.tolist())
+    integers = tuple(sorted({index for index in integers if index < size}))
 
     def bounded(case: Property) -> list[Region]:
         return on_integers(regions_of(network, case, source, budget), integers)
@@ -172,8 +174,8 @@ def verify(
     """Decide whether any input has the unwanted behaviour that `property` describes.
 
     Args:
-        network: An .onnx or .rlv file, an `onnx.ModelProto`, or the result of `load_network`. For a VNN-LIB 2.0 query
-            with several networks, a mapping from their names to such models.
+        network: An .onnx, .nnet or .rlv file, an `onnx.ModelProto`, or the result of `load_network`. For a VNN-LIB 2.0
+            query with several networks, a mapping from their names to such models.
         property: A .vnnlib file or a `Property`. Leave it out to use a .rlv file's own assertions.
         via: A reduced copy of the network to try first. The verdict is still about `network`.
         domain: Answer with this abstract domain alone, so `unsat` or `unknown`. `splits`, `keep` and `optimise`

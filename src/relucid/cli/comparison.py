@@ -19,7 +19,7 @@ def compare(options: Namespace) -> None:
 
 def declare(add: AddCommand) -> None:
     parser = add(compare, "decide whether two networks agree over a region, or bracket their largest difference")
-    parser.add_argument("first", metavar="MODEL_A", help="an .onnx or .rlv network")
+    parser.add_argument("first", metavar="MODEL_A", help="an .onnx, .nnet or .rlv network")
     parser.add_argument("second", metavar="MODEL_B", help="another, with as many inputs and outputs")
     parser.add_argument("query", metavar="QUERY", help="a .vnnlib or .rlv file; only its input region counts")
     question = parser.add_mutually_exclusive_group()

@@ -127,6 +127,13 @@ class Network:
             return self.replay(point.astype(self.element_type))
         return self.outputs_at(point.astype(float)[:, None])[:, 0]
 
+    def on_real_inputs(self) -> Network:
+        """The same graph, with no input confined to integers. The graph stands in for a runtime that needs them."""
+        if self.whole_inputs is None or self.runs_quantized:
+            return self
+        relaxed = replace(self, whole_inputs=None, replay=None)
+        return replace(relaxed, replay=self.replay and relaxed.run)
+
     def outputs_at(self, points: Array) -> Array:
         """[output, point] by the graph, in the number type of `points`, which is [input, point]."""
         outputs = self.variables["Y"]

@@ -79,7 +79,7 @@ class Job:
         if region.integers:
             from relucid.search.integers import IntegerSearch
 
-            witness_in = partial(self.witness_in, self.network)
+            witness_in = partial(self.witness_in, self.network.on_real_inputs())
             return IntegerSearch(self.network, query, self.search_of_all, witness_in).search(region)
         own, *optimised = Context.of_each_execution(self.network, region, query)
         if not optimised:

@@ -16,6 +16,8 @@ from relucid.ops.smooth import Tanh
 
 _QUERIES, _KEYS, _VALUES, _MASK, _PAST_KEYS, _PAST_VALUES, _LENGTHS = range(7)  # the positions of the inputs
 _ATTRIBUTES = {
+    "left_window_size",
+    "right_window_size",
     "is_causal",
     "kv_num_heads",
     "q_num_heads",
@@ -46,12 +48,17 @@ def _mask(call: Call, shape: Shape) -> tuple[Value | None, Mask]:
         lengths = call.constant(_LENGTHS).stored.reshape(-1, 1, 1, 1)
         hidden |= np.arange(keys) >= lengths
         past = lengths - queries
+    ahead = np.arange(keys) - (np.arange(queries)[:, None] + past)  # how far each key is after each query
     if call.attributes.get("is_causal"):
-        hidden |= np.arange(keys) > np.arange(queries)[:, None] + past
+        hidden |= ahead > 0
+    for side, distance in (("left", -ahead), ("right", ahead)):
+        if (window := call.attributes.get(f"{side}_window_size", -1)) >= 0:
+            hidden |= distance > window
     if call.has(_MASK):
         mask = call.value(_MASK)
-        if mask.shape[-1] != keys:
-            raise InputError(f"its mask has {mask.shape[-1]} columns for {keys} keys")
+        if (columns := mask.shape[-1]) < keys:  # it hides the keys that it does not reach
+            hidden |= np.arange(keys) >= columns
+            mask = call.builder.move([mask], lambda array: array.take(np.arange(keys), -1, mode="clip"))
         if isinstance(mask, Constant) and mask.stored.dtype == bool:
             hidden |= ~mask.stored
         else:
@@ -83,10 +90,18 @@ def _attention(call: Call) -> list[Value]:
     if (cap := call.number("softcap", 0)) > 0:
         bent = builder.activate(builder.scaled_sum([(scaled, Reals.of(cap).reciprocal())]), Tanh())
         capped = builder.scaled_sum([(bent, Reals.of(cap))])
-    added, hidden = _mask(call, scaled.shape)
-    scores = masks.masked(layers.signed_sum(builder, [capped, added], [1, 1]) if added else capped, hidden)
-    is_plain = not hidden.any() and keys.shape[2] > 1
-    shares = (softmax if is_plain else masks.masked_softmax)(replace(call, inputs=[scores], attributes={}))
+
+    def scores_of(own: Call) -> Tensor:
+        added, hidden = _mask(own, scaled.shape)
+        return masks.masked(layers.signed_sum(builder, [capped, added], [1, 1]) if added else capped, hidden)
+
+    scores, shares = scores_of(call), None
+    if call.has(_MASK) and (infinite := masks.with_infinities(call.value(_MASK))) is not call.value(_MASK):
+        low = scores_of(replace(call, inputs=[*call.inputs[:_MASK], infinite, *call.inputs[_MASK + 1 :]]))
+        shares = masks.very_low_softmax(replace(call, inputs=[low], attributes={}))
+    if shares is None:
+        is_plain = not isinstance(scores, masks.Masked) and keys.shape[2] > 1
+        shares = (softmax if is_plain else masks.masked_softmax)(replace(call, inputs=[scores], attributes={}))
     result = layers.matrix_product(builder, shares, builder.move([values], shared))
     if len(call.value(_QUERIES).shape) == 3:
         result = Tensor(result.node, result.index.swapaxes(1, 2).reshape(samples, tokens, -1))

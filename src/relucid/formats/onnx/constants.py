@@ -55,7 +55,9 @@ def fold(node: onnx.NodeProto, call: Call, model: onnx.ModelProto) -> list[Const
     is_whole_range = node.op_type == "Range" and all(float(each.stored).is_integer() for each in operands.values())
     if stored.dtype.kind != "f" or not stored.size or (are_exact and (node.op_type in _EXACT or is_whole_range)):
         return [Constant(result) for result in results]
-    if are_exact and is_mask_arithmetic(operands, stored):
+    if are_exact and is_mask_arithmetic(
+        node.op_type, [each.stored for each in map(operands.get, node.input) if each], stored
+    ):
         return [Constant(stored)]
     if node.op_type in _ARITHMETIC:
         real = _ARITHMETIC[node.op_type](*(operands[name].reals for name in node.input))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,11 +14,13 @@ from relucid.core.rounding import Reals
 from relucid.formats.onnx import movement
 from relucid.formats.onnx.runtime import run_node
 from relucid.formats.onnx.softmax import class_rows, softmax
-from relucid.formats.onnx.values import Call, Constant, Tensor, Value
+from relucid.formats.onnx.values import Call, Constant, Tensor, Value, elements_of
 
 MISPLACED = "minus infinity is supported only as a mask on the way to a Softmax"
 _MAKERS = {"Add", "Sum", "Where"}
 _PASSERS = {*_MAKERS, *movement.RULES, "Div", "Mul"} - {"Dropout", "Shape", "Size"}
+_NEUTRAL = 0, -np.inf  # what a pure mask holds
+_VERY_LOW = -(2.0**100)  # exporters write the lowest float for minus infinity
 _HIDDEN_SHARE = 2.0**-100  # a runtime's exponential may stop short of zero
 
 
@@ -105,10 +107,52 @@ def masked_softmax(call: Call) -> Value:
     return builder.move(parts, lambda *arrays: np.concatenate(arrays, axis=None)[places].reshape(x.shape))
 
 
-def is_mask_arithmetic(operands: Mapping[str, Constant], result: Array) -> bool:
-    """Whether constants that are all 0, 1, -1 or infinite made a mask. Nothing is rounded then."""
-    arrays = [each.stored for each in operands.values() if each.stored.dtype.kind == "f"]
-    if not (result.size and result.flat[0] in (0, -np.inf) and np.isin(result, (0, -np.inf)).all()):
+def with_infinities(value: Value | None) -> Value | None:
+    """A constant with minus infinity in place of very low numbers. Anything else stays as it is."""
+    if not isinstance(value, Constant) or value.stored.dtype.name not in ("float32", "float64"):
+        return value
+    is_low = (value.stored <= _VERY_LOW) & np.isfinite(value.stored)
+    if not is_low.any():
+        return value
+    if real := value.computed:  # any error in the others must vanish in the allowance for hidden shares
+        is_exact = (real.value == value.stored) & (real.radius < _HIDDEN_SHARE**2)
+        if not np.where(is_low, real.value + real.radius <= _VERY_LOW, is_exact).all():
+            return value
+    return Constant(np.where(is_low, -np.inf, value.stored).astype(value.stored.dtype))
+
+
+def as_infinite_mask(node: onnx.NodeProto, call: Call) -> Call | None:
+    """If this Add or Where masks one tensor with very low numbers, the same call with minus infinity."""
+    varying = [position for position, value in enumerate(call.inputs) if isinstance(value, Tensor)]
+    if node.op_type not in ("Add", "Where") or len(varying) != 1 or (node.op_type, varying) == ("Where", [0]):
+        return None
+    inputs = [with_infinities(value) for value in call.inputs]
+    return None if inputs == list(call.inputs) else replace(call, inputs=inputs)
+
+
+def very_low_softmax(call: Call) -> Value | None:
+    """`masked_softmax`, where the mask really has very low numbers. None if it hides a whole row.
+
+    While the sizes of a row's scores add up to less than a quarter of those numbers, the hidden shares are as good as
+    zero. Each share gets that sum, over that quarter, as an error, which covers any result beyond that.
+    """
+    builder, x, rows = call.builder, call.tensor(0), class_rows(call)
+    rows = rows.reshape(-1, rows.shape[-1])
+    if hidden_in(x).ravel()[rows].all(axis=1).any():
+        return None
+    shares, numbers = builder.as_tensor(masked_softmax(call)), np.arange(rows.size) // rows.shape[1]
+    scores = elements_of(Tensor(x.node, x.index.ravel()[rows]))
+    doubt = builder.weighted_sum(scores, numbers, Reals.within(np.zeros(rows.size), -4 / _VERY_LOW), (len(rows),))
+    spread = Tensor(doubt.node, numbers[rows.ravel().argsort()].reshape(x.shape))
+    return builder.scaled_sum([(shares, Reals.of(1.0)), (spread, Reals.within(0.0, 1.0))])
+
+
+def is_mask_arithmetic(op_type: str, operands: Sequence[Array], result: Array) -> bool:
+    """Whether an operator made a mask out of constants, and rounded nothing."""
+    if not (np.isneginf(result).any() or any(np.isinf(each).any() for each in operands if each.dtype.kind == "f")):
         return False
-    is_plain = all(np.isin(np.abs(each), (0, 1, np.inf)).all() for each in arrays)
-    return is_plain and any(np.isinf(each).any() for each in (*arrays, result))
+    if op_type == "Add":
+        first, second = operands
+        return bool(((result < np.inf) & (np.isin(first, _NEUTRAL) | np.isin(second, _NEUTRAL))).all())
+    is_plain = all(np.isin(np.abs(each), (0, 1, np.inf)).all() for each in operands if each.dtype.kind == "f")
+    return is_plain and bool(np.isin(result, _NEUTRAL).all())

@@ -16,7 +16,7 @@ from relucid.core.arrays import Array, Mask
 from relucid.core.errors import InputError, quoted
 from relucid.core.limits import MAX_UNROLLED_WEIGHTS
 from relucid.core.rounding import Reals, Rounding
-from relucid.formats.onnx import activations, layers
+from relucid.formats.onnx import activations, layers, steps
 from relucid.formats.onnx.values import Call, Constant, Tensor, TensorBuilder, Value
 
 _X, _W, _R, _B, _LENGTHS, _FIRST_STATE, _FIRST_CELL, _PEEPHOLES = range(8)  # the positions of the inputs
@@ -49,7 +49,7 @@ def _activated(call: Call, name: str, parameters: dict[str, float], x: Tensor) -
         return builder.scaled_sum([(_activated(call, "Tanh", {}, builder.scaled_sum([(x, beta)])), alpha)])
     if name == "Softplus":
         x = builder.changed(builder.scaled_sum([(x, Reals.of(1.0))]), execution=_SOFTPLUS_OVERFLOW)
-    result = activations.RULES[name](replace(call, inputs=[x], attributes=parameters))
+    result = (activations.RULES | steps.RULES)[name](replace(call, inputs=[x], attributes=parameters))
     assert isinstance(result, Tensor)
     return result
 
@@ -152,11 +152,6 @@ class _Direction:
         return builder.products(gate(1, new_cell), self.functions[2](new_cell)), new_cell
 
 
-def _steps_first(call: Call, value: Value) -> Value:
-    """X or a state, to or from the layout that has the samples first."""
-    return call.builder.move([value], lambda array: array.swapaxes(0, 1)) if call.attributes.get("layout") else value
-
-
 def _running(call: Call, steps: int, samples: int) -> Mask:
     """[step, sample, 1]: whether each sample's sequence has that step."""
     lengths = call.constant(_LENGTHS).stored if call.has(_LENGTHS) else np.full(samples, steps)
@@ -168,13 +163,15 @@ def _running(call: Call, steps: int, samples: int) -> Mask:
 def _first_state(call: Call, position: int, direction: int) -> Tensor | None:
     if not call.has(position):
         return None
-    value = call.builder.move([_steps_first(call, call.value(position))], lambda array: array[direction])
+    value = call.builder.move([call.value(position)], lambda array: array[direction])
     is_zero = isinstance(value, Constant) and value.computed is None and not value.stored.any()
     return None if is_zero else call.builder.as_tensor(value)
 
 
 def _unrolled(cell: Callable[[_Direction, Tensor, State], State], defaults: list[str], call: Call) -> list[Value]:
-    builder, x = call.builder, call.builder.as_tensor(_steps_first(call, call.value(_X)))
+    if call.attributes.get("layout"):
+        raise InputError("onnxruntime cannot run it with layout=1; transpose its input instead")
+    builder, x = call.builder, call.builder.as_tensor(call.value(_X))
     ways = {"forward": [1], "reverse": [-1], "bidirectional": [1, -1]}[call.attributes.get("direction", "forward")]
     steps, samples, _ = x.shape
     builder.count_steps(steps * len(ways))
@@ -204,12 +201,11 @@ def _unrolled(cell: Callable[[_Direction, Tensor, State], State], defaults: list
         last_states.append([each or zero for each in state])
 
     def as_sequence(*arrays: Array) -> Array:
-        stacked = np.reshape(arrays, (len(ways), steps, samples, -1))
-        return stacked.transpose((2, 1, 0, 3) if call.attributes.get("layout") else (1, 0, 2, 3))
+        return np.reshape(arrays, (len(ways), steps, samples, -1)).swapaxes(0, 1)
 
     sequence = builder.move([each for own in outputs for each in own], as_sequence)
     ends = (builder.move(each, lambda *arrays: np.stack(arrays)) for each in zip(*last_states, strict=True))
-    return [sequence, *(_steps_first(call, each) for each in ends)]
+    return [sequence, *ends]
 
 
 RULES: dict[str, Callable[[Call], Value | list[Value]]] = {

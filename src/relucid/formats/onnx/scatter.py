@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from relucid.core.arrays import Array, Indices
-from relucid.core.errors import InputError
+from relucid.core.errors import InputError, quoted
 from relucid.formats.onnx import layers
 from relucid.formats.onnx.values import Call, Value
 
@@ -37,6 +37,8 @@ def _scattered(call: Call, targets: Indices) -> Value:
         if len(np.unique(targets)) < len(targets):
             raise InputError("it assigns to one element twice, and runtimes differ on which value stays")
         return _assigned(call, data, targets, updates)
+    if reduction not in _REDUCTIONS:
+        raise InputError(f"its reduction {quoted(reduction)} is not supported")
     while len(left):  # each round takes the first update that is left for each element
         places, firsts = np.unique(targets[left], return_index=True)
         operands = [call.builder.as_tensor(_taken(call, data, places)), _taken(call, updates, left[firsts])]

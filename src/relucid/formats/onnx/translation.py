@@ -1,8 +1,9 @@
 """Walk an ONNX graph, apply each node's import rule, and so build the network."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -94,6 +95,8 @@ class _Walk:
         for tensor in model.graph.initializer:
             with located(f"weight {quoted(tensor.name)}"):
                 self.values[tensor.name] = self._literal(Constant(read_array(tensor)))
+        # Scores that a mask makes very low, each with a way to mask them with minus infinity if a Softmax follows.
+        self.low_masks: dict[str, Callable[[], list[Value]]] = {}
         self.integers = IntegerUse(self.values)
         self.code_types: dict[str, dict[int, np.dtype[Any]]] = {}
 
@@ -172,6 +175,11 @@ class _Walk:
             rule = _RULES_BY_DOMAIN[node.domain][node.op_type]
             if masks.are_involved(node, call):
                 return masks.through(node, call, rule, model)
+            if infinite := masks.as_infinite_mask(node, call):
+                self.low_masks[node.output[0]] = partial(masks.through, node, infinite, rule, model)
+            masking = self.low_masks.get(node.input[0]) if node.op_type == "Softmax" else None
+            if masking and (shares := masks.very_low_softmax(replace(call, inputs=masking()))):
+                return [shares]
             if node.op_type in indexing.RULES and isinstance(inputs[1], Tensor):
                 return [indexing.RULES[node.op_type](call)]
             is_whole = any(types[name].kind != "f" for name in node.input if name in types)
