@@ -5,7 +5,7 @@ import operator
 
 import numpy as np
 import pytest
-from models import assert_encloses_onnxruntime, chain, node, parsed, run
+from models import assert_encloses_onnxruntime, chain, node, parsed, run, save, vnnlib
 
 import relucid
 from relucid import InputError, X, Y
@@ -241,6 +241,7 @@ def test_a_slice_is_decided_by_cases(attack):
     assert answer(-0.5, 3.5, Y[0] >= 7.1).verdict == "unsat"
     assert 1 <= answer(-0.5, 3.5, Y[0] >= 6.9).witness.inputs[4] < 2
     assert answer(-0.9, 0.99, Y[0] >= 3.1).verdict == "unsat"
+    assert answer(0.5, 0.5, Y[0] >= 3.1).verdict == "unsat"
     assert answer(2, 3, Y[0] <= -1).witness.inputs[4] == 3  # where the window is cut short
 
 
@@ -255,3 +256,15 @@ def test_cases_are_not_run_if_the_fraction_counts():
     model = parsed(WINDOW.replace("y = ReduceSum(window)", "s = ReduceSum(window) y = Add(s, place)"))
     region = within((0, 0), (0, 0), (90, 90), (0, 0), (0, 70))
     assert relucid.verify(model, region & (Y[0] >= 92.5), threads=1).witness.inputs[4] >= 2.5
+
+
+def test_an_integer_input_steers_a_loop_in_a_batch(tmp_path):
+    """y is x to the power n + 1."""
+    model = parsed("""g (float[1] x, int64 n) => (float[1] y) <bool go = {1}> {
+      y = Loop(n, go, x) <body = step (int64 i, bool c, float[1] s) => (bool d, float[1] t) {
+        d = Identity(c) t = Mul(s, x) }> }""")
+    for limit, expected in ((15, "sat"), (17, "unsat")):
+        bounds = "(>= X_0 1)", "(<= X_0 2)", "(>= X_1 0)", "(<= X_1 3.5)"
+        save(tmp_path, model, vnnlib(2, 1, *bounds, f"(>= Y_0 {limit})"))
+        (tmp_path / "rows.csv").write_text("net.onnx,query.vnnlib,20\n")
+        assert [row.verdict for row in relucid.batch(tmp_path / "rows.csv", threads=1)] == [expected]

@@ -35,7 +35,7 @@ def case_ranges(network: Network, box: Box, positions: Indices) -> list[range]:
         raise InputError(f"the inputs that steer the model have more cases than the limit of {MAX_STEERING_CASES}")
     for position, own in zip(positions.tolist(), ranges, strict=True):
         executed = np.dtype(network.element_type).type(float(box.low[position]))
-        if not box.is_free[position] and math.trunc(executed) != own.start:
+        if not box.is_free[position] and np.trunc(executed) != own.start:
             raise InputError(f"X_{position} steers the model, and has another whole part in {network.element_type}")
     return ranges
 

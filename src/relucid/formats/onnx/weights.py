@@ -19,9 +19,15 @@ from relucid.formats.files import PathLike, read_bytes, reading
 
 def parse_model(serialised: bytes) -> onnx.ModelProto:
     try:
-        return onnx.load_model_from_string(serialised)
+        model = onnx.load_model_from_string(serialised)
     except DecodeError:
         raise InputError("not an ONNX model") from None
+    for node in (node for owner in (model.graph, *model.functions) for node in all_nodes(owner.node)):
+        renamed = (*node.input, *node.output) if model.functions else ()
+        words = node.op_type, node.domain, *(each.name for each in node.attribute), *renamed
+        if bytes in map(type, words):  # which is how protobuf gives bad UTF-8
+            raise InputError("it is damaged: a node has a name that is not UTF-8")
+    return model
 
 
 def subgraphs_of(node: onnx.NodeProto) -> list[onnx.GraphProto]:
