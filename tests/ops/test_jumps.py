@@ -5,6 +5,8 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+import torch
+from devices import LikeAGpu
 from models import assert_encloses_onnxruntime, chain, dense, node, run
 from onnx import TensorProto
 
@@ -126,6 +128,23 @@ def test_an_input_that_is_pinned_at_a_jump_has_one_value():
     model = chain([1, 2], node("Gather", np.array([1]), axis=1), node("Floor"))
     assert verdict(model, box([0, 2], [1, 2]) & (Y[0] <= 1.5), attack=False) == "unsat"
     assert verdict(model, box([0, 1.5], [1, 2]) & (Y[0] >= 1.5)) == "sat"
+
+
+@pytest.mark.parametrize("attack", [True, False])
+def test_a_class_is_an_integer_in_float32_too(attack):
+    model, is_another = chain([1, 3], dense(np.eye(3)), node("ArgMax", axis=1), FLOAT), (Y[0] < 1) | (Y[0] > 1)
+    assert verdict(model, box([0, 0.5, 0], [0.4, 1, 0.4]) & is_another, attack=attack) == "unsat"
+    assert verdict(model, box([0, 0.5, 0], [0.4, 1, 0.6]) & is_another, attack=attack) == "sat"
+    assert verdict(model, box([0, 0.5, 0], [0.4, 1, 0.4]) & (Y[0] <= 1), attack=attack) == "sat"
+
+
+@pytest.mark.parametrize("op", [Floor(), Truncation(-128, 127), Indicator((-1, 0, 1), True)], ids=repr)
+def test_a_jump_is_the_same_on_a_device(op):
+    x = np.random.default_rng(0).normal(0, 3, (9, 2))
+    tensor = torch.tensor(x)
+    with LikeAGpu():
+        ours = op.evaluate(tensor), *op.gradient([tensor], tensor, 0.1)
+    assert np.allclose(torch.stack(ours), [op.evaluate(x), *op.gradient([x], x, 0.1)])
 
 
 def test_a_tie_between_binarized_units_is_exact():

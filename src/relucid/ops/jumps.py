@@ -149,7 +149,7 @@ class Indicator(Jumping):
         below, above = (self.fan_slopes(side, low, high) for side in (0, 1))
         return [
             np.zeros(low.shape),
-            *(each[np.abs(each).argmax(axis=0), np.arange(len(low))] for each in (below, above)),
+            *(np.where(abs(first) > abs(last), first, last) for first, last in (below, above)),
         ]
 
 

@@ -13,7 +13,9 @@ import numpy as np
 from relucid.core.arrays import Floats, Indices
 from relucid.core.errors import Undecided
 from relucid.core.rounding import Reals
+from relucid.graph.execution import over_the_reals
 from relucid.graph.graph import INPUT, Graph, Node
+from relucid.graph.integer_nodes import is_integer_node
 from relucid.graph.intervals import propagate
 from relucid.ops import Affine, Staircase
 from relucid.spec.box import Box
@@ -134,6 +136,15 @@ def _lattice(graph: Graph) -> _Lattice | None:
     return _Lattice(codes, Fraction(step), int(offset), largest)
 
 
+def _of_integers(graph: Graph) -> _Lattice | None:
+    """None unless the margins read one node that holds integers, such as a class or a count."""
+    source, *others = graph.nodes[-1].sources
+    if others or not any(node.op.gives_integers for node in graph.nodes):
+        return None
+    nodes = {node.id: node for node in over_the_reals(graph).nodes}
+    return _Lattice(source, Fraction(1), 0, 0) if is_integer_node(source, nodes.__getitem__) else None
+
+
 def _last_count(lattice: _Lattice, counts: list[int], limit: Fraction, strict: bool) -> int:
     """The greatest sum of `counts` times codes for which that sum of outputs can be at most `limit`."""
     step = lattice.step
@@ -152,7 +163,7 @@ def _last_count(lattice: _Lattice, counts: list[int], limit: Fraction, strict: b
 
 def _in_whole_steps(problem: Problem) -> Graph:
     """Each limit moves down to the last value that the outputs can take below it, which makes a proof easier."""
-    graph, lattice = problem.graph, _lattice(problem.graph)
+    graph, lattice = problem.graph, _lattice(problem.graph) or _of_integers(problem.graph)
     margins = graph.nodes[-1].op.as_affine
     if lattice is None or margins is None:
         return graph

@@ -11,6 +11,7 @@ from relucid.core.arrays import Array
 from relucid.core.rounding import Reals, Rounding
 from relucid.formats.onnx.values import Call, Tensor, TensorBuilder, Value, elements_of
 from relucid.graph.graph import INPUT
+from relucid.graph.integer_nodes import is_integer_node
 from relucid.ops import Affine, PiecewiseLinear
 from relucid.ops.activation import RELU
 from relucid.ops.affine import Selection
@@ -36,29 +37,8 @@ def _selected(builder: TensorBuilder, x: Tensor) -> Tensor:
     return builder.new(x.shape, Selection(op.terms, op.bias, only_moves=True), x.node)
 
 
-def _are_integers(numbers: Reals) -> bool:
-    return numbers.error is None and bool((numbers.value == np.rint(numbers.value)).all())
-
-
 def holds_integers(builder: TensorBuilder, node: int) -> bool:
-    """Whether a node is made of jumps' results in ways that keep them integers. Rounding an integer gives another."""
-    pending, seen = [node], {node}
-    while pending:
-        if (number := pending.pop()) == INPUT:
-            return False
-        op, sources = builder.nodes[number - 1].op, builder.nodes[number - 1].sources
-        if op.gives_integers:
-            continue
-        if affine := op.as_affine:
-            is_plain = affine.execution[:3] == Rounding()[:3] and not affine.hidden_roundings
-            keeps_them = is_plain and all(map(_are_integers, [affine.bias, *(term.weights for term in affine.terms)]))
-        else:
-            keeps_them = op.as_maximum is not None or op in (RELU, PiecewiseLinear.hinge(-1.0))
-        if not keeps_them:
-            return False
-        pending += set(sources) - seen
-        seen.update(sources)
-    return True
+    return is_integer_node(node, lambda number: builder.nodes[number - 1])
 
 
 def _through_a_sign(builder: TensorBuilder, x: Tensor, values: Signs) -> tuple[Tensor, Signs] | None:
