@@ -90,6 +90,26 @@ def test_bounds_allow_for_overflow_underflow_and_a_norm_of_zero(step, point):
     assert_encloses_onnxruntime(model_of([1, 4], step), np.array([point], np.float32))
 
 
+@pytest.mark.parametrize("step", [node("LpNormalization"), learnt("Normalizer", norm="MAX")], ids=lambda step: step.op)
+def test_a_vector_of_norm_zero_is_left_as_it_is(step):
+    model, points = model_of([1, 2], step), np.array([[0.0, 0.0], [0.0, -2.0], [3.0, 4.0]])
+    network = relucid.load_network(model)
+    assert np.allclose(network.outputs_at(points.T).T, run(model, points))
+    assert np.allclose(run(relucid.reduce(network, "exact", query=box([1, 1], 2)).model, points), run(model, points))
+    assert relucid.verify(network, box([0, 0], 1) & (Y[0] + Y[1] <= 0.5), timeout=30).verdict == "sat"
+
+
+@pytest.mark.parametrize("name", ["imputer", "label", "encoder"])
+def test_what_cannot_take_a_jump_says_so(name, tmp_path):
+    network, unwanted = relucid.load_network(model_of([3, 4], *MODELS[name])), box([0] * 12, 1) & (Y[0] >= 9)
+    with pytest.raises(InputError, match="jumps"):
+        relucid.reduce(network, "exact", query=unwanted)
+    with pytest.raises(InputError, match="jumps"):
+        relucid.export(network, unwanted, to="smt2", out=tmp_path / "query.smt2")
+    with pytest.raises(InputError, match="piecewise-linear"):
+        relucid.verify(network, unwanted, arithmetic="real", certificate=tmp_path / "proof")
+
+
 def test_a_large_channel_blurs_the_response_of_later_ones():
     model = chain([1, 6, 1, 1], node("LRN", size=3, alpha=3.0))
     point = np.array([[3000, 1, 1, 0.7, 0.7, 0.7]], np.float32)

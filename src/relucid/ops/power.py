@@ -108,4 +108,17 @@ class Power(Curve):
         return emit("Pow", x, self.exponent)
 
 
+class InverseNorm(Power):
+    """A negative power by which a normalisation scales. It is 1 at zero, since a vector of norm zero is left as it is.
+
+    Zero is still a pole, so no interval that holds it gets bounds.
+    """
+
+    def evaluate(self, x: Array) -> Array:
+        return super().evaluate(x + (x == 0))
+
+    def write_onnx(self, emit: Emit, x: str) -> str:
+        return super().write_onnx(emit, emit("Add", x, emit("Sub", 1.0, emit("Abs", emit("Sign", x)))))
+
+
 SQUARE = Power(2.0)

@@ -12,7 +12,7 @@ from relucid.core.rounding import Reals
 from relucid.formats.onnx.layers import multiplied, per_channel, raised, reduce_last_axis, reduced
 from relucid.formats.onnx.values import Call, Tensor, TensorBuilder, Value, checked_size, elements_of
 from relucid.ops import PiecewiseLinear, Power
-from relucid.ops.power import SQUARE
+from relucid.ops.power import SQUARE, InverseNorm
 
 _ONE = Reals.of(1.0)
 
@@ -71,7 +71,7 @@ def _length(call: Call) -> Value:
 def to_unit_length(builder: TensorBuilder, x: Tensor, p: int, numerator: Tensor | None = None) -> Tensor:
     """x, or else `numerator`, over the p-norm of x along its last axis. Where that may be zero, there are no bounds."""
     total = reduce_last_axis(builder, builder.activate(x, SQUARE if p == 2 else PiecewiseLinear.hinge(-1.0)), "sum")
-    scale = builder.activate(total, Power(-1 / p))
+    scale = builder.activate(total, InverseNorm(-1 / p))
     return builder.products(numerator or x, Tensor(scale.node, scale.index[..., None]))
 
 

@@ -15,6 +15,7 @@ from relucid.formats.onnx.softmax import softmax
 from relucid.formats.onnx.steps import by_sign, copied, equals, holds_integers, truncated
 from relucid.formats.onnx.values import Call, Constant, Tensor, TensorBuilder, Value
 from relucid.ops import PiecewiseLinear, Power
+from relucid.ops.power import InverseNorm
 from relucid.ops.smooth import Sigmoid
 
 _FLOAT32, _ONE = np.dtype(np.float32), Reals.of(1.0)
@@ -70,7 +71,7 @@ def _linear_classifier(call: Call) -> list[Value]:
 def _normalizer(call: Call) -> Value:
     builder, x, norm = call.builder, _in_float32(call), call.attributes.get("norm", "MAX")
     if norm == "MAX":  # of the values themselves, and not of their sizes
-        largest = builder.activate(reduce_last_axis(builder, x, "max"), Power(-1.0))
+        largest = builder.activate(reduce_last_axis(builder, x, "max"), InverseNorm(-1.0))
         return builder.products(x, Tensor(largest.node, largest.index[..., None]))
     if norm == "L2":  # onnxruntime takes the root of x^2 / sum, in which the square and the quotient can underflow
         scaled = to_unit_length(builder, x, 2, copied(builder, x, execution=_ROOT_OF_UNDERFLOW))
