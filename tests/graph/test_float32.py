@@ -107,6 +107,20 @@ REORDERED = {
         chain([1, 1, 1, 1], node("Conv", [[[[1e-25]]]]), node("Mul", 1e-25), RELU, node("Mul", 1e25)),
         box(1e25, 2e25) & (Y[0] <= 0.5),
     ),
+    "two scales move into each of their readers": (
+        chain(
+            [1, 1],
+            RELU,
+            node("Mul", 1e-20),
+            node("Mul", 1e-20, name="scaled"),
+            node("MatMul", [[1e10]]),
+            node("Clip", -1e12, 1e12, name="first"),
+            node("MatMul", [[2e10]], source="scaled"),
+            node("Clip", -1e12, 1e12),
+            node("Add", "first"),
+        ),
+        box(-3e29, 1e29) & (Y[0] >= 1e11),
+    ),
     "a pool sums first": (chain([1, 1, 2], node("AveragePool", kernel_shape=[2]), *AFTER_AVERAGE), HUGE),
     "a mean sums first": (chain([1, 2], node("ReduceMean"), *AFTER_AVERAGE), HUGE),
 }

@@ -50,8 +50,9 @@ def _weight_sizes(op: Affine) -> tuple[float, float]:
 def _leeways(graph: Graph, element_type: str) -> dict[int, float]:
     """For each node that a scaling can pass, the greatest factor by which a runtime's value of it may differ.
 
-    Runtimes move a scaling past the affine nodes next to it, or fold it into their weights. They do not carry one on
-    through a value that several nodes read. That is allowed for too, unless it would let every sum overflow.
+    Runtimes move a scaling past the affine nodes next to it, or fold it into their weights. They do not carry one
+    through a sum and then on through a value that several nodes read. That is allowed for too, unless it would let
+    every sum overflow.
     """
     generous = _leeways_across(graph, barriers=set())
     if max(generous.values(), default=1.0) < float(np.finfo(element_type).max):
@@ -61,21 +62,24 @@ def _leeways(graph: Graph, element_type: str) -> dict[int, float]:
 
 
 def _leeways_across(graph: Graph, barriers: set[int]) -> dict[int, float]:
-    """Only the scalings next to a barrier move between it and the nodes that read it."""
+    """Only an unbroken run of scalings moves between a barrier and the nodes that read it."""
     degrees = {node.id: node.op.scaling_degree for node in graph.nodes}
     passable = {node.id: node for node in graph.nodes if degrees[node.id]}
-    own, before, after = (dict.fromkeys(passable, 1.0) for _ in range(3))
+    own, before, after, run_up_to, run_after = (dict.fromkeys(passable, 1.0) for _ in range(5))
+    scalings = {node.id: affine for node, affine in graph.affine() if affine.fan_in == 1}
     for node in passable.values():
-        if (affine := node.op.as_affine) and affine.fan_in == 1:
-            least, greatest = _weight_sizes(affine)
+        sources = passable.keys() & node.sources
+        if node.id in scalings:
+            least, greatest = _weight_sizes(scalings[node.id])
             own[node.id] = max(1 / least, greatest)
-        arriving = 1.0
-        for source in passable.keys() & node.sources:
-            arriving = max(arriving, own[source] if source in barriers else before[source] * own[source])
-        before[node.id] = math.prod([arriving] * degrees[node.id])
+            run_up_to[node.id] = own[node.id] * max((run_up_to[source] for source in sources), default=1.0)
+        arriving = (run_up_to[source] if source in barriers else before[source] * own[source] for source in sources)
+        before[node.id] = math.prod([max(arriving, default=1.0)] * degrees[node.id])
     for node in reversed(passable.values()):
+        run = own[node.id] * run_after[node.id] if node.id in scalings else 1.0
         for source in passable.keys() & node.sources:
-            after[source] = max(after[source], own[node.id] if source in barriers else after[node.id] * own[node.id])
+            run_after[source] = max(run_after[source], run)
+            after[source] = max(after[source], run if source in barriers else after[node.id] * own[node.id])
     return {number: before[number] * after[number] for number in passable}
 
 
