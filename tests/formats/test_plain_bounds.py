@@ -39,6 +39,9 @@ def random_query(seed, version):
     if seed % 3 != 1:
         joint = draw.choice(["and", "and", "and", "or"])
         lines += ["(assert (or", *(f"({joint} {gap.join(bounds())} (<= {output} {k}))" for k in range(2)), "))"]
+    if seed % 5 == 0:
+        negated = f"(and (<= {name(0)} 0.05) (>= {name(1)} 0.02))"
+        lines.insert(4 if version == 1 else 1, f"(assert (=> {negated} (<= {output} 3)))")
     lines.insert(draw.randrange(len(lines)), "; (assert (<= X_0 -9))\n")
     return gap.join([*lines, f"(assert (>= {output} {draw.choice(['0', '0', '0', 'Z'])}))"])
 

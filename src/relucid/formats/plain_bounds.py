@@ -20,7 +20,7 @@ _SHORT_DECIMAL = re.compile(r"[+-]?[0-9]{1,100}+(?:\.[0-9]{0,200}+)?(?:[eE][+-]?
 
 
 class PlainBounds:
-    """Reads runs into one table. Disjuncts repeat most of their bounds, and a text that is known is not read again.
+    """Reads runs into a table. Disjuncts repeat most of their bounds, and a text that is known is not read again.
 
     `names` is a pattern for the inputs' names. `index_of` numbers one, or raises InputError.
     """
@@ -35,6 +35,8 @@ class PlainBounds:
 
     def read(self, run: str, is_asserted: bool) -> ListedBounds | None:
         """The bounds in a match of `asserted` or of `in_conjunction`, or None if one is unusual."""
+        if self._table.is_in_use:  # a negation has spelt out some of its rows
+            self._table, self._rows = BoundTable(), {}
         if is_asserted:
             rows = self._added(run)
             return ListedBounds(self._table, np.arange(rows.start, rows.stop)) if rows else None

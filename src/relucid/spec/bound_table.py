@@ -18,11 +18,15 @@ MISSING = -1  # in place of a row
 class BoundTable:
     """Each row bounds one input by a decimal. Side 2i is the lower end of input i, and side 2i + 1 is its upper end.
 
-    A reader fills the lists. The arrays are made once, at their first use, so only after the whole file has been read.
+    A reader fills the lists. The arrays are made once, at their first use, and no row may be added after that.
     """
 
     listed_sides: list[int] = field(default_factory=list)  # [row]
     decimals: list[str] = field(default_factory=list)  # [row]
+
+    @property
+    def is_in_use(self) -> bool:
+        return "sides" in vars(self) or "numbers" in vars(self)
 
     @cached_property
     def sides(self) -> Indices:
