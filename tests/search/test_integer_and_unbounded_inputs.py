@@ -54,6 +54,12 @@ def test_an_integer_beside_a_real(tmp_path, assertions, verdict):
     assert verdict == "unsat" or result.witness.inputs[0, 0] % 1 == 0
 
 
+@pytest.mark.parametrize("arithmetic", [None, "real", "float32"])
+def test_an_integer_that_float32_lacks_is_not_rounded_out_of_the_region(tmp_path, arithmetic):
+    text = with_integers(1, vnnlib(1, 1, "(<= 16777217 X_0 16777218)", "(<= Y_0 16777216)"))
+    assert relucid.verify(*save(tmp_path, chain([1, 1], RELU), text), arithmetic=arithmetic).verdict == "unsat"
+
+
 def test_nothing_takes_an_integer_for_a_real(tmp_path):
     network, query = save(tmp_path, IDENTITY, with_integers(1, vnnlib(1, 1, "(<= 0 X_0 1)", "(<= 0.2 Y_0 0.8)")))
     formula = relucid.load_property(query)

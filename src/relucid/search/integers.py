@@ -1,7 +1,8 @@
 """Regions in which some inputs are integers, by branch and bound on top of any engine.
 
 A part is searched as if its inputs were real. A proof settles it. A witness is rounded and tried, and if that fails,
-the part is split between the two integers next to it. It is sound, and complete if the engine is.
+the part is split between the two integers next to it. It is sound, and complete if the engine is and the runtime's
+type has all the integers.
 """
 
 from __future__ import annotations
@@ -12,12 +13,15 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
+import numpy as np
+
 from relucid.core.arrays import Floats
 from relucid.core.errors import Undecided
 from relucid.core.result import Progress
 from relucid.graph.network import Network
 from relucid.search import heuristics
 from relucid.search.context import Context, Doubt, Query, Search
+from relucid.search.runtime_check import is_only_about_reals
 from relucid.spec.box import Box
 from relucid.spec.regions import Region
 
@@ -37,6 +41,7 @@ class IntegerSearch:
         while parts:
             box, share = parts.pop()
             try:
+                self._check_pins(box, region)
                 halves = yield from self._open_halves(replace(relaxed, box=box), region.integers)
             except Undecided as error:
                 doubt.note(error)
@@ -47,6 +52,17 @@ class IntegerSearch:
             yield Progress(settled, -math.inf)
         doubt.conclude()
 
+    @np.errstate(over="ignore")
+    def _is_fed_exactly(self, value: int) -> bool:
+        """Whether the runtime's type has this integer, if what the runtime computes bears on the verdict."""
+        return is_only_about_reals(self.network) or float(np.array(float(value), self.network.element_type)) == value
+
+    def _check_pins(self, box: Box, region: Region) -> None:
+        """A pinned input is replayed at the nearest value of its type, which is right only for a query's own pins."""
+        for index in region.integers:
+            if region.box.is_free[index] and not (box.is_free[index] or self._is_fed_exactly(int(box.low[index]))):
+                raise Undecided(f"X_{index} may be {box.low[index]}, which {self.network.element_type} does not have")
+
     def _open_halves(self, part: Region, integers: tuple[int, ...]) -> Generator[None, None, list[Box]]:
         """Settle a part, or else give its halves, with the more promising one last."""
         box = part.box
@@ -54,7 +70,8 @@ class IntegerSearch:
             index: range(int(box.low[index]), int(box.high[index]) + 1) for index in integers if box.is_free[index]
         }
         count = math.prod(each.stop - each.start for each in ranges.values())
-        if count == 1 or (len(ranges) == len(box.free_inputs) and count <= heuristics.MOST_INTEGER_POINTS):
+        is_few = len(ranges) == len(box.free_inputs) and count <= heuristics.MOST_INTEGER_POINTS
+        if count == 1 or (is_few and all(map(self._is_fed_exactly, itertools.chain(*ranges.values())))):
             points = (dict(zip(ranges, each, strict=True)) for each in itertools.product(*ranges.values()))
             regions = [replace(part, box=_with_ends(box, point, point)) for point in points]
             yield from (None for _ in self.search_of_all(regions, self.query))
