@@ -20,6 +20,7 @@ EPSILON = 2.0**-52
 TINY = 2.0**-960
 # The same for one sum in float32.
 UNDERFLOW_IN_FLOAT32 = 2.0**-100
+TIED_SCORES = 2.0**-16  # in float32, a score this close to the highest may get the same probability
 
 # These only steer the search. No checked verdict rests on them.
 LP_ZERO = 1e-7  # a relative margin that HiGHS cannot tell from zero

@@ -21,7 +21,6 @@ from relucid.ops.coupled import Coupled, centre_and_radius
 from relucid.ops.operator import Interval, magnitude
 from relucid.ops.views import DiagonalPlusRankOne, MatrixProduct, View
 
-TIED_SCORES = 2.0**-16  # in float32, a score this close to the highest may get the same probability
 _RUNTIME_ERROR = 2.0**-19  # relative, of a runtime's exponential; onnxruntime's stays within a fifth of it
 
 

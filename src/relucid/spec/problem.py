@@ -11,7 +11,7 @@ import numpy as np
 
 from relucid.core.arrays import Array, Floats, Indices, Mask
 from relucid.core.errors import InputError
-from relucid.core.rounding import Reals
+from relucid.core.rounding import TIED_SCORES, Reals
 from relucid.graph.graph import Graph
 from relucid.graph.network import Network
 from relucid.spec.ball import Ball
@@ -20,7 +20,7 @@ from relucid.spec.formula import ONE, TRUE, ZERO, Comparison, InputLimits, Junct
 from relucid.spec.regions import Region
 
 # Scores this close to the highest may get the same probability.
-_SOFTMAX_TIE, _FLOAT16_SOFTMAX_TIE = Fraction(1, 2**16), Fraction(1, 2**3)
+_SOFTMAX_TIE, _FLOAT16_SOFTMAX_TIE = Fraction(TIED_SCORES), Fraction(1, 2**3)
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,12 +11,11 @@ import numpy as np
 
 from relucid.core.arrays import Indices
 from relucid.core.errors import InputError
-from relucid.core.rounding import Reals, Rounding
+from relucid.core.rounding import TIED_SCORES, Reals, Rounding
 from relucid.formats.onnx.steps import by_sign, equals, holds_integers
 from relucid.formats.onnx.values import Call, Tensor, TensorBuilder, Value, checked_size, elements_of
 from relucid.graph.graph import INPUT
 from relucid.graph.network import Elements
-from relucid.ops.softmax import TIED_SCORES
 
 _ONE = Reals.of(1.0)
 
