@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 import pytest
 import z3
-from models import IDENTITY, RELU, chain, dense, node, perceptron, run, unit_box, vnnlib
+from models import IDENTITY, RELU, chain, dense, node, parsed, perceptron, run, unit_box, vnnlib
 from onnx import TensorProto, helper, numpy_helper
 
 import relucid
@@ -151,6 +151,13 @@ def test_a_network_feeds_later_ones(solve, kind):
     a, b, c, d, e, f, g, h = (each.values.tolist() for each in shown.values())
     assert b == c == run(first, a).tolist() and d == e == run(second, c).tolist() and f == g
     assert h == run(second, g).tolist() and h[0][0] > largest - 0.001
+
+
+def test_a_bound_is_read_in_its_float_type_beside_a_bool_input():
+    model = parsed("g (float[1] x, bool[1] b) => (float[1] y) { y = Relu(x) }")
+    ports = "(declare-input x float32 [1]) (declare-input b bool [1]) (declare-output y float32 [1])"
+    assertions = "(<= 0 x[0] 0.1)", "(<= 0 b[0] 1)", "(>= y[0] 0.1)"
+    assert verdict(model, f"(declare-network f {ports})", *assertions, attack=False) != "unsat"
 
 
 def test_one_model_on_one_input_has_one_result():

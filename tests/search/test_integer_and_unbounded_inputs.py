@@ -133,6 +133,11 @@ def test_a_proof_in_float32_covers_every_finite_input(monkeypatch):
     assert result.verdict == "unknown" and "overflow" in result.reason and "--arithmetic real" in result.reason
 
 
+def test_a_pin_is_rounded_in_a_region_that_lies_beyond_its_constants():
+    far = (X[0] * 10 == 1) & (X[1] >= 1000 * X[2]) & (X[2] >= 1)
+    assert relucid.verify(chain([1, 3], RELU), far & (Y[0] >= 0.100000001), attack=False, timeout=30).verdict == "sat"
+
+
 def test_an_integer_type_bounds_its_input():
     model = chain([1, 1], node("Cast", to=TensorProto.FLOAT))
     model.graph.input[0].type.tensor_type.elem_type = TensorProto.INT8
@@ -162,3 +167,10 @@ def test_extended_intervals_hold_at_far_points(kind):
             room = 1e-12 * np.abs(own)
             assert (intervals.low[number][:, None] <= own + room).all()
             assert (own - room <= intervals.high[number][:, None]).all()
+
+
+def test_a_violation_by_rounding_is_looked_for_in_an_unbounded_region_too(tmp_path):
+    model = chain([1, 1], node("Add", 2.0**24), RELU, node("Sub", 2.0**24))
+    files = save(tmp_path, model, vnnlib(1, 1, "(>= X_0 0.7)", "(<= Y_0 0.5)"))
+    assert relucid.verify(*files).verdict == "sat"
+    assert relucid.verify(*files, arithmetic="real").verdict == "unsat"

@@ -97,7 +97,8 @@ def _regions_to_decide(network: Network, formula: Property, source: object, budg
         try:
             found += bounded(case)
         except Unbounded as error:
-            box = joined(within(case, reach_of_constants(case)), size).box
+            near = within(case, reach_of_constants(case))
+            box = joined(near or within(case, Fraction(2**128)), size).box  # an empty fence would show no pins
             found.append(Region(box, TRUE, unbounded=UnboundedCase(case, error.cause, partial(within, case))))
     return found
 

@@ -65,6 +65,10 @@ class UnboundedSearch:
             largest = max(float(np.finfo(element_type).max), 2.0**64 if network.whole_inputs else 0)
             widest = self.case.fenced(Fraction(largest))
             yield from (None for _ in self.search_of_all(widest, self.query))
+        elif network.replay and not network.is_declared:  # then a violation by onnxruntime's rounding counts too
+            with suppress(Undecided):
+                near = for_at_most(heuristics.SECONDS_IN_A_WIDER_FENCE, self._within(reach_of_constants(formula)))
+                yield from (None for _ in near)
 
     def _hunt(self) -> Search:
         """It never proves anything, so it ends in Undecided."""

@@ -87,8 +87,9 @@ class Specification:
 
     @cached_property
     def input_type(self) -> str:
-        """The coarsest of the inputs' element types."""
-        return min(tensor.element_type for tensor in self._sides["X"])
+        """The coarsest of the inputs' float types, if they have one."""
+        types = {tensor.element_type for tensor in self._sides["X"]}
+        return min(types.intersection(FLOAT_TYPES) or types)
 
     @property
     def extends_the_model(self) -> bool:
