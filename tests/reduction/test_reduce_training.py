@@ -16,7 +16,7 @@ from relucid.ops.smooth import Log
 torch = pytest.importorskip("torch")
 
 from relucid.reduction.intake import graph_of  # noqa: E402
-from relucid.reduction.intervals import BoxBatch, IntervalPass  # noqa: E402
+from relucid.reduction.intervals import IntervalPass, TrainingBoxes  # noqa: E402
 from relucid.reduction.torch_graph import TorchGraph  # noqa: E402
 
 
@@ -27,7 +27,7 @@ def test_tensors_compute_what_onnxruntime_does_and_intervals_hold_it(name):
     network = TorchGraph(graph_of(loaded))
     with torch.no_grad():
         outputs = network(inputs)
-        bounds = IntervalPass(network, BoxBatch(0 * inputs[:1], 0 * inputs[:1] + 0.5))
+        bounds = IntervalPass(network, TrainingBoxes(0 * inputs[:1], 0 * inputs[:1] + 0.5))
         worst = bounds.worst_scores(torch.tensor([0]), 1.0)
     np.testing.assert_allclose(
         outputs.softmax(1) if "scores" in loaded.variables else outputs, run(model, inputs.numpy()), atol=2e-5
@@ -48,7 +48,7 @@ def test_any_curve_has_its_gradient_and_its_intervals_and_trains(op):
 
     low = torch.tensor([[0.1, 0.5, 2.0, 4.0] if op == Log() else [-9.0, -2.0, 2.0, 4.0]])
     alone = TorchGraph(graph_of(relucid.load_network(chain([1, 4], *CURVES[op][1], opset=OPSET))))
-    radius = IntervalPass(alone, BoxBatch.between(low, low + 3)).output_radius
+    radius = IntervalPass(alone, TrainingBoxes.between(low, low + 3)).output_radius
     values = alone(low + torch.linspace(0, 3, 3001)[:, None])
     np.testing.assert_allclose(2 * radius[0], values.amax(0) - values.amin(0), rtol=1e-4, atol=1e-5)
 

@@ -135,7 +135,7 @@ class BoxBatch:
 
     def substituted(self, graph: Graph, elements: Indices, boxes: Indices, budget: Budget) -> Floats:
         """By back-substitution, a lower bound on element `elements[k]` of the last node in box `boxes[k]`."""
-        pending = {graph.last: (np.arange(graph.sizes[graph.last])[:, None] == elements) * 1.0}
+        pending = {graph.last: (np.arange(graph.sizes[graph.last])[:, None] == elements).astype(float)}
         total = np.full(len(boxes), -TINY * (1 + sum(reach.sum() for reach in self._reach.values())))
         for node in reversed(graph.nodes):
             budget.check()

@@ -86,7 +86,7 @@ class ForwardForms:
         elements = neighbours_together(np.flatnonzero(is_new), self._bounds.graph.shapes[node])
         first, self.generator_count = self.generator_count, self.generator_count + len(elements)
         width, generators = _BUNDLE_TILES * self._columns.least_columns, dict(form.generators)
-        for number in range(first // width, math.ceil(self.generator_count / width)) if len(elements) else ():
+        for number in np.unique(np.arange(first, self.generator_count) // width).tolist():
             columns = np.arange(max(first, number * width), min(self.generator_count, (number + 1) * width))
             own = elements[columns - first]
             bundle = self._columns.of_generators(own, radii[own], columns % width, _BUNDLE_TILES, len(radii))

@@ -147,10 +147,8 @@ class PatchColumns:
     def choosing(self, if_positive: Sparse, otherwise: Sparse) -> ColumnMap:
         first, second = if_positive.weights, otherwise.weights
         factors = self._by_sign(np.append(first, np.zeros(len(second))), np.append(np.zeros(len(first)), second))
-        targets, sources = (
-            np.append(if_positive.columns, otherwise.columns),
-            np.append(if_positive.rows, otherwise.rows),
-        )
+        targets = np.append(if_positive.columns, otherwise.columns)
+        sources = np.append(if_positive.rows, otherwise.rows)
         return _scattering(targets, sources, factors, if_positive.shape[::-1])
 
     def loss(self, below: Floats, above: Floats) -> Loss:

@@ -29,7 +29,7 @@ class TooLarge(Exception):
     """The triangular form would not fit in MOST_CELLS."""
 
 
-class Unbounded(Exception):
+class NoFiniteForm(Exception):
     """A curve, such as a root or a quotient, may be undefined or overflow in the box."""
 
 
@@ -194,7 +194,7 @@ class _Triangulation:
             low, high = np.maximum(low, self.intervals.low[source]), np.minimum(high, self.intervals.high[source])
         least, most = op.interval(low, high)
         if not op.has_bounded_slope and not np.isfinite(most - least).all():
-            raise Unbounded
+            raise NoFiniteForm
         self.add_level(arguments, least, most, op)
         if not op.has_bounded_slope:
             self.known[-1] = np.column_stack([low, high])

@@ -44,7 +44,8 @@ def _through_affine(op: Affine, sources: list[Interval], own_rounding: float) ->
         finite.append((any_end, np.where(np.isfinite(high), high, any_end)))
         is_infinite = np.isinf(np.column_stack([low, high])) * 1.0
         along, against = (
-            term.map.with_weights((sign * term.weights.value > -term.weights.radius) * 1.0).apply(is_infinite) > 0
+            term.map.with_weights((sign * term.weights.value > -term.weights.radius).astype(float)).apply(is_infinite)
+            > 0
             for sign in (1, -1)
         )
         falls |= along[:, 0] | against[:, 1]

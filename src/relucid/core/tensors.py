@@ -1,7 +1,7 @@
 """What lets one piece of code compute on NumPy arrays and on PyTorch tensors, which may be on a GPU.
 
-Such code calls functions through `xp = namespace(batch)`, and holds each array of its own as a `Constant`. PyTorch is
-imported only once a tensor has been seen.
+Such code calls functions through `xp = namespace(batch)`, and holds each array of its own as a `DeviceConstant`.
+PyTorch is imported only once a tensor has been seen.
 """
 
 from __future__ import annotations
@@ -49,16 +49,16 @@ def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError" or is_on_the_host
 
 
-class Constant:
+class DeviceConstant:
     """A NumPy array or a SciPy sparse one, which is copied to a device only the first time that it is needed there."""
 
     def __init__(self, array: Any) -> None:
         self._array = array
         self._copies: dict[tuple[Any, Any], Any] = {}
 
-    def __reduce__(self) -> tuple[type[Constant], tuple[Any]]:
+    def __reduce__(self) -> tuple[type[DeviceConstant], tuple[Any]]:
         """The copies stay in this process."""
-        return Constant, (self._array,)
+        return DeviceConstant, (self._array,)
 
     def like(self, batch: Any) -> Any:
         """For a tensor, the numbers on its device and rounded to its type. For a NumPy array, as they are."""

@@ -15,7 +15,7 @@ import numpy as np
 from relucid.core.arrays import Array, Floats, Indices, Mask, Shape
 from relucid.core.errors import InputError
 from relucid.core.rounding import EPSILON, TINY, Rounding, lower_or_unknown
-from relucid.core.tensors import Constant, is_tensor
+from relucid.core.tensors import DeviceConstant, is_tensor
 from relucid.ops.operator import Interval, LinearBounds, Operator, Outcome, Place, RulesByKind, magnitude, open_units
 
 if TYPE_CHECKING:
@@ -261,8 +261,8 @@ class Piecewise(Activation):
         return len(self.slopes)
 
     @cached_property
-    def _tables(self) -> dict[tuple[float, ...], Constant]:
-        return {each: Constant(np.array(each)) for each in (self.breakpoints, self.slopes, self.intercepts)}
+    def _tables(self) -> dict[tuple[float, ...], DeviceConstant]:
+        return {each: DeviceConstant(np.array(each)) for each in (self.breakpoints, self.slopes, self.intercepts)}
 
     def _like(self, numbers: tuple[float, ...], x: Array) -> Array:
         """The breakpoints, the slopes or the intercepts, in the type of `x`."""

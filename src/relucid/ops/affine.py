@@ -10,7 +10,7 @@ import numpy as np
 
 from relucid.core.arrays import Array, Floats, Indices, Shape
 from relucid.core.rounding import TINY, Reals, Rounding, gamma, lower_or_unknown
-from relucid.core.tensors import Constant, is_tensor
+from relucid.core.tensors import DeviceConstant, is_tensor
 from relucid.ops.maps import LinearMap, Sparse
 from relucid.ops.operator import Interval, LinearBounds, Operator, Outcome, Place, RulesByKind
 
@@ -110,8 +110,8 @@ class Affine(Operator):
         return all((each.value >= each.radius).all() for each in constants)
 
     @cached_property
-    def _bias(self) -> Constant:
-        return Constant(self.bias.value)
+    def _bias(self) -> DeviceConstant:
+        return DeviceConstant(self.bias.value)
 
     def bias_like(self, vectors: Array) -> Array:
         if is_tensor(vectors):

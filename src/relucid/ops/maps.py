@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from relucid.core.arrays import Array, Indices, Mask
-from relucid.core.tensors import Constant, is_tensor, namespace
+from relucid.core.tensors import DeviceConstant, is_tensor, namespace
 from relucid.ops.windows import Windows
 
 _DENSE_ENOUGH = 2**17  # up to this many cells a plain matrix is as quick, and spares importing SciPy
@@ -44,8 +44,8 @@ class LinearMap(ABC):
         return replace(self, weights=weights)
 
     @cached_property
-    def _weights(self) -> Constant:
-        return Constant(self.weights)
+    def _weights(self) -> DeviceConstant:
+        return DeviceConstant(self.weights)
 
     @property
     @abstractmethod
@@ -168,9 +168,9 @@ class Sparse(LinearMap):
         return csr_array((self.weights, (self.rows, self.columns)), shape=self.shape)
 
     @cached_property
-    def _matrices(self) -> tuple[Constant, Constant]:
+    def _matrices(self) -> tuple[DeviceConstant, DeviceConstant]:
         """The matrix and its transpose."""
-        return Constant(self._matrix), Constant(self._matrix.T)
+        return DeviceConstant(self._matrix), DeviceConstant(self._matrix.T)
 
     @cached_property
     def is_diagonal(self) -> bool:

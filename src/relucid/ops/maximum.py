@@ -11,7 +11,7 @@ import numpy as np
 
 from relucid.core.arrays import Array, Floats, Indices, Mask, Shape
 from relucid.core.rounding import TINY, gamma
-from relucid.core.tensors import Constant, is_tensor, namespace
+from relucid.core.tensors import DeviceConstant, is_tensor, namespace
 from relucid.ops.maps import Sparse
 from relucid.ops.operator import Interval, LinearBounds, Operator, Outcome, Place, RulesByKind, magnitude, open_units
 from relucid.ops.windows import Windows
@@ -69,8 +69,8 @@ class Maximum(Operator):
         return [self.scatter(shares * on_output[:, None])]
 
     @cached_property
-    def _groups(self) -> Constant:
-        return Constant(self.groups)
+    def _groups(self) -> DeviceConstant:
+        return DeviceConstant(self.groups)
 
     @cached_property
     def distinct(self) -> Mask:
@@ -201,9 +201,9 @@ class MaxPool(Maximum):
         return [spread.reshape(batch, -1).T if is_by_column else spread.reshape(-1, batch)]
 
     @cached_property
-    def _pixels(self) -> Constant:
+    def _pixels(self) -> DeviceConstant:
         """[tap, position], within one channel."""
-        return Constant(candidates_in(self.windows, 1).T)
+        return DeviceConstant(candidates_in(self.windows, 1).T)
 
 
 def candidates_in(windows: Windows, channels: int) -> Indices:

@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from relucid.core.arrays import Array, Indices
-from relucid.core.tensors import Constant, is_tensor, namespace
+from relucid.core.tensors import DeviceConstant, is_tensor, namespace
 from relucid.ops.maps import LinearMap, Sparse
 from relucid.ops.windows import Windows
 
@@ -37,8 +37,8 @@ class View:
         return Sparse(np.ones(count, np.int8), np.arange(count), self.index.ravel(), count, self.source_size)
 
     @cached_property
-    def _index(self) -> Constant:
-        return Constant(self.index)
+    def _index(self) -> DeviceConstant:
+        return DeviceConstant(self.index)
 
     def read(self, source: Array) -> Array:
         """[element, *batch] to [*index.shape, *batch]."""

@@ -15,17 +15,17 @@ from relucid.reduction.torch_graph import Tensor, TorchGraph, activate, gathered
 _NOT_ZERO = 1e-12
 
 
-class BoxBatch(NamedTuple):
+class TrainingBoxes(NamedTuple):
     centre: Tensor
     radius: Tensor
 
     @staticmethod
-    def between(low: Tensor, high: Tensor) -> BoxBatch:
-        return BoxBatch((low + high) / 2, (high - low) / 2)
+    def between(low: Tensor, high: Tensor) -> TrainingBoxes:
+        return TrainingBoxes((low + high) / 2, (high - low) / 2)
 
 
 class IntervalPass:
-    def __init__(self, network: TorchGraph, inputs: BoxBatch) -> None:
+    def __init__(self, network: TorchGraph, inputs: TrainingBoxes) -> None:
         self._network, self._centres, self._radii = network, {INPUT: inputs.centre}, {INPUT: inputs.radius}
         doubts = []
         for node in network.graph.nodes:
@@ -46,7 +46,7 @@ class IntervalPass:
         terms = ((self._network.terms[node.id, number], source) for number, source in enumerate(node.sources))
         return sum(term.apply(self._radii[source], term.weights.abs()) for term, source in terms)
 
-    def _activation(self, op: Activation, low: Tensor, high: Tensor) -> tuple[BoxBatch, Tensor]:
+    def _activation(self, op: Activation, low: Tensor, high: Tensor) -> tuple[TrainingBoxes, Tensor]:
         at_low, at_high = activate(op, low), activate(op, high)
         if pieces := op.as_pieces:
             gap = sum(torch.minimum(point - low, high - point).relu() for point in pieces.breakpoints)
@@ -58,16 +58,16 @@ class IntervalPass:
             at_low, at_high = values.amin(0), values.amax(0)
         elif op.slope_range[0] < 0:  # it may fall throughout
             at_low, at_high = torch.minimum(at_low, at_high), torch.maximum(at_low, at_high)
-        return BoxBatch.between(at_low, at_high), gap
+        return TrainingBoxes.between(at_low, at_high), gap
 
-    def _pool(self, node: Node, low: Tensor, high: Tensor) -> tuple[BoxBatch, Tensor]:
+    def _pool(self, node: Node, low: Tensor, high: Tensor) -> tuple[TrainingBoxes, Tensor]:
         groups = self._network.groups[node.id]
         floor, leader = gathered(low, groups).max(2)
         ceilings = gathered(high, groups)
         is_leader = groups == groups[torch.arange(len(groups)), leader][..., None]
         rival = ceilings.masked_fill(is_leader, -torch.inf).max(2).values
         ceiling = torch.maximum(rival, ceilings.gather(2, leader[..., None])[..., 0])
-        return BoxBatch.between(floor, ceiling), (rival - floor).relu()
+        return TrainingBoxes.between(floor, ceiling), (rival - floor).relu()
 
     def is_silent(self, node: int) -> Mask:
         """The elements that are zero throughout every box."""

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from relucid.graph.graph import Graph
 from relucid.reduction.data import ReductionInputs
-from relucid.reduction.intervals import BoxBatch, IntervalPass
+from relucid.reduction.intervals import IntervalPass, TrainingBoxes
 from relucid.reduction.tidying import swept
 from relucid.reduction.torch_graph import Tensor, TorchGraph, tensor
 from relucid.reduction.training import Batch, Teacher, train
@@ -33,20 +33,20 @@ class _Regions:
         self._epsilon, self._limits, self._generator = job.settings.epsilon, job.input_range, job.generator
         self._boxes = tensor(np.array(job.boxes))
 
-    def around(self, batch: Batch, growth: float) -> BoxBatch | None:
+    def around(self, batch: Batch, growth: float) -> TrainingBoxes | None:
         if self._epsilon is None:
             return None
         inputs, radius = batch.inputs[:_BOXES], growth * self._epsilon
-        return BoxBatch.between((inputs - radius).clamp(*self._limits), (inputs + radius).clamp(*self._limits))
+        return TrainingBoxes.between((inputs - radius).clamp(*self._limits), (inputs + radius).clamp(*self._limits))
 
-    def within_query(self, growth: float) -> BoxBatch | None:
+    def within_query(self, growth: float) -> TrainingBoxes | None:
         """Parts of all sizes, as a search that splits the region meets them."""
         if not len(self._boxes):
             return None
         low, high = self._boxes[self._generator.integers(len(self._boxes), size=_BOXES)].unbind(1)
         part = growth * _SMALLEST_PART ** self._generator.random((_BOXES, 1))
         middle = part / 2 + (1 - part) * self._generator.random(low.shape)
-        return BoxBatch(low + (high - low) * tensor(middle), (high - low) * tensor(part / 2))
+        return TrainingBoxes(low + (high - low) * tensor(middle), (high - low) * tensor(part / 2))
 
 
 def stabilize(graph: Graph, amount: float, job: ReductionInputs) -> Graph:
@@ -54,7 +54,7 @@ def stabilize(graph: Graph, amount: float, job: ReductionInputs) -> Graph:
     network, teacher, regions = TorchGraph(graph), Teacher(job), _Regions(job)
     sizes = {layer: float(layer.weights.detach().abs().sum()) or 1.0 for layer in network.layers}
 
-    def on_boxes(boxes: BoxBatch, labels: Tensor | None) -> Tensor:
+    def on_boxes(boxes: TrainingBoxes, labels: Tensor | None) -> Tensor:
         bounds = IntervalPass(network, boxes)
         if labels is None:
             weight, worst = _WIDTH, bounds.output_radius.mean(1) / teacher.spread
@@ -75,10 +75,10 @@ def stabilize(graph: Graph, amount: float, job: ReductionInputs) -> Graph:
             plain = plain + teacher.loss(network, teacher.unlabelled(boxes.centre))
         return (1 - amount) * plain + amount * robust
 
-    def last_looks() -> Iterator[BoxBatch]:
+    def last_looks() -> Iterator[TrainingBoxes]:
         for _ in range(_LAST_LOOKS):
             batch = teacher.batch()
-            yield BoxBatch(batch.inputs, 0 * batch.inputs)
+            yield TrainingBoxes(batch.inputs, 0 * batch.inputs)
             yield from filter(None, (regions.around(batch, 1), regions.within_query(1)))
 
     graph = train(network, loss, job, teacher.pace)
@@ -86,7 +86,7 @@ def stabilize(graph: Graph, amount: float, job: ReductionInputs) -> Graph:
 
 
 def _without_silent_units(
-    graph: Graph, network: TorchGraph, samples: Iterator[BoxBatch], job: ReductionInputs
+    graph: Graph, network: TorchGraph, samples: Iterator[TrainingBoxes], job: ReductionInputs
 ) -> Graph:
     """Training makes many units stable by switching them off."""
     silent = {site: np.ones(site.count, bool) for site in sites(graph, job.settings.units)}

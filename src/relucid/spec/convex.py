@@ -9,7 +9,7 @@ import numpy as np
 
 from relucid.core.arrays import Floats
 from relucid.core.rounding import TINY, gamma, lower_or_unknown
-from relucid.core.tensors import Constant
+from relucid.core.tensors import DeviceConstant
 from relucid.spec.ball import Ball
 
 
@@ -63,11 +63,11 @@ class ConvexSet:
         return self.ball.descent(slopes.T, *(side.like(slopes) for side in self._room))
 
     @cached_property
-    def _room(self) -> tuple[Constant, Constant]:
+    def _room(self) -> tuple[DeviceConstant, DeviceConstant]:
         """How far the box reaches below and above the ball's centre, as columns."""
         assert self.ball
         centre, (low, high) = self.ball.centre, self._box_around(self.ball)
-        return Constant((centre - low)[:, None]), Constant((high - centre)[:, None])
+        return DeviceConstant((centre - low)[:, None]), DeviceConstant((high - centre)[:, None])
 
     def _box_around(self, ball: Ball) -> tuple[Floats, Floats]:
         """The box of the ball's variables, widened to take in the centre, which a split may have cut off."""

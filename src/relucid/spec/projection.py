@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from relucid.core.arrays import Array
-from relucid.core.tensors import Constant, namespace
+from relucid.core.tensors import DeviceConstant, namespace
 from relucid.spec.ball import Ball
 
 
@@ -15,7 +15,7 @@ class BallProjection:
     """Onto a ball that is smaller by what rounding to `dtype` can add. Points of the box stay in the box."""
 
     def __init__(self, ball: Ball, dtype: str) -> None:
-        self._order, self._centre = ball.order, Constant(ball.centre[:, None])
+        self._order, self._centre = ball.order, DeviceConstant(ball.centre[:, None])
         self._resolution = float(np.finfo(dtype).eps)
         self._radius = float(ball.radius) * (1 - self._resolution * (4 + math.log2(len(ball.centre))))
 

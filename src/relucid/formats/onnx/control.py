@@ -103,7 +103,8 @@ class Unrolling:
             collected.append(outputs[len(carried) :])
         yield from _copies(carried, self.node.output)
         for number, target in enumerate(self.node.output[len(carried) :]):
-            yield from self._stacked([each[number] for each in collected], 0, target) if target else ()
+            if target:
+                yield from self._stacked([each[number] for each in collected], 0, target)
 
     def scan(self) -> Nodes:
         if self.opset < _SCAN_WITHOUT_BATCH_SINCE:
@@ -127,7 +128,8 @@ class Unrolling:
         stacked = zip(self.node.output[len(carried) :], *self._layout("output"), strict=False)
         for number, (target, axis, is_backward) in enumerate(stacked):
             parts = [each[number] for each in collected]
-            yield from self._stacked(parts[::-1] if is_backward else parts, axis, target) if target else ()
+            if target:
+                yield from self._stacked(parts[::-1] if is_backward else parts, axis, target)
 
     def _layout(self, side: str) -> list[Iterator[int]]:
         """The axis of each of a Scan's inputs or outputs, and whether it runs backwards."""

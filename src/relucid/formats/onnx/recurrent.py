@@ -102,7 +102,7 @@ class _Direction:
         if not self.call.has(_B):
             return []
         gates = self.call.value(_R).shape[1] // self.units
-        first, *others = (self._block(_B, gate + gates * (position == _R)) for position in biased)
+        first, *others = (self._block(_B, gates + gate if position == _R else gate) for position in biased)
         if others and isinstance(first, Constant) and isinstance(second := others[0], Constant):
             return [Constant(first.stored + second.stored, first.reals + second.reals)]  # as runtimes do, once
         return [first, *others]

@@ -267,7 +267,8 @@ def _refuse_unsupported(nodes: Iterable[onnx.NodeProto], inputs: set[str]) -> No
     missing, varying = dict[str, str](), set(inputs)
     for position, node in enumerate(nodes):
         if subgraphs_of(node) or node.domain not in _RULES_BY_DOMAIN or _varies(node, varying):
-            varying.update(node.output if _varies(node, varying) else ())
+            if _varies(node, varying):
+                varying.update(node.output)
             is_control = node.op_type in control.RULES and node.domain in _STANDARD_DOMAINS
             if not is_control and node.op_type not in _RULES_BY_DOMAIN.get(node.domain, ()):
                 missing.setdefault(node.op_type, _describe(node, position))

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from relucid.domains.predicate import Predicate
 
 
-class Stepper(Protocol):
+class DescentSteps(Protocol):
     def step(self, points: Array, gradient: Array, remaining: float) -> Array:
         """The next points, as [input, start]. `remaining` falls from 1 to 0 in the course of the descent."""
 
@@ -30,7 +30,7 @@ def descend(
     points: Array,
     steps: int,
     weigh: Callable[[Array, float], Array],
-    stepper: Stepper,
+    stepper: DescentSteps,
     emphasis: Mapping[int, Array] | None = None,
 ) -> Iterator[tuple[Array, Array] | None]:
     """The points, [input, start], and the last node's values, [element, start], at first and after each step.

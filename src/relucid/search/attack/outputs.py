@@ -30,10 +30,8 @@ def attained_least(graph: Graph, predicate: Predicate, seconds: float) -> Floats
 
 def _values_seen(graph: Graph, predicate: Predicate) -> Iterator[Floats]:
     """Batches of the last node's values, [element, point], at points of the set."""
-    size, batch = (
-        graph.sizes[graph.last],
-        max(heuristics.RANGE_LEAST_BATCH, heuristics.RANGE_BATCH_CELLS // graph.column_cost),
-    )
+    size = graph.sizes[graph.last]
+    batch = max(heuristics.RANGE_LEAST_BATCH, heuristics.RANGE_BATCH_CELLS // graph.column_cost)
     samples = sample(predicate, min(batch, heuristics.RANGE_SAMPLES), np.random.default_rng(0))
     if not samples.size:
         return

@@ -7,7 +7,7 @@ import numpy as np
 from relucid.bounding.device import Device
 from relucid.core.arrays import Array, Floats, Indices
 from relucid.core.rounding import INPUT_CLEARANCE
-from relucid.core.tensors import Constant, namespace
+from relucid.core.tensors import DeviceConstant, namespace
 from relucid.ops.maps import Sparse
 from relucid.search import heuristics
 from relucid.search.attack.gradients import FLOOR
@@ -25,8 +25,8 @@ class _InputConstraints:
         self._map = Sparse(weights.astype(dtype), rows, columns, len(margins), problem.graph.input_size)
         absolute = self._map.with_weights(np.abs(self._map.weights))
         sizes = absolute.apply(magnitudes[:, None])
-        self._limits = Constant((limits[:, None] - INPUT_CLEARANCE * sizes).astype(dtype))
-        self._norms = Constant(np.bincount(rows, weights**2)[:, None].astype(dtype) + FLOOR)
+        self._limits = DeviceConstant((limits[:, None] - INPUT_CLEARANCE * sizes).astype(dtype))
+        self._norms = DeviceConstant(np.bincount(rows, weights**2)[:, None].astype(dtype) + FLOOR)
         self._touches = self._map.with_weights(np.ones(len(rows), dtype))
 
     def project(self, points: Array) -> Array:

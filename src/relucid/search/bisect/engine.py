@@ -11,7 +11,7 @@ from collections.abc import Generator
 from contextlib import closing
 from functools import partial
 
-from relucid.bounding.triangular_form import TooLarge, TriangularForm, Unbounded, triangular_form_of
+from relucid.bounding.triangular_form import NoFiniteForm, TooLarge, TriangularForm, triangular_form_of
 from relucid.core.arrays import Floats
 from relucid.core.errors import Undecided
 from relucid.kernels.explorer import OpenBox, load_kernel
@@ -127,7 +127,7 @@ def _in_kernel(context: Context, depth: int) -> Search | None:
         return branch(context)
     try:
         form = triangular_form_of(problem.graph, *problem.box.outer, problem.free_inputs, context.budget)
-    except (TooLarge, Unbounded):
+    except (TooLarge, NoFiniteForm):
         return None
     load_kernel(context.query.on_compile)
     return _Bisection(context, form, depth).search()

@@ -111,10 +111,8 @@ class Halving:
         free, effects = problem.free_inputs, np.zeros(len(centre))
         if len(free) > heuristics.SOME_INPUTS:
             return effects
-        at_centre, batch = (
-            problem.graph.evaluate(centre[:, None]),
-            heuristics.RANGE_BATCH_CELLS // problem.graph.column_cost,
-        )
+        at_centre = problem.graph.evaluate(centre[:, None])
+        batch = heuristics.RANGE_BATCH_CELLS // problem.graph.column_cost
         moves = np.zeros((len(self._arguments), len(centre)))
         for inputs in np.array_split(free, math.ceil(len(free) / max(batch, 1))):
             self._context.budget.check()

@@ -130,7 +130,7 @@ class BatchSearch:
         shares = (high / 2 - low / 2) / np.maximum(self._whole.high / 2 - self._whole.low / 2, TINY)[:, boxes]
         shares = np.where((low < middle) & (middle < high), shares, 0)[symbols, each]
         scores = shares * heuristics.WIDTH_WEIGHT_IN_BATCHES / np.maximum(shares.max(axis=0), TINY)
-        scores += (shares > 0) * effects / np.maximum(effects.max(axis=0), TINY)
+        scores += np.where(shares > 0, effects / np.maximum(effects.max(axis=0), TINY), 0)
         self.is_open[boxes[~(values > self._level) | ~shares.any(axis=0)]] = True  # no halving can settle these
         is_axis = np.arange(len(low))[:, None] == symbols[scores.argmax(axis=0), each]
         lower, upper = (low, np.where(is_axis, middle, high)), (np.where(is_axis, middle, low), high)

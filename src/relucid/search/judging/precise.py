@@ -40,7 +40,7 @@ def enclosure_at(graph: Graph, point: Reals, precision: int) -> Interval:
     It raises Undecided if some value is undefined, or far too large.
     """
     longest = max((_longest_sum(term) for _, op in graph.affine() for term in op.terms), default=1)
-    walk = _Walk(FixedPoint.of(precision, longest), point)
+    walk = _PreciseWalk(FixedPoint.of(precision, longest), point)
     last_reader = {source: node.id for node in graph.nodes for source in node.sources}
     for node in graph.nodes:
         walk.values[node.id] = node.by_kind(walk)
@@ -55,7 +55,7 @@ def _longest_sum(term: Term) -> int:
     return term.map.with_weights(np.broadcast_to(1.0, term.map.weights.shape)).fan_in
 
 
-class _Walk:
+class _PreciseWalk:
     """The rule for each kind of operator."""
 
     def __init__(self, numbers: FixedPoint, point: Reals) -> None:
