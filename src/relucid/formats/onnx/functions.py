@@ -8,23 +8,32 @@ import onnx
 
 from relucid.core.errors import InputError, quoted
 from relucid.core.limits import MAX_INLINED_CALLS, MAX_SUBGRAPH_DEPTH
+from relucid.formats.onnx.tidying import names_made, names_read
 from relucid.formats.onnx.weights import all_nodes, subgraphs_of
 
 
 def rename(node: onnx.NodeProto, names: Mapping[str, str]) -> None:
-    """Change the names that a node and its subgraphs use."""
+    """Change the names that a node uses, and those that its subgraphs take from outside.
+
+    A subgraph's own name makes way for a new one that it would hide.
+    """
     node.input[:], node.output[:] = ([names.get(name, name) for name in own] for own in (node.input, node.output))
     for graph in subgraphs_of(node):
-        for each in (*graph.input, *graph.initializer, *graph.output):
-            each.name = names.get(each.name, each.name)
+        own = names_made(graph)
+        within = {old: new for old, new in names.items() if old not in own}
+        taken = {*own, *within.values(), *(name for inner in graph.node for name in names_read(inner))}
+        for name in sorted(own.intersection(within.values())):
+            within[name] = next(new for k in itertools.count() if (new := f"{name} (inner {k})") not in taken)
+        for each in (*graph.input, *graph.initializer, *graph.output, *(s.values for s in graph.sparse_initializer)):
+            each.name = within.get(each.name, each.name)
         for inner in graph.node:
-            rename(inner, names)
+            rename(inner, within)
 
 
 def _body(call: onnx.NodeProto, function: onnx.FunctionProto, number: int) -> list[onnx.NodeProto]:
     """The function's nodes, with the names and the attributes of one call."""
     nodes = deepcopy(list(function.node))
-    names = {name: f"{name} (call {number})" for node in all_nodes(nodes) for name in node.output if name}
+    names = {name: f"{name} (call {number})" for node in nodes for name in node.output if name}
     names |= {inner: outer for inner, outer in zip(function.output, call.output, strict=False) if outer}
     names |= dict(zip(function.input, itertools.chain(call.input, itertools.repeat("")), strict=False))
     given = {each.name: each for each in (*function.attribute_proto, *call.attribute)}

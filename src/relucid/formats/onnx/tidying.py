@@ -24,7 +24,7 @@ def names_read(node: onnx.NodeProto) -> Iterator[str]:
 
 
 def names_made(graph: onnx.GraphProto) -> set[str]:
-    given = {each.name for each in (*graph.input, *graph.initializer)}
+    given = {each.name for each in (*graph.input, *graph.initializer, *(s.values for s in graph.sparse_initializer))}
     return given | {name for node in graph.node for name in node.output if name}
 
 
