@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from models import assert_encloses_onnxruntime, chain, dense, node, run
+from models import assert_encloses_onnxruntime, chain, dense, node, parsed, run
 from onnx import TensorProto, helper
 
 import relucid
@@ -154,3 +154,11 @@ def test_a_linear_classifier_stands_for_its_scores_and_names_its_classes():
 def test_an_unknown_transform_is_refused():
     with pytest.raises(InputError, match="post_transform 'PROBIT'"):
         relucid.load_network(model_of([1, 4], *classifier("PROBIT")))
+
+
+def test_an_imputer_of_several_values_needs_rows():
+    model = parsed("""g (float[1, 2, 3] x) => (float[1, 2, 3] y) {
+      y = ai.onnx.ml.Imputer<imputed_value_floats = [9.0, 1.0, 1.0], replaced_value_float = 0.5>(x) }""")
+    model.opset_import.add(domain="ai.onnx.ml", version=1)
+    with pytest.raises(InputError, match="at most two axes"):
+        relucid.load_network(model)

@@ -91,6 +91,8 @@ def _imputer(call: Call) -> Value:
     missing, fillers = attributes.get(f"replaced_value_{kind}", 0), np.array(attributes[f"imputed_value_{kind}s"])
     if not math.isfinite(missing):  # no region holds such an input, and no bounds pass through such a value
         return x
+    if len(x.shape) > 2 and len(fillers) > 1:
+        raise InputError("onnxruntime has a value for each feature only if the input has at most two axes")
     changes = Constant(fillers).reals + Reals.of(-missing)
     return builder.scaled_sum([(x, _ONE), (equals(builder, x, np.array(missing)), changes)])
 
