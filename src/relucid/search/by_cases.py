@@ -23,14 +23,14 @@ from relucid.spec.formula import FALSE
 from relucid.spec.regions import Region
 
 Case = tuple[int, ...]
-_LARGEST_SELECTOR = 2**24  # float32 holds every whole number up to here
 
 
 def case_ranges(network: Network, box: Box, positions: Indices) -> list[range]:
     """The whole parts that each selector can have. Those of a few cells that the box only touches may be among them."""
     ranges = [range(math.trunc(box.low[i]), math.trunc(box.high[i]) + 1) for i in positions.tolist()]
-    if max(max(-each.start, each.stop) for each in ranges) > _LARGEST_SELECTOR:
-        raise InputError(f"an input that steers the model must stay within {_LARGEST_SELECTOR} of zero")
+    largest = 2 ** (np.finfo(network.element_type).nmant + 1)  # a point holds every whole number up to here
+    if max(max(-each.start, each.stop) for each in ranges) > largest:
+        raise InputError(f"an input that steers the model must stay within {largest} of zero")
     if math.prod(map(len, ranges)) > MAX_STEERING_CASES:
         raise InputError(f"the inputs that steer the model have more cases than the limit of {MAX_STEERING_CASES}")
     for position, own in zip(positions.tolist(), ranges, strict=True):
