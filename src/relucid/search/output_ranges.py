@@ -13,13 +13,15 @@ import numpy as np
 from relucid.core.arrays import Floats, Mask
 from relucid.core.budget import Budget
 from relucid.core.errors import OutOfTime, Undecided
+from relucid.core.rounding import TINY, Reals
 from relucid.domains.choice import DomainChoice
 from relucid.domains.inputs import InputSet
 from relucid.domains.predicate import Predicate
 from relucid.domains.walk import merged_phases, unstable_counts
 from relucid.graph.execution import check_ranges, rounds_by_default
-from relucid.graph.graph import Graph
-from relucid.graph.network import Network
+from relucid.graph.graph import Graph, Node
+from relucid.graph.intervals import propagate
+from relucid.graph.network import Elements, Network
 from relucid.search import heuristics
 from relucid.search.attack.outputs import attained_least
 from relucid.search.ranges_so_far import RangesSoFar
@@ -85,6 +87,29 @@ class Setting:
         return self.network.measuring(twice, np.arange(2 * count), signs)
 
 
+def _unbounded_if_any_node_is(graph: Graph, inputs: Predicate) -> Graph:
+    """A Sigmoid or a Sign has bounds on any argument, but a runtime's NaN passes through it, or is hidden by a mask.
+
+    So the outputs get zero times each element that intervals cannot bound.
+    """
+    intervals = propagate(graph, inputs.low, inputs.high)
+    suspects = [
+        Elements.of_node(node, len(noise)).take(np.flatnonzero(~np.isfinite(noise)))
+        for node, noise in intervals.noise.items()
+        if not np.isfinite(noise).all()
+    ]
+    if not suspects or not np.isfinite(intervals.magnitude(graph.last)).any():
+        return graph
+    elements, count = Elements.concatenate(suspects), graph.sizes[graph.last]
+    rows, zero = np.zeros(len(elements), np.intp), Reals.of(np.zeros(1))
+    op, sources = elements.combine(rows, Reals.within(np.zeros(len(rows)), TINY), zero, graph.sizes)
+    guard = Node(max(graph.sizes) + 1, op, sources, (1,))
+    terms = Elements(np.repeat([graph.last, guard.id], count), np.append(np.arange(count), np.zeros(count, np.intp)))
+    graph = graph.with_nodes([*graph.nodes, guard])
+    ones = Reals.of(np.ones(2 * count))
+    return graph.ending_in(*terms.combine(np.tile(np.arange(count), 2), ones, Reals.of(np.zeros(count)), graph.sizes))
+
+
 @dataclass(eq=False)
 class RangeJob:
     """Bounds the outputs. `stopped` gives sound ranges at any moment.
@@ -121,11 +146,17 @@ class RangeJob:
             raise Undecided(f"{network.uncovered}; for those of the graph alone, use --arithmetic as-written")
         graphs = [replace(setting, network=each).both_signs() for each in network.executions]
         if hull := setting.hull():
-            self.hulls = [RangesSoFar(graph, hull, choice, self.budget) for graph in graphs]
+            self.hulls = [self._ranges_of(graph, hull) for graph in graphs]
         for each in self.hulls:  # before all else, since there may be thousands of sets
             each.by_intervals()
         posed = [each.posed(graph, choice.keeps_forms) for graph in graphs for each in setting.sets]
-        self.ranges = [RangesSoFar(graph, predicate, choice, self.budget) for graph, predicate in posed]
+        self.ranges = [self._ranges_of(graph, predicate) for graph, predicate in posed]
+
+    def _ranges_of(self, graph: Graph, predicate: Predicate) -> RangesSoFar:
+        if self.setting.network.arithmetic != "real":
+            self.budget.check()
+            graph = _unbounded_if_any_node_is(graph, predicate)
+        return RangesSoFar(graph, predicate, self.choice, self.budget)
 
     def _bound(self) -> float:
         """Run the chosen domain on every set. The result is the seconds that this took, without the cheap bounds."""
