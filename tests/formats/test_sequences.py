@@ -268,3 +268,49 @@ def test_an_integer_input_steers_a_loop_in_a_batch(tmp_path):
         save(tmp_path, model, vnnlib(2, 1, *bounds, f"(>= Y_0 {limit})"))
         (tmp_path / "rows.csv").write_text("net.onnx,query.vnnlib,20\n")
         assert [row.verdict for row in relucid.batch(tmp_path / "rows.csv", threads=1)] == [expected]
+
+
+HIDING_LOOP = """Loop(n, go, z) <body = step (int64 j, bool e, float[1] %s) => (bool f, float[1] t) {
+  f = Identity(e) t = Add(%s, %s) }>"""
+CONSTANTS = "n = Constant<value_int=1>() go = Constant<value=bool{1}>() z = Constant<value=float[1]{0}>()"
+NEEDLE = "g (float[1] x) => (float[1] y) <float[1] k = {1000}> { u = Sub(x, k) r = Relu(u) "
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        'y = own.f(r) } <domain: "own", opset_import: ["": 19]>'
+        f" f (a) => (b) {{ {CONSTANTS} b = {HIDING_LOOP % ('r', 'r', 'a')} }}",
+        f"{CONSTANTS} y = Loop(n, go, r) <body = outer (int64 i, bool c, float[1] a) => (bool d, float[1] b) {{"
+        f" d = Identity(c) b = {HIDING_LOOP % ('a', 'a', 'r')} }}> }}",
+    ],
+    ids=["function", "loop"],
+)
+def test_a_subgraphs_own_names_hide_no_renamed_ones(rest):
+    model = parsed(NEEDLE + rest)
+    assert relucid.load_network(model).outputs_at(np.array([[1001.0]])) == run(model, [[1001]]) == 1
+
+
+def test_cases_that_a_point_cannot_hold_are_refused():
+    model = parsed("""g (int64[1] i, float16[1] x) => (float16[1] y) <int64[1] odd = {2049}, int64[1] zero = {0}> {
+      b = Equal(i, odd) f = Cast<to=10>(b) s = Slice(f, zero, i) y = Add(s, x) }""")
+    with pytest.raises(InputError, match="within 2048 of zero"):
+        relucid.verify(model, within((2000, 2100), (0, 0)) & (Y[0] >= 0.5), threads=1)
+
+
+def test_an_index_that_is_out_of_range_is_no_witness_over_the_reals():
+    model = parsed("g (float[1] x) => (float[1] y) <float[2] t = {1, 2}> { i = Cast<to=7>(x) y = Gather(t, i) }")
+    unwanted = within((4.2, 4.8)) & (Y[0] <= 0.5)
+    assert relucid.verify(model, unwanted, arithmetic="real", threads=1, timeout=0.5).verdict != "sat"
+
+
+@pytest.mark.parametrize("domain", ["interval", "zonotope", "backsub"])
+@pytest.mark.parametrize(
+    "hiding",
+    [[node("Add", [0, 0, -np.inf]), node("Softmax")], [node("Sign")], [node("Sigmoid")]],
+    ids=["mask", "sign", "sigmoid"],
+)
+def test_ranges_allow_for_a_nan_behind_a_bounded_function(hiding, domain):
+    model = chain([1, 3], node("Add", 1000.0), node("Sqrt"), *hiding, node("Greater", -2.0), node("Cast", to=1))
+    assert run(model, [[1, 1, -1001]])[0, 2] == 0
+    assert relucid.bounds(model, within((1, 2), (1, 2), (-1001, 9)), domain).lower[2] <= 0

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from models import chain, dense, node, run
+from models import chain, dense, node, parsed, run
 from onnx import TensorProto
 
 import relucid
@@ -91,6 +91,14 @@ def test_integers_that_may_wrap_prove_nothing():
     assert relucid.verify(model, unwanted, arithmetic="float32", attack=False, timeout=5).verdict != "unsat"
     with pytest.raises(InputError, match="not supported on int32"):
         relucid.load_network(chain([1, 1], INTEGER, node("Div", np.int32(2)), FLOAT))
+
+
+@pytest.mark.parametrize("unwanted", [Y[0] <= -1, Y[0] >= 150], ids=["if it wraps", "if it does not"])
+def test_integers_wrap_over_the_reals_too(unwanted):
+    model = parsed("g (int8[1] i) => (int8[1] y) { y = Add(i, i) }")
+    options = {"arithmetic": "real", "threads": 1, "timeout": 10}
+    assert "wraps around" in relucid.verify(model, box([0], 100) & unwanted, **options).reason
+    assert relucid.verify(model, box([0], 60) & unwanted, **options).verdict == "unsat"
 
 
 @pytest.mark.parametrize("jump", [node("Greater", [-5.0, 0.5]), INTEGER], ids=lambda step: step.op)

@@ -82,6 +82,10 @@ class Graph:
         return any(op.is_dynamic_quantizer for _, op in self.affine())
 
     @cached_property
+    def may_wrap(self) -> bool:
+        return any(op.may_wrap for _, op in self.affine())
+
+    @cached_property
     def gamma(self) -> float:
         """A relative error that covers the longest chain of sums in a pass over this graph, in either direction."""
         longest = max([*self.sizes.values(), *(node.op.longest_sum for node in self.nodes)])

@@ -62,6 +62,8 @@ def why_unbounded(intervals: Intervals, precision: str) -> str | None:
             continue
         if (affine := node.op.as_affine) and affine.execution.relative == np.inf:
             return f"a sum of {affine.fan_in} terms has no error bound in {precision}"
+        if affine and affine.may_wrap:
+            return "bounds cannot rule out that an integer wraps around in this region"
         if (activation := node.op.as_activation) and not activation.is_defined(*intervals.of(node.sources[0])).all():
             return "bounds cannot rule out an undefined value in this region, such as the root of a negative number"
         return f"{precision} may overflow in this region"

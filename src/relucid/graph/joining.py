@@ -97,4 +97,5 @@ def _joined(networks: Sequence[Network], feeds: Sequence[Indices], size: int) ->
         stands_for_reals=all(each.stands_for_reals for each in networks),
         is_declared=all(each.is_declared for each in networks if each.replay),
         whole_inputs=WholeInputs.joined(whole),
+        has_indices=any(each.has_indices for each in networks),
     )

@@ -99,6 +99,7 @@ class Network:
     stands_for_reals: bool = True  # over the reals, `graph` is the file's function, and not just a model of a runtime
     is_declared: bool = True  # `arithmetic` was asked for, by an option or by a query's types
     whole_inputs: WholeInputs | None = field(default=None, repr=False)  # if some inputs have an integer type
+    has_indices: bool = False  # some index depends on the input, and the runtime stops if that is out of range
     remark: str = ""  # on how its file was read, where a user may expect otherwise
 
     @property

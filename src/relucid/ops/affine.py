@@ -70,8 +70,13 @@ class Affine(Operator):
     def has_one_result(self) -> bool:
         return self.execution == Rounding()
 
+    @property
+    def may_wrap(self) -> bool:
+        """Whether it copies integers that must fit in their type. That limit holds over the reals too."""
+        return self.only_moves and self.execution.largest < np.inf
+
     def over_the_reals(self) -> Affine:
-        return replace(self, execution=Rounding())
+        return self if self.may_wrap else replace(self, execution=Rounding())
 
     @property
     def as_affine(self) -> Affine:

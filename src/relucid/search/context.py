@@ -260,10 +260,14 @@ class Context:
             tighten_in_step(bounds, second_from, np.flatnonzero(is_open), self.budget)
         return bounds
 
+    @property
+    def needs_finite_noise(self) -> bool:
+        network = self.judge.network
+        return network.arithmetic != "real" or network.graph.may_wrap
+
     def covers_execution(self, bounds: Bounds) -> bool:
         """Whether the error terms hold, which they do only while a runtime's sums stay finite."""
-        is_real = self.judge.network.arithmetic == "real"
-        return is_real or bounds.has_finite_noise
+        return not self.needs_finite_noise or bounds.has_finite_noise
 
     def why_unbounded(self, bounds: Bounds) -> str:
         precision = self.judge.network.precision if self.judge.network.arithmetic != "real" else "float64"

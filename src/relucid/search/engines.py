@@ -221,7 +221,7 @@ def _bisect(context: Context) -> Search:
 
 def _why_no_proof(context: Context) -> Generator[Progress, None, str | None]:
     """Why no search can cover the runtime's rounding in all of this region at once, if the bounds show that."""
-    if context.judge.network.arithmetic == "real":
+    if not context.needs_finite_noise:
         return None
     for rung in (context.until_rough_bounds, context.until_bounds):
         if context.covers_execution((yield from rung())):

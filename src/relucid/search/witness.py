@@ -137,11 +137,11 @@ class Judge:
         return np.clip(whole.rounded(points).T, *whole.narrowed(*self.problem.box.inner)).T
 
     def _is_admitted(self, point: Ends) -> bool:
-        """Whether the integer inputs have values of their types, and any index that they make is in range."""
-        network = self.network
-        if network.whole_inputs is None:
-            return True
-        return network.whole_inputs.admit(point.exact) and bool(np.isfinite(network.run(point.nearest_floats())).all())
+        """Whether the integer inputs have values of their types, and any index is in range."""
+        network, whole = self.network, self.network.whole_inputs
+        if whole and not whole.admit(point.exact):
+            return False
+        return not (whole or network.has_indices) or bool(np.isfinite(network.run(point.nearest_floats())).all())
 
     def _rounded(self, point: Floats) -> Iterator[Witness]:
         """Inputs of the region near `point`, as the network takes them, with their outputs."""

@@ -97,6 +97,7 @@ class _Walk:
                 self.values[tensor.name] = self._literal(Constant(read_array(tensor)))
         # Scores that a mask makes very low, each with a way to mask them with minus infinity if a Softmax follows.
         self.low_masks: dict[str, Callable[[], list[Value]]] = {}
+        self.has_indices = False
         self.integers = IntegerUse(self.values)
         self.code_types: dict[str, dict[int, np.dtype[Any]]] = {}
 
@@ -181,6 +182,7 @@ class _Walk:
             if masking and (shares := masks.very_low_softmax(replace(call, inputs=masking()))):
                 return [shares]
             if node.op_type in indexing.RULES and isinstance(inputs[1], Tensor):
+                self.has_indices = True
                 return [indexing.RULES[node.op_type](call)]
             is_whole = any(types[name].kind != "f" for name in node.input if name in types)
             results = logic.on_whole_numbers(node.op_type, rule, call) if is_whole else rule(call)
@@ -222,6 +224,7 @@ class _Walk:
             uncovered=builder.uncovered,
             stands_for_reals=not (builder.excess_arguments or graph.has_dynamic_steps),
             whole_inputs=self.whole_inputs,
+            has_indices=self.has_indices,
         )
         if network.is_quantized and {self.input_type.name, *builder.float_types} != {"float32"}:
             raise InputError("a quantized model must take float32, and compute in no other float type")

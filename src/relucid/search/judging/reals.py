@@ -120,6 +120,8 @@ class OverTheReals:
     def goal_holds(self, point: Ends) -> bool | None:
         """Whether the goal holds at a point, or None if that depends on a margin whose sign cannot be told."""
         problem, enclosure = self.problem, self._enclosure(point)
+        if self._graph.may_wrap and not enclosure.has_finite_noise:
+            return None
 
         def is_decided(margins: Interval) -> bool:
             """But for the comparisons among inputs, which are quick in rationals."""
