@@ -1,4 +1,4 @@
-"""One random network of curves and products, or of jumps, with a planted violation that nothing may prove away.
+"""One random network of curves and products, of jumps or of sequences, with a planted violation that none may prove away.
 
 No brute force decides these, so the truth is an input at which onnxruntime shows the behaviour.
 """
@@ -19,6 +19,34 @@ _SECONDS = 0.3  # the margin is zero, so many time out, which is no fault
 _WIDTH = 4
 _CURVES = "Relu", "Sigmoid", "Tanh", "Softplus", "Elu", "Sin", "Cos", "Gelu", "Swish", "Mish", "HardSwish", "Erf"
 _JUMPS = "Sign", "Floor", "Ceil", "Round", "ThresholdedRelu"
+
+
+def _sequence_block(random, source):
+    """Steps through a recurrent layer, attention, a mask, a scatter or a lookup."""
+
+    def shaped(*shape, **options):
+        return node("Reshape", np.array(shape), **options)
+
+    def recurrent(kind, gates, **attributes):
+        weights = (random.normal(0, 0.8, shape) for shape in ((1, 2 * gates, 2), (1, 2 * gates, 2), (1, 4 * gates)))
+        direction, clip = random.choice(["forward", "reverse"]), random.choice([0.7, 50.0])
+        return [shaped(2, 1, 2), node(kind, *weights, hidden_size=2, direction=direction, clip=clip, **attributes)]
+
+    other, mask = f"beside {source}", [[0, random.choice([-np.inf, -1e38])], [0, 0]]
+    reduction, places = random.choice(["add", "mul", "max", "min"]), random.integers(-_WIDTH, _WIDTH, (1, _WIDTH))
+    index = node("Clip", -3.5, 3.5), node("Cast", to=TensorProto.INT64, name=other)
+    blocks = [
+        recurrent("RNN", 1),
+        recurrent("GRU", 3, linear_before_reset=random.integers(2)),
+        recurrent("LSTM", 4, input_forget=random.integers(2)),
+        [shaped(1, 1, 2, 2, name=other), node("Attention", other, other, is_causal=random.integers(2))],
+        [shaped(2, 2), node("Add", mask), node("Softmax")],
+        [node("ScatterElements", places, source, axis=1, reduction=reduction)],
+        [*index, node("Gather", random.normal(size=_WIDTH), position=1)],
+        [*index, node("GatherElements", other, source=source, axis=1)],
+    ]
+    mixed = dense(random.normal(0, 0.8, (_WIDTH, _WIDTH)), random.normal(size=_WIDTH), source=source)
+    return [mixed, *blocks[random.integers(len(blocks))], shaped(1, _WIDTH)]
 
 
 def _block(random, source, has_jumps):
@@ -63,13 +91,15 @@ def _block(random, source, has_jumps):
     return blocks[random.integers(len(blocks))]
 
 
-def planted(seed, has_jumps=False):
+def planted(seed, has_jumps=False, has_sequences=False):
     """A model, a region, and onnxruntime's outputs at some of its inputs."""
     random = np.random.default_rng(seed)
     size = int(random.integers(1, 4))
     steps = [dense(random.normal(size=(_WIDTH, size)), name="block 0")]
     for number in range(random.integers(1, 4)):
-        steps += [*_block(random, f"block {number}", has_jumps), node("Identity", name=f"block {number + 1}")]
+        source = f"block {number}"
+        block = _sequence_block(random, source) if has_sequences else _block(random, source, has_jumps)
+        steps += [*block, node("Identity", name=f"block {number + 1}")]
     model = chain([1, size], *steps, dense(random.normal(size=(2, _WIDTH))), opset=24)
     # In a narrow region the bounds are nearly exact, so that a small mistake in them shows.
     low = random.normal(size=size).astype(np.float32)
@@ -84,9 +114,9 @@ def _unspelt():
     return patch.multiple(spelling, _MOST_ELEMENTWISE_PRODUCTS=0, _MOST_MATRIX_PRODUCTS=0, _MOST_SOFTMAX_UNITS=0)
 
 
-def compare(seed, has_jumps=False):
+def compare(seed, has_jumps=False, has_sequences=False):
     """The true verdict, and a line for each method that is at odds with it."""
-    model, region, outputs = planted(seed, has_jumps)
+    model, region, outputs = planted(seed, has_jumps, has_sequences)
     network, faults = relucid.load_network(model), []
     first, second = outputs[outputs[:, 0].argmax()].tolist()
     formula = region & (Y[0] >= first) & (Y[1] <= second)

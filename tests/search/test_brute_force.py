@@ -21,3 +21,8 @@ def test_no_planted_violation_is_proved_away(seed):
 @pytest.mark.parametrize("seed", range(8))
 def test_no_planted_violation_is_proved_away_across_jumps(seed):
     assert differential_curves.compare(seed, has_jumps=True)[1] == []
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_no_planted_violation_is_proved_away_in_sequences(seed):
+    assert differential_curves.compare(seed, has_sequences=True)[1] == []
