@@ -1,4 +1,4 @@
-"""One random network of curves and products, of jumps or of sequences, with a planted violation that none may prove away.
+"""A random network of curves, products, jumps or sequences, with a planted violation that nothing may prove away.
 
 No brute force decides these, so the truth is an input at which onnxruntime shows the behaviour.
 """

@@ -291,6 +291,14 @@ def test_a_subgraphs_own_names_hide_no_renamed_ones(rest):
     assert relucid.load_network(model).outputs_at(np.array([[1001.0]])) == run(model, [[1001]]) == 1
 
 
+def test_a_random_case_is_not_settled_by_one_run():
+    model = parsed("""g (int64[1] i) => (float[1] y) <int64[1] k = {7}> { c = Equal(i, k)
+      y = If(c) <then_branch = a () => (float[1] p) { p = RandomUniform<shape=[1]>() },
+                 else_branch = b () => (float[1] q) { q = Constant<value=float[1]{0}>() }> }""")
+    with pytest.raises(InputError, match="its result is random"):
+        relucid.verify(model, within((7, 100)) & (Y[0] >= 0.9999), threads=1)
+
+
 def test_cases_that_a_point_cannot_hold_are_refused():
     model = parsed("""g (int64[1] i, float16[1] x) => (float16[1] y) <int64[1] odd = {2049}, int64[1] zero = {0}> {
       b = Equal(i, odd) f = Cast<to=10>(b) s = Slice(f, zero, i) y = Add(s, x) }""")

@@ -93,7 +93,7 @@ def steered_decision(
     count = sum(math.prod(map(len, case_ranges(some, region.box, positions))) for region in regions)
     are_runs = all(are_single_runs(region, positions, model.read_otherwise) for region in regions)
     network = replace(some, replay=replay)
-    if are_runs and count > heuristics.MOST_CASES_PROVED and options.arithmetic is None:
+    if are_runs and not model.may_be_random and count > heuristics.MOST_CASES_PROVED and options.arithmetic is None:
         network = replace(network, arithmetic="onnxruntime")
     else:
         network = in_arithmetic(network, regions)

@@ -39,12 +39,12 @@ _SMOOTH: dict[str, Callable[..., Array]] = {
     "Pow": np.power,
     "Sin": np.sin,
 }
-_RANDOM = ("Random", "Bernoulli", "Multinomial")
+RANDOM = ("Random", "Bernoulli", "Multinomial")
 _FEW = 64  # elements; so few are cheap to compare exactly, and shapes are computed from such
 
 
 def fold(node: onnx.NodeProto, call: Call, model: onnx.ModelProto) -> list[Constant]:
-    if node.op_type.startswith(_RANDOM):
+    if node.op_type.startswith(RANDOM):
         raise InputError("its result is random")
     if node.op_type == "Constant" and "value" in call.attributes:
         return [Constant(call.attributes["value"])]

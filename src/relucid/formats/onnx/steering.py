@@ -16,10 +16,12 @@ import onnx
 
 from relucid.core.arrays import Array, Indices
 from relucid.core.budget import Budget
+from relucid.formats.onnx.constants import RANDOM
 from relucid.formats.onnx.functions import rename
 from relucid.formats.onnx.ports import input_ports, type_of
 from relucid.formats.onnx.tidying import names_read, needed_nodes, tidied, without_unused
 from relucid.formats.onnx.translation import translate
+from relucid.formats.onnx.weights import all_nodes
 from relucid.graph.graph import INPUT
 
 # The inputs of each operator that the importer needs as constants, and that are whole numbers or truths.
@@ -51,6 +53,12 @@ class SteeredModel:
     def positions(self) -> Indices:
         """The elements of X whose whole parts make a case."""
         return np.unique(np.concatenate([each.positions.ravel() for each in self.selectors]))
+
+    @property
+    def may_be_random(self) -> bool:
+        """If so, one run does not settle a case. A Dropout's third input can put it in training mode."""
+        nodes = all_nodes(self.model.graph.node)
+        return any(each.op_type.startswith(RANDOM) or (each.op_type == "Dropout" and each.input[2:]) for each in nodes)
 
     def in_case(self, values: Sequence[int]) -> onnx.ModelProto:
         """The model with these values at `positions`. It has the same inputs."""
