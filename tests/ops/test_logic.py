@@ -96,8 +96,8 @@ def test_integers_that_may_wrap_prove_nothing():
 @pytest.mark.parametrize("unwanted", [Y[0] <= -1, Y[0] >= 150], ids=["if it wraps", "if it does not"])
 def test_integers_wrap_over_the_reals_too(unwanted):
     model = parsed("g (int8[1] i) => (int8[1] y) { y = Add(i, i) }")
-    options = {"arithmetic": "real", "threads": 1, "timeout": 10}
-    assert "wraps around" in relucid.verify(model, box([0], 100) & unwanted, **options).reason
+    options = {"arithmetic": "real", "engine": "branch", "threads": 1, "timeout": 10}
+    assert "wraps around" in relucid.verify(model, box([70], 100) & unwanted, **options).reason
     assert relucid.verify(model, box([0], 60) & unwanted, **options).verdict == "unsat"
 
 

@@ -19,8 +19,9 @@ from relucid.core.arrays import Array
 from relucid.core.errors import InputError
 from relucid.core.limits import MAX_UNROLLED_STEPS
 from relucid.formats.onnx.functions import rename
-from relucid.formats.onnx.tidying import names_made, needed_nodes
+from relucid.formats.onnx.tidying import needed_nodes
 from relucid.formats.onnx.values import Constant, TensorBuilder, Value
+from relucid.formats.onnx.weights import names_made
 
 Nodes: TypeAlias = Iterator[onnx.NodeProto]
 _SCAN_WITHOUT_BATCH_SINCE = 9

@@ -8,8 +8,7 @@ import onnx
 
 from relucid.core.errors import InputError, quoted
 from relucid.core.limits import MAX_INLINED_CALLS, MAX_SUBGRAPH_DEPTH
-from relucid.formats.onnx.tidying import names_made, names_read
-from relucid.formats.onnx.weights import all_nodes, subgraphs_of
+from relucid.formats.onnx.weights import all_nodes, names_made, names_read, subgraphs_of
 
 
 def rename(node: onnx.NodeProto, names: Mapping[str, str]) -> None:

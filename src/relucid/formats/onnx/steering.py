@@ -19,9 +19,9 @@ from relucid.core.budget import Budget
 from relucid.formats.onnx.constants import RANDOM
 from relucid.formats.onnx.functions import rename
 from relucid.formats.onnx.ports import input_ports, type_of
-from relucid.formats.onnx.tidying import names_read, needed_nodes, tidied, without_unused
+from relucid.formats.onnx.tidying import needed_nodes, tidied, without_unused
 from relucid.formats.onnx.translation import translate
-from relucid.formats.onnx.weights import all_nodes
+from relucid.formats.onnx.weights import all_nodes, names_read
 from relucid.graph.graph import INPUT
 
 # The inputs of each operator that the importer needs as constants, and that are whole numbers or truths.

@@ -5,27 +5,13 @@ The runtime always gets the user's own file. Each function returns the model its
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from copy import deepcopy
 
 import onnx
 
 from relucid.core.errors import InputError, located, quoted
-from relucid.formats.onnx.weights import read_sparse, subgraphs_of
-
-
-def names_read(node: onnx.NodeProto) -> Iterator[str]:
-    """Its inputs, and the names from outside that its subgraphs use."""
-    yield from filter(None, node.input)
-    for graph in subgraphs_of(node):
-        own = names_made(graph)
-        used = [*(name for inner in graph.node for name in names_read(inner)), *(port.name for port in graph.output)]
-        yield from (name for name in used if name not in own)
-
-
-def names_made(graph: onnx.GraphProto) -> set[str]:
-    given = {each.name for each in (*graph.input, *graph.initializer, *(s.values for s in graph.sparse_initializer))}
-    return given | {name for node in graph.node for name in node.output if name}
+from relucid.formats.onnx.weights import names_read, read_sparse, subgraphs_of
 
 
 def needed_nodes(nodes: Iterable[onnx.NodeProto], outputs: Iterable[onnx.ValueInfoProto]) -> list[onnx.NodeProto]:

@@ -33,7 +33,6 @@ from relucid.formats.onnx.constants import LAYERS, fold
 from relucid.formats.onnx.integers import IntegerUse, zero_point_of
 from relucid.formats.onnx.ports import input_ports, joint_type, shape_of, type_of
 from relucid.formats.onnx.runtime import kernel_of
-from relucid.formats.onnx.tidying import names_read
 from relucid.formats.onnx.values import (
     Call,
     Constant,
@@ -43,7 +42,7 @@ from relucid.formats.onnx.values import (
     checked_size,
     elements_of,
 )
-from relucid.formats.onnx.weights import all_nodes, read_array, subgraphs_of
+from relucid.formats.onnx.weights import all_nodes, names_read, read_array, subgraphs_of
 from relucid.graph.graph import INPUT
 from relucid.graph.network import Elements, Network
 from relucid.graph.whole_inputs import WholeInputs

@@ -42,6 +42,20 @@ def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
             yield from all_nodes(graph.node)
 
 
+def names_read(node: onnx.NodeProto) -> Iterator[str]:
+    """Its inputs, and the names from outside that its subgraphs use."""
+    yield from filter(None, node.input)
+    for graph in subgraphs_of(node):
+        own = names_made(graph)
+        used = [*(name for inner in graph.node for name in names_read(inner)), *(port.name for port in graph.output)]
+        yield from (name for name in used if name not in own)
+
+
+def names_made(graph: onnx.GraphProto) -> set[str]:
+    given = {each.name for each in (*graph.input, *graph.initializer, *(s.values for s in graph.sparse_initializer))}
+    return given | {name for node in graph.node for name in node.output if name}
+
+
 def tensors_of(model: onnx.ModelProto) -> list[onnx.TensorProto]:
     graph = model.graph
     sparse = (part for each in graph.sparse_initializer for part in (each.values, each.indices))
