@@ -177,7 +177,8 @@ def test_planet_drop_in():
     assert call("planet", "/dev/stdin", input=RLV.format(0.6)).stdout == "UNSAT\n"
     assert call("planet", "--smtlibApprox", "/dev/stdin", input=RLV.format(0.6)).stdout.startswith("(set-logic QF_LRA)")
     assert "\nbounds\n" in call("planet", "--ilp", "/dev/stdin", input=RLV.format(0.6)).stdout
-    failed = call("planet", "/dev/stdin", input="Input x\n")
+    assert call("planet", "/dev/stdin", input="Input x\n").stdout.startswith("SAT\n")  # it needs no bounds
+    failed = call("planet", "/dev/stdin", input="Input x\nReLU r 0 1 missing\n")
     assert (failed.returncode, failed.stdout, failed.stderr[:7]) == (1, "", "Error: ")
 
 
