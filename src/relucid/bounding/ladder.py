@@ -34,7 +34,7 @@ Climb: TypeAlias = Generator[str, None, Bounds]  # on a large graph, it says eve
 _LARGE_FROM = 4 * 10**9  # multiplications for all units; with fewer, loading Numba takes longer than it saves
 _QUICK_MARGINS = 2 * 10**9  # multiplications, which take a moment in NumPy
 _FEW_MARGINS = 32  # so many are all tightened, even those that intervals settle
-_BYTES_PER_ELEMENT = 160  # of all nodes, for the bounds of two rungs and their planes
+_BYTES_PER_ELEMENT = 200  # of all nodes, for the bounds of two rungs and their planes
 
 
 class Ladder:
