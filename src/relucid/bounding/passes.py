@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from relucid.bounding.backsub import Bounds
 from relucid.bounding.columns import ColumnForm, DenseColumns
@@ -28,7 +30,9 @@ Item = TypeVar("Item")
 Wanted: TypeAlias = Callable[[], list[tuple[int, Indices]]]  # nodes, each with the elements that are still to tighten
 Goal: TypeAlias = Callable[[Floats], Floats]  # from margins to the value that is to be proved positive
 
-_CALL_SECONDS = 0.001  # from here on, Python's share of a call on patches is small
+_CALL_SECONDS = 0.003  # from here on, Python's share of a call on patches is small, and threads seldom wait for it
+_MEMORY_PER_CALL_SECOND = 10**11  # a longer call holds more, so a tight limit on memory makes for shorter ones
+_WORTH_THREADS_IN_BLAS = 3 * 10**8  # multiplications in a column; for fewer, they gain less than their spinning costs
 _COPIES_OF_A_COLUMN = 6  # that are alive at once at the widest node
 _FEW_UNITS = 64  # so few are not worth choosing among
 _FEW_VAGUE_UNITS = 16  # that rounding keeps open; the next layer will have ten times as many
@@ -59,6 +63,16 @@ class Equipment:
         load_kernels(self.means.on_compile, [dtype])
         return PatchColumns(dtype)
 
+    def with_cores_for_patches(self) -> AbstractContextManager[object]:
+        """After each product, BLAS's threads spin for a while on the cores that our own threads need."""
+        if self.has_patches and self.costs.column < _WORTH_THREADS_IN_BLAS:
+            return self._libraries.limit(limits=1, user_api="blas")
+        return nullcontext()
+
+    @cached_property
+    def _libraries(self) -> ThreadpoolController:
+        return ThreadpoolController()
+
     def spread(self, work: Callable[[Item], None], items: Iterable[Item]) -> Iterator[None]:
         """Do some work on patches, on as many threads as there is memory for."""
         most_threads = self.means.budget.memory // 2 // (self.backwards.least_columns * self.column_bytes)
@@ -79,6 +93,15 @@ class CrownPass:
 
     def run(self, margins: Callable[[Bounds], Indices]) -> Iterator[str]:
         """`margins` gives those that are still to be tightened. Each yield says what is being done."""
+        stages = self._stages(margins)
+        while True:
+            with self._equipment.with_cores_for_patches():
+                stage = next(stages, None)
+            if stage is None:
+                return
+            yield stage
+
+    def _stages(self, margins: Callable[[Bounds], Indices]) -> Iterator[str]:
         bounds, layers = self._bounds, self._equipment.layers
         for node in bounds.graph.nodes:
             number = min(np.searchsorted(layers, node.id) + 1, len(layers))
@@ -110,11 +133,12 @@ class CrownPass:
         self._budget.require(form.least_columns * column_bytes)
         if self._equipment.has_patches:
             size, done = form.least_columns // len(self._deviations.signs), 0
+            seconds = min(_CALL_SECONDS, self._budget.memory / _MEMORY_PER_CALL_SECOND)
             while done < len(elements):  # the size of a patch shows only in the time that it takes
                 started = time.perf_counter()
                 self._narrow(source, elements[done : done + size])
                 done += size
-                if time.perf_counter() - started > _CALL_SECONDS:
+                if time.perf_counter() - started > seconds:
                     break
                 size *= 2
         else:
