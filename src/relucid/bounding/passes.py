@@ -36,6 +36,7 @@ _WORTH_THREADS_IN_BLAS = 3 * 10**8  # multiplications in a column; for fewer, th
 _COPIES_OF_A_COLUMN = 6  # that are alive at once at the widest node
 _FEW_UNITS = 64  # so few are not worth choosing among
 _FEW_VAGUE_UNITS = 16  # that rounding keeps open; the next layer will have ten times as many
+_GENERATORS_PER_INPUT = 12  # to reckon with at the start, since open units will add theirs
 _COST_OF_DOUBLING = 8  # a generator in double-doubles, against one in float64
 _SPARED_SHARE = 3e-4  # of the goal's room, for all units that are spared; small, since they widen later units too
 
@@ -172,8 +173,8 @@ class ParallelPass(CrownPass):
         self._rough, self._goal = rough, goal
         self._forms: ForwardForms | None = None
         low, high = bounds.of(INPUT)
-        free_inputs = np.count_nonzero(high > np.nextafter(low, np.inf))
-        if equipment.has_patches and not bounds.ball and equipment.costs.favour_forwards(int(free_inputs), INPUT):
+        expected = _GENERATORS_PER_INPUT * int(np.count_nonzero(high > np.nextafter(low, np.inf)))
+        if equipment.has_patches and not bounds.ball and equipment.costs.favour_forwards(expected, INPUT):
             self._forms = self._new_forms("float64")
 
     def _new_forms(self, dtype: str) -> ForwardForms:
