@@ -19,10 +19,16 @@ from relucid.search import heuristics
 from relucid.search.bisect.frontier import BoxFrontier
 from relucid.search.bisect.halving import Halving
 from relucid.search.bisect.task import task_of
-from relucid.search.branch.engine import branch
 from relucid.search.context import Context, Search
 from relucid.search.schedule import Runner, first_of
 from relucid.search.tree import by_bound, drive
+
+
+def _branch(context: Context) -> Search:
+    """Few boxes get stuck, so `branch` is imported only when one does."""
+    from relucid.search.branch.engine import branch
+
+    return branch(context)
 
 
 class _Bisection:
@@ -42,7 +48,7 @@ class _Bisection:
                 for progress in boxes:
                     if self._is_held_up:
                         # A zero margin along a whole kink leaves endless stuck boxes, but few phases to branch on.
-                        yield from first_of([Runner(boxes), Runner(branch(self._context))])
+                        yield from first_of([Runner(boxes), Runner(_branch(self._context))])
                         return
                     yield progress
         finally:
@@ -74,7 +80,7 @@ class _Bisection:
     def _by_branching(self, box: OpenBox) -> Search:
         part = self._within(box)
         if not part.problem.box.is_empty:
-            yield from self.tally.follow(branch(part), box.share, by_bound(box), self.least_bound)
+            yield from self.tally.follow(_branch(part), box.share, by_bound(box), self.least_bound)
 
     def _settles_afresh(self, box: OpenBox) -> Generator[None, None, bool]:
         """Try to settle a box that the error term holds up, by a new triangular form for each of its halves.
@@ -124,7 +130,7 @@ def _in_kernel(context: Context, depth: int) -> Search | None:
     """The kernel's search of a box, or None if the kernel cannot take it."""
     problem = context.problem
     if not len(problem.free_inputs):
-        return branch(context)
+        return _branch(context)
     try:
         form = triangular_form_of(problem.graph, *problem.box.outer, problem.free_inputs, context.budget)
     except (TooLarge, NoFiniteForm):
