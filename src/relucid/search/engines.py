@@ -106,7 +106,8 @@ class Strategy:
 
     def _attacker(self, context: Context) -> Runner:
         problem, query = context.problem, context.query
-        weight, delay, half_life = heuristics.ATTACK_WEIGHT, 0.0, heuristics.ATTACK_HALF_LIFE
+        weight, delay = heuristics.ATTACK_WEIGHT, 0.0
+        half_life = max(heuristics.ATTACK_HALF_LIFE, heuristics.ATTACK_HALF_LIFE_PER_PRODUCT * problem.graph.products)
         if self._leads_with_bisect(context) and not context.ladder.is_large:
             weight, half_life = heuristics.ATTACK_WEIGHT_BESIDE_BISECT, math.inf
             if query.is_kernel_ready and sum(problem.graph.sizes.values()) <= heuristics.FEW_VALUES:

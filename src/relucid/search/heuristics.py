@@ -24,6 +24,7 @@ ATTACK_BOOST_ON_CODES = 2  # on a quantized input, close calls are found sooner 
 ATTACK_DELAY_BESIDE_KERNEL = 0.02  # a kernel that is ready often finishes before the attack has begun
 ATTACK_DELAY_ON_MANY_CASES = 1.0  # time for the bounds to rule out most of the cases
 ATTACK_HALF_LIFE = 0.5  # most witnesses come early or not at all
+ATTACK_HALF_LIFE_PER_PRODUCT = 2e-8  # on a large network, early means some dozens of steps
 MOST_FADING = 6  # the attack keeps a sixth of its weight, for the witnesses that come late
 ATTACK_TURNS_BEFORE_MILP = 300  # HiGHS runs on a thread of its own and cannot take turns, so the attack goes first
 ATTACK_LEAST_TURNS = 400  # if the provers give up sooner; that is its first few rounds, whatever the network's size
