@@ -1,5 +1,7 @@
+import compileall
 import os
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -8,6 +10,12 @@ from relucid.core.options import ENGINES
 
 # The test processes inherit this. They fill the cores already, and idle BLAS threads would spin on them.
 os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1")
+
+
+def pytest_configure(config):
+    """Where Python is told to keep no bytecode, each process that a test starts would compile the package."""
+    if not hasattr(config, "workerinput"):
+        compileall.compile_dir(Path(relucid.__file__).parent, quiet=2)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -160,10 +160,16 @@ def test_a_large_convolution_is_not_made_dense(tmp_path):
     steps += [node("Conv", random.normal(0, 0.1, (16, 16, 3, 3)), pads=[1] * 4), RELU, node("GlobalAveragePool")]
     size = 3 * 64 * 64
     network, query = save(tmp_path, chain([1, 3, 64, 64], *steps), vnnlib(size, 16, *unit_box(size), "(>= Y_0 99)"))
-    child = subprocess.Popen([*COMMAND, "verify", query, "--network", network], stdout=subprocess.PIPE, text=True)
-    with child.stdout:
-        assert child.stdout.read() == "unsat\n"
-    peak = os.wait4(child.pid, 0)[2].ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    # A child's peak starts from its parent's, so a small process stands between this one and the command.
+    measuring = (
+        "import resource, subprocess, sys\n"
+        "subprocess.run(sys.argv[1:])\n"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)\n"
+    )
+    command = [sys.executable, "-c", measuring, *COMMAND, "verify", query, "--network", network]
+    verdict, size = subprocess.run(command, stdout=subprocess.PIPE, text=True).stdout.split()
+    assert verdict == "unsat"
+    peak = int(size) * (1 if sys.platform == "darwin" else 1024)
     assert peak < 2**30
 
 

@@ -32,6 +32,12 @@ RANDOM = np.random.default_rng(0)
 REMOVERS = "prune-units", "prune-correlation", "dropout"
 
 
+@pytest.fixture
+def few_pieces(monkeypatch):
+    """`exact` bounds hundreds of pieces of the box, which takes seconds on curves. A few go the same way."""
+    monkeypatch.setattr("relucid.reduction.exact._MOST_PIECES", 16)
+
+
 def w(*shape):
     return RANDOM.normal(size=shape) / np.sqrt(np.prod(shape[1:]))
 
@@ -139,6 +145,7 @@ def test_removing_nothing_keeps_the_function_and_the_ports(name):
     assert (model.graph.input[0].name, model.graph.output[0].name) == ("X", original.graph.output[0].name)
 
 
+@pytest.mark.usefixtures("few_pieces")
 @pytest.mark.parametrize("op", CURVES, ids=repr)
 @pytest.mark.parametrize("method", ["exact", "prune-units", "low-rank", "quantize"])
 def test_a_network_with_any_curve_is_reduced(op, method):
@@ -272,6 +279,7 @@ def test_layers_of_low_rank_lose_nothing(has_data):
 
 
 @pytest.mark.parametrize(("name", "radius"), [*product(NETWORKS, [0, 0.02, 0.3]), *product(MODELS, [0.2])])
+@pytest.mark.usefixtures("few_pieces")
 def test_exact_keeps_the_real_function(name, radius):
     original = (MODELS | NETWORKS)[name]
     centre, *others = 2 * inputs_for(original, 4).astype(float) - 1
