@@ -4,6 +4,9 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from relucid.api.agreement import AgreementReport as AgreementReport
+    from relucid.api.agreement import SampleAgreement as SampleAgreement
+    from relucid.api.agreement import compare_dataset as compare_dataset
     from relucid.api.batch import BatchRow as BatchRow
     from relucid.api.batch import batch as batch
     from relucid.api.capabilities import supports as supports
@@ -64,6 +67,7 @@ __version__ = "0.2.0"
 
 # Names are imported on first use, because start-up is most of the time that an easy query takes.
 _MODULES = {
+    "api.agreement": ("AgreementReport", "SampleAgreement", "compare_dataset"),
     "api.batch": ("BatchRow", "batch"),
     "api.capabilities": ("supports",),
     "api.checking": ("Check", "check"),

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-from typing import Unpack
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import NamedTuple, Unpack
+
+import numpy as np
 
 from relucid.api.classifier import UNSTARTED_BRACKET
 from relucid.api.declared import InDeclaredTerms
@@ -11,14 +15,71 @@ from relucid.api.loading import NetworkLike, PropertyLike, as_network, as_region
 from relucid.api.numbers import DEFAULT_TOLERANCE, as_decimal, checked_tolerance
 from relucid.api.options import Options, Runnable, SearchOptions
 from relucid.api.verification import UNSTARTED, in_query_arithmetic
-from relucid.bounding.contenders import possible_winners
+from relucid.core.arrays import Array
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError
 from relucid.core.result import Bracket, Result
+from relucid.graph.joining import in_one_arithmetic
+from relucid.graph.network import Network
+from relucid.search.agreement import TopClassDecision
 from relucid.search.brackets import LargestDifference, LargestDifferenceByProbes
 from relucid.search.solve import Decision, Wording
-from relucid.spec.formula import TRUE, Number, all_of
-from relucid.spec.pair import apart, disagree, is_one_network, paired, without_scores
+from relucid.spec.formula import TRUE, ZERO, Number, all_of
+from relucid.spec.pair import apart, is_one_network, paired, without_scores
+from relucid.spec.regions import Region
+
+
+class NetworkPair(NamedTuple):
+    """Two networks, each alone and `joined` on one input. A network that is compared with itself is one member."""
+
+    members: list[Network]
+    joined: Network
+
+    @staticmethod
+    def of(networks: Sequence[Network]) -> NetworkPair:
+        members = in_one_arithmetic(networks)
+        return NetworkPair(members, paired(members[0], members[-1]))
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """What it takes for two networks to agree on an input."""
+
+    tolerance: Fraction | None  # with None, they must have the same top class
+    sign: int  # the top class has the highest output times this
+
+    @staticmethod
+    def of(tolerance: Number | None, top_class: bool, lowest_wins: bool) -> Agreement:
+        if lowest_wins and not top_class:
+            raise InputError("--lowest-wins goes with --top-class")
+        limit = None if tolerance is None else as_decimal(tolerance, "the tolerance", least=0)
+        return Agreement(limit, -1 if lowest_wins else 1)
+
+    def is_broken_by(self, outputs: Array) -> bool:
+        """`outputs` is [network, output]."""
+        if self.tolerance is None:
+            return bool(np.ptp((self.sign * outputs).argmax(axis=1)))
+        return float(np.ptp(outputs.astype(float), axis=0).max()) > self.tolerance
+
+    def decision(
+        self, pair: NetworkPair, regions: list[Region], where: str, options: Options, budget: Budget
+    ) -> Decision:
+        """Whether they disagree anywhere in `regions`, which the closing sentence names by `where`."""
+        joined, change = pair.joined, "gives them different top classes"
+        if self.tolerance is not None:
+            change = f"makes them differ by more than {float(self.tolerance):g}"
+        elif joined.output_shape[1] < 2:
+            raise InputError("the networks have one output, so they have no top class")
+        wording = Wording(
+            f"The networks disagree: an input {change}",
+            f"The networks agree: no input {where} {change}",
+            "It is not known whether the networks agree",
+        )
+        if self.tolerance is None and not is_one_network(joined):
+            return TopClassDecision(*options.basis(joined, budget), regions, wording, pair.members, self.sign)
+        unwanted = apart(joined, self.tolerance or ZERO)
+        asked = [replace(each, rest=all_of([each.rest, unwanted]), asks_for_the_winner=False) for each in regions]
+        return Decision(*options.basis(without_scores(joined), budget), asked, wording)
 
 
 def compare(
@@ -50,10 +111,8 @@ def compare(
     settings, is_bracket = Options(**options), tolerance is None and not top_class
     if (top_class and tolerance is not None) or (precision is not None and not is_bracket):
         raise InputError("give at most one of a tolerance, the top class and a precision")
-    if lowest_wins and not top_class:
-        raise InputError("--lowest-wins goes with --top-class")
+    agreement = Agreement.of(tolerance, top_class, lowest_wins)
     width = checked_tolerance(DEFAULT_TOLERANCE if precision is None else precision, "precision")
-    limit = as_decimal(0 if tolerance is None else tolerance, "the tolerance", least=0)
 
     def prepare(budget: Budget) -> Runnable[Result | Bracket]:
         sources = [first] if is_one_file(first, second) else [first, second]
@@ -61,31 +120,14 @@ def compare(
         formula, specification = as_region(region, networks[0], budget)
         regions = regions_of(networks[0], formula, region, budget)
         networks = [in_query_arithmetic(network, regions, settings, "own") for network in networks]
-        pair = paired(networks[0], networks[-1])
-        basis = settings.basis(pair if top_class else without_scores(pair), budget)
+        pair = NetworkPair.of(networks)
         if is_bracket:
             if not regions:
                 raise InputError("the input region is empty")
-            is_boxes = is_one_network(pair) or all(each.rest is TRUE for each in regions)
+            is_boxes = is_one_network(pair.joined) or all(each.rest is TRUE for each in regions)
+            basis = settings.basis(without_scores(pair.joined), budget)
             return (LargestDifference if is_boxes else LargestDifferenceByProbes)(*basis, width, regions)
-        if top_class and pair.output_shape[1] < 2:
-            raise InputError("the networks have one output, so they have no top class")
-        change = "gives them different top classes" if top_class else f"makes them differ by more than {float(limit):g}"
-        wording = Wording(
-            f"The networks disagree: an input {change}",
-            f"The networks agree: no input in the region {change}",
-            "It is not known whether the networks agree",
-        )
-        is_contest, sign = top_class and not is_one_network(pair), -1 if lowest_wins else 1
-        for number, each in enumerate(regions):
-            if is_contest:
-                unwanted = disagree(pair, possible_winners(pair, each, sign, budget), sign)
-            else:
-                unwanted = apart(pair, limit)
-            regions[number] = replace(
-                each, rest=all_of([each.rest, unwanted]), asks_for_the_winner=is_contest and sign > 0
-            )
-        job = Decision(*basis, regions, wording)
+        job = agreement.decision(pair, regions, "in the region", settings, budget)
         return InDeclaredTerms(job, specification, names_witness=False) if specification else job
 
     unstarted: Result | Bracket = replace(UNSTARTED_BRACKET, lower=0.0) if is_bracket else UNSTARTED

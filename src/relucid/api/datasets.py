@@ -1,4 +1,4 @@
-"""Robustness over a data set."""
+"""A verdict for each sample of a data set: the reports, running the samples side by side, and robustness."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NoReturn, Unpack
+from typing import Generic, NoReturn, TypeVar, Unpack
 
 from numpy.typing import ArrayLike
 
@@ -25,6 +25,7 @@ from relucid.core.summaries import generalised, tally
 from relucid.formats.samples import Samples
 from relucid.graph.network import Network
 from relucid.search.heuristics import SOME_INPUTS
+from relucid.search.solve import Decision
 from relucid.spec.classes import Classes, Label
 from relucid.spec.classifier import Neighbourhood
 from relucid.spec.formula import Number
@@ -32,11 +33,10 @@ from relucid.spec.formula import Number
 DEFAULT_SECONDS_PER_SAMPLE = 60.0
 
 
-@dataclass(frozen=True)
-class SampleResult:
+class SampleVerdict:
+    """What the results of all kinds of sample have."""
+
     index: int  # in the data set
-    label: Label  # the class that was defended, by the model's own name for it
-    predicted: Label  # with no noise
     result: Result
 
     @property
@@ -47,11 +47,22 @@ class SampleResult:
         raise no_truth_value(self, ".holds")
 
 
-@dataclass(frozen=True)
-class RobustnessReport:
-    """The three shares add up to 1. `misclassified` is the share that is wrong with no noise at all."""
+Answered = TypeVar("Answered", bound=SampleVerdict, covariant=True)
 
-    samples: tuple[SampleResult, ...]
+
+@dataclass(frozen=True)
+class SampleResult(SampleVerdict):
+    index: int
+    label: Label  # the class that was defended, by the model's own name for it
+    predicted: Label  # with no noise
+    result: Result
+
+
+@dataclass(frozen=True)
+class DatasetReport(Generic[Answered]):
+    """The shares `certified`, `attacked` and `undecided` add up to 1."""
+
+    samples: tuple[Answered, ...]
     seconds: float
     arithmetic: str  # what the proofs cover, as in a Result
 
@@ -89,31 +100,69 @@ class RobustnessReport:
     def undecided(self) -> float:
         return self._share("unknown", "timed-out")
 
+
+class RobustnessReport(DatasetReport[SampleResult]):
     @property
     def misclassified(self) -> float:
+        """The share that is wrong with no noise at all."""
         return sum(sample.label != sample.predicted for sample in self.samples) / len(self.samples)
 
 
 @dataclass(frozen=True)
-class _Sample:
-    index: int
-    position: int  # of the score of the class to defend
-    label: Label
-    predicted: Label
+class PosedSample(Generic[Answered]):
+    """The query of one sample, as a worker is sent it."""
+
     alone: Samples  # a view of its one row
+    answered: Callable[[Result], Answered]
+    defended: int | None = None  # the position of a class's score
 
-    def answered(self, result: Result) -> SampleResult:
-        return SampleResult(self.index, self.label, self.predicted, result)
-
-    def lost(self, error: BaseException) -> SampleResult:
+    def lost(self, error: BaseException) -> Answered:
         return self.answered(Result("unknown", why_lost(error), 0.0))
 
 
-def _check(
-    network: Network, around: Neighbourhood, epsilon: Number, target: int | None, sample: _Sample, options: Options
-) -> SampleResult:
-    defence = Defence.of(network, around, sample.alone, 0, sample.position, target)
-    return sample.answered(options.run(partial(defence.decision, network, epsilon, options), UNSTARTED))
+def first_indices(samples: Samples, limit: int | None) -> range:
+    if limit is not None and limit < 1:
+        raise InputError("the limit must be at least 1")
+    return range(len(samples.values))[:limit]
+
+
+def _answer(
+    pose: Callable[[PosedSample[Answered], Options, Budget], Decision], sample: PosedSample[Answered], options: Options
+) -> Answered:
+    return sample.answered(options.run(partial(pose, sample, options), UNSTARTED))
+
+
+def decide_samples(
+    pose: Callable[[PosedSample[Answered], Options, Budget], Decision],
+    samples: list[PosedSample[Answered]],
+    around: Neighbourhood,
+    restated: Callable[[Result], Result],
+    on_sample: Callable[[Answered, int], None] | None,
+    options: Options,
+) -> tuple[tuple[Answered, ...], float]:
+    """The samples' verdicts, in order, and the seconds that all took. Each result is `restated` in this process."""
+    options = replace(options, timeout=options.timeout_or(DEFAULT_SECONDS_PER_SAMPLE))
+    started, verdicts = time.perf_counter(), list[Answered]()
+    workers = Workers(partial(_answer, pose), PosedSample.lost, options, around.may_change.sum() <= SOME_INPUTS)
+    with workers, workers.outputs(samples) as finished:
+        for sample, verdict in zip(samples, finished, strict=True):
+            verdicts.append(sample.answered(restated(verdict.result)))
+            if on_sample:
+                on_sample(verdicts[-1], len(samples))
+    return tuple(verdicts), time.perf_counter() - started
+
+
+def _defence(
+    network: Network,
+    around: Neighbourhood,
+    epsilon: Number,
+    target: int | None,
+    sample: PosedSample[SampleResult],
+    options: Options,
+    budget: Budget,
+) -> Decision:
+    defence = Defence.of(network, around, sample.alone, 0, sample.defended, target)
+    return defence.decision(network, epsilon, options, budget)
 
 
 def robust_dataset(
@@ -138,32 +187,22 @@ def robust_dataset(
         on_sample: Called with each finished sample and the number of samples in all.
     """
     noise, reading, settings = Noise.split(options)
-    if limit is not None and limit < 1:
-        raise InputError("the limit must be at least 1")
     as_decimal(epsilon, "epsilon", least=0)
     loaded = as_classifier(network, data, reading, settings, Budget())
     around, target, names = noise.around(loaded, reading), noise.target_in(loaded), Classes.of(loaded).names
     samples = reading.samples(data, loaded, noise.value_range, labels)
 
-    def sample(index: int) -> _Sample:
+    def sample(index: int) -> PosedSample[SampleResult]:
         label = None if samples.labels is None else int(samples.labels[index])
         with origin(data), located(f"sample {index}"):
             own = Defence.of(loaded, around, samples, index, label, target)
-        predicted = names[own.original.outputs.argmax()]
-        return _Sample(index, own.label, names[own.label], predicted, samples.take(slice(index, index + 1)))
+        answered = partial(SampleResult, index, names[own.label], names[own.original.outputs.argmax()])
+        return PosedSample(samples.take(slice(index, index + 1)), answered, own.label)
 
     # Looking at every sample first means that a bad one is refused at once.
-    first_samples = [sample(index) for index in range(len(samples.values))[:limit]]
-    chosen = [each for each in first_samples if each.position != target]
+    chosen = [each for each in map(sample, first_indices(samples, limit)) if each.defended != target]
     if not chosen:
         raise InputError(f"every sample is of the target class, {noise.target}")
-    settings = replace(settings, timeout=settings.timeout_or(DEFAULT_SECONDS_PER_SAMPLE))
-    check = partial(_check, loaded, around, epsilon, target)
-    started, results = time.perf_counter(), []
-    needs_bisection = around.may_change.sum() <= SOME_INPUTS
-    with Workers(check, _Sample.lost, settings, needs_bisection) as workers, workers.outputs(chosen) as finished:
-        for each in finished:
-            results.append(replace(each, result=with_normalised_witness(each.result, reading, loaded)))
-            if on_sample:
-                on_sample(results[-1], len(chosen))
-    return RobustnessReport(tuple(results), time.perf_counter() - started, loaded.arithmetic)
+    pose = partial(_defence, loaded, around, epsilon, target)
+    restated = partial(with_normalised_witness, reading=reading, network=loaded)
+    return RobustnessReport(*decide_samples(pose, chosen, around, restated, on_sample, settings), loaded.arithmetic)

@@ -26,7 +26,7 @@ from relucid.spec.images import needed_layout, pixel_layout
 
 
 class NoiseOptions(SearchOptions, DataOptions, total=False):
-    """Keyword arguments of `robust`, `robust_dataset` and `radius`, beyond those of `SearchOptions` and `DataOptions`.
+    """Keyword arguments of `robust`, `radius` and the data sets' functions, beyond `SearchOptions` and `DataOptions`.
 
     norm: How distance is measured: "inf" (the default), 2 or 1.
     target: Only this class winning counts as misclassified.
@@ -46,6 +46,27 @@ class NoiseOptions(SearchOptions, DataOptions, total=False):
 
 def _evaluated(network: Network, point: Floats) -> Witness:
     return Witness(point, network.run(point), network.element_type)
+
+
+def centre_of(network: Network, around: Neighbourhood, samples: Samples, index: int) -> Floats:
+    """A sample as the network takes it. One that lies outside the range is refused."""
+    low, high = around.value_range
+    dtype = network.element_type if network.replay else "float64"
+    with np.errstate(over="ignore"):
+        centre = samples.input(index).astype(dtype)
+        least, most = np.array([low, high], dtype=float).astype(dtype)
+    if not np.isfinite(centre).all():
+        raise InputError("the input has a value that is NaN or infinite")
+    if not ((least <= centre) & (centre <= most)).all():
+        spans = f"from {centre.min():g} to {centre.max():g}, outside the range {float(low):g} to {float(high):g}"
+        raise InputError(f"the input runs {spans}; set --range (value_range in Python), or --divide-by to scale it")
+    if network.whole_inputs and not np.array_equal(*network.whole_inputs.narrowed(centre, centre)):
+        raise InputError("the model takes integers, and the input has other values; set --range, as in 0 255")
+    return centre.astype(float)
+
+
+def radius_of(epsilon: Number) -> Fraction:
+    return min(as_decimal(epsilon, "epsilon", least=0), Fraction(LARGEST_END) ** 2)
 
 
 @dataclass(frozen=True)
@@ -75,7 +96,6 @@ class Noise:
         norm = self.norm if isinstance(self.norm, str) else f"{self.norm:g}"
         if norm not in NORMS:
             raise InputError(f"the norm is one of {', '.join(NORMS)}, not {self.norm!r}")
-        self.target_in(network)  # which refuses what is no classifier
         pairs, smoothness = np.zeros((0, 2), np.intp), Fraction(0)
         if self.smooth is not None:
             pairs = neighbours(needed_layout(network.input_shape, reading.channels, "--smooth"))
@@ -117,19 +137,7 @@ class Defence:
     def of(
         network: Network, around: Neighbourhood, samples: Samples, index: int, label: int | None, target: int | None
     ) -> Defence:
-        low, high = around.value_range
-        dtype = network.element_type if network.replay else "float64"
-        with np.errstate(over="ignore"):
-            centre = samples.input(index).astype(dtype)
-            least, most = np.array([low, high], dtype=float).astype(dtype)
-        if not np.isfinite(centre).all():
-            raise InputError("the input has a value that is NaN or infinite")
-        if not ((least <= centre) & (centre <= most)).all():
-            spans = f"from {centre.min():g} to {centre.max():g}, outside the range {float(low):g} to {float(high):g}"
-            raise InputError(f"the input runs {spans}; set --range (value_range in Python), or --divide-by to scale it")
-        if network.whole_inputs and not np.array_equal(*network.whole_inputs.narrowed(centre, centre)):
-            raise InputError("the model takes integers, and the input has other values; set --range, as in 0 255")
-        original = _evaluated(network, centre.astype(float))
+        original = _evaluated(network, centre_of(network, around, samples, index))
         label = int(original.outputs.argmax()) if label is None else label
         return Defence(replace(around, centre=original.inputs), original, label, target, Classes.of(network).names)
 
@@ -145,9 +153,8 @@ class Defence:
         return f"makes class {spoken(self.names[self.target])} win"
 
     def decision(self, network: Network, epsilon: Number, options: Options, budget: Budget) -> Decision:
-        size = as_decimal(epsilon, "epsilon", least=0)
-        region = self.neighbourhood.region(min(size, Fraction(LARGEST_END) ** 2), self.unwanted)
-        change = f"within {float(size):g} {self.change}"
+        region = self.neighbourhood.region(radius_of(epsilon), self.unwanted)
+        change = f"within {float(as_decimal(epsilon, 'epsilon')):g} {self.change}"
         wording = Wording(
             f"Not robust: an input {change}", f"Robust: no input {change}", "It is not known whether it is robust"
         )

@@ -3,26 +3,17 @@
 from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
-from collections import Counter
-from typing import Any
 
 import relucid
-from relucid.cli import expectations, output
+from relucid.cli import datasets, expectations
 from relucid.cli.data import add_data_options, class_name, data_options
-from relucid.cli.progress import ProgressBar
 from relucid.cli.shared import (
-    FROM_START,
     AddCommand,
     add_search_options,
     given,
     report_answer,
     run_search,
-    say,
-    search_options,
-    show,
 )
-from relucid.core.errors import InputError
-from relucid.core.options import NORMS
 
 _INPUT_HELP = "an image, or a .npy or CSV file"
 
@@ -31,12 +22,11 @@ def declare(add: AddCommand) -> None:
     parser = add(robust, "decide whether noise up to epsilon can change an input's class")
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--input", metavar="FILE", help=_INPUT_HELP)
-    source.add_argument("--data", metavar="PATH", help="a data set: IDX, .npz, CSV, or a folder of images by class")
-    parser.add_argument("--epsilon", type=float, required=True, metavar="E", help="the largest distance")
-    parser.add_argument("--limit", type=int, metavar="N", help="take only the first N samples of --data")
+    source.add_argument("--data", metavar="PATH", help=datasets.DATA_HELP)
+    datasets.add_extent(parser, needs_epsilon=True)
     _add_classifier(parser, brackets=False)
     _add_noise(parser)
-    add_search_options(parser, f"{FROM_START}; with --data, seconds for each sample (default: 60)")
+    add_search_options(parser, datasets.TIMEOUT_HELP)
     expectations.add_expectations(parser, over_data=True)
 
     parser = add(radius, "bracket the largest epsilon at which an input keeps its class")
@@ -71,60 +61,25 @@ def _add_noise(parser: ArgumentParser) -> None:
         "--label", type=class_name, metavar="K", help="the class to defend (default: the one the model gives)"
     )
     parser.add_argument("--target", type=class_name, metavar="K", help="count only this class winning")
-    parser.add_argument("--norm", choices=NORMS, default="inf", help="how distance is measured (default: inf)")
-    parser.add_argument(
-        "--keep-border", type=int, default=0, metavar="N", help="N pixels along each edge do not change"
-    )
-    parser.add_argument("--mask", metavar="FILE", help="an image or array that is nonzero where the input may change")
-    parser.add_argument("--smooth", type=float, metavar="G", help="noise on neighbouring pixels differs by at most G")
-    add_data_options(parser)
-
-
-def _noise(options: Namespace) -> dict[str, Any]:
-    named = {name: getattr(options, name) for name in ("norm", "target", "keep_border", "mask", "smooth")}
-    return named | data_options(options)
-
-
-def _refuse(misplaced: dict[str, Any], source: str) -> None:
-    if misplaced:
-        raise InputError(f"--{next(iter(misplaced)).replace('_', '-')} does not go with {source}")
+    datasets.add_noise_options(parser)
 
 
 def robust(options: Namespace) -> None:
-    from relucid.formats.samples import files_of_data
-
-    samples = [] if options.junit is None else files_of_data(options.data or options.input)
-    expectations.begin(options, options.model, options.mask, *samples)
-    for_one_input = given(options, "index", "label", "picture")
-    if options.data is None:
-        _refuse(given(options, "limit", "min_certified"), "--input")
-        arguments = options.model, options.input, options.epsilon
-        result = run_search(relucid.robust, options, *arguments, **for_one_input, **_noise(options))
-        expectations.judge(options, [(options.input, result)])
-        report_answer(result, options)
-    else:
-        _refuse(for_one_input, "--data")
-        _robust_dataset(options)
-
-
-def _robust_dataset(options: Namespace) -> None:
-    verdicts: Counter[str] = Counter()
-
-    def on_sample(sample: relucid.SampleResult, total: int) -> None:
-        verdicts[sample.result.verdict] += 1
-        bar.show(verdicts.total() / total, f"{verdicts.total()} of {total} samples, {verdicts['unsat']} certified")
-
-    with ProgressBar() as bar:
-        settings = _noise(options) | search_options(options) | given(options, "limit")
-        report = relucid.robust_dataset(options.model, options.data, options.epsilon, on_sample=on_sample, **settings)
-    expectations.judge(options, [(f"sample {sample.index}", sample.result) for sample in report.samples])
-    show(report, options, output.report_as_json, output.report_as_text)
-    for line in (*report.reasons, output.summary(report)):
-        say(line)
+    datasets.begin_on_samples(options, options.data or options.input, options.model)
+    for_one_input, target = given(options, "index", "label", "picture"), given(options, "target")
+    if options.data is not None:
+        datasets.refuse_misplaced(for_one_input, "--data")
+        datasets.run_over_data(relucid.robust_dataset, options, options.model, **target)
+        return
+    datasets.refuse_misplaced(given(options, "limit", "min_certified"), "--input")
+    more = for_one_input | target | datasets.noise_options(options)
+    result = run_search(relucid.robust, options, options.model, options.input, options.epsilon, **more)
+    expectations.judge(options, [(options.input, result)])
+    report_answer(result, options)
 
 
 def radius(options: Namespace) -> None:
-    more = given(options, "index", "label", "picture", "tolerance") | _noise(options)
+    more = given(options, "index", "label", "target", "picture", "tolerance") | datasets.noise_options(options)
     report_answer(run_search(relucid.radius, options, options.model, options.input, **more), options)
 
 

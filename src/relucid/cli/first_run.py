@@ -5,7 +5,7 @@ from __future__ import annotations
 from argparse import Namespace
 
 import relucid
-from relucid.cli import output
+from relucid.cli import datasets
 from relucid.cli.shared import AddCommand, announce_compiling, say
 
 
@@ -23,7 +23,7 @@ def demo(options: Namespace) -> None:
     for step in relucid.demo(options.out):
         answer = step.answer
         if isinstance(answer, relucid.RobustnessReport):
-            sentence = output.summary(answer)
+            sentence = datasets.summary(answer)
         else:
             sentence = f"{answer.verdict}. {answer.reason}"
         print(f"\n{step.question}\n  $ relucid {step.command}\n  {sentence} ({answer.seconds:.2f} s)", flush=True)

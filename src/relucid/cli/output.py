@@ -10,7 +10,7 @@ import relucid
 from relucid.core.text import text_down, text_up
 
 if TYPE_CHECKING:
-    from relucid import BatchRow, Bracket, OutputBounds, Result, RobustnessReport, Witness
+    from relucid import BatchRow, Bracket, OutputBounds, Result, Witness
 
 JSON_VERSION = 1
 SHARES = ("certified", "attacked", "undecided")
@@ -90,31 +90,6 @@ def as_json(answer: Result | Bracket) -> dict[str, Any]:
 def row_as_json(row: BatchRow) -> dict[str, Any]:
     fields = {"verdict": row.verdict, "reason": row.reason} if row.result is None else as_json(row.result)
     return {"network": row.network, "property": row.property} | fields
-
-
-def report_as_text(report: RobustnessReport) -> str:
-    total, shares = len(report.samples), ((name, getattr(report, name)) for name in SHARES)
-    return "\n".join(f"{name:9} {share:6.1%}  {round(share * total)} of {total}" for name, share in shares)
-
-
-def summary(report: RobustnessReport) -> str:
-    proviso = ", up to the tolerances of HiGHS" if report.rests_on_tolerances else ""
-    return (
-        f"Of {len(report.samples)} samples, {report.certified:.1%} are certified robust{proviso}, "
-        f"{report.attacked:.1%} are attacked and {report.undecided:.1%} are undecided; "
-        f"{report.misclassified:.1%} are misclassified with no noise."
-    )
-
-
-def report_as_json(report: RobustnessReport) -> dict[str, Any]:
-    samples = [
-        {"index": each.index, "label": each.label, "predicted": each.predicted} | as_json(each.result)
-        for each in report.samples
-    ]
-    names = *SHARES, "misclassified", "seconds", "arithmetic", "rests_on_tolerances", "reasons"
-    fields = {name: getattr(report, name) for name in names}
-    reason = " ".join([summary(report), *report.reasons])
-    return {"format_version": JSON_VERSION, **fields, "reason": reason, "samples": samples}
 
 
 def table(*rows: Sequence[str]) -> str:

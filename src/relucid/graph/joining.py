@@ -28,16 +28,21 @@ def _replay_all(networks: Sequence[Network], feeds: Sequence[Indices]) -> Callab
     return replay
 
 
+def in_one_arithmetic(networks: Sequence[Network]) -> list[Network]:
+    """An answer about a quantized network speaks of the runtime, so it must for the others too."""
+    if not any(each.runs_quantized for each in networks):
+        return list(networks)
+    executed = {each: as_executed(each, True) for each in networks if each.replay and each.arithmetic == "real"}
+    return [executed.get(each, each) for each in networks]
+
+
 def as_one_network(networks: Sequence[Network], feeds: Sequence[Indices], size: int) -> Network:
     """X has `size` elements, and Y is all the outputs in order. A feed lists a network's inputs by their places in X
     followed by Y, so it may have outputs of earlier networks.
 
     Nodes that compute the same in two of them are shared. One object that is listed twice counts as one file.
     """
-    if any(each.runs_quantized for each in networks):
-        # An answer about a quantized network speaks of the runtime, so it must for the others too.
-        executed = {each: as_executed(each, True) for each in networks if each.replay and each.arithmetic == "real"}
-        networks = [executed.get(each, each) for each in networks]
+    networks = in_one_arithmetic(networks)
     whole = _joined(networks, feeds, size)
     if not any(each.optimised for each in networks):
         return whole

@@ -222,6 +222,9 @@ HUNT_ROUNDS = 40  # so that a small network, whose runs are quick, stops sooner
 HUNT_BATCH = 32  # moves in a round, each of which is a call of onnxruntime
 HUNT_SMALLEST_MOVE = 1e-7  # relative to the box: about the last place of a float32
 
+# Agreement of two classifiers
+HALVINGS_TO_A_BOUNDARY = 30  # of a line on which both change class; by then its points are neighbours in float32
+
 # Deciding by way of a reduced network
 REDUCED_HEAD_START = 2.0  # seconds, or a quarter of the time; after that the original's own search gets half
 REDUCED_LEAST_ROOM = 1.05  # a margin of fewer times the networks' difference is too hard to prove in two steps

@@ -49,8 +49,19 @@ def apart(pair: Network, tolerance: Fraction) -> Property:
     return any_of(sign * difference > tolerance for difference in differences(pair) for sign in (1, -1))
 
 
+def _beats(winner: int, loser: int, sign: int) -> Property:
+    """Of two outputs that tie, the first wins, as with argmax."""
+    lead = sign * (Y[winner] - Y[loser])
+    return lead >= 0 if winner < loser else lead > 0
+
+
+def not_on_top(top: int, classes: int, sign: int) -> Property:
+    """Of one network: `top` is not the top class of `sign` times its outputs."""
+    return any_of(_beats(rival, top, sign) for rival in range(classes) if rival != top)
+
+
 def disagree(pair: Network, may_win: Mask, sign: int) -> Property:
-    """The top classes of `sign` times the outputs differ. Of classes that tie, the first is on top, as with argmax.
+    """The top classes of `sign` times the outputs differ.
 
     `may_win` is [network, class], and false only for a class that is known never to be on top.
     """
@@ -59,17 +70,13 @@ def disagree(pair: Network, may_win: Mask, sign: int) -> Property:
     if (contenders := max(len(tops), len(rivals))) > _MOST_CONTENDERS:
         raise InputError(f"{contenders} classes may be on top in this region, and the limit is {_MOST_CONTENDERS}")
 
-    def beats(winner: int, loser: int, start: int) -> Property:
-        lead = sign * (Y[start + winner] - Y[start + loser])
-        return lead >= 0 if winner < loser else lead > 0
-
     def upsets(top: int) -> Iterator[Property]:
         for rival in rivals:
             if rival != top:
                 # This follows from the two leads, but differences have tighter bounds. Softmax would hide the scores.
                 shift = [] if "scores" in pair.variables else [sign * (gaps[top] - gaps[rival]) > 0]
-                yield all_of([beats(rival, top, count), *shift])
+                yield all_of([_beats(count + rival, count + top, sign), *shift])
 
     return any_of(
-        all_of([*(beats(top, rival, 0) for rival in tops if rival != top), any_of(upsets(top))]) for top in tops
+        all_of([*(_beats(top, rival, sign) for rival in tops if rival != top), any_of(upsets(top))]) for top in tops
     )
