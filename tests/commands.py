@@ -18,9 +18,10 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs a cap on 
 
 
 def call(line):
-    """The exit status, and what went to stdout and to stderr."""
+    """The exit status, and what went to stdout and to stderr. The line is a string, or a list of its words."""
+    words = line.split() if isinstance(line, str) else list(map(str, line))
     with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
-        return run(line.split(), time.monotonic()), out.getvalue(), err.getvalue()
+        return run(words, time.monotonic()), out.getvalue(), err.getvalue()
 
 
 @contextmanager

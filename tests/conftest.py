@@ -1,5 +1,8 @@
 import compileall
+import gc
 import os
+import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +14,12 @@ from relucid.core.options import ENGINES
 # The test processes inherit this. They fill the cores already, and idle BLAS threads would spin on them.
 os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1")
 
+_KERNEL_LOADERS = (
+    "from relucid.kernels import explorer; explorer.load_kernel(int)",
+    "from relucid.bounding import dual, patches; patches.load_kernels(int); dual.load_kernels()",
+)
+_COMPILERS = pytest.StashKey[list[subprocess.Popen]]()
+
 
 def pytest_configure(config):
     """Where Python is told to keep no bytecode, each process that a test starts would compile the package."""
@@ -18,9 +27,55 @@ def pytest_configure(config):
         compileall.compile_dir(Path(relucid.__file__).parent, quiet=2)
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes(config):
+    """Each kernel is compiled once, while the workers collect the tests, and not by every worker afterwards."""
+    config.stash[_COMPILERS] = [subprocess.Popen([sys.executable, "-c", line]) for line in _KERNEL_LOADERS]
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_node_collection_finished(node):
+    for compiler in node.config.stash[_COMPILERS]:
+        compiler.wait()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def compiled_kernels():
     relucid.warmup()
+    gc.freeze()  # or each full collection would walk PyTorch, Numba and every collected test
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_work_for_speed_alone():
+    """A search starts no helper process unless its test asks for one, and a study repeats a query only briefly."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("relucid.parallel.helpers._SOLO_SECONDS", float("inf"))
+        patch.setattr("relucid.api.trials._SHORT_SECONDS", 0.02)
+        yield
+
+
+@pytest.fixture
+def no_attained_ranges(monkeypatch):
+    """The attack of `bounds` has no part in the bounds, and takes longer than they do."""
+    monkeypatch.setattr("relucid.search.output_ranges.Setting.attack", lambda *_: None)
+
+
+@pytest.fixture
+def no_grace(monkeypatch):
+    """For a query that has no better answer than the first, which a search would go on looking for."""
+    monkeypatch.setattr("relucid.search.heuristics.GRACE_SECONDS", 0.05)
+
+
+@pytest.fixture
+def few_samples(monkeypatch):
+    """A reduction without data runs both networks on samples of the region, which takes longer than all the rest."""
+    monkeypatch.setattr("relucid.reduction.data._SAMPLED", (2**13, 500))
+
+
+@pytest.fixture
+def few_pieces(monkeypatch):
+    """`exact` bounds hundreds of pieces of the box, which takes seconds on curves. A few go the same way."""
+    monkeypatch.setattr("relucid.reduction.exact._MOST_PIECES", 8)
 
 
 @pytest.fixture(

@@ -52,7 +52,7 @@ def compare(seed):
 
     faults = []
     for name, must_decide, result in _answers(relucid.load_network(model), formula, seed):
-        allowed = {truth} if must_decide else {truth, "unknown"}
+        allowed = {truth} if must_decide else {truth, "unknown"} - {"sat"}  # a domain only ever proves
         if result.verdict not in allowed:
             faults.append(f"{name} says {result.verdict}: {result.reason}")
         if witness := result.witness:

@@ -93,6 +93,7 @@ def run(model, inputs):
     """onnxruntime's outputs, [input, output element], on each of these inputs."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
+    options.intra_op_num_threads = 1  # a pool's threads would spin between the calls
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     port = session.get_inputs()[0]
     shape = [size if isinstance(size, int) else 1 for size in port.shape]

@@ -3,11 +3,10 @@
 import re
 import shlex
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from commands import call
 
 import relucid
 
@@ -24,8 +23,8 @@ def test_examples_and_links(page, tmp_path, monkeypatch):
     for code in re.findall(r"```python\n(.*?)```", text, re.S):
         exec(code, {})
     for command, shown in re.findall(r"^\$ relucid (.*)\n([^$`]*)", text, re.M):
-        done = subprocess.run([sys.executable, "-m", "relucid", *shlex.split(command)], capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        assert done.stdout.startswith(shown.partition("...")[0]), command
+        status, printed, said = call(shlex.split(command))
+        assert status == 0, said
+        assert printed.startswith(shown.partition("...")[0]), command
     for target in re.findall(r"\]\(([^)#]+)", text):
         assert (page.parent / target).exists(), target

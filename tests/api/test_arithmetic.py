@@ -69,7 +69,7 @@ def test_a_proof_over_the_reals_alone_is_unknown_and_says_so(dtype):
 
 
 @pytest.mark.parametrize("engine", ["auto", "bisect"])
-def test_a_margin_of_zero_along_a_whole_face_ends_the_search(engine):
+def test_a_margin_of_zero_along_a_whole_face_ends_the_search(engine, no_grace):
     tiny, build = random_query(2)
     query = build(relucid.X, Y, relucid.all_of, relucid.any_of, Fraction)
     result = relucid.verify(tiny.onnx(), query, engine=engine, attack=False, timeout=60)
@@ -121,7 +121,7 @@ def test_a_witness_by_rounding_has_a_certificate(tmp_path):
 
 
 @pytest.mark.parametrize("op", ["GroupNormalization", "LayerNormalization"])
-def test_a_normalisation_is_computed_in_its_stash_type(op):
+def test_a_normalisation_is_computed_in_its_stash_type(op, no_grace):
     options = {"num_groups": 1} if op == "GroupNormalization" else {"axis": 1}
     shape = [1, 3, 1] if op == "GroupNormalization" else [1, 3]
     model = chain(shape, node(op, np.ones(3), np.zeros(3), **options), opset=21, dtype=np.float64)

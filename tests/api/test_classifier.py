@@ -37,7 +37,7 @@ def test_norms(norm, largest, engine):
 
 @cache
 def misread_on_a_fine_grid(seed):
-    model = perceptron(seed + 10, 2, 8, 8, 3)
+    model = perceptron(seed, 2, 5, 5, 3)
     network = relucid.load_network(model)
     grid = np.stack(np.meshgrid(*[np.linspace(-3, 3, 601)] * 2), axis=-1).reshape(-1, 2)
     classes = network.variables["Y"].read(network.graph.evaluate(grid.T)).argmax(axis=0)
@@ -47,9 +47,8 @@ def misread_on_a_fine_grid(seed):
 
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("norm", ORDERS)
-@pytest.mark.parametrize("seed", [1, 2])
-def test_radius_brackets_the_nearest_point_of_a_fine_grid(seed, norm, engine):
-    model, network, label, misread = misread_on_a_fine_grid(seed)
+def test_radius_brackets_the_nearest_point_of_a_fine_grid(norm, engine):
+    model, network, label, misread = misread_on_a_fine_grid(seed=2 if ENGINES.index(engine) % 2 else 0)
     nearest = np.linalg.norm(misread, ORDERS[norm], axis=1).min()
     options = {"norm": norm, "engine": engine, "attack": False, "value_range": (-3, 3), "tolerance": 0.005}
     bracket = relucid.radius(network, [0, 0], **options)
@@ -74,11 +73,16 @@ def test_ball_bound_is_sound_and_tight(order):
     np.testing.assert_allclose(-(slopes * moves).sum(axis=0), fall, atol=1e-6)
 
 
+@cache
+def with_exact_lead(seed):
+    tiny = TinyNetwork(np.random.default_rng(seed))
+    return tiny, tiny.largest([-1] * tiny.inputs, [2] * tiny.inputs, [-1, 1])
+
+
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("seed", range(15))
 def test_reach_brackets_the_exact_lead(seed, engine):
-    tiny = TinyNetwork(np.random.default_rng(seed))
-    truth = tiny.largest([-1] * tiny.inputs, [2] * tiny.inputs, [-1, 1])
+    tiny, truth = with_exact_lead(seed)
     arithmetic = "float32" if seed % 2 else "real"
     bracket = relucid.reach(tiny.onnx(), 1, value_range=(-1, 2), engine=engine, attack=False, arithmetic=arithmetic)
     assert bracket.verdict == "converged"

@@ -89,7 +89,7 @@ def test_empty_region_is_named(solve, region):
 
 def test_overflow_is_no_proof(solve):
     chains = [dense([[1e30], [1e30]]), RELU, *[dense(np.eye(2) * 1e30), RELU] * 11, dense([1, -0.5])]
-    assert solve(chain([1, 1], *chains), box(-1, 1) & (Y[0] >= 1), timeout=1).verdict != "unsat"
+    assert solve(chain([1, 1], *chains), box(-1, 1) & (Y[0] >= 1), timeout=0.3).verdict != "unsat"
 
 
 @pytest.mark.parametrize("name", ["needle", "all split", "between inputs", "zero margin"])
@@ -126,7 +126,7 @@ def test_thirty_disjunctions_are_not_expanded(condition, expected, attack):
     assert relucid.verify(THIRTY, box(np.full(30, -1), 1) & condition, attack=attack, timeout=60).verdict == expected
 
 
-def test_witness_that_float32_cannot_show_is_exact(solve):
+def test_witness_that_float32_cannot_show_is_exact(solve, no_grace):
     result = solve(IDENTITY, box(0, 1) & (3 * Y[0] == 1))
     assert (result.verdict, result.witness.element_type) == ("sat", "real")
     assert result.witness.exact_inputs == (Fraction(1, 3),)
@@ -172,7 +172,7 @@ def test_underflow_is_no_proof(solve):
 
 @pytest.mark.parametrize("inputs", [2, 12])
 def test_equality_on_an_output(inputs):
-    model = perceptron(0, inputs, 20, 20, 2)
+    model = perceptron(0, inputs, 10, 10, 2)
     level = np.median(run(model, np.random.default_rng(0).uniform(-1, 1, (99, inputs)))[:, 0])
     formula = box(np.full(inputs, -1), 1) & (Y[0] == level)
     assert relucid.verify(model, formula, engine="branch", attack=False, timeout=60).verdict == "sat"
@@ -194,7 +194,7 @@ def large_query(size):
 @linux_only
 def test_a_convolution_under_a_cap_of_one_gigabyte(tmp_path):
     network, query = save(tmp_path, *large_query(64))
-    command = ["verify", query, "--network", network, "--timeout", "3", "--threads", "1"]
+    command = ["verify", query, "--network", network, "--timeout", "2", "--threads", "1"]
     capped = ["sh", "-c", f'ulimit -v {2**20} && exec "$@"', "sh", sys.executable, "-m", "relucid", *command]
     one_thread = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # each reserves address space as NumPy loads
     done = subprocess.run(capped, capture_output=True, text=True, timeout=60, env=one_thread)
@@ -217,7 +217,7 @@ def test_a_time_limit_holds_and_leaves_no_child(tmp_path, where):
     if where in ENGINES:
         command += ["--engine", where]
     child = subprocess.Popen(
-        [sys.executable, "-m", "relucid", *command, "--timeout", "1.5", "--threads", "2"],
+        [sys.executable, "-m", "relucid", *command, "--timeout", "1", "--threads", "2"],
         cwd=tmp_path,
         stdout=subprocess.PIPE,
         text=True,

@@ -62,7 +62,7 @@ def test_a_certificate_checks_with_either_form_and_none_of_the_operators_arithme
     second = node("Conv", random.normal(size=(2, 2, 2, 2)), random.normal(size=2))
     model = chain([1, 1, 3, 3], first, RELU, second, RELU, node("Flatten"), dense(random.normal(size=8)))
     network, region = relucid.load_network(model), box([-0.3] * 9, 0.3)
-    beyond_reach = region & (Y[0] >= relucid.bounds(network, region, timeout=0.5).upper[0] - 0.01)
+    beyond_reach = region & (Y[0] >= relucid.bounds(network, region).upper[0] - 0.01)
     listed, unlisted = tmp_path / "listed.cert", tmp_path / "unlisted.cert"
     assert relucid.verify(network, beyond_reach, certificate=listed).verdict == "unsat"
     request.getfixturevalue("list_nothing")

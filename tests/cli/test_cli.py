@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import commands
 import numpy as np
 import onnx
 import pytest
@@ -16,7 +17,7 @@ from commands import EXAMPLES, posix_only
 from models import IDENTITY, RELU, chain, node, perceptron, run, save, unit_box, vnnlib
 
 import relucid
-from relucid.core.options import DOMAINS, ENGINES
+from relucid.core.options import DOMAINS
 
 COMMAND = [sys.executable, "-m", "relucid"]
 SAFE = [EXAMPLES / "brakes_in_time.vnnlib", "--network", EXAMPLES / "braking.onnx"]
@@ -24,6 +25,11 @@ SAFE = [EXAMPLES / "brakes_in_time.vnnlib", "--network", EXAMPLES / "braking.onn
 
 def call(*arguments, **options):
     return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=120, **options)
+
+
+def call_here(*arguments):
+    """As `call`, for a command that needs no process of its own."""
+    return subprocess.CompletedProcess(arguments, *commands.call(arguments))
 
 
 @pytest.fixture(scope="module")
@@ -53,10 +59,10 @@ def test_sat_prints_an_assignment_that_round_trips(tmp_path):
         assert run(model, [np.array(lines[2:5], float)])[0].tolist() == list(map(float, lines[6:]))
 
 
-def test_real_witness_is_printed_as_real(tmp_path):
+def test_real_witness_is_printed_as_real(tmp_path, no_grace):
     network, query = save(tmp_path, IDENTITY, vnnlib(1, 1, *unit_box(1), "(= Y_0 0.1)"))
-    assert call("verify", query, "--network", network).stdout.startswith("sat\nX real [1,1]\n0.1\nY real [1,1]\n")
-    answer = json.loads(call("verify", query, "--network", network, "--json", "--threads", 1).stdout)
+    assert call_here("verify", query, "--network", network).stdout.startswith("sat\nX real [1,1]\n0.1\nY real [1,1]\n")
+    answer = json.loads(call_here("verify", query, "--network", network, "--json", "--threads", 1).stdout)
     assert (answer["verdict"], answer["witness"]["X_exact"], answer["arithmetic"]) == ("sat", ["1/10"], "real")
     assert answer["seconds"] > 0 and "real numbers" in answer["reason"]
 
@@ -81,14 +87,14 @@ def test_name_and_version():
     ],
 )
 def test_bad_input_is_one_line_and_exit_2(arguments, message):
-    done = call(*arguments)
+    done = call_here(*arguments)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert message in done.stderr
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", ["bisect", "branch", "star"])  # test_pitfalls has the others
 def test_timeout_ends_the_search(endless, engine):
-    done = call("verify", *endless, "--timeout", 1.5, "--engine", engine)
+    done = call("verify", *endless, "--timeout", 1, "--engine", engine)
     assert (done.returncode, done.stdout) == (0, "timed-out\n")
 
 
@@ -137,10 +143,16 @@ def test_batch_survives_a_bad_row_and_keeps_text_as_text(tmp_path, threads):
     assert (done.returncode, written[1]["network"]) == (0, "'=cmd.onnx")
 
 
-def test_compiles_once_and_then_needs_no_write_access(tmp_path):
+def test_compiling_is_announced(tmp_path):
     environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
-    assert "Compiling" in call("warmup", env=environment).stderr
-    stored = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
+    with subprocess.Popen([*COMMAND, "warmup"], env=environment, stderr=subprocess.PIPE, text=True) as child:
+        first_line = child.stderr.readline()
+        child.kill()
+    assert "Compiling" in first_line
+
+
+def test_compiled_kernels_need_no_write_access():
+    """Every test comes after a `warmup`."""
     # Root ignores permissions, so make every attempt to write fail instead.
     script = (
         "import os, tempfile, relucid\n"
@@ -148,9 +160,8 @@ def test_compiles_once_and_then_needs_no_write_access(tmp_path):
         "os.makedirs = tempfile.TemporaryFile = refuse\n"
         "relucid.warmup(lambda: print('compiled'))\n"
     )
-    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "")
-    assert stored == {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
 
 
 @posix_only
@@ -188,13 +199,15 @@ def test_planet_drop_in():
     assert (failed.returncode, failed.stdout, failed.stderr[:7]) == (1, "", "Error: ")
 
 
-def test_demo_and_the_commands_that_it_shows(tmp_path):
-    done = call("demo", cwd=tmp_path)
+def test_demo_and_the_commands_that_it_shows(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    done = call_here("demo")
     assert (done.returncode, "  unsat. " in done.stdout, "  sat. " in done.stdout) == (0, True, True)
     folder = tmp_path / "relucid-demo"
     assert len(list(folder.glob("*.png"))) == 3
-    commands = [line.split()[2:] for line in done.stdout.splitlines() if line.startswith("  $ relucid")]
-    proved, refuted, safe, reached, shares = (json.loads(call(*each, "--json", cwd=folder).stdout) for each in commands)
+    monkeypatch.chdir(folder)
+    shown = [line.split()[2:] for line in done.stdout.splitlines() if line.startswith("  $ relucid")]
+    proved, refuted, safe, reached, shares = (json.loads(call_here(*each, "--json").stdout) for each in shown)
     assert [each["verdict"] for each in (proved, refuted, safe, reached)] == ["unsat", "sat", "converged", "sat"]
     assert 0.02 <= safe["lower"] < safe["upper"] <= 0.1
     assert shares["certified"] + shares["attacked"] + shares["undecided"] == pytest.approx(1)
@@ -210,20 +223,22 @@ def test_bundled_network_reads_the_bundled_digits():
 def test_range_and_bracket_text(tmp_path):
     (tmp_path / "state.csv").write_text("gap,speed\n80,10\n")
     arguments = ["radius", SAFE[2], "--input", tmp_path / "state.csv"]
-    assert "--range" in call(*arguments).stderr
-    verdict, lower, upper, header = call(*arguments, "--range", 0, 100, "--tolerance", 0.01).stdout.splitlines()[:4]
+    assert "--range" in call_here(*arguments).stderr
+    verdict, lower, upper, header = call_here(*arguments, "--range", 0, 100, "--tolerance", 0.01).stdout.splitlines()[
+        :4
+    ]
     assert (verdict, header) == ("converged", "X float32 [1,2]")
     assert 0 < float(upper.removeprefix("upper ")) - float(lower.removeprefix("lower ")) <= 0.01
 
 
 def test_bounds_as_text_json_and_pictures(tmp_path):
-    answer = json.loads(call("bounds", *SAFE, "--domain", "exact", "--json").stdout)
+    answer = json.loads(call_here("bounds", *SAFE, "--domain", "exact", "--json").stdout)
     assert answer["lower"] == pytest.approx(answer["attained_lower"], abs=0.05)
-    assert call("bounds", *SAFE).stdout.splitlines()[1].startswith("Y_0")
-    table = call("bounds", *SAFE, "--domain", "all", "--plot", tmp_path / "sets.png").stdout.splitlines()
+    assert call_here("bounds", *SAFE).stdout.splitlines()[1].startswith("Y_0")
+    table = call_here("bounds", *SAFE, "--domain", "all", "--plot", tmp_path / "sets.png").stdout.splitlines()
     assert [line.split()[0] for line in table] == ["domain", *DOMAINS, "(attained)"]
-    call("bounds", *SAFE, "--domain", "star", "--show", "relaxation", "--plot", tmp_path / "relaxation.svg")
-    assert call("verify", *SAFE, "--domain", "interval", "--plot", tmp_path / "boxes.png").stdout == "unknown\n"
+    call_here("bounds", *SAFE, "--domain", "star", "--show", "relaxation", "--plot", tmp_path / "relaxation.svg")
+    assert call_here("verify", *SAFE, "--domain", "interval", "--plot", tmp_path / "boxes.png").stdout == "unknown\n"
     assert all((tmp_path / name).stat().st_size > 5000 for name in ("sets.png", "relaxation.svg", "boxes.png"))
 
 

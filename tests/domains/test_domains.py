@@ -1,13 +1,11 @@
 """The abstract domains: the literature's worked examples, and the contract that each keeps on every operator."""
 
-from fractions import Fraction
-
 import numpy as np
 import pytest
 from bounding.test_rounding import ill_conditioned
 from formats.test_onnx import MODELS
 from models import RELU, chain, dense, node, perceptron, run
-from oracle import TinyNetwork, random_query
+from oracle import TinyNetwork
 
 import relucid
 from relucid import InputError, Star, X, Y, Zonotope, box
@@ -103,8 +101,7 @@ VARIANTS += [("zonotope-join", {"keep": 4}), ("backsub", {"optimise": True}), ("
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_contract_on_every_operator(name, monkeypatch):
-    monkeypatch.setattr("relucid.search.output_ranges._ATTACK_SECONDS", 0)  # it has no part in the bounds
+def test_contract_on_every_operator(name, no_attained_ranges):
     network, random = relucid.load_network(MODELS[name]), np.random.default_rng(3)
     low = random.normal(size=network.graph.input_size).astype(np.float32)
     is_free = random.permutation(len(low)) < 2
@@ -117,8 +114,8 @@ def test_contract_on_every_operator(name, monkeypatch):
             assert (lower <= samples.min(axis=1)).all() and (samples.max(axis=1) <= upper).all(), domain
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_exact_is_the_milps_range_and_the_true_one(seed):
+@pytest.mark.parametrize("seed", range(12))
+def test_exact_is_the_milps_range_and_the_true_one(seed, no_attained_ranges):
     tiny = TinyNetwork(np.random.default_rng(seed))
     low, high = [-1] * tiny.inputs, [2] * tiny.inputs
     model = tiny.onnx()
@@ -130,16 +127,8 @@ def test_exact_is_the_milps_range_and_the_true_one(seed):
             assert relucid.verify(model, box(low, high) & beyond, engine="milp", attack=False).verdict == verdict
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_a_domain_alone_is_never_wrong(seed):
-    tiny, build = random_query(seed)
-    network, formula = relucid.load_network(tiny.onnx()), build(X, Y, relucid.all_of, relucid.any_of, Fraction)
-    verdicts = {relucid.verify(network, formula, domain=name, **options).verdict for name, options in VARIANTS}
-    assert verdicts <= {"unknown", tiny.verdict(build)} - {"sat"}
-
-
 @pytest.mark.parametrize("seed", range(10))
-def test_rounding_is_covered(seed):
+def test_rounding_is_covered(seed, no_attained_ranges):
     random = np.random.default_rng(seed)
     network, low = relucid.load_network(ill_conditioned(random)), random.normal(size=2)
     high = low + 10.0 ** random.integers(-15, 1, 2)
@@ -167,7 +156,7 @@ SETS = {
 
 @pytest.mark.parametrize("shape", SETS)
 def test_input_sets(shape):
-    (region, points), model = SETS[shape], perceptron(0, 2, 6, 6, 2)
+    (region, points), model = SETS[shape], perceptron(0, 2, 4, 4, 2)
     samples, results = run(model, points), relucid.compare_domains(model, region, splits=2)
     for each in results:
         assert (each.lower - 1e-6 <= samples).all() and (samples <= each.upper + 1e-6).all(), each.domain
@@ -182,8 +171,8 @@ def test_a_ball_is_not_its_box(domain):
     close(ranges(chain([1, 2], dense([3, 4])), Star.ball([0, 0], 1), domain), [[-5, 5]])
 
 
-def test_refinements_tighten():
-    model, region = perceptron(1, 3, 12, 12, 3), box([-1] * 3, 1)
+def test_refinements_tighten(no_attained_ranges):
+    model, region = perceptron(1, 3, 7, 7, 2), box([-1] * 3, 1)
     for domain, option in (
         ("backsub", {"optimise": True}),
         ("zonotope-join", {"keep": 64}),

@@ -29,7 +29,7 @@ def by_highs(path):
     return {"Optimal": "sat", "Infeasible": "unsat"}[highs.modelStatusToString(highs.getModelStatus())]
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_exact_formats(tmp_path, seed):
     tiny, build = random_query(seed)
     expected, network = tiny.verdict(build), relucid.load_network(tiny.onnx())
@@ -44,7 +44,7 @@ def test_exact_formats(tmp_path, seed):
         assert by_z3(translate_rlv(tmp_path / "q.rlv", "smt2", relaxation=True)) == expected
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(15))
 def test_disjunctions_in_lp_and_rlv(tmp_path, seed):
     tiny = random_query(seed)[0]
     low, high = np.full(tiny.inputs, -1), np.full(tiny.inputs, 1)

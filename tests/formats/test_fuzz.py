@@ -238,7 +238,7 @@ KINDS = [vnnlib_1, vnnlib_2, rlv, instances, samples, graph, quantized_graph, st
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_an_answer_or_one_line(kind, tmp_path, monkeypatch):
+def test_an_answer_or_one_line(kind, tmp_path, monkeypatch, few_samples):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("relucid.api.studies.study_page", lambda *_: b"")  # drawing takes longer than all the rest
     lay_out_samples()

@@ -124,7 +124,7 @@ MODELS = {
     "elu, celu": chain([1, 3], node("Elu", alpha=1.5), node("Celu", alpha=0.3)),
     "gelu by tanh": chain([1, 3], node("Gelu", approximate="tanh"), opset=20),
     "swish": chain([1, 3], node("Swish", alpha=0.7), opset=24),
-    "product": chain([2, 1], node("Transpose"), RELU, node("Mul", "X")),
+    "product": chain([2, 1], node("Transpose"), RELU, node("Mul", "X"), node("Mul", 0.1)),
     "matmul of two tensors": chain([2, 2], node("Add", w(2, 1, 2)), node("MatMul", "X")),
     "gemm of two tensors": chain([1, 3], RELU, node("Gemm", "X", w(1), transB=1, alpha=0.5)),
     "powers": chain([1, 4], node("Pow", [2.0, 0.0, 3.0, 1.0]), node("Pow", ints(1))),

@@ -91,7 +91,7 @@ def test_bounds_allow_for_overflow_underflow_and_a_norm_of_zero(step, point):
 
 
 @pytest.mark.parametrize("step", [node("LpNormalization"), learnt("Normalizer", norm="MAX")], ids=lambda step: step.op)
-def test_a_vector_of_norm_zero_is_left_as_it_is(step):
+def test_a_vector_of_norm_zero_is_left_as_it_is(step, few_samples, few_pieces):
     model, points = model_of([1, 2], step), np.array([[0.0, 0.0], [0.0, -2.0], [3.0, 4.0]])
     network = relucid.load_network(model)
     assert np.allclose(network.outputs_at(points.T).T, run(model, points))

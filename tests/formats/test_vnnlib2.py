@@ -260,7 +260,8 @@ def test_networks_of_two_float_types():
     assert verdict(models, declared, *region, "(<= V[0,0] 0.1)", attack=False) != "unsat"
 
 
-def test_an_unbounded_region_gives_a_witness_or_names_the_input():
+def test_an_unbounded_region_gives_a_witness_or_names_the_input(monkeypatch):
+    monkeypatch.setattr("relucid.search.heuristics.SECONDS_IN_A_WIDER_FENCE", 0.2)
     assert verdict(LAYERED, network(inputs="1,2"), within("X", 0, 1), "(>= Y[0,0] 10)") == "sat"
     impossible = query(network(inputs="1,2"), within("X", 0, 1), "(>= Y[0,0] 10) (<= (* 0.001 Y[0,0]) 0)")
     result = relucid.verify(LAYERED, impossible, timeout=20)

@@ -53,6 +53,12 @@ def test_a_read_only_cache_from_another_processor_costs_one_compilation(start, t
     assert not list((tmp_path / "temporary").iterdir())
 
 
+def test_a_cache_in_a_chosen_folder_serves_when_it_is_read_only(start, tmp_path):
+    chosen = {"NUMBA_CACHE_DIR": str(tmp_path / "chosen")}
+    assert [start(**chosen), start("chosen", **chosen)] == ["compiled", "loaded"]
+    assert not list((tmp_path / "installation").rglob("*.nbc"))
+
+
 def test_the_last_resort_is_a_temporary_folder_that_nobody_else_can_write_to(start, tmp_path):
     assert [start("installation", "home"), start("installation", "home")] == ["compiled", "loaded"]
     (folder,) = (tmp_path / "temporary").iterdir()

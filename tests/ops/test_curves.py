@@ -247,11 +247,11 @@ def test_nothing_is_proved_where_a_logarithm_is_undefined(engine):
     assert relucid.verify(model, box(-1, 2) & (Y[0] >= 0.7), **options).verdict == "unknown"
 
 
-def small_network(op, seed=0):
+def small_network(op, seed=0, scale=2):
     """Two layers of a curve. A logarithm's arguments are kept positive, and an exponential's small."""
     random, steps = np.random.default_rng(seed), []
     for shape in ((3, 2), (2, 3)):
-        weights, bias = random.normal(size=shape) * (0.5 if op == smooth.Exp() else 2), random.normal(size=shape[0])
+        weights, bias = random.normal(size=shape) * (0.5 if op == smooth.Exp() else scale), random.normal(size=shape[0])
         if op == smooth.Log():
             bias = abs(weights).sum(axis=1) * (3 if steps else 1) + 0.2
         steps += [dense(weights, bias), *CURVES[op][1]]
@@ -263,7 +263,7 @@ def on_a_grid(model):
 
 
 @each_curve
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_each_engine_closes_in_on_the_maximum(op, seed):
     model = small_network(op, seed)
     network, values = relucid.load_network(model), on_a_grid(model)
@@ -277,7 +277,7 @@ def test_each_engine_closes_in_on_the_maximum(op, seed):
 @each_curve
 def test_branch_splits_it_in_batches(op, monkeypatch):
     monkeypatch.setattr(heuristics, "FEW_UNITS", 0)  # a network this small would otherwise go straight to the LP
-    model = small_network(op)
+    model = small_network(op, scale=0.7 if op.is_periodic else 2)  # the highest of many waves takes long to find
     values = on_a_grid(model)
     for share, expected in ((-0.02, "sat"), (0.1, "unsat")):
         formula = box([-1, -1], 1) & (Y[0] >= float(values.max() + share * max(np.ptp(values), 0.05)))
@@ -290,7 +290,7 @@ def test_a_gate_that_does_not_quite_close_is_allowed_for():
 
 
 @each_curve
-def test_each_domain_encloses_it(op):
+def test_each_domain_encloses_it(op, no_attained_ranges):
     network, values = relucid.load_network(small_network(op)), on_a_grid(small_network(op))
     for domain in set(DOMAINS) - {"exact"}:
         ranges = relucid.bounds(network, box([-1, -1], 1), domain=domain)

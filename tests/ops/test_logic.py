@@ -33,7 +33,7 @@ MODELS = {
 
 @pytest.mark.parametrize("arithmetic", ["real", "float32"])
 @pytest.mark.parametrize("name", MODELS)
-def test_the_largest_output_is_that_of_a_grid(name, arithmetic):
+def test_the_largest_output_is_that_of_a_grid(name, arithmetic, no_attained_ranges):
     model = chain([1, 2], MIXED, *MODELS[name], dense([[1, -0.7]]))
     network, largest = (
         relucid.load_network(model),
@@ -48,7 +48,7 @@ def test_the_largest_output_is_that_of_a_grid(name, arithmetic):
     assert verdict(largest - 0.01, attack=False) != "unsat"  # an LP's own point lies on the jump
     assert verdict(largest + 0.25, attack=False) == "unsat"
     for domain in ("interval", "symbolic", "zonotope", "backsub", "star"):
-        assert relucid.bounds(network, box([-1, -1], 1), domain, timeout=0.2).upper[0] >= largest - 1e-5
+        assert relucid.bounds(network, box([-1, -1], 1), domain).upper[0] >= largest - 1e-5
 
 
 @pytest.mark.parametrize("arithmetic", ["real", "float32"])
@@ -96,7 +96,7 @@ def test_integers_that_may_wrap_prove_nothing():
 @pytest.mark.parametrize("unwanted", [Y[0] <= -1, Y[0] >= 150], ids=["if it wraps", "if it does not"])
 def test_integers_wrap_over_the_reals_too(unwanted):
     model = parsed("g (int8[1] i) => (int8[1] y) { y = Add(i, i) }")
-    options = {"arithmetic": "real", "engine": "branch", "threads": 1, "timeout": 10}
+    options = {"arithmetic": "real", "engine": "branch", "attack": False, "threads": 1, "timeout": 30}
     assert "wraps around" in relucid.verify(model, box([70], 100) & unwanted, **options).reason
     assert relucid.verify(model, box([0], 60) & unwanted, **options).verdict == "unsat"
 

@@ -36,8 +36,8 @@ def two_cores(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
 
-def until(condition):
-    deadline = time.monotonic() + 50
+def until(condition, seconds=50):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
@@ -64,10 +64,9 @@ def leaving_nothing():
     threads, processes = set(threading.enumerate()), children()
     yield
     assert children() <= processes
-    time.sleep(0.3)  # for a thread that is inside one call of a kernel
-    assert set(threading.enumerate()) <= threads
+    until(lambda: set(threading.enumerate()) <= threads, seconds=5)  # one may be inside a call of a kernel
     before = time.process_time()
-    time.sleep(0.3)
+    time.sleep(0.15)
     assert time.process_time() - before < 0.03
 
 
@@ -185,7 +184,7 @@ def test_nothing_computes_after_a_time_out(engine, monkeypatch):
     network, query = hard_query()
     relucid.verify(perceptron(0, 2, 4, 1), box([0, 0], 1) & (Y[0] >= 0), engine=engine, attack=False, threads=1)
     with leaving_nothing():
-        assert relucid.verify(network, query, engine=engine, attack=False, timeout=1.5).verdict == "timed-out"
+        assert relucid.verify(network, query, engine=engine, attack=False, timeout=1).verdict == "timed-out"
 
 
 def test_a_loop_that_never_looks_at_the_clock_is_stopped_and_cleans_up():
@@ -228,13 +227,14 @@ def test_cutting_a_budget_short_ends_its_parts_but_not_the_whole():
 
 @posix_only
 @pytest.mark.parametrize("is_data_set", [False, True])
-def test_nothing_computes_after_ctrl_c(is_data_set):
+def test_nothing_computes_after_ctrl_c(is_data_set, monkeypatch):
+    monkeypatch.setattr(helpers, "_SOLO_SECONDS", 0)
     network, query = hard_query()
     classifier = perceptron(3, 20, *[48] * 8, 2)
 
     def press():
         until(multiprocessing.active_children)
-        time.sleep(1)
+        time.sleep(0.5)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     with leaving_nothing(), pytest.raises(KeyboardInterrupt):

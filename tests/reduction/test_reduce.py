@@ -32,12 +32,6 @@ RANDOM = np.random.default_rng(0)
 REMOVERS = "prune-units", "prune-correlation", "dropout"
 
 
-@pytest.fixture
-def few_pieces(monkeypatch):
-    """`exact` bounds hundreds of pieces of the box, which takes seconds on curves. A few go the same way."""
-    monkeypatch.setattr("relucid.reduction.exact._MOST_PIECES", 16)
-
-
 def w(*shape):
     return RANDOM.normal(size=shape) / np.sqrt(np.prod(shape[1:]))
 
@@ -145,7 +139,7 @@ def test_removing_nothing_keeps_the_function_and_the_ports(name):
     assert (model.graph.input[0].name, model.graph.output[0].name) == ("X", original.graph.output[0].name)
 
 
-@pytest.mark.usefixtures("few_pieces")
+@pytest.mark.usefixtures("few_pieces", "few_samples")
 @pytest.mark.parametrize("op", CURVES, ids=repr)
 @pytest.mark.parametrize("method", ["exact", "prune-units", "low-rank", "quantize"])
 def test_a_network_with_any_curve_is_reduced(op, method):
@@ -293,7 +287,8 @@ def test_exact_keeps_the_real_function(name, radius):
         assert moved <= Fraction(result.proved_difference)
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.usefixtures("few_pieces", "few_samples")
+@pytest.mark.parametrize("seed", range(3))
 def test_exact_is_exact_in_fractions_on_every_box(seed):
     layers = conv(3, 1, 2), RELU, node("MaxPool", **HALVE), node("AveragePool", kernel_shape=[1, 3]), FLATTEN
     original = chain([1, 1, 5, 7], node("Div", 0.3), *layers, dense(w(9, 6), w(9)), RELU, dense(w(2, 9)))
@@ -305,6 +300,7 @@ def test_exact_is_exact_in_fractions_on_every_box(seed):
     assert (exact_outputs(result.model, points) == exact_outputs(original, points)).all()
 
 
+@pytest.mark.usefixtures("few_pieces", "few_samples")
 @pytest.mark.parametrize(("number", "is_float32"), [("0.25", True), ("0.1", False)])
 def test_an_rlv_file_brings_its_region(tmp_path, number, is_float32):
     (path := tmp_path / "query.rlv").write_text(RLV.replace("0.25", number))

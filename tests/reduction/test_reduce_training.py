@@ -37,8 +37,10 @@ def test_tensors_compute_what_onnxruntime_does_and_intervals_hold_it(name):
     np.testing.assert_allclose(again.evaluate(inputs.numpy().T)[again.last].T, outputs, atol=2e-5)
 
 
+@pytest.mark.usefixtures("few_samples")
 @pytest.mark.parametrize("op", CURVES, ids=repr)
-def test_any_curve_has_its_gradient_and_its_intervals_and_trains(op):
+def test_any_curve_has_its_gradient_and_its_intervals_and_trains(op, monkeypatch):
+    monkeypatch.setattr("relucid.reduction.stability._LAST_LOOKS", 8)
     model, inputs = with_curve(op), inputs_for(with_curve(op), 50)
     network, x = TorchGraph(graph_of(relucid.load_network(model))), torch.tensor(inputs, requires_grad=True)
     network(x)[:, 0].sum().backward()

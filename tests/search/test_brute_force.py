@@ -7,6 +7,8 @@ import differential_curves
 import pytest
 from differential import compare
 
+pytestmark = pytest.mark.usefixtures("no_attained_ranges")
+
 
 @pytest.mark.parametrize("seed", range(72))
 def test_verdict_and_witness_match_phase_enumeration(seed):

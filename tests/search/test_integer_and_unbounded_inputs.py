@@ -123,9 +123,8 @@ def test_unbounded_inputs(tmp_path, monkeypatch, model, assertions, verdict, att
         assert run(model, [result.witness.inputs])[0, 0] >= float(assertions[-1].split()[-1][:-1])
 
 
-def test_a_proof_in_float32_covers_every_finite_input(monkeypatch):
+def test_a_proof_in_float32_covers_every_finite_input(monkeypatch, no_grace):
     monkeypatch.setattr(heuristics, "SECONDS_IN_A_WIDER_FENCE", 0.05)
-    monkeypatch.setattr(heuristics, "GRACE_SECONDS", 0.05)
     clipped = chain([1, 1], node("Clip", -1.0, 1.0), dense(3))
     result = relucid.verify(clipped, Y[0] >= 3.01, timeout=30)
     assert (result.verdict, result.arithmetic) == ("unsat", "float32")

@@ -91,7 +91,7 @@ def test_every_engine_agrees_with_running_every_code(seed):
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
-def test_the_largest_lead_is_exact_and_every_domain_holds_it(seed):
+def test_the_largest_lead_is_exact_and_every_domain_holds_it(seed, no_attained_ranges):
     model, _, inputs = random_network(seed)
     step, count = float(np.diff(np.unique(inputs)).min()), inputs.shape[1]
     reach = {2: 20, 3: 6, 4: 3}[count]

@@ -22,6 +22,8 @@ from relucid.api.workers import Workers
 from relucid.cli import run as command
 from relucid.studies.findings import spanning
 
+pytestmark = pytest.mark.usefixtures("few_samples")
+
 T = None
 ORIGINAL = [95.402, 117.9088, 137.2168, 1433.9259, T, T, T, T, 80.9785, 70.0088, 60.004]
 # Selevenko and Stroeva's accuracies and seconds, and RNE over all the columns of each row.

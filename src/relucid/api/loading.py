@@ -250,8 +250,6 @@ def _fitted_to_formula(formula: Property, model: onnx.ModelProto) -> onnx.ModelP
         return model
     if isinstance(formula, Junction) and formula.declared_inputs:
         return with_input_size(model, formula.declared_inputs)
-    if isinstance(formula, Junction) and formula.declared_inputs:
-        return with_input_size(model, formula.declared_inputs)
     named = (index for comparison in formula.comparisons() for (name, index), _ in comparison.terms if name == "X")
     return with_input_size(model, 1 + max(named, default=0))
 
