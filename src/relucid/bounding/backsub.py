@@ -6,6 +6,7 @@ It is sound, rounding included, and not complete.
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,12 +17,17 @@ from relucid.graph.graph import INPUT, Graph, Node
 from relucid.graph.intervals import Intervals
 from relucid.ops import Affine, Nonlinear
 from relucid.ops.affine import AffineStep
+from relucid.ops.coupled import between_planes
 from relucid.ops.operator import BackwardStep, Interval, open_units
 from relucid.spec.ball import Ball
 from relucid.spec.convex import ConvexSet
 
+if TYPE_CHECKING:
+    from relucid.ops.product import Product
+
 _CHUNK_CELLS = 2**19  # of one batch at the widest node: large enough for BLAS, small enough for the cache
 _LEAST_CHUNK = 8
+_LEAST_TERMS_FOR_ELLIPSOIDS = 4  # in fewer dimensions, an ellipsoid is hardly smaller than its box
 
 
 @dataclass(eq=False)
@@ -30,6 +36,7 @@ class Bounds(Intervals):
 
     phases: dict[int, Mask] = field(default_factory=dict)
     steps: dict[int, BackwardStep] = field(default_factory=dict)
+    planes: dict[int, Affine] = field(default_factory=dict)  # around products, from more than their intervals
     underflow: float = TINY  # a coefficient that underflows is off by less than TINY, times a node's magnitude
     input_set: ConvexSet | None = None  # if the inputs are confined to less than their box
     is_read: dict[int, Mask] = field(default_factory=dict)  # by the last node, where that is not all elements
@@ -62,6 +69,7 @@ class Bounds(Intervals):
             noise=dict(self.noise),
             phases=dict(self.phases),
             steps=dict(self.steps),
+            planes=dict(self.planes),
             exact_by_intervals=set(self.exact_by_intervals),
             boxes=set(self.boxes),
         )
@@ -81,6 +89,8 @@ class Bounds(Intervals):
         if known and node.id in known.low:
             self.low[node.id] = np.maximum(self.low[node.id], known.low[node.id])
             self.high[node.id] = np.minimum(self.high[node.id], known.high[node.id])
+        if isinstance(known, Bounds) and node.id in known.planes:
+            self.planes.setdefault(node.id, known.planes[node.id])
         self._add_step(node)
         self._note_exactness(node)
 
@@ -95,6 +105,14 @@ class Bounds(Intervals):
             if len(elements) and source not in self.exact_by_intervals:
                 chosen.append((source, elements))
         return chosen
+
+    def product_worth_ellipsoids(self, node: Node) -> Product | None:
+        """The operator of the next node, if ellipsoids around its factors may give it thinner planes."""
+        op = node.op.as_product
+        if op is None or op.terms < _LEAST_TERMS_FOR_ELLIPSOIDS:
+            return None
+        do_both_vary = all(len(elements) for elements in op.worth_tightening(self.of_sources(node)))
+        return op if do_both_vary else None
 
     def narrow(self, node: int, elements: Indices | slice, ends: Interval) -> None:
         """Take in other bounds on some elements of a node, in place."""
@@ -154,6 +172,10 @@ class Bounds(Intervals):
         relaxed = node.op.linear_bounds(
             self.of_sources(node), self.of(node.id), self.noise.get(node.id), self.graph.gamma
         )
+        if node.id in self.planes:
+            offered = between_planes(self.planes[node.id], self.of_sources(node), self.graph.gamma)
+            if offered.noise.sum() < relaxed.noise.sum():
+                relaxed = offered
         self.steps[node.id], self.noise[node.id] = relaxed.step, relaxed.noise
         if relaxed.phases is not None:
             self.phases[node.id] = relaxed.phases

@@ -36,6 +36,10 @@ class ColumnForm(Protocol):
     def least_columns(self) -> int:
         """Fewer take no less memory."""
 
+    @property
+    def longest_short_sum(self) -> int:
+        """The most terms of a loss that are added up in `dtype`, where that is not float64."""
+
     def of_elements(self, elements: Indices, weights: Floats, size: int) -> Columns:
         """Columns that each hold one element. Element k gets neighbouring columns with the weights `weights[k]`.
 
@@ -64,7 +68,7 @@ class ColumnForm(Protocol):
 class DenseColumns:
     """[element, column] in float64, since a GPU's float32 may be TF32, and a library's sums may be long."""
 
-    dtype, least_columns = "float64", 2
+    dtype, least_columns, longest_short_sum = "float64", 2, 0
 
     def __init__(self, device: Device) -> None:
         self.device, self._xp = device, device.xp

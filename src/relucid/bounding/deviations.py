@@ -6,6 +6,7 @@ size; and an element that cannot move needs no coefficient. It is sound, roundin
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -15,16 +16,15 @@ from relucid.bounding.columns import ColumnForm, ColumnMap, Columns, Loss
 from relucid.bounding.device import Batch
 from relucid.bounding.parallel_planes import ParallelPlanes
 from relucid.core.arrays import Floats, Indices
+from relucid.core.budget import Budget
 from relucid.core.rounding import UNDERFLOW_IN_FLOAT32, gamma, lower_or_unknown, round_up
 from relucid.graph.graph import INPUT, Node
 from relucid.ops import Activation, Affine, Coupled, Maximum
 from relucid.ops.maps import Sparse
 from relucid.ops.operator import Interval
 
-_LONGEST_SHORT_SUM = 256  # a form makes longer sums of losses in float64
 
-
-class _Enclosure(NamedTuple):
+class Enclosure(NamedTuple):
     """A node's deviation, between two planes in its sources' deviations.
 
     The `maps` have the planes' slopes, and choose between them by a coefficient's sign. The lower plane's offset is
@@ -51,11 +51,15 @@ class Deviations:
         self._on_box = self._loss(radius, radius) if parallel else self._loss(centre - low, high - centre)
         self._underflow = UNDERFLOW_IN_FLOAT32 * len(low)
 
-    def has(self, node: Node) -> bool:
-        return node.id in self._steps
+    def reaching(self, last: int, budget: Budget) -> Iterator[None]:
+        """Take in the nodes up to this one, which the bounds must have reached."""
+        for node in self._bounds.graph.nodes:
+            if node.id <= last and node.id not in self._steps:
+                budget.check()
+                self._add(node)
+                yield
 
-    def add(self, node: Node) -> None:
-        """Take in the next node, which the bounds must have reached."""
+    def _add(self, node: Node) -> None:
         if self._parallel and not (node.op.as_affine or node.op.as_coupled):
             planes = node.by_kind(self._parallel)
             enclosure = self._between(node, planes, planes.bias.radius)
@@ -80,7 +84,7 @@ class Deviations:
         error = (roundings + self._most_readers) * float(np.finfo(self.form.dtype).eps) / 2
         return 1.01 * error / (1 - error) if error < 0.5 else np.inf
 
-    def _between(self, node: Node, op: Affine, noise: Floats) -> _Enclosure:
+    def _between(self, node: Node, op: Affine, noise: Floats) -> Enclosure:
         """For a node that is within `noise` of an affine operator."""
         centres = [self._centres[source][:, None] for source in node.sources]
         radii = [self._radius(source) for source in node.sources]
@@ -91,15 +95,15 @@ class Deviations:
         ]
         gap = op.spread(errors)[:, 0] + gamma(op.fan_in) * np.abs(op.bias.value) + noise
         gap += UNDERFLOW_IN_FLOAT32 * max(radius.max() for radius in radii)  # for weights that float32 cannot hold
-        return _Enclosure(op.evaluate(*centres)[:, 0], maps, gap, gap)
+        return Enclosure(op.evaluate(*centres)[:, 0], maps, gap, gap)
 
-    def affine(self, node: Node, op: Affine) -> _Enclosure:
+    def affine(self, node: Node, op: Affine) -> Enclosure:
         return self._between(node, op, self._bounds.noise[node.id])
 
-    def coupled(self, node: Node, op: Coupled) -> _Enclosure:
+    def coupled(self, node: Node, op: Coupled) -> Enclosure:
         return self.affine(node, ParallelPlanes(self._bounds).coupled(node, op))
 
-    def activation(self, node: Node, op: Activation) -> _Enclosure:
+    def activation(self, node: Node, op: Activation) -> Enclosure:
         (source,) = node.sources
         x, radius = self._centres[source], self._radius(source)
         lower, upper = op.enclosing_lines(*self._bounds.of(source), self._bounds.phases[node.id])
@@ -107,9 +111,9 @@ class Deviations:
         scaling, steepest = self.form.scaling(lower.slope, upper.slope), np.maximum(abs(lower.slope), abs(upper.slope))
         error = gamma(0) * (steepest * np.abs(x) + np.abs(lower.offset) + np.abs(upper.offset) + np.abs(centre))
         error += (self._rounding(scaling.roundings) * steepest + UNDERFLOW_IN_FLOAT32) * radius
-        return _Enclosure(centre, [scaling], centre - lower.at(x) + error, upper.at(x) - centre + error)
+        return Enclosure(centre, [scaling], centre - lower.at(x) + error, upper.at(x) - centre + error)
 
-    def maximum(self, node: Node, op: Maximum) -> _Enclosure:
+    def maximum(self, node: Node, op: Maximum) -> Enclosure:
         """Below a maximum lies its likeliest winner, and above it a plane."""
         (source,), phases = node.sources, self._bounds.phases[node.id]
         (low, high), x, radius = self._bounds.of(source), self._centres[source], self._radius(source)
@@ -126,29 +130,40 @@ class Deviations:
         error = errors[favourites] + np.bincount(rows, errors[candidates], node.size)
         error += own_rounding * (np.abs(centre) + np.abs(offset))
         above = np.bincount(rows, slopes * x[candidates], node.size) + offset - centre
-        return _Enclosure(centre, [choosing], centre - x[favourites] + error, above + error)
+        return Enclosure(centre, [choosing], centre - x[favourites] + error, above + error)
 
     def ends(self, node: int, elements: Indices) -> Interval:
         """Bounds on some elements of a node. Several threads may ask at once."""
         graph, shape = self._bounds.graph, (len(elements), len(self.signs))
         columns = self.form.of_elements(elements, np.broadcast_to(self.signs, shape), graph.sizes[node])
-        losses = self.form.device.get(self._losses(node, columns))[: shape[0] * shape[1]].reshape(shape)
-        centres = self._centres[node][elements]
-        losses = losses * (1 + self._rounding(_LONGEST_SHORT_SUM + 8)) * (1 + graph.gamma)
-        losses += gamma(0) * np.abs(centres[:, None]) + self._underflow
-        return lower_or_unknown(centres - losses[:, 0]), -lower_or_unknown(-centres - losses[:, -1])
+        losses = self.form.device.get(sum(loss for _, _, loss in self._walk(node, columns)))
+        return self._ends_within(node, elements, self._with_rounding(losses[: shape[0] * shape[1]].reshape(shape)))
 
-    def _losses(self, node: int, columns: Columns) -> Batch:
-        """How far each column times the node's deviation can fall below zero."""
-        pending, losses = {node: columns}, 0.0
+    def _with_rounding(self, losses: Floats) -> Floats:
+        """Sums of losses, made large enough to cover their own rounding."""
+        growth = (1 + self._rounding(self.form.longest_short_sum + 8)) * (1 + self._bounds.graph.gamma)
+        return losses * growth + self._underflow
+
+    def _ends_within(self, node: int, elements: Indices, reach: Floats) -> Interval:
+        """`reach` is [element, sign]: how far each can deviate."""
+        centres = self._centres[node][elements]
+        reach = reach + gamma(0) * np.abs(centres[:, None])
+        return lower_or_unknown(centres - reach[:, 0]), -lower_or_unknown(-centres - reach[:, -1])
+
+    def _walk(self, node: int, columns: Columns) -> Iterator[tuple[int, Columns, Batch]]:
+        """Each node on the way to the inputs, with the columns there and their loss.
+
+        The sum of a column's losses is how far that column times the first node's deviation can fall below zero.
+        """
+        pending = {node: columns}
         for current in reversed(self._bounds.graph.nodes):
             if current.id in pending:
                 columns, (maps, loss) = pending.pop(current.id), self._steps[current.id]
-                losses = losses + loss(columns)
+                yield current.id, columns, loss(columns)
                 for source, own in zip(current.sources, maps, strict=True):
                     pulled = own.apply(columns)
                     pending[source] = pending[source] + pulled if source in pending else pulled
-        return losses + self._on_inputs(pending[INPUT])
+        yield INPUT, pending[INPUT], self._on_inputs(pending[INPUT])
 
     def _on_inputs(self, columns: Columns) -> Batch:
         loss, ball = self._on_box(columns), self._bounds.ball

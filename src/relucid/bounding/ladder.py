@@ -10,6 +10,7 @@ Tuned slopes and branching are the engines' own rungs.
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Generator
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeAlias
@@ -89,7 +90,13 @@ class Ladder:
 
             yield from CrownPass(self._equipment, bounds, known).run(self._margins)
             return self._with_quick_margins(bounds) if ball else bounds  # it uses a ball and its box together
+        ellipsoids = None
         for node in self.graph.nodes:
+            if product := bounds.product_worth_ellipsoids(node):
+                from relucid.bounding.ellipsoids import Ellipsoids
+
+                ellipsoids = ellipsoids or Ellipsoids(bounds, self._means)
+                deque(ellipsoids.offer_planes(node, product), maxlen=0)
             bounds.advance(node, self._means.budget, known=known)
         bounds.tighten(self.graph.last, self._margins(bounds), self._means.budget)
         return bounds

@@ -15,6 +15,7 @@ from relucid.bounding.backsub import Bounds
 from relucid.bounding.columns import ColumnForm, DenseColumns
 from relucid.bounding.costs import Costs
 from relucid.bounding.deviations import Deviations
+from relucid.bounding.ellipsoids import Ellipsoids
 from relucid.bounding.means import Means
 from relucid.bounding.relevance import elements_read, influences, neighbours_together
 from relucid.core.arrays import Floats, Indices
@@ -35,6 +36,8 @@ _MEMORY_PER_CALL_SECOND = 10**11  # a longer call holds more, so a tight limit o
 _WORTH_THREADS_IN_BLAS = 3 * 10**8  # multiplications in a column; for fewer, they gain less than their spinning costs
 _COPIES_OF_A_COLUMN = 6  # that are alive at once at the widest node
 _FEW_UNITS = 64  # so few are not worth choosing among
+_SAMPLED_UNITS = 24  # of a source, that show whether the others are worth tightening
+_LEAST_SHRINKING = 0.03  # of their widths
 _FEW_VAGUE_UNITS = 16  # that rounding keeps open; the next layer will have ten times as many
 _GENERATORS_PER_INPUT = 12  # to reckon with at the start, since open units will add theirs
 _COST_OF_DOUBLING = 8  # a generator in double-doubles, against one in float64
@@ -119,16 +122,23 @@ class CrownPass:
 
     def _tighten(self, wanted: Wanted, reader: Node | None) -> Iterator[None]:
         for source, elements in wanted():
+            if reader and reader.op.as_coupled and len(elements) > _FEW_UNITS:
+                # Its planes gain only as much as the widths shrink, which a sample shows.
+                sample = elements[:: len(elements) // _SAMPLED_UNITS]
+                before = self._width(source, sample)
+                yield from self._substitute(source, sample)
+                if self._width(source, sample) > (1 - _LEAST_SHRINKING) * before:
+                    continue
             yield from self._substitute(source, elements)
+
+    def _width(self, source: int, elements: Indices) -> float:
+        low, high = self._bounds.of(source)
+        return float((high - low)[elements].sum())
 
     def _substitute(self, source: int, elements: Indices) -> Iterator[None]:
         if not len(elements):
             return
-        for node in self._bounds.graph.nodes:
-            if node.id <= source and not self._deviations.has(node):
-                self._budget.check()
-                self._deviations.add(node)
-                yield
+        yield from self._deviations.reaching(source, self._budget)
         elements = neighbours_together(elements, self._bounds.graph.shapes[source])
         form, column_bytes = self._deviations.form, self._equipment.column_bytes
         self._budget.require(form.least_columns * column_bytes)
@@ -172,6 +182,7 @@ class ParallelPass(CrownPass):
         super().__init__(equipment, bounds, rough)
         self._rough, self._goal = rough, goal
         self._forms: ForwardForms | None = None
+        self._ellipsoids = Ellipsoids(bounds, equipment.means)
         low, high = bounds.of(INPUT)
         expected = _GENERATORS_PER_INPUT * int(np.count_nonzero(high > np.nextafter(low, np.inf)))
         if equipment.has_patches and not bounds.ball and equipment.costs.favour_forwards(expected, INPUT):
@@ -183,6 +194,11 @@ class ParallelPass(CrownPass):
         return ForwardForms(self._bounds, self._equipment.patches(dtype), self._equipment.spread)
 
     def _bound(self, node: Node) -> Iterator[None]:
+        product = None if self._equipment.has_patches else self._bounds.product_worth_ellipsoids(node)
+        if product:  # that takes the same columns as tightening its factors would
+            yield from self._ellipsoids.offer_planes(node, product)
+            self._bounds.advance(node, self._budget, inner=False, known=self._known)
+            return
         yield from super()._bound(node)
         yield from self._extend_forms(node)
 

@@ -100,7 +100,7 @@ def _scattering(targets: Indices, sources: Indices, factors: Array, shape: tuple
 class PatchColumns:
     """Columns as `Patches` of one number type: see `ColumnForm`. It keeps the stencils, which serve every box."""
 
-    device = Device()
+    device, longest_short_sum = Device(), patches.LONGEST_SUM
 
     def __init__(self, dtype: str) -> None:
         self.dtype, self.least_columns = dtype, lanes.BYTES // np.dtype(dtype).itemsize

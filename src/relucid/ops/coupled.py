@@ -22,6 +22,12 @@ def centre_and_radius(interval: Interval) -> tuple[Floats, Floats]:
     return centre, np.maximum(high - centre, centre - low) * (1 + EPSILON)
 
 
+def between_planes(planes: Affine, sources: Sequence[Interval], own_rounding: float) -> LinearBounds:
+    """The linear bounds of a node that is an affine operator, give or take the error of its bias."""
+    noise = planes.noise([magnitude(source) for source in sources], own_rounding)
+    return LinearBounds(AffineStep(planes, noise), noise)
+
+
 class Coupled(Operator):
     """It has no phases to branch on. On any box, it is an affine operator whose bias is known only within an error."""
 
@@ -47,9 +53,7 @@ class Coupled(Operator):
     def linear_bounds(
         self, sources: Sequence[Interval], output: Interval, noise: Floats | None, own_rounding: float
     ) -> LinearBounds:
-        planes = self.linearised(sources)
-        noise = planes.noise([magnitude(source) for source in sources], own_rounding)
-        return LinearBounds(AffineStep(planes, noise), noise)
+        return between_planes(self.linearised(sources), sources, own_rounding)
 
     def worth_tightening(self, sources: Sequence[Interval]) -> list[Indices]:
         return [np.flatnonzero(~(high - low <= _NEGLIGIBLE * magnitude((low, high)))) for low, high in sources]

@@ -113,8 +113,13 @@ class Product(Coupled):
         On each side, that is the mean of the two McCormick planes, and it needs only two matrix products.
         """
         (x, x_radius), (y, y_radius) = map(centre_and_radius, sources)
-        rounding = self.noise([magnitude(source) for source in sources], gamma(self.terms))
-        room = self.evaluate(x_radius, y_radius) * (1 + gamma(self.terms)) + rounding
+        return self.planes_around((x, y), self.evaluate(x_radius, y_radius) * (1 + gamma(self.terms)), sources)
+
+    def planes_around(self, centres: tuple[Floats, Floats], remainder: Floats, sources: Sequence[Interval]) -> Affine:
+        """The tangent at the centres a and b, give or take a bound on each output's sum of `(x - a) (y - b)`."""
+        x, y = centres
+        sizes = [np.maximum(magnitude(source), np.abs(own)) for source, own in zip(sources, centres, strict=True)]
+        room = remainder + self.noise(sizes, gamma(self.terms))
         on_left, on_right = Reals.of(self.right.read(y)), Reals.of(self.left.read(x))
         terms = (
             Term(MatrixProduct(on_left.value, self.left), on_left),
