@@ -245,10 +245,11 @@ def test_a_slice_is_decided_by_cases(attack):
     assert answer(2, 3, Y[0] <= -1).witness.inputs[4] == 3  # where the window is cut short
 
 
-def test_many_cases_of_single_inputs_are_run():
+def test_cases_that_read_the_same_window_are_one():
     region = within((1, 1), (2, 2), (5, 5), (-3, -3), (0, 200))
     result = relucid.verify(parsed(WINDOW), region & (Y[0] >= 7.5), threads=1)
-    assert (result.verdict, result.arithmetic, result.statistics["cases"]) == ("unsat", "onnxruntime", 201)
+    assert (result.verdict, result.arithmetic, result.statistics["cases"]) == ("unsat", "float32", 201)
+    assert result.statistics.get("cases imported", 0) <= 1  # the empty window
     assert relucid.verify(parsed(WINDOW), region & (Y[0] >= 7), threads=1).witness.inputs[4] == 1
 
 

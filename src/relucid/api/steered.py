@@ -2,33 +2,48 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import TypeAlias
 
 import onnx
 
 from relucid.api.declared import InDeclaredTerms
-from relucid.api.loading import NetworksLike, PropertyLike, as_property, as_query, only_network, origin, regions_of
+from relucid.api.loading import (
+    NetworksLike,
+    PropertyLike,
+    as_property,
+    as_query,
+    in_declared_arithmetic,
+    only_network,
+    origin,
+    regions_of,
+)
 from relucid.api.options import Options, Runnable
+from relucid.core.arrays import Shape
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError, located
 from relucid.core.limits import MAX_MODEL_BYTES
 from relucid.core.result import Result
 from relucid.formats.files import read_bytes, reading
-from relucid.formats.onnx.importer import whole_model
+from relucid.formats.onnx.cutting import Handed, cut
+from relucid.formats.onnx.importer import import_model, whole_model
+from relucid.formats.onnx.ports import input_ports
 from relucid.formats.onnx.runtime import Session
 from relucid.formats.onnx.steering import SteeredModel, steered
 from relucid.graph.network import Network
-from relucid.search import heuristics
-from relucid.search.by_cases import ByCases, Case, are_single_runs, case_ranges
+from relucid.search.by_cases import ByCases, Case, SharedImport, case_ranges
 from relucid.search.solve import Wording
 from relucid.spec.formula import Property
 from relucid.spec.regions import Region
 from relucid.spec.specification import Specification, specification_of
+
+# From any case's network, a network to search and its regions, to that network in the query's arithmetic.
+InArithmetic: TypeAlias = Callable[[Network, Network, list[Region]], Network]
 
 _FIRST_VALUES = 1, 0, 2  # of the selectors, in the search for a case that loads
 
@@ -46,6 +61,7 @@ class _Loader:
     parsed: Property | Specification
     arithmetic: str | None
     budget: Budget
+    in_arithmetic: InArithmetic
 
     def in_case(self, case: Case) -> tuple[Network, Property]:
         network, formula = as_query(self.model.in_case(case), self.parsed, self.budget, self.arithmetic)
@@ -60,6 +76,40 @@ class _Loader:
                 return self.in_case(case)
         return self.in_case(last)
 
+    def shared_import(self, some: Network) -> SharedImport | None:
+        """None unless the model can be cut, and the query's X and Y are the model's own. `some` is any case of it."""
+        model, specification = self.model.model, specification_of(some)
+        assert isinstance(some.replay, Session)
+        ports = [port.name for port in input_ports(model)], [port.name for port in model.graph.output]
+        has_own_ports = ports == (list(some.replay.input_shapes), some.replay.outputs)
+        if not has_own_ports or (specification and (specification.networks[1:] or specification.products)):
+            return None
+        try:
+            parts = cut(self.model)
+        except InputError:
+            return None
+        if parts is None:
+            return None
+        backs: dict[tuple[Shape, ...], Network | None] = {}
+
+        def back_for(handed: Handed) -> Network | None:
+            if handed.shapes not in backs:
+                backs[handed.shapes] = self._back(parts.back(handed), some)
+            return backs[handed.shapes]
+
+        return SharedImport(parts, back_for, partial(self.in_arithmetic, some))
+
+    def _back(self, model: onnx.ModelProto, some: Network) -> Network | None:
+        try:
+            back = import_model(model, self.budget)
+        except InputError:
+            return None
+        is_alike = back.element_type == some.element_type and len(back.variables["Y"]) == len(some.variables["Y"])
+        if back.runs_quantized or not is_alike:
+            return None
+        specification = specification_of(some)
+        return in_declared_arithmetic(back, specification, self.arithmetic) if specification else back
+
 
 def steered_decision(
     networks: NetworksLike | None,
@@ -67,7 +117,7 @@ def steered_decision(
     options: Options,
     budget: Budget,
     refusal: InputError,
-    in_arithmetic: Callable[[Network, list[Region]], Network],
+    in_arithmetic: InArithmetic,
 ) -> Runnable[Result]:
     """The job that decides a query by cases. If cases do not help, this raises `refusal`, which loading gave."""
     own = model = None
@@ -76,7 +126,7 @@ def steered_decision(
         model = own and steered(own, budget)
     if own is None or model is None or source is None:
         raise refusal
-    loader = _Loader(model, as_property(source, budget), options.arithmetic, budget)
+    loader = _Loader(model, as_property(source, budget), options.arithmetic, budget, in_arithmetic)
     with origin(networks):
         some, formula = loader.in_some_case()
         assert isinstance(some.replay, Session)
@@ -88,14 +138,10 @@ def steered_decision(
             network = loader.in_case(case)[0]
             if network.output_shape != some.output_shape:
                 raise InputError("its outputs have another shape than in other cases")
-        return in_arithmetic(replace(network, replay=replay), regions)
+        return in_arithmetic(some, replace(network, replay=replay), regions)
 
-    count = sum(math.prod(map(len, case_ranges(some, region.box, positions))) for region in regions)
-    are_runs = all(are_single_runs(region, positions, model.read_otherwise) for region in regions)
-    network = replace(some, replay=replay)
-    if are_runs and not model.may_be_random and count > heuristics.MOST_CASES_PROVED and options.arithmetic is None:
-        network = replace(network, arithmetic="onnxruntime")
-    else:
-        network = in_arithmetic(network, regions)
-    job = ByCases(*options.basis(network, budget), regions, Wording(), positions, network_in)
+    for region in regions:
+        case_ranges(some, region.box, positions)  # it refuses too many cases
+    network, shared = in_arithmetic(some, replace(some, replay=replay), regions), loader.shared_import(some)
+    job = ByCases(*options.basis(network, budget), regions, Wording(), positions, network_in, shared)
     return InDeclaredTerms(job, specification) if (specification := specification_of(some)) else job

@@ -141,8 +141,8 @@ def decision_by_cases(
     """For a query that `as_query` refused: its job if a few whole values steer the model, or else that refusal."""
     from relucid.api.steered import steered_decision
 
-    def in_arithmetic(network: Network, regions: list[Region]) -> Network:
-        return in_query_arithmetic(network, regions, options, default_arithmetic(network, source))
+    def in_arithmetic(some: Network, network: Network, regions: list[Region]) -> Network:
+        return in_query_arithmetic(network, regions, options, default_arithmetic(some, source))
 
     return steered_decision(networks, source, options, budget, refusal, in_arithmetic)
 

@@ -14,7 +14,7 @@ def _are_integers(numbers: Reals) -> bool:
     return numbers.error is None and bool((numbers.value == np.rint(numbers.value)).all())
 
 
-def _keeps_integers(op: Operator) -> bool:
+def keeps_integers(op: Operator) -> bool:
     if not (affine := op.as_affine):
         return op.as_maximum is not None or op in (RELU, PiecewiseLinear.hinge(-1.0))
     has_other_errors = affine.execution._replace(largest=np.inf) != Rounding() or affine.hidden_roundings
@@ -31,7 +31,7 @@ def is_integer_node(number: int, node_at: Callable[[int], Node]) -> bool:
             return False
         if (node := node_at(number)).op.gives_integers:
             continue
-        if not _keeps_integers(node.op):
+        if not keeps_integers(node.op):
             return False
         pending += set(node.sources) - seen
         seen.update(node.sources)

@@ -31,6 +31,28 @@ class Feed(NamedTuple):
     is_of_sums: bool = False
 
 
+def _varying_in(node: Node, varies: dict[int, Mask]) -> Mask:
+    sources = [varies[source] for source in node.sources]
+    if not any(map(np.any, sources)):
+        return np.zeros(node.size, bool)
+    if affine := node.op.as_affine:
+        links = (term.map.with_weights(np.ones(term.map.weights.shape)) for term in affine.terms)
+        return np.any([each.apply(x[:, None] * 1.0)[:, 0] > 0 for each, x in zip(links, sources, strict=True)], 0)
+    if node.op.as_activation:
+        return sources[0].copy()
+    if (product := node.op.as_product) and product.terms == 1:
+        return (sources[0][product.left.index] | sources[1][product.right.index]).ravel()
+    return np.ones(node.size, bool)
+
+
+def varying_elements(graph: Graph, inputs: Mask) -> dict[int, Mask]:
+    """For each node, the elements that may depend on these inputs."""
+    varies = {INPUT: inputs}
+    for node in graph.nodes:
+        varies[node.id] = _varying_in(node, varies)
+    return varies
+
+
 class VaryingPart:
     """`graph` reads the varying inputs and the `feeds`, and ends in the whole of the original's last node.
 
@@ -52,7 +74,7 @@ class VaryingPart:
         self.graph = Graph((int(inputs.sum()),), tuple(self._nodes))
 
     def _add(self, node: Node) -> None:
-        varies = self.varies[node.id] = self._varying_elements(node)
+        varies = self.varies[node.id] = _varying_in(node, self.varies)
         rows, affine = np.flatnonzero(varies), node.op.as_affine
         if not len(rows):
             self.shares.append(node)
@@ -71,19 +93,6 @@ class VaryingPart:
         else:
             self.shares.append(node)
             self._holders[node.id] = self._rows_of_elementwise(node, rows)
-
-    def _varying_elements(self, node: Node) -> Mask:
-        sources = [self.varies[source] for source in node.sources]
-        if not any(map(np.any, sources)):
-            return np.zeros(node.size, bool)
-        if affine := node.op.as_affine:
-            links = (term.map.with_weights(np.ones(term.map.weights.shape)) for term in affine.terms)
-            return np.any([each.apply(x[:, None] * 1.0)[:, 0] > 0 for each, x in zip(links, sources, strict=True)], 0)
-        if node.op.as_activation:
-            return sources[0].copy()
-        if (product := node.op.as_product) and product.terms == 1:
-            return (sources[0][product.left.index] | sources[1][product.right.index]).ravel()
-        return np.ones(node.size, bool)
 
     def _is_worth_listing(self, node: Node, affine: Affine, rows: int) -> bool:
         if all(self.varies[source].all() for source in node.sources) and rows == node.size:

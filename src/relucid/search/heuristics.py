@@ -38,8 +38,10 @@ GRACE_SECONDS = 1.5  # to look for a better answer, once a poorer one is certain
 # Many boxes
 MANY_BOXES = 16  # with fewer regions, each one's own search is soon done, and setting up batches gains nothing
 BOX_BATCH_CELLS = 2**22  # of a batch of boxes in all the nodes together, which bounds its memory
+POINT_BATCH_CELLS = 2**20  # of a batch of points at the widest node, which should stay in cache
 PIECE_BATCH_CELLS = 2**18  # the same for their pieces, which have several arrays at each node and should stay in cache
 BOX_BATCH_RANGE = 4, 1024  # boxes in a batch, whatever the network's size
+MOST_BATCH_THREADS = 4  # they spend part of their time in Python, so more would only wait for each other
 LEAST_ALIKE_BOXES = 8  # fewer share a batch with boxes that free other inputs, though more of the graph then varies
 MOST_SYMBOLS = 16  # free inputs of a box that affine forms follow; each costs a pass, so more get intervals
 MOST_INPUTS_TO_HALVE_IN_BATCHES = 4  # with more, the pieces multiply, and a box's own search does better
@@ -236,4 +238,4 @@ UNITS_PER_BISECTION = 3  # so many open units earn one more, since each makes th
 MOST_INPUTS_TO_BISECT = 16  # a region with no notes and more inputs goes straight to the LP
 
 # Models that a few whole values steer
-MOST_CASES_PROVED = 64  # each needs its own import, so more are only run, where each is a single input to the network
+CASE_BATCH_INPUTS = 2**21  # in the boxes of the cases that are searched together, which take about 100 bytes each

@@ -50,8 +50,6 @@ def semantics(network: Network) -> str:
     """What a proof on this network covers, as the end of a sentence."""
     if network.arithmetic == "real":
         return "over the real numbers"
-    if network.arithmetic == "onnxruntime":
-        return "in onnxruntime on this processor, which ran every case"
     if network.arithmetic == "as-written":
         return "in the graph as written, with exact integer sums"
     if network.arithmetic == "quantized":
@@ -99,9 +97,14 @@ class Job:
 
     def witness_in(self, network: Network, region: Region, query: Query) -> Generator[None, None, Floats | None]:
         """On the way to a query's answer: any witness in a region of a network, or None if it has none."""
+        return self.witness_in_any(network, [region], query)
+
+    def witness_in_any(
+        self, network: Network, regions: list[Region], query: Query
+    ) -> Generator[None, None, Floats | None]:
         own = query.apart()
         try:
-            with closing(Job(network, own, self.strategy, None).search_of_all([region], own)) as search:
+            with closing(Job(network, own, self.strategy, None).search_of_all(regions, own)) as search:
                 for _ in search:
                     if own.witness:
                         break

@@ -56,6 +56,9 @@ class Judge:
     def _reals(self) -> OverTheReals:
         return OverTheReals(self.network, self.problem)
 
+    def is_refuted_over_reals(self, point: Ends) -> bool:
+        return self._reals.goal_holds(point) is False
+
     def confirm(self, point: Floats) -> Witness | None:
         """A witness at or next to `point`, in the network's own number type."""
         network, second_best = self.network, None

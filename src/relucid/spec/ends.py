@@ -97,6 +97,9 @@ class Ends:
     def take(self, indices: Indices) -> Ends:
         return Ends(*(array[indices] for array in self._arrays))
 
+    def followed_by(self, other: Ends) -> Ends:
+        return Ends(*map(np.concatenate, zip(self._arrays, other._arrays, strict=True)))
+
     def where(self, is_kept: Mask, other: Ends) -> Ends:
         """These numbers where `is_kept`, and elsewhere the other's."""
         return Ends(*(np.where(is_kept, own, theirs) for own, theirs in zip(self._arrays, other._arrays, strict=True)))

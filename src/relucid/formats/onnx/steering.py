@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -16,12 +18,11 @@ import onnx
 
 from relucid.core.arrays import Array, Indices
 from relucid.core.budget import Budget
-from relucid.formats.onnx.constants import RANDOM
 from relucid.formats.onnx.functions import rename
 from relucid.formats.onnx.ports import input_ports, type_of
-from relucid.formats.onnx.tidying import needed_nodes, tidied, without_unused
+from relucid.formats.onnx.tidying import model_between, needed_nodes, tidied, without_unused
 from relucid.formats.onnx.translation import translate
-from relucid.formats.onnx.weights import all_nodes, names_read
+from relucid.formats.onnx.weights import names_read, port_for
 from relucid.graph.graph import INPUT
 
 # The inputs of each operator that the importer needs as constants, and that are whole numbers or truths.
@@ -47,45 +48,53 @@ class _Selector(NamedTuple):
 class SteeredModel:
     model: onnx.ModelProto
     selectors: Sequence[_Selector]
-    read_otherwise: Indices  # the elements of X that count with more than their whole part
 
-    @property
+    @cached_property
     def positions(self) -> Indices:
         """The elements of X whose whole parts make a case."""
         return np.unique(np.concatenate([each.positions.ravel() for each in self.selectors]))
 
-    @property
-    def may_be_random(self) -> bool:
-        """If so, one run does not settle a case. A Dropout's third input can put it in training mode."""
-        nodes = all_nodes(self.model.graph.node)
-        return any(each.op_type.startswith(RANDOM) or (each.op_type == "Dropout" and each.input[2:]) for each in nodes)
+    def selectors_in(self, case: Sequence[int]) -> dict[str, Array]:
+        """Their values, if those at `positions` are these, under the names that `with_selectors_as_inputs` has."""
+        values = np.array(case)
+        return {
+            _given_name(name): np.asarray(values[self.positions.searchsorted(positions)], dtype)
+            for name, dtype, positions in self.selectors
+        }
 
-    def in_case(self, values: Sequence[int]) -> onnx.ModelProto:
+    def in_case(self, case: Sequence[int]) -> onnx.ModelProto:
         """The model with these values at `positions`. It has the same inputs."""
-        copy, constants = deepcopy(self.model), list[onnx.NodeProto]()
-        names = {each.name: f"{each.name} in one case" for each in self.selectors}
-        for name, dtype, positions in self.selectors:
-            value: Array = np.array(values)[self.positions.searchsorted(positions)]
-            tensor = onnx.numpy_helper.from_array(np.asarray(value).astype(dtype))
-            constants.append(onnx.helper.make_node("Constant", [], [names[name]], value=tensor))
+        tensors = {name: onnx.numpy_helper.from_array(value) for name, value in self.selectors_in(case).items()}
+        return self._given(
+            [onnx.helper.make_node("Constant", [], [name], value=each) for name, each in tensors.items()]
+        )
+
+    def with_selectors_as_inputs(self) -> onnx.ModelProto:
+        """They follow the model's own inputs."""
+        model = self._given([])
+        model.graph.input.extend(starmap(port_for, self.selectors_in([0] * len(self.positions)).items()))
+        return model
+
+    def _given(self, makers: list[onnx.NodeProto]) -> onnx.ModelProto:
+        """A copy that reads each selector under a new name, and begins with the nodes that make those."""
+        copy, names = deepcopy(self.model), {each.name: _given_name(each.name) for each in self.selectors}
         nodes = [deepcopy(node) for node in copy.graph.node]
         for node in nodes:
             outputs = list(node.output)
             rename(node, names)
             node.output[:] = outputs
         del copy.graph.node[:], copy.graph.value_info[:]
-        copy.graph.node.extend(needed_nodes([*constants, *nodes], copy.graph.output))
+        copy.graph.node.extend(needed_nodes([*makers, *nodes], copy.graph.output))
         return copy
+
+
+def _given_name(selector: str) -> str:
+    return f"{selector} in one case"
 
 
 def _positions_of(model: onnx.ModelProto, name: str, budget: Budget) -> Indices:
     """For a view of the inputs, the element of X that each of its elements is."""
-    outputs = [onnx.helper.make_empty_tensor_value_info(name)]
-    nodes = needed_nodes(model.graph.node, outputs)
-    read = {each for node in nodes for each in node.input}
-    weights = [tensor for tensor in model.graph.initializer if tensor.name in read]
-    graph = onnx.helper.make_graph(nodes, "view", input_ports(model), outputs, weights)
-    part = onnx.helper.make_model(graph, opset_imports=model.opset_import, ir_version=model.ir_version)
+    part = model_between(model, input_ports(model), [onnx.helper.make_empty_tensor_value_info(name)])
     network = translate(part, budget).network
     assert (network.variables["Y"].nodes == INPUT).all()
     return network.variables["Y"].positions.reshape(network.output_shape)
@@ -97,7 +106,7 @@ def steered(own: onnx.ModelProto, budget: Budget) -> SteeredModel | None:
     ports = {port.name: type_of(port) for port in input_ports(model)}
     views, sources = set(ports), {name: {name} for name in ports}  # for what varies, the views and selectors behind it
     candidates = {name: (name, dtype) for name, dtype in ports.items() if dtype.kind != "f"}  # each with its view
-    steering, readers = set[str](), list[tuple[str, str]]()  # a view, and the selector that it makes, if any
+    steering = set[str]()
     for node in model.graph.node:
         varying = [name for name in names_read(node) if name in sources]
         if not varying or node.op_type in ("Shape", "Size"):
@@ -117,9 +126,6 @@ def steered(own: onnx.ModelProto, budget: Budget) -> SteeredModel | None:
         elif is_of_a_view and node.op_type == "Cast" and target in _INDEX_TYPES and not behind <= candidates.keys():
             candidates[node.output[0]] = varying[0], onnx.helper.tensor_dtype_to_np_dtype(target)
             behind = {node.output[0]}
-            readers.append((varying[0], node.output[0]))
-        else:
-            readers += [(name, "") for name in varying if name in views]
         sources |= dict.fromkeys(filter(None, node.output), behind)
     if not steering or not steering <= candidates.keys():
         return None
@@ -128,6 +134,4 @@ def steered(own: onnx.ModelProto, budget: Budget) -> SteeredModel | None:
         for name, (view, dtype) in candidates.items()
         if name in steering
     ]
-    others = {view for view, made in readers if made not in steering} | {each.name for each in model.graph.output}
-    read = [_positions_of(model, view, budget).ravel() for view in sorted((others & views) - candidates.keys())]
-    return SteeredModel(model, selectors, np.concatenate([np.zeros(0, np.intp), *read]))
+    return SteeredModel(model, selectors)

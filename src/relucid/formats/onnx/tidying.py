@@ -24,6 +24,19 @@ def needed_nodes(nodes: Iterable[onnx.NodeProto], outputs: Iterable[onnx.ValueIn
     return kept[::-1]
 
 
+def model_between(
+    model: onnx.ModelProto, inputs: Sequence[onnx.ValueInfoProto], outputs: Sequence[onnx.ValueInfoProto]
+) -> onnx.ModelProto:
+    """The part of a sorted model that computes some of its tensors from others."""
+    given = {port.name for port in inputs}
+    nodes = needed_nodes((node for node in model.graph.node if given.isdisjoint(node.output)), outputs)
+    read = {name for node in nodes for name in names_read(node)} | {port.name for port in outputs}
+    weights = [tensor for tensor in model.graph.initializer if tensor.name in read]
+    graph = onnx.helper.make_graph(nodes, "part", inputs, outputs, weights)
+    ir_version = max(model.ir_version, 4)  # before that, every weight had to be an input too
+    return onnx.helper.make_model(graph, opset_imports=model.opset_import, ir_version=ir_version)
+
+
 def without_unused(model: onnx.ModelProto) -> onnx.ModelProto:
     """Only the nodes and the weights on which some output depends. The nodes must be sorted."""
     graph = model.graph
