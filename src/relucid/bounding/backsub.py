@@ -5,6 +5,7 @@ It is sound, rounding included, and not complete.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -37,6 +38,7 @@ class Bounds(Intervals):
     phases: dict[int, Mask] = field(default_factory=dict)
     steps: dict[int, BackwardStep] = field(default_factory=dict)
     planes: dict[int, Affine] = field(default_factory=dict)  # around products, from more than their intervals
+    open_products: frozenset[int] = frozenset()  # whose planes `branch` tunes, and whose factors it splits
     underflow: float = TINY  # a coefficient that underflows is off by less than TINY, times a node's magnitude
     input_set: ConvexSet | None = None  # if the inputs are confined to less than their box
     is_read: dict[int, Mask] = field(default_factory=dict)  # by the last node, where that is not all elements
@@ -139,14 +141,22 @@ class Bounds(Intervals):
 
         `coefficients` is [element, sum]. The result is slopes as [input, sum], and a constant for each sum.
         """
-        pending, total = {node: coefficients}, np.full(coefficients.shape[1], -self.underflow)
+        total = np.full(coefficients.shape[1], -self.underflow)
+        for _, arrived, constant in self.substituting(node, coefficients):
+            total, slopes = total + constant, arrived
+        return slopes, total
+
+    def substituting(self, node: int, coefficients: Floats) -> Iterator[tuple[int, Floats, Floats | float]]:
+        """Each node on the way to the inputs, with the coefficients that arrive there and the constant that it adds."""
+        pending = {node: coefficients}
         for current in reversed(self.graph.nodes):
             if current.id in pending:
-                pulled, constant = self.steps[current.id].pull(pending.pop(current.id))
-                total += constant
+                arrived = pending.pop(current.id)
+                pulled, constant = self.steps[current.id].pull(arrived)
+                yield current.id, arrived, constant
                 for source, part in zip(current.sources, pulled, strict=True):
                     pending[source] = pending[source] + part if source in pending else part
-        return pending[INPUT], total
+        yield INPUT, pending[INPUT], 0.0
 
     def least(self, node: int, coefficients: Floats) -> tuple[Floats, Floats]:
         """The least values of `linear_bound`'s functions over the inputs, and their slopes."""

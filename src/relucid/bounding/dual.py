@@ -80,8 +80,8 @@ class Dual:
         states, parameters = [np.zeros(0, np.uint8)], [np.zeros(0)]
         for number, layer in enumerate(folded.layers, 1):
             if layer.units:
-                starts, arrays = ends, (layer.units.positions, *layer.units.root)
-                ends = [start + len(array) for start, array in zip(starts, arrays, strict=True)]
+                starts, counts = ends, (layer.units.choice_count, *map(len, layer.units.root))
+                ends = [start + count for start, count in zip(starts, counts, strict=True)]
                 self._parts[number] = _LayerUnits(layer.units, *map(slice, starts, ends))
                 states.append(layer.units.root[0])
                 parameters.append(layer.units.root[1])
@@ -107,8 +107,9 @@ class Dual:
         """Each nonlinear node's phases in one subproblem."""
         phases = dict(root)
         for units, _, entries, _ in self._parts.values():
-            phases[units.node] = root[units.node].copy()
-            phases[units.node][units.positions] = units.phases(state[entries])
+            if (left := units.phases(state[entries])) is not None:
+                phases[units.node] = root[units.node].copy()
+                phases[units.node][units.positions] = left
         return phases
 
     def opposites(self) -> Indices:
@@ -120,9 +121,8 @@ class Dual:
         costs = np.empty(len(rows))
         for number, (units, _, state, _) in self._parts.items():
             if len(own := np.flatnonzero((state.start <= entries) & (entries < state.stop))):
-                cells = (entries[own] - state.start) % len(units.positions), rows[own]
-                values = (self._device.get(each)[cells] for each in improved.pulls[number])
-                costs[own] = units.release_costs(entries[own] - state.start, *values)
+                pull = Pull(*map(self._device.get, improved.pulls[number]))
+                costs[own] = units.release_costs(entries[own] - state.start, rows[own], pull)
         return costs
 
     def split(self, parents: Subproblems, choice: Indices | int = 0) -> Subproblems:

@@ -21,6 +21,7 @@ import numpy as np
 from relucid.bounding.backsub import Bounds
 from relucid.bounding.blocks import LayerBlock, ListedBlock, MappedBlock, SharedMap, numbered
 from relucid.bounding.device import Batch, Device, Matrix
+from relucid.bounding.open_products import OpenProducts
 from relucid.bounding.open_units import OpenActivations, OpenMaxima, OpenUnits
 from relucid.bounding.stepper import Stepper
 from relucid.bounding.sums import Sums
@@ -32,11 +33,14 @@ from relucid.ops import Activation, Affine, Coupled, Maximum
 from relucid.ops.affine import Term
 from relucid.ops.maps import LinearMap
 from relucid.ops.operator import open_units
+from relucid.ops.power import SQUARE
+from relucid.ops.product import Product
 from relucid.spec.convex import ConvexSet
 
 _MOST_LISTED = 2**22  # entries, of the maps that do not slide over an image; beyond it, those are not listed either
 _BYTES_PER_ENTRY = 80
 _BYTES_PER_VARIABLE = 200  # of its entry, its error term and its other tables
+_SIZES_IN_A_PRODUCT = 32  # the terms of a pass through an open product are together at most so many times its size
 _NEGLIGIBLE = 1e-7  # a unit whose relaxation is thinner than this share of its node's range is taken for linear
 
 
@@ -288,9 +292,22 @@ class FoldedNetwork:
         )
 
     def coupled(self, node: Node, op: Coupled) -> Sums:
+        if (product := op.as_product) and node.id in self.bounds.open_products:
+            return self._open_product(node, product)
         planes = self.bounds.as_affine(node.id)
         assert planes
         return self.affine(node, planes)
+
+    def _open_product(self, node: Node, op: Product) -> Sums:
+        """All its outputs become variables of a new layer."""
+        bounds, (left, right) = self.bounds, node.sources
+        x, y = op.left.index.ravel(), op.right.index.ravel()
+        arguments = self._view_of_layers(left).take(x).followed_by(self._view_of_layers(right).take(y))
+        low, high = (np.append(ends[left][x], ends[right][y]) for ends in (bounds.low, bounds.high))
+        noise = op.noise([bounds.magnitude(left), bounds.magnitude(right)], _SIZES_IN_A_PRODUCT * self._gamma)
+        units = OpenProducts(node.id, np.arange(node.size), SQUARE, low, high, self._gamma, op, noise)
+        self.underflow += TINY * np.square(1 + np.maximum(-low, high).sum())
+        return self._variables_of(self._layer(arguments, units), bounds.magnitude(node.id))
 
     def activation(self, node: Node, op: Activation) -> Sums:
         """Open units become variables of a new layer. The others are lines in their arguments."""

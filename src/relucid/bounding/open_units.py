@@ -14,6 +14,7 @@ from typing import TypeAlias
 import numpy as np
 
 from relucid.bounding.device import Batch, Device
+from relucid.bounding.subproblems import Pull
 from relucid.core.arrays import Array, Floats, Indices, Mask
 from relucid.core.rounding import TINY, gamma
 from relucid.ops import Activation, Maximum
@@ -60,6 +61,11 @@ class OpenUnits(ABC):
     positions: Indices
 
     @property
+    def choice_count(self) -> int:
+        """Of the things that can be split, which `advice` and `split` call units."""
+        return len(self.positions)
+
+    @property
     @abstractmethod
     def root(self) -> tuple[Array, Array]:
         """The state and the parameters to start from."""
@@ -73,8 +79,8 @@ class OpenUnits(ABC):
         """Split one unit in each subproblem, by narrowing `states`, which are [half, subproblem, state], in place."""
 
     @abstractmethod
-    def phases(self, state: Array) -> Mask:
-        """[unit, phase]: those that a state leaves."""
+    def phases(self, state: Array) -> Mask | None:
+        """[unit, phase]: those that a state leaves. None if the node has no phases of its own."""
 
     @abstractmethod
     def opposites(self) -> Indices:
@@ -85,23 +91,43 @@ class OpenUnits(ABC):
         """[unit, 3, row]: for units like ReLU, the table on the whole interval and on each of its two phases."""
         return None
 
-    def release_costs(self, entries: Indices, own: Floats, pulled: Floats, terms: Floats) -> Floats:
-        """At most how much a bound falls if these changes of state are undone, given what `pull` took and gave."""
+    def release_costs(self, entries: Indices, columns: Indices, pull: Pull) -> Floats:
+        """At most how much the bound in each column falls if the change to one entry of its state is undone."""
         return np.full(len(entries), np.inf)
 
 
 @dataclass(frozen=True, eq=False)
-class OpenActivations(OpenUnits):
-    """The state is each unit's first phase, then each one's last.
-
-    The parameters are a multiplier that holds each argument within its phases (beta), then a place in the fan of
-    lines on each side (alpha).
-    """
+class OpenRuns(OpenUnits):
+    """Each argument is kept to a run of `op`'s phases. The state is each one's first phase, then each one's last."""
 
     op: Activation
     low: Floats
     high: Floats
     gamma: float
+
+    @cached_property
+    def _root_state(self) -> Array:
+        return np.concatenate(self.op.phase_range(self.low, self.high)).astype(np.uint8)
+
+    @abstractmethod
+    def cuts(self, units: Indices, first: Indices, last: Indices, hints: Array) -> Indices:
+        """For a split of each unit's run, the last phase of the lower half."""
+
+    def split(self, states: Array, units: Indices, hints: Array) -> None:
+        rows, ends = np.arange(len(units)), units + len(self.low)
+        cuts = self.cuts(units, states[0, rows, units].astype(np.intp), states[0, rows, ends].astype(np.intp), hints)
+        states[0, rows, ends], states[1, rows, units] = cuts, cuts + 1
+
+    def opposites(self) -> Indices:
+        first, last = self._root_state.reshape(2, -1)
+        return np.where(np.tile(last - first == 1, 2), np.roll(np.arange(2 * len(first)), len(first)), -1)
+
+
+@dataclass(frozen=True, eq=False)
+class OpenActivations(OpenRuns):
+    """The parameters are a multiplier that holds each argument within its phases (beta), then a place in the fan of
+    lines on each side (alpha).
+    """
 
     def _table(self, low: Floats, high: Floats) -> tuple[Floats, list[int]]:
         """A table of [row, unit] that describes the relaxations, and the number of steps in each side's fan.
@@ -122,8 +148,7 @@ class OpenActivations(OpenUnits):
     @cached_property
     def root(self) -> tuple[Array, Array]:
         places = [self.op.fan(side, self.low, self.high).best for side in (0, 1) if self._root_table[1][side]]
-        state = np.concatenate(self.op.phase_range(self.low, self.high)).astype(np.uint8)
-        return state, np.concatenate([np.zeros(len(self.low)), *places])
+        return self._root_state, np.concatenate([np.zeros(len(self.low)), *places])
 
     @cached_property
     def hinge_table(self) -> Floats | None:
@@ -155,25 +180,19 @@ class OpenActivations(OpenUnits):
             is_used[_GAPS] = False  # only the first number type gives advice
         return results
 
-    def split(self, states: Array, units: Indices, hints: Array) -> None:
-        rows, ends = np.arange(len(units)), units + len(self.low)
-        first, last = states[0, rows, units].astype(np.intp), states[0, rows, ends].astype(np.intp)
-        cuts = self.op.cut(self.low[units], self.high[units], first, last, hints)
-        states[0, rows, ends], states[1, rows, units] = cuts, cuts + 1
+    def cuts(self, units: Indices, first: Indices, last: Indices, hints: Array) -> Indices:
+        return self.op.cut(self.low[units], self.high[units], first, last, hints)
 
     def phases(self, state: Array) -> Mask:
         (first, last), numbers = state.reshape(2, -1, 1), np.arange(self.op.phase_count)
         return (first <= numbers) & (numbers <= last)
 
-    def opposites(self) -> Indices:
-        first, last = self.root[0].reshape(2, -1)
-        return np.where(np.tile(last - first == 1, 2), np.roll(np.arange(2 * len(first)), len(first)), -1)
-
-    def release_costs(self, entries: Indices, own: Floats, pulled: Floats, terms: Floats) -> Floats:
+    def release_costs(self, entries: Indices, columns: Indices, pull: Pull) -> Floats:
         pieces = self.op.as_pieces
         if pieces is None or not pieces.is_continuous:
-            return super().release_costs(entries, own, pulled, terms)
-        low, high = self.low[entries % len(self.low)], self.high[entries % len(self.low)]
+            return super().release_costs(entries, columns, pull)
+        units = entries % len(self.low)
+        low, high, (own, pulled, terms) = self.low[units], self.high[units], (each[units, columns] for each in pull)
         x = np.array([low, high, *(np.clip(point, low, high) for point in pieces.breakpoints)])
         outputs, arguments = own * self.op.evaluate(x), pulled * x
         sizes = np.abs(own) * (self.op.steepest(low, high) * np.abs(x) + np.abs(pieces.intercepts).max())
@@ -190,6 +209,32 @@ def _times(first: MaybeZero, second: Batch) -> MaybeZero:
     return None if first is None else first * second
 
 
+class RunningMean:
+    """Where a layer's arguments have been over the steps, which tends to the LP's point, and how much they wander."""
+
+    def __init__(self, device: Device, radius: Batch) -> None:
+        self._xp, self._radius = device.xp, radius
+        self.mean: Batch = None
+
+    def add(self, arguments: Batch) -> None:
+        if self.mean is None:
+            self.mean, self._spread = arguments + 0.0, FIRST_SPREAD * self._radius
+            self._least_spread = LEAST_SPREAD * self._radius + FLOOR
+        else:
+            change = BLEND * (arguments - self.mean)
+            self.mean += change
+            self._spread = (1 - BLEND) * self._spread + self._xp.abs(change)
+        self.gain: Batch = 1 / (self._spread + self._least_spread)  # it turns a distance into the share of a step
+
+    def climb_multipliers(self, multipliers: Batch, middle: Batch, sizes: Batch, rate: float) -> None:
+        """A positive multiplier answers to the upper end and a negative one to the lower. Between, it stays at 0."""
+        xp, offcentre = self._xp, self.mean - middle
+        scale = rate * (sizes + xp.ones_like(sizes[:, 0]) @ sizes / len(sizes))
+        up = xp.clip((offcentre - self._radius) * self.gain, -1.0, 1.0) * scale + multipliers
+        down = xp.clip((offcentre + self._radius) * self.gain, -1.0, 1.0) * scale + multipliers
+        multipliers[:] = (up + xp.abs(up) + (down - xp.abs(down))) * 0.5  # max(up, 0) + min(down, 0)
+
+
 class _RelaxedActivations(Relaxed):
     def __init__(self, device: Device, table: list[MaybeZero], lower_steps: int) -> None:
         self._xp = device.xp
@@ -197,7 +242,7 @@ class _RelaxedActivations(Relaxed):
         self._radius: Batch = table[1]
         self._gaps, lines = table[_GAPS], list(zip(table[4::2], table[5::2], strict=True))
         self._fans = lines[: lower_steps + 1], lines[lower_steps + 1 :]
-        self._mean: MaybeZero = None
+        self._arguments = RunningMean(device, self._radius)
 
     def _places(self, parameters: Batch) -> list[Batch]:
         count = len(self._middle)
@@ -225,13 +270,7 @@ class _RelaxedActivations(Relaxed):
         return _plus(_times(self._slope, coefficients), multipliers), terms
 
     def push(self, arguments: Batch) -> Batch:
-        if self._mean is None:
-            self._mean, self._spread = arguments + 0.0, FIRST_SPREAD * self._radius
-            self._least_spread = LEAST_SPREAD * self._radius + FLOOR
-        else:
-            change = BLEND * (arguments - self._mean)
-            self._mean += change
-            self._spread = (1 - BLEND) * self._spread + self._xp.abs(change)
+        self._arguments.add(arguments)
         outputs = _plus(_times(self._slope, arguments), self._offset)
         return 0 * arguments if outputs is None else outputs
 
@@ -239,14 +278,14 @@ class _RelaxedActivations(Relaxed):
         """How fast the line rises at the mean argument as its place moves on, in units of the argument."""
         xp, steps, total = self._xp, self._fans[side][1:], None
         for number, (turn, rise) in enumerate(steps):
-            own = _plus(_times(turn, self._mean), rise)
+            own = _plus(_times(turn, self._arguments.mean), rise)
             if len(steps) > 1 and own is not None and turn is not None:
                 own *= xp.astype(xp.abs(place - (number + 0.5)) <= 0.5, own.dtype) / (xp.abs(turn) + 1e-12)
             total = _plus(total, own)
         return total
 
     def climb(self, parameters: Batch, rate: float) -> None:
-        xp, gain = self._xp, 1 / (self._spread + self._least_spread)
+        xp, gain = self._xp, self._arguments.gain
         places = self._places(parameters)
         for side, (sign, is_used) in enumerate([(1, self._is_lower), (-1, self._is_upper)]):
             place = places[side]
@@ -254,18 +293,13 @@ class _RelaxedActivations(Relaxed):
                 end = float(len(self._fans[side]) - 1)
                 step = xp.clip(rise * gain, -1.0, 1.0) * is_used
                 place[:] = xp.clip(place + sign * rate * end * step, 0.0, end)
-        # A positive multiplier answers to the upper end and a negative one to the lower. Between, it stays at 0.
-        multipliers, offcentre = parameters[: len(self._middle)], self._mean - self._middle
-        scale = rate * (self._sizes + xp.ones_like(self._sizes[:, 0]) @ self._sizes / len(self._sizes))
-        up = xp.clip((offcentre - self._radius) * gain, -1.0, 1.0) * scale + multipliers
-        down = xp.clip((offcentre + self._radius) * gain, -1.0, 1.0) * scale + multipliers
-        multipliers[:] = (up + xp.abs(up) + (down - xp.abs(down))) * 0.5  # max(up, 0) + min(down, 0)
+        self._arguments.climb_multipliers(parameters[: len(self._middle)], self._middle, self._sizes, rate)
 
     def advice(self) -> tuple[Batch, Batch]:
         xp, (below, above) = self._xp, (0 * self._radius if gap is None else gap for gap in self._gaps)
         costs = self._sizes * (below * self._is_lower + above * self._is_upper) + TIE_BREAK * (below + above)
         is_settled = xp.astype(below < 0, costs.dtype)
-        return xp.abs(costs) * (1 - is_settled) - is_settled, self._mean
+        return xp.abs(costs) * (1 - is_settled) - is_settled, self._arguments.mean
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
 import numpy as np
@@ -53,6 +53,11 @@ class Sums:
         rows = numbered(chosen, len(self.bias))[self.rows]
         kept = np.flatnonzero(rows >= 0)
         return Sums(rows[kept], self.variables[kept], self.values[kept], *dense)
+
+    def followed_by(self, other: Sums) -> Sums:
+        """These elements, and then the other's."""
+        shifted = replace(other, rows=other.rows + len(self.bias))
+        return Sums(*(np.append(getattr(self, each.name), getattr(shifted, each.name)) for each in fields(self)))
 
     def along(self, slopes: Floats, offsets: Floats, error: Floats | float) -> Sums:
         """Each element times its slope, plus its offset, give or take a further `error`."""

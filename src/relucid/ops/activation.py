@@ -214,6 +214,11 @@ class Activation(Operator):
         slope = (self.evaluate(high) - self.evaluate(low)) / np.maximum(high - low, TINY)
         return np.clip(np.nan_to_num(slope), *self.slope_range)
 
+    def thickness(self, low: Floats, high: Floats) -> Floats:
+        """The distance between two lines around each unit that are parallel to its chord."""
+        least, most = self.offset_range(self.chord(low, high), low, high)
+        return most - least
+
     def enclosing(self, slope: Floats, low: Floats, high: Floats) -> tuple[Line, Line]:
         least, most = self.offset_range(slope, low, high)
         return Line(slope, least), Line(slope, most)

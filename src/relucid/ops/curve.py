@@ -27,6 +27,8 @@ CONVEX, CONCAVE = 1, -1
 
 _CELLS = 64  # the phases of a unit are so many equal parts of its interval
 _FAN_SHARES = np.linspace(0, 1, 5)  # where the lines of a fan touch the curve, between the first and the last
+_CUT_SHARES = np.array([4, 3, 5, 2, 6, 1, 7]) / 8  # of a run of cells, where it may be split
+_FAVOUR_FOR_THE_MIDDLE = 0.95
 _TANGENT_ROUNDS = 3
 _BISECTION_ROUNDS = 64
 
@@ -52,6 +54,16 @@ class Smooth(Activation):
 
     def phase_within(self, x: Floats, low: Floats, high: Floats) -> Indices:
         return np.clip(np.nan_to_num((x - low) / (high - low) * _CELLS), 0, _CELLS - 1).astype(np.intp)
+
+    def cut(self, low: Floats, high: Floats, first: Indices, last: Indices, x: Floats) -> Indices:
+        """Of a few places, the one that leaves the thinnest relaxations (as in GenBaB). A tie goes to the middle."""
+        places = first + np.multiply.outer(_CUT_SHARES, last - first).astype(np.intp)  # [place, unit]
+        starts, ends = np.broadcast_arrays(first, places + 1), np.broadcast_arrays(places, last)
+        halves = self.between(low, high, np.array(starts), np.array(ends))
+        thickness = self.thickness(*(end.ravel() for end in halves)).reshape(2, *places.shape)
+        costs = np.nan_to_num(thickness.sum(axis=0), nan=np.inf)
+        costs[0] *= _FAVOUR_FOR_THE_MIDDLE
+        return places[costs.argmin(axis=0), np.arange(len(first))]
 
 
 class Piece(NamedTuple):

@@ -72,13 +72,13 @@ class Product(Coupled):
 
     def evaluate(self, x: Array, y: Array) -> Array:
         """It also takes single vectors."""
-        product = _matmul(self.left.read(x), self.right.read(y))
+        product = stacked_product(self.left.read(x), self.right.read(y))
         return product.reshape(-1, *x.shape[1:])
 
     def gradient(self, sources: Sequence[Array], on_output: Array, warmth: float) -> list[Array]:
         x, y = self.left.read(sources[0]), self.right.read(sources[1])
         on_output = on_output.reshape(*self.output_shape(), -1)
-        on_left, on_right = _matmul(on_output, y.swapaxes(1, 2)), _matmul(x.swapaxes(1, 2), on_output)
+        on_left, on_right = stacked_product(on_output, y.swapaxes(1, 2)), stacked_product(x.swapaxes(1, 2), on_output)
         return [self.left.add_up(on_left), self.right.add_up(on_right)]
 
     def noise(self, magnitudes: Sequence[Floats], own_rounding: float) -> Floats:
@@ -128,7 +128,7 @@ class Product(Coupled):
         return Affine(terms, Reals.within(-self.evaluate(x, y), np.nan_to_num(room, nan=np.inf, posinf=np.inf)))
 
 
-def _matmul(x: Array, y: Array) -> Array:
+def stacked_product(x: Array, y: Array) -> Array:
     """[stack, row, term, *batch] times [stack, term, column, *batch], with at most one batch axis."""
     if x.shape[2] == 1:
         return x * y

@@ -10,6 +10,7 @@ starts again from tighter bounds on the units.
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,7 @@ import numpy as np
 from relucid.bounding.conflicts import Conflicts
 from relucid.bounding.dual import POLISH, THOROUGH, Dual
 from relucid.bounding.folding import FoldedNetwork
+from relucid.bounding.open_products import costly_products
 from relucid.bounding.tightening import tuned_roots
 from relucid.core.arrays import Array, Mask
 from relucid.encoding.network import estimated_entries
@@ -50,6 +52,8 @@ class _Brancher:
         has_single_margins = all(len(gate.margins) + len(gate.gates) <= 1 for gate in conjunctions)
         suits_batches = has_only_activations and has_single_margins and sum(self.unit_counts) > heuristics.FEW_UNITS
         self.suits_lp = not suits_batches and estimated_entries(bounds) <= heuristics.SMALL_LP_ENTRIES
+        if bounds.open_products:  # the LP cannot split their factors
+            self.suits_lp = False
         self._tuned: dict[int, Array] = {}  # the parameters that were found for some open margins
 
     @cached_property
@@ -130,6 +134,8 @@ class _Brancher:
 def in_rounds(context: Context) -> Search:
     """Search, and start again on tighter bounds whenever the search is on course to take longer than those would."""
     refuted: set[bytes] = set()
+    if context.problem.graph.has_coupled:
+        context = context.with_bounds(replace(context.bounds, open_products=costly_products(context.bounds)))
     brancher = _Brancher(context, FoldedNetwork.of(context.bounds, context.budget), refuted, Pace())
     runner, reluctance = Runner(brancher.search()), 1.0
     try:

@@ -15,7 +15,7 @@ from relucid.bounding.folding import FoldedNetwork
 from relucid.bounding.tightening import Tightening, optimised_least
 from relucid.core.arrays import Floats, Indices
 from relucid.graph.graph import INPUT
-from relucid.ops import Activation, Nonlinear
+from relucid.ops import Nonlinear
 from relucid.parallel.helpers import DelegatedWork
 from relucid.search import heuristics
 from relucid.search.context import Context
@@ -27,12 +27,6 @@ def _evenly(count: int, size: int, processes: int) -> int:
     return math.ceil(count / (rounds * processes)) if count < 4 * size * processes else size
 
 
-def _thickness(op: Activation, low: Floats, high: Floats) -> Floats:
-    """The distance between two parallel lines around each unit."""
-    least, most = op.offset_range(op.parallel_slope(low, high), low, high)
-    return most - least
-
-
 def _splits_of_ends(op: Nonlinear, low: Floats, high: Floats, splits: int) -> Indices:
     """[end, element]: up to `splits` for each end, by how much thinner a unit's relaxation gets as that end moves in.
 
@@ -42,8 +36,8 @@ def _splits_of_ends(op: Nonlinear, low: Floats, high: Floats, splits: int) -> In
     if activation is None or not splits:
         return np.full((2, len(low)), splits)
     move = heuristics.LIKELY_TIGHTENING * (high - low)
-    thinner = _thickness(activation, low + move, high), _thickness(activation, low, high - move)
-    gains = np.maximum(_thickness(activation, low, high) - thinner, 0)
+    thinner = activation.thickness(low + move, high), activation.thickness(low, high - move)
+    gains = np.maximum(activation.thickness(low, high) - thinner, 0)
     shares = np.fmin(gains / gains.mean(), 1)  # which is 1 where a gain is not known
     return np.round(splits * shares).astype(np.intp)
 
@@ -125,7 +119,7 @@ def tightened(context: Context, splits: int) -> Generator[None, None, FoldedNetw
     """
     known = context.bounds
     bounds = Bounds.of_inputs(known.graph, (known.low[INPUT], known.high[INPUT]), known.ball)
-    bounds.is_read = known.is_read
+    bounds.is_read, bounds.open_products = known.is_read, known.open_products
     folded = FoldedNetwork(bounds, context.budget)
     # A trial leaves no multipliers for a certificate.
     next_trial = math.inf if context.notes else time.perf_counter() + heuristics.FIRST_TRIAL_SECONDS
