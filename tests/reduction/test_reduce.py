@@ -103,6 +103,11 @@ def inputs_for(model, count=200, seed=1):
     return np.random.default_rng(seed).random((count, size)).astype(np.float32)
 
 
+def assert_valid(model):
+    """The models of `chain` state no shape for their output, and the checker wants one."""
+    onnx.checker.check_model(onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True))
+
+
 def operators(model):
     return Counter(each.op_type for each in model.graph.node)
 
@@ -116,7 +121,9 @@ def nonlinear_elements(model, *others):
 
 
 def matrices(model):
-    return [array for array in map(numpy_helper.to_array, model.graph.initializer) if array.ndim > 1]
+    """In the order of the nodes that read them."""
+    arrays = {each.name: numpy_helper.to_array(each) for each in model.graph.initializer}
+    return [arrays[name] for each in model.graph.node for name in each.input if np.ndim(arrays.get(name)) > 1]
 
 
 def error(model, original, inputs):
@@ -132,7 +139,7 @@ def exact_outputs(source, points):
 def test_removing_nothing_keeps_the_function_and_the_ports(name):
     original = (MODELS | NETWORKS)[name]
     model, inputs = relucid.reduce(original, "prune-units", amount=0).model, 4 * inputs_for(original, 8) - 2
-    onnx.checker.check_model(model, full_check=True)
+    assert_valid(model)
     np.testing.assert_allclose(run(model, inputs), run(original, inputs), atol=2e-5)
     relucid.load_network(model)
     assert model.graph.input[0].type.tensor_type.shape == original.graph.input[0].type.tensor_type.shape
@@ -146,7 +153,7 @@ def test_a_network_with_any_curve_is_reduced(op, method):
     original = with_curve(op)
     amount = {"prune-units": 0.25, "low-rank": 0.5}.get(method)
     result = relucid.reduce(original, method, amount=amount, query=relucid.box([0] * 3, 1))
-    onnx.checker.check_model(result.model, full_check=True)
+    assert_valid(result.model)
     inputs = inputs_for(original)
     assert error(result.model, original, inputs) < (1e-5 if method == "exact" else 0.3 * run(original, inputs).std())
     assert result.after.units == (12 if method == "prune-units" else 16)
@@ -167,7 +174,7 @@ def test_a_network_with_any_curve_is_reduced(op, method):
 def test_a_pool_stays_one_when_it_loses_channels(pool):
     original = chain([1, 2, 4, 4], conv(8, 2, pads=PADS), RELU, pool, conv(4, 8, 1), RELU, FLATTEN, dense(w(3, 4)))
     counts = operators(relucid.reduce(original, "prune-units", amount=0.5).model)
-    assert counts[pool.op.removeprefix("Global")] == 1 and not counts["Gather"]
+    assert counts == operators(original)
 
 
 @pytest.mark.parametrize(
@@ -251,7 +258,9 @@ def test_a_unit_with_no_weight_left_goes():
 
 def test_pooling_windows_or_whole_filters_go():
     windows, filters = (relucid.reduce(LENET, "prune-units", amount=0.25, units=each) for each in ("auto", "filters"))
-    assert nonlinear_elements(windows.model) == 36 + 6 and windows.model.ByteSize() < LENET.stat().st_size
+    assert windows.after.units == 36 + 6 and windows.model.ByteSize() < LENET.stat().st_size
+    assert operators(windows.model) == operators(onnx.load(LENET)) + Counter(Gather=1)
+    assert matrices(windows.model)[1].shape == (6, 36)
     assert nonlinear_elements(filters.model) == 32 + 6 and operators(filters.model)["MaxPool"] == 1
 
 
@@ -308,7 +317,8 @@ def test_an_rlv_file_brings_its_region(tmp_path, number, is_float32):
     assert (result.before.units, result.after.units, result.after.accuracy) == (5, 3, 1)
     moved = abs(exact_outputs(result.model, points) - exact_outputs(path, points)).max()
     assert moved <= result.proved_difference < 1e-7 and (result.proved_difference == 0) == is_float32
-    assert relucid.reduce(path, "prune-units", amount=0.5, refit=True).after.units < 5
+    path.write_text(RLV.replace("MaxPool pool either other off", "MaxPool pool either other"))
+    assert relucid.reduce(path, "prune-units", amount=0.5, refit=True).after.units == 4
 
 
 def test_the_command_reports_what_onnxruntime_measures(tmp_path, capsys):

@@ -3,10 +3,9 @@
 from itertools import product
 
 import numpy as np
-import onnx
 import pytest
 from models import chain, dense, run
-from reduction.test_reduce import NETWORKS, error, inputs_for, operators
+from reduction.test_reduce import NETWORKS, assert_valid, error, inputs_for, operators
 
 import relucid
 from relucid import InputError
@@ -93,7 +92,7 @@ def test_a_codebook_beats_even_levels_and_keeps_zeros(per_channel):
 def test_whole_networks_stay_close(name, options):
     original, inputs = NETWORKS[name], inputs_for(NETWORKS[name], 50)
     model = relucid.reduce(original, "quantize", data=inputs, **options).model
-    onnx.checker.check_model(model, full_check=True)
+    assert_valid(model)
     assert error(model, original, inputs) < 0.1 * abs(run(original, inputs)).max()
     assert operators(model)["DequantizeLinear"] or options["scheme"] == "codebook"
 

@@ -15,7 +15,7 @@ from relucid.ops.smooth import Log
 
 torch = pytest.importorskip("torch")
 
-from relucid.reduction.intake import graph_of  # noqa: E402
+from relucid.reduction.draft import Draft  # noqa: E402
 from relucid.reduction.intervals import IntervalPass, TrainingBoxes  # noqa: E402
 from relucid.reduction.torch_graph import TorchGraph  # noqa: E402
 
@@ -24,7 +24,7 @@ from relucid.reduction.torch_graph import TorchGraph  # noqa: E402
 def test_tensors_compute_what_onnxruntime_does_and_intervals_hold_it(name):
     model = (MODELS | NETWORKS)[name]
     loaded, inputs = relucid.load_network(model), torch.tensor(inputs_for(model, 20)) - 0.5
-    network = TorchGraph(graph_of(loaded))
+    network = TorchGraph(Draft.of(loaded).for_training)
     with torch.no_grad():
         outputs = network(inputs)
         bounds = IntervalPass(network, TrainingBoxes(0 * inputs[:1], 0 * inputs[:1] + 0.5))
@@ -42,14 +42,17 @@ def test_tensors_compute_what_onnxruntime_does_and_intervals_hold_it(name):
 def test_any_curve_has_its_gradient_and_its_intervals_and_trains(op, monkeypatch):
     monkeypatch.setattr("relucid.reduction.stability._LAST_LOOKS", 8)
     model, inputs = with_curve(op), inputs_for(with_curve(op), 50)
-    network, x = TorchGraph(graph_of(relucid.load_network(model))), torch.tensor(inputs, requires_grad=True)
+    network, x = (
+        TorchGraph(Draft.of(relucid.load_network(model)).for_training),
+        torch.tensor(inputs, requires_grad=True),
+    )
     network(x)[:, 0].sum().backward()
     step = np.array([0.01, 0, 0])
     slopes = (run(model, inputs + step) - run(model, inputs - step))[:, 0] / 0.02
     np.testing.assert_allclose(x.grad[:, 0], slopes, atol=2e-3)
 
     low = torch.tensor([[0.1, 0.5, 2.0, 4.0] if op == Log() else [-9.0, -2.0, 2.0, 4.0]])
-    alone = TorchGraph(graph_of(relucid.load_network(chain([1, 4], *CURVES[op][1], opset=OPSET))))
+    alone = TorchGraph(Draft.of(relucid.load_network(chain([1, 4], *CURVES[op][1], opset=OPSET))).for_training)
     radius = IntervalPass(alone, TrainingBoxes.between(low, low + 3)).output_radius
     values = alone(low + torch.linspace(0, 3, 3001)[:, None])
     np.testing.assert_allclose(2 * radius[0], values.amax(0) - values.amin(0), rtol=1e-4, atol=1e-5)
@@ -86,7 +89,7 @@ def test_pruned_weights_stay_zero_in_training():
 
 
 def unstable_units(model, centres, radius):
-    graph = graph_of(relucid.load_network(model))
+    graph = Draft.of(relucid.load_network(model)).for_training
     passes = [back_substitute(graph, (centre - radius, centre + radius), None, Budget()) for centre in centres]
     sources = [node.sources[0] for node, _ in graph.nonlinear()]
     return sum((bounds.low[source] * bounds.high[source] < 0).sum() for bounds in passes for source in sources)

@@ -92,7 +92,7 @@ def as_network(
         return read_nnet(source, budget)
     import onnx  # slow to import, and a .rlv query does without
 
-    from relucid.formats.onnx import exported, import_model, is_module, read_onnx
+    from relucid.formats.onnx import exported, import_changed, is_module, read_onnx
 
     if is_module(source):
         source = exported(source)
@@ -100,7 +100,7 @@ def as_network(
         raise InputError(f"a network is a path, an ONNX model, a Module or a Network, not {type(source).__name__}")
     try:
         if isinstance(source, onnx.ModelProto):
-            return import_model(change(source) if change else source, budget)
+            return import_changed(source, change, budget)
         return read_onnx(source, budget, change)
     except InputError as error:
         from relucid.formats.onnx.advice import with_advice

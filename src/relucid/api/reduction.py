@@ -121,7 +121,8 @@ def reduce(
         samples = as_data(data, loaded, reading, value_range, labels, hold_out).normalised(normalisation)
     if epsilon is not None:
         settings = replace(settings, epsilon=normalisation.widest(epsilon))
-    reduction = Reducer(loaded, samples, boxes, lowest_wins).reduce(steps, settings, on_progress)
+    reducer = Reducer(loaded, samples, boxes, lowest_wins)
+    reduction = reducer.timed(reducer.reduce(steps, settings, on_progress))
     if out is not None:
         write_whole(out, reduction.model.SerializeToString())
     return reduction

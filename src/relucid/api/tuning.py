@@ -29,7 +29,6 @@ from relucid.core.text import short
 from relucid.formats.files import PathLike
 from relucid.formats.outputs import check_not_an_input, make_folder, write_together
 from relucid.formats.samples import Samples, files_of_data
-from relucid.formats.writers.onnx_model import OnnxWriter
 from relucid.graph.network import Network
 from relucid.reduction.data import Data, rows_of
 from relucid.reduction.methods import Settings
@@ -128,7 +127,7 @@ def _images(network: Network, reading: Reading, samples: Samples, noise: Noise) 
 
 def _unchanged(model: Path | bytes, reducer: Reducer) -> onnx.ModelProto:
     if is_rlv(model):
-        return OnnxWriter(reducer.graph, reducer.interface).model()
+        return reducer.original.model
     return onnx.load_from_string(contents_of(model))
 
 

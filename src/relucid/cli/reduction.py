@@ -76,15 +76,22 @@ def reduce(options: Namespace) -> None:
 
 def _table(result: Reduction) -> str:
     before, after = result.before, result.after
-    rows = [
-        f"{'':10} {'before':>10} {'after':>10}",
-        f"{'units':10} {before.units:10} {after.units:10}",
-        f"{'parameters':10} {before.parameters:10} {after.parameters:10}",
-    ]
+    counts = {"units": (before.units, after.units), "parameters": (before.parameters, after.parameters)}
+    if (stored := (before.stored_parameters, after.stored_parameters)) != counts["parameters"]:
+        counts["with zeros"] = stored
+    counts["bytes"] = before.size, after.size
+    rows = [f"{'':10} {'before':>10} {'after':>10}"]
+    rows += [f"{name:10} {old:10} {new:10}" for name, (old, new) in counts.items()]
+    rows.append(f"{'latency':10} {_duration(before.latency):>10} {_duration(after.latency):>10}  in onnxruntime")
     if result.measure is None:
         return "\n".join([*rows, f"{'accuracy':10} not measured: give --data or --query"])
     rows.append(f"{result.measure:10} {before.accuracy:10.2%} {after.accuracy:10.2%}  on {result.samples} samples")
     return "\n".join([*rows, f"Outputs differ by up to {result.difference:.3g} on those samples."])
+
+
+def _duration(seconds: float | None) -> str:
+    assert seconds is not None
+    return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
 
 
 def _caveat(proved_difference: float | None) -> str:

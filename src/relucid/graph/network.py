@@ -89,6 +89,7 @@ class Network:
     computes_in: str | None = None  # the coarsest float type that it rounds to, where that may not be `element_type`
     after_scores: str = ""  # the operator that turns "scores" into Y: Softmax or LogSoftmax
     reduction: str | None = None  # how it was made from another network, if its file says so
+    source: bytes | None = field(default=None, repr=False)  # the whole ONNX model, as its user has it
     classes: tuple[int | str, ...] | None = None  # the file's own name for each output, if it is a classifier's
     second_from: int | None = None  # in a pair of networks, where the nodes of the one that follows the other begin
     replay_as_written: Callable[[Array], Array] | None = field(default=None, repr=False)  # if fusing can change it

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -11,8 +11,9 @@ import numpy as np
 from relucid.core.arrays import Array, Floats, Indices
 from relucid.core.errors import InputError
 from relucid.formats.samples import Samples
-from relucid.graph.graph import Graph
+from relucid.graph.graph import INPUT, Graph
 from relucid.graph.normalisation import Normalisation
+from relucid.reduction.draft import Draft
 from relucid.reduction.methods import Settings
 
 Boxes: TypeAlias = Sequence[tuple[Floats, Floats]]
@@ -20,8 +21,8 @@ Boxes: TypeAlias = Sequence[tuple[Floats, Floats]]
 _HELD_OUT = 5  # one sample in so many
 _SAMPLED = 2**16, 10_000  # from a region, for training and for testing
 _MOST_SAMPLED_VALUES = 2**23
-_STATISTICS_SAMPLES = 64, 4096
-_STATISTICS_VALUES = 2**25
+_STATISTICS_SAMPLES = 32, 4096
+_STATISTICS_VALUES = 2**24
 
 
 def rows_of(samples: Samples, chosen: Indices) -> Array:
@@ -78,13 +79,17 @@ class Data:
 class ReductionInputs:
     """What a method may draw on."""
 
-    original: Graph
+    source: Draft  # the original
     training: Samples | None
     boxes: Boxes
     settings: Settings
     generator: np.random.Generator
     on_progress: Callable[[float], None]
     lowest_wins: bool
+
+    @property
+    def original(self) -> Graph:
+        return self.source.for_training
 
     @property
     def input_range(self) -> tuple[float, float]:
@@ -94,10 +99,32 @@ class ReductionInputs:
         low, high = replace(self.training, values=np.array([[values.min(), values.max()]])).input(0)
         return float(low), float(high)
 
-    def observe(self, graph: Graph) -> dict[int, Array]:
-        """Every node's values on as many training inputs as fit in a modest memory. With no data, on zeros."""
+    def sample(self, graph: Graph) -> Array:
+        """[input, sample]: as many training inputs as a graph's size allows. With no data, noise from 0 to 1."""
+        count = int(np.clip(2 * _columns_in_memory(graph), *_STATISTICS_SAMPLES))
         if self.training is None:
-            return graph.evaluate(np.zeros((graph.input_size, 1), np.float32))
-        count = np.clip(_STATISTICS_VALUES // (sum(graph.sizes.values()) + graph.column_cost), *_STATISTICS_SAMPLES)
+            return np.random.default_rng(0).random((graph.input_size, count), np.float32)
         chosen = self.generator.permutation(len(self.training.values))[:count]
-        return graph.evaluate(np.ascontiguousarray(rows_of(self.training, chosen).T))
+        return np.ascontiguousarray(rows_of(self.training, chosen).T)
+
+    def batches(self, graph: Graph) -> Iterator[dict[int, Array]]:
+        """Every node's values on a `sample`, in parts that fit in a modest memory."""
+        inputs, step = self.sample(graph), _columns_in_memory(graph)
+        for start in range(0, inputs.shape[1], step):
+            yield graph.evaluate(np.ascontiguousarray(inputs[:, start : start + step]))
+
+    def means(self, graph: Graph, made_up: bool = False) -> dict[int, Floats]:
+        """Of every node's values. With no data, they are those at zero, or on noise if that may be `made_up`."""
+        batches = self.batches(graph)
+        if self.training is None and not made_up:
+            batches = iter([graph.evaluate(np.zeros((graph.input_size, 1), np.float32))])
+        sums, count = {node: np.zeros(size) for node, size in graph.sizes.items()}, 0
+        for values in batches:
+            count += values[INPUT].shape[1]
+            for node, total in sums.items():
+                total += values[node].sum(axis=1, dtype=float)
+        return {node: total / count for node, total in sums.items()}
+
+
+def _columns_in_memory(graph: Graph) -> int:
+    return max(_STATISTICS_VALUES // (sum(graph.sizes.values()) + graph.column_cost), 1)

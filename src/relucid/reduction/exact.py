@@ -1,40 +1,76 @@
 """Removing the units that are provably constant or linear on a region.
 
-No two constants are ever added or multiplied here, because float32 could not hold the result. So a unit that is
-always active loses its activation, and its layer is not multiplied into the next.
+No constant is changed, and no two are added or multiplied, because the model's type could not hold the result. So a
+unit that is always active loses its activation, and its layer is not multiplied into the next.
 """
 
 from __future__ import annotations
 
-from contextlib import suppress
-from dataclasses import replace
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
 from relucid.bounding.ladder import back_substitute
 from relucid.core.arrays import Floats, Indices, Mask
 from relucid.core.budget import Budget
-from relucid.core.errors import Undecided
-from relucid.core.rounding import TINY, Reals, as_fractions
-from relucid.formats.writers.layout import add_layer
-from relucid.formats.writers.onnx_model import float32_divisors
-from relucid.graph.graph import INPUT, Graph, GraphBuilder, Node
-from relucid.ops import Activation, Affine, Maximum, Piecewise
-from relucid.ops.affine import Term
-from relucid.ops.maps import Sparse
+from relucid.formats.onnx.values import Tensor
+from relucid.formats.writers.editing import ModelEditor
+from relucid.formats.writers.layout import compact
+from relucid.graph.graph import Node
 from relucid.reduction.data import Boxes, ReductionInputs
-from relucid.reduction.layers import count_parameters, count_units, rewritten_layers, selection, term_of, without_inputs
-from relucid.reduction.tidying import swept, without_moves
+from relucid.reduction.draft import Draft
+from relucid.reduction.units import ModelUnits
 from relucid.spec.regions import box_halves
 
 _FEW_INPUTS = 12  # with no more free inputs than this, halving a box pays
 _MOST_PIECES = 256
-_WORK = 2**31  # pieces times units times parameters
+_WORK = 2**31  # pieces times units times products
 
 
-def remove_stable_units(graph: Graph, amount: None, job: ReductionInputs) -> Graph:
-    pieces = _pieces(graph, job.boxes)
-    phases: dict[int, Mask] = {}
+@dataclass(frozen=True)
+class _Nonlinear:
+    """An ONNX node that is one piecewise-linear node of the graph."""
+
+    index: int
+    source: Tensor
+    result: Tensor
+    node: Node
+
+
+def remove_stable_units(draft: Draft, amount: None, job: ReductionInputs) -> Draft:
+    phases, is_zero = _possible_phases(draft, job)
+    tables = {
+        draft.model.graph.node[each.index].output[0]: phases[each.node.id][each.result.index]
+        for each in _nonlinear(draft)
+    }
+    units, smaller = ModelUnits(draft), draft
+    gone = units.removable(units.read_only_as({place: is_zero[each.source] for place, each in units.readers.items()}))
+    if gone.any():
+        smaller = units.without(gone, is_checked=False)
+        tables = {name: table[np.ix_(*units.kept(name, gone))] for name, table in tables.items()}
+    editor = smaller.editor()
+    for each in _nonlinear(smaller):
+        table = tables.get(smaller.model.graph.node[each.index].output[0])
+        if table is not None:
+            _bypass(editor, smaller, each, table.reshape(-1, table.shape[-1]))
+    smaller = smaller.edited(editor)
+    smaller.check(draft.graph, np.mean(job.boxes[:2], axis=1).T)
+    return smaller
+
+
+def _pieces(draft: Draft, boxes: Boxes) -> Boxes:
+    graph = draft.graph
+    most = min(_WORK // (draft.units * graph.products + 1), _MOST_PIECES)
+    while 2 * len(boxes) <= most and all(0 < (low < high).sum() <= _FEW_INPUTS for low, high in boxes):
+        boxes = [half for low, high in boxes for half in box_halves(low, high, int((high - low).argmax()))]
+    return boxes
+
+
+def _possible_phases(draft: Draft, job: ReductionInputs) -> tuple[dict[int, Mask], dict[int, Mask]]:
+    """A [unit, phase] table for each nonlinear node of the graph, and the elements of every node that are always 0."""
+    graph, pieces, phases = draft.graph, _pieces(draft, job.boxes), dict[int, Mask]()
     is_zero = {node: np.ones(size, bool) for node, size in graph.sizes.items()}
     for number, box in enumerate(pieces):
         job.on_progress(number / len(pieces))
@@ -44,109 +80,75 @@ def remove_stable_units(graph: Graph, amount: None, job: ReductionInputs) -> Gra
             phases[node.id] = phases.get(node.id, False) | op.phases(bounds.low[source], bounds.high[source])
         for each, mask in is_zero.items():
             mask &= (bounds.low[each] == 0) & (bounds.high[each] == 0)
-    sources = {node.id: node.sources for node in graph.nodes}
-
-    def add(builder: GraphBuilder, node: Node) -> int | None:
-        if (op := node.op.as_affine) and not op.only_moves:
-            terms = (without_inputs(term, is_zero[old]) for term, old in zip(op.terms, sources[node.id], strict=True))
-            return add_layer(builder, replace(op, terms=tuple(terms)), *node.sources)
-        if maximum := node.op.as_maximum:
-            return _narrow_pool(builder, maximum, node.sources[0], phases[node.id])
-        if activation := node.op.as_pieces:
-            return _split(builder, activation, node.sources[0], phases[node.id])
-        return None
-
-    return swept(without_moves(rewritten_layers(graph, add)))
+    return phases, is_zero
 
 
-def _pieces(graph: Graph, boxes: Boxes) -> Boxes:
-    most = min(_WORK // (count_units(graph) * count_parameters(graph) + 1), _MOST_PIECES)
-    while 2 * len(boxes) <= most and all(0 < (low < high).sum() <= _FEW_INPUTS for low, high in boxes):
-        boxes = [half for low, high in boxes for half in box_halves(low, high, int((high - low).argmax()))]
-    return boxes
+def _nonlinear(draft: Draft) -> Iterator[_Nonlinear]:
+    nodes = {node.id: node for node, op in draft.graph.nonlinear() if op.as_pieces or op.as_maximum}
+    for index, own in enumerate(draft.model.graph.node):
+        sources = [value for name in own.input if isinstance(value := draft.values.get(name), Tensor)]
+        result = draft.values.get(own.output[0])
+        if len(sources) != 1 or not isinstance(result, Tensor) or result.node not in nodes or any(own.output[1:]):
+            continue
+        reads_first_input = sources[0] is draft.values[own.input[0]] and nodes[result.node].sources == (
+            sources[0].node,
+        )
+        if reads_first_input:
+            yield _Nonlinear(index, sources[0], result, nodes[result.node])
 
 
-def _split(builder: GraphBuilder, op: Piecewise, source: int, phases: Mask) -> int | None:
-    is_open = phases.sum(axis=1) > 1
-    if is_open.all():
-        return None
-    slopes, intercepts = (np.where(is_open, 0, each) for each in op.piece(phases.argmax(axis=1), np.zeros(0)))
-    rest = None
-    if is_open.any():
-        rest = builder.add(op, builder.add(selection(np.flatnonzero(is_open), len(is_open)), source))
-    return _joined(builder, rest, is_open, source, np.arange(len(is_open)), slopes, intercepts)
+def _bypass(editor: ModelEditor, draft: Draft, site: _Nonlinear, phases: Mask) -> None:
+    """Only the units that are open go through the node. `phases` has a row for each element of its result."""
+    own = draft.model.graph.node[site.index]
+    x, counts = own.input[0], phases.sum(axis=1, keepdims=True)
+    is_open, maximum = counts[:, 0] > 1, site.node.op.as_maximum
+    is_narrower = maximum is not None and counts.max() < phases.shape[1]
+    open_axes = [draft.open_axes(name) for name in (x, own.output[0])]
+    has_batch = open_axes == [[0], [0]] and site.source.shape[0] == site.result.shape[0] == 1
+    if (is_open.all() and not is_narrower) or not (has_batch or open_axes == [[], []]):
+        return
+    size, slopes, intercepts = site.source.index.size, np.ones(len(phases)), np.zeros(len(phases))
+    if maximum:
+        position_of = np.zeros(maximum.source_size, np.intp)
+        position_of[site.source.index.ravel()] = np.arange(size)
+        candidates = position_of[maximum.groups[site.result.index.ravel()]]
+        ordered = np.take_along_axis(candidates, (~phases).argsort(axis=1, kind="stable"), axis=1)[:, : counts.max()]
+        read = np.where(np.arange(counts.max()) < counts, ordered, ordered[:, :1])
+        picks = read[:, 0].copy()
+    else:
+        pieces, read, picks = site.node.op.as_pieces, np.arange(size), np.arange(size)
+        assert pieces is not None
+        piece = pieces.piece(phases.argmax(axis=1), np.zeros(0))
+        slopes, intercepts = np.where(is_open, 1, piece[0]), np.where(is_open, 0, piece[1])
+        has_array = any(math.prod(draft.values[name].shape) > 1 for name in own.input[1:] if name)
+        if has_array or not _are_stored_exactly(draft, slopes, intercepts):
+            return
+
+    def gathered(rows: str, table: Indices) -> str:
+        return editor.emit("Gather", rows, editor.constant(table.astype(np.int32)), axis=1)
+
+    def write(_: str) -> str:
+        rows = x if site.source.shape == (1, size) else editor.emit("Reshape", x, editor.integers((-1, size)))
+        if is_open.any():
+            rest = gathered(rows, read[is_open])
+            rest = editor.largest(rest, axis=2) if maximum else editor.emit_like(own, rest, *own.input[1:])
+            picks[is_open] = size + np.arange(is_open.sum())
+            rows = rest if is_open.all() else editor.emit("Concat", rows, rest, axis=1)
+        if not is_open.all() and not np.array_equal(picks, np.arange(size)):
+            rows = gathered(rows, picks)
+        for kind, numbers, neutral in (("Mul", slopes, 1), ("Add", intercepts, 0)):
+            if (numbers != neutral).any():
+                rows = editor.emit(kind, rows, editor.numbers(compact(numbers, numbers.shape)))
+        if site.result.shape == (1, len(picks)):
+            return rows
+        return editor.emit(
+            "Reshape", rows, editor.integers((-1, *site.result.shape[1:]) if has_batch else site.result.shape)
+        )
+
+    editor.replace_output(site.index, write)
 
 
-def _narrow_pool(builder: GraphBuilder, op: Maximum, source: int, phases: Mask) -> int | None:
-    counts = phases.sum(axis=1, keepdims=True)
-    is_open = counts[:, 0] > 1
-    if is_open.all() and counts.max() == phases.shape[1]:
-        return None
-    ordered = np.take_along_axis(op.groups, (~phases).argsort(axis=1, kind="stable"), axis=1)[:, : counts.max()]
-    groups = np.where(np.arange(counts.max()) < counts, ordered, ordered[:, :1])
-    rest = builder.add(Maximum(groups[is_open], op.source_size), source) if is_open.any() else None
-    return _joined(builder, rest, is_open, source, groups[:, 0], 1.0 - is_open, np.zeros(len(groups)))
-
-
-def _joined(
-    builder: GraphBuilder, rest: int | None, is_open: Mask, source: int, picks: Indices, slopes: Floats, shift: Floats
-) -> int:
-    """A node with the elements of `rest` where `is_open`, and elsewhere `slopes * source[picks] + shift`."""
-    size, linear, nonlinear = len(is_open), np.flatnonzero(slopes), np.flatnonzero(is_open)
-    maps = {source: Sparse(slopes[linear], linear, picks[linear], size, builder.sizes[source])}
-    if rest is not None:
-        maps[rest] = Sparse(np.ones(len(nonlinear)), nonlinear, np.arange(len(nonlinear)), size, len(nonlinear))
-    only_moves = bool((slopes[linear] == 1).all())
-    return add_layer(builder, Affine(tuple(map(term_of, maps.values())), Reals.of(shift), only_moves), *maps)
-
-
-def rounding_bound(graph: Graph, boxes: Boxes) -> float:
-    """How far any output can move on the boxes, over the reals, because the graph's constants become float32."""
-    hull = np.min(boxes, axis=0)[0], np.max(boxes, axis=0)[1]
-    bounds, moved = back_substitute(graph, hull, None, Budget()), {INPUT: np.zeros((graph.input_size, 1))}
-    is_exact = True
-    for node in graph.nodes:
-        shifts = [moved[source] for source in node.sources]
-        sizes = [bounds.magnitude(source)[:, None] + moved[source] for source in node.sources]
-        if op := node.op.as_affine:
-            errors = list(map(_written_error, op.terms))
-            own = sum(t.map.with_weights(e).apply(size) for t, e, size in zip(op.terms, errors, sizes, strict=True))
-            errors.append(_float32_error(op.bias))
-            total = op.spread(shifts) + op.weight_error(shifts) + own + errors[-1][:, None]
-        elif activation := node.op.as_activation:
-            low, high = (end[:, None] for end in bounds.of(node.sources[0]))
-            errors = [_float32_error(Reals.of(np.array([0.0, *_written_constants(activation)])))]
-            total = activation.lipschitz(low - shifts[0], high + shifts[0]) * shifts[0]
-            if errors[0].any():  # an error in a slope or a limit has a bounded effect, and one in an exponent has none
-                total += errors[0].max() * (sizes[0] + 1) if np.isfinite(activation.slope_range).all() else np.inf
-        else:  # a maximum moves by no more than its candidates
-            errors, total = [], node.op.evaluate(shifts[0])
-        is_exact = is_exact and not any(each.any() for each in errors)
-        moved[node.id] = np.zeros((node.size, 1)) if is_exact else total * (1 + graph.gamma) + TINY
-    largest = float(moved[graph.last].max())
-    return largest if largest >= 0 else np.inf
-
-
-def _written_constants(op: Activation) -> list[float]:
-    """The numbers in an activation's ONNX form."""
-    numbers: list[float] = []
-
-    def note(kind: str, /, *inputs: str | float, **attributes: float | str) -> str:
-        numbers.extend(each for each in (*inputs, *attributes.values()) if not isinstance(each, str))
-        return kind
-
-    op.write_onnx(note, "x")
-    return numbers
-
-
-def _float32_error(reals: Reals) -> Floats:
-    error = np.abs(reals.value - reals.value.astype(np.float32))
-    with suppress(Undecided):  # an irrational number
-        if reals.error is not None and not error.any() and np.array_equal(reals.exact, as_fractions(reals.value)):
-            return error
-    return error + reals.radius
-
-
-def _written_error(term: Term) -> Floats:
-    """A division and an average are written as such, and so lose nothing."""
-    return _float32_error(term.weights) if float32_divisors(term) is None else np.zeros(term.map.weights.shape)
+def _are_stored_exactly(draft: Draft, *arrays: Floats) -> bool:
+    """Whether the model computes in one type, which holds these numbers."""
+    dtype = draft.network.element_type
+    return draft.network.precision == dtype and all(np.array_equal(each, each.astype(dtype)) for each in arrays)

@@ -4,42 +4,72 @@ from __future__ import annotations
 
 import numpy as np
 
-from relucid.core.rounding import Reals
-from relucid.formats.writers.layout import add_layer
-from relucid.graph.graph import Graph, GraphBuilder, Node
-from relucid.ops import Affine
+from relucid.core.arrays import Floats
+from relucid.formats.writers.editing import ModelEditor, set_attributes
+from relucid.formats.writers.nodes import as_type
+from relucid.graph.graph import Graph
 from relucid.reduction.data import ReductionInputs
-from relucid.reduction.layers import learnt_terms, rewritten_layers, term_of, with_term
+from relucid.reduction.draft import Draft
+from relucid.reduction.layers import affine_operators, shared_terms, with_operators, with_term
 from relucid.reduction.map_rules import rules_of
+from relucid.reduction.model_layers import Layer
+
+_WINDOW_ATTRIBUTES = "auto_pad", "dilations", "kernel_shape", "pads", "strides"
 
 
-def low_rank(graph: Graph, amount: float, job: ReductionInputs) -> Graph:
+def low_rank(draft: Draft, amount: float, job: ReductionInputs) -> Draft:
     """Each layer keeps the directions in which its outputs vary most, as many as leave `1 - amount` of its weights.
 
     The output layer is left whole if there is another, since it needs a direction for every output.
     """
-    forms = ((node, number, rules_of(term.map).as_matrix) for node, number, term in learnt_terms(graph))
-    layers = [(node.id, number, node.sources[number], form) for node, number, form in forms if form]
-    layers = [layer for layer in layers if layer[0] != layers[-1][0]] or layers
-    values = job.observe(graph)
+    graph, editor = draft.graph, draft.editor()
+    layers, operators = draft.places(graph), affine_operators(graph)
+    shared = [uses for uses in shared_terms(graph) if rules_of(uses[0][2].map).as_matrix]
+    moments = _output_moments(graph, job) if job.training is not None else {}
+    for uses in shared[:-1] or shared:
+        node, number, term = uses[0]
+        matrix = term.map.weights.reshape(rules_of(term.map).output_channels, -1)
+        rank = max(int((1 - amount) * matrix.size / sum(matrix.shape)), 1)
+        if not amount or rank * sum(matrix.shape) >= matrix.size or layers[node.id, number].position is None:
+            continue
+        mean, covariance = np.zeros(len(matrix)), matrix @ matrix.T
+        if moments and (sums := np.sum([moments[user.id] for user, _, _ in uses], axis=0))[-1, -1] > len(matrix):
+            mean = sums[-1, :-1] / sums[-1, -1]
+            covariance = sums[:-1, :-1] / sums[-1, -1] - np.outer(mean, mean)
+        basis = np.linalg.eigh(covariance)[1][:, ::-1][:, :rank]
+        first, shifts = basis.T @ matrix, mean - basis @ (basis.T @ mean)
+        for node, number, _ in uses:
+            product = (basis @ first).reshape(term.map.weights.shape)
+            operators[node.id] = with_term(operators[node.id], number, product, shifts)
+        for layer in dict.fromkeys(layers[node.id, number] for node, number, _ in uses):
+            _write_factors(editor, layer, first, basis)
+            layer.shift(editor, shifts, len(draft.values[layer.result].shape))
+    return draft.edited(editor, with_operators(graph, operators))
 
-    def add(builder: GraphBuilder, node: Node) -> int | None:
-        op, sources = node.op.as_affine, list(node.sources)
-        if op is None:
-            return None
-        for _, number, source, form in (layer for layer in layers if layer[0] == node.id):
-            matrix = form.matrix
-            rank = max(int((1 - amount) * matrix.size / sum(matrix.shape)), 1)
-            if not amount or rank * sum(matrix.shape) >= matrix.size:
-                continue
-            outputs = matrix @ form.patches(values[source])
-            mean = outputs.mean(axis=1)
-            spread = outputs - mean[:, None] if outputs.shape[1] > len(matrix) else matrix
-            basis = np.linalg.eigh(spread @ spread.T)[1][:, ::-1][:, :rank]
-            first, second = form.factors(basis.T @ matrix, basis)
-            inner = Affine((term_of(first),), Reals.of(np.zeros(first.shape[0])))
-            sources[number] = add_layer(builder, inner, sources[number])
-            op = with_term(op, number, second, np.repeat(mean - basis @ (basis.T @ mean), node.size // len(mean)))
-        return builder.add(op, *sources, shape=node.shape)
 
-    return rewritten_layers(graph, add)
+def _output_moments(graph: Graph, job: ReductionInputs) -> dict[int, Floats]:
+    """For each layer, the sum over samples and positions of y y^T, where y is its outputs before the bias, then 1."""
+    moments: dict[int, Floats] = {}
+    for values in job.batches(graph):
+        for node, number, term in (use for uses in shared_terms(graph) for use in uses):
+            source = values[node.sources[number]]
+            outputs = term.suited_to(source).apply(source).reshape(rules_of(term.map).output_channels, -1)
+            outputs = np.vstack([outputs, np.ones(outputs.shape[1])])
+            moments[node.id] = moments.get(node.id, 0) + outputs @ outputs.T
+    return moments
+
+
+def _write_factors(editor: ModelEditor, layer: Layer, first: Floats, second: Floats) -> None:
+    """A new node applies the first matrix. The layer's own node applies the second, and keeps its bias."""
+    assert layer.position is not None
+    node, (_, *rest) = layer.node, layer.weights.shape
+    first, second = first.reshape(-1, *rest), second.reshape(*second.shape, *[1] * (len(rest) - 1))
+    editor.before(layer.index)
+    layer.set_weights(editor, second)
+    inputs = list(node.input[:2])
+    inputs[layer.position] = editor.copy_of(inputs[layer.position], layer.stored(as_type(first, layer.weights.dtype)))
+    if node.op_type == "Gemm" and editor.opset < 11:  # where it must have a bias
+        inputs.append(editor.constant(np.zeros(1, layer.weights.dtype)))
+    editor.set_input(layer.index, layer.operand, editor.emit_like(node, *inputs))
+    applied = (*_WINDOW_ATTRIBUTES, "alpha", "transB" if layer.operand else "transA")
+    set_attributes(editor.nodes[layer.index], **dict.fromkeys(applied))

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import torch
 
-from relucid.formats.writers.onnx_model import Place
 from relucid.graph.graph import Graph
 from relucid.reduction.data import ReductionInputs
+from relucid.reduction.layers import Place
 from relucid.reduction.levels import Grid
 from relucid.reduction.torch_graph import Tensor, TorchGraph, tensor
 from relucid.reduction.training import Teacher, optimise, step_count

@@ -24,7 +24,7 @@ CHOICES = {
 
 
 class Method(NamedTuple):
-    function: str  # "module.name" in this package. It maps a graph, an amount and `ReductionInputs` to a graph
+    function: str  # "module.name" in this package. It maps a `Draft`, an amount and `ReductionInputs` to a `Draft`
     default_amount: float | None  # None: it takes no amount
     needs_data: bool = False  # or a query, whose region is then sampled
     trains: bool = False  # so it needs PyTorch
@@ -40,7 +40,7 @@ METHODS = {
     "low-rank": Method("factoring.low_rank", 0.5),
     "stabilize": Method("stability.stabilize", 0.1, needs_data=True, trains=True),
     "exact": Method("exact.remove_stable_units", None),
-    "quantize": Method("", None),  # it changes how the graph is written, so it comes last
+    "quantize": Method("", None),  # it gives the finished model, so it comes last
 }
 
 

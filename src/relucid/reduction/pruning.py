@@ -1,67 +1,80 @@
-"""Methods that choose weights or units to remove."""
+"""Methods that choose weights or units to remove.
+
+A unit goes in two steps: the layers that read it take its mean in its place, and then it is cut out of the model.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypeAlias
 
 import numpy as np
 
-from relucid.core.arrays import Array, Floats, Indices
+from relucid.core.arrays import Array, Floats, Indices, Mask
 from relucid.core.errors import InputError
 from relucid.core.limits import MAX_CORRELATED_UNITS
 from relucid.graph.graph import INPUT, Graph
-from relucid.ops import Affine
 from relucid.reduction.data import ReductionInputs
-from relucid.reduction.layers import learnt_terms, with_operators, with_term
+from relucid.reduction.draft import Draft
+from relucid.reduction.layers import affine_operators, learnt_terms, shared_terms, with_operators, with_term
+from relucid.reduction.map_rules import rules_of
 from relucid.reduction.refitting import refitted
-from relucid.reduction.tidying import swept
-from relucid.reduction.units import Site, cut, sites
+from relucid.reduction.ties import PINNED
+from relucid.reduction.units import ModelUnits, counts_kept, with_windows_picked, without_idle_units
 
 _NOISE = 1e-2  # relative to a layer's mean variance; without noise, mutual information can be infinite
 
+Quotas: TypeAlias = list[tuple[Indices, int]]  # the units of each group, and how many of them stay
+Choice: TypeAlias = Callable[[ModelUnits, Quotas], list[Indices]]  # of the members of each group that stay
 
-def prune_weights(graph: Graph, amount: float, job: ReductionInputs) -> Graph:
-    operators, changed = {node.id: op for node, op in graph.affine()}, dict[int, Affine]()
-    for node, number, term in learnt_terms(graph):
-        weights = term.map.weights.copy()
+
+def prune_weights(draft: Draft, amount: float, job: ReductionInputs) -> Draft:
+    editor = draft.editor()
+    for layer in draft.layers:
+        weights = layer.weights.copy()
         weights.flat[np.abs(weights).argsort(axis=None, kind="stable")[: round(amount * weights.size)]] = 0
-        changed[node.id] = with_term(changed.get(node.id, operators[node.id]), number, term.map.with_weights(weights))
-    pruned = with_operators(graph, changed)
+        layer.set_weights(editor, weights)
+    pruned = draft.edited(editor)
     if job.settings.refit:
-        pruned = refitted(pruned, job.observe(graph))
-    constants = replace(job, training=None).observe(pruned)  # any input shows the units that have no weight left
-    return swept(cut(pruned, {}, constants))
+        pruned = pruned.with_weights(refitted(pruned.graph, draft.graph, job), pruned.graph)
+    units = ModelUnits(pruned)
+    is_constant = _constant_elements(pruned.graph)
+    constant = units.read_only_as({place: is_constant[reader.source] for place, reader in units.readers.items()})
+    return without_idle_units(without_reading(units, units.removable(constant | units.idle()), job))
 
 
-def prune_units(graph: Graph, amount: float, job: ReductionInputs) -> Graph:
-    """A unit's size is how much it varies, times the weights that lead from it to the outputs."""
-    values, reach = job.observe(graph), _reach(graph)
-    variance = _variance_of_noise(graph) if values[INPUT].shape[1] == 1 else {}
-    kept = {}
-    for site in _sites(graph, job):
-        sizes = site.means(reach[site.node] * (variance[site.node] if variance else values[site.node].var(axis=1)))
-        kept[site] = (-sizes).argsort(kind="stable")[: site.keeps(amount)]
-    return _keep(graph, kept, values, job)
+def prune_units(draft: Draft, amount: float, job: ReductionInputs) -> Draft:
+    def largest(units: ModelUnits, quotas: Quotas) -> list[Indices]:
+        sizes = _effects(units, job)
+        return [(-sizes[group]).argsort(kind="stable")[:count] for group, count in quotas]
+
+    return _keep(draft, amount, largest, job)
 
 
-def drop_out(graph: Graph, amount: float, job: ReductionInputs) -> Graph:
-    kept = {site: job.generator.permutation(site.count)[: site.keeps(amount)] for site in _sites(graph, job)}
-    return _keep(graph, kept, job.observe(graph), job)
+def drop_out(draft: Draft, amount: float, job: ReductionInputs) -> Draft:
+    def at_random(units: ModelUnits, quotas: Quotas) -> list[Indices]:
+        return [job.generator.permutation(len(group))[:count] for group, count in quotas]
+
+    return _keep(draft, amount, at_random, job)
 
 
-def prune_by_correlation(graph: Graph, amount: float, job: ReductionInputs) -> Graph:
+def prune_by_correlation(draft: Draft, amount: float, job: ReductionInputs) -> Draft:
     """From the output down, each layer keeps the units that say most about those kept in the layer above."""
-    layers = _sites(graph, job)
-    if (widest := max([graph.sizes[graph.last], *(site.count for site in layers)])) > MAX_CORRELATED_UNITS:
-        raise InputError(f"prune-correlation takes layers of up to {MAX_CORRELATED_UNITS} units, and one has {widest}")
-    values, kept = job.observe(graph), {}
-    above = values[graph.last]
-    for site in reversed(layers):
-        own = site.means(values[site.node])
-        kept[site] = most_informative(own, above, site.keeps(amount))
-        above = own[kept[site]]
-    return _keep(graph, kept, values, job)
+
+    def informative(units: ModelUnits, quotas: Quotas) -> list[Indices]:
+        graph = units.draft.graph
+        if (widest := max([graph.sizes[graph.last], *(len(group) for group, _ in quotas)])) > MAX_CORRELATED_UNITS:
+            limit = MAX_CORRELATED_UNITS
+            raise InputError(f"prune-correlation takes layers of up to {limit} units, and one has {widest}")
+        parts = [(_unit_means(units, values), values[graph.last]) for values in job.batches(graph)]
+        means, above = (np.hstack(part) for part in zip(*parts, strict=True))
+        kept = []
+        for group, count in reversed(quotas):
+            kept.append(most_informative(means[group], above, count))
+            above = means[group[kept[-1]]]
+        return kept[::-1]
+
+    return _keep(draft, amount, informative, job)
 
 
 def most_informative(candidates: Array, targets: Array, count: int) -> Indices:
@@ -87,41 +100,93 @@ def _standardised(values: Array) -> Floats:
     return centred / (np.sqrt(np.square(centred).sum() / len(centred)) or 1)
 
 
-def _sites(graph: Graph, job: ReductionInputs) -> list[Site]:
-    return sites(graph, job.settings.units)
+def _keep(draft: Draft, amount: float, choose: Choice, job: ReductionInputs) -> Draft:
+    units = ModelUnits(with_windows_picked(draft, job.settings.units))
+    is_read, gone = np.zeros(units.count, bool), np.zeros(units.count, bool)
+    for reader in units.readers.values():
+        is_read[reader.units] = True
+    groups = [group for group in units.groups if group.is_nonlinear and is_read[group.units[0]]]
+    quotas = list(zip((group.units for group in groups), counts_kept(groups, amount), strict=True))
+    for group, kept in zip(groups, choose(units, quotas), strict=True):
+        gone[np.delete(group.units, kept)] = True
+    if not gone.any():
+        return draft
+    return without_idle_units(without_reading(units, gone, job, job.settings.refit))
 
 
-def _keep(graph: Graph, kept: Mapping[Site, Indices], values: Mapping[int, Array], job: ReductionInputs) -> Graph:
-    gone = {site.node: site.spread(~np.isin(np.arange(site.count), units)) for site, units in kept.items()}
-    pruned = cut(graph, gone, values)
-    return swept(refitted(pruned, values) if job.settings.refit else pruned)
+def without_reading(units: ModelUnits, gone: Mask, job: ReductionInputs, refit: bool = False) -> Draft:
+    """The model with no weights on these units. Their means go into the biases."""
+    draft, graph = units.draft, units.draft.graph
+    if not gone.any():
+        return draft
+    operators, means = affine_operators(graph), job.means(graph)
+    for uses in shared_terms(graph):
+        node, number, term = uses[0]
+        reader, rules = units.readers.get((node.id, number)), rules_of(term.map)
+        if reader is None or not gone[reader.units].any():
+            continue
+        elements = np.repeat(gone[reader.units], term.map.shape[1] // len(reader.units))
+        weights = np.where(rules.weights_on(elements), 0, term.map.weights)
+        lost = [term.map.apply((means[node.sources[number]] * elements)[:, None]) for node, number, term in uses]
+        shifts = np.mean([each.reshape(rules.output_channels, -1).mean(axis=1) for each in lost], axis=0)
+        for node, number, _ in uses:
+            operators[node.id] = with_term(operators[node.id], number, weights, shifts)
+    pruned = with_operators(graph, operators)
+    return draft.with_weights(refitted(pruned, graph, job) if refit else pruned, graph)
 
 
-def _variance_of_noise(graph: Graph) -> dict[int, Floats]:
-    """Roughly, each element's variance when the inputs are independent noise. It needs only the weights."""
-    variance = {INPUT: np.ones((graph.input_size, 1))}
-    for node in graph.nodes:
-        inputs = [variance[source] for source in node.sources]
-        if affine := node.op.as_affine:
-            parts = (t.map.with_weights(t.map.weights**2).apply(x) for t, x in zip(affine.terms, inputs, strict=True))
-            variance[node.id] = sum(parts, np.zeros((node.size, 1)))
-        else:
-            variance[node.id] = node.op.evaluate(inputs[0]) if node.op.as_maximum else inputs[0]
-    return {node: each[:, 0] for node, each in variance.items()}
+def _by_channel(elements: Array, channels: int) -> Array:
+    """From [element, sample] to [channel, position, sample]."""
+    return elements.reshape(channels, -1, elements.shape[1])
 
 
-def _reach(graph: Graph) -> dict[int, Floats]:
-    """For each element, the sum of the squared weights of all paths from it to an output."""
-    reach = {node: np.full((size, 1), float(node == graph.last)) for node, size in graph.sizes.items()}
+def _unit_means(units: ModelUnits, values: Mapping[int, Array]) -> Floats:
+    """[unit, sample]: the mean of what the layers read of each unit."""
+    sums, counts = np.zeros((units.count, values[INPUT].shape[1])), np.zeros((units.count, 1))
+    for reader in units.readers.values():
+        np.add.at(sums, reader.units, _by_channel(values[reader.source], len(reader.units)).mean(axis=1))
+        np.add.at(counts, reader.units, 1)
+    return sums / counts.clip(1)
+
+
+def _effects(units: ModelUnits, job: ReductionInputs) -> Floats:
+    """For each unit, the mean square of the change in the outputs if it stood at its mean, to first order."""
+    graph, totals = units.draft.graph, np.zeros(units.count)
+    terms = {(node.id, number): term for node, number, term in learnt_terms(graph)}
+    means = job.means(graph, made_up=True)
+    for values in job.batches(graph):
+        changes = np.zeros((units.count, values[INPUT].shape[1]))
+        for node, on_node in _gradients(graph, values, job.generator):
+            if (reader := units.readers.get((node, 0))) and (reader.units != PINNED).any():
+                on_source, channels = terms[node, 0].suited_to(on_node).apply_transpose(on_node), len(reader.units)
+                mean = means[reader.source].reshape(channels, -1).mean(axis=1)[:, None, None]
+                products = _by_channel(on_source, channels) * (_by_channel(values[reader.source], channels) - mean)
+                np.add.at(changes, reader.units, products.sum(axis=1))
+        totals += np.square(np.nan_to_num(changes)).sum(axis=1)
+    return totals
+
+
+def _gradients(
+    graph: Graph, values: Mapping[int, Array], generator: np.random.Generator
+) -> Iterator[tuple[int, Array]]:
+    """Each node, from the last back, with the gradient there of a sum of the outputs with random signs."""
+    pending = {graph.last: generator.choice(np.array([-1, 1], np.float32), values[graph.last].shape)}
     for node in reversed(graph.nodes):
-        own = reach[node.id]
-        if affine := node.op.as_affine:
-            parts = [term.map.with_weights(term.map.weights**2).apply_transpose(own) for term in affine.terms]
-        elif maximum := node.op.as_maximum:
-            shares = maximum.distinct / maximum.distinct.sum(axis=1, keepdims=True)
-            parts = [maximum.scatter((shares * own)[..., None])]
-        else:
-            parts = [own]
+        yield node.id, (gradient := pending.pop(node.id))
+        parts = node.op.gradient([values[source] for source in node.sources], gradient, 0.0)
         for source, part in zip(node.sources, parts, strict=True):
-            reach[source] += part
-    return {node: each[:, 0] for node, each in reach.items()}
+            pending[source] = pending[source] + part if source in pending else part
+
+
+def _constant_elements(graph: Graph) -> dict[int, Mask]:
+    """Those to which no weights lead from the input."""
+    is_constant = {INPUT: np.zeros(graph.input_size, bool)}
+    for node in graph.nodes:
+        first = is_constant[node.sources[0]]
+        if affine := node.op.as_affine:
+            is_constant[node.id] = affine.spread([1.0 - is_constant[each][:, None] for each in node.sources])[:, 0] == 0
+        elif maximum := node.op.as_maximum:
+            is_constant[node.id] = first[maximum.groups].min(axis=1)
+        else:
+            is_constant[node.id] = first if node.op.as_activation else np.zeros(node.size, bool)
+    return is_constant

@@ -1,20 +1,22 @@
-"""Writing a graph with QuantizeLinear and DequantizeLinear around its layers."""
+"""Putting QuantizeLinear and DequantizeLinear around a model's layers."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import TensorProto
+import onnx
+from numpy.typing import DTypeLike
+from onnx import TensorProto, helper
 
-from relucid.core.arrays import Array, Shape
-from relucid.formats.writers.layout import stored_weights
-from relucid.formats.writers.onnx_model import Interface, OnnxWriter, Place
-from relucid.graph.graph import Graph
+from relucid.core.arrays import Array
+from relucid.formats.writers.editing import ModelEditor, in_opset
 from relucid.reduction.data import ReductionInputs
-from relucid.reduction.layers import learnt_terms
+from relucid.reduction.draft import Draft
+from relucid.reduction.layers import Place, learnt_terms
 from relucid.reduction.levels import LEAST_SCALE, Grid, Integers, calibrated, codebook
 from relucid.reduction.methods import Settings
+from relucid.reduction.model_layers import Layer
 
 _CALIBRATION_VALUES = 2**18
 
@@ -25,21 +27,51 @@ class Grids:
     operands: dict[int, Grid]  # by the node that a layer reads
 
 
-def quantizing_writer(graph: Graph, interface: Interface, job: ReductionInputs) -> OnnxWriter:
-    settings, grids = job.settings, Grids({}, {})
-    values = job.observe(graph) if settings.activations == "static" else {}
-    for node, number, term in learnt_terms(graph):
-        if settings.scheme != "codebook":
-            grids.weights[node.id, number] = calibrated(_rows(*stored_weights(term.map), settings), settings)
-        if values:
-            seen = values[node.sources[number]].ravel()
-            some = seen if len(seen) <= _CALIBRATION_VALUES else job.generator.choice(seen, _CALIBRATION_VALUES)
-            grids.operands[node.sources[number]] = calibrated(np.r_[some, seen.min(), seen.max()][None], settings)
+def quantize(draft: Draft, job: ReductionInputs) -> onnx.ModelProto:
+    settings = job.settings
+    if any(layer.position is not None for layer in draft.layers):
+        model = in_opset(draft.model, _least_opset(settings))
+        draft = draft if model is draft.model else Draft(model, draft.input_shapes)
+    graph = draft.for_training if settings.calibration == "learnt" else draft.graph
+    layers, grids = draft.places(graph), Grids({}, {})
+    sources = {(node.id, number): node.sources[number] for node, number, _ in learnt_terms(graph)}
+    if settings.scheme != "codebook":
+        grids.weights.update({place: _weight_grid(layer, settings) for place, layer in layers.items()})
+    if settings.activations == "static":
+        seen: dict[int, list[Array]] = {source: [] for source in sources.values()}
+        for values in job.batches(graph):
+            for source, parts in seen.items():
+                parts.append(_some(values[source].ravel(), job))
+        for source, parts in seen.items():
+            grids.operands[source] = calibrated(_some(np.concatenate(parts), job)[None], settings)
     if settings.calibration == "learnt":
         from relucid.reduction.learnt_ranges import learnt_grids
 
         grids = Grids(*learnt_grids(graph, grids.weights, grids.operands, job))
-    return _Writer(graph, interface, grids, settings)
+    writer, places = _Writer(draft, settings), {layer: place for place, layer in layers.items()}
+    for layer in draft.layers:
+        place = places.get(layer)
+        writer.write_weights(layer, grids.weights.get(place) if place else None)
+        if place and layer.position is not None and settings.activations != "float":
+            writer.write_operand(layer, grids.operands.get(sources[place]))
+    return writer.model()
+
+
+def _least_opset(settings: Settings) -> int:
+    if settings.per_channel or settings.activations == "dynamic":
+        return 13
+    return 10 if settings.activations == "float" else 11
+
+
+def _some(values: Array, job: ReductionInputs) -> Array:
+    """Enough of the values to calibrate on, with the least and the greatest."""
+    if len(values) <= _CALIBRATION_VALUES:
+        return values
+    return np.r_[job.generator.choice(values, _CALIBRATION_VALUES), values.min(), values.max()]
+
+
+def _weight_grid(layer: Layer, settings: Settings) -> Grid:
+    return calibrated(_rows(layer.weights.astype(float), layer.channel_axis, settings), settings)
 
 
 def _rows(array: Array, axis: int, settings: Settings) -> Array:
@@ -50,40 +82,75 @@ def _from_rows(rows: Array, like: Array, axis: int) -> Array:
     return np.moveaxis(rows.reshape(np.moveaxis(like, axis, 0).shape), 0, axis)
 
 
-class _Writer(OnnxWriter):
-    def __init__(self, graph: Graph, interface: Interface, grids: Grids, settings: Settings) -> None:
-        super().__init__(graph, interface)
-        self._grids, self._settings = grids, settings
-        self._layers = {(node.id, number) for node, number, _ in learnt_terms(graph)}
-        self._operands: dict[tuple[int, Shape], str] = {}
+class _Writer(ModelEditor):
+    """It computes in float32, and casts from and to a layer's own type if that is another."""
 
-    def weights(self, array: Array, axis: int, place: Place) -> str:
-        if place not in self._layers:
-            return super().weights(array, axis, place)
-        rows = _rows(array, axis, self._settings)
+    def __init__(self, draft: Draft, settings: Settings) -> None:
+        super().__init__(draft.model, np.float32)
+        self._settings = settings
+        self._written: dict[tuple[str, bool], str] = {}  # by the tensor's name, and whether it is transposed
+
+    def write_weights(self, layer: Layer, grid: Grid | None) -> None:
+        """With no grid, one is calibrated here."""
+        self.before(layer.index)
+        if layer.position is None:  # an attribute holds only floats
+            layer.set_weights(self, self._rounded(layer, grid))
+            return
+        key = layer.node.input[layer.position], layer.is_transposed
+        if key not in self._written:
+            name = self._from_codebook(layer) if self._settings.scheme == "codebook" else self._from_grid(layer, grid)
+            self._written[key] = self.stands_for(key[0], self._cast(name, self.dtype, layer.weights.dtype))
+        self.set_input(layer.index, layer.position, self._written[key])
+
+    def write_operand(self, layer: Layer, grid: Grid | None) -> None:
+        """With no grid, its range is found at run time."""
+        self.before(layer.index)
+        if (key := (layer.node.input[layer.operand], False)) not in self._written:
+            name = self._cast(key[0], layer.weights.dtype, self.dtype)
+            name = self.emit("DequantizeLinear", *(self._dynamic(name) if grid is None else self._static(name, grid)))
+            self._written[key] = self._cast(name, self.dtype, layer.weights.dtype)
+        self.set_input(layer.index, layer.operand, self._written[key])
+
+    def _cast(self, name: str, old: np.dtype, new: np.dtype) -> str:
+        return name if old == new else self.emit("Cast", name, to=helper.np_dtype_to_tensor_dtype(new))
+
+    def _rows(self, layer: Layer) -> Array:
+        return _rows(layer.weights.astype(float), layer.channel_axis, self._settings)
+
+    def _codebooks(self, layer: Layer) -> tuple[Array, Array]:
+        """The levels of each row of weights, and the number of each weight's level."""
+        levels, codes = zip(*(codebook(row, self._settings.bits) for row in self._rows(layer)), strict=True)
+        return np.array(levels), np.array(codes)
+
+    def _rounded(self, layer: Layer, grid: Grid | None) -> Array:
         if self._settings.scheme == "codebook":
-            levels, codes = map(np.array, zip(*(codebook(row, self._settings.bits) for row in rows), strict=True))
-            stored = self.constant(_from_rows(codes, array, axis).astype(np.uint8))
-            index = self.emit("Cast", stored, to=TensorProto.INT64)
-            if len(rows) > 1:
-                starts = np.arange(len(rows), dtype=np.int64) * levels.shape[1]
-                index = self.emit("Add", index, self.constant(starts.reshape(-1, *[1] * (array.ndim - axis - 1))))
-            return self.emit("Gather", self.numbers(levels.ravel()), index)
-        grid, settings = self._grids.weights[place], self._settings
+            rows = np.take_along_axis(*self._codebooks(layer), axis=1)
+        else:
+            grid = grid or _weight_grid(layer, self._settings)
+            rows = grid.level(grid.codes(self._rows(layer)))
+        return _from_rows(rows, layer.weights, layer.channel_axis)
+
+    def _codes(self, layer: Layer, rows: Array, dtype: DTypeLike) -> str:
+        return self.constant(layer.stored(_from_rows(rows, layer.weights, layer.channel_axis)).astype(dtype))
+
+    def _from_codebook(self, layer: Layer) -> str:
+        levels, codes = self._codebooks(layer)
+        index = self.emit("Cast", self._codes(layer, codes, np.uint8), to=TensorProto.INT64)
+        if len(levels) > 1:
+            starts = np.arange(len(levels)) * levels.shape[1]
+            trailing = [1] * (layer.weights.ndim - layer.stored_axis - 1)
+            index = self.emit("Add", index, self.integers(starts.reshape(-1, *trailing)))
+        return self.emit("Gather", self.numbers(levels.ravel()), index)
+
+    def _from_grid(self, layer: Layer, grid: Grid | None) -> str:
+        settings = self._settings
+        grid = grid or _weight_grid(layer, settings)
         # Two products of an unsigned code and a signed weight of 8 bits can overflow a kernel's 16-bit sum.
         if settings.bits == 8 and settings.activations != "float" and not settings.signed_weights:
             grid = grid.unsigned()
-        stored = self.constant(_from_rows(grid.codes(rows), array, axis).astype(grid.integers.dtype))
-        return self.emit("DequantizeLinear", stored, *self._parameters(grid), axis=axis)
-
-    def operand(self, source: int, shape: Shape, place: Place) -> str:
-        if place not in self._layers or self._settings.activations == "float":
-            return super().operand(source, shape, place)
-        if (source, shape) not in self._operands:
-            name, grid = super().operand(source, shape, place), self._grids.operands.get(source)
-            coded = self._dynamic(name) if grid is None else self._static(name, grid)
-            self._operands[source, shape] = self.emit("DequantizeLinear", *coded)
-        return self._operands[source, shape]
+        codes = self._codes(layer, grid.codes(self._rows(layer)), grid.integers.dtype)
+        axis = layer.stored_axis if settings.per_channel else None
+        return self.emit("DequantizeLinear", codes, *self._parameters(grid), axis=axis)
 
     def _parameters(self, grid: Grid) -> list[str]:
         return [self.numbers(grid.scale.squeeze()), self.constant(grid.zero.squeeze().astype(grid.integers.dtype))]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -13,16 +14,13 @@ import onnx
 from relucid.core.arrays import Array
 from relucid.core.errors import InputError
 from relucid.core.extras import require
-from relucid.formats.onnx.classes import name_classes
-from relucid.formats.onnx.runtime import Session
-from relucid.formats.writers.onnx_model import OnnxWriter
-from relucid.graph.graph import Graph
+from relucid.formats.onnx.agreement import agrees
 from relucid.graph.network import Network
 from relucid.reduction.data import Boxes, Data, ReductionInputs, rows_of
-from relucid.reduction.intake import graph_of, interface_of
-from relucid.reduction.layers import count_parameters, count_units
+from relucid.reduction.draft import Draft, graph_to_write
+from relucid.reduction.layers import after_layers
+from relucid.reduction.measuring import latencies, parameters_of, session_of
 from relucid.reduction.methods import METADATA_KEY, METHODS, MethodStep, Settings
-from relucid.reduction.tidying import with_scalings_folded
 
 _CLOSE = 0.05  # of the range of a lone output: closer than this to the original's counts as agreeing
 
@@ -30,8 +28,11 @@ _CLOSE = 0.05  # of the range of a lone output: closer than this to the original
 @dataclass(frozen=True)
 class Summary:
     units: int  # nonlinear ones: activations and pooling windows
-    parameters: int  # weights and biases that are not zero
+    parameters: int  # weights, biases and the like that are not zero
     accuracy: float | None  # a share of the test samples; with no labels, agreement with the original
+    stored_parameters: int  # with the zeros
+    size: int  # of the ONNX file in bytes, with any external weights
+    latency: float | None = None  # seconds for one input in onnxruntime, on one thread, if it was `timed`
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,6 @@ class Reducer:
     ) -> None:
         self.network, self.boxes, self.lowest_wins = network, boxes, lowest_wins
         self.data = Data.sampled(boxes) if data is None and boxes else data
-        self.graph, self.interface = graph_of(network), interface_of(network)
         outputs = len(network.variables["Y"])
         if not self.data:
             return
@@ -63,15 +63,22 @@ class Reducer:
                 raise InputError(f"a label is {part.labels.max()}, and the network has {outputs} outputs")
 
     @cached_property
+    def original(self) -> Draft:
+        return Draft.of(self.network)
+
+    @cached_property
     def before(self) -> Summary:
-        return self._summary(self.graph, self._original_outputs)
+        size = len(self.network.source or b"") or self.original.model.ByteSize()
+        return self._summary(self.original, size, self._original_outputs)
 
     def check(self, steps: Sequence[MethodStep], settings: Settings) -> None:
         """Refuse what cannot be done, before any of the work."""
         if self.network.is_quantized:
             raise InputError("the network's activations are quantized already; reduce the one that it was made from")
-        if self.graph.has_steps:
-            raise InputError("a network with comparisons or other jumps, such as Sign or ArgMax, cannot be reduced")
+        graph = self.original.graph
+        hidden = after_layers(graph) or graph.sizes
+        if any(node.id in hidden and not node.op.is_continuous for node in graph.nodes):
+            raise InputError("a network with jumps after its first layer, such as Sign or ArgMax, cannot be reduced")
         for step in steps:
             if settings.trains(step):
                 require(step.method, "torch")
@@ -87,46 +94,59 @@ class Reducer:
     ) -> Reduction:
         """`on_progress` gets a method's name and the share of it that is done. It may raise to stop the work."""
         self.check(steps, settings)
-        graph, generator = self.graph, np.random.default_rng(settings.seed)
+        draft, model, generator = self.original, None, np.random.default_rng(settings.seed)
         training = self.data.training if self.data else None
-        writer = None
         with np.errstate(all="ignore"):
             for name, amount in steps:
                 report = partial(on_progress or (lambda name, share: None), name)
                 report(0.0)
-                job = ReductionInputs(self.graph, training, self.boxes, settings, generator, report, self.lowest_wins)
-                if name != "exact":
-                    graph = with_scalings_folded(graph)
+                job = ReductionInputs(
+                    self.original, training, self.boxes, settings, generator, report, self.lowest_wins
+                )
                 if name == "quantize":
-                    from relucid.reduction.quantizing import quantizing_writer
+                    from relucid.reduction.quantizing import quantize
 
-                    writer = quantizing_writer(graph, self.interface, job)
+                    model = quantize(draft, job)
                 else:
                     module, function = METHODS[name].function.split(".")
-                    graph = getattr(importlib.import_module(f"{__package__}.{module}"), function)(graph, amount, job)
-            return self._result(graph, (writer or OnnxWriter(graph, self.interface)).model(), steps, settings)
+                    draft = getattr(importlib.import_module(f"{__package__}.{module}"), function)(draft, amount, job)
+            return self._result(draft, model, steps, settings)
+
+    def timed(self, reduction: Reduction) -> Reduction:
+        """The reduction with the latencies of both models."""
+        sessions = [
+            session_of(each, self.original, with_labels=True) for each in (self.original.model, reduction.model)
+        ]
+        point = rows_of(self.data.test, np.arange(1))[0] if self.data else np.zeros(self.network.graph.input_size)
+        before, after = latencies(sessions, point)
+        return replace(
+            reduction, before=replace(reduction.before, latency=before), after=replace(reduction.after, latency=after)
+        )
 
     def _result(
-        self, graph: Graph, model: onnx.ModelProto, steps: Sequence[MethodStep], settings: Settings
+        self, draft: Draft, quantized: onnx.ModelProto | None, steps: Sequence[MethodStep], settings: Settings
     ) -> Reduction:
-        description, proved = settings.describe(steps), None
+        model, description, proved = quantized or deepcopy(draft.model), settings.describe(steps), None
         if self.network.reduction:
             description = f"{self.network.reduction}; then {description}"
-        onnx.helper.set_model_props(model, {METADATA_KEY: description})
-        if self.network.classes is not None:  # so that a label means the same for both
-            name_classes(model, self.network.classes)
-        shapes = {port.name: port.shape for port in self.interface.inputs}
-        session = Session(model.SerializeToString(), shapes, [port.name for port in self.interface.outputs])
-        outputs, original = self._run(session, "float32"), self._original_outputs
+        metadata = {each.key: each.value for each in model.metadata_props}
+        onnx.helper.set_model_props(model, metadata | {METADATA_KEY: description})
+        session = session_of(model, draft)
+        if quantized is None and not self.network.runs_quantized and not agrees(draft.network, session):
+            raise InputError("onnxruntime does not compute what the reduction meant, so the model is not written")
+        outputs, original = self._run(session, self.original.network.element_type), self._original_outputs
         if all(step.method == "exact" for step in steps):
-            from relucid.reduction.exact import rounding_bound
-
-            # A final Softmax only brings outputs closer, and a LogSoftmax at most doubles their distance.
-            proved = rounding_bound(graph, self.boxes) * (2 if self.network.after_scores == "LogSoftmax" else 1)
+            proved = 0.0 if self.network.source else self._rounding_bound()
         measured: tuple[str | None, int, float | None] = None, 0, None
         if self.data and outputs is not None and original is not None:
             measured = self.measure, len(outputs), float(np.abs(outputs - original).max())
-        return Reduction(model, self.before, self._summary(graph, outputs), description, *measured, proved)
+        after = self._summary(draft, model.ByteSize(), outputs)
+        return Reduction(model, self.before, after, description, *measured, proved)
+
+    def _rounding_bound(self) -> float:
+        from relucid.reduction.rounding_bound import rounding_bound
+
+        return rounding_bound(graph_to_write(self.network), self.boxes)
 
     @property
     def measure(self) -> str:
@@ -144,11 +164,9 @@ class Reducer:
 
     @cached_property
     def _original_outputs(self) -> Array | None:
-        if self.network.replay:
-            return self._run(self.network.replay, self.network.element_type)
-        return self._run(lambda row: self.graph.evaluate(row[:, None])[self.graph.last][:, 0], "float64")
+        return self._run(self.network.run, "float64")
 
-    def _summary(self, graph: Graph, outputs: Array | None) -> Summary:
+    def _summary(self, draft: Draft, size: int, outputs: Array | None) -> Summary:
         accuracy, original = None, self._original_outputs
         if outputs is not None and original is not None:
             winners = partial(np.argmin if self.lowest_wins else np.argmax, axis=1)
@@ -157,4 +175,6 @@ class Reducer:
             else:
                 is_right = winners(outputs) == (winners(original) if self._labels is None else self._labels)
             accuracy = float(is_right.mean())
-        return Summary(count_units(graph), count_parameters(graph), accuracy)
+        arrays = parameters_of(draft)
+        not_zero, stored = int(sum(map(np.count_nonzero, arrays))), sum(array.size for array in arrays)
+        return Summary(draft.units, not_zero, accuracy, stored, size)

@@ -2,40 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 import numpy as np
 
 from relucid.core.arrays import Array, Floats, Mask
 from relucid.graph.graph import INPUT, Graph
-from relucid.ops import Affine
-from relucid.reduction.layers import with_operators, with_term
+from relucid.reduction.data import ReductionInputs
+from relucid.reduction.layers import affine_operators, shared_terms, with_operators, with_term
 from relucid.reduction.map_rules import rules_of
 
 _RIDGE = 1e-3  # relative to the inputs' mean variance; it pulls towards the weights as they are
 _ITERATIONS = 60
 
 
-def refitted(graph: Graph, targets: Mapping[int, Array]) -> Graph:
-    """Layer by layer, so that each makes up for what is left of the error. Weights that are zero stay so."""
-    values, changed = {INPUT: targets[INPUT]}, {}
-    for node in graph.nodes:
-        op, inputs = node.op, [values[source] for source in node.sources]
-        if affine := op.as_affine:
-            op = changed[node.id] = _refitted_layer(affine, inputs, targets[node.id])
-        values[node.id] = op.evaluate(*inputs)
-    return with_operators(graph, changed)
+def refitted(graph: Graph, original: Graph, job: ReductionInputs) -> Graph:
+    """Layer by layer, so that each makes up for what is left of the error. Weights that are zero stay so.
 
-
-def _refitted_layer(op: Affine, inputs: list[Array], target: Array) -> Affine:
-    for number, term in enumerate(op.terms):
-        form = rules_of(term.map).as_matrix
-        if form and (error := target - op.evaluate(*inputs)).any():
-            matrix = form.matrix
-            change, shift = _regress(form.patches(inputs[number]), error.reshape(len(matrix), -1), matrix != 0)
-            linear = term.map.with_weights((matrix + change).reshape(term.map.weights.shape))
-            op = with_term(op, number, linear, np.repeat(shift, op.size // len(shift)))
-    return op
+    The two graphs differ only in their layers' weights. Shared weights are fitted where they are first used.
+    """
+    inputs = job.sample(graph)
+    values, targets, operators = {INPUT: inputs}, {INPUT: inputs}, affine_operators(graph)
+    uses_from = {uses[0][0].id: uses for uses in shared_terms(graph)}
+    last_readers = {source: node.id for node in graph.nodes for source in node.sources}
+    for node, _ in zip(graph.nodes, original.evaluating(targets), strict=True):
+        sources = [values[source] for source in node.sources]
+        for _, number, term in (uses := uses_from.get(node.id, []))[:1]:
+            form = rules_of(term.map).as_matrix
+            if form and (error := targets[node.id] - node.op.evaluate(*sources)).any():
+                patches, errors = form.patches(sources[number]), error.reshape(len(form.matrix), -1)
+                change, shifts = _regress(patches, errors, form.matrix != 0)
+                weights = (form.matrix + change).reshape(term.map.weights.shape)
+                for user, place, _ in uses:
+                    operators[user.id] = with_term(operators[user.id], place, weights, shifts)
+        values[node.id] = operators.get(node.id, node.op).evaluate(*sources)
+        for source in {source for source in node.sources if last_readers[source] == node.id}:
+            del values[source], targets[source]
+    return with_operators(graph, operators)
 
 
 def _regress(inputs: Array, outputs: Array, allowed: Mask) -> tuple[Floats, Floats]:
@@ -44,7 +45,7 @@ def _regress(inputs: Array, outputs: Array, allowed: Mask) -> tuple[Floats, Floa
     inputs, allowed = inputs[used], allowed[:, used]
     mean = inputs.mean(axis=1, keepdims=True)
     centred = inputs - mean
-    residual = (outputs @ centred.T) * allowed.astype(float)
+    residual = ((outputs - outputs.mean(axis=1, keepdims=True)) @ centred.T) * allowed.astype(float)
     gram = centred @ centred.T if len(centred) <= centred.shape[1] else None
     ridge = _RIDGE * float(np.square(centred).sum()) / max(len(centred), 1)
     solution, direction, size = np.zeros(allowed.shape), residual, np.square(residual).sum(axis=1, keepdims=True)

@@ -11,13 +11,14 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from relucid.graph.graph import Graph
 from relucid.reduction.data import ReductionInputs
+from relucid.reduction.draft import Draft
 from relucid.reduction.intervals import IntervalPass, TrainingBoxes
-from relucid.reduction.tidying import swept
+from relucid.reduction.layers import learnt_terms
+from relucid.reduction.pruning import without_reading
 from relucid.reduction.torch_graph import Tensor, TorchGraph, tensor
 from relucid.reduction.training import Batch, Teacher, train
-from relucid.reduction.units import cut, sites
+from relucid.reduction.units import ModelUnits, without_idle_units
 
 _RAMP = 0.3  # the share of the steps over which the boxes grow to their full size
 _STABILITY, _WIDTH, _DECAY = 0.5, 0.1, 0.2  # weights in the loss, beside 1 for the worst case's class
@@ -49,9 +50,9 @@ class _Regions:
         return TrainingBoxes(low + (high - low) * tensor(middle), (high - low) * tensor(part / 2))
 
 
-def stabilize(graph: Graph, amount: float, job: ReductionInputs) -> Graph:
+def stabilize(draft: Draft, amount: float, job: ReductionInputs) -> Draft:
     """`amount` is the weight of the worst case on a box against the plain loss."""
-    network, teacher, regions = TorchGraph(graph), Teacher(job), _Regions(job)
+    network, teacher, regions = TorchGraph(draft.for_training), Teacher(job), _Regions(job)
     sizes = {layer: float(layer.weights.detach().abs().sum()) or 1.0 for layer in network.layers}
 
     def on_boxes(boxes: TrainingBoxes, labels: Tensor | None) -> Tensor:
@@ -81,20 +82,20 @@ def stabilize(graph: Graph, amount: float, job: ReductionInputs) -> Graph:
             yield TrainingBoxes(batch.inputs, 0 * batch.inputs)
             yield from filter(None, (regions.around(batch, 1), regions.within_query(1)))
 
-    graph = train(network, loss, job, teacher.pace)
-    return _without_silent_units(graph, network, last_looks(), job)
+    trained = draft.with_weights(train(network, loss, job, teacher.pace), network.graph)
+    return _without_silent_units(trained, last_looks(), job)
 
 
-def _without_silent_units(
-    graph: Graph, network: TorchGraph, samples: Iterator[TrainingBoxes], job: ReductionInputs
-) -> Graph:
+def _without_silent_units(draft: Draft, samples: Iterator[TrainingBoxes], job: ReductionInputs) -> Draft:
     """Training makes many units stable by switching them off."""
-    silent = {site: np.ones(site.count, bool) for site in sites(graph, job.settings.units)}
+    network = TorchGraph(draft.for_training)
+    sources = [node.sources[number] for node, number, _ in learnt_terms(network.graph)]
+    silent = [np.ones(network.graph.sizes[source], bool) for source in sources]
     with torch.no_grad():
         for boxes in samples:
             bounds = IntervalPass(network, boxes)
-            for site, mask in silent.items():
-                mask &= site.means(bounds.is_silent(site.node)) == 1
-    gone = {site.node: site.spread(mask) for site, mask in silent.items()}
-    values = job.observe(graph)
-    return swept(cut(graph, gone, values))
+            for source, mask in zip(sources, silent, strict=True):
+                mask &= bounds.is_silent(source)
+    units = ModelUnits(draft)
+    gone = units.read_only_as(dict(zip(draft.places(draft.graph), silent, strict=True)))
+    return without_idle_units(without_reading(units, units.removable(gone), job))

@@ -13,12 +13,11 @@ from torch.nn import functional
 from relucid.core.arrays import Array
 from relucid.core.rounding import Reals
 from relucid.formats.writers.layout import by_map, convolution_shapes, row_table, stored_weights
-from relucid.formats.writers.onnx_model import Place
 from relucid.graph.graph import INPUT, Graph, Node
 from relucid.ops import Activation, Affine
 from relucid.ops.maps import Convolution, LinearMap, Sparse
 from relucid.ops.torch_convolution import correlate, spread
-from relucid.reduction.layers import term_of, with_operators
+from relucid.reduction.layers import Place, shared_terms, term_of, with_operators
 from relucid.reduction.map_rules import rules_of
 
 Tensor: TypeAlias = Any
@@ -101,11 +100,6 @@ class _SparseTerm(TorchTerm):
     def apply(self, x: Tensor, weights: Tensor) -> Tensor:
         return (gathered(x, self._columns) * weights).sum(2)
 
-    def trained(self) -> LinearMap:
-        weights = self.weights.detach().numpy()
-        rows, places = np.nonzero(weights)
-        return Sparse(weights[rows, places], rows, self._columns.numpy()[rows, places], *self.map.shape)
-
 
 class TorchGraph:
     """Subclasses can change the `weights` that a layer uses and the `operand` that it reads."""
@@ -122,6 +116,10 @@ class TorchGraph:
             self._biases[node.id] = tensor(affine.bias.value)
             if counts := [rules_of(term.map).output_channels for term in terms if term.is_learnt]:
                 self._shifts[node.id] = torch.zeros(math.gcd(*counts), 1, requires_grad=True)
+        for (first, number, _), *others in shared_terms(graph):
+            for node, place, _ in others:
+                self.terms[node.id, place].weights = self.terms[first.id, number].weights
+                self._shifts[node.id] = self._shifts[first.id]
 
     @property
     def layers(self) -> list[TorchTerm]:
@@ -131,7 +129,8 @@ class TorchGraph:
         """Each tensor to train, with a step that suits the size of its layer's weights."""
         sizes = {place: float(term.weights.detach().square().mean().sqrt()) for place, term in self.terms.items()}
         weights = [(term.weights, relative * sizes[place]) for place, term in self.terms.items() if term.is_learnt]
-        return weights + [(shift, relative * sizes[node, 0]) for node, shift in self._shifts.items()]
+        shifts = [(shift, relative * sizes[node, 0]) for node, shift in self._shifts.items()]
+        return list(dict(weights + shifts).items())  # shared tensors once
 
     def weights(self, place: Place) -> Tensor:
         return self.terms[place].weights

@@ -15,10 +15,10 @@ from torch.nn import functional
 from relucid.core.errors import InputError
 from relucid.graph.graph import Graph, Node
 from relucid.reduction.data import ReductionInputs, rows_of
-from relucid.reduction.layers import learnt_terms
+from relucid.reduction.draft import Draft
+from relucid.reduction.layers import hidden_layer_ends, learnt_terms
 from relucid.reduction.pruning import prune_units
 from relucid.reduction.torch_graph import Tensor, TorchGraph, tensor
-from relucid.reduction.units import sites
 
 Loss: TypeAlias = Callable[[float], Tensor]  # of a new batch, given the share of the steps that is done
 
@@ -132,26 +132,27 @@ def train(network: TorchGraph, loss: Loss, job: ReductionInputs, pace: float) ->
     return network.trained()
 
 
-def _imitate(network: TorchGraph, job: ReductionInputs) -> Graph:
+def _imitate(draft: Draft, network: TorchGraph, job: ReductionInputs) -> Draft:
     teacher = Teacher(job)
-    return train(network, lambda done: teacher.loss(network, teacher.batch()), job, teacher.pace)
+    trained = train(network, lambda done: teacher.loss(network, teacher.batch()), job, teacher.pace)
+    return draft.with_weights(trained, network.graph)
 
 
-def distill(graph: Graph, amount: float, job: ReductionInputs) -> Graph:
+def distill(draft: Draft, amount: float, job: ReductionInputs) -> Draft:
     """The student starts as the pruned and refitted network, which is far closer than a random one."""
-    student = prune_units(graph, amount, replace(job, settings=replace(job.settings, refit=True)))
-    return _imitate(TorchGraph(student), job)
+    student = prune_units(draft, amount, replace(job, settings=replace(job.settings, refit=True)))
+    return _imitate(student, TorchGraph(student.for_training), job)
 
 
-def train_with_dropout(graph: Graph, amount: float, job: ReductionInputs) -> Graph:
-    return _imitate(_WithDropout(graph, amount, job), job)
+def train_with_dropout(draft: Draft, amount: float, job: ReductionInputs) -> Draft:
+    return _imitate(draft, _WithDropout(draft.for_training, amount, job), job)
 
 
 class _WithDropout(TorchGraph):
     def __init__(self, graph: Graph, rate: float, job: ReductionInputs) -> None:
         super().__init__(graph)
         self._rate, self._generator = rate, job.generator
-        self._sites = {site.node for site in sites(graph, "windows")}
+        self._sites = hidden_layer_ends(graph)
 
     def nonlinear(self, node: Node, x: Tensor) -> Tensor:
         y = super().nonlinear(node, x)

@@ -18,11 +18,6 @@ def class_names(model: onnx.ModelProto) -> tuple[Label, ...] | None:
     return _in_metadata(model) or _looked_up(model.graph) or _in_attributes(model.graph)
 
 
-def name_classes(model: onnx.ModelProto, names: tuple[Label, ...]) -> None:
-    """Note the names in a model that has only the scores."""
-    model.metadata_props.add(key=_METADATA_KEY, value=json.dumps(names))
-
-
 def _in_metadata(model: onnx.ModelProto) -> tuple[Label, ...] | None:
     text = {each.key: each.value for each in model.metadata_props}.get(_METADATA_KEY)
     if text is None:

@@ -32,8 +32,20 @@ def read_onnx(
 ) -> Network:
     with reading(path):
         model, serialised = whole_model(read_bytes(path, MAX_MODEL_BYTES), Path(path).parent)
-        changed = change(model) if change else model
-        return import_model(changed, budget, serialised if changed is model else None)
+        return import_changed(model, change, budget, serialised)
+
+
+def import_changed(
+    model: onnx.ModelProto,
+    change: Callable[[onnx.ModelProto], onnx.ModelProto] | None,
+    budget: Budget,
+    serialised: bytes | None = None,
+) -> Network:
+    """The network's `source` is the model as it was before the change."""
+    changed = change(model) if change else model
+    if changed is model:
+        return import_model(model, budget, serialised)
+    return replace(import_model(changed, budget), source=serialised or model.SerializeToString())
 
 
 def _translated(model: onnx.ModelProto, budget: Budget) -> tuple[onnx.ModelProto, Translation]:
@@ -47,15 +59,15 @@ def _translated(model: onnx.ModelProto, budget: Budget) -> tuple[onnx.ModelProto
 
 
 def import_model(own: onnx.ModelProto, budget: Budget, serialised: bytes | None = None) -> Network:
+    source = serialised = serialised or own.SerializeToString()
     plain = tidied(own)
     classes = class_names(plain)
     if (numbers := without_labels(plain)) is not plain:
-        own, serialised = numbers, None
+        serialised = numbers.SerializeToString()
     model, translation = _translated(numbers, budget)
     shapes, outputs = translation.input_shapes, translation.outputs
-    serialised = serialised or own.SerializeToString()
     reduction = {each.key: each.value for each in model.metadata_props}.get("relucid.reduced")
-    network = replace(translation.network, reduction=reduction, classes=classes)
+    network = replace(translation.network, reduction=reduction, source=source, classes=classes)
     try:
         network = replace(network, replay=Session(serialised, shapes, outputs))
     except NoKernel:

@@ -78,7 +78,7 @@ def has_open_dimensions(model: onnx.ModelProto) -> bool:
     )
 
 
-def _with_shapes(model: onnx.ModelProto, shapes: Sequence[Shape]) -> onnx.ModelProto:
+def with_shapes(model: onnx.ModelProto, shapes: Sequence[Shape]) -> onnx.ModelProto:
     copy = deepcopy(model)
     for port, shape in zip(input_ports(copy), shapes, strict=True):
         port.type.CopyFrom(onnx.helper.make_tensor_type_proto(port.type.tensor_type.elem_type, shape))
@@ -94,7 +94,7 @@ def with_input_shape(model: onnx.ModelProto, shape: Shape) -> onnx.ModelProto:
     fits = len(sizes) == len(shape) and all(own <= 0 or own == new for own, new in zip(sizes, shape, strict=True))
     if not fits or min(shape, default=1) < 1:
         raise InputError(f"the shape {list(shape)} does not fit its input {quoted(ports[0].name)}")
-    return _with_shapes(model, [shape])
+    return with_shapes(model, [shape])
 
 
 def with_input_size(model: onnx.ModelProto, size: int) -> onnx.ModelProto:
@@ -116,7 +116,7 @@ def with_input_size(model: onnx.ModelProto, size: int) -> onnx.ModelProto:
         return sum(map(math.prod, shapes_with(length)))
 
     length = bisect.bisect_left(range(size + 1), size, lo=1, key=size_with)
-    return _with_shapes(model, shapes_with(length)) if size_with(length) == size else model
+    return with_shapes(model, shapes_with(length)) if size_with(length) == size else model
 
 
 def with_sample_shape(model: onnx.ModelProto, sample: Shape) -> onnx.ModelProto:
@@ -133,4 +133,4 @@ def with_sample_shape(model: onnx.ModelProto, sample: Shape) -> onnx.ModelProto:
     lengths = dict(zip(wanted, own, strict=True))
     if any(dimensions[axis].dim_value != length for axis, length in lengths.items() if axis not in axes):
         return model
-    return _with_shapes(model, [tuple(lengths.get(axis, 1) for axis in range(len(dimensions)))]) if axes else model
+    return with_shapes(model, [tuple(lengths.get(axis, 1) for axis in range(len(dimensions)))]) if axes else model

@@ -4,6 +4,7 @@ import math
 import os
 import re
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -127,11 +128,6 @@ class Session:
     def __reduce__(self) -> tuple[object, ...]:
         return Session, self._arguments
 
-    @property
-    def declared_shapes(self) -> dict[str, list[int | str | None]]:
-        """Of the inputs and outputs. An open dimension is its name, or None."""
-        return {port.name: port.shape for port in (*self._session.get_inputs(), *self._session.get_outputs())}
-
     def run(self, feeds: Mapping[str, Array]) -> list[Array]:
         """The outputs are NaN where a OneHotEncoder stops the runtime at a category that it does not know."""
         try:
@@ -160,6 +156,21 @@ class Session:
         """An array of the shape and type of each input, and of each output."""
         feeds = {name: np.zeros(shape, self._types[name]) for name, shape in self.input_shapes.items()}
         return list(feeds.values()), self.run(feeds)
+
+    def latency_of(self, point: Array) -> Callable[[], float]:
+        """A function that runs the model on this flat input, and gives the seconds that it took."""
+        parts = np.split(point, np.cumsum(list(map(math.prod, self.input_shapes.values())))[:-1])
+        ports = zip(self.input_shapes.items(), parts, strict=True)
+        feeds = {name: part.reshape(shape).astype(self._types[name]) for (name, shape), part in ports}
+
+        def seconds() -> float:
+            start = time.perf_counter()
+            self._session.run(self.outputs, feeds)
+            return time.perf_counter() - start
+
+        with _refusals():
+            seconds()  # the first run is slower
+        return seconds
 
     def __call__(self, inputs: Array) -> Array:
         """The outputs are NaN if an integer input gets a value that its type lacks, or an index is out of range."""

@@ -68,6 +68,7 @@ class Translation(NamedTuple):
     excess: Elements | None  # one of these is positive wherever a pair of products saturates
     code_types: dict[str, dict[int, np.dtype[Any]]]  # by a node's first output, and the position of its input
     samples: dict[str, Array]  # zeros of the shape and type of each tensor that varies, which take no memory
+    values: dict[str, Value]  # what each name stands for
 
 
 def translate(model: onnx.ModelProto, budget: Budget, follows_kernels: bool = True) -> Translation:
@@ -201,7 +202,7 @@ class _Walk:
         samples = {
             name: np.broadcast_to(np.zeros((), dtype), self.values[name].shape) for name, dtype in self.types.items()
         }
-        return Translation(network, self.input_shapes, names, excess, self.code_types, samples)
+        return Translation(network, self.input_shapes, names, excess, self.code_types, samples, self.values)
 
     def _network(self, outputs: list[Tensor]) -> Network:
         builder = self.builder

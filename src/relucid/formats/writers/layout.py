@@ -48,7 +48,7 @@ def by_map(
     return rules[type(linear)](linear)
 
 
-def _listed(term: Term) -> Term:
+def listed(term: Term) -> Term:
     weights = term.weights.rearranged(lambda array: term.map.with_weights(array).entries()[2])
     return Term(term.map.as_sparse(), weights)
 
@@ -60,7 +60,7 @@ def _with_windows(term: Term, windows: Windows) -> Term:
 
 def _listed_pool(term: Term) -> Term:
     pool: Any = term.map
-    return _with_windows(_listed(term), pool.windows) if pool.view.is_whole else _listed(term)
+    return _with_windows(listed(term), pool.windows) if pool.view.is_whole else listed(term)
 
 
 # What becomes of a term, by the class of its map. Any other is listed.
@@ -78,7 +78,7 @@ def _global_windows(reads: Indices, outputs: int, source: Shape) -> Windows | No
 
 
 def _laid_out_term(term: Term, source: Shape) -> Term:
-    term = _INTAKE.get(type(term.map), _listed)(term)
+    term = _INTAKE.get(type(term.map), listed)(term)
 
     def sparse(linear: Sparse) -> Term:
         is_mean = linear.fan_in > 1 and (linear.weights == 1 / linear.fan_in).all()

@@ -3,46 +3,26 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from numpy.typing import DTypeLike
+from onnx import helper
 
 from relucid.core.arrays import Array, Indices, Shape
-from relucid.core.errors import InputError, Undecided
+from relucid.core.errors import Undecided
 from relucid.core.rounding import Reals, as_fractions
 from relucid.formats.writers import layout
+from relucid.formats.writers.nodes import NodeWriter
 from relucid.graph.graph import INPUT, Graph, Node
 from relucid.ops import Activation, Affine, Coupled, Maximum
 from relucid.ops.affine import Term
 from relucid.ops.maps import Convolution, Dense, LinearMap, Sparse
 from relucid.ops.windows import Windows
 
-Place: TypeAlias = tuple[int, int]  # of a term: its node, and its number there
-
 _OLDEST_OPSET = 14  # which a model gets unless one of its activations needs a later one
-_AXES_AS_INPUT_SINCE = 18
-
-
-class Port(NamedTuple):
-    name: str
-    shape: Shape  # for one sample
-    batch: str | None = None  # the name of the leading dimension, if that is open
-
-
-@dataclass(frozen=True)
-class Interface:
-    """A model as its callers see it. The graph's input and last node hold the ports one after another."""
-
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
-    softmax: str = ""  # Softmax or LogSoftmax, if the last node holds the scores before one
-
-    @staticmethod
-    def flat(inputs: int, outputs: int) -> Interface:
-        return Interface((Port("X", (1, inputs)),), (Port("Y", (1, outputs)),))
 
 
 class Written(NamedTuple):
@@ -72,100 +52,38 @@ def are_exactly(reals: Reals, fractions: Array) -> bool:
         return False
 
 
-class OnnxWriter:
-    """It takes a graph that is `laid_out`. Subclasses can change how a layer gets its `weights` and its `operand`."""
+class _GraphWriter(NodeWriter):
+    """A model from X to Y, which is the last node of a graph that is `laid_out`."""
 
-    def __init__(self, graph: Graph, interface: Interface, dtype: type[np.floating[Any]] = np.float32) -> None:
-        self.graph, self.interface, self.dtype = graph, interface, dtype
-        self.values: dict[int, Written] = {}
+    def __init__(self, graph: Graph, dtype: DTypeLike) -> None:
         activations = filter(None, (node.op.as_activation for node in graph.nodes))
-        self._opset = max([_OLDEST_OPSET, *(op.onnx_opset for op in activations)])
-        self._nodes: list[onnx.NodeProto] = []
-        self._constants: list[onnx.TensorProto] = []
-        self._taken = {port.name for port in (*interface.inputs, *interface.outputs)}
-
-    def weights(self, array: Array, axis: int, place: Place) -> str:
-        """`axis` counts the layer's output channels."""
-        return self.numbers(array)
-
-    def operand(self, source: int, shape: Shape, place: Place) -> str:
-        return self.shaped(self.values[source], shape)
+        super().__init__("XY", max([_OLDEST_OPSET, *(op.onnx_opset for op in activations)]), dtype)
+        self.graph, self.values = graph, {INPUT: Written("X", (graph.input_size,))}
 
     def model(self) -> onnx.ModelProto:
-        self.values[INPUT] = self._inputs()
         for node in self.graph.nodes:
             self.values[node.id] = node.by_kind(self)
-        self._outputs(self.values[self.graph.last])
-        inputs, outputs = (list(map(self._port, ports)) for ports in (self.interface.inputs, self.interface.outputs))
+        last = self._flat(self.values[self.graph.last])
+        if not self._nodes or self._nodes[-1].output[0] != last:
+            self.emit("Identity", last)
+        self._nodes[-1].output[0] = "Y"
+        kind, sizes = helper.np_dtype_to_tensor_dtype(self.dtype), self.graph.sizes
+        inputs = [helper.make_tensor_value_info("X", kind, (1, sizes[INPUT]))]
+        outputs = [helper.make_tensor_value_info("Y", kind, (1, sizes[self.graph.last]))]
         body = helper.make_graph(self._nodes, "network", inputs, outputs, self._constants)
-        opsets = [helper.make_opsetid("", self._opset)]
+        opsets = [helper.make_opsetid("", self.opset)]
         ir_version = helper.find_min_ir_version_for(opsets)
         return helper.make_model(body, opset_imports=opsets, ir_version=ir_version, producer_name="relucid")
-
-    def _name(self, kind: str) -> str:
-        name = f"{kind.lower()}_{len(self._taken)}"
-        while name in self._taken:
-            name += "_"
-        self._taken.add(name)
-        return name
-
-    def emit_several(self, kind: str, inputs: list[str], count: int, **attributes: Any) -> list[str]:
-        outputs = [self._name(kind) for _ in range(count)]
-        self._nodes.append(helper.make_node(kind, inputs, outputs, outputs[0], **attributes))
-        return outputs
-
-    def emit(self, kind: str, *inputs: str, **attributes: Any) -> str:
-        return self.emit_several(kind, list(inputs), 1, **attributes)[0]
-
-    def constant(self, array: Array) -> str:
-        self._constants.append(numpy_helper.from_array(array, self._name("constant")))
-        return self._constants[-1].name
-
-    def numbers(self, values: Array | float) -> str:
-        with np.errstate(over="ignore"):
-            array = np.asarray(values).astype(self.dtype)
-        if not np.isfinite(array).all():
-            raise InputError(f"a weight is beyond the range of {array.dtype}")
-        return self.constant(array)
-
-    def _integers(self, values: Indices | Shape) -> str:
-        return self.constant(np.array(values, np.int64))
 
     def shaped(self, value: Written, shape: Shape) -> str:
         if value.shape == shape:
             return value.name
         if len(shape) == 1:
             return self.emit("Flatten", value.name)
-        return self.emit("Reshape", value.name, self._integers((-1, *shape)))
+        return self.emit("Reshape", value.name, self.integers((-1, *shape)))
 
     def _flat(self, value: Written) -> str:
         return self.shaped(value, (math.prod(value.shape),))
-
-    def _port(self, port: Port) -> onnx.ValueInfoProto:
-        shape = port.shape if port.batch is None else (port.batch or None, *port.shape[1:])
-        return helper.make_tensor_value_info(port.name, helper.np_dtype_to_tensor_dtype(np.dtype(self.dtype)), shape)
-
-    def _inputs(self) -> Written:
-        first, *others = ports = self.interface.inputs
-        if not others and len(first.shape) > 1 and first.shape[0] == 1:
-            return Written(first.name, first.shape[1:])
-        rows = [self.emit("Reshape", port.name, self._integers((-1, math.prod(port.shape)))) for port in ports]
-        return Written(self.emit("Concat", *rows, axis=1) if others else rows[0], (self.graph.input_size,))
-
-    def _outputs(self, last: Written) -> None:
-        if self.interface.softmax:
-            last = Written(self.emit(self.interface.softmax, self._flat(last), axis=1), (math.prod(last.shape),))
-        start = 0
-        for port in self.interface.outputs:
-            value, size = last, math.prod(port.shape)
-            if len(self.interface.outputs) > 1:
-                value, start = Written(self._gather(last, start + np.arange(size)), (size,)), start + size
-            if port.shape != (1, *value.shape):
-                shape = port.shape if port.batch is None else (-1, *port.shape[1:])
-                self.emit("Reshape", value.name, self._integers(shape))
-            elif not self._nodes or self._nodes[-1].output[0] != value.name:
-                self.emit("Identity", value.name)
-            self._nodes[-1].output[0] = port.name
 
     def activation(self, node: Node, op: Activation) -> Written:
         source = self.values[node.sources[0]]
@@ -185,40 +103,32 @@ class OnnxWriter:
         names = (each if isinstance(each, str) else self.numbers(each) for each in inputs)
         return self.emit(kind, *names, **attributes)
 
-    def largest(self, name: str, axis: int | None = None) -> str:
-        """The maximum along an axis, or of all elements."""
-        if axis is None:
-            return self.emit("ReduceMax", name, keepdims=0)
-        if self._opset < _AXES_AS_INPUT_SINCE:
-            return self.emit("ReduceMax", name, axes=[axis], keepdims=0)
-        return self.emit("ReduceMax", name, self._integers((axis,)), keepdims=0)
-
     def _gather(self, source: Written, table: Indices) -> str:
         if table.ndim == 2 and min(table.shape) > 2 and (table - table[:, :1] == table[:1] - table[0, 0]).all():
             # Windows of one shape need only their corners.
-            index = self.emit("Add", self._integers(table[:, :1]), self._integers(table[0] - table[0, 0]))
+            index = self.emit("Add", self.integers(table[:, :1]), self.integers(table[0] - table[0, 0]))
         else:
-            index = self._integers(table)
+            index = self.integers(table)
         return self.emit("Gather", self._flat(source), index, axis=1)
 
     def affine(self, node: Node, op: Affine) -> Written:
         """The first layer whose channels the bias is constant on takes it. If none does, it is added last."""
         bias, total = op.bias.value, ""
-        for number, (term, source) in enumerate(zip(op.terms, node.sources, strict=True)):
+        for term, source in zip(op.terms, node.sources, strict=True):
             own_bias = _channel_bias(term.map, bias)
             if own_bias is not None:
                 bias = np.zeros_like(bias)
-            name = self.shaped(self._term(term, source, (node.id, number), own_bias), node.shape)
+            name = self.shaped(self._term(term, source, own_bias), node.shape)
             total = self.emit("Add", total, name) if total else name
         if bias.any():
             total = self.emit("Add", total, self.numbers(layout.compact(bias, node.shape)))
         return Written(total, node.shape)
 
-    def _term(self, term: Term, source: int, place: Place, bias: Array | None) -> Written:
+    def _term(self, term: Term, source: int, bias: Array | None) -> Written:
         def layer_inputs(source_shape: Shape) -> list[str]:
             shift = [] if bias is None else [self.numbers(bias)]
-            weights = self.weights(*layout.stored_weights(term.map), place)
-            return [self.operand(source, source_shape, place), weights, *shift]
+            weights = self.numbers(layout.stored_weights(term.map)[0])
+            return [self.shaped(self.values[source], source_shape), weights, *shift]
 
         def dense(linear: Dense) -> Written:
             return Written(self.emit("Gemm", *layer_inputs(linear.shape[1:]), transB=1), linear.shape[:1])
@@ -233,8 +143,8 @@ class OnnxWriter:
 
         def sparse(linear: Sparse) -> Written:
             if (divisors := float32_divisors(term)) is None:
-                return self._weighted_sum(linear, source, place)
-            sums = self._weighted_sum(linear.with_weights((linear.weights != 0).astype(float)), source, place)
+                return self._weighted_sum(linear, source)
+            sums = self._weighted_sum(linear.with_weights((linear.weights != 0).astype(float)), source)
             return Written(self.emit("Div", sums.name, self.numbers(layout.compact(divisors, sums.shape))), sums.shape)
 
         def pool(linear: layout.ListedPool) -> Written:
@@ -249,7 +159,7 @@ class OnnxWriter:
 
         return layout.by_map(term.map, dense, convolution, sparse, pool)
 
-    def _weighted_sum(self, linear: Sparse, source: int, place: Place) -> Written:
+    def _weighted_sum(self, linear: Sparse, source: int) -> Written:
         value = self.values[source]
         if linear.is_diagonal:
             return Written(self._scaled(value.name, linear.weights, value.shape), value.shape)
@@ -258,10 +168,10 @@ class OnnxWriter:
             return Written(
                 self._scaled(self._gather(value, columns[:, 0]), weights, linear.shape[:1]), linear.shape[:1]
             )
-        products = self._gather(Written(self.operand(source, linear.shape[1:], place), linear.shape[1:]), columns)
+        products = self._gather(value, columns)
         if (weights != 1).any():
-            products = self.emit("Mul", products, self.weights(*layout.stored_weights(linear), place))
-        return Written(self.emit("ReduceSum", products, self._integers((2,)), keepdims=0), linear.shape[:1])
+            products = self.emit("Mul", products, self.numbers(weights))
+        return Written(self.emit("ReduceSum", products, self.integers((2,)), keepdims=0), linear.shape[:1])
 
     def _scaled(self, name: str, factors: Array, shape: Shape) -> str:
         return name if (factors == 1).all() else self.emit("Mul", name, self.numbers(layout.compact(factors, shape)))
@@ -291,7 +201,6 @@ def _geometry(windows: Windows) -> dict[str, Any]:
     return {"kernel_shape": windows.kernel, "strides": windows.strides, "dilations": windows.dilations, "pads": pads}
 
 
-def as_onnx(graph: Graph) -> onnx.ModelProto:
-    """A float64 model from X to Y, which is the graph's last node."""
-    graph = layout.laid_out(replace(graph, input_shape=(graph.input_size,)))
-    return OnnxWriter(graph, Interface.flat(graph.input_size, graph.sizes[graph.last]), np.float64).model()
+def as_onnx(graph: Graph, dtype: DTypeLike = np.float64) -> onnx.ModelProto:
+    """A model from X to Y, which is the graph's last node."""
+    return _GraphWriter(layout.laid_out(replace(graph, input_shape=(graph.input_size,))), dtype).model()
