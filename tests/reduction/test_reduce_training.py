@@ -64,8 +64,8 @@ def test_any_curve_has_its_gradient_and_its_intervals_and_trains(op, monkeypatch
 @pytest.mark.parametrize("name", ["perceptron", "residual"])
 def test_a_student_is_closer_than_the_pruned_network(name):
     original, inputs = NETWORKS[name], inputs_for(NETWORKS[name], 2000)
-    pruned = relucid.reduce(original, "prune-units", amount=0.7, data=inputs, refit=True)
-    student = relucid.reduce(original, "distill", amount=0.7, data=inputs, steps=300)
+    pruned = relucid.reduce(original, "prune-units", amount=0.5, data=inputs, refit=True)
+    student = relucid.reduce(original, "distill", amount=0.5, data=inputs, steps=300)
     unseen = inputs_for(original, seed=2)
     assert student.after.units == pruned.after.units
     assert error(student.model, original, unseen) < error(pruned.model, original, unseen)

@@ -78,7 +78,7 @@ class Reducer:
         graph = self.original.graph
         hidden = after_layers(graph) or graph.sizes
         if any(node.id in hidden and not node.op.is_continuous for node in graph.nodes):
-            raise InputError("a network with jumps after its first layer, such as Sign or ArgMax, cannot be reduced")
+            raise InputError("a network with comparisons or other jumps after its first layer cannot be reduced")
         for step in steps:
             if settings.trains(step):
                 require(step.method, "torch")
@@ -131,10 +131,12 @@ class Reducer:
             description = f"{self.network.reduction}; then {description}"
         metadata = {each.key: each.value for each in model.metadata_props}
         onnx.helper.set_model_props(model, metadata | {METADATA_KEY: description})
-        session = session_of(model, draft)
-        if quantized is None and not self.network.runs_quantized and not agrees(draft.network, session):
+        session, network = session_of(model, draft), draft.network
+        if (dtype := session.sample()[0][0].dtype.name) != network.element_type:
+            network = replace(network, element_type=dtype, computes_in=dtype)
+        if quantized is None and not self.network.runs_quantized and not agrees(network, session):
             raise InputError("onnxruntime does not compute what the reduction meant, so the model is not written")
-        outputs, original = self._run(session, self.original.network.element_type), self._original_outputs
+        outputs, original = self._run(session, dtype), self._original_outputs
         if all(step.method == "exact" for step in steps):
             proved = 0.0 if self.network.source else self._rounding_bound()
         measured: tuple[str | None, int, float | None] = None, 0, None
