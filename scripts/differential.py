@@ -1,6 +1,6 @@
 """Put seeded random problems to every engine and every domain, and compare the answers with the truth.
 
-For piecewise-linear networks that is brute force. With --curves or --jumps it is a planted violation.
+For piecewise-linear networks that is brute force. For the other kinds it is a planted violation.
 
 Each seed's outcome is added to a CSV file, so the same command goes on where it stopped. The exit code is 1 if any
 seed in the range has a disagreement. It needs the `test` extra.
@@ -23,7 +23,10 @@ import differential_curves
 
 def outcome(kind: str | None, seed: int) -> tuple[int, str, str]:
     try:
-        truth, faults = differential_curves.compare(seed, kind == "jumps") if kind else differential.compare(seed)
+        if kind in differential_curves.KINDS:
+            truth, faults = differential_curves.compare(seed, kind)
+        else:
+            truth, faults = differential.compare(seed, is_respelt=kind == "spellings")
     except Exception as error:
         return seed, "failed", " ".join(repr(error).split())
     return seed, truth, "; ".join(faults)
@@ -34,8 +37,10 @@ def main() -> int:
     parser.add_argument("first", type=int, help="the first seed")
     parser.add_argument("stop", type=int, help="the seed after the last")
     kinds = parser.add_mutually_exclusive_group()
-    for kind, meaning in (("curves", "curves, products and Softmax"), ("jumps", "jumps, rankings and norms")):
-        kinds.add_argument(f"--{kind}", dest="kind", action="store_const", const=kind, help=f"networks of {meaning}")
+    meanings = {kind: blocks.__doc__ for kind, blocks in differential_curves.KINDS.items()}
+    meanings["spellings"] = "Piecewise-linear networks, written with loops, scatters and the like."
+    for kind, meaning in meanings.items():
+        kinds.add_argument(f"--{kind}", dest="kind", action="store_const", const=kind, help=meaning)
     parser.add_argument("--processes", type=int, default=1)
     parser.add_argument("--out", type=Path, required=True, help="one file for each kind of network")
     arguments = parser.parse_args()

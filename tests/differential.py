@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 from models import run
 from oracle import random_query
+from spellings import SPELLINGS
 
 import relucid
 from relucid.core.options import DOMAINS, ENGINES
@@ -34,10 +35,10 @@ def _answers(network, formula, seed):
         yield f"the {domain} domain", False, verify(domain=domain, **options)
 
 
-def compare(seed):
+def compare(seed, is_respelt=False):
     """The true verdict, and a line for each method that is at odds with it."""
     tiny, build = random_query(seed)
-    truth, model = tiny.verdict(build), tiny.onnx()
+    truth, model = tiny.verdict(build), tiny.onnx(SPELLINGS[seed % len(SPELLINGS)] if is_respelt else None)
     formula = build(relucid.X, relucid.Y, relucid.all_of, relucid.any_of, Fraction)
 
     @cache  # several methods often give the same point

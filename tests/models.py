@@ -33,6 +33,15 @@ def node(op, *inputs, source=..., name=None, position=0, **attributes):
     return Step(op, inputs, attributes, source, name, position)
 
 
+def learnt(op, **attributes):
+    """A node of `ai.onnx.ml`."""
+    return node(op, domain="ai.onnx.ml", **attributes)
+
+
+def shaped(*shape, **options):
+    return node("Reshape", np.array(shape), **options)
+
+
 def _as_tensor(constant, dtype, name):
     array = np.asarray(constant)
     if array.dtype.kind == "f":
@@ -61,7 +70,10 @@ def chain(shape, *steps, opset=19, dtype=np.float32, weights_are_inputs=False):
     if weights_are_inputs:
         ports += [helper.make_tensor_value_info(w.name, w.data_type, w.dims) for w in weights]
     graph = helper.make_graph(nodes, "test", ports, [helper.make_tensor_value_info(last, kind, None)], weights)
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=9)
+    opsets = [helper.make_opsetid("", opset)]
+    if any(each.domain == "ai.onnx.ml" for each in nodes):
+        opsets.append(helper.make_opsetid("ai.onnx.ml", 1))
+    return helper.make_model(graph, opset_imports=opsets, ir_version=9)
 
 
 def parsed(text, opset=19):

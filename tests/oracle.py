@@ -65,10 +65,13 @@ class TinyNetwork:
             return [node(kind, *CLIP_ENDS)]
         return [node(kind)]
 
-    def onnx(self):
+    def onnx(self, spelling=None):
+        """`spelling` may give other steps for a layer, as the functions in spellings.py do."""
         steps = []
-        for kind, weights, bias in self.layers:
-            steps += [node("Gemm", weights, bias, transB=1), *self._nonlinear_steps(kind)]
+        for number, (kind, weights, bias) in enumerate(self.layers):
+            activation = self._nonlinear_steps(kind)
+            plain = [node("Gemm", weights, bias, transB=1), *activation]
+            steps += spelling(weights, bias, activation, f"layer{number}") if spelling else plain
         steps.append(node("Gemm", *self.head, transB=1, name="head"))
         if self.skip.any():
             steps += [node("MatMul", self.skip.T, source="X"), node("Add", "head")]

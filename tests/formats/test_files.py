@@ -57,14 +57,19 @@ def test_a_function_that_calls_itself_is_refused():
         relucid.load_network(parsed(FUNCTIONS.replace("y = Neg(t)", "y = own.Leak(t)")))
 
 
+@pytest.mark.parametrize("is_node", [False, True])
 @pytest.mark.parametrize("indices", [[1, 2], [[0, 1], [1, 0]]])
-def test_sparse_weights(indices):
+def test_sparse_weights(indices, is_node):
     model = parsed("g (float[1, 2] x) => (float[1, 2] y) { y = MatMul(x, w) }")
     values, places = (
         onnx.numpy_helper.from_array(np.float32([2, -3]), "w"),
         onnx.numpy_helper.from_array(np.array(indices)),
     )
-    model.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(values, places, [2, 2]))
+    sparse = onnx.helper.make_sparse_tensor(values, places, [2, 2])
+    if is_node:
+        model.graph.node.insert(0, onnx.helper.make_node("Constant", [], ["w"], sparse_value=sparse))
+    else:
+        model.graph.sparse_initializer.append(sparse)
     assert_read_as_onnxruntime(model)
 
 
@@ -159,10 +164,45 @@ def test_nnet(tmp_path, text):
     assert relucid.load_network(path).outputs_at(point).item() == Fraction(31, 10)
 
 
-def test_nnet_says_that_its_header_is_not_applied(tmp_path):
-    (path := tmp_path / "net.nnet").write_text(NNET.replace("1,1,1,", "2,2,5,"))
-    result = verdict(path, (X[1] >= 0) & (X[1] <= 1) & (Y[0] >= 2.5), 0, 1, attack=False)
-    assert result.verdict == "unsat" and "normalised units" in result.reason
+# x0 is in [100, 300] and x1 in [-8, 8]. Normalised, they are in [-0.5, 0.5] and [-2, 2]. Then y is 5 y + 7.
+SCALED = NNET.replace("0,0,\n9,9,\n0,0,0,\n1,1,1,", "100,-8,\n300,8,\n200,0,7,\n200,4,5,")
+
+
+@pytest.mark.parametrize("first_line", ["", "// Units: RAW\r\n"])
+def test_a_header_clips_normalises_and_scales_back(tmp_path, first_line):
+    (path := tmp_path / "net.nnet").write_text(first_line + SCALED)
+    network = relucid.load_network(path, units=None if first_line else "raw")
+    points = np.array([[Fraction(250), Fraction(-1)], [Fraction(999), Fraction(-99)], [Fraction(0), Fraction(4)]])
+    assert network.outputs_at(points.T).ravel().tolist() == [Fraction("14.5"), Fraction("24.5"), Fraction("12.5")]
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "largest", "units"),
+    [(250, 999, Fraction("14.5"), "raw"), (0, 0.25, Fraction("1.25"), "normalised")],
+)
+def test_a_query_shows_its_units(tmp_path, low, high, largest, units):
+    (path := tmp_path / "net.nnet").write_text(SCALED)
+    for condition, expected in ((Y[0] >= largest, "sat"), (Y[0] > largest, "unsat")):
+        result = verdict(path, (X[1] == 0) & condition, low, high, attack=False)
+        assert result.verdict == expected and f"in {units} units" in result.reason
+
+
+def test_units_are_not_guessed(tmp_path):
+    (path := tmp_path / "net.nnet").write_text(SCALED)
+    for low, high in ((0, 300), (5, 6)):  # within the limits in both units, and in neither
+        with pytest.raises(InputError, match="// units: raw"):
+            verdict(path, (X[1] == 0) & (Y[0] >= 2), low, high)
+    with pytest.raises(InputError, match="// units: raw"):
+        relucid.bounds(path, relucid.Star.ball([0, 0], 1))
+    path.write_text("// units: normalized\n" + SCALED)
+    assert verdict(path, (X[1] == 0) & (Y[0] > 7), 5, 6).verdict == "unsat"
+
+
+def test_a_header_of_zeros_is_a_placeholder(tmp_path):
+    (path := tmp_path / "net.nnet").write_text(NNET.replace("9,9,", "0,0,").replace("1,1,1,", "0,0,0,"))
+    assert verdict(path, (X[1] == 0) & (Y[0] >= 4), 0, 3).verdict == "sat"
+    with pytest.raises(InputError, match="a range is 0"):
+        relucid.load_network(path, units="raw")
 
 
 @pytest.mark.parametrize(

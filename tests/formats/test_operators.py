@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from models import assert_encloses_onnxruntime, chain, dense, node, parsed, run
+from models import assert_encloses_onnxruntime, chain, dense, learnt, node, parsed, run, shaped
 from onnx import TensorProto, helper
 
 import relucid
@@ -12,25 +12,11 @@ RANDOM = np.random.default_rng(0)
 FLOAT = node("Cast", to=TensorProto.FLOAT)
 
 
-def learnt(op, **attributes):
-    return node(op, domain="ai.onnx.ml", **attributes)
-
-
-def model_of(shape, *steps):
-    model = chain(shape, *steps)
-    model.opset_import.append(helper.make_opsetid("ai.onnx.ml", 1))
-    return model
-
-
 def classifier(transform, output="scores", **labels):
     weights = {"coefficients": RANDOM.normal(size=12).tolist(), "intercepts": [0.5, -0.25, 0.0]}
     labels = labels or {"classlabels_ints": [7, 3, 5]}
     step = learnt("LinearClassifier", name=["label", "scores"], post_transform=transform, **weights, **labels)
     return [step, node("Cast", source=output, to=TensorProto.FLOAT)]
-
-
-def shaped(*shape, **options):
-    return node("Reshape", np.array(shape), **options)
 
 
 IMAGE = RANDOM.normal(size=(2, 4, 3, 3))
@@ -54,6 +40,16 @@ MODELS = {
     "log sum exp": [node("ReduceLogSumExp", np.array([0]))],
     **{f"L{p} along {axis}": [node("LpNormalization", p=p, axis=axis)] for p, axis in ((1, 0), (2, -1))},
     "LRN": [shaped(1, 6, 2, 1), node("LRN", size=3, alpha=0.5, bias=0.7, beta=0.6)],
+    "wide LRN": [shaped(2, 3, 2, 1), node("LRN", size=9, alpha=30.0, bias=1e-3, beta=2.0)],
+    "statistics of a layer": [
+        node("LayerNormalization", np.ones(4), name=["y", "mean", "inverse"]),
+        node("Concat", "mean", "inverse", axis=1),
+    ],
+    "binarizer": [learnt("Binarizer", threshold=1.0)],
+    "hardmax": [shaped(2, 3, 2), node("Hardmax", axis=1)],
+    "reversed": [node("ReverseSequence", np.array([4, 0, 3]), time_axis=1, batch_axis=0)],
+    "cropped and padded": [node("CenterCropPad", np.array([1, 6]), axes=[-1, 0])],
+    "compressed": [node("Compress", np.array([True, False, True]), axis=1)],
     "upper": [node("Trilu")],
     "lower": [node("Trilu", np.array(-1), upper=0)],
     "kernel": [
@@ -68,7 +64,7 @@ MODELS = {
 
 @pytest.mark.parametrize("name", MODELS)
 def test_it_is_read_as_onnxruntime_runs_it(name):
-    model, random = model_of([3, 4], *MODELS[name]), np.random.default_rng(1)
+    model, random = chain([3, 4], *MODELS[name]), np.random.default_rng(1)
     points = np.vstack([random.normal(0, 2, (4, 12)), random.choice([-1, 1, 2], (3, 12))]).astype(np.float32)
     ours = relucid.load_network(model).outputs_at(points.T.astype(float)).T
     assert np.allclose(ours, run(model, points), rtol=1e-4, atol=1e-5)
@@ -87,12 +83,12 @@ def test_it_is_read_as_onnxruntime_runs_it(name):
     ],
 )
 def test_bounds_allow_for_overflow_underflow_and_a_norm_of_zero(step, point):
-    assert_encloses_onnxruntime(model_of([1, 4], step), np.array([point], np.float32))
+    assert_encloses_onnxruntime(chain([1, 4], step), np.array([point], np.float32))
 
 
 @pytest.mark.parametrize("step", [node("LpNormalization"), learnt("Normalizer", norm="MAX")], ids=lambda step: step.op)
 def test_a_vector_of_norm_zero_is_left_as_it_is(step, few_samples, few_pieces):
-    model, points = model_of([1, 2], step), np.array([[0.0, 0.0], [0.0, -2.0], [3.0, 4.0]])
+    model, points = chain([1, 2], step), np.array([[0.0, 0.0], [0.0, -2.0], [3.0, 4.0]])
     network = relucid.load_network(model)
     assert np.allclose(network.outputs_at(points.T).T, run(model, points))
     assert np.allclose(run(relucid.reduce(network, "exact", query=box([1, 1], 2)).model, points), run(model, points))
@@ -101,7 +97,7 @@ def test_a_vector_of_norm_zero_is_left_as_it_is(step, few_samples, few_pieces):
 
 @pytest.mark.parametrize("name", ["imputer", "label", "encoder"])
 def test_what_cannot_take_a_jump_says_so(name, tmp_path):
-    network, unwanted = relucid.load_network(model_of([3, 4], *MODELS[name])), box([0] * 12, 1) & (Y[0] >= 9)
+    network, unwanted = relucid.load_network(chain([3, 4], *MODELS[name])), box([0] * 12, 1) & (Y[0] >= 9)
     with pytest.raises(InputError, match="jumps"):
         relucid.reduce(network, "exact", query=unwanted)
     with pytest.raises(InputError, match="jumps"):
@@ -132,7 +128,7 @@ def test_the_largest_output_is_found_and_nothing_far_beyond_it(name):
 
 
 def test_a_category_that_stops_the_runtime_gives_neither_a_proof_nor_a_witness():
-    model = model_of([1, 1], learnt("OneHotEncoder", cats_int64s=[1, 2, 5], zeros=0), node("MatMul", [1.0, 2.0, 4.0]))
+    model = chain([1, 1], learnt("OneHotEncoder", cats_int64s=[1, 2, 5], zeros=0), node("MatMul", [1.0, 2.0, 4.0]))
     network = relucid.load_network(model)
     assert verdict(network, box([1], 2) & (Y[0] <= 0.5), attack=False) == "unsat"
     assert verdict(network, box([0], 6) & (Y[0] >= 3)) == "sat"
@@ -144,7 +140,7 @@ def test_a_category_that_stops_the_runtime_gives_neither_a_proof_nor_a_witness()
 def test_a_linear_classifier_stands_for_its_scores_and_names_its_classes():
     weights = {"coefficients": [1.0, 0.0, 0.0, 1.0], "intercepts": [0.0, 0.0], "classlabels_strings": ["a", "b"]}
     step = learnt("LinearClassifier", name=["label", "p"], post_transform="SOFTMAX", **weights)
-    model = model_of([1, 2], step, learnt("Normalizer", source="p", norm="L1"))
+    model = chain([1, 2], step, learnt("Normalizer", source="p", norm="L1"))
     model.graph.output.insert(0, helper.make_tensor_value_info("label", TensorProto.STRING, [1]))
     network = relucid.load_network(model)
     assert (network.classes, network.output_shape, network.after_scores) == (("a", "b"), (1, 2), "Softmax")
@@ -153,7 +149,7 @@ def test_a_linear_classifier_stands_for_its_scores_and_names_its_classes():
 
 def test_an_unknown_transform_is_refused():
     with pytest.raises(InputError, match="post_transform 'PROBIT'"):
-        relucid.load_network(model_of([1, 4], *classifier("PROBIT")))
+        relucid.load_network(chain([1, 4], *classifier("PROBIT")))
 
 
 def test_an_imputer_of_several_values_needs_rows():

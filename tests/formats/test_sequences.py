@@ -198,6 +198,20 @@ def test_constant_control(text):
     assert_as_onnxruntime(parsed(text))
 
 
+@pytest.mark.parametrize("second", ["t", "e"], ids=["an output twice", "an input"])
+def test_a_scan_whose_outputs_onnxruntime_leaves_unwritten_is_refused(second):
+    with pytest.raises(InputError, match="through Identity"):
+        relucid.load_network(parsed(SCAN.replace("float[2] u)", f"float[2] {second})")))
+
+
+@pytest.mark.parametrize("is_interleaved", [0, 1])
+@pytest.mark.parametrize("shape", [[2, 2, 3, 6], [2, 3, 12]])
+def test_rotary_embedding(shape, is_interleaved):
+    tables = [w(5, 2), w(5, 2), RANDOM.integers(0, 5, (2, 3))] if is_interleaved else [w(2, 3, 2), w(2, 3, 2)]
+    step = node("RotaryEmbedding", *tables, num_heads=2, interleaved=is_interleaved, rotary_embedding_dim=4)
+    assert_as_onnxruntime(chain(shape, step, opset=23))
+
+
 def test_control_that_depends_on_the_input_is_refused():
     text = IF.replace("size = Size(x)", "s = ReduceSum<keepdims=0>(x) size = Cast<to=7>(s)")
     with pytest.raises(InputError, match="its condition depends on the network's input"):

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias, TypeGuard
 
 import numpy as np
 
@@ -42,9 +42,13 @@ def is_rlv(source: object) -> bool:
     return isinstance(source, str | os.PathLike) and suffix(source) == ".rlv"
 
 
+def _is_nnet(source: object) -> TypeGuard[PathLike]:
+    return isinstance(source, str | os.PathLike) and suffix(source) == ".nnet"
+
+
 def is_text_network(source: object) -> bool:
     """Whether it is a file whose network no runtime executes."""
-    return isinstance(source, str | os.PathLike) and suffix(source) in (".nnet", ".rlv")
+    return _is_nnet(source) or is_rlv(source)
 
 
 def _has_no_onnx(source: NetworkLike) -> bool:
@@ -78,6 +82,12 @@ def _read_rlv(path: PathLike, budget: Budget) -> RlvQuery:
     return read_rlv(path, budget)
 
 
+def _read_nnet(path: PathLike, budget: Budget, units: str | None = None, formula: Property | None = None) -> Network:
+    from relucid.formats.nnet import read_nnet
+
+    return read_nnet(path, budget, units, formula)
+
+
 def as_network(
     source: NetworkLike, budget: Budget, change: Callable[[onnx.ModelProto], onnx.ModelProto] | None = None
 ) -> Network:
@@ -86,10 +96,8 @@ def as_network(
         return source
     if isinstance(source, str | os.PathLike) and is_rlv(source):
         return _read_rlv(source, budget).network
-    if isinstance(source, str | os.PathLike) and suffix(source) == ".nnet":
-        from relucid.formats.nnet import read_nnet
-
-        return read_nnet(source, budget)
+    if _is_nnet(source):
+        return _read_nnet(source, budget)
     import onnx  # slow to import, and a .rlv query does without
 
     from relucid.formats.onnx import exported, import_changed, is_module, read_onnx
@@ -239,7 +247,10 @@ def as_query(
         with origin(formula):
             sources = _sources(network, parsed)
         return _as_declared(sources, parsed, arithmetic, budget)
-    return as_network(only_network(network), budget, partial(_fitted_to_formula, parsed)), parsed
+    source = only_network(network)
+    if _is_nnet(source):
+        return _read_nnet(source, budget, formula=parsed), parsed
+    return as_network(source, budget, partial(_fitted_to_formula, parsed)), parsed
 
 
 def _fitted_to_formula(formula: Property, model: onnx.ModelProto) -> onnx.ModelProto:
@@ -332,7 +343,13 @@ def _place_among_inputs(index: int, shapes: Mapping[str, Shape]) -> str:
     )
 
 
-def load_network(source: NetworkLike, *, input_shape: Sequence[int] | None = None, example: object = None) -> Network:
+def load_network(
+    source: NetworkLike,
+    *,
+    input_shape: Sequence[int] | None = None,
+    example: object = None,
+    units: Literal["raw", "normalised"] | None = None,
+) -> Network:
     """Read and check a network once, for any number of queries.
 
     Args:
@@ -340,7 +357,12 @@ def load_network(source: NetworkLike, *, input_shape: Sequence[int] | None = Non
         input_shape: Of the input, batch included, for a module or for an ONNX model with open dimensions. A module
             that starts with a Linear layer needs none.
         example: In place of `input_shape`: an input that the module takes, or a tuple of them.
+        units: Of X and Y, for a .nnet file: "raw" applies its header, and "normalised" takes the layers alone.
     """
+    if units is not None:
+        if not _is_nnet(source) or input_shape is not None or example is not None:
+            raise InputError("units go only with a .nnet file, which takes no input_shape and no example")
+        return _read_nnet(source, Budget(), units)
     if input_shape is None and example is None:
         return as_network(source, Budget())
     from relucid.formats.onnx import exported, is_module

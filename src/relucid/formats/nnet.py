@@ -1,21 +1,40 @@
-"""The .nnet format of ACAS Xu: dense layers with ReLUs between them, as lines of numbers."""
+"""The .nnet format of ACAS Xu: dense layers with ReLUs between them, as lines of numbers.
+
+The format's header clips and normalises the inputs, and scales the outputs back. Yet most queries in circulation are
+about the layers alone. So a query is in *raw* or in *normalised* units, and which of them is never guessed.
+"""
 
 import itertools
 import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from fractions import Fraction
 
+import numpy as np
+
+from relucid.core.arrays import Array
 from relucid.core.budget import Budget
-from relucid.core.errors import InputError, located
+from relucid.core.errors import InputError, Unbounded, located, quoted
 from relucid.core.rounding import Reals
 from relucid.formats.files import PathLike, parse_number, read_text, reading
 from relucid.graph.graph import INPUT, GraphBuilder
 from relucid.graph.network import Elements, Network
-from relucid.ops.activation import RELU
+from relucid.ops.activation import RELU, PiecewiseLinear
 from relucid.ops.affine import Affine, Term
 from relucid.ops.maps import Dense
+from relucid.spec.formula import Property
+from relucid.spec.regions import Region, regions, without_outputs
 
 _LINE_END, _SEPARATOR = re.compile(r"\r\n?|\n"), re.compile(r"\s*,\s*|\s+")
-_NOT_NORMALISED = (
-    "The limits, means and ranges in the .nnet file's header are not applied, so X and Y are in normalised units."
+_STATED_UNITS = re.compile(r"//[ \t]*units[ \t]*:[ \t]*(raw|normali[sz]ed)\b", re.IGNORECASE)
+_REMARKS = {
+    "raw": "X and Y are in raw units: the .nnet file's header is applied.",
+    "normalised": "X and Y are in normalised units: the .nnet file's header is not applied.",
+}
+_WHICH_UNITS = (
+    "its header normalises X and Y, and no query shows which units you mean; begin the file with the line"
+    " '// units: raw' to apply the header, or with '// units: normalised' for the layers alone"
 )
 
 
@@ -41,8 +60,11 @@ class _Rows:
                 raise InputError(f"the count of numbers is {len(words)}, and should be {counts[0]}")
         return words
 
+    def numbers(self, what: str, *counts: int) -> list[Fraction]:
+        return list(map(parse_number, self.take(what, *counts)))
+
     def sizes(self, what: str, *counts: int) -> list[int]:
-        numbers = list(map(parse_number, self.take(what, *counts)))
+        numbers = self.numbers(what, *counts)
         if any(each.denominator != 1 or each < 1 for each in numbers):
             raise InputError(f"{what} must be whole numbers above 0")
         return list(map(int, numbers))
@@ -52,14 +74,70 @@ class _Rows:
             raise InputError(f"line {number}: there is more after the last layer")
 
 
-def _is_normalised(rows: _Rows, inputs: int, outputs: int) -> bool:
-    """Read the rest of the header, and say whether it shifts or scales anything."""
-    rows.take("the unused flag")
-    rows.take("the inputs' minima", inputs)
-    rows.take("the inputs' maxima", inputs)
-    counts = inputs + 1, inputs, inputs + outputs
-    means, ranges = (set(map(parse_number, rows.take(what, *counts))) for what in ("the means", "the ranges"))
-    return any(means) or any(each != 1 for each in ranges)
+@dataclass(frozen=True, eq=False)
+class _Header:
+    """Fractions. The limits are [input], and the means and the ranges are [input] and then [output]."""
+
+    minima: Array
+    maxima: Array
+    means: Array
+    ranges: Array
+
+    @staticmethod
+    def read(rows: _Rows, inputs: int, outputs: int) -> "_Header":
+        def for_all_variables(what: str, neutral: int) -> Array:
+            numbers = rows.numbers(what, inputs + 1, inputs, inputs + outputs)
+            of_outputs = np.resize(np.array(numbers[inputs:] or [Fraction(neutral)]), outputs)
+            return np.append(np.array(numbers[:inputs]), of_outputs)
+
+        rows.take("the unused flag")
+        minima, maxima = (np.array(rows.numbers(f"the inputs' {end}", inputs)) for end in ("minima", "maxima"))
+        return _Header(minima, maxima, for_all_variables("the means", 0), for_all_variables("the ranges", 1))
+
+    @property
+    def normalises(self) -> bool:
+        """Writers that have no normalisation fill the ranges with ones or with zeros."""
+        return bool(self.means.any()) or set(self.ranges) not in ({0}, {1})
+
+    @property
+    def can_be_applied(self) -> bool:
+        return bool((self.ranges != 0).all() and (self.minima <= self.maxima).all())
+
+    def normalised(self, inputs: Array) -> Array:
+        return (inputs - self.means[: len(inputs)]) / self.ranges[: len(inputs)]
+
+    def units_of(self, formula: Property | None, budget: Budget) -> str:
+        """The units in which the formula has inputs within the limits, if it has none in the other units."""
+        found: Sequence[Region] = ()
+        if formula is not None and self.can_be_applied:
+            with suppress(Unbounded):
+                found = regions(without_outputs(formula), len(self.minima), budget)
+
+        def are_met(ends: list[Array]) -> bool:
+            least, most = np.sort(np.array(ends, float), axis=0)
+            return any(((low <= most) & (least <= high)).all() for low, high in (each.box.outer for each in found))
+
+        limits = [self.minima, self.maxima]
+        if not found or (is_raw := are_met(limits)) == are_met(list(map(self.normalised, limits))):
+            raise InputError(_WHICH_UNITS)
+        return "raw" if is_raw else "normalised"
+
+
+def _add_scaling(builder: GraphBuilder, node: int, factors: Array, offsets: Array) -> int:
+    weights, bias = (Reals.rounded(each.tolist()) for each in (factors, offsets))
+    op, sources = Elements.of_node(node, len(factors)).combine(np.arange(len(factors)), weights, bias, builder.sizes)
+    return builder.add(op, *sources)
+
+
+def _add_normalisation(builder: GraphBuilder, header: _Header) -> int:
+    """Each input is clipped as a share of the way between its limits, so that one activation serves them all."""
+    if not header.can_be_applied:
+        raise InputError("its header cannot be applied, since a range is 0 or a minimum is above its maximum")
+    spans = header.maxima - header.minima
+    factors = np.array([1 / span if span else span for span in spans])
+    shares = builder.add(PiecewiseLinear.clip(0, 1), _add_scaling(builder, INPUT, factors, -header.minima * factors))
+    least, most = header.normalised(header.minima), header.normalised(header.maxima)
+    return _add_scaling(builder, shares, most - least, least)
 
 
 def _layer(rows: _Rows, name: str, before: int, after: int) -> Affine:
@@ -69,23 +147,32 @@ def _layer(rows: _Rows, name: str, before: int, after: int) -> Affine:
     return Affine((Term(Dense(weights.value), weights),), bias)
 
 
-def parse_nnet(text: str, budget: Budget) -> Network:
+def parse_nnet(text: str, budget: Budget, units: str | None = None, formula: Property | None = None) -> Network:
+    """The units are the caller's, or else those that the file states, or else those that `formula` shows."""
+    if units not in (None, *_REMARKS):
+        raise InputError(f"the units are raw or normalised, not {quoted(str(units))}")
     rows = _Rows(text, budget)
     layers, inputs, outputs, *_ = rows.sizes("the network's sizes", 4, 3)
     widths = rows.sizes("the layers' sizes", layers + 1)
     if (widths[0], widths[-1]) != (inputs, outputs):
         raise InputError(f"its layers' sizes must begin with its {inputs} inputs, and end with its {outputs} outputs")
-    remark = _NOT_NORMALISED if _is_normalised(rows, inputs, outputs) else ""
-    builder, node = GraphBuilder((inputs,)), INPUT
+    header, builder = _Header.read(rows, inputs, outputs), GraphBuilder((inputs,))
+    if units is None and (stated := _STATED_UNITS.search(text)):
+        units = stated[1].lower().replace("z", "s")
+    if units is None and header.normalises:
+        units = header.units_of(formula, budget)
+    node = _add_normalisation(builder, header) if units == "raw" else INPUT
     for number, (before, after) in enumerate(itertools.pairwise(widths), start=1):
         node = builder.add(_layer(rows, f"layer {number}", before, after), node)
         if number < layers:
             node = builder.add(RELU, node)
     rows.finish()
+    if units == "raw":
+        node = _add_scaling(builder, node, header.ranges[inputs:], header.means[inputs:])
     variables = {"X": Elements.of_node(INPUT, inputs), "Y": Elements.of_node(node, outputs)}
-    return Network(builder.build(), variables, (inputs,), (outputs,), "real", remark=remark)
+    return Network(builder.build(), variables, (inputs,), (outputs,), "real", remark=_REMARKS[units] if units else "")
 
 
-def read_nnet(path: PathLike, budget: Budget) -> Network:
+def read_nnet(path: PathLike, budget: Budget, units: str | None = None, formula: Property | None = None) -> Network:
     with reading(path):
-        return parse_nnet(read_text(path), budget)
+        return parse_nnet(read_text(path), budget, units, formula)

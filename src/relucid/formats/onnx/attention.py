@@ -1,4 +1,4 @@
-"""The import rule for Attention: Softmax(scale Q K' + mask) V, for each head."""
+"""Import rules for Attention, which is Softmax(scale Q K' + mask) V for each head, and for RotaryEmbedding."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -108,4 +108,31 @@ def _attention(call: Call) -> list[Value]:
     return [result, keys, values, (scaled, capped, scores, shares)[attributes.get("qk_matmul_output_mode", 0)]]
 
 
-RULES: dict[str, Callable[[Call], Value | list[Value]]] = {"Attention": _attention}
+def _rotary_embedding(call: Call) -> Value:
+    """In each head, pairs of the first elements are turned by an angle that goes with the token's position."""
+    builder, x, attributes = call.builder, call.tensor(0), call.attributes
+    has_head_axis = len(x.shape) == 4
+    heads = x.index.swapaxes(1, 2) if has_head_axis else x.index.reshape(*x.shape[:2], attributes["num_heads"], -1)
+    size = heads.shape[-1]  # `heads` is [sample, token, head, element]
+    turned = np.arange(attributes.get("rotary_embedding_dim") or size)
+    firsts, seconds = turned.reshape(-1, 2).T if attributes.get("interleaved") else turned.reshape(2, -1)
+    partners, pairs, signs = np.arange(size), np.zeros(size, np.intp), np.zeros(size)
+    partners[firsts], partners[seconds] = seconds, firsts
+    pairs[firsts] = pairs[seconds] = np.arange(len(firsts))
+    signs[firsts], signs[seconds] = -1, 1
+
+    def for_each_element(table: Array) -> Array:
+        by_token = table[call.constant(3).stored] if call.has(3) else table
+        return by_token[:, :, None, pairs]
+
+    cosines, sines = (call.constant(position).reals.rearranged(for_each_element) for position in (1, 2))
+    own_shares = cosines * Reals.of(abs(signs)) + Reals.of(1 - abs(signs))
+    terms = (Tensor(x.node, heads), own_shares), (Tensor(x.node, heads[..., partners]), sines * Reals.of(signs))
+    result = builder.scaled_sum(terms)
+    return Tensor(result.node, result.index.swapaxes(1, 2) if has_head_axis else result.index.reshape(x.shape))
+
+
+RULES: dict[str, Callable[[Call], Value | list[Value]]] = {
+    "Attention": _attention,
+    "RotaryEmbedding": _rotary_embedding,
+}

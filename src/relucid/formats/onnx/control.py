@@ -110,7 +110,13 @@ class Unrolling:
     def scan(self) -> Nodes:
         if self.opset < _SCAN_WITHOUT_BATCH_SINCE:
             raise InputError(f"it is supported from opset {_SCAN_WITHOUT_BATCH_SINCE} on")
-        count = self.attributes["num_scan_inputs"]
+        body, count = self.attributes["body"], self.attributes["num_scan_inputs"]
+        results = {port.name for port in body.output} & {name for node in body.node for name in node.output}
+        if len(results) < len(body.output):
+            raise InputError(
+                "onnxruntime gives arbitrary values unless each output of its body comes from a node of its own;"
+                " pass them through Identity"
+            )
         carried = self.node.input[:-count]
         scanned = list(zip(self.node.input[-count:], *self._layout("input"), strict=False))
         (steps,) = {self.value_of(name).shape[axis] for name, axis, _ in scanned}
@@ -121,7 +127,7 @@ class Unrolling:
             for own, (name, axis, is_backward) in zip(slices, scanned, strict=True):
                 yield _constant(index := f"{own}: index", np.array(steps - 1 - step if is_backward else step, np.int64))
                 yield onnx.helper.make_node("Gather", [name, index], [own], axis=axis)
-            nodes, outputs = self._run(self.attributes["body"], [*carried, *slices], step)
+            nodes, outputs = self._run(body, [*carried, *slices], step)
             yield from nodes
             carried = outputs[: len(carried)]
             collected.append(outputs[len(carried) :])

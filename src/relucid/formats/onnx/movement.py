@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -175,6 +176,25 @@ def _gather_nd(call: Call) -> Value:
     return _moved(call, lambda x: x[places])
 
 
+def _compress(call: Call) -> Value:
+    return _moved(call, lambda x: x.take(np.flatnonzero(call.constant(1).stored), call.attributes.get("axis")))
+
+
+def _reverse_sequence(call: Call) -> Value:
+    lengths, time_axis = call.constant(1).stored, call.attributes.get("time_axis", 0)
+    steps, samples = np.arange(call.value(0).shape[time_axis])[:, None], np.arange(len(lengths))
+    sources = np.where(steps < lengths, lengths - 1 - steps, steps)  # [step, sample]
+    return _moved(call, lambda x: x.swapaxes(0, time_axis)[sources, samples].swapaxes(0, time_axis))
+
+
+def _center_crop_pad(call: Call) -> Value:
+    shape = call.value(0).shape
+    growth, axes = np.zeros(len(shape), int), list(call.attributes.get("axes", range(len(shape))))
+    growth[axes] = call.constant(1).stored - np.take(shape, axes)
+    before = np.sign(growth) * (abs(growth) // 2)
+    return _pad(replace(call, inputs=call.inputs[:1], attributes={"pads": [*before, *(growth - before)]}))
+
+
 def _features(call: Call) -> Value:
     return _moved(call, lambda x: np.atleast_2d(x).take(call.constant(1).stored.ravel(), -1))
 
@@ -182,6 +202,8 @@ def _features(call: Call) -> Value:
 RULES: dict[str, Callable[[Call], Value | list[Value]]] = {
     "Cast": _cast,
     "CastLike": _cast,
+    "CenterCropPad": _center_crop_pad,
+    "Compress": _compress,
     "Concat": _concat,
     "DepthToSpace": _depth_to_space,
     "Dropout": _dropout,
@@ -193,6 +215,7 @@ RULES: dict[str, Callable[[Call], Value | list[Value]]] = {
     "Identity": _identity,
     "Pad": _pad,
     "Reshape": _reshape,
+    "ReverseSequence": _reverse_sequence,
     "Shape": _shape,
     "Size": _size,
     "Slice": _slice,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -17,20 +18,30 @@ from relucid.ops.power import SQUARE, InverseNorm
 _ONE = Reals.of(1.0)
 
 
-def _standardised(call: Call, rows: Shape, centres: bool = True) -> Tensor:
-    """The input, with each run of elements that shares an index in `rows` brought to mean 0 and variance 1."""
+class _Standardised(NamedTuple):
+    """Runs of elements, brought to mean 0 and variance 1. The other two are [*rows, 1]."""
+
+    result: Tensor
+    mean: Tensor | None
+    inverse_deviation: Tensor
+
+
+def _standardised(call: Call, rows: Shape, centres: bool = True) -> _Standardised:
+    """A run is the input's elements that share an index in `rows`."""
     builder, x = call.builder, call.tensor(0)
 
-    def mean(terms: Tensor) -> Tensor:
+    def mean_of(terms: Tensor) -> Tensor:
         result = reduce_last_axis(builder, terms, "mean")
         return Tensor(result.node, result.index[..., None])
 
-    runs = Tensor(x.node, x.index.reshape(*rows, -1))
+    runs, mean = Tensor(x.node, x.index.reshape(*rows, -1)), None
     if centres:
-        runs = builder.scaled_sum([(runs, _ONE), (mean(runs), -_ONE)])
-    variance = builder.shifted(mean(builder.activate(runs, SQUARE)), Reals.of(call.number("epsilon", 1e-5)))
-    result = builder.products(runs, builder.activate(variance, Power(-0.5)))
-    return Tensor(result.node, result.index.reshape(x.shape))
+        mean = mean_of(runs)
+        runs = builder.scaled_sum([(runs, _ONE), (mean, -_ONE)])
+    variance = builder.shifted(mean_of(builder.activate(runs, SQUARE)), Reals.of(call.number("epsilon", 1e-5)))
+    inverse_deviation = builder.activate(variance, Power(-0.5))
+    result = builder.products(runs, inverse_deviation)
+    return _Standardised(Tensor(result.node, result.index.reshape(x.shape)), mean, inverse_deviation)
 
 
 def _note_stash_type(call: Call) -> None:
@@ -41,18 +52,25 @@ def _note_stash_type(call: Call) -> None:
     call.builder.float_types.add(stash)
 
 
-def _layer(centres: bool, call: Call) -> Value:
+def _layer(centres: bool, call: Call) -> list[Value]:
+    """The result, and then LayerNormalization's Mean and InvStdDev."""
     _note_stash_type(call)
-    rows = call.tensor(0).shape[: call.attributes.get("axis", -1)]
-    scaled = multiplied(call.builder, _standardised(call, rows, centres), call.value(1))
-    return call.builder.shifted(scaled, call.constant(2).reals) if call.has(2) else scaled
+    shape = call.tensor(0).shape
+    rows = shape[: call.attributes.get("axis", -1)]
+    standard, mean, inverse_deviation = _standardised(call, rows, centres)
+    scaled = multiplied(call.builder, standard, call.value(1))
+    result = call.builder.shifted(scaled, call.constant(2).reals) if call.has(2) else scaled
+    if mean is None:
+        return [result]
+    kept = rows + (1,) * (len(shape) - len(rows))
+    return [result, *(Tensor(each.node, each.index.reshape(kept)) for each in (mean, inverse_deviation))]
 
 
 def _by_groups(call: Call) -> Value:
     """InstanceNormalization has a group for each channel."""
     _note_stash_type(call)
     samples, channels, *_ = shape = call.tensor(0).shape
-    standard = _standardised(call, (samples, call.attributes.get("num_groups", channels)))
+    standard = _standardised(call, (samples, call.attributes.get("num_groups", channels))).result
     scale, bias = (
         per_channel(call.constant(position).reals.rearranged(lambda each: each.repeat(channels // each.size)), shape)
         for position in (1, 2)

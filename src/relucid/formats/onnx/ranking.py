@@ -12,6 +12,7 @@ import numpy as np
 from relucid.core.arrays import Indices
 from relucid.core.errors import InputError
 from relucid.core.rounding import TIED_SCORES, Reals, Rounding
+from relucid.formats.onnx.softmax import class_rows
 from relucid.formats.onnx.steps import by_sign, equals, holds_integers
 from relucid.formats.onnx.values import Call, Tensor, TensorBuilder, Value, checked_size, elements_of
 from relucid.graph.graph import INPUT
@@ -95,6 +96,12 @@ def _arg_extreme(is_largest: bool, call: Call) -> Value:
     return _moved(result, -1, axis) if call.attributes.get("keepdims", 1) else Tensor(result.node, result.index[..., 0])
 
 
+def _hardmax(call: Call) -> Value:
+    builder, x, rows = call.builder, call.tensor(0), class_rows(call)
+    masks = builder.masks_behind[winners(builder, Tensor(x.node, x.index.ravel()[rows])).node]
+    return Tensor(masks.node, masks.index.ravel()[rows.argsort(axis=None)].reshape(x.shape))
+
+
 def _bitonic_partners(length: int) -> Iterator[Indices]:
     """For each stage of Batcher's sorting network, the position that each one is compared with, or else itself."""
     positions = np.arange(length)
@@ -154,6 +161,7 @@ def _one_hot(call: Call) -> Value:
 RULES: dict[str, Callable[[Call], Value | list[Value]]] = {
     "ArgMax": partial(_arg_extreme, True),
     "ArgMin": partial(_arg_extreme, False),
+    "Hardmax": _hardmax,
     "OneHot": _one_hot,
     "TopK": _top_k,
 }

@@ -85,6 +85,11 @@ def _normalizer(call: Call) -> Value:
     return result
 
 
+def _binarizer(call: Call) -> Value:
+    excess = call.builder.shifted(call.tensor(0), Reals.of(-call.number("threshold", 0.0)))
+    return by_sign(call.builder, excess, (0, 0, 1))
+
+
 def _imputer(call: Call) -> Value:
     builder, x, attributes = call.builder, call.tensor(0), call.attributes
     kind = "float" if builder.dtype.kind == "f" else "int64"
@@ -124,6 +129,7 @@ def _one_hot_encoder(call: Call) -> Value:
 
 
 RULES: dict[str, Callable[[Call], Value | list[Value]]] = {
+    "Binarizer": _binarizer,
     "Imputer": _imputer,
     "LinearClassifier": _linear_classifier,
     "LinearRegressor": _linear_regressor,

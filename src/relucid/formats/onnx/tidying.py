@@ -73,8 +73,13 @@ def _order(nodes: Sequence[onnx.NodeProto]) -> list[int]:
     return order
 
 
+def _sparse_constants(graph: onnx.GraphProto) -> list[tuple[onnx.NodeProto, onnx.SparseTensorProto]]:
+    constants = (node for node in graph.node if node.op_type == "Constant")
+    return [(node, each.sparse_tensor) for node in constants for each in node.attribute if each.name == "sparse_value"]
+
+
 def _is_plain(graph: onnx.GraphProto) -> bool:
-    if graph.sparse_initializer or _order(graph.node) != list(range(len(graph.node))):
+    if graph.sparse_initializer or _sparse_constants(graph) or _order(graph.node) != list(range(len(graph.node))):
         return False
     return all(_is_plain(inner) for node in graph.node for inner in subgraphs_of(node))
 
@@ -86,6 +91,11 @@ def _make_plain(graph: onnx.GraphProto) -> None:
     for sparse in graph.sparse_initializer:
         with located(f"weight {quoted(sparse.values.name)}"):
             graph.initializer.append(onnx.numpy_helper.from_array(read_sparse(sparse), sparse.values.name))
+    for node, sparse in _sparse_constants(graph):
+        with located(f"constant {quoted(''.join(node.output))}"):
+            dense = onnx.helper.make_attribute("value", onnx.numpy_helper.from_array(read_sparse(sparse)))
+        del node.attribute[:]
+        node.attribute.append(dense)
     nodes = [deepcopy(graph.node[position]) for position in _order(graph.node)]
     del graph.node[:], graph.sparse_initializer[:]
     graph.node.extend(nodes)

@@ -81,7 +81,7 @@ def read_sparse(sparse: onnx.SparseTensorProto) -> Array:
         raise InputError(f"a tensor of {math.prod(shape)} elements is over the limit of {MAX_TENSOR_SIZE}")
     try:
         dense = np.zeros(shape, values.dtype)
-        dense[np.unravel_index(indices, shape) if indices.ndim == 1 else tuple(indices.T)] = values
+        dense.ravel()[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), shape)] = values
     except (ValueError, TypeError, IndexError) as error:
         raise InputError(f"it is malformed: {error}") from None
     return dense
