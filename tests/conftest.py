@@ -15,7 +15,7 @@ from relucid.core.options import ENGINES
 os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1")
 
 _KERNEL_LOADERS = (
-    "from relucid.kernels import explorer; explorer.load_kernel(int)",
+    "from relucid.kernels import explorer, shallow; explorer.load_kernel(int); shallow.load_kernel()",
     "from relucid.bounding import dual, patches; patches.load_kernels(int); dual.load_kernels()",
 )
 _COMPILERS = pytest.StashKey[list[subprocess.Popen]]()

@@ -244,8 +244,9 @@ def verify(
 def warmup(on_compile: Callable[[], None] | None = None) -> None:
     """Compile the kernels now, unless they are in the cache, so that no query has to."""
     from relucid.bounding import dual, patches
-    from relucid.kernels import explorer
+    from relucid.kernels import explorer, shallow
 
     announce = cache(on_compile or (lambda: None))  # once is enough
-    for load in (partial(explorer.load_kernel, announce), partial(patches.load_kernels, announce), dual.load_kernels):
+    announced = partial(explorer.load_kernel, announce), partial(patches.load_kernels, announce)
+    for load in (*announced, dual.load_kernels, shallow.load_kernel):
         Budget().enforce(load)

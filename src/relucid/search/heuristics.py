@@ -161,6 +161,19 @@ SUBPROBLEMS_PER_TIGHTENED_UNIT = 1.5  # about the cost of its two bounds, which 
 MOST_TIGHTENING_PROCESSES = 4  # a round goes layer by layer, so more processes do not speed it up
 LONGEST_TIGHTENING = 20.0  # seconds in one call, so that a cluster is soon free of a query that has ended
 
+# `branch` on a single layer of ReLUs
+MOST_SHALLOW_WEIGHTS = 2**17  # with more, a node costs too much more than one in a batch
+BATCHES_BESIDE_SHALLOW_WEIGHT = 0.1  # they need far more nodes, but each is cheaper where the inputs are many
+SHALLOW_DELAY = 1.0  # at that weight, the batches have a tenth of a second before Numba is loaded
+SHALLOW_TURN_WEIGHTS = 2**20  # times nodes, in a turn of a few milliseconds
+SHALLOW_ROUNDS = 4  # of an ascent and a narrowing at each node; they feed each other, and cost less than more nodes
+SHALLOW_LEAF_ROUNDS = 300  # with nothing left to split, they only have to converge, which costs less than an LP
+SHALLOW_STEPS = 2  # in an ascent; it goes on from the last one
+SHALLOW_PRICES = 4  # for each end of an interval; they come within a fifth of the best price
+SHALLOW_FIRST_PRICE = 3.0  # times the ratio of a unit's weights to the plane's slopes
+SHALLOW_INPUT_STEP = 0.3  # over the size of the margin's gradient
+SHALLOW_UNIT_STEP = 5.0  # with the input's step, a little more than is sure to converge
+
 # Linear programs and exact arithmetic
 LP_TURN_SECONDS = 0.25  # resuming an LP has a cost, so its turns are long, and they double up to
 LP_LONGEST_TURN = 2.0  # this, which still lets the other searches run

@@ -20,6 +20,7 @@ from relucid.bounding.conflicts import Conflicts
 from relucid.bounding.dual import POLISH, THOROUGH, Dual
 from relucid.bounding.folding import FoldedNetwork
 from relucid.bounding.open_products import costly_products
+from relucid.bounding.open_units import OpenActivations
 from relucid.bounding.tightening import tuned_roots
 from relucid.core.arrays import Array, Mask
 from relucid.encoding.network import estimated_entries
@@ -30,7 +31,7 @@ from relucid.search.branch.open_subproblems import OpenSubproblems, Pace
 from relucid.search.branch.tighter_bounds import tightened
 from relucid.search.conjunctions import Conjunction, by_conjunctions
 from relucid.search.context import Context, Search, unless_bounds_refute
-from relucid.search.schedule import Runner
+from relucid.search.schedule import Runner, first_of
 from relucid.search.tree import drive
 
 if TYPE_CHECKING:
@@ -127,8 +128,30 @@ class _Brancher:
         if conjunction.required.tobytes() in self._refuted:
             return
         parts = OpenSubproblems(self._context, conjunction, self._frontier(conjunction), self._by_lps, self.pace)
-        yield from drive(parts)
+        if self._is_shallow(conjunction) and not parts.is_empty:
+            delay = 0.0 if self._context.query.is_kernel_ready else heuristics.SHALLOW_DELAY
+            batches = Runner(drive(parts), heuristics.BATCHES_BESIDE_SHALLOW_WEIGHT)
+            yield from first_of([batches, Runner(self._by_shallow_kernel(conjunction), delay=delay)])
+        else:
+            yield from drive(parts)
         self._refuted.add(conjunction.required.tobytes())
+
+    def _is_shallow(self, conjunction: Conjunction) -> bool:
+        """Whether the kernel for one layer of ReLUs can take it. That keeps no multipliers for a certificate."""
+        context, layers = self._context, [layer.units for layer in self._folded.layers if layer.units]
+        is_plain_decision = not (context.notes or context.query.is_minimising or context.problem.ball)
+        if not is_plain_decision or self.suits_lp or len(conjunction.required) != 1 or len(layers) != 1:
+            return False
+        weights = len(self._folded.inputs.free) * max(len(layer.bias) for layer in self._folded.layers)
+        is_relu = isinstance(layers[0], OpenActivations) and layers[0].op.is_relu
+        return is_relu and not context.problem.decoding and 0 < weights <= heuristics.MOST_SHALLOW_WEIGHTS
+
+    def _by_shallow_kernel(self, conjunction: Conjunction) -> Search:
+        """It takes turns with the batches, so it has an LP of its own."""
+        from relucid.search.branch.shallow import shallow_search
+
+        other = _Brancher(self._context, self._folded, self._refuted, self.pace)
+        yield from shallow_search(self._folded, conjunction, other._by_lps)
 
 
 def in_rounds(context: Context) -> Search:
