@@ -84,6 +84,12 @@ def test_a_query_settles_an_open_dimension(tmp_path, shape):
         assert relucid.verify(*paths, threads=1).verdict == expected
 
 
+def test_a_batch_that_shares_its_name_is_not_taken_for_one(tmp_path):
+    paths = save(tmp_path, summing(["N", "N"]), vnnlib(4, 1, *unit_box(4)))
+    with pytest.raises(InputError, match="needs a fixed size"):
+        relucid.verify(*paths)
+
+
 def test_two_open_dimensions_are_not_guessed(tmp_path):
     paths = save(tmp_path, summing([1, "H", "W"]), vnnlib(4, 1, *unit_box(4)))
     with pytest.raises(InputError, match="needs a fixed size"):

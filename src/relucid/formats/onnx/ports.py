@@ -103,7 +103,11 @@ def with_input_size(model: onnx.ModelProto, size: int) -> onnx.ModelProto:
     unsettled = [_unsettled_axes(model, port) for port in ports]
     dimensions = [port.type.tensor_type.shape.dim for port in ports]
     names = {own[axis].dim_param or (k, axis) for k, own in enumerate(dimensions) for axis in unsettled[k]}
-    if len(names) != 1 or not all(port.type.tensor_type.HasField("shape") for port in ports):
+    # A name that a batch shares with another dimension could mean one size for both, or only that both are open.
+    batches = {
+        each.dim_param for k, own in enumerate(dimensions) for axis, each in enumerate(own) if axis not in unsettled[k]
+    }
+    if len(names) != 1 or names & batches or not all(port.type.tensor_type.HasField("shape") for port in ports):
         return model
 
     def shapes_with(length: int) -> list[Shape]:
