@@ -46,6 +46,18 @@ class ListedBlock(NamedTuple):
         has_one_per_row = np.array_equal(np.sort(self.rows), np.arange(self.shape[0]))
         return has_one_per_row and bool((self.values == 1).all()) and np.bincount(self.columns).max() == 1
 
+    @property
+    def read_columns(self) -> Indices:
+        return self.columns
+
+    def on_rows(self, places: Indices, count: int) -> ListedBlock:
+        """A block of `count` rows, in which row k of this one is at `places[k]`, or left out if that is -1."""
+        kept = np.flatnonzero(places[self.rows] >= 0)
+        return ListedBlock(places[self.rows[kept]], self.columns[kept], self.values[kept], (count, self.shape[1]))
+
+    def on_columns(self, places: Indices, count: int) -> ListedBlock:
+        return self.transposed.on_rows(places, count).transposed
+
     def on(self, device: Device, dtype: str) -> Matrix:
         return device.matrix(*self, dtype)
 
@@ -102,6 +114,21 @@ class MappedBlock(NamedTuple):
     @property
     def transposed(self) -> MappedBlock:
         return MappedBlock(self.before.transposed, self.shared, self.after.transposed, not self.is_transposed)
+
+    @property
+    def read_columns(self) -> Indices:
+        return self.before.columns
+
+    def on_rows(self, places: Indices, count: int) -> MappedBlock:
+        """As for a `ListedBlock`. It keeps only the elements of the map's source that those rows read."""
+        assert not self.is_transposed
+        after = self.after.on_rows(places, count)
+        is_read = self.shared.map.reads(np.bincount(after.columns, minlength=after.shape[1]) > 0, with_zeros=True)
+        before = self.before.on_rows(np.where(is_read, np.arange(len(is_read)), -1), len(is_read))
+        return MappedBlock(after, self.shared, before)
+
+    def on_columns(self, places: Indices, count: int) -> MappedBlock:
+        return self._replace(before=self.before.on_columns(places, count))
 
     def on(self, device: Device, dtype: str) -> Matrix:
         return _MappedMatrix(self, device, dtype)

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from relucid.bounding.blocks import load_products
+from relucid.bounding.cones import Cone
 from relucid.bounding.device import Batch, Device
 from relucid.bounding.folding import FoldedNetwork, Layer
 from relucid.bounding.open_units import OpenUnits, Relaxed
@@ -70,7 +71,9 @@ class Dual:
     With `optimises_weights`, the bound is on the largest element of `last`, and the weights are optimised too.
     """
 
-    def __init__(self, folded: FoldedNetwork, last: Layer, device: Device, optimises_weights: bool = False) -> None:
+    def __init__(
+        self, folded: FoldedNetwork | Cone, last: Layer, device: Device, optimises_weights: bool = False
+    ) -> None:
         self._layers, self._device = [*folded.layers, last], device
         self._optimises_weights = optimises_weights and len(last.bias) > 1
         self._inputs, self._underflow = folded.inputs, folded.underflow

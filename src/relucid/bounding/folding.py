@@ -181,6 +181,16 @@ class FoldedNetwork:
     def is_read(self, node: int) -> Mask:
         return self.bounds.is_read.get(node, np.ones(self.bounds.graph.sizes[node], bool))
 
+    def follows_one_unit(self, node: int) -> Mask:
+        """Which elements are one open unit's output, scaled and shifted. No tightening improves their intervals."""
+        sums, is_unit = self._sums[node], np.zeros(self.starts[-1], bool)
+        for start, layer in zip(self.starts[1:], self.layers, strict=False):
+            if isinstance(layer.units, OpenActivations):
+                is_unit[start : start + len(layer.units.positions)] = True
+        on_units = sums.rows[sums.variables >= 0][is_unit[sums.variables[sums.variables >= 0]]]
+        is_single = np.bincount(sums.rows, minlength=len(sums.bias)) == 1
+        return is_single & (np.bincount(on_units, minlength=len(sums.bias)) == 1)
+
     def reading(self, node: int, elements: Indices) -> Layer:
         """A last layer, of some different elements of a node."""
         return self._layer(self._sums[node].take(elements), None)
@@ -213,7 +223,7 @@ class FoldedNetwork:
         self.underflow += TINY * magnitudes.sum()
         return Sums(rows, start + rows, np.ones(len(rows)), np.zeros(len(rows)), np.zeros(len(rows)), magnitudes)
 
-    def _in_order(self, source: int, elements: Indices) -> Indices:
+    def in_order(self, source: int, elements: Indices) -> Indices:
         """Some elements of a node, sorted by site: those of one site have the same inputs, which stay in the cache."""
         op, sums = self.bounds.as_affine(source), self._sums[source]
         places = np.arange(len(sums.bias))
@@ -233,7 +243,7 @@ class FoldedNetwork:
         """The same, with no pending variable."""
         sums = self._sums[node]
         if not sums.is_view_of_layers:
-            varying = self._in_order(node, np.flatnonzero(np.bincount(sums.rows)))
+            varying = self.in_order(node, np.flatnonzero(np.bincount(sums.rows)))
             variables = self._variables_of(self._layer(sums.take(varying), None), self.bounds.magnitude(node)[varying])
             self._sums[node] = sums.replacing(varying, variables)
         return self._sums[node]
@@ -324,10 +334,10 @@ class FoldedNetwork:
         is_linear = most - least <= _NEGLIGIBLE * np.max(bounds.high[node.id] - bounds.low[node.id])
         is_linear |= first == last
         is_read = self.is_read(node.id)
-        units = self._in_order(source, units[(is_read & ~is_linear)[units]])
+        units = self.in_order(source, units[(is_read & ~is_linear)[units]])
         # The next map needs a view, so the arguments of the other live units become variables of the same layer.
         passing = np.flatnonzero(is_read & is_linear & (slopes != 0) & (not arguments.is_view_of_layers))
-        chosen = np.append(units, self._in_order(source, passing))
+        chosen = np.append(units, self.in_order(source, passing))
         slopes[units], least[units], most[units] = 1, 0, 0
         if len(chosen):
             magnitudes = np.append(bounds.magnitude(node.id)[units], bounds.magnitude(source)[chosen[len(units) :]])

@@ -7,7 +7,7 @@ A subproblem's *state* is a row of small integers that says which phases are lef
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeAlias
 
@@ -86,6 +86,10 @@ class OpenUnits(ABC):
     def opposites(self) -> Indices:
         """For each entry of the state, the entry that changes in the other half of a two-way split, or else -1."""
 
+    def part(self, chosen: Indices) -> OpenUnits | None:
+        """Some of the units, if each has one argument of its own."""
+        return None
+
     @property
     def hinge_table(self) -> Floats | None:
         """[unit, 3, row]: for units like ReLU, the table on the whole interval and on each of its two phases."""
@@ -128,6 +132,9 @@ class OpenActivations(OpenRuns):
     """The parameters are a multiplier that holds each argument within its phases (beta), then a place in the fan of
     lines on each side (alpha).
     """
+
+    def part(self, chosen: Indices) -> OpenActivations:
+        return replace(self, positions=self.positions[chosen], low=self.low[chosen], high=self.high[chosen])
 
     def _table(self, low: Floats, high: Floats) -> tuple[Floats, list[int]]:
         """A table of [row, unit] that describes the relaxations, and the number of steps in each side's fan.

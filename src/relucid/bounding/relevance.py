@@ -14,15 +14,18 @@ _DECIDING_MARGINS = 4
 _LEAK = 0.2  # the share of a chord's slope in a unit's: one that is off at the centre may be on elsewhere
 
 
-def elements_read(graph: Graph) -> dict[int, Mask]:
-    """The elements on which the last node depends, for each node where those are not all."""
+def elements_read(graph: Graph, within: Intervals | None = None) -> dict[int, Mask]:
+    """The elements on which the last node depends, for each node where those are not all.
+
+    A unit that is constant `within` some bounds depends on nothing.
+    """
     is_read = {node: np.zeros(size, bool) for node, size in graph.sizes.items()}
     is_read[graph.last][:] = True
     for node in reversed(graph.nodes):
         own, affine, maximum = is_read[node.id], node.op.as_affine, node.op.as_maximum
         for number, source in enumerate(node.sources):
             if node.op.as_activation:
-                is_read[source] |= own
+                is_read[source] |= own & np.not_equal(*within.of(node.id)) if within else own
             elif affine and (affine.fan_in <= len(affine.terms) or node.id == graph.last or not own.all()):
                 is_read[source] |= affine.terms[number].map.reads(own, with_zeros=True)
             elif maximum and not own.all():
@@ -50,20 +53,23 @@ def influences(intervals: Intervals, centre: Floats, goal: Callable[[Floats], Fl
         parts = node.op.gradient(sources, gradient, 0.0)
         if activation := node.op.as_activation:
             result[node.id] = np.abs(gradient).max(axis=1)
-            parts[0] = (1 - _LEAK) * parts[0] + _LEAK * gradient * activation.chord(*intervals.of(node.sources[0]))[
-                :, None
-            ]
+            chord = activation.chord(*intervals.of(node.sources[0]))
+            parts[0] = (1 - _LEAK) * parts[0] + _LEAK * gradient * chord[:, None]
         for source, part in zip(node.sources, parts, strict=True):
             pending[source] = pending[source] + part if source in pending else part
     return result
 
 
 def neighbours_together(elements: Indices, shape: Shape) -> Indices:
-    """Elements of a [batch, channel, *image] tensor along a Z-order curve, so that any run of them is compact."""
+    """Elements along a Z-order curve, so that any run of them is compact.
+
+    A tensor whose first axis has size 1 is taken for [batch, channel, *image], and any other for just an image.
+    """
     if len(shape) < 3:
         return elements
-    coordinates, keys = np.unravel_index(elements, shape)[2:], np.zeros(len(elements), np.intp)
-    for bit in reversed(range(min(max(shape[2:]).bit_length(), 60 // len(coordinates)))):
+    image = slice(2 if shape[0] == 1 else 0, None)
+    coordinates, keys = np.unravel_index(elements, shape)[image], np.zeros(len(elements), np.intp)
+    for bit in reversed(range(min(max(shape[image]).bit_length(), 60 // len(coordinates)))):
         for coordinate in coordinates:
             keys = 2 * keys + (coordinate >> bit & 1)
     return elements[np.argsort(keys, kind="stable")]

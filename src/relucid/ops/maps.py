@@ -283,6 +283,16 @@ class Convolution(LinearMap):
     def places(self, outputs: Indices) -> Indices:
         return outputs % math.prod(self.windows.image if self.transposed else self.windows.positions)
 
+    def reads(self, outputs: Mask, with_zeros: bool = False) -> Mask:
+        """With zeros, all the channels of a group read alike, so one can stand for them."""
+        groups, filters, depth, taps = self.weights.shape
+        if not with_zeros or filters * depth == 1:
+            return super().reads(outputs, with_zeros)
+        read, written = (filters, depth) if self.transposed else (depth, filters)
+        thin = Convolution(np.ones((groups, 1, 1, taps)), self.windows, self.transposed)
+        sites = thin.reads(outputs.reshape(groups, written, -1).any(axis=1).ravel())
+        return np.repeat(sites.reshape(groups, 1, -1), read, axis=1).ravel()
+
     def apply(self, vectors: Array) -> Array:
         return self._spread(vectors) if self.transposed else self._correlate(vectors)
 

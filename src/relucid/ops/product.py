@@ -70,6 +70,11 @@ class Product(Coupled):
     def is_never_negative(self, has_no_negative_source: bool) -> bool:
         return has_no_negative_source
 
+    @property
+    def pairs_equal_places(self) -> bool:
+        """Whether each term reads the same place in both sources. If they are one node, it is a sum of squares."""
+        return self.output_shape()[1:] == (1, 1) and np.array_equal(self.left.index.ravel(), self.right.index.ravel())
+
     def evaluate(self, x: Array, y: Array) -> Array:
         """It also takes single vectors."""
         product = stacked_product(self.left.read(x), self.right.read(y))

@@ -269,6 +269,11 @@ class Context:
         """Whether the error terms hold, which they do only while a runtime's sums stay finite."""
         return not self.needs_finite_noise or bounds.has_finite_noise
 
+    @property
+    def lacks_bounds(self) -> bool:
+        """Whether `bounds` may have met a pole, or left a curve's domain."""
+        return not (self.problem.graph.is_piecewise_linear or self.bounds.has_finite_noise)
+
     def why_unbounded(self, bounds: Bounds) -> str:
         precision = self.judge.network.precision if self.judge.network.arithmetic != "real" else "float64"
         return why_unbounded(bounds, precision) or f"{precision} may overflow in this region"

@@ -82,8 +82,19 @@ class Strategy:
                 yield from search
                 return
         context.offer(context.centre)
-        if not (is_first and self._can_split_inputs(context) and context.problem.decoding is None):
+        runners = []
+        if is_first and context.problem.decoding is None:
+            if context.lacks_bounds and self.engine in ("auto", "branch"):
+                from relucid.search.branch.engine import around_poles
+
+                runners.append(Runner(around_poles(context)))
+            if self._can_split_inputs(context):
+                runners.append(Runner(self._in_smaller_boxes(context)))
+        if not runners:
             raise Undecided(cause)
+        yield from first_of(runners)
+
+    def _in_smaller_boxes(self, context: Context) -> Search:
         from relucid.search.bisect.halving import Halving
 
         def once_bounded(part: Context) -> Search | None:

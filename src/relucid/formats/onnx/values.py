@@ -137,7 +137,9 @@ class TensorBuilder(GraphBuilder):
     def never_negative(self) -> set[int]:
         """The nodes so far that have no negative element on any input, in any arithmetic."""
         for node in self.nodes[self._signs_known :]:
-            if node.op.is_never_negative(self._never_negative.issuperset(node.sources)):
+            product = node.op.as_product
+            is_of_squares = product and product.pairs_equal_places and len(set(node.sources)) == 1
+            if is_of_squares or node.op.is_never_negative(self._never_negative.issuperset(node.sources)):
                 self._never_negative.add(node.id)
         self._signs_known = len(self.nodes)
         return self._never_negative

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -24,11 +24,12 @@ from relucid.bounding.open_units import OpenActivations
 from relucid.bounding.tightening import tuned_roots
 from relucid.core.arrays import Array, Mask
 from relucid.encoding.network import estimated_entries
+from relucid.graph.graph import INPUT
 from relucid.ops.operator import open_units
 from relucid.search import heuristics
 from relucid.search.branch.frontier import Frontier
 from relucid.search.branch.open_subproblems import OpenSubproblems, Pace
-from relucid.search.branch.tighter_bounds import tightened
+from relucid.search.branch.tighter_bounds import has_narrow_cones, tightened, with_finite_bounds
 from relucid.search.conjunctions import Conjunction, by_conjunctions
 from relucid.search.context import Context, Search, unless_bounds_refute
 from relucid.search.schedule import Runner, first_of
@@ -38,6 +39,13 @@ if TYPE_CHECKING:
     from relucid.search.branch.lp_tree import LpTree
 
 
+class _Round(NamedTuple):
+    """A round of tightening, with so many splits for each bound from `first_node` on."""
+
+    splits: int
+    first_node: int = INPUT
+
+
 class _Brancher:
     """A search on one set of bounds. `refuted` has the conjunctions that need none, and gains those that it settles."""
 
@@ -45,13 +53,15 @@ class _Brancher:
         self._context, self._folded, self._refuted = context.with_bounds(folded.bounds), folded, refuted
         bounds, self.pace = folded.bounds, pace
         kinds = [op for node, op in bounds.graph.nonlinear() if len(open_units(bounds.phases[node.id]))]
-        self.unit_counts = [len(layer.units.positions) for layer in folded.layers if layer.units]
+        self.unit_counts = {layer.units.node: len(layer.units.positions) for layer in folded.layers if layer.units}
         # The LP bounds maxima and quantizers better than the ascent does.
         has_only_activations = not any(op.as_maximum or op.as_quantizer for op in kinds)
         # It also finds the best weights for a conjunction of several margins, which the ascent only approaches.
         conjunctions = [gate for gate in context.problem.goal.post_order() if gate.needs_all]
         has_single_margins = all(len(gate.margins) + len(gate.gates) <= 1 for gate in conjunctions)
-        suits_batches = has_only_activations and has_single_margins and sum(self.unit_counts) > heuristics.FEW_UNITS
+        suits_batches = (
+            has_only_activations and has_single_margins and sum(self.unit_counts.values()) > heuristics.FEW_UNITS
+        )
         self.suits_lp = not suits_batches and estimated_entries(bounds) <= heuristics.SMALL_LP_ENTRIES
         if bounds.open_products:  # the LP cannot split their factors
             self.suits_lp = False
@@ -87,11 +97,33 @@ class _Brancher:
                 self._tuned = dict(zip(rows.tolist(), tuned.parameters, strict=True))
             yield None
 
-    def tightening_seconds(self, splits: int) -> float:
-        """About what a round of tightening would take, with so many splits for each bound."""
+    def _subproblems_of(self, tightening: _Round) -> float:
+        _, *later = self.unit_counts
+        units = sum(self.unit_counts[node] for node in later if node >= tightening.first_node)
+        return heuristics.SUBPROBLEMS_PER_TIGHTENED_UNIT * units * (1 + tightening.splits)
+
+    def tightening_seconds(self, tightening: _Round) -> float:
+        """About what a round of tightening would take."""
         processes = min(1 + self._context.query.helpers.size, heuristics.MOST_TIGHTENING_PROCESSES)
-        subproblems = heuristics.SUBPROBLEMS_PER_TIGHTENED_UNIT * sum(self.unit_counts[1:]) * (1 + splits)
-        return self.pace.seconds_per_subproblem * subproblems / processes
+        return self.pace.seconds_per_subproblem * self._subproblems_of(tightening) / processes
+
+    @cached_property
+    def has_narrow_tail(self) -> bool:
+        """Whether each of the last open units depends on a small part of the network, as an image's pixels do."""
+        return has_narrow_cones(self._folded, [layer for layer in self._folded.layers if layer.units][-1])
+
+    @property
+    def rounds(self) -> list[_Round]:
+        """Ever dearer ones. Where the last layers have a tiny share of the units, the first rounds take only those."""
+        whole = [_Round(splits) for splits in heuristics.TIGHTENING_SPLITS]
+        if len(self.unit_counts) < 2 or self._context.notes:
+            return whole
+        cheapest = self._subproblems_of(whole[0])
+        for node in self.unit_counts:
+            if self._subproblems_of(_Round(0, node)) <= heuristics.TAIL_SHARE * cheapest:
+                on_tail = (_Round(splits, node) for splits in heuristics.TIGHTENING_SPLITS)
+                return [each for each in on_tail if self._subproblems_of(each) < cheapest] + whole
+        return whole
 
     @property
     def gap(self) -> float:
@@ -157,17 +189,19 @@ class _Brancher:
 def in_rounds(context: Context) -> Search:
     """Search, and start again on tighter bounds whenever the search is on course to take longer than those would."""
     refuted: set[bytes] = set()
+    if context.lacks_bounds:
+        context = yield from with_finite_bounds(context)
     if context.problem.graph.has_coupled:
         context = context.with_bounds(replace(context.bounds, open_products=costly_products(context.bounds)))
     brancher = _Brancher(context, FoldedNetwork.of(context.bounds, context.budget), refuted, Pace())
     runner, reluctance = Runner(brancher.search()), 1.0
     try:
-        for splits in (*heuristics.TIGHTENING_SPLITS, None):  # at None, the search runs to its end
-            while splits is None or not _is_worth_tightening(brancher, runner, splits, reluctance):
+        for tightening in (*brancher.rounds, None):  # at None, the search runs to its end
+            while tightening is None or not _is_worth_tightening(brancher, runner, tightening, reluctance):
                 if runner.step():
                     return
                 yield runner.progress
-            folded = yield from tightened(context, splits)
+            folded = yield from tightened(context, *tightening)
             context.count("rounds of tightening")
             context, old_gap = context.with_bounds(folded.bounds), brancher.gap
             fresh = _Brancher(context, folded, refuted, brancher.pace)
@@ -175,22 +209,29 @@ def in_rounds(context: Context) -> Search:
             brancher, runner = fresh, Runner(fresh.search())
             if runner.step():  # it tunes the new bounds, so it comes before the gaps are compared
                 return
-            gained_little = splits and brancher.gap > (1 - heuristics.LITTLE_GAIN) * old_gap
+            gained_little = tightening.splits and brancher.gap > (1 - heuristics.LITTLE_GAIN) * old_gap
             reluctance = heuristics.RELUCTANCE if gained_little else 1.0
     finally:
         runner.search.close()
 
 
-def _is_worth_tightening(brancher: _Brancher, runner: Runner, splits: int, reluctance: float) -> bool:
+def _is_worth_tightening(brancher: _Brancher, runner: Runner, tightening: _Round, reluctance: float) -> bool:
     """Whether the seconds spent searching, `runner.delay`, exceed a multiple of what tightening would take.
 
     The multiple grows with the share that is settled already.
     """
     if brancher.suits_lp or not runner.progress or len(brancher.unit_counts) < 2:
         return False
+    if tightening.first_node != INPUT and reluctance == 1 and brancher.has_narrow_tail:
+        return True  # such units are nearly independent, so one tree for all would be the product of their own trees
     odds = runner.progress.settled / max(1 - runner.progress.settled, 1e-9)
     patience = min(heuristics.LEAST_PATIENCE + odds, heuristics.MOST_PATIENCE)
-    return runner.delay > reluctance * patience * brancher.tightening_seconds(splits)
+    return runner.delay > reluctance * patience * brancher.tightening_seconds(tightening)
+
+
+def around_poles(context: Context) -> Search:
+    """For a region in which the ladder gives no finite bounds, so that none of its own can count."""
+    yield from branch((yield from with_finite_bounds(context)))
 
 
 def unless_marginal(context: Context, search: Search) -> Search:

@@ -6,14 +6,18 @@ import math
 import time
 from collections import deque
 from collections.abc import Generator
+from contextlib import suppress
 
 import numpy as np
 
 from relucid.bounding.backsub import Bounds, unsettled_arguments
+from relucid.bounding.cones import cone_of, cone_share
 from relucid.bounding.dual import Dual
-from relucid.bounding.folding import FoldedNetwork
+from relucid.bounding.folding import FoldedNetwork, Layer
+from relucid.bounding.relevance import elements_read, neighbours_together
 from relucid.bounding.tightening import Tightening, optimised_least
 from relucid.core.arrays import Floats, Indices
+from relucid.core.errors import Undecided
 from relucid.graph.graph import INPUT
 from relucid.ops import Nonlinear
 from relucid.parallel.helpers import DelegatedWork
@@ -42,22 +46,37 @@ def _splits_of_ends(op: Nonlinear, low: Floats, high: Floats, splits: int) -> In
     return np.round(splits * shares).astype(np.intp)
 
 
+def has_narrow_cones(folded: FoldedNetwork, layer: Layer) -> bool:
+    """Whether a batch of a layer's sums depends on only a small share of a large network."""
+    if folded.starts[-1] - folded.starts[1] < heuristics.LEAST_VARIABLES_FOR_CONES:
+        return False
+    return cone_share(folded, layer, heuristics.ELEMENTS_IN_A_CONE) < heuristics.NARROW_CONE_SHARE
+
+
 def _tighten(
     context: Context, folded: FoldedNetwork, node: int, op: Nonlinear, splits: int
 ) -> Generator[None, None, None]:
     """Narrow, in place, the bounds on those elements of `node` that leave a phase of its reader `op` open."""
     low, high, helpers = folded.bounds.low[node], folded.bounds.high[node], context.query.helpers
     elements = unsettled_arguments(op, low, high)
-    elements = elements[folded.is_read(node)[elements]]
+    elements = elements[(folded.is_read(node) & ~folded.follows_one_unit(node))[elements]]
     if not len(elements):
         return
 
     quotas = np.zeros((2, len(low)), np.intp)
     quotas[:, elements] = _splits_of_ends(op, low[elements], high[elements], splits)
-    elements = elements[np.argsort(-quotas[:, elements].max(axis=0), kind="stable")]  # so that batches stay full
+    neighbours = neighbours_together(folded.in_order(node, elements), folded.bounds.graph.shapes[node])
+    if in_cones := not context.notes and has_narrow_cones(folded, folded.reading(node, neighbours)):
+        elements = neighbours
+    else:
+        elements = elements[np.argsort(-quotas[:, elements].max(axis=0), kind="stable")]  # so that batches stay full
 
     def task(some: Indices) -> Tightening:
-        dual = (context.notes.dual if context.notes else Dual)(folded, folded.reading(node, some), context.query.device)
+        last, device = folded.reading(node, some), context.query.device
+        if context.notes:
+            dual = context.notes.dual(folded, last, device)
+        else:
+            dual = Dual(*cone_of(folded, last), device) if in_cones else Dual(folded, last, device)
         return Tightening(dual, op, some, np.append(low[some], -high[some]), quotas[:, some].ravel())
 
     def keep(some: Indices, ends: Floats) -> None:
@@ -66,6 +85,8 @@ def _tighten(
     budget = context.budget.part(sharers=helpers.sharers)
     # An element has two ends, of which about one is split in two.
     size = task(elements[:1]).dual.batch_size(budget.memory) // 2
+    if in_cones:
+        size = min(size, heuristics.ELEMENTS_IN_A_CONE)
     if splits and helpers.has_room:
         size = _evenly(len(elements), size, 1 + helpers.size)
     waiting = deque(elements[start : start + size] for start in range(0, len(elements), size))
@@ -112,25 +133,45 @@ def _refuting(context: Context, bounds: Bounds) -> FoldedNetwork | None:
     return folded if context.refutes(whole) else None
 
 
-def tightened(context: Context, splits: int) -> Generator[None, None, FoldedNetwork]:
-    """The network folded on the new bounds. Each bound gets up to so many splits.
+def tightened(context: Context, splits: int, first_node: int = INPUT) -> Generator[None, None, FoldedNetwork]:
+    """The network folded on the new bounds. Each bound from `first_node` on gets up to so many splits.
 
     Now and then the margins are tried, and if they are proved already, the remaining layers keep their old bounds.
     """
     known = context.bounds
     bounds = Bounds.of_inputs(known.graph, (known.low[INPUT], known.high[INPUT]), known.ball)
-    bounds.is_read, bounds.open_products = known.is_read, known.open_products
+    bounds.open_products = known.open_products
+    if context.ladder.is_large:
+        bounds.is_read = elements_read(known.graph, known)
     folded = FoldedNetwork(bounds, context.budget)
+    lacks_bounds = context.lacks_bounds
     # A trial leaves no multipliers for a certificate.
-    next_trial = math.inf if context.notes else time.perf_counter() + heuristics.FIRST_TRIAL_SECONDS
+    next_trial = math.inf if context.notes or lacks_bounds else time.perf_counter() + heuristics.FIRST_TRIAL_SECONDS
     for node in known.graph.nodes:
         op = node.op.as_activation or node.op.as_maximum
-        if op and any(layer.units for layer in folded.layers):
-            if (started := time.perf_counter()) >= next_trial:
+        if op and node.id >= first_node and any(layer.units for layer in folded.layers):
+            if (started := time.perf_counter()) >= next_trial and node.id > first_node:
                 if refuting := _refuting(context, bounds):
                     return refuting
                 next_trial = started + heuristics.TRIAL_PAUSE * (time.perf_counter() - started)
             yield from _tighten(context, folded, node.sources[0], op, splits)
-        bounds.advance(node, context.budget, inner=False, known=known)
+        bounds.advance(node, context.budget, inner=lacks_bounds, known=known)
+        if lacks_bounds and not np.isfinite(bounds.magnitude(node.id)).all():
+            raise Undecided(context.why_unbounded(bounds))
         folded.add(node)
+    if lacks_bounds:
+        bounds.tighten(bounds.graph.last, np.arange(bounds.graph.sizes[bounds.graph.last]), context.budget)
     return folded
+
+
+def with_finite_bounds(context: Context) -> Generator[None, None, Context]:
+    """Tighten until no curve's argument may reach a pole, as a sum of squares seems to until its tangents are tuned."""
+    cause = context.why_unbounded(context.bounds)
+    if (yield from context.until_bounds_at(context.centre)).has_finite_noise:
+        for splits in heuristics.SPLITS_AROUND_POLES:
+            context.count("rounds of tightening")
+            with suppress(Undecided):
+                bounds = (yield from tightened(context, splits)).bounds
+                if bounds.has_finite_noise:
+                    return context.with_bounds(bounds)
+    raise Undecided(cause)
