@@ -23,7 +23,7 @@ from relucid.ops.power import SQUARE
 from relucid.ops.product import Product
 
 _SAMPLES = 16
-_MOST_DOUBLINGS = 20  # of c
+_MOST_DOUBLINGS, _MOST_DOUBLINGS_OVER_THE_REALS = 20, 40  # of c; in a runtime's type, more would seem to overflow
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,7 +145,8 @@ def balanced(graph: Graph, low: Floats, high: Floats) -> Graph:
             sizes = np.log2(widths(source, graph.gamma + op.execution.relative))[columns]
             doublings -= np.bincount(units, sides * sizes / 2, op.size)
             rows.append(units)
-        whole = np.rint(np.nan_to_num(doublings, posinf=0, neginf=0)).clip(-_MOST_DOUBLINGS, _MOST_DOUBLINGS)
+        most = _MOST_DOUBLINGS_OVER_THE_REALS if op.has_one_result else _MOST_DOUBLINGS
+        whole = np.rint(np.nan_to_num(doublings, posinf=0, neginf=0)).clip(-most, most)
         terms = (
             term.with_weights(Reals.of(np.ldexp(term.weights.value, sides * whole[own].astype(np.intp))))
             for term, sides, own in zip(op.terms, op.sides, rows, strict=True)

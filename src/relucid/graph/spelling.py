@@ -30,7 +30,12 @@ _MOST_ELEMENTWISE_PRODUCTS, _MOST_MATRIX_PRODUCTS, _MOST_SOFTMAX_UNITS = 2**15, 
 
 
 def with_small_operators_spelt(network: Network) -> Network:
-    return network.changed(partial(rewritten, rule=partial(_spelt, is_forced=False)))
+    return network.changed(partial(rewritten, rule=spelt_if_small))
+
+
+def spelt_if_small(builder: GraphBuilder, node: Node) -> int | None:
+    """A rule for `rewriting.py`."""
+    return _spelt(builder, node, is_forced=False)
 
 
 def written_out(graph: Graph) -> Graph:

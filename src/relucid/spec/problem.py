@@ -102,8 +102,12 @@ class Problem:
             if graph.is_piecewise_linear:
                 return graph
             from relucid.graph.products import balanced
+            from relucid.graph.quotients import with_shared_denominators
 
-            return balanced(graph, *region.box.outer)
+            low, high = region.box.outer
+            if network.arithmetic == "real" and network.second_from is None and not network.runs_quantized:
+                graph = with_shared_denominators(graph, low / 2 + high / 2)
+            return balanced(graph, low, high)
 
         uses_scores = "scores" in network.variables and not keep_values
         graph = real_graph = measuring(ZERO if uses_scores else None)
