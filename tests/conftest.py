@@ -3,8 +3,10 @@ import gc
 import os
 import subprocess
 import sys
+import time
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -58,6 +60,12 @@ def no_work_for_speed_alone():
 def no_attained_ranges(monkeypatch):
     """The attack of `bounds` has no part in the bounds, and takes longer than they do."""
     monkeypatch.setattr("relucid.search.output_ranges.Setting.attack", lambda *_: None)
+
+
+@pytest.fixture
+def cpu_clock(monkeypatch):
+    """Time limits count this process's CPU time, so a busy machine gets as much done within them as an idle one."""
+    monkeypatch.setattr("relucid.core.budget.time", SimpleNamespace(monotonic=time.process_time))
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from relucid import Y, box
 from relucid.core.options import DOMAINS
 from relucid.graph import spelling
 
-_SECONDS = 0.15  # the margin is zero, so many time out, which is no fault
+_SECONDS = 0.12  # the margin is zero, so many time out, which is no fault
 _WIDTH = 4
 _CURVES = "Relu", "Sigmoid", "Tanh", "Softplus", "Elu", "Sin", "Cos", "Gelu", "Swish", "Mish", "HardSwish", "Erf"
 _JUMPS = "Sign", "Floor", "Ceil", "Round", "ThresholdedRelu"

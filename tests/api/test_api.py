@@ -80,7 +80,7 @@ def test_batched_branching_without_the_lp_at_every_node(monkeypatch):
 
 
 @pytest.mark.parametrize("engine", ["bisect", "branch"])
-def test_progress_rises_and_a_time_out_leaves_no_thread(engine):
+def test_progress_rises_and_a_time_out_leaves_no_thread(engine, cpu_clock):
     network, _, missed = hard_query(9, 48, 8, 1.0)
     before, reports = set(threading.enumerate()), []
     assert relucid.verify(network, missed, engine=engine, timeout=1, on_progress=reports.append).verdict == "timed-out"

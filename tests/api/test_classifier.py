@@ -93,7 +93,7 @@ def test_reach_brackets_the_exact_lead(seed, engine):
 
 
 @pytest.mark.parametrize("inputs", [6, 30])
-def test_brackets_are_valid_when_stopped_early(inputs):
+def test_brackets_are_valid_when_stopped_early(inputs, cpu_clock):
     model = perceptron(0, inputs, *[100] * 6, 4)
     scores = run(model, np.random.default_rng(0).random((500, inputs)))
     lead = relucid.reach(model, 0, timeout=1, value_range=(-5, 5))

@@ -21,7 +21,7 @@ RANDOM = np.random.default_rng(0)
 
 
 @pytest.fixture(autouse=True)
-def in_a_folder(tmp_path, monkeypatch):
+def in_a_folder(tmp_path, monkeypatch, few_samples):
     monkeypatch.chdir(tmp_path)
 
 

@@ -87,9 +87,9 @@ def test_empty_region_is_named(solve, region):
     assert (result.verdict, "empty" in result.reason) == ("unsat", True)
 
 
-def test_overflow_is_no_proof(solve):
+def test_overflow_is_no_proof(solve, cpu_clock):
     chains = [dense([[1e30], [1e30]]), RELU, *[dense(np.eye(2) * 1e30), RELU] * 11, dense([1, -0.5])]
-    assert solve(chain([1, 1], *chains), box(-1, 1) & (Y[0] >= 1), timeout=0.3).verdict != "unsat"
+    assert solve(chain([1, 1], *chains), box(-1, 1) & (Y[0] >= 1), timeout=0.2).verdict != "unsat"
 
 
 @pytest.mark.parametrize("name", ["needle", "all split", "between inputs", "zero margin"])

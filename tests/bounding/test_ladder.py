@@ -278,7 +278,7 @@ def test_the_attack_does_not_wait_for_the_bounds(everything_is_large, monkeypatc
     assert relucid.verify(model, box(np.zeros(72), 1) & (Y[0] >= limit), timeout=30).verdict == "sat"
 
 
-def test_progress_names_the_rungs_and_a_time_out_gives_the_best_bound(everything_is_large, monkeypatch):
+def test_progress_names_the_rungs_and_a_time_out_gives_the_best_bound(everything_is_large, monkeypatch, cpu_clock):
     reports, model = [], convolutional(0, size=24)
     region = box(np.zeros(2 * 24 * 24), 1)
     limit = run(model, np.random.default_rng(0).random((20, 2 * 24 * 24)))[:, 60].max() + 0.5

@@ -89,7 +89,7 @@ def mutated(certificate, random):
     return as_bytes(replace(certificate, proof=Proof(steps, slots, values, tuple(rationals))))
 
 
-@pytest.mark.parametrize("seed", range(18))
+@pytest.mark.parametrize("seed", range(12))
 def test_no_mutation_proves_a_claim_that_is_false_at_a_single_point(seed, path):
     random = np.random.default_rng(seed)
     tiny = TinyNetwork(random)

@@ -23,7 +23,7 @@ BATCH = "batch rows.csv --out results.csv --threads 1"
 
 
 @pytest.fixture(autouse=True)
-def in_a_folder(tmp_path, monkeypatch):
+def in_a_folder(tmp_path, monkeypatch, few_samples):
     shutil.copytree(EXAMPLES, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     onnx.save(TIPPING, "net.onnx")

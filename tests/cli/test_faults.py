@@ -43,7 +43,7 @@ REPORTS_IN_A_FILE = {"batch": "out/results.csv", "vnncomp": "out/result.txt"}
 
 
 @pytest.fixture(autouse=True)
-def in_a_folder(tmp_path, monkeypatch):
+def in_a_folder(tmp_path, monkeypatch, few_samples):
     (tmp_path / "work" / "out").mkdir(parents=True)
     monkeypatch.chdir(tmp_path / "work")
     monkeypatch.setitem(sys.modules, "torch", None)  # so that `tune` does not train

@@ -214,7 +214,7 @@ def test_edge_cases_of_shapes():
     assert ranges(RUNNING, box([-1.7e308] * 2, 1.7e308), "interval").tolist() == [[-np.inf, np.inf]]
 
 
-def test_a_slow_attack_costs_no_ranges_and_jobs_share_no_lp():
+def test_a_slow_attack_costs_no_ranges_and_jobs_share_no_lp(cpu_clock):
     cut_ball, model = Star.ball(np.zeros(8), 1).meet(np.ones(8), 0), relucid.load_network(perceptron(0, 8, 4, 3))
     assert relucid.bounds(model, cut_ball, "interval", timeout=2).verdict == "bounded"
     assert {relucid.bounds(model, cut_ball, "exact", timeout=0.05).verdict for _ in range(5)} == {"timed-out"}

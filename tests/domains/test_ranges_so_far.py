@@ -91,7 +91,7 @@ def test_backsub_keeps_the_outputs_that_it_has_finished(monkeypatch):
     assert widths(stopped)[0] == pytest.approx(widths(whole)[0])
 
 
-def test_a_real_time_out_is_no_wider_than_intervals():
+def test_a_real_time_out_is_no_wider_than_intervals(cpu_clock):
     model, region = relucid.load_network(perceptron(0, 6, 30, 30, 2)), box([-1] * 6, 1)
     stopped = relucid.bounds(model, region, "exact", timeout=0.5)
     assert stopped.verdict == "timed-out" and "so far" in stopped.reason

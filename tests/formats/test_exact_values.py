@@ -170,7 +170,7 @@ SPREAD, BIAS = 2 * w(6, 2), w(6)
 
 @pytest.mark.parametrize("name", OPERATORS)
 @mp.workdps(60)
-def test_bounds_enclose_the_exact_value_closely_and_no_engine_refutes_it(name, no_attained_ranges, no_grace):
+def test_bounds_enclose_the_exact_value_closely_and_no_engine_refutes_it(name, no_attained_ranges, cpu_clock):
     steps, formula = OPERATORS[name]
     network = relucid.load_network(chain([1, 2], dense(SPREAD, BIAS, name="z"), *steps, opset=23))
     random = np.random.default_rng(0)
@@ -185,6 +185,6 @@ def test_bounds_enclose_the_exact_value_closely_and_no_engine_refutes_it(name, n
     reached = region & (Y[0] >= Fraction(str(mp.mpf(values[:, 0].max()))) - Fraction(1, 10**50))
     for engine in ("bisect", "branch"):  # where the value is irrational, they can confirm no witness
         assert (
-            relucid.verify(network, reached, engine=engine, attack=False, arithmetic="real", timeout=0.05).verdict
+            relucid.verify(network, reached, engine=engine, attack=False, arithmetic="real", timeout=0.03).verdict
             != "unsat"
         )

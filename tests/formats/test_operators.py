@@ -127,7 +127,7 @@ def test_the_largest_output_is_found_and_nothing_far_beyond_it(name):
     assert verdict(network, box([-1], 1) & (Y[0] >= largest + 0.05), attack=False) == "unsat"
 
 
-def test_a_category_that_stops_the_runtime_gives_neither_a_proof_nor_a_witness():
+def test_a_category_that_stops_the_runtime_gives_neither_a_proof_nor_a_witness(cpu_clock):
     model = chain([1, 1], learnt("OneHotEncoder", cats_int64s=[1, 2, 5], zeros=0), node("MatMul", [1.0, 2.0, 4.0]))
     network = relucid.load_network(model)
     assert verdict(network, box([1], 2) & (Y[0] <= 0.5), attack=False) == "unsat"

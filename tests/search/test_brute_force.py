@@ -24,5 +24,5 @@ SEEDS = {"curves": 14, "jumps": 13, "sequences": 13, "tabular": 7, "cases": 2}  
 
 
 @pytest.mark.parametrize(("kind", "seed"), [(kind, seed) for kind, count in SEEDS.items() for seed in range(count)])
-def test_no_planted_violation_is_proved_away(kind, seed):
+def test_no_planted_violation_is_proved_away(kind, seed, cpu_clock):
     assert differential_curves.compare(seed, kind)[1] == []

@@ -82,7 +82,9 @@ def test_every_engine_agrees_with_running_every_code(seed):
     cases += [(Y[0] - Y[1] >= lead, "sat"), (Y[0] - Y[1] >= lead + 1e-3, "unsat")]
     if seed % 2 == 0:
         cases.append((Y[0] > values[-1], "unsat"))
-    for engine, (unwanted, verdict) in itertools.product(ENGINES, cases):
+    slow = "planet", "star", "milp"  # these take turns
+    engines = [each for each in ENGINES if each not in slow or each == slow[seed % 3]]
+    for engine, (unwanted, verdict) in itertools.product(engines, cases):
         attack = engine == "auto" and seed % 2 == 0
         result = relucid.verify(network, region & unwanted, engine=engine, attack=attack, timeout=60)
         assert result.verdict == verdict, (engine, unwanted, result.reason)

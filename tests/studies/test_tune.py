@@ -24,7 +24,7 @@ LABELS = run(MODEL, INPUTS).argmax(axis=1)
 
 
 @pytest.fixture(autouse=True)
-def in_a_folder(tmp_path, monkeypatch):
+def in_a_folder(tmp_path, monkeypatch, few_samples):
     monkeypatch.chdir(tmp_path)
     onnx.save(MODEL, "net.onnx")
     np.savez("data.npz", x=INPUTS, y=LABELS)
