@@ -100,10 +100,11 @@ class ReductionInputs:
         return float(low), float(high)
 
     def sample(self, graph: Graph) -> Array:
-        """[input, sample]: as many training inputs as a graph's size allows. With no data, noise from 0 to 1."""
+        """[input, sample]: as many training inputs as a graph's size allows. With no data, noise of any size up to 1."""
         count = int(np.clip(2 * _columns_in_memory(graph), *_STATISTICS_SAMPLES))
         if self.training is None:
-            return np.random.default_rng(0).random((graph.input_size, count), np.float32)
+            noise = np.random.default_rng(0).random((graph.input_size + 1, count), np.float32)
+            return noise[1:] * noise[0]
         chosen = self.generator.permutation(len(self.training.values))[:count]
         return np.ascontiguousarray(rows_of(self.training, chosen).T)
 
@@ -113,10 +114,10 @@ class ReductionInputs:
         for start in range(0, inputs.shape[1], step):
             yield graph.evaluate(np.ascontiguousarray(inputs[:, start : start + step]))
 
-    def means(self, graph: Graph, made_up: bool = False) -> dict[int, Floats]:
-        """Of every node's values. With no data, they are those at zero, or on noise if that may be `made_up`."""
+    def means(self, graph: Graph) -> dict[int, Floats]:
+        """Of every node's values. With no data, they are those at zero."""
         batches = self.batches(graph)
-        if self.training is None and not made_up:
+        if self.training is None:
             batches = iter([graph.evaluate(np.zeros((graph.input_size, 1), np.float32))])
         sums, count = {node: np.zeros(size) for node, size in graph.sizes.items()}, 0
         for values in batches:

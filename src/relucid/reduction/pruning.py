@@ -5,6 +5,7 @@ A unit goes in two steps: the layers that read it take its mean in its place, an
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import TypeAlias
 
@@ -151,19 +152,23 @@ def _unit_means(units: ModelUnits, values: Mapping[int, Array]) -> Floats:
 
 def _effects(units: ModelUnits, job: ReductionInputs) -> Floats:
     """For each unit, the mean square of the change in the outputs if it stood at its mean, to first order."""
-    graph, totals = units.draft.graph, np.zeros(units.count)
-    terms = {(node.id, number): term for node, number, term in learnt_terms(graph)}
-    means = job.means(graph, made_up=True)
+    graph = units.draft.graph
+    terms = {node.id: term for node, _, term in learnt_terms(graph)}
+    # For each batch, as [channel, sample]: the sums of gradient times value and of the gradient, and the mean value.
+    sums: dict[int, list[Array]] = defaultdict(list)
     for values in job.batches(graph):
-        changes = np.zeros((units.count, values[INPUT].shape[1]))
         for node, on_node in _gradients(graph, values, job.generator):
             if (reader := units.readers.get((node, 0))) and (reader.units != PINNED).any():
-                on_source, channels = terms[node, 0].suited_to(on_node).apply_transpose(on_node), len(reader.units)
-                mean = means[reader.source].reshape(channels, -1).mean(axis=1)[:, None, None]
-                products = _by_channel(on_source, channels) * (_by_channel(values[reader.source], channels) - mean)
-                np.add.at(changes, reader.units, products.sum(axis=1))
-        totals += np.square(np.nan_to_num(changes)).sum(axis=1)
-    return totals
+                on_source = terms[node].suited_to(on_node).apply_transpose(on_node)
+                slopes, seen = (_by_channel(each, len(reader.units)) for each in (on_source, values[reader.source]))
+                sums[node].append(np.array([(slopes * seen).sum(axis=1), slopes.sum(axis=1), seen.mean(axis=1)]))
+    changes = np.zeros((units.count, 1))
+    for node, parts in sums.items():
+        products, slopes, means = np.concatenate(parts, axis=2)
+        own = np.zeros((units.count, means.shape[1]))
+        np.add.at(own, units.readers[node, 0].units, products - slopes * means.mean(axis=1, keepdims=True))
+        changes = changes + own
+    return np.square(np.nan_to_num(changes)).mean(axis=1)
 
 
 def _gradients(
