@@ -55,6 +55,7 @@ def add_method_options(parser: ArgumentParser) -> None:
         action="store_true",
         help="store symmetric weights as int8, which can saturate",
     )
+    group.add_argument("--qdq", action="store_true", help="use DequantizeLinear for weights beside float activations")
 
 
 def reduce(options: Namespace) -> None:

@@ -100,7 +100,7 @@ class ReductionInputs:
         return float(low), float(high)
 
     def sample(self, graph: Graph) -> Array:
-        """[input, sample]: as many training inputs as a graph's size allows. With no data, noise of any size up to 1."""
+        """[input, sample]: as many training inputs as a graph's size allows. With no data, noise from 0 to 1."""
         count = int(np.clip(2 * _columns_in_memory(graph), *_STATISTICS_SAMPLES))
         if self.training is None:
             noise = np.random.default_rng(0).random((graph.input_size + 1, count), np.float32)

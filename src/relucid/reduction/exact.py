@@ -21,7 +21,7 @@ from relucid.formats.writers.layout import compact
 from relucid.graph.graph import Node
 from relucid.reduction.data import Boxes, ReductionInputs
 from relucid.reduction.draft import Draft
-from relucid.reduction.units import ModelUnits
+from relucid.reduction.units import ModelUnits, without_idle_units
 from relucid.spec.regions import box_halves
 
 _FEW_INPUTS = 12  # with no more free inputs than this, halving a box pays
@@ -40,6 +40,8 @@ class _Nonlinear:
 
 
 def remove_stable_units(draft: Draft, amount: None, job: ReductionInputs) -> Draft:
+    if not any(op.is_piecewise_linear for _, op in draft.graph.nonlinear()):
+        return draft
     phases, is_zero = _possible_phases(draft, job)
     tables = {
         draft.model.graph.node[each.index].output[0]: phases[each.node.id][each.result.index]
@@ -55,7 +57,7 @@ def remove_stable_units(draft: Draft, amount: None, job: ReductionInputs) -> Dra
         table = tables.get(smaller.model.graph.node[each.index].output[0])
         if table is not None:
             _bypass(editor, smaller, each, table.reshape(-1, table.shape[-1]))
-    smaller = smaller.edited(editor)
+    smaller = without_idle_units(smaller.edited(editor))
     smaller.check(draft.graph, np.mean(job.boxes[:2], axis=1).T)
     return smaller
 
@@ -125,7 +127,7 @@ def _bypass(editor: ModelEditor, draft: Draft, site: _Nonlinear, phases: Mask) -
             return
 
     def gathered(rows: str, table: Indices) -> str:
-        return editor.emit("Gather", rows, editor.constant(table.astype(np.int32)), axis=1)
+        return editor.emit("Gather", rows, editor.indices(table), axis=1)
 
     def write(_: str) -> str:
         rows = x if site.source.shape == (1, size) else editor.emit("Reshape", x, editor.integers((-1, size)))

@@ -51,10 +51,15 @@ def parameters_of(draft: Draft) -> list[Array]:
         after_layers.update(node.output if is_hidden else ())
         for position, name in enumerate(node.input):
             if isinstance(value := values.get(name), Constant):
-                is_embedding = is_hidden and node.op_type in _ARITHMETIC and value.stored.size > 1
+                is_embedding = is_hidden and node.op_type in _ARITHMETIC and _looks_learnt(value.stored)
                 if is_embedding or (index, position) in places:
                     found[name] = value.stored
     return list(found.values())
+
+
+def _looks_learnt(array: Array) -> bool:
+    """It is no shape, no single number and no mask."""
+    return array.dtype.kind == "f" and len(np.unique(array)) > 2
 
 
 def session_of(model: onnx.ModelProto, draft: Draft, with_labels: bool = False) -> Session:

@@ -86,6 +86,7 @@ class ReduceOptions(TypedDict, total=False):
     per_channel: Each output channel of a layer's weights gets levels of its own.
     signed_weights: Keep symmetric 8-bit weights as int8 beside quantized activations. By default they are uint8, with
         the same levels, since onnxruntime's kernels can saturate on int8 ones.
+    qdq: Give the weights a DequantizeLinear even if the activations stay float. onnxruntime runs that more slowly.
     """
 
     refit: bool
@@ -97,6 +98,7 @@ class ReduceOptions(TypedDict, total=False):
     percentile: float
     per_channel: bool
     signed_weights: bool
+    qdq: bool
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,7 @@ class Settings:
     percentile: float = 99.9
     per_channel: bool = False
     signed_weights: bool = field(default=False, repr=False)  # stored studies are matched by the repr
+    qdq: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():

@@ -58,6 +58,8 @@ def quantize(draft: Draft, job: ReductionInputs) -> onnx.ModelProto:
 
 
 def _least_opset(settings: Settings) -> int:
+    if settings.activations == "float" and not settings.qdq:
+        return 0
     if settings.per_channel or settings.activations == "dynamic":
         return 13
     return 10 if settings.activations == "float" else 11
@@ -149,8 +151,16 @@ class _Writer(ModelEditor):
         if settings.bits == 8 and settings.activations != "float" and not settings.signed_weights:
             grid = grid.unsigned()
         codes = self._codes(layer, grid.codes(self._rows(layer)), grid.integers.dtype)
-        axis = layer.stored_axis if settings.per_channel else None
-        return self.emit("DequantizeLinear", codes, *self._parameters(grid), axis=axis)
+        # onnxruntime's integer products fail on a left factor with a scale for each row.
+        if (settings.activations != "float" or settings.qdq) and not (settings.per_channel and layer.operand):
+            axis = layer.stored_axis if settings.per_channel else None
+            return self.emit("DequantizeLinear", codes, *self._parameters(grid), axis=axis)
+        # onnxruntime works these out once. It runs a DequantizeLinear on every input, and slower layers after it.
+        shape = (-1, *[1] * (layer.weights.ndim - layer.stored_axis - 1)) if settings.per_channel else ()
+        name = self.emit("Cast", codes, to=TensorProto.FLOAT)
+        if grid.zero.any():
+            name = self.emit("Sub", name, self.numbers(grid.zero.reshape(shape)))
+        return self.emit("Mul", name, self.numbers(grid.scale.reshape(shape)))
 
     def _parameters(self, grid: Grid) -> list[str]:
         return [self.numbers(grid.scale.squeeze()), self.constant(grid.zero.squeeze().astype(grid.integers.dtype))]

@@ -15,6 +15,7 @@ from relucid.core.arrays import Array
 from relucid.core.errors import InputError
 from relucid.core.extras import require
 from relucid.formats.onnx.agreement import agrees
+from relucid.formats.onnx.classes import class_metadata, class_names
 from relucid.graph.network import Network
 from relucid.reduction.data import Boxes, Data, ReductionInputs, rows_of
 from relucid.reduction.draft import Draft, graph_to_write
@@ -130,6 +131,8 @@ class Reducer:
         if self.network.reduction:
             description = f"{self.network.reduction}; then {description}"
         metadata = {each.key: each.value for each in model.metadata_props}
+        if self.network.classes and self.network.classes != class_names(model):  # the user has named them
+            metadata |= class_metadata(self.network.classes)
         onnx.helper.set_model_props(model, metadata | {METADATA_KEY: description})
         session, network = session_of(model, draft), draft.network
         if (dtype := session.sample()[0][0].dtype.name) != network.element_type:

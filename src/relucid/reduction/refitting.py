@@ -11,6 +11,7 @@ from relucid.reduction.layers import affine_operators, shared_terms, with_operat
 from relucid.reduction.map_rules import rules_of
 
 _RIDGE = 1e-3  # relative to the inputs' mean variance; it pulls towards the weights as they are
+_RIDGE_IF_SQUARE = 0.1  # more of it, times the inputs for each sample, since few samples are fitted too closely
 _ITERATIONS = 60
 
 
@@ -47,7 +48,11 @@ def _regress(inputs: Array, outputs: Array, allowed: Mask) -> tuple[Floats, Floa
     centred = inputs - mean
     residual = ((outputs - outputs.mean(axis=1, keepdims=True)) @ centred.T) * allowed.astype(float)
     gram = centred @ centred.T if len(centred) <= centred.shape[1] else None
-    ridge = _RIDGE * float(np.square(centred).sum()) / max(len(centred), 1)
+    ridge = (
+        (_RIDGE + _RIDGE_IF_SQUARE * len(centred) / centred.shape[1])
+        * float(np.square(centred).sum())
+        / max(len(centred), 1)
+    )
     solution, direction, size = np.zeros(allowed.shape), residual, np.square(residual).sum(axis=1, keepdims=True)
     for _ in range(_ITERATIONS):
         image = (direction @ centred @ centred.T if gram is None else direction @ gram) * allowed + ridge * direction

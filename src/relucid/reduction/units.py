@@ -122,8 +122,8 @@ class ModelUnits:
             if isinstance(key, str):
                 editor.set_lengths(key, [int(stays[axis].sum()) for axis in axes])
             elif self._ties.sites[key[0]].node.op_type != "Gather":
-                whole = self._ties.sites[key[0]].constant(key[1])
-                editor.set_constant(*key, whole[np.ix_(*(stays[axis] for axis in axes))])
+                whole, kept = self._ties.sites[key[0]].constant(key[1]), [np.flatnonzero(stays[axis]) for axis in axes]
+                editor.set_constant(*key, whole[np.ix_(*kept)], kept)
         for site in self._ties.sites:
             adjust, values = _ADJUSTMENTS.get(site.node.op_type), self.draft.values
             if adjust is None or not site.is_followed or isinstance(values[site.node.output[0]], Constant):
@@ -160,7 +160,7 @@ def with_windows_picked(draft: Draft, choice: Units) -> Draft:
         if PINNED not in units and any(op.as_maximum for op in before) and (is_bare or choice == "windows"):
             editor = editor or draft.editor()
             editor.before(layer.index)
-            picks = editor.constant(np.arange(len(units), dtype=np.int32))
+            picks = editor.indices(np.arange(len(units)))
             picked = editor.emit("Gather", layer.node.input[layer.operand], picks, axis=layer.axes[0])
             editor.set_input(layer.index, layer.operand, picked)
     return draft.edited(editor) if editor else draft
@@ -228,7 +228,8 @@ def _gather(editor: ModelEditor, site: Site, stays: Mask) -> None:
     if not among.all():
         kept = (np.cumsum(among) - 1)[kept]
     if not np.array_equal(kept, picks):
-        editor.set_constant(site.index, 1, np.asarray(kept, picks.dtype))
+        editor.before(site.index)
+        editor.set_input(site.index, 1, editor.stands_for(site.node.input[1], editor.indices(np.asarray(kept))))
 
 
 _ADJUSTMENTS: dict[str, Callable[[ModelEditor, Site, Mask], None]] = {

@@ -18,6 +18,11 @@ def class_names(model: onnx.ModelProto) -> tuple[Label, ...] | None:
     return _in_metadata(model) or _looked_up(model.graph) or _in_attributes(model.graph)
 
 
+def class_metadata(names: tuple[Label, ...]) -> dict[str, str]:
+    """What gives a model's classes these names."""
+    return {_METADATA_KEY: json.dumps(names)}
+
+
 def _in_metadata(model: onnx.ModelProto) -> tuple[Label, ...] | None:
     text = {each.key: each.value for each in model.metadata_props}.get(_METADATA_KEY)
     if text is None:

@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 from typing import Any
 
+import numpy as np
 import onnx
 from numpy.typing import DTypeLike
 from onnx import helper
 
-from relucid.core.arrays import Array
+from relucid.core.arrays import Array, Indices
 from relucid.core.errors import InputError
 from relucid.formats.onnx.tidying import needed_nodes
-from relucid.formats.onnx.weights import all_nodes, names_made, names_read, subgraphs_of
+from relucid.formats.onnx.weights import all_nodes, names_made, names_read, read_array, subgraphs_of
 from relucid.formats.writers.nodes import NodeWriter, as_type
 
 _WEIGHTS_ARE_INPUTS_BEFORE = 4  # the IR version
 _FLOATS = onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE
+_CODES = onnx.TensorProto.INT8, onnx.TensorProto.UINT8
+# The operators that make weights of codes, each with its inverse.
+_DECODING: dict[str, Callable[..., Array]] = {
+    "Cast": lambda result: result,
+    "DequantizeLinear": lambda result, scale, zero=0: result / scale + zero,
+    "Mul": lambda result, scale: result / scale,
+    "Sub": lambda result, zero: result + zero,
+}
 
 
 def opset_of(model: onnx.ModelProto) -> int:
@@ -48,6 +58,20 @@ def set_attributes(node: onnx.NodeProto, **values: Any) -> None:
     _refill(node.attribute, [*others, *new])
 
 
+def _aligned(setting: Array, node: onnx.NodeProto, rank: int) -> Array:
+    """A node's scale or zero point, in a shape that broadcasts against its result, which has this rank."""
+    if node.op_type != "DequantizeLinear" or setting.size == 1:
+        return setting
+    return setting.reshape(-1, *[1] * (rank - 1 - attribute_of(node, "axis", 1) % rank))
+
+
+def _part_of(array: Array, kept: Sequence[Indices]) -> Array:
+    """Of an array that broadcasts against a tensor, what goes with these positions along the tensor's axes."""
+    for axis, positions in zip(reversed(range(array.ndim)), reversed(kept), strict=False):
+        array = array.take(positions, axis) if array.shape[axis] > 1 else array
+    return array
+
+
 def _refill(field: Any, entries: Iterable[Any]) -> None:
     entries = list(entries)
     del field[:]
@@ -68,7 +92,7 @@ class ModelEditor(NodeWriter):
         super().__init__((name for each in graphs for name in names_made(each)), opset_of(model), dtype)
         self.nodes = list(graph.node)
         self._makers = {name: node for node in model.graph.node for name in node.output}
-        self._stored_types = {tensor.name: tensor.data_type for tensor in graph.initializer}
+        self._stored = {tensor.name: tensor for tensor in model.graph.initializer}
         self._inserted: dict[int, list[onnx.NodeProto]] = defaultdict(list)  # by the node that they come before
         self._copies: dict[tuple[str, Any], str] = {}  # by the original's name and the copy's contents
         self._lengths: dict[str, list[int]] = {}
@@ -83,24 +107,58 @@ class ModelEditor(NodeWriter):
         inputs.extend([""] * (position + 1 - len(inputs)))
         inputs[position] = name
 
-    def set_constant(self, index: int, position: int, array: Array) -> None:
-        """Give a node another value for a constant input. `array` has the type that the node takes."""
+    def set_constant(self, index: int, position: int, array: Array, kept: Sequence[Indices] = ()) -> None:
+        """Give a node another value for a constant input. The other arguments are those of `copy_of`."""
         self.before(index)
-        self.set_input(index, position, self.copy_of(self.nodes[index].input[position], array))
+        self.set_input(index, position, self.copy_of(self.nodes[index].input[position], array, kept))
 
-    def copy_of(self, name: str, array: Array) -> str:
-        """A constant in place of another, and stored like it: in a narrower type if that is behind a Cast."""
-        key = name, (array.shape, array.dtype, array.tobytes())
+    def copy_of(self, name: str, array: Array, kept: Sequence[Indices] = ()) -> str:
+        """A constant in place of another of the same type, and stored like it: as float16 or int8, if that was.
+
+        If `array` is a part of the old one, `kept` has its positions along each axis.
+        """
+        key = name, (array.shape, array.dtype, hashlib.blake2b(np.ascontiguousarray(array).data).digest())
         if key not in self._copies:
             maker = self._makers.get(name, onnx.NodeProto())
+            source = self._stored.get(maker.input[0]) if maker.input else None
             if maker.op_type == "Identity":
-                return self.copy_of(maker.input[0], array)
-            if maker.op_type == "Cast" and self._stored_types.get(maker.input[0]) in _FLOATS:
-                dtype = helper.tensor_dtype_to_np_dtype(self._stored_types[maker.input[0]])
-                self._copies[key] = self.emit_like(maker, self.copy_of(maker.input[0], as_type(array, dtype)))
+                return self.copy_of(maker.input[0], array, kept)
+            if maker.op_type == "Cast" and source and source.data_type in _FLOATS:
+                narrow = as_type(array, helper.tensor_dtype_to_np_dtype(source.data_type))
+                self._copies[key] = self.emit_like(maker, self.copy_of(source.name, narrow))
             else:
-                self._copies[key] = self.constant(array)
+                self._copies[key] = self._as_codes(name, array, kept) or self.constant(array)
         return self._copies[key]
+
+    def _as_codes(self, name: str, array: Array, kept: Sequence[Indices]) -> str | None:
+        """If the old constant is worked out from 8-bit codes, and the new one lies on its levels, the same steps."""
+        steps = []  # from the last back
+        while (
+            (maker := self._makers.get(name)) and maker.op_type in _DECODING and not attribute_of(maker, "block_size")
+        ):
+            steps.append(maker)
+            name = maker.input[0]
+        are_stored = all(each in self._stored for step in steps for each in step.input[1:])
+        if not (steps and are_stored and name in self._stored and self._stored[name].data_type in _CODES):
+            return None
+        if array.dtype.kind != "f" or not (kept or tuple(self._stored[name].dims) == array.shape):
+            return None
+        codes, settings = array.astype(float), {}
+        for step in steps:
+            aligned = []
+            for each in step.input[1:]:
+                old = read_array(self._stored[each])
+                aligned.append(_part_of(_aligned(old, step, array.ndim), kept))
+                settings[each] = aligned[-1].reshape(aligned[-1].shape[: old.ndim])
+            codes = _DECODING[step.op_type](codes, *aligned)
+        stored = np.rint(np.nan_to_num(codes)).astype(helper.tensor_dtype_to_np_dtype(self._stored[name].data_type))
+        if not np.allclose(stored, codes, rtol=0, atol=256 * np.finfo(array.dtype).eps):
+            return None
+        new = self.copy_of(name, stored)
+        for step in reversed(steps):
+            new = self.emit_like(step, new, *(self.copy_of(each, settings[each]) for each in step.input[1:]))
+            self.stands_for(step.output[0], new)
+        return new
 
     def stands_for(self, name: str, new: str) -> str:
         """Note that a new tensor replaces a constant, so that it may take its name."""
@@ -134,15 +192,14 @@ class ModelEditor(NodeWriter):
         nodes = [each for index, node in enumerate(self.nodes) for each in (*self._inserted[index], node)]
         nodes = needed_nodes([*nodes, *self._inserted[len(self.nodes)]], graph.output)
         read = {name for node in nodes for name in names_read(node)} | {port.name for port in graph.output}
-        were_stored = {tensor.name for tensor in graph.initializer}
         weights = [tensor for tensor in (*graph.initializer, *self._constants) if tensor.name in read]
         replaced = self._give_names_back(nodes, weights, read)
         stored = {tensor.name: tensor for tensor in weights}
-        listed = [port.name for port in graph.input if port.name in were_stored and port.name in stored]
+        listed = [port.name for port in graph.input if port.name in self._stored and port.name in stored]
         if self._model.ir_version < _WEIGHTS_ARE_INPUTS_BEFORE:
             listed = list(stored)
         ports = [helper.make_tensor_value_info(name, stored[name].data_type, stored[name].dims) for name in listed]
-        _refill(graph.input, [*(port for port in graph.input if port.name not in were_stored), *ports])
+        _refill(graph.input, [*(port for port in graph.input if port.name not in self._stored), *ports])
         _refill(graph.value_info, (each for each in graph.value_info if each.name in read - replaced))
         for each in graph.value_info:
             for dimension, length in zip(

@@ -10,7 +10,7 @@ import onnx
 from numpy.typing import ArrayLike, DTypeLike
 from onnx import helper, numpy_helper
 
-from relucid.core.arrays import Array
+from relucid.core.arrays import Array, Indices
 from relucid.core.errors import InputError
 
 _AXES_AS_INPUT_SINCE = 18
@@ -58,6 +58,13 @@ class NodeWriter:
 
     def integers(self, values: ArrayLike) -> str:
         return self.constant(np.array(values, np.int64))
+
+    def indices(self, table: Indices) -> str:
+        """For a Gather. Windows of one shape, as [window, element], need only their corners."""
+        table = table.astype(np.int32)
+        if table.ndim == 2 and min(table.shape) > 2 and (table - table[:, :1] == table[:1] - table[0, 0]).all():
+            return self.emit("Add", self.constant(table[:, :1]), self.constant(table[0] - table[0, 0]))
+        return self.constant(table)
 
     def largest(self, name: str, axis: int | None = None) -> str:
         """The maximum along an axis, or of all elements."""

@@ -104,12 +104,7 @@ class _GraphWriter(NodeWriter):
         return self.emit(kind, *names, **attributes)
 
     def _gather(self, source: Written, table: Indices) -> str:
-        if table.ndim == 2 and min(table.shape) > 2 and (table - table[:, :1] == table[:1] - table[0, 0]).all():
-            # Windows of one shape need only their corners.
-            index = self.emit("Add", self.integers(table[:, :1]), self.integers(table[0] - table[0, 0]))
-        else:
-            index = self.integers(table)
-        return self.emit("Gather", self._flat(source), index, axis=1)
+        return self.emit("Gather", self._flat(source), self.indices(table), axis=1)
 
     def affine(self, node: Node, op: Affine) -> Written:
         """The first layer whose channels the bias is constant on takes it. If none does, it is added last."""
