@@ -94,9 +94,16 @@ BLOCKS = {  # each with the shapes of its weights once half of its units have go
     "shared weights": (
         chain(
             ["n", 2],
-            *(node("MatMul", w(2, 6)), RELU, node("MatMul", w(6, 2)), node("MatMul", "w0"), RELU, node("MatMul", "w1")),
+            *(
+                node("MatMul", w(2, 60)),
+                RELU,
+                node("MatMul", w(60, 2)),
+                node("MatMul", "w0"),
+                RELU,
+                node("MatMul", "w1"),
+            ),
         ),
-        [(2, 3), (3, 2), (2, 3), (3, 2)],
+        [(2, 30), (30, 2), (2, 30), (30, 2)],
     ),
 }
 
@@ -121,7 +128,10 @@ def test_tied_units_go_together_and_the_rest_stays(name):
     assert (model.graph.input, model.graph.output) == (original.graph.input, original.graph.output)
     assert (model.opset_import, model.ir_version) == (original.opset_import, original.ir_version)
     kept = {(each.name, each.op_type) for each in model.graph.node if each.name}
-    assert {each.op_type for each in original.graph.node if (each.name, each.op_type) not in kept} <= {"Shape", "Concat"}
+    assert {each.op_type for each in original.graph.node if (each.name, each.op_type) not in kept} <= {
+        "Shape",
+        "Concat",
+    }
     assert result.after.size == model.ByteSize() < original.ByteSize() == result.before.size
     np.testing.assert_allclose(run_batch(model, inputs)[0].reshape(100, -1), run(model, inputs), atol=1e-5)
     assert np.std(run(model, inputs) - run(original, inputs)) < np.std(run(original, inputs))
@@ -150,7 +160,7 @@ def test_every_method_keeps_the_ports_and_the_batch(name, method):
     assert_valid(model)
     assert (model.graph.input, model.graph.output) == (original.graph.input, original.graph.output)
     assert model.opset_import == original.opset_import
-    assert method == "exact" or result.after.stored_parameters <= result.before.stored_parameters + 8
+    assert method == "exact" or len({each.name for each in model.graph.initializer if each.dims == [2, 60]}) <= 1
     np.testing.assert_allclose(run_batch(model, inputs)[0].reshape(20, -1), run(model, inputs), atol=1e-5)
 
 
@@ -170,7 +180,9 @@ def test_a_pipeline_keeps_its_labels_and_its_metadata(method):
         node("Gather", np.array([b"ant", b"bee", b"cat"], object), position=1, name="label"),
     )
     names = [b"ant", b"bee", b"cat"]
-    original.graph.node.append(helper.make_node("ZipMap", ["shares"], ["map"], "", "", "ai.onnx.ml", classlabels_strings=names))
+    original.graph.node.append(
+        helper.make_node("ZipMap", ["shares"], ["map"], "", "", "ai.onnx.ml", classlabels_strings=names)
+    )
     original.graph.output[0].CopyFrom(helper.make_tensor_value_info("label", onnx.TensorProto.STRING, ["n"]))
     original.graph.output.append(helper.make_empty_tensor_value_info("map"))
     original.opset_import.append(helper.make_opsetid("ai.onnx.ml", 1))

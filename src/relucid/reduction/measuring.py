@@ -16,7 +16,7 @@ from relucid.formats.onnx.values import Constant, Tensor
 from relucid.formats.writers.editing import attribute_of
 from relucid.reduction.draft import Draft
 
-_LEAST_RUNS, _MOST_RUNS = 7, 200
+_LEAST_RUNS, _MOST_RUNS = 7, 60
 _TIMING_SECONDS = 0.3
 # The positions of inputs that hold parameters, beside layers' weights and biases.
 _PARAMETERS = {

@@ -87,12 +87,14 @@ class Layer:
             is_per_channel = editor.nodes[bias.index].op_type not in ("Add", "Gemm")
             total = bias.stored + (amounts if is_per_channel else aligned) / bias.factor
             editor.set_constant(bias.index, bias.position, as_type(total, bias.stored.dtype))
-        elif self.node.op_type == "MatMul" or self.node.input[2:]:
-            added = editor.constant(as_type(aligned, self.weights.dtype))
+            return
+        editor.before(self.index)
+        new = as_type(amounts if self.is_convolution else aligned, self.weights.dtype)
+        added = editor.copy_of(f"{self.node.input[self.position]}_bias", new)
+        if self.node.op_type == "MatMul" or any(self.node.input[2:]):
             editor.replace_output(self.index, lambda product: editor.emit("Add", product, added))
         else:
             set_attributes(editor.nodes[self.index], beta=None)
-            added = editor.constant(as_type(amounts if self.is_convolution else aligned, self.weights.dtype))
             editor.set_input(self.index, 2, added)
 
 
