@@ -65,6 +65,15 @@ class Relaxation:
             solution = self.lp.minimise(self._least_excess if cost is None else cost, deadline - time.monotonic())
         return solution
 
+    def cut_off(self, solution: Solution) -> bool:
+        """Add rows that the last solution breaks, and that hold for any phases and margins. False if none is found."""
+        from relucid.encoding.cuts import add_cuts  # SciPy is slow to import
+
+        is_integer = np.zeros(self.encoding.rows.width, bool)
+        for rows in self.encoding.nonlinear.values():
+            is_integer[rows.integers] = True
+        return add_cuts(self.lp, self.limits(self.encoding.bounds.phases, np.zeros(0, np.intp)), is_integer, solution)
+
     @cached_property
     def propagation(self) -> Propagation:
         return Propagation(*self.encoding.rows.entries())

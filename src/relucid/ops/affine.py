@@ -14,6 +14,9 @@ from relucid.core.tensors import DeviceConstant, is_tensor
 from relucid.ops.maps import LinearMap, Sparse
 from relucid.ops.operator import Interval, LinearBounds, Operator, Outcome, Place, RulesByKind
 
+# Zero is on a dynamic quantizer's grid, so a value moves by at most its own size, times this for the division's rounding.
+_ROUNDED_TO_ZERO = 1 + 2.0**-10
+
 
 @dataclass(frozen=True, eq=False)
 class Term:
@@ -153,7 +156,8 @@ class Affine(Operator):
         relative = own_rounding + self.execution.relative * (1 + own_rounding)
         noise = relative * summed + (1 + relative) * inexact + self.execution.absolute + TINY
         if self.execution.underflow:
-            noise += self.execution.underflow * max(magnitude.max() for magnitude in magnitudes)
+            lost = self.execution.underflow * max(magnitude.max() for magnitude in magnitudes)
+            noise += np.minimum(lost, _ROUNDED_TO_ZERO * summed) if self.is_dynamic_quantizer else lost
         return np.where(summed + noise < self.execution.largest, noise, np.inf)[:, 0]
 
     def enclose(self, sources: Sequence[Interval], noise: Floats | None) -> Interval:

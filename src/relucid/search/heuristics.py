@@ -195,6 +195,8 @@ REFINE_WORTHWHILE_SHRINK = 0.25  # the share of an interval that they must then 
 # Quantized inputs
 CODE_BATCH_CELLS = 2**18  # running codes through this many values takes about as long as bounding their box once
 CODE_BATCH_RANGE = 16, 8192  # codes in a box that is run whole, whatever the network's size
+NODES_BEFORE_CUTS = 4  # in a tree of LPs; splitting a saturation or two settles most, and costs less than a round
+CUTS_PAY = 0.1  # the share of a node's gap that a round of cuts must close, for another to follow
 MOST_CELLS_TRIED = 32  # of those with the least bounds, whose corners are tried as witnesses
 INSIDE_A_STEP = 0.49, 0.49995  # from its middle: surely clear of the ties, and as near them as float32 allows
 

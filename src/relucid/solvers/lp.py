@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import highspy
 import numpy as np
 
-from relucid.core.arrays import Floats, Indices
+from relucid.core.arrays import Floats, Indices, Mask
 from relucid.core.rounding import TINY, gamma
 from relucid.solvers.propagation import LinearLimits
 
@@ -75,6 +75,24 @@ class LinearProgram:
         self._row_scale = np.append(self._row_scale, scale)
         for limits in (self.limits, self._sent):
             limits.row_low, limits.row_high = np.append(limits.row_low, low), np.append(limits.row_high, high)
+
+    def keep_rows(self, is_kept: Mask) -> None:
+        dropped, is_entry_kept = np.flatnonzero(~is_kept).astype(np.int32), is_kept[self._rows]
+        self._highs.deleteRows(len(dropped), dropped)
+        self._rows, self._row_scale = (is_kept.cumsum() - 1)[self._rows[is_entry_kept]], self._row_scale[is_kept]
+        self._columns, self._values = self._columns[is_entry_kept], self._values[is_entry_kept]
+        for limits in (self.limits, self._sent):
+            limits.row_low, limits.row_high = limits.row_low[is_kept], limits.row_high[is_kept]
+
+    def entries(self) -> tuple[Indices, Indices, Floats]:
+        return self._rows, self._columns, self._values
+
+    def basis_weights(self, columns: Indices) -> Floats:
+        """[column, row], for those of `columns` that are basic: a sum of the rows with it and no other basic variable."""
+        basic = np.asarray(self._highs.getBasicVariables()[1])
+        places = np.flatnonzero(np.isin(basic, columns))
+        weights = np.reshape([self._highs.getBasisInverseRow(place)[1] for place in places.tolist()], (-1, len(basic)))
+        return weights / self._row_scale * self._scale[basic[places], None]
 
     def set_limits(self, limits: LinearLimits) -> None:
         """Rows that `limits` does not reach keep theirs."""

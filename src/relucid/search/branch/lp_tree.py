@@ -58,6 +58,8 @@ class LpTree:
         rows = self.relaxation.encoding.nonlinear.values()
         # What integrality rules out comes with no multipliers for a certificate.
         self._has_integers = not (bounds.ball or context.notes) and any(len(each.integers) for each in rows)
+        self._takes_cuts = self._has_integers and any(each.op.as_quantizer for each in rows)
+        self._cut_pause, self._cut_wait = 1, heuristics.NODES_BEFORE_CUTS
 
     def decide(self, conjunction: Conjunction, phases: Phases, bound: float = -math.inf) -> Search:
         """A proof goes depth first, which keeps the LP's basis warm. Minimising goes best first, to raise the bound."""
@@ -71,6 +73,8 @@ class LpTree:
     def _expand(self, conjunction: Conjunction, part: OpenPart[Phases]) -> Expansion[Phases]:
         context, phases = self._context, part.item
         solution = yield from self.solve(phases, conjunction)
+        if self._takes_cuts:
+            solution = yield from self._with_cuts(solution)
         bound = max(part.bound, solution.bound)
         if bound > context.level:
             return None
@@ -85,6 +89,21 @@ class LpTree:
             return None
         node, unit, halves = split
         return Division([_restricted(phases, node, unit, half) for half in halves], bound)
+
+    def _with_cuts(self, solution: Solution) -> Generator[None, None, Solution]:
+        """Rounds of cuts, while they raise the bound. After a node at which they gain little, the next try waits longer."""
+        context = self._context
+        self._cut_wait -= 1
+        while self._cut_wait < 0 and solution.point is not None and -math.inf < solution.bound <= context.level < math.inf:
+            before = solution.bound
+            if self.relaxation.cut_off(solution):
+                context.count("rounds of cuts")
+                solution = yield from patiently(context, self.relaxation.minimise)
+            if solution.bound - before > heuristics.CUTS_PAY * (context.level - before):
+                self._cut_pause = 1
+            else:
+                self._cut_pause = self._cut_wait = 2 * self._cut_pause
+        return solution
 
     def solve(self, phases: Phases, conjunction: Conjunction) -> Generator[None, None, Solution]:
         self.relaxation.restrict(phases, conjunction.required)
