@@ -306,7 +306,15 @@ class FoldedNetwork:
             return self._open_product(node, product)
         planes = self.bounds.as_affine(node.id)
         assert planes
-        return self.affine(node, planes)
+        sums = self.affine(node, planes)
+        return sums if op.is_continuous else self._with_own_errors(node, sums)
+
+    def _with_own_errors(self, node: Node, sums: Sums) -> Sums:
+        """The sums as a layer, for errors as large as a quantizer's: in the next map, they could no longer cancel."""
+        is_wide = sums.error > _NEGLIGIBLE * sums.error.max()
+        chosen = np.union1d(sums.rows, np.flatnonzero(is_wide))
+        layer = self._layer(sums.take(chosen), None)
+        return sums.replacing(chosen, self._variables_of(layer, self.bounds.magnitude(node.id)[chosen]))
 
     def _open_product(self, node: Node, op: Product) -> Sums:
         """All its outputs become variables of a new layer."""

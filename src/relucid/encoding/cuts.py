@@ -1,6 +1,6 @@
 """Gomory's mixed-integer cuts, rounded outwards: what an integer program's solver knows beyond the LP, made checkable.
 
-Any weighted sum of the LP's rows is an equation, and mixed-integer rounding (MIR) of any equation gives a row that every
+A weighted sum of the LP's rows is an equation, and mixed-integer rounding (MIR) of any equation gives a row that each
 integer point meets. The solver's basis only suggests the weights, so a wrong suggestion costs strength, not soundness.
 """
 
@@ -67,7 +67,7 @@ def rounded_rows(
 
 
 def add_cuts(lp: LinearProgram, root: LinearLimits, is_integer: Mask, solution: Solution) -> bool:
-    """Add rows that the last solution breaks, and that hold at all integer points within `root`. False if none is found.
+    """Add rows that the last solution breaks, and that hold at all integer points within `root`. False if none.
 
     Rows beyond those of `root` are earlier cuts. The new ones may build on them, and replace those that are slack.
     """

@@ -14,7 +14,7 @@ from relucid.core.tensors import DeviceConstant, is_tensor
 from relucid.ops.maps import LinearMap, Sparse
 from relucid.ops.operator import Interval, LinearBounds, Operator, Outcome, Place, RulesByKind
 
-# Zero is on a dynamic quantizer's grid, so a value moves by at most its own size, times this for the division's rounding.
+# Zero is on a dynamic quantizer's grid, so a value moves by at most its own size, times this for float32's division.
 _ROUNDED_TO_ZERO = 1 + 2.0**-10
 
 
@@ -64,6 +64,7 @@ class Affine(Operator):
     execution: Rounding = field(default_factory=Rounding)  # none, over the reals
     hidden_roundings: int = 0  # that a runtime makes in the operator which this node ends
     is_dynamic_quantizer: bool = False  # its step depends on the input, so it is known only by its error
+    half_step: float = 0.0  # the part of `execution.underflow` that is the rounding of a DynamicQuantizeLinear
 
     @property
     def scaling_degree(self) -> int:

@@ -65,6 +65,8 @@ class Strategy:
                 " or products"
             )
         runners = self._provers(context)
+        if self.engine in ("auto", "bisect", "branch") and context.judge.network.is_quantized:
+            context, runners = self._in_tighter_form(context, runners)
         if self.engine in ("auto", "planet") and (switches := _switches_worth_probing(context)):
             runners[0].search = unless_bounds_refute(context, _by_clauses(context, switches, runners[0].search))
         for runner in runners:
@@ -74,6 +76,23 @@ class Strategy:
         elif self.attack:
             runners.insert(0, self._attacker(context))
         yield from first_of(runners)
+
+    def _in_tighter_form(self, context: Context, runners: list[Runner]) -> tuple[Context, list[Runner]]:
+        """A quantized problem with operators that only some engines take, and the provers to run in place of these."""
+        from relucid.graph.quantized_forms import with_dynamic_quantizers, with_lookups
+
+        problem = context.problem
+        graph = with_dynamic_quantizers(problem.graph)
+        if problem.decoding:  # that search ends by running codes, so a table's doubtful entries do it no harm
+            graph = with_lookups(graph)
+        if graph is problem.graph:
+            return context, runners
+        tighter = replace(context, problem=replace(problem, graph=graph))
+        if problem.decoding or not self._leads_with_bisect(context):
+            return tighter, self._provers(tighter)
+        # The bisection kernel is far quicker, but it knows a dynamic quantizer only by its error.
+        halving = Runner(_bisect(tighter), heuristics.SECOND_BISECT_WEIGHT, heuristics.SECOND_BISECT_DELAY)
+        return tighter, [*runners, halving]
 
     def _if_bounded(self, context: Context, search: Search, is_first: bool) -> Search:
         """`search`, if a runtime's rounding has finite bounds in the region. If not, smaller boxes may have them."""

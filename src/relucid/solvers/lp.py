@@ -88,7 +88,7 @@ class LinearProgram:
         return self._rows, self._columns, self._values
 
     def basis_weights(self, columns: Indices) -> Floats:
-        """[column, row], for those of `columns` that are basic: a sum of the rows with it and no other basic variable."""
+        """[column, row], for those of `columns` that are basic: a sum of rows that has no other basic variable."""
         basic = np.asarray(self._highs.getBasicVariables()[1])
         places = np.flatnonzero(np.isin(basic, columns))
         weights = np.reshape([self._highs.getBasisInverseRow(place)[1] for place in places.tolist()], (-1, len(basic)))

@@ -76,12 +76,16 @@ def _lines(builder: TensorBuilder, tensor: Tensor) -> Iterator[_Rescaled]:
     yield line
     for _ in range(_MOST_STEPS):
         step = _last_step(builder, line.base)
-        if step is None or abs(step.offset.value) > _LARGEST_SCALE * abs(step.scale.value):
+        if step is None:
+            return
+        is_of_codes = step.base.node in builder.code_ranges  # their scale is small, and they cannot overflow
+        if abs(step.offset.value) > _LARGEST_SCALE * (1 if is_of_codes else abs(step.scale.value)):
             return
         if not step.has_offset(0):
             line = line._replace(offset=line.scale * step.offset + line.offset, shifts=line.shifts + 1)
         line = line._replace(base=step.base, scale=line.scale * step.scale)
-        if not 1 / _LARGEST_SCALE <= abs(line.scale.value) <= _LARGEST_SCALE:
+        least_scale = _NEGLIGIBLE if is_of_codes else 1 / _LARGEST_SCALE
+        if not least_scale <= abs(line.scale.value) <= _LARGEST_SCALE:
             return
         yield line
 

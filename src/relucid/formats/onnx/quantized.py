@@ -21,6 +21,7 @@ from relucid.formats.onnx import layers
 from relucid.formats.onnx.values import Call, Constant, Tensor, TensorBuilder, Value, elements_of
 from relucid.ops import PiecewiseLinear, Staircase
 from relucid.ops.activation import RELU
+from relucid.ops.dynamic_quantizer import REACH, STEPS
 
 _CODES = {"int8": (-128, 127), "uint8": (0, 255), "int4": (-8, 7), "uint4": (0, 15), "int2": (-2, 1), "uint2": (0, 3)}
 _SCALES = 2.0**-40, 2.0**40  # of activations: within these, moving a scale across a sum cannot overflow it
@@ -213,13 +214,17 @@ def _clip(call: Call) -> Value:
     return builder.multiple(_clamped(builder, Tensor(grid.codes, x.index), least, greatest), 1, grid.shift)
 
 
-def within_half_a_step(builder: TensorBuilder, x: Tensor, steps: float) -> Tensor:
-    """`x`, with the error of rounding it to a grid that has so many steps between zero and its largest element."""
+def within_half_a_step(builder: TensorBuilder, x: Tensor, steps: float, is_one_grid: bool = False) -> Tensor:
+    """`x`, with the error of rounding it to a grid that has so many steps between zero and its largest element.
+
+    `is_one_grid` says that all of `x` has the grid of DynamicQuantizeLinear.
+    """
     # The error is relative to the copy's source, which must be x itself and not codes that x is a multiple of.
     rows = np.arange(x.index.size)
     copy = builder.whole(elements_of(x).gather(builder, rows, Reals.of(np.zeros(len(rows))), x.shape), x.shape)
-    error = Rounding(absolute=2.0**-100, underflow=(0.5 + 2.0**-10) / steps)
-    return builder.changed(copy, execution=error, only_moves=False, is_dynamic_quantizer=True)
+    error = Rounding(absolute=2.0**-100, underflow=REACH / steps)
+    half_step = error.underflow if is_one_grid else 0.0
+    return builder.changed(copy, execution=error, only_moves=False, is_dynamic_quantizer=True, half_step=half_step)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -244,7 +249,7 @@ class DynamicZero(Constant):
 def _dynamic(call: Call) -> list[Value]:
     """The input itself, within half a step, as if the scale were 1. `integers.py` checks that the scale cancels."""
     x, builder = call.tensor(0), call.builder
-    codes = within_half_a_step(builder, x, 255 if x.node in builder.never_negative() else 255 / 2)
+    codes = within_half_a_step(builder, x, STEPS if x.node in builder.never_negative() else STEPS / 2, is_one_grid=True)
     return [codes, Constant(np.ones((), np.float32)), DynamicZero(np.zeros((), np.uint8), source=x)]
 
 

@@ -91,10 +91,12 @@ class LpTree:
         return Division([_restricted(phases, node, unit, half) for half in halves], bound)
 
     def _with_cuts(self, solution: Solution) -> Generator[None, None, Solution]:
-        """Rounds of cuts, while they raise the bound. After a node at which they gain little, the next try waits longer."""
+        """Rounds of cuts, while they raise the bound. Each round that gains little doubles the wait for the next."""
         context = self._context
         self._cut_wait -= 1
-        while self._cut_wait < 0 and solution.point is not None and -math.inf < solution.bound <= context.level < math.inf:
+        while (
+            self._cut_wait < 0 and solution.point is not None and -math.inf < solution.bound <= context.level < math.inf
+        ):
             before = solution.bound
             if self.relaxation.cut_off(solution):
                 context.count("rounds of cuts")

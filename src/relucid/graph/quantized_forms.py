@@ -1,0 +1,87 @@
+"""Two forms of a quantized graph that have tighter bounds, but are not piecewise linear. Every node keeps its id."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from relucid.core.rounding import Reals
+from relucid.graph.graph import INPUT, Graph, Node
+from relucid.graph.intervals import propagate
+from relucid.ops.affine import Affine, Term
+from relucid.ops.dynamic_quantizer import DynamicQuantizer
+from relucid.ops.lookup import Lookup
+
+
+def _is_plain_copy(op: Affine) -> bool:
+    (term, *others), bias = op.terms, op.bias
+    if others or bias.value.any() or bias.error is not None or term.weights.error is not None:
+        return False
+    rows, _, weights = term.map.entries()
+    return term.weights.value.shape == rows.shape and np.array_equal(rows, np.arange(op.size)) and (weights == 1).all()
+
+
+def with_dynamic_quantizers(graph: Graph) -> Graph:
+    """Each DynamicQuantizeLinear as the rounding that it is, in place of a copy with an error of half a step."""
+
+    def restated(node: Node) -> Node:
+        op = node.op.as_affine
+        if not (op and op.half_step and _is_plain_copy(op)):
+            return node
+        rest = op.execution._replace(underflow=max(op.execution.underflow - op.half_step, 0.0))
+        return replace(
+            node, op=DynamicQuantizer(replace(op, execution=rest, half_step=0.0, is_dynamic_quantizer=False))
+        )
+
+    return graph.with_nodes(map(restated, graph.nodes)) if graph.has_dynamic_steps else graph
+
+
+def _treats_all_alike(node: Node) -> bool:
+    """Whether it applies one function of one number to each element of its only source."""
+    if not (op := node.op.as_affine):
+        return node.op.as_activation is not None
+    if len(op.terms) > 1 or not op.terms[0].map.is_diagonal or op.is_dynamic_quantizer:
+        return False
+    return not any(np.ptp(each.value) or np.ptp(each.radius) for each in (op.terms[0].weights, op.bias))
+
+
+def _on_elements(node: Node, count: int) -> Node:
+    """Such a node, for another number of elements."""
+
+    def repeated(constants: Reals) -> Reals:
+        return constants.rearranged(lambda array: np.repeat(array.ravel()[:1], count))
+
+    if op := node.op.as_affine:
+        node = replace(
+            node, op=replace(op, terms=(Term.diagonal(repeated(op.terms[0].weights)),), bias=repeated(op.bias))
+        )
+    return replace(node, shape=(count,))
+
+
+def _lookup(chain: list[Node]) -> Lookup | None:
+    """What a chain of nodes from one quantizer to another makes of each code, unless some error has no bound."""
+    quantizer = chain[0].op.as_quantizer
+    assert quantizer
+    codes = np.array(quantizer.intercepts)
+    nodes = [_on_elements(node, len(codes)) for node in chain[1:]]
+    nodes[0] = replace(nodes[0], sources=(INPUT,))
+    with np.errstate(all="ignore"):
+        table = propagate(Graph(codes.shape, tuple(nodes)), codes, codes)
+    is_finite = all(np.isfinite(table.magnitude(node.id)).all() for node in nodes)
+    return Lookup(quantizer.least, *table.of(chain[-1].id)) if is_finite else None
+
+
+def with_lookups(graph: Graph) -> Graph:
+    """An activation between two quantizers as one table, from the codes of the first to those of the second."""
+    chains: dict[int, list[Node]] = {}  # from a quantizer to this node
+    nodes = list(graph.nodes)
+    for place, node in enumerate(graph.nodes):
+        before = chains.get(node.sources[0], [])
+        if node.op.as_quantizer:
+            chains[node.id] = [node]
+            if any(each.op.as_activation for each in before[1:]) and (lookup := _lookup([*before, node])):
+                nodes[place] = replace(node, op=lookup, sources=(before[0].id,))
+        elif before and _treats_all_alike(node):
+            chains[node.id] = [*before, node]
+    return graph if tuple(nodes) == graph.nodes else graph.with_nodes(nodes).part_for([graph.last])
