@@ -271,7 +271,6 @@ def test_tune_reads_data_by_the_same_rule(monkeypatch):
     options = {"value_range": (100, 300), "mean": 100, "std": 200, "class_names": ["a", "b", "c"], "threads": 1}
     tuned = relucid.tune(model, 100 + 200 * FEATURES, labels=labels, max_accuracy_loss=0, epsilon=0.01, **options)
     assert (tuned.confirmation.original.accuracy, tuned.confirmation.original.certified) == (100, 1)
-    assert tuned.original.forecast.proved == 1
     assert "unsat: Robust: no input within epsilon" in tuned.reasons[0] and "float32" in tuned.report.read_text()
 
 

@@ -24,10 +24,10 @@ from relucid.reduction.torch_graph import TorchGraph  # noqa: E402
 def test_tensors_compute_what_onnxruntime_does_and_intervals_hold_it(name):
     model = (MODELS | NETWORKS)[name]
     loaded, inputs = relucid.load_network(model), torch.tensor(inputs_for(model, 20)) - 0.5
-    network = TorchGraph(Draft.of(loaded).for_training)
+    network = TorchGraph(Draft.of(loaded).graph)
     with torch.no_grad():
         outputs = network(inputs)
-        bounds = IntervalPass(network, TrainingBoxes(0 * inputs[:1], 0 * inputs[:1] + 0.5))
+        bounds = IntervalPass(network, TrainingBoxes(centre=0 * inputs[:1], radius=0 * inputs[:1] + 0.5))
         worst = bounds.worst_scores(torch.tensor([0]), 1.0)
     np.testing.assert_allclose(
         outputs.softmax(1) if "scores" in loaded.variables else outputs, run(model, inputs.numpy()), atol=2e-5
@@ -43,7 +43,7 @@ def test_any_curve_has_its_gradient_and_its_intervals_and_trains(op, monkeypatch
     monkeypatch.setattr("relucid.reduction.stability._LAST_LOOKS", 8)
     model, inputs = with_curve(op), inputs_for(with_curve(op), 50)
     network, x = (
-        TorchGraph(Draft.of(relucid.load_network(model)).for_training),
+        TorchGraph(Draft.of(relucid.load_network(model)).graph),
         torch.tensor(inputs, requires_grad=True),
     )
     network(x)[:, 0].sum().backward()
@@ -52,8 +52,8 @@ def test_any_curve_has_its_gradient_and_its_intervals_and_trains(op, monkeypatch
     np.testing.assert_allclose(x.grad[:, 0], slopes, atol=2e-3)
 
     low = torch.tensor([[0.1, 0.5, 2.0, 4.0] if op == Log() else [-9.0, -2.0, 2.0, 4.0]])
-    alone = TorchGraph(Draft.of(relucid.load_network(chain([1, 4], *CURVES[op][1], opset=OPSET))).for_training)
-    radius = IntervalPass(alone, TrainingBoxes.between(low, low + 3)).output_radius
+    alone = TorchGraph(Draft.of(relucid.load_network(chain([1, 4], *CURVES[op][1], opset=OPSET))).graph)
+    radius = IntervalPass(alone, TrainingBoxes(low=low, high=low + 3)).outputs.radius
     values = alone(low + torch.linspace(0, 3, 3001)[:, None])
     np.testing.assert_allclose(2 * radius[0], values.amax(0) - values.amin(0), rtol=1e-4, atol=1e-5)
 
@@ -89,7 +89,7 @@ def test_pruned_weights_stay_zero_in_training():
 
 
 def unstable_units(model, centres, radius):
-    graph = Draft.of(relucid.load_network(model)).for_training
+    graph = Draft.of(relucid.load_network(model)).graph
     passes = [back_substitute(graph, (centre - radius, centre + radius), None, Budget()) for centre in centres]
     sources = [node.sources[0] for node, _ in graph.nonlinear()]
     return sum((bounds.low[source] * bounds.high[source] < 0).sum() for bounds in passes for source in sources)

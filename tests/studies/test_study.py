@@ -275,7 +275,7 @@ def test_the_bundled_study_resumes_after_a_kill(no_page):
     [
         ("--methods shrink", "the method is one of"),
         ("--amounts 10", "write 10% as 0.1"),
-        ("--methods quantize --bits 9", "from 2 to 8"),
+        ("--methods quantize --bits 9", "from 1 to 8"),
         ("--bits 4", "go with the method quantize"),
         ("--deltas 1 --epsilons 0.1", "one family"),
         ("--deltas nan", "finite"),

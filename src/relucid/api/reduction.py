@@ -85,9 +85,9 @@ def reduce(
 
     Args:
         method: "prune-weights", "prune-units", "prune-correlation", "dropout", "dropout-train", "distill",
-            "low-rank", "stabilize", "exact" or "quantize".
+            "widen", "low-rank", "stabilize", "exact" or "quantize".
         amount: A share in [0, 1): one for all methods, or one for each that takes one.
-        bits: For "quantize", from 2 to 8 (the default).
+        bits: For "quantize", from 1 to 8 (the default).
         data: Inputs to learn from and to measure on, as for `robust_dataset`. `labels` are those of an array.
         query: Its input region is where "exact" and "stabilize" work, and is sampled if there is no data.
             A .rlv network brings its own.
@@ -117,7 +117,7 @@ def reduce(
     loaded = reading.named(loaded)
     normalisation, samples = reading.normalisation(loaded), None
     if data is not None:
-        hold_out = any(map(settings.needs_data, steps))
+        hold_out = any(map(settings.learns_from_data, steps))
         samples = as_data(data, loaded, reading, value_range, labels, hold_out).normalised(normalisation)
     if epsilon is not None:
         settings = replace(settings, epsilon=normalisation.widest(epsilon))

@@ -225,7 +225,7 @@ def study(
     model, loaded = portable(network), reading.named(load_network(network))
     refuse_whole_inputs(loaded, "reduced")
     steps = [step for recipe in recipes for step in recipe.steps]
-    hold_out = any(map(settings.needs_data, steps))
+    hold_out = any(map(settings.learns_from_data, steps))
     samples = None if data is None else as_data(data, loaded, reading, value_range, labels, hold_out)
 
     family: Sweep

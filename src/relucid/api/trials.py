@@ -3,26 +3,35 @@
 from __future__ import annotations
 
 import importlib
+import math
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
+from typing import Unpack
 
 import onnx
 
+from relucid.api.classifier import as_classifier
 from relucid.api.loading import load_network, whole_contents
+from relucid.api.noise import Defence, Noise, NoiseOptions
 from relucid.api.options import Options, limited_threads
+from relucid.api.verification import UNSTARTED
 from relucid.api.workers import Workers, why_lost
+from relucid.core.arrays import Floats
+from relucid.core.budget import Budget
 from relucid.core.errors import InputError
 from relucid.core.result import Bracket, Result
 from relucid.formats.onnx import exported, is_module
+from relucid.formats.samples import Samples
 from relucid.graph.network import Network
 from relucid.studies.rows import Timing
 
 _SHORT_SECONDS = 0.3  # a query is run again until its runs add up to this
 _LEAST_SECONDS = 1e-6
+_COUNTED_MEGABYTES = 1024
 # The engines import these when they first need them, which would count against whichever query came first.
 _LATE_IMPORTS = ("quantized.cells", "branch.lp_tree", "attack.polish", "planet", "star", "milp")
 
@@ -64,22 +73,41 @@ def limited_training(cores: int, trains: bool) -> AbstractContextManager[object]
     return limited_threads(cores)
 
 
+def counted_robustness(
+    network: Network, input: Floats, position: int, epsilon: float, limit: float, **options: Unpack[NoiseOptions]
+) -> Result:
+    """As `robust` for the class at this position, but the result's seconds are counted work, up to about `limit`."""
+    from relucid.search.counted import CountedDecision
+
+    noise, reading, settings = Noise.split(options)
+    # The size of a batch depends on the memory, which must not follow what happens to be free.
+    settings = replace(settings, memory=min(settings.memory or math.inf, _COUNTED_MEGABYTES))
+
+    def prepare(budget: Budget) -> CountedDecision:
+        asked = as_classifier(network, None, reading, settings, budget)
+        defence = Defence.of(asked, noise.around(asked, reading), Samples(input[None], None), 0, position, None)
+        return CountedDecision(defence.decision(asked, epsilon, settings, budget), limit)
+
+    return settings.run_alone(prepare, UNSTARTED)
+
+
 class _Timer:
-    """Runs trials in one process. It keeps the network of the last, since the next is mostly on the same."""
+    """Runs trials in one process. It keeps the last two networks, since the next trial is mostly on one of them."""
 
     def __init__(self) -> None:
-        self._last: tuple[Path | bytes, Network] | None = None
+        self._networks: dict[Path | bytes, Network] = {}
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_last": None}  # each worker loads its own
+        return {"_networks": {}}  # each worker loads its own
 
     def _network(self, model: Path | bytes) -> Network:
-        last = self._last
-        if last is None or last[0] != model:
+        networks = self._networks  # which another thread may replace
+        if model not in networks:
             for name in _LATE_IMPORTS:
                 importlib.import_module(f"relucid.search.{name}")
-            self._last = last = model, load_network(model if isinstance(model, Path) else onnx.load_from_string(model))
-        return last[1]
+            loaded = load_network(model if isinstance(model, Path) else onnx.load_from_string(model))
+            self._networks = networks = dict([*list(networks.items())[-1:], (model, loaded)])
+        return networks[model]
 
     def __call__(self, trial: Trial, options: Options) -> Timing:
         own = vars(options) | {"timeout": trial.timeout, "threads": 1}

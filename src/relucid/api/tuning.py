@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 import numpy as np
 import onnx
@@ -21,7 +22,16 @@ from relucid.api.noise import Defence, Noise
 from relucid.api.numbers import one_number
 from relucid.api.options import Options, SearchOptions
 from relucid.api.reduction import as_data
-from relucid.api.trials import Trial, contents_of, limited_training, model_name, portable, timing_workers
+from relucid.api.trials import (
+    Trial,
+    contents_of,
+    counted_robustness,
+    limited_training,
+    model_name,
+    portable,
+    timing_workers,
+)
+from relucid.api.workers import Workers
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError, OutOfTime
 from relucid.core.summaries import generalised, tally
@@ -34,14 +44,18 @@ from relucid.reduction.data import Data, rows_of
 from relucid.reduction.methods import Settings
 from relucid.reduction.reducer import Reducer
 from relucid.search.heuristics import SOME_INPUTS
-from relucid.spec.classes import Classes
+from relucid.spec.classes import Classes, Label
 from relucid.studies import charts
+from relucid.studies.candidates import Allowance, Candidate, Workshop
+from relucid.studies.measurements import HeadToHead, TuningLimits
 from relucid.studies.pages import page
-from relucid.studies.predictors import Images
+from relucid.studies.referee import MOST_QUERIES, Answers, Images, Referee, telling_epsilon
 from relucid.studies.rows import Timing
-from relucid.studies.tuner import MOST_QUERIES, AllowedLosses, Candidate, HeadToHead, Tuner, can_train
+from relucid.studies.speed_ups import interval_in_words
+from relucid.studies.tuner import Tuner, can_train
 
 DEFAULT_SECONDS = 540.0
+WORK_PER_SECOND = 0.5  # of the time limit, by default, so that a machine may be half as fast before it is cut short
 _QUERIES_IN_THE_LIMIT = 100  # by default, a query may take this small a part of the whole time
 _HELD_OUT = 0.4  # of a set that has no test part
 _LEAST_TEST_SAMPLES = 20
@@ -67,6 +81,9 @@ class Tuning:
     samples: int  # that it was confirmed on
     remarks: tuple[str, ...]
     seconds: float
+    work: float  # in nominal seconds, of the search and the confirmation
+    was_cut_short: bool  # by the clock, so another run may choose otherwise
+    latencies: tuple[float, float]  # seconds for one input in onnxruntime, before and after
     network: Path
     report: Path
 
@@ -85,12 +102,14 @@ class Tuning:
     @property
     def summary(self) -> str:
         if not self.is_reduced:
-            return "No reduction within the limits proved quicker to verify, so the original is kept."
-        before, after = self.confirmation.original, self.confirmation.reduced
+            return "No candidate met the limits and proved better, so the original is kept."
+        comparison, before, after = self.confirmation, self.confirmation.original, self.confirmation.reduced
         return (
-            f"The choice is {self.chosen.description}. On unseen queries at epsilon {self.epsilon:g} it is verified "
-            f"{short(self.confirmation.speed_up)} times as fast. Its {self.measure} goes from {before.accuracy:.2f}% "
-            f"to {after.accuracy:.2f}%, and the certified share from {before.certified:.1%} to {after.certified:.1%}."
+            f"The choice is {self.chosen.description}. On {comparison.queries} unseen queries at epsilon "
+            f"{self.epsilon:g} it is verified {short(comparison.speed_up)} times as fast in total "
+            f"({interval_in_words(comparison.interval)}), and {short(comparison.median_speed_up)} times on the median "
+            f"query. Its {self.measure} goes from {before.accuracy:.2f}% to {after.accuracy:.2f}%, and what is "
+            f"certified from {before.in_words('certified')} to {after.in_words('certified')}."
         )
 
 
@@ -119,10 +138,42 @@ def _images(network: Network, reading: Reading, samples: Samples, noise: Noise) 
     assert samples.labels is not None
     asked, around, labels = reading.as_asked(network), noise.around(network, reading), samples.labels[:MOST_QUERIES]
     defences = [Defence.of(asked, around, samples, index, int(label), None) for index, label in enumerate(labels)]
-    low, high = map(float, around.value_range)
-    return Images(
-        np.array([each.original.inputs for each in defences]), labels, (low, high), reading.normalisation(network)
-    )
+    return Images(np.array([each.original.inputs for each in defences]), labels)
+
+
+@dataclass(frozen=True, eq=False)
+class _Solver:
+    """The `Solver` of a `Referee`. `options` are those of `robust` that say how to read the model and its inputs."""
+
+    original: Path | bytes
+    workers: Workers[Trial, Timing]
+    names: Sequence[Label]
+    options: dict[str, Any]
+    query_timeout: float
+    allowance: Allowance
+
+    def _model(self, model: onnx.ModelProto | None) -> Path | bytes:
+        return self.original if model is None else portable(model)
+
+    @contextmanager
+    def count(
+        self, model: onnx.ModelProto | None, images: Images, epsilon: float, depth: float
+    ) -> Iterator[Iterator[Timing]]:
+        ask = partial(counted_robustness, epsilon=epsilon, limit=depth * self.query_timeout, **self.options)
+        own, clock, pairs = self._model(model), self.allowance.clock, zip(images.inputs, images.labels, strict=True)
+
+        def within_the_time(timing: Timing) -> Timing:
+            clock.check()
+            return replace(timing, timeout=self.query_timeout)
+
+        trials = [Trial(own, partial(ask, input=x, position=int(label)), clock.remaining) for x, label in pairs]
+        with self.workers.outputs(trials) as timings:
+            yield map(within_the_time, timings)
+
+    def time(self, models: Sequence[onnx.ModelProto | None], images: Images, epsilon: float) -> Answers:
+        ask, own = partial(robust, epsilon=epsilon, **self.options), list(map(self._model, models))
+        asks = [partial(ask, input=x, label=self.names[at]) for x, at in zip(images.inputs, images.labels, strict=True)]
+        return self.workers.outputs([Trial(model, each, self.query_timeout) for each in asks for model in own])
 
 
 def _unchanged(model: Path | bytes, reducer: Reducer) -> onnx.ModelProto:
@@ -131,13 +182,40 @@ def _unchanged(model: Path | bytes, reducer: Reducer) -> onnx.ModelProto:
     return onnx.load_from_string(contents_of(model))
 
 
-def _remarks(tuner: Tuner) -> Iterator[str]:
+def _remarks(
+    tuner: Tuner, chosen: Candidate, confirmation: HeadToHead, latencies: tuple[float, float]
+) -> Iterator[str]:
+    limits = tuner.limits
     if not can_train():
         yield "Fine-tuning gains far more than the other methods, and needs PyTorch (pip install torch)."
     if tuner.was_cut_short:
-        yield "Time ran out before the search ended; a longer --timeout may find more."
+        yield "The clock cut the search short, so another run may choose otherwise; give a longer --timeout."
+    if tuner.referee.has_untimed_queries:
+        yield f"The clock left time for only {confirmation.queries} of the timed queries; give a longer --timeout."
     if tuner.finalists > 1:
         yield f"{tuner.finalists} finalists were tried on the unseen data, so it had a small part in the choice."
+    if misfit := chosen.misfit(limits):
+        yield f"The file that was written does not meet the limits: {misfit}."
+    elif latencies[1] > limits.latency * latencies[0] and chosen.model:
+        yield "It meets the limit on latency by a count of its operations, but not as measured on this machine."
+    if not limits.keeps_certified(confirmation):
+        yield "It kept enough of the certified share by counted work, but not in the timed queries."
+
+
+def _time_and_work(
+    timeout: float | None, work: float | None, query_timeout: float | None
+) -> tuple[float, float, float]:
+    """The seconds for the whole, the work, and the seconds for each query. Each gives the next its default."""
+    if work is None:
+        timeout = DEFAULT_SECONDS if timeout is None else timeout
+        work = WORK_PER_SECOND * timeout
+    if not 0 < work < math.inf or (timeout is not None and not 0 < timeout < math.inf):
+        raise InputError("the timeout and the work must be above 0 and finite")
+    planned = work / WORK_PER_SECOND
+    each = float(f"{planned / _QUERIES_IN_THE_LIMIT:.2g}") if query_timeout is None else query_timeout
+    if not 0 < each <= planned / 5:
+        raise InputError("the timeout for a query must be above 0, and at most a fifth of the whole (twice the work)")
+    return math.inf if timeout is None else timeout, work, each
 
 
 def tune(
@@ -149,6 +227,10 @@ def tune(
     epsilon: float | None = None,
     labels: ArrayLike | None = None,
     max_certified_loss: float = 0.0,
+    max_size: int | None = None,
+    max_latency: float | None = None,
+    bits: int | None = None,
+    work: float | None = None,
     query_timeout: float | None = None,
     value_range: tuple[float, float] = (0, 1),
     seed: int = 0,
@@ -163,21 +245,23 @@ def tune(
         max_accuracy_loss: In percentage points, as is `max_certified_loss`.
         out: The folder for tuned.onnx and report.html.
         epsilon: The queries' radius. By default, the least at which bounds alone settle at most a third of them.
-        query_timeout: Seconds for each query; by default, a hundredth of `timeout`.
-        on_status: Called with a few words on the present stage, and the share of the time that is spent.
-        options: See `DataOptions` and `SearchOptions`. The `timeout` is for the whole, and is 540 seconds by default.
+        max_size: Of the file, in bytes.
+        max_latency: Of one run, as a multiple of the original's.
+        bits: Quantize the weights and activations to so many.
+        work: How much to do, in seconds of a typical core. It is counted, so the machine's load changes no choice.
+            By default it is half of `timeout`.
+        query_timeout: Seconds for each query; by default, a fiftieth of `work`.
+        on_status: Called with a few words on the present stage, and the share of the work that is done.
+        options: See `DataOptions` and `SearchOptions`. The `timeout` is for the whole, and only cuts the work short.
+            It is 540 seconds, unless `work` is given.
     """
     reading, others = Reading.split(options)
     search = Options(**others)
     epsilon = None if epsilon is None else float(one_number(epsilon, "epsilon"))
-    total = search.timeout_or(DEFAULT_SECONDS)
-    budget = Budget(total)
-    each = float(f"{total / _QUERIES_IN_THE_LIMIT:.2g}") if query_timeout is None else query_timeout
-    settings = Settings(seed, epsilon)
-    if not (0 <= max_accuracy_loss <= 100 and 0 <= max_certified_loss <= 100):
-        raise InputError("a loss is in percentage points, from 0 to 100")
-    if not 0 < each <= total / 5 < math.inf:
-        raise InputError("the timeout must be above 0 and finite, and that for a query at most a fifth of it")
+    started, (total, work, each) = time.monotonic(), _time_and_work(search.timeout, work, query_timeout)
+    allowance, settings = Allowance(work, Budget(total)), Settings(seed, epsilon, 8 if bits is None else bits)
+    size, latency = (math.inf if limit is None else limit for limit in (max_size, max_latency))
+    limits = TuningLimits(max_accuracy_loss, max_certified_loss, size, latency, bits)
     model, loaded = portable(network), reading.named(load_network(network))
     refuse_whole_inputs(loaded, "reduced")
     tuned, report = Path(out, "tuned.onnx"), Path(out, "report.html")
@@ -194,45 +278,56 @@ def tune(
     make_folder(out)
     workers = timing_workers(search, needs_bisection=loaded.graph.input_size <= SOME_INPUTS)
 
+    solver = _Solver(model, workers, names, {"value_range": value_range, **reading.of_model}, each, allowance)
+
     def status(text: str) -> None:
         if on_status:
-            on_status(text, 1 - budget.remaining / total)
+            on_status(text, min(allowance.spent / work, 1.0))
 
-    def solve(
-        candidate: onnx.ModelProto | None, images: Images, count: int
-    ) -> AbstractContextManager[Iterator[Timing]]:
-        own = model if candidate is None else portable(candidate)
-        ask = partial(robust, value_range=value_range, **reading.of_model)
-        pairs = zip(images.inputs[:count], images.labels.tolist(), strict=False)
-        trials = [Trial(own, partial(ask, input=x, label=names[label], epsilon=radius), each) for x, label in pairs]
-        return workers.outputs(trials)
-
-    try:
+    with workers, limited_training(search.cores, can_train()):
         status("choosing epsilon")
-        radius = choosing.telling_epsilon(loaded, budget) if epsilon is None else epsilon
-        limits = AllowedLosses(max_accuracy_loss, max_certified_loss, total)
-        tuner = Tuner(reducer, held_back, choosing, confirming, radius, solve, limits, budget, seed, status)
-        with workers, limited_training(search.cores, can_train()):
-            chosen, confirmation = tuner.run()
-    except OutOfTime:
-        raise InputError("the time ran out before the original was measured; raise --timeout") from None
+        try:
+            radius = epsilon or telling_epsilon(solver, choosing, value_range[1] - value_range[0], allowance)
+        except OutOfTime:
+            raise InputError("the time ran out before the original was measured; raise --timeout") from None
+        workshop = Workshop(reducer, allowance, status)
+        accuracy = cache(partial(workshop.accuracy_on, held_back))
+        referee = Referee(solver, workshop.original, choosing, confirming, accuracy, radius, limits, allowance, status)
+        training_radius = float(f"{normalisation.widest(radius):.3g}")
+        tuner = Tuner(workshop, referee, limits, allowance, Settings(seed, training_radius))
+        chosen = tuner.run()
+        confirmation = referee.timed(chosen)
+    written = chosen.model or _unchanged(model, reducer)
+    latencies = reducer.latencies_with(written)
 
     result = Tuning(
-        model=_unchanged(model, reducer) if chosen is tuner.original else chosen.model,
-        original=tuner.original,
+        model=written,
+        original=workshop.original,
         chosen=chosen,
         confirmation=confirmation,
-        candidates=tuple(tuner.candidates.values()),
+        candidates=tuple(workshop.made.values()),
         epsilon=radius,
         query_timeout=each,
         measure="agreement" if given.test.labels is None else "accuracy",
         samples=len(unseen.values),
-        remarks=tuple(_remarks(tuner)),
-        seconds=total - budget.remaining,
+        remarks=tuple(_remarks(tuner, chosen, confirmation, latencies)),
+        seconds=time.monotonic() - started,
+        work=allowance.spent,
+        was_cut_short=tuner.was_cut_short,
+        latencies=latencies,
         network=tuned,
         report=report,
     )
     pictures = {"times": charts.before_and_after(confirmation.original.timings, confirmation.reduced.timings)}
-    text = page("tuning.html", pictures, tuning=result, limits=limits, model=model_name(model), engine=search.engine)
+    text = page(
+        "tuning.html",
+        pictures,
+        tuning=result,
+        limits=limits,
+        work=work,
+        infinity=math.inf,
+        model=model_name(model),
+        engine=search.engine,
+    )
     write_together({tuned: result.model.SerializeToString(), report: text})
     return result

@@ -34,7 +34,7 @@ def declare(add: AddCommand) -> None:
     parser.add_argument("--epsilon", type=float, metavar="E", help="for stabilize, the radius around each input")
     parser.add_argument("--seed", type=int, metavar="N", help="for every random choice (default: 0)")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.add_argument("--bits", type=int, metavar="B", help="for quantize, from 2 to 8 (default: 8)")
+    parser.add_argument("--bits", type=int, metavar="B", help="for quantize, from 1 to 8 (default: 8)")
     add_data_options(parser)
     add_method_options(parser)
 

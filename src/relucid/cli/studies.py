@@ -30,7 +30,9 @@ from relucid.reduction.methods import METHODS, ReduceOptions
 if TYPE_CHECKING:
     from relucid.api.studies import Study
     from relucid.api.tuning import Tuning
+    from relucid.studies.candidates import Candidate
     from relucid.studies.findings import Score
+    from relucid.studies.measurements import Measurement
 
 _LISTS = "methods", "amounts", "bits", "seeds", "deltas", "epsilons"
 
@@ -71,10 +73,17 @@ def declare(add: AddCommand) -> None:
     parser.add_argument("--out", required=True, metavar="DIR", help="the folder for tuned.onnx and report.html")
     parser.add_argument("--epsilon", type=float, metavar="E", help="the queries' radius (default: where search begins)")
     parser.add_argument("--max-certified-loss", type=float, metavar="P", help="in percentage points (default: 0)")
-    parser.add_argument("--query-timeout", type=seconds, metavar="S", help="default: a hundredth of --timeout")
+    parser.add_argument("--max-size", type=int, metavar="BYTES", help="of the file")
+    parser.add_argument("--max-latency", type=float, metavar="R", help="of one run, as a multiple of the original's")
+    parser.add_argument("--bits", type=int, metavar="B", help="quantize the weights and activations, as in 8 for int8")
+    work_help = "how much to do, in seconds of a typical core; it is counted, not timed (default: half of --timeout)"
+    parser.add_argument("--work", type=seconds, metavar="S", help=work_help)
+    parser.add_argument("--query-timeout", type=seconds, metavar="S", help="default: a fiftieth of --work")
     parser.add_argument("--seed", type=int, metavar="N", help="for the split and for training (default: 0)")
     add_data_options(parser)
-    add_search_options(parser, "end this many seconds after the start of the process (default: 540)")
+    add_search_options(
+        parser, "cut the work short this many seconds after the start (default: 540, or none with --work)"
+    )
 
 
 def study(options: Namespace) -> None:
@@ -96,15 +105,31 @@ def study(options: Namespace) -> None:
 
 
 def _study_as_text(result: Study) -> str:
-    lines = [("network", "seed", "units", result.measure, "seconds", "speed-up", "decided", "flips", "RNE")]
+    lines = [
+        (
+            "network",
+            "seed",
+            "units",
+            result.measure,
+            "seconds",
+            "speed-up",
+            "95% interval",
+            "median",
+            "decided",
+            "flips",
+            "RNE",
+        )
+    ]
     for score in result.scores:
         variant, recipe = score.variant, score.variant.recipe
         sizes = recipe.name, "" if recipe.seed is None else str(recipe.seed), str(variant.units)
         times = f"{variant.accuracy:.2f}%", short(score.seconds), f"{short(score.speed_up)}x"
+        interval = "" if score.interval is None else " to ".join(map(short, score.interval))
         value = "" if score.rne is None else short(score.rne)
         if score.is_floored:
             value += "*"
-        lines.append((*sizes, *times, f"{score.decided}/{len(score.rows)}", str(score.flips), value))
+        counts = f"{score.decided}/{len(score.rows)}", str(score.flips)
+        lines.append((*sizes, *times, interval, f"{short(score.median_speed_up)}x", *counts, value))
     note = f"* the {result.measure} did not fall, so the loss is taken as one sample"
     return f"{table(*lines)}\n{note}" if any(score.is_floored for score in result.scores) else table(*lines)
 
@@ -112,7 +137,8 @@ def _study_as_text(result: Study) -> str:
 def _study_as_json(result: Study) -> dict[str, Any]:
     def network(score: Score) -> dict[str, Any]:
         variant = asdict(score.variant)
-        figures = given(score, "seconds", "speed_up", "decided", "flips", "is_floored") | {"rne": score.rne}
+        figures = given(score, "seconds", "speed_up", "median_speed_up", "decided", "flips", "is_floored")
+        figures |= {"interval": score.interval, "rne": score.rne}
         recipe = variant.pop("recipe")
         boundary = None if score.boundary is None else [finite(end) for end in score.boundary]
         return recipe | variant | figures | {"boundary": boundary}
@@ -123,12 +149,16 @@ def _study_as_json(result: Study) -> dict[str, Any]:
 
 
 def tune(options: Namespace) -> None:
-    run = relucid.tune  # importing it takes time, which the limit includes
+    from relucid.api.tuning import WORK_PER_SECOND  # importing it takes time, which the limit includes
+
     names = "max_accuracy_loss", "out", "epsilon", "max_certified_loss", "query_timeout", "seed"
-    settings = given(options, *names) | search_options(options) | data_options(options)
+    settings = given(options, *names, "max_size", "max_latency", "bits", "work")
+    settings |= search_options(options) | data_options(options)
+    if options.timeout is not None:  # the whole of it, since the time that is left differs from run to run
+        settings.setdefault("work", WORK_PER_SECOND * options.timeout)
     settings["timeout"] = time_left(options)
     with StageBar() as bar:
-        result = run(options.model, options.data, on_status=bar.show_stage, **settings)
+        result = relucid.tune(options.model, options.data, on_status=bar.show_stage, **settings)
     show(result, options, _tuning_as_json, _tuning_as_text)
     written = f"Wrote {result.report} and {result.network}."
     if result.is_reduced:
@@ -138,32 +168,38 @@ def tune(options: Namespace) -> None:
 
 
 def _tuning_as_text(result: Tuning) -> str:
-    before, after = result.confirmation.original, result.confirmation.reduced
+    comparison, before, after = result.confirmation, result.confirmation.original, result.confirmation.reduced
     rows = [
-        f"{'':10} {'original':>10} {'chosen':>10}",
-        f"{'units':10} {result.original.units:10} {result.chosen.units:10}",
-        f"{'parameters':10} {result.original.parameters:10} {result.chosen.parameters:10}",
-        f"{result.measure:10} {before.accuracy:9.2f}% {after.accuracy:9.2f}%  on {result.samples} unseen samples",
-        f"{'seconds':10} {before.seconds:10.3g} {after.seconds:10.3g}  for each of {len(after.timings)} unseen queries",
+        ("", "original", "chosen", ""),
+        ("units", result.original.units, result.chosen.units, ""),
+        ("parameters", result.original.parameters, result.chosen.parameters, ""),
+        ("bytes", result.original.size, result.chosen.size, ""),
+        ("latency", *(short(1e3 * each) for each in result.latencies), "ms for one input in onnxruntime"),
+        (result.measure, f"{before.accuracy:.2f}%", f"{after.accuracy:.2f}%", f"on {result.samples} unseen samples"),
+        ("seconds", short(before.seconds), short(after.seconds), f"on average, on {comparison.queries} unseen queries"),
+        ("median", short(before.median_seconds), short(after.median_seconds), ""),
+        *((name, before.in_words(name), after.in_words(name), "") for name in SHARES),
     ]
-    return "\n".join(
-        rows + [f"{name:10} {getattr(before, name):10.1%} {getattr(after, name):10.1%}" for name in SHARES]
-    )
+    return "\n".join(f"{name:10} {old:>10} {new:>10}  {note}".rstrip() for name, old, new, note in rows)
 
 
 def _tuning_as_json(result: Tuning) -> dict[str, Any]:
     confirmation = result.confirmation
-    sides = {"original": (result.original, confirmation.original), "chosen": (result.chosen, confirmation.reduced)}
+
+    def side(candidate: Candidate, measured: Measurement, latency: float) -> dict[str, Any]:
+        figures = {
+            name: getattr(measured, name) for name in ("accuracy", "seconds", "median_seconds", "counts", *SHARES)
+        }
+        return given(candidate, "description", "units", "parameters", "size") | figures | {"latency": latency}
+
     return {
         "format_version": JSON_VERSION,
-        **given(
-            result, "is_reduced", "epsilon", "query_timeout", "measure", "samples", "seconds", "remarks", "reasons"
-        ),
-        **given(confirmation, "speed_up", "fair_speed_up"),
-        "queries": len(confirmation.reduced.timings),
+        **given(result, "is_reduced", "epsilon", "query_timeout", "measure", "samples", "seconds", "work"),
+        **given(result, "was_cut_short", "remarks", "reasons"),
+        **given(confirmation, "speed_up", "median_speed_up", "fair_speed_up", "queries"),
+        "interval": confirmation.interval,
         "network": str(result.network),
         "report": str(result.report),
-    } | {
-        name: given(candidate, "description", "units", "parameters") | given(measured, "accuracy", "seconds", *SHARES)
-        for name, (candidate, measured) in sides.items()
+        "original": side(result.original, confirmation.original, result.latencies[0]),
+        "chosen": side(result.chosen, confirmation.reduced, result.latencies[1]),
     }

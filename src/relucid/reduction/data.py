@@ -75,6 +75,14 @@ class Data:
         return Data(*map(draw, _SAMPLED))
 
 
+@dataclass
+class Stability:
+    """How `stabilize` has trained so far, which `quantize` then goes on with."""
+
+    weight: float = 0.0  # of the worst case
+    size: float = 0.0  # of the boxes, as a share of the full one
+
+
 @dataclass(frozen=True, eq=False)
 class ReductionInputs:
     """What a method may draw on."""
@@ -86,10 +94,8 @@ class ReductionInputs:
     generator: np.random.Generator
     on_progress: Callable[[float], None]
     lowest_wins: bool
-
-    @property
-    def original(self) -> Graph:
-        return self.source.for_training
+    test: Samples | None  # only to keep `least_accuracy`
+    stability: Stability
 
     @property
     def input_range(self) -> tuple[float, float]:

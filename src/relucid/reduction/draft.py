@@ -133,11 +133,6 @@ class Draft:
         """As `scores_graph`. Its `learnt_terms` are the layers, and layers that share weights share one array."""
         return self._bound[0]
 
-    @cached_property
-    def for_training(self) -> Graph:
-        """The `graph`, with only the operators and maps of a graph that is `laid_out`."""
-        return laid_out(self.graph)
-
     def places(self, graph: Graph) -> dict[Place, Layer]:
         """Where the layers are, in a graph that has the learnt terms of `graph` in their order."""
         places = [(node.id, number) for node, number, _ in learnt_terms(graph)]
@@ -173,13 +168,10 @@ class Draft:
             node = own.sources[0]
         return None
 
-    def with_weights(self, graph: Graph, start: Graph) -> Draft:
-        """The model with the layers of `graph`, which is `start` with other weights and biases.
-
-        `start` is this draft's `graph`, or its graph `for_training`.
-        """
-        editor, old, new = self.editor(), affine_operators(start), affine_operators(graph)
-        for layer, (node, number) in {layer: place for place, layer in self.places(start).items()}.items():
+    def with_weights(self, graph: Graph) -> Draft:
+        """The model with the layers of `graph`, which is this draft's own with other weights and biases."""
+        editor, old, new = self.editor(), affine_operators(self.graph), affine_operators(graph)
+        for layer, (node, number) in {layer: place for place, layer in self.places(self.graph).items()}.items():
             linear = new[node].terms[number].map
             layer.set_weights(editor, linear.weights.reshape(layer.weights.shape))
             shifts = (new[node].bias.value - old[node].bias.value).reshape(rules_of(linear).output_channels, -1)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from relucid.core.arrays import Array, Floats
+from relucid.reduction.layers import Place
 from relucid.reduction.methods import Scheme, Settings
 
 LEAST_SCALE = 2.0**-100
@@ -73,8 +74,31 @@ class Grid:
         return (codes - self.zero) * self.scale
 
 
+class Signs(Grid):
+    """One bit: the levels are `scale` and its negative. A weight that is zero stays so."""
+
+    def codes(self, values: Array) -> Array:
+        return np.sign(values)
+
+
+class Threshold(NamedTuple):
+    """Layers read the sign of a node less these `values`, which are flat. It is typically `reach` away from them."""
+
+    values: Floats
+    reach: float
+
+
+@dataclass(frozen=True)
+class Grids:
+    weights: dict[Place, Grid]
+    operands: dict[int, Grid]  # by the node that a layer reads
+
+
 def calibrated(values: Array, settings: Settings) -> Grid:
     """Learnt ranges start from those of least squared error."""
+    if settings.bits == 1:
+        sizes = np.abs(values).sum(axis=1, keepdims=True) / np.count_nonzero(values, axis=1, keepdims=True).clip(1)
+        return Signs(Integers(-1, 1), np.where(sizes > 0, sizes, 1).astype(np.float32), np.zeros(sizes.shape))
     integers = Integers.of(settings.scheme, settings.bits)
     outside = 100 - settings.percentile if settings.calibration == "percentile" else 0
     low, high = np.percentile(values, [outside, 100 - outside], axis=1, keepdims=True)

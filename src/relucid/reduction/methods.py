@@ -37,6 +37,7 @@ METHODS = {
     "dropout": Method("pruning.drop_out", 0.1),
     "dropout-train": Method("training.train_with_dropout", 0.1, needs_data=True, trains=True),
     "distill": Method("training.distill", 0.5, needs_data=True, trains=True),
+    "widen": Method("widening.widen", 0.5),
     "low-rank": Method("factoring.low_rank", 0.5),
     "stabilize": Method("stability.stabilize", 0.1, needs_data=True, trains=True),
     "exact": Method("exact.remove_stable_units", None),
@@ -116,6 +117,8 @@ class Settings:
     per_channel: bool = False
     signed_weights: bool = field(default=False, repr=False)  # stored studies are matched by the repr
     qdq: bool = field(default=False, repr=False)
+    # For `tune`: `stabilize` then takes the largest radius that keeps this share of the test samples right.
+    least_accuracy: float | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -124,7 +127,10 @@ class Settings:
         for is_right, rule in (
             (0 <= self.seed < 2**63, "the seed must be from 0 to 2^63 - 1"),
             (self.epsilon is None or 0 < self.epsilon < math.inf, "epsilon must be above 0 and finite"),
-            (self.bits in range(2, 9), "the number of bits must be from 2 to 8"),
+            (self.bits in range(1, 9), "the number of bits must be from 1 to 8"),
+            (self.bits != 1 or self.activations != "dynamic", "one bit has no range to find at run time: use static"),
+            (self.bits != 1 or self.scheme != "codebook", "one bit is a sign, and takes no codebook"),
+            (self.bits != 1 or self.calibration == "min-max", "one bit is a sign, and takes no calibration"),
             (self.steps is None or self.steps >= 1, "the number of steps must be at least 1"),
             (50 < self.percentile <= 100, "the percentile must be above 50 and at most 100"),
         ):
@@ -139,8 +145,14 @@ class Settings:
         is_refitted = self.refit and METHODS[step.method].function.startswith("pruning.")
         return METHODS[step.method].needs_data or self.trains(step) or is_calibrated or is_refitted
 
+    def learns_from_data(self, step: MethodStep) -> bool:
+        """Whether it does if there are any. One-bit weights are then trained, and otherwise only rounded."""
+        return self.needs_data(step) or (step.method == "quantize" and self.bits == 1)
+
     def describe(self, steps: Sequence[MethodStep]) -> str:
         def one(step: MethodStep) -> str:
+            if step.method == "quantize" and self.bits == 1:
+                return f"quantize 1 bit, {'Sign' if self.activations == 'static' else 'float'} activations"
             if step.method == "quantize":
                 return f"quantize {self.bits} bits {self.scheme}, {self.activations} activations"
             return step.method if step.amount is None else f"{step.method} {step.amount:g}"

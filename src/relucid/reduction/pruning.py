@@ -37,7 +37,7 @@ def prune_weights(draft: Draft, amount: float, job: ReductionInputs) -> Draft:
         layer.set_weights(editor, weights)
     pruned = draft.edited(editor)
     if job.settings.refit:
-        pruned = pruned.with_weights(refitted(pruned.graph, draft.graph, job), pruned.graph)
+        pruned = pruned.with_weights(refitted(pruned.graph, draft.graph, job))
     units = ModelUnits(pruned)
     is_constant = _constant_elements(pruned.graph)
     constant = units.read_only_as({place: is_constant[reader.source] for place, reader in units.readers.items()})
@@ -133,7 +133,7 @@ def without_reading(units: ModelUnits, gone: Mask, job: ReductionInputs, refit: 
         for node, number, _ in uses:
             operators[node.id] = with_term(operators[node.id], number, weights, shifts)
     pruned = with_operators(graph, operators)
-    return draft.with_weights(refitted(pruned, graph, job) if refit else pruned, graph)
+    return draft.with_weights(refitted(pruned, graph, job) if refit else pruned)
 
 
 def _by_channel(elements: Array, channels: int) -> Array:

@@ -2,29 +2,26 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterable
 
 import numpy as np
 import onnx
 from numpy.typing import DTypeLike
 from onnx import TensorProto, helper
 
-from relucid.core.arrays import Array
+from relucid.core.arrays import Array, Shape
 from relucid.formats.writers.editing import ModelEditor, in_opset
+from relucid.formats.writers.layout import compact
+from relucid.graph.graph import Graph
+from relucid.reduction.binarizing import for_signs
 from relucid.reduction.data import ReductionInputs
 from relucid.reduction.draft import Draft
-from relucid.reduction.layers import Place, learnt_terms
-from relucid.reduction.levels import LEAST_SCALE, Grid, Integers, calibrated, codebook
+from relucid.reduction.layers import learnt_terms
+from relucid.reduction.levels import LEAST_SCALE, Grid, Grids, Integers, Threshold, calibrated, codebook
 from relucid.reduction.methods import Settings
 from relucid.reduction.model_layers import Layer
 
 _CALIBRATION_VALUES = 2**18
-
-
-@dataclass(frozen=True)
-class Grids:
-    weights: dict[Place, Grid]
-    operands: dict[int, Grid]  # by the node that a layer reads
 
 
 def quantize(draft: Draft, job: ReductionInputs) -> onnx.ModelProto:
@@ -32,29 +29,55 @@ def quantize(draft: Draft, job: ReductionInputs) -> onnx.ModelProto:
     if any(layer.position is not None for layer in draft.layers):
         model = in_opset(draft.model, _least_opset(settings))
         draft = draft if model is draft.model else Draft(model, draft.input_shapes)
-    graph = draft.for_training if settings.calibration == "learnt" else draft.graph
-    layers, grids = draft.places(graph), Grids({}, {})
+    graph, grids, thresholds = draft.graph, Grids({}, {}), dict[int, Threshold]()
     sources = {(node.id, number): node.sources[number] for node, number, _ in learnt_terms(graph)}
+    if settings.bits > 1:
+        grids = _calibrated_grids(draft, sources.values(), job)
+    elif settings.activations == "static":
+        graph, thresholds = for_signs(draft, job)
+    graph, grids = _trained(graph, grids, thresholds, job)
+    if graph is not draft.graph:  # that can renumber the nodes, but the layers keep their order
+        draft = draft.with_weights(graph)
+    writer, places = _Writer(draft, settings), dict(zip(draft.places(draft.graph).values(), sources, strict=True))
+    for layer in draft.layers:
+        place = places.get(layer)
+        writer.write_weights(layer, grids.weights.get(place) if place else None)
+        if place is None or layer.position is None or settings.activations == "float":
+            continue
+        if settings.bits > 1:
+            writer.write_operand(layer, grids.operands.get(sources[place]))
+        elif sources[place] in thresholds:
+            writer.write_sign(layer, thresholds[sources[place]], draft.values[layer.node.input[layer.operand]].shape)
+    return writer.model()
+
+
+def _calibrated_grids(draft: Draft, sources: Iterable[int], job: ReductionInputs) -> Grids:
+    """`sources` are the nodes that layers read."""
+    settings, grids = job.settings, Grids({}, {})
     if settings.scheme != "codebook":
-        grids.weights.update({place: _weight_grid(layer, settings) for place, layer in layers.items()})
+        grids.weights.update({place: _weight_grid(each, settings) for place, each in draft.places(draft.graph).items()})
     if settings.activations == "static":
-        seen: dict[int, list[Array]] = {source: [] for source in sources.values()}
-        for values in job.batches(graph):
+        seen: dict[int, list[Array]] = {source: [] for source in sources}
+        for values in job.batches(draft.graph):
             for source, parts in seen.items():
                 parts.append(_some(values[source].ravel(), job))
         for source, parts in seen.items():
             grids.operands[source] = calibrated(_some(np.concatenate(parts), job)[None], settings)
-    if settings.calibration == "learnt":
-        from relucid.reduction.learnt_ranges import learnt_grids
+    return grids
 
-        grids = Grids(*learnt_grids(graph, grids.weights, grids.operands, job))
-    writer, places = _Writer(draft, settings), {layer: place for place, layer in layers.items()}
-    for layer in draft.layers:
-        place = places.get(layer)
-        writer.write_weights(layer, grids.weights.get(place) if place else None)
-        if place and layer.position is not None and settings.activations != "float":
-            writer.write_operand(layer, grids.operands.get(sources[place]))
-    return writer.model()
+
+def _trained(graph: Graph, grids: Grids, thresholds: dict[int, Threshold], job: ReductionInputs) -> tuple[Graph, Grids]:
+    """Whatever training the settings call for. PyTorch is imported only if there is some."""
+    is_binarized = job.settings.bits == 1 and job.training is not None
+    if not (is_binarized or job.settings.calibration == "learnt" or job.stability.weight):
+        return graph, grids
+    from relucid.reduction.rounded_training import learnt_grids, stabilized_on, trained_on_signs
+
+    if is_binarized:
+        return trained_on_signs(graph, thresholds, job), grids
+    if job.settings.calibration == "learnt":
+        grids = learnt_grids(graph, grids, job)
+    return stabilized_on(graph, grids, job) if job.stability.weight else graph, grids
 
 
 def _least_opset(settings: Settings) -> int:
@@ -111,6 +134,21 @@ class _Writer(ModelEditor):
             name = self._cast(key[0], layer.weights.dtype, self.dtype)
             name = self.emit("DequantizeLinear", *(self._dynamic(name) if grid is None else self._static(name, grid)))
             self._written[key] = self._cast(name, self.dtype, layer.weights.dtype)
+        self.set_input(layer.index, layer.operand, self._written[key])
+
+    def write_sign(self, layer: Layer, threshold: Threshold, shape: Shape) -> None:
+        """`shape` is the operand's."""
+        assert layer.axes is not None
+        self.before(layer.index)
+        if (key := (layer.node.input[layer.operand], False)) not in self._written:
+            name, axis = key[0], layer.axes[0]
+            values = threshold.values.reshape(shape[axis], -1)[:, 0]
+            if (maker := self._makers.get(name)) and maker.op_type == "Relu" and (values > 0).all():
+                name = maker.input[0]  # it changes no sign
+            values = compact(values, (len(values), *[1] * (len(shape) - axis - 1)))
+            self._written[key] = self.emit(
+                "Sign", self.emit("Sub", name, self.constant(values.astype(layer.weights.dtype)))
+            )
         self.set_input(layer.index, layer.operand, self._written[key])
 
     def _cast(self, name: str, old: np.dtype, new: np.dtype) -> str:

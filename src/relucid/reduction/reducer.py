@@ -17,7 +17,7 @@ from relucid.core.extras import require
 from relucid.formats.onnx.agreement import agrees
 from relucid.formats.onnx.classes import class_metadata, class_names
 from relucid.graph.network import Network
-from relucid.reduction.data import Boxes, Data, ReductionInputs, rows_of
+from relucid.reduction.data import Boxes, Data, ReductionInputs, Stability, rows_of
 from relucid.reduction.draft import Draft, graph_to_write
 from relucid.reduction.layers import after_layers
 from relucid.reduction.measuring import latencies, parameters_of, session_of
@@ -81,7 +81,7 @@ class Reducer:
         if any(node.id in hidden and not node.op.is_continuous for node in graph.nodes):
             raise InputError("a network with comparisons or other jumps after its first layer cannot be reduced")
         for step in steps:
-            if settings.trains(step):
+            if settings.trains(step) or (self.data and step.method == "quantize" and settings.bits == 1):
                 require(step.method, "torch")
             if step.method == "exact" and not self.boxes:
                 raise InputError("exact needs the region of a query (--query)")
@@ -96,13 +96,14 @@ class Reducer:
         """`on_progress` gets a method's name and the share of it that is done. It may raise to stop the work."""
         self.check(steps, settings)
         draft, model, generator = self.original, None, np.random.default_rng(settings.seed)
-        training = self.data.training if self.data else None
+        training, test = (self.data.training, self.data.test) if self.data else (None, None)
+        stability = Stability()
         with np.errstate(all="ignore"):
             for name, amount in steps:
                 report = partial(on_progress or (lambda name, share: None), name)
                 report(0.0)
                 job = ReductionInputs(
-                    self.original, training, self.boxes, settings, generator, report, self.lowest_wins
+                    self.original, training, self.boxes, settings, generator, report, self.lowest_wins, test, stability
                 )
                 if name == "quantize":
                     from relucid.reduction.quantizing import quantize
@@ -113,13 +114,16 @@ class Reducer:
                     draft = getattr(importlib.import_module(f"{__package__}.{module}"), function)(draft, amount, job)
             return self._result(draft, model, steps, settings)
 
-    def timed(self, reduction: Reduction) -> Reduction:
-        """The reduction with the latencies of both models."""
-        sessions = [
-            session_of(each, self.original, with_labels=True) for each in (self.original.model, reduction.model)
-        ]
+    def latencies_with(self, model: onnx.ModelProto) -> tuple[float, float]:
+        """That of the original, and that of a model which was made from it."""
+        sessions = [session_of(each, self.original, with_labels=True) for each in (self.original.model, model)]
         point = rows_of(self.data.test, np.arange(1))[0] if self.data else np.zeros(self.network.graph.input_size)
         before, after = latencies(sessions, point)
+        return before, after
+
+    def timed(self, reduction: Reduction) -> Reduction:
+        """The reduction with the latencies of both models."""
+        before, after = self.latencies_with(reduction.model)
         return replace(
             reduction, before=replace(reduction.before, latency=before), after=replace(reduction.after, latency=after)
         )

@@ -5,19 +5,21 @@ It trains on interval bounds. They are looser than a verifier's, so a network th
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch.nn import functional
 
-from relucid.reduction.data import ReductionInputs
+from relucid.reduction.data import ReductionInputs, rows_of
 from relucid.reduction.draft import Draft
 from relucid.reduction.intervals import IntervalPass, TrainingBoxes
 from relucid.reduction.layers import learnt_terms
 from relucid.reduction.pruning import without_reading
-from relucid.reduction.torch_graph import Tensor, TorchGraph, tensor
-from relucid.reduction.training import Batch, Teacher, train
+from relucid.reduction.torch_graph import TorchGraph
+from relucid.reduction.torch_operators import Tensor, tensor
+from relucid.reduction.training import RATE, Batch, Teacher, optimise, rate_share, step_count
 from relucid.reduction.units import ModelUnits, without_idle_units
 
 _RAMP = 0.3  # the share of the steps over which the boxes grow to their full size
@@ -25,6 +27,15 @@ _STABILITY, _WIDTH, _DECAY = 0.5, 0.1, 0.2  # weights in the loss, beside 1 for 
 _BOXES = 32  # in a step
 _SMALLEST_PART = 2**-6  # of a query's box, along each side
 _LAST_LOOKS = 128  # batches of boxes on which a unit must be silent to be removed
+_PACE = 2.0
+
+# Where accuracy is to be kept. The boxes' size is then a share of their full size.
+_FIRST_SIZE, _LARGEST_SIZE = 0.1, 1.25  # boxes somewhat larger than the queries' leave fewer close calls
+_REVIEWS, _STEPS_PER_REVIEW = (10, 40), 80
+_GAIN = 2.0  # the logarithm of the size moves by so many times the relative room in the error rate
+_MOST_CHANGE = 0.5  # in that logarithm
+_NOISE = 0.3  # at the peak rate, the error rate is higher by about this share than it will be at the end
+_TEST_BATCH = 256
 
 
 class _Regions:
@@ -34,68 +45,119 @@ class _Regions:
         self._epsilon, self._limits, self._generator = job.settings.epsilon, job.input_range, job.generator
         self._boxes = tensor(np.array(job.boxes))
 
-    def around(self, batch: Batch, growth: float) -> TrainingBoxes | None:
+    def around(self, batch: Batch, size: float) -> TrainingBoxes | None:
         if self._epsilon is None:
             return None
-        inputs, radius = batch.inputs[:_BOXES], growth * self._epsilon
-        return TrainingBoxes.between((inputs - radius).clamp(*self._limits), (inputs + radius).clamp(*self._limits))
+        inputs, radius = batch.inputs[:_BOXES], size * self._epsilon
+        return TrainingBoxes(low=(inputs - radius).clamp(*self._limits), high=(inputs + radius).clamp(*self._limits))
 
-    def within_query(self, growth: float) -> TrainingBoxes | None:
+    def within_query(self, size: float) -> TrainingBoxes | None:
         """Parts of all sizes, as a search that splits the region meets them."""
         if not len(self._boxes):
             return None
         low, high = self._boxes[self._generator.integers(len(self._boxes), size=_BOXES)].unbind(1)
-        part = growth * _SMALLEST_PART ** self._generator.random((_BOXES, 1))
+        part = size * _SMALLEST_PART ** self._generator.random((_BOXES, 1))
         middle = part / 2 + (1 - part) * self._generator.random(low.shape)
-        return TrainingBoxes(low + (high - low) * tensor(middle), (high - low) * tensor(part / 2))
+        return TrainingBoxes(centre=low + (high - low) * tensor(middle), radius=(high - low) * tensor(part / 2))
+
+
+class _AccuracyKeeper:
+    """Now and then it tests the network, and makes the boxes as large as the least accuracy allows."""
+
+    def __init__(self, network: TorchGraph, steps: int, size: float, job: ReductionInputs) -> None:
+        assert job.test is not None and job.test.labels is not None and job.settings.least_accuracy is not None
+        self._network, self.size = network, size
+        self._inputs = torch.from_numpy(rows_of(job.test, np.arange(len(job.test.labels))))
+        self._labels, self._most_error = torch.tensor(job.test.labels), 1 - job.settings.least_accuracy
+        self._reviews, self._reviewed = int(np.clip(steps // _STEPS_PER_REVIEW, *_REVIEWS)), 0
+        self._last_accurate: list[Tensor] | None = None
+
+    def size_at(self, done: float) -> float:
+        if int(done * self._reviews) > self._reviewed:
+            self._reviewed += 1
+            aim = self._most_error * (1 + _NOISE * rate_share(done)) + 1 / len(self._labels)
+            change = np.clip(_GAIN * (1 - self._review() / aim), -_MOST_CHANGE, _MOST_CHANGE)
+            self.size = min(self.size * math.exp(change), _LARGEST_SIZE)
+        return self.size
+
+    def finish(self) -> None:
+        """Go back to the last weights that were accurate enough, if the final ones are not."""
+        self._review()
+        for (own, _), kept in zip(self._network.rates(1), self._last_accurate or (), strict=False):
+            own.data.copy_(kept)
+
+    def _review(self) -> float:
+        """The error rate."""
+        with torch.no_grad():
+            classes = torch.cat([self._network(part).argmax(1) for part in self._inputs.split(_TEST_BATCH)])
+        error = int((classes != self._labels).sum()) / len(classes)
+        if error <= self._most_error and self._reviewed > self._reviews * _RAMP:
+            self._last_accurate = [each.detach().clone() for each, _ in self._network.rates(1)]
+        return error
+
+
+def train_on_boxes(network: TorchGraph, steps: int, pace: float, job: ReductionInputs) -> None:
+    """Train as `job.stability` says, and note there the size that the boxes have reached."""
+    teacher, regions, stability = Teacher(job), _Regions(job), job.stability
+    sizes = {layer: float(layer.weights.detach().abs().sum()) or 1.0 for layer in network.layers.values()}
+    keeper, first_size = None, stability.size
+    if job.settings.least_accuracy is not None:
+        keeper = _AccuracyKeeper(network, steps, first_size or _FIRST_SIZE, job)
+
+    def on_boxes(boxes: TrainingBoxes, labels: Tensor | None) -> Tensor:
+        bounds = IntervalPass(network, boxes)
+        # Bounds start out huge, and the logarithm keeps those from drowning the plain loss.
+        if labels is None:
+            return (
+                _WIDTH * (bounds.outputs.radius.mean(1) / teacher.spread).log1p().mean()
+                + _STABILITY * bounds.instability()
+            )
+        own = labels[:_BOXES]
+        return functional.cross_entropy(teacher.worst_scores(bounds, own), own, reduction="none").log1p().mean()
+
+    def loss(done: float) -> Tensor:
+        stability.size = keeper.size_at(done) if keeper else max(min(done / _RAMP, 1), first_size)
+        batch = teacher.batch()
+        plain = teacher.loss(network, batch)
+        robust = _DECAY * sum(layer.weights.abs().sum() / size for layer, size in sizes.items()) / max(len(sizes), 1)
+        if boxes := regions.around(batch, stability.size):
+            robust = robust + on_boxes(boxes, batch.labels)
+        if boxes := regions.within_query(stability.size):
+            robust = robust + on_boxes(boxes, None)
+            plain = plain + teacher.loss(network, teacher.unlabelled(boxes.centre))
+        return (1 - stability.weight) * plain + stability.weight * robust
+
+    optimise(network, network.rates(RATE * pace * teacher.pace), steps, loss, job)
+    if keeper:
+        keeper.finish()
 
 
 def stabilize(draft: Draft, amount: float, job: ReductionInputs) -> Draft:
     """`amount` is the weight of the worst case on a box against the plain loss."""
-    network, teacher, regions = TorchGraph(draft.for_training), Teacher(job), _Regions(job)
-    sizes = {layer: float(layer.weights.detach().abs().sum()) or 1.0 for layer in network.layers}
-
-    def on_boxes(boxes: TrainingBoxes, labels: Tensor | None) -> Tensor:
-        bounds = IntervalPass(network, boxes)
-        if labels is None:
-            weight, worst = _WIDTH, bounds.output_radius.mean(1) / teacher.spread
-        else:
-            own = labels[:_BOXES]
-            weight, worst = 1.0, functional.cross_entropy(bounds.worst_scores(own, teacher.sign), own, reduction="none")
-        # Bounds start out huge, and the logarithm keeps those from drowning the plain loss.
-        return weight * worst.log1p().mean() + _STABILITY * bounds.instability
-
-    def loss(done: float) -> Tensor:
-        batch, growth = teacher.batch(), min(done / _RAMP, 1)
-        plain = teacher.loss(network, batch)
-        robust = _DECAY * sum(layer.weights.abs().sum() / size for layer, size in sizes.items()) / max(len(sizes), 1)
-        if boxes := regions.around(batch, growth):
-            robust = robust + on_boxes(boxes, batch.labels)
-        if boxes := regions.within_query(growth):
-            robust = robust + on_boxes(boxes, None)
-            plain = plain + teacher.loss(network, teacher.unlabelled(boxes.centre))
-        return (1 - amount) * plain + amount * robust
-
-    def last_looks() -> Iterator[TrainingBoxes]:
-        for _ in range(_LAST_LOOKS):
-            batch = teacher.batch()
-            yield TrainingBoxes(batch.inputs, 0 * batch.inputs)
-            yield from filter(None, (regions.around(batch, 1), regions.within_query(1)))
-
-    trained = draft.with_weights(train(network, loss, job, teacher.pace), network.graph)
-    return _without_silent_units(trained, last_looks(), job)
+    network = TorchGraph(draft.graph)
+    job.stability.weight, job.stability.size = amount, 0.0
+    train_on_boxes(network, step_count(draft.graph, job), _PACE, job)
+    return _without_silent_units(draft.with_weights(network.trained()), job)
 
 
-def _without_silent_units(draft: Draft, samples: Iterator[TrainingBoxes], job: ReductionInputs) -> Draft:
+def _last_looks(job: ReductionInputs) -> Iterator[TrainingBoxes]:
+    teacher, regions = Teacher(job), _Regions(job)
+    for _ in range(_LAST_LOOKS):
+        batch = teacher.batch()
+        yield TrainingBoxes(low=batch.inputs, high=batch.inputs)
+        yield from filter(None, (regions.around(batch, 1), regions.within_query(1)))
+
+
+def _without_silent_units(draft: Draft, job: ReductionInputs) -> Draft:
     """Training makes many units stable by switching them off."""
-    network = TorchGraph(draft.for_training)
-    sources = [node.sources[number] for node, number, _ in learnt_terms(network.graph)]
-    silent = [np.ones(network.graph.sizes[source], bool) for source in sources]
+    network, units = TorchGraph(draft.graph), ModelUnits(draft)
+    sources = {(node.id, number): node.sources[number] for node, number, _ in learnt_terms(draft.graph)}
+    silent = {place: np.ones(draft.graph.sizes[source], bool) for place, source in sources.items()}
     with torch.no_grad():
-        for boxes in samples:
+        for boxes in _last_looks(job):
             bounds = IntervalPass(network, boxes)
-            for source, mask in zip(sources, silent, strict=True):
-                mask &= bounds.is_silent(source)
-    units = ModelUnits(draft)
-    gone = units.read_only_as(dict(zip(draft.places(draft.graph), silent, strict=True)))
-    return without_idle_units(without_reading(units, units.removable(gone), job))
+            for place, mask in silent.items():
+                mask &= bounds.is_silent(sources[place])
+            if not units.read_only_as(silent).any():
+                return draft
+    return without_idle_units(without_reading(units, units.removable(units.read_only_as(silent)), job))

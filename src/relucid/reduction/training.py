@@ -16,9 +16,11 @@ from relucid.core.errors import InputError
 from relucid.graph.graph import Graph, Node
 from relucid.reduction.data import ReductionInputs, rows_of
 from relucid.reduction.draft import Draft
+from relucid.reduction.intervals import IntervalPass
 from relucid.reduction.layers import hidden_layer_ends, learnt_terms
 from relucid.reduction.pruning import prune_units
-from relucid.reduction.torch_graph import Tensor, TorchGraph, tensor
+from relucid.reduction.torch_graph import TorchGraph
+from relucid.reduction.torch_operators import Tensor, tensor
 
 Loss: TypeAlias = Callable[[float], Tensor]  # of a new batch, given the share of the steps that is done
 
@@ -26,11 +28,12 @@ _BATCH = 128
 _LEAST_STEPS, _MOST_STEPS = 200, 3000
 _WORK = 6e8  # steps times the products in one pass: what sets the default length of training
 _WORTH_THREADS = 2**20  # products in one pass
-_RATE = 0.04  # of the size of a layer's weights, in one step at most
+RATE = 0.04  # of the size of a layer's weights, in one step at most
 _FINE_PACE = 0.05  # matching values takes smaller steps than matching classes
 _WARM_UP = 0.05
 _TEMPERATURE = 2.0
 _TEACHER_SHARE = 0.3  # of the loss, where there are labels too
+_LEAST_PROBABILITY = 1e-6
 
 
 class Batch(NamedTuple):
@@ -44,8 +47,8 @@ class Teacher:
 
     def __init__(self, job: ReductionInputs) -> None:
         assert job.training is not None
-        self._job, self._samples, self._original = job, job.training, TorchGraph(job.original)
-        outputs = job.original.sizes[job.original.last]
+        self._job, self._samples, self._original = job, job.training, TorchGraph(job.source.graph)
+        outputs = job.source.graph.sizes[job.source.graph.last]
         self._labels = self._samples.labels if outputs > 1 else None
         self._taught = torch.empty(len(self._samples.values), outputs)
         self._is_taught = np.zeros(len(self._taught), bool)
@@ -53,6 +56,8 @@ class Teacher:
         self.pace = 1.0 if self._labels is not None else _FINE_PACE
         self.sign = -1.0 if job.lowest_wins else 1.0
         taught = torch.cat([self.batch().taught for _ in range(8)])
+        # A classifier of two classes often ends in a sigmoid, and then has no scores.
+        self._gives_probabilities = outputs > 1 and bool((taught >= 0).all() and (taught.sum(1) - 1).abs().max() < 1e-4)
         self.spread = float(taught.std(0).square().mean().sqrt()) or 1.0
         leaders = (self.sign * taught).topk(min(outputs, 2)).values
         self._typical_lead = float((leaders[:, 0] - leaders[:, -1]).median()) or self.spread
@@ -73,15 +78,27 @@ class Teacher:
     def loss(self, network: TorchGraph, batch: Batch) -> Tensor:
         outputs = network(batch.inputs)
         if batch.labels is not None:
-            own = functional.cross_entropy(self.sign * outputs, batch.labels)
-            return own + _TEACHER_SHARE * (_TEMPERATURE**2 * self._divergence(outputs, batch, _TEMPERATURE) - own)
+            scores, taught = self._scores(outputs), self._scores(batch.taught)
+            own = functional.cross_entropy(scores, batch.labels)
+            return own + _TEACHER_SHARE * (_TEMPERATURE**2 * _divergence(scores, taught, _TEMPERATURE) - own)
         # The outputs may be quantities or scores, so both their values and their order count.
         error = functional.smooth_l1_loss(outputs / self.spread, batch.taught / self.spread, beta=0.1)
-        return error + 0.1 * self._divergence(outputs, batch, self._typical_lead / 2)
+        return error + 0.1 * _divergence(self.sign * outputs, self.sign * batch.taught, self._typical_lead / 2)
 
-    def _divergence(self, outputs: Tensor, batch: Batch, temperature: float) -> Tensor:
-        ours, theirs = ((self.sign / temperature * each).log_softmax(1) for each in (outputs, batch.taught))
-        return functional.kl_div(ours, theirs, reduction="batchmean", log_target=True)
+    def worst_scores(self, bounds: IntervalPass, labels: Tensor) -> Tensor:
+        """[box, class]: scores that are worse for each label than any that the network gives in its box."""
+        if not self._gives_probabilities or self.sign < 0:
+            return bounds.worst_scores(labels, self.sign)
+        outputs = bounds.outputs
+        return self._scores(outputs.high.scatter(1, labels[:, None], outputs.low.gather(1, labels[:, None])))
+
+    def _scores(self, outputs: Tensor) -> Tensor:
+        return self.sign * ((outputs.relu() + _LEAST_PROBABILITY).log() if self._gives_probabilities else outputs)
+
+
+def _divergence(scores: Tensor, taught: Tensor, temperature: float) -> Tensor:
+    ours, theirs = ((each / temperature).log_softmax(1) for each in (scores, taught))
+    return functional.kl_div(ours, theirs, reduction="batchmean", log_target=True)
 
 
 def _products(graph: Graph) -> int:
@@ -104,6 +121,11 @@ def _suited_to(graph: Graph) -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
+def rate_share(done: float) -> float:
+    """Of the peak rate, when this share of the steps is done."""
+    return min(done / _WARM_UP, 1, 1.5 * (1 - done))
+
+
 def optimise(
     network: TorchGraph, rates: Sequence[tuple[Tensor, float]], steps: int, loss: Loss, job: ReductionInputs
 ) -> None:
@@ -116,36 +138,36 @@ def optimise(
             done = (step + 0.5) / steps
             job.on_progress(done)
             for group, (_, rate) in zip(optimiser.param_groups, rates, strict=True):
-                group["lr"] = rate * min(done / _WARM_UP, 1, 1.5 * (1 - done))
+                group["lr"] = rate * rate_share(done)
             optimiser.zero_grad()
             value = loss(done)
             if not math.isfinite(value.item()):
                 raise InputError("training overflowed float32: the network's values are too large on these inputs")
             value.backward()
             optimiser.step()
-            for layer in network.layers:
+            for layer in network.layers.values():
                 layer.keep_zeros()
 
 
-def train(network: TorchGraph, loss: Loss, job: ReductionInputs, pace: float) -> Graph:
-    optimise(network, network.rates(_RATE * pace), step_count(network.graph, job), loss, job)
-    return network.trained()
-
-
-def _imitate(draft: Draft, network: TorchGraph, job: ReductionInputs) -> Draft:
+def imitate(network: TorchGraph, job: ReductionInputs) -> None:
     teacher = Teacher(job)
-    trained = train(network, lambda done: teacher.loss(network, teacher.batch()), job, teacher.pace)
-    return draft.with_weights(trained, network.graph)
+    rates, steps = network.rates(RATE * teacher.pace), step_count(network.graph, job)
+    optimise(network, rates, steps, lambda done: teacher.loss(network, teacher.batch()), job)
+
+
+def _after_imitating(draft: Draft, network: TorchGraph, job: ReductionInputs) -> Draft:
+    imitate(network, job)
+    return draft.with_weights(network.trained())
 
 
 def distill(draft: Draft, amount: float, job: ReductionInputs) -> Draft:
     """The student starts as the pruned and refitted network, which is far closer than a random one."""
     student = prune_units(draft, amount, replace(job, settings=replace(job.settings, refit=True)))
-    return _imitate(student, TorchGraph(student.for_training), job)
+    return _after_imitating(student, TorchGraph(student.graph), job)
 
 
 def train_with_dropout(draft: Draft, amount: float, job: ReductionInputs) -> Draft:
-    return _imitate(draft, _WithDropout(draft.for_training, amount, job), job)
+    return _after_imitating(draft, _WithDropout(draft.graph, amount, job), job)
 
 
 class _WithDropout(TorchGraph):
@@ -154,8 +176,8 @@ class _WithDropout(TorchGraph):
         self._rate, self._generator = rate, job.generator
         self._sites = hidden_layer_ends(graph)
 
-    def nonlinear(self, node: Node, x: Tensor) -> Tensor:
-        y = super().nonlinear(node, x)
+    def nonlinear(self, node: Node, *sources: Tensor) -> Tensor:
+        y = super().nonlinear(node, *sources)
         if node.id not in self._sites:
             return y
         return y * tensor((self._generator.random(y.shape, np.float32) >= self._rate) / (1 - self._rate))

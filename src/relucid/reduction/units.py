@@ -115,23 +115,32 @@ class ModelUnits:
 
     def without(self, gone: Mask, is_checked: bool = True) -> Draft:
         """The model without these units. With `is_checked`, it must compute the same, so nothing may read them."""
-        editor, stays = self.draft.editor(), ~gone[self._unit_at]
+        return self.with_copies((~gone).astype(np.intp), is_checked)
+
+    def with_copies(self, copies: Indices, is_checked: bool) -> Draft:
+        """The model with each unit so many times. Further copies come after all the first ones along an axis."""
+        editor, stays = self.draft.editor(), copies[self._unit_at]
         for key, axes in self._ties.axes.items():
-            if all(stays[axis].all() for axis in axes):
+            if all((stays[axis] == 1).all() for axis in axes):
                 continue
             if isinstance(key, str):
                 editor.set_lengths(key, [int(stays[axis].sum()) for axis in axes])
             elif self._ties.sites[key[0]].node.op_type != "Gather":
-                whole, kept = self._ties.sites[key[0]].constant(key[1]), [np.flatnonzero(stays[axis]) for axis in axes]
+                whole, kept = self._ties.sites[key[0]].constant(key[1]), [_positions(stays[axis]) for axis in axes]
                 editor.set_constant(*key, whole[np.ix_(*kept)], kept)
         for site in self._ties.sites:
             adjust, values = _ADJUSTMENTS.get(site.node.op_type), self.draft.values
             if adjust is None or not site.is_followed or isinstance(values[site.node.output[0]], Constant):
                 continue
             behind = [axis for name in site.node.input for axis in self._ties.lengths_behind.get(name, ())]
-            if not all(stays[axis].all() for axis in (*site.input(0), *site.result, *behind)):
+            if not all((stays[axis] == 1).all() for axis in (*site.input(0), *site.result, *behind)):
                 adjust(editor, site, stays)
         return self.draft.edited(editor, self.draft.graph if is_checked else None)
+
+
+def _positions(copies: Indices) -> Indices:
+    """Those that an axis is made of, if it has each of its old positions so many times."""
+    return np.nonzero(copies > np.arange(copies.max(initial=0))[:, None])[1]
 
 
 def without_idle_units(draft: Draft) -> Draft:
@@ -166,10 +175,10 @@ def with_windows_picked(draft: Draft, choice: Units) -> Draft:
     return draft.edited(editor) if editor else draft
 
 
-# Each of these corrects the settings of a node whose tensors have shrunk. `stays` has an entry for each position.
+# Each of these corrects the settings of a node whose tensors have changed. `stays` counts each position's copies.
 
 
-def _lengths(site: Site, stays: Mask) -> list[int]:
+def _lengths(site: Site, stays: Indices) -> list[int]:
     return [int(stays[axis].sum()) for axis in site.result]
 
 
@@ -181,12 +190,12 @@ def _set(editor: ModelEditor, site: Site, name: str, position: int, values: list
         set_attributes(editor.nodes[site.index], **{name: values})
 
 
-def _convolution(editor: ModelEditor, site: Site, stays: Mask) -> None:
+def _convolution(editor: ModelEditor, site: Site, stays: Indices) -> None:
     if (groups := site.ties.layers[site.index].groups) > 1:
         set_attributes(editor.nodes[site.index], group=int(stays[site.result[1]].reshape(groups, -1)[:, 0].sum()))
 
 
-def _reshape(editor: ModelEditor, site: Site, stays: Mask) -> None:
+def _reshape(editor: ModelEditor, site: Site, stays: Indices) -> None:
     target = reshape_target(site, _lengths(site, stays))
     assert target is not None
     _set(editor, site, "shape", 1, target)
@@ -194,12 +203,12 @@ def _reshape(editor: ModelEditor, site: Site, stays: Mask) -> None:
         set_attributes(editor.nodes[site.index], allowzero=None)
 
 
-def _resize(editor: ModelEditor, site: Site, stays: Mask) -> None:
+def _resize(editor: ModelEditor, site: Site, stays: Indices) -> None:
     if site.has(3) and site.constant(3).size:
         _set(editor, site, "sizes", 3, _lengths(site, stays))
 
 
-def _split(editor: ModelEditor, site: Site, stays: Mask) -> None:
+def _split(editor: ModelEditor, site: Site, stays: Indices) -> None:
     sizes = [int(stays[site.ties.of(name)[site.axis(0)]].sum()) for name in site.node.output]
     if site.setting("split", 1) is None and len(set(sizes)) == 1:
         return
@@ -210,7 +219,7 @@ def _split(editor: ModelEditor, site: Site, stays: Mask) -> None:
         editor.set_input(site.index, 1, editor.integers(sizes))
 
 
-def _slice(editor: ModelEditor, site: Site, stays: Mask) -> None:
+def _slice(editor: ModelEditor, site: Site, stays: Indices) -> None:
     starts, ends = [], []
     for axis, start, end, _ in site.cuts():
         own = stays[site.input(0)[axis]]
@@ -222,9 +231,9 @@ def _slice(editor: ModelEditor, site: Site, stays: Mask) -> None:
     _set(editor, site, "ends", 2, ends)
 
 
-def _gather(editor: ModelEditor, site: Site, stays: Mask) -> None:
+def _gather(editor: ModelEditor, site: Site, stays: Indices) -> None:
     picks, among = site.constant(1), stays[site.input(0)[site.axis(0)]]
-    kept = picks[np.ix_(*(stays[axis] for axis in site.input(1)))]
+    kept = picks[np.ix_(*(_positions(stays[axis]) for axis in site.input(1)))]
     if not among.all():
         kept = (np.cumsum(among) - 1)[kept]
     if not np.array_equal(kept, picks):
@@ -232,7 +241,7 @@ def _gather(editor: ModelEditor, site: Site, stays: Mask) -> None:
         editor.set_input(site.index, 1, editor.stands_for(site.node.input[1], editor.indices(np.asarray(kept))))
 
 
-_ADJUSTMENTS: dict[str, Callable[[ModelEditor, Site, Mask], None]] = {
+_ADJUSTMENTS: dict[str, Callable[[ModelEditor, Site, Indices], None]] = {
     "Conv": _convolution,
     "ConvTranspose": _convolution,
     "Gather": _gather,

@@ -63,6 +63,11 @@ class Query:
     helpers: HelperPool = field(default_factory=HelperPool)
     journal: ProofJournal | None = None  # if a certificate is asked for
     is_kernel_ready: bool = False  # the caller has loaded `bisect`'s kernel on purpose, so it may go first
+    is_counted: bool = False  # its work is being counted, so no step may depend on the clock
+
+    def turn(self, seconds: float) -> float:
+        """The time that a solver gets for a call which is meant to last at most so long."""
+        return min(math.inf if self.is_counted else seconds, self.budget.remaining)
 
     def apart(self) -> Query:
         """A decision on the way to this query's answer. It has the same deadline, but may cut its own short."""

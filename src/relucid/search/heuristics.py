@@ -259,3 +259,14 @@ MOST_INPUTS_TO_BISECT = 16  # a region with no notes and more inputs goes straig
 
 # Models that a few whole values steer
 CASE_BATCH_INPUTS = 2**21  # in the boxes of the cases that are searched together, which take about 100 bytes each
+
+# Counting work. It is in nominal seconds, which are fitted to dense, convolutional and attention networks on one core.
+WORK_PER_NODE = 6e-5  # in a pass over a graph, for NumPy's calls
+WORK_PER_ELEMENT = 3e-9  # for each column of that pass
+WORK_PER_PRODUCT = 2e-11  # likewise; matrix products are far cheaper than elementwise steps
+WORK_PER_LP_ENTRY = 5e-7  # in a warm-started LP
+PASSES_OF_INTERVALS, COLUMNS_OF_INTERVALS = 6, 25  # the ladder's first rung, with setting up, costs as much as these
+COLUMNS_OF_ATTACK = 50  # a typical batch, since a larger network gets fewer starts
+PASSES_OF_ASCENT = 25  # for a batch of subproblems, with the choice of their splits
+FIRST_COUNTED_STEPS = 4  # of the attack; about what it takes before the first bounds are ready
+COUNTED_ATTACK_PAUSE = 3  # the work so far grows by this factor before the attack's next round

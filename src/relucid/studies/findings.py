@@ -13,6 +13,7 @@ from relucid.core.errors import InputError
 from relucid.core.summaries import generalised, tally, without_reduction
 from relucid.studies.rne import rne
 from relucid.studies.rows import Row, Timing, Topic
+from relucid.studies.speed_ups import confidence_interval, median_speed_up
 from relucid.studies.variants import Variant
 
 T = TypeVar("T")
@@ -42,11 +43,13 @@ class Score:
     variant: Variant
     rows: tuple[Row, ...]  # without the boundaries
     seconds: float
-    speed_up: float
+    speed_up: float  # of all the queries together
     rne: float | None  # None for the original
     is_floored: bool  # accuracy did not fall, so RNE takes the loss as one test sample
     boundary: tuple[float, float] | None  # a bracket; of the median, if there are several images
     differences: tuple[Difference, ...]
+    interval: tuple[float, float] | None  # 95%, for the speed-up; None for the original, or with too few queries
+    median_speed_up: float
 
     @property
     def decided(self) -> int:
@@ -122,6 +125,8 @@ def scores(rows: Sequence[Row], samples: int) -> list[Score]:
             is_reduced and variant.accuracy >= original.accuracy,
             boundary(own),
             tuple(each for each in differences if each.original.verdict != each.reduced.verdict),
+            confidence_interval(old_costs, costs) if is_reduced else None,
+            median_speed_up(old_costs, costs),
         )
 
     return [score(variant, own) for variant, own in networks.items()]

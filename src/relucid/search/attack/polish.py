@@ -42,7 +42,7 @@ def polish_once(context: Context, relaxation: Relaxation, point: Floats, require
         relaxation.restrict(phases, required)
         if with_clearance:
             relaxation.leave_clearance()
-        solution = relaxation.minimise(min(heuristics.POLISH_LP_SECONDS, context.budget.remaining))
+        solution = relaxation.minimise(context.query.turn(heuristics.POLISH_LP_SECONDS))
         context.count("LPs")
         if solution.point is not None:
             if relaxation.excess(solution.point) <= context.query.aim + relaxation.zero:

@@ -150,6 +150,11 @@ def attack(context: Context) -> Search:
     raise Undecided("memory ran out")
 
 
+def one_round(context: Context, steps: int) -> Search:
+    """A single descent from a batch of starts. Only its pauses depend on the clock."""
+    return _Attack(context).within_memory(steps)
+
+
 def _rounds(state: _Attack) -> Search:
     """Ever longer descents from fresh starts. The best point of each is polished by LP, as time allows."""
     context, graph = state.context, state.context.problem.graph

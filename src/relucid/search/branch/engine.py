@@ -172,6 +172,8 @@ class _Brancher:
         """Whether the kernel for one layer of ReLUs can take it. That keeps no multipliers for a certificate."""
         context, layers = self._context, [layer.units for layer in self._folded.layers if layer.units]
         is_plain_decision = not (context.notes or context.query.is_minimising or context.problem.ball)
+        if context.query.is_counted:  # the kernel and the batches share the time by the clock
+            return False
         if not is_plain_decision or self.suits_lp or len(conjunction.required) != 1 or len(layers) != 1:
             return False
         weights = len(self._folded.inputs.free) * max(len(layer.bias) for layer in self._folded.layers)
@@ -186,13 +188,18 @@ class _Brancher:
         yield from shallow_search(self._folded, conjunction, other._by_lps)
 
 
+def _with_open_products(context: Context) -> Context:
+    if not context.problem.graph.has_coupled:
+        return context
+    return context.with_bounds(replace(context.bounds, open_products=costly_products(context.bounds)))
+
+
 def in_rounds(context: Context) -> Search:
     """Search, and start again on tighter bounds whenever the search is on course to take longer than those would."""
     refuted: set[bytes] = set()
     if context.lacks_bounds:
         context = yield from with_finite_bounds(context)
-    if context.problem.graph.has_coupled:
-        context = context.with_bounds(replace(context.bounds, open_products=costly_products(context.bounds)))
+    context = _with_open_products(context)
     brancher = _Brancher(context, FoldedNetwork.of(context.bounds, context.budget), refuted, Pace())
     runner, reluctance = Runner(brancher.search()), 1.0
     try:
@@ -213,6 +220,12 @@ def in_rounds(context: Context) -> Search:
             reluctance = heuristics.RELUCTANCE if gained_little else 1.0
     finally:
         runner.search.close()
+
+
+def without_tightening(context: Context) -> Search:
+    """The first round alone, whose steps do not depend on the clock if the query `is_counted`."""
+    context = _with_open_products(context)
+    return _Brancher(context, FoldedNetwork.of(context.bounds, context.budget), set(), Pace()).search()
 
 
 def _is_worth_tightening(brancher: _Brancher, runner: Runner, tightening: _Round, reluctance: float) -> bool:

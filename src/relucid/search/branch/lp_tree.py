@@ -39,7 +39,7 @@ def patiently(context: Context, solve: Callable[[float], Solution]) -> Generator
     """Solve an LP in turns, so that a long one neither holds up the others nor outlasts the deadline."""
     context.count("LPs")
     seconds = heuristics.LP_TURN_SECONDS
-    while (solution := solve(min(seconds, context.budget.remaining))).interrupted:
+    while (solution := solve(context.query.turn(seconds))).interrupted:
         yield None
         context.budget.check()
         seconds = min(2 * seconds, heuristics.LP_LONGEST_TURN)
@@ -194,7 +194,8 @@ class LpTree:
         relaxation, context = self.relaxation, self._context
         relaxation.restrict(phases, conjunction.required, relaxation.zero)
         cost = np.random.default_rng(0).normal(size=relaxation.encoding.rows.width)
-        corners = [relaxation.minimise(heuristics.LP_TURN_SECONDS, sign * cost).point for sign in (1, -1)]
+        seconds = context.query.turn(heuristics.LP_TURN_SECONDS)
+        corners = [relaxation.minimise(seconds, sign * cost).point for sign in (1, -1)]
         if corners[0] is not None and corners[1] is not None:
             context.offer(relaxation.inputs(corners[0] / 2 + corners[1] / 2))
 
@@ -218,7 +219,7 @@ class LpTree:
         """Rationals are slow. So above the leaves they get a short time, and each failure doubles it and the wait."""
         self._exact_wait -= 1
         started = time.monotonic()
-        if split and (self._exact_wait > 0 or started < self._exact_is_due):
+        if split and (self._exact_wait > 0 or started < self._exact_is_due or self._context.query.is_counted):
             return split
         self._context.count("exact LPs")
         context = self._context
