@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from relucid.core.budget import Budget
 from relucid.core.rounding import TINY, lower_or_unknown
 from relucid.graph.graph import INPUT, Graph, Node
 from relucid.graph.intervals import Intervals
+from relucid.graph.network import Elements
 from relucid.ops import Affine, Nonlinear
 from relucid.ops.affine import AffineStep
 from relucid.ops.coupled import between_planes
@@ -31,6 +32,15 @@ _LEAST_CHUNK = 8
 _LEAST_TERMS_FOR_ELLIPSOIDS = 4  # in fewer dimensions, an ellipsoid is hardly smaller than its box
 
 
+class Relations(NamedTuple):
+    """Inequalities in a graph: in row r, the `weights` times the `elements` add up to at least `least[r]`."""
+
+    rows: Indices  # [term]
+    elements: Elements  # [term]
+    weights: Floats  # [term]
+    least: Floats  # [row]
+
+
 @dataclass(eq=False)
 class Bounds(Intervals):
     """Intervals, the phases that each nonlinear unit can have, and the linear bounds that follow from them."""
@@ -39,6 +49,7 @@ class Bounds(Intervals):
     steps: dict[int, BackwardStep] = field(default_factory=dict)
     planes: dict[int, Affine] = field(default_factory=dict)  # around products, from more than their intervals
     open_products: frozenset[int] = frozenset()  # whose planes `branch` tunes, and whose factors it splits
+    relations: tuple[Relations, ...] = ()  # that hold all over the region, and that the LP cannot derive
     underflow: float = TINY  # a coefficient that underflows is off by less than TINY, times a node's magnitude
     input_set: ConvexSet | None = None  # if the inputs are confined to less than their box
     is_read: dict[int, Mask] = field(default_factory=dict)  # by the last node, where that is not all elements

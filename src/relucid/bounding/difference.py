@@ -3,6 +3,7 @@
 A unit of the second network is written as its twin in the first, plus a line in the difference of their arguments.
 The twin's coefficient then all but cancels, so what its relaxation costs shrinks with that difference.
 Nodes without phases, such as products, have no twins and keep their own planes.
+The planes between twins also become rows of the LP, where they hold through all its splits.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from relucid.bounding.backsub import Bounds
+from relucid.bounding.backsub import Bounds, Relations
 from relucid.bounding.twins import Twin, node_twins
 from relucid.core.arrays import Floats, Indices, Mask
 from relucid.core.budget import Budget
@@ -164,10 +165,15 @@ def _at_centre(bounds: Bounds, node: Node, units: Indices) -> list[Floats]:
     return [middle.max(axis=1), (slopes * middle).sum(axis=1) + offset]
 
 
-def _step(bounds: Bounds, link: _Link) -> _InStep:
-    """Each unit takes a plane in the differences only where that is tighter than the two ordinary relaxations."""
+def _differences(bounds: Bounds, link: _Link) -> list[Floats]:
+    """The least and the greatest difference of the arguments, as [unit, argument]."""
+    return [end.reshape(len(link.units), -1) for end in bounds.of(link.difference.id)]
+
+
+def _planes(bounds: Bounds, link: _Link) -> list[_TwinPlane]:
+    """Below and above, with room for the rounding of a pass through them."""
     node, twin, units, (source,) = link.node, link.twin, link.units, link.node.sources
-    least, most = (end[link.difference.id].reshape(len(units), -1) for end in (bounds.low, bounds.high))
+    least, most = _differences(bounds, link)
     if model := twin.node.op.as_activation:
         planes = _activation_planes(bounds, link, least[:, 0], most[:, 0])
         steepest = 1 + max(map(abs, model.slope_range))
@@ -176,23 +182,50 @@ def _step(bounds: Bounds, link: _Link) -> _InStep:
     arguments = _arguments(node, units)
     sizes = 4 * steepest * (np.abs(least) + np.abs(most) + bounds.magnitude(source)[arguments]).sum(axis=1)
     sizes += bounds.magnitude(node.id)[units] + twin.scale * bounds.magnitude(twin.node.id)[link.partners]
-    own, theirs, is_used = _at_centre(bounds, node, units), _at_centre(bounds, twin.node, link.partners), []
+    return [
+        plane._replace(offset=plane.offset + sign * (2 * bounds.graph.gamma * (sizes + np.abs(plane.offset)) + TINY))
+        for plane, sign in zip(planes, (-1, 1), strict=True)
+    ]
+
+
+def _relations(link: _Link, plane: _TwinPlane, sign: int) -> Relations:
+    """The plane below, with `sign` 1, or the one above, with -1, in the units and their arguments."""
+    node, twin, ones = link.node, link.twin, np.ones((len(link.units), 1))
+    own, theirs = _arguments(node, link.units), _arguments(twin.node, link.partners)
+    terms = [  # each has a node, and positions and weights as [unit, term]
+        (node.id, link.units[:, None], ones),
+        (twin.node.id, link.partners[:, None], -twin.scale * ones),
+        (node.sources[0], own, -plane.slopes),
+        (twin.node.sources[0], theirs, twin.scale * plane.slopes),
+        (node.sources[0], own[:, :1], -plane.tilt[:, None]),
+    ]
+    nodes = np.hstack([np.full(places.shape, owner) for owner, places, _ in terms])
+    positions, weights = np.hstack([places for _, places, _ in terms]), np.hstack([each for _, _, each in terms])
+    rows, slots = np.nonzero(weights)
+    elements = Elements(nodes[rows, slots], positions[rows, slots])
+    return Relations(rows, elements, sign * weights[rows, slots], sign * plane.offset)
+
+
+def _step(bounds: Bounds, link: _Link, offered: list[_TwinPlane]) -> _InStep:
+    """Each unit takes a plane in the differences only where that is tighter than the two ordinary relaxations."""
+    node, twin, units, (source,) = link.node, link.twin, link.units, link.node.sources
+    (least, most), planes, is_used = _differences(bounds, link), [], []
+    own, theirs = _at_centre(bounds, node, units), _at_centre(bounds, twin.node, link.partners)
     apart = [own[side] - twin.scale * theirs[1 - side] for side in (0, 1)]
-    middle = (bounds.low[source] / 2 + bounds.high[source] / 2)[arguments[:, 0]]
+    middle = (bounds.low[source] / 2 + bounds.high[source] / 2)[_arguments(node, units)[:, 0]]
     for side, sign in enumerate((-1, 1)):
-        slopes, offset, tilt = planes[side]
-        offset = offset + sign * (2 * bounds.graph.gamma * (sizes + np.abs(offset)) + TINY)
+        slopes, offset, tilt = offered[side]
         value = (slopes * (least / 2 + most / 2)).sum(axis=1) + tilt * middle + offset
         is_used.append(np.isfinite(value) & (sign * (value - apart[side]) < _PREFERENCE * (apart[1] - apart[0])))
-        planes[side] = _TwinPlane(*(np.where(is_used[side], part.T, 0).T for part in (slopes, offset, tilt)))
+        planes.append(_TwinPlane(*(np.where(is_used[side], part.T, 0).T for part in (slopes, offset, tilt))))
     rows = np.arange(len(units))
     to_twin = Sparse(np.full(len(units), twin.scale), rows, link.partners, len(units), twin.node.size)
     return _InStep(link, bounds.steps[node.id], planes, is_used, to_twin)
 
 
-def tighten_in_step(bounds: Bounds, second_from: int, margins: Indices, budget: Budget) -> None:
-    """Tighten the bounds on some margins of a pair of networks, in place."""
-    graph, links, nodes = bounds.graph, list[_Link](), list[Node]()
+def tighten_in_step(bounds: Bounds, second_from: int, margins: Indices, budget: Budget) -> tuple[Relations, ...]:
+    """Tighten the bounds on some margins of a pair of networks, in place. Return the planes between twins."""
+    graph, links, nodes, relations = bounds.graph, list[_Link](), list[Node](), list[Relations]()
     twins = node_twins(graph, (bounds.low[INPUT], bounds.high[INPUT]), second_from, budget)
     for node in graph.nodes:
         if node.id in twins and (link := _link(bounds, node, twins[node.id], graph.last + 1 + len(links))):
@@ -204,6 +237,9 @@ def tighten_in_step(bounds: Bounds, second_from: int, margins: Indices, budget: 
     for link in links:
         in_step.advance(link.difference, budget)
         in_step.tighten(link.difference.id, np.arange(link.difference.size), budget)
-        in_step.steps[link.node.id] = _step(in_step, link)
+        below, above = planes = _planes(in_step, link)
+        in_step.steps[link.node.id] = _step(in_step, link, planes)
+        relations += _relations(link, below, 1), _relations(link, above, -1)
     if links:
         in_step.tighten(graph.last, margins, budget)
+    return tuple(relations)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from relucid.bounding.backsub import Bounds
+from relucid.bounding.backsub import Bounds, Relations
 from relucid.core.arrays import Indices, Mask
 from relucid.core.rounding import EPSILON
 from relucid.encoding.ball import BallRows
@@ -41,6 +41,18 @@ class Encoding:
         margins = last.op.as_affine
         assert margins
         self.margin_rows = self._sum_rows(last, margins, np.arange(last.size))  # each says `margin = 0` for now
+        for relations in (unconditional or bounds).relations:
+            self._add_relations(relations)
+
+    def _add_relations(self, relations: Relations) -> None:
+        """Those that are finite, and whose elements all have columns."""
+        rows, columns = relations.rows, relations.elements.read(self.columns)
+        is_kept = np.isfinite(relations.least)
+        is_kept[rows[(columns == UNUSED) | ~np.isfinite(relations.weights)]] = False
+        row_of = np.full(len(is_kept), UNUSED)
+        row_of[is_kept] = self.rows.add_rows(int(is_kept.sum()), relations.least[is_kept], np.inf)
+        terms = is_kept[rows]
+        self.rows.add_entries(row_of[rows[terms]], columns[terms], relations.weights[terms])
 
     def restrict(self, phases: Mapping[int, Mask], limits: LinearLimits) -> None:
         for node, rows in self.nonlinear.items():

@@ -251,18 +251,19 @@ class Context:
             if self.refutes(bounds) and not self.query.is_minimising:
                 return bounds
             bound = self.least_value(bounds)
-        return self._in_step((yield from _reported(self.ladder.crown(problem.box.outer, problem.ball, known), bound)))
+        return self.in_step((yield from _reported(self.ladder.crown(problem.box.outer, problem.ball, known), bound)))
 
     def bounds_within(self, known: Intervals | None) -> Bounds:
-        return self._in_step(finished(self.ladder.crown(self.problem.box.outer, self.problem.ball, known)))
+        return self.in_step(finished(self.ladder.crown(self.problem.box.outer, self.problem.ball, known)))
 
-    def _in_step(self, bounds: Bounds) -> Bounds:
+    def in_step(self, bounds: Bounds) -> Bounds:
         """Tighten the margins of a pair of networks by following their difference."""
         if (second_from := self.judge.network.second_from) is not None and not self.refutes(bounds):
             from relucid.bounding.difference import tighten_in_step
 
             is_open = ~(bounds.low[self.problem.graph.last] > self.level)
-            tighten_in_step(bounds, second_from, np.flatnonzero(is_open), self.budget)
+            relations = tighten_in_step(bounds, second_from, np.flatnonzero(is_open), self.budget)
+            bounds.relations = () if self.notes else relations  # a certificate has no such rows
         return bounds
 
     @property
