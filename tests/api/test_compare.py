@@ -145,6 +145,16 @@ def test_bounds_in_step_hold_and_shrink_with_the_difference(model):
     assert in_step < side_by_side / 10
 
 
+def test_differences_are_followed_beyond_the_first_bounds_on_many_inputs():
+    first, region = deep(RELU, 36, width=8), relucid.box([0] * 36, 1)
+    second, options = disturbed(first, 1e-3), {"engine": "branch", "threads": 1, "timeout": 30}
+    side_by_side, in_step = root_bounds(first, second, 36)
+    assert side_by_side > 100 * in_step
+    proof = relucid.compare(first, second, region, 0.9 * in_step, attack=False, **options)
+    assert proof.verdict == "unsat" and "subproblems" not in proof.statistics
+    assert relucid.compare(first, second, region, sampled_difference(first, second, 36), **options).verdict == "sat"
+
+
 def test_units_are_followed_when_some_are_removed_and_the_rest_reordered():
     keep = np.random.default_rng(0).permutation(11)
     side_by_side, in_step = root_bounds(deep(RELU, 36), deep(RELU, 36, keep=keep), 36)

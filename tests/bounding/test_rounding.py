@@ -209,7 +209,9 @@ def test_differences_of_two_networks_enclose_exact_values(first, second):
         pair = paired(network, bent(relucid.load_network(model), BENDS[second]))
         bounds, values = sampled(pair, [(-1.0) ** seed, -((-1.0) ** seed)], random)
         exact = values[bounds.graph.last][0]
-        tighten_in_step(bounds, pair.second_from, np.zeros(1, int), Budget())
+        for rows, elements, factors, least in tighten_in_step(bounds, pair.second_from, np.zeros(1, int), Budget()):
+            terms = as_fractions(factors)[:, None] * elements.read(values)
+            assert all(end <= terms[rows == row].sum(axis=0).min() for row, end in enumerate(least.tolist())), seed
         assert float(bounds.low[bounds.graph.last][0]) <= exact.min(), seed
         assert exact.max() <= float(bounds.high[bounds.graph.last][0]), seed
         if first == second == "abs":  # the bisection kernel has twins of its own

@@ -201,9 +201,11 @@ def _relations(link: _Link, plane: _TwinPlane, sign: int) -> Relations:
     ]
     nodes = np.hstack([np.full(places.shape, owner) for owner, places, _ in terms])
     positions, weights = np.hstack([places for _, places, _ in terms]), np.hstack([each for _, _, each in terms])
+    is_finite = np.isfinite(plane.offset) & np.isfinite(weights).all(axis=1)
+    nodes, positions, weights = nodes[is_finite], positions[is_finite], weights[is_finite]
     rows, slots = np.nonzero(weights)
     elements = Elements(nodes[rows, slots], positions[rows, slots])
-    return Relations(rows, elements, sign * weights[rows, slots], sign * plane.offset)
+    return Relations(rows, elements, sign * weights[rows, slots], sign * plane.offset[is_finite])
 
 
 def _step(bounds: Bounds, link: _Link, offered: list[_TwinPlane]) -> _InStep:

@@ -45,10 +45,9 @@ class Encoding:
             self._add_relations(relations)
 
     def _add_relations(self, relations: Relations) -> None:
-        """Those that are finite, and whose elements all have columns."""
+        """Those whose elements all have columns."""
         rows, columns = relations.rows, relations.elements.read(self.columns)
-        is_kept = np.isfinite(relations.least)
-        is_kept[rows[(columns == UNUSED) | ~np.isfinite(relations.weights)]] = False
+        is_kept = ~np.isin(np.arange(len(relations.least)), rows[columns == UNUSED])
         row_of = np.full(len(is_kept), UNUSED)
         row_of[is_kept] = self.rows.add_rows(int(is_kept.sum()), relations.least[is_kept], np.inf)
         terms = is_kept[rows]

@@ -140,6 +140,11 @@ MOST_FRESH_STARTS = 20  # one inside another; by then the error term has stopped
 # `branch`
 WITHIN_ROUNDING = 20  # a bound within so many of its own error terms of the level may never pass it
 SMALL_LP_ENTRIES = 40_000  # up to here, an LP at every node costs little and bounds better than dual ascent
+ASCENT_SHORTFALL = (
+    2  # with so many times the gap of a pair's bounds in step, batches would need many splits to catch up
+)
+MOST_LP_ENTRIES_IN_STEP = 1_000_000  # up to here, such a pair goes to the LP; its dead units make it smaller
+SUBPROBLEMS_PER_ROOT = 64  # in a batch, about so many take as long as the ascent at a root alone
 FEW_UNITS = 24  # with no more open units, batches never fill
 MOST_MARGINS_TO_TUNE = 1024  # with more, tuning each one's slopes takes longer than branching on the open ones
 MARGINS_PER_TURN = 64  # whose slopes are tuned in one batch

@@ -10,6 +10,7 @@ starts again from tighter bounds on the units.
 
 from __future__ import annotations
 
+import time
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
@@ -148,13 +149,26 @@ class _Brancher:
         effort = THOROUGH
         if len(required) == 1 and int(required[0]) in self._tuned:
             root.parameters[0], effort = self._tuned[int(required[0])], POLISH
+        started = time.perf_counter()
         improved = dual.improve(root, effort, context.level, context.budget)
+        is_for_lp = self.suits_lp
+        if self._needs_twins(float(improved.proved[0]), float(lower.max())):
+            seconds = (time.perf_counter() - started) / heuristics.SUBPROBLEMS_PER_ROOT  # no batch will be timed
+            is_for_lp, self.pace.seconds_per_subproblem = True, min(self.pace.seconds_per_subproblem, seconds)
         if len(required) == 1:
             bounds.low[last][required] = improved.subproblems.bound
         frontier.file(improved, context.level)
-        if self.suits_lp:
+        if is_for_lp:
             frontier.found.for_lp, frontier.found.stack = frontier.found.for_lp + frontier.found.stack, []
         return frontier
+
+    def _needs_twins(self, by_ascent: float, in_step: float) -> bool:
+        """Whether a pair's root bound rests on the planes between twins, which the LP has and the ascent has not."""
+        bounds, level = self._folded.bounds, self._context.level
+        falls_short = level - by_ascent > heuristics.ASCENT_SHORTFALL * (level - in_step)
+        return (
+            bool(bounds.relations) and falls_short and estimated_entries(bounds) <= heuristics.MOST_LP_ENTRIES_IN_STEP
+        )
 
     def _decide(self, conjunction: Conjunction) -> Search:
         if conjunction.required.tobytes() in self._refuted:
@@ -210,7 +224,7 @@ def in_rounds(context: Context) -> Search:
                 yield runner.progress
             folded = yield from tightened(context, *tightening)
             context.count("rounds of tightening")
-            context, old_gap = context.with_bounds(folded.bounds), brancher.gap
+            context, old_gap = context.with_bounds(context.in_step(folded.bounds)), brancher.gap
             fresh = _Brancher(context, folded, refuted, brancher.pace)
             runner.search.close()
             brancher, runner = fresh, Runner(fresh.search())
