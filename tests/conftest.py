@@ -1,6 +1,7 @@
 import compileall
 import gc
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -66,6 +67,14 @@ def no_attained_ranges(monkeypatch):
 def cpu_clock(monkeypatch):
     """Time limits count this process's CPU time, so a busy machine gets as much done within them as an idle one."""
     monkeypatch.setattr("relucid.core.budget.time", SimpleNamespace(monotonic=time.process_time))
+
+
+@pytest.fixture
+def heeds_ctrl_c():
+    """A shell starts a background job with SIGINT ignored, which this process and its children would inherit."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture

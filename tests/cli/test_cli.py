@@ -106,7 +106,7 @@ def test_timeout_holds_while_a_file_blocks(tmp_path):
 
 @posix_only
 @pytest.mark.parametrize("command", ["verify", "batch"])
-def test_progress_on_a_terminal_then_ctrl_c(endless, tmp_path, command):
+def test_progress_on_a_terminal_then_ctrl_c(endless, tmp_path, command, heeds_ctrl_c):
     rows = [f"{SAFE[2]},{SAFE[0]},60", f"{endless[2]},{endless[0]},1", *[f"{endless[2]},{endless[0]},600"] * 3]
     (tmp_path / "instances.csv").write_text("\n".join(rows))
     arguments = endless if command == "verify" else [tmp_path / "instances.csv", "--out", tmp_path / "out.csv"]

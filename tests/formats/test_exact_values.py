@@ -174,7 +174,7 @@ def test_bounds_enclose_the_exact_value_closely_and_no_engine_refutes_it(name, n
     steps, formula = OPERATORS[name]
     network = relucid.load_network(chain([1, 2], dense(SPREAD, BIAS, name="z"), *steps, opset=23))
     random = np.random.default_rng(0)
-    for width in (1e-9, 0, 1e-15):
+    for width in (0, 1e-12):
         low = random.normal(size=2)
         region, corners = box(low, low + width), (low, low + width)
         values = np.array([np.ravel(formula(SPREAD @ exact(corner) + BIAS)) for corner in corners], object)

@@ -227,7 +227,7 @@ def test_cutting_a_budget_short_ends_its_parts_but_not_the_whole():
 
 @posix_only
 @pytest.mark.parametrize("is_data_set", [False, True])
-def test_nothing_computes_after_ctrl_c(is_data_set, monkeypatch):
+def test_nothing_computes_after_ctrl_c(is_data_set, monkeypatch, heeds_ctrl_c):
     monkeypatch.setattr(helpers, "_SOLO_SECONDS", 0)
     network, query = hard_query()
     classifier = perceptron(3, 20, *[48] * 8, 2)
@@ -246,7 +246,7 @@ def test_nothing_computes_after_ctrl_c(is_data_set, monkeypatch):
 
 
 @posix_only
-def test_ctrl_c_in_a_terminal_gets_no_traceback_from_a_process_that_is_starting():
+def test_ctrl_c_in_a_terminal_gets_no_traceback_from_a_process_that_is_starting(heeds_ctrl_c):
     script = (
         "import time; from relucid.parallel.pool import ProcessPool\n"
         "try:\n"
