@@ -69,10 +69,6 @@ class Device:
     def xp(self) -> Any:
         return np
 
-    @property
-    def memory_errors(self) -> tuple[type[Exception], ...]:
-        return (MemoryError,)
-
     def put(self, array: Array, dtype: str) -> Batch:
         """A copy of an array, on the device."""
         return np.array(array, dtype, order="C")
@@ -128,12 +124,6 @@ class TorchDevice(Device):
         import array_api_compat.torch
 
         return array_api_compat.torch
-
-    @property
-    def memory_errors(self) -> tuple[type[Exception], ...]:
-        import torch
-
-        return MemoryError, torch.cuda.OutOfMemoryError
 
     def put(self, array: Array, dtype: str) -> Batch:
         return self.xp.asarray(super().put(array, dtype), device=self.name)

@@ -6,7 +6,6 @@ Intervals widen a rounding error about tenfold at each layer. These numbers put 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
 
@@ -14,22 +13,19 @@ import numpy as np
 
 from relucid.bounding.patches import Patches
 from relucid.core.arrays import Floats
-from relucid.core.errors import Undecided
 from relucid.core.rounding import EPSILON, TINY, Reals
 from relucid.kernels import lanes
 from relucid.ops import Affine
 
-_MOST_FRACTIONS = 2**20  # in a constant whose exact value is worth working out
 _PARTS = slice(None, None, lanes.WIDTH // 2)  # where a row of lanes has the large and the small part of its first
 
 
 def _in_two(constant: Reals) -> tuple[Reals, Reals | None]:
     """Constants that add up to this one: its float64, and what that lacks if the exact value is to be had."""
-    if constant.recipe and constant.value.size <= _MOST_FRACTIONS and constant.radius.any():
-        with suppress(Undecided):  # it is irrational
-            pairs = zip(constant.exact.ravel().tolist(), constant.value.ravel().tolist(), strict=True)
-            rest = np.reshape([_difference(*pair) for pair in pairs], constant.value.shape)
-            return Reals.of(constant.value), Reals.within(rest, EPSILON * np.abs(rest) + TINY)
+    if (exact := constant.exact_if_quick) is not None:
+        pairs = zip(exact.ravel().tolist(), constant.value.ravel().tolist(), strict=True)
+        rest = np.reshape([_difference(*pair) for pair in pairs], constant.value.shape)
+        return Reals.of(constant.value), Reals.within(rest, EPSILON * np.abs(rest) + TINY)
     return constant, None
 
 

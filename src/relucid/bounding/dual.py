@@ -8,7 +8,6 @@ the backward pass chose.
 from __future__ import annotations
 
 import sys
-from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -25,6 +24,7 @@ from relucid.core.arrays import Array, Floats, Indices, Mask
 from relucid.core.budget import Budget
 from relucid.core.errors import Undecided
 from relucid.core.rounding import gamma, lower_or_unknown
+from relucid.core.tensors import is_out_of_memory
 
 _QUICK, _PRECISE = "float32", "float64"
 _CHOICES = 4
@@ -149,14 +149,16 @@ class Dual:
         parts, done = list[Improved](), 0
         while done < len(batch):
             some = batch.take(slice(done, done + min(self._most_columns, len(batch))))
-            with suppress(*self._device.memory_errors):
+            try:
                 improved = self._improve_at_once(some, effort, level, budget)
                 parts.append(improved if len(some) == len(batch) else self._on_host(improved))
                 done += len(some)
-                continue
-            if len(some) == 1:
-                raise Undecided("there is not enough memory to bound even one subproblem")
-            self._most_columns = (len(some) + 1) // 2
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                if len(some) == 1:
+                    raise Undecided("there is not enough memory to bound even one subproblem") from None
+                self._most_columns = (len(some) + 1) // 2
         return parts[0] if len(parts) == 1 else Improved.concatenate(parts)
 
     def _on_host(self, improved: Improved) -> Improved:

@@ -53,7 +53,6 @@ class ForwardForms:
 
     def __init__(self, bounds: Bounds, columns: PatchColumns, spread: Spread) -> None:
         self._bounds, self._columns, self._spread = bounds, columns, spread
-        self._last_reader = {source: node.id for node in bounds.graph.nodes for source in node.sources}
         self.generator_count, self.is_doubled = 0, columns.dtype == DOUBLE_DOUBLE
         centre, radius = centre_and_radius(bounds.of(INPUT))
         nothing = np.zeros(len(centre))
@@ -104,9 +103,8 @@ class ForwardForms:
             bias = np.column_stack([bias, rest])
         image = yield from self._image(op, bias, sources, self._is_read(node.id))
         self._forms[node.id] = self._widened(image, gaps, node.id)
-        for source in set(node.sources):
-            if self._last_reader[source] == node.id:
-                del self._forms[source]
+        for source in self._bounds.graph.last_read_by(node):
+            del self._forms[source]
 
     def _image(self, op: Affine, bias: Floats, sources: list[int], wanted: Mask) -> Generator[None, None, _Form]:
         forms = [self._forms[source] for source in sources]

@@ -19,6 +19,7 @@ from relucid.bounding.ellipsoids import Ellipsoids
 from relucid.bounding.means import Means
 from relucid.bounding.relevance import elements_read, influences, neighbours_together
 from relucid.core.arrays import Floats, Indices
+from relucid.core.tensors import is_out_of_memory
 from relucid.graph.graph import INPUT, Graph, Node
 from relucid.graph.intervals import Intervals
 from relucid.parallel.threads import on_spare_threads
@@ -161,7 +162,9 @@ class CrownPass:
     def _narrow(self, source: int, elements: Indices) -> None:
         try:
             self._bounds.narrow(source, elements, self._deviations.ends(source, elements))
-        except self._deviations.form.device.memory_errors:
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
             if len(elements) == 1:
                 raise MemoryError from None
         else:

@@ -98,13 +98,11 @@ def lower_bounds_at(graph: Graph, points: Interval, budget: Budget) -> Floats:
     """
     low, high = points
     rules = _PointRules(_Estimates(low, high - low))
-    last_reader = {source: node.id for node in graph.nodes for source in node.sources}
     for node in graph.nodes:
         budget.check()
         own = rules.values[node.id] = node.by_kind(rules)
         if not np.isfinite(own.radius).all():
             return np.full((graph.sizes[graph.last], low.shape[1]), -np.inf)
-        for source in set(node.sources):
-            if last_reader[source] == node.id:
-                del rules.values[source]
+        for source in graph.last_read_by(node):
+            del rules.values[source]
     return lower_or_unknown(rules.values[graph.last].interval[0])

@@ -7,7 +7,6 @@ and a ReLU that is stable, unused or the twin of another takes no variable. A cu
 from __future__ import annotations
 
 import itertools
-from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -268,13 +267,10 @@ class _Triangulation:
 def triangular_form_of(graph: Graph, low: Floats, high: Floats, free_inputs: Indices, budget: Budget) -> TriangularForm:
     triangulation = _Triangulation(graph, low, high, free_inputs)
     forms = triangulation.forms
-    uses_left = Counter(source for node in graph.nodes for source in node.sources)
     for node in graph.nodes:
         budget.check()
         forms[node.id] = node.by_kind(triangulation)
         triangulation.origins += [node.id] * (len(triangulation.curves) - len(triangulation.origins))
-        for source in node.sources:
-            uses_left[source] -= 1
-            if not uses_left[source]:
-                del forms[source]
+        for source in graph.last_read_by(node):
+            del forms[source]
     return TriangularForm(free_inputs, *triangulation.without_unused(forms[graph.last]))

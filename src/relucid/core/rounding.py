@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
@@ -26,6 +27,8 @@ TIED_SCORES = 2.0**-16  # in float32, a score this close to the highest may get 
 LP_ZERO = 1e-7  # a relative margin that HiGHS cannot tell from zero
 MILP_SLACK = 1e-5  # relative to the margins' range: a near miss that the MILP leaves to exact methods
 INPUT_CLEARANCE = 1e-6  # relative room left inside an input constraint, for rounding a witness to float32
+
+_MOST_FRACTIONS = 2**20  # in a constant whose exact value is worth working out
 
 
 def gamma(terms: int) -> float:
@@ -116,6 +119,14 @@ class Reals:
     @property
     def radius(self) -> Floats:
         return np.zeros(self.value.shape) if self.error is None else self.error
+
+    @property
+    def exact_if_quick(self) -> Array | None:
+        """The rationals, if they differ from the floats and are few enough to be worth working out."""
+        if self.recipe and self.value.size <= _MOST_FRACTIONS and self.radius.any():
+            with suppress(Undecided):  # a constant is irrational
+                return self.exact
+        return None
 
     def rearranged(self, move: Callable[[Array], Array]) -> Reals:
         """Apply a function that only moves, copies or drops elements."""

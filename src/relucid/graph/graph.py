@@ -55,6 +55,14 @@ class Graph:
     def last(self) -> int:
         return self.nodes[-1].id
 
+    @cached_property
+    def _last_readers(self) -> dict[int, int]:
+        return {source: node.id for node in self.nodes for source in node.sources}
+
+    def last_read_by(self, node: Node) -> set[int]:
+        """The sources of a node that no later node reads, so that a forward pass can free them."""
+        return {source for source in node.sources if self._last_readers[source] == node.id}
+
     def with_nodes(self, nodes: Iterable[Node]) -> Graph:
         return Graph(self.input_shape, tuple(nodes))
 

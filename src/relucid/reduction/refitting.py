@@ -23,7 +23,6 @@ def refitted(graph: Graph, original: Graph, job: ReductionInputs) -> Graph:
     inputs = job.sample(graph)
     values, targets, operators = {INPUT: inputs}, {INPUT: inputs}, affine_operators(graph)
     uses_from = {uses[0][0].id: uses for uses in shared_terms(graph)}
-    last_readers = {source: node.id for node in graph.nodes for source in node.sources}
     for node, _ in zip(graph.nodes, original.evaluating(targets), strict=True):
         sources = [values[source] for source in node.sources]
         for _, number, term in (uses := uses_from.get(node.id, []))[:1]:
@@ -35,7 +34,7 @@ def refitted(graph: Graph, original: Graph, job: ReductionInputs) -> Graph:
                 for user, place, _ in uses:
                     operators[user.id] = with_term(operators[user.id], place, weights, shifts)
         values[node.id] = operators.get(node.id, node.op).evaluate(*sources)
-        for source in {source for source in node.sources if last_readers[source] == node.id}:
+        for source in graph.last_read_by(node):
             del values[source], targets[source]
     return with_operators(graph, operators)
 

@@ -8,7 +8,6 @@ A curve, a Softmax or an irrational weight has only float64's precision, and so 
 from __future__ import annotations
 
 import itertools
-from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +24,6 @@ from relucid.ops.operator import Interval, magnitude
 from relucid.ops.product import Product
 from relucid.search.judging.digits import Digits, FixedPoint, largest_among
 
-_MOST_FRACTIONS = 2**20  # in a constant whose exact value is worth working out
 _LARGEST = 2.0**400  # so that no product of two numbers overflows
 
 
@@ -46,12 +44,10 @@ def enclosure_at(graph: Graph, point: Reals, precision: int) -> Interval:
     sums = [_longest_sum(term) for _, op in graph.affine() for term in op.terms]
     sums += (product.terms for node in graph.nodes if (product := node.op.as_product))
     walk = _PreciseWalk(FixedPoint.of(precision, max(sums, default=1)), point)
-    last_reader = {source: node.id for node in graph.nodes for source in node.sources}
     for node in graph.nodes:
         walk.values[node.id] = node.by_kind(walk)
-        for source in set(node.sources):
-            if last_reader[source] == node.id:
-                del walk.values[source]
+        for source in graph.last_read_by(node):
+            del walk.values[source]
     return walk.interval(walk.values[graph.last])
 
 
@@ -76,9 +72,8 @@ class _PreciseWalk:
 
     def _constant(self, reals: Reals) -> _Value:
         _check_size(np.abs(reals.value) + reals.radius)
-        if reals.recipe and reals.value.size <= _MOST_FRACTIONS and reals.radius.any():
-            with suppress(Undecided):  # it is irrational
-                return _Value(*self._numbers.of_fractions(reals.exact))
+        if (exact := reals.exact_if_quick) is not None:
+            return _Value(*self._numbers.of_fractions(exact))
         digits, rest = self._numbers.of_floats(reals.value)
         return _Value(digits, rest if reals.error is None else (rest + reals.error) * (1 + gamma(0)))
 
