@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from relucid.api.demonstration import DemoStep as DemoStep
     from relucid.api.demonstration import demo as demo
     from relucid.api.exporting import export as export
+    from relucid.api.features import load_features as load_features
     from relucid.api.inputs import DataOptions as DataOptions
     from relucid.api.inputs import ModelOptions as ModelOptions
     from relucid.api.loading import load_network as load_network
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
     from relucid.core.errors import InputError as InputError
     from relucid.core.result import Assignment as Assignment
     from relucid.core.result import Bracket as Bracket
+    from relucid.core.result import FeatureTable as FeatureTable
     from relucid.core.result import Progress as Progress
     from relucid.core.result import Result as Result
     from relucid.core.result import Witness as Witness
@@ -53,6 +55,7 @@ if TYPE_CHECKING:
     from relucid.graph.network import Network as Network
     from relucid.reduction.methods import ReduceOptions as ReduceOptions
     from relucid.reduction.reducer import Reduction as Reduction
+    from relucid.spec.features import Features as Features
     from relucid.spec.formula import Expression as Expression
     from relucid.spec.formula import Property as Property
     from relucid.spec.formula import X as X
@@ -76,6 +79,7 @@ _MODULES = {
     "api.datasets": ("RobustnessReport", "SampleResult", "robust_dataset"),
     "api.demonstration": ("DemoStep", "demo"),
     "api.exporting": ("export",),
+    "api.features": ("load_features",),
     "api.inputs": ("DataOptions", "ModelOptions"),
     "api.loading": ("load_network", "load_property"),
     "api.noise": ("NoiseOptions",),
@@ -87,7 +91,8 @@ _MODULES = {
     "api.tuning": ("Tuning", "tune"),
     "api.verification": ("verify", "warmup"),
     "core.errors": ("InputError",),
-    "core.result": ("Assignment", "Bracket", "Progress", "Result", "Witness"),
+    "core.result": ("Assignment", "Bracket", "FeatureTable", "Progress", "Result", "Witness"),
+    "spec.features": ("Features",),
     "spec.formula": ("Expression", "Property", "X", "Y", "all_of", "any_of", "box"),
     "graph.network": ("Network",),
     "spec.specification": ("Specification",),

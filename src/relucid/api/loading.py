@@ -31,11 +31,14 @@ if TYPE_CHECKING:
     import onnx
     import torch
 
+    from relucid.api.features import FeaturesLike
     from relucid.formats.rlv import RlvQuery
+    from relucid.spec.features import Features
 
 NetworkLike: TypeAlias = "Network | onnx.ModelProto | torch.nn.Module | PathLike"
 NetworksLike: TypeAlias = "NetworkLike | Mapping[str, NetworkLike]"  # by the names that a query declares
 PropertyLike: TypeAlias = Property | Specification | PathLike
+RegionLike: TypeAlias = "PropertyLike | FeaturesLike"  # a file of features ends in .toml
 
 
 def is_rlv(source: object) -> bool:
@@ -133,9 +136,21 @@ def input_region(formula: Property, specification: Specification | None) -> Prop
     return without_outputs(formula)
 
 
-def as_region(source: PropertyLike, network: Network, budget: Budget) -> tuple[Property, Specification | None]:
-    """The input region of a query, for a network that need not be one of those that it declares."""
-    parsed = as_property(source, budget)
+def features_in(source: RegionLike, network: Network) -> Features | None:
+    """The network's features, if a region is given by them."""
+    is_file = isinstance(source, str | os.PathLike) and suffix(source) == ".toml"
+    if not is_file and isinstance(source, Property | Specification | str | os.PathLike):
+        return None
+    from relucid.api.features import features_for
+
+    return features_for(source, network)  # type: ignore[arg-type]
+
+
+def as_region(source: RegionLike, network: Network, budget: Budget) -> tuple[Property, Specification | None]:
+    """The valid rows of some features, or the input region of a query, which need not declare this network."""
+    if features := features_in(source, network):
+        return features.region, None
+    parsed = as_property(source, budget)  # type: ignore[arg-type]
     if isinstance(parsed, Property):
         return input_region(parsed, None), None
     with origin(source):

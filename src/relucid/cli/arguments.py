@@ -9,28 +9,46 @@ from typing import Any, NoReturn
 import relucid
 from relucid.core.errors import InputError
 
-_COMMANDS = {  # by module, in the order of --help
-    "queries": ("verify", "bounds"),
-    "certificates": ("check",),
-    "classifiers": ("robust", "radius", "reach"),
-    "comparison": ("compare",),
-    "reduction": ("reduce",),
-    "studies": ("study", "tune"),
-    "batches": ("batch",),
-    "exporting": ("export", "planet"),
-    "standard": ("supports", "vnncomp"),
-    "first_run": ("demo", "warmup"),
+# What a user may want to do, and the commands for it, each with its module. This is the order of --help.
+_COMMANDS = {
+    "decide a property in a file": {"verify": "queries", "batch": "batches", "check": "certificates"},
+    "ask what can change a prediction": {"robust": "classifiers", "radius": "classifiers"},
+    "ask how the outputs behave over a region": {"bounds": "queries", "reach": "classifiers"},
+    "make a network smaller, and compare it with the original": {
+        "reduce": "reduction",
+        "compare": "comparison",
+        "study": "studies",
+        "tune": "studies",
+    },
+    "work with other tools": {
+        "export": "exporting",
+        "planet": "exporting",
+        "supports": "standard",
+        "vnncomp": "standard",
+    },
+    "get started": {"demo": "first_run", "warmup": "first_run"},
 }
+_MODULES = {command: module for group in _COMMANDS.values() for command, module in group.items()}
 
 
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         # Each `add_argument` makes a formatter. Without a width, that imports shutil to measure the terminal.
         super().__init__(formatter_class=partial(argparse.HelpFormatter, width=80), **settings)
+        self.summaries: dict[str, str] = {}  # of its commands
 
     def format_help(self) -> str:
         self.formatter_class = argparse.HelpFormatter
-        return super().format_help()
+        return super().format_help() + (self._grouped_commands() if self.summaries else "")
+
+    def _grouped_commands(self) -> str:
+        """A parser that is never run lays them out, because argparse has no groups of commands."""
+        listing = argparse.ArgumentParser(usage=argparse.SUPPRESS, add_help=False)
+        for purpose, commands in _COMMANDS.items():
+            group = listing.add_argument_group(f"to {purpose}")
+            for command in commands:
+                group.add_argument(command, help=self.summaries[command])
+        return "\n" + listing.format_help()
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see '{self.prog} --help')")
@@ -57,16 +75,18 @@ def parse(arguments: list[str], options: argparse.Namespace) -> None:
     parser.add_argument("--version", action="version", version=relucid.__version__)
     parser.add_argument("--name", action="version", version="relucid", help="show the verifier's name and exit")
     _add_traceback(parser)
-    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands_help = "one of those below; each has its own --help"
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND", help=commands_help)
 
     def add(command: Callable[[argparse.Namespace], None], summary: str) -> argparse.ArgumentParser:
-        subparser = subparsers.add_parser(command.__name__, help=summary, description=summary)
+        subparser = subparsers.add_parser(command.__name__, description=summary)
+        parser.summaries[command.__name__] = summary
         subparser.set_defaults(command=command)
         _add_traceback(subparser)
         return subparser
 
     # Declaring the other commands would add to the start-up of every query.
-    needed = [module for module, commands in _COMMANDS.items() if arguments and arguments[0] in commands]
-    for module in needed or _COMMANDS:
+    needed = [_MODULES[name] for name in arguments[:1] if name in _MODULES]
+    for module in needed or dict.fromkeys(_MODULES.values()):
         importlib.import_module(f"relucid.cli.{module}").declare(add)
     parser.parse_args(_with_plain_range(arguments), options)

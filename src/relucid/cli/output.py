@@ -10,7 +10,7 @@ import relucid
 from relucid.core.text import text_down, text_up
 
 if TYPE_CHECKING:
-    from relucid import BatchRow, Bracket, OutputBounds, Result, Witness
+    from relucid import BatchRow, Bracket, FeatureTable, OutputBounds, Result, Witness
 
 JSON_VERSION = 1
 SHARES = ("certified", "attacked", "undecided")
@@ -34,8 +34,24 @@ def as_text(answer: Result | Bracket, with_witness: bool = True) -> str:
     if isinstance(answer, relucid.Bracket):
         lines += [f"lower {answer.lower!r}", f"upper {answer.upper!r}"]
     if answer.witness and with_witness:
-        lines += as_lines(answer.witness)
+        lines += [_table_as_text(answer.witness.table)] if answer.witness.table else as_lines(answer.witness)
     return "\n".join(lines)
+
+
+def _change(values: Sequence[int | float | str]) -> str:
+    first, last = values[0], values[-1]
+    if first == last:
+        return ""
+    return "changed" if isinstance(first, str) or isinstance(last, str) else f"{last - first:+.6g}"
+
+
+def _table_as_text(named: FeatureTable) -> str:
+    """The features, and below them the outputs. Two rows get a column for what changed between them."""
+    is_pair, rows = len(named.headings) > 1, []
+    for title, part in (("feature", named.features), ("output", named.outputs)):
+        rows.append([title, *named.headings, "change" if is_pair else ""])
+        rows += ([name, *map(str, values), _change(values)] for name, values in part.items())
+    return table(*rows)
 
 
 def as_planet_text(result: Result, values: Mapping[str, float]) -> str:
@@ -65,6 +81,9 @@ def _witness_as_json(witness: Witness) -> dict[str, Any]:
         }
     if witness.normalised is not None:
         fields["X_normalised"] = list(map(finite, witness.normalised.ravel().tolist()))
+    if named := witness.table:
+        outputs = {name: list(map(finite, values)) for name, values in named.outputs.items()}
+        fields["table"] = vars(named) | {"outputs": outputs, "changed": named.changed}
     if witness.replays:
         fields["replays"] = witness.replays
     if witness.exact_inputs:

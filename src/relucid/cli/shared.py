@@ -22,6 +22,7 @@ T = TypeVar("T")
 AddCommand: TypeAlias = Callable[[Callable[[Namespace], None], str], argparse.ArgumentParser]
 
 FROM_START = "give up this many seconds after the start of the process"
+FEATURES_HELP = "a .toml file with each input's name, kind and range"
 _MOST_VALUES_ON_A_TERMINAL = 40
 _MEGABYTES_IN = {"K": 2**-10, "M": 1, "G": 2**10, "T": 2**20}
 
@@ -66,6 +67,20 @@ def add_query(parser: argparse.ArgumentParser) -> None:
         metavar="[NAME=]FILE",
         help="the ONNX model; one for each network that a VNN-LIB 2.0 query declares",
     )
+
+
+def add_region(parser: argparse.ArgumentParser) -> None:
+    """Where a question about a model is asked: a query's input region or a features file. `region_of` gives it."""
+    query_help = "a .vnnlib or .rlv file, of which only the input region counts"
+    # With nargs="?", argparse would take it for missing if an option comes before it.
+    parser.add_argument("query", metavar="QUERY", help=f"without --features: {query_help}").required = False
+    parser.add_argument("--features", metavar="FILE", help=FEATURES_HELP)
+
+
+def region_of(options: Namespace) -> str | relucid.Features:
+    if (options.query is None) == (options.features is None):
+        raise InputError("give either a QUERY or --features")
+    return options.query or relucid.load_features(options.features)
 
 
 def list_of(kind: Callable[[str], T], metavar: str) -> dict[str, Any]:
@@ -123,7 +138,8 @@ def run_search(function: Callable[..., T], options: Namespace, *arguments: objec
 
 
 def report_answer(answer: relucid.Result | relucid.Bracket, options: Namespace, may_shorten: bool = True) -> None:
-    is_long = answer.witness is not None and answer.witness.inputs.size > _MOST_VALUES_ON_A_TERMINAL
+    witness = answer.witness
+    is_long = witness is not None and witness.table is None and witness.inputs.size > _MOST_VALUES_ON_A_TERMINAL
     is_shortened = may_shorten and is_long and sys.stdout.isatty() and not options.json
     folder = getattr(options, "serialise_assignments", None)
     with_witness = not is_shortened and folder is None

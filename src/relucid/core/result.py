@@ -27,6 +27,20 @@ class Assignment:
     exact: tuple[Fraction, ...] | None = None
 
 
+@dataclass(frozen=True)
+class FeatureTable:
+    """A witness by name. Each feature and each output has a value under each of the `headings`."""
+
+    headings: tuple[str, ...]
+    features: dict[str, tuple[int | float | str, ...]]  # a category that has a name goes by that
+    outputs: dict[str, tuple[float, ...]]
+
+    @property
+    def changed(self) -> tuple[str, ...]:
+        """The features whose values differ."""
+        return tuple(name for name, values in self.features.items() if len(set(values)) > 1)
+
+
 @dataclass(frozen=True, eq=False)
 class Witness:
     """An input with the unwanted behaviour, and the network's output on it.
@@ -45,6 +59,7 @@ class Witness:
     replays: tuple[str, ...] = ()
     declared: dict[str, Assignment] = field(default_factory=dict, repr=False)  # by a VNN-LIB 2.0 query
     normalised: Array | None = field(default=None, repr=False)
+    table: FeatureTable | None = field(default=None, repr=False)  # if the question came with a features file
 
     @property
     def assignments(self) -> dict[str, Assignment]:

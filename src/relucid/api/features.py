@@ -1,0 +1,67 @@
+"""Features files: loading one for a network, and naming a witness's values by it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TypeAlias, TypeVar
+
+import numpy as np
+
+from relucid.core.errors import InputError, located
+from relucid.core.result import Bracket, FeatureTable, Result, Witness
+from relucid.formats.features import features_of, read_features
+from relucid.formats.files import PathLike
+from relucid.graph.network import Network
+from relucid.spec.features import Features
+
+FeaturesLike: TypeAlias = Features | PathLike | Mapping[str, Mapping[str, object]]
+Named = TypeVar("Named", bound=Result | Bracket)
+
+
+def load_features(source: FeaturesLike) -> Features:
+    """Read a features file, or a mapping from each name to what the file would say of it."""
+    if isinstance(source, Features):
+        return source
+    if isinstance(source, str | os.PathLike):
+        return read_features(source)
+    if not isinstance(source, Mapping):
+        raise InputError(f"features are a path, a mapping or a Features, not {type(source).__name__}")
+    return features_of(source)
+
+
+def features_for(source: FeaturesLike, network: Network) -> Features:
+    """The features, which must have a column for each of the network's inputs."""
+    features, size = load_features(source), network.graph.input_size
+    if len(features.columns) != size:
+        with located(os.fspath(source) if isinstance(source, str | os.PathLike) else "the features"):
+            raise InputError(
+                f"it has {len(features.columns)} columns, and the network has {size} inputs; "
+                "list just the inputs, without the label"
+            )
+    return features.in_order_of(tuple(getattr(network.replay, "input_shapes", ())))
+
+
+def with_table(
+    answer: Named,
+    features: Features | None,
+    network: Network,
+    original: Witness | None = None,
+    headings: Sequence[str] = ("first", "second"),
+) -> Named:
+    """Give the witness its `table`. Its inputs are one row of the features or two; `original` goes before one."""
+    witness = answer.witness
+    if witness is None or features is None:
+        return answer
+    rows = witness.inputs.reshape(-1, len(features.columns))
+    outputs = witness.outputs.reshape(len(rows), -1)
+    if original is not None:
+        rows = np.vstack([original.inputs.astype(rows.dtype), rows])
+        outputs, headings = np.vstack([original.outputs.astype(outputs.dtype), outputs]), ("original", "witness")
+    names = [f"Y_{index}" for index in range(outputs.shape[1])]
+    if network.classes is not None and len(network.classes) == len(names):
+        names = [f"class {name}" for name in network.classes]
+    scores = {name: tuple(float(str(each)) for each in own) for name, own in zip(names, outputs.T, strict=True)}
+    table = FeatureTable(tuple(headings) if len(rows) > 1 else ("witness",), features.values(rows), scores)
+    return replace(answer, witness=replace(witness, table=table))
