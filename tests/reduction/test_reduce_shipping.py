@@ -8,7 +8,7 @@ import onnx
 import pytest
 from models import RELU, chain, dense, node, perceptron, run
 from onnx import helper, numpy_helper
-from reduction.test_reduce import FLATTEN, LENET, PADS, assert_valid, inputs_for, matrices, operators
+from reduction.test_reduce import FLATTEN, LENET, PADS, assert_valid, exact_outputs, inputs_for, matrices, operators
 
 import relucid
 from relucid import InputError, box
@@ -260,3 +260,15 @@ def test_the_table_has_counts_size_and_latency(tmp_path, capsys):
     assert run_command(words, 0) == 0
     rows = [line[:10].strip() for line in capsys.readouterr().out.splitlines()]
     assert rows[1:6] == ["units", "parameters", "with zeros", "bytes", "latency"]
+
+
+def test_exact_does_not_round_weights_that_the_model_computes():
+    first = np.array([[1.0, -1.0, 0.7], [0.3, -1.0, -0.9]])
+    original = chain(
+        [1, 2, 2],
+        node("Mul", first, 0.1, source=None, name="scaled"),
+        *(node("MatMul", "scaled", source="X"), node("Add", [0.0, -1.0, 0.0]), RELU, *linear(3, 2)),
+    )
+    result, points = relucid.reduce(original, "exact", query=box([0.5] * 4, 1)), RANDOM.uniform(0.5, 1, (3, 4))
+    assert (result.proved_difference, result.after.units) == (0, 2)
+    assert (exact_outputs(result.model, points) == exact_outputs(original, points)).all()

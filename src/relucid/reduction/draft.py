@@ -102,7 +102,7 @@ class Draft:
         translation = self._translated(self.model)
         layers = find_layers(self.model, translation.values)
         if repeated := [layer for layer in layers if _is_repeated(layer, translation.values)]:
-            editor = ModelEditor(self.model, translation.network.element_type)
+            editor = ModelEditor(self.model, np.promote_types(translation.network.element_type, np.float32))
             for layer in repeated:
                 editor.replace_output(layer.index, partial(_as_convolution, editor, layer, translation.values))
             own, translation = translation.values, self._translated(editor.model())
@@ -225,18 +225,21 @@ def _is_repeated(layer: Layer, values: Mapping[str, Value]) -> bool:
 
 def _as_convolution(editor: ModelEditor, layer: Layer, values: Mapping[str, Value], _: str) -> str:
     """A repeated matrix as filters of width 1, of which the graph keeps one copy. This is never written to a file."""
-    assert layer.axes is not None
+    assert layer.axes is not None and layer.position is not None
     x, node, (read_axis, result_axis) = layer.node.input[layer.operand], layer.node, layer.axes
     shape, (outputs, inputs) = values[x].shape, layer.weights.shape
     others = [axis for axis in range(len(shape)) if axis != read_axis]
     x = editor.emit("Transpose", x, perm=[read_axis, *others])
     x = editor.emit("Reshape", x, editor.integers((1, inputs, -1)))
-    x = editor.emit("Conv", x, editor.constant(layer.weights[..., None]))
+    matrix = node.input[layer.position]
+    matrix = editor.emit("Transpose", matrix) if layer.is_transposed else matrix
+    x = editor.emit("Conv", x, editor.emit("Reshape", matrix, editor.integers((outputs, inputs, 1))))
     x = editor.emit("Reshape", x, editor.integers((outputs, *(shape[axis] for axis in others))))
     x = editor.emit("Transpose", x, perm=np.insert(np.arange(1, len(shape)), result_axis, 0).tolist())
     alpha, beta = (editor.numbers(attribute_of(node, name, 1.0)) for name in ("alpha", "beta"))
     if attribute_of(node, "alpha", 1.0) != 1:
         x = editor.emit("Mul", x, alpha)
+    kind = onnx.helper.np_dtype_to_tensor_dtype(editor.dtype)
     for bias in filter(None, node.input[2:]):
-        x = editor.emit("Add", x, editor.emit("Mul", bias, beta))
+        x = editor.emit("Add", x, editor.emit("Mul", editor.emit("Cast", bias, to=kind), beta))
     return x

@@ -15,7 +15,7 @@ import numpy as np
 from relucid.bounding.ladder import back_substitute
 from relucid.core.arrays import Floats, Indices, Mask
 from relucid.core.budget import Budget
-from relucid.formats.onnx.values import Tensor
+from relucid.formats.onnx.values import Constant, Tensor
 from relucid.formats.writers.editing import ModelEditor
 from relucid.formats.writers.layout import compact
 from relucid.graph.graph import Node
@@ -49,7 +49,9 @@ def remove_stable_units(draft: Draft, amount: None, job: ReductionInputs) -> Dra
     }
     units, smaller = ModelUnits(draft), draft
     gone = units.removable(units.read_only_as({place: is_zero[each.source] for place, each in units.readers.items()}))
-    if gone.any():
+    # Cutting a constant that the model computes from others would store it rounded.
+    may_cut = not any(isinstance(value, Constant) and value.computed for value in draft.values.values())
+    if gone.any() and may_cut:
         smaller = units.without(gone, is_checked=False)
         tables = {name: table[np.ix_(*units.kept(name, gone))] for name, table in tables.items()}
     editor = smaller.editor()
@@ -57,7 +59,9 @@ def remove_stable_units(draft: Draft, amount: None, job: ReductionInputs) -> Dra
         table = tables.get(smaller.model.graph.node[each.index].output[0])
         if table is not None:
             _bypass(editor, smaller, each, table.reshape(-1, table.shape[-1]))
-    smaller = without_idle_units(smaller.edited(editor))
+    smaller = smaller.edited(editor)
+    if may_cut:
+        smaller = without_idle_units(smaller)
     smaller.check(draft.graph, np.mean(job.boxes[:2], axis=1).T)
     return smaller
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from relucid.core.arrays import Array, Floats, Mask
@@ -12,7 +14,7 @@ from relucid.reduction.map_rules import rules_of
 
 _RIDGE = 1e-3  # relative to the inputs' mean variance; it pulls towards the weights as they are
 _RIDGE_IF_SQUARE = 0.1  # more of it, times the inputs for each sample, since few samples are fitted too closely
-_ITERATIONS = 60
+_ITERATIONS = 30
 
 
 def refitted(graph: Graph, original: Graph, job: ReductionInputs) -> Graph:
@@ -40,28 +42,46 @@ def refitted(graph: Graph, original: Graph, job: ReductionInputs) -> Graph:
 
 
 def _regress(inputs: Array, outputs: Array, allowed: Mask) -> tuple[Floats, Floats]:
-    """Ridge regression in which each row has its own set of inputs, by conjugate gradients on all rows at once."""
+    """Ridge regression in which each row of weights has its own set of inputs. It gives the weights and the shifts.
+
+    `inputs` is [input, sample], `outputs` is [output, sample], and `allowed` is [output, input].
+    """
     used = allowed.max(axis=0)
-    inputs, allowed = inputs[used], allowed[:, used]
-    mean = inputs.mean(axis=1, keepdims=True)
-    centred = inputs - mean
-    residual = ((outputs - outputs.mean(axis=1, keepdims=True)) @ centred.T) * allowed.astype(float)
-    gram = centred @ centred.T if len(centred) <= centred.shape[1] else None
-    ridge = (
-        (_RIDGE + _RIDGE_IF_SQUARE * len(centred) / centred.shape[1])
-        * float(np.square(centred).sum())
-        / max(len(centred), 1)
+    centred, allowed = inputs[used], allowed[:, used]
+    mean, output_mean = centred.mean(axis=1, keepdims=True), outputs.mean(axis=1, keepdims=True)
+    centred -= mean
+    outputs, (count, samples) = outputs - output_mean, centred.shape
+    ridge = (_RIDGE + _RIDGE_IF_SQUARE * count / samples) * float(np.square(centred).sum()) / max(count, 1)
+    change = np.zeros((len(allowed), len(used)))
+    if 0 < ridge < np.inf:
+        solve = _solved if allowed.all() else partial(_by_conjugate_gradients, allowed=allowed)
+        change[:, used] = solve(centred, outputs, ridge)
+    return change, (output_mean - change[:, used] @ mean)[:, 0]
+
+
+def _solved(inputs: Array, outputs: Array, ridge: float) -> Floats:
+    """By the normal equations of the inputs or of the samples, whichever are fewer."""
+    if len(inputs) <= inputs.shape[1]:
+        return np.linalg.solve(inputs @ inputs.T + ridge * np.eye(len(inputs)), inputs @ outputs.T).T
+    return (
+        np.linalg.solve(inputs.T @ inputs + ridge * np.eye(inputs.shape[1]), outputs.T).T.astype(inputs.dtype)
+        @ inputs.T
     )
+
+
+def _by_conjugate_gradients(inputs: Array, outputs: Array, ridge: float, allowed: Mask) -> Floats:
+    """On all rows at once."""
+    residual = (outputs @ inputs.T) * allowed.astype(float)
+    gram = inputs @ inputs.T if len(inputs) <= inputs.shape[1] else None
     solution, direction, size = np.zeros(allowed.shape), residual, np.square(residual).sum(axis=1, keepdims=True)
     for _ in range(_ITERATIONS):
-        image = (direction @ centred @ centred.T if gram is None else direction @ gram) * allowed + ridge * direction
+        narrow = direction.astype(inputs.dtype)
+        image = (narrow @ inputs @ inputs.T if gram is None else narrow @ gram) * allowed + ridge * direction
         step = _ratio(size, (direction * image).sum(axis=1, keepdims=True))
         solution, residual = solution + step * direction, residual - step * image
         size, previous = np.square(residual).sum(axis=1, keepdims=True), size
         direction = residual + _ratio(size, previous) * direction
-    change = np.zeros((len(allowed), len(used)))
-    change[:, used] = solution
-    return change, outputs.mean(axis=1) - (solution @ mean)[:, 0]
+    return solution
 
 
 def _ratio(above: Floats, below: Floats) -> Floats:
