@@ -39,7 +39,7 @@ def spelt_if_small(builder: GraphBuilder, node: Node) -> int | None:
 
 
 def written_out(graph: Graph) -> Graph:
-    """The graph with no coupled operator and no map that reads through a view, for code that edits single weights."""
+    """The graph with no coupled operator and no map that reads through a view, for code that writes single weights."""
 
     def listed(term: Term) -> Term:
         if not term.map.reads_a_view:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from relucid.formats.onnx.values import Constant, Tensor
 from relucid.formats.writers.editing import ModelEditor
 from relucid.formats.writers.layout import compact
 from relucid.graph.graph import Node
+from relucid.ops import Maximum, Piecewise
 from relucid.reduction.data import Boxes, ReductionInputs
 from relucid.reduction.draft import Draft
 from relucid.reduction.units import ModelUnits, without_idle_units
@@ -96,65 +98,79 @@ def _nonlinear(draft: Draft) -> Iterator[_Nonlinear]:
         result = draft.values.get(own.output[0])
         if len(sources) != 1 or not isinstance(result, Tensor) or result.node not in nodes or any(own.output[1:]):
             continue
-        reads_first_input = sources[0] is draft.values[own.input[0]] and nodes[result.node].sources == (
-            sources[0].node,
-        )
-        if reads_first_input:
+        if sources[0] is draft.values[own.input[0]] and nodes[result.node].sources == (sources[0].node,):
             yield _Nonlinear(index, sources[0], result, nodes[result.node])
+
+
+class _Bypass(NamedTuple):
+    """Each element of a node's result is open, or else `slopes * source[picks] + intercepts`. All four are flat."""
+
+    is_open: Mask
+    picks: Indices
+    slopes: Floats
+    intercepts: Floats
+    read: Indices  # for the open elements: [element] or [element, candidate] positions in the source
+
+
+def _pool_bypass(site: _Nonlinear, op: Maximum, phases: Mask) -> _Bypass | None:
+    counts = phases.sum(axis=1, keepdims=True)
+    is_open, most = counts[:, 0] > 1, counts.max()
+    if is_open.all() and most == phases.shape[1]:
+        return None
+    position_of = np.zeros(op.source_size, np.intp)
+    position_of[site.source.index.ravel()] = np.arange(site.source.index.size)
+    candidates = position_of[op.groups[site.result.index.ravel()]]
+    ordered = np.take_along_axis(candidates, (~phases).argsort(axis=1, kind="stable"), axis=1)[:, :most]
+    read = np.where(np.arange(most) < counts, ordered, ordered[:, :1])
+    return _Bypass(is_open, read[:, 0], np.ones(len(read)), np.zeros(len(read)), read[is_open])
+
+
+def _activation_bypass(draft: Draft, site: _Nonlinear, op: Piecewise, phases: Mask) -> _Bypass | None:
+    """There is none if the model's type cannot hold a piece exactly."""
+    is_open, dtype = phases.sum(axis=1) > 1, draft.network.element_type
+    slopes, intercepts = op.piece(phases.argmax(axis=1), np.zeros(0))
+    slopes, intercepts = np.where(is_open, 1, slopes), np.where(is_open, 0, intercepts)
+    are_exact = all(np.array_equal(each, each.astype(dtype)) for each in (slopes, intercepts))
+    settings = filter(None, draft.model.graph.node[site.index].input[1:])
+    has_array = any(math.prod(draft.values[name].shape) > 1 for name in settings)
+    if is_open.all() or has_array or not are_exact:
+        return None
+    return _Bypass(is_open, np.arange(len(phases)), slopes, intercepts, np.flatnonzero(is_open))
 
 
 def _bypass(editor: ModelEditor, draft: Draft, site: _Nonlinear, phases: Mask) -> None:
     """Only the units that are open go through the node. `phases` has a row for each element of its result."""
-    own = draft.model.graph.node[site.index]
-    x, counts = own.input[0], phases.sum(axis=1, keepdims=True)
-    is_open, maximum = counts[:, 0] > 1, site.node.op.as_maximum
-    is_narrower = maximum is not None and counts.max() < phases.shape[1]
-    open_axes = [draft.open_axes(name) for name in (x, own.output[0])]
+    own, op, size = draft.model.graph.node[site.index], site.node.op, site.source.index.size
+    open_axes = [draft.open_axes(name) for name in (own.input[0], own.output[0])]
     has_batch = open_axes == [[0], [0]] and site.source.shape[0] == site.result.shape[0] == 1
-    if (is_open.all() and not is_narrower) or not (has_batch or open_axes == [[], []]):
+    if not (has_batch or open_axes == [[], []]) or draft.network.precision != draft.network.element_type:
         return
-    size, slopes, intercepts = site.source.index.size, np.ones(len(phases)), np.zeros(len(phases))
-    if maximum:
-        position_of = np.zeros(maximum.source_size, np.intp)
-        position_of[site.source.index.ravel()] = np.arange(size)
-        candidates = position_of[maximum.groups[site.result.index.ravel()]]
-        ordered = np.take_along_axis(candidates, (~phases).argsort(axis=1, kind="stable"), axis=1)[:, : counts.max()]
-        read = np.where(np.arange(counts.max()) < counts, ordered, ordered[:, :1])
-        picks = read[:, 0].copy()
+    if maximum := op.as_maximum:
+        bypass = _pool_bypass(site, maximum, phases)
     else:
-        pieces, read, picks = site.node.op.as_pieces, np.arange(size), np.arange(size)
-        assert pieces is not None
-        piece = pieces.piece(phases.argmax(axis=1), np.zeros(0))
-        slopes, intercepts = np.where(is_open, 1, piece[0]), np.where(is_open, 0, piece[1])
-        has_array = any(math.prod(draft.values[name].shape) > 1 for name in own.input[1:] if name)
-        if has_array or not _are_stored_exactly(draft, slopes, intercepts):
-            return
+        assert op.as_pieces is not None
+        bypass = _activation_bypass(draft, site, op.as_pieces, phases)
+    if bypass is None:
+        return
 
     def gathered(rows: str, table: Indices) -> str:
         return editor.emit("Gather", rows, editor.indices(table), axis=1)
 
     def write(_: str) -> str:
-        rows = x if site.source.shape == (1, size) else editor.emit("Reshape", x, editor.integers((-1, size)))
-        if is_open.any():
-            rest = gathered(rows, read[is_open])
+        rows = own.input[0]
+        if site.source.shape != (1, size):
+            rows = editor.emit("Reshape", rows, editor.integers((-1, size)))
+        if bypass.is_open.any():
+            rest = gathered(rows, bypass.read)
             rest = editor.largest(rest, axis=2) if maximum else editor.emit_like(own, rest, *own.input[1:])
-            picks[is_open] = size + np.arange(is_open.sum())
-            rows = rest if is_open.all() else editor.emit("Concat", rows, rest, axis=1)
-        if not is_open.all() and not np.array_equal(picks, np.arange(size)):
+            rows = rest if bypass.is_open.all() else editor.emit("Concat", rows, rest, axis=1)
+        picks = np.where(bypass.is_open, size + np.cumsum(bypass.is_open) - 1, bypass.picks)
+        if not bypass.is_open.all() and not np.array_equal(picks, np.arange(size)):
             rows = gathered(rows, picks)
-        for kind, numbers, neutral in (("Mul", slopes, 1), ("Add", intercepts, 0)):
+        for kind, numbers, neutral in (("Mul", bypass.slopes, 1), ("Add", bypass.intercepts, 0)):
             if (numbers != neutral).any():
                 rows = editor.emit(kind, rows, editor.numbers(compact(numbers, numbers.shape)))
-        if site.result.shape == (1, len(picks)):
-            return rows
-        return editor.emit(
-            "Reshape", rows, editor.integers((-1, *site.result.shape[1:]) if has_batch else site.result.shape)
-        )
+        shape = (-1, *site.result.shape[1:]) if has_batch else site.result.shape
+        return rows if site.result.shape == (1, len(picks)) else editor.emit("Reshape", rows, editor.integers(shape))
 
     editor.replace_output(site.index, write)
-
-
-def _are_stored_exactly(draft: Draft, *arrays: Floats) -> bool:
-    """Whether the model computes in one type, which holds these numbers."""
-    dtype = draft.network.element_type
-    return draft.network.precision == dtype and all(np.array_equal(each, each.astype(dtype)) for each in arrays)

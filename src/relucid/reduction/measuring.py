@@ -21,12 +21,18 @@ _TIMING_SECONDS = 0.3
 # The positions of inputs that hold parameters, beside layers' weights and biases.
 _PARAMETERS = {
     "BatchNormalization": (1, 2),
+    "ConvInteger": (1,),
     "GRU": (3,),
     "GroupNormalization": (1, 2),
     "InstanceNormalization": (1, 2),
     "LayerNormalization": (1, 2),
     "LSTM": (3, 7),
+    "MatMulInteger": (1,),
+    "MatMulIntegerToFloat": (1, 6),
     "PRelu": (1,),
+    "QGemm": (3, 6),
+    "QLinearConv": (3, 8),
+    "QLinearMatMul": (3,),
     "RMSNormalization": (1,),
     "RNN": (3,),
 }
@@ -45,7 +51,7 @@ def parameters_of(draft: Draft) -> list[Array]:
         places.add((layer.index, layer.position))
         if layer.bias and nodes[layer.bias.index].op_type != "BatchNormalization":
             places.add((layer.bias.index, layer.bias.position))
-    after_layers = {layer.result for layer in draft.layers}
+    after_layers = {layer.result for layer in draft.layers} | {nodes[index].output[0] for index, _ in places}
     for index, node in enumerate(nodes):
         is_hidden = not after_layers.isdisjoint(node.input) and isinstance(values.get(node.output[0]), Tensor)
         after_layers.update(node.output if is_hidden else ())

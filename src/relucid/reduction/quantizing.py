@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import cache
 
 import numpy as np
 import onnx
@@ -10,6 +11,9 @@ from numpy.typing import DTypeLike
 from onnx import TensorProto, helper
 
 from relucid.core.arrays import Array, Shape
+from relucid.core.errors import InputError
+from relucid.formats.onnx.preparation import between
+from relucid.formats.onnx.runtime import Session
 from relucid.formats.writers.editing import ModelEditor, in_opset
 from relucid.formats.writers.layout import compact
 from relucid.graph.graph import Graph
@@ -48,7 +52,7 @@ def quantize(draft: Draft, job: ReductionInputs) -> onnx.ModelProto:
             writer.write_operand(layer, grids.operands.get(sources[place]))
         elif sources[place] in thresholds:
             writer.write_sign(layer, thresholds[sources[place]], draft.values[layer.node.input[layer.operand]].shape)
-    return writer.model()
+    return writer.checked_model()
 
 
 def _calibrated_grids(draft: Draft, sources: Iterable[int], job: ReductionInputs) -> Grids:
@@ -114,16 +118,21 @@ class _Writer(ModelEditor):
         super().__init__(draft.model, np.float32)
         self._settings = settings
         self._written: dict[tuple[str, bool], str] = {}  # by the tensor's name, and whether it is transposed
+        self._meant: dict[tuple[int, int], Array] = {}  # the rounded weights, by their node and their position there
+        self._codebooks = cache(self._new_codebooks)
 
     def write_weights(self, layer: Layer, grid: Grid | None) -> None:
         """With no grid, one is calibrated here."""
         self.before(layer.index)
+        if grid is None and self._settings.scheme != "codebook":
+            grid = _weight_grid(layer, self._settings)
         if layer.position is None:  # an attribute holds only floats
             layer.set_weights(self, self._rounded(layer, grid))
             return
         key = layer.node.input[layer.position], layer.is_transposed
         if key not in self._written:
-            name = self._from_codebook(layer) if self._settings.scheme == "codebook" else self._from_grid(layer, grid)
+            name = self._from_codebook(layer) if grid is None else self._from_grid(layer, grid)
+            self._meant[layer.index, layer.position] = layer.stored(self._rounded(layer, grid)).astype(np.float32)
             self._written[key] = self.stands_for(key[0], self._cast(name, self.dtype, layer.weights.dtype))
         self.set_input(layer.index, layer.position, self._written[key])
 
@@ -151,22 +160,31 @@ class _Writer(ModelEditor):
             )
         self.set_input(layer.index, layer.operand, self._written[key])
 
+    def checked_model(self) -> onnx.ModelProto:
+        """The result, once onnxruntime has decoded its weights to the levels that were meant."""
+        model = self.model()
+        for (index, position), meant in self._meant.items():
+            name = self.nodes[index].input[position]
+            (found,) = Session(between(model, {}, name).SerializeToString(), {}, [name], as_written=True).run({})
+            if not np.allclose(found, meant, rtol=2 * np.finfo(np.float16).eps, atol=np.finfo(np.float16).tiny):
+                raise InputError("onnxruntime does not decode the weights that were meant, so the model is not written")
+        return model
+
     def _cast(self, name: str, old: np.dtype, new: np.dtype) -> str:
         return name if old == new else self.emit("Cast", name, to=helper.np_dtype_to_tensor_dtype(new))
 
     def _rows(self, layer: Layer) -> Array:
         return _rows(layer.weights.astype(float), layer.channel_axis, self._settings)
 
-    def _codebooks(self, layer: Layer) -> tuple[Array, Array]:
+    def _new_codebooks(self, layer: Layer) -> tuple[Array, Array]:
         """The levels of each row of weights, and the number of each weight's level."""
         levels, codes = zip(*(codebook(row, self._settings.bits) for row in self._rows(layer)), strict=True)
         return np.array(levels), np.array(codes)
 
     def _rounded(self, layer: Layer, grid: Grid | None) -> Array:
-        if self._settings.scheme == "codebook":
+        if grid is None:
             rows = np.take_along_axis(*self._codebooks(layer), axis=1)
         else:
-            grid = grid or _weight_grid(layer, self._settings)
             rows = grid.level(grid.codes(self._rows(layer)))
         return _from_rows(rows, layer.weights, layer.channel_axis)
 
@@ -182,9 +200,8 @@ class _Writer(ModelEditor):
             index = self.emit("Add", index, self.integers(starts.reshape(-1, *trailing)))
         return self.emit("Gather", self.numbers(levels.ravel()), index)
 
-    def _from_grid(self, layer: Layer, grid: Grid | None) -> str:
+    def _from_grid(self, layer: Layer, grid: Grid) -> str:
         settings = self._settings
-        grid = grid or _weight_grid(layer, settings)
         # Two products of an unsigned code and a signed weight of 8 bits can overflow a kernel's 16-bit sum.
         if settings.bits == 8 and settings.activations != "float" and not settings.signed_weights:
             grid = grid.unsigned()

@@ -1,7 +1,7 @@
 """A graph as layers: each node is an image or a flat vector, and each map is dense, a convolution or a list of entries.
 
-`laid_out` brings a graph to that form, which the ONNX writer and the reductions work on. A node's shape there has no
-batch axis. It is [channel, *image] if the node holds an image, and else its size alone.
+`laid_out` brings a graph to that form, which the ONNX writer works on. A node's shape there has no batch axis. It is
+[channel, *image] if the node holds an image, and else its size alone.
 """
 
 from __future__ import annotations
@@ -99,7 +99,7 @@ def laid_out(graph: Graph) -> Graph:
         elif (maximum := op.as_maximum) and not maximum.windows:
             windows = _global_windows(maximum.groups, node.size, sources[0])
             op = MaxPool(windows, maximum.source_size) if windows else op
-        return builder.add(op, *node.sources, shape=node.shape if op.as_coupled else layer_shape(op, sources))
+        return builder.add(op, *node.sources, shape=node.shape if op.as_coupled else _layer_shape(op, sources))
 
     def one_pass(graph: Graph) -> Graph:
         builder = GraphBuilder(input_shape)
@@ -112,20 +112,16 @@ def laid_out(graph: Graph) -> Graph:
     return one_pass(written_out(one_pass(graph)))
 
 
-def layer_shape(op: Operator, sources: list[Shape]) -> Shape:
+def _layer_shape(op: Operator, sources: list[Shape]) -> Shape:
     """Convolutions and pools make images, and elementwise operators keep them."""
     if affine := op.as_affine:
-        return max((output_shape(term.map, each) for term, each in zip(affine.terms, sources, strict=True)), key=len)
+        return max((_output_shape(term.map, each) for term, each in zip(affine.terms, sources, strict=True)), key=len)
     if maximum := op.as_maximum:
         return pool_shapes(maximum.windows, maximum.source_size)[0] if maximum.windows else (len(maximum.groups),)
     return sources[0]
 
 
-def add_layer(builder: GraphBuilder, op: Operator, *sources: int) -> int:
-    return builder.add(op, *sources, shape=layer_shape(op, [builder.shapes[source] for source in sources]))
-
-
-def output_shape(linear: LinearMap, source: Shape) -> Shape:
+def _output_shape(linear: LinearMap, source: Shape) -> Shape:
     return by_map(
         linear,
         dense=lambda matrix: matrix.shape[:1],
