@@ -43,12 +43,14 @@ class _Parser(argparse.ArgumentParser):
 
     def _grouped_commands(self) -> str:
         """A parser that is never run lays them out, because argparse has no groups of commands."""
+        import textwrap  # only --help needs it
+
         listing = argparse.ArgumentParser(usage=argparse.SUPPRESS, add_help=False)
         for purpose, commands in _COMMANDS.items():
             group = listing.add_argument_group(f"to {purpose}")
             for command in commands:
                 group.add_argument(command, help=self.summaries[command])
-        return "\n" + listing.format_help()
+        return "\ncommands:\n" + textwrap.indent(listing.format_help(), "  ")
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see '{self.prog} --help')")
