@@ -185,7 +185,7 @@ class Bounds(Intervals):
         """Narrow the intervals of some elements of a node, in place."""
         for some in self.chunks(node, elements):
             budget.check()
-            lower, negated_upper = self.least(node, _both_signs(self.graph.sizes[node], some))[0].reshape(2, -1)
+            lower, negated_upper = self.least(node, both_signs(self.graph.sizes[node], some))[0].reshape(2, -1)
             self.narrow(node, some, (lower, -negated_upper))
 
     def _add_step(self, node: Node) -> None:
@@ -211,7 +211,7 @@ def _only_rearranges(op: Affine) -> bool:
     return bool(links.apply_transpose(np.ones((op.size, 1))).max() <= 1)
 
 
-def _both_signs(size: int, elements: Indices) -> Floats:
+def both_signs(size: int, elements: Indices) -> Floats:
     """A column for each element, and then one for each one's negation."""
     values, rows, columns = np.repeat([1.0, -1.0], len(elements)), np.tile(elements, 2), np.arange(2 * len(elements))
     signs = np.zeros((size, len(columns)))

@@ -51,6 +51,7 @@ class Ladder:
         """
         self.graph, self._means, self._outputs, self.costs = graph, means, outputs, Costs(graph)
         cost = self.costs.backwards() + (0 if outputs is None else len(outputs) * self.costs.column)
+        self._is_for_checker = is_for_checker
         self.is_large = cost >= _LARGE_FROM and not is_for_checker
         self.last_node: Interval | None = None  # of the latest rung to reach it; these arrays narrow as it goes on
 
@@ -90,15 +91,30 @@ class Ladder:
 
             yield from CrownPass(self._equipment, bounds, known).run(self._margins)
             return self._with_quick_margins(bounds) if ball else bounds  # it uses a ball and its box together
-        ellipsoids = None
+        return self._crown_at_once(bounds, known)
+
+    def _crown_at_once(self, bounds: Bounds, known: Intervals | None) -> Bounds:
+        """For a small graph. Matrix products and balls get planes of their own, whose modules are imported late."""
+        budget, ellipsoids, in_ball = self._means.budget, None, None
+        if bounds.ball and not self._is_for_checker:
+            from relucid.bounding.ball_planes import BallPlanes
+
+            in_ball = BallPlanes(bounds, bounds.ball, budget)
         for node in self.graph.nodes:
             if product := bounds.product_worth_ellipsoids(node):
                 from relucid.bounding.ellipsoids import Ellipsoids
 
                 ellipsoids = ellipsoids or Ellipsoids(bounds, self._means)
                 deque(ellipsoids.offer_planes(node, product), maxlen=0)
-            bounds.advance(node, self._means.budget, known=known)
-        bounds.tighten(self.graph.last, self._margins(bounds), self._means.budget)
+            if in_ball:
+                for source, elements in bounds.worth_tightening(node):
+                    in_ball.tighten(source, elements)
+            bounds.advance(node, budget, known=known)
+            if in_ball:
+                in_ball.add(node)
+        bounds.tighten(self.graph.last, self._margins(bounds), budget)
+        if in_ball:
+            in_ball.tighten(self.graph.last, self._margins(bounds))
         return bounds
 
     def whole(self, box: Interval, ball: Ball | None) -> Climb:
