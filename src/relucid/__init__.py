@@ -22,6 +22,10 @@ if TYPE_CHECKING:
     from relucid.api.demonstration import DemoStep as DemoStep
     from relucid.api.demonstration import demo as demo
     from relucid.api.exporting import export as export
+    from relucid.api.expressions import maximize as maximize
+    from relucid.api.expressions import minimize as minimize
+    from relucid.api.expressions import prove as prove
+    from relucid.api.expressions import variables as variables
     from relucid.api.features import load_features as load_features
     from relucid.api.inputs import DataOptions as DataOptions
     from relucid.api.inputs import ModelOptions as ModelOptions
@@ -52,6 +56,9 @@ if TYPE_CHECKING:
     from relucid.core.result import Witness as Witness
     from relucid.domains.shapes import Star as Star
     from relucid.domains.shapes import Zonotope as Zonotope
+    from relucid.expressions.quantity import Condition as Condition
+    from relucid.expressions.quantity import Quantity as Quantity
+    from relucid.expressions.witness import NamedWitness as NamedWitness
     from relucid.graph.network import Network as Network
     from relucid.reduction.methods import ReduceOptions as ReduceOptions
     from relucid.reduction.reducer import Reduction as Reduction
@@ -80,6 +87,7 @@ _MODULES = {
     "api.demonstration": ("DemoStep", "demo"),
     "api.exporting": ("export",),
     "api.features": ("load_features",),
+    "api.expressions": ("maximize", "minimize", "prove", "variables"),
     "api.inputs": ("DataOptions", "ModelOptions"),
     "api.loading": ("load_network", "load_property"),
     "api.noise": ("NoiseOptions",),
@@ -94,6 +102,8 @@ _MODULES = {
     "core.result": ("Assignment", "Bracket", "FeatureTable", "Progress", "Result", "Witness"),
     "spec.features": ("Features",),
     "spec.formula": ("Expression", "Property", "X", "Y", "all_of", "any_of", "box"),
+    "expressions.quantity": ("Condition", "Quantity"),
+    "expressions.witness": ("NamedWitness",),
     "graph.network": ("Network",),
     "spec.specification": ("Specification",),
     "domains.shapes": ("Star", "Zonotope"),

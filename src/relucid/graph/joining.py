@@ -11,7 +11,7 @@ import numpy as np
 from relucid.core.arrays import Array, Indices
 from relucid.core.rounding import Reals
 from relucid.graph.execution import as_executed
-from relucid.graph.graph import INPUT, GraphBuilder, Node
+from relucid.graph.graph import INPUT, Graph, GraphBuilder, Node
 from relucid.graph.network import Elements, Network
 from relucid.graph.rewriting import renamed, rewrite_into
 from relucid.graph.whole_inputs import WholeInputs
@@ -81,26 +81,36 @@ def _joined(networks: Sequence[Network], feeds: Sequence[Indices], size: int) ->
     variables = {"X": inputs, "Y": Elements.concatenate([part["Y"] for part in parts])}
     if any("scores" in part for part in parts):
         variables["scores"] = Elements.concatenate([part.get("scores", part["Y"]) for part in parts])
-    as_written = [replace(each, replay=each.replay_as_written or each.replay) for each in networks]
-    arithmetics = {each.arithmetic for each in networks}
-    arithmetic = min(arithmetics & {"as-written", "quantized"} or arithmetics)
     fed = zip(networks, feeds, strict=True)
     whole = [each.whole_inputs.fed_from(feed, size) for each, feed in fed if each.whole_inputs]
+    joined = made_of(networks, builder.build(), variables, lambda members: _replay_all(members, feeds))
+    second_from = last_from if len(networks) == 2 and not is_chain else None
+    return replace(joined, second_from=second_from, whole_inputs=WholeInputs.joined(whole))
+
+
+def made_of(
+    networks: Sequence[Network],
+    graph: Graph,
+    variables: dict[str, Elements],
+    replay_with: Callable[[Sequence[Network]], Callable[[Array], Array]],
+) -> Network:
+    """The network of a graph that holds these networks. `replay_with` gives its replay, with others in their places."""
+    as_written = [replace(each, replay=each.replay_as_written or each.replay) for each in networks]
+    arithmetics = {each.arithmetic for each in networks}
+    arithmetic = min(arithmetics & {"as-written", "quantized"} or arithmetics, default="real")
     # The input of a witness must suit all, so it has the coarsest type. The types' names sort that way.
     return Network(
-        builder.build(),
+        graph,
         variables,
-        (size,),
+        (graph.input_size,),
         (len(variables["Y"]),),
-        min(each.element_type for each in networks),
-        _replay_all(networks, feeds) if any(each.replay for each in networks) else None,
+        min((each.element_type for each in networks), default="real"),
+        replay_with(networks) if any(each.replay for each in networks) else None,
         arithmetic,
-        computes_in=min(each.precision for each in networks),
-        second_from=last_from if len(networks) == 2 and not is_chain else None,
-        replay_as_written=_replay_all(as_written, feeds) if arithmetic == "quantized" else None,
+        computes_in=min((each.precision for each in networks), default=None),
+        replay_as_written=replay_with(as_written) if arithmetic == "quantized" else None,
         uncovered=next((each.uncovered for each in networks if each.uncovered), ""),
         stands_for_reals=all(each.stands_for_reals for each in networks),
         is_declared=all(each.is_declared for each in networks if each.replay),
-        whole_inputs=WholeInputs.joined(whole),
         has_indices=any(each.has_indices for each in networks),
     )

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from relucid.core.arrays import Array, Floats, Indices, Shape
-from relucid.core.errors import quoted
+from relucid.core.errors import InputError, quoted
 from relucid.core.rounding import Reals
 from relucid.graph.graph import Graph, GraphBuilder
 from relucid.graph.whole_inputs import WholeInputs
@@ -73,6 +74,15 @@ class Elements:
         return self.gather(builder, rows, Reals.of(np.zeros(len(self)))), rows
 
 
+def _first_expression(given: Any) -> Any:
+    """The first expression in any nesting of lists and arrays, or None."""
+    if isinstance(given, np.ndarray):
+        given = list(given.flat) if given.dtype == object else None
+    if isinstance(given, list | tuple):
+        return next((found for found in map(_first_expression, given) if found is not None), None)
+    return given if hasattr(given, "given_to") else None
+
+
 @dataclass(frozen=True, eq=False)
 class Network:
     """A network that is loaded once and serves any number of queries. Make one with `relucid.load_network`."""
@@ -102,6 +112,24 @@ class Network:
     whole_inputs: WholeInputs | None = field(default=None, repr=False)  # if some inputs have an integer type
     has_indices: bool = False  # some index depends on the input, and the runtime stops if that is out of range
     remark: str = ""  # on how its file was read, where a user may expect otherwise
+    # If `replay` only approximates some outputs: given the same input, a bound on the error of each.
+    replay_error: Callable[[Array], Floats] | None = field(default=None, repr=False)
+
+    def __call__(self, *arguments: Any) -> Any:
+        """The outputs as a vector. The inputs are the elements of all the arguments, in row-major order.
+
+        On expressions that is an expression, and on numbers it is what the model's file computes.
+        """
+        if (expression := _first_expression(arguments)) is not None:
+            return expression.given_to(self, arguments)
+        parts = [part for each in arguments for part in (each if isinstance(each, list | tuple) else [each])]
+        point = np.concatenate(parts, axis=None, dtype=float)
+        self.check_input_count(len(point))
+        return self.run(point).astype(float)
+
+    def check_input_count(self, count: int) -> None:
+        if count != self.graph.input_size:
+            raise InputError(f"the network takes {self.graph.input_size} inputs, and was given {count}")
 
     @property
     def executions(self) -> list[Network]:

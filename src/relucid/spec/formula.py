@@ -353,10 +353,10 @@ def box(lower: ArrayLike, upper: ArrayLike) -> Property:
     shape = np.broadcast_shapes(lows.shape, highs.shape)
     if 0 in shape:
         return TRUE
-    return all_of([InputLimits(_as_ends(lows, shape), _as_ends(highs, shape))])
+    return all_of([InputLimits(as_ends(lows, shape), as_ends(highs, shape))])
 
 
-def _as_ends(numbers: Array, shape: Shape) -> Ends:
+def as_ends(numbers: Array, shape: Shape) -> Ends:
     """Numbers of any type, broadcast to a shape and flattened."""
     flat = numbers.ravel()
     if flat.dtype.kind in "iu":

@@ -80,7 +80,7 @@ def _divide(call: Call) -> Value:
     return call.builder.scaled_sum([(call.tensor(0), divisor.reals.reciprocal())])
 
 
-def _exponential(builder: TensorBuilder, base: Constant, x: Tensor) -> Tensor:
+def exponential(builder: TensorBuilder, base: Constant, x: Tensor) -> Tensor:
     if base.computed is not None or (base.reals.value <= 0).any():
         raise InputError("a constant base must be positive, and not the result of rounding")
     return builder.activate(builder.scaled_sum([(x, approximate(np.log(base.reals.value)))]), Exp())
@@ -88,8 +88,11 @@ def _exponential(builder: TensorBuilder, base: Constant, x: Tensor) -> Tensor:
 
 def _power(call: Call) -> Value:
     if isinstance(base := call.value(0), Constant):
-        return _exponential(call.builder, base, call.tensor(1))
-    builder, x, exponents = call.builder, call.tensor(0), call.constant(1)
+        return exponential(call.builder, base, call.tensor(1))
+    return powers(call.builder, call.tensor(0), call.constant(1))
+
+
+def powers(builder: TensorBuilder, x: Tensor, exponents: Constant) -> Tensor:
     if exponents.computed is not None:
         raise InputError("its exponent is the result of rounding; fold it when exporting")
     values = np.unique(exponents.reals.value).tolist()
@@ -100,7 +103,7 @@ def _power(call: Call) -> Value:
     index, each = (np.broadcast_to(array, shape).ravel() for array in (x.index, exponents.stored))
     parts = [raised(builder, Tensor(x.node, index[each == value]), value) for value in values]
     places = each.argsort(kind="stable").argsort().reshape(shape)
-    return builder.move(parts, lambda *arrays: np.concatenate(arrays)[places])
+    return builder.as_tensor(builder.move(parts, lambda *arrays: np.concatenate(arrays)[places]))
 
 
 def raised(builder: TensorBuilder, x: Tensor, exponent: float) -> Tensor:
@@ -192,7 +195,7 @@ def plain_scalar(value: Value) -> float | None:
     return None
 
 
-def _extreme(builder: TensorBuilder, values: Sequence[Value], largest: bool) -> Tensor:
+def extreme(builder: TensorBuilder, values: Sequence[Value], largest: bool) -> Tensor:
     shape = np.broadcast_shapes(*(value.shape for value in values))
     checked_size([*shape, len(values)])
     if len(values) == 2:
@@ -230,7 +233,7 @@ def _clip(call: Call) -> Value:
     floor, ceiling = plain_scalar(low), plain_scalar(high)
     if floor is not None and ceiling is not None:
         return clipped(call.builder, call.tensor(0), floor, ceiling)
-    return _extreme(call.builder, [_extreme(call.builder, [call.tensor(0), low], largest=True), high], largest=False)
+    return extreme(call.builder, [extreme(call.builder, [call.tensor(0), low], largest=True), high], largest=False)
 
 
 def reduce_last_axis(builder: TensorBuilder, terms: Tensor, kind: str) -> Tensor:
@@ -331,9 +334,9 @@ RULES: dict[str, Callable[[Call], Value | list[Value]]] = {
     "GlobalMaxPool": partial(_global_pool, "max"),
     "LogSoftmax": log_softmax,
     "MatMul": lambda call: matrix_product(call.builder, call.value(0), call.value(1)),
-    "Max": lambda call: _extreme(call.builder, call.operands, largest=True),
+    "Max": lambda call: extreme(call.builder, call.operands, largest=True),
     "Mean": _mean,
-    "Min": lambda call: _extreme(call.builder, call.operands, largest=False),
+    "Min": lambda call: extreme(call.builder, call.operands, largest=False),
     "Mul": lambda call: multiplied(call.builder, call.value(0), call.value(1)),
     "Neg": lambda call: signed_sum(call.builder, call.operands, [-1]),
     "Pow": _power,

@@ -9,7 +9,7 @@ import numpy as np
 
 from relucid.core.arrays import Array, Floats
 from relucid.core.result import Witness
-from relucid.core.rounding import TINY, gamma
+from relucid.core.rounding import TINY, as_fractions, gamma
 from relucid.graph.network import Network
 from relucid.ops.maps import Sparse
 from relucid.search.judging.reals import margin_of
@@ -17,6 +17,7 @@ from relucid.spec.problem import Problem
 
 # Values of `Witness.replays`. A witness with one of the last two is kept in reserve while a better one is sought.
 FUSED, AS_WRITTEN, BY_ROUNDING = "fused", "as written", "by rounding"
+_NO_BOUND = 2.0**1000  # stands for an infinite error among Fractions
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +35,8 @@ class InTheRuntime:
         for replay in filter(None, (network.replay, network.replay_as_written)):
             ports = np.hstack([inputs, [replay(each) for each in inputs]], dtype=float).T
             error = gamma(len(ports)) * (absolute.apply(np.abs(ports)) + np.abs(limits)) + TINY
+            if network.replay_error and network.runs_quantized:  # only there does a proof rest on these values
+                error = np.fmin(error + self._replay_errors(inputs), _NO_BOUND)
             values = np.fmin(values, self.problem.goal.value(weights.apply(ports) - limits - error))
         return values
 
@@ -61,8 +64,19 @@ class InTheRuntime:
         return is_finite and self.problem.goal.holds(self.problem.met(self.margins(witness)))
 
     def margins(self, witness: Witness) -> Array:
+        """Exact margins, or upper bounds on them where the replay only approximates an output."""
         values = {"X": witness.inputs.ravel().tolist(), "Y": witness.outputs.ravel().tolist()}
-        return np.array([margin_of(comparison, values) for comparison in self.problem.comparisons], dtype=object)
+        margins = np.array([margin_of(comparison, values) for comparison in self.problem.comparisons], dtype=object)
+        if self.network.replay_error is None:
+            return margins
+        return margins + as_fractions(np.fmin(self._replay_errors(witness.inputs.reshape(1, -1))[:, 0], _NO_BOUND))
+
+    def _replay_errors(self, inputs: Array) -> Floats:
+        """[margin, point]: how far the replay's approximations can move each margin, for inputs as [point, input]."""
+        assert self.network.replay_error
+        weights, _ = self._on_ports
+        errors = np.hstack([np.zeros(inputs.shape), [self.network.replay_error(each) for each in inputs]]).T
+        return weights.with_weights(np.abs(weights.weights)).apply(errors) * (1 + gamma(len(errors)))
 
     @cached_property
     def box(self) -> tuple[Array, Array] | None:
