@@ -23,7 +23,7 @@ from relucid.core.budget import Budget
 from relucid.core.errors import Undecided
 from relucid.core.result import Progress, Witness
 from relucid.graph.graph import Graph
-from relucid.graph.intervals import Intervals, why_unbounded
+from relucid.graph.intervals import Intervals, propagate, why_unbounded
 from relucid.graph.network import Network
 from relucid.parallel.helpers import HelperPool
 from relucid.search import heuristics
@@ -178,7 +178,8 @@ class Context:
         if (excess := self.judge.network.variables.get("excess")) is None:
             return False
         nodes = set(excess.nodes.tolist()) & self.problem.graph.sizes.keys()
-        return all((self.rough_bounds.high[node] <= 0).all() for node in nodes)
+        intervals = propagate(self.problem.graph.part_for(nodes), *self.problem.box.outer)
+        return all((intervals.high[node] <= 0).all() for node in nodes)
 
     @property
     def budget(self) -> Budget:
