@@ -3,7 +3,7 @@
     taskset -c 0 python benchmarks/quantized.py MODEL.onnx MNIST_FOLDER [--timeout S] [--milp-images N]
 
 The quantizer is calibrated on the first 500 training images. Queries are on the first 100 test images. Seconds are for
-verifying alone, and an undecided query counts as its limit.
+verifying alone, and an undecided query counts as its limit. The last line is on the agreement of the two networks.
 """
 
 import argparse
@@ -54,6 +54,8 @@ if __name__ == "__main__":
     print("| grey levels | network | decided | seconds | on the integer program's images |\n" + "|---" * 5 + "|")
     for levels in GREY_LEVELS:
         for name, network, more in ("float", original, {}), ("int8", int8, {}), ("int8, integer program", int8, milp):
+            if more and not given.milp_images:
+                continue
             options = {"limit": 100, "timeout": given.timeout, "threads": 1} | more
             results = [
                 each.result
@@ -65,3 +67,11 @@ if __name__ == "__main__":
             )
             totals = f"{sum(seconds):.1f} | {sum(seconds[: given.milp_images]):.1f}"
             print(f"| {levels} | {name} | {decided}/{len(results)} | {totals} |", flush=True)
+    report = relucid.compare_dataset(
+        original, int8, given.mnist, Fraction(1, 255), top_class=True, limit=100, timeout=5, threads=1
+    )
+    slowest = max(each.result.seconds for each in report.samples)
+    print(
+        f"\nAt one grey level, they agree on {report.certified:.0%} and disagree on {report.attacked:.0%}. "
+        f"That takes {report.seconds:.1f} s, and the slowest image {slowest:.1f} s."
+    )

@@ -44,7 +44,7 @@ def test_a_cut_is_the_rounding_of_its_row():
     assert 1 <= most[0] / cuts[0, 0] < 1 + 1e-6
 
 
-def test_a_tree_with_cuts_at_every_node_agrees_with_running_every_code(monkeypatch):
+def test_a_tree_with_cuts_and_trials_from_its_root_agrees_with_running_every_code(monkeypatch):
     monkeypatch.setattr(heuristics, "NODES_BEFORE_CUTS", 0)
     monkeypatch.setattr(heuristics, "CODE_BATCH_RANGE", (4, 4))
     rounds = 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Mapping
 from functools import cached_property
+from typing import TypeAlias
 
 import numpy as np
 
@@ -16,6 +17,9 @@ from relucid.encoding.rows import Rows
 from relucid.graph.graph import INPUT
 from relucid.solvers.lp import LinearProgram, Solution
 from relucid.solvers.propagation import LinearLimits, Propagation
+
+Split: TypeAlias = tuple[int, int, list[Indices]]  # a node, a unit, and its phases in two groups
+_Scored: TypeAlias = tuple[float, Split]
 
 _NEGLIGIBLE_GAP = 1e-9  # relative to the unit's range
 _TANGENT_ROUNDS = 12
@@ -112,18 +116,21 @@ class Relaxation:
             wrong[node] = np.where(gaps > _NEGLIGIBLE_GAP * ranges[rows.outputs], gaps, 0)
         return wrong
 
-    def widest_gap(self, phases: Mapping[int, Mask], solution: Solution) -> tuple[int, int, list[Indices]] | None:
-        """The open unit whose error at the solution moves the objective most: its node, itself, and its halves."""
+    def widest_gap(self, phases: Mapping[int, Mask], solution: Solution) -> Split | None:
+        """The open unit whose error at the solution moves the objective most."""
+        return next(iter(self.wide_gaps(phases, solution, 1)), None)
+
+    def wide_gaps(self, phases: Mapping[int, Mask], solution: Solution, count: int) -> list[Split]:
+        """Up to so many such units of each node, the widest of all first. Input codes come only if no other does."""
         assert solution.point is not None and solution.duals is not None
-        influence, best, choice = self.lp.absolute_weighted_rows(solution.duals), 0.0, None
+        influence, inner, inputs = self.lp.absolute_weighted_rows(solution.duals), list[_Scored](), list[_Scored]()
         for node, gaps in self.wrong_units(phases, solution.point).items():
             rows = self.encoding.nonlinear[node]
             scores = np.where(phases[node][rows.units].sum(axis=1) > 1, gaps * (influence[rows.outputs] + 1e-9), 0)
-            if (quantizer := rows.op.as_quantizer) and not quantizer.reach:  # splitting an input proves little
-                scores *= 1e-9
-            if scores.max() > best:
-                index = int(scores.argmax())
-                unit = int(rows.units[index])
-                halves = rows.halves(index, solution.point, np.flatnonzero(phases[node][unit]))
-                best, choice = scores[index], (node, unit, halves)
-        return choice
+            is_input = (quantizer := rows.op.as_quantizer) and not quantizer.reach  # splitting one proves little
+            for index in np.argsort(-scores, kind="stable")[:count].tolist():
+                if scores[index] > 0:
+                    unit = int(rows.units[index])
+                    halves = rows.halves(index, solution.point, np.flatnonzero(phases[node][unit]))
+                    (inputs if is_input else inner).append((scores[index], (node, unit, halves)))
+        return [split for _, split in sorted(inner or inputs, key=lambda scored: -scored[0])]

@@ -202,6 +202,10 @@ CODE_BATCH_CELLS = 2**18  # running codes through this many values takes about a
 CODE_BATCH_RANGE = 16, 8192  # codes in a box that is run whole, whatever the network's size
 NODES_BEFORE_CUTS = 4  # in a tree of LPs; splitting a saturation or two settles most, and costs less than a round
 CUTS_PAY = 0.1  # the share of a node's gap that a round of cuts must close, for another to follow
+TRIAL_SPLITS_PER_NODE = 2  # of the graph, since the LP's prices rank units well within a layer and poorly across layers
+TRIAL_SPLITS_PAY = 0.005  # of the gap, in the geometric mean of a split's halves; trials that find no more are put off
+AMPLE_TRIAL_GAIN = 0.3  # after a split that gains so much, trying the others costs more than it can save
+LEAST_TRIAL_GAIN = 1e-4  # of the gap, so that a split with one useless half is still ranked by the other
 MOST_CELLS_TRIED = 32  # of those with the least bounds, whose corners are tried as witnesses
 INSIDE_A_STEP = 0.49, 0.49995  # from its middle: surely clear of the ties, and as near them as float32 allows
 

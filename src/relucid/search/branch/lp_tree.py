@@ -19,7 +19,7 @@ import numpy as np
 from relucid.bounding.backsub import Bounds
 from relucid.core.arrays import Floats, Indices, Mask
 from relucid.core.errors import OutOfTime, Undecided
-from relucid.encoding.relaxation import Relaxation
+from relucid.encoding.relaxation import Relaxation, Split
 from relucid.graph.intervals import why_unbounded
 from relucid.ops.operator import open_units
 from relucid.search import heuristics
@@ -32,7 +32,6 @@ from relucid.search.tree import Division, Expansion, OpenPart, PartQueue, branch
 from relucid.solvers.lp import Solution
 
 Phases: TypeAlias = dict[int, Mask]
-Split: TypeAlias = tuple[int, int, list[Indices]]  # a node, a unit, and its phases in two groups
 
 
 def patiently(context: Context, solve: Callable[[float], Solution]) -> Generator[None, None, Solution]:
@@ -44,6 +43,24 @@ def patiently(context: Context, solve: Callable[[float], Solution]) -> Generator
         context.budget.check()
         seconds = min(2 * seconds, heuristics.LP_LONGEST_TURN)
     return solution
+
+
+class _Ration:
+    """When a costly step is next due. Each time that it gains little, the number of nodes to wait doubles."""
+
+    def __init__(self, share_that_pays: float, first_wait: int = 0) -> None:
+        self._share_that_pays, self._pause, self._wait = share_that_pays, 1, first_wait
+
+    def is_due(self) -> bool:
+        self._wait -= 1
+        return self._wait < 0
+
+    def has_paid(self, share_of_gap: float) -> bool:
+        if share_of_gap > self._share_that_pays:
+            self._pause = 1
+            return True
+        self._pause = self._wait = 2 * self._pause
+        return False
 
 
 class LpTree:
@@ -58,8 +75,9 @@ class LpTree:
         rows = self.relaxation.encoding.nonlinear.values()
         # What integrality rules out comes with no multipliers for a certificate.
         self._has_integers = not (bounds.ball or context.notes) and any(len(each.integers) for each in rows)
-        self._takes_cuts = self._has_integers and any(each.op.as_quantizer for each in rows)
-        self._cut_pause, self._cut_wait = 1, heuristics.NODES_BEFORE_CUTS
+        self._has_codes = self._has_integers and any(each.op.as_quantizer for each in rows)
+        self._cuts = _Ration(heuristics.CUTS_PAY, heuristics.NODES_BEFORE_CUTS)
+        self._trials = _Ration(heuristics.TRIAL_SPLITS_PAY)  # from the root on, where a poor split doubles all the work
 
     def decide(self, conjunction: Conjunction, phases: Phases, bound: float = -math.inf) -> Search:
         """A proof goes depth first, which keeps the LP's basis warm. Minimising goes best first, to raise the bound."""
@@ -73,7 +91,7 @@ class LpTree:
     def _expand(self, conjunction: Conjunction, part: OpenPart[Phases]) -> Expansion[Phases]:
         context, phases = self._context, part.item
         solution = yield from self.solve(phases, conjunction)
-        if self._takes_cuts:
+        if self._has_codes and self._cuts.is_due():
             solution = yield from self._with_cuts(solution)
         bound = max(part.bound, solution.bound)
         if bound > context.level:
@@ -87,25 +105,45 @@ class LpTree:
         split = self.examine(conjunction, phases, solution, bound)
         if split is None:
             return None
+        if self._has_codes and self._trials.is_due():
+            split = (yield from self._best_on_trial(conjunction, phases, solution)) or split
         node, unit, halves = split
         return Division([_restricted(phases, node, unit, half) for half in halves], bound)
 
+    def _gap(self, solution: Solution) -> float | None:
+        """How far a solved LP's bound is below the level, if that is a positive number."""
+        gap = self._context.level - solution.bound
+        return gap if solution.point is not None and 0 < gap < math.inf else None
+
     def _with_cuts(self, solution: Solution) -> Generator[None, None, Solution]:
-        """Rounds of cuts, while they raise the bound. Each round that gains little doubles the wait for the next."""
-        context = self._context
-        self._cut_wait -= 1
-        while (
-            self._cut_wait < 0 and solution.point is not None and -math.inf < solution.bound <= context.level < math.inf
-        ):
+        """Rounds of cuts, for as long as they raise the bound."""
+        while gap := self._gap(solution):
             before = solution.bound
             if self.relaxation.cut_off(solution):
-                context.count("rounds of cuts")
-                solution = yield from patiently(context, self.relaxation.minimise)
-            if solution.bound - before > heuristics.CUTS_PAY * (context.level - before):
-                self._cut_pause = 1
-            else:
-                self._cut_pause = self._cut_wait = 2 * self._cut_pause
+                self._context.count("rounds of cuts")
+                solution = yield from patiently(self._context, self.relaxation.minimise)
+            if not self._cuts.has_paid((solution.bound - before) / gap):
+                break
         return solution
+
+    def _best_on_trial(
+        self, conjunction: Conjunction, phases: Phases, solution: Solution
+    ) -> Generator[None, None, Split | None]:
+        """Strong branching. Most fractional codes can be made whole at no cost, and only a trial tells which cannot."""
+        if not (gap := self._gap(solution)):
+            return None
+        best, best_gain = None, 0.0
+        for node, unit, halves in self.relaxation.wide_gaps(phases, solution, heuristics.TRIAL_SPLITS_PER_NODE):
+            shares = []
+            for half in halves:
+                child = yield from self.solve(_restricted(phases, node, unit, half), conjunction)
+                shares.append(min(max((child.bound - solution.bound) / gap, heuristics.LEAST_TRIAL_GAIN), 1))
+            if (gain := math.sqrt(math.prod(shares))) > best_gain:
+                best, best_gain = (node, unit, halves), gain
+            if gain > heuristics.AMPLE_TRIAL_GAIN:
+                break
+        self._trials.has_paid(best_gain)
+        return best
 
     def solve(self, phases: Phases, conjunction: Conjunction) -> Generator[None, None, Solution]:
         self.relaxation.restrict(phases, conjunction.required)
