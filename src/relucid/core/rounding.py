@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
@@ -53,6 +53,13 @@ class Rounding(NamedTuple):
         growth = (1 + self.relative) * (1 + other.relative) * (1 + gamma(0))
         relative, absolute, underflow = (growth * (own + more) for own, more in zip(self[:3], other[:3], strict=True))
         return Rounding(relative, absolute, underflow, min(self.largest, other.largest))
+
+
+def over_one_denominator(numbers: Iterable[Fraction]) -> tuple[list[int], int]:
+    """Numerators, and their least common denominator."""
+    ratios = [number.as_integer_ratio() for number in numbers]
+    common = math.lcm(*{denominator for _, denominator in ratios})
+    return [numerator * (common // denominator) for numerator, denominator in ratios], common
 
 
 def round_down(number: Fraction) -> float:

@@ -14,6 +14,7 @@ from relucid.core.arrays import Floats, Indices, Mask
 from relucid.core.rounding import INPUT_CLEARANCE, LP_ZERO, TINY
 from relucid.encoding.network import Encoding
 from relucid.encoding.rows import Rows
+from relucid.encoding.units import ActivationRows
 from relucid.graph.graph import INPUT
 from relucid.solvers.lp import LinearProgram, Solution
 from relucid.solvers.propagation import LinearLimits, Propagation
@@ -101,6 +102,18 @@ class Relaxation:
             if not left[node][rows.units].any(axis=1).all():
                 return None
         return left
+
+    def multipliers(self, duals: Floats) -> tuple[Floats, dict[int, Floats]]:
+        """The duals of the least excess, as back-substitution has them.
+
+        They are a weight for each margin, and for each activation the coefficient on each unit's argument, or NaN.
+        """
+        reduced, on_arguments = self.lp.reduced_costs(self._least_excess, duals), {}
+        for node, rows in self.encoding.nonlinear.items():
+            if isinstance(rows, ActivationRows):
+                own = on_arguments[node] = np.full(self.encoding.bounds.graph.sizes[node], np.nan)
+                own[rows.units] = (duals[rows.rows] * rows.slopes).sum(axis=0) - reduced[rows.arguments]
+        return -duals[self.encoding.margin_rows], on_arguments
 
     def inputs(self, point: Floats) -> Floats:
         return point[self.encoding.columns[INPUT]]

@@ -11,6 +11,7 @@ import numpy as np
 from relucid.core.arrays import Array, Floats, Indices, Shape
 from relucid.core.rounding import TINY, Reals, Rounding, gamma, lower_or_unknown
 from relucid.core.tensors import DeviceConstant, is_tensor
+from relucid.ops.exact_maps import ExactMap
 from relucid.ops.maps import LinearMap, Sparse
 from relucid.ops.operator import Interval, LinearBounds, Operator, Outcome, Place, RulesByKind
 
@@ -43,14 +44,14 @@ class Term:
         return None if self.weights.error is None else self.map.with_weights(self.weights.error)
 
     @cached_property
-    def _exact(self) -> LinearMap:
-        return self.map.with_weights(self.weights.exact)
+    def _exact(self) -> ExactMap | LinearMap:
+        return ExactMap.of(self.map, self.weights.exact)
 
     @cached_property
     def _single(self) -> LinearMap:
         return self.map.with_weights(self.weights.value.astype(np.float32))
 
-    def suited_to(self, vectors: Array) -> LinearMap:
+    def suited_to(self, vectors: Array) -> ExactMap | LinearMap:
         if vectors.dtype == object:
             return self._exact
         return self._single if vectors.dtype == np.float32 else self.map

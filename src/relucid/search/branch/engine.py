@@ -11,6 +11,7 @@ starts again from tighter bounds on the units.
 from __future__ import annotations
 
 import time
+from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
@@ -77,6 +78,12 @@ class _Brancher:
 
     def _by_lps(self, conjunction: Conjunction, phases: dict[int, Mask], bound: float) -> Search:
         return self._lp_tree.decide(conjunction, phases, bound)
+
+    def by_lps_alone(self) -> _Brancher:
+        """A search of the same problem with an LP of its own, so that the two can take turns."""
+        other = _Brancher(self._context, self._folded, self._refuted, self.pace)
+        other.suits_lp = True
+        return other
 
     def search(self) -> Search:
         yield from self._tune_margins()
@@ -195,11 +202,9 @@ class _Brancher:
         return is_relu and not context.problem.decoding and 0 < weights <= heuristics.MOST_SHALLOW_WEIGHTS
 
     def _by_shallow_kernel(self, conjunction: Conjunction) -> Search:
-        """It takes turns with the batches, so it has an LP of its own."""
         from relucid.search.branch.shallow import shallow_search
 
-        other = _Brancher(self._context, self._folded, self._refuted, self.pace)
-        yield from shallow_search(self._folded, conjunction, other._by_lps)
+        yield from shallow_search(self._folded, conjunction, self.by_lps_alone()._by_lps)
 
 
 def _with_open_products(context: Context) -> Context:
@@ -209,6 +214,38 @@ def _with_open_products(context: Context) -> Context:
 
 
 def in_rounds(context: Context) -> Search:
+    """Once some point has a margin of about zero, a search that suits such margins gets half of the time."""
+    is_exact = context.judge.network.arithmetic == "real" and context.problem.graph.is_piecewise_linear
+    awaits_a_tie = is_exact and not (context.notes or context.query.is_minimising or context.lacks_bounds)
+    with closing(_on_ever_tighter_bounds(context)) as search:
+        for step in search:
+            yield step
+            if awaits_a_tie and context.near_misses:
+                awaits_a_tie = False
+                if rival := _search_for_ties(context):
+                    yield from first_of([Runner(rival), Runner(search)])
+                    return
+
+
+def _search_for_ties(context: Context) -> Search | None:
+    """A tree of LPs, since an ascent only approaches zero, with proportional units merged. None if that is no gain."""
+    from relucid.graph.proportional_units import with_proportional_units_merged
+
+    problem = context.problem
+    if estimated_entries(context.bounds) > heuristics.MOST_LP_ENTRIES_FOR_TIES or problem.decoding:
+        return None
+    graph = problem.graph
+    if graph.products <= heuristics.MOST_PRODUCTS_TO_MERGE:
+        graph = with_proportional_units_merged(graph, *problem.box.outer, context.budget)
+    if graph is not problem.graph:
+        # What was known by the ids of nodes no longer holds.
+        judge = replace(context.judge, network=replace(context.judge.network, second_from=None))
+        context = replace(context, problem=replace(problem, graph=graph), judge=judge, known=None)
+    brancher = _Brancher(context, FoldedNetwork.of(context.bounds, context.budget), set(), Pace())
+    return None if brancher.suits_lp and graph is problem.graph else brancher.by_lps_alone().search()
+
+
+def _on_ever_tighter_bounds(context: Context) -> Search:
     """Search, and start again on tighter bounds whenever the search is on course to take longer than those would."""
     refuted: set[bytes] = set()
     if context.lacks_bounds:

@@ -143,8 +143,9 @@ def decide_exactly(
     """
     problem, node = context.problem, _ExactNode(context, bounds, phases, start)
     cuts = [Cut([((problem.graph.last, m), _ONE)], Fraction(0), bool(problem.strict[m])) for m in required.tolist()]
-    tangents = itertools.count()
+    tangents, count = itertools.count(), 0
     while cuts:
+        count += len(cuts)
         for cut in cuts:
             node.require(cut)
         solution = node.simplex.solve()
@@ -157,5 +158,5 @@ def decide_exactly(
             continue
         if problem.met(problem.graph.evaluate(inputs[:, None])[problem.graph.last][:, 0])[required].all():
             return point
-        cuts = list(itertools.islice(node.broken_cuts(inputs, solution), heuristics.EXACT_CUTS_PER_ROUND))
+        cuts = list(itertools.islice(node.broken_cuts(inputs, solution), max(count, heuristics.EXACT_CUTS_PER_ROUND)))
     return Unsettled()

@@ -25,6 +25,7 @@ from relucid.ops.operator import open_units
 from relucid.search import heuristics
 from relucid.search.attack.polish import phases_at, polish_once
 from relucid.search.branch.exact import Refuted, Unsettled, decide_exactly
+from relucid.search.branch.rational_backsub import RationalBacksub
 from relucid.search.conjunctions import Conjunction
 from relucid.search.context import Context, Search
 from relucid.search.enumeration import is_small, run_every_code
@@ -72,6 +73,9 @@ class LpTree:
             is_real_decision and not context.problem.graph.has_coupled
         )  # whether rationals can settle a leaf
         self._exact_pause, self._exact_wait, self._exact_is_due = 1, 0, -math.inf
+        self._rational_backsub = RationalBacksub(context.problem, bounds, context.budget)
+        self._true_phases: Phases = {}  # once they are known
+        self._ties = 0  # linear regions so far whose least margin is about zero
         rows = self.relaxation.encoding.nonlinear.values()
         # What integrality rules out comes with no multipliers for a certificate.
         self._has_integers = not (bounds.ball or context.notes) and any(len(each.integers) for each in rows)
@@ -89,7 +93,7 @@ class LpTree:
         return branch_and_bound(root, partial(self._expand, conjunction), queue, lambda: context.level)
 
     def _expand(self, conjunction: Conjunction, part: OpenPart[Phases]) -> Expansion[Phases]:
-        context, phases = self._context, part.item
+        context, phases = self._context, self._without_slivers(part.item)
         solution = yield from self.solve(phases, conjunction)
         if self._has_codes and self._cuts.is_due():
             solution = yield from self._with_cuts(solution)
@@ -169,6 +173,8 @@ class LpTree:
             is_marginal = relaxation.excess(solution.point) > context.level - relaxation.zero
             if not split and not bound > context.level:
                 context.offer(start)  # a runtime's rounding may do what the real network does not
+            if is_marginal and self._is_refuted_by_duals(conjunction, phases, solution):
+                return None
             may_be_a_leaf = is_marginal or not split
             if may_be_a_leaf and not bound > context.level and self._meets_in_region_of(start, conjunction):
                 return None
@@ -189,6 +195,29 @@ class LpTree:
         if not split:
             self._give_up_on_leaf(bound)
         return split
+
+    def _is_refuted_by_duals(self, conjunction: Conjunction, phases: Phases, solution: Solution) -> bool:
+        """The first failure also rules out slivers of phases, unless a certificate would have to show why."""
+        backsub, notes = self._rational_backsub, conjunction.notes
+        if not (self._is_exact and backsub.is_possible) or solution.duals is None:
+            return False
+        with suppress(Undecided, OverflowError):
+            if backsub.refutes(self.relaxation, phases, conjunction.required, solution.duals):
+                self._context.count("rounded duals")
+                if notes:
+                    notes.closed(self.relaxation, phases, None)
+                return True
+            if not (notes or self._true_phases):
+                self._true_phases = backsub.phases_without_slivers()
+        return False
+
+    def _without_slivers(self, phases: Phases) -> Phases:
+        """A unit that is left with only a sliver is on the edge of its true phase."""
+        common = {node: phases[node] & table for node, table in self._true_phases.items()}
+        return phases | {
+            node: np.where(table.any(axis=1, keepdims=True), table, self._true_phases[node])
+            for node, table in common.items()
+        }
 
     def _examine_on_codes(self, conjunction: Conjunction, phases: Phases, solution: Solution) -> Split | None:
         """An LP cannot tell what happens at a tie, but the inputs can always be split until few enough are left."""
@@ -212,6 +241,9 @@ class LpTree:
         if polished is None or not self._is_exact:
             return False
         if context.margins_at(polished[:, None])[conjunction.required].max() > self.relaxation.zero:
+            return False
+        self._ties += 1
+        if self._ties.bit_count() > 1:  # where a margin of zero is not enough, ties are everywhere, so few are tried
             return False
         phases = phases_at(self._bounds, point)
         try:
