@@ -15,7 +15,7 @@ import numpy as np
 from relucid.core.arrays import Floats
 from relucid.kernels.cache import kernel, routine
 
-# Rows of `ShallowStack.units`, and of `Scratch.units`.
+# Rows of `ShallowStack.units`, and of `ShallowScratch.units`.
 LOW, HIGH, MULTIPLIER = 0, 1, 2
 _LEAST, _MOST, _ARGUMENT, _END, _RISE, _PRICE = range(6)
 
@@ -55,15 +55,15 @@ class ShallowStack(NamedTuple):
     bounds: Floats
 
 
-class Scratch(NamedTuple):
+class ShallowScratch(NamedTuple):
     units: Floats  # [row, unit]
     slopes: Floats  # [input]
     best_point: Floats  # [input]: the one with the least margin in a turn
 
     @staticmethod
-    def of(margin: ShallowMargin) -> "Scratch":
+    def of(margin: ShallowMargin) -> "ShallowScratch":
         units, inputs = margin.weights.shape
-        return Scratch(np.zeros((_PRICE + 1, units)), np.zeros(inputs), np.zeros(inputs))
+        return ShallowScratch(np.zeros((_PRICE + 1, units)), np.zeros(inputs), np.zeros(inputs))
 
 
 @routine
@@ -84,7 +84,7 @@ def _add_rows(start: Floats, matrix: Floats, factors: Floats, total: Floats) -> 
 
 
 @routine
-def _ascend(margin: ShallowMargin, pacing: Pacing, units: Floats, point: Floats, scratch: Scratch) -> None:
+def _ascend(margin: ShallowMargin, pacing: Pacing, units: Floats, point: Floats, scratch: ShallowScratch) -> None:
     """Steps of Chambolle and Pock's method on the node's LP. They leave the plane's slopes in `scratch`."""
     low, high, multipliers, slopes = units[LOW], units[HIGH], units[MULTIPLIER], scratch.slopes
     least, most, arguments = scratch.units[_LEAST], scratch.units[_MOST], scratch.units[_ARGUMENT]
@@ -121,7 +121,9 @@ def _plane_offset(margin: ShallowMargin, units: Floats) -> float:
 
 
 @routine
-def _narrow(margin: ShallowMargin, pacing: Pacing, units: Floats, excess: float, size: float, scratch: Scratch) -> bool:
+def _narrow(
+    margin: ShallowMargin, pacing: Pacing, units: Floats, excess: float, size: float, scratch: ShallowScratch
+) -> bool:
     """Narrow the intervals to where `excess + slopes . x <= 0`, and say whether one has become empty.
 
     There, z is at least z plus any price times that sum. The price is found by bisection. `size` is the slopes' 1-norm.
@@ -167,7 +169,7 @@ def _costliest(margin: ShallowMargin, units: Floats) -> int:
 
 @routine
 def _bound(
-    margin: ShallowMargin, pacing: Pacing, stack: ShallowStack, top: int, level: float, scratch: Scratch
+    margin: ShallowMargin, pacing: Pacing, stack: ShallowStack, top: int, level: float, scratch: ShallowScratch
 ) -> float:
     """A lower bound on the margin wherever in the node that is not above the level."""
     units, bound = stack.units[top], stack.bounds[top]
@@ -187,7 +189,7 @@ def _bound(
 
 
 @routine
-def _value_at(margin: ShallowMargin, point: Floats, scratch: Scratch) -> float:
+def _value_at(margin: ShallowMargin, point: Floats, scratch: ShallowScratch) -> float:
     arguments, value = scratch.units[_ARGUMENT], margin.constant
     _add_rows(margin.bias, margin.transposed, point, arguments)
     for unit in range(len(arguments)):
@@ -199,7 +201,13 @@ def _value_at(margin: ShallowMargin, point: Floats, scratch: Scratch) -> float:
 
 @kernel
 def explore_shallow(
-    margin: ShallowMargin, pacing: Pacing, stack: ShallowStack, count: int, level: float, turn: int, scratch: Scratch
+    margin: ShallowMargin,
+    pacing: Pacing,
+    stack: ShallowStack,
+    count: int,
+    level: float,
+    turn: int,
+    scratch: ShallowScratch,
 ) -> tuple[int, int, float, bool]:
     """Work on up to `turn` nodes of a stack of `count`. It needs room for one more than there are concave units.
 
@@ -240,4 +248,4 @@ def load_kernel() -> None:
     row, table = np.zeros(1), np.zeros((1, 1))
     margin = ShallowMargin(table, table, row, row, row, row, 0.0, 0, 0.0)
     stack = ShallowStack(np.zeros((1, 3, 1)), table, row, row)
-    explore_shallow(margin, Pacing(0, 0, 0, 0, 0.0, row, row), stack, 0, 0.0, 0, Scratch.of(margin))
+    explore_shallow(margin, Pacing(0, 0, 0, 0, 0.0, row, row), stack, 0, 0.0, 0, ShallowScratch.of(margin))

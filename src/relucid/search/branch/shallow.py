@@ -14,7 +14,7 @@ from relucid.core.arrays import Floats, Indices, Mask
 from relucid.core.rounding import TINY, gamma
 from relucid.kernels import shallow
 from relucid.kernels.cache import announcing
-from relucid.kernels.shallow import HIGH, LOW, MULTIPLIER, Pacing, Scratch, ShallowMargin, ShallowStack
+from relucid.kernels.shallow import HIGH, LOW, MULTIPLIER, Pacing, ShallowMargin, ShallowScratch, ShallowStack
 from relucid.search import heuristics
 from relucid.search.conjunctions import Conjunction
 from relucid.search.context import Search
@@ -96,7 +96,7 @@ class _ShallowTree:
         ((depth, units),) = ((number, each.units) for number, each in enumerate(folded.layers, 1) if each.units)
         assert isinstance(units, OpenActivations)
         margin, order = _margin_of(folded, conjunction.required[:1], depth)
-        self._margin, self._pacing, self._scratch = margin, _pacing_for(margin), Scratch.of(margin)
+        self._margin, self._pacing, self._scratch = margin, _pacing_for(margin), ShallowScratch.of(margin)
         self._units, self._positions = units, units.positions[order]
         room, (count, inputs) = margin.concave + 2, margin.weights.shape
         self._stack = ShallowStack(np.zeros((room, 3, count)), np.zeros((room, inputs)), np.ones(room), np.zeros(room))
