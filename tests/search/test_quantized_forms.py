@@ -122,3 +122,12 @@ def test_the_attack_finds_a_witness_that_only_dynamic_rounding_makes():
     model = chain([1, 40], *DYNAMIC, dense([np.arange(40) > 0]))
     result = relucid.verify(model, box([255, *[6] * 39], [255, *[7.6] * 39]) & (Y[0] >= 310), threads=1, timeout=30)
     assert result.verdict == "sat" and "LPs" not in result.statistics
+
+
+@pytest.mark.parametrize("end", [np.inf, np.nan])
+def test_a_dynamic_quantizer_of_an_unbounded_element_has_no_finite_planes(end):
+    graph = with_dynamic_quantizers(as_executed(relucid.load_network(chain([1, 2], *DYNAMIC))).graph)
+    op, ends = next(each.op for each in graph.nodes if each.op.as_coupled), [(np.array([1.0, 0]), np.array([2, end]))]
+    with np.errstate(all="ignore"):
+        assert not (op.enclose(ends, None)[1] < np.inf).any()
+        assert not np.isfinite(op.linear_bounds(ends, None, None, graph.gamma).noise).any()

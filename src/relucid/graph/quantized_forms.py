@@ -30,9 +30,8 @@ def with_dynamic_quantizers(graph: Graph) -> Graph:
         if not (op and op.half_step and _is_plain_copy(op)):
             return node
         rest = op.execution._replace(underflow=max(op.execution.underflow - op.half_step, 0.0))
-        return replace(
-            node, op=DynamicQuantizer(replace(op, execution=rest, half_step=0.0, is_dynamic_quantizer=False))
-        )
+        copy = replace(op, execution=rest, half_step=0.0, is_dynamic_quantizer=False)
+        return replace(node, op=DynamicQuantizer(copy))
 
     return graph.with_nodes(map(restated, graph.nodes)) if graph.has_dynamic_steps else graph
 

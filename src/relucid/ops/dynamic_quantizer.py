@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from relucid.core.arrays import Array, Floats, Indices, Shape
-from relucid.core.rounding import TINY, Reals, gamma
+from relucid.core.rounding import TINY, Reals, gamma, lower_or_unknown
 from relucid.core.tensors import namespace
 from relucid.ops.affine import Affine
 from relucid.ops.coupled import Coupled, centre_and_radius
@@ -45,8 +45,8 @@ class DynamicQuantizer(Coupled):
         return self.copy.transpose(on_output)
 
     def _picked(self, sources: Sequence[Interval]) -> Interval:
-        ((low, high),), picks = sources, self._picks
-        return low[picks], high[picks]
+        low, high = sources[0]
+        return low[self._picks], high[self._picks]
 
     @cached_property
     def _picks(self) -> Indices:
@@ -66,11 +66,12 @@ class DynamicQuantizer(Coupled):
         def greatest_result(x: Floats) -> Floats:
             codes = np.floor(np.maximum(x / shortest, x / longest) + REACH)
             on_grid = np.where(is_known, np.maximum(codes * shortest, codes * longest), np.inf)
-            return np.minimum(on_grid, np.where(x <= 0, np.minimum(x + error, 0), x + error))
+            nearby = np.where(x <= 0, np.fmin(x + error, 0), x + error)
+            return -lower_or_unknown(-np.fmin(on_grid, nearby))
 
         with np.errstate(all="ignore"):
             least, most = -greatest_result(-low), greatest_result(high)
-        return (least, most), (np.maximum(least - high, -error), np.minimum(most - low, error))
+            return (least, most), (np.maximum(least - high, -error), np.minimum(most - low, error))
 
     def enclose(self, sources: Sequence[Interval], noise: Floats | None) -> Interval:
         (least, most), _ = self._results_and_errors(*self._picked(sources))
