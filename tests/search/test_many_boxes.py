@@ -98,7 +98,7 @@ def test_bounds_of_a_batch_hold_at_every_point(name, arithmetic):
         free = list(free)
         low, high = random_boxes(seed, count, free, width)
         part = VaryingPart(graph, np.isin(np.arange(9), free))
-        feeds, is_lost = feeds_of(part, (low, high), Budget())
+        feeds, is_lost = feeds_of(part, (low, high), 3, Budget())
         symbols = np.tile(np.arange(symbol_count)[:, None], count)
         batch = bounded_batch(part, (low[free], high[free]), symbols, feeds, Budget())
         backward = batch.substituted(part.graph, *np.indices((4, count)).reshape(2, -1), Budget()).reshape(4, count)

@@ -18,6 +18,7 @@ from relucid.core.rounding import TINY, gamma, lower_or_unknown
 from relucid.graph.graph import INPUT, Graph, Node
 from relucid.graph.varying_part import VaryingPart
 from relucid.ops import Activation, Affine
+from relucid.ops.activation import Line
 from relucid.ops.affine import AffineStep
 from relucid.ops.coupled import centre_and_radius
 from relucid.ops.operator import Interval
@@ -47,7 +48,8 @@ class AffineForms:
         return sum(map(np.abs, self.slopes), self.radius)
 
     def columns(self, boxes: Indices) -> AffineForms:
-        return AffineForms(self.centre[:, boxes], self.radius[:, boxes], tuple(each[:, boxes] for each in self.slopes))
+        """Of forms that have no slopes."""
+        return AffineForms(self.centre.take(boxes, axis=1), self.radius.take(boxes, axis=1))
 
 
 class _Lines(NamedTuple):
@@ -165,6 +167,9 @@ class BoxBatch:
         slope, bent, low, high = _lines(activation, *self.interval(node.sources[0], boxes))
         if activation.as_curve:  # on a small piece, the best tangents gain little, and they are slow to find
             below, above = activation.enclosing(activation.chord(low, high), low, high)
+        elif activation.is_relu:  # the same lines as `relax` gives, far sooner
+            below = Line((high > -low).astype(float), np.zeros(len(low)))
+            above = activation.enclosing(activation.chord(low, high), low, high)[1]
         else:
             below, above = activation.relax(low, high)
         line, offset = below.where(coefficients.ravel()[bent] > 0, above), np.zeros(slope.shape)
@@ -205,16 +210,34 @@ def _through_product(op: Product, x: AffineForms, y: AffineForms, noise: Floats)
     return AffineForms(op.evaluate(x.centre, y.centre), radius, slopes)
 
 
-def feeds_of(part: VaryingPart, boxes: Interval, budget: Budget) -> tuple[dict[int, AffineForms], Mask]:
-    """The feeds of a varying part on boxes of all the inputs, [input, box], and the boxes for which they are lost."""
+def feeds_of(part: VaryingPart, boxes: Interval, size: int, budget: Budget) -> tuple[dict[int, AffineForms], Mask]:
+    """The feeds of a varying part on boxes of all the inputs, [input, box], and the boxes for which they are lost.
+
+    The whole graph is bounded on `size` boxes at a time. Boxes that differ only in the varying inputs count as one.
+    """
+    low, high = (np.where(part.varies[INPUT][:, None], 0, end) for end in boxes)
+    numbers: dict[bytes, int] = {}
+    alike = np.array([numbers.setdefault(bytes(ends), len(numbers)) for ends in np.vstack([low, high]).T.copy()])
+    firsts = np.unique(alike, return_index=True)[1]
+    batches = (firsts[start : start + size] for start in range(0, len(firsts), size))
+    feeds, losses = zip(*(_feeds_at_once(part, (low[:, own], high[:, own]), budget) for own in batches), strict=True)
+    joined = {}
+    for number in feeds[0]:
+        centres, radii = zip(*(each[number] for each in feeds), strict=True)
+        joined[number] = AffineForms(np.hstack(centres), np.hstack(radii)).columns(alike)
+    return joined, np.concatenate(losses)[alike]
+
+
+def _feeds_at_once(part: VaryingPart, boxes: Interval, budget: Budget) -> tuple[dict[int, tuple[Floats, Floats]], Mask]:
+    """Each feed is its centres and its radii."""
     count = boxes[0].shape[1]
-    batch, feeds = BoxBatch(part.whole.gamma, count), dict[int, AffineForms]()
+    batch, feeds = BoxBatch(part.whole.gamma, count), dict[int, tuple[Floats, Floats]]()
 
     def take_feeds(node: int, is_of_sums: bool) -> None:
         forms = batch.forms[node]
         for feed in part.feeds:
             if (feed.node, feed.is_of_sums) == (node, is_of_sums):
-                feeds[feed.id] = AffineForms(forms.centre[feed.positions], forms.radius[feed.positions])
+                feeds[feed.id] = forms.centre[feed.positions], forms.radius[feed.positions]
 
     def add(node: int, forms: AffineForms, is_affine: bool = False) -> None:
         if is_affine:

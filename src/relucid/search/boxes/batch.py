@@ -15,7 +15,7 @@ from relucid.graph.varying_part import VaryingPart
 from relucid.search import heuristics
 from relucid.search.attack.gradients import input_gradient
 from relucid.search.attack.objective import Objective
-from relucid.search.boxes.groups import BoxGroup
+from relucid.search.boxes.groups import BoxGroup, batch_size
 from relucid.search.context import Query
 
 
@@ -59,15 +59,15 @@ class BatchSearch:
         self._query, self._level, self._offer = query, level, offer
         self._inputs, self._limits = np.flatnonzero(part.varies[INPUT]), group.limits[:, boxes]
         low, high = group.low[:, boxes], group.high[:, boxes]
-        self._feeds, self.is_open = feeds_of(part, (low, high), query.budget)
+        size = batch_size(part.whole, heuristics.BOX_BATCH_CELLS)
+        self._feeds, self.is_open = feeds_of(part, (low, high), size, query.budget)
         self.room, self.was_crowded = np.full(len(boxes), np.inf), False
         self._whole = _Pieces(np.arange(len(boxes)), low[self._inputs], high[self._inputs])
         count = is_free.sum(axis=0).max()
         count = count if count <= heuristics.MOST_SYMBOLS else 0
         self._symbols = np.argsort(~is_free[self._inputs], axis=0, kind="stable")[:count]  # [symbol, box]
         self._may_halve = (is_free.sum(axis=0) <= heuristics.MOST_INPUTS_TO_HALVE_IN_BATCHES) & (count > 0)
-        cells = sum(part.graph.sizes.values())
-        self._size = int(np.clip(heuristics.PIECE_BATCH_CELLS // cells, *heuristics.BOX_BATCH_RANGE))
+        self._size = batch_size(part.graph, heuristics.PIECE_BATCH_CELLS)
 
     def bounding(self, spare_pieces: int) -> Iterator[None]:
         """Bound all the pieces of one depth, halve the open ones, and go on.

@@ -9,14 +9,14 @@ from functools import partial
 
 import numpy as np
 
-from relucid.core.arrays import Floats, Indices
+from relucid.core.arrays import Floats, Indices, Mask
 from relucid.core.result import Progress
 from relucid.graph.graph import INPUT
 from relucid.graph.network import Network
 from relucid.graph.varying_part import VaryingPart
 from relucid.search import heuristics
 from relucid.search.boxes.batch import BatchSearch
-from relucid.search.boxes.groups import BoxGroup, box_groups
+from relucid.search.boxes.groups import BoxGroup, batch_size, box_groups
 from relucid.search.context import Context, Query, Search
 from relucid.search.runtime_check import checked, is_only_about_reals, reach_of_rounding
 from relucid.spec.formula import TRUE
@@ -58,17 +58,22 @@ class ManyBoxes:
             varies[0] |= not varies.any()  # a graph has an input
             if part is None or not np.array_equal(part.varies[INPUT], varies):
                 part = VaryingPart(group.graph, varies)
-            level, offer = self._level(group, boxes), partial(self._offer, group)
-            search = BatchSearch(group, boxes, is_free, part, self._query, level, offer)
-            yield from (self._progress() for _ in search.bounding(self._spare_pieces))
-            if search.was_crowded:  # then the other batches would most likely waste theirs too
-                self._spare_pieces = 0
-            if self._attacks:
-                yield from (self._progress() for _ in search.attacking())
-            settled = [(search.room[each], group.regions[boxes[each]]) for each in np.flatnonzero(~search.is_open)]
-            self._open += (region for box in boxes[search.is_open] for region in group.regions[box])
-            self._settled += sum(len(regions) for _, regions in settled)
-            self._closest = heapq.nsmallest(heuristics.BOXES_REPLAYED, self._closest + settled, lambda each: each[0])
+            size = batch_size(part.graph, heuristics.BOX_BATCH_CELLS)
+            for some in (slice(start, start + size) for start in range(0, len(boxes), size)):
+                yield from self._of_batch(group, boxes[some], is_free[:, some], part)
+
+    def _of_batch(self, group: BoxGroup, boxes: Indices, is_free: Mask, part: VaryingPart) -> Search:
+        level, offer = self._level(group, boxes), partial(self._offer, group)
+        search = BatchSearch(group, boxes, is_free, part, self._query, level, offer)
+        yield from (self._progress() for _ in search.bounding(self._spare_pieces))
+        if search.was_crowded:  # then the other batches would most likely waste theirs too
+            self._spare_pieces = 0
+        if self._attacks:
+            yield from (self._progress() for _ in search.attacking())
+        settled = [(search.room[each], group.regions[boxes[each]]) for each in np.flatnonzero(~search.is_open)]
+        self._open += (region for box in boxes[search.is_open] for region in group.regions[box])
+        self._settled += sum(len(regions) for _, regions in settled)
+        self._closest = heapq.nsmallest(heuristics.BOXES_REPLAYED, self._closest + settled, lambda each: each[0])
 
     def _level(self, group: BoxGroup, boxes: Indices) -> float:
         """The room that a proof over the reals leaves for a runtime's rounding, as seen in a sample of the boxes."""

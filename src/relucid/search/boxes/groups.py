@@ -37,7 +37,6 @@ class BoxGroup:
         """The boxes in batches, each with its free inputs as [input, box]."""
         is_free = self.high > np.nextafter(self.low, np.inf)
         counts, patterns = is_free.sum(axis=0).tolist(), list(map(bytes, np.packbits(is_free.T, axis=1)))
-        size = int(np.clip(heuristics.BOX_BATCH_CELLS // sum(self.graph.sizes.values()), *heuristics.BOX_BATCH_RANGE))
         batch: list[int] = []
         for box in sorted(range(len(counts)), key=lambda box: (counts[box], patterns[box])):
             if batch and patterns[box] != patterns[batch[-1]]:
@@ -45,11 +44,16 @@ class BoxGroup:
                 is_complete = passes_a_limit or len(batch) >= heuristics.LEAST_ALIKE_BOXES
             else:
                 is_complete = False
-            if is_complete or len(batch) == size:
+            if is_complete or len(batch) == heuristics.BOX_BATCH_RANGE[1]:
                 yield np.array(batch), is_free[:, batch]
                 batch = []
             batch.append(box)
         yield np.array(batch), is_free[:, batch]
+
+
+def batch_size(graph: Graph, cells: int) -> int:
+    """How many boxes have about so many cells in all the nodes of a graph."""
+    return int(np.clip(cells // sum(graph.sizes.values()), *heuristics.BOX_BATCH_RANGE))
 
 
 def _outline(formula: Property) -> Hashable:
