@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from relucid.api.batch import BatchRow as BatchRow
     from relucid.api.batch import batch as batch
     from relucid.api.capabilities import supports as supports
+    from relucid.api.changes import RobustOptions as RobustOptions
     from relucid.api.checking import Check as Check
     from relucid.api.checking import check as check
     from relucid.api.classifier import radius as radius
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
     from relucid.api.expressions import minimize as minimize
     from relucid.api.expressions import prove as prove
     from relucid.api.expressions import variables as variables
+    from relucid.api.fairness import fair as fair
+    from relucid.api.features import draft_features as draft_features
     from relucid.api.features import load_features as load_features
     from relucid.api.inputs import DataOptions as DataOptions
     from relucid.api.inputs import ModelOptions as ModelOptions
@@ -36,6 +39,9 @@ if TYPE_CHECKING:
     from relucid.api.plots import plot_bisection as plot_bisection
     from relucid.api.plots import plot_relaxation as plot_relaxation
     from relucid.api.plots import plot_sets as plot_sets
+    from relucid.api.radii import RadiusReport as RadiusReport
+    from relucid.api.radii import SampleRadius as SampleRadius
+    from relucid.api.radii import radius_dataset as radius_dataset
     from relucid.api.ranges import DomainOptions as DomainOptions
     from relucid.api.ranges import OutputBounds as OutputBounds
     from relucid.api.ranges import bounds as bounds
@@ -80,19 +86,22 @@ _MODULES = {
     "api.agreement": ("AgreementReport", "SampleAgreement", "compare_dataset"),
     "api.batch": ("BatchRow", "batch"),
     "api.capabilities": ("supports",),
+    "api.changes": ("RobustOptions",),
     "api.checking": ("Check", "check"),
     "api.classifier": ("radius", "reach", "robust"),
     "api.comparison": ("compare",),
     "api.datasets": ("RobustnessReport", "SampleResult", "robust_dataset"),
     "api.demonstration": ("DemoStep", "demo"),
     "api.exporting": ("export",),
-    "api.features": ("load_features",),
+    "api.fairness": ("fair",),
+    "api.features": ("draft_features", "load_features"),
     "api.expressions": ("maximize", "minimize", "prove", "variables"),
     "api.inputs": ("DataOptions", "ModelOptions"),
     "api.loading": ("load_network", "load_property"),
     "api.noise": ("NoiseOptions",),
     "api.options": ("SearchOptions",),
     "api.plots": ("plot_bisection", "plot_relaxation", "plot_sets"),
+    "api.radii": ("RadiusReport", "SampleRadius", "radius_dataset"),
     "api.ranges": ("DomainOptions", "OutputBounds", "bounds", "compare_domains"),
     "api.reduction": ("reduce",),
     "api.studies": ("Study", "study"),

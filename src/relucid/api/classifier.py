@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar, Unpack
+from functools import partial
+from typing import Unpack
 
+from relucid.api.changes import Changes, RobustOptions
 from relucid.api.inputs import InputLike, ModelOptions, Reading
+from relucid.api.inquiry import Inquiry
 from relucid.api.loading import NetworkLike, network_for_data, origin
-from relucid.api.noise import Defence, Noise, NoiseOptions
+from relucid.api.noise import Defence, Noise, Robustness
 from relucid.api.numbers import DEFAULT_TOLERANCE, as_decimal, checked_range, checked_tolerance
-from relucid.api.options import Options, SearchOptions
+from relucid.api.options import Options, Runnable, SearchOptions
 from relucid.api.verification import UNSTARTED
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError
-from relucid.core.result import Bracket, Result, Witness
+from relucid.core.result import Answer, Bracket, Result, Witness
 from relucid.formats.files import PathLike
 from relucid.formats.outputs import picture_type, write_whole
 from relucid.formats.samples import files_of_data
 from relucid.graph.network import Network
-from relucid.search.brackets import LargestLead, SafeRadius
+from relucid.search.brackets import LargestLead
 from relucid.search.solve import Decision, Wording
 from relucid.spec.box import Box
 from relucid.spec.classes import Classes, Label, spoken
@@ -31,17 +35,16 @@ from relucid.spec.regions import Region
 UNSTARTED_BRACKET = Bracket("timed-out", UNSTARTED.reason, 0.0, lower=-math.inf, upper=math.inf)
 
 
-Answer = TypeVar("Answer", bound=Result | Bracket)
-
-
 class ReachOptions(SearchOptions, ModelOptions, total=False):
     """Keyword arguments of `reach`: `SearchOptions` and `ModelOptions`."""
 
 
-def as_classifier(source: NetworkLike, data: object, reading: Reading, options: Options, budget: Budget) -> Network:
+def as_classifier(
+    source: NetworkLike, data: object, reading: Reading, options: Options, budget: Budget, rounds_inputs: bool = False
+) -> Network:
     """The network on inputs in the user's units, and in the arithmetic that a proof is to cover."""
     network = reading.as_asked(network_for_data(source, data, budget))
-    return options.in_arithmetic(network)
+    return options.in_arithmetic(network, rounds_inputs=rounds_inputs)
 
 
 def with_normalised_witness(answer: Answer, reading: Reading, network: Network) -> Answer:
@@ -49,7 +52,7 @@ def with_normalised_witness(answer: Answer, reading: Reading, network: Network) 
     witness = answer.witness
     if witness is None or (normalisation := reading.normalisation(network)).changes_nothing:
         return answer
-    normalised = normalisation(witness.inputs.ravel()).reshape(witness.inputs.shape)
+    normalised = normalisation(witness.inputs.reshape(-1, network.graph.input_size)).reshape(witness.inputs.shape)
     reason = f"{answer.reason} The witness is in the units before normalisation."
     return replace(answer, witness=replace(witness, normalised=normalised), reason=reason)
 
@@ -62,34 +65,34 @@ class _ClassifierSetting:
     ) -> None:
         self._source, self._reading, self._options, self._picture = source, reading, options, picture
         self._original: Witness | None = None
-        self._file_type = ""
+        self._file_type, self._is_about_classes = "", True
         if picture is not None:
             self._file_type = picture_type(
                 picture, (source, *(file for each in inputs for file in files_of_data(each)))
             )
 
-    def load(self, budget: Budget, data: object = None) -> Network:
-        self.network = as_classifier(self._source, data, self._reading, self._options, budget)
+    def load(self, budget: Budget, data: object = None, rounds_inputs: bool = False) -> Network:
+        self.network = as_classifier(self._source, data, self._reading, self._options, budget, rounds_inputs)
         return self.network
 
-    def defence(
-        self, noise: Noise, source: InputLike, index: int | None, label: Label | None, budget: Budget
-    ) -> Defence:
-        network = self.load(budget, source)
-        around, target = noise.around(network, self._reading), noise.target_in(network)
-        position = None if label is None else Classes.of(network).position(label, "label")
-        samples = self._reading.inputs(source, network, noise.value_range)
+    def question(
+        self, inquiry: Inquiry, noise: Noise, source: InputLike, index: int | None, label: Label | None
+    ) -> Robustness:
+        if inquiry.limit is not None and label is not None:
+            raise InputError("--max-change is about the outputs, so it goes with no --label")
+        position = None if label is None else Classes.of(self.network).position(label, "label")
+        samples = inquiry.reading.inputs(source, self.network, noise.value_range)
         count = len(samples.values)
         with origin(source):
             if index is None and count > 1:
                 raise InputError(f"it holds {count} inputs; choose one with --index, or check them all with --data")
             if not 0 <= (index or 0) < count:
                 raise InputError(f"it has no input {index}; they count from 0 to {count - 1}")
-            defence = Defence.of(network, around, samples, index or 0, position, target)
-        if defence.label == target:
+            question = inquiry.about(samples, index or 0, position)
+        if isinstance(question, Defence) and question.label == inquiry.target:
             raise InputError(f"the target, {noise.target}, is the class that is being defended")
-        self._original = defence.original
-        return defence
+        self._original, self._is_about_classes = question.original, inquiry.limit is None
+        return question
 
     def finished(self, answer: Answer, value_range: tuple[Number, Number]) -> Answer:
         if answer.witness is None:
@@ -98,64 +101,80 @@ class _ClassifierSetting:
             from relucid.plots.pictures import draw_witness  # Matplotlib is slow to import
 
             layout = pixel_layout(self.network.input_shape, self._reading.channels)
-            limits, names = (float(value_range[0]), float(value_range[1])), Classes.of(self.network).names
+            limits = float(value_range[0]), float(value_range[1])
+            names = Classes.of(self.network).names if self._is_about_classes else None
             picture = draw_witness(answer.witness, self._original, layout, limits, names, self._file_type)
             write_whole(self._picture, picture)
         return with_normalised_witness(answer, self._reading, self.network)
 
 
+def _about_one_input(
+    network: NetworkLike,
+    input: InputLike,
+    epsilon: Number | None,
+    label: Label | None,
+    index: int | None,
+    picture: PathLike | None,
+    options: RobustOptions,
+    job_of: Callable[[Inquiry, Robustness, Options, Budget], Runnable[Answer]],
+    unstarted: Answer,
+) -> Answer:
+    changes, others = Changes.split(options)
+    noise, reading, settings = Noise.split(others)
+    if picture is not None and changes.features is not None:
+        raise InputError("with --features, the witness is a table, so there is no --picture")
+    setting = _ClassifierSetting(network, reading, settings, picture, input, noise.mask)
+
+    def prepare(budget: Budget) -> Runnable[Answer]:
+        inquiry = Inquiry.of(setting.load(budget, input, changes.is_lit), changes, noise, reading, epsilon)
+        return job_of(inquiry, setting.question(inquiry, noise, input, index, label), settings, budget)
+
+    return setting.finished(settings.run_alone(prepare, unstarted), noise.value_range)
+
+
 def robust(
     network: NetworkLike,
     input: InputLike,
-    epsilon: Number,
+    epsilon: Number | None = None,
     *,
     label: Label | None = None,
     index: int | None = None,
     picture: PathLike | None = None,
-    **options: Unpack[NoiseOptions],
+    **options: Unpack[RobustOptions],
 ) -> Result:
     """Decide whether any input within `epsilon` of `input` is misclassified. `unsat` means robust.
 
     Args:
-        input: An array, or an image, .npy or CSV file. Pixels are scaled as `value_range` says.
+        input: An array, or an image, .npy or CSV file. Pixels are scaled as `value_range` says. With `features`, it may
+            be a mapping from names to values.
+        epsilon: It may be left out if `features`, `brightness`, `contrast` or `patch` says what can change.
         label: The class to defend, by the model's own name for it; by default, the one that the network gives `input`.
         index: Which input to take from a file that holds several.
         picture: Where to draw the witness, if there is one.
-        options: See `NoiseOptions`, `DataOptions` and `SearchOptions`.
+        options: See `RobustOptions`, `NoiseOptions`, `DataOptions` and `SearchOptions`.
     """
-    noise, reading, settings = Noise.split(options)
-    question = _ClassifierSetting(network, reading, settings, picture, input, noise.mask)
-
-    def prepare(budget: Budget) -> Decision:
-        defence = question.defence(noise, input, index, label, budget)
-        return defence.decision(question.network, epsilon, settings, budget)
-
-    return question.finished(settings.run_alone(prepare, UNSTARTED), noise.value_range)
+    return _about_one_input(network, input, epsilon, label, index, picture, options, Inquiry.decision, UNSTARTED)
 
 
 def radius(
     network: NetworkLike,
     input: InputLike,
     *,
+    epsilon: Number | None = None,
     label: Label | None = None,
     index: int | None = None,
     tolerance: float = DEFAULT_TOLERANCE,
     picture: PathLike | None = None,
-    **options: Unpack[NoiseOptions],
+    **options: Unpack[RobustOptions],
 ) -> Bracket:
     """Bracket the largest safe epsilon to within `tolerance`: `lower` is proved safe, and the witness is at `upper`.
 
-    The other arguments are those of `robust`.
+    With `features`, `brightness` or `contrast`, the number is a multiple of all the amounts that are given, of which
+    `epsilon` may be one. The other arguments are those of `robust`.
     """
-    noise, reading, settings = Noise.split(options)
-    question = _ClassifierSetting(network, reading, settings, picture, input, noise.mask)
-
-    def prepare(budget: Budget) -> SafeRadius:
-        defence = question.defence(noise, input, index, label, budget)
-        basis = settings.basis(question.network, budget)
-        return SafeRadius(*basis, checked_tolerance(tolerance), defence.neighbourhood, defence.unwanted, defence.change)
-
-    return question.finished(settings.run_alone(prepare, replace(UNSTARTED_BRACKET, lower=0.0)), noise.value_range)
+    epsilon, unstarted = Changes.split(options)[0].unit_of_radius(epsilon), replace(UNSTARTED_BRACKET, lower=0.0)
+    job_of = partial(Inquiry.bracket, tolerance=checked_tolerance(tolerance))
+    return _about_one_input(network, input, epsilon, label, index, picture, options, job_of, unstarted)
 
 
 def reach(

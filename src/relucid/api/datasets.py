@@ -6,16 +6,17 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Generic, NoReturn, TypeVar, Unpack
+from typing import Any, Generic, NoReturn, Protocol, TypeAlias, TypeVar, Unpack
 
 from numpy.typing import ArrayLike
 
+from relucid.api.changes import Changes, RobustOptions
 from relucid.api.classifier import as_classifier, with_normalised_witness
 from relucid.api.inputs import InputLike
+from relucid.api.inquiry import Inquiry
 from relucid.api.loading import NetworkLike, origin
-from relucid.api.noise import Defence, Noise, NoiseOptions
-from relucid.api.numbers import as_decimal
-from relucid.api.options import Options
+from relucid.api.noise import Defence, Noise, Robustness
+from relucid.api.options import Options, Runnable
 from relucid.api.verification import UNSTARTED
 from relucid.api.workers import Workers, why_lost
 from relucid.core.budget import Budget
@@ -23,12 +24,10 @@ from relucid.core.errors import InputError, located
 from relucid.core.result import Result, no_truth_value
 from relucid.core.summaries import generalised, tally
 from relucid.formats.samples import Samples
-from relucid.graph.network import Network
 from relucid.search.heuristics import SOME_INPUTS
-from relucid.search.solve import Decision
-from relucid.spec.classes import Classes, Label
-from relucid.spec.classifier import Neighbourhood
+from relucid.spec.classes import Label
 from relucid.spec.formula import Number
+from relucid.spec.surroundings import Surroundings
 
 DEFAULT_SECONDS_PER_SAMPLE = 60.0
 
@@ -47,22 +46,29 @@ class SampleVerdict:
         raise no_truth_value(self, ".holds")
 
 
-Answered = TypeVar("Answered", bound=SampleVerdict, covariant=True)
+class _HasAnswer(Protocol):
+    @property
+    def result(self) -> Any: ...
+
+
+Answered = TypeVar("Answered", bound=_HasAnswer, covariant=True)
+Judged = TypeVar("Judged", bound=SampleVerdict, covariant=True)
+JobOf: TypeAlias = Callable[[Inquiry, Robustness, Options, Budget], Runnable[Any]]
 
 
 @dataclass(frozen=True)
 class SampleResult(SampleVerdict):
     index: int
-    label: Label  # the class that was defended, by the model's own name for it
-    predicted: Label  # with no noise
+    label: Label | None  # the class that was defended, by the model's own name for it; None with `max_change`
+    predicted: Label | None  # with no noise
     result: Result
 
 
 @dataclass(frozen=True)
-class DatasetReport(Generic[Answered]):
+class DatasetReport(Generic[Judged]):
     """The shares `certified`, `attacked` and `undecided` add up to 1."""
 
-    samples: tuple[Answered, ...]
+    samples: tuple[Judged, ...]
     seconds: float
     arithmetic: str  # what the proofs cover, as in a Result
 
@@ -127,15 +133,17 @@ def first_indices(samples: Samples, limit: int | None) -> range:
 
 
 def _answer(
-    pose: Callable[[PosedSample[Answered], Options, Budget], Decision], sample: PosedSample[Answered], options: Options
+    pose: Callable[[PosedSample[Answered], Options, Budget], Runnable[Any]],
+    sample: PosedSample[Answered],
+    options: Options,
 ) -> Answered:
     return sample.answered(options.run(partial(pose, sample, options), UNSTARTED))
 
 
 def decide_samples(
-    pose: Callable[[PosedSample[Answered], Options, Budget], Decision],
+    pose: Callable[[PosedSample[Answered], Options, Budget], Runnable[Any]],
     samples: list[PosedSample[Answered]],
-    around: Neighbourhood,
+    around: Surroundings,
     restated: Callable[[Result], Result],
     on_sample: Callable[[Answered, int], None] | None,
     options: Options,
@@ -143,7 +151,7 @@ def decide_samples(
     """The samples' verdicts, in order, and the seconds that all took. Each result is `restated` in this process."""
     options = replace(options, timeout=options.timeout_or(DEFAULT_SECONDS_PER_SAMPLE))
     started, verdicts = time.perf_counter(), list[Answered]()
-    workers = Workers(partial(_answer, pose), PosedSample.lost, options, around.may_change.sum() <= SOME_INPUTS)
+    workers = Workers(partial(_answer, pose), PosedSample.lost, options, around.free_count <= SOME_INPUTS)
     with workers, workers.outputs(samples) as finished:
         for sample, verdict in zip(samples, finished, strict=True):
             verdicts.append(sample.answered(restated(verdict.result)))
@@ -152,28 +160,60 @@ def decide_samples(
     return tuple(verdicts), time.perf_counter() - started
 
 
-def _defence(
-    network: Network,
-    around: Neighbourhood,
-    epsilon: Number,
-    target: int | None,
-    sample: PosedSample[SampleResult],
-    options: Options,
-    budget: Budget,
-) -> Decision:
-    defence = Defence.of(network, around, sample.alone, 0, sample.defended, target)
-    return defence.decision(network, epsilon, options, budget)
+def _job(
+    inquiry: Inquiry, job_of: JobOf, sample: PosedSample[Answered], options: Options, budget: Budget
+) -> Runnable[Any]:
+    return job_of(inquiry, inquiry.about(sample.alone, 0, sample.defended), options, budget)
+
+
+def over_samples(
+    network: NetworkLike,
+    data: InputLike,
+    epsilon: Number | None,
+    labels: ArrayLike | None,
+    limit: int | None,
+    on_sample: Callable[[Answered, int], None] | None,
+    options: RobustOptions,
+    job_of: JobOf,
+    record: Callable[[int, Label | None, Label | None, Any], Answered],
+) -> tuple[tuple[Answered, ...], float, str]:
+    """A job of an `Inquiry` on each sample: a `record` of each answer, the seconds in all, and the arithmetic."""
+    changes, others = Changes.split(options)
+    noise, reading, settings = Noise.split(others)
+    loaded = as_classifier(network, data, reading, settings, Budget(), changes.is_lit)
+    inquiry = Inquiry.of(loaded, changes, noise, reading, epsilon)
+    if inquiry.limit is None:
+        samples = inquiry.reading.samples(data, loaded, noise.value_range, labels)
+    else:
+        samples = inquiry.reading.inputs(data, loaded, noise.value_range)
+
+    def sample(index: int) -> PosedSample[Answered]:
+        label, alone = None if samples.labels is None else int(samples.labels[index]), slice(index, index + 1)
+        with origin(data), located(f"sample {index}"):
+            own = inquiry.about(samples, index, label)
+        if not isinstance(own, Defence):
+            return PosedSample(samples.take(alone), partial(record, index, None, None))
+        classes = own.names[own.label], own.names[own.original.outputs.argmax()]
+        return PosedSample(samples.take(alone), partial(record, index, *classes), own.label)
+
+    # Looking at every sample first means that a bad one is refused at once.
+    posed = map(sample, first_indices(samples, limit))
+    chosen = [each for each in posed if inquiry.target is None or each.defended != inquiry.target]
+    if not chosen:
+        raise InputError(f"every sample is of the target class, {noise.target}")
+    pose, restated = partial(_job, inquiry, job_of), partial(with_normalised_witness, reading=reading, network=loaded)
+    return *decide_samples(pose, chosen, inquiry.around, restated, on_sample, settings), loaded.arithmetic
 
 
 def robust_dataset(
     network: NetworkLike,
     data: InputLike,
-    epsilon: Number,
+    epsilon: Number | None = None,
     *,
     labels: ArrayLike | None = None,
     limit: int | None = None,
     on_sample: Callable[[SampleResult, int], None] | None = None,
-    **options: Unpack[NoiseOptions],
+    **options: Unpack[RobustOptions],
 ) -> RobustnessReport:
     """Run `robust` on every sample, for 60 seconds each unless `timeout` says otherwise.
 
@@ -186,23 +226,5 @@ def robust_dataset(
         limit: Take only the first so many samples.
         on_sample: Called with each finished sample and the number of samples in all.
     """
-    noise, reading, settings = Noise.split(options)
-    as_decimal(epsilon, "epsilon", least=0)
-    loaded = as_classifier(network, data, reading, settings, Budget())
-    around, target, names = noise.around(loaded, reading), noise.target_in(loaded), Classes.of(loaded).names
-    samples = reading.samples(data, loaded, noise.value_range, labels)
-
-    def sample(index: int) -> PosedSample[SampleResult]:
-        label = None if samples.labels is None else int(samples.labels[index])
-        with origin(data), located(f"sample {index}"):
-            own = Defence.of(loaded, around, samples, index, label, target)
-        answered = partial(SampleResult, index, names[own.label], names[own.original.outputs.argmax()])
-        return PosedSample(samples.take(slice(index, index + 1)), answered, own.label)
-
-    # Looking at every sample first means that a bad one is refused at once.
-    chosen = [each for each in map(sample, first_indices(samples, limit)) if each.defended != target]
-    if not chosen:
-        raise InputError(f"every sample is of the target class, {noise.target}")
-    pose = partial(_defence, loaded, around, epsilon, target)
-    restated = partial(with_normalised_witness, reading=reading, network=loaded)
-    return RobustnessReport(*decide_samples(pose, chosen, around, restated, on_sample, settings), loaded.arithmetic)
+    answers = over_samples(network, data, epsilon, labels, limit, on_sample, options, Inquiry.decision, SampleResult)
+    return RobustnessReport(*answers)

@@ -10,14 +10,14 @@ from typing import Any, Generic, Unpack
 import numpy as np
 from numpy.typing import ArrayLike
 
-from relucid.api.classifier import UNSTARTED_BRACKET, Answer
+from relucid.api.classifier import UNSTARTED_BRACKET
 from relucid.api.loading import regions_of
 from relucid.api.numbers import DEFAULT_TOLERANCE, checked_tolerance
 from relucid.api.options import Options, Runnable, SearchOptions
 from relucid.api.verification import UNSTARTED, decision
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError
-from relucid.core.result import Bracket, Result
+from relucid.core.result import Answer, Bracket, Result
 from relucid.expressions import functions as functions  # which fills the table of NumPy's functions
 from relucid.expressions.arithmetic import as_quantity
 from relucid.expressions.assembly import Assembly

@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeAlias, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -25,7 +25,10 @@ from relucid.spec.classes import Classes, Label
 from relucid.spec.formula import Number
 from relucid.spec.images import Channels, needed_layout, pixel_layout, squeezed
 
-InputLike: TypeAlias = PathLike | ArrayLike
+if TYPE_CHECKING:
+    from relucid.spec.features import Features
+
+InputLike: TypeAlias = PathLike | ArrayLike | Mapping[str, Any]  # values by name go with features
 ValueRange: TypeAlias = tuple[Number, Number]
 
 
@@ -71,6 +74,7 @@ class Reading:
     label_column: str | int | None = None
     ignore_columns: Sequence[str | int] = ()
     decimal: str | None = None
+    features: Features | None = None  # set by the functions that take them
 
     def __post_init__(self) -> None:
         if self.channels not in (None, "first", "last"):
@@ -129,7 +133,7 @@ class Reading:
         if isinstance(source, str | os.PathLike):
             stored = read_samples(source, *form)
         else:
-            stored = fit_samples(_as_array(source), None if labels is None else _as_array(labels), *form)
+            stored = fit_samples(self._array(source), None if labels is None else _as_array(labels), *form)
         return self._scaled(stored, source, value_range)
 
     def parts(
@@ -147,29 +151,41 @@ class Reading:
 
     def stored(self, source: InputLike, network: Network) -> Samples:
         """The samples as they are stored, with any labels left unread."""
-        hints = Hints(self.channels, self._columns(source, network))
+        hints = Hints(self.channels, self._columns(source, network), features=self.features)
         if isinstance(source, str | os.PathLike):
             return read_samples(source, network.input_shape, 0, hints)
-        return fit_samples(_as_array(source), None, network.input_shape, 0, hints)
+        return fit_samples(self._array(source), None, network.input_shape, 0, hints)
+
+    def _array(self, source: Any) -> Array:
+        """A mapping or a pandas DataFrame has its values by name."""
+        if self.features and hasattr(source, "items"):
+            from relucid.formats.feature_rows import rows_by_name
+
+            return rows_by_name(source, self.features)
+        return _as_array(source)
 
     def _form(self, source: InputLike, network: Network, labels: ArrayLike | None) -> tuple[Shape, int, Hints]:
         outputs = len(network.variables["Y"])
         if isinstance(source, str | os.PathLike) and labels is not None:
             raise InputError("labels go with an array; a file brings its own")
         names = Classes.of(network).names if outputs > 1 else None
-        return network.input_shape, outputs, Hints(self.channels, self._columns(source, network), names)
+        return network.input_shape, outputs, Hints(self.channels, self._columns(source, network), names, self.features)
+
+    @property
+    def columns(self) -> Columns:
+        ignored = (self.ignore_columns,) if isinstance(self.ignore_columns, str) else tuple(self.ignore_columns)
+        return Columns(self.label_column, ignored, self.decimal)
 
     def _columns(self, source: InputLike, network: Network) -> Columns:
-        ignored = (self.ignore_columns,) if isinstance(self.ignore_columns, str) else tuple(self.ignore_columns)
-        if not isinstance(source, str | os.PathLike) and (self.label_column is not None or ignored):
+        if not isinstance(source, str | os.PathLike) and (self.label_column is not None or self.columns.ignored):
             raise InputError("a column's name goes with a table in a file; give an array's labels as labels")
-        return Columns(self.label_column, ignored, self.decimal, tuple(getattr(network.replay, "input_shapes", ())))
+        return replace(self.columns, input_names=tuple(getattr(network.replay, "input_shapes", ())))
 
     def _scaled(self, samples: Samples, source: InputLike, value_range: ValueRange) -> Samples:
         low, high = map(float, checked_range(value_range))
         if self.divide_by is not None:
             return replace(samples, divisor=float(self.divide_by))
-        if samples.white is None:
+        if samples.white is None or self.features:
             return samples
         with origin(source):
             if low <= 0 and high >= WHITE:

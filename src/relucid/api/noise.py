@@ -1,8 +1,9 @@
-"""The noise around a classifier's input, and the class that it should keep."""
+"""The noise around an input, and what the outputs should keep there."""
 
 from __future__ import annotations
 
 import os
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
@@ -20,9 +21,10 @@ from relucid.formats.samples import Samples
 from relucid.graph.network import Network
 from relucid.search.solve import Decision, Wording
 from relucid.spec.classes import Classes, Label, spoken
-from relucid.spec.classifier import Neighbourhood, misclassified, neighbours
+from relucid.spec.classifier import Neighbourhood, misclassified, moved, neighbours
 from relucid.spec.formula import Number, Property
 from relucid.spec.images import needed_layout, pixel_layout
+from relucid.spec.surroundings import Surroundings
 
 
 class NoiseOptions(SearchOptions, DataOptions, total=False):
@@ -48,18 +50,13 @@ def _evaluated(network: Network, point: Floats) -> Witness:
     return Witness(point, network.run(point), network.element_type)
 
 
-def centre_of(network: Network, around: Neighbourhood, samples: Samples, index: int) -> Floats:
+def centre_of(network: Network, around: Surroundings, samples: Samples, index: int) -> Floats:
     """A sample as the network takes it. One that lies outside the range is refused."""
-    low, high = around.value_range
-    dtype = network.element_type if network.replay else "float64"
     with np.errstate(over="ignore"):
-        centre = samples.input(index).astype(dtype)
-        least, most = np.array([low, high], dtype=float).astype(dtype)
+        centre = samples.input(index).astype(network.element_type if network.replay else "float64")
     if not np.isfinite(centre).all():
         raise InputError("the input has a value that is NaN or infinite")
-    if not ((least <= centre) & (centre <= most)).all():
-        spans = f"from {centre.min():g} to {centre.max():g}, outside the range {float(low):g} to {float(high):g}"
-        raise InputError(f"the input runs {spans}; set --range (value_range in Python), or --divide-by to scale it")
+    around.check(centre)
     if network.whole_inputs and not np.array_equal(*network.whole_inputs.narrowed(centre, centre)):
         raise InputError("the model takes integers, and the input has other values; set --range, as in 0 255")
     return centre.astype(float)
@@ -88,8 +85,7 @@ class Noise:
 
     def target_in(self, network: Network) -> int | None:
         """The position of the target's score."""
-        classes = Classes.of(network)
-        return None if self.target is None else classes.position(self.target, "target")
+        return None if self.target is None else Classes.of(network).position(self.target, "target")
 
     def around(self, network: Network, reading: Reading) -> Neighbourhood:
         """The neighbourhood of an input that is still to be filled in."""
@@ -124,22 +120,48 @@ class Noise:
 
 
 @dataclass(frozen=True, eq=False)
-class Defence:
-    """One input, its neighbourhood, and the class that it should keep there. Classes are positions in `names`."""
+class Robustness(ABC):
+    """One input, its surroundings, and what must not happen there."""
 
-    neighbourhood: Neighbourhood
+    neighbourhood: Surroundings
     original: Witness
+
+    @property
+    @abstractmethod
+    def unwanted(self) -> Property: ...
+
+    @property
+    @abstractmethod
+    def change(self) -> str:
+        """What an unwanted input does, in words."""
+
+    def decision(self, network: Network, epsilon: Number | None, options: Options, budget: Budget) -> Decision:
+        """Its witness is one of the surroundings' points."""
+        around = self.neighbourhood
+        size = around.size_for(None if epsilon is None else radius_of(epsilon))
+        change = f"{around.extent(f'{float(size):g}')} {self.change}"
+        wording = Wording(
+            f"Not robust: an input {change}", f"Robust: no input {change}", "It is not known whether it is robust"
+        )
+        basis = options.basis(around.in_front_of(network), budget)
+        return Decision(*basis, [around.region(size, self.unwanted)], wording)
+
+
+@dataclass(frozen=True, eq=False)
+class Defence(Robustness):
+    """The input should keep a class. Classes are positions in `names`."""
+
     label: int
     target: int | None
     names: tuple[Label, ...]
 
     @staticmethod
     def of(
-        network: Network, around: Neighbourhood, samples: Samples, index: int, label: int | None, target: int | None
+        network: Network, around: Surroundings, samples: Samples, index: int, label: int | None, target: int | None
     ) -> Defence:
         original = _evaluated(network, centre_of(network, around, samples, index))
         label = int(original.outputs.argmax()) if label is None else label
-        return Defence(replace(around, centre=original.inputs), original, label, target, Classes.of(network).names)
+        return Defence(around.at(original.inputs), original, label, target, Classes.of(network).names)
 
     @property
     def unwanted(self) -> Property:
@@ -147,15 +169,28 @@ class Defence:
 
     @property
     def change(self) -> str:
-        """What an unwanted input does, in words."""
         if self.target is None:
             return f"takes the lead from class {spoken(self.names[self.label])}"
         return f"makes class {spoken(self.names[self.target])} win"
 
-    def decision(self, network: Network, epsilon: Number, options: Options, budget: Budget) -> Decision:
-        region = self.neighbourhood.region(radius_of(epsilon), self.unwanted)
-        change = f"within {float(as_decimal(epsilon, 'epsilon')):g} {self.change}"
-        wording = Wording(
-            f"Not robust: an input {change}", f"Robust: no input {change}", "It is not known whether it is robust"
-        )
-        return Decision(*options.basis(network, budget), [region], wording)
+
+@dataclass(frozen=True, eq=False)
+class SteadyOutputs(Robustness):
+    """Each output should stay within `limit` of what the model gives for the input."""
+
+    limit: Fraction
+
+    @staticmethod
+    def of(network: Network, around: Surroundings, samples: Samples, index: int, limit: Fraction) -> SteadyOutputs:
+        original = _evaluated(network, centre_of(network, around, samples, index))
+        if not np.isfinite(original.outputs).all():
+            raise InputError("the model gives no finite output for the input")
+        return SteadyOutputs(around.at(original.inputs), original, limit)
+
+    @property
+    def unwanted(self) -> Property:
+        return moved(self.original.outputs, self.limit)
+
+    @property
+    def change(self) -> str:
+        return f"moves {'the' if self.original.outputs.size == 1 else 'an'} output by more than {float(self.limit):g}"

@@ -11,7 +11,7 @@ from collections.abc import Callable, Container, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeAlias, TypedDict, TypeVar
 
 from relucid.bounding.device import Device, ForgoneSavings, TorchDevice
 from relucid.core.budget import Budget
@@ -70,6 +70,20 @@ class Runnable(Protocol[T_co]):
     def run(self) -> T_co: ...
 
     def stopped(self) -> T_co: ...
+
+
+@dataclass(frozen=True)
+class Restated(Generic[T]):
+    """A job whose answer is put into the user's terms."""
+
+    job: Runnable[T]
+    restate: Callable[[T], T]
+
+    def run(self) -> T:
+        return self.restate(self.job.run())
+
+    def stopped(self) -> T:
+        return self.restate(self.job.stopped())
 
 
 def available_cores() -> int:

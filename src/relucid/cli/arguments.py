@@ -12,7 +12,12 @@ from relucid.core.errors import InputError
 # What a user may want to do, and the commands for it, each with its module. This is the order of --help.
 _COMMANDS = {
     "decide a property in a file": {"verify": "queries", "batch": "batches", "check": "certificates"},
-    "ask what can change a prediction": {"robust": "classifiers", "radius": "classifiers"},
+    "ask what can change a prediction": {
+        "robust": "classifiers",
+        "radius": "classifiers",
+        "fair": "features",
+        "features": "features",
+    },
     "ask how the outputs behave over a region": {"bounds": "queries", "reach": "classifiers"},
     "make a network smaller, and compare it with the original": {
         "reduce": "reduction",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from argparse import ArgumentParser, Namespace
 
 import relucid
-from relucid.cli import datasets, expectations
+from relucid.cli import changes, datasets, expectations
 from relucid.cli.data import add_data_options, class_name, data_options
 from relucid.cli.shared import (
     AddCommand,
@@ -19,21 +19,12 @@ _INPUT_HELP = "an image, or a .npy or CSV file"
 
 
 def declare(add: AddCommand) -> None:
-    parser = add(robust, "decide whether noise up to epsilon can change an input's class")
-    source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--input", metavar="FILE", help=_INPUT_HELP)
-    source.add_argument("--data", metavar="PATH", help=datasets.DATA_HELP)
-    datasets.add_extent(parser, needs_epsilon=True)
-    _add_classifier(parser, brackets=False)
-    _add_noise(parser)
-    add_search_options(parser, datasets.TIMEOUT_HELP)
+    parser = add(robust, "decide whether small changes to an input can change its class, or move an output")
+    _add_inputs(parser, brackets=False)
     expectations.add_expectations(parser, over_data=True)
 
-    parser = add(radius, "bracket the largest epsilon at which an input keeps its class")
-    parser.add_argument("--input", required=True, metavar="FILE", help=_INPUT_HELP)
-    _add_classifier(parser, brackets=True)
-    _add_noise(parser)
-    add_search_options(parser)
+    parser = add(radius, "bracket the largest change at which an input keeps its class, or its outputs")
+    _add_inputs(parser, brackets=True)
 
     parser = add(reach, "decide whether a class can lead by a margin, or bracket its largest lead")
     parser.add_argument(
@@ -47,7 +38,7 @@ def declare(add: AddCommand) -> None:
 
 
 def _add_classifier(parser: ArgumentParser, brackets: bool) -> None:
-    parser.add_argument("model", metavar="MODEL", help="an ONNX classifier with a score for each class")
+    parser.add_argument("model", metavar="MODEL", help="an ONNX model; a classifier has a score for each class")
     parser.add_argument("--picture", metavar="FILE", help="draw the witness, as .png, .pdf or .svg")
     if brackets:
         parser.add_argument(
@@ -55,32 +46,45 @@ def _add_classifier(parser: ArgumentParser, brackets: bool) -> None:
         )
 
 
-def _add_noise(parser: ArgumentParser) -> None:
+def _add_inputs(parser: ArgumentParser, brackets: bool) -> None:
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--input", metavar="FILE", help=_INPUT_HELP)
+    source.add_argument("--data", metavar="PATH", help=datasets.DATA_HELP)
+    datasets.add_extent(parser)
+    _add_classifier(parser, brackets)
     parser.add_argument("--index", type=int, metavar="I", help="which input of a file that holds several, from 0")
     parser.add_argument(
         "--label", type=class_name, metavar="K", help="the class to defend (default: the one the model gives)"
     )
     parser.add_argument("--target", type=class_name, metavar="K", help="count only this class winning")
+    changes.add_changes(parser)
     datasets.add_noise_options(parser)
+    add_search_options(parser, datasets.TIMEOUT_HELP)
 
 
 def robust(options: Namespace) -> None:
-    datasets.begin_on_samples(options, options.data or options.input, options.model)
-    for_one_input, target = given(options, "index", "label", "picture"), given(options, "target")
+    datasets.begin_on_samples(options, options.data or options.input, options.model, options.features)
+    for_one_input, more = given(options, "index", "label", "picture"), given(options, "target") | changes.of(options)
     if options.data is not None:
         datasets.refuse_misplaced(for_one_input, "--data")
-        datasets.run_over_data(relucid.robust_dataset, options, options.model, **target)
+        datasets.run_over_data(relucid.robust_dataset, options, options.model, **more)
         return
     datasets.refuse_misplaced(given(options, "limit", "min_certified"), "--input")
-    more = for_one_input | target | datasets.noise_options(options)
+    more |= for_one_input | datasets.noise_options(options)
     result = run_search(relucid.robust, options, options.model, options.input, options.epsilon, **more)
     expectations.judge(options, [(options.input, result)])
     report_answer(result, options)
 
 
 def radius(options: Namespace) -> None:
-    more = given(options, "index", "label", "target", "picture", "tolerance") | datasets.noise_options(options)
-    report_answer(run_search(relucid.radius, options, options.model, options.input, **more), options)
+    for_one_input = given(options, "index", "label", "picture")
+    more = given(options, "epsilon", "target", "tolerance") | changes.of(options) | datasets.noise_options(options)
+    if options.data is not None:
+        datasets.refuse_misplaced(for_one_input, "--data")
+        datasets.run_radii(options, **more)
+        return
+    datasets.refuse_misplaced(given(options, "limit"), "--input")
+    report_answer(run_search(relucid.radius, options, options.model, options.input, **for_one_input, **more), options)
 
 
 def reach(options: Namespace) -> None:

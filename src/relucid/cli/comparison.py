@@ -44,7 +44,7 @@ def declare(add: AddCommand) -> None:
     # With nargs="?", argparse would take it for missing if an option comes before it.
     parser.add_argument("query", metavar="QUERY", help=query_help).required = False
     parser.add_argument("--data", metavar="PATH", help=datasets.DATA_HELP)
-    datasets.add_extent(parser, needs_epsilon=False)
+    datasets.add_extent(parser)
     question = parser.add_mutually_exclusive_group()
     question.add_argument("--tolerance", type=float, metavar="T", help="can an output differ by more than T?")
     question.add_argument("--top-class", action="store_true", help="can their top classes differ?")

@@ -1,7 +1,8 @@
-"""What `robust` and `compare` share: the noise around an input, and a run over a data set with its report."""
+"""What `robust`, `radius` and `compare` share: the noise around an input, and a run over a data set with its report."""
 
 from __future__ import annotations
 
+import itertools
 from argparse import ArgumentParser, Namespace
 from collections import Counter
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from relucid.cli.progress import ProgressBar
 from relucid.cli.shared import FROM_START, given, say, search_options, show
 from relucid.core.errors import InputError
 from relucid.core.options import NORMS
+from relucid.core.text import text_down, text_up
 
 if TYPE_CHECKING:
     from relucid.api.datasets import SampleVerdict
@@ -24,8 +26,8 @@ DATA_HELP = "a data set: IDX, .npz, CSV, or a folder of images by class"
 TIMEOUT_HELP = f"{FROM_START}; with --data, seconds for each sample (default: 60)"
 
 
-def add_extent(parser: ArgumentParser, needs_epsilon: bool) -> None:
-    parser.add_argument("--epsilon", type=float, required=needs_epsilon, metavar="E", help="the largest distance")
+def add_extent(parser: ArgumentParser) -> None:
+    parser.add_argument("--epsilon", type=float, metavar="E", help="the largest distance")
     parser.add_argument("--limit", type=int, metavar="N", help="take only the first N samples of --data")
 
 
@@ -46,7 +48,7 @@ def refuse_misplaced(misplaced: dict[str, Any], source: str) -> None:
         raise InputError(f"--{next(iter(misplaced)).replace('_', '-')} does not go with {source}")
 
 
-def begin_on_samples(options: Namespace, source: str, *models: str) -> None:
+def begin_on_samples(options: Namespace, source: str, *models: str | None) -> None:
     """`expectations.begin`, for a command that reads its samples from `source`."""
     from relucid.formats.samples import files_of_data
 
@@ -69,15 +71,43 @@ def run_over_data(function: Callable[..., Report], options: Namespace, *models: 
         say(line)
 
 
+def run_radii(options: Namespace, **more: Any) -> None:
+    finished = itertools.count(1)
+
+    def on_sample(_: relucid.SampleRadius, total: int) -> None:
+        count = next(finished)
+        bar.show(count / total, f"{count} of {total} samples")
+
+    with ProgressBar() as bar:
+        settings = search_options(options) | given(options, "limit") | more
+        report = relucid.radius_dataset(options.model, options.data, on_sample=on_sample, **settings)
+    reason = (
+        f"The median safe radius of {len(report.samples)} samples is between {text_down(report.lower)} and "
+        f"{text_up(report.upper)}, in {report.arithmetic} arithmetic."
+    )
+    if options.json:
+        ends = {"lower": output.finite(report.lower), "upper": output.finite(report.upper)}
+        samples = [given(each, "index", "label", "predicted") | output.as_json(each.result) for each in report.samples]
+        fields = ends | given(report, "seconds", "arithmetic") | {"reason": reason, "samples": samples}
+        output.print_json({"format_version": output.JSON_VERSION, **fields})
+    else:
+        brackets = ((str(each.index), each.result) for each in report.samples)
+        rows = ([index, each.verdict, text_down(each.lower), text_up(each.upper)] for index, each in brackets)
+        print(output.table(["sample", "verdict", "lower", "upper"], *rows), flush=True)
+    say(reason)
+
+
 def summary(report: Report) -> str:
     if isinstance(report, relucid.RobustnessReport):
-        claim, without_noise = "robust", f"{report.misclassified:.1%} are misclassified"
+        claim, without_noise = "robust", f"; {report.misclassified:.1%} are misclassified with no noise"
+        if report.samples[0].label is None:  # the question was about the outputs
+            without_noise = ""
     else:
-        claim, without_noise = "to agree", f"the networks differ on {report.differing:.1%}"
+        claim, without_noise = "to agree", f"; the networks differ on {report.differing:.1%} with no noise"
     proviso = ", up to the tolerances of HiGHS" if report.rests_on_tolerances else ""
     return (
         f"Of {len(report.samples)} samples, {report.certified:.1%} are certified {claim}{proviso}, "
-        f"{report.attacked:.1%} are attacked and {report.undecided:.1%} are undecided; {without_noise} with no noise."
+        f"{report.attacked:.1%} are attacked and {report.undecided:.1%} are undecided{without_noise}."
     )
 
 

@@ -28,12 +28,12 @@ class Answer(Protocol):
     def reason(self) -> str: ...
 
 
-def _share(text: str) -> Decimal:
+def share(text: str) -> Decimal:
     """A decimal, so that 7 of 100 samples meet 0.07."""
     with suppress(ArithmeticError):
-        share = Decimal(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
-        if 0 <= share <= 1:
-            return share
+        number = Decimal(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+        if 0 <= number <= 1:
+            return number
     raise ArgumentTypeError(f"{text!r} is not a share from 0 to 1, such as 0.95 or 95%")
 
 
@@ -42,7 +42,7 @@ def add_expectations(parser: ArgumentParser, over_data: bool = False) -> None:
     group.add_argument("--expect", choices=("sat", "unsat"), help="exit with status 3 on any other verdict")
     if over_data:
         share_help = "exit with status 3 if a smaller share of --data is certified"
-        group.add_argument("--min-certified", type=_share, metavar="SHARE", help=share_help)
+        group.add_argument("--min-certified", type=share, metavar="SHARE", help=share_help)
     group.add_argument("--junit", metavar="FILE", help="write a JUnit report, with a test for each verdict")
     parser.set_defaults(min_certified=None)
 

@@ -84,6 +84,8 @@ def _witness_as_json(witness: Witness) -> dict[str, Any]:
     if named := witness.table:
         outputs = {name: list(map(finite, values)) for name, values in named.outputs.items()}
         fields["table"] = vars(named) | {"outputs": outputs, "changed": named.changed}
+    if witness.changes:
+        fields["changes"] = witness.changes
     if witness.replays:
         fields["replays"] = witness.replays
     if witness.exact_inputs:

@@ -60,6 +60,7 @@ class Witness:
     declared: dict[str, Assignment] = field(default_factory=dict, repr=False)  # by a VNN-LIB 2.0 query
     normalised: Array | None = field(default=None, repr=False)
     table: FeatureTable | None = field(default=None, repr=False)  # if the question came with a features file
+    changes: dict[str, float] = field(default_factory=dict)  # of a picture: its brightness and contrast, or its patch
 
     @property
     def assignments(self) -> dict[str, Assignment]:
@@ -103,6 +104,9 @@ class Bracket(_Reply[BracketVerdict]):
 
     def __bool__(self) -> NoReturn:
         raise no_truth_value(self, ".lower or .upper")
+
+
+Answer = TypeVar("Answer", bound=Result | Bracket)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,13 +12,13 @@ import numpy as np
 
 from relucid.core.arrays import Array, Floats
 from relucid.core.errors import InputError, located, quoted
-from relucid.formats.tables import NOTATIONS, Table, TableLine, is_number, notation_of
+from relucid.formats.tables import NOTATIONS, Notation, Table, TableLine, is_number, notation_of
 
 _LABEL_NAMES = ("label", "labels", "class", "target", "targets")
 _PLACES = ("first", "last", "none")
 _ROW_NUMBER_NAMES = ("", "unnamed: 0")  # as pandas and R write them
 # What R, pandas, databases and spreadsheets write where a value is missing.
-_MISSING = re.compile(r"NA|<NA>|(?i:n/a|n\.a\.|null|none|missing|na[nt])|\?|#[A-Z/0]+[!?]|#N/A|#NV")
+MISSING = re.compile(r"NA|<NA>|(?i:n/a|n\.a\.|null|none|missing|na[nt])|\?|#[A-Z/0]+[!?]|#N/A|#NV")
 _OPTION = "--label-column (label_column in Python)"
 
 
@@ -49,7 +49,7 @@ def _counts(cells: list[str]) -> bool:
     return len(names) > 1 and names == [str(column) for column in range(len(names))]
 
 
-def _is_heading(cells: list[str], chosen: set[str]) -> bool:
+def is_heading(cells: list[str], chosen: set[str]) -> bool:
     """Whether a line above the first sample is a title, a header or a row of units. The user named `chosen` columns."""
     words = [_folded(cell) for cell in cells if cell and not is_number(cell)]
     # Columns may have numbers for names. But "target" may also be a sample's class, so it does not tell on its own.
@@ -57,7 +57,7 @@ def _is_heading(cells: list[str], chosen: set[str]) -> bool:
         return True
     if len(words) == 1 and words[0] in _LABEL_NAMES and _counts([cell for cell in cells if is_number(cell)]):
         return True
-    if any(is_number(cell) or _MISSING.fullmatch(cell) for cell in cells):
+    if any(is_number(cell) or MISSING.fullmatch(cell) for cell in cells):
         return False
     # A row such as "-,-" or "1.5 m,2 s" is a damaged sample, which must not be dropped.
     return any(re.match(r"\W*[^\W\d]|[%°]", cell) for cell in cells)
@@ -92,8 +92,8 @@ def _position(choice: str | int, header: list[str], kept: list[int]) -> int:
     return matches[0]
 
 
-def _label_position(header: list[str], kept: list[int], size: int) -> int | None:
-    """The column that the header names as the label's, among those that are `kept`."""
+def _label_position(header: list[str], kept: list[int], size: int | None) -> int | None:
+    """The column that the header names as the label's, among those that are `kept`. `size` of them are inputs."""
     names = {column: header[column] for column in kept} if header else {}
     named = [column for column, name in names.items() if name in _LABEL_NAMES]
     if len(named) > 1:
@@ -103,7 +103,7 @@ def _label_position(header: list[str], kept: list[int], size: int) -> int | None
     if named and len(kept) == size:
         name = quoted(names[named[0]])
         raise InputError(f"without its column {name}, a row does not fit the input; if that is one, set {_OPTION} none")
-    if len(named) != 1 and len(kept) == size + 1:
+    if len(named) != 1 and len(kept) - 1 == size:
         raise InputError(
             f"its rows have one value more than the network takes; name the label's column with {_OPTION}, "
             "as first, last or a name in the header, or leave one out with --ignore-columns"
@@ -140,10 +140,39 @@ def _roles(header: list[str], width: int, size: int, columns: Columns) -> tuple[
     return _in_input_order(kept, header, columns.input_names), label
 
 
+def _kept(names: list[str], columns: Columns, taken: Sequence[int]) -> tuple[list[str], list[int]]:
+    """The folded header, and the columns that are neither `taken`, nor ignored, nor the numbers of the rows."""
+    header, everything = list(map(_folded, names)), list(range(len(names)))
+    left_out = {*taken, *(_position(choice, header, everything) for choice in columns.ignored)}
+    if header[0] in _ROW_NUMBER_NAMES:
+        left_out.add(0)
+    return header, [column for column in everything if column not in left_out]
+
+
+def label_column(names: list[str], columns: Columns, inputs: Sequence[int] = ()) -> int | None:
+    """Its position in a header, where the number of columns does not tell. It is none of the `inputs`."""
+    header, kept = _kept(names, columns, inputs)
+    if columns.label is None:
+        return _label_position(header, kept, None)
+    return None if columns.label == "none" and "none" not in header else _position(columns.label, header, kept)
+
+
+def input_columns(names: list[str], columns: Columns) -> list[int]:
+    """The positions of a header's inputs, for no network in particular."""
+    label = label_column(names, columns)
+    return [column for column in _kept(names, columns, ())[1] if column != label]
+
+
+def notation_for(lines: Iterable[TableLine], table: Table, columns: Columns) -> Notation:
+    if columns.decimal is None:
+        return notation_of(lines, table.delimiter, "set --decimal to point or comma")
+    return NOTATIONS[columns.decimal]
+
+
 def split_columns(table: Table, size: int, columns: Columns) -> SampleRows:
     """For a network that takes `size` inputs."""
     chosen = {_folded(each) for each in (columns.label, *columns.ignored) if isinstance(each, str)} - set(_PLACES)
-    headings = list(itertools.takewhile(lambda line: _is_heading(line.cells, chosen), table))
+    headings = list(itertools.takewhile(lambda line: is_heading(line.cells, chosen), table))
 
     def samples() -> Iterator[TableLine]:
         return itertools.islice(table, len(headings), None)
@@ -167,15 +196,10 @@ def split_columns(table: Table, size: int, columns: Columns) -> SampleRows:
                 raise InputError(f"line {number}: it has {len(cells)} values and the rows above have {width}")
             yield TableLine(number, [cells[column] for column in order])
 
-    if columns.decimal is None:
-        notation = notation_of(values(), table.delimiter, "set --decimal to point or comma")
-    else:
-        notation = NOTATIONS[columns.decimal]
-    rows, labels = [], []
+    notation, rows, labels = notation_for(values(), table, columns), [], []
     for number, cells in values():
         if label is not None:
-            name = cells.pop()
-            labels.append(notation.plain(name) if notation.spells(name) else name)
+            labels.append(notation.as_label(cells.pop()))
         with located(f"line {number}"):
             rows.append(notation.numbers(cells))
     return SampleRows(np.array(rows), None if label is None else np.array(labels, dtype=object), bool(header))

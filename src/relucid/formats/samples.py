@@ -8,6 +8,7 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -19,6 +20,9 @@ from relucid.formats.files import PathLike, reading, suffix
 from relucid.formats.tables import read_table
 from relucid.spec.classes import Classes, Label
 from relucid.spec.images import SET_CHANNELS, Channels, channels_of, needed_layout, pixel_layout, squeezed
+
+if TYPE_CHECKING:
+    from relucid.spec.features import Features
 
 _IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp")
 _TABLE_SUFFIXES = (".csv", ".tsv")
@@ -51,6 +55,7 @@ class Hints:
     channels: Channels | None = None  # where the network has them
     columns: Columns = field(default_factory=Columns)
     class_names: tuple[Label, ...] | None = None
+    features: Features | None = None  # by whose names a table's columns are found
 
 
 _NO_HINTS = Hints()
@@ -201,7 +206,12 @@ def _alike(training: Samples, test: Samples) -> tuple[Samples, Samples]:
 
 def _read_table(path: Path, shape: Shape, classes: int, hints: Hints) -> Samples:
     size = math.prod(shape)
-    numbers, labels, has_header = split_columns(read_table(path), size, hints.columns)
+    if hints.features:
+        from relucid.formats.feature_rows import split_by_name
+
+        numbers, labels, has_header = split_by_name(read_table(path), hints.features, hints.columns)
+    else:
+        numbers, labels, has_header = split_columns(read_table(path), size, hints.columns)
     # A grid may be one image, but named columns are features.
     if numbers.shape[1] not in (1, size) and (labels is not None or has_header or numbers.size != size):
         extra = "" if labels is None else " besides the label"

@@ -80,6 +80,9 @@ class Notation:
         """As Python writes numbers."""
         return text.translate(self._to_plain)
 
+    def as_label(self, cell: str) -> str:
+        return self.plain(cell) if self.spells(cell) else cell
+
     def numbers(self, cells: Sequence[str]) -> Floats:
         row = " ".join(cells)
         if not row.strip(f"0123456789{self._decimal}eE+- "):  # then NumPy's own check is enough, and far quicker

@@ -12,7 +12,7 @@ from relucid.core.rounding import Reals
 from relucid.graph.graph import INPUT, Graph, Node
 from relucid.ops import Affine, Operator
 from relucid.ops.affine import Term
-from relucid.ops.maps import Sparse
+from relucid.ops.maps import LinearMap, Sparse
 from relucid.ops.views import View
 
 _MOST_ENTRIES = 2**20  # that are listed for one node; a node with more is kept whole
@@ -31,12 +31,17 @@ class Feed(NamedTuple):
     is_of_sums: bool = False
 
 
-def _varying_in(node: Node, varies: dict[int, Mask]) -> Mask:
+def _links(term: Term, past_zeros: bool) -> LinearMap:
+    is_linked = past_zeros | (term.weights.value != 0) | (term.weights.radius != 0)
+    return term.map.with_weights(is_linked.astype(float))
+
+
+def _varying_in(node: Node, varies: dict[int, Mask], past_zeros: bool = True) -> Mask:
     sources = [varies[source] for source in node.sources]
     if not any(map(np.any, sources)):
         return np.zeros(node.size, bool)
     if affine := node.op.as_affine:
-        links = (term.map.with_weights(np.ones(term.map.weights.shape)) for term in affine.terms)
+        links = (_links(term, past_zeros) for term in affine.terms)
         return np.any([each.apply(x[:, None] * 1.0)[:, 0] > 0 for each, x in zip(links, sources, strict=True)], 0)
     if node.op.as_activation:
         return sources[0].copy()
@@ -45,11 +50,11 @@ def _varying_in(node: Node, varies: dict[int, Mask]) -> Mask:
     return np.ones(node.size, bool)
 
 
-def varying_elements(graph: Graph, inputs: Mask) -> dict[int, Mask]:
-    """For each node, the elements that may depend on these inputs."""
+def varying_elements(graph: Graph, inputs: Mask, past_zeros: bool = True) -> dict[int, Mask]:
+    """For each node, the elements that may depend on these inputs. Unless `past_zeros`, a weight of 0 is no link."""
     varies = {INPUT: inputs}
     for node in graph.nodes:
-        varies[node.id] = _varying_in(node, varies)
+        varies[node.id] = _varying_in(node, varies, past_zeros)
     return varies
 
 

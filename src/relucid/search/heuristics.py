@@ -56,6 +56,13 @@ ATTACK_DELAY_AFTER_BATCH = 0.25  # the provers settle most such boxes sooner, an
 BOXES_SAMPLED = 4  # of a batch, for the likely size of a runtime's rounding
 BOXES_REPLAYED = 2  # of those that batches settle, the ones with the least room are put to onnxruntime
 
+# Covers of many regions
+LEAST_PARTS_OF_A_COVER = 12  # fewer are decided one by one sooner than the larger region around them is
+COVER_SECONDS_PER_PART = 0.01  # about what a part would take, so a cover that fails at most doubles the time
+MOST_PARTS_THAT_EARN_TIME = 512  # a cover that takes longer is better divided
+COVER_BATCH_GROWTH = 4  # the first batch is small, since it has the parts that most likely hold a witness
+MARGINS_THAT_RANK_PARTS = 8  # the nearest ones; each costs a pass through the network
+
 # Integer and unbounded inputs
 MOST_INTEGER_POINTS = 64  # a part with no more is decided point by point, which costs about as much as one search
 FENCE_FACTORS = 1, 2**6, 2**16, 2**40, 2**90  # times the query's constants; in a wide fence, a near witness is a needle

@@ -74,6 +74,11 @@ class Job:
             from relucid.search.unbounded import UnboundedSearch
 
             return UnboundedSearch(self.network, query, region.unbounded, self.search_of_all, self.witness_in).search()
+        if region.cover:
+            from relucid.search.covers import CoverSearch
+
+            witness_in = partial(self.witness_in, self.network.on_real_inputs())
+            return CoverSearch(self.network, query, self.search_of_all, witness_in).search(region)
         if region.integers:
             from relucid.search.integers import IntegerSearch
 
@@ -123,7 +128,7 @@ class Job:
         if len(regions) < heuristics.MANY_BOXES or not is_plain_decision or self.strategy.engine != "auto":
             return False
         has_one_graph = self.network.optimised is None and not self.network.runs_quantized
-        return has_one_graph and not any(region.ball or region.integers or region.unbounded for region in regions)
+        return has_one_graph and not any(each.ball or each.integers or each.unbounded or each.cover for each in regions)
 
     def drive(self, search: Search) -> None:
         """Run a search to its end, or to the end of the time."""

@@ -11,7 +11,8 @@ from functools import cached_property
 
 import numpy as np
 
-from relucid.core.arrays import Floats, Indices, Mask
+from relucid.core.arrays import Array, Indices, Mask
+from relucid.core.errors import InputError
 from relucid.core.options import Norm
 from relucid.core.rounding import round_up
 from relucid.spec.ball import Ball
@@ -19,6 +20,7 @@ from relucid.spec.box import Box
 from relucid.spec.ends import Ends
 from relucid.spec.formula import ONE, ZERO, Comparison, Property, Y, all_of, any_of
 from relucid.spec.regions import Region, narrowed
+from relucid.spec.surroundings import Surroundings, check_in_range
 
 
 def leads(label: int, classes: int, margin: Fraction = Fraction(0)) -> Property:
@@ -33,6 +35,12 @@ def misclassified(label: int, classes: int, target: int | None) -> Property:
     return any_of(Y[other] >= Y[label] for other in range(classes) if other != label)
 
 
+def moved(outputs: Array, limit: Fraction) -> Property:
+    """Some output is more than `limit` away from what it is in `outputs`."""
+    changes = (Y[index] - Fraction(output) for index, output in enumerate(outputs.ravel().tolist()))
+    return any_of(sign * change > limit for change in changes for sign in (1, -1))
+
+
 def neighbours(layout: Indices) -> Indices:
     """[pair, 2]: the pixels that are side by side or one above the other, in the same channel."""
     pairs = (layout[:, :-1], layout[:, 1:]), (layout[:-1], layout[1:])
@@ -40,42 +48,62 @@ def neighbours(layout: Indices) -> Indices:
 
 
 @dataclass(frozen=True, eq=False)
-class Neighbourhood:
-    """The inputs near `centre`, for any radius."""
+class Neighbourhood(Surroundings):
+    """The inputs near `centre` in some norm. The size is the radius."""
 
-    centre: Floats
     norm: Norm
     value_range: tuple[Fraction, Fraction]
     may_change: Mask
     smooth_pairs: Indices  # the noise on the two of a pair differs by at most `smoothness`
     smoothness: Fraction
 
+    def check(self, centre: Array) -> None:
+        check_in_range(centre, self.value_range)
+
+    def size_for(self, epsilon: Fraction | None) -> Fraction:
+        if epsilon is None:
+            raise InputError("say what may change, with --epsilon, --brightness, --contrast, --patch or --features")
+        return epsilon
+
+    @property
+    def free_count(self) -> int:
+        return int(self.may_change.sum())
+
+    def extent(self, size: str) -> str:
+        return f"within {size}"
+
+    def place(self, distance: str) -> str:
+        return f"at distance {distance}"
+
     @cached_property
     def _exact_centre(self) -> Ends:
         return Ends.of_floats(self.centre)
 
-    @cached_property
-    def _smooth(self) -> list[Comparison]:
-        centre, pairs = self._exact_centre, self.smooth_pairs[self.may_change[self.smooth_pairs].any(axis=1)]
+    def _smooth(self, may_change: Mask) -> list[Comparison]:
+        centre, pairs = self._exact_centre, self.smooth_pairs[may_change[self.smooth_pairs].any(axis=1)]
         return [
             Comparison(((("X", i), ONE), (("X", j), -ONE)), self.smoothness + centre[i] - centre[j], strict=False)
             for pair in pairs.tolist()
             for i, j in (pair, pair[::-1])
         ]
 
-    def _box(self, radius: Fraction) -> Box:
-        """The centre is always in it, even where rounding it has put it a hair outside the range."""
+    def box(self, radius: Fraction) -> Box:
+        """With every input free. The centre is always in it, even where rounding has put it outside the range."""
         centre, whole = self._exact_centre, Box.cube(len(self.centre), *self.value_range)
         low = Ends.of_sums(self.centre, -radius).maximum(whole.low).minimum(centre)
-        high = Ends.of_sums(self.centre, radius).minimum(whole.high).maximum(centre)
-        return Box(low.where(self.may_change, centre), high.where(self.may_change, centre))
+        return Box(low, Ends.of_sums(self.centre, radius).minimum(whole.high).maximum(centre))
 
     def region(self, radius: Fraction, unwanted: Property) -> Region:
+        return self.region_of(self.may_change, self.box(radius), radius, unwanted)
+
+    def region_of(self, may_change: Mask, box: Box, radius: Fraction, unwanted: Property) -> Region:
+        """The region in which only these inputs move. `box` is that of the radius."""
         ball = None
         if radius and self.norm != "inf":
             ball = Ball(self.centre, radius, 1 if self.norm == "1" else 2)
-        box = narrowed(self._box(radius), self._smooth)
-        return Region(box, all_of([*self._smooth, unwanted]), ball, asks_for_the_winner=True)
+        centre, smooth = self._exact_centre, self._smooth(may_change)
+        box = narrowed(Box(box.low.where(may_change, centre), box.high.where(may_change, centre)), smooth)
+        return Region(box, all_of([*smooth, unwanted]), ball, asks_for_the_winner=True)
 
     @cached_property
     def reach(self) -> float:

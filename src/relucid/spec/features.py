@@ -179,6 +179,23 @@ class Features:
             return self
         return replace(self, columns=tuple(by_key[name_key(name)] for name in inputs))
 
+    def in_type(self, dtype: str) -> Features:
+        """With each category, and each constant, at the nearest value of a float type."""
+
+        def nearest(*numbers: Fraction) -> tuple[Fraction, ...]:
+            return tuple(map(Fraction, np.array(numbers, dtype=float).astype(dtype).tolist()))
+
+        def rounded(feature: Feature) -> Feature:
+            if max(-feature.low, feature.high) > np.finfo(dtype).max.item():
+                raise InputError(f"{quoted(feature.name)} has values beyond the range of {dtype}")
+            if not feature.categories and feature.low < feature.high:
+                return feature
+            categories = {name: nearest(*row) for name, row in feature.categories.items()}
+            low, high = nearest(feature.low, feature.high)
+            return replace(feature, low=low, high=high, categories=categories)
+
+        return replace(self, members=tuple(map(rounded, self.members)))
+
     def values(self, rows: Array) -> dict[str, tuple[Value, ...]]:
         """Each feature's value in each of `rows`, which is [row, input]."""
         return {each.name: tuple(map(each.value_of, rows[:, self.positions(each)])) for each in self.members}

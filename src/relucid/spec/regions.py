@@ -60,6 +60,24 @@ class Region:
     asks_for_the_winner: bool = False  # `rest` says that some class ties with or beats the one that should lead
     integers: tuple[int, ...] = ()  # inputs that take only whole values; their ends in `box` are such
     unbounded: UnboundedCase | None = None  # if so, that is the region; `box` has only its pins right
+    cover: Cover | None = None  # if so, that is the region, and the other fields hold more than it
+
+    def asking(self, unwanted: Property, asks_for_the_winner: bool) -> Region:
+        """The part of it in which `unwanted` holds too."""
+        cover = self.cover and self.cover.changed(lambda part: part.asking(unwanted, asks_for_the_winner))
+        return replace(self, rest=all_of([self.rest, unwanted]), asks_for_the_winner=asks_for_the_winner, cover=cover)
+
+
+@dataclass(frozen=True, eq=False)
+class Cover:
+    """A union of regions that may be too many to list. Its `parts` are a few that may have covers of their own."""
+
+    parts: Callable[[], list[Region]]
+    count: int  # at most so many regions without a cover make it up
+    anchor: Floats | None = None  # an input that is in all of them
+
+    def changed(self, change: Callable[[Region], Region]) -> Cover:
+        return replace(self, parts=lambda: list(map(change, self.parts())))
 
 
 @dataclass(frozen=True, eq=False)

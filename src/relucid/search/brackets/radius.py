@@ -15,17 +15,17 @@ from relucid.search.brackets.probing import Probing
 from relucid.search.context import Search
 from relucid.search.solve import semantics
 from relucid.search.witness import Judge
-from relucid.spec.classifier import Neighbourhood
 from relucid.spec.formula import Property
 from relucid.spec.problem import Problem
 from relucid.spec.regions import Region
+from relucid.spec.surroundings import Surroundings
 
 
 @dataclass(eq=False)
 class SafeRadius(Probing):
     """Every relaxation depends on the radius, so the radius is what this search branches on first."""
 
-    neighbourhood: Neighbourhood
+    neighbourhood: Surroundings
     unwanted: Property
     change: str  # what the unwanted input does, in words
 
@@ -33,11 +33,14 @@ class SafeRadius(Probing):
         return self._lower, *self._nearest
 
     def describe(self, lower: float, upper: float) -> str:
-        if upper == 0:
-            return f"No radius is safe: the input itself {self.change}."
-        within = "that the noise allows" if lower >= self.neighbourhood.reach else f"within {text_down(lower)}"
+        around, witness = self.neighbourhood, self._nearest[1]
+        if witness and upper == 0:
+            is_centre = np.array_equal(witness.inputs.ravel(), around.origin)
+            culprit = "the input itself" if is_centre else f"an input {around.extent('0')}"
+            return f"No radius is safe: {culprit} {self.change}."
+        within = around.everywhere if lower >= around.reach else around.extent(text_down(lower))
         safe = f"No input {within} {self.change}, {semantics(self.network)}"
-        found = f"; one at distance {text_up(upper)} {self.change}." if upper < math.inf else "."
+        found = f"; one {around.place(text_up(upper))} {self.change}." if upper < math.inf else "."
         return (safe if self._is_start_safe else "No radius is proved safe") + found
 
     def search(self) -> Search:
@@ -54,9 +57,9 @@ class SafeRadius(Probing):
     def _pulled_back(self, witness: Witness, radius: float) -> Witness:
         """A witness that is as near as can be found on the line from the centre to this one."""
         problem = Problem.of(self.network, self.regions_at(radius)[0])
-        centre, judge = self.neighbourhood.centre[:, None], Judge(self.network, problem)
+        judge = Judge(self.network, problem)
         graph, shares = problem.graph, np.linspace(0, 1, heuristics.POINTS_ON_A_RAY, endpoint=False)
-        points = centre + (witness.inputs.reshape(-1, 1) - centre) * shares
+        points = self.neighbourhood.on_the_way(witness.inputs.ravel().astype(float), shares)
         batches = math.ceil(len(shares) / max(heuristics.RANGE_BATCH_CELLS // graph.column_cost, 1))
         margins = [graph.evaluate(some)[graph.last] for some in np.array_split(points, batches, axis=1)]
         values = problem.goal.value(np.hstack(margins))

@@ -1,0 +1,115 @@
+"""Whether some features alone can change a prediction."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Unpack
+
+import numpy as np
+
+from relucid.api.changes import checked_change
+from relucid.api.classifier import ReachOptions, with_normalised_witness
+from relucid.api.features import with_table
+from relucid.api.inputs import Reading
+from relucid.api.loading import NetworkLike, RegionLike, as_network, as_region, features_in, regions_of
+from relucid.api.options import Options, Restated, Runnable
+from relucid.api.verification import UNSTARTED, in_query_arithmetic
+from relucid.bounding.contenders import possible_winners
+from relucid.core.budget import Budget
+from relucid.core.errors import InputError, quoted
+from relucid.core.result import Result
+from relucid.graph.network import Network
+from relucid.search.solve import Decision, Wording
+from relucid.spec.counterfactual import Counterfactual
+from relucid.spec.features import Features, listed
+from relucid.spec.formula import FALSE, Number, Property, any_of, without_integers
+from relucid.spec.pair import differences, disagree, without_scores
+from relucid.spec.regions import Region, joined, on_integers
+
+
+def _positions(sensitive: Sequence[str | int], features: Features | None, size: int) -> list[int]:
+    """The inputs that these names stand for. Without features, a name is a position, alone or as in X_3."""
+    positions = set()
+    for name in sensitive:
+        digits = str(name).upper().removeprefix("X_")
+        if features and isinstance(name, str):
+            positions.update(features.positions(features.named(name)))
+        elif not digits.isdecimal() or int(digits) >= size:
+            raise InputError(
+                f"{quoted(str(name))} is no input; they count from 0 to {size - 1}, and names need features"
+            )
+        else:
+            positions.update(features.positions(features.by_input[int(digits)]) if features else [int(digits)])
+    if not positions:
+        raise InputError("name at least one sensitive feature")
+    return sorted(positions)
+
+
+def _regions(twins: Counterfactual, network: Network, source: RegionLike, budget: Budget) -> list[Region]:
+    """The pairs of inputs that are both in a query's region. `network` takes such a pair."""
+    formula, integers = without_integers(as_region(source, twins.network, budget)[0])
+    if whole := twins.network.whole_inputs:
+        integers += tuple(whole.positions.tolist())
+    regions_of(twins.network, formula, source, budget)  # so that an error names the inputs as the user knows them
+    return on_integers(regions_of(network, twins.both_meet(formula), source, budget), twins.in_both(integers))
+
+
+def fair(
+    network: NetworkLike,
+    region: RegionLike,
+    sensitive: Sequence[str | int] | str | int,
+    max_change: Number | None = None,
+    **options: Unpack[ReachOptions],
+) -> Result:
+    """Decide whether changing only the `sensitive` features of some input changes its class. `unsat` means fair.
+
+    A witness has the two inputs as its rows, and likewise their outputs.
+
+    Args:
+        region: Where both inputs lie: a features file or the result of `load_features`; or a query file or a
+            `Property`, of which only the conditions on inputs count.
+        sensitive: The names of features, or the positions of inputs.
+        max_change: Ask instead whether an output can move by more than this.
+        options: See `SearchOptions` and `ModelOptions`.
+    """
+    reading, others = Reading.split(options)
+    settings = Options(**others)
+
+    def prepare(budget: Budget) -> Runnable[Result]:
+        loaded = reading.as_asked(as_network(network, budget))
+        features = features_in(region, loaded)
+        if features is None and not reading.normalisation(loaded).changes_nothing:
+            raise InputError("a query is in the model's own units, so --mean and --std go only with --features")
+        limit = checked_change(max_change, loaded)
+        change = "change the class" if limit is None else f"move an output by more than {float(limit):g}"
+        names = np.atleast_1d(np.asarray(sensitive, dtype=object)).tolist()
+        twins = Counterfactual(loaded, _positions(names, features, loaded.graph.input_size))
+        regions = [twins.valid_pairs(features)] if features else _regions(twins, twins.joined, region, budget)
+        twins = replace(twins, network=in_query_arithmetic(loaded, regions, settings, "own"))
+        pair = twins.joined if limit is None else without_scores(twins.joined)
+        free = (features.by_input[each].name if features else f"X_{each}" for each in twins.positions)
+        subject = f"{listed(list(map(quoted, dict.fromkeys(free))))} alone"
+        wording = Wording(
+            f"Not fair: {subject} can {change}",
+            f"Fair: {subject} cannot {change}",
+            "It is not known whether it is fair",
+        )
+
+        def unwanted(own: Region) -> Property:
+            if limit is None:
+                return disagree(pair, possible_winners(pair, own, 1, budget), 1)
+            return any_of(difference > limit for difference in differences(pair))  # the rows can swap places
+
+        def in_rows(result: Result) -> Result:
+            result = replace(result, witness=result.witness and twins.in_rows(result.witness))
+            return with_table(with_normalised_witness(result, reading, loaded), features, loaded)
+
+        if regions and twins.changes_nothing(joined(regions, pair.graph.input_size).box):
+            wording = wording._replace(unsat=f"Fair: the outputs do not depend on {subject.removesuffix(' alone')}")
+            regions = [Region(regions[0].box, FALSE)]
+        else:
+            regions = [each.asking(unwanted(each), asks_for_the_winner=limit is None) for each in regions]
+        return Restated(Decision(*settings.basis(pair, budget), regions, wording), in_rows)
+
+    return settings.run_alone(prepare, UNSTARTED)
