@@ -11,9 +11,11 @@ import numpy as np
 
 from relucid.core.errors import InputError, located
 from relucid.core.result import Answer, FeatureTable, Witness
+from relucid.formats.columns import Columns
 from relucid.formats.features import features_of, features_text, read_features
 from relucid.formats.files import PathLike, reading, suffix
 from relucid.formats.outputs import write_whole
+from relucid.formats.tables import read_table
 from relucid.graph.network import Network
 from relucid.spec.features import Features
 
@@ -45,15 +47,13 @@ def draft_features(
         out: A new features file to write. One that exists may have been edited, so it is never replaced.
         label_column, ignore_columns, decimal: See `DataOptions`.
     """
-    from relucid.api.inputs import Reading
     from relucid.formats.feature_draft import drafted
-    from relucid.formats.tables import read_table
 
     if out is not None and suffix(out) != ".toml":
         raise InputError(f"{out}: a features file's name must end in .toml")
     if out is not None and os.path.lexists(out):
         raise InputError(f"{out}: it exists and may have been edited, so it is not overwritten")
-    columns = Reading(label_column=label_column, ignore_columns=ignore_columns, decimal=decimal).columns
+    columns = Columns.of(label_column, ignore_columns, decimal)
     with reading(data):
         features = drafted(read_table(data), columns)
     if out is not None:

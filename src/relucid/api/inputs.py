@@ -18,7 +18,6 @@ from relucid.core.errors import InputError
 from relucid.formats.columns import Columns
 from relucid.formats.files import PathLike
 from relucid.formats.samples import WHITE, Hints, Samples, fit_samples, read_samples, read_split
-from relucid.formats.tables import NOTATIONS
 from relucid.graph.network import Network
 from relucid.graph.normalisation import Normalisation
 from relucid.spec.classes import Classes, Label
@@ -79,8 +78,6 @@ class Reading:
     def __post_init__(self) -> None:
         if self.channels not in (None, "first", "last"):
             raise InputError(f"the channels are first or last, not {self.channels!r}")
-        if self.decimal not in (None, *NOTATIONS):
-            raise InputError(f"the decimal mark is point or comma, not {self.decimal!r}")
         if self.divide_by is not None and as_decimal(self.divide_by, "--divide-by") <= 0:
             raise InputError(f"--divide-by must be above 0, not {self.divide_by}")
 
@@ -171,15 +168,11 @@ class Reading:
         names = Classes.of(network).names if outputs > 1 else None
         return network.input_shape, outputs, Hints(self.channels, self._columns(source, network), names, self.features)
 
-    @property
-    def columns(self) -> Columns:
-        ignored = (self.ignore_columns,) if isinstance(self.ignore_columns, str) else tuple(self.ignore_columns)
-        return Columns(self.label_column, ignored, self.decimal)
-
     def _columns(self, source: InputLike, network: Network) -> Columns:
-        if not isinstance(source, str | os.PathLike) and (self.label_column is not None or self.columns.ignored):
+        columns = Columns.of(self.label_column, self.ignore_columns, self.decimal)
+        if not isinstance(source, str | os.PathLike) and (columns.label is not None or columns.ignored):
             raise InputError("a column's name goes with a table in a file; give an array's labels as labels")
-        return replace(self.columns, input_names=tuple(getattr(network.replay, "input_shapes", ())))
+        return replace(columns, input_names=tuple(getattr(network.replay, "input_shapes", ())))
 
     def _scaled(self, samples: Samples, source: InputLike, value_range: ValueRange) -> Samples:
         low, high = map(float, checked_range(value_range))

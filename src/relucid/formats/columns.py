@@ -31,6 +31,13 @@ class Columns:
     decimal: str | None = None
     input_names: tuple[str, ...] = ()  # of a model that takes each feature as an input of its own
 
+    @staticmethod
+    def of(label: str | int | None, ignored: Sequence[str | int], decimal: str | None) -> Columns:
+        """From a caller's options."""
+        if decimal not in (None, *NOTATIONS):
+            raise InputError(f"the decimal mark is point or comma, not {decimal!r}")
+        return Columns(label, (ignored,) if isinstance(ignored, str) else tuple(ignored), decimal)
+
 
 class SampleRows(NamedTuple):
     numbers: Floats  # [row, column], without the labels
