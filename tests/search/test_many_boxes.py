@@ -204,3 +204,16 @@ def test_many_boxes_get_a_certificate(tmp_path):
     files = steps(tmp_path, chain([1, 1], RELU), lambda k: f"(>= Y_0 {k + 1})", "")
     assert relucid.verify(*files, certificate=tmp_path / "proof").verdict == "unsat"
     assert relucid.check(tmp_path / "proof", *files)
+
+
+def test_a_wide_layer_keeps_only_its_varying_rows_and_multiplies_equal_rows_once():
+    wide = node("MatMul", weights(1, 3, 1025)), RELU, node("MatMul", weights(2, 1025, 1025) / 30), RELU
+    model = chain([3, 3], *wide, node("ReduceSum", [0]), dense(weights(3, 1, 1025) / 30))
+    graph, (low, high) = relucid.load_network(model).graph, random_boxes(0, 5, [4], 1e-4)
+    low[:3], high[:3] = low[6:, :1], low[6:, :1]  # the first row is the same in every box
+    part = VaryingPart(graph, np.arange(9) == 4)
+    assert max(part.graph.sizes.values()) == 1025
+    feeds, _ = feeds_of(part, (low, high), 5, Budget())
+    batch = bounded_batch(part, (low[4:5], high[4:5]), np.zeros((1, 5), int), feeds, Budget())
+    least = np.minimum(run(model, low.T), run(model, high.T)).T
+    assert batch.lower_bounds(part.graph.last) == pytest.approx(least, abs=1e-3)

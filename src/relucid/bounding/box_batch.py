@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from relucid.core.arrays import Floats, Indices, Mask
+from relucid.core.arrays import Floats, Indices, Mask, distinct_rows
 from relucid.core.budget import Budget
 from relucid.core.rounding import TINY, gamma, lower_or_unknown
 from relucid.graph.graph import INPUT, Graph, Node
@@ -216,9 +216,7 @@ def feeds_of(part: VaryingPart, boxes: Interval, size: int, budget: Budget) -> t
     The whole graph is bounded on `size` boxes at a time. Boxes that differ only in the varying inputs count as one.
     """
     low, high = (np.where(part.varies[INPUT][:, None], 0, end) for end in boxes)
-    numbers: dict[bytes, int] = {}
-    alike = np.array([numbers.setdefault(bytes(ends), len(numbers)) for ends in np.vstack([low, high]).T.copy()])
-    firsts = np.unique(alike, return_index=True)[1]
+    firsts, alike = distinct_rows(np.vstack([low, high]).T)
     batches = (firsts[start : start + size] for start in range(0, len(firsts), size))
     feeds, losses = zip(*(_feeds_at_once(part, (low[:, own], high[:, own]), budget) for own in batches), strict=True)
     joined = {}

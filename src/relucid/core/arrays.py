@@ -13,3 +13,10 @@ Shape: TypeAlias = tuple[int, ...]
 
 WHOLE_TYPES = "bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 FLOAT_TYPES = ("float16", "float32", "float64")  # from the coarsest
+
+
+def distinct_rows(table: Array) -> tuple[Indices, Indices]:
+    """The first row of each kind, bit for bit, and each row's place among those. It is quicker than sorting."""
+    numbers: dict[bytes, int] = {}
+    alike = np.array([numbers.setdefault(row.tobytes(), len(numbers)) for row in table], np.intp)
+    return np.unique(alike, return_index=True)[1], alike

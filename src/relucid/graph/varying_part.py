@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from relucid.core.arrays import Indices, Mask
+from relucid.core.arrays import Array, Indices, Mask
 from relucid.core.rounding import Reals
 from relucid.graph.graph import INPUT, Graph, Node
 from relucid.ops import Affine, Operator
@@ -15,7 +15,7 @@ from relucid.ops.affine import Term
 from relucid.ops.maps import LinearMap, Sparse
 from relucid.ops.views import View
 
-_MOST_ENTRIES = 2**20  # that are listed for one node; a node with more is kept whole
+_MOST_ENTRIES = 2**20  # that are listed for one term; a node with more is kept whole
 
 
 class Feed(NamedTuple):
@@ -84,13 +84,17 @@ class VaryingPart:
         if not len(rows):
             self.shares.append(node)
             return
-        is_listed = affine and self._is_worth_listing(node, affine, len(rows))
-        if affine and is_listed:
+        terms = affine and self._varying_terms(node, affine, rows)
+        if affine and terms:
             # Neither share of a sum may reach half of what overflows, or the two together could.
             execution = affine.execution._replace(largest=affine.execution.largest / 2)
             halved = Affine(affine.terms, affine.bias, execution=execution)
             self.shares.append(replace(node, op=halved))
-            self._holders[node.id] = self._rows_of_sums(node, halved, rows)
+            sources, feed = (
+                [self._holders[node.sources[place]] for place in terms],
+                Feed(0, node.id, rows, is_of_sums=True),
+            )
+            self._holders[node.id] = self._with_feed(list(terms.values()), sources, feed, halved)
         elif varies.all() or affine:
             varies[:] = True
             sources = [self._selected(each, np.arange(self.whole.sizes[each])) for each in node.sources]
@@ -99,18 +103,17 @@ class VaryingPart:
             self.shares.append(node)
             self._holders[node.id] = self._rows_of_elementwise(node, rows)
 
-    def _is_worth_listing(self, node: Node, affine: Affine, rows: int) -> bool:
-        if all(self.varies[source].all() for source in node.sources) and rows == node.size:
-            return False
-        return max(rows * affine.fan_in, *(term.map.weights.size for term in affine.terms)) <= _MOST_ENTRIES
-
-    def _rows_of_sums(self, node: Node, affine: Affine, rows: Indices) -> int:
-        terms, sources = [], []
-        for term, source in zip(affine.terms, node.sources, strict=True):
+    def _varying_terms(self, node: Node, affine: Affine, rows: Indices) -> dict[int, Term] | None:
+        """By its place, each term that has varying inputs, cut down to those. None if the node is better kept whole."""
+        if all(self.varies[source].all() for source in node.sources) and len(rows) == node.size:
+            return None
+        terms = {}
+        for place, (term, source) in enumerate(zip(affine.terms, node.sources, strict=True)):
             if self.varies[source].any():
-                terms.append(_restricted(term, rows, np.flatnonzero(self.varies[source])))
-                sources.append(self._holders[source])
-        return self._with_feed(terms, sources, Feed(0, node.id, rows, is_of_sums=True), affine)
+                if (own := _restricted(term, rows, np.flatnonzero(self.varies[source]))) is None:
+                    return None
+                terms[place] = own
+        return terms
 
     def _rows_of_elementwise(self, node: Node, rows: Indices) -> int:
         if not (product := node.op.as_product):
@@ -150,8 +153,18 @@ class VaryingPart:
         return self._nodes[-1].id
 
 
-def _restricted(term: Term, rows: Indices, columns: Indices) -> Term:
-    """The term on some of its outputs and some of its inputs, both in rising order."""
+def _restricted(term: Term, rows: Indices, columns: Indices) -> Term | None:
+    """The term on some of its outputs and some of its inputs, both in rising order. None if that is too long a list."""
+
+    def weights_of_block(weights: Array) -> Array:
+        own = term.map.with_weights(weights).block(rows, columns)
+        assert own
+        return own.weights
+
+    if block := term.map.block(rows, columns):
+        return Term(block, term.weights.rearranged(weights_of_block))
+    if max(len(rows) * term.map.fan_in, term.map.weights.size) > _MOST_ENTRIES:
+        return None
     shape = term.map.weights.shape
     numbered = term.map.with_weights(np.arange(1.0, term.map.weights.size + 1).reshape(shape))  # a 0 is not listed
     own_rows, own_columns, numbers = numbered.entries_of(rows)

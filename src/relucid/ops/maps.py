@@ -97,6 +97,10 @@ class LinearMap(ABC):
         kept = is_chosen[rows]
         return rows[kept], columns[kept], values[kept]
 
+    def block(self, outputs: Indices, inputs: Indices) -> LinearMap | None:
+        """The map from some inputs to some outputs, both in rising order. None if it would have to list its entries."""
+        return None
+
     def reads(self, outputs: Mask, with_zeros: bool = False) -> Mask:
         """The inputs on which some of these outputs depend. Weights of zero count only `with_zeros`."""
         links = np.ones(self.weights.shape) if with_zeros else (self.weights != 0).astype(float)
@@ -122,6 +126,9 @@ class Dense(LinearMap):
     @property
     def fan_in(self) -> int:
         return int(np.count_nonzero(self.weights, axis=1).max())
+
+    def block(self, outputs: Indices, inputs: Indices) -> Dense:
+        return Dense(self.weights[np.ix_(outputs, inputs)])
 
     def apply(self, vectors: Array) -> Array:
         return self._weights.like(vectors) @ vectors

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from relucid.core.arrays import Array, Indices
+from relucid.core.arrays import Array, Indices, distinct_rows
 from relucid.core.tensors import DeviceConstant, is_tensor, namespace
 from relucid.ops.maps import LinearMap, Sparse
 from relucid.ops.windows import Windows
+
+_MANY_WEIGHTS = 2**20  # they outgrow the cache, and a row's product costs far more than looking the row up
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,6 +90,14 @@ class ViewMap(LinearMap):
         return self.entries()[2]
 
 
+def _by_distinct_rows(operand: Array, weights: Array) -> Array:
+    """[stack, row, term, batch] times [term, column], as one product. Padded sets have many rows that are equal."""
+    stack, count, terms, batch = operand.shape
+    rows = np.ascontiguousarray(operand.swapaxes(2, 3)).reshape(-1, terms)
+    firsts, alike = distinct_rows(rows)
+    return (rows[firsts] @ weights)[alike].reshape(stack, count, batch, -1).swapaxes(2, 3)
+
+
 @dataclass(frozen=True, eq=False)
 class MatrixProduct(ViewMap):
     """A stack of matrix products: the view times the weights, or with `weights_first` the weights times the view.
@@ -110,6 +120,17 @@ class MatrixProduct(ViewMap):
     def fan_in(self) -> int:
         return self.weights.shape[2 if self.weights_first else 1]
 
+    def block(self, outputs: Indices, inputs: Indices) -> MatrixProduct | None:
+        """Whole rows of the view, times weights that all the rows share."""
+        width = self._output_shape[2]
+        rows = np.unique(outputs // width)
+        if self.weights_first or len(self.weights) > 1 or len(outputs) != len(rows) * width:
+            return None
+        index = self.view.index.reshape(1, -1, self.fan_in)[:, rows]
+        if not np.isin(index, inputs).all():
+            return None
+        return replace(self, view=View(np.searchsorted(inputs, index), len(inputs)))
+
     def _times(self, weights: Array, operand: Array) -> Array:
         """`weights` as a factor of `operand`, which has a batch for its last axis."""
         if weights.shape[1:] == (1, 1):
@@ -122,6 +143,8 @@ class MatrixProduct(ViewMap):
             stack, rows, terms, batch = operand.shape
             product = operand.swapaxes(2, 3).reshape(stack, -1, terms) @ weights
             return product.reshape(stack, rows, batch, -1).swapaxes(2, 3)
+        if len(weights) == 1 and weights.size >= _MANY_WEIGHTS and operand.dtype != object:
+            return _by_distinct_rows(operand, weights[0])
         return weights.swapaxes(1, 2)[:, None] @ operand
 
     def apply(self, vectors: Array) -> Array:

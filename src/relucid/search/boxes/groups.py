@@ -52,7 +52,9 @@ class BoxGroup:
 
 
 def batch_size(graph: Graph, cells: int) -> int:
-    """How many boxes have about so many cells in all the nodes of a graph."""
+    """How many boxes have about so many cells in all the nodes of a graph, or more if its weights are many."""
+    weights = sum(term.map.weights.size for _, op in graph.affine() for term in op.terms)
+    cells = max(cells, min(weights // heuristics.WEIGHTS_PER_BATCH_CELL, heuristics.MOST_BATCH_CELLS))
     return int(np.clip(cells // sum(graph.sizes.values()), *heuristics.BOX_BATCH_RANGE))
 
 
