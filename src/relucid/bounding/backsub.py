@@ -147,6 +147,12 @@ class Bounds(Intervals):
         step = self.steps.get(node)
         return step.op if isinstance(step, AffineStep) else None
 
+    def plain_step(self, node: int) -> AffineStep:
+        """The tightest operator and error term for a node that has no phases."""
+        step = self.steps[node]
+        assert isinstance(step, AffineStep)
+        return step.plain
+
     def linear_bound(self, node: int, coefficients: Floats) -> tuple[Floats, Floats]:
         """Linear lower bounds on weighted sums of a node's elements.
 

@@ -97,11 +97,11 @@ class Deviations:
         gap += UNDERFLOW_IN_FLOAT32 * max(radius.max() for radius in radii)  # for weights that float32 cannot hold
         return Enclosure(op.evaluate(*centres)[:, 0], maps, gap, gap)
 
-    def affine(self, node: Node, op: Affine) -> Enclosure:
-        return self._between(node, op, self._bounds.noise[node.id])
+    def affine(self, node: Node, op: Affine | Coupled) -> Enclosure:
+        step = self._bounds.plain_step(node.id)
+        return self._between(node, step.op, step.noise)
 
-    def coupled(self, node: Node, op: Coupled) -> Enclosure:
-        return self.affine(node, ParallelPlanes(self._bounds).coupled(node, op))
+    coupled = affine
 
     def activation(self, node: Node, op: Activation) -> Enclosure:
         (source,) = node.sources

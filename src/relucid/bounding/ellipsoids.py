@@ -65,10 +65,10 @@ class Ellipsoids(Deviations):
     def __init__(self, bounds: Bounds, means: Means) -> None:
         super().__init__(bounds, DenseColumns(means.device), parallel=True)
         self._means = means
-        self._gaps: dict[int, Floats] = {}  # of the nodes that are not affine
+        self._gaps: dict[int, Floats] = {}  # of the nodes that lie between planes
 
     def _between(self, node: Node, op: Affine, noise: Floats) -> Enclosure:
-        if not node.op.as_affine:
+        if op is not node.op:
             self._gaps[node.id] = noise
         return super()._between(node, op, noise)
 

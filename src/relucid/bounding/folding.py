@@ -30,7 +30,7 @@ from relucid.core.budget import Budget
 from relucid.core.rounding import TINY, gamma
 from relucid.graph.graph import INPUT, Node
 from relucid.ops import Activation, Affine, Coupled, Maximum
-from relucid.ops.affine import Term
+from relucid.ops.affine import AffineStep, Term
 from relucid.ops.maps import LinearMap
 from relucid.ops.operator import open_units
 from relucid.ops.power import SQUARE
@@ -289,9 +289,13 @@ class FoldedNetwork:
         self._budget.require(_BYTES_PER_ENTRY * listed + _BYTES_PER_VARIABLE * held)
 
     def affine(self, node: Node, op: Affine) -> Sums:
+        return self._summed(node, self.bounds.plain_step(node.id))
+
+    def _summed(self, node: Node, step: AffineStep) -> Sums:
+        op = step.op
         terms = [self._through(term, source) for term, source in zip(op.terms, node.sources, strict=True)]
         size = sum((term.size for term in terms), np.abs(op.bias.value))
-        error = sum((term.error for term in terms), self.bounds.noise[node.id] + self._gamma * size)
+        error = sum((term.error for term in terms), step.noise + self._gamma * size)
         return Sums(
             np.concatenate([term.rows for term in terms]),
             np.concatenate([term.variables for term in terms]),
@@ -304,9 +308,7 @@ class FoldedNetwork:
     def coupled(self, node: Node, op: Coupled) -> Sums:
         if (product := op.as_product) and node.id in self.bounds.open_products:
             return self._open_product(node, product)
-        planes = self.bounds.as_affine(node.id)
-        assert planes
-        sums = self.affine(node, planes)
+        sums = self._summed(node, self.bounds.plain_step(node.id))
         return sums if op.is_continuous else self._with_own_errors(node, sums)
 
     def _with_own_errors(self, node: Node, sums: Sums) -> Sums:

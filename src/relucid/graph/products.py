@@ -6,6 +6,7 @@ A runtime multiplies directly. The last node's error term covers that, as its te
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import cast
 
 import numpy as np
@@ -23,6 +24,7 @@ from relucid.ops.power import SQUARE
 from relucid.ops.product import Product
 
 _SAMPLES = 16
+_WORTH_SPLITTING = 2  # squares may be so many times as loose as the planes, since they can be tuned and split
 _MOST_DOUBLINGS, _MOST_DOUBLINGS_OVER_THE_REALS = 20, 40  # of c; in a runtime's type, more would seem to overflow
 
 
@@ -61,7 +63,8 @@ class _SquaresOfProduct(Affine):
         gaps = self.spread([_gap_of_square(*source)[:, None] for source in sources])[:, 0]
         takes_planes = 2 * room < gaps
         on_planes = AffineStep(planes, np.where(takes_planes, room, 0))
-        return LinearBounds(_TighterOfTwo(self, noise, on_planes, takes_planes), noise)
+        step = _TighterOfTwo(self, noise, on_planes, takes_planes, 2 * _WORTH_SPLITTING * room < gaps)
+        return LinearBounds(step, noise)
 
     def _product_noise(self, sources: Sequence[Interval], noise: Floats) -> Floats:
         """The squares' noise covers a runtime's product, but not our own rounding on the factors' whole intervals."""
@@ -75,12 +78,32 @@ def _gap_of_square(low: Floats, high: Floats) -> Floats:
     return width * width / 4
 
 
+def _on_rows(term: Term, is_kept: Mask) -> Term:
+    """A term whose weights are exact, with zeros in the other rows."""
+    rows, columns, values = term.map.entries()
+    kept = is_kept[rows]
+    return Term(Sparse(values[kept], rows[kept], columns[kept], *term.map.shape), Reals.of(values[kept]))
+
+
 @dataclass(eq=False)
 class _TighterOfTwo(AffineStep):
     """Back-substitution takes each element through the squares, or through the product's own planes."""
 
     planes: AffineStep
     takes_planes: Mask
+    has_loose_squares: Mask  # so much looser than the planes that splitting them would not catch up
+
+    @cached_property
+    def plain(self) -> AffineStep:
+        is_loose, planes = self.has_loose_squares, self.planes.op
+        if not is_loose.any():
+            return AffineStep(self.op, self.noise)
+        terms = (
+            *(_on_rows(term, ~is_loose) for term in self.op.terms[:-2]),
+            *(_on_rows(term, is_loose) for term in planes.terms),
+        )
+        bias = Reals.of(np.where(is_loose, planes.bias.value, self.op.bias.value))
+        return AffineStep(Affine(terms, bias), np.where(is_loose, self.planes.noise, self.noise))
 
     def pull(self, coefficients: Floats) -> tuple[list[Floats], Floats]:
         if not self.takes_planes.any():

@@ -186,6 +186,11 @@ class AffineStep:
     op: Affine
     noise: Floats
 
+    @property
+    def plain(self) -> AffineStep:
+        """A step that its `op` and `noise` describe in full, for a pass that reads those and never calls `pull`."""
+        return self
+
     def pull(self, coefficients: Floats) -> tuple[list[Floats], Floats]:
         return self.op.transpose(coefficients), self.op.bias.value @ coefficients - self.noise @ abs(coefficients)
 
