@@ -91,3 +91,21 @@ def test_bounds_at_points_hold_the_exact_values_and_keep_a_tie():
     for point, values in zip(points.T, exact.T, strict=True):
         low, high = enclosure_at(graph, Reals.of(point), 100)
         assert (low <= values).all() and (values <= high).all() and (high - low < 1e-5).all()
+
+
+def test_a_typed_query_on_a_mask_of_truths_that_an_integer_input_places(tmp_path):
+    """The output is the sum of the first n values, plus the first of those again."""
+    model = parsed("""g (float[4] x, int64[1] n) => (float[1] y) <int64[4] places = {0,1,2,3}, int64[1] zero = {0},
+        int64[1] one = {1}> {
+      is_kept = Less(places, n) mask = Cast<to=1>(is_kept) kept = Mul(x, mask) total = ReduceSum(kept)
+      head = Slice(x, zero, n) first = Slice(head, zero, one) y = Add(total, first) }""")
+    bounds = "".join(f"(assert (>= x[{i}] 1.0)) (assert (<= x[{i}] 2.0))" for i in range(4))
+    for limit, verdict in ((9.9, "sat"), (10.1, "unsat")):
+        (tmp_path / "query.vnnlib").write_text(
+            "(vnnlib-version <2.0>) (declare-network f (declare-input x float32 [4]) (declare-input n int64 [1])"
+            f" (declare-output y float32 [1])) {bounds} (assert (>= n[0] 1)) (assert (<= n[0] 30))"
+            f" (assert (>= y[0] {limit}))"
+        )
+        result = relucid.verify(model, tmp_path / "query.vnnlib", attack=False, threads=1, timeout=30)
+        assert (result.verdict, result.arithmetic) == (verdict, "float32")
+    assert result.statistics["cases"] == 30 and "cases imported" not in result.statistics

@@ -86,7 +86,7 @@ class _Loader:
             return None
         try:
             parts = cut(self.model)
-        except InputError:
+        except (InputError, onnx.shape_inference.InferenceError):
             return None
         if parts is None:
             return None

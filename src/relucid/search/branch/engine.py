@@ -5,7 +5,7 @@ a runtime's arithmetic, a margin within rounding of zero may give `unknown`.
 
 Large problems are bounded in batches, by ascent on the relaxations' slopes and on multipliers for the splits (the alpha
 and beta of beta-CROWN). Small ones, and the leaves of large ones, go to the LP. A search that makes too little headway
-starts again from tighter bounds on the units.
+starts again from tighter bounds on the units. A single layer of ReLUs has a kernel of its own, in `shallow.py`.
 """
 
 from __future__ import annotations
