@@ -9,7 +9,7 @@ from models import RELU, chain, dense, node, run
 
 import relucid
 from relucid import Y, box
-from relucid.bounding import backsub, ladder
+from relucid.bounding import backsub, device, ladder
 from relucid.bounding.device import Device, TorchDevice
 from relucid.bounding.dual import FROM_PARENT, THOROUGH, Dual
 from relucid.bounding.ellipsoids import largest_products
@@ -85,13 +85,14 @@ def test_ellipsoids_make_the_planes_several_times_thinner(monkeypatch):
     assert (4 * thin < back_substitute(graph, ends, None, Budget()).noise[product.id]).all()
 
 
-@pytest.mark.parametrize("on_torch", [False, True])
+@pytest.mark.parametrize("steps", ["numpy", "compiled", "torch"])
 @pytest.mark.parametrize("seed", range(3))
-def test_each_subproblem_is_bounded_below_its_own_points(seed, on_torch):
+def test_each_subproblem_is_bounded_below_its_own_points(seed, steps, monkeypatch):
+    monkeypatch.setattr(device, "_LOADING_SECONDS", 0 if steps == "compiled" else np.inf)
     graph, ends, product = graph_of(bilinear(seed, 3, 2, 2, has_relu=seed == 2), 1)
     bounds = replace(back_substitute(graph, ends, None, Budget()), open_products=frozenset([product.id]))
     folded = FoldedNetwork.of(bounds, Budget())
-    dual = Dual(folded, folded.reading(graph.last, np.arange(1)), TorchDevice("cpu") if on_torch else Device())
+    dual = Dual(folded, folded.reading(graph.last, np.arange(1)), TorchDevice("cpu") if steps == "torch" else Device())
     values = graph.evaluate(np.random.default_rng(0).normal(0, 1, (3, 20000)).clip(-1, 1))
     parts = dual.improve(dual.roots(np.ones((1, 1)), np.full(1, -np.inf)), THOROUGH, np.inf, Budget()).subproblems
     at_root = parts.bound[0]

@@ -114,8 +114,9 @@ class _RelaxedProducts(Relaxed):
         xp, (multipliers, self._tilts) = self._xp, parameters.reshape(2, len(self._radii), -1)
         self._given = (coefficients + 0.0).reshape(self._at_centres.shape)
         self._weights = self._pulled_through(xp.abs(self._given), self._radii)  # of each radius, in the remainder
-        pulled = self._pulled_through(self._given, self._centres + self._tilts * self._radii)
-        pulled += self._tilts * self._weights + multipliers
+        pulled = multipliers + 0.0  # in the parameters' memory order, which compiled loops need and a product lacks
+        pulled += self._pulled_through(self._given, self._centres + self._tilts * self._radii)
+        pulled += self._tilts * self._weights
         on_outputs = coefficients * self._at_centres.reshape(coefficients.shape) - xp.abs(coefficients) * self._noise
         # The weights of both factors count the whole remainder, so each gets a half.
         on_arguments = -pulled * self._centres - (self._weights / 2 + xp.abs(multipliers)) * self._radii
