@@ -24,7 +24,7 @@ from relucid.ops.maps import Sparse
 from relucid.ops.operator import Interval
 
 
-class Enclosure(NamedTuple):
+class DeviationPlanes(NamedTuple):
     """A node's deviation, between two planes in its sources' deviations.
 
     The `maps` have the planes' slopes, and choose between them by a coefficient's sign. The lower plane's offset is
@@ -84,7 +84,7 @@ class Deviations:
         error = (roundings + self._most_readers) * float(np.finfo(self.form.dtype).eps) / 2
         return 1.01 * error / (1 - error) if error < 0.5 else np.inf
 
-    def _between(self, node: Node, op: Affine, noise: Floats) -> Enclosure:
+    def _between(self, node: Node, op: Affine, noise: Floats) -> DeviationPlanes:
         """For a node that is within `noise` of an affine operator."""
         centres = [self._centres[source][:, None] for source in node.sources]
         radii = [self._radius(source) for source in node.sources]
@@ -95,15 +95,15 @@ class Deviations:
         ]
         gap = op.spread(errors)[:, 0] + gamma(op.fan_in) * np.abs(op.bias.value) + noise
         gap += UNDERFLOW_IN_FLOAT32 * max(radius.max() for radius in radii)  # for weights that float32 cannot hold
-        return Enclosure(op.evaluate(*centres)[:, 0], maps, gap, gap)
+        return DeviationPlanes(op.evaluate(*centres)[:, 0], maps, gap, gap)
 
-    def affine(self, node: Node, op: Affine | Coupled) -> Enclosure:
+    def affine(self, node: Node, op: Affine | Coupled) -> DeviationPlanes:
         step = self._bounds.plain_step(node.id)
         return self._between(node, step.op, step.noise)
 
     coupled = affine
 
-    def activation(self, node: Node, op: Activation) -> Enclosure:
+    def activation(self, node: Node, op: Activation) -> DeviationPlanes:
         (source,) = node.sources
         x, radius = self._centres[source], self._radius(source)
         lower, upper = op.enclosing_lines(*self._bounds.of(source), self._bounds.phases[node.id])
@@ -111,9 +111,9 @@ class Deviations:
         scaling, steepest = self.form.scaling(lower.slope, upper.slope), np.maximum(abs(lower.slope), abs(upper.slope))
         error = gamma(0) * (steepest * np.abs(x) + np.abs(lower.offset) + np.abs(upper.offset) + np.abs(centre))
         error += (self._rounding(scaling.roundings) * steepest + UNDERFLOW_IN_FLOAT32) * radius
-        return Enclosure(centre, [scaling], centre - lower.at(x) + error, upper.at(x) - centre + error)
+        return DeviationPlanes(centre, [scaling], centre - lower.at(x) + error, upper.at(x) - centre + error)
 
-    def maximum(self, node: Node, op: Maximum) -> Enclosure:
+    def maximum(self, node: Node, op: Maximum) -> DeviationPlanes:
         """Below a maximum lies its likeliest winner, and above it a plane."""
         (source,), phases = node.sources, self._bounds.phases[node.id]
         (low, high), x, radius = self._bounds.of(source), self._centres[source], self._radius(source)
@@ -130,7 +130,7 @@ class Deviations:
         error = errors[favourites] + np.bincount(rows, errors[candidates], node.size)
         error += own_rounding * (np.abs(centre) + np.abs(offset))
         above = np.bincount(rows, slopes * x[candidates], node.size) + offset - centre
-        return Enclosure(centre, [choosing], centre - x[favourites] + error, above + error)
+        return DeviationPlanes(centre, [choosing], centre - x[favourites] + error, above + error)
 
     def ends(self, node: int, elements: Indices) -> Interval:
         """Bounds on some elements of a node. Several threads may ask at once."""

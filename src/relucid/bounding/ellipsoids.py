@@ -15,7 +15,7 @@ import numpy as np
 
 from relucid.bounding.backsub import Bounds
 from relucid.bounding.columns import DenseColumns
-from relucid.bounding.deviations import Deviations, Enclosure
+from relucid.bounding.deviations import DeviationPlanes, Deviations
 from relucid.bounding.device import Batch
 from relucid.bounding.means import Means
 from relucid.core.arrays import Floats, Indices
@@ -67,7 +67,7 @@ class Ellipsoids(Deviations):
         self._means = means
         self._gaps: dict[int, Floats] = {}  # of the nodes that lie between planes
 
-    def _between(self, node: Node, op: Affine, noise: Floats) -> Enclosure:
+    def _between(self, node: Node, op: Affine, noise: Floats) -> DeviationPlanes:
         if op is not node.op:
             self._gaps[node.id] = noise
         return super()._between(node, op, noise)

@@ -33,7 +33,7 @@ from relucid.graph.network import Network
 from relucid.ops.affine import Term
 from relucid.reduction.layers import Place, affine_operators, learnt_terms, with_matrices, with_operators
 from relucid.reduction.map_rules import rules_of
-from relucid.reduction.model_layers import Layer, find_layers
+from relucid.reduction.model_layers import ModelLayer, find_layers
 
 _TOLERANCE = {"float16": 3e-2}  # of the largest output, by the model's type
 _USUAL_TOLERANCE = 1e-3
@@ -98,7 +98,7 @@ class Draft:
         return translate(plain, Budget())
 
     @cached_property
-    def _reading(self) -> tuple[Translation, list[Layer]]:
+    def _reading(self) -> tuple[Translation, list[ModelLayer]]:
         translation = self._translated(self.model)
         layers = find_layers(self.model, translation.values)
         if repeated := [layer for layer in layers if _is_repeated(layer, translation.values)]:
@@ -125,7 +125,7 @@ class Draft:
         return self._reading[0].outputs
 
     @property
-    def layers(self) -> list[Layer]:
+    def layers(self) -> list[ModelLayer]:
         return self._reading[1]
 
     @property
@@ -133,13 +133,13 @@ class Draft:
         """As `scores_graph`. Its `learnt_terms` are the layers, and layers that share weights share one array."""
         return self._bound[0]
 
-    def places(self, graph: Graph) -> dict[Place, Layer]:
+    def places(self, graph: Graph) -> dict[Place, ModelLayer]:
         """Where the layers are, in a graph that has the learnt terms of `graph` in their order."""
         places = [(node.id, number) for node, number, _ in learnt_terms(graph)]
         return dict(zip(places, self._bound[1], strict=True))
 
     @cached_property
-    def _bound(self) -> tuple[Graph, list[Layer]]:
+    def _bound(self) -> tuple[Graph, list[ModelLayer]]:
         """The graph, and the layer of each learnt term in it."""
         owners = {term: layer for layer in self.layers if (term := self._term_of(layer))}
         graph, layers, shared = scores_graph(self.network), [], dict[tuple[str, bool, Shape], Term]()
@@ -155,7 +155,7 @@ class Draft:
         operators = {node.id: replace(op, terms=tuple(map(bound, op.terms))) for node, op in graph.affine()}
         return with_operators(graph, operators), layers
 
-    def _term_of(self, layer: Layer) -> Term | None:
+    def _term_of(self, layer: ModelLayer) -> Term | None:
         """The one that the importer made of a layer's weights, if it holds each of them once."""
         operand, result = self.values[layer.node.input[layer.operand]], self.values.get(layer.result)
         if layer.axes is None or not isinstance(operand, Tensor) or not isinstance(result, Tensor):
@@ -216,14 +216,14 @@ def _dimensions(port: onnx.ValueInfoProto) -> list[onnx.TensorShapeProto.Dimensi
     return list(port.type.tensor_type.shape.dim)
 
 
-def _is_repeated(layer: Layer, values: Mapping[str, Value]) -> bool:
+def _is_repeated(layer: ModelLayer, values: Mapping[str, Value]) -> bool:
     """Whether it is a matrix that is applied to several vectors, such as the tokens of a transformer."""
     if layer.axes is None or layer.is_convolution or layer.position is None:
         return False
     return math.prod(values[layer.node.input[layer.operand]].shape) > layer.weights.shape[1]
 
 
-def _as_convolution(editor: ModelEditor, layer: Layer, values: Mapping[str, Value], _: str) -> str:
+def _as_convolution(editor: ModelEditor, layer: ModelLayer, values: Mapping[str, Value], _: str) -> str:
     """A repeated matrix as filters of width 1, of which the graph keeps one copy. This is never written to a file."""
     assert layer.axes is not None and layer.position is not None
     x, node, (read_axis, result_axis) = layer.node.input[layer.operand], layer.node, layer.axes

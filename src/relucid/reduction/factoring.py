@@ -12,7 +12,7 @@ from relucid.reduction.data import ReductionInputs
 from relucid.reduction.draft import Draft
 from relucid.reduction.layers import affine_operators, shared_terms, with_operators, with_term
 from relucid.reduction.map_rules import rules_of
-from relucid.reduction.model_layers import Layer
+from relucid.reduction.model_layers import ModelLayer
 
 _WINDOW_ATTRIBUTES = "auto_pad", "dilations", "kernel_shape", "pads", "strides"
 
@@ -59,7 +59,7 @@ def _output_moments(graph: Graph, job: ReductionInputs) -> dict[int, Floats]:
     return moments
 
 
-def _write_factors(editor: ModelEditor, layer: Layer, first: Floats, second: Floats) -> None:
+def _write_factors(editor: ModelEditor, layer: ModelLayer, first: Floats, second: Floats) -> None:
     """A new node applies the first matrix. The layer's own node applies the second, and keeps its bias."""
     assert layer.position is not None
     node, (_, *rest) = layer.node, layer.weights.shape

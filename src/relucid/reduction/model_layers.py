@@ -30,7 +30,7 @@ class Bias:
 
 
 @dataclass(frozen=True, eq=False)
-class Layer:
+class ModelLayer:
     """A node that multiplies its `operand` by constant weights."""
 
     index: int  # of the node
@@ -107,7 +107,7 @@ def readers_of(model: onnx.ModelProto) -> dict[str, list[int]]:
     return readers
 
 
-def find_layers(model: onnx.ModelProto, values: Mapping[str, Value]) -> list[Layer]:
+def find_layers(model: onnx.ModelProto, values: Mapping[str, Value]) -> list[ModelLayer]:
     """`values` says what each name stands for."""
     nodes, readers = model.graph.node, readers_of(model)
     gathered = {node.output[0] for node in nodes if node.op_type == "Gather"}
@@ -117,7 +117,7 @@ def find_layers(model: onnx.ModelProto, values: Mapping[str, Value]) -> list[Lay
         own = readers[node.output[0]]
         return own[0] if len(own) == 1 and own[0] >= 0 else None
 
-    def bias_of(layer: Layer) -> Bias | None:
+    def bias_of(layer: ModelLayer) -> Bias | None:
         places = [(layer.index, 2, attribute_of(layer.node, "beta", 1.0))]
         if (after := next_node(layer.node)) is not None and layer.axes:
             if nodes[after].op_type == "Add":
@@ -130,7 +130,7 @@ def find_layers(model: onnx.ModelProto, values: Mapping[str, Value]) -> list[Lay
                     return Bias(index, position, value.stored, factor)
         return None
 
-    layers: list[Layer] = []
+    layers: list[ModelLayer] = []
     for index, node in enumerate(nodes):
         after = next_node(node)
         # A sparse layer, as relucid writes one.
@@ -142,7 +142,7 @@ def find_layers(model: onnx.ModelProto, values: Mapping[str, Value]) -> list[Lay
     return layers
 
 
-def _layers_at(index: int, node: onnx.NodeProto, values: Mapping[str, Value], is_listed: bool) -> Iterator[Layer]:
+def _layers_at(index: int, node: onnx.NodeProto, values: Mapping[str, Value], is_listed: bool) -> Iterator[ModelLayer]:
     kind, inputs = node.op_type, [values.get(name) for name in node.input]
     varying = [position for position, value in enumerate(inputs) if isinstance(value, Tensor)]
     stored = {position: value.stored for position, value in enumerate(inputs) if isinstance(value, Constant)}
@@ -150,12 +150,12 @@ def _layers_at(index: int, node: onnx.NodeProto, values: Mapping[str, Value], is
         return
     if kind in _LINEAR_MODELS:
         matrix = np.array(attribute_of(node, "coefficients"), np.float32).reshape(-1, x.shape[-1])
-        yield Layer(index, node, None, matrix, axes=(len(x.shape) - 1, 1))
+        yield ModelLayer(index, node, None, matrix, axes=(len(x.shape) - 1, 1))
     elif kind in _RECURRENT:
-        yield from (Layer(index, node, each, stored[each], channel_axis=1) for each in (1, 2) if each in stored)
+        yield from (ModelLayer(index, node, each, stored[each], channel_axis=1) for each in (1, 2) if each in stored)
     if operand > 1 or (weights := stored.get(1 - operand)) is None or weights.dtype.kind != "f":
         return
-    layer = Layer(index, node, 1 - operand, weights, operand)
+    layer = ModelLayer(index, node, 1 - operand, weights, operand)
     if kind in ("Conv", "ConvTranspose") and operand == 0:
         yield replace(layer, axes=(1, 1), channel_axis=int(kind == "ConvTranspose"))
     elif kind in ("Gemm", "MatMul") and weights.ndim == 2:

@@ -23,7 +23,7 @@ from relucid.reduction.draft import Draft
 from relucid.reduction.layers import learnt_terms
 from relucid.reduction.levels import LEAST_SCALE, Grid, Grids, Integers, Threshold, calibrated, codebook
 from relucid.reduction.methods import Settings
-from relucid.reduction.model_layers import Layer
+from relucid.reduction.model_layers import ModelLayer
 
 _CALIBRATION_VALUES = 2**18
 
@@ -99,7 +99,7 @@ def _some(values: Array, job: ReductionInputs) -> Array:
     return np.r_[job.generator.choice(values, _CALIBRATION_VALUES), values.min(), values.max()]
 
 
-def _weight_grid(layer: Layer, settings: Settings) -> Grid:
+def _weight_grid(layer: ModelLayer, settings: Settings) -> Grid:
     return calibrated(_rows(layer.weights.astype(float), layer.channel_axis, settings), settings)
 
 
@@ -121,7 +121,7 @@ class _Writer(ModelEditor):
         self._meant: dict[tuple[int, int], Array] = {}  # the rounded weights, by their node and their position there
         self._codebooks = cache(self._new_codebooks)
 
-    def write_weights(self, layer: Layer, grid: Grid | None) -> None:
+    def write_weights(self, layer: ModelLayer, grid: Grid | None) -> None:
         """With no grid, one is calibrated here."""
         self.before(layer.index)
         if grid is None and self._settings.scheme != "codebook":
@@ -136,7 +136,7 @@ class _Writer(ModelEditor):
             self._written[key] = self.stands_for(key[0], self._cast(name, self.dtype, layer.weights.dtype))
         self.set_input(layer.index, layer.position, self._written[key])
 
-    def write_operand(self, layer: Layer, grid: Grid | None) -> None:
+    def write_operand(self, layer: ModelLayer, grid: Grid | None) -> None:
         """With no grid, its range is found at run time."""
         self.before(layer.index)
         if (key := (layer.node.input[layer.operand], False)) not in self._written:
@@ -145,7 +145,7 @@ class _Writer(ModelEditor):
             self._written[key] = self._cast(name, self.dtype, layer.weights.dtype)
         self.set_input(layer.index, layer.operand, self._written[key])
 
-    def write_sign(self, layer: Layer, threshold: Threshold, shape: Shape) -> None:
+    def write_sign(self, layer: ModelLayer, threshold: Threshold, shape: Shape) -> None:
         """`shape` is the operand's."""
         assert layer.axes is not None
         self.before(layer.index)
@@ -173,25 +173,25 @@ class _Writer(ModelEditor):
     def _cast(self, name: str, old: np.dtype, new: np.dtype) -> str:
         return name if old == new else self.emit("Cast", name, to=helper.np_dtype_to_tensor_dtype(new))
 
-    def _rows(self, layer: Layer) -> Array:
+    def _rows(self, layer: ModelLayer) -> Array:
         return _rows(layer.weights.astype(float), layer.channel_axis, self._settings)
 
-    def _new_codebooks(self, layer: Layer) -> tuple[Array, Array]:
+    def _new_codebooks(self, layer: ModelLayer) -> tuple[Array, Array]:
         """The levels of each row of weights, and the number of each weight's level."""
         levels, codes = zip(*(codebook(row, self._settings.bits) for row in self._rows(layer)), strict=True)
         return np.array(levels), np.array(codes)
 
-    def _rounded(self, layer: Layer, grid: Grid | None) -> Array:
+    def _rounded(self, layer: ModelLayer, grid: Grid | None) -> Array:
         if grid is None:
             rows = np.take_along_axis(*self._codebooks(layer), axis=1)
         else:
             rows = grid.level(grid.codes(self._rows(layer)))
         return _from_rows(rows, layer.weights, layer.channel_axis)
 
-    def _codes(self, layer: Layer, rows: Array, dtype: DTypeLike) -> str:
+    def _codes(self, layer: ModelLayer, rows: Array, dtype: DTypeLike) -> str:
         return self.constant(layer.stored(_from_rows(rows, layer.weights, layer.channel_axis)).astype(dtype))
 
-    def _from_codebook(self, layer: Layer) -> str:
+    def _from_codebook(self, layer: ModelLayer) -> str:
         levels, codes = self._codebooks(layer)
         index = self.emit("Cast", self._codes(layer, codes, np.uint8), to=TensorProto.INT64)
         if len(levels) > 1:
@@ -200,7 +200,7 @@ class _Writer(ModelEditor):
             index = self.emit("Add", index, self.integers(starts.reshape(-1, *trailing)))
         return self.emit("Gather", self.numbers(levels.ravel()), index)
 
-    def _from_grid(self, layer: Layer, grid: Grid) -> str:
+    def _from_grid(self, layer: ModelLayer, grid: Grid) -> str:
         settings = self._settings
         # Two products of an unsigned code and a signed weight of 8 bits can overflow a kernel's 16-bit sum.
         if settings.bits == 8 and settings.activations != "float" and not settings.signed_weights:

@@ -8,7 +8,7 @@ import numpy as np
 
 from relucid.formats.onnx.values import Tensor
 from relucid.formats.writers.editing import attribute_of
-from relucid.reduction.model_layers import Layer
+from relucid.reduction.model_layers import ModelLayer
 from relucid.reduction.ties import Axes, Rule, Site, Ties, without
 
 
@@ -102,7 +102,7 @@ def _convolution(site: Site) -> bool:
     return True
 
 
-def _dense(site: Site, layer: Layer) -> None:
+def _dense(site: Site, layer: ModelLayer) -> None:
     assert layer.axes is not None and layer.position is not None
     ties, source, result, stored = site.ties, site.input(layer.operand), site.result, site.input(layer.position)
     ties.share(site.node.input[layer.position], stored)

@@ -43,7 +43,7 @@ def counts_kept(groups: Sequence[Group], amount: float) -> list[int]:
     return [int(count) for count in steps * np.maximum(sizes - lost, 1)]
 
 
-class Reader(NamedTuple):
+class ChannelMixer(NamedTuple):
     """A layer that mixes its input's channels, so that it can do without any of them."""
 
     source: int  # the node that it reads, whose elements are [channel, position]
@@ -57,12 +57,12 @@ class ModelUnits:
         self.draft, self._ties = draft, Ties(draft, RULES)
         self._unit_at = self._ties.units()
         self.count = int(self._unit_at.max()) + 1
-        self.readers: dict[Place, Reader] = {}  # by their places in the draft's graph
+        self.readers: dict[Place, ChannelMixer] = {}  # by their places in the draft's graph
         sources = {node.id: node.sources for node in draft.graph.nodes}
         for (node, number), layer in draft.places(draft.graph).items():
             if layer.groups == 1 and layer.axes:
                 channels = self._ties.of(layer.node.input[layer.operand])[layer.axes[0]]
-                self.readers[node, number] = Reader(sources[node][number], self._unit_at[channels])
+                self.readers[node, number] = ChannelMixer(sources[node][number], self._unit_at[channels])
         self.groups = self._groups()
 
     def _groups(self) -> list[Group]:
