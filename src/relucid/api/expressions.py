@@ -29,7 +29,7 @@ from relucid.graph.network import Network
 from relucid.search.brackets.optimum import OptimumByProbes, OptimumOverBoxes
 from relucid.search.solve import Decision, Wording
 from relucid.spec.box import Box
-from relucid.spec.formula import FALSE, ONE, TRUE, Expression, IntegerInputs, Property, all_of, as_ends
+from relucid.spec.formula import FALSE, TRUE, IntegerInputs, Junction, Property, all_of, any_of, as_ends
 from relucid.spec.regions import Region, on_integers
 
 _WORDING = Wording(
@@ -102,6 +102,18 @@ def _regions(program: Program, network: Network, conditions: Property, budget: B
     return on_integers(regions_of(network, formula, formula, budget), program.integers)
 
 
+def _in_few_cases(unwanted: Property) -> Property:
+    """The same formula. An alternative about the inputs gets a region of its own, and here all others share one."""
+    if not isinstance(unwanted, Junction) or unwanted.needs_all:
+        return unwanted
+    on_inputs, others = list[Property](), list[Property]()
+    for part in unwanted.members:
+        (on_inputs if any(each.on_inputs for each in part.comparisons()) else others).append(part)
+    if not on_inputs or len(others) < 2:
+        return unwanted
+    return any_of([*on_inputs, Junction(True, (any_of(others),), unwanted.levels + 1)])
+
+
 def prove(claim: Any, given: Any = True, **options: Unpack[SearchOptions]) -> Result:
     """Prove that a claim holds for all values of its variables, or find values that break it.
 
@@ -121,7 +133,9 @@ def prove(claim: Any, given: Any = True, **options: Unpack[SearchOptions]) -> Re
         assembly = Assembly(program)
         integers = [IntegerInputs(program.integers)] if program.integers else []
         conditions = as_formula(assumed, assembly.comparison)
-        formula = all_of([program.limits, *integers, conditions, as_formula(unwanted, assembly.comparison)])
+        formula = all_of(
+            [program.limits, *integers, conditions, _in_few_cases(as_formula(unwanted, assembly.comparison))]
+        )
         network = assembly.network(settings.arithmetic)
 
         def worded(job: Decision) -> Decision:
@@ -166,9 +180,8 @@ def _optimum(objective: Any, given: Any, tolerance: float, settings: Options, is
 
     def prepare(budget: Budget) -> Runnable[Bracket]:
         program = Program.of([quantity, *(each.gap for each in comparisons_in(assumed))], budget)
-        assembly, scalars = Assembly(program), program.elements(quantity)
-        places = zip(scalars.nodes.tolist(), scalars.positions.tolist(), strict=True)
-        candidates = [Expression({assembly.output(place): -ONE if is_least else ONE}) for place in places]
+        assembly, sign = Assembly(program), -1 if is_least else 1
+        candidates = [sign * assembly.objective(quantity, position) for position in range(quantity.size)]
         conditions = as_formula(assumed, assembly.comparison)
         network = assembly.network(settings.arithmetic)
         if not (regions := _regions(program, network, conditions, budget)):

@@ -3,7 +3,8 @@
 1. Intervals on the inner nodes, and back-substitution for the margins alone.
 2. On a large graph, parallel planes (a zonotope's bounds) for the units that matter to the margins. They are carried
    forwards while that is cheaper, and else backwards.
-3. Back-substitution (CROWN) for every unit that is still open.
+3. Back-substitution (CROWN) for every unit that is still open. In an unrolled loop, zonotopes that are carried
+   forwards take its place.
 
 Tuned slopes and branching are the engines' own rungs.
 """
@@ -24,6 +25,7 @@ from relucid.core.arrays import Indices
 from relucid.core.budget import Budget
 from relucid.graph.graph import INPUT, Graph
 from relucid.graph.intervals import Intervals
+from relucid.graph.loops import ForwardOrder, as_loop
 from relucid.ops.operator import Interval
 from relucid.spec.ball import Ball
 
@@ -34,6 +36,8 @@ Climb: TypeAlias = Generator[str, None, Bounds]  # on a large graph, it says eve
 
 _LARGE_FROM = 4 * 10**9  # multiplications for all units; with fewer, loading Numba takes longer than it saves
 _QUICK_MARGINS = 2 * 10**9  # multiplications, which take a moment in NumPy
+# A loop is bounded by zonotopes if halving its few inputs makes up for their slack, or if CROWN would take too long.
+_INPUTS_TO_HALVE, _STEPS_TO_HALVE, _STEPS_BEYOND_CROWN = 12, 16, 100
 _FEW_MARGINS = 32  # so many are all tightened, even those that intervals settle
 _BYTES_PER_ELEMENT = 200  # of all nodes, for the bounds of two rungs and their planes
 
@@ -52,7 +56,9 @@ class Ladder:
         self.graph, self._means, self._outputs, self.costs = graph, means, outputs, Costs(graph)
         cost = self.costs.backwards() + (0 if outputs is None else len(outputs) * self.costs.column)
         self._is_for_checker = is_for_checker
-        self.is_large = cost >= _LARGE_FROM and not is_for_checker
+        least_steps = _STEPS_TO_HALVE if graph.input_size <= _INPUTS_TO_HALVE else _STEPS_BEYOND_CROWN
+        self.loop = None if is_for_checker else as_loop(graph, least_steps)
+        self.is_large = cost >= _LARGE_FROM and not is_for_checker and not self.loop
         self.last_node: Interval | None = None  # of the latest rung to reach it; these arrays narrow as it goes on
 
     @cached_property
@@ -85,6 +91,8 @@ class Ladder:
         return self._with_quick_margins(bounds)
 
     def crown(self, box: Interval, ball: Ball | None, known: Intervals | None = None) -> Climb:
+        if self.loop and not ball:
+            return (yield from self.intervals(box, ball, (yield from self._by_zonotopes(self.loop, box, known))))
         bounds = self._start(box, ball)
         if self.is_large:
             from relucid.bounding.passes import CrownPass
@@ -92,6 +100,23 @@ class Ladder:
             yield from CrownPass(self._equipment, bounds, known).run(self._margins)
             return self._with_quick_margins(bounds) if ball else bounds  # it uses a ball and its box together
         return self._crown_at_once(bounds, known)
+
+    def _by_zonotopes(
+        self, loop: ForwardOrder, box: Interval, known: Intervals | None
+    ) -> Generator[str, None, Intervals]:
+        """Bounds on the inner nodes of an unrolled loop, within those that are `known`."""
+        from relucid.bounding.carried_zonotopes import CarriedZonotopes
+
+        forms, found = CarriedZonotopes(loop, box[0][:, None], box[1][:, None]), Intervals(self.graph, {}, {})
+        for node in forms.nodes():
+            low, high = (end[:, 0] for end in forms.ends_of(node))
+            if known and node.id in known.low:
+                low, high = np.maximum(low, known.low[node.id]), np.minimum(high, known.high[node.id])
+            found.low[node.id], found.high[node.id] = low, high
+            if node.id in loop.waists:
+                self._means.budget.check()
+                yield "zonotopes"
+        return found
 
     def _crown_at_once(self, bounds: Bounds, known: Intervals | None) -> Bounds:
         """For a small graph. Matrix products and balls get planes of their own, whose modules are imported late."""

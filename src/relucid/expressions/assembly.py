@@ -13,15 +13,14 @@ from relucid.core.errors import InputError
 from relucid.core.rounding import Reals
 from relucid.expressions.calls import Invocation
 from relucid.expressions.program import Place, Program
-from relucid.expressions.quantity import AtMostZero
-from relucid.formats.onnx.values import Tensor
+from relucid.expressions.quantity import AtMostZero, Quantity
 from relucid.graph.execution import in_arithmetic
 from relucid.graph.graph import INPUT, GraphBuilder, Node
 from relucid.graph.joining import in_one_arithmetic, made_of
 from relucid.graph.network import Elements, Network
 from relucid.graph.rewriting import renamed, rewrite_into
 from relucid.graph.spelling import spelt_if_small
-from relucid.spec.formula import Expression, Property, Variable
+from relucid.spec.formula import ONE, Expression, Property, Variable
 
 
 class Assembly:
@@ -31,15 +30,23 @@ class Assembly:
         self.program = program
         self._outputs: dict[Place, int] = {}
 
-    def output(self, place: Place) -> Variable:
+    def _output(self, place: Place) -> Variable:
         return "Y", self._outputs.setdefault(place, len(self._outputs))
 
+    def _named(self, terms: dict[Place, Fraction], constant: Fraction) -> Expression:
+        named = {("X", place[1]) if place[0] == INPUT else self._output(place): w for place, w in sorted(terms.items())}
+        return Expression(named, constant)
+
     def comparison(self, stated: AtMostZero) -> Property:
-        gap: Tensor = self.program.tensors[stated.gap.serial]
-        terms, constant = self.program.linear_form((gap.node, int(gap.index.flat[stated.position])))
-        named = {("X", place[1]) if place[0] == INPUT else self.output(place): w for place, w in sorted(terms.items())}
-        left = Expression(named, constant)
+        left = self._named(*self.program.linear_form(self.program.place(stated.gap, stated.position)))
         return left < 0 if stated.strict else left <= 0
+
+    def objective(self, quantity: Quantity, position: int) -> Expression:
+        """One element. It names some output, since the engines take a comparison among inputs for a condition."""
+        terms, constant = self.program.linear_form(place := self.program.place(quantity, position))
+        if all(node == INPUT for node, _ in terms):
+            return Expression({self._output(place): ONE})
+        return self._named(terms, constant)
 
     def network(self, arithmetic: str | None) -> Network:
         """Its called networks are in this arithmetic, or else in their own, and all the rest is over the reals."""

@@ -28,7 +28,8 @@ from relucid.spec.formula import ONE, ZERO, InputLimits, Property, all_of
 Place = tuple[int, int]  # a node, and a position in it
 
 # An exact linear form reaches back through at most so many nodes in a row, each of at most so many weights.
-_LONGEST_EXACT_CHAIN, _MOST_EXACT_WEIGHTS = 12, 2**16
+# The digits of its own weights grow with each.
+_LONGEST_EXACT_CHAIN, _MOST_EXACT_WEIGHTS = 8, 2**16
 
 
 class _SharingBuilder(TensorBuilder):
@@ -95,6 +96,10 @@ class Program:
     def elements(self, quantity: Quantity) -> Elements:
         return elements_of(self.tensors[quantity.serial])
 
+    def place(self, quantity: Quantity, position: int) -> Place:
+        tensor = self.tensors[quantity.serial]
+        return tensor.node, int(tensor.index.flat[position])
+
     @cached_property
     def calls(self) -> dict[int, Network]:
         """The network of each node that is a call."""
@@ -135,31 +140,27 @@ class Program:
 
         That shows a comparison among variables for what it is, and lets one of a network's outputs be judged exactly.
         """
-        terms, constant, waiting = {place: ONE}, ZERO, [(-place[0], place[1])]
+        terms, constant, waiting, levels = {place: ONE}, ZERO, [(-place[0], place[1])], {place: 0}
         while waiting:  # latest node first, so that each scalar's weight is complete when its turn comes
             negated, position = heapq.heappop(waiting)
-            if (row := self._exact_row(-negated, position)) is None:
+            latest = -negated, position
+            if levels[latest] >= _LONGEST_EXACT_CHAIN or (row := self._exact_row(*latest)) is None:
                 continue
-            weight = terms.pop((-negated, position))
+            weight = terms.pop(latest)
             constant += weight * row[1]
             for source, factor in row[0]:
                 if source not in terms:
                     heapq.heappush(waiting, (-source[0], source[1]))
                 terms[source] = terms.get(source, ZERO) + weight * factor
+                levels[source] = max(levels.get(source, 0), levels[latest] + 1)
         return {each: weight for each, weight in terms.items() if weight}, constant
 
     @cached_property
-    def _short_sums(self) -> dict[int, Node]:
-        """The small affine nodes that end no long chain of such nodes. The digits of exact weights grow along one."""
-        depths, found = dict[int, int](), {}
-        for node, op in self.graph.affine():
-            depths[node.id] = 1 + max(depths.get(source, 0) for source in node.sources)
-            if depths[node.id] <= _LONGEST_EXACT_CHAIN and op.size * op.fan_in <= _MOST_EXACT_WEIGHTS:
-                found[node.id] = node
-        return found
+    def _small_sums(self) -> dict[int, Node]:
+        return {node.id: node for node, op in self.graph.affine() if op.size * op.fan_in <= _MOST_EXACT_WEIGHTS}
 
     def _exact_row(self, number: int, position: int) -> tuple[list[tuple[Place, Fraction]], Fraction] | None:
-        if not (node := self._short_sums.get(number)) or not (op := node.op.as_affine):
+        if not (node := self._small_sums.get(number)) or not (op := node.op.as_affine):
             return None
         try:
             if number not in self._rows:

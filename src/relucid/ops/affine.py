@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 
@@ -152,15 +152,18 @@ class Affine(Operator):
 
     def noise(self, magnitudes: Sequence[Floats], own_rounding: float) -> Floats:
         """The error term: inexact constants, plus our rounding and the runtime's on all that is summed."""
-        columns = [magnitude[:, None] for magnitude in magnitudes]
+        return self.noise_of_batch([magnitude[:, None] for magnitude in magnitudes], own_rounding)[:, 0]
+
+    def noise_of_batch(self, columns: Sequence[Floats], own_rounding: float) -> Floats:
+        """`noise` in each of several boxes, for magnitudes as [element, box]."""
         summed = self.spread(columns) + np.abs(self.bias.value)[:, None]
         inexact = self.weight_error(columns) + self.bias.radius[:, None]
         relative = own_rounding + self.execution.relative * (1 + own_rounding)
         noise = relative * summed + (1 + relative) * inexact + self.execution.absolute + TINY
         if self.execution.underflow:
-            lost = self.execution.underflow * max(magnitude.max() for magnitude in magnitudes)
+            lost = self.execution.underflow * reduce(np.maximum, (column.max(axis=0) for column in columns))
             noise += np.minimum(lost, _ROUNDED_TO_ZERO * summed) if self.is_dynamic_quantizer else lost
-        return np.where(summed + noise < self.execution.largest, noise, np.inf)[:, 0]
+        return np.where(summed + noise < self.execution.largest, noise, np.inf)
 
     def enclose(self, sources: Sequence[Interval], noise: Floats | None) -> Interval:
         assert noise is not None

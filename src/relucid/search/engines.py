@@ -14,6 +14,7 @@ import numpy as np
 from relucid.core.errors import InputError, Undecided
 from relucid.core.options import Engine
 from relucid.core.result import Progress
+from relucid.graph.loops import ForwardOrder
 from relucid.graph.switches import Switch, switches_of
 from relucid.search import heuristics
 from relucid.search.attack.rounds import attack
@@ -71,6 +72,8 @@ class Strategy:
             runners[0].search = unless_bounds_refute(context, _by_clauses(context, switches, runners[0].search))
         for runner in runners:
             runner.search = self._if_bounded(context, runner.search, is_first=runner is runners[0])
+        if self.engine in ("auto", "bisect") and context.ladder.loop and not (problem.decoding or problem.ball):
+            runners = _behind_the_loop_engine(context, context.ladder.loop, runners)
         if self.attack and self.engine == "milp":
             yield from itertools.islice(attack(context), heuristics.ATTACK_TURNS_BEFORE_MILP)
         elif self.attack:
@@ -189,6 +192,15 @@ class Strategy:
         if self.engine == "auto" or context.ladder.is_large:  # halving alone cannot settle a margin of zero
             runners.append(Runner(_branch(context), heuristics.SECOND_BRANCH_WEIGHT, heuristics.SECOND_BRANCH_DELAY))
         return runners
+
+
+def _behind_the_loop_engine(context: Context, loop: ForwardOrder, others: list[Runner]) -> list[Runner]:
+    from relucid.search.unrolled import through_loop
+
+    for other in others:
+        other.weight *= heuristics.WEIGHT_BESIDE_LOOP
+        other.delay += heuristics.LOOP_HEAD_START * len(loop.graph.nodes)
+    return [Runner(through_loop(context, loop)), *others]
 
 
 def _by_domain(context: Context, choice: DomainChoice) -> Search:

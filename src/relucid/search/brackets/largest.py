@@ -41,13 +41,13 @@ class Largest(Bracketing):
             for _ in each_of(map(self.strategy.search, contexts), len(contexts)):
                 yield None
         self._proved = min(context.least_value(context.rough_bounds) for context in contexts)
-        review_after = heuristics.FIRST_WIDTH_REVIEW
+        review_after, reviewed = heuristics.FIRST_WIDTH_REVIEW, None
         for progress in each_of(map(self.strategy.search, contexts), len(contexts)):
-            if (elapsed := time.perf_counter() - self.started) > review_after:
+            if (elapsed := time.perf_counter() - self.started) > review_after and query.witness is not reviewed:
                 assert query.witness
                 query.tolerance = max(query.tolerance, narrowest(contexts[0], query.witness, query.witnessed))
                 query.level = min(query.level, query.witnessed - query.tolerance)
-                review_after = 2 * elapsed
+                review_after, reviewed = 2 * elapsed, query.witness
             if progress:
                 self._proved = max(self._proved, min(progress.bound, query.level))
                 progress = Progress(progress.settled, self._proved, self.ends()[:2])
