@@ -23,6 +23,7 @@ from relucid.ops.coupled import centre_and_radius
 from relucid.ops.operator import Interval, magnitude
 
 _KEPT_GENERATORS = 8  # the largest, besides those of the inputs, that a cut leaves as they are
+_MOST_GENERATORS = 1024  # between two cuts; the gaps of further units stay in the remainders
 _NEGLIGIBLE = 2.0**-10  # of an element's generators: a remainder that is smaller gets no generator of its own
 
 
@@ -59,7 +60,9 @@ class CarriedZonotopes:
         self.free_inputs = free = np.flatnonzero((high > low).any(axis=1))
         generators = np.zeros((len(low), len(free), low.shape[1]))
         generators[free, np.arange(len(free))] = radius[free]
-        self._count = self.most_generators = len(free)
+        self._count = len(free)  # of the generators so far
+        self._active: set[int] = set()  # the nodes that may have other generators than the inputs'
+        self.most_cells = 0  # that any node has taken, for each box
         self.zonotopes = {
             INPUT: ZonotopeBatch(centre, generators, np.full(low.shape, TINY))
         }  # of the nodes still needed
@@ -75,11 +78,25 @@ class CarriedZonotopes:
             with np.errstate(all="ignore"):
                 self._store(node, *node.by_kind(self))
             yield node
-            for number in order.graph.last_read_by(node) | ({node.id} & order.ends.keys()):
+            for number in order.graph.last_read_by(node):
                 del self.zonotopes[number], self.intervals[number], self._reach[number]
-            if node.id in order.waists:
-                with np.errstate(all="ignore"):
-                    self._cut_down([number for number in self.zonotopes if number not in order.linear])
+            with np.errstate(all="ignore"):
+                for number in order.retired[node.id]:
+                    self._retire(number)
+                if node.id in order.waists:
+                    self._cut_down(sorted(self._active))
+
+    def _retire(self, number: int) -> None:
+        """A node that only waits for a collector keeps just the inputs' generators, so that no cut concerns it."""
+        self._active.remove(number)
+        if number in self.zonotopes:
+            (centre, generators, remainder), inputs = self.zonotopes[number], len(self.free_inputs)
+            remainder = (remainder + _size(generators[:, inputs:])) * (1 + gamma(0))
+            self._replace(number, ZonotopeBatch(centre, generators[:, :inputs].copy(), remainder))
+
+    def _replace(self, number: int, wider: ZonotopeBatch) -> None:
+        self.zonotopes[number] = wider
+        self._reach[number] = (np.abs(wider.centre) + _size(wider.generators) + wider.remainder) * (1 + gamma(0))
 
     def _store(self, node: Node, zonotope: ZonotopeBatch, interval: Interval) -> None:
         centre, generators, remainder = zonotope
@@ -89,14 +106,17 @@ class CarriedZonotopes:
         self.is_lost |= ~np.isfinite(reach).all(axis=0)
         self.intervals[node.id] = np.fmax(interval[0], centre - radius), np.fmin(interval[1], centre + radius)
         is_new = (remainder > _NEGLIGIBLE * size + 4 * TINY) & ~self.is_lost
-        if is_new.any() and node.id not in self._order.linear and node.id not in self._order.ends:
+        if node.id not in self._order.linear:
+            self._active.add(node.id)
+        has_room = self._count < _MOST_GENERATORS and node.size <= _MOST_GENERATORS
+        if has_room and node.id in self._active and node.id != self._order.graph.last and is_new.any():
             slots = self._count - 1 + is_new.cumsum(axis=0)  # each box numbers its own new generators
             self._count = int(slots.max()) + 1
-            self.most_generators = max(self.most_generators, self._count)
             generators, (elements, boxes) = _padded(generators, self._count), np.nonzero(is_new)
             generators[elements, slots[is_new], boxes] = remainder[is_new]
             remainder = np.where(is_new, 0.0, remainder)
         self.zonotopes[node.id] = ZonotopeBatch(centre, generators, remainder)
+        self.most_cells = max(self.most_cells, node.size * (generators.shape[1] + 1))
 
     def _of_sources(self, node: Node) -> list[Interval]:
         return [self.intervals[source] for source in node.sources]
@@ -110,15 +130,11 @@ class CarriedZonotopes:
         rounding = gamma(op.fan_in + len(sources))
         noise = op.noise_of_batch([self._reach[source] for source in node.sources], rounding)
         self.is_lost |= ~np.isfinite(noise).all(axis=0)
-        images = [
-            term.map.apply(each.generators.reshape(len(each.centre), -1)).reshape(node.size, -1, boxes)
-            for term, each in zip(op.terms, sources, strict=True)
-            if each.generators.size
-        ]
-        *others, generators = sorted(images, key=lambda image: image.shape[1]) or [np.zeros((node.size, 0, boxes))]
-        generators = generators.copy() if others else generators
-        for image in others:
-            generators[:, : image.shape[1]] += image
+        count = max(each.generators.shape[1] for each in sources)
+        generators = np.zeros((node.size, 0, boxes))
+        if count:
+            columns = (_padded(each.generators, count).reshape(len(each.centre), -1) for each in sources)
+            generators = op.linear(*columns).reshape(node.size, count, boxes)
         remainder = op.spread([each.remainder for each in sources]) * (1 + rounding) + noise
         zonotope = ZonotopeBatch(op.evaluate(*(each.centre for each in sources)), generators, remainder)
         return zonotope, op.enclose(self._of_sources(node), self._over_boxes(noise))
@@ -187,12 +203,15 @@ class CarriedZonotopes:
         for number, each, own, rest in zip(
             numbers, held, np.split(whole, starts), np.split(remainder.T, starts), strict=True
         ):
-            self.zonotopes[number] = ZonotopeBatch(each.centre, own, rest)
-            self._reach[number] = (np.abs(each.centre) + _size(own) + rest) * (1 + gamma(0))
+            self._replace(number, ZonotopeBatch(each.centre, own, rest))
 
-    def ends_of(self, node: Node) -> Interval:
+    def slopes_of(self, node: int) -> Floats:
+        """[element, free input, box]: a node's generators for the inputs."""
+        return _padded(self.zonotopes[node].generators[:, : len(self.free_inputs)], len(self.free_inputs))
+
+    def ends_of(self, node: int) -> Interval:
         """A node's intervals, which are infinite in the boxes that are lost so far."""
-        low, high = self.intervals[node.id]
+        low, high = self.intervals[node]
         return lower_or_unknown(np.where(self.is_lost, np.nan, low)), -lower_or_unknown(
             np.where(self.is_lost, np.nan, -high)
         )

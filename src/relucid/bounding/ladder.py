@@ -109,7 +109,7 @@ class Ladder:
 
         forms, found = CarriedZonotopes(loop, box[0][:, None], box[1][:, None]), Intervals(self.graph, {}, {})
         for node in forms.nodes():
-            low, high = (end[:, 0] for end in forms.ends_of(node))
+            low, high = (end[:, 0] for end in forms.ends_of(node.id))
             if known and node.id in known.low:
                 low, high = np.maximum(low, known.low[node.id]), np.minimum(high, known.high[node.id])
             found.low[node.id], found.high[node.id] = low, high

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from relucid.core.arrays import Array, Floats, Indices
+from relucid.core.arrays import Array, Floats
 from relucid.core.errors import Undecided
 
 # Twice the unit round-off: the spare half pays for rounding in the error terms themselves.
@@ -140,9 +140,6 @@ class Reals:
         if self.error is None:
             return Reals(move(self.value))
         return Reals(move(self.value), move(self.error), lambda: move(self.exact))
-
-    def take(self, chosen: Indices) -> Reals:
-        return self.rearranged(lambda array: array[chosen])
 
     def __neg__(self) -> Reals:
         return Reals(np.asarray(-self.value), self.error, lambda: np.asarray(-self.exact, dtype=object))

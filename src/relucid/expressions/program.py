@@ -20,8 +20,9 @@ from relucid.formats.onnx.values import Tensor, TensorBuilder, elements_of
 from relucid.graph.graph import INPUT, Graph, Node
 from relucid.graph.intervals import Intervals
 from relucid.graph.network import Elements, Network
-from relucid.ops import Operator
+from relucid.ops import Affine, Operator
 from relucid.ops.equality import are_equal
+from relucid.ops.maps import Sparse
 from relucid.spec.ends import Ends
 from relucid.spec.formula import ONE, ZERO, InputLimits, Property, all_of
 
@@ -49,13 +50,17 @@ class _SharingBuilder(TensorBuilder):
         return number
 
 
+def _entry_count(op: Affine) -> int:
+    return sum(len(term.map.rows) if isinstance(term.map, Sparse) else op.size * term.map.fan_in for term in op.terms)
+
+
 def _fingerprint(op: Operator) -> object:
     """Equal operators have the same one, and few others do."""
     if isinstance(op, Invocation):
         return op.network
     if not (affine := op.as_affine):
         return type(op)
-    if affine.size * affine.fan_in > _MOST_EXACT_WEIGHTS:
+    if _entry_count(affine) > _MOST_EXACT_WEIGHTS:
         return affine.size
     entries = (part.tobytes() for term in affine.terms for part in term.map.entries())
     return hash((affine.bias.value.tobytes(), *entries))
@@ -157,7 +162,7 @@ class Program:
 
     @cached_property
     def _small_sums(self) -> dict[int, Node]:
-        return {node.id: node for node, op in self.graph.affine() if op.size * op.fan_in <= _MOST_EXACT_WEIGHTS}
+        return {node.id: node for node, op in self.graph.affine() if _entry_count(op) <= _MOST_EXACT_WEIGHTS}
 
     def _exact_row(self, number: int, position: int) -> tuple[list[tuple[Place, Fraction]], Fraction] | None:
         if not (node := self._small_sums.get(number)) or not (op := node.op.as_affine):

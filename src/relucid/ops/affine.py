@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 
@@ -10,13 +11,14 @@ import numpy as np
 
 from relucid.core.arrays import Array, Floats, Indices, Shape
 from relucid.core.rounding import TINY, Reals, Rounding, gamma, lower_or_unknown
-from relucid.core.tensors import DeviceConstant, is_tensor
+from relucid.core.tensors import DeviceConstant, is_tensor, namespace
 from relucid.ops.exact_maps import ExactMap
 from relucid.ops.maps import LinearMap, Sparse
 from relucid.ops.operator import Interval, LinearBounds, Operator, Outcome, Place, RulesByKind
 
 # Zero is on a dynamic quantizer's grid, so a value moves by at most its own size, times this for float32's division.
 _ROUNDED_TO_ZERO = 1 + 2.0**-10
+_MANY_TERMS = 32  # as in the margins of a claim about every step of a loop
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,9 +130,28 @@ class Affine(Operator):
             return self._bias.like(vectors)
         return self.bias.exact if vectors.dtype == object else self.bias.value.astype(vectors.dtype, copy=False)
 
+    @cached_property
+    def _merged(self) -> Term | None:
+        """Many sparse terms as one, of the sources end to end. Apart, each would make an array of all the outputs."""
+        maps = [term.map for term in self.terms if isinstance(term.map, Sparse)]
+        if len(maps) < max(len(self.terms), _MANY_TERMS):
+            return None
+        starts, weights = (
+            np.cumsum([0, *(each.inputs for each in maps)]),
+            Reals.concatenate([term.weights for term in self.terms]),
+        )
+        columns = np.concatenate([start + each.columns for start, each in zip(starts, maps, strict=False)])
+        rows = np.concatenate([each.rows for each in maps])
+        return Term(Sparse(weights.value, rows, columns, self.size, int(starts[-1])), weights)
+
+    def _terms_with(self, sources: Sequence[Array]) -> Iterable[tuple[Term, Array]]:
+        if self._merged:
+            return [(self._merged, namespace(sources[0]).concatenate(list(sources)))]
+        return zip(self.terms, sources, strict=True)
+
     def linear(self, *sources: Array) -> Array:
         """The operator without its bias."""
-        first, *others = (term.suited_to(x).apply(x) for term, x in zip(self.terms, sources, strict=True))
+        first, *others = (term.suited_to(x).apply(x) for term, x in self._terms_with(sources))
         return sum(others, first)
 
     def evaluate(self, *sources: Array) -> Array:
@@ -138,17 +159,21 @@ class Affine(Operator):
 
     def transpose(self, coefficients: Array) -> list[Array]:
         """Coefficients on the output, as coefficients on each source."""
+        if self._merged:
+            whole = self._merged.suited_to(coefficients).apply_transpose(coefficients)
+            ends = itertools.accumulate((term.map.shape[1] for term in self.terms), initial=0)
+            return [whole[start:end] for start, end in itertools.pairwise(ends)]
         return [term.suited_to(coefficients).apply_transpose(coefficients) for term in self.terms]
 
     def spread(self, radii: Sequence[Floats]) -> Floats:
         """|W| r: how far the output moves when the sources move by `radii`."""
-        first, *others = (term.absolute.apply(radius) for term, radius in zip(self.terms, radii, strict=True))
+        first, *others = (term.absolute.apply(radius) for term, radius in self._terms_with(radii))
         return sum(others, first)
 
     def weight_error(self, magnitudes: Sequence[Floats]) -> Floats | float:
         """How far the rounding of the weights can move the output, for sources of these magnitudes."""
-        maps = (term.uncertainty for term in self.terms)
-        return sum(errors.apply(size) for errors, size in zip(maps, magnitudes, strict=True) if errors is not None)
+        maps = ((term.uncertainty, size) for term, size in self._terms_with(magnitudes))
+        return sum(errors.apply(size) for errors, size in maps if errors is not None)
 
     def noise(self, magnitudes: Sequence[Floats], own_rounding: float) -> Floats:
         """The error term: inexact constants, plus our rounding and the runtime's on all that is summed."""

@@ -295,8 +295,9 @@ COUNTED_ATTACK_PAUSE = 3  # the work so far grows by this factor before the atta
 # Unrolled loops
 FIRST_LOOP_BATCH = 64  # boxes; with fewer, a pass takes as long, since NumPy's calls are all that it costs
 LOOP_BATCH_CELLS = 2**18  # of a node's generators in a batch, which then stay in the cache
+MOST_LOOP_CELLS = 2**23  # of those; a pass holds several such arrays
 LOOP_TURN_SECONDS = 0.02
 LOOP_WEIGHT_OF_WIDTH = 0.1  # in the choice of an input to halve, so that one with no seen influence gets its turn
-LEAST_LOOP_SHARE = 2.0**-30  # of each input's range, on average: a box that is open at this size will stay so
+LEAST_LOOP_WIDTH = 2.0**-30  # of each input's range: a box that is open at this size will stay so
 LOOP_HEAD_START = 0.01  # seconds a node; the other engines take long turns here, and are needed only for zero margins
 WEIGHT_BESIDE_LOOP = 0.1  # of those engines, from then on

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from relucid.bounding.carried_zonotopes import CarriedZonotopes
-from relucid.core.arrays import Floats, Indices
+from relucid.core.arrays import Floats, Indices, Mask
 from relucid.core.errors import Undecided
 from relucid.core.rounding import TINY
 from relucid.graph.loops import ForwardOrder
@@ -37,10 +37,16 @@ class _Cells(NamedTuple):
     def followed_by(self, other: _Cells) -> _Cells:
         return _Cells(*(np.concatenate(pair, axis=-1) for pair in zip(self, other, strict=True)))
 
+    @property
+    def middle(self) -> Floats:
+        return self.low / 2 + self.high / 2
+
+    def can_split(self) -> Mask:
+        return (self.low < self.middle) & (self.middle < self.high)
+
     def halves(self) -> _Cells:
         """Each box's two halves, which share the cut. A box that is too small to halve stays as it is."""
-        middle = self.low / 2 + self.high / 2
-        can_split = (self.low < middle) & (middle < self.high)
+        middle, can_split = self.middle, self.can_split()
         is_axis = can_split & (np.arange(len(middle))[:, None] == np.where(can_split, self.urges, -1).argmax(axis=0))
         is_halved = is_axis.any(axis=0)
         both = self._replace(share=np.where(is_halved, self.share / 2, self.share), urges=self.urges / (1 + is_axis))
@@ -56,7 +62,7 @@ class _LoopSearch:
         low, high = (end[:, None] for end in context.problem.box.outer)
         self._whole_radius = high / 2 - low / 2
         self._open = _Cells(low, high, np.array([-math.inf]), np.ones(1), (high > low).astype(float))
-        self._batch = heuristics.FIRST_LOOP_BATCH
+        self._batch = min(heuristics.FIRST_LOOP_BATCH, _batch_for(_most_cells(order)))
         self._least_seen = math.inf  # of the goal's values at the points that were tried
 
     @property
@@ -70,62 +76,69 @@ class _LoopSearch:
     def advance(self) -> Search:
         context, ranked = self._context, np.lexsort((-self._open.share, self._open.bound))
         context.budget.require(sum(array.nbytes for array in self._open))
-        cells = self._open.take(ranked[: self._batch // 2]).halves()
+        cells, waiting = (self._open.take(part) for part in np.split(ranked, [self._batch // 2]))
         while len(cells.bound) <= self._batch // 2 and len((halves := cells.halves()).bound) > len(cells.bound):
             cells = halves
         cells, corners = yield from self._bounded(cells)
         context.count("boxes", len(cells.bound))
-        yield from self._try_points(np.hstack([cells.low / 2 + cells.high / 2, corners]))
-        cells = self._open.take(ranked[self._batch // 2 :]).followed_by(cells)
+        value, point = self._best_of(np.hstack([cells.middle, corners]))
+        if value <= context.query.aim:
+            context.offer(point)
+        cells = waiting.followed_by(cells)
         is_settled = cells.bound > context.level
         self.tally.settled += float(cells.share[is_settled].sum())
         self._open = cells.take(np.flatnonzero(~is_settled))
-        if (self._open.share < heuristics.LEAST_LOOP_SHARE ** np.count_nonzero(self._whole_radius)).any() or (
-            self._open.low == self._open.high
-        ).all(axis=0).any():
+        is_tiny = self._open.high / 2 - self._open.low / 2 <= heuristics.LEAST_LOOP_WIDTH * self._whole_radius
+        if (is_tiny.all(axis=0) | ~self._open.can_split().any(axis=0)).any():
             raise Undecided("bounds leave open a box of inputs that is too small to halve")
-        self._batch = self._next_batch
+        if not (self.is_empty or context.query.is_minimising) and value < self._least_seen / 2:
+            self._least_seen = value
+            yield from self._check_not_hopeless(point)
 
     def _bounded(self, cells: _Cells) -> Generator[None, None, tuple[_Cells, Floats]]:
         """The boxes with their new bounds, and in each the corner at which the goal's value seems least."""
-        problem, order, count = self._context.problem, self._order, len(cells.bound)
-        forms = CarriedZonotopes(order, cells.low, cells.high)
-        free, margins = forms.free_inputs, np.zeros((len(problem.comparisons), count))
-        slopes = np.zeros((len(margins), len(free), count))
-        turn_ends = time.perf_counter() + heuristics.LOOP_TURN_SECONDS
-        for node in forms.nodes():
-            if (rows := order.ends.get(node.id)) is not None:
-                margins[rows], generators = forms.ends_of(node)[0], forms.zonotopes[node.id].generators[:, : len(free)]
-                slopes[rows, : generators.shape[1]] = generators
+        forms, turn_ends = CarriedZonotopes(self._order, cells.low, cells.high), 0.0
+        for _ in forms.nodes():
             if time.perf_counter() > turn_ends:
                 yield None
                 turn_ends = time.perf_counter() + heuristics.LOOP_TURN_SECONDS
-        margins[:, forms.is_lost] = -math.inf
-        bound = problem.goal.value(margins)
-        deciding = np.nan_to_num(slopes[(margins == bound).argmax(axis=0), :, np.arange(count)].T)
+        last, free = self._order.graph.last, forms.free_inputs
+        margins, _ = forms.ends_of(last)
+        bound = self._context.problem.goal.value(margins)
+        deciding = np.nan_to_num(forms.slopes_of(last)[(margins == bound).argmax(axis=0), :, np.arange(len(bound))].T)
         urges = _shares((cells.high / 2 - cells.low / 2) / np.maximum(self._whole_radius, TINY))
         urges *= heuristics.LOOP_WEIGHT_OF_WIDTH
         urges[free] += np.where(forms.is_lost, 0.0, _shares(forms.influence) + _shares(np.abs(deciding)))
         corners = cells.low.copy()
         corners[free] = np.where(deciding < 0, cells.high[free], cells.low[free])
-        widest = max(order.graph.sizes.values()) * (forms.most_generators + 1)
-        self._next_batch = int(np.clip(heuristics.LOOP_BATCH_CELLS // widest, 2, 2 * self._batch))
+        self._batch = min(2 * self._batch, _batch_for(forms.most_cells))
         return cells._replace(bound=np.maximum(cells.bound, bound), urges=urges), corners
 
-    def _try_points(self, points: Floats) -> Search:
-        """Offer the best of these points, [input, point], and give up if no box around it can ever be settled."""
+    def _best_of(self, points: Floats) -> tuple[float, Floats]:
+        """The goal's least value at these points, [input, point], and where that is."""
+        values = np.nan_to_num(self._context.problem.goal.value(self._context.margins_at(points)), nan=np.inf)
+        return float(values.min()), points[:, values.argmin()]
+
+    def _check_not_hopeless(self, point: Floats) -> Search:
+        """If bounds do not refute a single point, they settle no box around it."""
         context = self._context
-        values = np.nan_to_num(context.problem.goal.value(context.margins_at(points)), nan=np.inf)
-        value, point = float(values.min()), points[:, values.argmin()]
-        yield None
-        if value <= context.query.aim:
+        if not context.refutes(bounds := (yield from context.until_bounds_at(point))):
             context.offer(point)
-        if context.query.is_minimising or not value < self._least_seen / 2:
-            return
-        self._least_seen = value
-        if not context.refutes((yield from context.until_bounds_at(point))):
-            context.offer(point)
-            self.tally.doubt.note(Undecided("at some input the margin is within rounding of zero"))
+            if not context.refutes(bounds):  # the offer may have lowered the level
+                self.tally.doubt.note(Undecided("at some input the margin is within rounding of zero"))
+
+
+def _most_cells(order: ForwardOrder) -> int:
+    """A guess at `CarriedZonotopes.most_cells`: each unit of the widest nonlinear node has a generator."""
+    graph = order.graph
+    widest = max(node.size for node in graph.nodes if not node.op.as_affine)
+    return max(graph.sizes.values()) * (graph.input_size + 1) + widest * widest
+
+
+def _batch_for(cells: int) -> int:
+    """A batch that stays in the cache, unless that would be so small that NumPy's calls cost more than its work."""
+    affordable = min(heuristics.FIRST_LOOP_BATCH, heuristics.MOST_LOOP_CELLS // cells)
+    return max(heuristics.LOOP_BATCH_CELLS // cells, affordable, 2)
 
 
 def _shares(effects: Floats) -> Floats:
