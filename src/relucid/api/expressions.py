@@ -23,7 +23,7 @@ from relucid.expressions.arithmetic import as_quantity
 from relucid.expressions.assembly import Assembly
 from relucid.expressions.logic import as_formula, as_statement, comparisons_in
 from relucid.expressions.program import Program
-from relucid.expressions.quantity import Combined, Quantity, Unknowns
+from relucid.expressions.quantity import Combined, Condition, Quantity, Unknowns
 from relucid.expressions.witness import NamedWitness
 from relucid.graph.network import Network
 from relucid.search.brackets.optimum import OptimumByProbes, OptimumOverBoxes
@@ -68,7 +68,10 @@ def variables(
             f"the lower bound of variable {listed[crossed[0]] if listed else crossed[0]} is above its upper"
         )
     chosen = [integer] if isinstance(integer, str | numbers.Integral) else integer
-    return Unknowns(shape, box, listed, tuple(sorted({_place_of(each, listed or (), size) for each in chosen})))
+    integers = tuple(sorted({_place_of(each, listed or (), size) for each in chosen}))
+    if not on_integers([Region(box, TRUE)], integers):
+        raise InputError("an integer variable has no whole number between its bounds")
+    return Unknowns(shape, box, listed, integers)
 
 
 def _place_of(variable: object, names: tuple[str, ...], size: int) -> int:
@@ -172,6 +175,8 @@ def minimize(
 
 
 def _optimum(objective: Any, given: Any, tolerance: float, settings: Options, is_least: bool) -> Bracket:
+    if isinstance(objective, Condition):
+        raise InputError("the objective is a number, not a comparison; give that to prove")
     quantity, assumed = as_quantity(objective, "the objective"), as_statement(given)
     if quantity.size != 1:
         raise InputError(f"the objective must be one number, and has {quantity.size}; index it, or take its np.max")

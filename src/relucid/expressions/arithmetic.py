@@ -129,6 +129,8 @@ def power(base: Any, exponent: Any) -> Quantity:
         return elementwise(layers.powers, base, Constant(exponent.stored))
     if isinstance(base, Quantity):
         return activated(smooth.Exp(), multiply(exponent, activated(smooth.Log(), base)))
+    if base.computed or (base.stored <= 0).any():
+        raise InputError("the constant base of a power must be positive, and a number that a float holds")
     return elementwise(layers.exponential, base, exponent)
 
 

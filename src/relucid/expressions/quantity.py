@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar, NoReturn, TypeAlias
 
 import numpy as np
@@ -139,6 +139,12 @@ class Quantity(Recorded):
         """For `Network.__call__`: the outputs on some arguments, of which this is a part."""
         called: Quantity = self.functions[Network](network, arguments)
         return called
+
+    def __getattr__(self, name: str) -> Callable[[], Any]:
+        """For `np.sin` of an array of objects, NumPy calls the `sin` of each."""
+        if name.startswith("_") or not isinstance(function := getattr(np, name, None), np.ufunc):
+            raise AttributeError(f"an expression has no attribute {name!r}")
+        return partial(function, self)
 
     def sum(self, *axes: Any, **options: Any) -> Any:
         return np.sum(self, *axes, **options)
