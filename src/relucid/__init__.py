@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from relucid.api.expressions import minimize as minimize
     from relucid.api.expressions import prove as prove
     from relucid.api.expressions import variables as variables
+    from relucid.api.extremes import maximize_output as maximize_output
+    from relucid.api.extremes import minimize_output as minimize_output
     from relucid.api.fairness import fair as fair
     from relucid.api.features import draft_features as draft_features
     from relucid.api.features import load_features as load_features
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
     from relucid.api.loading import load_property as load_property
     from relucid.api.noise import NoiseOptions as NoiseOptions
     from relucid.api.options import SearchOptions as SearchOptions
+    from relucid.api.paths import plot_paths as plot_paths
     from relucid.api.plots import plot_bisection as plot_bisection
     from relucid.api.plots import plot_relaxation as plot_relaxation
     from relucid.api.plots import plot_sets as plot_sets
@@ -93,6 +96,7 @@ _MODULES = {
     "api.datasets": ("RobustnessReport", "SampleResult", "robust_dataset"),
     "api.demonstration": ("DemoStep", "demo"),
     "api.exporting": ("export",),
+    "api.extremes": ("maximize_output", "minimize_output"),
     "api.fairness": ("fair",),
     "api.features": ("draft_features", "load_features"),
     "api.expressions": ("maximize", "minimize", "prove", "variables"),
@@ -100,6 +104,7 @@ _MODULES = {
     "api.loading": ("load_network", "load_property"),
     "api.noise": ("NoiseOptions",),
     "api.options": ("SearchOptions",),
+    "api.paths": ("plot_paths",),
     "api.plots": ("plot_bisection", "plot_relaxation", "plot_sets"),
     "api.radii": ("RadiusReport", "SampleRadius", "radius_dataset"),
     "api.ranges": ("DomainOptions", "OutputBounds", "bounds", "compare_domains"),

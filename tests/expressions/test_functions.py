@@ -70,7 +70,16 @@ def test_the_manual_lists_every_function():
     page = (ROOT / "docs/expressions.md").read_text()
     names = {function.__name__ for function in FUNCTIONS if function is not relucid.Network}
     by_operators = {"add", "subtract", "negative", "positive", "multiply", "divide", "power", "matmul", "invert"}
-    by_operators |= {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal", "bitwise_and", "bitwise_or"}
+    by_operators |= {
+        "less",
+        "less_equal",
+        "greater",
+        "greater_equal",
+        "equal",
+        "not_equal",
+        "bitwise_and",
+        "bitwise_or",
+    }
     assert [name for name in names - by_operators if f"{name}`" not in page] == []
 
 
@@ -129,7 +138,7 @@ def test_fractions_are_exact_and_floats_are_the_numbers_that_they_hold():
         (lambda x, f: relucid.maximize(x), "must be one number"),
         (lambda x, f: relucid.maximize(x[0] <= 1), "not a comparison"),
         (lambda x, f: relucid.maximize(3), "must depend on the variables"),
-        (lambda x, f: relucid.maximize(x[0], given=x[0] >= 2), "no values"),
+        (lambda x, f: relucid.maximize(x[0], given=x[0] >= 2), "no input meets"),
         (lambda x, f: relucid.maximize(x[0], tolerance=0), "above 0"),
         (lambda x, f: relucid.variables([0, 2], 1, names=["a", "b"]), "variable b is above"),
         (lambda x, f: relucid.variables([0, 0], [1, 1, 1]), "do not fit"),

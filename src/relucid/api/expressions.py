@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Generic, Unpack
+from dataclasses import replace
+from typing import Any, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from relucid.api.classifier import UNSTARTED_BRACKET
 from relucid.api.loading import regions_of
 from relucid.api.numbers import DEFAULT_TOLERANCE, checked_tolerance
-from relucid.api.options import Options, Runnable, SearchOptions
+from relucid.api.options import Options, Restated, Runnable, SearchOptions
 from relucid.api.verification import UNSTARTED, decision
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError
@@ -26,7 +26,7 @@ from relucid.expressions.program import Program
 from relucid.expressions.quantity import Combined, Condition, Quantity, Unknowns
 from relucid.expressions.witness import NamedWitness
 from relucid.graph.network import Network
-from relucid.search.brackets.optimum import OptimumByProbes, OptimumOverBoxes
+from relucid.search.brackets.optimum import optimum_for
 from relucid.search.solve import Decision, Wording
 from relucid.spec.box import Box
 from relucid.spec.formula import FALSE, TRUE, IntegerInputs, Junction, Property, all_of, any_of, as_ends
@@ -82,21 +82,11 @@ def _place_of(variable: object, names: tuple[str, ...], size: int) -> int:
     raise InputError(f"integer lists positions or names of the variables, and {variable!r} is neither")
 
 
-@dataclass(frozen=True)
-class _WithNames(Generic[Answer]):
-    """A job whose witness is restated in the terms of a program."""
+def _with_names(job: Runnable[Answer], program: Program) -> Runnable[Answer]:
+    def named(answer: Answer) -> Answer:
+        return replace(answer, witness=answer.witness and NamedWitness.of(answer.witness, program))
 
-    job: Runnable[Answer]
-    program: Program
-
-    def run(self) -> Answer:
-        return self._restated(self.job.run())
-
-    def stopped(self) -> Answer:
-        return self._restated(self.job.stopped())
-
-    def _restated(self, answer: Answer) -> Answer:
-        return replace(answer, witness=answer.witness and NamedWitness.of(answer.witness, self.program))
+    return Restated(job, named)
 
 
 def _regions(program: Program, network: Network, conditions: Property, budget: Budget) -> list[Region]:
@@ -136,9 +126,8 @@ def prove(claim: Any, given: Any = True, **options: Unpack[SearchOptions]) -> Re
         assembly = Assembly(program)
         integers = [IntegerInputs(program.integers)] if program.integers else []
         conditions = as_formula(assumed, assembly.comparison)
-        formula = all_of(
-            [program.limits, *integers, conditions, _in_few_cases(as_formula(unwanted, assembly.comparison))]
-        )
+        violation = _in_few_cases(as_formula(unwanted, assembly.comparison))
+        formula = all_of([program.limits, *integers, conditions, violation])
         network = assembly.network(settings.arithmetic)
 
         def worded(job: Decision) -> Decision:
@@ -148,7 +137,7 @@ def prove(claim: Any, given: Any = True, **options: Unpack[SearchOptions]) -> Re
                 job.regions = [replace(region, rest=FALSE) for region in admitted]
             return job
 
-        return _WithNames(decision(network, formula, formula, settings, budget, worded), program)
+        return _with_names(decision(network, formula, formula, settings, budget, worded), program)
 
     return settings.run_alone(prepare, UNSTARTED)
 
@@ -189,10 +178,8 @@ def _optimum(objective: Any, given: Any, tolerance: float, settings: Options, is
         candidates = [sign * assembly.objective(quantity, position) for position in range(quantity.size)]
         conditions = as_formula(assumed, assembly.comparison)
         network = assembly.network(settings.arithmetic)
-        if not (regions := _regions(program, network, conditions, budget)):
-            raise InputError("no values of the variables meet the conditions")
-        is_boxes = all(each.rest is TRUE for each in regions) and not program.integers
-        job = OptimumOverBoxes if is_boxes else OptimumByProbes
-        return _WithNames(job(*settings.basis(network, budget), tolerance, regions, candidates, is_least), program)
+        regions = _regions(program, network, conditions, budget)
+        job = optimum_for(regions)(*settings.basis(network, budget), tolerance, regions, candidates, is_least)
+        return _with_names(job, program)
 
     return settings.run_alone(prepare, UNSTARTED_BRACKET)

@@ -121,18 +121,18 @@ def decision(
 
     regions = _regions_to_decide(network, formula, source, budget)
     job = deciding(network, regions)
-    if specification is None:
-        return job
-    from relucid.search.nearby_inputs import ByOffsets
-    from relucid.spec.offsets import Offsets
+    whole: Runnable[Result] = job
+    has_copies = specification.networks[1:] if specification else network.second_from is not None
+    is_plain = not any(region.unbounded or region.integers for region in regions)
+    if has_copies and regions and is_plain and not network.runs_quantized and not job.query.journal:
+        from relucid.search.nearby_inputs import ByOffsets
+        from relucid.spec.offsets import Offsets
 
-    is_bounded = not any(region.unbounded for region in regions)
-    may_restate = regions and is_bounded and not network.runs_quantized and not job.query.journal
-    if specification.networks[1:] and may_restate and (offsets := Offsets.of(formula)):
-        restated = offsets.in_network(job.network)
-        first = deciding(restated, regions_of(restated, offsets.in_formula(formula), source, budget))
-        return InDeclaredTerms(ByOffsets(first, job, offsets), specification)
-    return InDeclaredTerms(job, specification)
+        if offsets := Offsets.of(formula):
+            restated = offsets.in_network(job.network)
+            first = deciding(restated, regions_of(restated, offsets.in_formula(formula), source, budget))
+            whole = ByOffsets(first, job, offsets)
+    return InDeclaredTerms(whole, specification) if specification else whole
 
 
 def decision_by_cases(

@@ -9,6 +9,7 @@ It is sound, rounding included: each node's error term widens its zonotope.
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -215,6 +216,25 @@ class CarriedZonotopes:
         return lower_or_unknown(np.where(self.is_lost, np.nan, low)), -lower_or_unknown(
             np.where(self.is_lost, np.nan, -high)
         )
+
+    def outline(self, most_inputs: int) -> tuple[Floats, Floats, Floats]:
+        """Take all the nodes, and give the last one's centres, its `slopes_of`, and a radius for all the rest.
+
+        With more free inputs than `most_inputs`, they all count in the radius. A box that is lost has NaN for a centre.
+        """
+        deque(self.nodes(), maxlen=0)
+        last, inputs = self._order.graph.last, len(self.free_inputs) if len(self.free_inputs) <= most_inputs else 0
+        centre, generators, remainder = self.zonotopes[last]
+        radius = remainder + _size(generators[:, inputs:])
+        return np.where(self.is_lost, np.nan, centre), self.slopes_of(last)[:, :inputs], radius
+
+
+def enclosure_of_last(order: ForwardOrder, low: Floats, high: Floats) -> Interval:
+    """The last node's intervals on one box, whose ends are [input]."""
+    forms = CarriedZonotopes(order, low[:, None], high[:, None])
+    deque(forms.nodes(), maxlen=0)
+    least, most = forms.ends_of(order.graph.last)
+    return least[:, 0], most[:, 0]
 
 
 def _along_principal_axes(generators: Floats) -> tuple[Floats, Floats]:

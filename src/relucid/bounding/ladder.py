@@ -25,7 +25,7 @@ from relucid.core.arrays import Indices
 from relucid.core.budget import Budget
 from relucid.graph.graph import INPUT, Graph
 from relucid.graph.intervals import Intervals
-from relucid.graph.loops import ForwardOrder, as_loop
+from relucid.graph.loops import LEAST_STEPS, ForwardOrder, as_loop
 from relucid.ops.operator import Interval
 from relucid.spec.ball import Ball
 
@@ -37,7 +37,7 @@ Climb: TypeAlias = Generator[str, None, Bounds]  # on a large graph, it says eve
 _LARGE_FROM = 4 * 10**9  # multiplications for all units; with fewer, loading Numba takes longer than it saves
 _QUICK_MARGINS = 2 * 10**9  # multiplications, which take a moment in NumPy
 # A loop is bounded by zonotopes if halving its few inputs makes up for their slack, or if CROWN would take too long.
-_INPUTS_TO_HALVE, _STEPS_TO_HALVE, _STEPS_BEYOND_CROWN = 12, 16, 100
+_INPUTS_TO_HALVE, _STEPS_BEYOND_CROWN = 12, 100
 _FEW_MARGINS = 32  # so many are all tightened, even those that intervals settle
 _BYTES_PER_ELEMENT = 200  # of all nodes, for the bounds of two rungs and their planes
 
@@ -56,7 +56,7 @@ class Ladder:
         self.graph, self._means, self._outputs, self.costs = graph, means, outputs, Costs(graph)
         cost = self.costs.backwards() + (0 if outputs is None else len(outputs) * self.costs.column)
         self._is_for_checker = is_for_checker
-        least_steps = _STEPS_TO_HALVE if graph.input_size <= _INPUTS_TO_HALVE else _STEPS_BEYOND_CROWN
+        least_steps = LEAST_STEPS if graph.input_size <= _INPUTS_TO_HALVE else _STEPS_BEYOND_CROWN
         self.loop = None if is_for_checker else as_loop(graph, least_steps)
         self.is_large = cost >= _LARGE_FROM and not is_for_checker and not self.loop
         self.last_node: Interval | None = None  # of the latest rung to reach it; these arrays narrow as it goes on

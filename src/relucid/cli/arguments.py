@@ -18,7 +18,12 @@ _COMMANDS = {
         "fair": "features",
         "features": "features",
     },
-    "ask how the outputs behave over a region": {"bounds": "queries", "reach": "classifiers"},
+    "ask how the outputs behave over a region": {
+        "bounds": "queries",
+        "maximize": "extremes",
+        "minimize": "extremes",
+        "reach": "classifiers",
+    },
     "make a network smaller, and compare it with the original": {
         "reduce": "reduction",
         "compare": "comparison",

@@ -5,22 +5,27 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
+from functools import cache
 
 import numpy as np
 
-from relucid.core.arrays import Array, Floats
+from relucid.bounding.carried_zonotopes import enclosure_of_last
+from relucid.core.arrays import Array, Floats, Indices
 from relucid.core.errors import InputError
-from relucid.core.rounding import Reals
+from relucid.core.rounding import Reals, gamma
 from relucid.expressions.calls import Invocation
 from relucid.expressions.program import Place, Program
 from relucid.expressions.quantity import AtMostZero, Quantity
 from relucid.graph.execution import in_arithmetic
 from relucid.graph.graph import INPUT, GraphBuilder, Node
 from relucid.graph.joining import in_one_arithmetic, made_of
+from relucid.graph.loops import ForwardOrder, as_loop
 from relucid.graph.network import Elements, Network
 from relucid.graph.rewriting import renamed, rewrite_into
 from relucid.graph.spelling import spelt_if_small
 from relucid.spec.formula import ONE, Expression, Property, Variable
+
+_CLOSE_ENOUGH = 2.0**-24  # a replay's error that no bound on a float32 network would improve
 
 
 class Assembly:
@@ -47,6 +52,10 @@ class Assembly:
         if all(node == INPUT for node, _ in terms):
             return Expression({self._output(place): ONE})
         return self._named(terms, constant)
+
+    def places(self, quantity: Quantity) -> Indices:
+        """Where in Y each element of a quantity is."""
+        return np.array([self._output(self.program.place(quantity, each))[1] for each in range(quantity.size)])
 
     def network(self, arithmetic: str | None) -> Network:
         """Its called networks are in this arithmetic, or else in their own, and all the rest is over the reals."""
@@ -92,8 +101,18 @@ def _inlined(program: Program, outputs: Elements, executed: Mapping[Network, Net
     if whole.replay is None:
         return whole
 
+    @cache
+    def loop() -> ForwardOrder | None:
+        return as_loop(whole.reading(variables["Y"]))
+
     def replay_error(point: Array) -> Floats:
-        return program.errors(program.run(point[:, None], executed), outputs)
+        values = program.run(point[:, None], executed)
+        errors, middle = program.errors(values, outputs), outputs.read(values)[:, 0]
+        if (errors <= _CLOSE_ENOUGH * (1 + np.abs(middle))).all() or not (order := loop()):
+            return errors
+        # Intervals swell along a loop, since they do not see its feedback. Bounds on all executions do.
+        low, high = enclosure_of_last(order, point, point)
+        return np.fmin(errors, np.maximum(high - middle, middle - low) * (1 + gamma(0)))
 
     is_exact = program.exact_nodes.issuperset(outputs.nodes.tolist())
     return replace(whole, element_type="float64", replay_error=None if is_exact else replay_error)
@@ -108,7 +127,7 @@ def _second_copy(program: Program, starts: list[int]) -> int | None:
 
 def _check_whole_arguments(program: Program) -> None:
     """An input of an integer type must be given an integer of that type, since no error term covers a cast to it."""
-    low, high = (np.concatenate([group.box.outer[side] for group in program.groups]) for side in (0, 1))
+    low, high = program.box.outer
     for node in program.graph.nodes:
         if node.id not in program.calls or not (whole := program.calls[node.id].whole_inputs):
             continue

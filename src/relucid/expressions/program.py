@@ -23,6 +23,7 @@ from relucid.graph.network import Elements, Network
 from relucid.ops import Affine, Operator
 from relucid.ops.equality import are_equal
 from relucid.ops.maps import Sparse
+from relucid.spec.box import Box
 from relucid.spec.ends import Ends
 from relucid.spec.formula import ONE, ZERO, InputLimits, Property, all_of
 
@@ -134,11 +135,14 @@ class Program:
         return tuple(start + each for group, start in zip(self.groups, starts, strict=False) for each in group.integers)
 
     @cached_property
+    def box(self) -> Box:
+        low = reduce(Ends.followed_by, (group.box.low for group in self.groups))
+        return Box(low, reduce(Ends.followed_by, (group.box.high for group in self.groups)))
+
+    @property
     def limits(self) -> Property:
         """Each variable is within its range."""
-        low = reduce(Ends.followed_by, (group.box.low for group in self.groups))
-        high = reduce(Ends.followed_by, (group.box.high for group in self.groups))
-        return all_of([InputLimits(low, high)])
+        return all_of([InputLimits(self.box.low, self.box.high)])
 
     def linear_form(self, place: Place) -> tuple[dict[Place, Fraction], Fraction]:
         """One scalar as an exact weighted sum of earlier ones, and a constant.

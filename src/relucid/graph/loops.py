@@ -10,6 +10,7 @@ from relucid.graph.graph import INPUT, Graph
 
 # Elements that one step of a loop hands to the next. Between these two, a state must be narrower than its layers.
 _SMALL_STATE, _WIDEST_STATE = 8, 32
+LEAST_STEPS = 16  # with fewer, back-substitution for every unit is cheap, and intervals at a point stay narrow
 _LOOK_AHEAD = 12  # nodes, about one step's; a waist is the narrowest place among so many
 _SOURCES_OF_A_COLLECTOR = 16
 
@@ -78,7 +79,7 @@ class ForwardOrder:
         return count
 
 
-def as_loop(graph: Graph, least_steps: int) -> ForwardOrder | None:
+def as_loop(graph: Graph, least_steps: int = LEAST_STEPS) -> ForwardOrder | None:
     """The order of a graph, if it has at least so many steps."""
     if sum(not node.op.as_affine for node in graph.nodes) < least_steps:
         return None

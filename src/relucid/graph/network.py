@@ -189,6 +189,10 @@ class Network:
         zero = Reals.of(np.zeros(rows.max() + 1))
         return self.graph.ending_in(*elements.combine(rows, Reals.of(weights), zero, self.graph.sizes))
 
+    def reading(self, elements: Elements) -> Graph:
+        """The part of the graph that these scalars need, then a node that holds them."""
+        return self.measuring(elements, np.arange(len(elements)), np.ones(len(elements)))
+
     def elements(self, variables: Sequence[tuple[str, int]]) -> Elements:
         nodes = [self.variables[name].nodes[index] for name, index in variables]
         positions = [self.variables[name].positions[index] for name, index in variables]

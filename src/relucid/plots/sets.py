@@ -18,16 +18,16 @@ from relucid.plots.pictures import encoded
 
 Test: TypeAlias = Callable[[Floats], Mask]  # on [2, point]
 
-_SET, _EDGE, _UNSAFE, _OPEN = "#a6cee3", "#1f78b4", "#ee6677", "#fdd9a0"
+SET, EDGE, UNSAFE, _OPEN = "#a6cee3", "#1f78b4", "#ee6677", "#fdd9a0"
 _GRID = 160
 _COLUMNS = 4
 
 
-def _shade(axes: Axes, test: Test, order: float) -> None:
+def shade(axes: Axes, test: Test, order: float) -> None:
     x, y = np.meshgrid(np.linspace(*axes.get_xlim(), _GRID), np.linspace(*axes.get_ylim(), _GRID))
     inside = test(np.array([x.ravel(), y.ravel()])).reshape(x.shape)
     if inside.any():
-        axes.contourf(x, y, inside.astype(float), [0.5, 1.5], colors=[_UNSAFE], alpha=0.4, zorder=order)
+        axes.contourf(x, y, inside.astype(float), [0.5, 1.5], colors=[UNSAFE], alpha=0.4, zorder=order)
 
 
 def draw_sets(
@@ -57,17 +57,17 @@ def draw_sets(
         else:
             axes.set_title(f"{name} ({len(polygons)} parts)" if len(polygons) > 1 else name)
             width = 1.2 if len(polygons) < 20 else 0.4
-            axes.add_collection(PolyCollection(polygons, facecolors=_SET, edgecolors=_EDGE, linewidths=width))
+            axes.add_collection(PolyCollection(polygons, facecolors=SET, edgecolors=EDGE, linewidths=width))
         axes.plot(*points, "-" if is_curve else ".", color="black", markersize=1, linewidth=1.5, zorder=3)
         if unsafe:
-            _shade(axes, unsafe[0], order=2)
+            shade(axes, unsafe[0], order=2)
     truth = Line2D([], [], color="black", linestyle="-" if is_curve else "", marker="" if is_curve else ".")
     handles = {
-        "what the domain allows": Patch(facecolor=_SET, edgecolor=_EDGE),
+        "what the domain allows": Patch(facecolor=SET, edgecolor=EDGE),
         "the activation" if is_curve else "samples": truth,
     }
     if unsafe:
-        handles[unsafe[1]] = Patch(color=_UNSAFE, alpha=0.4)
+        handles[unsafe[1]] = Patch(color=UNSAFE, alpha=0.4)
     figure.legend(
         handles.values(), handles.keys(), loc="outside lower center", ncols=3 if columns > 2 else 1, frameon=False
     )
@@ -82,12 +82,12 @@ def draw_bisection(
     corners = np.stack(
         [lows, np.column_stack([highs[:, 0], lows[:, 1]]), highs, np.column_stack([lows[:, 0], highs[:, 1]])], axis=1
     )
-    colours = [_SET if proved else _OPEN for proved in is_proved]
+    colours = [SET if proved else _OPEN for proved in is_proved]
     axes.add_collection(PolyCollection(list(corners), facecolors=colours, edgecolors="#555555", linewidths=0.4))
     axes.margins(0)
     axes.autoscale_view()
     axes.set(xlabel=labels[0], ylabel=labels[1], title=title)
-    _shade(axes, unsafe, order=2)
-    handles = [Patch(color=_SET), Patch(color=_OPEN), Patch(color=_UNSAFE, alpha=0.4)]
+    shade(axes, unsafe, order=2)
+    handles = [Patch(color=SET), Patch(color=_OPEN), Patch(color=UNSAFE, alpha=0.4)]
     figure.legend(handles, ["proved", "open", "violated"], loc="outside lower center", ncols=3, frameon=False)
     return encoded(figure, file_type)

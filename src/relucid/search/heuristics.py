@@ -301,3 +301,9 @@ LOOP_WEIGHT_OF_WIDTH = 0.1  # in the choice of an input to halve, so that one wi
 LEAST_LOOP_WIDTH = 2.0**-30  # of each input's range: a box that is open at this size will stay so
 LOOP_HEAD_START = 0.01  # seconds a node; the other engines take long turns here, and are needed only for zero margins
 WEIGHT_BESIDE_LOOP = 0.1  # of those engines, from then on
+
+# Maxima and minima
+FIRST_SLACKS_OF_ROOM = 1.05  # a caller's tolerance is tried if it is at least this many times the error term at a point
+SECONDS_PER_SLACK = 2.0  # after each, one more is allowed, up to SLACKS_OF_ROOM
+FIRST_STRIDE_SHARE = 0.99  # of the tolerance, so that one proof closes the bracket however the size is rounded
+STRIDE_GROWTH = 8  # a better witness is found quickly, and a stride that is too long costs only an easy proof

@@ -20,9 +20,10 @@ from relucid.graph.loops import ForwardOrder
 from relucid.search import heuristics
 from relucid.search.context import Context, Search
 from relucid.search.tree import Tally, drive
+from relucid.spec.box import Box
 
 
-class _Cells(NamedTuple):
+class Cells(NamedTuple):
     """Boxes of inputs. The last axis of each array counts them."""
 
     low: Floats
@@ -31,11 +32,16 @@ class _Cells(NamedTuple):
     share: Floats
     urges: Floats  # [input, box]: how much halving each input would help
 
-    def take(self, chosen: Indices) -> _Cells:
-        return _Cells(*(array[..., chosen] for array in self))
+    @staticmethod
+    def whole(box: Box) -> Cells:
+        low, high = (end[:, None] for end in box.outer)
+        return Cells(low, high, np.array([-math.inf]), np.ones(1), (high > low).astype(float))
 
-    def followed_by(self, other: _Cells) -> _Cells:
-        return _Cells(*(np.concatenate(pair, axis=-1) for pair in zip(self, other, strict=True)))
+    def take(self, chosen: Indices) -> Cells:
+        return Cells(*(array[..., chosen] for array in self))
+
+    def followed_by(self, other: Cells) -> Cells:
+        return Cells(*(np.concatenate(pair, axis=-1) for pair in zip(self, other, strict=True)))
 
     @property
     def middle(self) -> Floats:
@@ -44,7 +50,7 @@ class _Cells(NamedTuple):
     def can_split(self) -> Mask:
         return (self.low < self.middle) & (self.middle < self.high)
 
-    def halves(self) -> _Cells:
+    def halves(self) -> Cells:
         """Each box's two halves, which share the cut. A box that is too small to halve stays as it is."""
         middle, can_split = self.middle, self.can_split()
         is_axis = can_split & (np.arange(len(middle))[:, None] == np.where(can_split, self.urges, -1).argmax(axis=0))
@@ -53,16 +59,22 @@ class _Cells(NamedTuple):
         upper = both._replace(low=np.where(is_axis, middle, self.low)).take(np.flatnonzero(is_halved))
         return both._replace(high=np.where(is_axis, middle, self.high)).followed_by(upper)
 
+    def cut_into(self, most: int) -> Cells:
+        """Halve all the boxes for as long as that gives no more than so many."""
+        cells = self
+        while 2 * len(cells.bound) <= most and cells.can_split().any():
+            cells = cells.halves()
+        return cells
+
 
 class _LoopSearch:
     """The open boxes. Each turn halves those with the least bounds until they fill a batch, and bounds that."""
 
     def __init__(self, context: Context, order: ForwardOrder) -> None:
         self._context, self._order, self.tally = context, order, Tally()
-        low, high = (end[:, None] for end in context.problem.box.outer)
-        self._whole_radius = high / 2 - low / 2
-        self._open = _Cells(low, high, np.array([-math.inf]), np.ones(1), (high > low).astype(float))
-        self._batch = min(heuristics.FIRST_LOOP_BATCH, _batch_for(_most_cells(order)))
+        self._open = Cells.whole(context.problem.box)
+        self._whole_radius = self._open.high / 2 - self._open.low / 2
+        self._batch = first_batch(order)
         self._least_seen = math.inf  # of the goal's values at the points that were tried
 
     @property
@@ -77,9 +89,7 @@ class _LoopSearch:
         context, ranked = self._context, np.lexsort((-self._open.share, self._open.bound))
         context.budget.require(sum(array.nbytes for array in self._open))
         cells, waiting = (self._open.take(part) for part in np.split(ranked, [self._batch // 2]))
-        while len(cells.bound) <= self._batch // 2 and len((halves := cells.halves()).bound) > len(cells.bound):
-            cells = halves
-        cells, corners = yield from self._bounded(cells)
+        cells, corners = yield from self._bounded(cells.cut_into(self._batch))
         context.count("boxes", len(cells.bound))
         value, point = self._best_of(np.hstack([cells.middle, corners]))
         if value <= context.query.aim:
@@ -95,7 +105,7 @@ class _LoopSearch:
             self._least_seen = value
             yield from self._check_not_hopeless(point)
 
-    def _bounded(self, cells: _Cells) -> Generator[None, None, tuple[_Cells, Floats]]:
+    def _bounded(self, cells: Cells) -> Generator[None, None, tuple[Cells, Floats]]:
         """The boxes with their new bounds, and in each the corner at which the goal's value seems least."""
         forms, turn_ends = CarriedZonotopes(self._order, cells.low, cells.high), 0.0
         for _ in forms.nodes():
@@ -128,11 +138,12 @@ class _LoopSearch:
                 self.tally.doubt.note(Undecided("at some input the margin is within rounding of zero"))
 
 
-def _most_cells(order: ForwardOrder) -> int:
-    """A guess at `CarriedZonotopes.most_cells`: each unit of the widest nonlinear node has a generator."""
+def first_batch(order: ForwardOrder) -> int:
+    """How many boxes to take before a pass has shown its cost. Each unit of the widest node may get a generator."""
     graph = order.graph
-    widest = max(node.size for node in graph.nodes if not node.op.as_affine)
-    return max(graph.sizes.values()) * (graph.input_size + 1) + widest * widest
+    widest = max((node.size for node in graph.nodes if not node.op.as_affine), default=1)
+    cells = max(graph.sizes.values()) * (graph.input_size + 1) + widest * widest
+    return min(heuristics.FIRST_LOOP_BATCH, _batch_for(cells))
 
 
 def _batch_for(cells: int) -> int:

@@ -65,7 +65,7 @@ class Offsets:
         return mapped(formula, restated)
 
     def in_network(self, network: Network) -> Network:
-        size, replay = network.graph.input_size, network.replay
+        size, replay, replay_error = network.graph.input_size, network.replay, network.replay_error
         columns, rows = (np.append(np.arange(size), each) for each in (self.anchors, self.followers))
         ones, zeros = Reals.of(np.ones(len(rows))), Reals.of(np.zeros(size))
 
@@ -78,4 +78,5 @@ class Offsets:
             restated,
             variables={name: restated.variables[name] for name in ("X", "Y")},
             replay=replay and (lambda point: replay(self.original(point))),
+            replay_error=replay_error and (lambda point: replay_error(self.original(point))),
         )

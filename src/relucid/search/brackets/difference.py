@@ -9,7 +9,7 @@ from fractions import Fraction
 from relucid.core.errors import Undecided
 from relucid.core.result import Witness
 from relucid.core.text import text_down, text_up
-from relucid.search.brackets.job import Bracketing, narrowest
+from relucid.search.brackets.job import Bracketing
 from relucid.search.brackets.largest import Largest
 from relucid.search.brackets.probing import Probing
 from relucid.search.context import Context, Search
@@ -17,10 +17,6 @@ from relucid.search.solve import semantics
 from relucid.spec.formula import ZERO, all_of
 from relucid.spec.pair import apart, is_one_network
 from relucid.spec.regions import Box, Region
-
-
-def _has_same_input(one: Witness, other: Witness) -> bool:
-    return one.exact_inputs == other.exact_inputs and bool((one.inputs == other.inputs).all())
 
 
 @dataclass(eq=False)
@@ -81,12 +77,5 @@ class LargestDifferenceByProbes(_DifferenceBracket, Probing):
         return [replace(region, rest=all_of([region.rest, unwanted])) for region in self.regions]
 
     def size_of(self, witness: Witness, size: float) -> tuple[float, Witness]:
-        point = witness.inputs.ravel().astype(float)
-        for region in self.regions:
-            context = Context.of(self.network, self.measuring(region.box), self.query)
-            measured = context.judge.measure(point)
-            # Measuring rounds the point into the box, and only the witness itself is known to be in the region.
-            if measured and _has_same_input(measured[0], witness):
-                self.tolerance = max(self.tolerance, narrowest(context, witness, measured[1]))
-                return min(size, measured[1]), witness
-        return size, witness
+        contexts = (Context.of(self.network, self.measuring(region.box), self.query) for region in self.regions)
+        return min(size, self.measured(witness, contexts)), witness

@@ -16,13 +16,13 @@ from relucid.search.context import Context, Search
 from relucid.search.solve import ON_TOLERANCES, ONLY_OVER_THE_REALS, Job
 
 
-def narrowest(context: Context, witness: Witness, value: float) -> float:
-    """About how narrow a bracket the runtime's rounding allows, at a witness where the goal has this value."""
+def rounding_slack(context: Context, witness: Witness, value: float) -> float:
+    """How far the runtime's rounding keeps bounds from the goal's value, at a witness where it has this one."""
     if not context.judge.network.arithmetic.startswith("float"):
         return 0.0
     point = witness.inputs.ravel().astype(float)
     slack = value - context.least_value(back_substitute(context.problem.graph, (point, point), None, context.budget))
-    return heuristics.SLACKS_OF_ROOM * slack if math.isfinite(slack) else 0.0
+    return slack if math.isfinite(slack) else 0.0
 
 
 @dataclass(eq=False)
@@ -38,6 +38,14 @@ class Bracketing(Job, ABC):
 
     @abstractmethod
     def search(self) -> Search: ...
+
+    @property
+    def elapsed(self) -> float:
+        return time.perf_counter() - self.started
+
+    def slacks_of_room(self) -> float:
+        """A bracket is as narrow as it will get once it is so many times the `rounding_slack`."""
+        return heuristics.SLACKS_OF_ROOM
 
     def run(self) -> Bracket:
         try:
@@ -63,6 +71,4 @@ class Bracketing(Job, ABC):
         if query.rests_on_tolerances:
             reason += ON_TOLERANCES
         details = witness, self.network.arithmetic, query.rests_on_tolerances, dict(query.statistics)
-        return Bracket(
-            verdict, reason, time.perf_counter() - self.started, *details, lower=float(lower), upper=float(upper)
-        )
+        return Bracket(verdict, reason, self.elapsed, *details, lower=float(lower), upper=float(upper))

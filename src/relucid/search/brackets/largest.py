@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-import time
 from dataclasses import dataclass, field
 
 from relucid.core.errors import Undecided
 from relucid.core.result import Progress, Witness
 from relucid.core.text import text_down, text_up
 from relucid.search import heuristics
-from relucid.search.brackets.job import Bracketing, narrowest
+from relucid.search.brackets.job import Bracketing, rounding_slack
 from relucid.search.context import Context, Search
 from relucid.search.schedule import each_of
 from relucid.search.solve import semantics
@@ -41,13 +40,15 @@ class Largest(Bracketing):
             for _ in each_of(map(self.strategy.search, contexts), len(contexts)):
                 yield None
         self._proved = min(context.least_value(context.rough_bounds) for context in contexts)
-        review_after, reviewed = heuristics.FIRST_WIDTH_REVIEW, None
+        review_after, reviewed, slack = heuristics.FIRST_WIDTH_REVIEW, None, 0.0
         for progress in each_of(map(self.strategy.search, contexts), len(contexts)):
-            if (elapsed := time.perf_counter() - self.started) > review_after and query.witness is not reviewed:
+            if self.elapsed > review_after:
                 assert query.witness
-                query.tolerance = max(query.tolerance, narrowest(contexts[0], query.witness, query.witnessed))
+                if query.witness is not reviewed:
+                    slack = rounding_slack(contexts[0], query.witness, query.witnessed)
+                query.tolerance = max(query.tolerance, self.slacks_of_room() * slack)
                 query.level = min(query.level, query.witnessed - query.tolerance)
-                review_after, reviewed = 2 * elapsed, query.witness
+                review_after, reviewed = 2 * self.elapsed, query.witness
             if progress:
                 self._proved = max(self._proved, min(progress.bound, query.level))
                 progress = Progress(progress.settled, self._proved, self.ends()[:2])

@@ -4,23 +4,27 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from fractions import Fraction
 
-from relucid.core.errors import Undecided
+from relucid.core.errors import InputError, Undecided
 from relucid.core.result import Witness
 from relucid.core.text import text_down, text_up
-from relucid.search.brackets.job import Bracketing, narrowest
+from relucid.search import heuristics
+from relucid.search.brackets.job import Bracketing
 from relucid.search.brackets.largest import Largest
-from relucid.search.brackets.probing import Probing
+from relucid.search.brackets.probing import Probe, Probing
 from relucid.search.context import Context, Search
 from relucid.search.solve import semantics
-from relucid.spec.formula import ZERO, Expression, Property, all_of, any_of
+from relucid.spec.formula import TRUE, ZERO, Expression, Property, any_of
 from relucid.spec.regions import Region
+
+NO_INPUT = "no input meets the conditions, so there is no largest or least value"
+_ANY_SIZE = 2.0**1000  # a probe of this size asks only for an input that meets the conditions
 
 
 @dataclass(eq=False)
-class _Optimum(Bracketing):
+class Optimum(Bracketing):
     """It brackets the largest of `candidates`. With `is_negated`, the number sought is minus that."""
 
     regions: list[Region]
@@ -37,18 +41,31 @@ class _Optimum(Bracketing):
     def oriented(self, lower: float, upper: float, witness: Witness | None) -> tuple[float, float, Witness | None]:
         return (0.0 - upper, 0.0 - lower, witness) if self.is_negated else (lower, upper, witness)
 
+    def slacks_of_room(self) -> float:
+        """The tolerance is the caller's own, so it is given up only by degrees."""
+        return min(
+            heuristics.FIRST_SLACKS_OF_ROOM + self.elapsed / heuristics.SECONDS_PER_SLACK, super().slacks_of_room()
+        )
+
     def describe(self, lower: float, upper: float) -> str:
         if self.is_negated:
             found, proved = text_up(upper), f"less than {text_down(lower)}"
         else:
             found, proved = text_down(lower), f"more than {text_up(upper)}"
         if self.ends()[2] is None:
-            return f"No input that meets the conditions was found; none gives {proved}, {semantics(self.network)}."
+            return f"No input was found yet; none gives {proved}, {semantics(self.network)}."
         return f"An input gives {found}; none gives {proved}, {semantics(self.network)}."
 
 
+def optimum_for(regions: list[Region]) -> type[Optimum]:
+    if not regions:
+        raise InputError(NO_INPUT)
+    is_boxes = all(each.rest is TRUE and not each.integers for each in regions)
+    return _OptimumOverBoxes if is_boxes else _OptimumByProbes
+
+
 @dataclass(eq=False)
-class OptimumOverBoxes(_Optimum, Largest):
+class _OptimumOverBoxes(Optimum, Largest):
     def search(self) -> Search:
         return self.minimise([self.measuring(region) for region in self.regions])
 
@@ -57,35 +74,60 @@ class OptimumOverBoxes(_Optimum, Largest):
 
 
 @dataclass(eq=False)
-class OptimumByProbes(_Optimum, Probing):
-    """Over regions with conditions or integers. A size is a value negated."""
+class _OptimumByProbes(Optimum, Probing):
+    """Over regions with conditions or integers. A size is a value negated.
+
+    A proof next to the optimum is the costly step, and bisection would need many. So each probe tries to beat the best
+    witness by a stride, which begins at the tolerance, grows while probes succeed, and begins again after a proof.
+    """
+
+    _stride: float = field(default=0.0, init=False)
+    _proved_at_stride: float = field(default=math.nan, init=False)
 
     def search(self) -> Search:
-        contexts = [
-            Context.of(network, self.measuring(region), self.query)
-            for region in self.regions
-            for network in self.network.executions
-        ]
-        start = min(context.least_value(context.bounds) for context in contexts)
-        end = max(float(context.bounds.high[context.problem.graph.last].min()) for context in contexts)
-        if not math.isfinite(end - start):
-            raise Undecided("the value has no finite bounds")
+        start, end = math.inf, -math.inf
+        for context in self._measures():
+            bounds = yield from context.until_rough_bounds()
+            start = min(start, context.least_value(bounds) if context.covers_execution(bounds) else -math.inf)
+            end = max(end, float(bounds.high[context.problem.graph.last].min()))
+        reach = min(math.nextafter(end, math.inf), _ANY_SIZE)
         self._lower, self._is_start_safe = start, not self.network.uncovered
-        yield from self.between(start, end)
+        yield from self.between(start, reach)
+        if self._lower >= reach:
+            raise InputError(NO_INPUT)
+        if not math.isfinite(self._nearest[0] - self._lower):
+            raise self._doubt or Undecided("the value has no finite bounds")
+
+    def _measures(self) -> list[Context]:
+        return [
+            context
+            for region in self.regions
+            for context in Context.of_each_execution(self.network, self.measuring(region), self.query, True)
+        ]
 
     def ends(self) -> tuple[float, float, Witness | None]:
         size, witness = self._nearest
         return self.oriented(0.0 - size, 0.0 - self._lower if self._is_start_safe else math.inf, witness)
 
     def regions_at(self, size: float) -> list[Region]:
-        return [replace(each, rest=all_of([each.rest, self.reaches(-Fraction(size))])) for each in self.regions]
+        if size == -math.inf:
+            return []
+        if size >= _ANY_SIZE:
+            return self.regions
+        return [each.asking(self.reaches(-Fraction(size)), asks_for_the_winner=False) for each in self.regions]
 
     def size_of(self, witness: Witness, size: float) -> tuple[float, Witness]:
-        point = witness.inputs.ravel().astype(float)
-        for region in self.regions:
-            context = Context.of(self.network, self.measuring(region), self.query)
-            measured = context.judge.measure(point)
-            if measured and (measured[0].inputs == witness.inputs).all():
-                self.tolerance = max(self.tolerance, narrowest(context, witness, measured[1]))
-                return min(size, measured[1]), witness
-        return size, witness
+        contexts = (Context.of(self.network, self.measuring(each), self.query, True) for each in self.regions)
+        return min(size, self.measured(witness, contexts)), witness
+
+    def open_more(self, probes: dict[float, Probe], reach: float) -> None:
+        best, witness = self._nearest
+        if witness and all(probe.is_blocked for probe in probes.values()):
+            has_new_proof, self._proved_at_stride = self._lower != self._proved_at_stride, self._lower
+            first_stride = heuristics.FIRST_STRIDE_SHARE * self.tolerance
+            self._stride = first_stride if has_new_proof else heuristics.STRIDE_GROWTH * self._stride
+            size = best - self._stride
+            if self._lower / 2 + best / 2 < size < min([best, *probes]) and self._stride < _ANY_SIZE:
+                probes[size] = self.probe(size)
+                return
+        super().open_more(probes, reach)

@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import math
-import time
 from abc import abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from relucid.core.errors import OutOfTime, Undecided
 from relucid.core.result import Progress, Witness
 from relucid.search import heuristics
-from relucid.search.brackets.job import Bracketing
-from relucid.search.context import Query, Search
+from relucid.search.brackets.job import Bracketing, rounding_slack
+from relucid.search.context import Context, Query, Search
 from relucid.search.schedule import Runner
 from relucid.search.witness import Found
 from relucid.spec.regions import Region
 
 
+def _has_same_input(one: Witness, other: Witness) -> bool:
+    return one.exact_inputs == other.exact_inputs and bool((one.inputs == other.inputs).all())
+
+
 @dataclass(eq=False)
-class _Probe(Runner):
+class Probe(Runner):
     query: Query | None = None
     is_blocked: bool = False  # it cannot be decided, and only marks its place
 
@@ -43,9 +47,20 @@ class Probing(Bracketing):
     def size_of(self, witness: Witness, size: float) -> tuple[float, Witness]:
         """A witness that is as good as one that was found at this size, and the size from which it counts."""
 
+    def measured(self, witness: Witness, contexts: Iterable[Context]) -> float:
+        """The goal's value at a witness, by the first of these that holds it. Its rounding may widen the tolerance."""
+        for context in contexts:
+            measured = context.judge.measure(witness.inputs.ravel().astype(float))
+            # Measuring rounds the point into the box, and only the witness itself is known to be in the region.
+            if measured and _has_same_input(measured[0], witness):
+                slack = rounding_slack(context, witness, measured[1])
+                self.tolerance = max(self.tolerance, self.slacks_of_room() * slack)
+                return measured[1]
+        return math.inf
+
     def between(self, start: float, reach: float) -> Search:
         """Close the bracket, among the sizes from `start` to `reach`."""
-        self._lower, probes = start, {size: self._probe(size) for size in (start, reach)}
+        self._lower, probes = start, {size: self.probe(size) for size in (start, reach)}
         try:
             while True:
                 for size in [each for each in probes if not self._is_open(each)]:
@@ -55,7 +70,7 @@ class Probing(Bracketing):
                 is_all_safe = self._lower >= reach > start
                 if has_closed or is_all_safe:
                     return
-                self._open_more(probes, reach)
+                self.open_more(probes, reach)
                 running = [size for size, probe in probes.items() if not probe.is_blocked]
                 if not running:
                     is_vague = (
@@ -76,25 +91,25 @@ class Probing(Bracketing):
     def _is_open(self, size: float) -> bool:
         return (size > self._lower or not self._is_start_safe) and size < self._nearest[0]
 
-    def _probe(self, size: float) -> _Probe:
+    def probe(self, size: float) -> Probe:
         query = self.query.apart()
-        return _Probe(self.search_of_all(self.regions_at(size), query), query=query)
+        return Probe(self.search_of_all(self.regions_at(size), query), query=query)
 
-    def _open_more(self, probes: dict[float, _Probe], reach: float) -> None:
+    def open_more(self, probes: dict[float, Probe], reach: float) -> None:
         """When every open size is proving hard, try an easier one at each end."""
-        patience = max(heuristics.PROBE_PATIENCE, (time.perf_counter() - self.started) * heuristics.PROBE_SHARE)
+        patience = max(heuristics.PROBE_PATIENCE, self.elapsed * heuristics.PROBE_SHARE)
         if any(probe.delay < patience and not probe.is_blocked for probe in probes.values()):
             return
         marks = [self._lower, *sorted(probes), min(self._nearest[0], reach)]
         for low, high in {(marks[0], marks[1]), (marks[-2], marks[-1])}:
             middle = high / 4 if low == 0 else low / 2 + high / 2
             if high - low > self.tolerance / 2 and low < middle < high:
-                probes[middle] = self._probe(middle)
+                probes[middle] = self.probe(middle)
         inner = [size for size in sorted(probes)[1:-1] if not probes[size].is_blocked]
         for size in sorted(inner, key=lambda each: -probes[each].delay)[heuristics.MOST_PROBES - 2 :]:
             probes.pop(size).search.close()
 
-    def _step(self, size: float, probe: _Probe) -> None:
+    def _step(self, size: float, probe: Probe) -> None:
         assert probe.query
         try:
             probe.query.budget.check()

@@ -17,6 +17,7 @@ from relucid.core.rounding import TINY, gamma, round_down, round_up
 from relucid.graph.execution import over_the_reals
 from relucid.graph.graph import INPUT, Graph
 from relucid.graph.intervals import Intervals, enclose, propagate
+from relucid.graph.loops import ForwardOrder, as_loop
 from relucid.graph.network import Network
 from relucid.graph.rational import substituted
 from relucid.ops.operator import Interval
@@ -81,6 +82,10 @@ class OverTheReals:
         return over_the_reals(self.problem.real_graph)
 
     @cached_property
+    def _loop(self) -> ForwardOrder | None:
+        return as_loop(self._graph)
+
+    @cached_property
     def _noise(self) -> dict[int, Floats]:
         return propagate(self._graph, *self.problem.box.outer).noise
 
@@ -94,6 +99,11 @@ class OverTheReals:
 
     def _narrowed(self, point: Ends, margins: Interval, is_enough: Callable[[Interval], bool]) -> Interval:
         """The margins' intervals from ever more bits, until they are enough or the bits no longer help."""
+        if not is_enough(margins) and self._loop:  # plain intervals swell with each step
+            from relucid.bounding.carried_zonotopes import enclosure_of_last
+
+            low, high = enclosure_of_last(self._loop, point.down, point.up)
+            margins = np.fmax(margins[0], low), np.fmin(margins[1], high)
         if is_enough(margins) or self._graph.products <= heuristics.QUICK_RATIONAL_PRODUCTS:
             return margins
         from relucid.search.judging.precise import enclosure_at
