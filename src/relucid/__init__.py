@@ -50,6 +50,8 @@ if TYPE_CHECKING:
     from relucid.api.ranges import bounds as bounds
     from relucid.api.ranges import compare_domains as compare_domains
     from relucid.api.reduction import reduce as reduce
+    from relucid.api.slopes import lipschitz as lipschitz
+    from relucid.api.slopes import monotone as monotone
     from relucid.api.studies import Study as Study
     from relucid.api.studies import study as study
     from relucid.api.tuning import Tuning as Tuning
@@ -109,6 +111,7 @@ _MODULES = {
     "api.radii": ("RadiusReport", "SampleRadius", "radius_dataset"),
     "api.ranges": ("DomainOptions", "OutputBounds", "bounds", "compare_domains"),
     "api.reduction": ("reduce",),
+    "api.slopes": ("lipschitz", "monotone"),
     "api.studies": ("Study", "study"),
     "api.tuning": ("Tuning", "tune"),
     "api.verification": ("verify", "warmup"),

@@ -97,6 +97,11 @@ class BoxBatch:
         low, high = self._enclosed[node]
         return np.maximum(centre - width, low[:, boxes]), np.minimum(centre + width, high[:, boxes])
 
+    def narrow(self, node: int, ends: Interval) -> None:
+        """Confine each box to the inputs at which a node that has been added lies within these ends."""
+        low, high = self.interval(node)
+        self._enclosed[node] = np.fmax(low, ends[0]), np.fmin(high, ends[1])
+
     def advance(self, node: Node, budget: Budget) -> AffineForms:
         """The forms of a node whose sources have been added."""
         budget.check()

@@ -24,6 +24,7 @@ _COMMANDS = {
         "minimize": "extremes",
         "reach": "classifiers",
     },
+    "ask how the outputs change with the inputs": {"monotone": "slopes", "lipschitz": "slopes"},
     "make a network smaller, and compare it with the original": {
         "reduce": "reduction",
         "compare": "comparison",

@@ -99,6 +99,7 @@ def as_json(answer: Result | Bracket) -> dict[str, Any]:
         "format_version": JSON_VERSION,
         "verdict": answer.verdict,
         **ends,
+        **({} if answer.slack is None else {"slack": answer.slack}),
         "seconds": answer.seconds,
         "witness": answer.witness and _witness_as_json(answer.witness),
         "reason": answer.reason,

@@ -80,6 +80,8 @@ class _Reply(Generic[_Kind]):
     arithmetic: str = "real"  # what a proof covers: the reals, also execution in "float32", or "quantized"
     rests_on_tolerances: bool = False  # the proof is the MILP solver's, which cannot be checked
     statistics: dict[str, int] = field(default_factory=dict)
+    # For a proof about slopes: the most by which rounding can change the difference between two outputs.
+    slack: float | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True, eq=False)

@@ -181,6 +181,11 @@ class Activation(Operator):
         """A bound on the size of the function's slope on each interval, if it is continuous."""
         return max(map(abs, self.slope_range))
 
+    def slope_interval(self, low: Floats, high: Floats) -> Interval:
+        """The least and the greatest slope inside each interval, if the function is continuous."""
+        least, most = self.slope_range
+        return np.full(low.shape, least), np.full(low.shape, most)
+
     def steepest(self, low: Floats, high: Floats) -> Floats | float:
         """No relaxation on these intervals, or on parts of them, has a larger slope in either direction."""
         return self.lipschitz(low, high)
@@ -326,6 +331,11 @@ class PiecewiseLinear(Piecewise):
     @property
     def slope_range(self) -> tuple[float, float]:
         return min(self.slopes), max(self.slopes)
+
+    def slope_interval(self, low: Floats, high: Floats) -> Interval:
+        first, last = self.phase_range(low, high)
+        met = [np.array(self.slopes)[np.clip(phase, first, last)] for phase in range(self.phase_count)]
+        return np.min(met, axis=0), np.max(met, axis=0)
 
     def is_never_negative(self, has_no_negative_source: bool) -> bool:
         corners = self.evaluate(np.array(self.breakpoints))

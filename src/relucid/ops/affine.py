@@ -114,6 +114,19 @@ class Affine(Operator):
     def fan_in(self) -> int:
         return sum(term.map.fan_in for term in self.terms)
 
+    def only_term_of(self, element: int) -> tuple[int, int, float] | None:
+        """If an element depends on one scalar alone, by a weight of a certain sign: its term, its place, the weight."""
+        found = []
+        for number, term in enumerate(self.terms):
+            _, places, weights = term.map.entries_of(np.array([element]))
+            is_used = weights != 0
+            if term.uncertainty is not None:
+                _, doubtful, errors = term.uncertainty.entries_of(np.array([element]))
+                if not set(doubtful[errors > 0]) <= set(places[np.abs(weights) > errors.max(initial=0)]):
+                    return None
+            found += [(number, *each) for each in zip(places[is_used].tolist(), weights[is_used].tolist(), strict=True)]
+        return found[0] if len(found) == 1 else None
+
     def is_never_negative(self, has_no_negative_source: bool) -> bool:
         """Rounding a sum of terms that are not negative cannot make it so. An absolute error can."""
         if not has_no_negative_source or self.execution.absolute:

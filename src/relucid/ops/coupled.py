@@ -4,13 +4,18 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from relucid.core.arrays import Floats, Indices
+from relucid.core.errors import Undecided
 from relucid.core.rounding import EPSILON
 from relucid.ops.affine import Affine, AffineStep
 from relucid.ops.operator import Interval, LinearBounds, Operator, Outcome, Place, RulesByKind, magnitude
+
+if TYPE_CHECKING:
+    from relucid.ops.jacobians import LocalJacobian
 
 _NEGLIGIBLE = 1e-9  # a relative width that is mere rounding
 
@@ -57,6 +62,10 @@ class Coupled(Operator):
 
     def worth_tightening(self, sources: Sequence[Interval]) -> list[Indices]:
         return [np.flatnonzero(~(high - low <= _NEGLIGIBLE * magnitude((low, high)))) for low, high in sources]
+
+    def jacobian(self, sources: Sequence[Interval]) -> LocalJacobian:
+        """Bounds on its derivative, for sources as [element, box]."""
+        raise Undecided("the model has an operator with no derivative")
 
     @abstractmethod
     def linearised(self, sources: Sequence[Interval]) -> Affine:

@@ -220,10 +220,28 @@ class Curve(Smooth):
     def lipschitz(self, low: Floats, high: Floats) -> Floats | float:
         if self.has_bounded_slope:
             return super().lipschitz(low, high)
+        sizes = np.abs(self._extreme_slopes(low, high))
+        largest = (sizes.max(axis=0) + self.error_floor * EPSILON) * (1 + 4 * self.library_error)
+        return largest if self.is_defined_everywhere else np.where(self.is_defined(low, high), largest, np.inf)
+
+    def _extreme_slopes(self, low: Floats, high: Floats) -> Floats:
+        """Along a new first axis, the derivative at each interval's ends and at the ends of the pieces within it."""
         joints = [x for piece in self.pieces for x in piece.inside if abs(x) < np.finfo(float).max]
         x = np.array([low, high, *(_clip(self._next_from(joint, low), low, high) for joint in joints)])
-        largest = (np.abs(self.derivative(x)).max(axis=0) + self.error_floor * EPSILON) * (1 + 4 * self.library_error)
-        return largest if self.is_defined_everywhere else np.where(self.is_defined(low, high), largest, np.inf)
+        return self.derivative(x)
+
+    @np.errstate(all="ignore")
+    def slope_interval(self, low: Floats, high: Floats) -> tuple[Floats, Floats]:
+        slopes = self._extreme_slopes(low, high)
+        floor = self.error_floor * (1 + np.abs(low) + np.abs(high) if self.is_periodic else 1)
+        error = 2 * self.library_error * (np.abs(slopes) + floor) + TINY
+        least = np.fmax((slopes - error).min(axis=0), self.slope_range[0])
+        most = np.fmin((slopes + error).max(axis=0), self.slope_range[1])
+        if (exponent := self.monomial) is not None and exponent > 0:  # its slope keeps its sign where it underflows
+            least = np.where(low >= 0, np.maximum(least, 0), least)
+            most = np.where((high <= 0) & (exponent % 2 == 0), np.minimum(most, 0), most)
+        is_defined = self.is_defined(low, high)
+        return np.where(is_defined, least, -np.inf), np.where(is_defined, most, np.inf)
 
     def steepest(self, low: Floats, high: Floats) -> Floats | float:
         return np.minimum(self.lipschitz(low, high), self.slope_cap)

@@ -127,6 +127,10 @@ class Maximum(Operator):
         possible[np.arange(len(self.groups)), self.phase_at(low)] = True
         return possible
 
+    def may_win(self, low: Floats, high: Floats) -> Mask:
+        """[unit, candidate, box]: unlike `phases`, every candidate that may attain the maximum, ties included."""
+        return ~(high[self.groups] < self.evaluate(low)[:, None]) & self.distinct[:, :, None]
+
     def favourites(self, low: Floats, high: Floats, phases: Mask) -> Indices:
         """For each unit, the element of the source that is the likeliest winner.
 

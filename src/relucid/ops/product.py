@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,6 +16,9 @@ from relucid.ops.affine import Affine, Term
 from relucid.ops.coupled import Coupled, centre_and_radius
 from relucid.ops.operator import Interval, magnitude
 from relucid.ops.views import MatrixProduct, View
+
+if TYPE_CHECKING:
+    from relucid.ops.jacobians import LocalJacobian
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +89,11 @@ class Product(Coupled):
         on_output = on_output.reshape(*self.output_shape(), -1)
         on_left, on_right = stacked_product(on_output, y.swapaxes(1, 2)), stacked_product(x.swapaxes(1, 2), on_output)
         return [self.left.add_up(on_left), self.right.add_up(on_right)]
+
+    def jacobian(self, sources: Sequence[Interval]) -> LocalJacobian:
+        from relucid.ops.jacobians import ProductJacobian
+
+        return ProductJacobian(self.over_the_reals(), sources)
 
     def noise(self, magnitudes: Sequence[Floats], own_rounding: float) -> Floats:
         summed, runtime = self.evaluate(*magnitudes), self.execution

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,6 +21,9 @@ from relucid.ops.affine import Affine, Term
 from relucid.ops.coupled import Coupled, centre_and_radius
 from relucid.ops.operator import Interval, magnitude
 from relucid.ops.views import DiagonalPlusRankOne, MatrixProduct, View
+
+if TYPE_CHECKING:
+    from relucid.ops.jacobians import LocalJacobian
 
 _RUNTIME_ERROR = 2.0**-19  # relative, of a runtime's exponential; onnxruntime's stays within a fifth of it
 
@@ -53,6 +57,11 @@ class _AlongRows(Coupled):
     def _shares(self, source: Array) -> Array:
         _, powers = self._powers(source)
         return powers / powers.sum(axis=1, keepdims=True)
+
+    def share_intervals(self, source: Interval) -> Interval:
+        """The Softmax of the scores as [row, class, box], for a source as [element, box]."""
+        low, high = Softmax(self.scores).enclose([source], None)
+        return low.reshape(*self.scores.index.shape, -1), high.reshape(*self.scores.index.shape, -1)
 
     def _own_error(self, source: Interval) -> Floats:
         """For each row, how far our float64 logarithms of sums can be off, and so the relative error of our shares."""
@@ -94,6 +103,11 @@ class Softmax(_AlongRows):
         shares = self._shares(sources[0])
         weighted = shares * on_output.reshape(shares.shape)
         return [self.scores.add_up(weighted - shares * weighted.sum(axis=1, keepdims=True))]
+
+    def jacobian(self, sources: Sequence[Interval]) -> LocalJacobian:
+        from relucid.ops.jacobians import SoftmaxJacobian
+
+        return SoftmaxJacobian(self.scores, self.share_intervals(sources[0]))
 
     def enclose(self, sources: Sequence[Interval], noise: Floats | None) -> Interval:
         """A share is least where its own score is lowest and all the others are highest."""
@@ -142,6 +156,11 @@ class LogSumExp(_AlongRows):
 
     def gradient(self, sources: Sequence[Array], on_output: Array, warmth: float) -> list[Array]:
         return [self.scores.add_up(self._shares(sources[0]) * on_output[:, None])]
+
+    def jacobian(self, sources: Sequence[Interval]) -> LocalJacobian:
+        from relucid.ops.jacobians import LogSumExpJacobian
+
+        return LogSumExpJacobian(self.scores, self.share_intervals(sources[0]))
 
     def enclose(self, sources: Sequence[Interval], noise: Floats | None) -> Interval:
         (low, high), error = sources[0], self._own_error(sources[0])[:, 0]

@@ -307,3 +307,24 @@ FIRST_SLACKS_OF_ROOM = 1.05  # a caller's tolerance is tried if it is at least t
 SECONDS_PER_SLACK = 2.0  # after each, one more is allowed, up to SLACKS_OF_ROOM
 FIRST_STRIDE_SHARE = 0.99  # of the tolerance, so that one proof closes the bracket however the size is rounded
 STRIDE_GROWTH = 8  # a better witness is found quickly, and a stride that is too long costs only an easy proof
+
+# Slopes: `monotone` and `lipschitz`
+SLOPES_BATCH = 64  # parts; a pass over so many costs hardly more than over one, and best first still has its effect
+SLOPES_BATCH_CELLS = 2**17  # values in one batch, so that a turn stays short on a large network
+SLOPES_LP_ENTRIES = 50_000  # a larger LP costs more than the empty parts that it finds
+SLOPES_TIGHTENING = 2e10  # multiplications for a linear pass on each adjoint of one node; about a second
+SLOPES_ATTACK_WEIGHT = 0.25  # the LP's solutions are good guesses too
+SLOPES_ATTACK_ROUNDS = 24  # after so many, the best points have become alike, so it starts afresh
+SLOPES_POPULATION = 256  # points in each of those rounds
+PHASES_WORTH_AN_INPUT = 1.0  # times the square of the number of inputs; with more open phases, halving the box pays
+WIDTH_BESIDE_INFLUENCE = 0.25  # every input is split in the end, since products' doubts are not traced to inputs
+NARROWEST_SHARE = 2.0**-30  # of an input's range; a part that is still open then holds a pole or a slope of zero
+WHOLE_WITHIN = 1e-6  # an LP's solution that is so near to an integer is one
+SLOPE_ZERO = 1e-9  # relative to its terms, a slope so small may be exactly zero
+CORNERS_OF_A_CELL = 12  # the mean of so many lies inside it
+PAIR_LENGTHS = 20  # each half of the last; a shorter pair shows nothing but float32's rounding
+PAIR_PLACES = 2  # the best points of a batch, around which pairs are tried
+PAIRS_JUDGED = 4  # at each of those; onnxruntime's rounding hides the slope of about every other short pair
+REGIONS_TRIED_FOR_A_PAIR = 4  # the nearest ones; several may share a box
+FAVOUR_FOR_LONG_PAIRS = 1e-6  # for each halving; it is above the rounding of the slope of a long pair
+LIPSCHITZ_SHARE = 1e-3  # the default width of the bracket, which float32 pairs can nearly always attain

@@ -1,0 +1,235 @@
+"""Questions about a network's slopes over a region: `monotone` and `lipschitz`."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeAlias, Unpack
+
+import numpy as np
+
+from relucid.api.classifier import UNSTARTED_BRACKET
+from relucid.api.features import with_table
+from relucid.api.loading import NetworkLike, RegionLike, as_network, as_region, features_in, regions_of
+from relucid.api.numbers import checked_tolerance
+from relucid.api.options import Options, Restated, Runnable, SearchOptions
+from relucid.api.verification import UNSTARTED
+from relucid.core.budget import Budget
+from relucid.core.errors import InputError, quoted
+from relucid.core.result import Answer, Bracket, Result
+from relucid.expressions.logic import as_statement
+from relucid.expressions.quantity import Combined, Quantity, Unknowns
+from relucid.graph.execution import as_executed, check_arithmetic
+from relucid.graph.network import Network
+from relucid.search.slopes.lipschitz import NORM_NAMES, Lipschitz
+from relucid.search.slopes.monotone import Monotonicity, Trend
+from relucid.search.slopes.pairs import InputSpace
+from relucid.spec.box import Box
+from relucid.spec.features import listed
+from relucid.spec.formula import TRUE, Comparison, InputLimits, Junction, Property, without_integers
+from relucid.spec.regions import Region, on_integers
+
+Names: TypeAlias = Iterable[int | str] | int | str
+
+
+@dataclass(frozen=True, eq=False)
+class _Question:
+    """What both functions read from their arguments."""
+
+    space: InputSpace
+    executed: Network | None  # the network with a runtime's rounding, unless the question is about the reals
+    names: tuple[str, ...]  # of the inputs, if they have any
+
+    @staticmethod
+    def of(source: NetworkLike, region: RegionLike | Quantity, options: Options, budget: Budget) -> _Question:
+        network = as_network(source, budget)
+        check_arithmetic(network, options.arithmetic)
+        if isinstance(region, Quantity):
+            if not isinstance(region, Unknowns) or region.size != network.graph.input_size:
+                raise InputError(
+                    f"the region must be the {network.graph.input_size} variables of one call of variables"
+                )
+            formula: Property = InputLimits(region.box.low, region.box.high)
+            features, names, integers = None, region.names or (), region.integers
+        else:
+            features = features_in(region, network)
+            formula, integers = without_integers(as_region(features or region, network, budget)[0])
+            names = features.columns if features else ()
+        regions = on_integers(regions_of(network, formula, region, budget), integers)
+        if not regions:
+            raise InputError("the input region is empty")
+        is_real = network.replay is None or (options.arithmetic == "real" and not network.is_quantized)
+        return _Question(InputSpace(network, regions, features), None if is_real else as_executed(network), names)
+
+    def trend(self, given: object, sign: int) -> Trend:
+        size, features = self.space.network.graph.input_size, self.space.features
+        if isinstance(given, str) and features:
+            position = features.position(given)
+        elif isinstance(given, str) and given in self.names:
+            position = self.names.index(given)
+        elif isinstance(given, str):
+            raise InputError(f"no input is named {quoted(given)}; give its number, or a features file")
+        else:
+            position = _index(given, size, "input")
+        if features:
+            features.position(self.names[position])  # which refuses a column of a one-hot group
+        return Trend(position, sign, self.names[position] if self.names else f"X_{position}")
+
+    def output(self, given: object) -> int:
+        """A classifier that names its classes is asked by those names."""
+        size = len(self.space.network.variables["Y"])
+        if not (classes := self._classes):
+            return _index(given, size, "output")
+        if str(given) not in classes:
+            raise InputError(f"the model's classes are {listed(classes)}, so {quoted(str(given))} is no output")
+        return classes.index(str(given))
+
+    @property
+    def _classes(self) -> list[str]:
+        network = self.space.network
+        return (
+            list(map(str, network.classes or ())) if len(network.classes or ()) == len(network.variables["Y"]) else []
+        )
+
+    def with_table(self, answer: Answer) -> Answer:
+        return with_table(answer, self.space.features, self.space.network)
+
+    def subject(self, output: int) -> str:
+        if self._classes:
+            return f"the output for class {self._classes[output]}"
+        return f"Y_{output}" if len(self.space.network.variables["Y"]) > 1 else "the output"
+
+
+def _index(given: object, size: int, what: str) -> int:
+    if isinstance(given, bool) or not isinstance(given, numbers.Integral) or not -size <= int(given) < size:
+        raise InputError(f"the network's {what}s are numbered from 0 to {size - 1}, so {given!r} is none")
+    return int(given) % size
+
+
+def _each(names: Names) -> list[int | str]:
+    return list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+
+
+def monotone(
+    network: NetworkLike,
+    region: RegionLike | Quantity,
+    increasing: Names = (),
+    decreasing: Names = (),
+    *,
+    output: int | str | None = None,
+    **options: Unpack[SearchOptions],
+) -> Result:
+    """Prove that an output only rises, or only falls, as one input rises and the others stay as they are.
+
+    `holds` is True, and the verdict `unsat`, if that is so over the real numbers, with no slack. In the model's own
+    arithmetic, the result's `slack` is the most by which rounding can take the output the other way. A witness has two
+    inputs, in rows 0 and 1, that differ in one place.
+
+    Args:
+        region: A query file or a `Property`, of which only the conditions on inputs count; features or their file; or
+            the result of `variables`.
+        increasing, decreasing: The inputs, by number or by name, with which the output never falls, or never rises.
+        output: Its number, or the name of its class if the model names them. It is needed if there are several.
+        options: See `SearchOptions`.
+
+    Raises:
+        InputError: The input is bad or unsupported.
+    """
+    settings = Options(**options)
+    asked = [(each, sign) for sign, names in ((1, increasing), (-1, decreasing)) for each in _each(names)]
+    if not asked:
+        raise InputError("name at least one input, as increasing or as decreasing")
+
+    def prepare(budget: Budget) -> Runnable[Result]:
+        question = _Question.of(network, region, settings, budget)
+        space, outputs = question.space, len(question.space.network.variables["Y"])
+        if output is None and outputs > 1:
+            raise InputError(f"the network has {outputs} outputs; say which one is meant (--output)")
+        chosen = 0 if output is None else question.output(output)
+        trends = list(dict.fromkeys(question.trend(*each) for each in asked))
+        by_copies = partial(_by_copies, space, {**options, "within": budget})
+        basis, subject = settings.basis(space.network, budget), question.subject(chosen)
+        job = Monotonicity(*basis, space, question.executed, chosen, trends, subject, by_copies)
+        return Restated(job, question.with_table)
+
+    return settings.run_alone(prepare, UNSTARTED)
+
+
+def _by_copies(
+    space: InputSpace, options: dict[str, Any], network: Network, output: int, trend: Trend, is_executed: bool
+) -> Result:
+    """`prove` a trend on two calls of a network. A witness's inputs are those of both calls."""
+    from relucid.api.expressions import prove
+
+    place, box = trend.position, space.box
+    first: Any = Unknowns((len(box.low),), box, None, tuple(np.flatnonzero(space.is_whole).tolist()))
+    own_range = Box(box.low.take(np.array([place])), box.high.take(np.array([place])))
+    raised = Unknowns((1,), own_range, None, (0,) if space.is_whole[place] else ())
+    second = np.concatenate([first[:place], raised, first[place + 1 :]])
+    is_higher = raised[0] >= first[place] + 1 if space.is_whole[place] else raised[0] > first[place]
+    given = [is_higher, _within(space.regions, first), _within(space.regions, second)]
+    before, after = (np.ravel(network(each))[output] for each in (first, second))
+    options = options | {"timeout": None, "on_progress": None} | ({} if is_executed else {"arithmetic": "real"})
+    result = prove(trend.sign * (after - before) >= 0, given, **options)
+    if result.witness is None:
+        return result
+    inputs = np.array([result.witness[each] for each in (first, second)])  # type: ignore[index]
+    return replace(result, witness=replace(result.witness, inputs=inputs))
+
+
+def _within(regions: list[Region], x: Any) -> Any:
+    """The statement that `x` is in one of the regions, given that it is in the box around them. Balls are left out."""
+
+    def stated(formula: Property) -> Any:
+        if isinstance(formula, Comparison):
+            left = sum(weight * x[index] for (_, index), weight in formula.terms)
+            return left < formula.limit if formula.strict else left <= formula.limit
+        assert isinstance(formula, Junction)
+        return Combined(formula.needs_all, tuple(as_statement(stated(part)) for part in formula.parts))
+
+    if len(regions) == 1:
+        return regions[0].rest is TRUE or stated(regions[0].rest)
+    cases = ([x >= each.box.outer[0], x <= each.box.outer[1], stated(each.rest)] for each in regions)
+    return Combined(False, tuple(map(as_statement, cases)))
+
+
+def lipschitz(
+    network: NetworkLike,
+    region: RegionLike | Quantity,
+    norm: float = math.inf,
+    *,
+    output: int | str | None = None,
+    tolerance: float | None = None,
+    **options: Unpack[SearchOptions],
+) -> Bracket:
+    """Bracket the largest `|f(a) - f(b)| / |a - b|` for two inputs of a region, with both distances in one norm.
+
+    The witness has `a` and `b` in rows 0 and 1, and attains `lower`. `upper` is proved over the real numbers. In the
+    model's own arithmetic, `|f(a) - f(b)|` is at most `upper |a - b|` plus the result's `slack`.
+
+    Args:
+        region: As for `monotone`.
+        norm: `np.inf`, 2 or 1.
+        output: As for `monotone`. By default, `f` is the vector of all the outputs.
+        tolerance: The bracket's width to stop at; by default, a thousandth of the constant.
+        options: See `SearchOptions`.
+
+    Raises:
+        InputError: The input is bad or unsupported.
+    """
+    settings, width = Options(**options), 0.0 if tolerance is None else checked_tolerance(tolerance)
+    order = {"inf": math.inf, "2": 2, "1": 1}.get(norm) if isinstance(norm, str) else norm
+    if not isinstance(order, numbers.Real) or order not in NORM_NAMES:
+        raise InputError(f"the norm is inf, 2 or 1, not {norm!r}")
+
+    def prepare(budget: Budget) -> Runnable[Bracket]:
+        question = _Question.of(network, region, settings, budget)
+        space, count = question.space, len(question.space.network.variables["Y"])
+        outputs = np.arange(count) if output is None else np.array([question.output(output)])
+        job = Lipschitz(*settings.basis(space.network, budget), width, space, question.executed, outputs, float(order))
+        return Restated(job, question.with_table)
+
+    return settings.run_alone(prepare, replace(UNSTARTED_BRACKET, lower=0.0))
