@@ -62,7 +62,7 @@ class CountedDecision:
         """It ends as a search does."""
         graph = context.problem.graph
         intervals = heuristics.PASSES_OF_INTERVALS * work_of_pass(graph, heuristics.COLUMNS_OF_INTERVALS)
-        self.work += intervals + heuristics.PROVER_DELAY
+        self.work += intervals
         if context.refutes(context.rough_bounds):
             return
         self._attack(context, heuristics.FIRST_COUNTED_STEPS)

@@ -65,6 +65,10 @@ class Strategy:
                 f"the {self.engine} engine needs a piecewise-linear network, and this one has smooth activations"
                 " or products"
             )
+        if self._bounds_go_first(context):
+            bounds = context.rough_bounds
+            if context.refutes(bounds) and context.covers_execution(bounds):
+                return
         runners = self._provers(context)
         if self.engine in ("auto", "bisect", "branch") and context.judge.network.is_quantized:
             context, runners = self._in_tighter_form(context, runners)
@@ -79,6 +83,13 @@ class Strategy:
         elif self.attack:
             runners.insert(0, self._attacker(context))
         yield from first_of(runners)
+
+    def _bounds_go_first(self, context: Context) -> bool:
+        """Whether the ladder's first rung takes far less time than the attack's head start."""
+        is_small = len(context.problem.graph.nodes) <= heuristics.FEW_NODES
+        is_quick = is_small and context.ladder.costs.column <= heuristics.QUICK_COLUMN
+        is_plain_decision = self.engine == "auto" and not (context.query.is_minimising or context.notes)
+        return is_quick and is_plain_decision and len(context.problem.free_inputs) > heuristics.SOME_INPUTS
 
     def _in_tighter_form(self, context: Context, runners: list[Runner]) -> tuple[Context, list[Runner]]:
         """A quantized problem with operators that only some engines take, and the provers to run in place of these."""

@@ -9,6 +9,7 @@ FEW_INPUTS = 10  # up to this many free inputs, splitting inputs beats splitting
 FEW_INPUTS_OF_LARGE_NETWORKS = 32  # there, one phase among thousands counts for even less
 SOME_INPUTS = 64  # up to this many it sometimes does, so `bisect` gets a share of the time
 FEW_VALUES = 20_000  # in a graph with more, one turn of `bisect` can take minutes, so the attack must not wait for it
+FEW_NODES, QUICK_COLUMN = 16, 2**17  # nodes and multiplications; up to here, intervals cost a third of PROVER_DELAY
 MANY_CASES = 256  # the attack walks the property in Python, so with more comparisons the bounds go first
 
 # Shares of the time. The leading engine has weight 1, and a delay is in seconds of its time.

@@ -23,7 +23,10 @@ MOST_QUERIES = 400  # for confirming; half as many are for choosing
 _TRIAL, _TIMING = 0.04, 0.2  # shares of the work: for the queries on one network, and for the timed ones on both
 _DEPTH = 0.2  # of a query's limit, at which a trial gives up; most queries that take longer use all of it
 
-_EPSILONS = (0.001, 0.002, 0.003, 0.005, 0.007, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.06, 0.08, 0.1, 0.15, 0.2, 0.3)
+_EPSILONS = (  # as shares of the range. The least are for tables, whose features can be far narrower than the widest.
+    *(1e-7, 3e-7, 1e-6, 3e-6, 1e-5, 2e-5, 5e-5, 1e-4, 2e-4, 5e-4),
+    *(0.001, 0.002, 0.003, 0.005, 0.007, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.06, 0.08, 0.1, 0.15, 0.2, 0.3),
+)
 _EASY_SHARE = 1 / 3
 _IMAGES_FOR_EPSILON = 30
 

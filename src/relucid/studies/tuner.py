@@ -38,6 +38,7 @@ _SIZES = (  # at which a network is stabilized, from the smallest up; None is it
     None,
     *(MethodStep("widen", share) for share in (0.5, 0.75, 0.875)),
 )
+_LEAST_SPARE = 0.2  # of the units; a network that cannot lose so many is first tried with more
 _ROOMY = 0.97  # a network that leaves so few queries to search does not need more units
 _SMALLER_WEIGHTS = 8, 4, 2  # the bits that are tried where a file is too large
 
@@ -143,11 +144,13 @@ class Tuner:
         rung = first_that(passes, len(_AMOUNTS))
         for other in (tried[each] for each in tried.keys() - {rung}):
             other.objection = other.objection or "a stronger one is accurate enough"
-        return (tried[rung], _AMOUNTS[rung]) if rung in tried else (parent, 0.0)
+        if rung in tried and _size(tried[rung]) == _size(parent):
+            tried[rung].objection = "it removes nothing"
+        return (tried[rung], _AMOUNTS[rung]) if rung in tried and not tried[rung].objection else (parent, 0.0)
 
     def _train(self, spare: float) -> None:
         """Short trainings find the size that suits `stabilize`, and then that one gets a long training."""
-        rung = sum(cut > spare for cut in _CUTS)
+        rung = sum(cut > spare for cut in _CUTS) if spare >= _LEAST_SPARE else _SIZES.index(None) + 1
         while rung > 0 and not self._fits(rung):
             rung -= 1
         pilots: dict[Candidate, int] = {}  # with their rungs
