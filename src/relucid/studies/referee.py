@@ -20,7 +20,7 @@ from relucid.studies.rows import Timing
 
 MOST_QUERIES = 400  # for confirming; half as many are for choosing
 
-_TRIAL, _TIMING = 0.04, 0.2  # shares of the work: for the queries on one network, and for the timed ones on both
+_TRIAL, _TIMING = 0.04, 0.3  # shares of the work: for the queries on one network, and for the timed ones on both
 _DEPTH = 0.2  # of a query's limit, at which a trial gives up; most queries that take longer use all of it
 
 _EPSILONS = (  # as shares of the range. The least are for tables, whose features can be far narrower than the widest.
@@ -133,25 +133,27 @@ class Referee:
         return objection is None
 
     def timed(self, chosen: Candidate) -> HeadToHead:
-        """The choice against the original, on as many unseen queries as their trials say that the work allows."""
+        """The choice against the original, on the unseen queries that a share of the work is enough for."""
         sides = [self.original] if chosen is self.original else [self.original, chosen]
-        cost = sum(side.trial.seconds for side in sides if side.trial)
-        affordable = int(_TIMING * self.allowance.work / cost) if cost else 0
-        images, timings = self.confirming[: max(affordable, LEAST_FOR_A_SHARE)], list[Timing]()
+        images, timings = self.confirming, list[Timing]()
         with self.solver.time([side.model for side in sides], images, self.epsilon) as answers:
             for timing in answers:
                 if timing.verdict == "error":
                     raise InputError(timing.reason)
                 timings.append(timing)
                 done, rest = divmod(len(timings), len(sides))
-                self.on_status(f"timing unseen query {done} of {len(images)}")
-                if not rest and self.allowance.clock.remaining < len(sides) * timing.timeout:
+                self.on_status(f"timing unseen query {done}")
+                if rest:
+                    continue
+                if done >= LEAST_FOR_A_SHARE and sum(each.seconds for each in timings) > _TIMING * self.allowance.work:
+                    break
+                if done < len(images) and self.allowance.clock.remaining < len(sides) * timing.timeout:
+                    self.has_untimed_queries = True
                     break
         measured = [
             Measurement(self.unseen_accuracy(side), tuple(timings[number :: len(sides)]))
             for number, side in enumerate(sides)
         ]
-        self.has_untimed_queries = len(measured[0].timings) < len(images)
         return HeadToHead(measured[0], measured[-1])
 
     def _count(
