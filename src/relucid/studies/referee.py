@@ -28,7 +28,7 @@ _EPSILONS = (  # as shares of the range. The least are for tables, whose feature
     *(0.001, 0.002, 0.003, 0.005, 0.007, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.06, 0.08, 0.1, 0.15, 0.2, 0.3),
 )
 _EASY_SHARE = 1 / 3
-_IMAGES_FOR_EPSILON = 30
+_IMAGES_FOR_EPSILON = 21
 
 Answers = AbstractContextManager[Iterator[Timing]]
 
@@ -62,14 +62,14 @@ def telling_epsilon(solver: Solver, images: Images, width: float, allowance: All
     epsilons, images = [float(f"{share * width:.2g}") for share in _EPSILONS], images[:_IMAGES_FOR_EPSILON]
 
     def is_telling(rung: int) -> bool:
-        proved = 0
+        proved, most = 0, _EASY_SHARE * len(images)
         with solver.count(None, images, epsilons[rung], 0.0) as answers:
-            for timing in answers:
+            for done, timing in enumerate(answers, 1):
                 allowance.spend(timing.seconds)
                 proved += timing.verdict == "unsat"
-                if proved > _EASY_SHARE * len(images):
-                    return False
-        return True
+                if proved > most or proved + len(images) - done <= most:  # the rest cannot change the answer
+                    break
+        return proved <= most
 
     return epsilons[first_that(is_telling, len(epsilons) - 1)]
 

@@ -98,26 +98,26 @@ class Tuner:
     def _search(self) -> None:
         """Training gains most, so it comes before the other candidates' trials, which can then end early."""
         original = self.workshop.original
-        strongest = {method: self._strongest(original, method) for method in _UNTRAINED if self._may_go_on(method)}
-        spare = strongest[_UNTRAINED[0]][1]  # the share of the units that can go with no training
-        untrained = sorted((each for each, amount in strongest.values() if amount), key=_size)
+        amounts, smaller = dict[str, float](), dict[str, Candidate]()
+        for method in _UNTRAINED:
+            if not (amounts and self.allowance.has_spent(_UNTRAINED_END)):
+                smaller[method], amounts[method] = self._strongest(original, method)
+        spare = amounts[_UNTRAINED[0]]  # the share of the units that can go with no training
         if can_train():
             self._train(spare)
-        methods = [method for each in untrained for method in strongest if strongest[method][0] is each]
+        methods = sorted((method for method in amounts if amounts[method]), key=lambda method: _size(smaller[method]))
+        waiting = [smaller[method] for method in methods]
         for first, second in itertools.permutations(methods[:2], 2):
             if self._has_work_left():
-                half = self._untrained(original, MethodStep(first, strongest[first][1] / 2))
-                untrained.append(self._strongest(half, second)[0] if half.model else half)
+                half = self._untrained(original, MethodStep(first, amounts[first] / 2))
+                waiting.append(self._strongest(half, second)[0] if half.model else half)
         if can_train():
-            untrained += self._retrained(spare)
-        if self.workshop.original.misfit(self.limits):
-            untrained.append(original)
-        for candidate in sorted((each for each in untrained if not each.objection), key=_size):
+            waiting += self._retrained(spare)
+        if original.misfit(self.limits):  # quantizing it may be enough
+            waiting.append(original)
+        for candidate in sorted((each for each in waiting if not each.objection), key=_size):
             if self._has_work_left() or not self._best():
                 self._judge(self._finished(candidate))
-
-    def _may_go_on(self, method: str) -> bool:
-        return method == _UNTRAINED[0] or not self.allowance.has_spent(_UNTRAINED_END)
 
     def _has_work_left(self) -> bool:
         return not self.allowance.has_spent(_SEARCH_END)
@@ -191,6 +191,8 @@ class Tuner:
 
     def _stabilized(self, base: Candidate, share: float, aim: float) -> Candidate | None:
         """A judged candidate, trained on boxes as large as this share of the allowed loss permits."""
+        if self.limits.bits:  # `quantize` trains on for a third as long, or with one bit for twice as long
+            share /= 3 if self.limits.bits == 1 else 4 / 3
         if (settings := self._training(base, share)) is None:
             return None
         least = (self.workshop.original.accuracy - aim * self.limits.accuracy_loss) / 100
@@ -221,6 +223,9 @@ class Tuner:
         plain, quantize = Settings(self.settings.seed), [MethodStep("quantize")]
         if not self._can_build_on(candidate):
             return candidate
+        if self.limits.bits == 1:  # which takes training
+            training = self._training(candidate, _SHORT_TRAINING)
+            plain = replace(plain, steps=training.steps if training else _LEAST_STEPS)
         if self.limits.bits:
             return self._made(candidate, quantize, self._quantizing(plain))
         smaller = candidate
