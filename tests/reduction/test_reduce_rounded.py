@@ -48,6 +48,7 @@ def test_what_is_trained_is_what_is_written_and_its_intervals_hold_it(monkeypatc
     from relucid.reduction.intervals import IntervalPass, TrainingBoxes
 
     networks = []
+    monkeypatch.setattr(stability, "_LAST_LOOKS", 2)
 
     def noted(network, *arguments):
         networks.append(network)

@@ -40,7 +40,6 @@ _SIZES = (  # at which a network is stabilized, from the smallest up; None is it
 )
 _LEAST_SPARE = 0.2  # of the units; a network that cannot lose so many is first tried with more
 _ROOMY = 0.97  # a network that leaves so few queries to search does not need more units
-_SMALLER_WEIGHTS = 8, 4, 2  # the bits that are tried where a file is too large
 
 
 def can_train() -> bool:
@@ -219,7 +218,7 @@ class Tuner:
         return replace(settings, bits=self.limits.bits or 8, activations="static", per_channel=True)
 
     def _finished(self, candidate: Candidate) -> Candidate:
-        """Quantized as was asked, or else in its weights alone as far as it takes to fit the limit on its size."""
+        """Quantized as was asked, or else with 8-bit weights if its file is too large."""
         plain, quantize = Settings(self.settings.seed), [MethodStep("quantize")]
         if not self._can_build_on(candidate):
             return candidate
@@ -228,11 +227,7 @@ class Tuner:
             plain = replace(plain, steps=training.steps if training else _LEAST_STEPS)
         if self.limits.bits:
             return self._made(candidate, quantize, self._quantizing(plain))
-        smaller = candidate
-        for bits in _SMALLER_WEIGHTS:
-            if smaller.size > self.limits.size:
-                smaller = self._made(candidate, quantize, replace(plain, bits=bits))
-        return smaller
+        return self._made(candidate, quantize, plain) if candidate.size > self.limits.size else candidate
 
     def _judge(self, candidate: Candidate) -> Candidate:
         if not (candidate.objection or candidate.trial or candidate is self.workshop.original):
