@@ -24,7 +24,7 @@ from relucid.graph.network import Network
 from relucid.search.agreement import TopClassDecision
 from relucid.search.brackets import LargestDifference, LargestDifferenceByProbes
 from relucid.search.solve import Decision, Wording
-from relucid.spec.formula import TRUE, ZERO, Number, all_of
+from relucid.spec.formula import TRUE, ZERO, Number
 from relucid.spec.pair import apart, is_one_network, paired, without_scores
 from relucid.spec.regions import Region
 
@@ -78,7 +78,7 @@ class Agreement:
         if self.tolerance is None and not is_one_network(joined):
             return TopClassDecision(*options.basis(joined, budget), regions, wording, pair.members, self.sign)
         unwanted = apart(joined, self.tolerance or ZERO)
-        asked = [replace(each, rest=all_of([each.rest, unwanted]), asks_for_the_winner=False) for each in regions]
+        asked = [each.asking(unwanted, asks_for_the_winner=False) for each in regions]
         return Decision(*options.basis(without_scores(joined), budget), asked, wording)
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Generator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from relucid.search import heuristics
 from relucid.search.context import Context, Search
 from relucid.search.schedule import each_of
 from relucid.search.solve import Decision
-from relucid.spec.formula import Property, all_of
+from relucid.spec.formula import Property
 from relucid.spec.pair import disagree, not_on_top
 from relucid.spec.regions import Region
 
@@ -50,7 +50,7 @@ class TopClassDecision(Decision):
             yield from super()._search()
 
     def _asking(self, region: Region, unwanted: Property) -> Region:
-        return replace(region, rest=all_of([region.rest, unwanted]), asks_for_the_winner=self.sign > 0)
+        return region.asking(unwanted, asks_for_the_winner=self.sign > 0)
 
     def _contest(self, region: Region) -> Region:
         may_win = possible_winners(self.network, region, self.sign, self.query.budget)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fractions import Fraction
 
 from relucid.core.errors import Undecided
@@ -14,7 +14,7 @@ from relucid.search.brackets.largest import Largest
 from relucid.search.brackets.probing import Probing
 from relucid.search.context import Context, Search
 from relucid.search.solve import semantics
-from relucid.spec.formula import ZERO, all_of
+from relucid.spec.formula import ZERO
 from relucid.spec.pair import apart, is_one_network
 from relucid.spec.regions import Box, Region
 
@@ -74,7 +74,7 @@ class LargestDifferenceByProbes(_DifferenceBracket, Probing):
 
     def regions_at(self, size: float) -> list[Region]:
         unwanted = apart(self.network, -Fraction(size))
-        return [replace(region, rest=all_of([region.rest, unwanted])) for region in self.regions]
+        return [region.asking(unwanted, asks_for_the_winner=False) for region in self.regions]
 
     def size_of(self, witness: Witness, size: float) -> tuple[float, Witness]:
         contexts = (Context.of(self.network, self.measuring(region.box), self.query) for region in self.regions)
