@@ -52,7 +52,7 @@ class AffineForms:
         return AffineForms(self.centre.take(boxes, axis=1), self.radius.take(boxes, axis=1))
 
 
-class _Lines(NamedTuple):
+class UnitLines(NamedTuple):
     """Each unit of an activation is `slope * x`, except at the flat positions `bent`, which need a relaxation."""
 
     slope: Floats
@@ -126,7 +126,7 @@ class BoxBatch:
             return AffineForms((high + low) / 2, (high - low) / 2)
         return self._through_activation(activation, node.sources[0], _lines(activation, *ends[0]))
 
-    def _through_activation(self, op: Activation, source: int, lines: _Lines) -> AffineForms:
+    def _through_activation(self, op: Activation, source: int, lines: UnitLines) -> AffineForms:
         forms, (slope, bent, low, high) = self.forms[source], lines
         own = slope.ravel()[bent] = op.chord(low, high) if op.as_curve else op.parallel_slope(low, high)
         least, most = op.offset_range(own, low, high)
@@ -184,13 +184,13 @@ class BoxBatch:
         return [pulled], shifts.sum(axis=0) - rounding
 
 
-def _lines(op: Activation, low: Floats, high: Floats) -> _Lines:
+def _lines(op: Activation, low: Floats, high: Floats) -> UnitLines:
     """The slopes of the units that are plainly linear, and the arguments of the others."""
     if not op.is_relu:
-        return _Lines(np.zeros(low.shape), slice(None), low.ravel(), high.ravel())
+        return UnitLines(np.zeros(low.shape), slice(None), low.ravel(), high.ravel())
     is_active = low >= 0
     bent = np.flatnonzero(~(is_active | (high <= 0)))
-    return _Lines(is_active.astype(float, order="C"), bent, low.ravel()[bent], high.ravel()[bent])
+    return UnitLines(is_active.astype(float, order="C"), bent, low.ravel()[bent], high.ravel()[bent])
 
 
 def _enclosed(op: Activation, low: Floats, high: Floats) -> Interval:
@@ -261,10 +261,15 @@ def _feeds_at_once(part: VaryingPart, boxes: Interval, budget: Budget) -> tuple[
 
 
 def bounded_batch(
-    part: VaryingPart, boxes: Interval, symbols: Indices, feeds: dict[int, AffineForms], budget: Budget
+    part: VaryingPart,
+    boxes: Interval,
+    symbols: Indices,
+    feeds: dict[int, AffineForms],
+    budget: Budget,
+    kind: type[BoxBatch] = BoxBatch,
 ) -> BoxBatch:
     """The forward pass on boxes of the varying inputs. `symbols` is [symbol, box]: the input that each stands for."""
-    batch = BoxBatch(part.whole.gamma + part.graph.gamma + gamma(2 * len(symbols)), boxes[0].shape[1])
+    batch = kind(part.whole.gamma + part.graph.gamma + gamma(2 * len(symbols)), boxes[0].shape[1])
     centre, radius = centre_and_radius(boxes)
     is_symbol = symbols[:, None] == np.arange(len(centre))[:, None]
     slopes = tuple(np.where(is_own, radius, 0) for is_own in is_symbol)

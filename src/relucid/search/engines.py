@@ -78,6 +78,10 @@ class Strategy:
             runner.search = self._if_bounded(context, runner.search, is_first=runner is runners[0])
         if self.engine in ("auto", "bisect") and context.ladder.loop and not (problem.decoding or problem.ball):
             runners = _behind_the_loop_engine(context, context.ladder.loop, runners)
+        elif self._suits_halving_in_batches(context):
+            for runner in runners:
+                runner.delay += heuristics.HEAD_START_OF_BATCHES
+            runners.append(Runner(_in_batches(context), heuristics.BATCHES_WEIGHT))
         if self.attack and self.engine == "milp":
             yield from itertools.islice(attack(context), heuristics.ATTACK_TURNS_BEFORE_MILP)
         elif self.attack:
@@ -90,6 +94,16 @@ class Strategy:
         is_quick = is_small and context.ladder.costs.column <= heuristics.QUICK_COLUMN
         is_plain_decision = self.engine == "auto" and not (context.query.is_minimising or context.notes)
         return is_quick and is_plain_decision and len(context.problem.free_inputs) > heuristics.SOME_INPUTS
+    def _suits_halving_in_batches(self, context: Context) -> bool:
+        """A few inputs, in front of curves or products that the bisection kernel takes slowly or not at all."""
+        problem, graph = context.problem, context.problem.graph
+        if self.engine not in ("auto", "bisect") or context.notes or context.query.is_minimising or problem.ball:
+            return False
+        if graph.is_piecewise_linear or graph.has_steps or context.query.is_counted:
+            return False
+        has_few_inputs = 0 < len(problem.free_inputs) <= heuristics.MOST_INPUTS_TO_HALVE_IN_BATCHES
+        is_wide = max(node.size for node in graph.nodes) >= heuristics.WIDE_NODE
+        return has_few_inputs and is_wide and not context.ladder.is_large
 
     def _in_tighter_form(self, context: Context, runners: list[Runner]) -> tuple[Context, list[Runner]]:
         """A quantized problem with operators that only some engines take, and the provers to run in place of these."""
@@ -249,6 +263,12 @@ def _by_clauses(context: Context, switches: list[Switch], otherwise: Search) -> 
     from relucid.search.planet.booleans import unless_clauses_refute
 
     yield from unless_clauses_refute(context, switches, otherwise)
+
+
+def _in_batches(context: Context) -> Search:
+    from relucid.search.boxes.few_inputs import halved_in_batches
+
+    yield from halved_in_batches(context)
 
 
 def _bisect_steps(context: Context) -> Search:

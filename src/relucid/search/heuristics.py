@@ -10,6 +10,7 @@ FEW_INPUTS_OF_LARGE_NETWORKS = 32  # there, one phase among thousands counts for
 SOME_INPUTS = 64  # up to this many it sometimes does, so `bisect` gets a share of the time
 FEW_VALUES = 20_000  # in a graph with more, one turn of `bisect` can take minutes, so the attack must not wait for it
 FEW_NODES, QUICK_COLUMN = 16, 2**17  # nodes and multiplications; up to here, intervals cost a third of PROVER_DELAY
+WIDE_NODE = 512  # with one so wide, and curves or products, batches halve a few inputs sooner than the kernel does
 MANY_CASES = 256  # the attack walks the property in Python, so with more comparisons the bounds go first
 
 # Shares of the time. The leading engine has weight 1, and a delay is in seconds of its time.
@@ -19,6 +20,8 @@ SECOND_BISECT_WEIGHT = 0.5  # between FEW_INPUTS and SOME_INPUTS, either engine 
 SECOND_BISECT_DELAY = 0.5  # a query that `branch` settles sooner never loads Numba
 SECOND_BRANCH_WEIGHT = 0.05  # with few inputs, `branch` seldom finishes first
 SECOND_BRANCH_DELAY = 1.0  # most queries with few inputs have ended by then
+BATCHES_WEIGHT = 4  # where a few inputs are halved in batches, that is the likeliest proof
+HEAD_START_OF_BATCHES = 1.0  # the other provers' first turns there take longer than most such proofs
 ATTACK_WEIGHT = 0.4  # `branch` sees few points, so the attack finds most witnesses
 ATTACK_WEIGHT_BESIDE_BISECT = 0.1  # `bisect` tries points in every box itself
 ATTACK_BOOST_ON_CODES = 2  # on a quantized input, close calls are found sooner than they are proved

@@ -54,9 +54,10 @@ class BatchSearch:
         query: Query,
         level: float,
         offer: Callable[[int, Floats], None],
+        kind: type[BoxBatch] = BoxBatch,
     ) -> None:
         self._group, self._boxes, self._part = group, boxes, part
-        self._query, self._level, self._offer = query, level, offer
+        self._query, self._level, self._offer, self._kind = query, level, offer, kind
         self._inputs, self._limits = np.flatnonzero(part.varies[INPUT]), group.limits[:, boxes]
         low, high = group.low[:, boxes], group.high[:, boxes]
         size = batch_size(part.whole, heuristics.BOX_BATCH_CELLS)
@@ -93,7 +94,7 @@ class BatchSearch:
         self._query.statistics["boxes in batches"] += len(pieces.boxes)
         feeds = {number: forms.columns(pieces.boxes) for number, forms in self._feeds.items()}
         symbols = self._symbols[:, pieces.boxes]
-        batch = bounded_batch(self._part, (pieces.low, pieces.high), symbols, feeds, self._query.budget)
+        batch = bounded_batch(self._part, (pieces.low, pieces.high), symbols, feeds, self._query.budget, self._kind)
         values = self._least_values(batch, pieces.boxes)
         is_settled = values > self._level
         np.minimum.at(self.room, pieces.boxes[is_settled], values[is_settled])
