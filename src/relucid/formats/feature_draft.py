@@ -18,6 +18,8 @@ from relucid.formats.features import features_of
 from relucid.formats.tables import Notation, Table, TableLine, is_number
 from relucid.spec.features import Features
 
+_MOST_CODES = 16  # with more different whole numbers, a column is taken to be a quantity
+_ROWS_PER_CATEGORY = 5  # with fewer, the values may be few only because the rows are
 _MOST_WORDS = 256  # a column with more holds names or free text, and no categories
 
 
@@ -54,9 +56,9 @@ def _entry(values: Floats | list[str]) -> dict[str, object]:
     different = [Fraction(repr(each)) for each in np.unique(values[np.isfinite(values)]).tolist()]
     if not different:
         raise InputError("it has no finite value; leave it out with --ignore-columns")
-    if len(different) == 2 and len(values) > 4 * len(different):
-        return {"kind": "category", "values": different}
     is_whole = all(each.denominator == 1 for each in different)
+    if 2 <= len(different) <= min(_MOST_CODES if is_whole else 2, len(values) / _ROWS_PER_CATEGORY):
+        return {"kind": "category", "values": different}
     return {"kind": "integer" if is_whole else "real", "range": [different[0], different[-1]]}
 
 

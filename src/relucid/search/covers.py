@@ -8,10 +8,12 @@ search.
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable, Generator
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from typing import NamedTuple
 import numpy as np
 
 from relucid.core.arrays import Floats
@@ -48,7 +50,18 @@ class _Tangent:
         return float(self._goal.value(margins))
 
 
-@dataclass(frozen=True)
+class _Group(NamedTuple):
+    region: Region
+    suspect: Floats | None = None  # a witness in a cover around it, though perhaps none of the union's own
+
+
+def _gap(box: Box, point: Floats | None) -> float:
+    if point is None:
+        return 0.0
+    return float(np.abs(point - np.clip(point, *box.outer)).sum())
+
+
+@dataclass(eq=False)
 class CoverSearch:
     """`search_of_all` decides regions that have no cover, and `witness_in` gives any witness in one, or None."""
 
@@ -56,48 +69,64 @@ class CoverSearch:
     query: Query
     search_of_all: Callable[[list[Region], Query], Search]
     witness_in: Callable[[Region, Query], Generator[None, None, Floats | None]]
+    _part_seconds: float = field(default=0.0, init=False)  # in the latest batch; no cover is searched before the first
+    _cover_seconds: float = field(default=0.0, init=False)  # that the latest search of a cover took
 
     def search(self, whole: Region) -> Search:
+        assert whole.cover
         tangent, doubt = _Tangent(self.network, whole), Doubt()
-        largest_batch = int(np.clip(heuristics.BOX_BATCH_CELLS // len(whole.box.low) // 4, *heuristics.BOX_BATCH_RANGE))
+        largest_batch = int(np.clip(heuristics.COVER_BATCH_CELLS // len(whole.box.low), *heuristics.BOX_BATCH_RANGE))
         batch, size = list[Region](), min(heuristics.MANY_BOXES, largest_batch)
-        stack, settled, total = [whole], 0, _count(whole)
+        stack, settled = [_Group(whole)], 0
         while stack:
-            region = stack.pop()
-            if region.cover is None:
-                batch.append(region)
-            elif (yield from self._is_proved(region, tangent)):
-                settled += region.cover.count
+            group = stack.pop()
+            if group.region.cover is None:
+                batch.append(group.region)
+            elif (parts := (yield from self._open_parts(group, tangent))) is None:
+                settled += group.region.cover.count
             else:
-                stack += sorted(region.cover.parts(), key=lambda part: -tangent.least_value(part.box))
+                stack += parts
             if batch and (len(batch) == size or not stack):
                 yield from self._decided(batch, doubt)
-                batch, size, settled = (
-                    [],
-                    min(heuristics.COVER_BATCH_GROWTH * size, largest_batch),
-                    settled + len(batch),
-                )
+                settled += len(batch)
+                batch, size = [], min(heuristics.COVER_BATCH_GROWTH * size, largest_batch)
             doubt.check()
-            yield Progress(settled / total, -math.inf)
+            yield Progress(settled / whole.cover.count, -math.inf)
         doubt.conclude()
 
     def _decided(self, regions: list[Region], doubt: Doubt) -> Search:
         self.query.statistics["parts of covers"] += len(regions)
+        started = time.perf_counter()
         try:
             with closing(self.search_of_all(regions, self.query)) as search:
                 yield from (None for _ in search)
         except Undecided as error:
             doubt.note(error)
+        self._part_seconds = (time.perf_counter() - started) / len(regions)
 
-    def _is_proved(self, region: Region, tangent: _Tangent) -> Generator[None, None, bool]:
-        """Whether a short search of all that is in the region's box finds a proof."""
-        assert region.cover
-        is_hopeless = region.cover.anchor is not None and tangent.least_value(region.box) <= 0
-        if region.cover.count < heuristics.LEAST_PARTS_OF_A_COVER or is_hopeless:
-            return False
+    def _open_parts(self, group: _Group, tangent: _Tangent) -> Generator[None, None, list[_Group] | None]:
+        """None if the group is proved safe at once. Otherwise its parts, with the most suspect last."""
+        (region, suspect), cover = group, group.region.cover
+        assert cover
+        seconds = min(cover.count * self._part_seconds * heuristics.COVER_SHARE, heuristics.MOST_COVER_SECONDS)
+        is_worth_it = cover.count >= heuristics.LEAST_PARTS_OF_A_COVER and seconds > self._cover_seconds
+        holds_suspect = suspect is not None and not _gap(region.box, suspect)
+        seems_unsafe = cover.anchor is not None and tangent.least_value(region.box) <= 0
+        if is_worth_it and not holds_suspect and not seems_unsafe:
+            try:
+                suspect = yield from self._witness_around(region, seconds)
+                if suspect is None:
+                    return None
+            except (OutOfTime, Undecided):
+                self.query.budget.check()
+        parts = sorted(cover.parts(), key=lambda part: (_gap(part.box, suspect), tangent.least_value(part.box)))
+        return [_Group(part, suspect) for part in reversed(parts)]
+
+    def _witness_around(self, region: Region, seconds: float) -> Generator[None, None, Floats | None]:
+        """`witness_in` all that the region's box holds. It raises OutOfTime after so many seconds."""
         self.query.statistics["covers"] += 1
-        own, seconds = self.query.apart(), min(region.cover.count, heuristics.MOST_PARTS_THAT_EARN_TIME)
-        own.budget.shorten(seconds * heuristics.COVER_SECONDS_PER_PART)
+        own, started = self.query.apart(), time.perf_counter()
+        own.budget.shorten(seconds)
         try:
             with closing(self.witness_in(replace(region, cover=None, integers=()), own)) as search:
                 while True:
@@ -105,11 +134,7 @@ class CoverSearch:
                     yield next(search)
         except StopIteration as end:
             self.query.rests_on_tolerances |= own.rests_on_tolerances
-            return end.value is None
-        except (OutOfTime, Undecided):
-            self.query.budget.check()
-            return False
-
-
-def _count(region: Region) -> int:
-    return region.cover.count if region.cover else 1
+            witness: Floats | None = end.value
+            return witness
+        finally:
+            self._cover_seconds = min(time.perf_counter() - started, seconds)

@@ -64,8 +64,9 @@ BOXES_REPLAYED = 2  # of those that batches settle, the ones with the least room
 
 # Covers of many regions
 LEAST_PARTS_OF_A_COVER = 12  # fewer are decided one by one sooner than the larger region around them is
-COVER_SECONDS_PER_PART = 0.01  # about what a part would take, so a cover that fails at most doubles the time
-MOST_PARTS_THAT_EARN_TIME = 512  # a cover that takes longer is better divided
+COVER_SHARE = 0.25  # of the time that its parts would take; they are often so deep in covers that fail
+MOST_COVER_SECONDS = 5.0  # one that takes longer is better divided
+COVER_BATCH_CELLS = 2**20  # inputs in a batch of parts, each of which has exact ends for all of them
 COVER_BATCH_GROWTH = 4  # the first batch is small, since it has the parts that most likely hold a witness
 MARGINS_THAT_RANK_PARTS = 8  # the nearest ones; each costs a pass through the network
 
