@@ -26,6 +26,7 @@ from relucid.spec.features import Features, listed
 from relucid.spec.formula import FALSE, Number, Property, any_of, without_integers
 from relucid.spec.pair import differences, disagree, without_scores
 from relucid.spec.regions import Region, joined, on_integers
+from relucid.spec.rows import on_valid_rows
 
 
 def _positions(sensitive: Sequence[str | int], features: Features | None, size: int) -> list[int]:
@@ -86,7 +87,8 @@ def fair(
         names = np.atleast_1d(np.asarray(sensitive, dtype=object)).tolist()
         twins = Counterfactual(loaded, _positions(names, features, loaded.graph.input_size))
         regions = [twins.valid_pairs(features)] if features else _regions(twins, twins.joined, region, budget)
-        twins = replace(twins, network=in_query_arithmetic(loaded, regions, settings, "own"))
+        executed = in_query_arithmetic(loaded, regions, settings, "own")
+        twins = replace(twins, network=on_valid_rows(executed, features) if features else executed)
         pair = twins.joined if limit is None else without_scores(twins.joined)
         free = (features.by_input[each].name if features else f"X_{each}" for each in twins.positions)
         subject = f"{listed(list(map(quoted, dict.fromkeys(free))))} alone"

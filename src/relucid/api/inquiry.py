@@ -36,8 +36,10 @@ class Inquiry:
             raise InputError("--max-change is about the outputs, so it goes with no --target")
         if changes.features is not None:
             from relucid.api.features import features_for
+            from relucid.spec.rows import on_valid_rows
 
-            reading = replace(reading, features=features_for(changes.features, network))
+            features = features_for(changes.features, network)
+            network, reading = on_valid_rows(network, features), replace(reading, features=features)
         around, target = changes.around(network, noise, reading, epsilon), noise.target_in(network)
         return Inquiry(network, reading, around, epsilon, target, limit)
 

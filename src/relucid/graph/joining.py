@@ -9,7 +9,6 @@ from dataclasses import replace
 import numpy as np
 
 from relucid.core.arrays import Array, Indices
-from relucid.core.rounding import Reals
 from relucid.graph.execution import as_executed
 from relucid.graph.graph import INPUT, Graph, GraphBuilder, Node
 from relucid.graph.network import Elements, Network
@@ -67,7 +66,7 @@ def _joined(networks: Sequence[Network], feeds: Sequence[Indices], size: int) ->
         own_input, known = INPUT, len(builder.nodes)
         if not np.array_equal(feed, inputs.positions):
             sources_so_far = Elements.concatenate([inputs, *(part["Y"] for part in added.values())])
-            own_input = sources_so_far.take(feed).gather(builder, np.arange(len(feed)), Reals.of(np.zeros(len(feed))))
+            own_input = sources_so_far.take(feed).select(builder)
         new_ids = rewrite_into(builder, network.graph, already_there, own_input)
         for node in builder.nodes[known:]:
             readers[node.sources].append(node)

@@ -13,7 +13,7 @@ from relucid.core.errors import InputError, quoted
 from relucid.core.rounding import Reals
 from relucid.graph.graph import Graph, GraphBuilder
 from relucid.graph.whole_inputs import WholeInputs
-from relucid.ops.affine import Affine, Term
+from relucid.ops.affine import Affine, Selection, Term
 from relucid.ops.maps import Sparse
 
 
@@ -65,6 +65,14 @@ class Elements:
         """Add a node that holds scalar k at `rows[k]`. Its other elements are `filler`, which is zero at `rows`."""
         affine, sources = self.combine(rows, Reals.of(np.ones(len(self))), filler, builder.sizes)
         return builder.add(replace(affine, only_moves=True), *sources, shape=shape)
+
+    def select(self, builder: GraphBuilder) -> int:
+        """Add a node of just these scalars. If all are of one node, one that is exactly at a jump stays there."""
+        count = len(self)
+        affine, sources = self.combine(
+            np.arange(count), Reals.of(np.ones(count)), Reals.of(np.zeros(count)), builder.sizes
+        )
+        return builder.add(Selection(affine.terms, affine.bias, only_moves=True), *sources)
 
     def in_one_node(self, builder: GraphBuilder) -> tuple[int, Indices]:
         """A node that holds all these scalars, and their positions in it."""
@@ -159,7 +167,11 @@ class Network:
 
     def on_real_inputs(self) -> Network:
         """The same graph, with no input confined to integers. The graph stands in for a runtime that needs them."""
-        if self.whole_inputs is None or self.runs_quantized:
+        return self if self.whole_inputs is None else self.run_by_graph()
+
+    def run_by_graph(self) -> Network:
+        """The graph stands in for the runtime, on inputs that the runtime may refuse. A quantized one cannot."""
+        if self.runs_quantized:
             return self
         relaxed = replace(self, whole_inputs=None, replay=None)
         return replace(relaxed, replay=self.replay and relaxed.run)

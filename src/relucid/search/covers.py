@@ -12,8 +12,8 @@ import time
 from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-
 from typing import NamedTuple
+
 import numpy as np
 
 from relucid.core.arrays import Floats
@@ -50,9 +50,30 @@ class _Tangent:
         return float(self._goal.value(margins))
 
 
+def _best_sample(network: Network, region: Region) -> Generator[None, None, Floats | None]:
+    """An input of the union with a low goal, by random changes to the best so far. None if none can be drawn."""
+    assert region.cover
+    if region.cover.redraw is None:
+        return None
+    problem, random = Problem.of(network, region), np.random.default_rng(0)
+    (low, high), graph = (end[:, None] for end in region.box.outer), problem.graph
+    count = int(np.clip(heuristics.RANGE_BATCH_CELLS // graph.column_cost, 2, heuristics.COVER_SAMPLES))
+    best, is_input_rule = low, problem.on_inputs[:, None]
+    for share in heuristics.SHARES_REDRAWN:
+        places = np.clip(2 * random.random((len(low), count)) - 0.5, 0, 1)  # many land on faces
+        points = np.where(random.random(places.shape) < share, low * (1 - places) + high * places, best)
+        region.cover.redraw(points, best, share, random)
+        if share < 1:
+            points[:, :1] = best
+        margins = np.where(is_input_rule, -np.inf, graph.evaluate(points)[graph.last])
+        best = points[:, [np.nan_to_num(problem.goal.value(margins), nan=np.inf).argmin()]]
+        yield None
+    return best[:, 0]
+
+
 class _Group(NamedTuple):
     region: Region
-    suspect: Floats | None = None  # a witness in a cover around it, though perhaps none of the union's own
+    suspect: Floats | None = None  # the best sample, or a witness in a cover around it
 
 
 def _gap(box: Box, point: Floats | None) -> float:
@@ -77,7 +98,7 @@ class CoverSearch:
         tangent, doubt = _Tangent(self.network, whole), Doubt()
         largest_batch = int(np.clip(heuristics.COVER_BATCH_CELLS // len(whole.box.low), *heuristics.BOX_BATCH_RANGE))
         batch, size = list[Region](), min(heuristics.MANY_BOXES, largest_batch)
-        stack, settled = [_Group(whole)], 0
+        stack, settled = [_Group(whole, (yield from _best_sample(self.network, whole)))], 0
         while stack:
             group = stack.pop()
             if group.region.cover is None:

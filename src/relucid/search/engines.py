@@ -207,6 +207,8 @@ class Strategy:
         runners = [Runner(_branch(context), delay=heuristics.PROVER_DELAY)]
         if self.engine == "auto" and self._can_split_inputs(context):
             runners.append(Runner(_bisect(context), heuristics.SECOND_BISECT_WEIGHT, heuristics.SECOND_BISECT_DELAY))
+        elif self.engine == "auto" and _has_a_few_wide_inputs(context):
+            runners.append(Runner(_halving(context), heuristics.WIDE_INPUTS_WEIGHT))
         return runners
 
     def _bisect_first(self, context: Context) -> list[Runner]:
@@ -265,6 +267,21 @@ def _by_clauses(context: Context, switches: list[Switch], otherwise: Search) -> 
     yield from unless_clauses_refute(context, switches, otherwise)
 
 
+def _has_a_few_wide_inputs(context: Context) -> bool:
+    """Such as a picture's brightness and contrast, beside the noise on its pixels. Halving those gains the most."""
+    problem, few = context.problem, heuristics.MOST_INPUTS_TO_HALVE_IN_BATCHES
+    if problem.ball or problem.graph.has_steps or context.notes or len(problem.free_inputs) <= few:
+        return False
+    widths = np.sort(problem.box.outer[1] - problem.box.outer[0])
+    return bool(widths[-1] > heuristics.WIDE_INPUT * widths[-1 - few])
+
+
+def _halving(context: Context) -> Search:
+    from relucid.search.bisect.halving import Halving
+
+    yield from Halving(context).search()
+
+
 def _in_batches(context: Context) -> Search:
     from relucid.search.boxes.few_inputs import halved_in_batches
 
@@ -282,9 +299,7 @@ def _bisect(context: Context) -> Search:
     graph = context.problem.graph
     is_beyond_the_kernel = graph.has_coupled or (context.ladder.is_large and not graph.has_steps)
     if is_beyond_the_kernel and not context.problem.decoding:
-        from relucid.search.bisect.halving import Halving
-
-        yield from Halving(context).search()
+        yield from _halving(context)
     elif graph.has_steps:
         yield from _bisect_steps(context)
     else:

@@ -77,7 +77,7 @@ class Job:
         if region.cover:
             from relucid.search.covers import CoverSearch
 
-            witness_in = partial(self.witness_in, self.network.on_real_inputs())
+            witness_in = partial(self.witness_in, self.network.run_by_graph())
             return CoverSearch(self.network, query, self.search_of_all, witness_in).search(region)
         if region.integers:
             from relucid.search.integers import IntegerSearch
@@ -123,12 +123,12 @@ class Job:
         return each_of((self.search_of(region, query) for region in regions), len(regions))
 
     def _suits_batches(self, regions: list[Region], query: Query) -> bool:
-        """Batches keep no notes for a certificate, and take only plain boxes of real inputs."""
+        """Batches keep no notes for a certificate, and take only plain boxes."""
         is_plain_decision = not (query.journal or query.is_minimising or self.strategy.domain)
         if len(regions) < heuristics.MANY_BOXES or not is_plain_decision or self.strategy.engine != "auto":
             return False
         has_one_graph = self.network.optimised is None and not self.network.runs_quantized
-        return has_one_graph and not any(each.ball or each.integers or each.unbounded or each.cover for each in regions)
+        return has_one_graph and not any(each.ball or each.unbounded or each.cover for each in regions)
 
     def drive(self, search: Search) -> None:
         """Run a search to its end, or to the end of the time."""

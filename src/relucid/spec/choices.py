@@ -8,6 +8,9 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import NamedTuple
 
+import numpy as np
+
+from relucid.core.arrays import Floats
 from relucid.spec.box import Box
 from relucid.spec.formula import Expression, Property, X, all_of
 from relucid.spec.regions import Cover, Region
@@ -52,5 +55,11 @@ def with_choices(region: Region, choices: list[Choice], is_wanted: Callable[[Box
         )
         return [part for part in parts if is_wanted(part.box)]
 
+    def redraw(points: Floats, base: Floats, chance: float, random: np.random.Generator) -> None:
+        for positions, rows in undecided:
+            drawn = random.choice(np.array(rows, dtype=float), points.shape[1]).T
+            points[list(positions)] = np.where(random.random(points.shape[1]) < chance, drawn, base[list(positions)])
+
+    count = math.prod(len(choice.rows) for choice in undecided)
     rest = all_of([region.rest, *(limit for choice in undecided for limit in choice.limits_on_sum())])
-    return replace(region, rest=rest, cover=Cover(halves, math.prod(len(choice.rows) for choice in undecided)))
+    return replace(region, rest=rest, cover=Cover(halves, count, redraw=redraw))

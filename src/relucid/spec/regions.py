@@ -47,6 +47,10 @@ _Side: TypeAlias = tuple[int, int]
 _Limit: TypeAlias = tuple[Fraction, bool]
 _Limits: TypeAlias = dict[_Side, _Limit]
 
+# Given points as [input, point], it sets the inputs that are not just limited by the box: each to its value in a base
+# point [input, 1], or with some chance to another valid one.
+Redraw: TypeAlias = Callable[[Floats, Floats, float, "np.random.Generator"], None]
+
 MOST_CASES = 64  # that a product of disjunctions over inputs is expanded into
 _PROPAGATION_ROUNDS = 4
 _NARROWING_ROUNDS = 200
@@ -75,6 +79,7 @@ class Cover:
     parts: Callable[[], list[Region]]
     count: int  # at most so many regions without a cover make it up
     anchor: Floats | None = None  # an input that is in all of them
+    redraw: Redraw | None = None
 
     def changed(self, change: Callable[[Region], Region]) -> Cover:
         return replace(self, parts=lambda: list(map(change, self.parts())))

@@ -13,6 +13,8 @@ import numpy as np
 
 from relucid.core.arrays import Array, Floats
 from relucid.core.rounding import round_up
+from relucid.graph.category_tables import with_category_tables
+from relucid.graph.network import Network
 from relucid.spec.box import Box
 from relucid.spec.choices import Choice, with_choices
 from relucid.spec.features import Feature, Features, Tolerance
@@ -27,6 +29,13 @@ def valid_rows(features: Features, unwanted: Property, is_wanted: Callable[[Box]
     integers = tuple(features.positions(each)[0] for each in members if each.kind == "integer" and each.low < each.high)
     choices = [Choice(features.positions(each), list(each.categories.values())) for each in members if each.categories]
     return with_choices(Region(box, unwanted, asks_for_the_winner=True, integers=integers), choices, is_wanted)
+
+
+def on_valid_rows(network: Network, features: Features) -> Network:
+    """A network that is the same on the valid rows, and may be easier to bound."""
+    categories = (each for each in features.members if each.kind == "category")
+    codes = {features.positions(each)[0]: np.unique(np.array([*each.categories.values()], float)) for each in categories}
+    return with_category_tables(network, codes, Box(features.lower, features.upper).outer)
 
 
 class _Leeway(NamedTuple):

@@ -88,7 +88,9 @@ class ManyBoxes:
 
     def _offer(self, group: BoxGroup, box: int, point: Floats) -> None:
         for region in group.regions[box]:
-            Context.of(self._network, region, self._query).offer(point)
+            rounded = point.copy()
+            rounded[list(region.integers)] = point[list(region.integers)].round()
+            Context.of(self._network, region, self._query).offer(rounded)
 
 
 def _proved_already() -> Search:
