@@ -64,13 +64,13 @@ def draft_features(
 def features_for(source: FeaturesLike, network: Network) -> Features:
     """The features, which must have a column for each of the network's inputs."""
     features, size = load_features(source), network.graph.input_size
-    if len(features.columns) != size:
-        with located(os.fspath(source) if isinstance(source, str | os.PathLike) else "the features"):
+    with located(features.source):
+        if len(features.columns) != size:
             raise InputError(
                 f"it has {len(features.columns)} columns, and the network has {size} inputs; "
                 "list just the inputs, without the label"
             )
-    features = features.in_type(network.element_type if network.replay else "float64")
+        features = features.in_type(network.element_type if network.replay else "float64")
     return features.in_order_of(tuple(getattr(network.replay, "input_shapes", ())))
 
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import tomllib
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from decimal import Decimal
 from fractions import Fraction
 from typing import get_args
@@ -163,7 +165,7 @@ def read_features(path: PathLike) -> Features:
         if document["version"] != VERSION:
             raise InputError(f"it is of version {document['version']!r}, and this release reads version {VERSION}")
         _refuse_others(document, ("version", "inputs", "features"))
-        return features_of(document.get("features"), document.get("inputs"))
+        return replace(features_of(document.get("features"), document.get("inputs")), source=os.fspath(path))
 
 
 def _as_toml(value: object) -> str:

@@ -114,6 +114,7 @@ class Features:
 
     members: tuple[Feature, ...]
     columns: tuple[str, ...]  # the name of each of the network's inputs, in order
+    source: str = field(default="the features", compare=False)  # its file, for messages
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -34,7 +34,9 @@ def valid_rows(features: Features, unwanted: Property, is_wanted: Callable[[Box]
 def on_valid_rows(network: Network, features: Features) -> Network:
     """A network that is the same on the valid rows, and may be easier to bound."""
     categories = (each for each in features.members if each.kind == "category")
-    codes = {features.positions(each)[0]: np.unique(np.array([*each.categories.values()], float)) for each in categories}
+    codes = {
+        features.positions(each)[0]: np.unique(np.array([*each.categories.values()], float)) for each in categories
+    }
     return with_category_tables(network, codes, Box(features.lower, features.upper).outer)
 
 
