@@ -94,6 +94,7 @@ class Strategy:
         is_quick = is_small and context.ladder.costs.column <= heuristics.QUICK_COLUMN
         is_plain_decision = self.engine == "auto" and not (context.query.is_minimising or context.notes)
         return is_quick and is_plain_decision and len(context.problem.free_inputs) > heuristics.SOME_INPUTS
+
     def _suits_halving_in_batches(self, context: Context) -> bool:
         """A few inputs, in front of curves or products that the bisection kernel takes slowly or not at all."""
         problem, graph = context.problem, context.problem.graph
