@@ -1,4 +1,4 @@
-"""The manual's examples run, and print what it says that they do."""
+"""The manual's examples run and print what it says that they do, and its links lead somewhere."""
 
 import re
 import shlex
@@ -12,19 +12,38 @@ import relucid
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLE = re.compile(r"```python\n(.*?)```|^\$ relucid ([^\n]*)\n([^$`]*)", re.S | re.M)
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples_and_links(page, tmp_path, monkeypatch):
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+
+
+def anchors(page):
+    """Of its headings, as GitHub and the site make them."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@each_page
+def test_examples(page, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     shutil.copytree(Path(relucid.__file__).parent / "data", tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
-    text = page.read_text()
-    for code in re.findall(r"```python\n(.*?)```", text, re.S):
-        exec(code, {})
-    for command, shown in re.findall(r"^\$ relucid (.*)\n([^$`]*)", text, re.M):
-        status, printed, said = call(shlex.split(command))
-        assert status == 0, said
-        assert printed.startswith(shown.partition("...")[0]), command
-    for target in re.findall(r"\]\(([^)#]+)", text):
-        assert (page.parent / target).exists(), target
+    namespace = {}
+    for code, command, shown in EXAMPLE.findall(page.read_text()):
+        if code:
+            exec(code, namespace)
+        else:
+            status, printed, said = call(shlex.split(command))
+            assert status == 0, said
+            assert printed.startswith(shown.partition("...")[0]), command
+
+
+@each_page
+def test_links(page):
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", prose(page)):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
