@@ -5,8 +5,10 @@ import shlex
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from commands import call
+from PIL import Image
 
 import relucid
 
@@ -31,6 +33,9 @@ def test_examples(page, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     shutil.copytree(Path(relucid.__file__).parent / "data", tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
+    if page.name == "README.md":  # it speaks of the reader's own files
+        shutil.copy("lenet.onnx", "model.onnx")
+        Image.fromarray(np.load("digits.npz")["images"][0].reshape(28, 28)).save("image.png")
     namespace = {}
     for code, command, shown in EXAMPLE.findall(page.read_text()):
         if code:
