@@ -73,6 +73,11 @@ def test_a_bad_table_is_refused_with_its_cause(text, cause):
         read(text)
 
 
+def test_categories_that_differ_only_in_case_stay_apart():
+    Path("features.toml").write_text(FEATURES.replace('"low", "high"', '"aa", "Aa"'))
+    assert [read(f"{HEADER}\n1,{word},0,1")[1] for word in ("aa", "Aa")] == ["aa", "Aa"]
+
+
 def test_values_by_name_in_python():
     rows = {"town": ["east", "north"], "grade": ["low", 1], "size (cm)": np.array([3, 4.5]), "other": [None, None]}
     report = relucid.robust_dataset("sum.onnx", rows, 1, features="features.toml", max_change=0.5, threads=1)

@@ -24,15 +24,16 @@ _MOST_WORDS = 256  # a column with more holds names or free text, and no categor
 
 
 def _header_and_samples(table: Table) -> tuple[list[str], list[TableLine]]:
-    """The header is the first line that is as wide as the last. A row of units may follow it."""
+    """The header is the first line that is as wide as the samples. A row of units may follow it."""
     lines = list(table)
     headings = list(itertools.takewhile(lambda line: is_heading(line.cells, set()), lines))
     width = max((len(line.cells) for line in lines[len(headings) :] or lines), default=0)
-    header = next((line for line in headings if len(line.cells) == width), None)
+    header = next((line for line in headings if len(line.cells) >= width), None)
     if header is None or header is lines[-1]:
         raise InputError("it needs a header that names each column, and rows below that")
     has_numbers = len(headings) < len(lines)
     samples = lines[len(headings) if has_numbers else lines.index(header) + 1 :]
+    width = len(header.cells)
     return header.cells, [TableLine(number, cells + [""] * (width - len(cells))) for number, cells in samples]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -17,12 +18,18 @@ from relucid.spec.features import Feature, Features, listed, name_key
 TRUTHS = {"false": 0.0, "true": 1.0}  # as pandas writes one-hot columns
 
 
+def _codes_by_word(feature: Feature) -> dict[str, tuple[float, ...]]:
+    codes = {name: tuple(map(float, row)) for name, row in feature.categories.items() if isinstance(name, str)}
+    counts = Counter(map(name_key, codes))
+    return {name_key(word): row for word, row in codes.items() if counts[name_key(word)] == 1} | codes
+
+
 class _Source(NamedTuple):
     """Where a feature is in a row of cells. A one-hot group may be a single cell with its category's name."""
 
     feature: Feature
     cells: list[int]
-    codes: dict[str, tuple[float, ...]]  # by each category's `name_key`
+    codes: dict[str, tuple[float, ...]]  # by each category's word, and by its `name_key` if no other has that
 
     @staticmethod
     def of(feature: Feature, header: list[str]) -> _Source | None:
@@ -32,13 +39,12 @@ class _Source(NamedTuple):
             if repeated := [key for key in keys if header.count(key) > 1]:
                 raise InputError(f"it has several columns {quoted(repeated[0])}")
             if set(keys) <= set(header):
-                named = {name: row for name, row in feature.categories.items() if isinstance(name, str)}
-                codes = {name_key(name): tuple(map(float, row)) for name, row in named.items()}
-                return _Source(feature, list(map(header.index, keys)), codes)
+                return _Source(feature, list(map(header.index, keys)), _codes_by_word(feature))
         return None
 
     def category_in(self, cells: list[str]) -> tuple[float, ...] | None:
-        return self.codes.get(name_key(cells[self.cells[0]])) if len(self.cells) == 1 else None
+        word = cells[self.cells[0]]
+        return self.codes.get(word, self.codes.get(name_key(word))) if len(self.cells) == 1 else None
 
     def read(self, cells: list[str], notation: Notation) -> Sequence[float]:
         if category := self.category_in(cells):

@@ -162,7 +162,7 @@ def read_features(path: PathLike) -> Features:
             raise InputError(f"it is not TOML, as a features file is: {error}") from None
         if "version" not in document:
             raise InputError(f"a features file begins with version = {VERSION}")
-        if document["version"] != VERSION:
+        if str(document["version"]) != str(VERSION):
             raise InputError(f"it is of version {document['version']!r}, and this release reads version {VERSION}")
         _refuse_others(document, ("version", "inputs", "features"))
         return replace(features_of(document.get("features"), document.get("inputs")), source=os.fspath(path))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
@@ -25,7 +26,7 @@ _MOST_LISTED = 12
 
 def name_key(name: str) -> str:
     """The same for names that differ only in case, or in the marks that exporters replace with _."""
-    return re.sub(r"[\s_./-]+", "_", name.removeprefix("#").strip().casefold())
+    return re.sub(r"[\s_./-]+", "_", unicodedata.normalize("NFC", name).removeprefix("#").strip().casefold())
 
 
 def listed(names: Sequence[object]) -> str:

@@ -89,7 +89,7 @@ class Lighting(Surroundings):
 
     def extent(self, size: str) -> str:
         amounts = {"brightness": self.brightness, "contrast": self.contrast}
-        parts = [f"{float(size) * 100 * amount:g}% in {name}" for name, amount in amounts.items() if amount]
+        parts = [f"{float(size) * 100 * amount:.12g}% in {name}" for name, amount in amounts.items() if amount]
         words = f"within {' and '.join(parts or ['0% in brightness'])}"
         if self.noise is None:
             return words
