@@ -36,7 +36,7 @@ UNSTARTED_BRACKET = Bracket("timed-out", UNSTARTED.reason, 0.0, lower=-math.inf,
 
 
 class ReachOptions(SearchOptions, ModelOptions, total=False):
-    """Keyword arguments of `reach`: `SearchOptions` and `ModelOptions`."""
+    """Keyword arguments of `reach` and `fair`: `SearchOptions` and `ModelOptions`."""
 
 
 def as_classifier(

@@ -9,7 +9,15 @@ import numpy as np
 
 from relucid.api.classifier import UNSTARTED_BRACKET
 from relucid.api.features import with_table
-from relucid.api.loading import NetworkLike, RegionLike, as_network, as_region, features_in, regions_of
+from relucid.api.loading import (
+    NetworkLike,
+    RegionLike,
+    as_network,
+    features_in,
+    region_and_integers,
+    regions_of,
+    with_whole_inputs,
+)
 from relucid.api.numbers import DEFAULT_TOLERANCE, as_decimal, checked_tolerance
 from relucid.api.options import Options, Restated, Runnable, SearchOptions
 from relucid.api.verification import UNSTARTED, in_query_arithmetic
@@ -20,7 +28,7 @@ from relucid.formats.files import parse_number
 from relucid.graph.network import Network
 from relucid.search.brackets.optimum import optimum_for
 from relucid.search.solve import Decision, Wording
-from relucid.spec.formula import Expression, Number, Y, without_integers
+from relucid.spec.formula import Expression, Number, Y
 from relucid.spec.problem import check_variables
 from relucid.spec.regions import on_integers
 
@@ -110,10 +118,8 @@ def _extreme(
     def prepare(budget: Budget) -> Runnable[Result | Bracket]:
         loaded = as_network(network, budget)
         features, objective = features_in(region, loaded), sign * _objective(output, loaded)
-        formula, integers = without_integers(as_region(features or region, loaded, budget)[0])
-        if loaded.whole_inputs and not loaded.runs_quantized:  # a quantized one is searched on its codes
-            integers = tuple(sorted({*integers, *loaded.whole_inputs.positions.tolist()}))
-        regions = on_integers(regions_of(loaded, formula, region, budget), integers)
+        formula, integers = region_and_integers(features or region, loaded, budget)
+        regions = on_integers(regions_of(loaded, formula, region, budget), with_whole_inputs(integers, loaded))
         basis = settings.basis(in_query_arithmetic(loaded, regions, settings, "own"), budget)
         job: Runnable[Result | Bracket]
         if threshold is None:

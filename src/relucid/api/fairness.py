@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from fractions import Fraction
 from typing import Unpack
 
 import numpy as np
@@ -12,18 +13,25 @@ from relucid.api.changes import checked_change
 from relucid.api.classifier import ReachOptions, with_normalised_witness
 from relucid.api.features import with_table
 from relucid.api.inputs import Reading
-from relucid.api.loading import NetworkLike, RegionLike, as_network, as_region, features_in, regions_of
+from relucid.api.loading import (
+    NetworkLike,
+    RegionLike,
+    as_network,
+    features_in,
+    region_and_integers,
+    regions_of,
+    with_whole_inputs,
+)
 from relucid.api.options import Options, Restated, Runnable
 from relucid.api.verification import UNSTARTED, in_query_arithmetic
 from relucid.bounding.contenders import possible_winners
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError, quoted
 from relucid.core.result import Result
-from relucid.graph.network import Network
 from relucid.search.solve import Decision, Wording
 from relucid.spec.counterfactual import Counterfactual
 from relucid.spec.features import Features, listed
-from relucid.spec.formula import FALSE, Number, Property, any_of, without_integers
+from relucid.spec.formula import FALSE, Number, Property, any_of
 from relucid.spec.pair import differences, disagree, without_scores
 from relucid.spec.regions import Region, joined, on_integers
 from relucid.spec.rows import on_valid_rows
@@ -47,13 +55,37 @@ def _positions(sensitive: Sequence[str | int], features: Features | None, size: 
     return sorted(positions)
 
 
-def _regions(twins: Counterfactual, network: Network, source: RegionLike, budget: Budget) -> list[Region]:
-    """The pairs of inputs that are both in a query's region. `network` takes such a pair."""
-    formula, integers = without_integers(as_region(source, twins.network, budget)[0])
-    if whole := twins.network.whole_inputs:
-        integers += tuple(whole.positions.tolist())
+def _pairs_in_query(twins: Counterfactual, source: RegionLike, budget: Budget) -> list[Region]:
+    """The pairs of inputs that are both in a query's region."""
+    formula, integers = region_and_integers(source, twins.network, budget)
     regions_of(twins.network, formula, source, budget)  # so that an error names the inputs as the user knows them
-    return on_integers(regions_of(network, twins.both_meet(formula), source, budget), twins.in_both(integers))
+    pairs = regions_of(twins.joined, twins.both_meet(formula), source, budget)
+    return on_integers(pairs, twins.in_both(with_whole_inputs(integers, twins.network)))
+
+
+def _decision(
+    twins: Counterfactual, pairs: list[Region], limit: Fraction | None, subject: str, options: Options, budget: Budget
+) -> Decision:
+    """`subject` names the sensitive features."""
+    network = twins.joined if limit is None else without_scores(twins.joined)
+    change = "change the class" if limit is None else f"move an output by more than {float(limit):g}"
+    wording = Wording(
+        f"Not fair: {subject} alone can {change}",
+        f"Fair: {subject} alone cannot {change}",
+        "It is not known whether it is fair",
+    )
+
+    def unwanted(region: Region) -> Property:
+        if limit is None:
+            return disagree(network, possible_winners(network, region, 1, budget), 1)
+        return any_of(difference > limit for difference in differences(network))  # the rows can swap places
+
+    if pairs and twins.changes_nothing(joined(pairs, network.graph.input_size).box):
+        wording = wording._replace(unsat=f"Fair: the outputs do not depend on {subject}")
+        regions = [Region(pairs[0].box, FALSE)]
+    else:
+        regions = [each.asking(unwanted(each), asks_for_the_winner=limit is None) for each in pairs]
+    return Decision(*options.basis(network, budget), regions, wording)
 
 
 def fair(
@@ -82,36 +114,17 @@ def fair(
         features = features_in(region, loaded)
         if features is None and not reading.normalisation(loaded).changes_nothing:
             raise InputError("a query is in the model's own units, so --mean and --std go only with --features")
-        limit = checked_change(max_change, loaded)
-        change = "change the class" if limit is None else f"move an output by more than {float(limit):g}"
-        names = np.atleast_1d(np.asarray(sensitive, dtype=object)).tolist()
+        limit, names = checked_change(max_change, loaded), np.atleast_1d(np.asarray(sensitive, dtype=object)).tolist()
         twins = Counterfactual(loaded, _positions(names, features, loaded.graph.input_size))
-        regions = [twins.valid_pairs(features)] if features else _regions(twins, twins.joined, region, budget)
-        executed = in_query_arithmetic(loaded, regions, settings, "own")
+        pairs = [twins.valid_pairs(features)] if features else _pairs_in_query(twins, region, budget)
+        executed = in_query_arithmetic(loaded, pairs, settings, "own")
         twins = replace(twins, network=on_valid_rows(executed, features) if features else executed)
-        pair = twins.joined if limit is None else without_scores(twins.joined)
-        free = (features.by_input[each].name if features else f"X_{each}" for each in twins.positions)
-        subject = f"{listed(list(map(quoted, dict.fromkeys(free))))} alone"
-        wording = Wording(
-            f"Not fair: {subject} can {change}",
-            f"Fair: {subject} cannot {change}",
-            "It is not known whether it is fair",
-        )
-
-        def unwanted(own: Region) -> Property:
-            if limit is None:
-                return disagree(pair, possible_winners(pair, own, 1, budget), 1)
-            return any_of(difference > limit for difference in differences(pair))  # the rows can swap places
+        free = dict.fromkeys(features.by_input[each].name if features else f"X_{each}" for each in twins.positions)
 
         def in_rows(result: Result) -> Result:
             result = replace(result, witness=result.witness and twins.in_rows(result.witness))
             return with_table(with_normalised_witness(result, reading, loaded), features, loaded)
 
-        if regions and twins.changes_nothing(joined(regions, pair.graph.input_size).box):
-            wording = wording._replace(unsat=f"Fair: the outputs do not depend on {subject.removesuffix(' alone')}")
-            regions = [Region(regions[0].box, FALSE)]
-        else:
-            regions = [each.asking(unwanted(each), asks_for_the_winner=limit is None) for each in regions]
-        return Restated(Decision(*settings.basis(pair, budget), regions, wording), in_rows)
+        return Restated(_decision(twins, pairs, limit, listed(list(map(quoted, free))), settings, budget), in_rows)
 
     return settings.run_alone(prepare, UNSTARTED)

@@ -75,4 +75,4 @@ def _in_words(changes: dict[str, float]) -> str:
     parts = [f"{name} {100 * changes[name]:+.4g}%" for name in ("brightness", "contrast") if name in changes]
     if "patch_row" in changes:
         parts.append(f"the patch's top left pixel in row {changes['patch_row']} and column {changes['patch_column']}")
-    return f" The witness has {' and '.join(parts)}." if parts else ""
+    return f" The witness has {', '.join(parts)}." if parts else ""

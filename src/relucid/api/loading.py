@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, TypeAlias, TypeGuard
+from typing import TYPE_CHECKING, Literal, TypeAlias, TypeGuard, cast
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from relucid.formats.files import PathLike, read_bytes, reading, suffix
 from relucid.formats.vnnlib2 import read_vnnlib
 from relucid.graph.execution import in_arithmetic
 from relucid.graph.network import Network
-from relucid.spec.formula import Junction, Property
+from relucid.spec.formula import Junction, Property, without_integers
 from relucid.spec.problem import check_variables
 from relucid.spec.regions import Region, regions, without_outputs
 from relucid.spec.specification import DeclaredNetwork, Specification, specification_of
@@ -124,6 +124,8 @@ def as_property(source: PropertyLike, budget: Budget) -> Property | Specificatio
         return source
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"a property is a path or a Property, not {type(source).__name__}")
+    if suffix(source) == ".toml":
+        raise InputError(f"{source}: this is a features file, where a query is expected")
     if suffix(source) in (".onnx", ".nnet"):
         raise InputError(f"{source}: this is a network, where a property is expected")
     return _read_rlv(source, budget).formula if is_rlv(source) else read_vnnlib(source, budget)
@@ -143,14 +145,24 @@ def features_in(source: RegionLike, network: Network) -> Features | None:
         return None
     from relucid.api.features import features_for
 
-    return features_for(source, network)  # type: ignore[arg-type]
+    return features_for(cast("FeaturesLike", source), network)
 
 
-def as_region(source: RegionLike, network: Network, budget: Budget) -> tuple[Property, Specification | None]:
-    """The valid rows of some features, or the input region of a query, which need not declare this network."""
-    if features := features_in(source, network):
-        return features.region, None
-    parsed = as_property(source, budget)  # type: ignore[arg-type]
+def with_whole_inputs(integers: Sequence[int], network: Network) -> tuple[int, ...]:
+    """These inputs, and those of an integer type. A quantized network is searched on its codes, so it adds none."""
+    typed = network.whole_inputs.positions.tolist() if network.whole_inputs and not network.runs_quantized else []
+    return tuple(sorted({*integers, *typed}))
+
+
+def region_and_integers(source: RegionLike, network: Network, budget: Budget) -> tuple[Property, tuple[int, ...]]:
+    """The valid rows of some features, or a query's input region: over the reals, and the inputs that are integers."""
+    features = features_in(source, network)
+    return without_integers(features.region if features else as_region(cast(PropertyLike, source), network, budget)[0])
+
+
+def as_region(source: PropertyLike, network: Network, budget: Budget) -> tuple[Property, Specification | None]:
+    """The input region of a query, for a network that need not be one of those that it declares."""
+    parsed = as_property(source, budget)
     if isinstance(parsed, Property):
         return input_region(parsed, None), None
     with origin(source):

@@ -13,7 +13,7 @@ import numpy as np
 
 from relucid.api.classifier import UNSTARTED_BRACKET
 from relucid.api.features import with_table
-from relucid.api.loading import NetworkLike, RegionLike, as_network, as_region, features_in, regions_of
+from relucid.api.loading import NetworkLike, RegionLike, as_network, features_in, region_and_integers, regions_of
 from relucid.api.numbers import checked_tolerance
 from relucid.api.options import Options, Restated, Runnable, SearchOptions
 from relucid.api.verification import UNSTARTED
@@ -29,7 +29,7 @@ from relucid.search.slopes.monotone import Monotonicity, Trend
 from relucid.search.slopes.pairs import InputSpace
 from relucid.spec.box import Box
 from relucid.spec.features import listed
-from relucid.spec.formula import TRUE, Comparison, InputLimits, Junction, Property, without_integers
+from relucid.spec.formula import TRUE, Comparison, InputLimits, Junction, Property
 from relucid.spec.regions import Region, on_integers
 
 Names: TypeAlias = Iterable[int | str] | int | str
@@ -56,7 +56,7 @@ class _Question:
             features, names, integers = None, region.names or (), region.integers
         else:
             features = features_in(region, network)
-            formula, integers = without_integers(as_region(features or region, network, budget)[0])
+            formula, integers = region_and_integers(features or region, network, budget)
             names = features.columns if features else ()
         regions = on_integers(regions_of(network, formula, region, budget), integers)
         if not regions:

@@ -18,6 +18,7 @@ from relucid.api.loading import (
     in_declared_arithmetic,
     origin,
     regions_of,
+    with_whole_inputs,
 )
 from relucid.api.options import Options, Runnable, SearchOptions
 from relucid.core.budget import Budget
@@ -74,9 +75,7 @@ def _regions_to_decide(network: Network, formula: Property, source: object, budg
     size = network.graph.input_size
     declared = formula.declared_inputs if isinstance(formula, Junction) else None
     formula, integers = without_integers(formula)
-    if network.whole_inputs and not network.runs_quantized:  # a quantized one is searched on its codes
-        integers += tuple(network.whole_inputs.positions.tolist())
-    integers = tuple(sorted({index for index in integers if index < size}))
+    integers = with_whole_inputs([index for index in integers if index < size], network)
 
     def bounded(case: Property) -> list[Region]:
         return on_integers(regions_of(network, case, source, budget), integers)
