@@ -11,6 +11,7 @@ from models import RELU, chain, dense, run, unit_box, vnnlib
 
 import relucid
 from relucid.cli import run as run_command
+from relucid.formats.onnx.classes import class_metadata
 
 SAMPLES = np.array([[0.1, 0.5], [0.47, 0.5], [0.53, 0.5], [0.58, 0.5], [0.9, 0.5]], np.float32)
 
@@ -95,3 +96,16 @@ def test_an_option_may_come_before_the_query(files, capsys):
 def test_what_does_not_go_together_is_refused(files, capsys, arguments, cause):
     assert run_command(f"compare a.onnx b.onnx {arguments}".split(), time.monotonic()) == 2
     assert cause in capsys.readouterr().err
+
+
+def test_classes_in_different_orders_are_refused():
+    def with_classes(*names):
+        model = threshold_at(0.5)
+        onnx.helper.set_model_props(model, class_metadata(names))
+        return model
+
+    pets = with_classes("cat", "dog")
+    with pytest.raises(relucid.InputError, match="different orders"):
+        relucid.compare_dataset(pets, with_classes("dog", "cat"), SAMPLES, 0.01, top_class=True, threads=1)
+    renamed = with_classes("Katze", "Hund")
+    assert relucid.compare_dataset(pets, renamed, SAMPLES, 0.01, top_class=True, threads=1).certified == 1

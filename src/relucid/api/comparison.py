@@ -17,7 +17,7 @@ from relucid.api.options import Options, Runnable, SearchOptions
 from relucid.api.verification import UNSTARTED, in_query_arithmetic
 from relucid.core.arrays import Array
 from relucid.core.budget import Budget
-from relucid.core.errors import InputError
+from relucid.core.errors import InputError, quoted
 from relucid.core.result import Bracket, Result
 from relucid.graph.joining import in_one_arithmetic
 from relucid.graph.network import Network
@@ -39,6 +39,14 @@ class NetworkPair(NamedTuple):
     def of(networks: Sequence[Network]) -> NetworkPair:
         members = in_one_arithmetic(networks)
         return NetworkPair(members, paired(members[0], members[-1]))
+
+
+def _check_order_of_classes(pair: NetworkPair) -> None:
+    """Classes are compared by their positions, so a name that both networks have must be at the same one."""
+    first, second = (list(map(str, each.classes or ())) for each in (pair.members[0], pair.members[-1]))
+    for own, other in zip(first, second, strict=False):
+        if own != other and own in second:
+            raise InputError(f"the networks list their classes in different orders: {quoted(own)} has moved")
 
 
 @dataclass(frozen=True)
@@ -70,6 +78,8 @@ class Agreement:
             change = f"makes them differ by more than {float(self.tolerance):g}"
         elif joined.output_shape[1] < 2:
             raise InputError("the networks have one output, so they have no top class")
+        else:
+            _check_order_of_classes(pair)
         wording = Wording(
             f"The networks disagree: an input {change}",
             f"The networks agree: no input {where} {change}",
