@@ -272,3 +272,37 @@ def test_exact_does_not_round_weights_that_the_model_computes():
     result, points = relucid.reduce(original, "exact", query=box([0.5] * 4, 1)), RANDOM.uniform(0.5, 1, (3, 4))
     assert (result.proved_difference, result.after.units) == (0, 2)
     assert (exact_outputs(result.model, points) == exact_outputs(original, points)).all()
+
+
+def test_the_weights_that_quantizing_zeroes_are_not_counted():
+    result = relucid.reduce(perceptron(0, 6, 20, 3), "quantize", bits=2, scheme="restricted")
+    arrays = [numpy_helper.to_array(each) for each in result.model.graph.initializer]
+    codes_and_biases = [each for each in arrays if each.ndim]
+    assert result.after.parameters == sum(map(np.count_nonzero, codes_and_biases)) < result.after.stored_parameters
+
+
+@pytest.mark.parametrize("alias", ["Identity", "Transpose"])
+def test_a_weight_that_is_read_through_an_alias_counts_once(alias):
+    again = node(alias, w(4, 4), source=None, name="again")
+    original = chain([1, 4], again, node("MatMul", "w0", source="X"), RELU, node("MatMul", "again"))
+    assert relucid.reduce(original, "quantize").before.parameters == 16
+
+
+@pytest.mark.parametrize(("method", "shape"), [("prune-units", [6, 20]), ("quantize", [6, 40])])
+def test_a_tied_autoencoder_keeps_one_matrix(method, shape):
+    original = chain([1, 6], node("Gemm", w(6, 40), w(40)), RELU, node("Gemm", "w0", w(6), transB=1))
+    result = relucid.reduce(original, method, amount=0.5 if method == "prune-units" else None)
+    assert [each.dims for each in result.model.graph.initializer if len(each.dims) == 2] == [shape]
+    assert result.after.stored_parameters == 7 * shape[1] + 6
+
+
+def test_a_gemm_may_add_a_skip_connection():
+    block = node("Relu", name="skip"), node("Gemm", w(10, 10), "skip"), RELU
+    original = chain([1, 4], dense(w(10, 4), w(10)), *block, dense(w(3, 10)))
+    assert relucid.reduce(original, "prune-units", amount=0.5).after.units == 10
+
+
+@pytest.mark.parametrize("name", ["small.nnet", "small.rlv"])
+def test_the_result_is_not_written_under_another_format_s_name(name, tmp_path):
+    with pytest.raises(InputError, match="an ONNX file"):
+        relucid.reduce(LENET, "quantize", out=tmp_path / name)

@@ -103,7 +103,7 @@ def reduce(
     steps, settings = steps_of(method, amount), Settings(seed, epsilon, 8 if bits is None else bits, **own)
     if out is not None:
         check_not_an_input(out, (network, query, *files_of_data(data)))
-        if suffix(out) == ".rlv" or Path(out).is_dir() or not Path(out).parent.is_dir():
+        if suffix(out) in (".nnet", ".rlv") or Path(out).is_dir() or not Path(out).parent.is_dir():
             raise InputError(f"{out}: the result is an ONNX file, in a folder that exists")
     formula: Property | None
     if is_rlv(network) and query is None:

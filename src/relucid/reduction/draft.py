@@ -148,8 +148,7 @@ class Draft:
             if (layer := owners.get(term)) is None:
                 return listed(term) if rules_of(term.map).is_learnt else term
             layers.append(layer)
-            name = layer.result if layer.position is None else layer.node.input[layer.position]
-            first = shared.setdefault((name, layer.is_transposed, term.map.weights.shape), term)
+            first = shared.setdefault((layer.weights_name, layer.is_transposed, term.map.weights.shape), term)
             return term.with_weights(first.weights)
 
         operators = {node.id: replace(op, terms=tuple(map(bound, op.terms))) for node, op in graph.affine()}
@@ -165,7 +164,7 @@ class Draft:
             own = self.network.graph.nodes[node - 1]
             if (op := own.op.as_affine) and rules_of(op.terms[0].map).is_learnt:
                 return op.terms[0] if op.terms[0].map.weights.size == layer.weights.size else None
-            node = own.sources[0]
+            node = max(own.sources)
         return None
 
     def with_weights(self, graph: Graph) -> Draft:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -37,29 +37,37 @@ _PARAMETERS = {
     "RNN": (3,),
 }
 _ARITHMETIC = "Add", "Concat", "Mul"
+_ALIASES = "Identity", "Transpose"  # by which exporters write a further use of one parameter
 
 
-def parameters_of(draft: Draft) -> list[Array]:
-    """The arrays that training sets, each once: weights, biases, normalisations' scales and shifts, and embeddings."""
+def parameters_of(draft: Draft, rounded: Mapping[str, Array]) -> list[Array]:
+    """The arrays that training sets, each once: weights, biases, normalisations' scales and shifts, and embeddings.
+
+    `rounded` has the weights that take the place of the draft's own, by their layers' `weights_name`.
+    """
     nodes, values = draft.model.graph.node, draft.values
     found: dict[str, Array] = {}
+    aliased: dict[str, str] = {}  # the name that an alias stands for
     places = {(index, position) for index, node in enumerate(nodes) for position in _PARAMETERS.get(node.op_type, ())}
     for layer in draft.layers:
         if layer.position is None:
-            found[layer.result] = np.append(layer.weights, attribute_of(layer.node, "intercepts", []))
+            weights = rounded.get(layer.weights_name, layer.weights)
+            found[layer.weights_name] = np.append(weights, attribute_of(layer.node, "intercepts", []))
             continue
         places.add((layer.index, layer.position))
         if layer.bias and nodes[layer.bias.index].op_type != "BatchNormalization":
             places.add((layer.bias.index, layer.bias.position))
     after_layers = {layer.result for layer in draft.layers} | {nodes[index].output[0] for index, _ in places}
     for index, node in enumerate(nodes):
+        if node.op_type in _ALIASES:
+            aliased[node.output[0]] = aliased.get(node.input[0], node.input[0])
         is_hidden = not after_layers.isdisjoint(node.input) and isinstance(values.get(node.output[0]), Tensor)
         after_layers.update(node.output if is_hidden else ())
         for position, name in enumerate(node.input):
             if isinstance(value := values.get(name), Constant):
                 is_embedding = is_hidden and node.op_type in _ARITHMETIC and _looks_learnt(value.stored)
                 if is_embedding or (index, position) in places:
-                    found[name] = value.stored
+                    found[aliased.get(name, name)] = rounded.get(name, value.stored)
     return list(found.values())
 
 

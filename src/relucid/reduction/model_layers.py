@@ -57,6 +57,11 @@ class ModelLayer:
         return str(self.node.output[-1 if self.position is None else 0])
 
     @property
+    def weights_name(self) -> str:
+        """Layers that share their weights have the same one. Weights in an attribute go by the layer's `result`."""
+        return self.result if self.position is None else str(self.node.input[self.position])
+
+    @property
     def stored_axis(self) -> int:
         """The `channel_axis`, among the axes as the model orders them."""
         return 1 if self.is_transposed else self.channel_axis
@@ -90,7 +95,7 @@ class ModelLayer:
             return
         editor.before(self.index)
         new = as_type(amounts if self.is_convolution else aligned, self.weights.dtype)
-        added = editor.copy_of(f"{self.node.input[self.position]}_bias", new)
+        added = editor.copy_of(f"{self.weights_name}_bias", new)
         if self.node.op_type == "MatMul" or any(self.node.input[2:]):
             editor.replace_output(self.index, lambda product: editor.emit("Add", product, added))
         else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -28,7 +29,13 @@ from relucid.reduction.model_layers import ModelLayer
 _CALIBRATION_VALUES = 2**18
 
 
-def quantize(draft: Draft, job: ReductionInputs) -> onnx.ModelProto:
+class QuantizedDraft(NamedTuple):
+    model: onnx.ModelProto
+    draft: Draft  # before the rounding, and after any training
+    rounded: dict[str, Array]  # the weights as the model decodes them, by their layers' `weights_name`
+
+
+def quantize(draft: Draft, job: ReductionInputs) -> QuantizedDraft:
     settings = job.settings
     if any(layer.position is not None for layer in draft.layers):
         model = in_opset(draft.model, _least_opset(settings))
@@ -52,7 +59,7 @@ def quantize(draft: Draft, job: ReductionInputs) -> onnx.ModelProto:
             writer.write_operand(layer, grids.operands.get(sources[place]))
         elif sources[place] in thresholds:
             writer.write_sign(layer, thresholds[sources[place]], draft.values[layer.node.input[layer.operand]].shape)
-    return writer.checked_model()
+    return QuantizedDraft(writer.checked_model(), draft, writer.rounded)
 
 
 def _calibrated_grids(draft: Draft, sources: Iterable[int], job: ReductionInputs) -> Grids:
@@ -119,6 +126,7 @@ class _Writer(ModelEditor):
         self._settings = settings
         self._written: dict[tuple[str, bool], str] = {}  # by the tensor's name, and whether it is transposed
         self._meant: dict[tuple[int, int], Array] = {}  # the rounded weights, by their node and their position there
+        self.rounded: dict[str, Array] = {}  # the same, by `weights_name`
         self._codebooks = cache(self._new_codebooks)
 
     def write_weights(self, layer: ModelLayer, grid: Grid | None) -> None:
@@ -127,12 +135,14 @@ class _Writer(ModelEditor):
         if grid is None and self._settings.scheme != "codebook":
             grid = _weight_grid(layer, self._settings)
         if layer.position is None:  # an attribute holds only floats
-            layer.set_weights(self, self._rounded(layer, grid))
+            self.rounded[layer.weights_name] = self._rounded(layer, grid)
+            layer.set_weights(self, self.rounded[layer.weights_name])
             return
-        key = layer.node.input[layer.position], layer.is_transposed
+        key = layer.weights_name, layer.is_transposed
         if key not in self._written:
             name = self._from_codebook(layer) if grid is None else self._from_grid(layer, grid)
-            self._meant[layer.index, layer.position] = layer.stored(self._rounded(layer, grid)).astype(np.float32)
+            meant = layer.stored(self._rounded(layer, grid)).astype(np.float32)
+            self._meant[layer.index, layer.position] = self.rounded[layer.weights_name] = meant
             self._written[key] = self.stands_for(key[0], self._cast(name, self.dtype, layer.weights.dtype))
         self.set_input(layer.index, layer.position, self._written[key])
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -16,6 +16,7 @@ from relucid.core.errors import InputError
 from relucid.core.extras import require
 from relucid.formats.onnx.agreement import agrees
 from relucid.formats.onnx.classes import class_metadata, class_names
+from relucid.formats.writers.editing import with_duplicates_merged
 from relucid.graph.network import Network
 from relucid.reduction.data import Boxes, Data, ReductionInputs, Stability, rows_of
 from relucid.reduction.draft import Draft, graph_to_write
@@ -70,7 +71,7 @@ class Reducer:
     @cached_property
     def before(self) -> Summary:
         size = len(self.network.source or b"") or self.original.model.ByteSize()
-        return self._summary(self.original, size, self._original_outputs)
+        return self._summary(self.original, size, self._original_outputs, {})
 
     def check(self, steps: Sequence[MethodStep], settings: Settings) -> None:
         """Refuse what cannot be done, before any of the work."""
@@ -95,7 +96,7 @@ class Reducer:
     ) -> Reduction:
         """`on_progress` gets a method's name and the share of it that is done. It may raise to stop the work."""
         self.check(steps, settings)
-        draft, model, generator = self.original, None, np.random.default_rng(settings.seed)
+        draft, generator = self.original, np.random.default_rng(settings.seed)
         training, test = (self.data.training, self.data.test) if self.data else (None, None)
         stability = Stability()
         with np.errstate(all="ignore"):
@@ -108,11 +109,15 @@ class Reducer:
                 if name == "quantize":
                     from relucid.reduction.quantizing import quantize
 
-                    model = quantize(draft, job)
-                else:
-                    module, function = METHODS[name].function.split(".")
-                    draft = getattr(importlib.import_module(f"{__package__}.{module}"), function)(draft, amount, job)
-            return self._result(draft, model, steps, settings)
+                    model, draft, rounded = quantize(draft, job)  # it is the last method
+                    return self._result(
+                        draft, with_duplicates_merged(model, self.original.model), rounded, steps, settings
+                    )
+                module, function = METHODS[name].function.split(".")
+                draft = getattr(importlib.import_module(f"{__package__}.{module}"), function)(draft, amount, job)
+                if (merged := with_duplicates_merged(draft.model, self.original.model)) is not draft.model:
+                    draft = Draft(merged, draft.input_shapes)
+            return self._result(draft, deepcopy(draft.model), None, steps, settings)
 
     def latencies_with(self, model: onnx.ModelProto) -> tuple[float, float]:
         """That of the original, and that of a model which was made from it."""
@@ -129,9 +134,15 @@ class Reducer:
         )
 
     def _result(
-        self, draft: Draft, quantized: onnx.ModelProto | None, steps: Sequence[MethodStep], settings: Settings
+        self,
+        draft: Draft,
+        model: onnx.ModelProto,
+        rounded: Mapping[str, Array] | None,
+        steps: Sequence[MethodStep],
+        settings: Settings,
     ) -> Reduction:
-        model, description, proved = quantized or deepcopy(draft.model), settings.describe(steps), None
+        """`model` is a copy of the draft's, or else a quantized one, which has these `rounded` weights."""
+        description, proved = settings.describe(steps), None
         if self.network.reduction:
             description = f"{self.network.reduction}; then {description}"
         metadata = {each.key: each.value for each in model.metadata_props}
@@ -141,7 +152,7 @@ class Reducer:
         session, network = session_of(model, draft), draft.network
         if (dtype := session.sample()[0][0].dtype.name) != network.element_type:
             network = replace(network, element_type=dtype, computes_in=dtype)
-        if quantized is None and not self.network.runs_quantized and not agrees(network, session):
+        if rounded is None and not self.network.runs_quantized and not agrees(network, session):
             raise InputError("onnxruntime does not compute what the reduction meant, so the model is not written")
         outputs, original = self._run(session, dtype), self._original_outputs
         if all(step.method == "exact" for step in steps):
@@ -149,7 +160,7 @@ class Reducer:
         measured: tuple[str | None, int, float | None] = None, 0, None
         if self.data and outputs is not None and original is not None:
             measured = self.measure, len(outputs), float(np.abs(outputs - original).max())
-        after = self._summary(draft, model.ByteSize(), outputs)
+        after = self._summary(draft, model.ByteSize(), outputs, rounded or {})
         return Reduction(model, self.before, after, description, *measured, proved)
 
     def _rounding_bound(self) -> float:
@@ -175,7 +186,7 @@ class Reducer:
     def _original_outputs(self) -> Array | None:
         return self._run(self.network.run, "float64")
 
-    def _summary(self, draft: Draft, size: int, outputs: Array | None) -> Summary:
+    def _summary(self, draft: Draft, size: int, outputs: Array | None, rounded: Mapping[str, Array]) -> Summary:
         accuracy, original = None, self._original_outputs
         if outputs is not None and original is not None:
             winners = partial(np.argmin if self.lowest_wins else np.argmax, axis=1)
@@ -184,6 +195,6 @@ class Reducer:
             else:
                 is_right = winners(outputs) == (winners(original) if self._labels is None else self._labels)
             accuracy = float(is_right.mean())
-        arrays = parameters_of(draft)
+        arrays = parameters_of(draft, rounded)
         not_zero, stored = int(sum(map(np.count_nonzero, arrays))), sum(array.size for array in arrays)
         return Summary(draft.units, not_zero, accuracy, stored, size)

@@ -224,3 +224,24 @@ class ModelEditor(NodeWriter):
         for names in (each for node in nodes for each in (node.input, node.output)):
             names[:] = [new_names.get(name, name) for name in names]
         return set(new_names.values())
+
+
+def with_duplicates_merged(model: onnx.ModelProto, original: onnx.ModelProto) -> onnx.ModelProto:
+    """The model itself, unless a matrix that the original lacks equals another, whose readers then share that one.
+
+    Editing makes such duplicates of a matrix that is read both as it is and transposed, as in a tied autoencoder.
+    """
+    old_names = set(names_made(original.graph))
+    matrices = [tensor for tensor in model.graph.initializer if len(tensor.dims) > 1 and tensor.HasField("raw_data")]
+    first: dict[tuple[int, tuple[int, ...], bytes], str] = {}  # by its contents
+    duplicates: dict[str, str] = {}
+    for tensor in sorted(matrices, key=lambda each: each.name not in old_names):
+        name = first.setdefault((tensor.data_type, tuple(tensor.dims), tensor.raw_data), tensor.name)
+        if name != tensor.name and tensor.name not in old_names:
+            duplicates[tensor.name] = name
+    if not duplicates:
+        return model
+    editor = ModelEditor(model, np.float32)
+    for node in editor.nodes:
+        node.input[:] = [duplicates.get(name, name) for name in node.input]
+    return editor.model()
