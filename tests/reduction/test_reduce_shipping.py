@@ -306,3 +306,19 @@ def test_a_gemm_may_add_a_skip_connection():
 def test_the_result_is_not_written_under_another_format_s_name(name, tmp_path):
     with pytest.raises(InputError, match="an ONNX file"):
         relucid.reduce(LENET, "quantize", out=tmp_path / name)
+
+
+@pytest.mark.parametrize("method", ["prune-units", "low-rank", "distill", "quantize"])
+def test_a_transposed_convolution_may_share_the_filters(method):
+    if method == "distill":
+        pytest.importorskip("torch")
+    original = chain([1, 2, 5, 5], conv(6, 2, 3), RELU, node("ConvTranspose", "w0"))
+    inputs, options = inputs_for(original, 50), {"refit": True, "steps": 2, "per_channel": True}
+    result = relucid.reduce(original, method, amount=None if method == "quantize" else 0.5, data=inputs, **options)
+    assert result.after.units == (27 if method in ("prune-units", "distill") else 54)
+    assert np.std(run(result.model, inputs) - run(original, inputs)) < np.std(run(original, inputs))
+
+
+def test_units_go_through_a_dropout_that_names_its_mask():
+    original = chain([1, 4], dense(w(10, 4)), RELU, node("Dropout", name=["kept", "mask"]), dense(w(3, 10)), opset=10)
+    assert relucid.reduce(original, "prune-units", amount=0.5).after.units == 5

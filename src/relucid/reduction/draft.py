@@ -142,13 +142,13 @@ class Draft:
     def _bound(self) -> tuple[Graph, list[ModelLayer]]:
         """The graph, and the layer of each learnt term in it."""
         owners = {term: layer for layer in self.layers if (term := self._term_of(layer))}
-        graph, layers, shared = scores_graph(self.network), [], dict[tuple[str, bool, Shape], Term]()
+        graph, layers, shared = scores_graph(self.network), [], dict[tuple[str, int, Shape], Term]()
 
         def bound(term: Term) -> Term:
             if (layer := owners.get(term)) is None:
                 return listed(term) if rules_of(term.map).is_learnt else term
             layers.append(layer)
-            first = shared.setdefault((layer.weights_name, layer.is_transposed, term.map.weights.shape), term)
+            first = shared.setdefault((layer.weights_name, layer.stored_axis, term.map.weights.shape), term)
             return term.with_weights(first.weights)
 
         operators = {node.id: replace(op, terms=tuple(map(bound, op.terms))) for node, op in graph.affine()}

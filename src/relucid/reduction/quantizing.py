@@ -124,7 +124,7 @@ class _Writer(ModelEditor):
     def __init__(self, draft: Draft, settings: Settings) -> None:
         super().__init__(draft.model, np.float32)
         self._settings = settings
-        self._written: dict[tuple[str, bool], str] = {}  # by the tensor's name, and whether it is transposed
+        self._written: dict[tuple[str, int], str] = {}  # by a tensor's name, and for weights their `stored_axis`
         self._meant: dict[tuple[int, int], Array] = {}  # the rounded weights, by their node and their position there
         self.rounded: dict[str, Array] = {}  # the same, by `weights_name`
         self._codebooks = cache(self._new_codebooks)
@@ -138,7 +138,7 @@ class _Writer(ModelEditor):
             self.rounded[layer.weights_name] = self._rounded(layer, grid)
             layer.set_weights(self, self.rounded[layer.weights_name])
             return
-        key = layer.weights_name, layer.is_transposed
+        key = layer.weights_name, layer.stored_axis
         if key not in self._written:
             name = self._from_codebook(layer) if grid is None else self._from_grid(layer, grid)
             meant = layer.stored(self._rounded(layer, grid)).astype(np.float32)
@@ -149,7 +149,7 @@ class _Writer(ModelEditor):
     def write_operand(self, layer: ModelLayer, grid: Grid | None) -> None:
         """With no grid, its range is found at run time."""
         self.before(layer.index)
-        if (key := (layer.node.input[layer.operand], False)) not in self._written:
+        if (key := (layer.node.input[layer.operand], 0)) not in self._written:
             name = self._cast(key[0], layer.weights.dtype, self.dtype)
             name = self.emit("DequantizeLinear", *(self._dynamic(name) if grid is None else self._static(name, grid)))
             self._written[key] = self._cast(name, self.dtype, layer.weights.dtype)
@@ -159,7 +159,7 @@ class _Writer(ModelEditor):
         """`shape` is the operand's."""
         assert layer.axes is not None
         self.before(layer.index)
-        if (key := (layer.node.input[layer.operand], False)) not in self._written:
+        if (key := (layer.node.input[layer.operand], 0)) not in self._written:
             name, axis = key[0], layer.axes[0]
             values = threshold.values.reshape(shape[axis], -1)[:, 0]
             if (maker := self._makers.get(name)) and maker.op_type == "Relu" and (values > 0).all():

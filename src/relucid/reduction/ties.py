@@ -22,6 +22,7 @@ from relucid.formats.onnx.values import Constant, Tensor
 from relucid.formats.onnx.weights import names_read
 from relucid.formats.writers.editing import attribute_of, opset_of
 from relucid.reduction.draft import Draft
+from relucid.reduction.model_layers import readers_of
 
 PINNED = 0
 Axes: TypeAlias = list[Indices]  # the numbers of a tensor's positions
@@ -43,7 +44,7 @@ class Ties:
         self.nonlinear_nodes = {node.id for node, _ in draft.graph.nonlinear()}
         self._shapes: set[str] = set()  # the results of Shape nodes
         self._weights: dict[str, Axes] = {}
-        graph = draft.model.graph
+        graph, self._readers = draft.model.graph, readers_of(draft.model)
         self.sites = [Site(self, index, node) for index, node in enumerate(graph.node)]
         for site in self.sites:
             self._add(site)
@@ -125,8 +126,8 @@ class Ties:
             self._follow_lengths(site)
             return
         rule = self._rules.get(node.op_type) if node.domain in ("", "ai.onnx") else None
-        is_followed = rule is not None and all(name in values for name in filter(None, (*node.input, *node.output)))
-        if rule is None or not is_followed or rule(site) is False:
+        used = *filter(None, node.input), *filter(self._readers.get, node.output)  # nothing reads a Dropout's mask
+        if rule is None or not all(name in values for name in used) or rule(site) is False:
             site.is_followed = False
             for axes in (*site.inputs, *map(self.of, (*names_read(node), *node.output))):
                 self.pin(*axes)
