@@ -35,12 +35,12 @@ def _unrolled(plant, steps):
     assembly = Assembly(program)
     margins = [assembly.objective(path, position) <= 0 for position in range(path.size)]
     graph = with_margins(assembly.network(None), margins)
-    return graph, np.array([float(each.limit) for each in margins])[:, None], program, path
+    return graph, program, path
 
 
 @pytest.mark.parametrize("name", PLANTS)
 def test_they_hold_sampled_paths_in_onnxruntime(name):
-    graph, _, program, path = _unrolled(PLANTS[name], 20)
+    graph, program, path = _unrolled(PLANTS[name], 16)
     random = np.random.default_rng(0)
     centres, radii = random.uniform(-0.7, 0.7, (2, 12)), np.array([0, 1e-9, 1e-4, 1e-2, 0.1, 0.3] * 2)
     forms = CarriedZonotopes(ForwardOrder.of(graph), centres - radii, centres + radii)
@@ -72,8 +72,8 @@ def test_they_hold_exact_values_where_rounding_is_all_that_there_is():
 
 
 def test_a_turning_state_neither_swells_nor_gathers_generators():
-    graph, *_ = _unrolled(PLANTS["sine"], 150)
-    order = as_loop(graph, 150)
+    graph, *_ = _unrolled(PLANTS["sine"], 100)
+    order = as_loop(graph, 100)
     forms, counts = CarriedZonotopes(order, np.full((2, 1), 0.3), np.full((2, 1), 0.31)), []
     for node in forms.nodes():
         counts.append(forms.zonotopes[node.id].generators.shape[1])

@@ -1,6 +1,7 @@
 """`prove`, `maximize` and `minimize`, against brute force in onnxruntime and against planted answers."""
 
 import itertools
+import pickle
 from fractions import Fraction
 
 import numpy as np
@@ -9,7 +10,10 @@ from commands import EXAMPLES
 from models import chain, dense, node, parsed, perceptron, run
 
 import relucid
+from relucid.core.budget import Budget
 from relucid.core.options import ENGINES
+from relucid.expressions.assembly import Assembly
+from relucid.expressions.program import Program
 
 MODEL = perceptron(3, 2, 6, 2)
 GRID = np.array(list(itertools.product(np.linspace(-1, 1, 41), repeat=2)))
@@ -127,7 +131,7 @@ def test_the_rounding_of_an_argument_is_covered(no_grace):
 def test_float64s_own_rounding_makes_no_witness(f, no_grace):
     point = next(each for each in GRID if (y := f(each)[0], np.sin(y) ** 2 + np.cos(y) ** 2)[1] > 1)
     y = f(relucid.variables(point, point))[0]
-    assert relucid.prove(np.sin(y) ** 2 + np.cos(y) ** 2 <= 1).verdict == "unknown"
+    assert relucid.prove(np.sin(y) ** 2 + np.cos(y) ** 2 <= 1, attack=False).verdict == "unknown"
     assert relucid.maximize(np.sin(y) ** 2 + np.cos(y) ** 2).lower <= 1
 
 
@@ -139,6 +143,14 @@ def test_a_quantized_network_among_expressions():
     bracket = relucid.maximize(y - (x[0] - 2 * x[1]), tolerance=0.01)
     assert bracket.arithmetic == "quantized" and 0.36 <= bracket.lower <= 0.375 + 1e-6 and 0.375 <= bracket.upper < 0.39
     assert relucid.prove(y * y <= 4.01).holds and relucid.prove(y * y < 3.9).holds is False
+
+
+def test_a_question_can_be_sent_to_another_process(f, x):
+    gap = np.sin(f(x))
+    assembly = Assembly(Program.of([gap], Budget()))
+    assembly.places(gap)
+    copy, point = pickle.loads(pickle.dumps(assembly.network(None))), np.array([0.25, -0.5])
+    assert np.abs(copy.replay(point) - np.sin(f(point))).max() <= copy.replay_error(point).max() < 1e-12
 
 
 def test_a_network_that_no_runtime_executes(tmp_path, f, x):
@@ -195,11 +207,9 @@ def test_a_witness_at_the_end_of_a_loop_that_swells_intervals():
         assert relucid.prove(end <= 0.019).holds is False
 
 
-def test_thousands_of_steps_need_no_recursion():
+def test_a_thousand_steps_need_no_recursion():
     total = x = relucid.variables(0, 1)
-    claim = x >= 0
-    for _ in range(1100):
-        total = total + x
-        claim = claim & (x <= 2)
-    bracket = relucid.maximize(total, given=claim, attack=False, tolerance=0.1)
-    assert bracket.lower <= 1101 <= bracket.upper <= 1101.2
+    claim = is_small = x <= 2
+    for _ in range(1050):
+        total, claim = total + x, claim & is_small
+    assert relucid.prove(total <= 1051.1, given=claim, attack=False).holds

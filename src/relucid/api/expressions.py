@@ -84,7 +84,7 @@ def _place_of(variable: object, names: tuple[str, ...], size: int) -> int:
 
 def _with_names(job: Runnable[Answer], program: Program) -> Runnable[Answer]:
     def named(answer: Answer) -> Answer:
-        return replace(answer, witness=answer.witness and NamedWitness.of(answer.witness, program))
+        return replace(answer, witness=answer.witness and NamedWitness.of(answer.witness, program, answer.arithmetic))
 
     return Restated(job, named)
 

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from relucid.bounding.carried_zonotopes import CarriedZonotopes
 from relucid.core.arrays import Floats
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError
@@ -21,12 +19,12 @@ from relucid.expressions.witness import NamedWitness
 from relucid.formats.files import PathLike
 from relucid.formats.outputs import picture_type, write_whole
 from relucid.graph.loops import ForwardOrder
+from relucid.graph.products import balanced
 from relucid.plots.paths import Tube, draw_paths
-from relucid.search.unrolled import Cells, first_batch
+from relucid.search.reachable import Outlines, reachable
 
 _SAMPLES = 64
 _MOST_BOXES = 2**14
-_MOST_DRAWN_INPUTS = 8  # with more, the inputs' generators are drawn as a box
 
 
 def plot_paths(
@@ -48,7 +46,7 @@ def plot_paths(
         labels: Their names.
         witness: Of any question about the same variables.
         safe: A function of those coordinates, each an array of numbers. Where it is false, the picture is shaded.
-        boxes: Into how many the variables' ranges are cut. More give tighter sets.
+        boxes: The most into which the variables' ranges are cut. More give tighter sets.
         arithmetic: As in `SearchOptions`.
     """
     file_type, path = picture_type(out, ()), as_quantity(states, "the states")
@@ -83,17 +81,12 @@ def _samples(program: Program) -> Floats:
 def tube_of(program: Program, path: Quantity, boxes: int, arithmetic: Arithmetic | None) -> Tube:
     """The reachable sets of a path, which is [step, coordinate], in each execution of the networks."""
     assembly = Assembly(program)
-    places, network, parts = assembly.places(path), assembly.network(arithmetic), []
+    places, network = assembly.places(path), assembly.network(arithmetic)
     if network.uncovered:
         raise InputError(f"the sets cannot be bounded: {network.uncovered}")
-    cells = Cells.whole(program.box).cut_into(boxes)
-    numbers = np.arange(len(cells.bound))
-    for each in network.executions:
-        order = ForwardOrder.of(each.reading(each.variables["Y"].take(places)))
-        for batch in np.array_split(numbers, math.ceil(len(numbers) / first_batch(order))):
-            own = cells.take(batch)
-            parts.append(CarriedZonotopes(order, own.low, own.high).outline(_MOST_DRAWN_INPUTS))
-    centres, slopes, radii = (np.concatenate(part, axis=-1) for part in zip(*parts, strict=True))
+    graphs = (each.reading(each.variables["Y"].take(places)) for each in network.executions)
+    orders = [ForwardOrder.of(balanced(graph, *program.box.outer)) for graph in graphs]
+    centres, slopes, radii = Outlines.joined([reachable(order, program.box, boxes) for order in orders])
     upright = np.eye(path.shape[1])[None, :, :, None] * radii.reshape(*path.shape, 1, -1)
     slopes = slopes.reshape(*path.shape, *slopes.shape[1:])
     return Tube(centres.reshape(*path.shape, -1), np.concatenate([slopes, upright], axis=2))

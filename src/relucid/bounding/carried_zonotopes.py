@@ -144,11 +144,11 @@ class CarriedZonotopes:
         (source,) = node.sources
         centre, generators, remainder = self.zonotopes[source]
         low, high = (np.where(self.is_lost, 0.0, end) for end in self.intervals[source])
-        slopes = op.parallel_slope(low.ravel(), high.ravel())
-        middle, gap = (
-            each.reshape(low.shape) for each in centre_and_radius(op.offset_range(slopes, low.ravel(), high.ravel()))
-        )
-        slopes = slopes.reshape(low.shape)
+        flat = low.ravel(), high.ravel()
+        # A sigmoid's own choice keeps within its range, at the cost of a wider gap. Here the intervals do that job.
+        slopes = curve.chord(*flat) if (curve := op.as_curve) else op.parallel_slope(*flat)
+        middle, gap = centre_and_radius(op.offset_range(slopes, *flat))
+        slopes, middle, gap = (each.reshape(low.shape) for each in (slopes, middle, gap))
         self._note_influence(generators, gap, high - low)
         rounding = gamma(0) * (np.abs(slopes) * self._reach[source] + np.abs(middle)) + TINY
         remainder = (np.abs(slopes) * remainder + gap + rounding) * (1 + gamma(0))

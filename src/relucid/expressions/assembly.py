@@ -2,30 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
-from functools import cache
 
 import numpy as np
 
-from relucid.bounding.carried_zonotopes import enclosure_of_last
-from relucid.core.arrays import Array, Floats, Indices
+from relucid.core.arrays import Indices
 from relucid.core.errors import InputError
-from relucid.core.rounding import Reals, gamma
+from relucid.core.rounding import Reals
 from relucid.expressions.calls import Invocation
 from relucid.expressions.program import Place, Program
 from relucid.expressions.quantity import AtMostZero, Quantity
+from relucid.expressions.replay import ProgramReplay, ReplayError
 from relucid.graph.execution import in_arithmetic
 from relucid.graph.graph import INPUT, GraphBuilder, Node
 from relucid.graph.joining import in_one_arithmetic, made_of
-from relucid.graph.loops import ForwardOrder, as_loop
 from relucid.graph.network import Elements, Network
 from relucid.graph.rewriting import renamed, rewrite_into
 from relucid.graph.spelling import spelt_if_small
 from relucid.spec.formula import ONE, Expression, Property, Variable
-
-_CLOSE_ENOUGH = 2.0**-24  # a replay's error that no bound on a float32 network would improve
 
 
 class Assembly:
@@ -92,30 +88,18 @@ def _inlined(program: Program, outputs: Elements, executed: Mapping[Network, Net
     new_ids = rewrite_into(builder, program.graph, inline)
     variables = {"X": Elements.of_node(INPUT, program.graph.input_size), "Y": renamed(outputs, new_ids)}
 
-    def replay_with(members: Sequence[Network]) -> Callable[[Array], Array]:
-        stand_ins = dict(zip(executed, members, strict=True))
-        return lambda point: outputs.read(program.run(point[:, None], stand_ins))[:, 0]
+    replays = list[ProgramReplay]()
+
+    def replay_with(members: Sequence[Network]) -> ProgramReplay:
+        replays.append(ProgramReplay(program, outputs, dict(zip(executed, members, strict=True))))
+        return replays[-1]
 
     whole = made_of(list(executed.values()), builder.build(), variables, replay_with)
     whole = replace(whole, second_from=_second_copy(program, starts))
     if whole.replay is None:
         return whole
-
-    @cache
-    def loop() -> ForwardOrder | None:
-        return as_loop(whole.reading(variables["Y"]))
-
-    def replay_error(point: Array) -> Floats:
-        values = program.run(point[:, None], executed)
-        errors, middle = program.errors(values, outputs), outputs.read(values)[:, 0]
-        if (errors <= _CLOSE_ENOUGH * (1 + np.abs(middle))).all() or not (order := loop()):
-            return errors
-        # Intervals swell along a loop, since they do not see its feedback. Bounds on all executions do.
-        low, high = enclosure_of_last(order, point, point)
-        return np.fmin(errors, np.maximum(high - middle, middle - low) * (1 + gamma(0)))
-
     is_exact = program.exact_nodes.issuperset(outputs.nodes.tolist())
-    return replace(whole, element_type="float64", replay_error=None if is_exact else replay_error)
+    return replace(whole, element_type="float64", replay_error=None if is_exact else ReplayError(replays, whole))
 
 
 def _second_copy(program: Program, starts: list[int]) -> int | None:

@@ -18,7 +18,6 @@ from relucid.expressions.calls import Invocation
 from relucid.expressions.quantity import Quantity, Unknowns, ancestry
 from relucid.formats.onnx.values import Tensor, TensorBuilder, elements_of
 from relucid.graph.graph import INPUT, Graph, Node
-from relucid.graph.intervals import Intervals
 from relucid.graph.network import Elements, Network
 from relucid.ops import Affine, Operator
 from relucid.ops.equality import are_equal
@@ -191,14 +190,3 @@ class Program:
                 op = Invocation(stand_ins[self.calls[node.id]]) if stand_ins and node.id in self.calls else node.op
                 values[node.id] = op.evaluate(*(values[source] for source in node.sources))
         return values
-
-    def errors(self, values: Mapping[int, Floats], elements: Elements) -> Floats:
-        """How far some scalars of a `run` on one point can be from their real values, given what the files gave."""
-        known = {number: values[number][:, 0] for number in self.exact_nodes}
-        graph = self.graph.with_nodes(node for node in self.graph.nodes if node.id not in known)
-        intervals = Intervals(self.graph, dict(known), dict(known))
-        with np.errstate(all="ignore"):
-            for node in graph.part_for(set(elements.nodes.tolist())).nodes:
-                intervals.extend(node)
-            middle = elements.read(values)[:, 0]
-            return np.maximum(elements.read(intervals.high) - middle, middle - elements.read(intervals.low))

@@ -56,9 +56,10 @@ def _view(tube: Tube, paths: Floats) -> Floats:
     return np.column_stack([low - margin, high + margin])
 
 
-def _draw_plane(axes: Axes, tube: Tube, paths: Floats, witness: Floats | None) -> None:
+def _draw_plane(axes: Axes, tube: Tube, paths: Floats, witness: Floats | None, fitting: int) -> None:
+    """Only so many steps' sets fit in the picture. The others would hide them."""
     last, colours = len(paths) - 1, colormaps["viridis"]
-    for step in np.unique(np.linspace(0, last, _MOST_SETS).round().astype(int)).tolist():
+    for step in np.unique(np.linspace(0, fitting - 1, min(fitting, _MOST_SETS)).round().astype(int)).tolist():
         colour = 0.75 * np.array(colours(step / last)) + 0.25  # paler, so that the paths show
         polygons = list(tube.polygons(step))
         axes.add_collection(PolyCollection(polygons, color=colour, linewidths=0.5, rasterized=True), autolim=False)
@@ -76,11 +77,12 @@ def draw_paths(
     labels = [label.replace("$", r"\$") for label in labels]  # or Matplotlib reads a name as a formula
     has_plane, steps, (low, high) = len(labels) == 2, np.arange(len(paths)), tube.ranges()
     view = _view(tube, paths if witness is None else np.dstack([paths, witness]))
+    fitting = int(np.cumprod(((view[:, 0] <= low) & (high <= view[:, 1])).all(axis=1)).sum())
     figure = Figure(figsize=(12 if has_plane else 7, 5.4), layout="constrained")
     grid = figure.add_gridspec(len(labels), len(labels))
     if has_plane:
         plane = figure.add_subplot(grid[:, 0], xlim=view[0], ylim=view[1], xlabel=labels[0], ylabel=labels[1])
-        _draw_plane(plane, tube, paths, witness)
+        _draw_plane(plane, tube, paths, witness, fitting)
         if unsafe:
             shade(plane, unsafe, order=2)
     for row, label in enumerate(labels):
@@ -93,8 +95,8 @@ def draw_paths(
             axes.plot(steps, witness[:, row], color=_WITNESS, linewidth=1.6)
         if unsafe and not has_plane:
             shade(axes, lambda points: unsafe(points[1:]), order=2)
-    if len(unbounded := np.flatnonzero(~np.isfinite(high - low).all(axis=1))):
-        figure.suptitle(f"Some boxes have no bounds, and so no sets, from step {unbounded[0]} on; try more boxes")
+    if fitting < len(paths):
+        figure.suptitle(f"From step {fitting} on, the sets run off the picture; more boxes may tighten them")
     handles = {
         "no path leaves these sets": Patch(facecolor=SET, edgecolor=EDGE),
         "sampled paths": Line2D([], [], color="black", linewidth=0.7),

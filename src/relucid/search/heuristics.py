@@ -315,6 +315,8 @@ WEIGHT_BESIDE_LOOP = 0.1  # of those engines, from then on
 FIRST_SLACKS_OF_ROOM = 1.05  # a caller's tolerance is tried if it is at least this many times the error term at a point
 SECONDS_PER_SLACK = 2.0  # after each, one more is allowed, up to SLACKS_OF_ROOM
 FIRST_STRIDE_SHARE = 0.99  # of the tolerance, so that one proof closes the bracket however the size is rounded
+FIRST_DESCENT = 0.5  # seconds, after which probes get a descent on the value beside them, and again at each doubling
+DESCENT_SHARE = 1 / 8  # of the time so far
 STRIDE_GROWTH = 8  # a better witness is found quickly, and a stride that is too long costs only an easy proof
 
 # Slopes: `monotone` and `lipschitz`

@@ -47,6 +47,10 @@ class Cells(NamedTuple):
     def middle(self) -> Floats:
         return self.low / 2 + self.high / 2
 
+    @property
+    def radius(self) -> Floats:
+        return self.high / 2 - self.low / 2
+
     def can_split(self) -> Mask:
         return (self.low < self.middle) & (self.middle < self.high)
 
@@ -58,6 +62,13 @@ class Cells(NamedTuple):
         both = self._replace(share=np.where(is_halved, self.share / 2, self.share), urges=self.urges / (1 + is_axis))
         upper = both._replace(low=np.where(is_axis, middle, self.low)).take(np.flatnonzero(is_halved))
         return both._replace(high=np.where(is_axis, middle, self.high)).followed_by(upper)
+
+    def guided_by(self, forms: CarriedZonotopes, whole_radius: Floats, slopes: Floats | None = None) -> Cells:
+        """With the urges that a pass over these boxes suggests. `slopes` are a margin's, [free input, box]."""
+        urges = heuristics.LOOP_WEIGHT_OF_WIDTH * _shares(self.radius / np.maximum(whole_radius, TINY))
+        seen = _shares(forms.influence) + (0.0 if slopes is None else _shares(slopes))
+        urges[forms.free_inputs] += np.nan_to_num(seen)
+        return self._replace(urges=urges)
 
     def cut_into(self, most: int) -> Cells:
         """Halve all the boxes for as long as that gives no more than so many."""
@@ -73,7 +84,7 @@ class _LoopSearch:
     def __init__(self, context: Context, order: ForwardOrder) -> None:
         self._context, self._order, self.tally = context, order, Tally()
         self._open = Cells.whole(context.problem.box)
-        self._whole_radius = self._open.high / 2 - self._open.low / 2
+        self._whole_radius = self._open.radius
         self._batch = first_batch(order)
         self._least_seen = math.inf  # of the goal's values at the points that were tried
 
@@ -98,7 +109,7 @@ class _LoopSearch:
         is_settled = cells.bound > context.level
         self.tally.settled += float(cells.share[is_settled].sum())
         self._open = cells.take(np.flatnonzero(~is_settled))
-        is_tiny = self._open.high / 2 - self._open.low / 2 <= heuristics.LEAST_LOOP_WIDTH * self._whole_radius
+        is_tiny = self._open.radius <= heuristics.LEAST_LOOP_WIDTH * self._whole_radius
         if (is_tiny.all(axis=0) | ~self._open.can_split().any(axis=0)).any():
             raise Undecided("bounds leave open a box of inputs that is too small to halve")
         if not (self.is_empty or context.query.is_minimising) and value < self._least_seen / 2:
@@ -116,13 +127,11 @@ class _LoopSearch:
         margins, _ = forms.ends_of(last)
         bound = self._context.problem.goal.value(margins)
         deciding = np.nan_to_num(forms.slopes_of(last)[(margins == bound).argmax(axis=0), :, np.arange(len(bound))].T)
-        urges = _shares((cells.high / 2 - cells.low / 2) / np.maximum(self._whole_radius, TINY))
-        urges *= heuristics.LOOP_WEIGHT_OF_WIDTH
-        urges[free] += np.where(forms.is_lost, 0.0, _shares(forms.influence) + _shares(np.abs(deciding)))
         corners = cells.low.copy()
         corners[free] = np.where(deciding < 0, cells.high[free], cells.low[free])
         self._batch = min(2 * self._batch, _batch_for(forms.most_cells))
-        return cells._replace(bound=np.maximum(cells.bound, bound), urges=urges), corners
+        cells = cells.guided_by(forms, self._whole_radius, np.abs(deciding))
+        return cells._replace(bound=np.maximum(cells.bound, bound)), corners
 
     def _best_of(self, points: Floats) -> tuple[float, Floats]:
         """The goal's least value at these points, [input, point], and where that is."""

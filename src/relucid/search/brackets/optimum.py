@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from fractions import Fraction
 
+import numpy as np
+
+from relucid.core.arrays import Floats
 from relucid.core.errors import InputError, Undecided
 from relucid.core.result import Witness
 from relucid.core.text import text_down, text_up
 from relucid.search import heuristics
+from relucid.search.attack.rounds import attack
 from relucid.search.brackets.job import Bracketing
 from relucid.search.brackets.largest import Largest
 from relucid.search.brackets.probing import Probe, Probing
 from relucid.search.context import Context, Search
+from relucid.search.schedule import for_at_most
 from relucid.search.solve import semantics
+from relucid.search.witness import is_second_best
+from relucid.spec.box import Box
 from relucid.spec.formula import TRUE, ZERO, Expression, Property, any_of
 from relucid.spec.regions import Region
 
@@ -49,12 +58,13 @@ class Optimum(Bracketing):
 
     def describe(self, lower: float, upper: float) -> str:
         if self.is_negated:
-            found, proved = text_up(upper), f"less than {text_down(lower)}"
+            found, proved, has_proof = text_up(upper), f"less than {text_down(lower)}", lower > -math.inf
         else:
-            found, proved = text_down(lower), f"more than {text_up(upper)}"
-        if self.ends()[2] is None:
-            return f"No input was found yet; none gives {proved}, {semantics(self.network)}."
-        return f"An input gives {found}; none gives {proved}, {semantics(self.network)}."
+            found, proved, has_proof = text_down(lower), f"more than {text_up(upper)}", upper < math.inf
+        witnessed = f"An input gives {found}" if self.ends()[2] else "No input was found"
+        if not has_proof:
+            return f"{witnessed}, and no bound is proved."
+        return f"{witnessed}; none gives {proved}, {semantics(self.network)}."
 
 
 def optimum_for(regions: list[Region]) -> type[Optimum]:
@@ -81,6 +91,7 @@ class _OptimumByProbes(Optimum, Probing):
     witness by a stride, which begins at the tolerance, grows while probes succeed, and begins again after a proof.
     """
 
+    least_gap = 1.0
     _stride: float = field(default=0.0, init=False)
     _proved_at_stride: float = field(default=math.nan, init=False)
 
@@ -92,11 +103,37 @@ class _OptimumByProbes(Optimum, Probing):
             end = max(end, float(bounds.high[context.problem.graph.last].min()))
         reach = min(math.nextafter(end, math.inf), _ANY_SIZE)
         self._lower, self._is_start_safe = start, not self.network.uncovered
-        yield from self.between(start, reach)
+        descend_after, regions = heuristics.FIRST_DESCENT, itertools.cycle(self.regions)
+        with closing(self.between(start, reach)) as probing:
+            for progress in probing:
+                yield progress
+                if self.strategy.attack and self.elapsed > descend_after:
+                    yield from self._descend_in(next(regions), heuristics.DESCENT_SHARE * self.elapsed)
+                    descend_after = 2 * self.elapsed
         if self._lower >= reach:
             raise InputError(NO_INPUT)
         if not math.isfinite(self._nearest[0] - self._lower):
             raise self._doubt or Undecided("the value has no finite bounds")
+
+    def _descend_in(self, region: Region, seconds: float) -> Search:
+        """A probe stops at its first witness. This seeks the best: with real inputs, then with the integers held."""
+        point = yield from self._best_in(region.box, seconds)
+        if point is not None and region.integers:
+            low, high = (end.copy() for end in region.box.outer)
+            whole = list(region.integers)
+            low[whole] = high[whole] = np.rint(point[whole])
+            point = yield from self._best_in(region.box.within(low, high), seconds)
+        witness = None if point is None else Context.of(self.network, region, self.query).judge.confirm(point)
+        if witness and not is_second_best(witness):
+            self.note(witness, math.inf)
+
+    def _best_in(self, box: Box, seconds: float) -> Generator[None, None, Floats | None]:
+        query = self.query.apart()
+        query.tolerance, query.level = self.tolerance, math.inf
+        context = Context.of(self.network, Region(box, self.reaches(ZERO)), query, keep_values=True)
+        with suppress(Undecided):
+            yield from (None for _ in for_at_most(seconds, attack(context)))
+        return query.witness.inputs.ravel().astype(float) if query.witness else None
 
     def _measures(self) -> list[Context]:
         return [
@@ -122,12 +159,13 @@ class _OptimumByProbes(Optimum, Probing):
 
     def open_more(self, probes: dict[float, Probe], reach: float) -> None:
         best, witness = self._nearest
-        if witness and all(probe.is_blocked for probe in probes.values()):
+        middle = self._lower / 2 + best / 2
+        if witness and all(probe.is_blocked for size, probe in probes.items() if size > middle):
             has_new_proof, self._proved_at_stride = self._lower != self._proved_at_stride, self._lower
             first_stride = heuristics.FIRST_STRIDE_SHARE * self.tolerance
             self._stride = first_stride if has_new_proof else heuristics.STRIDE_GROWTH * self._stride
             size = best - self._stride
-            if self._lower / 2 + best / 2 < size < min([best, *probes]) and self._stride < _ANY_SIZE:
+            if middle < size < min([best, *(each for each in probes if each > middle)]) and self._stride < _ANY_SIZE:
                 probes[size] = self.probe(size)
                 return
         super().open_more(probes, reach)

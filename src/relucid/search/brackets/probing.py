@@ -35,6 +35,7 @@ class Probing(Bracketing):
     witness settles all from its own size up.
     """
 
+    least_gap = 0.5  # of the tolerance: between two sizes that are closer, no other is tried
     _doubt: Undecided | None = field(default=None, init=False)
     _lower: float = field(default=0.0, init=False)
     _nearest: tuple[float, Witness | None] = field(default=(math.inf, None), init=False)
@@ -103,7 +104,7 @@ class Probing(Bracketing):
         marks = [self._lower, *sorted(probes), min(self._nearest[0], reach)]
         for low, high in {(marks[0], marks[1]), (marks[-2], marks[-1])}:
             middle = high / 4 if low == 0 else low / 2 + high / 2
-            if high - low > self.tolerance / 2 and low < middle < high:
+            if high - low > self.least_gap * self.tolerance and low < middle < high:
                 probes[middle] = self.probe(middle)
         inner = [size for size in sorted(probes)[1:-1] if not probes[size].is_blocked]
         for size in sorted(inner, key=lambda each: -probes[each].delay)[heuristics.MOST_PROBES - 2 :]:
@@ -124,5 +125,9 @@ class Probing(Bracketing):
             self.query.budget.check()
             probe.is_blocked = True
         if probe.query.witness:
-            self._nearest = min(self._nearest, self.size_of(probe.query.witness, size), key=lambda each: each[0])
+            self.note(probe.query.witness, size)
             probe.is_blocked = True
+
+    def note(self, witness: Witness, size: float) -> None:
+        """Keep a witness that was found at this size, if it is the best."""
+        self._nearest = min(self._nearest, self.size_of(witness, size), key=lambda each: each[0])
