@@ -46,3 +46,7 @@ def energy(state):
 x = relucid.variables([-0.3, -0.9], [0.3, 0.9], names=["angle", "speed"])
 stable = relucid.prove(energy(step(x)) <= 0.97 * energy(x), given=(energy(x) >= 0.001) & (energy(x) <= 0.5))
 print("The energy falls by 3% a step:", stable.holds)
+
+# A barrier function needs no such gap: a state whose energy is at most 0.5 stays so for ever.
+kept = relucid.prove(energy(step(x)) - 0.5 <= 0, given=energy(x) - 0.5 <= 0)
+print("No path leaves that set:", kept.holds)

@@ -91,7 +91,7 @@ def test_the_examples(tmp_path, monkeypatch):
     braking = runpy.run_path(EXAMPLES / "expressions.py")
     assert braking["in_time"].holds and braking["latest"].verdict == braking["shift"].verdict == "converged"
     loop = runpy.run_path(EXAMPLES / "closed_loop.py")
-    assert [loop[name].holds for name in ("safe", "strict", "stable")] == [True, False, True]
+    assert [loop[name].holds for name in ("safe", "strict", "stable", "kept")] == [True, False, True, True]
     assert (tmp_path / "pendulum.png").read_bytes().startswith(b"\x89PNG")
     x = relucid.variables([-0.3, -0.9], [0.3, 0.9])
     assert relucid.prove(loop["energy"](loop["step"](x)) <= 0.3 * loop["energy"](x)).holds is False

@@ -35,7 +35,7 @@ def plot_paths(
     labels: Sequence[str] | None = None,
     witness: NamedWitness | None = None,
     safe: Callable[..., Any] | None = None,
-    boxes: int = 512,
+    boxes: int = 256,
     arithmetic: Arithmetic | None = None,
 ) -> None:
     """Draw the sets that a loop's states can reach step by step, with sampled paths and any witness.

@@ -18,13 +18,13 @@ import numpy as np
 from relucid.core.arrays import Floats
 from relucid.core.rounding import TINY, gamma, lower_or_unknown
 from relucid.graph.graph import INPUT, Node
-from relucid.graph.loops import ForwardOrder
+from relucid.graph.loops import WIDEST_LAYER, ForwardOrder
 from relucid.ops import Activation, Affine, Coupled, Maximum
 from relucid.ops.coupled import centre_and_radius
 from relucid.ops.operator import Interval, magnitude
 
 _KEPT_GENERATORS = 8  # the largest, besides those of the inputs, that a cut leaves as they are
-_MOST_GENERATORS = 1024  # between two cuts; the gaps of further units stay in the remainders
+_MOST_GENERATORS = 4096  # between two cuts; the gaps of further units stay in the remainders
 _NEGLIGIBLE = 2.0**-10  # of an element's generators: a remainder that is smaller gets no generator of its own
 
 
@@ -109,7 +109,7 @@ class CarriedZonotopes:
         is_new = (remainder > _NEGLIGIBLE * size + 4 * TINY) & ~self.is_lost
         if node.id not in self._order.linear:
             self._active.add(node.id)
-        has_room = self._count < _MOST_GENERATORS and node.size <= _MOST_GENERATORS
+        has_room = self._count < _MOST_GENERATORS and node.size <= WIDEST_LAYER
         if has_room and node.id in self._active and node.id != self._order.graph.last and is_new.any():
             slots = self._count - 1 + is_new.cumsum(axis=0)  # each box numbers its own new generators
             self._count = int(slots.max()) + 1

@@ -95,18 +95,22 @@ def _inlined(program: Program, outputs: Elements, executed: Mapping[Network, Net
         return replays[-1]
 
     whole = made_of(list(executed.values()), builder.build(), variables, replay_with)
-    whole = replace(whole, second_from=_second_copy(program, starts))
+    whole = replace(whole, second_from=starts[-1] if _follows_another(program) else None)
     if whole.replay is None:
         return whole
     is_exact = program.exact_nodes.issuperset(outputs.nodes.tolist())
     return replace(whole, element_type="float64", replay_error=None if is_exact else ReplayError(replays, whole))
 
 
-def _second_copy(program: Program, starts: list[int]) -> int | None:
-    """Where the nodes of the last call begin, if they are worth bounding by their difference from an earlier call's."""
-    networks = list(program.calls.values())
-    is_pair = len(networks) == 2 and networks[0].graph.input_size == networks[1].graph.input_size
-    return starts[-1] if is_pair or (networks and networks.count(networks[-1]) == 2) else None
+def _follows_another(program: Program) -> bool:
+    """Whether the last call is worth bounding by its difference from an earlier one, whose outputs it does not read."""
+    if len(program.calls) < 2:
+        return False
+    *earlier, (last, network) = program.calls.items()
+    needed = program.graph.part_for([last]).sizes
+    beside = [other for number, other in earlier if number not in needed]
+    is_pair = len(earlier) == len(beside) == 1 and beside[0].graph.input_size == network.graph.input_size
+    return is_pair or network in beside
 
 
 def _check_whole_arguments(program: Program) -> None:

@@ -58,8 +58,10 @@ def _fingerprint(op: Operator) -> object:
     """Equal operators have the same one, and few others do."""
     if isinstance(op, Invocation):
         return op.network
+    if product := op.as_product:
+        return hash((product.left.index.tobytes(), product.right.index.tobytes()))
     if not (affine := op.as_affine):
-        return type(op)
+        return hash(maximum.groups.tobytes()) if (maximum := op.as_maximum) else type(op)
     if _entry_count(affine) > _MOST_EXACT_WEIGHTS:
         return affine.size
     entries = (part.tobytes() for term in affine.terms for part in term.map.entries())

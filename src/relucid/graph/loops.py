@@ -11,6 +11,7 @@ from relucid.graph.graph import INPUT, Graph
 # Elements that one step of a loop hands to the next. Between these two, a state must be narrower than its layers.
 _SMALL_STATE, _WIDEST_STATE = 8, 32
 LEAST_STEPS = 16  # with fewer, back-substitution for every unit is cheap, and intervals at a point stay narrow
+WIDEST_LAYER = 1024  # each unit may get a generator, and beyond this the ladder for large networks does better
 _LOOK_AHEAD = 12  # nodes, about one step's; a waist is the narrowest place among so many
 _SOURCES_OF_A_COLLECTOR = 16
 
@@ -81,7 +82,8 @@ class ForwardOrder:
 
 def as_loop(graph: Graph, least_steps: int = LEAST_STEPS) -> ForwardOrder | None:
     """The order of a graph, if it has at least so many steps."""
-    if sum(not node.op.as_affine for node in graph.nodes) < least_steps:
+    layers = [node.size for node in graph.nodes if not node.op.as_affine]
+    if len(layers) < least_steps or max(layers) > WIDEST_LAYER:
         return None
     order = ForwardOrder.of(graph)
     return order if order.steps >= least_steps else None
