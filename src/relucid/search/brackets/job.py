@@ -16,7 +16,7 @@ from relucid.search.context import Context, Search
 from relucid.search.solve import ON_TOLERANCES, ONLY_OVER_THE_REALS, Job
 
 
-def rounding_slack(context: Context, witness: Witness, value: float) -> float:
+def slack_at_witness(context: Context, witness: Witness, value: float) -> float:
     """How far the runtime's rounding keeps bounds from the goal's value, at a witness where it has this one."""
     if not context.judge.network.arithmetic.startswith("float"):
         return 0.0
@@ -44,7 +44,7 @@ class Bracketing(Job, ABC):
         return time.perf_counter() - self.started
 
     def slacks_of_room(self) -> float:
-        """A bracket is as narrow as it will get once it is so many times the `rounding_slack`."""
+        """A bracket is as narrow as it will get once it is so many times the `slack_at_witness`."""
         return heuristics.SLACKS_OF_ROOM
 
     def run(self) -> Bracket:

@@ -9,7 +9,7 @@ from relucid.core.errors import Undecided
 from relucid.core.result import Progress, Witness
 from relucid.core.text import text_down, text_up
 from relucid.search import heuristics
-from relucid.search.brackets.job import Bracketing, rounding_slack
+from relucid.search.brackets.job import Bracketing, slack_at_witness
 from relucid.search.context import Context, Search
 from relucid.search.schedule import each_of
 from relucid.search.solve import semantics
@@ -45,7 +45,7 @@ class Largest(Bracketing):
             if self.elapsed > review_after:
                 assert query.witness
                 if query.witness is not reviewed:
-                    slack = rounding_slack(contexts[0], query.witness, query.witnessed)
+                    slack = slack_at_witness(contexts[0], query.witness, query.witnessed)
                 query.tolerance = max(query.tolerance, self.slacks_of_room() * slack)
                 query.level = min(query.level, query.witnessed - query.tolerance)
                 review_after, reviewed = 2 * self.elapsed, query.witness

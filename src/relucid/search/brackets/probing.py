@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from relucid.core.errors import OutOfTime, Undecided
 from relucid.core.result import Progress, Witness
 from relucid.search import heuristics
-from relucid.search.brackets.job import Bracketing, rounding_slack
+from relucid.search.brackets.job import Bracketing, slack_at_witness
 from relucid.search.context import Context, Query, Search
 from relucid.search.schedule import Runner
 from relucid.search.witness import Found
@@ -54,7 +54,7 @@ class Probing(Bracketing):
             measured = context.judge.measure(witness.inputs.ravel().astype(float))
             # Measuring rounds the point into the box, and only the witness itself is known to be in the region.
             if measured and _has_same_input(measured[0], witness):
-                slack = rounding_slack(context, witness, measured[1])
+                slack = slack_at_witness(context, witness, measured[1])
                 self.tolerance = max(self.tolerance, self.slacks_of_room() * slack)
                 return measured[1]
         return math.inf
