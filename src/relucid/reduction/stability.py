@@ -27,7 +27,8 @@ _STABILITY, _WIDTH, _DECAY = 0.5, 0.1, 0.2  # weights in the loss, beside 1 for 
 _BOXES = 32  # in a step
 _SMALLEST_PART = 2**-6  # of a query's box, along each side
 _LAST_LOOKS = 128  # batches of boxes on which a unit must be silent to be removed
-_PACE = 2.0
+_PACE = 2.0  # relative to other training; weights that suit intervals are far from those that only fit the data
+_CAUTION = 0.25  # of that pace for a network that normalises its layers, as a transformer does; larger steps wreck it
 
 # Where accuracy is to be kept. The boxes' size is then a share of their full size.
 _FIRST_SIZE, _LARGEST_SIZE = 0.1, 1.25  # boxes somewhat larger than the queries' leave fewer close calls
@@ -35,6 +36,8 @@ _REVIEWS, _STEPS_PER_REVIEW = (10, 40), 80
 _GAIN = 2.0  # the logarithm of the size moves by so many times the relative room in the error rate
 _MOST_CHANGE = 0.5  # in that logarithm
 _NOISE = 0.3  # at the peak rate, the error rate is higher by about this share than it will be at the end
+_HOPELESS = 2.0  # a loss on boxes above this means that the bounds have exploded, as they can through a normalisation
+_RETREAT = 0.8  # the size then shrinks by this at once, since such bounds teach nothing and cost accuracy
 _TEST_BATCH = 256
 
 
@@ -121,12 +124,17 @@ def train_on_boxes(network: TorchGraph, steps: int, pace: float, job: ReductionI
         plain = teacher.loss(network, batch)
         robust = _DECAY * sum(layer.weights.abs().sum() / size for layer, size in sizes.items()) / max(len(sizes), 1)
         if boxes := regions.around(batch, stability.size):
-            robust = robust + on_boxes(boxes, batch.labels)
+            worst = on_boxes(boxes, batch.labels)
+            robust = robust + worst
+            if keeper and not worst.item() < _HOPELESS:
+                keeper.size *= _RETREAT
         if boxes := regions.within_query(stability.size):
             robust = robust + on_boxes(boxes, None)
             plain = plain + teacher.loss(network, teacher.unlabelled(boxes.centre))
         return (1 - stability.weight) * plain + stability.weight * robust
 
+    if any((op := node.op.as_activation) and not op.is_neuron for node in network.graph.nodes):
+        pace *= _CAUTION
     optimise(network, network.rates(RATE * pace * teacher.pace), steps, loss, job)
     if keeper:
         keeper.finish()

@@ -30,6 +30,7 @@ _WORK = 6e8  # steps times the products in one pass: what sets the default lengt
 _WORTH_THREADS = 2**20  # products in one pass
 RATE = 0.04  # of the size of a layer's weights, in one step at most
 _FINE_PACE = 0.05  # matching values takes smaller steps than matching classes
+_LONGEST_GRADIENT = 10.0  # bounds through a normalisation give spikes, which would upset Adam for many steps
 _WARM_UP = 0.05
 _TEMPERATURE = 2.0
 _TEACHER_SHARE = 0.3  # of the loss, where there are labels too
@@ -144,6 +145,7 @@ def optimise(
             if not math.isfinite(value.item()):
                 raise InputError("training overflowed float32: the network's values are too large on these inputs")
             value.backward()
+            torch.nn.utils.clip_grad_norm_([each for each, _ in rates], _LONGEST_GRADIENT, foreach=True)
             optimiser.step()
             for layer in network.layers.values():
                 layer.keep_zeros()

@@ -115,7 +115,8 @@ class Tuner:
         if original.misfit(self.limits):  # quantizing it may be enough
             waiting.append(original)
         for candidate in sorted((each for each in waiting if not each.objection), key=_size):
-            if self._has_work_left() or not self._best():
+            may_overspend = original.misfit(self.limits) or not self.allowance.has_spent(1)
+            if self._has_work_left() or (may_overspend and not self._best()):
                 self._judge(self._finished(candidate))
 
     def _has_work_left(self) -> bool:
