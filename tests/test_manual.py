@@ -52,3 +52,13 @@ def test_links(page):
         target = page.parent / file if file else page
         assert target.exists(), file
         assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
+
+
+def test_the_site_has_every_page():
+    menu = re.findall(r"([\w-]+)>?$", (ROOT / "docs/index.md").read_text(), re.M)
+    assert {page.stem for page in PAGES} - set(menu) == {"README", "index"}
+
+
+def test_the_reference_has_every_public_name():
+    listed = re.findall(r"^\.\. (?:auto\w+|data):: (\w+)", (ROOT / "docs/reference.rst").read_text(), re.M)
+    assert sorted(listed) == relucid.__all__

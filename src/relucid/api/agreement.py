@@ -25,13 +25,28 @@ from relucid.spec.formula import TRUE, Number
 
 @dataclass(frozen=True)
 class SampleAgreement(SampleVerdict):
+    """One sample of an `AgreementReport`.
+
+    Attributes:
+        index: Its position in the data set.
+        differs: Whether the networks disagree on the sample itself.
+        result: The `Result` of its query.
+    """
+
     index: int
-    differs: bool  # the networks disagree on the sample itself
+    differs: bool
     result: Result
 
 
 class AgreementReport(DatasetReport[SampleAgreement]):
-    """The networks provably agree around a `certified` sample, and an `attacked` one has a witness that they do not."""
+    """What `compare_dataset` found. The shares `certified`, `attacked` and `undecided` add up to 1.
+
+    The networks provably agree around a certified sample, and an attacked one has a witness that they do not.
+
+    Attributes:
+        samples: A `SampleAgreement` for each sample.
+        seconds, arithmetic: As in a `Result`.
+    """
 
     @property
     def differing(self) -> float:

@@ -37,7 +37,16 @@ _KEY_DIGITS = 64
 
 @dataclass(frozen=True)
 class BatchRow:
-    """One row of an instances file. If its input was bad or it failed, `verdict` is "error" and `result` is None."""
+    """The answer to one row of an instances file.
+
+    Attributes:
+        network, property: As the row names them.
+        verdict: As in a `Result`, or "error" if the row's input was bad or the row failed.
+        seconds, reason: As in a `Result`.
+        result: The whole `Result`, or None for an "error".
+        is_resumed: Whether an earlier run that was cut short answered it.
+        traceback: That of an internal failure.
+    """
 
     network: str
     property: str
@@ -45,8 +54,8 @@ class BatchRow:
     seconds: float
     reason: str
     result: Result | None
-    is_resumed: bool = False  # answered by an earlier run that was cut short
-    traceback: str = field(default="", repr=False)  # of an internal failure
+    is_resumed: bool = False
+    traceback: str = field(default="", repr=False)
 
     # The field named `property` hides the built-in here.
     @builtins.property

@@ -31,13 +31,16 @@ OTHERS = "*"  # in `vary`, the real and integer features that have no tolerance 
 class RobustOptions(NoiseOptions, total=False):
     """Keyword arguments of `robust`, `radius` and their functions for data sets, beyond `NoiseOptions`.
 
-    max_change: Ask whether an output can move by more than this, in place of whether the class can change.
-    features: A features file, or the result of `load_features`. It gives the ranges, and columns are matched by name.
-    vary: A tolerance for each feature's name: a number, a percentage of its value such as "5%", or "any". They replace
-        all those in the features file. A single one, or that for "*", is for every other real or integer feature.
-    brightness: Up to this share of the range is added to all pixels, or taken from them.
-    contrast: The pixels' distances from their mean grow or shrink by up to this share.
-    patch: The noise is confined to a square of this side, or to (height, width) pixels, anywhere in the picture.
+    Attributes:
+        max_change: Ask whether an output can move by more than this, in place of whether the class can change.
+        features: A features file, or the result of `load_features`. It gives the ranges, and columns are matched by
+            name.
+        vary: A tolerance for each feature's name: a number, a percentage of its value such as "5%", or "any". They
+            replace all those in the features file. A single one, or that for "*", is for every other real or integer
+            feature.
+        brightness: Up to this share of the range is added to all pixels, or taken from them.
+        contrast: The pixels' distances from their mean grow or shrink by up to this share.
+        patch: The noise is confined to a square of this side, or to (height, width) pixels, anywhere in the picture.
     """
 
     max_change: Number | None

@@ -38,13 +38,21 @@ def claim_of(network: Network, formula: Property, source: object, options: Optio
 
 @dataclass(frozen=True)
 class Check:
-    """What `check` found. It is true only if the certificate proves its verdict."""
+    """What `check` found. It is true only if the certificate proves its verdict.
+
+    Attributes:
+        holds: Whether it does.
+        verdict: The one that the certificate claims: "sat" or "unsat".
+        arithmetic: The one in which the claim was checked: "real", or a float type that it covers as well.
+        reason: A sentence that says what was confirmed, or what is wrong.
+        seconds: The time of checking alone, without reading files.
+    """
 
     holds: bool
-    verdict: str  # that the certificate claims: "sat" or "unsat"
-    arithmetic: str  # in which the claim was checked: "real", or the type of an execution that it covers as well
+    verdict: str
+    arithmetic: str
     reason: str
-    seconds: float  # checking alone, without reading files
+    seconds: float
 
     def __bool__(self) -> bool:
         return self.holds

@@ -58,9 +58,18 @@ JobOf: TypeAlias = Callable[[Inquiry, Robustness, Options, Budget], Runnable[Any
 
 @dataclass(frozen=True)
 class SampleResult(SampleVerdict):
+    """One sample of a `RobustnessReport`.
+
+    Attributes:
+        index: Its position in the data set.
+        label: The class that was defended, by the model's own name for it; None with `max_change`.
+        predicted: The class that the model gives it with no noise.
+        result: The `Result` of its query.
+    """
+
     index: int
-    label: Label | None  # the class that was defended, by the model's own name for it; None with `max_change`
-    predicted: Label | None  # with no noise
+    label: Label | None
+    predicted: Label | None
     result: Result
 
 
@@ -88,7 +97,7 @@ class DatasetReport(Generic[Judged]):
 
     @property
     def reasons(self) -> tuple[str, ...]:
-        """Each different closing sentence of the samples, after their number and their verdict."""
+        """Each different `reason` of the samples, after their number and their verdict."""
         return tally((sample.result.verdict, generalised(sample.result.reason)) for sample in self.samples)
 
     def _share(self, *verdicts: str) -> float:
@@ -96,18 +105,28 @@ class DatasetReport(Generic[Judged]):
 
     @property
     def certified(self) -> float:
+        """The share of the samples whose verdict is `unsat`."""
         return self._share("unsat")
 
     @property
     def attacked(self) -> float:
+        """The share whose verdict is `sat`."""
         return self._share("sat")
 
     @property
     def undecided(self) -> float:
+        """The share whose verdict is `unknown` or `timed-out`."""
         return self._share("unknown", "timed-out")
 
 
 class RobustnessReport(DatasetReport[SampleResult]):
+    """What `robust_dataset` found. The shares `certified`, `attacked` and `undecided` add up to 1.
+
+    Attributes:
+        samples: A `SampleResult` for each sample.
+        seconds, arithmetic: As in a `Result`.
+    """
+
     @property
     def misclassified(self) -> float:
         """The share that is wrong with no noise at all."""

@@ -19,8 +19,17 @@ _DIGIT = 3  # its index among the bundled digits, which count 0 to 9 over and ov
 
 @dataclass(frozen=True)
 class DemoStep:
+    """One question of `demo`, with its answer.
+
+    Attributes:
+        question: In plain words.
+        command: The command line that asks the same, from the demo's folder.
+        answer: What the function behind that command returned.
+        picture: The file that it drew, if any.
+    """
+
     question: str
-    command: str  # that asks the same, from the demo's folder
+    command: str
     answer: Result | Bracket | RobustnessReport
     picture: Path | None = None
 

@@ -64,7 +64,7 @@ def export(
     """Write a query as "smt2", "lp", "rlv" or "vnnlib", and return the files written.
 
     `network` and `property` are as for `verify`. VNN-LIB holds no network, so for a .rlv query an .onnx file of the
-    same name is written beside it. So it is for a 2.0 query that needs more than one model's own inputs and outputs.
+    same name is written beside it. The same goes for a 2.0 query with hidden nodes or several networks.
     """
     if to not in EXPORT_FORMATS:
         raise InputError(f"the format is one of {', '.join(EXPORT_FORMATS)}, not {to!r}")

@@ -34,10 +34,11 @@ ValueRange: TypeAlias = tuple[Number, Number]
 class ModelOptions(TypedDict, total=False):
     """Keyword arguments that say what a model's file does not.
 
-    mean, std: The model takes (x - mean) / std. Each is a number, or one for each channel or for each input. Data,
-        epsilon, the range and witnesses are in the units of x.
-    channels: Whether a flat input has its colours "first", as in PyTorch, or "last", as in Keras.
-    class_names: The name of each score's class, in place of those that the model has.
+    Attributes:
+        mean, std: The model takes (x - mean) / std. Each is a number, or one for each channel or for each input. Data,
+            epsilon, the range and witnesses are in the units of x.
+        channels: Whether a flat input has its colours "first", as in PyTorch, or "last", as in Keras.
+        class_names: The name of each score's class, in place of those that the model has.
     """
 
     mean: ArrayLike | None
@@ -49,10 +50,11 @@ class ModelOptions(TypedDict, total=False):
 class DataOptions(ModelOptions, total=False):
     """Keyword arguments of every function that reads data, beyond those of `ModelOptions`.
 
-    divide_by: Every value is divided by this. By default, only pixels are scaled, as the range says.
-    label_column: In a table, the name of the labels' column or its position from 0; or "first", "last" or "none".
-    ignore_columns: Those of a table that are neither inputs nor labels, named likewise.
-    decimal: "point" or "comma", for a table whose numbers could have either.
+    Attributes:
+        divide_by: Every value is divided by this. By default, only pixels are scaled, as the range says.
+        label_column: In a table, the name of the labels' column or its position from 0; or "first", "last" or "none".
+        ignore_columns: Those of a table that are neither inputs nor labels, named likewise.
+        decimal: "point" or "comma", for a table whose numbers could have either.
     """
 
     divide_by: float | None

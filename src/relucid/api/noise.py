@@ -30,12 +30,13 @@ from relucid.spec.surroundings import Surroundings
 class NoiseOptions(SearchOptions, DataOptions, total=False):
     """Keyword arguments of `robust`, `radius` and the data sets' functions, beyond `SearchOptions` and `DataOptions`.
 
-    norm: How distance is measured: "inf" (the default), 2 or 1.
-    target: Only this class winning counts as misclassified.
-    value_range: The least and greatest value of any input; (0, 1) by default.
-    keep_border: This many pixels along each edge do not change.
-    mask: An image or array that is nonzero where the input may change.
-    smooth: The noise on neighbouring pixels differs by at most this.
+    Attributes:
+        norm: How distance is measured: "inf" (the default), 2 or 1.
+        target: Only this class winning counts as misclassified.
+        value_range: The least and greatest value of any input; (0, 1) by default.
+        keep_border: This many pixels along each edge do not change.
+        mask: An image or array that is nonzero where the input may change.
+        smooth: The noise on neighbouring pixels differs by at most this.
     """
 
     norm: Norm | float

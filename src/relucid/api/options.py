@@ -36,22 +36,24 @@ MEGABYTE = 2**20
 
 
 class SearchOptions(TypedDict, total=False):
-    """Keyword arguments of `verify`, `robust`, `reach`, `radius`, `batch` and `robust_dataset`.
+    """Keyword arguments of every function that searches, such as `verify`, `robust`, `prove` and `batch`.
 
-    timeout: Seconds from the call, reading files included. For the last two, seconds for each row or sample.
-    engine: "auto" (the default), "bisect", "branch", "planet", "star" or "milp".
-    attack: Whether to look for witnesses by gradient descent beside the engine. It is on by default.
-    threads: The most cores to use; by default, all.
-    arithmetic: What `unsat` covers: the "real" numbers, or execution in "float16", "float32" or "float64" too. The
-        default is what a query file declares, and otherwise the model's own. For a quantized model, "as-written" leaves
-        out what onnxruntime's optimiser and this processor's kernels do.
-    memory: Megabytes of working memory for the search; by default, 60% of what is free.
-    device: Where `branch` bounds its batches: "cpu" (the default), "cuda" or "cuda:N", or "torch" for PyTorch's CPU.
-        With "cuda", a single query uses the first GPU, and `batch` and `robust_dataset` run one process on each.
-    scheduler: The address of a Dask scheduler, or a `distributed.Client`. Its workers take rows, samples or trials, or
-        else parts of the one query.
-    on_progress: Called many times a second, on another thread, while a single query is searched.
-    on_compile: Called before the kernels are compiled, which happens once for each installation.
+    Attributes:
+        timeout: Seconds from the call, reading files included. In a batch or a data set, for each row or sample.
+        engine: "auto" (the default), "bisect", "branch", "planet", "star" or "milp".
+        attack: Whether to look for witnesses by gradient descent beside the engine. It is on by default.
+        threads: The most cores to use; by default, all.
+        arithmetic: What `unsat` covers: the "real" numbers, or execution in "float16", "float32" or "float64" too. The
+            default is what a query file declares, and otherwise the model's own. For a quantized model, "as-written"
+            leaves out what onnxruntime's optimiser and this processor's kernels do.
+        memory: Megabytes of working memory for the search; by default, 60% of what is free.
+        device: Where `branch` bounds its batches: "cpu" (the default), "cuda" or "cuda:N", or "torch" for PyTorch's
+            CPU. With "cuda", a single query uses the first GPU, and `batch` and `robust_dataset` run one process on
+            each.
+        scheduler: The address of a Dask scheduler, or a `distributed.Client`. Its workers take rows, samples or trials,
+            or else parts of the one query.
+        on_progress: Called many times a second, on another thread, while a single query is searched.
+        on_compile: Called before the kernels are compiled, which happens once for each installation.
     """
 
     timeout: float | None

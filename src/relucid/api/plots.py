@@ -63,7 +63,14 @@ def plot_sets(
     domains: Sequence[DomainName] = DOMAINS,
     **options: Unpack[DomainOptions],
 ) -> None:
-    """Draw two outputs' reachable set under each domain, over sampled points and the query's unsafe region."""
+    """Draw the set of two outputs under each domain, over sampled points and the query's unsafe region.
+
+    Args:
+        network, region: As for `bounds`.
+        out: A .png, .pdf or .svg file to write.
+        outputs: The positions of the two outputs.
+        options: See `DomainOptions`.
+    """
     (choice, settings), file_type = split_options(options), picture_type(out, (network, region))
     setting = setting_of(network, region, settings, Budget())
     loaded, every = setting.network, setting.network.variables["Y"]
@@ -91,7 +98,10 @@ def plot_relaxation(
     domains: Sequence[DomainName] = DOMAINS,
     **options: Unpack[DomainOptions],
 ) -> None:
-    """Draw how each domain relaxes one activation: the widest unstable unit of the first layer that has one."""
+    """Draw how each domain relaxes one activation: the widest unstable unit of the first layer that has one.
+
+    The arguments are those of `plot_sets`.
+    """
     (choice, settings), file_type = split_options(options), picture_type(out, (network, region))
     op, low, high = outlines.widest_open_unit(setting_of(network, region, settings, Budget()))
     builder = GraphBuilder((1,))

@@ -24,17 +24,31 @@ from relucid.spec.formula import Number
 
 @dataclass(frozen=True)
 class SampleRadius:
-    index: int  # in the data set
-    label: Label | None  # as in a SampleResult
+    """One sample of a `RadiusReport`.
+
+    Attributes:
+        index, label, predicted: As in a `SampleResult`.
+        result: The `Bracket` on its safe radius.
+    """
+
+    index: int
+    label: Label | None
     predicted: Label | None
     result: Bracket
 
 
 @dataclass(frozen=True)
 class RadiusReport:
+    """What `radius_dataset` found.
+
+    Attributes:
+        samples: A `SampleRadius` for each sample.
+        seconds, arithmetic: As in a `Result`.
+    """
+
     samples: tuple[SampleRadius, ...]
     seconds: float
-    arithmetic: str  # what the proofs cover, as in a Result
+    arithmetic: str
 
     def __bool__(self) -> NoReturn:
         raise no_truth_value(self, ".lower or .upper")
@@ -46,7 +60,7 @@ class RadiusReport:
 
     @property
     def upper(self) -> float:
-        """And at most this."""
+        """The median of the safe radii is at most this."""
         return statistics.median(sample.result.upper for sample in self.samples)
 
 

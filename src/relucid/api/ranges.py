@@ -30,13 +30,14 @@ DEFAULT_SECONDS_PER_DOMAIN = 10.0
 class DomainOptions(TypedDict, total=False):
     """Keyword arguments of `bounds`, `compare_domains` and the plots.
 
-    splits: How many times to bisect the input region; 0 by default.
-    keep: How many zonotopes `zonotope-join` keeps apart; 1 by default.
-    optimise: Whether `backsub` tunes its slopes for each output.
-    timeout: Seconds from the call; where several domains run, for each of them, and 10 by default.
-    threads: The most cores to use.
-    memory: Megabytes of working memory for `bounds` and `compare_domains`; by default, 60% of what is free.
-    arithmetic: What the ranges cover; see `SearchOptions`. By default, the model's own.
+    Attributes:
+        splits: How many times to bisect the input region; 0 by default.
+        keep: How many zonotopes `zonotope-join` keeps apart; 1 by default.
+        optimise: Whether `backsub` tunes its slopes for each output.
+        timeout: Seconds from the call; where several domains run, for each of them, and 10 by default.
+        threads: The most cores to use.
+        memory: Megabytes of working memory for `bounds` and `compare_domains`; by default, 60% of what is free.
+        arithmetic: What the ranges cover; see `SearchOptions`. By default, the model's own.
     """
 
     splits: int
@@ -102,7 +103,7 @@ def compare_domains(
     domains: Sequence[DomainName] = DOMAINS,
     **options: Unpack[DomainOptions],
 ) -> list[OutputBounds]:
-    """`bounds` under several domains. One that fails or does not apply says so in its result."""
+    """Run `bounds` under each of the `domains`. One that fails or does not apply says so in its result."""
     choice, settings = split_options(options)
     setting = setting_of(network, region, settings, Budget())
     settings = replace(settings, timeout=settings.timeout_or(DEFAULT_SECONDS_PER_DOMAIN))

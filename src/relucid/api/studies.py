@@ -50,20 +50,31 @@ class StudyOptions(SearchOptions, ReduceOptions, DataOptions, total=False):
 
 @dataclass(frozen=True)
 class Study:
-    """`scores` has an entry for each network, the original first. `resumed` rows were taken from an earlier run."""
+    """What `study` measured.
+
+    Attributes:
+        rows: The rows of results.csv.
+        scores: For each network, the original first: its `seconds`, `speed_up`, `interval`, `median_speed_up`, `rne`,
+            `boundary` and `differences`.
+        sweep: The family of queries: "delta", "epsilon" or "instances".
+        measure: "accuracy", or with no labels "agreement" with the original.
+        samples: How many that was measured on.
+        resumed: How many rows were taken from an earlier run.
+        results, report: The paths of results.csv and report.html.
+    """
 
     rows: tuple[Row, ...]
     scores: tuple[Score, ...]
-    sweep: str  # "delta", "epsilon" or "instances"
-    measure: str  # "accuracy", or with no labels "agreement" with the original
-    samples: int  # that it was measured on
+    sweep: str
+    measure: str
+    samples: int
     resumed: int
     results: Path
     report: Path
 
     @property
     def reasons(self) -> tuple[str, ...]:
-        """Each different closing sentence of the rows, after their number and their verdict."""
+        """Each different `reason` of the rows, after their number and their verdict."""
         return reasons(self.rows)
 
 
@@ -198,7 +209,8 @@ def study(
         instances: An instances.csv whose rows are the queries, in place of a sweep.
         restart: Discard the rows that `out` holds.
         on_status: Called with a few words on the present stage, and the share of it that is done.
-        options: See `StudyOptions`. The `timeout` is 3 seconds, or that of the row in `instances`.
+        options: See `ReduceOptions`, `DataOptions` and `SearchOptions`. The `timeout` is for each query: 3 seconds, or
+            that of its row in `instances`.
 
     Raises:
         InputError: The input is bad, or `out` holds a study of another model, other data or other settings.

@@ -68,32 +68,46 @@ class TuneOptions(SearchOptions, DataOptions, total=False):
 
 @dataclass(frozen=True)
 class Tuning:
-    """`confirmation` compares `chosen` with the original on data and queries that played no part in the search."""
+    """The network that `tune` chose, and how it compares with the original.
+
+    Attributes:
+        model: The chosen network, as an ONNX model.
+        original, chosen: Two of the `candidates`. The original is chosen if nothing beat it within the limits.
+        confirmation: Their accuracies, times and verdicts on data and queries that played no part in the search.
+        epsilon, query_timeout: The radius and the time limit of each query.
+        measure: "accuracy", or with no labels "agreement" with the original.
+        samples: How many that was confirmed on.
+        work: The nominal seconds of the search and the confirmation.
+        was_cut_short: Whether the `timeout` ended the work, so that another run may choose otherwise.
+        latencies: The seconds for one input in onnxruntime, before and after.
+        network, report: The paths of tuned.onnx and report.html.
+    """
 
     model: onnx.ModelProto = field(repr=False)
     original: Candidate
-    chosen: Candidate  # the original, if nothing beat it within the limits
+    chosen: Candidate
     confirmation: HeadToHead
     candidates: tuple[Candidate, ...] = field(repr=False)
     epsilon: float
     query_timeout: float
-    measure: str  # "accuracy", or with no labels "agreement" with the original
-    samples: int  # that it was confirmed on
+    measure: str
+    samples: int
     remarks: tuple[str, ...]
     seconds: float
-    work: float  # in nominal seconds, of the search and the confirmation
-    was_cut_short: bool  # by the clock, so another run may choose otherwise
-    latencies: tuple[float, float]  # seconds for one input in onnxruntime, before and after
+    work: float
+    was_cut_short: bool
+    latencies: tuple[float, float]
     network: Path
     report: Path
 
     @property
     def is_reduced(self) -> bool:
+        """Whether the choice is another network than the original."""
         return self.chosen is not self.original
 
     @property
     def reasons(self) -> tuple[str, ...]:
-        """Each different closing sentence of the unseen queries, after their number and their verdict."""
+        """Each different `reason` of the unseen queries, after their number and their verdict."""
         timings = self.confirmation.original.timings
         if self.is_reduced:
             timings += self.confirmation.reduced.timings
@@ -101,6 +115,7 @@ class Tuning:
 
     @property
     def summary(self) -> str:
+        """The choice and its figures, in a few sentences."""
         if not self.is_reduced:
             return "No candidate met the limits and proved better, so the original is kept."
         comparison, before, after = self.confirmation, self.confirmation.original, self.confirmation.reduced
@@ -240,7 +255,7 @@ def tune(
     """Find the reduction of a classifier whose robustness is quickest to verify, and write it with a report.
 
     Args:
-        network: A path or an `onnx.ModelProto`.
+        network: A path, an `onnx.ModelProto` or a `torch.nn.Module`.
         data: As for `reduce`. Half of its test set is for choosing, and the other half for confirming.
         max_accuracy_loss: In percentage points, as is `max_certified_loss`.
         out: The folder for tuned.onnx and report.html.

@@ -45,11 +45,16 @@ class FeatureTable:
 class Witness:
     """An input with the unwanted behaviour, and the network's output on it.
 
-    `element_type` is the model's own, such as "float32", when onnxruntime showed the behaviour on these inputs.
-    It is "real" when the behaviour was confirmed over the real numbers alone: then `exact_inputs` is the witness,
-    and `inputs` its nearest float64. For a quantized model, `replays` says how onnxruntime showed it: "fused" into
-    integer kernels, which is its default, or "as written", or both. With a `mean` or a `std`, `inputs` is in the units
-    before them, and `normalised` is what the model was given.
+    Attributes:
+        inputs, outputs: Arrays in the network's shapes. With a `mean` or a `std`, `inputs` is in the units before them.
+        element_type: The model's own, such as "float32", if onnxruntime showed the behaviour on these inputs. It is
+            "real" if the behaviour was confirmed over the real numbers alone.
+        exact_inputs: For the type "real", the witness as fractions; `inputs` is then its nearest float64.
+        replays: For a quantized model, how onnxruntime showed it: "fused" into integer kernels, which is its default,
+            "as written", or both. It has "by rounding" for a violation that the reals may not have.
+        normalised: With a `mean` or a `std`, what the model was given.
+        table: With a features file, the values by name as a `FeatureTable`.
+        changes: What was done to a picture: its brightness and contrast, or the place of its patch.
     """
 
     inputs: Array
@@ -59,8 +64,8 @@ class Witness:
     replays: tuple[str, ...] = ()
     declared: dict[str, Assignment] = field(default_factory=dict, repr=False)  # by a VNN-LIB 2.0 query
     normalised: Array | None = field(default=None, repr=False)
-    table: FeatureTable | None = field(default=None, repr=False)  # if the question came with a features file
-    changes: dict[str, float] = field(default_factory=dict)  # of a picture: its brightness and contrast, or its patch
+    table: FeatureTable | None = field(default=None, repr=False)
+    changes: dict[str, float] = field(default_factory=dict)
 
     @property
     def assignments(self) -> dict[str, Assignment]:
@@ -86,7 +91,17 @@ class _Reply(Generic[_Kind]):
 
 @dataclass(frozen=True, eq=False)
 class Result(_Reply[Verdict]):
-    """`sat`: some input has the behaviour that the property describes, and `witness` is one. `unsat`: none has."""
+    """The answer to a question of yes or no. It is neither true nor false itself, so test `holds`.
+
+    Attributes:
+        verdict: "unsat" if no input has the unwanted behaviour, "sat" if one has, or else "unknown" or "timed-out".
+        reason: A sentence that says what was proved, or why nothing was.
+        seconds: The time of verifying alone, without start-up and reading files.
+        witness: For "sat", a `Witness`; otherwise None.
+        arithmetic: What a proof covers: "real", a float type such as "float32", "quantized" or "as-written".
+        rests_on_tolerances: Whether the proof is the MILP solver's, which relucid cannot check.
+        statistics: Counts of the work done, such as boxes and subproblems.
+    """
 
     @property
     def holds(self) -> bool | None:
@@ -99,7 +114,14 @@ class Result(_Reply[Verdict]):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Bracket(_Reply[BracketVerdict]):
-    """The number sought lies between `lower` and `upper`, whatever the verdict. One end is proved, one witnessed."""
+    """Bounds on a number, which hold whatever the verdict. One end is proved, and the witness attains the other.
+
+    It also has the other fields of a `Result`, but not `holds`.
+
+    Attributes:
+        verdict: "converged" if the ends came close enough, or else "unknown" or "timed-out".
+        lower, upper: The number lies between these. Either may be infinite.
+    """
 
     lower: float
     upper: float
@@ -113,9 +135,16 @@ Answer = TypeVar("Answer", bound=Result | Bracket)
 
 @dataclass(frozen=True)
 class Progress:
-    """The state of a running search."""
+    """The state of a running search, which `on_progress` is called with.
 
-    settled: float  # share of the search space that is proved safe
-    bound: float  # proved lower bound on the safety margin in all that is left; above 0 is a proof
-    bracket: tuple[float, float] | None = None  # when a number is sought
-    stage: str = ""  # what is being done, while the first bounds of a large network are on their way
+    Attributes:
+        settled: The share of the search space that is proved safe, from 0 to 1.
+        bound: A proved lower bound on the margin in all that is left. Above 0, it is a proof.
+        bracket: If a number is sought, its bounds so far.
+        stage: What is being done, while a large network gets its first bounds.
+    """
+
+    settled: float
+    bound: float
+    bracket: tuple[float, float] | None = None
+    stage: str = ""

@@ -77,17 +77,18 @@ def steps_of(method: str | Sequence[str], amount: float | Sequence[float] | None
 class ReduceOptions(TypedDict, total=False):
     """Further keyword arguments of `reduce`.
 
-    refit: After pruning or dropout, fit the weights that are left to the old layers' values by least squares.
-    units: What goes from a pooled layer: whole "filters", single "windows", or by default whichever suits it.
-    steps: The number of training steps; by default it depends on the method and the network's size.
-    activations: For `quantize`: they stay "float" (the default), or get "static" or "dynamic" ranges.
-    scheme: The levels: "asymmetric" (the default), "symmetric", "restricted", or for weights a "codebook".
-    calibration: How ranges are chosen: "min-max" (the default), "percentile", "mse", "entropy" or "learnt".
-    percentile: The share of values, in percent, that "percentile" keeps in range.
-    per_channel: Each output channel of a layer's weights gets levels of its own.
-    signed_weights: Keep symmetric 8-bit weights as int8 beside quantized activations. By default they are uint8, with
-        the same levels, since onnxruntime's kernels can saturate on int8 ones.
-    qdq: Give the weights a DequantizeLinear even if the activations stay float. onnxruntime runs that more slowly.
+    Attributes:
+        refit: After pruning or dropout, fit the weights that are left to the old layers' values by least squares.
+        units: What goes from a pooled layer: whole "filters", single "windows", or by default whichever suits it.
+        steps: The number of training steps; by default it depends on the method and the network's size.
+        activations: For `quantize`: they stay "float" (the default), or get "static" or "dynamic" ranges.
+        scheme: The levels: "asymmetric" (the default), "symmetric", "restricted", or for weights a "codebook".
+        calibration: How ranges are chosen: "min-max" (the default), "percentile", "mse", "entropy" or "learnt".
+        percentile: The share of values, in percent, that "percentile" keeps in range.
+        per_channel: Each output channel of a layer's weights gets levels of its own.
+        signed_weights: Keep symmetric 8-bit weights as int8 beside quantized activations. By default they are uint8,
+            with the same levels, since onnxruntime's kernels can saturate on int8 ones.
+        qdq: Give the weights a DequantizeLinear even if the activations stay float. onnxruntime runs that more slowly.
     """
 
     refit: bool

@@ -39,14 +39,27 @@ class Summary:
 
 @dataclass(frozen=True)
 class Reduction:
+    """A reduced network, and how it compares with the original.
+
+    Attributes:
+        model: The reduced network, as an ONNX model.
+        before, after: Each network's `units`, `parameters`, `stored_parameters`, `size`, `latency` and `accuracy`.
+        description: How it was made. The model's metadata says so too.
+        measure: What `accuracy` is: "accuracy", "agreement" with the original, or None if there was no data.
+        samples: How many that was measured on.
+        difference: The largest difference between the two networks' outputs on those samples.
+        proved_difference: For the method "exact", a bound on that difference over the query's region, in real
+            arithmetic.
+    """
+
     model: onnx.ModelProto = field(repr=False)
     before: Summary
     after: Summary
-    description: str  # also in the model's metadata
-    measure: str | None  # what `accuracy` is: "accuracy", "agreement", or None with no data
-    samples: int  # that it was measured on
-    difference: float | None  # the largest between the two networks' outputs on those samples
-    proved_difference: float | None  # for `exact` alone: a bound on it over the query's region, in real arithmetic
+    description: str
+    measure: str | None
+    samples: int
+    difference: float | None
+    proved_difference: float | None
 
 
 class Reducer:

@@ -35,9 +35,16 @@ _ATTACK_BYTES_PER_ELEMENT = 256  # of the graph: its least batch of points, with
 
 @dataclass(frozen=True, eq=False)
 class OutputBounds:
-    """Every output lies between `lower` and `upper`. An attack reached the attained ends, so the rest is slack.
+    """The range of each output over a region, as `bounds` finds it.
 
-    `verdict` is "bounded", or else "timed-out" or "unknown" with the best ranges that were had by then.
+    Attributes:
+        domain: The abstract domain's name.
+        verdict: "bounded", or else "timed-out" or "unknown" with the best ranges that were reached by then.
+        reason, seconds, arithmetic: As in a `Result`.
+        lower, upper: Every output is proved to lie between these.
+        attained_lower, attained_upper: What an attack reached, so the true ends lie between these and the proved ones.
+        unstable: For each nonlinear layer, the number of units with more than one phase.
+        names: Those of the outputs and hidden nodes, if a VNN-LIB 2.0 query declares them.
     """
 
     domain: str
@@ -48,9 +55,9 @@ class OutputBounds:
     upper: Floats
     attained_lower: Floats
     attained_upper: Floats
-    unstable: list[int]  # units with more than one phase, for each nonlinear layer
+    unstable: list[int]
     arithmetic: str
-    names: tuple[str, ...] = ()  # of the outputs and hidden nodes, if a VNN-LIB 2.0 query declares them
+    names: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
