@@ -57,7 +57,7 @@ def their_bounds(model, centre, radius):
             return JacobianOP.apply(self.model(x), x)
 
     for mode, optimize in (("CROWN", False), ("alpha-CROWN", True)):
-        bounded = BoundedModule(WithJacobian(), centre)
+        bounded = BoundedModule(WithJacobian(), centre, bound_opts={"conv_mode": "matrix"})
         region, started = BoundedTensor(centre, PerturbationLpNorm(norm=np.inf, eps=radius)), time.process_time()
         low, high = bounded.compute_jacobian_bounds(region, optimize=optimize)
         yield mode, float(torch.maximum(-low, high).detach().flatten(2).sum(2).max()), time.process_time() - started

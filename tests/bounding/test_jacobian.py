@@ -75,7 +75,7 @@ def test_every_pass_encloses_central_differences_and_closes_in_on_them(name):
         low, high = jacobian.tangents((direction, direction))[graph.last]
         assert (low <= slopes + 1e-6).all() and (slopes - 1e-6 <= high).all()
         for work in (0, np.inf):
-            adjoints = jacobian.adjoints(weights, tighten=work)
+            adjoints = jacobian.adjoints(weights, work=work)
             least, negated_most = jacobian.least(INPUT, np.hstack([direction, -direction]), adjoints)
             by_intervals = np.sort(np.array(adjoints[INPUT]) * direction, axis=0).sum(axis=1)[:, 0]
             assert max(least, by_intervals[0]) <= sums.min() + 1e-6

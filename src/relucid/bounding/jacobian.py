@@ -26,6 +26,7 @@ from relucid.ops import Activation, Affine, Coupled, Maximum
 from relucid.ops.jacobians import (
     AffineJacobian,
     DiagonalJacobian,
+    LinearStep,
     LocalJacobian,
     MaximumJacobian,
     TermJacobian,
@@ -114,6 +115,13 @@ class _Rules:
         return op.jacobian([self.values[source] for source in node.sources])
 
 
+class Adjoints(Boxes):
+    """Each node's adjoints, and the steps of the linear pass that have been made from them."""
+
+    def __init__(self) -> None:
+        self.steps: dict[int, LinearStep] = {}
+
+
 @dataclass(frozen=True, eq=False)
 class JacobianBounds:
     graph: Graph
@@ -134,46 +142,44 @@ class JacobianBounds:
             tangents[node.id] = self.local[node.id].push([tangents[source] for source in node.sources])
         return tangents
 
-    def adjoints(self, weights: Floats, known: Boxes | None = None, tighten: float = 0) -> Boxes:
+    def adjoints(self, weights: Floats, known: Boxes | None = None, work: float = 0) -> Adjoints:
         """The gradient of `weights` times the last node, on each node, within what is `known`.
 
-        With `tighten`, there must be one region. The gradients that relaxations rest on then get a linear pass each, on
-        the nodes where that takes at most so many multiplications.
+        With some `work` to spend on each node, there must be one region. A relaxation is exact unless both its slope
+        and its adjoint's sign are open, so those adjoints are then tightened.
         """
-        arriving, adjoints = {self.graph.last: [(weights, weights)]}, Boxes()
-        is_uncertain = False  # a nonlinear node has been passed, before which intervals are exact
+        arriving, adjoints = {self.graph.last: [(weights, weights)]}, Adjoints()
 
-        def gather(number: int, is_worth_tightening: bool) -> None:
-            adjoints[number] = total(arriving.pop(number))
-            if known:
-                adjoints[number] = intersection(adjoints[number], known[number])
-            if tighten and is_worth_tightening:
-                self._tighten(number, adjoints, tighten)
+        def gather(number: int) -> None:
+            own = total(arriving.pop(number))
+            adjoints[number] = intersection(own, known[number]) if known else own
 
         for node in reversed(self.graph.nodes):
             self.budget.check()
-            gather(node.id, is_uncertain and not node.op.as_affine)
-            is_uncertain |= not node.op.as_affine
+            gather(node.id)
+            if work:
+                low, high = adjoints[node.id]
+                self.tighten(
+                    node.id, self.local[node.id].is_uncertain() & ((low < 0) & (high > 0))[:, 0], adjoints, work
+                )
             for source, part in zip(node.sources, self.local[node.id].pull(adjoints[node.id]), strict=True):
                 arriving.setdefault(source, []).append(part)
-        gather(INPUT, is_uncertain)
+        gather(INPUT)
         return adjoints
 
-    def _tighten(self, node: int, adjoints: Boxes, most_work: float) -> None:
-        low, high = (end.copy() for end in adjoints[node])
-        is_needed = (low < high)[:, 0]
-        if node != INPUT:
-            is_needed &= self.local[node].passes_on(len(low))
-        if 2 * is_needed.sum() * self.graph.products > most_work:
+    def tighten(self, node: int, is_chosen: Mask, adjoints: Adjoints, work: float) -> None:
+        """Give some elements' adjoints a linear pass each, if that takes at most `work` multiplications."""
+        if not 0 < 2 * is_chosen.sum() * self.graph.products <= work:
             return
-        elements, size = np.flatnonzero(is_needed), max(_LEAST_CHUNK, _CHUNK_CELLS // self.graph.column_cost // 2)
+        low, high = (end.copy() for end in adjoints[node])
+        elements, size = np.flatnonzero(is_chosen), max(_LEAST_CHUNK, _CHUNK_CELLS // self.graph.column_cost // 2)
         for start in range(0, len(elements), size):
             some = elements[start : start + size]
             least, negated_most = self.least(node, both_signs(len(low), some), adjoints).reshape(2, -1, 1)
             low[some], high[some] = intersection((low[some], high[some]), (least, -negated_most))
         adjoints[node] = low, high
 
-    def least(self, node: int, coefficients: Floats, adjoints: Boxes) -> Floats:
+    def least(self, node: int, coefficients: Floats, adjoints: Adjoints) -> Floats:
         """For each column, a lower bound on `coefficients` times a node's adjoint, by the linear pass."""
         slopes, constants = {node: coefficients}, []
         for later in self.graph.nodes:
@@ -184,7 +190,9 @@ class JacobianBounds:
                 slopes[source] if source in slopes else np.zeros((self.graph.sizes[source], coefficients.shape[1]))
                 for source in later.sources
             ]
-            slopes[later.id], constant = self.local[later.id].relaxed(tangents, adjoints[later.id])
+            if later.id not in adjoints.steps:
+                adjoints.steps[later.id] = self.local[later.id].relaxation(adjoints[later.id])
+            slopes[later.id], constant = adjoints.steps[later.id](tangents)
             constants.append(constant)
         at_the_end = slopes[self.graph.last]
         terms = np.vstack([*constants, times(adjoints[self.graph.last], (at_the_end, at_the_end))[0]])

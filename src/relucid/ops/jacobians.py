@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
@@ -90,6 +90,11 @@ def lower_line(factor: Interval, x: Interval) -> tuple[Floats, Floats]:
     return slope, times((below - EPSILON * np.abs(below), above + EPSILON * np.abs(above)), x)[0]
 
 
+# From tangents on a node's sources to slopes, and a constant for each column, such that
+# `adjoint . J tangents >= adjoint . slopes + constant`. Either each column has its own box, or one serves them all.
+LinearStep: TypeAlias = Callable[[Sequence[Floats]], tuple[Floats, Floats]]
+
+
 class LocalJacobian(ABC):
     """Bounds on the derivative J of one node by its sources."""
 
@@ -101,17 +106,18 @@ class LocalJacobian(ABC):
     def pull(self, adjoint: Interval) -> list[Interval]:
         """The node's adjoint times J, for each source."""
 
-    def relaxed(self, tangents: Sequence[Floats], adjoint: Interval) -> tuple[Floats, Floats]:
-        """Slopes, and a constant for each column, with `adjoint . J tangents >= adjoint . slopes + constant`.
+    def relaxation(self, adjoint: Interval) -> LinearStep:
+        """For a node whose adjoint is within these intervals."""
 
-        Either there is a box for each column of the tangents, or one for all.
-        """
-        slopes, offsets = lower_line(self.push([(each, each) for each in tangents]), adjoint)
-        return slopes, least_sum(offsets)
+        def step(tangents: Sequence[Floats]) -> tuple[Floats, Floats]:
+            slopes, offsets = lower_line(self.push([(each, each) for each in tangents]), adjoint)
+            return slopes, least_sum(offsets)
 
-    def passes_on(self, size: int) -> Mask:
-        """For each of the node's elements, whether its adjoint may reach the sources in some box."""
-        return np.ones(size, bool)
+        return step
+
+    def is_uncertain(self) -> Mask | bool:
+        """For each of the node's elements, whether its derivative may have several values in some box."""
+        return True
 
     def exactly_in(self, box: int) -> LocalJacobian | None:
         """The bounds of one box, if they take Fractions."""
@@ -151,11 +157,8 @@ class TermJacobian:
             raise Undecided("a weight is known only within an error")
         return self.term.with_weights(replace(weights, recipe=lambda: np.abs(weights.exact)))
 
-    def error(self, sizes: Floats, is_transposed: bool) -> Floats:
-        """What rounding, ours and the weights', can add to the term's result on vectors of these sizes."""
-        return self._spread(0.0, sizes, is_transposed)
-
-    def _spread(self, radius: Floats | float, sizes: Floats, is_transposed: bool) -> Floats:
+    def spread(self, radius: Floats | float, sizes: Floats, is_transposed: bool) -> Floats:
+        """How far the result can be off for vectors within `radius` and of these sizes, with all rounding."""
         apply = "apply_transpose" if is_transposed else "apply"
         spread: Floats = getattr(self.term.absolute, apply)(radius + self._rounding * sizes + TINY)
         if self.term.uncertainty is not None:
@@ -173,7 +176,7 @@ class TermJacobian:
             return _widened((middle, middle), through(self._exact_sizes, radius))
         signs, boxes = np.hstack(_signs(x), dtype=np.float32), centre.shape[1]
         flipped, kept = (through(term, signs) > 0 for term in self._by_sign)
-        spread = self._spread(radius, magnitude(x), is_transposed)
+        spread = self.spread(radius, magnitude(x), is_transposed)
         image = _widened((middle, middle), np.where(np.isfinite(middle), spread, np.nan))
         return _with_signs(image, kept[:, :boxes] | flipped[:, boxes:], kept[:, boxes:] | flipped[:, :boxes])
 
@@ -191,11 +194,21 @@ class AffineJacobian(LocalJacobian):
     def pull(self, adjoint: Interval) -> list[Interval]:
         return [term.apply(adjoint, is_transposed=True) for term in self.terms]
 
-    def relaxed(self, tangents: Sequence[Floats], adjoint: Interval) -> tuple[Floats, Floats]:
-        sizes, pairs = magnitude(adjoint), list(zip(self.terms, tangents, strict=True))
-        first, *others = (each.term.map.apply(x) for each, x in pairs)
-        losses = (_column_products(each.error(sizes, is_transposed=True), np.abs(x)) for each, x in pairs)
-        return sum(others, first), -len(pairs) * sum(losses, TINY * (1 + sizes.sum(axis=0)))
+    def relaxation(self, adjoint: Interval) -> LinearStep:
+        """It is exact, but for rounding."""
+        sizes = magnitude(adjoint)
+        errors = [len(self.terms) * term.spread(0.0, sizes, is_transposed=True) for term in self.terms]
+        underflow = TINY * (1 + sizes.sum(axis=0))
+
+        def step(tangents: Sequence[Floats]) -> tuple[Floats, Floats]:
+            first, *others = (each.term.map.apply(x) for each, x in zip(self.terms, tangents, strict=True))
+            losses = (_column_products(error, np.abs(x)) for error, x in zip(errors, tangents, strict=True))
+            return sum(others, first), -sum(losses, underflow)
+
+        return step
+
+    def is_uncertain(self) -> bool:
+        return False
 
 
 @dataclass(frozen=True, eq=False)
@@ -204,8 +217,8 @@ class DiagonalJacobian(LocalJacobian):
 
     slopes: Interval
 
-    def passes_on(self, size: int) -> Mask:
-        return magnitude(self.slopes).max(axis=1) != 0
+    def is_uncertain(self) -> Mask:
+        return (self.slopes[1] - self.slopes[0]).max(axis=1) != 0
 
     def exactly_in(self, box: int) -> LocalJacobian | None:
         slopes = self.slopes[0][:, [box]], self.slopes[1][:, [box]]
@@ -217,18 +230,24 @@ class DiagonalJacobian(LocalJacobian):
     def pull(self, adjoint: Interval) -> list[Interval]:
         return [times(self.slopes, adjoint)]
 
-    def relaxed(self, tangents: Sequence[Floats], adjoint: Interval) -> tuple[Floats, Floats]:
+    def relaxation(self, adjoint: Interval) -> LinearStep:
         """The lines depend only on a tangent's sign, so they are found once for all the columns of a box."""
-        (x,), sizes = tangents, magnitude(adjoint)
         rising, below = lower_line(self.slopes, adjoint)
         falling, above = lower_line(negated(self.slopes), adjoint)
-        rounding = gamma(len(x)) * (2 * magnitude(self.slopes) * sizes + np.abs(below) + np.abs(above))
-        positive, negative = np.maximum(x, 0), np.maximum(-x, 0)
-        constant = _column_products(below - rounding, positive) + _column_products(above - rounding, negative)
-        positive *= rising
-        negative *= falling
-        positive += negative
-        return positive, constant - TINY * (1 + sizes.sum(axis=0))
+        sizes = magnitude(adjoint)
+        rounding = gamma(len(sizes)) * (2 * magnitude(self.slopes) * sizes + np.abs(below) + np.abs(above))
+        below, above, underflow = below - rounding, above - rounding, TINY * (1 + sizes.sum(axis=0))
+
+        def step(tangents: Sequence[Floats]) -> tuple[Floats, Floats]:
+            positive = np.maximum(tangents[0], 0)
+            negative = positive - tangents[0]
+            constant = _column_products(below, positive) + _column_products(above, negative) - underflow
+            positive *= rising
+            negative *= falling
+            positive += negative
+            return positive, constant
+
+        return step
 
 
 @dataclass(frozen=True, eq=False)

@@ -67,16 +67,13 @@ class SlopeGoal(ABC):
         return False
 
 
-def search_slopes(goal: SlopeGoal, query: Query, attack: bool, attack_first: bool = True) -> Search:
-    """The search, beside a random one for witnesses. Without `attack_first`, that waits for the first bounds."""
-    parts = _SlopeParts(goal, query)
-    runners = [Runner(drive(parts))]
+def search_slopes(goal: SlopeGoal, query: Query, attack: bool, attack_delay: float = 0.0) -> Search:
+    """The search, beside a random one for witnesses. That waits for so many seconds of the search."""
+    runners = [Runner(drive(_SlopeParts(goal, query)))]
     if attack:
         weight, turns = heuristics.SLOPES_ATTACK_WEIGHT, heuristics.SLOPES_ATTACK_ROUNDS
-        runners.insert(0, Runner(evolve(goal), weight, can_prove=False, least_turns=turns))
-    if not attack_first:
-        yield from parts.advance()
-    yield from first_of(runners)
+        runners.insert(0, Runner(evolve(goal), weight, attack_delay, can_prove=False, least_turns=turns))
+    return first_of(runners)
 
 
 def evolve(goal: SlopeGoal) -> Search:
@@ -114,6 +111,7 @@ class _SlopeParts:
         self._queue = PartQueue[SlopePart](self.query.budget, [by_bound], 16 * sum(graph.sizes.values()))
         self._queue.put(self._partition.root)
         self._has_begun, self._least_closed = False, math.inf  # of the parts that are settled or given up
+        self._fruitless_lps = 0  # in a row
         # The line between two inputs stays at one value of an integer only if that does not move along it.
         self._has_gaps = space.is_whole & ~self.goal.function.move
 
@@ -157,16 +155,22 @@ class _SlopeParts:
         return self.goal.function.on(batch.values, batch.phases, self.query.budget)
 
     def _bound_root(self) -> Search:
-        """A quick bound comes first, since time may run out on a large network."""
-        self.goal.function.check_continuous(self._partition.bounds)
-        root, batch = self._queue.take(), self._partition.at_root
-        jacobian = self._jacobian(batch)
-        bound = self.goal.proved = float(self.goal.bound(jacobian, batch.values).least[0])
-        if not bound >= self.goal.level:
-            yield self.tally.report(bound)
-            self.goal.tighten_root(jacobian)
-            bound = max(bound, float(self.goal.bound(jacobian, batch.values).least[0]))
-        self._queue.put(replace(root, bound=bound))
+        """Ever tighter bounds on the whole space. Each is reported, since time may run out on a large network."""
+        goal, partition = self.goal, self._partition
+        goal.function.check_continuous(partition.bounds)
+        for effort in ("plain", "linear passes", "tuned values"):
+            if effort == "tuned values":
+                yield from partition.tune(self.query)
+                if not partition.is_tuned:
+                    break
+            jacobian = self._jacobian(partition.at_root)
+            if effort != "plain":
+                goal.tighten_root(jacobian)
+            goal.proved = max(goal.proved, float(goal.bound(jacobian, partition.at_root.values).least[0]))
+            if goal.proved >= goal.level:
+                break
+            yield self.tally.report(goal.proved)
+        self._queue.put(replace(self._queue.take(), bound=goal.proved))
 
     def _is_settled(self, part: SlopePart) -> bool:
         if part.bound >= self.goal.level:
@@ -179,9 +183,12 @@ class _SlopeParts:
         """The halves of a part, or none if it is settled or given up. It adds a promising point to `points`."""
         errors, point = dict[int, Floats](), part.low / 2 + part.high / 2
         program = self._partition.program if part.phases or self._partition.space.constraints else None
+        if program and self._skips_lp() and (halves := self._halves(part, own, errors)):
+            return halves
         if program:
             solution = program.solve(part)
             self.query.statistics["LPs"] += 1
+            self._fruitless_lps = 0 if solution.bound == math.inf else self._fruitless_lps + 1
             if solution.bound == math.inf:
                 self.tally.settled += part.share
                 return []
@@ -208,6 +215,11 @@ class _SlopeParts:
         unbounded = why_unbounded(self._partition.bounds, "float64") if part.bound == -math.inf else None
         self.tally.doubt.note(Undecided(unbounded or _NO_PAIR))
         return []
+
+    def _skips_lp(self) -> bool:
+        """Parts are seldom empty until they have many splits, so LPs get rarer while they find none."""
+        pause = min(1 + self._fruitless_lps / heuristics.FRUITLESS_LPS, heuristics.LONGEST_LP_PAUSE)
+        return self._random.random() * pause > 1
 
     def _lacks_interior(self, part: SlopePart, own: _Column) -> bool:
         from relucid.search.slopes.interior import lacks_interior

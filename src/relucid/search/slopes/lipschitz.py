@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from relucid.bounding.jacobian import JUMPS, Differentiated, JacobianBounds
+from relucid.bounding.jacobian import JUMPS, Adjoints, Differentiated, JacobianBounds
 from relucid.core.arrays import Floats, Indices
 from relucid.core.errors import Undecided
 from relucid.core.result import Bracket, BracketVerdict, Progress, Witness
@@ -68,10 +68,17 @@ class _NormGoal(SlopeGoal):
         return np.repeat(np.eye(graph.sizes[graph.last], 1, -row), count, axis=1)
 
     def tighten_root(self, jacobian: JacobianBounds) -> None:
-        self._known = {
-            row: jacobian.adjoints(self._weights(row, 1), tighten=heuristics.SLOPES_TIGHTENING)
-            for row in self.rows.tolist()
-        }
+        for row in self.rows.tolist():
+            adjoints = jacobian.adjoints(self._weights(row, 1), self._known.get(row), heuristics.SLOPES_TIGHTENING)
+            low, high = (end[:, 0] for end in adjoints[INPUT])
+            # The chord of a size is exact once its sign is known.
+            matters = (
+                (low < 0) & (high > 0)
+                if self.job.norm == math.inf
+                else high - low > heuristics.SLOPE_ZERO * np.abs(high)
+            )
+            jacobian.tighten(INPUT, matters & self.function.move, adjoints, heuristics.SLOPES_TIGHTENING)
+            self._known[row] = adjoints
 
     def bound(self, jacobian: JacobianBounds, values: Boxes) -> SlopeBounds:
         count, norm, move = values[INPUT][0].shape[1], self.job.norm, self.function.move[:, None]
@@ -94,7 +101,7 @@ class _NormGoal(SlopeGoal):
         least = np.where(np.isnan(most), -np.inf, -most)
         return SlopeBounds(least, lambda: jacobian.doubts(jacobian.tangents((-reach, reach)), adjoints))
 
-    def _most_powers(self, jacobian: JacobianBounds, adjoints: Boxes, low: Floats, high: Floats) -> Floats:
+    def _most_powers(self, jacobian: JacobianBounds, adjoints: Adjoints, low: Floats, high: Floats) -> Floats:
         """An upper bound on the sum of a gradient's sizes, or for L2 of its squares. Each lies below its chord."""
         if self.job.norm == 2:
             chords = -(low + high)
@@ -172,7 +179,8 @@ class Lipschitz(Bracketing):
         if self.executed:
             self._slack = self._rounding_slack()
         self._goals = goals
-        searches = {goal: search_slopes(goal, self.query, self.strategy.attack, attack_first=False) for goal in goals}
+        attack, delay = self.strategy.attack, heuristics.LIPSCHITZ_ATTACK_DELAY
+        searches = {goal: search_slopes(goal, self.query, attack, delay) for goal in goals}
         while searches:  # only the steepest output decides the upper end
             goal = min(searches, key=lambda each: each.proved)
             try:

@@ -106,7 +106,7 @@ class _TrendGoal(SlopeGoal):
 
     def tighten_root(self, jacobian: JacobianBounds) -> None:
         self._known = {
-            lead: jacobian.adjoints(self._weights(lead, 1), tighten=heuristics.SLOPES_TIGHTENING)
+            lead: jacobian.adjoints(self._weights(lead, 1), work=heuristics.SLOPES_TIGHTENING)
             for lead in range(self._leads)
         }
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -22,10 +22,15 @@ from relucid.graph.network import Elements
 from relucid.ops.activation import phase_run
 from relucid.ops.coupled import centre_and_radius
 from relucid.ops.jacobians import intersection
+from relucid.ops.operator import open_units
 from relucid.search import heuristics
+from relucid.search.context import Context, Query
 from relucid.search.slopes.pairs import InputSpace
+from relucid.search.witness import Judge
+from relucid.spec.box import Box
+from relucid.spec.ends import Ends
 from relucid.spec.formula import ONE, ZERO, Comparison
-from relucid.spec.problem import with_margins
+from relucid.spec.problem import Gate, Problem, with_margins
 
 if TYPE_CHECKING:
     from relucid.encoding.relaxation import Relaxation
@@ -53,26 +58,41 @@ class PartValues:
     forms: dict[int, AffineForms]  # they have a slope for each free input, or none at all
 
 
-def root_bounds(graph: Graph, space: InputSpace, budget: Budget) -> Bounds:
-    """Back-substitution over the whole space. A value that is never negative by its very form stays so."""
-    bounds = back_substitute(graph, space.outer, space.ball, budget)
-    for node in graph.nodes:
+def _with_signs(bounds: Bounds) -> Bounds:
+    """A value that is never negative by its very form stays so, whatever the error terms say."""
+    for node in bounds.graph.nodes:
         if node.op.is_never_negative(all((bounds.low[source] >= 0).all() for source in node.sources)):
             bounds.low[node.id] = np.maximum(bounds.low[node.id], 0)
     return bounds
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Partition:
     """What all the parts of one space share, for a graph that ends in an affine node."""
 
     graph: Graph
     space: InputSpace
     budget: Budget
+    is_tuned: bool = field(default=False, init=False)
 
     @cached_property
     def bounds(self) -> Bounds:
-        return root_bounds(self.graph, self.space, self.budget)
+        """Back-substitution over the whole space."""
+        return _with_signs(back_substitute(self.graph, self.space.outer, self.space.ball, self.budget))
+
+    def tune(self, query: Query) -> Generator[None, None, None]:
+        """Tighten `bounds` as `branch` does, once for all goals, if enough units beyond the first layer are open."""
+        count = sum(len(open_units(self.bounds.phases[number])) for number in list(self.phased)[1:])
+        if self.is_tuned or count < heuristics.OPEN_UNITS_WORTH_TUNING or not self.bounds.has_finite_noise:
+            return
+        from relucid.search.branch.tighter_bounds import tightened
+
+        self.is_tuned, never_refuted = True, Gate(True, np.zeros(0, np.intp), ())
+        box = Box(Ends.of_floats(self.space.outer[0]), Ends.of_floats(self.space.outer[1]))
+        problem = Problem(self.graph, box, never_refuted, (), self.space.ball, self.graph)
+        context = Context(problem, Judge(self.space.network, problem), query).with_bounds(self.bounds)
+        self.bounds = _with_signs((yield from tightened(context, heuristics.SLOPES_SPLITS_OF_EACH_END)).bounds)
+        vars(self).pop("at_root", None)
 
     @property
     def root(self) -> SlopePart:
@@ -179,7 +199,7 @@ class PhaseProgram:
         self._inputs = self._relaxation.encoding.columns[INPUT]
 
     def _phases(self, part: SlopePart) -> dict[int, Mask]:
-        return self._partition.bounds.phases | part.phases
+        return self._relaxation.encoding.bounds.phases | part.phases
 
     def solve(self, part: SlopePart) -> Solution:
         """Its bound is infinite if the part is proved to be empty."""
