@@ -2,11 +2,12 @@
 
 import itertools
 import json
+import runpy
 
 import numpy as np
 import onnx
 import pytest
-from commands import call
+from commands import EXAMPLES, call
 from models import RELU, chain, dense, node, run, shaped
 from scipy.optimize import linprog
 
@@ -244,3 +245,9 @@ def test_bad_questions_are_refused():
         relucid.lipschitz(model, cube(2), 3)
     with pytest.raises(InputError, match="2 variables"):
         relucid.lipschitz(model, relucid.variables([0, 0, 0], 1))
+
+
+def test_the_example():
+    shown = runpy.run_path(EXAMPLES / "slopes.py")
+    assert shown["by_income"].holds and shown["steepest"].verdict == "converged"
+    assert shown["by_grade"].witness.table.changed == ("grade",)

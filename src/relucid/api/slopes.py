@@ -28,7 +28,7 @@ from relucid.search.slopes.lipschitz import NORM_NAMES, Lipschitz
 from relucid.search.slopes.monotone import Monotonicity, Trend
 from relucid.search.slopes.pairs import InputSpace
 from relucid.spec.box import Box
-from relucid.spec.features import listed
+from relucid.spec.classes import Classes, Label, spoken
 from relucid.spec.formula import TRUE, Comparison, InputLimits, Junction, Property
 from relucid.spec.regions import Region, on_integers
 
@@ -78,29 +78,24 @@ class _Question:
             features.position(self.names[position])  # which refuses a column of a one-hot group
         return Trend(position, sign, self.names[position] if self.names else f"X_{position}")
 
-    def output(self, given: object) -> int:
-        """A classifier that names its classes is asked by those names."""
-        size = len(self.space.network.variables["Y"])
-        if not (classes := self._classes):
-            return _index(given, size, "output")
-        if str(given) not in classes:
-            raise InputError(f"the model's classes are {listed(classes)}, so {quoted(str(given))} is no output")
-        return classes.index(str(given))
-
-    @property
-    def _classes(self) -> list[str]:
+    def output(self, number: int | None, label: Label | None) -> int | None:
+        """The position of the output that is asked about, if one is."""
         network = self.space.network
-        return (
-            list(map(str, network.classes or ())) if len(network.classes or ()) == len(network.variables["Y"]) else []
-        )
+        if number is not None and label is not None:
+            raise InputError("give either an output's number (--output) or a class (--class)")
+        if label is not None:
+            return Classes.of(network).position(label, "the class")
+        return None if number is None else _index(number, len(network.variables["Y"]), "output")
 
     def with_table(self, answer: Answer) -> Answer:
         return with_table(answer, self.space.features, self.space.network)
 
     def subject(self, output: int) -> str:
-        if self._classes:
-            return f"the output for class {self._classes[output]}"
-        return f"Y_{output}" if len(self.space.network.variables["Y"]) > 1 else "the output"
+        """An output, as the closing sentence names it."""
+        network, count = self.space.network, len(self.space.network.variables["Y"])
+        if network.classes and len(network.classes) == count:
+            return f"the output for class {spoken(network.classes[output])}"
+        return f"Y_{output}" if count > 1 else "the output"
 
 
 def _index(given: object, size: int, what: str) -> int:
@@ -119,7 +114,8 @@ def monotone(
     increasing: Names = (),
     decreasing: Names = (),
     *,
-    output: int | str | None = None,
+    output: int | None = None,
+    label: Label | None = None,
     **options: Unpack[SearchOptions],
 ) -> Result:
     """Prove that an output only rises, or only falls, as one input rises and the others stay as they are.
@@ -132,7 +128,7 @@ def monotone(
         region: A query file or a `Property`, of which only the conditions on inputs count; features or their file; or
             the result of `variables`.
         increasing, decreasing: The inputs, by number or by name, with which the output never falls, or never rises.
-        output: Its number, or the name of its class if the model names them. It is needed if there are several.
+        output, label: Its position, or else the model's own name for its class. One is needed if there are several.
         options: See `SearchOptions`.
 
     Raises:
@@ -146,9 +142,10 @@ def monotone(
     def prepare(budget: Budget) -> Runnable[Result]:
         question = _Question.of(network, region, settings, budget)
         space, outputs = question.space, len(question.space.network.variables["Y"])
-        if output is None and outputs > 1:
-            raise InputError(f"the network has {outputs} outputs; say which one is meant (--output)")
-        chosen = 0 if output is None else question.output(output)
+        chosen = question.output(output, label)
+        if chosen is None and outputs > 1:
+            raise InputError(f"the network has {outputs} outputs; choose one with --output or --class")
+        chosen = chosen or 0
         trends = list(dict.fromkeys(question.trend(*each) for each in asked))
         by_copies = partial(_by_copies, space, {**options, "within": budget})
         basis, subject = settings.basis(space.network, budget), question.subject(chosen)
@@ -201,7 +198,8 @@ def lipschitz(
     region: RegionLike | Quantity,
     norm: float = math.inf,
     *,
-    output: int | str | None = None,
+    output: int | None = None,
+    label: Label | None = None,
     tolerance: float | None = None,
     **options: Unpack[SearchOptions],
 ) -> Bracket:
@@ -213,7 +211,7 @@ def lipschitz(
     Args:
         region: As for `monotone`.
         norm: `np.inf`, 2 or 1.
-        output: As for `monotone`. By default, `f` is the vector of all the outputs.
+        output, label: As for `monotone`. By default, `f` is the vector of all the outputs.
         tolerance: The bracket's width to stop at; by default, a thousandth of the constant.
         options: See `SearchOptions`.
 
@@ -228,7 +226,8 @@ def lipschitz(
     def prepare(budget: Budget) -> Runnable[Bracket]:
         question = _Question.of(network, region, settings, budget)
         space, count = question.space, len(question.space.network.variables["Y"])
-        outputs = np.arange(count) if output is None else np.array([question.output(output)])
+        chosen = question.output(output, label)
+        outputs = np.arange(count) if chosen is None else np.array([chosen])
         job = Lipschitz(*settings.basis(space.network, budget), width, space, question.executed, outputs, float(order))
         return Restated(job, question.with_table)
 

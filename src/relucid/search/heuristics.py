@@ -329,7 +329,6 @@ SLOPES_TIGHTENING = 2e10  # multiplications for a linear pass on each adjoint of
 SLOPES_ATTACK_WEIGHT = 0.25  # the LP's solutions are good guesses too
 LIPSCHITZ_ATTACK_DELAY = 0.02  # no witness ends that search, so a small network gets its bound first
 OPEN_UNITS_WORTH_TUNING = 16  # beyond the first layer; fewer are split as quickly
-SLOPES_SPLITS_OF_EACH_END = 0
 SLOPES_ATTACK_ROUNDS = 24  # after so many, the best points have become alike, so it starts afresh
 SLOPES_POPULATION = 256  # points in each of those rounds
 PHASES_WORTH_AN_INPUT = 1.0  # times the square of the number of inputs; with more open phases, halving the box pays

@@ -197,10 +197,9 @@ class _SlopeParts:
         points.append(point)
         if halves := self._halves(part, own, errors):
             return halves
-        if program := self._partition.program:
-            self.goal.try_points(self._partition.space.inside(program.inner_points(part, self._random)))
-        else:
-            self.goal.try_points(self._partition.space.inside(point[:, None]))
+        program = self._partition.program
+        inner = program.inner_points(part, self._random) if program else []
+        self.goal.try_points(self._partition.space.inside(np.column_stack([*inner, point])))
         if self._is_settled(part):
             return []
         is_fractional = self._has_gaps & (np.abs(point - np.rint(point)) > heuristics.WHOLE_WITHIN)

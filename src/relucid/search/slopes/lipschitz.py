@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -24,7 +24,7 @@ from relucid.search import heuristics
 from relucid.search.attack.gradients import input_gradient
 from relucid.search.brackets.job import Bracketing
 from relucid.search.context import Search
-from relucid.search.slopes.engine import SlopeBounds, SlopeGoal, search_slopes
+from relucid.search.slopes.engine import SlopeBounds, SlopeGoal, evolve, search_slopes
 from relucid.search.slopes.pairs import InputSpace
 from relucid.search.slopes.parts import Partition
 from relucid.search.slopes.slack import output_graph, rounding_slack
@@ -122,7 +122,8 @@ class _NormGoal(SlopeGoal):
         values = graph.evaluate(points)
         gradients = [input_gradient(graph, values, self._weights(row, count), warmth=0.0) for row in self.rows.tolist()]
         matrices = np.array(gradients).transpose(2, 0, 1) * self.function.move  # [point, row, input]
-        norms = np.linalg.norm(matrices, norm, axis=(1, 2)) if count else np.zeros(0)
+        norms = np.linalg.norm(matrices, norm, axis=(1, 2))
+        norms *= self.partition.space.meets_constraints(points)
         for column in np.argsort(-norms)[: heuristics.PAIR_PLACES]:
             if norms[column] > self.job.attained + self.job.width / 4:
                 self.job.try_pairs(
@@ -175,9 +176,15 @@ class Lipschitz(Bracketing):
             _NormGoal(function, partition, each, self) for each in (rows[:, None] if self.norm == math.inf else [rows])
         ]
         if self.executed and self.executed.runs_quantized:
+            if self.strategy.attack:
+                yield from itertools.islice(evolve(goals[0]), heuristics.SLOPES_ATTACK_ROUNDS)
             raise Undecided(JUMPS)
+        rounding_doubt = None
         if self.executed:
-            self._slack = self._rounding_slack()
+            try:
+                self._slack = self._size(rounding_slack(self.executed, self.outputs, self.space, free, budget), 1)
+            except Undecided as doubt:
+                rounding_doubt = doubt
         self._goals = goals
         attack, delay = self.strategy.attack, heuristics.LIPSCHITZ_ATTACK_DELAY
         searches = {goal: search_slopes(goal, self.query, attack, delay) for goal in goals}
@@ -190,13 +197,8 @@ class Lipschitz(Bracketing):
                 continue
             settled = (len(goals) - len(searches) + (progress.settled if progress else 0)) / len(goals)
             yield Progress(settled, goal.proved, self.ends()[:2])
-
-    def _rounding_slack(self) -> float | None:
-        assert self.executed
-        with suppress(Undecided):
-            slacks = rounding_slack(self.executed, self.outputs, self.space, self.space.box.is_free, self.query.budget)
-            return self._size(slacks, 1)
-        return None
+        if rounding_doubt:
+            raise Undecided(f"it has no slack for rounding, as {rounding_doubt}; to leave that out, use --arithmetic real")
 
     def _size(self, vector: Floats, side: int) -> float:
         """The norm, rounded up (`side` 1) or down (-1)."""
@@ -205,6 +207,8 @@ class Lipschitz(Bracketing):
 
     def try_pairs(self, first: Floats, second: Floats) -> None:
         """Judge the steepest of the pairs in [input, pair]. Of those that are about as steep, the longer go first."""
+        if not first.size:
+            return
         before, after = np.hsplit(self._graph.evaluate(np.hstack([first, second]))[self._graph.last], 2)
         slopes = np.linalg.norm(after - before, self.norm, axis=0) / np.linalg.norm(second - first, self.norm, axis=0)
         slopes = np.nan_to_num(slopes, posinf=0) * (1 - heuristics.FAVOUR_FOR_LONG_PAIRS * np.arange(len(slopes)))

@@ -19,6 +19,7 @@ from relucid.core.errors import OutOfTime, Undecided
 from relucid.core.result import Result, Verdict, Witness
 from relucid.core.rounding import as_fractions, round_down
 from relucid.core.text import text_up
+from relucid.graph.execution import Contradiction
 from relucid.graph.graph import INPUT, Graph
 from relucid.graph.intervals import Boxes
 from relucid.graph.network import Elements, Network
@@ -154,6 +155,7 @@ class _TrendGoal(SlopeGoal):
         (shares,) = self._soft_maximum.gradient([-leads], np.ones((1, points.shape[1])), warmth=0.0)
         gradient = input_gradient(graph, values, self.trend.sign * shares, warmth=0.0)
         slopes = gradient[self.trend.position]
+        slopes[~space.meets_constraints(points)] = np.inf
         is_wrong = slopes < -heuristics.SLOPE_ZERO * np.abs(gradient).max(axis=0)
         ranks = np.where(is_wrong, -1 / (1 + np.abs(self._soft_maximum.evaluate(-leads)[0])), np.maximum(slopes, 0))
         for column in np.argsort(ranks)[: heuristics.PAIR_PLACES]:
@@ -164,6 +166,8 @@ class _TrendGoal(SlopeGoal):
 
     def try_pairs(self, first: Floats, second: Floats) -> None:
         """Judge the pair, of those in [input, pair], that goes furthest the wrong way."""
+        if not first.size:
+            return
         graph, space, sign = self.function.graph, self.partition.space, self.trend.sign
         leads = graph.evaluate(np.hstack([first, second]))[graph.last]
         before, after = -self._soft_maximum.evaluate(-leads).reshape(2, -1)
@@ -178,14 +182,21 @@ class _TrendGoal(SlopeGoal):
             if pair := space.pair(first[:, column], second[:, column]):
                 self._judge(pair)
 
+    def is_along_trend(self, pair: Witness) -> bool:
+        """Whether the second input is the first with the trend's own input raised."""
+        (first, second), position = pair.inputs.reshape(2, -1), self.trend.position
+        return np.flatnonzero(first != second).tolist() == [position] and bool(second[position] > first[position])
+
+    def change_in(self, pair: Witness) -> float:
+        """Of the output, times the trend's sign."""
+        before, after = pair.outputs.reshape(2, -1)[:, self.output].tolist()
+        return float(self.trend.sign * (after - before))
+
     def _judge(self, pair: Witness) -> None:
         """Raise Found for a witness. One that holds over the reals alone is kept in reserve."""
-        space, (position, sign, _) = self.partition.space, self.trend
-        first, second = pair.inputs.reshape(2, -1)
-        if np.flatnonzero(first != second).tolist() != [position] or not second[position] > first[position]:
+        if not self.is_along_trend(pair):
             return
-        before, after = pair.outputs.reshape(2, -1)[:, self.output].astype(float)
-        is_shown = sign * (after - before) < 0
+        space, is_shown = self.partition.space, self.change_in(pair) < 0
         if not (space.network.runs_quantized and is_shown) and not self._holds_over_reals(pair):
             return
         if is_shown or space.network.replay is None:
@@ -243,7 +254,7 @@ class Monotonicity(Job):
     def stopped(self) -> Result:
         return self._undecided("timed-out", "time ran out")
 
-    @property
+    @cached_property
     def _has_rounded_jumps(self) -> bool:
         """Then rounding may change a value by a whole step, so bounds must cover the execution itself."""
         if self.executed is None:
@@ -268,6 +279,16 @@ class Monotonicity(Job):
         if self.executed and goals and not self._has_rounded_jumps:
             self._holds_over_reals = True
             self._add_slack(goals[0])
+        for goal in goals if self.executed else ():
+            self._check_in_runtime(goal)
+
+    def _check_in_runtime(self, goal: _TrendGoal) -> None:
+        """Raise Contradiction if onnxruntime shows more than the slack on a long pair through the region's middle."""
+        (low, high), direction = self.space.box.outer, goal.function.move.astype(float)
+        first, second = self.space.pairs_along(low / 2 + high / 2, direction)
+        pair = self.space.pair(first[:, 0], second[:, 0]) if first.size else None
+        if pair and goal.is_along_trend(pair) and goal.change_in(pair) < -self._slack:
+            raise Contradiction
 
     def _add_slack(self, goal: _TrendGoal) -> None:
         assert self.executed

@@ -20,7 +20,7 @@ from relucid.spec.ball import Ball
 from relucid.spec.box import Box
 from relucid.spec.ends import Ends
 from relucid.spec.formula import Comparison
-from relucid.spec.problem import Problem
+from relucid.spec.problem import Problem, with_margins
 from relucid.spec.projection import BallProjection
 from relucid.spec.regions import Region
 
@@ -56,6 +56,16 @@ class InputSpace:
     def _comparisons(self, region: Region) -> list[Comparison]:
         problem = Problem.of(self.network, region)
         return [problem.comparisons[row] for row in problem.goal.margins if problem.comparisons[row].terms]
+
+    def meets_constraints(self, points: Floats) -> Mask:
+        """For each of some points, [input, point]. It only guides a search."""
+        if not self.constraints:
+            return np.ones(points.shape[1], bool)
+        return self._margins.evaluate(points)[self._margins.last].max(axis=0) <= 0
+
+    @cached_property
+    def _margins(self) -> Graph:
+        return with_margins(self.network, self.constraints)
 
     @cached_property
     def is_whole(self) -> Mask:
@@ -105,7 +115,9 @@ class InputSpace:
         # In the L-infinity norm, a step that is rounded up in one input would count as longer in all.
         is_too_far = (np.abs(second - first) > np.abs(steps)) & ~self.is_whole[:, None]
         shorter = np.nextafter(second.astype(self._dtype), first.astype(self._dtype))
-        return first, self.taken(np.where(is_too_far, shorter, second))
+        second = self.taken(np.where(is_too_far, shorter, second))
+        is_inside = self.meets_constraints(first) & self.meets_constraints(second)
+        return first[:, is_inside], second[:, is_inside]
 
     @cached_property
     def _judges(self) -> list[Judge]:

@@ -83,7 +83,9 @@ class Partition:
     def tune(self, query: Query) -> Generator[None, None, None]:
         """Tighten `bounds` as `branch` does, once for all goals, if enough units beyond the first layer are open."""
         count = sum(len(open_units(self.bounds.phases[number])) for number in list(self.phased)[1:])
-        if self.is_tuned or count < heuristics.OPEN_UNITS_WORTH_TUNING or not self.bounds.has_finite_noise:
+        if self.is_tuned or len(self.symbols):  # halving a few inputs tightens them sooner
+            return
+        if count < heuristics.OPEN_UNITS_WORTH_TUNING or not self.bounds.has_finite_noise:
             return
         from relucid.search.branch.tighter_bounds import tightened
 
@@ -91,7 +93,7 @@ class Partition:
         box = Box(Ends.of_floats(self.space.outer[0]), Ends.of_floats(self.space.outer[1]))
         problem = Problem(self.graph, box, never_refuted, (), self.space.ball, self.graph)
         context = Context(problem, Judge(self.space.network, problem), query).with_bounds(self.bounds)
-        self.bounds = _with_signs((yield from tightened(context, heuristics.SLOPES_SPLITS_OF_EACH_END)).bounds)
+        self.bounds = _with_signs((yield from tightened(context, splits=0)).bounds)
         vars(self).pop("at_root", None)
 
     @property
@@ -220,11 +222,11 @@ class PhaseProgram:
             errors[number][encoded[number].units] = gaps
         return errors
 
-    def inner_points(self, part: SlopePart, random: np.random.Generator) -> Floats:
-        """[input, point]: some on the way from the preferred corner of a part to the mean of several others."""
+    def inner_points(self, part: SlopePart, random: np.random.Generator) -> list[Floats]:
+        """Some inputs on the way from the preferred corner of a part to the mean of several others."""
         preferred, corners = self.solve(part).point, []
         if preferred is None:
-            return np.zeros((len(self._inputs), 0))
+            return []
         cost, widths = np.zeros(len(preferred)), np.where(part.high > part.low, part.high - part.low, 1)
         for _ in range(heuristics.CORNERS_OF_A_CELL // 2):
             direction = random.normal(size=len(widths)) / widths
@@ -232,4 +234,4 @@ class PhaseProgram:
                 cost[self._inputs] = sign * direction
                 corners.append(self._relaxation.minimise(self._partition.budget.remaining, cost).point)
         middle = np.mean([preferred, *(corner for corner in corners if corner is not None)], axis=0)
-        return self.inputs(preferred[:, None] + np.multiply.outer(middle - preferred, [1, 0.3, 0.1, 0.01]))
+        return [self.inputs(preferred + share * (middle - preferred)) for share in (1, 0.3, 0.1, 0.01)]
