@@ -185,20 +185,21 @@ class _SlopeParts:
         program = self._partition.program if part.phases or self._partition.space.constraints else None
         if program and self._skips_lp() and (halves := self._halves(part, own, errors)):
             return halves
+        known = replace(part, phases=own.all_phases)  # its box has fixed more of them than its splits have
         if program:
-            solution = program.solve(part)
+            solution = program.solve(known)
             self.query.statistics["LPs"] += 1
             self._fruitless_lps = 0 if solution.bound == math.inf else self._fruitless_lps + 1
             if solution.bound == math.inf:
                 self.tally.settled += part.share
                 return []
             if solution.point is not None:
-                errors, point = program.errors(part, solution.point), program.inputs(solution.point)
+                errors, point = program.errors(known, solution.point), program.inputs(solution.point)
         points.append(point)
         if halves := self._halves(part, own, errors):
             return halves
         program = self._partition.program
-        inner = program.inner_points(part, self._random) if program else []
+        inner = program.inner_points(known, self._random) if program else []
         self.goal.try_points(self._partition.space.inside(np.column_stack([*inner, point])))
         if self._is_settled(part):
             return []
@@ -224,8 +225,7 @@ class _SlopeParts:
         from relucid.search.slopes.interior import lacks_interior
 
         self.query.statistics["exact LPs"] += 1
-        phases = {number: own.phases(number) for number in self._partition.phased}
-        return lacks_interior(self.goal.function, self._partition, part, phases)
+        return lacks_interior(self.goal.function, self._partition, part, own.all_phases)
 
     def _halves(self, part: SlopePart, own: _Column, errors: dict[int, Floats]) -> list[SlopePart]:
         """By the unit that leaves most doubt, or else by an input. None are left if the Jacobian is known."""
@@ -292,6 +292,10 @@ class _Column(NamedTuple):
 
     def phases(self, node: int) -> Mask:
         return self.batch.phases[node][..., self.column]
+
+    @property
+    def all_phases(self) -> dict[int, Mask]:
+        return {node: self.phases(node) for node in self.batch.phases}
 
     def influence(self, partition: Partition) -> Floats:
         """For each symbol, the activations' doubts, each times that input's share of the width of its argument."""

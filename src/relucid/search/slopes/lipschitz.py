@@ -195,10 +195,17 @@ class Lipschitz(Bracketing):
             except StopIteration:
                 del searches[goal]
                 continue
+            except Undecided:
+                if not goal.proved >= goal.level:
+                    raise
+                del searches[goal]  # a later pair has settled the part that was given up
+                continue
             settled = (len(goals) - len(searches) + (progress.settled if progress else 0)) / len(goals)
             yield Progress(settled, goal.proved, self.ends()[:2])
         if rounding_doubt:
-            raise Undecided(f"it has no slack for rounding, as {rounding_doubt}; to leave that out, use --arithmetic real")
+            raise Undecided(
+                f"it has no slack for rounding, as {rounding_doubt}; to leave that out, use --arithmetic real"
+            )
 
     def _size(self, vector: Floats, side: int) -> float:
         """The norm, rounded up (`side` 1) or down (-1)."""
