@@ -32,6 +32,8 @@ from relucid.search.slopes.slack import output_graph, rounding_slack
 NORM_NAMES = {math.inf: "L-infinity", 2.0: "L2", 1.0: "L1"}
 
 _SQUARINGS = 20  # leave a spectral norm too large by a factor of at most the matrix's size to the power 2^-22
+_LEAST_WIDTH = 1e-100  # so that the bracket of a constant function closes
+_STEEPEST = 1e100  # a slope at a pole is cut to this, so that LAPACK does not overflow
 _UNDERFLOW_IN_SQUARES = 2.0**-480  # the root of TINY
 
 
@@ -103,16 +105,14 @@ class _NormGoal(SlopeGoal):
 
     def _most_powers(self, jacobian: JacobianBounds, adjoints: Adjoints, low: Floats, high: Floats) -> Floats:
         """An upper bound on the sum of a gradient's sizes, or for L2 of its squares. Each lies below its chord."""
-        if self.job.norm == 2:
-            chords = -(low + high)
-            ends = [times((end, end), total([(-end, -end), (-chords, -chords)]))[0] for end in (low, high)]
-            offsets, plain = np.minimum(*ends), times(*[(magnitude((low, high)),) * 2] * 2)[1]
+        sizes = magnitude((low, high))
+        if self.job.norm == 2:  # what is left of -g^2 beside its chord is concave, so it is least at an end
+            chords, plain = -(low + high), times((sizes, sizes), (sizes, sizes))[1]
+            at_low, at_high = (times((end, end), total([(-end, -end), (-chords, -chords)]))[0] for end in (low, high))
+            offsets = np.minimum(at_low, at_high)
         else:
-            signs = np.where(high <= 0, 1.0, -1.0), np.where(low >= 0, -1.0, 1.0)
-            (chords, offsets), plain = (
-                lower_line((np.minimum(*signs), np.maximum(*signs)), (low, high)),
-                magnitude((low, high)),
-            )
+            ones, plain = np.ones_like(low), sizes
+            chords, offsets = lower_line((-ones, ones), (low, high))
         chords = np.where(self.function.move[:, None], chords, 0)
         by_chords = least_sum(np.vstack([offsets, jacobian.least(INPUT, chords, adjoints)]))
         return -np.fmax(by_chords, least_sum(-plain))
@@ -122,6 +122,7 @@ class _NormGoal(SlopeGoal):
         values = graph.evaluate(points)
         gradients = [input_gradient(graph, values, self._weights(row, count), warmth=0.0) for row in self.rows.tolist()]
         matrices = np.array(gradients).transpose(2, 0, 1) * self.function.move  # [point, row, input]
+        matrices = matrices.clip(-_STEEPEST, _STEEPEST)
         norms = np.linalg.norm(matrices, norm, axis=(1, 2))
         norms *= self.partition.space.meets_constraints(points)
         for column in np.argsort(-norms)[: heuristics.PAIR_PLACES]:
@@ -136,9 +137,9 @@ def _steepest(matrix: Floats, norm: float) -> Floats:
     """The direction that a matrix stretches most. For L-infinity, it has one row."""
     if norm == 2:
         return np.linalg.svd(matrix, full_matrices=False)[2][0] * matrix.any(axis=0)
-    return (
-        np.sign(matrix[0]) if norm == math.inf else np.eye(1, matrix.shape[1], np.abs(matrix).sum(axis=0).argmax())[0]
-    )
+    if norm == 1:
+        return np.eye(1, matrix.shape[1], np.abs(matrix).sum(axis=0).argmax())[0]
+    return np.sign(matrix[0])
 
 
 @dataclass(eq=False)
@@ -158,7 +159,7 @@ class Lipschitz(Bracketing):
 
     @property
     def width(self) -> float:
-        return self.tolerance or heuristics.LIPSCHITZ_SHARE * self.attained + _UNDERFLOW_IN_SQUARES * 2**10
+        return self.tolerance or heuristics.LIPSCHITZ_SHARE * self.attained + _LEAST_WIDTH
 
     @property
     def enough(self) -> float:
@@ -170,11 +171,12 @@ class Lipschitz(Bracketing):
         if not free.any():
             self._goals, self._slack = [], 0.0
             return
-        function, partition = Differentiated(self._graph, free), Partition(self._graph, self.space, budget)
-        # In the L-infinity norm, each output has a constant of its own.
-        goals = [
-            _NormGoal(function, partition, each, self) for each in (rows[:, None] if self.norm == math.inf else [rows])
-        ]
+        graph = self._graph
+        if self.executed and graph.has_steps:  # a runtime may round an input that does not move to another step
+            graph = output_graph(self.executed, self.outputs)
+        function, partition = Differentiated(graph, free), Partition(graph, self.space, budget)
+        groups = rows[:, None] if self.norm == math.inf else [rows]  # in that norm, each output has its own constant
+        goals = [_NormGoal(function, partition, each, self) for each in groups]
         if self.executed and self.executed.runs_quantized:
             if self.strategy.attack:
                 yield from itertools.islice(evolve(goals[0]), heuristics.SLOPES_ATTACK_ROUNDS)
@@ -186,26 +188,27 @@ class Lipschitz(Bracketing):
             except Undecided as doubt:
                 rounding_doubt = doubt
         self._goals = goals
+        yield from self._steepest_first(goals)
+        if rounding_doubt:
+            raise Undecided(f"only the bracket over the reals (--arithmetic real) is proved, as {rounding_doubt}")
+
+    def _steepest_first(self, goals: list[_NormGoal]) -> Search:
+        """Each turn goes to the goal that decides the upper end."""
         attack, delay = self.strategy.attack, heuristics.LIPSCHITZ_ATTACK_DELAY
         searches = {goal: search_slopes(goal, self.query, attack, delay) for goal in goals}
-        while searches:  # only the steepest output decides the upper end
+        while searches:
             goal = min(searches, key=lambda each: each.proved)
             try:
                 progress = next(searches[goal])
             except StopIteration:
                 del searches[goal]
-                continue
             except Undecided:
                 if not goal.proved >= goal.level:
                     raise
                 del searches[goal]  # a later pair has settled the part that was given up
-                continue
-            settled = (len(goals) - len(searches) + (progress.settled if progress else 0)) / len(goals)
-            yield Progress(settled, goal.proved, self.ends()[:2])
-        if rounding_doubt:
-            raise Undecided(
-                f"it has no slack for rounding, as {rounding_doubt}; to leave that out, use --arithmetic real"
-            )
+            else:
+                settled = (len(goals) - len(searches) + (progress.settled if progress else 0)) / len(goals)
+                yield Progress(settled, goal.proved, self.ends()[:2])
 
     def _size(self, vector: Floats, side: int) -> float:
         """The norm, rounded up (`side` 1) or down (-1)."""

@@ -107,6 +107,8 @@ class InputSpace:
     def pairs_along(self, point: Floats, direction: Floats) -> tuple[Floats, Floats]:
         """Ever closer pairs of inputs around a point, each as [input, pair]. The second lies in `direction`."""
         (low, high), moves = (end[:, None] for end in self._typed), direction != 0
+        if not moves.any():
+            return low[:, :0], low[:, :0]
         longest = ((high - low)[moves, 0] / np.abs(direction[moves])).min()
         steps = direction[:, None] * longest * 0.5 ** np.arange(heuristics.PAIR_LENGTHS)
         steps = np.where(self.is_whole[:, None], np.sign(steps) * np.ceil(np.abs(steps)), steps)
