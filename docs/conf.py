@@ -16,6 +16,8 @@ smartquotes = False  # a quoted word is often a Python string
 
 html_theme = "furo"
 html_title = f"relucid {release}"
+html_static_path = ["static"]
+html_css_files = ["site.css"]
 html_show_copyright = False
 html_copy_source = False
 html_show_search_summary = False  # summaries are fetched, which fails without a server
