@@ -251,3 +251,16 @@ def test_the_example():
     shown = runpy.run_path(EXAMPLES / "slopes.py")
     assert shown["by_income"].holds and shown["steepest"].verdict == "converged"
     assert shown["by_grade"].witness.table.changed == ("grade",)
+
+
+def test_candidates_that_are_equal_are_split_by_phase():
+    same = chain(
+        [1, 1], dense([[1], [2], [3]], [5, 5, 5], name="a"), RELU, node("Max", "a"), dense([[1, -1, 1], [1, 1, -1]])
+    )
+    bracket = relucid.lipschitz(same, cube(1), 1, **ALONE)
+    assert bracket.verdict == "converged" and bracket.lower <= 2 <= bracket.upper
+
+
+def test_a_slope_that_float32_cannot_show_leaves_the_bracket_open(no_grace):
+    bracket = relucid.lipschitz(chain([1, 1], dense(1e-3, [1e6])), cube(1), **ALONE)
+    assert (bracket.verdict, bracket.lower) == ("unknown", 0) and bracket.upper == pytest.approx(1e-3)

@@ -332,6 +332,7 @@ OPEN_UNITS_WORTH_TUNING = 16  # beyond the first layer; fewer are split as quick
 SLOPES_ATTACK_ROUNDS = 24  # after so many, the best points have become alike, so it starts afresh
 SLOPES_POPULATION = 256  # points in each of those rounds
 PHASES_WORTH_AN_INPUT = 1.0  # times the square of the number of inputs; with more open phases, halving the box pays
+HALVINGS_WITHOUT_GAIN = 3  # for each input; if they have closed no phase, further ones are not likely to
 WIDTH_BESIDE_INFLUENCE = 0.25  # every input is split in the end, since products' doubts are not traced to inputs
 NARROWEST_SHARE = 2.0**-30  # of an input's range; a part that is still open then holds a pole or a slope of zero
 WHOLE_WITHIN = 1e-6  # an LP's solution that is so near to an integer is one

@@ -63,7 +63,7 @@ class SlopeGoal(ABC):
 
     @property
     def is_hopeless(self) -> bool:
-        """Whether the goal's value has been seen below the level, though no witness came of it."""
+        """Whether the goal's value has been seen below the level, though no witness came of it. Bounds cannot help."""
         return False
 
 
@@ -233,11 +233,13 @@ class _SlopeParts:
         doubts = {number: own.doubts(number) * mask for number, mask in is_open.items()}
         in_curves = sum(own.doubts(number).sum() for number in own.nodes - is_open.keys())
         in_phases, free = sum(each.sum() for each in doubts.values()), len(self._partition.symbols)
-        has_many_phases = (
-            sum(np.count_nonzero(each) for each in doubts.values()) > heuristics.PHASES_WORTH_AN_INPUT * free**2
-        )
-        favours_inputs = part.bound == -math.inf or in_curves > in_phases or (free > 0 and has_many_phases)
-        if favours_inputs and (halves := self._by_widest_input(part, own)):
+        count, patience = sum(map(np.count_nonzero, doubts.values())), heuristics.HALVINGS_WITHOUT_GAIN * free
+        # Candidates that are equal, or kinks that coincide, stay open however small the box is.
+        has_stalled = len(part.open_before) > patience and part.open_before[0] <= part.open_before[-1]
+        has_many_phases = free > 0 and count > heuristics.PHASES_WORTH_AN_INPUT * free**2 and not has_stalled
+        favours_inputs = part.bound == -math.inf or in_curves > in_phases or has_many_phases
+        halved = replace(part, open_before=(*part.open_before, count)[-patience - 1 :])
+        if favours_inputs and (halves := self._by_widest_input(halved, own)):
             return halves
         if not in_phases:  # the part may yet be empty, which the relaxation of other units hides
             doubts = {number: errors[number] * mask for number, mask in is_open.items() if number in errors}

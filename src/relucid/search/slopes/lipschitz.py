@@ -60,6 +60,14 @@ class _NormGoal(SlopeGoal):
     rows: Indices
     job: Lipschitz
     _known: dict[int, Boxes] = field(default_factory=dict)  # for each row, its adjoints in the whole space
+    _steepest_seen: float = 0.0  # at a point, by the gradient
+
+    @property
+    def is_hopeless(self) -> bool:
+        """The upper end has come down to a slope that some point has, so only a better pair can close the bracket."""
+        share = 1 + heuristics.LIPSCHITZ_SHARE / 2
+        enough = self._steepest_seen + self.job.tolerance / 2 if self.job.tolerance else self._steepest_seen * share
+        return -enough <= self.proved < self.level
 
     @property
     def level(self) -> float:
@@ -125,6 +133,7 @@ class _NormGoal(SlopeGoal):
         matrices = matrices.clip(-_STEEPEST, _STEEPEST)
         norms = np.linalg.norm(matrices, norm, axis=(1, 2))
         norms *= self.partition.space.meets_constraints(points)
+        self._steepest_seen = max(self._steepest_seen, float(norms.max()))
         for column in np.argsort(-norms)[: heuristics.PAIR_PLACES]:
             if norms[column] > self.job.attained + self.job.width / 4:
                 self.job.try_pairs(

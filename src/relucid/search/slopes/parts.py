@@ -46,6 +46,7 @@ class SlopePart:
     phases: dict[int, Mask]  # [unit, phase], for the nodes that have been split
     share: float = 1.0
     bound: float = -math.inf
+    open_before: tuple[int, ...] = ()  # how many phases left doubt at each of the last halvings of its box
 
 
 @dataclass(frozen=True, eq=False)
