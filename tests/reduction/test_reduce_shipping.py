@@ -322,3 +322,13 @@ def test_a_transposed_convolution_may_share_the_filters(method):
 def test_units_go_through_a_dropout_that_names_its_mask():
     original = chain([1, 4], dense(w(10, 4)), RELU, node("Dropout", name=["kept", "mask"]), dense(w(3, 10)), opset=10)
     assert relucid.reduce(original, "prune-units", amount=0.5).after.units == 5
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float64])
+def test_quantized_activations_can_be_verified_whatever_the_type(dtype):
+    original = chain([1, 4], dense(w(8, 4), w(8)), RELU, dense(w(2, 8), w(2)), dtype=dtype)
+    inputs = inputs_for(original, 20)
+    model = relucid.reduce(original, "quantize", activations="static", data=inputs).model
+    assert_valid(model)
+    np.testing.assert_allclose(run(model, inputs), run(original, inputs.astype(dtype)), atol=0.05)
+    assert relucid.load_network(model).is_quantized

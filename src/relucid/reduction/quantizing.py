@@ -13,7 +13,7 @@ from onnx import TensorProto, helper
 
 from relucid.core.arrays import Array, Shape
 from relucid.core.errors import InputError
-from relucid.formats.onnx.preparation import between
+from relucid.formats.onnx.preparation import between, in_float32
 from relucid.formats.onnx.runtime import Session
 from relucid.formats.writers.editing import ModelEditor, in_opset
 from relucid.formats.writers.layout import compact
@@ -39,6 +39,8 @@ def quantize(draft: Draft, job: ReductionInputs) -> QuantizedDraft:
     settings = job.settings
     if any(layer.position is not None for layer in draft.layers):
         model = in_opset(draft.model, _least_opset(settings))
+        if settings.activations != "float" and settings.bits > 1 and _has_other_floats(draft):
+            model = in_float32(model, (TensorProto.FLOAT16, TensorProto.DOUBLE))  # no other can be verified
         draft = draft if model is draft.model else Draft(model, draft.input_shapes)
     graph, grids, thresholds = draft.graph, Grids({}, {}), dict[int, Threshold]()
     sources = {(node.id, number): node.sources[number] for node, number, _ in learnt_terms(graph)}
@@ -60,6 +62,12 @@ def quantize(draft: Draft, job: ReductionInputs) -> QuantizedDraft:
         elif sources[place] in thresholds:
             writer.write_sign(layer, thresholds[sources[place]], draft.values[layer.node.input[layer.operand]].shape)
     return QuantizedDraft(writer.checked_model(), draft, writer.rounded)
+
+
+def _has_other_floats(draft: Draft) -> bool:
+    """Whether it takes or computes in any but float32."""
+    network = draft.network
+    return {network.element_type, network.precision, *(each.weights.dtype.name for each in draft.layers)} != {"float32"}
 
 
 def _calibrated_grids(draft: Draft, sources: Iterable[int], job: ReductionInputs) -> Grids:
@@ -119,7 +127,7 @@ def _from_rows(rows: Array, like: Array, axis: int) -> Array:
 
 
 class _Writer(ModelEditor):
-    """It computes in float32, and casts from and to a layer's own type if that is another."""
+    """It computes in float32, and casts decoded weights to a layer's own type if that is another."""
 
     def __init__(self, draft: Draft, settings: Settings) -> None:
         super().__init__(draft.model, np.float32)
@@ -143,16 +151,15 @@ class _Writer(ModelEditor):
             name = self._from_codebook(layer) if grid is None else self._from_grid(layer, grid)
             meant = layer.stored(self._rounded(layer, grid)).astype(np.float32)
             self._meant[layer.index, layer.position] = self.rounded[layer.weights_name] = meant
-            self._written[key] = self.stands_for(key[0], self._cast(name, self.dtype, layer.weights.dtype))
+            self._written[key] = self.stands_for(key[0], self._cast(name, layer.weights.dtype))
         self.set_input(layer.index, layer.position, self._written[key])
 
     def write_operand(self, layer: ModelLayer, grid: Grid | None) -> None:
         """With no grid, its range is found at run time."""
         self.before(layer.index)
         if (key := (layer.node.input[layer.operand], 0)) not in self._written:
-            name = self._cast(key[0], layer.weights.dtype, self.dtype)
-            name = self.emit("DequantizeLinear", *(self._dynamic(name) if grid is None else self._static(name, grid)))
-            self._written[key] = self._cast(name, self.dtype, layer.weights.dtype)
+            codes = self._dynamic(key[0]) if grid is None else self._static(key[0], grid)
+            self._written[key] = self.emit("DequantizeLinear", *codes)
         self.set_input(layer.index, layer.operand, self._written[key])
 
     def write_sign(self, layer: ModelLayer, threshold: Threshold, shape: Shape) -> None:
@@ -180,8 +187,8 @@ class _Writer(ModelEditor):
                 raise InputError("onnxruntime does not decode the weights that were meant, so the model is not written")
         return model
 
-    def _cast(self, name: str, old: np.dtype, new: np.dtype) -> str:
-        return name if old == new else self.emit("Cast", name, to=helper.np_dtype_to_tensor_dtype(new))
+    def _cast(self, name: str, dtype: np.dtype) -> str:
+        return name if dtype == self.dtype else self.emit("Cast", name, to=helper.np_dtype_to_tensor_dtype(dtype))
 
     def _rows(self, layer: ModelLayer) -> Array:
         return _rows(layer.weights.astype(float), layer.channel_axis, self._settings)

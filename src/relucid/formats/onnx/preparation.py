@@ -100,16 +100,17 @@ def as_read(model: onnx.ModelProto) -> onnx.ModelProto:
     return without_nan_guards(with_softplus_thresholds(model))
 
 
-def in_float32(model: onnx.ModelProto) -> onnx.ModelProto:
+def in_float32(model: onnx.ModelProto, types: tuple[int, ...] = (_DOUBLE,)) -> onnx.ModelProto:
+    """A copy with float32 in place of these other types."""
     copy = deepcopy(model)
     graph = copy.graph
     for tensor in tensors_of(copy):
-        if tensor.data_type == _DOUBLE:
+        if tensor.data_type in types:
             tensor.CopyFrom(onnx.numpy_helper.from_array(read_array(tensor).astype(np.float32), tensor.name))
     for port in (*graph.input, *graph.output, *graph.value_info):
-        if port.type.tensor_type.elem_type == _DOUBLE:
+        if port.type.tensor_type.elem_type in types:
             port.type.tensor_type.elem_type = _FLOAT
     for attribute in (each for node in graph.node if node.op_type == "Cast" for each in node.attribute):
-        if attribute.name == "to" and attribute.i == _DOUBLE:
+        if attribute.name == "to" and attribute.i in types:
             attribute.i = _FLOAT
     return copy
