@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 from commands import EXAMPLES, call
-from models import RELU, chain, dense, node, run, shaped
+from models import RELU, chain, dense, node, run, save, shaped, vnnlib
 from scipy.optimize import linprog
 
 import relucid
@@ -264,3 +264,14 @@ def test_candidates_that_are_equal_are_split_by_phase():
 def test_a_slope_that_float32_cannot_show_leaves_the_bracket_open(no_grace):
     bracket = relucid.lipschitz(chain([1, 1], dense(1e-3, [1e6])), cube(1), **ALONE)
     assert (bracket.verdict, bracket.lower) == ("unknown", 0) and bracket.upper == pytest.approx(1e-3)
+
+
+@pytest.mark.parametrize(("share", "verdict", "status"), [(0.99, "sat", 3), (1.01, "unsat", 0)])
+def test_a_limit_on_the_lipschitz_constant_is_decided(share, verdict, status, tmp_path):
+    weights = layers(0, 2, 4, 1)
+    limit = share * max(np.abs(each).sum() for each in all_jacobians(weights))
+    result = relucid.lipschitz(model_of(weights), cube(2), limit=limit, **ALONE)
+    assert result.verdict == verdict and (result.witness is not None) == (verdict == "sat")
+    ends = [f"({sign} X_{i} {end})" for i in range(2) for sign, end in ((">=", -1), ("<=", 1))]
+    model, query = save(tmp_path, model_of(weights), vnnlib(2, 1, *ends))
+    assert call(f"lipschitz {model} {query} --limit {limit} --expect unsat")[0] == status

@@ -13,7 +13,7 @@ from relucid import Y, box, load_network
 from relucid.core.budget import Budget
 from relucid.core.errors import Undecided
 from relucid.core.result import Progress
-from relucid.search import engines, heuristics
+from relucid.search import heuristics, provers
 from relucid.search.context import Context, Query
 from relucid.search.engines import Strategy
 from relucid.search.tree import Division, OpenPart, PartQueue, Tally, branch_and_bound, by_bound, drive
@@ -147,7 +147,7 @@ def test_only_the_query_says_whether_the_kernel_goes_first(is_ready, monkeypatch
         calls.append("bisect")
         yield None
 
-    monkeypatch.setattr(engines, "_bisect", bisect)
+    monkeypatch.setattr(provers, "by_bisection", bisect)
     deque(itertools.islice(Strategy(attack=False).search(context), 100), maxlen=0)
     assert calls == (["bisect"] if is_ready else [])
     assert context.query.apart().is_kernel_ready == is_ready

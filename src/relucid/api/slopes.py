@@ -7,7 +7,7 @@ import numbers
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeAlias, Unpack
+from typing import Any, TypeAlias, Unpack, overload
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from relucid.api.options import Options, Restated, Runnable, SearchOptions
 from relucid.api.verification import UNSTARTED
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError, quoted
-from relucid.core.result import Answer, Bracket, Result
+from relucid.core.result import Answer, Bracket, Result, Verdict
 from relucid.expressions.logic import as_statement
 from relucid.expressions.quantity import Combined, Quantity, Unknowns
 from relucid.graph.execution import as_executed, check_arithmetic
@@ -193,6 +193,32 @@ def _within(regions: list[Region], x: Any) -> Any:
     return Combined(False, tuple(map(as_statement, cases)))
 
 
+@overload
+def lipschitz(
+    network: NetworkLike,
+    region: RegionLike | Quantity,
+    norm: float = ...,
+    *,
+    output: int | None = ...,
+    label: Label | None = ...,
+    tolerance: float | None = ...,
+    **options: Unpack[SearchOptions],
+) -> Bracket: ...
+
+
+@overload
+def lipschitz(
+    network: NetworkLike,
+    region: RegionLike | Quantity,
+    norm: float = ...,
+    *,
+    output: int | None = ...,
+    label: Label | None = ...,
+    limit: float,
+    **options: Unpack[SearchOptions],
+) -> Result: ...
+
+
 def lipschitz(
     network: NetworkLike,
     region: RegionLike | Quantity,
@@ -201,8 +227,9 @@ def lipschitz(
     output: int | None = None,
     label: Label | None = None,
     tolerance: float | None = None,
+    limit: float | None = None,
     **options: Unpack[SearchOptions],
-) -> Bracket:
+) -> Bracket | Result:
     """Bracket the largest `|f(a) - f(b)| / |a - b|` for two inputs of a region, with both distances in one norm.
 
     The witness has `a` and `b` in rows 0 and 1, and attains `lower`. `upper` is proved over the real numbers. In the
@@ -213,6 +240,7 @@ def lipschitz(
         norm: `np.inf`, 2 or 1.
         output, label: As for `monotone`. By default, `f` is the vector of all the outputs.
         tolerance: The bracket's width to stop at; by default, a thousandth of the constant.
+        limit: Decide instead whether some pair's quotient is above this, and return a `Result`.
         options: See `SearchOptions`.
 
     Raises:
@@ -223,12 +251,28 @@ def lipschitz(
     if not isinstance(order, numbers.Real) or order not in NORM_NAMES:
         raise InputError(f"the norm is inf, 2 or 1, not {norm!r}")
 
+    if limit is not None and not 0 <= limit < math.inf:
+        raise InputError(f"the limit must be a finite number that is not negative, not {limit!r}")
+
     def prepare(budget: Budget) -> Runnable[Bracket]:
         question = _Question.of(network, region, settings, budget)
         space, count = question.space, len(question.space.network.variables["Y"])
         chosen = question.output(output, label)
         outputs = np.arange(count) if chosen is None else np.array([chosen])
-        job = Lipschitz(*settings.basis(space.network, budget), width, space, question.executed, outputs, float(order))
+        basis = settings.basis(space.network, budget)
+        job = Lipschitz(*basis, width, space, question.executed, outputs, float(order), limit)
         return Restated(job, question.with_table)
 
-    return settings.run_alone(prepare, replace(UNSTARTED_BRACKET, lower=0.0))
+    bracket = settings.run_alone(prepare, replace(UNSTARTED_BRACKET, lower=0.0))
+    return bracket if limit is None else _against_limit(bracket, limit)
+
+
+def _against_limit(bracket: Bracket, limit: float) -> Result:
+    verdict: Verdict = "timed-out" if bracket.verdict == "timed-out" else "unknown"
+    opening, witness = "It is not known whether the slope exceeds", None
+    if bracket.lower > limit:
+        verdict, opening, witness = "sat", "The slope can exceed", bracket.witness
+    elif bracket.verdict == "converged" and bracket.upper <= limit:
+        verdict, opening = "unsat", "The slope never exceeds"
+    reason, details = f"{opening} {limit:g}. {bracket.reason}", (bracket.arithmetic, bracket.rests_on_tolerances)
+    return Result(verdict, reason, bracket.seconds, witness, *details, bracket.statistics, slack=bracket.slack)

@@ -31,8 +31,12 @@ def monotone(options: Namespace) -> None:
 
 
 def lipschitz(options: Namespace) -> None:
-    question = given(options, "norm", "output", "label", "tolerance")
+    if options.limit is None:
+        expectations.refuse(options, "so give --limit")
+    expectations.begin(options, options.model, options.query, options.features)
+    question = given(options, "norm", "output", "label", "tolerance", "limit")
     answer = run_search(relucid.lipschitz, options, options.model, region_of(options), **question)
+    expectations.judge(options, [(f"{options.model} {options.query or options.features}", answer)])
     report_answer(answer, options, may_shorten=False)
 
 
@@ -56,5 +60,8 @@ def declare(add: AddCommand) -> None:
     _add_subject(parser)
     parser.add_argument("--norm", choices=("inf", "2", "1"), default="inf", help="of both changes (default: inf)")
     tolerance_help = "the bracket's width to stop at (default: a thousandth of the constant)"
-    parser.add_argument("--tolerance", type=float, metavar="T", help=tolerance_help)
+    question = parser.add_mutually_exclusive_group()
+    question.add_argument("--tolerance", type=float, metavar="T", help=tolerance_help)
+    question.add_argument("--limit", type=float, metavar="L", help="decide instead: can the slope be above L?")
     add_search_options(parser)
+    expectations.add_expectations(parser)

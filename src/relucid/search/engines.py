@@ -16,14 +16,12 @@ from relucid.core.options import Engine
 from relucid.core.result import Progress
 from relucid.graph.loops import ForwardOrder
 from relucid.graph.switches import Switch, switches_of
-from relucid.search import heuristics
+from relucid.search import heuristics, provers
 from relucid.search.attack.rounds import attack
 from relucid.search.context import Context, Search, unless_bounds_refute
 from relucid.search.runtime_check import checked, hunt
 from relucid.search.schedule import Runner, first_of, for_at_most
-from relucid.spec.formula import all_of
 from relucid.spec.lattice import with_integers
-from relucid.spec.regions import Region
 
 if TYPE_CHECKING:
     from relucid.domains.choice import DomainChoice
@@ -58,7 +56,7 @@ class Strategy:
         if self.domain:
             if cause := (yield from _why_no_proof(context)):
                 raise Undecided(cause)
-            yield from _by_domain(context, self.domain)
+            yield from provers.by_domain(context, self.domain)
             return
         if self.engine not in ("auto", "bisect", "branch") and not context.problem.graph.is_piecewise_linear:
             raise InputError(
@@ -69,11 +67,20 @@ class Strategy:
             bounds = context.rough_bounds
             if context.refutes(bounds) and context.covers_execution(bounds):
                 return
-        runners = self._provers(context)
+        context, runners = self._runners(context)
+        if self.attack and self.engine == "milp":
+            yield from itertools.islice(attack(context), heuristics.ATTACK_TURNS_BEFORE_MILP)
+        elif self.attack:
+            runners.insert(0, self._attacker(context))
+        yield from first_of(runners)
+
+    def _runners(self, context: Context) -> tuple[Context, list[Runner]]:
+        """All the provers of a region, and the context that they search, whose graph may be restated for them."""
+        problem, runners = context.problem, self._provers(context)
         if self.engine in ("auto", "bisect", "branch") and context.judge.network.is_quantized:
             context, runners = self._in_tighter_form(context, runners)
         if self.engine in ("auto", "planet") and (switches := _switches_worth_probing(context)):
-            runners[0].search = unless_bounds_refute(context, _by_clauses(context, switches, runners[0].search))
+            runners[0].search = unless_bounds_refute(context, provers.by_clauses(context, switches, runners[0].search))
         for runner in runners:
             runner.search = self._if_bounded(context, runner.search, is_first=runner is runners[0])
         if self.engine in ("auto", "bisect") and context.ladder.loop and not (problem.decoding or problem.ball):
@@ -81,12 +88,8 @@ class Strategy:
         elif self._suits_halving_in_batches(context):
             for runner in runners:
                 runner.delay += heuristics.HEAD_START_OF_BATCHES
-            runners.append(Runner(_in_batches(context), heuristics.BATCHES_WEIGHT))
-        if self.attack and self.engine == "milp":
-            yield from itertools.islice(attack(context), heuristics.ATTACK_TURNS_BEFORE_MILP)
-        elif self.attack:
-            runners.insert(0, self._attacker(context))
-        yield from first_of(runners)
+            runners.append(Runner(provers.in_batches(context), heuristics.BATCHES_WEIGHT))
+        return context, runners
 
     def _bounds_go_first(self, context: Context) -> bool:
         """Whether the ladder's first rung takes far less time than the attack's head start."""
@@ -120,7 +123,7 @@ class Strategy:
         if problem.decoding or not self._leads_with_bisect(context):
             return tighter, self._provers(tighter)
         # The bisection kernel is far quicker, but it knows a dynamic quantizer only by its error.
-        halving = Runner(_bisect(tighter), heuristics.SECOND_BISECT_WEIGHT, heuristics.SECOND_BISECT_DELAY)
+        halving = Runner(provers.by_bisection(tighter), heuristics.SECOND_BISECT_WEIGHT, heuristics.SECOND_BISECT_DELAY)
         return tighter, [*runners, halving]
 
     def _if_bounded(self, context: Context, search: Search, is_first: bool) -> Search:
@@ -187,13 +190,12 @@ class Strategy:
         )
 
     def _provers(self, context: Context) -> list[Runner]:
-        """The engines are imported late, so that a query pays only for those that it runs."""
         if self.engine == "planet":
             from relucid.search.planet import planet
 
             return [Runner(planet(context), delay=heuristics.PROVER_DELAY)]
         if self.engine == "star" and context.problem.decoding:  # each linear region is a single input's codes
-            return [Runner(_bisect_steps(context))]
+            return [Runner(provers.by_steps(context))]
         if self.engine == "star":
             from relucid.search.star import star
 
@@ -205,20 +207,24 @@ class Strategy:
         return self._bisect_first(context) if self._leads_with_bisect(context) else self._branch_first(context)
 
     def _branch_first(self, context: Context) -> list[Runner]:
-        runners = [Runner(_branch(context), delay=heuristics.PROVER_DELAY)]
+        runners = [Runner(provers.by_branching(context), delay=heuristics.PROVER_DELAY)]
         if self.engine == "auto" and self._can_split_inputs(context):
-            runners.append(Runner(_bisect(context), heuristics.SECOND_BISECT_WEIGHT, heuristics.SECOND_BISECT_DELAY))
+            runners.append(
+                Runner(provers.by_bisection(context), heuristics.SECOND_BISECT_WEIGHT, heuristics.SECOND_BISECT_DELAY)
+            )
         elif self.engine == "auto" and _has_a_few_wide_inputs(context):
-            runners.append(Runner(_halving(context), heuristics.WIDE_INPUTS_WEIGHT))
+            runners.append(Runner(provers.by_halving(context), heuristics.WIDE_INPUTS_WEIGHT))
         return runners
 
     def _bisect_first(self, context: Context) -> list[Runner]:
-        search, is_kernel_ready = _bisect(context), context.query.is_kernel_ready
+        search, is_kernel_ready = provers.by_bisection(context), context.query.is_kernel_ready
         if self.engine == "bisect" or not is_kernel_ready:  # plain bounds may save loading Numba
             search = unless_bounds_refute(context, search)
         runners = [Runner(search, delay=0.0 if is_kernel_ready else heuristics.COLD_KERNEL_DELAY)]
         if self.engine == "auto" or context.ladder.is_large:  # halving alone cannot settle a margin of zero
-            runners.append(Runner(_branch(context), heuristics.SECOND_BRANCH_WEIGHT, heuristics.SECOND_BRANCH_DELAY))
+            runners.append(
+                Runner(provers.by_branching(context), heuristics.SECOND_BRANCH_WEIGHT, heuristics.SECOND_BRANCH_DELAY)
+            )
         return runners
 
 
@@ -231,27 +237,6 @@ def _behind_the_loop_engine(context: Context, loop: ForwardOrder, others: list[R
     return [Runner(through_loop(context, loop)), *others]
 
 
-def _by_domain(context: Context, choice: DomainChoice) -> Search:
-    from relucid.domains.inputs import InputSet
-    from relucid.search.ranges import Bisector
-
-    problem = context.problem
-    linear = [problem.comparisons[margin] for margin in problem.goal.margins]
-    inputs = InputSet.of_region(Region(problem.box, all_of(linear), None))
-    return Bisector(inputs.feeding(problem.graph), choice, context.budget, problem.goal).refuting(inputs.predicate, [])
-
-
-def _branch(context: Context) -> Search:
-    """The `branch` engine, whose modules are imported only for a query that bounds alone do not settle."""
-
-    def search() -> Search:
-        from relucid.search.branch.engine import in_rounds
-
-        yield from in_rounds(context)
-
-    return unless_bounds_refute(context, search())
-
-
 def _switches_worth_probing(context: Context) -> list[Switch]:
     """None unless the network may encode Booleans. Their clauses come with no multipliers for a certificate."""
     problem = context.problem
@@ -262,12 +247,6 @@ def _switches_worth_probing(context: Context) -> list[Switch]:
     return switches if len({each.input for each in switches}) > heuristics.FEW_SWITCHES else []
 
 
-def _by_clauses(context: Context, switches: list[Switch], otherwise: Search) -> Search:
-    from relucid.search.planet.booleans import unless_clauses_refute
-
-    yield from unless_clauses_refute(context, switches, otherwise)
-
-
 def _has_a_few_wide_inputs(context: Context) -> bool:
     """Such as a picture's brightness and contrast, beside the noise on its pixels. Halving those gains the most."""
     problem, few = context.problem, heuristics.MOST_INPUTS_TO_HALVE_IN_BATCHES
@@ -275,38 +254,6 @@ def _has_a_few_wide_inputs(context: Context) -> bool:
         return False
     widths = np.sort(problem.box.outer[1] - problem.box.outer[0])
     return bool(widths[-1] > heuristics.WIDE_INPUT * widths[-1 - few])
-
-
-def _halving(context: Context) -> Search:
-    from relucid.search.bisect.halving import Halving
-
-    yield from Halving(context).search()
-
-
-def _in_batches(context: Context) -> Search:
-    from relucid.search.boxes.few_inputs import halved_in_batches
-
-    yield from halved_in_batches(context)
-
-
-def _bisect_steps(context: Context) -> Search:
-    from relucid.search.quantized.cells import cell_search
-    from relucid.search.quantized.codes import grid_search
-
-    return grid_search(context) if context.problem.decoding else cell_search(context)
-
-
-def _bisect(context: Context) -> Search:
-    graph = context.problem.graph
-    is_beyond_the_kernel = graph.has_coupled or (context.ladder.is_large and not graph.has_steps)
-    if is_beyond_the_kernel and not context.problem.decoding:
-        yield from _halving(context)
-    elif graph.has_steps:
-        yield from _bisect_steps(context)
-    else:
-        from relucid.search.bisect.engine import bisect
-
-        yield from bisect(context)
 
 
 def _why_no_proof(context: Context) -> Generator[Progress, None, str | None]:

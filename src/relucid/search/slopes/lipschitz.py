@@ -159,6 +159,7 @@ class Lipschitz(Bracketing):
     executed: Network | None  # if a runtime's rounding counts
     outputs: Indices
     norm: float
+    limit: float | None = None  # if there is one, the search ends once it knows on which side the constant is
     attained: float = field(default=0.0, init=False)
     _goals: list[_NormGoal] | None = field(default=None, init=False)
     _slack: float | None = field(default=None, init=False)
@@ -173,6 +174,8 @@ class Lipschitz(Bracketing):
     @property
     def enough(self) -> float:
         """An upper end that closes the bracket."""
+        if self.limit is not None:
+            return self.limit if self.attained <= self.limit else math.inf
         return self.attained + self.width * (1 - gamma(0)) - EPSILON * self.attained
 
     def search(self) -> Search:
@@ -205,7 +208,7 @@ class Lipschitz(Bracketing):
         """Each turn goes to the goal that decides the upper end."""
         attack, delay = self.strategy.attack, heuristics.LIPSCHITZ_ATTACK_DELAY
         searches = {goal: search_slopes(goal, self.query, attack, delay) for goal in goals}
-        while searches:
+        while searches and self.enough < math.inf:
             goal = min(searches, key=lambda each: each.proved)
             try:
                 progress = next(searches[goal])
