@@ -34,6 +34,7 @@ from relucid.ops.affine import Term
 from relucid.reduction.layers import Place, affine_operators, learnt_terms, with_matrices, with_operators
 from relucid.reduction.map_rules import rules_of
 from relucid.reduction.model_layers import ModelLayer, find_layers
+from relucid.reduction.scattered import ScatteredLayers
 
 _TOLERANCE = {"float16": 3e-2}  # of the largest output, by the model's type
 _USUAL_TOLERANCE = 1e-3
@@ -167,14 +168,30 @@ class Draft:
             node = max(own.sources)
         return None
 
+    @cached_property
+    def _scattered_layers(self) -> list[ModelLayer]:
+        """Those that are no learnt term of `graph`."""
+        bound = set(self._bound[1])
+        return [layer for layer in self.layers if layer not in bound and layer.position is not None]
+
+    @cached_property
+    def trainable(self) -> Graph:
+        """`graph`, in which the layers that are no learnt terms have `Scattered` maps."""
+        if not self._scattered_layers:
+            return self.graph
+        editor, scattered = self.editor(), ScatteredLayers(self._scattered_layers)
+        scattered.write_numbers(editor)
+        return scattered.traced(self.graph, self.edited(editor).graph)
+
     def with_weights(self, graph: Graph) -> Draft:
-        """The model with the layers of `graph`, which is this draft's own with other weights and biases."""
+        """The model with the layers of a graph that is `graph` or `trainable` with other weights and biases."""
         editor, old, new = self.editor(), affine_operators(self.graph), affine_operators(graph)
         for layer, (node, number) in {layer: place for place, layer in self.places(self.graph).items()}.items():
             linear = new[node].terms[number].map
             layer.set_weights(editor, linear.weights.reshape(layer.weights.shape))
             shifts = (new[node].bias.value - old[node].bias.value).reshape(rules_of(linear).output_channels, -1)
             layer.shift(editor, shifts.mean(axis=1), len(self.values[layer.result].shape))
+        ScatteredLayers(self._scattered_layers).write_weights(editor, graph)
         return self.edited(editor, graph)
 
     @cached_property

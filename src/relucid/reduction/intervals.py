@@ -74,8 +74,8 @@ class IntervalPass:
                 boxes, weights = self._operand(source), network.weights(place)
                 parts = layer.apply(boxes.centre, weights), layer.apply(boxes.radius, weights.abs())
             else:
-                boxes, fixed = self._boxes[source], network.fixed[place]
-                parts = fixed(boxes.centre), fixed.absolute(boxes.radius)
+                boxes, linear = self._boxes[source], network.other_maps[place]
+                parts = linear(boxes.centre), linear.absolute(boxes.radius)
             middle, spread = (shaped(part, axes_of(node.shape)) for part in parts)
             centre = middle if centre is None else middle + centre
             radius = spread if radius is None else spread + radius

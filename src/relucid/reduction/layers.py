@@ -29,6 +29,14 @@ def learnt_terms(graph: Graph) -> Iterator[tuple[Node, int, Term]]:
         yield from ((node, number, term) for number, term in enumerate(op.terms) if rules_of(term.map).is_learnt)
 
 
+def trained_terms(graph: Graph) -> Iterator[tuple[Node, int, Term]]:
+    """The `learnt_terms`, and those with `Scattered` maps."""
+    for node, op in graph.affine():
+        for number, term in enumerate(op.terms):
+            if (rules := rules_of(term.map)).is_learnt or rules.origins is not None:
+                yield node, number, term
+
+
 def shared_terms(graph: Graph) -> list[list[tuple[Node, int, Term]]]:
     """The learnt terms, by the array of weights that they share. They must all change alike."""
     found: dict[int, list[tuple[Node, int, Term]]] = {}
@@ -83,7 +91,7 @@ def with_matrices(graph: Graph) -> Graph:
 
 def after_layers(graph: Graph) -> set[int]:
     """The nodes that are layers, or depend on one."""
-    found = {node.id for node, _, _ in learnt_terms(graph)}
+    found = {node.id for node, _, _ in trained_terms(graph)}
     for node in graph.nodes:
         if found.intersection(node.sources):
             found.add(node.id)
@@ -92,7 +100,7 @@ def after_layers(graph: Graph) -> set[int]:
 
 def hidden_layer_ends(graph: Graph) -> set[int]:
     """The last node of each run of nonlinear nodes, such as a ReLU and its pool, that lies between two layers."""
-    before_layers = {node.id for node, _, _ in learnt_terms(graph)}
+    before_layers = {node.id for node, _, _ in trained_terms(graph)}
     for node in reversed(graph.nodes):
         if node.id in before_layers:
             before_layers.update(node.sources)

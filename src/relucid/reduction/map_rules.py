@@ -6,9 +6,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from relucid.core.arrays import Array, Floats, Mask
+from relucid.core.arrays import Array, Floats, Indices, Mask
 from relucid.formats.writers.layout import convolution_shapes
-from relucid.ops.maps import Convolution, Dense, LinearMap
+from relucid.ops.maps import Convolution, Dense, LinearMap, Sparse
+
+NO_ORIGIN = -1
+
+
+@dataclass(frozen=True, eq=False)
+class Scattered(Sparse):
+    """Entries that are copies of the weights of `ScatteredLayers`."""
+
+    origins: Indices  # the number of the weight that each entry is, or `NO_ORIGIN`
 
 
 @dataclass(frozen=True)
@@ -29,6 +38,11 @@ class MapRules:
 
     @property
     def as_matrix(self) -> MatrixForm | None:
+        return None
+
+    @property
+    def origins(self) -> Indices | None:
+        """Those of a `Scattered` map."""
         return None
 
     @property
@@ -75,7 +89,20 @@ class _ConvolutionRules(MapRules):
         return elements.reshape(channels, -1).min(axis=1).reshape(shape)
 
 
-_RULES: dict[type, Callable[[Any], MapRules]] = {Dense: _DenseRules, Convolution: _ConvolutionRules}
+@dataclass(frozen=True)
+class _ScatteredRules(MapRules):
+    linear: Scattered
+
+    @property
+    def origins(self) -> Indices:
+        return self.linear.origins
+
+
+_RULES: dict[type, Callable[[Any], MapRules]] = {
+    Dense: _DenseRules,
+    Convolution: _ConvolutionRules,
+    Scattered: _ScatteredRules,
+}
 
 
 def rules_of(linear: LinearMap) -> MapRules:

@@ -142,9 +142,9 @@ def train_on_boxes(network: TorchGraph, steps: int, pace: float, job: ReductionI
 
 def stabilize(draft: Draft, amount: float, job: ReductionInputs) -> Draft:
     """`amount` is the weight of the worst case on a box against the plain loss."""
-    network = TorchGraph(draft.graph)
+    network = TorchGraph(draft.trainable)
     job.stability.weight, job.stability.size = amount, 0.0
-    train_on_boxes(network, step_count(draft.graph, job), _PACE, job)
+    train_on_boxes(network, step_count(network.graph, job), _PACE, job)
     return _without_silent_units(draft.with_weights(network.trained()), job)
 
 

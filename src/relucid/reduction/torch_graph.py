@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
+import numpy as np
 import torch
 from torch.nn import functional
 
-from relucid.core.arrays import Shape
+from relucid.core.arrays import Array, Indices, Shape
 from relucid.core.rounding import Reals
 from relucid.formats.writers.layout import compact, stored_weights
 from relucid.graph.graph import INPUT, Graph, Node
-from relucid.ops import Affine
 from relucid.ops.maps import LinearMap
-from relucid.reduction.layers import Place, learnt_terms, shared_terms, term_of, with_operators
-from relucid.reduction.map_rules import rules_of
-from relucid.reduction.torch_operators import FixedMap, Tensor, convolved, evaluated, shaped, tensor
+from relucid.reduction.layers import (
+    Place,
+    affine_operators,
+    learnt_terms,
+    shared_terms,
+    trained_terms,
+    with_operators,
+    with_term,
+)
+from relucid.reduction.map_rules import NO_ORIGIN, rules_of
+from relucid.reduction.torch_operators import FixedMap, Tensor, TrainedEntries, convolved, evaluated, shaped, tensor
 
 
 def axes_of(shape: Shape) -> Shape:
@@ -40,8 +49,36 @@ class TorchLayer:
             return convolved(x, weights, convolution)
         return functional.linear(x.flatten(1), weights)
 
-    def trained(self) -> LinearMap:
-        return self.map.with_weights(self.weights.detach().numpy().reshape(self.map.weights.shape).copy())
+    def trained(self) -> Array:
+        """The weights in the map's own shape."""
+        return np.array(self.weights.detach().numpy()).reshape(self.map.weights.shape)
+
+
+class ScatteredWeights:
+    """The weights that a graph's `Scattered` maps copy. All copies of one weight change alike, and zeros stay."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.maps: dict[Place, TrainedEntries] = {}
+        found = [
+            (node, number, term.map, origins)
+            for node, number, term in trained_terms(graph)
+            if (origins := rules_of(term.map).origins) is not None
+        ]
+        # One more than there are weights: the last, which `NO_ORIGIN` picks, has the size 0.
+        sizes = np.zeros(max((origins.max() for *_, origins in found), default=0) + 2)
+        for node, number, linear, origins in found:
+            is_trained = (origins != NO_ORIGIN) & (linear.weights != 0)
+            if is_trained.any():
+                sizes[origins[is_trained]] = np.sqrt(np.square(linear.weights[is_trained]).mean())
+            self.maps[node.id, number] = self._map(linear, origins % len(sizes), axes_of(node.shape))
+        self._sizes = tensor(sizes)
+        self.changes = torch.zeros(len(sizes), requires_grad=True)  # relative to the size of each layer's weights
+
+    def _map(self, linear: LinearMap, origins: Indices, shape: Shape) -> TrainedEntries:
+        start, picks = tensor(linear.weights), torch.tensor(origins)
+        return TrainedEntries(
+            linear.as_sparse(), shape, lambda: start + (self._sizes * self.changes).index_select(0, picks)
+        )
 
 
 class TorchGraph:
@@ -50,7 +87,8 @@ class TorchGraph:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.layers = {(node.id, number): TorchLayer(term.map) for node, number, term in learnt_terms(graph)}
-        self.fixed: dict[Place, FixedMap] = {}
+        self._scattered = ScatteredWeights(graph)
+        self.other_maps: dict[Place, FixedMap | TrainedEntries] = dict(self._scattered.maps)  # than `layers`
         self._biases: dict[int, Tensor] = {}  # those that are not zero, in shapes that broadcast
         self._shifts: dict[int, Tensor] = {}  # what training adds to the bias of each channel
         for node, affine in graph.affine():
@@ -58,8 +96,8 @@ class TorchGraph:
             for number, term in enumerate(affine.terms):
                 if (node.id, number) in self.layers:
                     channels.append(rules_of(term.map).output_channels)
-                else:
-                    self.fixed[node.id, number] = FixedMap(term.map, axes_of(node.shape))
+                elif (node.id, number) not in self.other_maps:
+                    self.other_maps[node.id, number] = FixedMap(term.map, axes_of(node.shape))
             if affine.bias.value.any():
                 self._biases[node.id] = tensor(compact(affine.bias.value, axes_of(node.shape)))
             if channels:
@@ -71,7 +109,7 @@ class TorchGraph:
 
     def rates(self, relative: float) -> list[tuple[Tensor, float]]:
         """Each tensor to train, once, with a step that suits the size of its layer's weights."""
-        rates = {}
+        rates = {self._scattered.changes: relative} if self._scattered.maps else {}
         for (node, _), layer in self.layers.items():
             size = float(layer.weights.detach().square().mean().sqrt())
             rates[layer.weights] = rates[self._shifts[node]] = relative * size
@@ -105,7 +143,7 @@ class TorchGraph:
                 part = layer.apply(self.operand(values[source], source), self.weights(place))
                 part = shaped(part, axes_of(node.shape))
             else:
-                part = self.fixed[place](values[source])
+                part = self.other_maps[place](values[source])
             total = part if total is None else part + total
         return total
 
@@ -123,11 +161,15 @@ class TorchGraph:
         return values[self.graph.last].flatten(1)
 
     def trained(self) -> Graph:
-        operators = {}
-        for node, affine in self.graph.affine():
+        operators = affine_operators(self.graph)
+        for node, number, _ in trained_terms(self.graph):
+            if layer := self.layers.get(place := (node.id, number)):
+                weights = layer.trained()
+            else:
+                weights = self._scattered.maps[place].entries().detach().numpy()
+            operators[node.id] = with_term(operators[node.id], number, weights, np.zeros(1))
+        for node, _ in self.graph.affine():
             if node.id in self._shifts:
-                layers = (self.layers.get((node.id, number)) for number in range(len(affine.terms)))
-                terms = (term_of(new.trained()) if new else old for old, new in zip(affine.terms, layers, strict=True))
                 bias = (self.bias(node) + torch.zeros(axes_of(node.shape))).detach().ravel().numpy()
-                operators[node.id] = Affine(tuple(terms), Reals.of(bias))
+                operators[node.id] = replace(operators[node.id], bias=Reals.of(bias))
         return with_operators(self.graph, operators)

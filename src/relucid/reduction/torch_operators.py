@@ -17,7 +17,7 @@ from torch.nn import functional
 from relucid.core.arrays import Array, Indices, Shape
 from relucid.formats.writers.layout import compact, convolution_shapes, pool_shapes
 from relucid.ops import Activation, Maximum, Operator
-from relucid.ops.maps import Convolution, LinearMap
+from relucid.ops.maps import Convolution, LinearMap, Sparse
 from relucid.ops.product import Product
 from relucid.ops.torch_convolution import correlate, spread
 
@@ -25,6 +25,7 @@ Tensor: TypeAlias = Any
 Function: TypeAlias = Callable[[Tensor], Tensor]
 
 _SMALL_MATRIX = 2**16  # cells; multiplying by all of them is quicker than picking out the entries
+_CELLS_PER_ENTRY = 32  # likewise, for a matrix of any size
 
 
 def tensor(array: Array) -> Tensor:
@@ -98,6 +99,26 @@ class FixedMap:
             return shaped(x, self._shape) if self._is_identity else shaped(x, self._shape) * self._scale
         rows = x.flatten(1)
         return shaped(_ByMap.apply(rows, self._linear) if self._matrix is None else rows @ self._matrix, self._shape)
+
+
+class TrainedEntries:
+    """Like a `FixedMap`, for a sparse map whose entries a function gives anew each time."""
+
+    def __init__(self, linear: Sparse, shape: Shape, entries: Callable[[], Tensor]) -> None:
+        self._linear, self._shape, self.entries = linear, shape, entries
+
+    @property
+    def absolute(self) -> TrainedEntries:
+        return TrainedEntries(self._linear, self._shape, lambda: self.entries().abs())
+
+    def __call__(self, x: Tensor) -> Tensor:
+        linear = self._linear
+        rows, columns = torch.tensor(linear.rows), torch.tensor(linear.columns)
+        if math.prod(linear.shape) <= _CELLS_PER_ENTRY * len(rows):
+            matrix = torch.zeros(linear.shape).index_put((rows, columns), self.entries(), accumulate=True)
+            return shaped(functional.linear(x.flatten(1), matrix), self._shape)
+        products = gathered(x, linear.columns) * self.entries()
+        return shaped(torch.zeros(len(x), linear.outputs).index_add(1, rows, products), self._shape)
 
 
 def _in_numpy(function: Callable[..., Array], *batches: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from relucid.graph.graph import Graph, Node
 from relucid.reduction.data import ReductionInputs, rows_of
 from relucid.reduction.draft import Draft
 from relucid.reduction.intervals import IntervalPass
-from relucid.reduction.layers import hidden_layer_ends, learnt_terms
+from relucid.reduction.layers import hidden_layer_ends, trained_terms
 from relucid.reduction.pruning import prune_units
 from relucid.reduction.torch_graph import TorchGraph
 from relucid.reduction.torch_operators import Tensor, tensor
@@ -103,7 +103,7 @@ def _divergence(scores: Tensor, taught: Tensor, temperature: float) -> Tensor:
 
 
 def _products(graph: Graph) -> int:
-    return sum(node.size * term.map.fan_in for node, _, term in learnt_terms(graph))
+    return sum(node.size * term.map.fan_in for node, _, term in trained_terms(graph))
 
 
 def step_count(graph: Graph, job: ReductionInputs, most: int = _MOST_STEPS) -> int:
@@ -165,11 +165,11 @@ def _after_imitating(draft: Draft, network: TorchGraph, job: ReductionInputs) ->
 def distill(draft: Draft, amount: float, job: ReductionInputs) -> Draft:
     """The student starts as the pruned and refitted network, which is far closer than a random one."""
     student = prune_units(draft, amount, replace(job, settings=replace(job.settings, refit=True)))
-    return _after_imitating(student, TorchGraph(student.graph), job)
+    return _after_imitating(student, TorchGraph(student.trainable), job)
 
 
 def train_with_dropout(draft: Draft, amount: float, job: ReductionInputs) -> Draft:
-    return _after_imitating(draft, _WithDropout(draft.graph, amount, job), job)
+    return _after_imitating(draft, _WithDropout(draft.trainable, amount, job), job)
 
 
 class _WithDropout(TorchGraph):
