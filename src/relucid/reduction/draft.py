@@ -6,7 +6,6 @@ writes those back to the nodes that they came from. Other changes are made to th
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -25,7 +24,7 @@ from relucid.formats.onnx.tidying import tidied, without_unused
 from relucid.formats.onnx.translation import Translation, translate
 from relucid.formats.onnx.values import Constant, Tensor, Value
 from relucid.formats.onnx.weights import parse_model
-from relucid.formats.writers.editing import ModelEditor, attribute_of
+from relucid.formats.writers.editing import ModelEditor
 from relucid.formats.writers.layout import laid_out, listed
 from relucid.formats.writers.onnx_model import as_onnx
 from relucid.graph.graph import Graph
@@ -34,6 +33,7 @@ from relucid.ops.affine import Term
 from relucid.reduction.layers import Place, affine_operators, learnt_terms, with_matrices, with_operators
 from relucid.reduction.map_rules import rules_of
 from relucid.reduction.model_layers import ModelLayer, find_layers
+from relucid.reduction.repeated import as_convolution, is_repeated
 from relucid.reduction.scattered import ScatteredLayers
 
 _TOLERANCE = {"float16": 3e-2}  # of the largest output, by the model's type
@@ -102,10 +102,10 @@ class Draft:
     def _reading(self) -> tuple[Translation, list[ModelLayer]]:
         translation = self._translated(self.model)
         layers = find_layers(self.model, translation.values)
-        if repeated := [layer for layer in layers if _is_repeated(layer, translation.values)]:
+        if repeated := [layer for layer in layers if is_repeated(layer, translation.values)]:
             editor = ModelEditor(self.model, np.promote_types(translation.network.element_type, np.float32))
             for layer in repeated:
-                editor.replace_output(layer.index, partial(_as_convolution, editor, layer, translation.values))
+                editor.replace_output(layer.index, partial(as_convolution, editor, layer, translation.values))
             own, translation = translation.values, self._translated(editor.model())
             constants = {name: value for name, value in own.items() if isinstance(value, Constant)}
             translation = translation._replace(values=translation.values | constants)
@@ -230,32 +230,3 @@ class Draft:
 
 def _dimensions(port: onnx.ValueInfoProto) -> list[onnx.TensorShapeProto.Dimension]:
     return list(port.type.tensor_type.shape.dim)
-
-
-def _is_repeated(layer: ModelLayer, values: Mapping[str, Value]) -> bool:
-    """Whether it is a matrix that is applied to several vectors, such as the tokens of a transformer."""
-    if layer.axes is None or layer.is_convolution or layer.position is None:
-        return False
-    return math.prod(values[layer.node.input[layer.operand]].shape) > layer.weights.shape[1]
-
-
-def _as_convolution(editor: ModelEditor, layer: ModelLayer, values: Mapping[str, Value], _: str) -> str:
-    """A repeated matrix as filters of width 1, of which the graph keeps one copy. This is never written to a file."""
-    assert layer.axes is not None and layer.position is not None
-    x, node, (read_axis, result_axis) = layer.node.input[layer.operand], layer.node, layer.axes
-    shape, (outputs, inputs) = values[x].shape, layer.weights.shape
-    others = [axis for axis in range(len(shape)) if axis != read_axis]
-    x = editor.emit("Transpose", x, perm=[read_axis, *others])
-    x = editor.emit("Reshape", x, editor.integers((1, inputs, -1)))
-    matrix = node.input[layer.position]
-    matrix = editor.emit("Transpose", matrix) if layer.is_transposed else matrix
-    x = editor.emit("Conv", x, editor.emit("Reshape", matrix, editor.integers((outputs, inputs, 1))))
-    x = editor.emit("Reshape", x, editor.integers((outputs, *(shape[axis] for axis in others))))
-    x = editor.emit("Transpose", x, perm=np.insert(np.arange(1, len(shape)), result_axis, 0).tolist())
-    alpha, beta = (editor.numbers(attribute_of(node, name, 1.0)) for name in ("alpha", "beta"))
-    if attribute_of(node, "alpha", 1.0) != 1:
-        x = editor.emit("Mul", x, alpha)
-    kind = onnx.helper.np_dtype_to_tensor_dtype(editor.dtype)
-    for bias in filter(None, node.input[2:]):
-        x = editor.emit("Add", x, editor.emit("Mul", editor.emit("Cast", bias, to=kind), beta))
-    return x
