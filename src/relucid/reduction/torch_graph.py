@@ -88,7 +88,8 @@ class TorchGraph:
         self.graph = graph
         self.layers = {(node.id, number): TorchLayer(term.map) for node, number, term in learnt_terms(graph)}
         self._scattered = ScatteredWeights(graph)
-        self.other_maps: dict[Place, FixedMap | TrainedEntries] = dict(self._scattered.maps)  # than `layers`
+        # Those of all the terms that are not among `layers`.
+        self.other_maps: dict[Place, FixedMap | TrainedEntries] = dict(self._scattered.maps)
         self._biases: dict[int, Tensor] = {}  # those that are not zero, in shapes that broadcast
         self._shifts: dict[int, Tensor] = {}  # what training adds to the bias of each channel
         for node, affine in graph.affine():
