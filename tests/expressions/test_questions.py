@@ -7,9 +7,10 @@ from fractions import Fraction
 import numpy as np
 import pytest
 from commands import EXAMPLES
-from models import chain, dense, node, parsed, perceptron, run
+from models import IDENTITY, chain, dense, node, parsed, perceptron, run
 
 import relucid
+from relucid import X
 from relucid.core.budget import Budget
 from relucid.core.options import ENGINES
 from relucid.expressions.assembly import Assembly
@@ -133,6 +134,33 @@ def test_float64s_own_rounding_makes_no_witness(f, no_grace):
     y = f(relucid.variables(point, point))[0]
     assert relucid.prove(np.sin(y) ** 2 + np.cos(y) ** 2 <= 1, attack=False).verdict == "unknown"
     assert relucid.maximize(np.sin(y) ** 2 + np.cos(y) ** 2).lower <= 1
+
+
+def test_float64s_own_rounding_of_an_argument_makes_no_witness(no_grace):
+    """In float64, 49 times the nearest number to 1/49 is below 1."""
+    copy, n = relucid.load_network(IDENTITY), relucid.variables(49, 60, integer=[0])
+    steps = copy(np.floor(n / 49))[0]
+    assert relucid.prove(steps >= 0.5).holds is not False
+    assert relucid.minimize(steps).upper >= 1
+
+
+def test_any_number_but_zero_is_true_in_a_list_too():
+    x = relucid.variables(0.1, 0.3)
+    assert relucid.prove(np.where([x[0]], 1, 0 * x) <= 0.5, attack=False).holds is False
+
+
+def test_a_constant_side_of_a_hypotenuse_is_not_rounded():
+    side, x = np.float32(0.1), relucid.variables(0, 1)
+    assert float(side * side) > float(side) ** 2 + 1e-10
+    assert relucid.prove(np.hypot(x, side) >= float(side) + 1e-10, attack=False).holds is False
+
+
+@pytest.mark.parametrize("condition", [(X[1] <= 1) | (X[1] >= 2), (X[0] + X[1] <= 4) & (X[0] + X[1] >= 1)])
+def test_monotone_asks_two_copies_within_any_region(condition):
+    """Slopes say nothing about a jump."""
+    model, region = chain([1, 2], node("Floor"), dense([-1, 1])), relucid.box([0, 0], [3, 3]) & condition
+    first, second = relucid.monotone(model, region, increasing=0, attack=False).witness.inputs.reshape(2, 2)
+    assert np.floor(second[0]) > np.floor(first[0]) and second[1] == first[1]
 
 
 def test_a_quantized_network_among_expressions():

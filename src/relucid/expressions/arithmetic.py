@@ -164,7 +164,7 @@ def where(condition: Any, if_true: Any, if_false: Any) -> Quantity:
         chosen = np.array(condition, bool)
         return joined(lambda both: np.where(chosen, both[0], both[1]), [if_true, if_false])
     truth = as_operand(condition)
-    if isinstance(condition, Quantity):
+    if not isinstance(condition, Condition):  # any number but zero is true
         truth = by_sign((1, 0, 1), truth)
     if holds_expressions(if_true) and holds_expressions(if_false):  # one product in place of two
         return signed_sum([1, 1], multiply(truth, signed_sum([1, -1], if_true, if_false)), if_false)

@@ -98,8 +98,7 @@ def _inlined(program: Program, outputs: Elements, executed: Mapping[Network, Net
     whole = replace(whole, second_from=starts[-1] if _follows_another(program) else None)
     if whole.replay is None:
         return whole
-    is_exact = program.exact_nodes.issuperset(outputs.nodes.tolist())
-    return replace(whole, element_type="float64", replay_error=None if is_exact else ReplayError(replays, whole))
+    return replace(whole, element_type="float64", replay_error=ReplayError(replays, whole))
 
 
 def _follows_another(program: Program) -> bool:

@@ -50,6 +50,12 @@ def _outer(left: Any, right: Any) -> Any:
     return arithmetic.multiply(joined(lambda one: one[0].reshape(-1, 1), [left]), joined(np.concatenate, [right], None))
 
 
+def _hypotenuse(left: Any, right: Any) -> Any:
+    """A constant side is squared in the graph too, since NumPy would round its square."""
+    sides = joined(lambda both: np.stack(np.broadcast_arrays(*both), axis=-1), [left, right])
+    return arithmetic.norm(sides, axis=-1)
+
+
 _CURVES = {
     np.arctan: smooth.Atan(),
     np.cos: smooth.Cos(),
@@ -85,7 +91,7 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.power: power,
     np.square: lambda x: power(x, 2),
     np.sqrt: lambda x: power(x, 0.5),
-    np.hypot: lambda x, y: power(x * x + y * y, 0.5),
+    np.hypot: _hypotenuse,
     np.matmul: arithmetic.matmul,
     np.dot: arithmetic.dot,
     np.outer: _outer,

@@ -82,6 +82,8 @@ def reduced(needs_all: bool, given: Any, axis: Axes = None, *, keepdims: bool = 
 
 def as_statement(given: Any) -> Statement:
     """That every element of a condition holds, or of each condition in a list."""
+    if isinstance(given, Combined):
+        return given
     if isinstance(given, list | tuple):
         return Combined(True, tuple(map(as_statement, given)))
     return Combined(True, tuple(as_condition(given).statements.flat))

@@ -113,11 +113,6 @@ class Program:
         return {node.id: node.op.network for node in self.graph.nodes if isinstance(node.op, Invocation)}
 
     @cached_property
-    def exact_nodes(self) -> set[int]:
-        """Those whose values in a `run` are no approximations: the variables, and what a runtime gives."""
-        return {INPUT, *(number for number, network in self.calls.items() if network.replay)}
-
-    @cached_property
     def names(self) -> list[str]:
         """Of the variables. One with no name is x and its place, and a name that is used again gets primes."""
         given = [name for group in self.groups for name in group.names or [""] * group.size]

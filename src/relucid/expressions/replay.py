@@ -12,6 +12,7 @@ from relucid.bounding.carried_zonotopes import enclosure_of_last
 from relucid.core.arrays import Array, Floats
 from relucid.core.rounding import gamma
 from relucid.expressions.program import Program
+from relucid.graph.graph import INPUT, Node
 from relucid.graph.intervals import Intervals
 from relucid.graph.loops import ForwardOrder, as_loop
 from relucid.graph.network import Elements, Network
@@ -32,20 +33,33 @@ class ProgramReplay:
 
     @np.errstate(all="ignore")
     def enclosed(self, point: Array) -> tuple[Floats, Floats]:
-        """The scalars, and how far each can be from its real value, given what the files gave."""
+        """The scalars, and how far each can be from its real value, given what the files gave.
+
+        What a file gave counts only if it was given the right argument. Behind a jump, float64 may be far from that.
+        """
         program, outputs = self.program, self.outputs
         values = program.run(point[:, None], self.stand_ins)
-        known = {number: values[number][:, 0] for number in program.exact_nodes}
-        intervals = Intervals(program.graph, dict(known), dict(known))
-        others = program.graph.with_nodes(node for node in program.graph.nodes if node.id not in known)
-        for node in others.part_for(set(outputs.nodes.tolist())).nodes:
-            intervals.extend(node)
+        intervals = Intervals(program.graph, {INPUT: values[INPUT][:, 0]}, {INPUT: values[INPUT][:, 0]})
+
+        def has_right_argument(call: Node) -> bool:
+            given = values[call.sources[0]][:, 0]
+            return _is_close(given, _reach_from(given, *intervals.of(call.sources[0])))
+
+        for node in program.graph.part_for(set(outputs.nodes.tolist())).nodes:
+            if node.id in program.calls and program.calls[node.id].replay and has_right_argument(node):
+                intervals.low[node.id] = intervals.high[node.id] = values[node.id][:, 0]
+            else:
+                intervals.extend(node)
         middle = outputs.read(values)[:, 0]
         return middle, _reach_from(middle, outputs.read(intervals.low), outputs.read(intervals.high))
 
 
 def _reach_from(middle: Floats, low: Floats, high: Floats) -> Floats:
     return np.maximum(high - middle, middle - low) * (1 + gamma(0))
+
+
+def _is_close(values: Floats, errors: Floats) -> bool:
+    return bool((errors <= _CLOSE_ENOUGH * (1 + np.abs(values))).all())
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +78,7 @@ class ReplayError:
 
     def _error_of(self, replay: ProgramReplay, point: Array) -> Floats:
         middle, errors = replay.enclosed(point)
-        if (errors <= _CLOSE_ENOUGH * (1 + np.abs(middle))).all() or not self._loop or self.network.runs_quantized:
+        if _is_close(middle, errors) or not self._loop or self.network.runs_quantized:
             return errors
         # Intervals swell along a loop, since they do not see its feedback. Bounds on all executions do.
         return np.fmin(errors, _reach_from(middle, *enclosure_of_last(self._loop, point, point)))
