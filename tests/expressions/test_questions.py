@@ -17,6 +17,8 @@ from relucid.expressions.assembly import Assembly
 from relucid.expressions.program import Program
 
 MODEL = perceptron(3, 2, 6, 2)
+CODES = np.float32(0.25), np.int8(0)
+QUANTIZED = chain([1, 2], node("QuantizeLinear", *CODES), node("DequantizeLinear", *CODES), dense([1, -2]))
 GRID = np.array(list(itertools.product(np.linspace(-1, 1, 41), repeat=2)))
 
 
@@ -163,11 +165,17 @@ def test_monotone_asks_two_copies_within_any_region(condition):
     assert np.floor(second[0]) > np.floor(first[0]) and second[1] == first[1]
 
 
+@pytest.mark.parametrize("asked, proved", [(None, "quantized"), ("as-written", "as-written")])
+def test_monotone_names_the_arithmetic_of_its_two_copies(asked, proved):
+    whole = relucid.variables([0, 0], [3, 3], integer=[0, 1])
+    result = relucid.monotone(QUANTIZED, whole, increasing=0, arithmetic=asked)
+    assert result.holds and result.arithmetic == proved
+    assert relucid.monotone(QUANTIZED, whole, increasing=1, arithmetic=asked).holds is False
+
+
 def test_a_quantized_network_among_expressions():
-    codes = [np.float32(0.25), np.int8(0)]
-    model = chain([1, 2], node("QuantizeLinear", *codes), node("DequantizeLinear", *codes), dense([1, -2]))
     x = relucid.variables([0, 0], [1, 1])
-    y = relucid.load_network(model)(x)[0]
+    y = relucid.load_network(QUANTIZED)(x)[0]
     bracket = relucid.maximize(y - (x[0] - 2 * x[1]), tolerance=0.01)
     assert bracket.arithmetic == "quantized" and 0.36 <= bracket.lower <= 0.375 + 1e-6 and 0.375 <= bracket.upper < 0.39
     assert relucid.prove(y * y <= 4.01).holds and relucid.prove(y * y < 3.9).holds is False

@@ -61,6 +61,9 @@ class _Question:
         regions = on_integers(regions_of(network, formula, region, budget), integers)
         if not regions:
             raise InputError("the input region is empty")
+        if options.arithmetic == "as-written" and network.runs_quantized:
+            executed = options.in_arithmetic(network)
+            return _Question(InputSpace(replace(network, replay=executed.replay), regions, features), executed, names)
         is_real = network.replay is None or (options.arithmetic == "real" and not network.is_quantized)
         return _Question(InputSpace(network, regions, features), None if is_real else as_executed(network), names)
 
