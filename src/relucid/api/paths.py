@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from relucid.bounding.twins import samples
 from relucid.core.arrays import Floats
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError
@@ -23,7 +24,6 @@ from relucid.graph.products import balanced
 from relucid.plots.paths import Tube, draw_paths
 from relucid.search.reachable import Outlines, reachable
 
-_SAMPLES = 64
 _MOST_BOXES = 2**14
 
 
@@ -71,10 +71,9 @@ def plot_paths(
 
 def _samples(program: Program) -> Floats:
     """[variable, point]. Many lie on faces and in corners, since those paths outline the sets."""
-    low, high = (end[:, None] for end in program.box.outer)
-    shares = np.clip(np.random.default_rng(0).normal(0.5, 0.6, (len(low), _SAMPLES)), 0, 1)
-    points, whole = low * (1 - shares) + high * shares, list(program.integers)
-    points[whole] = np.clip(np.rint(points[whole]), np.ceil(low[whole]), np.floor(high[whole]))
+    (low, high), whole = program.box.outer, list(program.integers)
+    points = samples(low, high, program.graph.column_cost)
+    points[whole] = np.clip(np.rint(points[whole]), np.ceil(low[whole, None]), np.floor(high[whole, None]))
     return points
 
 

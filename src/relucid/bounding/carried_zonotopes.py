@@ -64,9 +64,8 @@ class CarriedZonotopes:
         self._count = len(free)  # of the generators so far
         self._active: set[int] = set()  # the nodes that may have other generators than the inputs'
         self.most_cells = 0  # that any node has taken, for each box
-        self.zonotopes = {
-            INPUT: ZonotopeBatch(centre, generators, np.full(low.shape, TINY))
-        }  # of the nodes still needed
+        # These three hold only the nodes that are still needed.
+        self.zonotopes = {INPUT: ZonotopeBatch(centre, generators, np.full(low.shape, TINY))}
         self.intervals = {INPUT: (low, high)}
         self._reach = {INPUT: np.abs(centre) + radius + TINY}  # the sum of the sizes of each element's terms
         self.is_lost = np.zeros(low.shape[1], bool)  # some node has no finite bounds, so nothing holds in the box
@@ -212,10 +211,8 @@ class CarriedZonotopes:
 
     def ends_of(self, node: int) -> Interval:
         """A node's intervals, which are infinite in the boxes that are lost so far."""
-        low, high = self.intervals[node]
-        return lower_or_unknown(np.where(self.is_lost, np.nan, low)), -lower_or_unknown(
-            np.where(self.is_lost, np.nan, -high)
-        )
+        low, high = (np.where(self.is_lost, np.nan, end) for end in self.intervals[node])
+        return lower_or_unknown(low), -lower_or_unknown(-high)
 
     def outline(self, most_inputs: int) -> tuple[Floats, Floats, Floats]:
         """Take all the nodes, and give the last one's centres, its `slopes_of`, and a radius for all the rest.

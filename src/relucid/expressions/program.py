@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -50,6 +51,11 @@ class _SharingBuilder(TensorBuilder):
         return number
 
 
+def _starts(groups: Sequence[Unknowns]) -> list[int]:
+    """Where each group begins among all the variables, and then their number."""
+    return list(itertools.accumulate((group.size for group in groups), initial=0))
+
+
 def _entry_count(op: Affine) -> int:
     return sum(len(term.map.rows) if isinstance(term.map, Sparse) else op.size * term.map.fan_in for term in op.terms)
 
@@ -84,7 +90,7 @@ class Program:
         groups = groups or [each for each in steps if isinstance(each, Unknowns)]
         if not groups:
             raise InputError("the question must depend on some variables")
-        starts = np.cumsum([0, *(group.size for group in groups)]).tolist()
+        starts = _starts(groups)
         builder = _SharingBuilder(starts[-1])
         tensors = {
             each.serial: Tensor(INPUT, start + each.positions) for each, start in zip(groups, starts, strict=False)
@@ -127,7 +133,7 @@ class Program:
 
     @cached_property
     def integers(self) -> tuple[int, ...]:
-        starts = np.cumsum([0, *(group.size for group in self.groups)]).tolist()
+        starts = _starts(self.groups)
         return tuple(start + each for group, start in zip(self.groups, starts, strict=False) for each in group.integers)
 
     @cached_property
