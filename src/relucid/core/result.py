@@ -78,14 +78,15 @@ class Witness:
 
 @dataclass(frozen=True, eq=False)
 class _Reply(Generic[_Kind]):
+    """The fields that a `Result` and a `Bracket` share. `Result` describes them."""
+
     verdict: _Kind
-    reason: str  # a sentence in plain words
-    seconds: float  # verifying alone, without start-up and reading files
+    reason: str
+    seconds: float
     witness: Witness | None = None
-    arithmetic: str = "real"  # what a proof covers: the reals, also execution in "float32", or "quantized"
-    rests_on_tolerances: bool = False  # the proof is the MILP solver's, which cannot be checked
+    arithmetic: str = "real"
+    rests_on_tolerances: bool = False
     statistics: dict[str, int] = field(default_factory=dict)
-    # For a proof about slopes: the most by which rounding can change the difference between two outputs.
     slack: float | None = field(default=None, kw_only=True)
 
 
@@ -101,6 +102,8 @@ class Result(_Reply[Verdict]):
         arithmetic: What a proof covers: "real", a float type such as "float32", "quantized" or "as-written".
         rests_on_tolerances: Whether the proof is the MILP solver's, which relucid cannot check.
         statistics: Counts of the work done, such as boxes and subproblems.
+        slack: For a proof of `monotone` or `lipschitz`, the most by which rounding can change the difference between
+            two outputs.
     """
 
     @property

@@ -40,7 +40,9 @@ def _stand_ins(program: Program, witness: Witness, is_as_written: bool) -> dict[
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class NamedWitness(Witness):
-    """`inputs` has all the variables in the order of their making, and `outputs` the outputs of all the `calls`.
+    """The `Witness` of `prove`, `maximize` or `minimize`. `values` has each variable by name.
+
+    `inputs` has all the variables in the order in which they were made, and `outputs` the outputs of all the `calls`.
 
     `witness["age"]` is the value of a variable, and `witness[expression]` that of any expression of the variables.
     """
