@@ -96,8 +96,8 @@ def test_a_name_alone_brings_no_advice():
     assert "No such file" in refusal("missing.pt")
     Path("m.pb").write_bytes(chain([1, 1], RELU).SerializeToString())
     assert call("verify q.vnnlib --network m.pb")[:2] == (0, "unsat\n")
-    Path("m.pb").write_bytes(chain([1, 1], node("Hardmax")).SerializeToString())
-    assert refusal("m.pb").endswith("(Hardmax)\n")
+    Path("m.pb").write_bytes(chain([1, 1], node("Det")).SerializeToString())
+    assert refusal("m.pb").endswith("(Det)\n")
 
 
 @pytest.mark.parametrize(

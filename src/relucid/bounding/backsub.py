@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 _CHUNK_CELLS = 2**19  # of one batch at the widest node: large enough for BLAS, small enough for the cache
 _LEAST_CHUNK = 8
+_QUICK_ELLIPSOIDS = 2**30  # multiplications to pair each row's ellipsoid with each column's; more may take
+_ELLIPSOIDS_SHARE = 0.1  # this share of what tightening the factors does
 _LEAST_TERMS_FOR_ELLIPSOIDS = 4  # in fewer dimensions, an ellipsoid is hardly smaller than its box
 
 
@@ -123,6 +125,9 @@ class Bounds(Intervals):
         """The operator of the next node, if ellipsoids around its factors may give it thinner planes."""
         op = node.op.as_product
         if op is None or op.terms < _LEAST_TERMS_FOR_ELLIPSOIDS:
+            return None
+        of_factors = (op.left.index.size + op.right.index.size) * self.graph.products  # a column for each element
+        if op.count * op.terms**2 > max(_QUICK_ELLIPSOIDS, _ELLIPSOIDS_SHARE * of_factors):
             return None
         do_both_vary = all(len(elements) for elements in op.worth_tightening(self.of_sources(node)))
         return op if do_both_vary else None
