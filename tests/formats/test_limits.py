@@ -9,8 +9,9 @@ import pytest
 from commands import call, linux_only, memory_cap
 from models import IDENTITY, RELU, chain, node, perceptron, save, unit_box, vnnlib
 
-from relucid import InputError
+from relucid import InputError, load_network
 from relucid.formats.files import read_bytes
+from relucid.formats.writers.onnx_model import as_onnx
 
 pytestmark = linux_only
 VERIFY = "verify query.vnnlib --network net.onnx --threads 1 --timeout 20"
@@ -110,8 +111,9 @@ def test_a_tensor_within_the_limit_that_memory_cannot_hold():
 
 
 def test_too_many_products_to_write_out():
-    computing(node("Expand", np.array([129, 129]), name="square"), node("MatMul", "square"))
-    assert f"the limit is {2**21}" in refusal("reduce net.onnx --query query.vnnlib --method exact --out a.onnx")
+    model = chain([1, 1], node("Expand", np.array([129, 129]), name="square"), node("MatMul", "square"))
+    with pytest.raises(InputError, match=f"the limit is {2**21}"):
+        as_onnx(load_network(model).graph)
 
 
 def test_too_many_correlated_units():

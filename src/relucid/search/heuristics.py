@@ -251,6 +251,7 @@ LEAST_SLOPE_SHARE = 0.1  # of the mean slope, added to each, so that a wide inpu
 MOST_PROBES = 4  # sizes that are decided at once; more would each get too little time
 PROBE_PATIENCE = 0.1  # seconds that every probe gets before more are opened
 PROBE_SHARE = 1 / 8  # or this much of the time so far, so that ever fewer are opened on a hard problem
+FIRST_PROOF_WEIGHT = 4  # a bracket with no proved end says little, however close its witnesses come
 CLOSE_ENOUGH = 0.01  # a bracket's relative width that counts as closed, where rounding keeps it from narrowing
 POINTS_ON_A_RAY = 64  # from the centre to a witness, among which a nearer one is sought in one batch
 FIRST_WIDTH_REVIEW = 0.1  # seconds; an easy bracket closes before rounding's limit is worth working out

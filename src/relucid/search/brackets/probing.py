@@ -81,13 +81,20 @@ class Probing(Bracketing):
                     if self._doubt and is_vague:
                         raise self._doubt
                     return
-                size = min(running, key=lambda each: probes[each].delay)
+                size = self._next_of({size: probes[size].delay for size in running}, start)
                 self._step(size, probes[size])
                 near, far = sorted([abs(self._lower), abs(min(self._nearest[0], reach))])
                 yield Progress(near / far if near else 0.0, -math.inf, self.ends()[:2])
         finally:
             for probe in probes.values():
                 probe.search.close()
+
+    def _next_of(self, delays: dict[float, float], start: float) -> float:
+        """The size whose turn it is. Until there is a first proof, the least sizes get more time than the others."""
+        if self._lower == start:
+            for size in sorted(delays)[: 1 if self._is_start_safe else 2]:
+                delays[size] /= heuristics.FIRST_PROOF_WEIGHT
+        return min(delays, key=delays.__getitem__)
 
     def _is_open(self, size: float) -> bool:
         return (size > self._lower or not self._is_start_safe) and size < self._nearest[0]
