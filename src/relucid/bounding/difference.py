@@ -21,9 +21,9 @@ from relucid.core.rounding import TINY, Reals, gamma
 from relucid.graph.graph import INPUT, Node
 from relucid.graph.network import Elements
 from relucid.ops import Activation, Maximum
-from relucid.ops.activation import RELU
 from relucid.ops.maps import Sparse
 from relucid.ops.operator import BackwardStep, open_units
+from relucid.ops.piecewise import RELU
 
 # Of the ordinary relaxations' gap. Their slopes do not cancel, which costs more than the centre of the box shows.
 _PREFERENCE = 0.25

@@ -13,7 +13,8 @@ from relucid.core.arrays import Array, Floats, Indices, Mask
 from relucid.core.rounding import LP_ZERO
 from relucid.encoding.rows import Rows
 from relucid.ops import Activation, Maximum, Piecewise, Staircase
-from relucid.ops.activation import RELU, phase_run
+from relucid.ops.activation import phase_run
+from relucid.ops.piecewise import RELU
 from relucid.solvers.propagation import LinearLimits
 
 UNUSED = -1

@@ -20,9 +20,9 @@ from relucid.core.rounding import Reals
 from relucid.formats.files import PathLike, parse_number, read_text, reading
 from relucid.graph.graph import INPUT, GraphBuilder
 from relucid.graph.network import Elements, Network
-from relucid.ops.activation import RELU, PiecewiseLinear
 from relucid.ops.affine import Affine, Term
 from relucid.ops.maps import Dense
+from relucid.ops.piecewise import RELU, PiecewiseLinear
 from relucid.spec.formula import Property
 from relucid.spec.regions import Region, regions, without_outputs
 

@@ -17,7 +17,7 @@ from relucid.formats.files import PathLike, parse_number, read_text, reading
 from relucid.graph.graph import INPUT, GraphBuilder
 from relucid.graph.network import Elements, Network
 from relucid.ops import Maximum
-from relucid.ops.activation import RELU
+from relucid.ops.piecewise import RELU
 from relucid.spec.formula import Expression, Property, all_of
 
 _LINE_END = re.compile(r"\r\n?|\n")  # str.splitlines knows more, which would cut a comment in two

@@ -20,9 +20,9 @@ from relucid.graph.intervals import propagate
 from relucid.graph.network import Elements, Network
 from relucid.graph.rewriting import rewritten
 from relucid.graph.varying_part import varying_elements
-from relucid.ops.activation import RELU
 from relucid.ops.affine import Affine, Term
 from relucid.ops.maps import Dense
+from relucid.ops.piecewise import RELU
 
 _MOST_CATEGORIES = 256  # each costs a pass of intervals and a unit
 

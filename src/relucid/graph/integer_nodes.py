@@ -7,7 +7,7 @@ import numpy as np
 from relucid.core.rounding import Reals, Rounding
 from relucid.graph.graph import INPUT, Node
 from relucid.ops import Operator, PiecewiseLinear
-from relucid.ops.activation import RELU
+from relucid.ops.piecewise import RELU
 
 
 def _are_integers(numbers: Reals) -> bool:

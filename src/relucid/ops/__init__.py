@@ -2,12 +2,13 @@
 
 from typing import TypeAlias
 
-from relucid.ops.activation import Activation, Piecewise, PiecewiseLinear
+from relucid.ops.activation import Activation
 from relucid.ops.affine import Affine
 from relucid.ops.coupled import Coupled
 from relucid.ops.curve import Smooth
 from relucid.ops.maximum import Maximum
 from relucid.ops.operator import Operator
+from relucid.ops.piecewise import Piecewise, PiecewiseLinear
 from relucid.ops.power import Power
 from relucid.ops.staircase import Staircase
 

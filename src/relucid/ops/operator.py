@@ -12,11 +12,12 @@ from relucid.core.arrays import Array, Floats, Indices, Mask, Shape
 from relucid.core.rounding import Rounding
 
 if TYPE_CHECKING:
-    from relucid.ops.activation import Activation, Piecewise
+    from relucid.ops.activation import Activation
     from relucid.ops.affine import Affine
     from relucid.ops.coupled import Coupled
     from relucid.ops.jumps import Indicator
     from relucid.ops.maximum import Maximum
+    from relucid.ops.piecewise import Piecewise
     from relucid.ops.product import Product
     from relucid.ops.staircase import Staircase
 

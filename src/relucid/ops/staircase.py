@@ -11,7 +11,8 @@ import numpy as np
 from relucid.core.arrays import Array, Floats, Indices, Mask
 from relucid.core.rounding import EPSILON, TINY, lower_or_unknown
 from relucid.core.tensors import elementwise
-from relucid.ops.activation import Line, Piecewise
+from relucid.ops.activation import Line
+from relucid.ops.piecewise import Piecewise
 
 
 @dataclass(frozen=True)

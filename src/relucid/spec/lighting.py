@@ -15,7 +15,7 @@ from relucid.core.rounding import Reals, round_up
 from relucid.graph.graph import INPUT, Graph, GraphBuilder
 from relucid.graph.network import Elements, Network
 from relucid.graph.rewriting import renamed, rewrite_into
-from relucid.ops.activation import PiecewiseLinear
+from relucid.ops.piecewise import PiecewiseLinear
 from relucid.spec.box import Box
 from relucid.spec.classifier import Neighbourhood
 from relucid.spec.ends import Ends

@@ -9,7 +9,7 @@ from relucid.formats.onnx import layers
 from relucid.formats.onnx.gates import as_gated_curve
 from relucid.formats.onnx.values import Call, Tensor, TensorBuilder, Value, approximate
 from relucid.ops import Activation, PiecewiseLinear, Power, smooth
-from relucid.ops.activation import RELU
+from relucid.ops.piecewise import RELU
 
 _ONE = Reals.of(1.0)
 _SELU_ALPHA, _SELU_GAMMA = 1.67326319217681884765625, 1.05070102214813232421875  # as the standard gives them

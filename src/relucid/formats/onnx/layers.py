@@ -23,8 +23,8 @@ from relucid.formats.onnx.values import (
 )
 from relucid.graph.network import Elements
 from relucid.ops import PiecewiseLinear, Power
-from relucid.ops.activation import RELU
 from relucid.ops.maps import Dense
+from relucid.ops.piecewise import RELU
 from relucid.ops.power import SQUARE
 from relucid.ops.smooth import Exp
 from relucid.ops.views import MatrixProduct

@@ -20,8 +20,8 @@ from relucid.core.rounding import Reals, Rounding
 from relucid.formats.onnx import layers
 from relucid.formats.onnx.values import Call, Constant, Tensor, TensorBuilder, Value, elements_of
 from relucid.ops import PiecewiseLinear, Staircase
-from relucid.ops.activation import RELU
 from relucid.ops.dynamic_quantizer import REACH, STEPS
+from relucid.ops.piecewise import RELU
 
 _CODES = {"int8": (-128, 127), "uint8": (0, 255), "int4": (-8, 7), "uint4": (0, 15), "int2": (-2, 1), "uint2": (0, 3)}
 _SCALES = 2.0**-40, 2.0**40  # of activations: within these, moving a scale across a sum cannot overflow it

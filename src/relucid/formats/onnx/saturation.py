@@ -19,7 +19,7 @@ from relucid.core.limits import MAX_SATURATING_PAIRS
 from relucid.core.rounding import Reals
 from relucid.formats.onnx.values import Tensor, TensorBuilder, Uncovered, elements_of
 from relucid.graph.network import Elements
-from relucid.ops.activation import RELU
+from relucid.ops.piecewise import RELU
 from relucid.ops.windows import Windows
 
 _LEAST, _MOST = -(2**15), 2**15 - 1

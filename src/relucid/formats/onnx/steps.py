@@ -13,9 +13,9 @@ from relucid.formats.onnx.values import Call, Tensor, TensorBuilder, Value, elem
 from relucid.graph.graph import INPUT
 from relucid.graph.integer_nodes import is_integer_node
 from relucid.ops import Affine, PiecewiseLinear
-from relucid.ops.activation import RELU
 from relucid.ops.affine import Selection
 from relucid.ops.jumps import Ceil, Floor, Indicator, Round, ToInteger, Truncation
+from relucid.ops.piecewise import RELU
 
 Signs: TypeAlias = tuple[int, int, int]  # the values for below zero, zero and above
 LARGEST_WHOLE = 2**53  # up to which float64 holds every integer
