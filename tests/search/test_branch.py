@@ -23,6 +23,7 @@ from relucid.encoding.relaxation import Relaxation
 from relucid.kernels.sparse import RowMatrix
 from relucid.parallel import helpers
 from relucid.search import heuristics, schedule
+from relucid.search.branch import engine
 from relucid.search.branch.frontier import Findings, Frontier
 
 DEVICES = ["cpu", "torch"]
@@ -196,3 +197,13 @@ def test_a_stalled_engine_gives_up_time(settles, least, most, monkeypatch):
     rivals = schedule.first_of([schedule.Runner(search("one", settles)), schedule.Runner(search("other", True))])
     deque(itertools.islice(rivals, 4000), maxlen=0)
     assert least < turns["one"] / turns.total() < most
+
+
+def test_a_tree_of_lps_joins_the_batches_on_a_tiny_network(monkeypatch):
+    """The batches here never end, as on a regressor whose ascent stalls."""
+    monkeypatch.setattr(engine, "_with_an_eye_on_ties", lambda _: (None for _ in itertools.count()))
+    monkeypatch.setattr(heuristics, "FEW_UNITS", 0)
+    model, region = perceptron(0, 6, 8, 6, 1), box([-1] * 6, 1)
+    bracket = relucid.maximize_output(model, region, tolerance=1e-3, engine="branch", timeout=20)
+    seen = run(model, list(itertools.product([-1, 0, 1], repeat=6))).max()
+    assert bracket.verdict == "converged" and bracket.statistics["LPs"] > 0 and seen <= bracket.upper

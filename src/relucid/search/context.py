@@ -277,6 +277,12 @@ class Context:
         return not self.needs_finite_noise or bounds.has_finite_noise
 
     @property
+    def is_tiny(self) -> bool:
+        """Whether the problem is piecewise linear, and so small that an LP of it takes about a millisecond."""
+        graph = self.problem.graph
+        return graph.is_piecewise_linear and not graph.has_steps and graph.products <= heuristics.TINY_PRODUCTS
+
+    @property
     def lacks_bounds(self) -> bool:
         """Whether `bounds` may have met a pole, or left a curve's domain."""
         return not (self.problem.graph.is_piecewise_linear or self.bounds.has_finite_noise)

@@ -221,7 +221,9 @@ class Strategy:
         if self.engine == "bisect" or not is_kernel_ready:  # plain bounds may save loading Numba
             search = unless_bounds_refute(context, search)
         runners = [Runner(search, delay=0.0 if is_kernel_ready else heuristics.COLD_KERNEL_DELAY)]
-        if self.engine == "auto" or context.ladder.is_large:  # halving alone cannot settle a margin of zero
+        if self.engine == "auto" and context.is_tiny and len(context.problem.free_inputs) > heuristics.VERY_FEW_INPUTS:
+            runners.append(Runner(provers.by_branching(context), delay=heuristics.TINY_BRANCH_DELAY))
+        elif self.engine == "auto" or context.ladder.is_large:  # halving alone cannot settle a margin of zero
             runners.append(
                 Runner(provers.by_branching(context), heuristics.SECOND_BRANCH_WEIGHT, heuristics.SECOND_BRANCH_DELAY)
             )

@@ -7,6 +7,8 @@ They decide how soon an answer comes, or when a search gives up. None can make a
 # The choice of engine
 FEW_INPUTS = 10  # up to this many free inputs, splitting inputs beats splitting phases
 FEW_INPUTS_OF_LARGE_NETWORKS = 32  # there, one phase among thousands counts for even less
+VERY_FEW_INPUTS = 4  # up to this many, it does so even on a tiny network
+TINY_PRODUCTS = 6000  # in a network with no more, a few LPs may do what millions of boxes cannot
 SOME_INPUTS = 64  # up to this many it sometimes does, so `bisect` gets a share of the time
 FEW_VALUES = 20_000  # in a graph with more, one turn of `bisect` can take minutes, so the attack must not wait for it
 FEW_NODES, QUICK_COLUMN = 16, 2**17  # nodes and multiplications; up to here, intervals cost a third of PROVER_DELAY
@@ -24,6 +26,9 @@ SECOND_BRANCH_DELAY = 1.0  # most queries with few inputs have ended by then
 WIDE_INPUTS_WEIGHT = 2  # a few halvings of those do more than a great many splits of phases
 BATCHES_WEIGHT = 4  # where a few inputs are halved in batches, that is the likeliest proof
 HEAD_START_OF_BATCHES = 1.0  # the other provers' first turns there take longer than most such proofs
+TINY_BRANCH_DELAY = 0.3  # on a tiny network, either may finish first; this leaves `bisect` time to load its kernel
+TINY_LP_WEIGHT = 1.0  # within `branch` there, LPs and batches are about as likely to finish first
+TINY_LP_DELAY = 0.05  # a query that batches settle sooner never loads HiGHS
 ATTACK_WEIGHT = 0.4  # `branch` sees few points, so the attack finds most witnesses
 ATTACK_WEIGHT_BESIDE_BISECT = 0.1  # `bisect` tries points in every box itself
 ATTACK_BOOST_ON_CODES = 2  # on a quantized input, close calls are found sooner than they are proved

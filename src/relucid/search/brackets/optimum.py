@@ -131,8 +131,9 @@ class _OptimumByProbes(Optimum, Probing):
         query = self.query.apart()
         query.tolerance, query.level = self.tolerance, math.inf
         context = Context.of(self.network, Region(box, self.reaches(ZERO)), query, keep_values=True)
+        search = self.strategy.search(context) if context.is_tiny else attack(context)  # LPs find what descent misses
         with suppress(Undecided):
-            yield from (None for _ in for_at_most(seconds, attack(context)))
+            yield from (None for _ in for_at_most(seconds, search))
         return query.witness.inputs.ravel().astype(float) if query.witness else None
 
     def _measures(self) -> list[Context]:

@@ -214,6 +214,18 @@ def _with_open_products(context: Context) -> Context:
 
 
 def in_rounds(context: Context) -> Search:
+    """On a tiny network a tree of LPs joins in, since the ascent can stall far below the bounds that an LP gives."""
+    search = _with_an_eye_on_ties(context)
+    if context.is_tiny and not context.notes and context.bounds.has_finite_noise:
+        brancher = _Brancher(context, FoldedNetwork.of(context.bounds, context.budget), set(), Pace())
+        # Otherwise the search is by LPs already, or has a kernel of its own.
+        if not brancher.suits_lp and len(brancher.unit_counts) > 1:
+            by_lps = Runner(brancher.by_lps_alone().search(), heuristics.TINY_LP_WEIGHT, heuristics.TINY_LP_DELAY)
+            search = first_of([Runner(search), by_lps])
+    yield from search
+
+
+def _with_an_eye_on_ties(context: Context) -> Search:
     """Once some point has a margin of about zero, a search that suits such margins gets half of the time."""
     is_exact = context.judge.network.arithmetic == "real" and context.problem.graph.is_piecewise_linear
     awaits_a_tie = is_exact and not (context.notes or context.query.is_minimising or context.lacks_bounds)
