@@ -50,9 +50,13 @@ def compiled_kernels():
 
 @pytest.fixture(scope="session", autouse=True)
 def no_work_for_speed_alone():
-    """A search starts no helper process unless its test asks for one, and a study repeats a query only briefly."""
+    """Unless its test asks, a search starts no helper process, and no second engine races it on a tiny network.
+
+    So what a search counts does not depend on the machine's speed. A study repeats a query only briefly.
+    """
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("relucid.parallel.helpers._SOLO_SECONDS", float("inf"))
+        patch.setattr("relucid.search.heuristics.TINY_PRODUCTS", 0)
         patch.setattr("relucid.api.trials._SHORT_SECONDS", 0.02)
         yield
 

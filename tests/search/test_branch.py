@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import time
 from collections import Counter, deque
 
 import numpy as np
@@ -22,7 +23,7 @@ from relucid.core.budget import Budget
 from relucid.encoding.relaxation import Relaxation
 from relucid.kernels.sparse import RowMatrix
 from relucid.parallel import helpers
-from relucid.search import heuristics, schedule
+from relucid.search import heuristics, provers, schedule
 from relucid.search.branch import engine
 from relucid.search.branch.frontier import Findings, Frontier
 
@@ -199,11 +200,15 @@ def test_a_stalled_engine_gives_up_time(settles, least, most, monkeypatch):
     assert least < turns["one"] / turns.total() < most
 
 
-def test_a_tree_of_lps_joins_the_batches_on_a_tiny_network(monkeypatch):
-    """The batches here never end, as on a regressor whose ascent stalls."""
-    monkeypatch.setattr(engine, "_with_an_eye_on_ties", lambda _: (None for _ in itertools.count()))
-    monkeypatch.setattr(heuristics, "FEW_UNITS", 0)
-    model, region = perceptron(0, 6, 8, 6, 1), box([-1] * 6, 1)
-    bracket = relucid.maximize_output(model, region, tolerance=1e-3, engine="branch", timeout=20)
+@pytest.mark.parametrize("integer", [(), (0,)])
+@pytest.mark.parametrize("name", ["auto", "branch"])
+def test_a_tree_of_lps_joins_the_search_on_a_tiny_network(name, integer, monkeypatch):
+    """The batches and the bisection here never end, as on a regressor where both stall."""
+    monkeypatch.setattr(engine, "_with_an_eye_on_ties", lambda _: (time.sleep(0.002) for _ in itertools.count()))
+    monkeypatch.setattr(provers, "by_bisection", lambda _: (time.sleep(0.002) for _ in itertools.count()))
+    for setting, value in {"TINY_PRODUCTS": 1000, "FEW_UNITS": 0, "TINY_LP_DELAY": 0, "TINY_BRANCH_DELAY": 0}.items():
+        monkeypatch.setattr(heuristics, setting, value)
+    model, x = perceptron(0, 6, 5, 4, 1), relucid.variables([-1] * 6, 1, integer=integer)
+    bracket = relucid.maximize(relucid.load_network(model)(x)[0], tolerance=1e-2, engine=name, timeout=20)
     seen = run(model, list(itertools.product([-1, 0, 1], repeat=6))).max()
     assert bracket.verdict == "converged" and bracket.statistics["LPs"] > 0 and seen <= bracket.upper

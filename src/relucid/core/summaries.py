@@ -11,6 +11,7 @@ _PARTICULARS = (
     (rf"takes the lead from class (?:-?[0-9]+|{_QUOTED})", "takes the lead from its class"),
     (rf"input within {_NUMBER} ", "input within epsilon "),
     (rf" lead by {_NUMBER}(?=[,:] | over)", " lead by delta"),
+    (r" The best bound on the margin is \S+, and a proof needs one above 0\.", ""),
 )
 
 
