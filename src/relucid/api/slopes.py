@@ -14,7 +14,7 @@ import numpy as np
 from relucid.api.classifier import UNSTARTED_BRACKET
 from relucid.api.features import with_table
 from relucid.api.loading import NetworkLike, RegionLike, as_network, features_in, region_and_integers, regions_of
-from relucid.api.numbers import checked_tolerance
+from relucid.api.numbers import as_decimal, checked_tolerance
 from relucid.api.options import Options, Restated, Runnable, SearchOptions
 from relucid.api.verification import UNSTARTED
 from relucid.core.budget import Budget
@@ -254,8 +254,8 @@ def lipschitz(
     if not isinstance(order, numbers.Real) or order not in NORM_NAMES:
         raise InputError(f"the norm is inf, 2 or 1, not {norm!r}")
 
-    if limit is not None and not 0 <= limit < math.inf:
-        raise InputError(f"the limit must be a finite number that is not negative, not {limit!r}")
+    if limit is not None:
+        limit = float(as_decimal(limit, "the limit", least=0))
 
     def prepare(budget: Budget) -> Runnable[Bracket]:
         question = _Question.of(network, region, settings, budget)

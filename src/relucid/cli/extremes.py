@@ -5,7 +5,13 @@ from collections.abc import Callable
 
 import relucid
 from relucid.cli import expectations
-from relucid.cli.shared import AddCommand, add_region, add_search_options, given, region_of, report_answer, run_search
+from relucid.cli.shared import (
+    AddCommand,
+    add_region,
+    add_search_options,
+    ask_about_region,
+    given,
+)
 
 
 def declare(add: AddCommand) -> None:
@@ -33,8 +39,4 @@ def minimize(options: Namespace) -> None:
 def _extreme(function: Callable[..., "relucid.Result | relucid.Bracket"], options: Namespace) -> None:
     if options.limit is None:
         expectations.refuse(options, "so give --limit")
-    expectations.begin(options, options.model, options.query, options.features)
-    question = given(options, "output", "limit", "tolerance")
-    answer = run_search(function, options, options.model, region_of(options), **question)
-    expectations.judge(options, [(f"{options.model} {options.query or options.features}", answer)])
-    report_answer(answer, options, may_shorten=False)
+    ask_about_region(function, options, **given(options, "output", "limit", "tolerance"))

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
 import relucid
-from relucid.cli import output
+from relucid.cli import expectations, output
 from relucid.cli.progress import ProgressBar
 from relucid.core.errors import InputError, quoted
 from relucid.core.options import ARITHMETICS, ENGINES
@@ -151,6 +151,16 @@ def report_answer(answer: relucid.Result | relucid.Bracket, options: Namespace, 
         say(f"The witness is drawn in {options.picture}.")
     elif is_shortened:
         say("To see the witness, add --picture FILE or --json, or send the output to a file.")
+
+
+def ask_about_region(
+    function: Callable[..., relucid.Result | relucid.Bracket], options: Namespace, **question: object
+) -> None:
+    """Run a command that has a model, `add_region`'s options and `--expect`, and report its answer."""
+    expectations.begin(options, options.model, options.query, options.features)
+    answer = run_search(function, options, options.model, region_of(options), **question)
+    expectations.judge(options, [(f"{options.model} {options.query or options.features}", answer)])
+    report_answer(answer, options, may_shorten=False)
 
 
 def networks_of(options: Namespace) -> str | dict[str, str] | None:

@@ -9,12 +9,10 @@ from relucid.cli.shared import (
     AddCommand,
     add_region,
     add_search_options,
+    ask_about_region,
     given,
     list_of,
     lists,
-    region_of,
-    report_answer,
-    run_search,
 )
 
 
@@ -23,21 +21,14 @@ def _number_or_name(text: str) -> int | str:
 
 
 def monotone(options: Namespace) -> None:
-    region, trends = region_of(options), lists(options, "increasing", "decreasing")
-    expectations.begin(options, options.model, options.query, options.features)
-    answer = run_search(relucid.monotone, options, options.model, region, **trends, **given(options, "output", "label"))
-    expectations.judge(options, [(f"{options.model} {options.query or options.features}", answer)])
-    report_answer(answer, options, may_shorten=False)
+    trends = lists(options, "increasing", "decreasing")
+    ask_about_region(relucid.monotone, options, **trends, **given(options, "output", "label"))
 
 
 def lipschitz(options: Namespace) -> None:
     if options.limit is None:
         expectations.refuse(options, "so give --limit")
-    expectations.begin(options, options.model, options.query, options.features)
-    question = given(options, "norm", "output", "label", "tolerance", "limit")
-    answer = run_search(relucid.lipschitz, options, options.model, region_of(options), **question)
-    expectations.judge(options, [(f"{options.model} {options.query or options.features}", answer)])
-    report_answer(answer, options, may_shorten=False)
+    ask_about_region(relucid.lipschitz, options, **given(options, "norm", "output", "label", "tolerance", "limit"))
 
 
 def _add_subject(parser: ArgumentParser) -> None:
