@@ -24,6 +24,10 @@ _KERNEL_LOADERS = (
 _COMPILERS = pytest.StashKey[list[subprocess.Popen]]()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run on the first GPU whatever would run on PyTorch's CPU")
+
+
 def pytest_configure(config):
     """Where Python is told to keep no bytecode, each process that a test starts would compile the package."""
     if not hasattr(config, "workerinput"):
@@ -58,6 +62,17 @@ def no_work_for_speed_alone():
         patch.setattr("relucid.parallel.helpers._SOLO_SECONDS", float("inf"))
         patch.setattr("relucid.search.heuristics.TINY_PRODUCTS", 0)
         patch.setattr("relucid.api.trials._SHORT_SECONDS", 0.02)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def tensors_on_the_gpu(pytestconfig):
+    with pytest.MonkeyPatch.context() as patch:
+        if pytestconfig.getoption("gpu"):
+            from relucid.bounding.device import TorchDevice
+
+            construct = TorchDevice.__init__
+            patch.setattr(TorchDevice, "__init__", lambda self, name: construct(self, name.replace("cpu", "cuda")))
         yield
 
 
