@@ -4,25 +4,23 @@ import itertools
 import json
 import os
 import time
-from dataclasses import replace
 from fractions import Fraction
 
 import numpy as np
 import onnx
 import pytest
+from certificates import assert_no_mutation_proves, certified, claim, forge
 from models import IDENTITY, RELU, chain, dense, node, perceptron, run, save, unit_box, vnnlib
 from oracle import TinyNetwork, random_query
 
 import relucid
 from relucid import InputError, X, Y, all_of, any_of, box
-from relucid.api.checking import claim_of
-from relucid.api.options import Options
-from relucid.checker.claim import Rejected
-from relucid.checker.pieces import least_of_pool
+from relucid.checker.node_rule import Rejected
+from relucid.checker.pools import least_of_pool
 from relucid.checker.rules import Checker, whole_query
 from relucid.cli import run as command
 from relucid.core.budget import Budget
-from relucid.formats.certificate import Kind, Proof, as_bytes, parse_certificate, read_certificate
+from relucid.formats.certificate import Kind, Proof, parse_certificate, read_certificate
 from relucid.ops import Affine, Maximum, PiecewiseLinear, maps
 from relucid.search import heuristics
 from relucid.search.branch import engine as branch
@@ -37,29 +35,6 @@ def path(tmp_path):
     return tmp_path / "proof.cert"
 
 
-def certified(path, network, formula, verdict="unsat", **options):
-    """The result, and the kinds of step in its certificate."""
-    result = relucid.verify(
-        network, formula, certificate=path, timeout=60, **{"attack": False, "arithmetic": "real"} | options
-    )
-    assert result.verdict == verdict, result.reason
-    checked = relucid.check(path, network, formula)
-    assert checked and (checked.verdict, checked.arithmetic) == (verdict, result.arithmetic), checked.reason
-    return result, set(read_certificate(path).proof.steps["kind"].tolist())
-
-
-def claim(network, formula, arithmetic=None):
-    return claim_of(relucid.load_network(network), formula, None, Options(arithmetic=arithmetic), "real")
-
-
-def forge(path, network, formula, **changes):
-    """Check the certificate against another claim, with its hashes repaired."""
-    own = claim(network, formula, changes.get("arithmetic"))
-    forged = replace(read_certificate(path), network=own.network_hash(), query=own.query_hash(), **changes)
-    path.with_suffix(".forged").write_bytes(as_bytes(forged))
-    return relucid.check(path.with_suffix(".forged"), network, formula)
-
-
 @pytest.mark.parametrize("seed", range(int(os.environ.get("RELUCID_TEST_SEEDS", 30))))
 def test_random_queries_get_the_true_verdict_and_a_certificate(seed, path, monkeypatch):
     tiny, build = random_query(seed)
@@ -68,25 +43,6 @@ def test_random_queries_get_the_true_verdict_and_a_certificate(seed, path, monke
         certified(path, *query, expected, engine=engine)
     monkeypatch.setattr(heuristics, "SMALL_LP_ENTRIES", 0)
     certified(path, *query, expected, engine="branch")
-
-
-def mutated(certificate, random):
-    """The certificate's bytes, with a few of its steps or of the numbers in its tables changed."""
-    proof = certificate.proof
-    steps, slots, values = proof.steps.copy(), proof.slots.copy(), proof.values.copy()
-    rationals = list(proof.rationals)
-    for _ in range(random.integers(1, 4)):
-        name = random.choice(["kind", "subject", "count", "slots", "values", "cut", "tables", "tables", "tables"])
-        if name != "tables":
-            steps[name][random.integers(len(steps))] += random.choice([-2, -1, 1, 3])
-            continue
-        if len(values):
-            values[random.integers(len(values), size=2)] = random.choice([0, -1, 1, 1e-300, 1e9, 1e308, -1e308], 2)
-        if len(slots):
-            slots[random.integers(len(slots))] += random.choice([-1, 1, 1000])
-        if rationals:
-            rationals[random.integers(len(rationals))] *= int(random.choice([0, -1, 2]))
-    return as_bytes(replace(certificate, proof=Proof(steps, slots, values, tuple(rationals))))
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -99,12 +55,7 @@ def test_no_mutation_proves_a_claim_that_is_false_at_a_single_point(seed, path):
     certified(path, tiny.onnx(), true, engine=ENGINES[seed % 3])
     assert forge(path, tiny.onnx(), true)
     assert "does not rule out" in forge(path, tiny.onnx(), false).reason
-    original, target, rejected = read_certificate(path), claim(tiny.onnx(), false), 0
-    for _ in range(40):
-        with pytest.raises((Rejected, InputError)) as failure, np.errstate(all="ignore"):
-            Checker(target, parse_certificate(mutated(original, random)).proof, Budget()).check()
-        rejected += failure.type is Rejected
-    assert rejected >= 5  # or else only the reader was tested
+    assert_no_mutation_proves(path, tiny.onnx(), false, random, 40)
     for weights in (tiny.layers[0][1], tiny.layers[-1][2], tiny.head[1]):
         weights.flat[0] += 2.0 ** -random.integers(1, 20)
         if tiny.largest(*ends, [1, -1]) > top + room:
@@ -316,7 +267,6 @@ def test_rlv_and_two_networks_in_float32(path, tmp_path):
 @pytest.mark.parametrize(
     ("model", "options", "message"),
     [
-        (chain([1, 1], node("Tanh")), {}, "piecewise-linear"),
         (chain([1, 1], node("QuantizeLinear", 0.1), node("DequantizeLinear", 0.1)), {}, "quantized"),
         (RAMP, {"engine": "milp"}, "one of the engines"),
         (RAMP, {"domain": "interval"}, "no domain"),
@@ -354,8 +304,8 @@ def test_damaged_files_are_refused_or_still_true(path):
     for each in damaged:
         with pytest.raises((InputError, Rejected)), np.errstate(all="ignore"):
             Checker(false, parse_certificate(each).proof, Budget()).check()
-    with pytest.raises(InputError, match="version 2"):
-        parse_certificate(data.replace(b"certificate 1", b"certificate 2"))
+    with pytest.raises(InputError, match="version 3"):
+        parse_certificate(data.replace(b"certificate 2", b"certificate 3"))
 
 
 def test_the_commands(path, tmp_path, capsys):

@@ -10,6 +10,7 @@ import pytest
 import torch
 from devices import LikeAGpu
 from models import assert_encloses_onnxruntime, chain, dense, node, run
+from truths import TRUE_CURVES
 
 import relucid
 from relucid import Y, box
@@ -25,35 +26,13 @@ from relucid.ops.power import Power
 from relucid.search import heuristics
 from relucid.search.bisect.curve_tables import tabulated
 
-
-def sigmoid(x):
-    return 1 / (1 + mp.exp(-x))
-
-
-def softplus(x):
-    return mp.log1p(mp.exp(x))
-
-
-# A new curve needs a row here: its formula, and the ONNX nodes that compute it.
+# A new curve needs its formula in truths.py, and a row here unless an ONNX operator has its name.
+SPELT = {
+    smooth.NormalCdf(): [node("Div", 2**0.5), node("Erf"), node("Add", 1.0), node("Mul", 0.5)],
+    smooth.TanhGelu(): [node("Gelu", approximate="tanh")],
+}
 CURVES = {
-    smooth.Sigmoid(): (sigmoid, [node("Sigmoid")]),
-    smooth.Tanh(): (mp.tanh, [node("Tanh")]),
-    smooth.Softplus(): (softplus, [node("Softplus")]),
-    smooth.Elu(): (lambda x: x if x > 0 else mp.expm1(x), [node("Elu")]),
-    smooth.NormalCdf(): (mp.ncdf, [node("Div", 2**0.5), node("Erf"), node("Add", 1.0), node("Mul", 0.5)]),
-    smooth.Exp(): (mp.exp, [node("Exp")]),
-    smooth.Log(): (mp.log, [node("Log")]),
-    smooth.Sin(): (mp.sin, [node("Sin")]),
-    smooth.Cos(): (mp.cos, [node("Cos")]),
-    smooth.Atan(): (mp.atan, [node("Atan")]),
-    smooth.Gelu(): (lambda x: x * mp.ncdf(x), [node("Gelu")]),
-    smooth.TanhGelu(): (
-        lambda x: x * (1 + mp.tanh(mp.sqrt(2 / mp.pi) * (x + mp.mpf("0.044715") * x**3))) / 2,
-        [node("Gelu", approximate="tanh")],
-    ),
-    smooth.Swish(): (lambda x: x * sigmoid(x), [node("Swish")]),
-    smooth.Mish(): (lambda x: x * mp.tanh(softplus(x)), [node("Mish")]),
-    smooth.HardSwish(): (lambda x: x * min(max(x + 3, 0), 6) / 6, [node("HardSwish")]),
+    op: (formula, SPELT.get(op, [node(type(op).__name__)])) for op, formula in TRUE_CURVES.items() if op != smooth.Tan()
 }
 OPSET = 24
 

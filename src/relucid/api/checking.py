@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from relucid.api.loading import NetworksLike, PropertyLike, as_query, origin
 from relucid.api.options import Options
-from relucid.checker.claim import Claim, Rejected
+from relucid.checker.claim import Claim
+from relucid.checker.node_rule import Rejected
 from relucid.checker.rules import Checker
 from relucid.checker.witness import check_witness, pins
 from relucid.core.budget import Budget
-from relucid.core.errors import OutOfTime, Undecided
+from relucid.core.errors import InputError, OutOfTime, Undecided
 from relucid.core.options import ARITHMETICS, Arithmetic
 from relucid.formats.certificate import Certificate, read_certificate
 from relucid.formats.files import PathLike
@@ -22,18 +24,31 @@ from relucid.graph.network import Network
 from relucid.search.solve import semantics
 from relucid.spec.formula import Property
 from relucid.spec.problem import check_variables
+from relucid.spec.scores import tie_of
 from relucid.spec.specification import specification_of
 
 
 @np.errstate(all="ignore")
-def claim_of(network: Network, formula: Property, source: object, options: Options, default: Default) -> Claim:
-    """What a certificate for this query is about. `source` is where the formula came from."""
+def claim_of(
+    network: Network, formula: Property, source: object, options: Options, default: Default, guide: Sequence[float] = ()
+) -> Claim:
+    """What a certificate for this query is about. `source` is where the formula came from.
+
+    With a `guide`, which is the lower and then the upper ends of a box, the graph takes the form that suits that box.
+    """
     with origin(source):
         check_variables(network, formula)
     is_executed = network.replay and (options.arithmetic or default) not in ("real", "vnnlib 1.0")
     values = [value for _, value in pins(formula)] if is_executed else []
     rounds_inputs = bool(values) and values != np.array(values, float).astype(network.element_type).tolist()
-    return Claim(options.in_arithmetic(network, default, rounds_inputs), formula)
+    restated = as_read = options.in_arithmetic(network, default, rounds_inputs)
+    if as_read.runs_quantized:
+        raise InputError("a certificate needs a network that is not quantized")
+    if len(guide) == 2 * network.graph.input_size:
+        from relucid.graph.region_forms import network_for_box
+
+        restated = network_for_box(as_read, *np.reshape(guide, (2, -1)))
+    return Claim(replace(restated, keeps_its_form=True), formula, tie_of(as_read, False), as_read)
 
 
 @dataclass(frozen=True)
@@ -100,7 +115,7 @@ def check(
         timeout: Seconds after which to give up, with a result that does not hold.
 
     Raises:
-        InputError: A file is bad, or the network is not piecewise linear.
+        InputError: A file is bad.
     """
     budget, stored = Budget(timeout), read_certificate(certificate)
     claimed = next((each for each in ARITHMETICS if each == stored.arithmetic and each != "real"), None)
@@ -110,7 +125,7 @@ def check(
     def work() -> str:
         nonlocal started
         query, started = as_query(network, property, budget, options.arithmetic), time.perf_counter()
-        claim = claim_of(*query, network if property is None else property, options, "real")
+        claim = claim_of(*query, network if property is None else property, options, "real", stored.guide)
         return claim.network.labelled(_confirmed(stored, claim, budget))
 
     try:

@@ -8,6 +8,8 @@ from fractions import Fraction
 from functools import cache, partial
 from typing import TYPE_CHECKING, Unpack
 
+import numpy as np
+
 from relucid.api.declared import InDeclaredTerms
 from relucid.api.loading import (
     NetworkLike,
@@ -146,6 +148,14 @@ def decision_by_cases(
     return steered_decision(networks, source, options, budget, refusal, in_arithmetic)
 
 
+def _guide(network: Network, formula: Property, source: object, budget: Budget) -> tuple[float, ...]:
+    """The lower and then the upper ends of a box around all regions, if the best form of the graph depends on one."""
+    if network.graph.is_piecewise_linear:
+        return ()
+    box = joined(_regions_to_decide(network, formula, source, budget), network.graph.input_size).box
+    return tuple(np.nan_to_num(np.concatenate(box.outer)).tolist())
+
+
 def _by_way_of(source: NetworkLike, job: Decision, options: Options, budget: Budget) -> Decision:
     from relucid.search.via_reduced import ViaReduced
     from relucid.spec.pair import paired, without_scores
@@ -212,13 +222,13 @@ def verify(
             return decision_by_cases(network, property, settings, budget, refusal)
         if certificate is None:
             return decision(loaded, formula, source, settings, budget, adjusted)
-        default = default_arithmetic(loaded, source)
+        default, guide = default_arithmetic(loaded, source), _guide(loaded, formula, source, budget)
 
         def claim_in(arithmetic: Arithmetic | None) -> Claim:
-            return checking.claim_of(loaded, formula, source, replace(settings, arithmetic=arithmetic), default)
+            return checking.claim_of(loaded, formula, source, replace(settings, arithmetic=arithmetic), default, guide)
 
         claim = claim_in(settings.arithmetic)
-        noted = partial(certifying.Certifying.of, claim=claim, claim_in=claim_in, files=files)
+        noted = partial(certifying.Certifying.of, claim=claim, claim_in=claim_in, guide=guide, files=files)
         return decision(claim.network, formula, source, settings, budget, noted)
 
     files: dict[str, bytes] = {}

@@ -1,5 +1,5 @@
 """The certificate checker. It takes a graph's data and a formula from the readers, and nothing from the solver.
 
-`claim` and `matrices` lay those out, `arithmetic` and `pieces` bound, `rules` says what each step of a proof means, and
-`witness` replays. It knows three kinds of node: affine ones, piecewise-linear activations and pools.
+`claim` lays those out, `rules` says what each step of a proof means, and `witness` replays. `arithmetic` bounds sums
+of elements, with a rule for each kind of node: `node_rule` is their contract, and `node_rules` their table.
 """

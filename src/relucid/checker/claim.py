@@ -5,23 +5,21 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
-from relucid.checker.matrices import Block
+from relucid.checker.node_rules import rule_for
 from relucid.core.arrays import Array, Indices, Mask
-from relucid.core.errors import InputError
 from relucid.core.rounding import Reals, round_up
 from relucid.graph.graph import INPUT, Node
 from relucid.graph.network import Network
-from relucid.ops import Affine, Maximum, Piecewise
+from relucid.ops import Affine, Maximum
 from relucid.spec.formula import Comparison, Junction, Property
-
-
-class Rejected(Exception):
-    """The certificate does not prove its claim; the message says why."""
+from relucid.spec.scores import on_scores
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,20 +48,28 @@ class Claim:
 
     The *elements* are the inputs, the values of each node, and last the margins. The *slots* are the elements, and
     then the arguments of each nonlinear node: one for an activation's unit, and one for each candidate of a pool's.
+
+    Args:
+        tie: If it is given, two outputs of a final Softmax are compared by their scores, to within that much.
+        as_read: The network before it was rewritten for a region, if it was. The hash is of that one.
     """
 
-    def __init__(self, network: Network, formula: Property) -> None:
-        self.network, self.formula = network, formula
+    def __init__(
+        self, network: Network, formula: Property, tie: Fraction | None = None, as_read: Network | None = None
+    ) -> None:
+        self.network, self.formula, self._as_read = network, formula, as_read or network
         self.margin_of: dict[Comparison, int] = {}
         self.goal = self._clause(formula)
         self.comparisons = list(self.margin_of)
-        self.graph = network.graph.ending_in(*self._margins())
+        measured = [each if tie is None else on_scores(each, tie) for each in self.comparisons]
+        self.graph = network.graph.ending_in(*self._margins(measured))
         self.nodes = {node.id: node for node in self.graph.nodes}
-        self.blocks: dict[int, list[Block]] = {}
-        self.spans, self.arguments = {INPUT: slice(0, self.graph.input_size)}, dict[int, slice]()
-        self.slot_count = self.element_count = sum(self.graph.sizes.values())
-        for node in self.graph.nodes:
-            self._add(node)
+        self.rules = {node.id: rule_for(node) for node in self.graph.nodes}
+        self.spans = _end_to_end(self.graph.sizes, 0)
+        self.element_count = sum(self.graph.sizes.values())
+        counts = {node: rule.argument_count for node, rule in self.rules.items()}
+        self.arguments = _end_to_end(counts, self.element_count)
+        self.slot_count = self.element_count + sum(counts.values())
         self.inputs, self.margins = self.spans[INPUT], self.spans[self.graph.last]
 
     def _clause(self, formula: Property) -> Clause:
@@ -78,27 +84,21 @@ class Claim:
                 disjunctions.append(tuple(map(self._clause, part.parts)))
         return Clause(np.array(margins, np.intp), tuple(disjunctions))
 
-    def _margins(self) -> tuple[Affine, tuple[int, ...]]:
-        terms = [(row, *term) for row, each in enumerate(self.comparisons) for term in each.terms]
+    def _margins(self, comparisons: list[Comparison]) -> tuple[Affine, tuple[int, ...]]:
+        terms = [(row, *term) for row, each in enumerate(comparisons) for term in each.terms]
         elements = self.network.elements([variable for _, variable, _ in terms])
         rows = np.array([row for row, _, _ in terms], np.intp)
         weights = Reals.rounded([weight for _, _, weight in terms])
-        bias = Reals.rounded([-each.limit for each in self.comparisons])
+        bias = Reals.rounded([-each.limit for each in comparisons])
         return elements.combine(rows, weights, bias, self.network.graph.sizes)
 
-    def _add(self, node: Node) -> None:
-        start = next(reversed(self.spans.values())).stop
-        self.spans[node.id] = slice(start, start + node.size)
-        if self.network.runs_quantized or not node.op.is_piecewise_linear or not node.op.is_continuous:
-            kind = "is quantized" if self.network.runs_quantized else "has smooth activations, products or jumps"
-            raise InputError(f"a certificate needs a piecewise-linear network, and this one {kind}")
-        if affine := node.op.as_affine:
-            self.blocks[node.id] = list(map(Block, affine.terms))
-            return
-        pool = node.op.as_maximum
-        count = pool.groups.size if pool else node.size
-        self.arguments[node.id] = slice(self.slot_count, self.slot_count + count)
-        self.slot_count += count
+    @cached_property
+    def is_whole(self) -> Mask:
+        """For each element, whether it is always an integer."""
+        is_whole = np.zeros(self.element_count, bool)
+        for node, rule in self.rules.items():
+            is_whole[self.spans[node]] = rule.gives_integers
+        return is_whole
 
     @cached_property
     def limits(self) -> dict[int, tuple[int, bool, float]]:
@@ -124,7 +124,7 @@ class Claim:
     def network_hash(self) -> str:
         """Of the graph as it was read, so it covers weights that are kept in other files."""
         digest = hashlib.sha256()
-        for node in self.network.graph.nodes:
+        for node in self._as_read.graph.nodes:
             digest.update(f"{node.id} {node.sources} {node.size};".encode())
             for array in _constants(node):
                 digest.update(f"{np.shape(array)}".encode())
@@ -150,10 +150,12 @@ def _constants(node: Node) -> Iterator[Any]:
         yield pool.groups
     elif (pieces := node.op.as_pieces) and pieces.is_continuous:
         yield from (pieces.breakpoints, pieces.slopes, pieces.intercepts)
+    else:
+        yield list(type(node.op).__name__.encode())
+        yield getattr(node.op, "exponent", 0)
 
 
-def pieces_of(node: Node) -> Piecewise:
-    """The operator of a node that is neither affine nor a pool."""
-    pieces = node.op.as_pieces
-    assert pieces  # a Claim takes no other network
-    return pieces
+def _end_to_end(counts: dict[int, int], start: int) -> dict[int, slice]:
+    """The places of each node's so many things, when all are listed from `start` on."""
+    ends = pairwise(accumulate(counts.values(), initial=start))
+    return {node: slice(*own) for node, own in zip(counts, ends, strict=True)}

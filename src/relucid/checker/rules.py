@@ -7,22 +7,24 @@ whole query, and the claim is proved when none is left.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import cache
 
 import numpy as np
 
-from relucid.checker.arithmetic import VARIANTS, Cases, Enclosure, gamma_of
-from relucid.checker.claim import Claim, Clause, Rejected, pieces_of
-from relucid.core.arrays import Floats, Indices, Mask
+from relucid.checker.arithmetic import Cases, Enclosure, gamma_of
+from relucid.checker.claim import Claim, Clause
+from relucid.checker.narrowing import Narrowing
+from relucid.checker.node_rule import Rejected
+from relucid.core.arrays import Floats, Indices
 from relucid.core.budget import Budget
-from relucid.core.rounding import TINY, lower_or_unknown
+from relucid.core.rounding import lower_or_unknown
 from relucid.formats.certificate import Kind, Proof
-from relucid.graph.graph import INPUT, Node
 
-_BATCH_CELLS, _CHUNK_CELLS = 2**18, 2**14
+_BATCH_CELLS = 2**18
 _BYTES_PER_CELL = 64
-_LEAST_CHUNK = 64
-_FEW_MARGINS = 16
+_COUNTABLE = 2.0**52  # below this, float64 holds every integer
+# Batches are taken in this order, so that the costly steps wait until theirs is full.
+_ORDER = (Kind.CASES, Kind.SPLIT, Kind.WHOLE, Kind.POOL, Kind.LEMMAS, Kind.EXACT, Kind.LEAF, Kind.BOUND)
+_RANKS = np.argsort(_ORDER)
 
 
 def whole_query(claim: Claim) -> Cases:
@@ -55,6 +57,7 @@ class Checker:
     def __init__(self, claim: Claim, proof: Proof, budget: Budget, caution: float = 1.0) -> None:
         self.claim, self.proof, self.budget, self.gamma = claim, proof, budget, caution * gamma_of(claim)
         self._width = claim.slot_count + sum(op.groups.size * op.groups.shape[1] for _, op in claim.pools)
+        self._narrowing = Narrowing(claim, self.gamma, budget)
         self._batch = max(_BATCH_CELLS // self._width, 1)
 
     def check(self) -> None:
@@ -90,6 +93,8 @@ class Checker:
                     stack.append(self._bound(clause, cases))
                 elif kind == Kind.SPLIT:
                     stack.append(self._split(cases))
+                elif kind == Kind.WHOLE:
+                    stack.append(self._split_integers(cases))
                 else:
                     stack.append(self._split_pool(cases))
 
@@ -105,9 +110,9 @@ class Checker:
             kinds, is_left = self.proof.steps["kind"][cases.step], ~cases.is_empty
             if not is_left.any():
                 continue
-            kind, most = int(kinds[is_left].min()), 2 * self._batch
+            kind, most = _ORDER[_RANKS[kinds[is_left]].min()], 2 * self._batch
             if kind == Kind.BOUND:
-                cells = len(self._to_bound(clause)) * self.claim.inputs.stop
+                cells = len(self._narrowing.margins_of(clause)) * self.claim.inputs.stop
                 self.budget.require(_BYTES_PER_CELL * cells)
                 most = 2 * _BATCH_CELLS // (self._width + cells) + 1
             is_taken = is_left & (kinds == kind)
@@ -120,6 +125,9 @@ class Checker:
         """Each case twice, at its two children; and the element that it is split on."""
         elements, halves = self.proof.steps["subject"][cases.step], Cases.join([cases, cases])
         _require((elements < self.claim.element_count).all(), "a step names an element that the network lacks")
+        ends = (end[np.arange(len(cases)), elements] for end in (cases.low, cases.high))
+        is_a_number = (elements < self.claim.inputs.stop) | np.isfinite(list(ends)).all(axis=0)
+        _require(is_a_number.all(), "a step splits an element that may be undefined")
         halves.step[:] = self.proof.first_child[halves.step] + np.repeat([0, 1], len(cases))
         return halves, elements
 
@@ -128,6 +136,16 @@ class Checker:
         (halves, elements), rows = self._halves(cases), np.arange(len(cases))
         halves.narrow((rows, elements), -np.inf, self.proof.steps["cut"][cases.step])
         halves.narrow((rows + len(cases), elements), self.proof.steps["cut"][cases.step], np.inf)
+        return halves
+
+    def _split_integers(self, cases: Cases) -> Cases:
+        """An element that is always an integer is at most the cut's floor, or at least the next integer."""
+        (halves, elements), rows = self._halves(cases), np.arange(len(cases))
+        cuts = np.floor(self.proof.steps["cut"][cases.step])
+        _require(self.claim.is_whole[elements].all(), "a step takes an element for an integer that need not be one")
+        _require((np.abs(cuts) < _COUNTABLE).all(), "a cut between integers is too large")
+        halves.narrow((rows, elements), -np.inf, cuts)
+        halves.narrow((rows + len(cases), elements), cuts + 1, np.inf)
         return halves
 
     def _split_pool(self, cases: Cases) -> Cases:
@@ -171,12 +189,6 @@ class Checker:
         case.step[:] = first + count
         return case
 
-    def _relaxed(self, cases: Cases) -> Enclosure:
-        relaxation = Enclosure(self.claim, cases, self.gamma)
-        for node in self.claim.graph.nodes:
-            relaxation.add(node)
-        return relaxation
-
     def _multipliers(self, cases: Cases) -> tuple[Indices, Indices, Indices]:
         owners, slots, places = self.proof.entries(cases.step)
         _require((slots < self.claim.slot_count).all(), "a step names a slot that the network lacks")
@@ -184,7 +196,11 @@ class Checker:
 
     def _leaf(self, cases: Cases, aims: tuple[Indices, Floats] | None) -> Floats:
         """The aim is (aim + m.e) - m.e, for multipliers m on the elements e. The intervals bound the second term."""
-        claim, relaxation, rows = self.claim, self._relaxed(cases), np.arange(len(cases))
+        claim, relaxation, rows = (
+            self.claim,
+            Enclosure.of_all_nodes(self.claim, cases, self.gamma),
+            np.arange(len(cases)),
+        )
         owners, slots, places = self._multipliers(cases)
         stated = np.full((len(cases), claim.slot_count), np.nan)
         stated[:, : claim.element_count] = 0
@@ -201,7 +217,8 @@ class Checker:
 
     def _exact(self, clause: Clause, case: Cases) -> float:
         """Infinity if the case is empty. A bound of zero shows that if a strict comparison has a positive weight."""
-        relaxation, (_, slots, places) = self._relaxed(case), self._multipliers(case)
+        relaxation = Enclosure.of_all_nodes(self.claim, case, self.gamma)
+        _, slots, places = self._multipliers(case)
         if case.is_empty[0]:
             return np.inf
         multipliers = np.zeros(self.claim.slot_count, object)
@@ -214,108 +231,10 @@ class Checker:
             return -np.inf
         return np.inf if bound > 0 or (bound == 0 and is_strict) else -np.inf
 
-    def _to_bound(self, clause: Clause) -> Indices:
-        """The clause's margins, but for those that the box has already."""
-        return np.setdiff1d(clause.mentioned, clause.margins[self.claim.is_limit[clause.margins]], True)
-
     def _bound(self, clause: Clause, cases: Cases) -> Cases:
-        """Bound every node anew, and shrink the inputs' box to where the clause can hold."""
-        claim, rounds = self.claim, int(self.proof.steps["subject"][cases.step].max())
-        margins = self._to_bound(clause)
-        relaxation = Enclosure(claim, cases, self.gamma, VARIANTS if len(margins) <= _FEW_MARGINS else 1)
-        tight = {INPUT}  # nodes that intervals bound as well as anything does
-        for node in claim.graph.nodes:
-            if node.id in claim.arguments and node.sources[0] not in tight:
-                self._tighten(relaxation, node)
-            relaxation.add(node)
-            activates_a_tight_node = node.op.as_pieces and node.sources[0] in tight
-            if node.sources == (INPUT,) or activates_a_tight_node:
-                tight.add(node.id)
-        if len(margins):
-            self._clip_inputs(relaxation, clause, margins, rounds)
+        self._narrowing.apply(clause, cases, int(self.proof.steps["subject"][cases.step].max()))
         cases.step[:] = self.proof.first_child[cases.step]
         return cases
-
-    def _chunks(self, node: int, elements: Indices, signs: Floats) -> Iterator[tuple[slice, dict[int, Floats]]]:
-        """Rows of coefficients that each pick one of the node's elements with a sign, a few at a time."""
-        size = max(_CHUNK_CELLS // max(self.claim.graph.sizes.values()), _LEAST_CHUNK)
-        for at in range(0, len(elements), size):
-            self.budget.check()
-            own = slice(at, at + size)
-            a = np.zeros((len(elements[own]), self.claim.graph.sizes[node]))
-            a[np.arange(len(a)), elements[own]] = signs[own]
-            yield own, {node: a}
-
-    def _tighten(self, relaxation: Enclosure, node: Node) -> None:
-        """Bound the arguments whose phases are open by back-substitution."""
-        (source,) = node.sources
-        low, high = relaxation.ends(source)
-        is_open = np.zeros(low.shape, bool)
-        if pool := node.op.as_maximum:
-            lows, highs, may_win = relaxation.candidates(node, pool)
-            rivals = may_win & (highs > lows.max(axis=2, keepdims=True))
-            rows, units, places = np.nonzero(rivals & (rivals.sum(axis=2, keepdims=True) > 1))
-            is_open[rows, pool.groups[units, places]] = True
-        else:
-            for point in pieces_of(node).breakpoints:
-                is_open |= (low < point) & (point < high)
-        rows, elements = (np.repeat(each, 2) for each in np.nonzero(is_open))
-        least = np.empty(len(rows))
-        for own, pending in self._chunks(source, elements, np.tile([1.0, -1.0], len(rows) // 2)):
-            least[own] = lower_or_unknown(relaxation.least(pending, rows[own]))
-        relaxation.cases.narrow((rows[::2], self.claim.spans[source].start + elements[::2]), least[::2], -least[1::2])
-
-    def _clip_inputs(self, relaxation: Enclosure, clause: Clause, margins: Indices, rounds: int) -> None:
-        """Bound the margins by planes in the inputs, and shrink each box to where those planes allow the clause."""
-        cases, last = relaxation.cases, self.claim.graph.last
-        shape = len(margins), relaxation.variants, len(cases)
-        rows, elements = np.tile(np.arange(shape[1] * shape[2]), shape[0]), np.repeat(margins, shape[1] * shape[2])
-        parts = [relaxation.pull(a, rows[own]) for own, a in self._chunks(last, elements, np.ones(len(rows)))]
-        slopes, constants = (np.concatenate(each).reshape(*shape, -1) for each in zip(*parts, strict=True))
-        low, high = relaxation.ends(INPUT)
-        least = lower_or_unknown(constants[..., 0] + np.minimum(slopes * low, slopes * high).sum(axis=3))
-        cases.narrow((slice(None), self.claim.margins.start + margins), least.max(axis=1).T, np.inf)
-        planes = _Planes(margins, slopes, constants[..., 0], relaxation.ends(last)[0] > 0, self.gamma)
-        for _ in range(rounds):
-            box = planes.clipped(clause, low, high)
-            if np.array_equal(box, (low, high)):
-                break
-            low[:], high[:] = box
-
-
-class _Planes:
-    """Lower bounds on some margins, [margin, variant, case], that are linear in the inputs and have room to round."""
-
-    def __init__(self, margins: Indices, slopes: Floats, constants: Floats, is_refuted: Mask, gamma: float) -> None:
-        self._margins, self._slopes, self._constants = margins, slopes, constants
-        self._is_refuted, self._gamma, self._entries = is_refuted, gamma, cache(self._nonzero)
-
-    def _nonzero(self, clause: Clause) -> tuple[Floats, Floats, tuple[Indices, ...]]:
-        own = np.flatnonzero(np.isin(self._margins, clause.margins))
-        slopes, constants = (table[own].reshape(-1, *table.shape[2:]) for table in (self._slopes, self._constants))
-        cells = np.nonzero(slopes != 0)
-        return slopes[cells], constants, cells
-
-    def clipped(self, clause: Clause, low: Floats, high: Floats) -> tuple[Floats, Floats]:
-        """For each case, a box around the points of this box at which the clause can hold."""
-        slope, constants, (planes, rows, inputs) = self._entries(clause)
-        sums = planes * len(low) + rows
-        corner = np.where(slope > 0, low[rows, inputs], high[rows, inputs])
-        least = lower_or_unknown(constants.ravel() + np.bincount(sums, slope * corner, constants.size))
-        room = -least[sums] / np.abs(slope)
-        room += self._gamma * (np.abs(room) + np.abs(corner)) + TINY
-        low, high, places = low.copy(), high.copy(), rows * low.shape[1] + inputs
-        np.fmin.at(high.reshape(-1), places, np.where(slope > 0, corner + room, np.inf))
-        np.fmax.at(low.reshape(-1), places, np.where(slope < 0, corner - room, -np.inf))
-        for options in clause.disjunctions:
-            lows, highs = np.full(low.shape, np.inf), np.full(low.shape, -np.inf)
-            for box in (self.clipped(option, low, high) for option in options):
-                lows, highs = np.minimum(lows, box[0]), np.maximum(highs, box[1])
-            low, high = lows, highs
-        is_empty = (least.reshape(constants.shape) > 0).any(axis=0) | (low > high).any(axis=1)
-        is_empty |= self._is_refuted[:, clause.margins].any(axis=1)
-        low[is_empty], high[is_empty] = np.inf, -np.inf
-        return low, high
 
 
 def _require(condition: object, fault: str) -> None:

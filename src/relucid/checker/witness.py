@@ -8,9 +8,8 @@ from fractions import Fraction
 import numpy as np
 
 from relucid.checker.arithmetic import Enclosure, gamma_of
-from relucid.checker.claim import Claim, Rejected, pieces_of
-from relucid.checker.matrices import entries
-from relucid.checker.pieces import activated
+from relucid.checker.claim import Claim
+from relucid.checker.node_rule import Rejected
 from relucid.checker.rules import whole_query
 from relucid.core.arrays import Array
 from relucid.core.rounding import round_down, round_up
@@ -64,9 +63,7 @@ def _holds_over_reals(claim: Claim, point: Sequence[Fraction]) -> bool:
     case = whole_query(claim)
     case.low[:], case.high[:] = -np.inf, np.inf
     case.low[0, claim.inputs], case.high[0, claim.inputs] = list(map(round_down, point)), list(map(round_up, point))
-    relaxation = Enclosure(claim, case, gamma_of(claim))
-    for node in claim.graph.nodes:
-        relaxation.add(node)
+    Enclosure.of_all_nodes(claim, case, gamma_of(claim))
     met = case.high[0, claim.margins] < 0
     for margin, comparison in enumerate(claim.comparisons):
         if comparison.on_inputs:
@@ -80,13 +77,5 @@ def _holds_over_reals(claim: Claim, point: Sequence[Fraction]) -> bool:
 def _exact_margins(claim: Claim, point: Sequence[Fraction]) -> Array:
     values = {INPUT: np.array(point, object)}
     for node in claim.graph.nodes:
-        if affine := node.op.as_affine:
-            values[node.id] = affine.bias.exact.copy()
-            for term, source in zip(affine.terms, node.sources, strict=True):
-                rows, columns, weights = entries(term, term.weights.exact)
-                np.add.at(values[node.id], rows, weights * values[source][columns])
-        elif pool := node.op.as_maximum:
-            values[node.id] = values[node.sources[0]][pool.groups].max(axis=1)
-        else:
-            values[node.id] = activated(pieces_of(node), values[node.sources[0]])
+        values[node.id] = claim.rules[node.id].exactly([values[source] for source in node.sources])
     return values[claim.graph.last]

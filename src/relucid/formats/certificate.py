@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gzip
 import json
+import math
 import os
 import re
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ from relucid.core.errors import InputError
 from relucid.core.limits import MAX_CERTIFICATE_BYTES, MAX_CERTIFICATE_DIGITS, MAX_TEXT_BYTES
 from relucid.formats.files import PathLike, read_bytes, reading
 
-VERSION = 1
+VERSION = 2
 _TITLE = "relucid-certificate"
 MOST_ROUNDS = 200  # of clipping, in one BOUND step
 _INTEGERS = ("kind", "subject", "children", "count", "slots", "values")
@@ -30,8 +31,6 @@ _RATIONAL = re.compile(rf"(-?[0-9a-f]{{1,{MAX_CERTIFICATE_DIGITS}}})/([1-9a-f][0
 
 
 class Kind(IntEnum):
-    """In the order in which the checker takes them: the costly ones wait for a full batch."""
-
     CASES = 0
     SPLIT = 1
     POOL = 2
@@ -39,6 +38,17 @@ class Kind(IntEnum):
     EXACT = 4
     LEAF = 5
     BOUND = 6
+    WHOLE = 7
+
+
+_CHILDREN = {
+    Kind.SPLIT: 2,
+    Kind.POOL: 2,
+    Kind.EXACT: 0,
+    Kind.LEAF: 0,
+    Kind.BOUND: 1,
+    Kind.WHOLE: 2,
+}  # where that is fixed
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +83,7 @@ class Certificate:
     query: str
     witness_type: str  # the type in which a runtime shows the witness, or "real"; empty for `unsat`
     proof: Proof
+    guide: tuple[float, ...] = ()  # the lower and then the upper ends of the box that the graph was rewritten for
 
 
 def as_bytes(certificate: Certificate) -> bytes:
@@ -80,6 +91,7 @@ def as_bytes(certificate: Certificate) -> bytes:
     header = {name: getattr(certificate, name) for name in _TEXTS}
     header |= {name: len(getattr(proof, name)) for name in _TABLES}
     header["rationals"] = [f"{number.numerator:x}/{number.denominator:x}" for number in proof.rationals]
+    header["guide"] = list(certificate.guide)
     tables = (np.ascontiguousarray(getattr(proof, name), dtype).data for name, dtype in _TABLES.items())
     return b"".join([f"{_TITLE} {VERSION}\n{json.dumps(header)}\n".encode(), *tables])
 
@@ -104,7 +116,8 @@ def _validate(proof: Proof) -> None:
     available = np.where(kind == Kind.EXACT, len(proof.rationals), len(proof.values))
     _require(((slots + count <= len(proof.slots)) & (values + count <= available)).all(), "a step points past a table")
     _require((subject[kind == Kind.BOUND] <= MOST_ROUNDS).all(), f"a step clips more than {MOST_ROUNDS} times")
-    _require((children == np.choose(kind, [children, 2, 2, count + 1, 0, 0, 1])).all(), "a step lacks a child")
+    _require(all((children[kind == each] == own).all() for each, own in _CHILDREN.items()), "a step lacks a child")
+    _require((children == count + 1)[kind == Kind.LEMMAS].all(), "a step lacks a child")
     is_tree = children.sum() == len(kind) - 1 and (proof.first_child > np.arange(len(kind))).all()
     _require(is_tree, "its steps are not a tree")
 
@@ -113,16 +126,19 @@ def parse_certificate(data: bytes) -> Certificate:
     title = re.match(rf"{_TITLE} (\d{{1,9}})\n".encode(), data)
     _require(title, f"its first line is not '{_TITLE}' and a version")
     assert title
-    if int(title[1]) != VERSION:
-        raise InputError(f"the certificate has version {int(title[1])}, and this relucid reads version {VERSION}")
+    if not 1 <= (version := int(title[1])) <= VERSION:
+        raise InputError(f"the certificate has version {version}, and this relucid reads versions 1 to {VERSION}")
     at = data.find(b"\n", title.end(), MAX_TEXT_BYTES) + 1
     try:
         header = json.loads(data[title.end() : at])
     except (ValueError, RecursionError):
         header = None
-    types = dict.fromkeys(_TEXTS, str) | dict.fromkeys(_TABLES, int) | {"rationals": list}
+    types = dict.fromkeys(_TEXTS, str) | dict.fromkeys(_TABLES, int) | {"rationals": list, "guide": list}
+    if version == 1 and isinstance(header, dict):
+        header["guide"] = []
     _require(isinstance(header, dict) and {key: type(each) for key, each in header.items()} == types, "a bad header")
     _require(header["verdict"] in ("sat", "unsat") and header["arithmetic"] in ("real", *FLOAT_TYPES), "a bad header")
+    _require(all(type(end) is float and math.isfinite(end) for end in header["guide"]), "a bad header")
     sizes = [header[name] * dtype.itemsize for name, dtype in _TABLES.items()]
     _require(min(sizes) >= 0 and at + sum(sizes) == len(data), "it is cut short, or has bytes to spare")
     steps, slots, values = (
@@ -132,7 +148,7 @@ def parse_certificate(data: bytes) -> Certificate:
     proof = Proof(steps, slots, values, tuple(map(_rational, header["rationals"])))
     if header["verdict"] == "unsat":
         _validate(proof)
-    return Certificate(**{name: header[name] for name in _TEXTS}, proof=proof)
+    return Certificate(**{name: header[name] for name in _TEXTS}, proof=proof, guide=tuple(header["guide"]))
 
 
 def is_certificate(path: PathLike) -> bool:

@@ -119,6 +119,7 @@ class Network:
     is_declared: bool = True  # `arithmetic` was asked for, by an option or by a query's types
     whole_inputs: WholeInputs | None = field(default=None, repr=False)  # if some inputs have an integer type
     has_indices: bool = False  # some index depends on the input, and the runtime stops if that is out of range
+    keeps_its_form: bool = False  # a certificate speaks of this very graph, so no search may restate it
     remark: str = ""  # on how its file was read, where a user may expect otherwise
     # If `replay` only approximates some outputs: given the same input, a bound on the error of each.
     replay_error: Callable[[Array], Floats] | None = field(default=None, repr=False)

@@ -11,16 +11,14 @@ import numpy as np
 
 from relucid.core.arrays import Array, Floats, Indices, Mask
 from relucid.core.errors import InputError
-from relucid.core.rounding import TIED_SCORES, Reals
+from relucid.core.rounding import Reals
 from relucid.graph.graph import Graph
 from relucid.graph.network import Network
 from relucid.spec.ball import Ball
 from relucid.spec.box import Box
 from relucid.spec.formula import ONE, TRUE, ZERO, Comparison, InputLimits, Junction, ListedBounds, Property
 from relucid.spec.regions import Region
-
-# Scores this close to the highest may get the same probability.
-_SOFTMAX_TIE, _FLOAT16_SOFTMAX_TIE = Fraction(TIED_SCORES), Fraction(1, 2**3)
+from relucid.spec.scores import on_scores, tie_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,23 +95,18 @@ class Problem:
 
         def measuring(tie: Fraction | None) -> Graph:
             """With a `tie`, two outputs of a final Softmax are compared by their scores, to within that much."""
-            measured = [each if tie is None else _on_scores(each, tie) for each in numbered]
+            measured = [each if tie is None else on_scores(each, tie) for each in numbered]
             graph = with_margins(network, measured)
-            if graph.is_piecewise_linear:
+            if graph.is_piecewise_linear or network.keeps_its_form:
                 return graph
-            from relucid.graph.products import balanced
-            from relucid.graph.quotients import with_shared_denominators
+            from relucid.graph.region_forms import graph_for_box
 
-            low, high = region.box.outer
-            if network.arithmetic == "real" and network.second_from is None and not network.runs_quantized:
-                graph = with_shared_denominators(graph, low / 2 + high / 2)
-            return balanced(graph, low, high)
+            return graph_for_box(graph, network, *region.box.outer)
 
         uses_scores = "scores" in network.variables and not keep_values
         graph = real_graph = measuring(ZERO if uses_scores else None)
         if uses_scores and network.arithmetic != "real":
-            tie = _FLOAT16_SOFTMAX_TIE if network.precision == "float16" else _SOFTMAX_TIE
-            graph = measuring(tie if region.asks_for_the_winner else None)
+            graph = measuring(tie_of(network, region.asks_for_the_winner))
         return Problem(graph, region.box, goal, tuple(numbered), region.ball, real_graph)
 
     def within(self, low: Floats, high: Floats) -> Problem:
@@ -133,15 +126,6 @@ class Problem:
 
     def met(self, margins: Array) -> Mask:
         return np.where(self.strict, margins < 0, margins <= 0)
-
-
-def _on_scores(comparison: Comparison, tie: Fraction) -> Comparison:
-    """Softmax keeps the order, so a comparison of two of its outputs needs only the scores."""
-    names, weights = [name for (name, _), _ in comparison.terms], [weight for _, weight in comparison.terms]
-    if names != ["Y", "Y"] or weights[0] != -weights[1] or comparison.limit:
-        return comparison
-    terms = tuple((("scores", index), weight / abs(weight)) for (_, index), weight in comparison.terms)
-    return Comparison(terms, tie, comparison.strict)
 
 
 def check_variables(network: Network, formula: Property) -> None:

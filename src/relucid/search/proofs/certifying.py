@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from relucid.checker.claim import Claim, Rejected
+from relucid.checker.claim import Claim
+from relucid.checker.node_rule import Rejected
 from relucid.checker.witness import check_witness
 from relucid.core.errors import InputError, OutOfTime, Undecided
 from relucid.core.limits import MAX_CERTIFICATE_BYTES
@@ -43,14 +44,17 @@ class Certifying(Decision):
 
     claim: Claim
     claim_in: Callable[[Any], Claim]  # the same in another arithmetic
+    guide: tuple[float, ...]  # as the certificate stores it
     files: dict[str, bytes] = field(default_factory=dict)  # by the verdict
 
     @staticmethod
-    def of(job: Decision, claim: Claim, claim_in: Callable[[Any], Claim], files: dict[str, bytes]) -> Certifying:
+    def of(
+        job: Decision, claim: Claim, claim_in: Callable[[Any], Claim], guide: tuple[float, ...], files: dict[str, bytes]
+    ) -> Certifying:
         job.query.journal = ProofJournal(claim, job.query.budget)
         job.query.helpers = HelperPool()  # other processes keep no notes
         basis = job.network, job.query, job.strategy, job.on_progress, job.regions, job.wording
-        return Certifying(*basis, claim, claim_in, files)
+        return Certifying(*basis, claim, claim_in, guide, files)
 
     @np.errstate(all="ignore")
     def _result(self, verdict: Verdict, reason: str, witness: Witness | None = None) -> Result:
@@ -71,7 +75,7 @@ class Certifying(Decision):
         proof = self._replayed(witness) if witness else Prover(self.query.journal, self.query, self.regions).prove()
         hashes = self.claim.network_hash(), self.claim.query_hash()
         witness_type = witness.element_type if witness else ""
-        data = as_bytes(Certificate(verdict, arithmetic, *hashes, witness_type, proof))
+        data = as_bytes(Certificate(verdict, arithmetic, *hashes, witness_type, proof, self.guide))
         if len(data) > MAX_CERTIFICATE_BYTES:
             raise Undecided(f"it would be larger than {MAX_CERTIFICATE_BYTES >> 20} MiB")
         try:

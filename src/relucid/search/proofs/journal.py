@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,7 +17,7 @@ import numpy as np
 from relucid.bounding.device import Device
 from relucid.bounding.dual import Dual, Effort
 from relucid.bounding.folding import FoldedNetwork, Layer
-from relucid.bounding.open_units import OpenMaxima
+from relucid.bounding.open_units import OpenActivations, OpenMaxima
 from relucid.bounding.subproblems import Improved, Subproblems
 from relucid.checker.claim import Claim
 from relucid.core.arrays import Array, Floats, Indices, Mask
@@ -25,6 +26,7 @@ from relucid.core.errors import Undecided
 from relucid.core.limits import MAX_CERTIFICATE_BYTES
 from relucid.encoding.units import ActivationRows
 from relucid.formats.certificate import Kind
+from relucid.graph.graph import INPUT
 from relucid.search.proofs.steps import Nogood, ProofStep, Unit, as_bits, of_nogoods
 from relucid.spec.problem import Gate, Problem
 from relucid.spec.regions import Box
@@ -140,8 +142,9 @@ class Notes:
             for unit in np.flatnonzero((own != root).any(axis=1)).tolist():
                 bits = as_bits(own[unit])
                 run = bits if op.as_maximum else _without_gaps(bits)
-                kept[node.id, unit, as_bits(root[unit])] = run
-        kept = {unit: bits for unit, bits in kept.items() if unit[2] & ~bits}
+                ends = () if op.as_maximum else (float(end[unit]) for end in bounds.of(node.sources[0]))
+                kept[Unit(node.id, unit, as_bits(root[unit]), *ends)] = run
+        kept = {unit: bits for unit, bits in kept.items() if unit.phases & ~bits}
         if all(kept.values()):
             self.nogoods.append(Nogood(kept) if duals is None else Nogood(kept, *self.multipliers(relaxation, duals)))
 
@@ -156,7 +159,7 @@ class Notes:
         cost = np.zeros(encoding.rows.width) if cost is None else cost
         duals, owners = lp.bound_terms(cost, duals)[0], np.full(encoding.rows.width, -1)
         # Copies of an element share its column. The last that is an argument has any bound that a split adds.
-        for node in [node for node in encoding.columns if node in claim.blocks][::-1]:
+        for node in [node for node in encoding.columns if node != INPUT and claim.nodes[node].op.as_affine][::-1]:
             units = np.flatnonzero(encoding.columns[node] >= 0)
             owners[encoding.columns[node][units]] = claim.spans[node].start + units
         parts = [(claim.margins.start + self.region.margins, -duals[encoding.margin_rows])]
@@ -222,16 +225,18 @@ class _NotedDual(Dual):
             if isinstance(units, OpenMaxima):
                 tables = own.reshape(-1, *units.possible.shape)
                 for row, unit in np.argwhere((tables != units.possible).any(axis=2)).tolist():
-                    name = units.node, int(units.positions[unit]), as_bits(units.possible[unit])
+                    name = Unit(units.node, int(units.positions[unit]), as_bits(units.possible[unit]))
                     yield row, name, as_bits(tables[row, unit])
                 continue
             rows, changed = np.nonzero((own != root).reshape(-1, 2, count).any(axis=1))
-            runs = [
-                ((2 << last.astype(int)) - (1 << first.astype(int))).tolist()
-                for first, last in (
+            assert isinstance(units, OpenActivations)
+            wholes, lefts = (
+                [(2 << last) - (1 << first) for first, last in zip(firsts.tolist(), lasts.tolist(), strict=True)]
+                for firsts, lasts in (
                     (root[changed], root[changed + count]),
                     (own[rows, changed], own[rows, changed + count]),
                 )
-            ]
-            for row, position, whole, left in zip(rows.tolist(), units.positions[changed].tolist(), *runs, strict=True):
-                yield row, (units.node, position, whole), left
+            )
+            positions, lows, highs = (each[changed].tolist() for each in (units.positions, units.low, units.high))
+            names = map(partial(Unit, units.node), positions, wholes, lows, highs)
+            yield from zip(rows.tolist(), names, lefts, strict=True)

@@ -19,6 +19,7 @@ from relucid.bounding.backsub import Bounds
 from relucid.checker.arithmetic import Cases
 from relucid.checker.claim import Claim, Clause
 from relucid.checker.rules import Checker, assuming, whole_query
+from relucid.checker.sums import AffineRule
 from relucid.core.arrays import Floats, Indices, Mask
 from relucid.core.errors import Undecided
 from relucid.formats.certificate import MOST_ROUNDS, Kind, Proof
@@ -34,6 +35,7 @@ from relucid.search.proofs.journal import ProofJournal, RegionNotes
 from relucid.search.proofs.steps import (
     CLIPS,
     ProofStep,
+    Unit,
     as_bits,
     bounded,
     flattened,
@@ -186,8 +188,8 @@ class Prover:
     @cached_property
     def _influence(self) -> Floats:
         """Roughly how much each input moves the first layer."""
-        readers = (node for node in self._claim.graph.nodes[:-1] if node.id in self._claim.blocks)
-        blocks = (each for node in readers for each in zip(node.sources, self._claim.blocks[node.id], strict=True))
+        rules = [rule for rule in self._claim.rules.values() if isinstance(rule, AffineRule)][:-1]
+        blocks = (each for rule in rules for each in zip(rule.node.sources, rule.blocks, strict=True))
         return sum((block.sizes.sum(axis=0) for source, block in blocks if source == INPUT), np.full(1, 1e-9))
 
     def _by_bisection(self, done: int, case: Cases) -> ProofStep | None:
@@ -280,7 +282,10 @@ class Prover:
             if len(units := open_units(table)):
                 unit = int(units[0])
                 first = table[unit] & (np.cumsum(table[unit]) <= table[unit].sum() // 2)
-                return phase_split(claim, node, unit, as_bits(first), (ProofStep(), ProofStep()))
+                source = claim.spans[claim.nodes[node].sources[0]].start + unit
+                ends = () if claim.nodes[node].op.as_maximum else (case.low[0, source], case.high[0, source])
+                name = Unit(node, unit, as_bits(table[unit]), *ends)
+                return phase_split(claim, name, as_bits(first), (ProofStep(), ProofStep()))
         raise Undecided("a margin is within the checker's allowance for rounding")
 
 

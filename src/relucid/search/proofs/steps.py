@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -18,10 +18,19 @@ from relucid.formats.certificate import STEP, Kind, Proof
 if TYPE_CHECKING:
     from relucid.kernels.explorer import OpenBox, Outcome
 
-Unit: TypeAlias = tuple[int, int, int]  # a node, a position in it, and as bits the phases that it can have at the root
 
 CLIPS = 2  # as many as the bisection kernel makes
 _BYTES_PER_SPLIT = 2000
+
+
+class Unit(NamedTuple):
+    """A unit as one search sees it."""
+
+    node: int
+    position: int
+    phases: int  # as bits, those that it can have at the root
+    low: float = 0.0  # its argument's interval at the root, which a curve's phases are parts of
+    high: float = 0.0
 
 
 @dataclass(eq=False, slots=True)
@@ -91,18 +100,32 @@ def as_bits(phases: Mask) -> int:
     return int.from_bytes(np.packbits(phases, bitorder="little").tobytes(), "little")
 
 
-def phase_split(claim: Claim, node: int, position: int, first: int, halves: Sequence[ProofStep]) -> ProofStep:
+def phase_split(claim: Claim, unit: Unit, first: int, halves: Sequence[ProofStep]) -> ProofStep:
     """The first half has the phases in `first`. For an activation, those are the lowest of the phases that are left."""
-    owner = claim.nodes[node]
+    (node, position, *_), owner = unit, claim.nodes[unit.node]
     if pool := owner.op.as_maximum:
         size = pool.groups.shape[1]
         slots = claim.arguments[node].start + position * size + np.flatnonzero([first >> k & 1 for k in range(size)])
         return ProofStep(
             Kind.POOL, claim.spans[node].start + position, halves, slots=slots, values=np.zeros(len(slots))
         )
-    assert owner.op.as_pieces
+    op = owner.op.as_activation
+    assert op
     argument = claim.spans[owner.sources[0]].start + position
-    return ProofStep(Kind.SPLIT, argument, halves, owner.op.as_pieces.breakpoints[first.bit_length() - 1])
+    last_below, first_above = np.array([first.bit_length() - 1]), np.array([first.bit_length()])
+    ends = np.array([unit.low]), np.array([unit.high])
+    if op.is_continuous:
+        return ProofStep(Kind.SPLIT, argument, halves, float(op.edge(first_above, *ends)[0]))
+    # Intervals are closed, so only a split of the values can keep the two sides of a jump apart.
+    sides = [op.between(*ends, phase, phase) for phase in (last_below, first_above)]
+    below, above = (float(op.interval(*side)[0][0]) for side in sides)
+    indicator = op.as_indicator
+    if indicator and unit.phases == 0b111 and sorted(indicator.values)[1] != indicator.values[1]:  # as for Equal
+        return ProofStep(Kind.SPLIT, argument, halves, float(sides[0][1][0] + sides[1][0][0]) / 2)
+    output = claim.spans[node].start + position
+    if below > above:
+        return ProofStep(Kind.WHOLE, output, halves[::-1], above)
+    return ProofStep(Kind.WHOLE, output, halves, above - 1)
 
 
 class Nogood(NamedTuple):
@@ -126,10 +149,11 @@ def of_nogoods(claim: Claim, nogoods: list[Nogood], budget: Budget) -> ProofStep
             step.slots, step.values, step.needs_rationals = applying.slots, applying.values, applying.slots is None
             continue
         ((unit, _),) = Counter(unit for each in nogoods for unit in each.phases).most_common(1)
-        whole = left.get(unit, unit[2])
+        whole = left.get(unit, unit.phases)
         first = _first_half(claim, unit, whole, [each.phases[unit] & whole for each in nogoods if unit in each.phases])
-        step.become(phase_split(claim, *unit[:2], first, (ProofStep(), ProofStep())))
-        for child, half in zip(step.children, (first, whole & ~first), strict=True):
+        children = ProofStep(), ProofStep()
+        step.become(phase_split(claim, unit._replace(phases=whole), first, children))
+        for child, half in zip(children, (first, whole & ~first), strict=True):
             own = [_within(each, unit, half) for each in nogoods if each.phases.get(unit, half) & half]
             stack.append((child, own, left | {unit: half}))
     return root
@@ -146,7 +170,7 @@ def _within(nogood: Nogood, unit: Unit, half: int) -> Nogood:
 def _first_half(claim: Claim, unit: Unit, whole: int, wanted: list[int]) -> int:
     """A split that cuts through as few of the `wanted` sets as it can."""
     counts = Counter(wanted)
-    if claim.nodes[unit[0]].op.as_maximum:
+    if claim.nodes[unit.node].op.as_maximum:
         halves, joined = list(counts), wanted[0]
         while (more := next((each for each in counts if each & joined and each & ~joined), 0)) != 0:
             joined |= more

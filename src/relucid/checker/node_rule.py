@@ -1,0 +1,129 @@
+"""What the checker needs to know of one node. A batch has one case a *row*.
+
+All rests on one identity. Give a node's outputs y any coefficients a, and its arguments z any coefficients p. Then
+a.y = p.z + (a.y - p.z): the first term passes to the node before, and the second has a least value on z's intervals.
+
+Rounding. No sum has more than n terms, so in any order it errs by less than n 2^-53 times the sum of their sizes.
+Each term is charged `gamma`, which is eight times that, times a bound on its size. TINY covers underflow. A bound that
+is not finite counts as minus infinity, and NaN tightens nothing. An element that may be undefined, or that may
+overflow in the runtime, never gets two finite ends.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from fractions import Fraction
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from relucid.core.arrays import Array, Floats, Indices, Mask
+from relucid.core.rounding import TINY
+from relucid.graph.graph import Node
+
+Ends: TypeAlias = tuple[Floats, Floats]  # the least and the greatest value of each [case, element]
+
+LARGEST_CHARGE = 1e280  # below this, no term that it pays for has overflowed
+OFF_CENTRE = 0.4999999  # so that no choice on a symmetric interval hangs on rounding
+
+
+class Rejected(Exception):
+    """The certificate does not prove its claim; the message says why."""
+
+
+def size_of(ends: Ends) -> Floats:
+    return np.maximum(np.abs(ends[0]), np.abs(ends[1])) + TINY
+
+
+class Known(NamedTuple):
+    """What some cases say of one node. The arrays are views, so narrowing one narrows the cases."""
+
+    sources: list[Ends]
+    own: Ends
+    may_win: Mask  # [case, argument]; only a pool reads it
+    gamma: float
+    variants: int  # how many lower planes are wanted for each case
+
+
+class Plane(NamedTuple):
+    slopes: Floats  # [case, argument]
+    offsets: Floats  # [case, unit]
+
+    def reshaped(self, shape: tuple[int, int]) -> Plane:
+        return Plane(self.slopes.reshape(shape), self.offsets.reshape(shape))
+
+    def times(self, a: Floats, rows: Indices) -> tuple[Floats, Floats]:
+        """The planes of these rows times `a`, [row, unit], as coefficients on the arguments and a constant."""
+        p, group = self.slopes.take(rows, axis=0), self.slopes.shape[1] // a.shape[1]
+        p *= a if group == 1 else np.repeat(a, group, axis=1)
+        return p, np.vecdot(a, self.offsets.take(rows, axis=0))
+
+
+class NodeRule(ABC):
+    """One node of a claim."""
+
+    argument_count = 0  # of the slots for which a leaf may state coefficients
+    longest_sum = 0  # the most terms that a pass through it adds up
+    gives_integers = False
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+    @abstractmethod
+    def enclosed(self, known: Known) -> Enclosed: ...
+
+    def worth_tightening(self, known: Known) -> dict[int, Mask]:
+        """For some sources, the [case, element] whose intervals decide how tight the planes are."""
+        return {}
+
+    def exactly(self, sources: list[Array]) -> Array:
+        """The node's values for those of its sources, all Fractions."""
+        raise Rejected("intervals do not show the behaviour, and the network's values are not rational")
+
+
+class Enclosed(ABC):
+    """One node, between planes that hold on the intervals of some cases."""
+
+    ends: Ends  # of its outputs, as the intervals of its sources give them
+
+    @abstractmethod
+    def pull(self, a: Floats, rows: Indices, stated: Floats | None) -> tuple[list[Floats], Floats]:
+        """Coefficients on each source and a constant, whose sum is below `a` times the outputs.
+
+        Args:
+            a: [row, output].
+            rows: For each row, its case plus its variant times the number of cases.
+            stated: In a leaf, which has a row for each case: [row, argument], with NaN where it states nothing.
+        """
+
+    def exact_pull(self, a: Array, stated: Array, on_sources: list[Array]) -> Fraction:
+        """`pull` for a single case in Fractions. It adds to the coefficients `on_sources`, and returns the constant."""
+        if a.any() or stated.any():
+            raise Rejected("a leaf in rationals passes through a node whose values are not rational")
+        return Fraction(0)
+
+
+class BetweenPlanes(Enclosed):
+    """Units that each lie between two planes in their own arguments."""
+
+    lower: Plane  # with rows for each variant in turn
+    upper: Plane
+
+    def pull(self, a: Floats, rows: Indices, stated: Floats | None) -> tuple[list[Floats], Floats]:
+        positive = np.maximum(a, 0)
+        p, below = self.lower.times(positive, rows)
+        others, above = self.upper.times(a - positive, rows % len(self.upper.slopes))
+        p += others
+        if stated is None:
+            return [self.onto_source(p)], below + above
+        p = np.where(np.isnan(stated), p, stated)
+        least, charge = self.remainder(a, p)
+        return [self.onto_source(p)], np.where(charge < LARGEST_CHARGE, least - charge, -np.inf).sum(axis=1)
+
+    @abstractmethod
+    def remainder(self, a: Floats, p: Floats) -> tuple[Floats, Floats]:
+        """For each [case, unit], the least of a y - p.z, and how much rounding may have added to that."""
+
+    def onto_source(self, p: Floats) -> Floats:
+        """Coefficients on the arguments, as coefficients on the source."""
+        return p

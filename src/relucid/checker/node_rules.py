@@ -1,0 +1,32 @@
+"""Which rule the checker has for each kind of node."""
+
+from __future__ import annotations
+
+from relucid.checker.activations import PiecesRule
+from relucid.checker.curves import CurveRule
+from relucid.checker.formulas import formula_of
+from relucid.checker.jumps import IndicatorRule, RoundingRule
+from relucid.checker.node_rule import NodeRule
+from relucid.checker.pools import PoolRule
+from relucid.checker.sums import AffineRule
+from relucid.core.errors import InputError
+from relucid.graph.graph import Node
+from relucid.ops.jumps import ToInteger
+from relucid.ops.staircase import Staircase
+
+
+def rule_for(node: Node) -> NodeRule:
+    op = node.op
+    if affine := op.as_affine:
+        return AffineRule(node, affine)
+    if pool := op.as_maximum:
+        return PoolRule(node, pool)
+    if indicator := op.as_indicator:
+        return IndicatorRule(node, indicator)
+    if isinstance(op, ToInteger | Staircase):
+        return RoundingRule(node, op)
+    if (pieces := op.as_pieces) and op.is_continuous:
+        return PiecesRule(node, pieces)
+    if curve := formula_of(op):
+        return CurveRule(node, curve)
+    raise InputError(f"the certificate checker has no rule for the operator {type(op).__name__}")

@@ -1,0 +1,69 @@
+"""The checker's rule for an affine node."""
+
+from __future__ import annotations
+
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from relucid.checker.matrices import Block, entries
+from relucid.checker.node_rule import Enclosed, Known, NodeRule, size_of
+from relucid.core.arrays import Array, Floats, Indices
+from relucid.core.rounding import TINY, Rounding, as_fractions
+from relucid.graph.graph import Node
+from relucid.ops import Affine
+
+
+class AffineRule(NodeRule):
+    def __init__(self, node: Node, op: Affine) -> None:
+        super().__init__(node)
+        self.op, self.blocks = op, list(map(Block, op.terms))
+        self.longest_sum = sum(int(block.longest_sum) for block in self.blocks)
+
+    def enclosed(self, known: Known) -> EnclosedAffine:
+        return EnclosedAffine(self, known)
+
+    def exactly(self, sources: list[Array]) -> Array:
+        values = self.op.bias.exact.copy()
+        for term, source in zip(self.op.terms, sources, strict=True):
+            rows, columns, weights = entries(term, term.weights.exact)
+            np.add.at(values, rows, weights * source[columns])
+        return values
+
+
+class EnclosedAffine(Enclosed):
+    """`noise`, [case, element], is what rounding may cost for each unit of coefficient on an element."""
+
+    def __init__(self, rule: AffineRule, known: Known) -> None:
+        self._op, self._blocks, bias, run = rule.op, rule.blocks, rule.op.bias, rule.op.execution
+        centre: Any = bias.value
+        radius: Any = 0.0
+        summed = np.abs(bias.value)  # the sizes of all terms
+        inexact = bias.radius  # what the rounding of the constants can add
+        largest = np.zeros(1)
+        for block, (low, high) in zip(rule.blocks, known.sources, strict=True):
+            size = size_of((low, high))
+            centre = centre + (low / 2 + high / 2) @ block.weights.T
+            radius = radius + (high / 2 - low / 2) @ block.sizes.T
+            summed, largest = summed + size @ block.sizes.T, np.maximum(largest, size.max(axis=1, keepdims=True))
+            if block.errors is not None:
+                inexact = inexact + size @ block.errors.T
+        runtime = run.relative * (summed + inexact) + run.absolute + run.underflow * largest
+        noise = (inexact + runtime + known.gamma * summed) * (1 + known.gamma) + TINY
+        self.noise: Floats = np.where(summed + noise < run.largest, noise, np.inf)
+        self.ends = centre - (radius + self.noise), centre + (radius + self.noise)
+
+    def pull(self, a: Floats, rows: Indices, stated: Floats | None) -> tuple[list[Floats], Floats]:
+        constant = a @ self._op.bias.value - np.vecdot(np.abs(a), self.noise.take(rows % len(self.noise), axis=0))
+        return [a @ block.weights for block in self._blocks], constant
+
+    def exact_pull(self, a: Array, stated: Array, on_sources: list[Array]) -> Fraction:
+        op, used = self._op, np.flatnonzero(a)
+        if not len(used):
+            return Fraction(0)
+        for term, on_source in zip(op.terms, on_sources, strict=True):
+            rows, columns, weights = entries(term, term.weights.exact, used)
+            np.add.at(on_source, columns, a[rows] * weights)
+        runtime = 0 if op.execution == Rounding() else np.abs(a[used]) @ as_fractions(self.noise[0, used])
+        return a[used] @ op.bias.exact[used] - runtime
