@@ -18,7 +18,7 @@ _FARTHEST_LAP = 2.0**20  # beyond it, the places of a periodic curve's joints ar
 _ROUNDS = 3  # of the search for a tangent through an interval's end
 
 
-class _Stretch(NamedTuple):
+class _Section(NamedTuple):
     """What each interval shares with one piece of a curve, moved by some whole periods."""
 
     piece: int
@@ -32,7 +32,7 @@ def _clip(x: Floats | float, low: Floats, high: Floats) -> Floats:
     return np.minimum(np.fmax(x, low), high)
 
 
-def _stretches(curve: Formula, low: Floats, high: Floats) -> Iterator[_Stretch]:
+def _sections(curve: Formula, low: Floats, high: Floats) -> Iterator[_Section]:
     """They cover each interval of the domain, unless it is over two periods long."""
     shifts: list[Floats | float] = [0.0]
     if curve.is_periodic:
@@ -43,7 +43,7 @@ def _stretches(curve: Formula, low: Floats, high: Floats) -> Iterator[_Stretch]:
     pieces, start = [(shift, piece) for shift in shifts for piece in range(len(curve.bends))], low
     for number, (shift, piece) in enumerate(pieces, 1):
         end = high if number == len(pieces) else _clip(curve.joints[piece + 1] + shift, start, high)
-        yield _Stretch(piece, start, end, shift)
+        yield _Section(piece, start, end, shift)
         start = end
 
 
@@ -68,13 +68,13 @@ def _slope_table(curve: Formula, piece: int) -> tuple[Floats, Floats]:
     return np.maximum.accumulate(curve.bends[piece] * curve.slope(x)), x
 
 
-def _touching(curve: Formula, stretch: _Stretch, slope: Floats) -> Floats:
-    """A point of each stretch, about where the curve has this slope."""
+def _touching(curve: Formula, section: _Section, slope: Floats) -> Floats:
+    """A point of each section, about where the curve has this slope."""
     if curve.where_slope_is:
-        x = curve.where_slope_is(slope, curve.joints[stretch.piece + 1])
+        x = curve.where_slope_is(slope, curve.joints[section.piece + 1])
     else:
-        x = np.interp(curve.bends[stretch.piece] * slope, *_slope_table(curve, stretch.piece))
-    return _clip(x + stretch.shift, stretch.start, stretch.end)
+        x = np.interp(curve.bends[section.piece] * slope, *_slope_table(curve, section.piece))
+    return _clip(x + section.shift, section.start, section.end)
 
 
 def lowest(curve: Formula, sign: int, slope: Floats, low: Floats, high: Floats, gamma: float) -> Floats:
@@ -95,23 +95,23 @@ def lowest(curve: Formula, sign: int, slope: Floats, low: Floats, high: Floats, 
             np.where(is_rising, np.minimum(high, low + lap), high),
         )
     least = below(low)
-    for stretch in _stretches(curve, low, high):
-        least = np.minimum(least, below(stretch.end))
-        if curve.bends[stretch.piece] == sign:
-            x = _touching(curve, stretch, slope)
-            own, width = curve.slope(x), stretch.end - stretch.start
+    for section in _sections(curve, low, high):
+        least = np.minimum(least, below(section.end))
+        if curve.bends[section.piece] == sign:
+            x = _touching(curve, section, slope)
+            own, width = curve.slope(x), section.end - section.start
             tilt = sign * (own - slope)
-            drop = np.minimum(tilt * (stretch.start - x), tilt * (stretch.end - x))
+            drop = np.minimum(tilt * (section.start - x), tilt * (section.end - x))
             drop -= (error * (np.abs(own) + np.abs(slope) + curve.floor) + TINY) * width
             least = np.where(width > 0, np.minimum(least, below(x) + drop), least)
     return np.where(is_defined, lower_or_unknown(least), -np.inf)
 
 
-def _hull_edge(curve: Formula, sign: int, anchor: Floats, slope: Floats, stretches: list[_Stretch]) -> Floats:
+def _hull_edge(curve: Formula, sign: int, anchor: Floats, slope: Floats, sections: list[_Section]) -> Floats:
     """From the slope of a chord: about that of the edge of the convex hull which leaves one end of each interval."""
     at_anchor = curve.value(anchor)
-    for stretch in stretches * _ROUNDS:
-        x = _touching(curve, stretch, slope) if curve.bends[stretch.piece] == sign else stretch.end
+    for section in sections * _ROUNDS:
+        x = _touching(curve, section, slope) if curve.bends[section.piece] == sign else section.end
         secant = (curve.value(x) - at_anchor) / (x - anchor)
         slope = np.where(sign * (secant - slope) * (x - anchor) < 0, secant, slope)
     return slope
@@ -119,13 +119,13 @@ def _hull_edge(curve: Formula, sign: int, anchor: Floats, slope: Floats, stretch
 
 def _best_line(curve: Formula, sign: int, low: Floats, high: Floats, gamma: float) -> Plane:
     """For flat arrays: a line below the curve if `sign` is 1, or above if it is -1, that is tight at the middle."""
-    middle, stretches = low + OFF_CENTRE * (high - low), list(_stretches(curve, low, high))
+    middle, sections = low + OFF_CENTRE * (high - low), list(_sections(curve, low, high))
     chord, tangent = (curve.value(high) - curve.value(low)) / (high - low), curve.slope(middle)
     is_in_one_piece, is_tangent = np.zeros(len(low), bool), np.zeros(len(low), bool)
-    for stretch in stretches:
-        is_whole = (stretch.start == low) & (stretch.end == high)
+    for section in sections:
+        is_whole = (section.start == low) & (section.end == high)
         is_in_one_piece |= is_whole
-        if curve.bends[stretch.piece] in (sign, STRAIGHT):
+        if curve.bends[section.piece] in (sign, STRAIGHT):
             is_tangent |= is_whole
     slope = _finite(np.where(is_tangent | (high - low <= ERROR * size_of((low, high))), tangent, chord))
     offset = lowest(curve, sign, slope, low, high, gamma)
@@ -134,7 +134,7 @@ def _best_line(curve: Formula, sign: int, low: Floats, high: Floats, gamma: floa
     if len(bent):
         low, high, middle = low[bent], high[bent], middle[bent]
         has_kinks = STRAIGHT in curve.bends
-        facing = [each for each in _stretches(curve, low, high) if has_kinks or curve.bends[each.piece] == sign]
+        facing = [each for each in _sections(curve, low, high) if has_kinks or curve.bends[each.piece] == sign]
         edges = (_hull_edge(curve, sign, anchor, slope[bent], facing) for anchor in (low, high))
         for other in map(_finite, (tangent[bent], *edges)):
             own = lowest(curve, sign, other, low, high, gamma)
