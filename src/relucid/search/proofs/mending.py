@@ -1,0 +1,173 @@
+"""Replacing a leaf that failed, from the very case that the checker had there.
+
+The new steps come from more bisection, from a tree of LPs, or from rational multipliers.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import replace
+from fractions import Fraction
+from functools import cached_property
+
+import numpy as np
+
+from relucid.bounding.backsub import Bounds
+from relucid.checker.arithmetic import Cases
+from relucid.checker.claim import Claim, Clause
+from relucid.checker.sums import AffineRule
+from relucid.core.arrays import Floats, Indices, Mask
+from relucid.core.errors import Undecided
+from relucid.formats.certificate import Kind
+from relucid.graph.graph import INPUT, Graph
+from relucid.graph.intervals import Intervals
+from relucid.ops.operator import open_units
+from relucid.search import heuristics
+from relucid.search.branch.exact import Refuted, decide_exactly
+from relucid.search.conjunctions import by_conjunctions
+from relucid.search.context import Context, Query
+from relucid.search.proofs import rationals
+from relucid.search.proofs.drafts import are_on_inputs, formula_of, of_conjunctions, opening
+from relucid.search.proofs.journal import ProofJournal
+from relucid.search.proofs.steps import (
+    ProofStep,
+    Unit,
+    as_bits,
+    bounded,
+    phase_split,
+)
+from relucid.search.witness import Found, Judge
+from relucid.spec.problem import Gate, Problem
+from relucid.spec.regions import Box, Region
+
+
+class Mender:
+    def __init__(self, claim: Claim, query: Query) -> None:
+        self._claim, self._query, self._budget = claim, query, query.budget
+
+    def mended(self, leaf: ProofStep, clause: Clause, case: Cases) -> ProofStep:
+        """What to put in place of a leaf that failed."""
+        claim = self._claim
+        self._budget.check()
+        if leaf.kind == Kind.EXACT:
+            raise Undecided("a margin of zero could not be certified")
+        if not np.isfinite(case.high[0, claim.inputs] - case.low[0, claim.inputs]).all():
+            return self._without_box(clause, case)
+        if leaf.bisections is not None and (step := self._by_bisection(leaf.bisections, case)):
+            return step
+        if step := rationals.by_range(claim, clause, case):
+            return step
+        if not (np.isfinite(case.low).all() and np.isfinite(case.high).all()):
+            raise Undecided("the checker's bounds overflow")
+        return self._by_rationals(clause, case) if leaf.needs_rationals else self._by_lps(clause, case)
+
+    def _without_box(self, clause: Clause, case: Cases) -> ProofStep:
+        if leaf := rationals.among_inputs(self._claim, clause, case, self._budget):
+            return leaf
+        for number, options in enumerate(clause.disjunctions):
+            if are_on_inputs(self._claim, options):
+                return opening(clause, number)
+        raise Undecided("the inputs could not be shown to be bounded")
+
+    @cached_property
+    def _influence(self) -> Floats:
+        """Roughly how much each input moves the first layer."""
+        rules = [rule for rule in self._claim.rules.values() if isinstance(rule, AffineRule)][:-1]
+        blocks = (each for rule in rules for each in zip(rule.node.sources, rule.blocks, strict=True))
+        return sum((block.sizes.sum(axis=0) for source, block in blocks if source == INPUT), np.full(1, 1e-9))
+
+    def _by_bisection(self, done: int, case: Cases) -> ProofStep | None:
+        """Mend a leaf of a bisection that has been mended `done` times, or give None if that no longer pays.
+
+        Most such leaves are near misses, which bounding once more on the clipped box closes.
+        """
+        if not done:
+            return bounded(ProofStep(bisections=1))
+        count = sum(len(open_units(each)) for each in self._phases(case).values())
+        low, high = case.low[0, self._claim.inputs], case.high[0, self._claim.inputs]
+        axis = int(((high - low) * self._influence).argmax())
+        middle = low[axis] / 2 + high[axis] / 2
+        allowed = heuristics.LEAST_BISECTIONS + count // heuristics.UNITS_PER_BISECTION
+        if done > allowed or count == 0 or not low[axis] < middle < high[axis]:
+            return None
+        halves = bounded(ProofStep(bisections=done + 1)), bounded(ProofStep(bisections=done + 1))
+        return ProofStep(Kind.SPLIT, axis, halves, middle)
+
+    def _intervals(self, graph: Graph, case: Cases) -> Intervals:
+        spans = self._claim.spans
+        return Intervals(graph, *({node: ends[0, spans[node]] for node in spans} for ends in (case.low, case.high)))
+
+    def _phases(self, case: Cases) -> dict[int, Mask]:
+        claim, phases = self._claim, {}
+        for node, op in claim.graph.nonlinear():
+            source = claim.spans[node.sources[0]]
+            if activation := op.as_activation:
+                phases[node.id] = activation.phases(case.low[0, source], case.high[0, source])
+            else:
+                phases[node.id] = case.winners(claim, node)[0]
+        return phases
+
+    def _beyond_box(self, clause: Clause, case: Cases) -> tuple[Box, Indices]:
+        """The case's box, and the margins that it does not imply."""
+        claim = self._claim
+        lower, upper = (tuple(map(Fraction, ends[0, claim.inputs].tolist())) for ends in (case.low, case.high))
+
+        def is_implied(margin: int) -> bool:
+            (index, is_upper, _), comparison = claim.limits[margin], claim.comparisons[margin]
+            return comparison.accepts(comparison.terms[0][1] * (upper if is_upper else lower)[index])
+
+        margins = [m for m in clause.margins.tolist() if not (m in claim.limits and is_implied(m))]
+        return Box(lower, upper), np.array(margins, np.intp)
+
+    def _context(self, problem: Problem, journal: ProofJournal | None) -> Context:
+        query = replace(self._query.apart(), journal=journal)
+        return Context(problem, Judge(self._claim.network, problem), query)
+
+    def _by_lps(self, clause: Clause, case: Cases) -> ProofStep:
+        """Search the case anew, on the checker's intervals."""
+        from relucid.search.branch.lp_tree import LpTree
+
+        (box, margins), journal = self._beyond_box(clause, case), ProofJournal(self._claim, self._budget)
+        problem = Problem.of(self._claim.network, Region(box, formula_of(self._claim, clause, margins)))
+        context, notes, last = self._context(problem, journal), journal.on(problem), problem.graph.last
+        known, bounds = self._intervals(problem.graph, case), Bounds.of_inputs(problem.graph, box.outer, None)
+        known.low[last], known.high[last] = known.low[last][notes.margins], np.full(len(notes.margins), np.inf)
+        for node in problem.graph.nodes:
+            bounds.advance(node, self._budget, inner=False, known=known)
+        context = context.with_bounds(context.rough_bounds)
+        context.bounds.low[last], context.bounds.high[last] = bounds.low[last], bounds.high[last]
+        phases = {node: own & bounds.phases[node] for node, own in self._phases(case).items() if node in bounds.phases}
+        tree = LpTree(context, bounds)
+        with suppress(Undecided, Found):
+            for _ in by_conjunctions(context, lambda conjunction: tree.decide(conjunction, phases)):
+                context.budget.check()
+        steps = [of_conjunctions(clause, notes)]
+        for step in steps:
+            step.needs_rationals = True
+            steps += step.children
+        return steps[0]
+
+    def _by_rationals(self, clause: Clause, case: Cases) -> ProofStep:
+        """A leaf with rational multipliers, or else a split, so that in the end every unit is linear."""
+        claim, phases, (box, margins) = self._claim, self._phases(case), self._beyond_box(clause, case)
+        if claim.network.arithmetic == "real":
+            known = self._intervals(claim.graph, case)
+            problem = Problem(claim.graph, box, Gate(True, margins, ()), tuple(claim.comparisons), None, claim.graph)
+            bounds, start = Bounds(claim.graph, known.low, known.high), known.low[INPUT] / 2 + known.high[INPUT] / 2
+            answer = decide_exactly(self._context(problem, None), bounds, phases, margins, start)
+            if isinstance(answer, Refuted):
+                return rationals.exact_leaf(claim, phases, answer.conflict)
+            phases = {} if isinstance(answer, list) else phases
+        elif leaf := rationals.among_inputs(claim, clause, case, self._budget):
+            return leaf
+        if clause.disjunctions:
+            return opening(clause, min(range(len(clause.disjunctions)), key=lambda k: len(clause.disjunctions[k])))
+        for node, table in phases.items():
+            if len(units := open_units(table)):
+                unit = int(units[0])
+                first = table[unit] & (np.cumsum(table[unit]) <= table[unit].sum() // 2)
+                source = claim.spans[claim.nodes[node].sources[0]].start + unit
+                ends = () if claim.nodes[node].op.as_maximum else (case.low[0, source], case.high[0, source])
+                name = Unit(node, unit, as_bits(table[unit]), *ends)
+                return phase_split(claim, name, as_bits(first), (ProofStep(), ProofStep()))
+        raise Undecided("a margin is within the checker's allowance for rounding")
