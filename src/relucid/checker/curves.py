@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from relucid.checker.formulas import ERROR, STRAIGHT, Formula
-from relucid.checker.node_rule import OFF_CENTRE, BetweenPlanes, Known, NodeRule, Plane, size_of
-from relucid.core.arrays import Floats, Mask
+from relucid.checker.node_rule import OFF_CENTRE, BetweenPlanes, Known, NodeRule, Plane, short, size_of, varies
+from relucid.core.arrays import Array, Floats, Mask
 from relucid.core.rounding import TINY, lower_or_unknown
 from relucid.graph.graph import Node
 
@@ -156,8 +156,13 @@ class CurveRule(NodeRule):
         return EnclosedCurve(self.curve, known)
 
     def worth_tightening(self, known: Known) -> dict[int, Mask]:
-        ((low, high),) = known.sources
-        return {self.node.sources[0]: ~(high - low <= 1e-9 * size_of((low, high))) | np.isinf(high - low)}
+        return {self.node.sources[0]: varies(known.sources[0])}
+
+    def exactly(self, sources: list[Array]) -> Array:
+        exponent = getattr(self.node.op, "exponent", 0.5)
+        if exponent % 1 or (exponent < 0 and not sources[0].all()):
+            return super().exactly(sources)
+        return short(sources[0], abs(int(exponent))) ** int(exponent)
 
 
 class EnclosedCurve(BetweenPlanes):

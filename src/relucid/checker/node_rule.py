@@ -18,13 +18,14 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from relucid.core.arrays import Array, Floats, Indices, Mask
-from relucid.core.rounding import TINY
+from relucid.core.rounding import EPSILON, TINY
 from relucid.graph.graph import Node
 
 Ends: TypeAlias = tuple[Floats, Floats]  # the least and the greatest value of each [case, element]
 
 LARGEST_CHARGE = 1e280  # below this, no term that it pays for has overflowed
 OFF_CENTRE = 0.4999999  # so that no choice on a symmetric interval hangs on rounding
+_MOST_BITS = 2**17
 
 
 class Rejected(Exception):
@@ -33,6 +34,36 @@ class Rejected(Exception):
 
 def size_of(ends: Ends) -> Floats:
     return np.maximum(np.abs(ends[0]), np.abs(ends[1])) + TINY
+
+
+def centre_and_radius(ends: Ends) -> tuple[Floats, Floats]:
+    """The radius reaches both ends from the centre."""
+    centre = ends[0] / 2 + ends[1] / 2
+    return centre, np.maximum(ends[1] - centre, centre - ends[0]) * (1 + EPSILON)
+
+
+def varies(ends: Ends) -> Mask:
+    """Where an interval is wider than mere rounding."""
+    low, high = ends
+    return ~(high - low <= 1e-9 * size_of(ends)) | np.isinf(high - low)
+
+
+def of_rows(table: Array, rows: Indices) -> Array:
+    """From [case, ...] to [row, ...], or to what broadcasts to that."""
+    return table if len(table) == 1 else table.take(rows % len(table), axis=0)
+
+
+def added_up(p: Floats, places: Indices, size: int) -> Floats:
+    """Coefficients [row, *places.shape] on copies of a source's elements, as coefficients on that source."""
+    cells = np.arange(len(p))[:, None] * size + places.ravel()
+    return np.bincount(cells.ravel(), p.ravel(), len(p) * size).reshape(len(p), -1).astype(float, copy=False)
+
+
+def short(numbers: Array, power: int = 1) -> Array:
+    """Fractions that are to be multiplied. Each product can double their length, so that needs a limit."""
+    if power * max(max(abs(each.numerator), each.denominator).bit_length() for each in numbers) > _MOST_BITS:
+        raise Rejected("intervals do not show the behaviour, and the network's exact values are too long")
+    return numbers
 
 
 class Known(NamedTuple):
@@ -101,6 +132,21 @@ class Enclosed(ABC):
         if a.any() or stated.any():
             raise Rejected("a leaf in rationals passes through a node whose values are not rational")
         return Fraction(0)
+
+
+class NearlyAffine(Enclosed):
+    """A linear map of the sources plus `offset`, give or take `noise`, which also pays for the rounding of a pass."""
+
+    offset: Floats  # [case, output]
+    noise: Floats
+
+    @abstractmethod
+    def transposed(self, a: Floats, cases: Indices) -> list[Floats]:
+        """Coefficients on the map's results as coefficients on each source, with a case for each row."""
+
+    def pull(self, a: Floats, rows: Indices, stated: Floats | None) -> tuple[list[Floats], Floats]:
+        constant = np.vecdot(a, of_rows(self.offset, rows)) - np.vecdot(np.abs(a), of_rows(self.noise, rows))
+        return self.transposed(a, rows), constant
 
 
 class BetweenPlanes(Enclosed):

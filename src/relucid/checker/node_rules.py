@@ -8,17 +8,25 @@ from relucid.checker.formulas import formula_of
 from relucid.checker.jumps import IndicatorRule, RoundingRule
 from relucid.checker.node_rule import NodeRule
 from relucid.checker.pools import PoolRule
+from relucid.checker.products import ProductRule, SpeltProductRule
+from relucid.checker.softmax import SoftmaxRule
 from relucid.checker.sums import AffineRule
 from relucid.core.errors import InputError
 from relucid.graph.graph import Node
 from relucid.ops.jumps import ToInteger
+from relucid.ops.softmax import LogSumExp, Softmax
 from relucid.ops.staircase import Staircase
 
 
 def rule_for(node: Node) -> NodeRule:
     op = node.op
     if affine := op.as_affine:
-        return AffineRule(node, affine)
+        spelt = affine.spelt_product
+        return SpeltProductRule(node, affine, spelt) if spelt else AffineRule(node, affine)
+    if product := op.as_product:
+        return ProductRule(node, product)
+    if isinstance(op, Softmax | LogSumExp):
+        return SoftmaxRule(node, op)
     if pool := op.as_maximum:
         return PoolRule(node, pool)
     if indicator := op.as_indicator:

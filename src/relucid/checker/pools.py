@@ -6,7 +6,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from relucid.checker.node_rule import OFF_CENTRE, BetweenPlanes, Known, NodeRule, Plane
+from relucid.checker.node_rule import OFF_CENTRE, BetweenPlanes, Known, NodeRule, Plane, added_up
 from relucid.core.arrays import Array, Floats, Mask
 from relucid.core.rounding import TINY, as_fractions
 from relucid.graph.graph import Node
@@ -83,9 +83,7 @@ class EnclosedPool(BetweenPlanes):
         return least, (np.abs(a) + np.abs(p).sum(axis=2)) * self._noise
 
     def onto_source(self, p: Floats) -> Floats:
-        size = self._op.source_size
-        cells = np.arange(len(p))[:, None] * size + self._op.groups.ravel()
-        return np.bincount(cells.ravel(), p.ravel(), len(p) * size).reshape(len(p), -1).astype(float, copy=False)
+        return added_up(p, self._op.groups, self._op.source_size)
 
     def exact_pull(self, a: Array, stated: Array, on_sources: list[Array]) -> Fraction:
         p = stated.reshape(self._op.groups.shape)

@@ -21,7 +21,7 @@ class AffineRule(NodeRule):
         self.op, self.blocks = op, list(map(Block, op.terms))
         self.longest_sum = sum(int(block.longest_sum) for block in self.blocks)
 
-    def enclosed(self, known: Known) -> EnclosedAffine:
+    def enclosed(self, known: Known) -> Enclosed:
         return EnclosedAffine(self, known)
 
     def exactly(self, sources: list[Array]) -> Array:

@@ -45,6 +45,10 @@ class _SquaresOfProduct(Affine):
 
     product: Product = field(kw_only=True)
 
+    @property
+    def spelt_product(self) -> Product:
+        return replace(self.product, execution=self.execution)
+
     def enclose(self, sources: Sequence[Interval], noise: Floats | None) -> Interval:
         assert noise is not None
         low, high = self.interval(sources, noise)
@@ -186,6 +190,6 @@ def with_whole_products(graph: Graph) -> Graph:
     def whole(node: Node) -> Node:
         if not isinstance(node.op, _SquaresOfProduct):
             return node
-        return replace(node, op=replace(node.op.product, execution=node.op.execution), sources=node.sources[-2:])
+        return replace(node, op=node.op.spelt_product, sources=node.sources[-2:])
 
     return graph.with_nodes(map(whole, graph.nodes)).part_for([graph.last])

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,6 +16,9 @@ from relucid.core.tensors import DeviceConstant, is_tensor, namespace
 from relucid.ops.exact_maps import ExactMap
 from relucid.ops.maps import LinearMap, Sparse
 from relucid.ops.operator import Interval, LinearBounds, Operator, Outcome, Place, RulesByKind
+
+if TYPE_CHECKING:
+    from relucid.ops.product import Product
 
 # Zero is on a dynamic quantizer's grid, so a value moves by at most its own size, times this for float32's division.
 _ROUNDED_TO_ZERO = 1 + 2.0**-10
@@ -88,6 +92,11 @@ class Affine(Operator):
     @property
     def as_affine(self) -> Affine:
         return self
+
+    @property
+    def spelt_product(self) -> Product | None:
+        """The product of its last two sources, if it is a difference of squares that equals that."""
+        return None
 
     def by_kind(self, rules: RulesByKind[Place, Outcome], place: Place) -> Outcome:
         return rules.affine(place, self)

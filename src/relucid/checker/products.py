@@ -1,0 +1,142 @@
+"""The checker's rules for a product of two tensors, and for the node that ends its spelling with squares.
+
+A product is a stack of matrix products. Its left factor is [case, stack, row, term], and its right one is
+[case, stack, term, column].
+"""
+
+from __future__ import annotations
+
+from fractions import Fraction
+
+import numpy as np
+
+from relucid.checker.node_rule import (
+    Enclosed,
+    Ends,
+    Known,
+    NearlyAffine,
+    NodeRule,
+    added_up,
+    centre_and_radius,
+    of_rows,
+    short,
+    size_of,
+    varies,
+)
+from relucid.checker.sums import AffineRule
+from relucid.core.arrays import Array, Floats, Indices, Mask
+from relucid.core.rounding import TINY
+from relucid.graph.graph import Node
+from relucid.ops import Affine
+from relucid.ops.product import Product
+
+_CELLS = 2**16  # products of two scalars that are held at a time
+
+
+def _times(x: Array, y: Array) -> Array:
+    return x * y if x.shape[-1] == 1 else x @ y
+
+
+def _flat(table: Floats) -> Floats:
+    return table.reshape(len(table), -1)
+
+
+def _range_of_sums(x: Ends, y: Ends) -> Ends:
+    """A product of two scalars is least and greatest at corners of their box."""
+    least = most = np.zeros((*x[0].shape[:3], y[0].shape[3]))
+    step = max(_CELLS // least.size, 1)
+    for at in range(0, x[0].shape[3], step):
+        corners = [left[..., at : at + step, None] * right[:, :, None, at : at + step] for left in x for right in y]
+        least, most = least + np.min(corners, axis=0).sum(axis=3), most + np.max(corners, axis=0).sum(axis=3)
+    return _flat(least), _flat(most)
+
+
+class ProductRule(NodeRule):
+    def __init__(self, node: Node, op: Product) -> None:
+        super().__init__(node)
+        self.op = op
+        (_, rows, terms), columns = op.left.index.shape, op.right.index.shape[2]
+        self.longest_sum = terms + columns * op.left.most_reads + rows * op.right.most_reads
+
+    def enclosed(self, known: Known) -> EnclosedProduct:
+        return EnclosedProduct(self.op, known.sources[-2:], known.gamma)
+
+    def worth_tightening(self, known: Known) -> dict[int, Mask]:
+        return dict(zip(self.node.sources[-2:], map(varies, known.sources[-2:]), strict=True))
+
+    def exactly(self, sources: list[Array]) -> Array:
+        return _times(short(sources[0])[self.op.left.index], short(sources[1])[self.op.right.index]).ravel()
+
+
+class EnclosedProduct(NearlyAffine):
+    """Around centres b and c, `x y = x c + b y - b c + (x - b) (y - c)`, and the radii bound the last term.
+
+    `noise` is a runtime's error, and our own on terms that together are at most 16 times the size of x y.
+    """
+
+    def __init__(self, op: Product, factors: list[Ends], gamma: float) -> None:
+        self._views, run = (op.left, op.right), op.execution
+        x, y = (
+            (low[:, view.index], high[:, view.index]) for (low, high), view in zip(factors, self._views, strict=True)
+        )
+        self._centres, radii = zip(*map(centre_and_radius, (x, y)), strict=True)
+        summed = _flat(_times(size_of(x), size_of(y)))
+        largest = np.maximum(*(size_of(each).max(axis=1, keepdims=True) for each in factors))
+        noise = (
+            (run.relative * summed + run.absolute + run.underflow * largest) * (1 + gamma) + 4 * gamma * summed + TINY
+        )
+        noise = np.where(summed + noise < run.largest, noise, np.inf)
+        least, most = _range_of_sums(x, y)
+        self.ends = least - noise, most + noise
+        self.offset, self.noise = -_flat(_times(*self._centres)), _flat(_times(*radii)) + noise
+
+    def transposed(self, a: Floats, cases: Indices) -> list[Floats]:
+        b, c = (of_rows(each, cases) for each in self._centres)
+        a = a.reshape(len(a), *b.shape[1:3], -1)
+        parts = _times(a, c.mT), _times(b.mT, a)
+        return [added_up(part, view.index, view.source_size) for part, view in zip(parts, self._views, strict=True)]
+
+
+class SpeltProductRule(AffineRule):
+    """A difference of squares that is also the product of its last two sources, on which it has no weights.
+
+    A runtime computes only the product. With exact values for the squares, its result is within both error terms.
+    """
+
+    def __init__(self, node: Node, op: Affine, product: Product) -> None:
+        super().__init__(node, op)
+        self.product = ProductRule(node, product)
+        self.longest_sum += self.product.longest_sum
+
+    def enclosed(self, known: Known) -> Enclosed:
+        return EnclosedSpeltProduct(self, super().enclosed(known), known)
+
+    def worth_tightening(self, known: Known) -> dict[int, Mask]:
+        return self.product.worth_tightening(known)
+
+
+class EnclosedSpeltProduct(Enclosed):
+    """Each element passes its coefficient through the squares or through the product, whichever seems the tighter."""
+
+    def __init__(self, rule: SpeltProductRule, squares: Enclosed, known: Known) -> None:
+        self._squares, self._product = squares, rule.product.enclosed(known)
+        (low, high), (least, most) = squares.ends, self._product.ends
+        self.ends = np.maximum(low, least), np.minimum(high, most)
+        gaps = sum(
+            _gap_of_square(*own) @ block.sizes.T for block, own in zip(rule.blocks, known.sources[:-2], strict=False)
+        )
+        self._takes_product = 2 * self._product.noise < gaps
+
+    def pull(self, a: Floats, rows: Indices, stated: Floats | None) -> tuple[list[Floats], Floats]:
+        takes_product = of_rows(self._takes_product, rows)
+        parts, constant = self._squares.pull(np.where(takes_product, 0, a), rows, None)
+        on_factors, more = self._product.pull(np.where(takes_product, a, 0), rows, None)
+        return [*parts[:-2], *on_factors], constant + more
+
+    def exact_pull(self, a: Array, stated: Array, on_sources: list[Array]) -> Fraction:
+        return self._squares.exact_pull(a, stated, on_sources)
+
+
+def _gap_of_square(low: Floats, high: Floats) -> Floats:
+    """About the greatest distance between a square's chord and its tangent, given the range of its values."""
+    return np.where(low > 0, (np.sqrt(np.abs(high)) - np.sqrt(np.abs(low))) ** 2 / 4, np.abs(high))

@@ -1,0 +1,103 @@
+"""The checker's rules for products and Softmax, against exact fractions and 50-digit arithmetic."""
+
+import itertools
+from fractions import Fraction
+
+import mpmath as mp
+import numpy as np
+import pytest
+
+from relucid.checker.node_rule import Known, Rejected
+from relucid.checker.node_rules import rule_for
+from relucid.core.rounding import Rounding, as_fractions
+from relucid.graph.graph import Node
+from relucid.ops.product import Product
+from relucid.ops.softmax import LogSumExp, Softmax
+from relucid.ops.views import View
+
+CASES = 24
+SCORES = View(np.array([[2, 0, 1], [3, 3, 0]]), 4)
+MATRICES = Product(View(np.array([[[0, 1], [2, 0]]]), 3), View(np.array([[[1], [0]]]), 2))
+ELEMENTWISE = Product(View(np.array([0, 1, 2]).reshape(3, 1, 1), 3), View(np.array([1, 0, 1]).reshape(3, 1, 1), 2))
+
+
+@pytest.fixture(autouse=True)
+def like_the_checker():
+    with np.errstate(all="ignore"), mp.workdps(50):
+        yield
+
+
+def boxes(random, size):
+    low = random.normal(size=(CASES, size)) * 10.0 ** random.integers(-2, 3, (CASES, 1))
+    return low, low + random.random((CASES, size)) * 10.0 ** random.choice([-20, -8, -2, -1, 0, 1], (CASES, 1))
+
+
+def rule_of(op):
+    sources = (0, 0) if op.as_product else (0,)
+    return rule_for(Node(1, op, sources, op.output_shape()))
+
+
+def enclosed(op, *sources):
+    count, size = len(sources[0][0]), rule_of(op).node.size
+    own = np.full((count, size), -np.inf), np.full((count, size), np.inf)
+    return rule_of(op).enclosed(Known(list(sources), own, np.zeros((count, 0)), 2e-14, 1))
+
+
+def corners(low, high):
+    return np.array(list(itertools.product(*zip(low, high, strict=True))))
+
+
+@pytest.mark.parametrize("op", [MATRICES, ELEMENTWISE], ids=["matrices", "elementwise"])
+def test_bounds_on_a_product_hold_at_every_corner(op):
+    random = np.random.default_rng(0)
+    x, y = boxes(random, 3), boxes(random, 2)
+    own = enclosed(op, x, y)
+    a = random.normal(size=own.ends[0].shape)
+    parts, constants = own.pull(a, np.arange(CASES), None)
+    for k in range(CASES):
+        points = as_fractions(corners(np.append(x[0][k], y[0][k]), np.append(x[1][k], y[1][k])))
+        values = np.array([(z[:3][op.left.index] @ z[3:][op.right.index]).ravel() for z in points])
+        assert (rule_of(op).exactly([points[0, :3], points[0, 3:]]) == values[0]).all()
+        for slack in (values.min(axis=0) - as_fractions(own.ends[0][k]), as_fractions(own.ends[1][k]) - values.max(0)):
+            assert (slack >= 0).all() and (slack < 1e-7).all()
+        sums = values @ as_fractions(a[k]) - points @ as_fractions(np.append(parts[0][k], parts[1][k]))
+        assert sums.min() >= Fraction(constants[k])
+
+
+def test_a_product_allows_for_the_runtime():
+    op = Product(ELEMENTWISE.left, ELEMENTWISE.right, Rounding(relative=1e-3, largest=100))
+    x, y = np.array([[2.0, 3.0, 60.0]]), np.array([[1.0, 2.0]])
+    low, high = enclosed(op, (x, x), (y, y)).ends
+    assert np.allclose([low[0], high[0]], [[3.996, 2.997, -np.inf], [4.004, 3.003, np.inf]], rtol=1e-9)
+
+
+def test_exact_products_have_a_limit():
+    with pytest.raises(Rejected, match="too long"):
+        rule_of(MATRICES).exactly([np.full(3, Fraction(1, 3**100_000)), np.full(2, Fraction(1))])
+
+
+def truth(op, point):
+    powers = np.array([mp.exp(each) for each in point])[SCORES.index]
+    sums = powers.sum(axis=1)
+    return (powers / sums[:, None]).ravel() if isinstance(op, Softmax) else np.array([mp.log(each) for each in sums])
+
+
+@pytest.mark.parametrize("op", [Softmax(SCORES), LogSumExp(SCORES)], ids=["Softmax", "LogSumExp"])
+def test_bounds_on_a_softmax_hold_and_are_as_tight_as_the_engines(op):
+    random = np.random.default_rng(0)
+    low, high = boxes(random, 4)
+    own = enclosed(op, (low, high))
+    a = random.normal(size=own.ends[0].shape) * (random.random(own.ends[0].shape) < 0.5)
+    (slopes,), constants = own.pull(a, np.arange(CASES), None)
+    for k in range(CASES):
+        for point in [*corners(low[k], high[k]), low[k] / 2 + high[k] / 2]:
+            values = truth(op, point)
+            assert (own.ends[0][k] <= values).all() and (values <= own.ends[1][k]).all()
+            assert mp.fdot(a[k], values) - mp.fdot(slopes[k], point) >= constants[k]
+        assert (own.noise[k] <= 1.001 * op.linearised([(low[k], high[k])]).bias.radius + 1e-8).all()
+
+
+@pytest.mark.parametrize("op", [Softmax(SCORES), LogSumExp(SCORES)], ids=["Softmax", "LogSumExp"])
+def test_a_row_that_may_be_undefined_gets_no_bounds(op):
+    low, high = enclosed(op, (np.array([[0.0, -np.inf, 0, 0]]), np.ones((1, 4)))).ends
+    assert np.isfinite(high - low).reshape(2, -1).any(axis=1).tolist() == [False, True]

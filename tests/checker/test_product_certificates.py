@@ -1,0 +1,57 @@
+"""Certificates for networks with products and Softmax. A claim that onnxruntime refutes has none."""
+
+import numpy as np
+import pytest
+from certificates import assert_no_mutation_proves, certified
+from models import chain, dense, node, run, shaped
+
+from relucid import Y, box
+from relucid.graph import spelling
+
+RANDOM = np.random.default_rng(0)
+
+
+def layer(outputs, inputs, **options):
+    return dense(RANDOM.normal(size=(outputs, inputs)), RANDOM.normal(size=outputs), **options)
+
+
+MODELS = {
+    "gate": (layer(3, 2, name="a"), layer(3, 2, source="X"), node("Mul", "a"), layer(1, 3)),
+    "matrices": (layer(4, 2), shaped(2, 2, name="a"), node("MatMul", "a"), shaped(1, 4), layer(1, 4)),
+    "softmax": (layer(3, 2), node("Softmax"), layer(1, 3)),
+    "log softmax": (layer(3, 2), node("LogSoftmax"), layer(1, 3)),
+    "layer norm": (layer(4, 2), node("LayerNormalization", np.ones(4)), layer(1, 4)),
+}
+
+
+def around_the_top(model, radius, room):
+    """A claim with `room` as a share of the output's range, and one that onnxruntime refutes."""
+    axis = np.linspace(-radius, radius, 9)
+    outputs = run(model, np.stack(np.meshgrid(axis, axis), axis=-1).reshape(-1, 2))[:, 0].astype(float)
+    region, top, width = box([-radius] * 2, radius), outputs.max(), np.ptp(outputs)
+    return region & (Y[0] >= top + room * width), region & (Y[0] >= top - 1e-3 * width)
+
+
+@pytest.fixture
+def nothing_is_spelt(monkeypatch):
+    monkeypatch.setattr(spelling, "_SPELLINGS", {})
+
+
+@pytest.mark.parametrize("is_spelt", [True, False], ids=["spelt", "whole"])
+@pytest.mark.parametrize("name", MODELS)
+def test_a_small_region_of_each_kind(name, is_spelt, tmp_path, request):
+    if not is_spelt:
+        request.getfixturevalue("nothing_is_spelt")
+    model, path = chain([1, 2], *MODELS[name]), tmp_path / "proof"
+    true, false = around_the_top(model, 1 / 32, 0.2)
+    certified(path, model, true, arithmetic="float32")
+    assert_no_mutation_proves(path, model, false, np.random.default_rng(0), 8)
+    certified(path, model, false, "sat", attack=True)
+
+
+@pytest.mark.parametrize("is_spelt", [True, False], ids=["spelt", "whole"])
+def test_a_witness_with_no_room_is_worked_out_in_rationals(is_spelt, tmp_path, request):
+    if not is_spelt:
+        request.getfixturevalue("nothing_is_spelt")
+    model = chain([1, 2], dense([1, 0], name="a"), dense([0, 1], source="X"), node("Mul", "a"))
+    certified(tmp_path / "proof", model, box([0, 0], [2, 3]) & (Y[0] >= 6), "sat", attack=True)
