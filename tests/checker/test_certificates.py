@@ -9,7 +9,7 @@ from fractions import Fraction
 import numpy as np
 import onnx
 import pytest
-from certificates import assert_no_mutation_proves, certified, claim, forge
+from certificates import assert_no_mutation_proves, certified, claim, forge, proof_in
 from models import IDENTITY, RELU, chain, dense, node, perceptron, run, save, unit_box, vnnlib
 from oracle import TinyNetwork, random_query
 
@@ -20,7 +20,7 @@ from relucid.checker.pools import least_of_pool
 from relucid.checker.rules import Checker, whole_query
 from relucid.cli import run as command
 from relucid.core.budget import Budget
-from relucid.formats.certificate import Kind, Proof, parse_certificate, read_certificate
+from relucid.formats.certificate import Kind, Proof, parse_certificate
 from relucid.ops import Affine, Maximum, PiecewiseLinear, maps
 from relucid.search import heuristics
 from relucid.search.branch import engine as branch
@@ -189,14 +189,14 @@ def test_a_product_of_disjunctions_is_not_expanded(engine, path):
     model = chain([1, 2], dense([[1, 0], [0, 1], [1, 1]]), RELU)
     either = all_of((Y[0] <= Fraction(k, 30)) | (Y[1] <= Fraction(k, 31)) for k in range(1, 30))
     certified(path, model, box([0, 0], [1, 1]) & either & (Y[2] >= 1.5), engine=engine)
-    assert len(read_certificate(path).proof.steps) < 200
+    assert len(proof_in(path).steps) < 200
 
 
 def test_bisection_of_a_network_too_large_for_the_kernel(path, monkeypatch):
     monkeypatch.setattr("relucid.bounding.triangular_form.MOST_CELLS", 1500)
     model = perceptron(0, 2, 24, 24, 1)
     certified(path, model, near_the_top(model, 2, 1.0, 0.1), engine="bisect")
-    assert set(read_certificate(path).proof.steps["kind"]) == {Kind.SPLIT, Kind.BOUND, Kind.LEAF}
+    assert set(proof_in(path).steps["kind"]) == {Kind.SPLIT, Kind.BOUND, Kind.LEAF}
 
 
 def test_a_query_that_no_input_meets(path):
@@ -303,7 +303,7 @@ def test_damaged_files_are_refused_or_still_true(path):
         damaged.append(data[:at] + random.bytes(1) + data[at + 1 :])
     for each in damaged:
         with pytest.raises((InputError, Rejected)), np.errstate(all="ignore"):
-            Checker(false, parse_certificate(each).proof, Budget()).check()
+            Checker(false, parse_certificate(each).parts[0].proof, Budget()).check()
     with pytest.raises(InputError, match="version 3"):
         parse_certificate(data.replace(b"certificate 2", b"certificate 3"))
 

@@ -65,7 +65,6 @@ def test_nothing_takes_an_integer_for_a_real(tmp_path):
     formula = relucid.load_property(query)
     assert relucid.verify(network, formula & (X[0] >= 0)).verdict == "unsat"
     for question in (
-        lambda: relucid.verify(network, query, certificate=tmp_path / "proof"),
         lambda: relucid.verify(network, formula | (relucid.box(0, [1]) & (Y[0] >= 2))),
         lambda: relucid.bounds(network, query),
     ):

@@ -3,52 +3,26 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
-from relucid.api.loading import NetworksLike, PropertyLike, as_query, origin
+from relucid.api.claims import claim_to_refute, claim_to_witness, query_statement
+from relucid.api.loading import NetworksLike, PropertyLike, as_query
 from relucid.api.options import Options
 from relucid.checker.claim import Claim
 from relucid.checker.node_rule import Rejected
 from relucid.checker.rules import Checker
-from relucid.checker.witness import check_witness, pins
+from relucid.checker.witness import check_witness
 from relucid.core.budget import Budget
-from relucid.core.errors import InputError, OutOfTime, Undecided
+from relucid.core.errors import OutOfTime, Undecided
 from relucid.core.options import ARITHMETICS, Arithmetic
-from relucid.formats.certificate import Certificate, read_certificate
+from relucid.formats.certificate import Certificate, Part, read_certificate
 from relucid.formats.files import PathLike
-from relucid.graph.execution import Default
-from relucid.graph.network import Network
 from relucid.search.solve import semantics
-from relucid.spec.formula import Property
-from relucid.spec.problem import check_variables
-from relucid.spec.scores import tie_of
 from relucid.spec.specification import specification_of
-
-
-@np.errstate(all="ignore")
-def claim_of(
-    network: Network, formula: Property, source: object, options: Options, default: Default, guide: Sequence[float] = ()
-) -> Claim:
-    """What a certificate for this query is about. `source` is where the formula came from.
-
-    With a `guide`, which is the lower and then the upper ends of a box, the graph takes the form that suits that box.
-    """
-    with origin(source):
-        check_variables(network, formula)
-    is_executed = network.replay and (options.arithmetic or default) not in ("real", "vnnlib 1.0")
-    values = [value for _, value in pins(formula)] if is_executed else []
-    rounds_inputs = bool(values) and values != np.array(values, float).astype(network.element_type).tolist()
-    restated = as_read = options.in_arithmetic(network, default, rounds_inputs)
-    if as_read.runs_quantized:
-        raise InputError("a certificate needs a network that is not quantized")
-    if len(guide) == 2 * network.graph.input_size:
-        from relucid.graph.region_forms import network_for_box
-
-        restated = network_for_box(as_read, *np.reshape(guide, (2, -1)))
-    return Claim(replace(restated, keeps_its_form=True), formula, tie_of(as_read, False), as_read)
+from relucid.spec.statement import Statement
 
 
 @dataclass(frozen=True)
@@ -73,28 +47,68 @@ class Check:
         return self.holds
 
 
-def _confirmed(certificate: Certificate, claim: Claim, budget: Budget) -> str:
+def _next_part(parts: Iterator[Part]) -> Part:
+    if (part := next(parts, None)) is None:
+        raise Rejected("it has no part for some of the question")
+    return part
+
+
+def _compare_hashes(part: Part, claim: Claim) -> None:
+    for name, own in (("network", claim.network_hash()), ("query", claim.query_hash())):
+        if getattr(part, name) != own:
+            raise Rejected(f"it was made for another {name}")
+
+
+def _check_refuted(statement: Statement, parts: Iterator[Part], budget: Budget) -> None:
+    """The next parts must prove that the statement has no witness."""
+    budget.check()
+    part = _next_part(parts)
+    if part.way in statement.ways:
+        for each in statement.ways[part.way]():
+            _check_refuted(each, parts, budget)
+        return
+    if part.way or part.witness_type or not statement.can_have_a_proof:
+        raise Rejected("it was made for another question")
+    claim = claim_to_refute(statement, part.choices)
+    _compare_hashes(part, claim)
+    Checker(claim, part.proof, budget).check()
+
+
+def _check_shown(statement: Statement, part: Part) -> str:
+    """The part must be a witness of the statement. This says how it was confirmed."""
+    network, point = statement.network, part.proof.rationals
+    specification = specification_of(network)
+    if specification and not specification.is_real and network.arithmetic != "real" and part.witness_type == "real":
+        raise Rejected("the witness is not of the type that the query declares")
+    rejection = Rejected("the witness is outside the region")
+    for claim in map(claim_to_witness, statement.around(point)):
+        try:
+            _compare_hashes(part, claim)
+            check_witness(claim, point, part.witness_type)
+            break
+        except Rejected as error:
+            rejection = error
+    else:
+        raise rejection
+    ways = []
+    if part.witness_type != "real":
+        ways.append(f"in onnxruntime, in {network.element_type}")
+    if "real" in (part.witness_type, network.arithmetic):
+        ways.append("over the real numbers")
+    return ", and ".join(ways)
+
+
+def _confirmed(certificate: Certificate, statement: Statement, budget: Budget) -> str:
     """The closing sentence. Raises Rejected instead if the certificate does not hold."""
-    network, proof = claim.network, certificate.proof
+    network, parts = statement.network, iter(certificate.parts)
     if certificate.arithmetic != network.arithmetic:
         raise Rejected(f"it was made for {certificate.arithmetic} arithmetic, and {network.arithmetic} is asked for")
-    for name, own in (("network", claim.network_hash()), ("query", claim.query_hash())):
-        if getattr(certificate, name) != own:
-            raise Rejected(f"it was made for another {name}")
-    if certificate.verdict == "unsat":
-        Checker(claim, proof, budget).check()
-        return f"The proof holds: no input has the unwanted behaviour, {semantics(network)}."
-    specification = specification_of(network)
-    is_typed = specification and not specification.is_real and network.arithmetic != "real"
-    if is_typed and certificate.witness_type == "real":
-        raise Rejected("the witness is not of the type that the query declares")
-    check_witness(claim, proof.rationals, certificate.witness_type)
-    ways = []
-    if certificate.witness_type != "real":
-        ways.append(f"in onnxruntime, in {network.element_type}")
-    if "real" in (certificate.witness_type, network.arithmetic):
-        ways.append("over the real numbers")
-    return f"The witness holds: it has the unwanted behaviour {', and '.join(ways)}."
+    if certificate.verdict == "bracket":
+        raise Rejected("it is of a bracket, and the question is one of yes or no")
+    if certificate.verdict == "sat":
+        return f"The witness holds: it has the unwanted behaviour {_check_shown(statement, _next_part(parts))}."
+    _check_refuted(statement, parts, budget)
+    return f"The proof holds: no input has the unwanted behaviour, {semantics(network)}."
 
 
 def check(
@@ -125,8 +139,8 @@ def check(
     def work() -> str:
         nonlocal started
         query, started = as_query(network, property, budget, options.arithmetic), time.perf_counter()
-        claim = claim_of(*query, network if property is None else property, options, "real", stored.guide)
-        return claim.network.labelled(_confirmed(stored, claim, budget))
+        statement = query_statement(*query, network if property is None else property, options, "real")
+        return statement.network.labelled(_confirmed(stored, statement, budget))
 
     try:
         holds, reason = True, budget.enforce(work)

@@ -18,7 +18,7 @@ from relucid.core.budget import Budget
 from relucid.core.errors import InputError, OutOfTime
 from relucid.core.extras import require
 from relucid.core.options import ARITHMETICS, ENGINES, Arithmetic, Engine
-from relucid.core.result import Progress
+from relucid.core.result import Progress, Result
 from relucid.graph.execution import Default, in_arithmetic
 from relucid.graph.network import Network
 from relucid.parallel.helpers import HelperPool, Hired
@@ -27,6 +27,9 @@ from relucid.search.engines import Strategy
 
 if TYPE_CHECKING:
     import distributed
+
+    from relucid.search.solve import Wording
+    from relucid.spec.statement import Statement
 
 Scheduler: TypeAlias = "str | distributed.Client"
 T = TypeVar("T")
@@ -72,6 +75,26 @@ class Runnable(Protocol[T_co]):
     def run(self) -> T_co: ...
 
     def stopped(self) -> T_co: ...
+
+
+class Certifier(Protocol):
+    """What a question hands its statement to, for a certificate to be written or checked."""
+
+    def decision(
+        self,
+        statement: Statement,
+        wording: Wording,
+        ordinary: Callable[[], Runnable[Result]],
+        budget: Budget,
+        executed: Callable[[], Statement] | None = None,
+    ) -> Runnable[Result]:
+        """The job to run in place of the `ordinary` one.
+
+        `executed` gives the statement in the model's own type, for a witness that only a runtime's rounding makes one.
+        """
+
+    def finish(self, answer: object) -> None:
+        """It is called with the question's answer."""
 
 
 @dataclass(frozen=True)
@@ -124,7 +147,7 @@ def split_off(names: Container[str], options: Mapping[str, Any]) -> tuple[dict[s
 
 @dataclass(frozen=True, eq=False)
 class Options:
-    """`SearchOptions`, checked. The last two fields are set by the functions that run many queries."""
+    """`SearchOptions`, checked. The last three fields are set by relucid itself."""
 
     timeout: float | None = None
     engine: Engine = "auto"
@@ -138,6 +161,7 @@ class Options:
     on_compile: Callable[[], None] | None = None
     is_kernel_ready: bool = False  # `bisect`'s kernel has been loaded on purpose, so that engine may go first
     within: Budget | None = None  # the query is stopped when this ends
+    certifier: Certifier | None = None
 
     def __post_init__(self) -> None:
         if self.engine not in ENGINES:
@@ -228,4 +252,7 @@ class Options:
     def run_alone(self, prepare: Callable[[Budget], Runnable[T]], unstarted: T) -> T:
         """Like `run`, for a query that shares the machine with no other."""
         with limited_threads(self.cores):
-            return self.run(prepare, unstarted)
+            answer = self.run(prepare, unstarted)
+        if self.certifier:
+            self.certifier.finish(answer)
+        return answer

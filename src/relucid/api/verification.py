@@ -4,11 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from fractions import Fraction
 from functools import cache, partial
-from typing import TYPE_CHECKING, Unpack
-
-import numpy as np
+from typing import TYPE_CHECKING, Unpack, cast
 
 from relucid.api.declared import InDeclaredTerms
 from relucid.api.loading import (
@@ -20,27 +17,27 @@ from relucid.api.loading import (
     in_declared_arithmetic,
     origin,
     regions_of,
-    with_whole_inputs,
 )
 from relucid.api.options import Options, Runnable, SearchOptions
+from relucid.api.query_regions import regions_to_decide
 from relucid.core.budget import Budget
-from relucid.core.errors import InputError, Unbounded
+from relucid.core.errors import InputError
 from relucid.core.options import Arithmetic, DomainName
 from relucid.core.result import Result
 from relucid.formats.assignments import serialise
 from relucid.formats.files import PathLike
-from relucid.formats.outputs import make_folder, write_whole
+from relucid.formats.outputs import make_folder
 from relucid.graph.execution import Default
 from relucid.graph.network import Network
 from relucid.search.engines import Strategy
 from relucid.search.solve import Decision, Wording
-from relucid.spec.formula import TRUE, Junction, Property, X, all_of, without_integers
-from relucid.spec.regions import Region, UnboundedCase, cases, fenced, joined, on_integers, reach_of_constants
+from relucid.spec.formula import Junction, Property
+from relucid.spec.regions import Region
 from relucid.spec.screening import screened
 from relucid.spec.specification import Specification, specification_of
 
 if TYPE_CHECKING:
-    from relucid.checker.claim import Claim
+    from relucid.spec.statement import Statement
 
 UNSTARTED = Result("timed-out", "Time ran out while the input was being read.", 0.0)
 
@@ -72,36 +69,13 @@ def in_query_arithmetic(
     return options.in_arithmetic(network, default, rounds_inputs)
 
 
-def _regions_to_decide(network: Network, formula: Property, source: object, budget: Budget) -> list[Region]:
-    """Unlike other questions, a decision may have integer inputs and unbounded ones."""
-    size = network.graph.input_size
-    declared = formula.declared_inputs if isinstance(formula, Junction) else None
-    formula, integers = without_integers(formula)
-    integers = with_whole_inputs([index for index in integers if index < size], network)
+def with_certificate(options: Options, path: PathLike | None) -> Options:
+    """The options of a question that is to write its certificate there, if there is a path."""
+    if path is None:
+        return options
+    from relucid.api.certifying import CertificateWriter
 
-    def bounded(case: Property) -> list[Region]:
-        return on_integers(regions_of(network, case, source, budget), integers)
-
-    def within(case: Property, reach: Fraction) -> list[Region]:
-        return bounded(fenced(case, size, reach))
-
-    try:
-        return bounded(formula)
-    except Unbounded:
-        if declared is not None and declared < size:  # the file is for another network
-            raise
-    if whole := network.whole_inputs:  # their types bound them
-        limits = zip(whole.positions.tolist(), whole.least.tolist(), whole.greatest.tolist(), strict=True)
-        formula = all_of([formula, *((X[i] >= least) & (X[i] <= greatest) for i, least, greatest in limits)])
-    found = []
-    for case in cases(formula):
-        try:
-            found += bounded(case)
-        except Unbounded as error:
-            near = within(case, reach_of_constants(case))
-            box = joined(near or within(case, Fraction(2**128)), size).box  # an empty fence would show no pins
-            found.append(Region(box, TRUE, unbounded=UnboundedCase(case, error.cause, partial(within, case))))
-    return found
+    return replace(options, certifier=CertificateWriter(path, options))
 
 
 def decision(
@@ -120,12 +94,12 @@ def decision(
         regions = [screened(network, region) for region in regions]
         return adjusted(Decision(*options.basis(network, budget), regions, Wording()))
 
-    regions = _regions_to_decide(network, formula, source, budget)
+    regions = regions_to_decide(network, formula, source, budget)
     job = deciding(network, regions)
     whole: Runnable[Result] = job
     has_copies = specification.networks[1:] if specification else network.second_from is not None
     is_plain = not any(region.unbounded or region.integers for region in regions)
-    if has_copies and regions and is_plain and not network.runs_quantized and not job.query.journal:
+    if has_copies and regions and is_plain and not network.runs_quantized:
         from relucid.search.nearby_inputs import ByOffsets
         from relucid.spec.offsets import Offsets
 
@@ -146,14 +120,6 @@ def decision_by_cases(
         return in_query_arithmetic(network, regions, options, default_arithmetic(some, source))
 
     return steered_decision(networks, source, options, budget, refusal, in_arithmetic)
-
-
-def _guide(network: Network, formula: Property, source: object, budget: Budget) -> tuple[float, ...]:
-    """The lower and then the upper ends of a box around all regions, if the best form of the graph depends on one."""
-    if network.graph.is_piecewise_linear:
-        return ()
-    box = joined(_regions_to_decide(network, formula, source, budget), network.graph.input_size).box
-    return tuple(np.nan_to_num(np.concatenate(box.outer)).tolist())
 
 
 def _by_way_of(source: NetworkLike, job: Decision, options: Options, budget: Budget) -> Decision:
@@ -220,31 +186,26 @@ def verify(
             if certificate is not None or via is not None or domain is not None:
                 raise
             return decision_by_cases(network, property, settings, budget, refusal)
-        if certificate is None:
-            return decision(loaded, formula, source, settings, budget, adjusted)
-        default, guide = default_arithmetic(loaded, source), _guide(loaded, formula, source, budget)
+        ordinary = partial(decision, loaded, formula, source, settings, budget, adjusted)
+        if settings.certifier is None:
+            return ordinary()
+        from relucid.api.claims import query_statement
 
-        def claim_in(arithmetic: Arithmetic | None) -> Claim:
-            return checking.claim_of(loaded, formula, source, replace(settings, arithmetic=arithmetic), default, guide)
+        def stated(options: Options) -> Statement:
+            return query_statement(loaded, formula, source, options, default_arithmetic(loaded, source))
 
-        claim = claim_in(settings.arithmetic)
-        noted = partial(certifying.Certifying.of, claim=claim, claim_in=claim_in, guide=guide, files=files)
-        return decision(claim.network, formula, source, settings, budget, noted)
+        executed = partial(
+            stated, replace(settings, arithmetic=cast(Arithmetic, loaded.precision) if loaded.replay else None)
+        )
+        job = settings.certifier.decision(stated(settings), Wording(), ordinary, budget, executed)
+        return InDeclaredTerms(job, specification) if (specification := specification_of(loaded)) else job
 
-    files: dict[str, bytes] = {}
-    if certificate is not None:
-        from relucid.api import checking
-        from relucid.search.proofs import certifying
-
-        certifying.make_room(certificate)
-        if via is not None or domain is not None or settings.engine not in certifying.ENGINES:
-            engines = ", ".join(certifying.ENGINES)
-            raise InputError(f"a certificate needs one of the engines {engines}, with no domain and no --via")
+    settings = with_certificate(settings, certificate)
+    if certificate is not None and (via is not None or domain is not None):
+        raise InputError("a certificate goes with no domain and no --via")
     if serialise_assignments is not None:
         make_folder(serialise_assignments)
     result = settings.run_alone(prepare, UNSTARTED)
-    if certificate is not None and result.verdict in files:
-        write_whole(certificate, files[result.verdict])
     if serialise_assignments is not None and result.witness:
         serialise(result.witness, serialise_assignments, (network, property, via))
     return result

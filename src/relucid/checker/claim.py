@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
@@ -13,13 +14,15 @@ from typing import Any
 import numpy as np
 
 from relucid.checker.node_rules import rule_for
-from relucid.core.arrays import Array, Indices, Mask
+from relucid.core.arrays import Array, Floats, Indices, Mask
 from relucid.core.rounding import Reals, round_up
 from relucid.graph.graph import INPUT, Node
 from relucid.graph.network import Network
 from relucid.ops import Affine, Maximum
-from relucid.spec.formula import Comparison, Junction, Property
-from relucid.spec.scores import on_scores
+from relucid.spec.ball import Ball
+from relucid.spec.box import Box
+from relucid.spec.formula import Comparison, Junction, Property, without_integers
+from relucid.spec.scores import on_scores, tie_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,17 +53,28 @@ class Claim:
     then the arguments of each nonlinear node: one for an activation's unit, and one for each candidate of a pool's.
 
     Args:
-        tie: If it is given, two outputs of a final Softmax are compared by their scores, to within that much.
+        formula: It may declare that some inputs are integers, as may the network's types.
+        box, ball: If they are given, only the inputs in them count.
+        asks_for_the_winner: Then two outputs of a final Softmax are compared by their scores even in a float type.
         as_read: The network before it was rewritten for a region, if it was. The hash is of that one.
     """
 
     def __init__(
-        self, network: Network, formula: Property, tie: Fraction | None = None, as_read: Network | None = None
+        self,
+        network: Network,
+        formula: Property,
+        box: Box | None = None,
+        ball: Ball | None = None,
+        asks_for_the_winner: bool = False,
+        as_read: Network | None = None,
     ) -> None:
-        self.network, self.formula, self._as_read = network, formula, as_read or network
+        self.network, self._as_read = network, as_read or network
+        self.box, self.ball, self.asks_for_the_winner = box, ball, asks_for_the_winner
+        self.formula, integers = without_integers(formula)
+        self.declared_integers = [index for index in integers if index < network.graph.input_size]
         self.margin_of: dict[Comparison, int] = {}
-        self.goal = self._clause(formula)
-        self.comparisons = list(self.margin_of)
+        self.goal = self._clause(self.formula)
+        self.comparisons, tie = list(self.margin_of), tie_of(network, asks_for_the_winner)
         measured = [each if tie is None else on_scores(each, tie) for each in self.comparisons]
         self.graph = network.graph.ending_in(*self._margins(measured))
         self.nodes = {node.id: node for node in self.graph.nodes}
@@ -98,7 +112,17 @@ class Claim:
         is_whole = np.zeros(self.element_count, bool)
         for node, rule in self.rules.items():
             is_whole[self.spans[node]] = rule.gives_integers
+        is_whole[self.declared_integers] = True
+        if typed := self.network.whole_inputs:
+            is_whole[typed.positions] = True
         return is_whole
+
+    @cached_property
+    def input_ends(self) -> tuple[Floats, Floats]:
+        """What the box and the types say of each input, rounded outwards."""
+        endless = np.full(self.inputs.stop, np.inf)
+        low, high = self.box.outer if self.box else (-endless, endless)
+        return typed.narrowed(low, high) if (typed := self.network.whole_inputs) else (low, high)
 
     @cached_property
     def limits(self) -> dict[int, tuple[int, bool, float]]:
@@ -108,6 +132,8 @@ class Claim:
             if len(comparison.terms) == 1 and comparison.on_inputs:
                 (((_, index), weight),) = comparison.terms
                 reach = comparison.limit if abs(weight) == 1 else comparison.limit / abs(weight)
+                if self.is_whole[index]:
+                    reach = Fraction(math.ceil(reach) - 1 if comparison.strict else math.floor(reach))
                 fits_a_float = reach.numerator.bit_length() - reach.denominator.bit_length() < 1023
                 if fits_a_float:
                     limits[margin] = index, weight > 0, round_up(reach) if weight > 0 else -round_up(reach)
@@ -139,7 +165,14 @@ class Claim:
             [[[*variable, str(weight)] for variable, weight in each.terms], str(each.limit), each.strict]
             for each in self.comparisons
         ]
-        return hashlib.sha256(repr([comparisons, spelt(self.goal)]).encode()).hexdigest()
+        digest = hashlib.sha256(repr([comparisons, spelt(self.goal)]).encode())
+        if self.declared_integers:
+            digest.update(repr(self.declared_integers).encode())
+        if self.box:
+            digest.update(np.ascontiguousarray(self.box.outer, "<f8").data)
+        if self.ball:
+            digest.update(f"{self.ball.order} {self.ball.radius}".encode())
+        return digest.hexdigest()
 
 
 def _constants(node: Node) -> Iterator[Any]:

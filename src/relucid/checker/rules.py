@@ -31,6 +31,7 @@ def whole_query(claim: Claim) -> Cases:
     ends = np.full((1, claim.element_count), np.inf)
     may_win = np.ones((1, claim.slot_count - claim.element_count), bool)
     case = Cases(-ends, ends, may_win, np.zeros(1, np.intp), np.zeros(1, np.intp))
+    case.narrow((0, claim.inputs), *claim.input_ends)
     for node, op in claim.pools:
         case.winners(claim, node)[:] = op.distinct
     return assuming(claim, case, claim.goal)

@@ -1,8 +1,8 @@
-"""Replaying the witness of a `sat` certificate."""
+"""Replaying the witness of a certificate."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 
 import numpy as np
@@ -30,32 +30,59 @@ def check_witness(claim: Claim, point: Sequence[Fraction], element_type: str) ->
         raise Rejected("the witness is no input of this network")
     if network.whole_inputs and not network.whole_inputs.admit(point):
         raise Rejected("the witness gives an integer input a value that its type does not have")
-    if element_type != "real" and not claim.goal.holds(_met_in_runtime(claim, point, element_type)):
-        raise Rejected("onnxruntime does not show the behaviour on the witness")
+    if not _is_in_region(claim, point):
+        raise Rejected("the witness is outside the region")
+    if element_type != "real":
+        inputs = _as_fed(claim, point, element_type)
+        replays = filter(
+            None, (network.replay, network.replay_as_written if network.arithmetic == "quantized" else None)
+        )
+        if not any(claim.goal.holds(_met_in_runtime(claim, point, inputs, replay)) for replay in replays):
+            raise Rejected("onnxruntime does not show the behaviour on the witness")
     if "real" in (element_type, network.arithmetic) and not _holds_over_reals(claim, point):
         raise Rejected("the witness does not have the behaviour over the real numbers")
 
 
-def _met(claim: Claim, margin: int, values: dict[str, Sequence[Fraction]]) -> bool:
+def _is_in_region(claim: Claim, point: Sequence[Fraction]) -> bool:
+    if any(point[index].denominator != 1 for index in claim.declared_integers):
+        return False
+    if claim.box and not all(map(claim.box.contains, range(len(point)), point)):
+        return False
+    return claim.ball is None or claim.ball.contains(point)
+
+
+def _met(claim: Claim, margin: int, values: dict[str, Sequence[Fraction]], errors: Sequence[Fraction] = ()) -> bool:
+    """With `errors`, the comparison must hold even if each output is off by that much."""
     comparison = claim.comparisons[margin]
-    return comparison.accepts(sum((weight * values[name][i] for (name, i), weight in comparison.terms), Fraction(0)))
+    total = sum((weight * values[name][i] for (name, i), weight in comparison.terms), Fraction(0))
+    if errors:
+        total += sum(abs(weight) * errors[i] for (name, i), weight in comparison.terms if name == "Y")
+    return comparison.accepts(total)
 
 
-def _met_in_runtime(claim: Claim, point: Sequence[Fraction], element_type: str) -> Array:
-    """Which margins onnxruntime meets at the point. Only a pinned input may be rounded on its way there."""
+def _as_fed(claim: Claim, point: Sequence[Fraction], element_type: str) -> Array:
+    """The point in the runtime's type. Only a pinned input may be rounded on its way there."""
     network = claim.network
     if not network.replay or element_type != network.element_type:
         raise Rejected("the witness is not of the network's type")
     inputs = np.array(point, float).astype(element_type)
-    outputs = network.replay(inputs).ravel()
-    if not (np.isfinite(inputs).all() and np.isfinite(outputs).all()):
-        raise Rejected("the network overflows on the witness")
-    given, shown = (list(map(Fraction, each.tolist())) for each in (inputs, outputs))
-    moved = {(index, value) for index, value in enumerate(point) if value != given[index]}
-    if moved and not moved <= pins(claim.formula):
+    moved = {(index, value) for index, value in enumerate(point) if value != float(inputs[index])}
+    if claim.box:
+        moved = {(index, value) for index, value in moved if claim.box.is_free[index]}
+    if not np.isfinite(inputs).all() or (moved and not moved <= pins(claim.formula)):
         raise Rejected(f"the witness is not of type {element_type}")
-    margins = range(len(claim.comparisons))
-    return np.array([_met(claim, m, {"X": point if m in claim.limits else given, "Y": shown}) for m in margins], bool)
+    return inputs
+
+
+def _met_in_runtime(claim: Claim, point: Sequence[Fraction], inputs: Array, replay: Callable[[Array], Array]) -> Array:
+    """Which margins onnxruntime meets. Expressions around a network are run in float64, with a bound on their error."""
+    outputs, error_of = replay(inputs).ravel(), claim.network.replay_error
+    errors = error_of(inputs) if error_of else np.zeros(0)
+    if not (np.isfinite(outputs).all() and np.isfinite(errors).all()):
+        raise Rejected("the network overflows on the witness")
+    given, shown, room = (list(map(Fraction, each.tolist())) for each in (inputs, outputs, errors))
+    sides = ({"X": point if margin in claim.limits else given, "Y": shown} for margin in range(len(claim.comparisons)))
+    return np.array([_met(claim, margin, values, room) for margin, values in enumerate(sides)], bool)
 
 
 def _holds_over_reals(claim: Claim, point: Sequence[Fraction]) -> bool:

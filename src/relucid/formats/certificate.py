@@ -1,4 +1,4 @@
-"""The certificate file: a line that names the version, a line of JSON, and three tables. See docs/certificates.md."""
+"""The certificate file: a line that names the version, a line of JSON, and the tables of each part."""
 
 from __future__ import annotations
 
@@ -7,16 +7,20 @@ import json
 import math
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 from fractions import Fraction
 from functools import cached_property
+from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
-from relucid.core.arrays import FLOAT_TYPES, Array, Floats, Indices
+from relucid.core.arrays import Array, Floats, Indices
 from relucid.core.errors import InputError
 from relucid.core.limits import MAX_CERTIFICATE_BYTES, MAX_CERTIFICATE_DIGITS, MAX_TEXT_BYTES
+from relucid.core.options import ARITHMETICS
 from relucid.formats.files import PathLike, read_bytes, reading
 
 VERSION = 2
@@ -25,7 +29,9 @@ MOST_ROUNDS = 200  # of clipping, in one BOUND step
 _INTEGERS = ("kind", "subject", "children", "count", "slots", "values")
 STEP = np.dtype([*((name, "<i4") for name in _INTEGERS), ("cut", "<f8")])
 _TABLES = {"steps": STEP, "slots": np.dtype("<i4"), "values": np.dtype("<f8")}
-_TEXTS = ("verdict", "arithmetic", "network", "query", "witness_type")
+_TEXTS = ("way", "network", "query", "witness_type")
+_PART_TYPES = dict.fromkeys(_TEXTS, str) | dict.fromkeys(_TABLES, int) | {"rationals": list, "choices": dict}
+_HEADER_TYPES = {"verdict": str, "arithmetic": str, "ends": dict, "parts": list}
 # Hexadecimal, because Python is slow to read long decimals, and refuses them.
 _RATIONAL = re.compile(rf"(-?[0-9a-f]{{1,{MAX_CERTIFICATE_DIGITS}}})/([1-9a-f][0-9a-f]{{0,{MAX_CERTIFICATE_DIGITS}}})")
 
@@ -74,25 +80,47 @@ class Proof:
 
 
 @dataclass(frozen=True, eq=False)
+class Part:
+    """What a certificate has for one claim: a proof, a witness, or a way to replace the claim by others."""
+
+    way: str = ""  # if it has one, the parts for those other claims come next
+    network: str = ""  # hashes
+    query: str = ""
+    witness_type: str = ""  # for a witness: the type in which a runtime shows it, or "real"
+    proof: Proof = field(default_factory=Proof)  # a witness has no steps, and its inputs are the rationals
+    # Among forms of the claim that all say the same, such as the "guide" that its graph was rewritten for.
+    choices: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
 class Certificate:
-    """For `sat`, the proof has no steps, and its rationals are the witness."""
+    """Its verdict is "sat", "unsat" or "bracket". A bracket's witness, if it has one, comes before its proof."""
 
     verdict: str
     arithmetic: str
-    network: str  # hashes
-    query: str
-    witness_type: str  # the type in which a runtime shows the witness, or "real"; empty for `unsat`
-    proof: Proof
-    guide: tuple[float, ...] = ()  # the lower and then the upper ends of the box that the graph was rewritten for
+    parts: tuple[Part, ...]
+    ends: Mapping[str, float] = field(default_factory=dict)  # of a bracket: "lower" and "upper", where certified
+
+
+def _entry_of(part: Part) -> dict[str, object]:
+    entry = {name: getattr(part, name) for name in _TEXTS} | {name: len(getattr(part.proof, name)) for name in _TABLES}
+    entry["rationals"] = [f"{number.numerator:x}/{number.denominator:x}" for number in part.proof.rationals]
+    entry["choices"] = {name: list(map(float, numbers)) for name, numbers in part.choices.items()}
+    return entry
 
 
 def as_bytes(certificate: Certificate) -> bytes:
-    proof = certificate.proof
-    header = {name: getattr(certificate, name) for name in _TEXTS}
-    header |= {name: len(getattr(proof, name)) for name in _TABLES}
-    header["rationals"] = [f"{number.numerator:x}/{number.denominator:x}" for number in proof.rationals]
-    header["guide"] = list(certificate.guide)
-    tables = (np.ascontiguousarray(getattr(proof, name), dtype).data for name, dtype in _TABLES.items())
+    header = {
+        "verdict": certificate.verdict,
+        "arithmetic": certificate.arithmetic,
+        "ends": {name: float(end) for name, end in certificate.ends.items()},
+        "parts": list(map(_entry_of, certificate.parts)),
+    }
+    tables = (
+        np.ascontiguousarray(getattr(part.proof, name), dtype).data
+        for part in certificate.parts
+        for name, dtype in _TABLES.items()
+    )
     return b"".join([f"{_TITLE} {VERSION}\n{json.dumps(header)}\n".encode(), *tables])
 
 
@@ -122,6 +150,48 @@ def _validate(proof: Proof) -> None:
     _require(is_tree, "its steps are not a tree")
 
 
+def _has_types(entry: object, types: Mapping[str, type]) -> bool:
+    return isinstance(entry, dict) and {key: type(each) for key, each in entry.items()} == types
+
+
+def _are_floats(numbers: object) -> bool:
+    return isinstance(numbers, list) and all(type(each) is float and math.isfinite(each) for each in numbers)
+
+
+def _header(line: bytes, version: int) -> dict[str, Any]:
+    """In the form of the latest version. Version 1 has a single part, whose keys stand in the header itself."""
+    try:
+        header = json.loads(line)
+    except (ValueError, RecursionError):
+        header = None
+    if version == 1 and isinstance(header, dict):
+        own = {name: header.pop(name, None) for name in ("verdict", "arithmetic")}
+        header = own | {"ends": {}, "parts": [header | {"way": "", "choices": {}}]}
+    _require(_has_types(header, _HEADER_TYPES), "a bad header")
+    verdict, ends, parts = header["verdict"], header["ends"], header["parts"]
+    _require(verdict in ("sat", "unsat", "bracket"), "a bad header")
+    _require(header["arithmetic"] in (*ARITHMETICS, "quantized"), "a bad header")
+    _require(ends.keys() <= {"lower", "upper"} and _are_floats([*ends.values()]), "a bad header")
+    _require(
+        bool(ends) == (verdict == "bracket") and all(_has_types(each, _PART_TYPES) for each in parts), "a bad header"
+    )
+    _require(all(_are_floats(numbers) for each in parts for numbers in each["choices"].values()), "a bad header")
+    return dict(header)
+
+
+def _part(entry: dict[str, Any], data: bytes, starts: list[int]) -> Part:
+    """`starts` has the place in `data` of each of its tables."""
+    steps, slots, values = (
+        np.frombuffer(data, dtype, entry[name], start).copy()
+        for start, (name, dtype) in zip(starts, _TABLES.items(), strict=True)
+    )
+    proof = Proof(steps, slots, values, tuple(map(_rational, entry["rationals"])))
+    if not (entry["way"] or entry["witness_type"]):
+        _validate(proof)
+    choices = {name: tuple(numbers) for name, numbers in entry["choices"].items()}
+    return Part(**{name: entry[name] for name in _TEXTS}, proof=proof, choices=choices)
+
+
 def parse_certificate(data: bytes) -> Certificate:
     title = re.match(rf"{_TITLE} (\d{{1,9}})\n".encode(), data)
     _require(title, f"its first line is not '{_TITLE}' and a version")
@@ -129,26 +199,12 @@ def parse_certificate(data: bytes) -> Certificate:
     if not 1 <= (version := int(title[1])) <= VERSION:
         raise InputError(f"the certificate has version {version}, and this relucid reads versions 1 to {VERSION}")
     at = data.find(b"\n", title.end(), MAX_TEXT_BYTES) + 1
-    try:
-        header = json.loads(data[title.end() : at])
-    except (ValueError, RecursionError):
-        header = None
-    types = dict.fromkeys(_TEXTS, str) | dict.fromkeys(_TABLES, int) | {"rationals": list, "guide": list}
-    if version == 1 and isinstance(header, dict):
-        header["guide"] = []
-    _require(isinstance(header, dict) and {key: type(each) for key, each in header.items()} == types, "a bad header")
-    _require(header["verdict"] in ("sat", "unsat") and header["arithmetic"] in ("real", *FLOAT_TYPES), "a bad header")
-    _require(all(type(end) is float and math.isfinite(end) for end in header["guide"]), "a bad header")
-    sizes = [header[name] * dtype.itemsize for name, dtype in _TABLES.items()]
-    _require(min(sizes) >= 0 and at + sum(sizes) == len(data), "it is cut short, or has bytes to spare")
-    steps, slots, values = (
-        np.frombuffer(data, dtype, header[name], at + sum(sizes[:number])).copy()
-        for number, (name, dtype) in enumerate(_TABLES.items())
-    )
-    proof = Proof(steps, slots, values, tuple(map(_rational, header["rationals"])))
-    if header["verdict"] == "unsat":
-        _validate(proof)
-    return Certificate(**{name: header[name] for name in _TEXTS}, proof=proof, guide=tuple(header["guide"]))
+    header, count = _header(data[title.end() : at], version), len(_TABLES)
+    sizes = [entry[name] * dtype.itemsize for entry in header["parts"] for name, dtype in _TABLES.items()]
+    _require(min(sizes, default=0) >= 0 and at + sum(sizes) == len(data), "it is cut short, or has bytes to spare")
+    starts = list(accumulate(sizes, initial=at))
+    parts = (_part(entry, data, starts[count * k : count * (k + 1)]) for k, entry in enumerate(header["parts"]))
+    return Certificate(header["verdict"], header["arithmetic"], tuple(parts), header["ends"])
 
 
 def is_certificate(path: PathLike) -> bool:

@@ -171,7 +171,7 @@ def spelt_out(members: Iterable[Property]) -> Iterator[Property]:
     """The members of a conjunction, with each `PackedBounds` replaced by its comparisons."""
     for member in members:
         if isinstance(member, IntegerInputs):
-            raise InputError("a query with Int variables can only be verified as it stands, and with no certificate")
+            raise InputError("a query with Int variables can only be verified as it stands")
         if isinstance(member, PackedBounds):
             yield from member.comparisons()
         else:

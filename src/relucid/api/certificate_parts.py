@@ -1,0 +1,121 @@
+"""Finding the parts of a certificate: those that refute a statement, and the one that shows a witness."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from functools import cache
+
+import numpy as np
+
+from relucid.api.claims import claim_to_refute, claim_to_witness, proof_part, witness_part
+from relucid.api.query_regions import regions_to_decide
+from relucid.checker.node_rule import Rejected
+from relucid.checker.rules import Checker
+from relucid.checker.witness import check_witness
+from relucid.core.budget import Budget
+from relucid.core.errors import Undecided
+from relucid.core.result import Result, Witness
+from relucid.formats.certificate import Part
+from relucid.search import heuristics
+from relucid.search.proofs.certifying import NotedDecision
+from relucid.search.proofs.steps import ProofStep, bounded, flattened
+from relucid.search.solve import Job, Wording
+from relucid.spec.formula import InputLimits, X, all_of
+from relucid.spec.regions import Region, joined
+from relucid.spec.screening import screened
+from relucid.spec.statement import MEMBERS, Statement
+
+
+class NotRefuted(Undecided):
+    """The search on a statement has ended in another `result` than `unsat`."""
+
+    def __init__(self, statement: Statement, result: Result) -> None:
+        super().__init__(f"a search that keeps notes ended in {result.verdict}")
+        self.statement, self.result = statement, result
+
+
+def _regions(statement: Statement, budget: Budget) -> list[Region]:
+    network, formula, box = statement.network, statement.formula, statement.box
+    if box:
+        ends = ((X[i] > box.low[i] for i in box.open_lower), (X[i] < box.high[i] for i in box.open_upper))
+        formula = all_of([InputLimits(box.low, box.high), *ends[0], *ends[1], formula])
+    found = regions_to_decide(network, formula, statement.source, budget)
+    return [replace(each, ball=statement.ball, asks_for_the_winner=statement.asks_for_the_winner) for each in found]
+
+
+def _choices(statement: Statement, regions: list[Region]) -> dict[str, tuple[float, ...]]:
+    """For `claim_to_refute`. Where the best form of the graph depends on a box, it is the one around all regions."""
+    graph = statement.network.graph
+    if graph.is_piecewise_linear:
+        return {}
+    return {"guide": tuple(np.nan_to_num(np.concatenate(joined(regions, graph.input_size).box.outer)).tolist())}
+
+
+@dataclass(eq=False)
+class Refuter:
+    """It searches with the means and the strategy of `job`, whose network plays no part."""
+
+    job: Job
+    wording: Wording
+    latest: NotedDecision | None = field(default=None, init=False)
+    result: Result | None = field(default=None, init=False)  # of that search, once it has one
+
+    def parts(self, statement: Statement, budget: Budget) -> list[Part]:
+        """The parts that refute a statement. Raises Undecided or OutOfTime if none are found."""
+        if MEMBERS in statement.ways and statement.can_have_a_proof:
+            with suppress(Rejected):
+                return [self._by_bounds(statement, budget)]
+        for name, way in statement.ways.items():
+            try:
+                return [Part(name), *(part for each in way() for part in self.parts(each, budget))]
+            except Undecided:
+                if name == MEMBERS or not statement.can_have_a_proof:
+                    raise
+        if not statement.can_have_a_proof:
+            raise Undecided(statement.network.uncovered)
+        return [self._by_search(statement, budget)]
+
+    @np.errstate(all="ignore")
+    def _by_bounds(self, statement: Statement, budget: Budget) -> Part:
+        """A proof with no search, which may settle many members of a union at once."""
+        choices = _choices(statement, _regions(statement, budget))
+        claim, proof = claim_to_refute(statement, choices), flattened([bounded(ProofStep())])[0]
+        Checker(claim, proof, budget, heuristics.CHECKER_CAUTION).check()
+        return proof_part(claim, proof, choices)
+
+    def _by_search(self, statement: Statement, budget: Budget) -> Part:
+        job, regions = self.job, _regions(statement, budget)
+        claim = claim_to_refute(statement, choices := _choices(statement, regions))
+        regions = [screened(claim.network, region) for region in regions]
+        basis = claim.network, replace(job.query.apart(), budget=budget.part()), job.strategy, job.on_progress
+        self.result, self.latest = None, NotedDecision(*basis, regions, self.wording, claim)
+        self.result = self.latest.run()
+        if self.result.verdict != "unsat":
+            budget.check()
+            raise NotRefuted(statement, self.result)
+        return proof_part(claim, self.latest.proof(), choices)
+
+
+def _stated_points(statement: Statement, witness: Witness, budget: Budget) -> Iterator[tuple[Fraction, ...]]:
+    """A witness's input, and then the same with the inputs that some region pins at their stated values."""
+    yield (point := witness.exact_inputs or tuple(map(Fraction, witness.inputs.ravel().tolist())))
+    inside = {tuple(map(each.box.nearest, range(len(point)), point)) for each in _regions(statement, budget)}
+    yield from sorted(inside, key=lambda each: np.abs(np.array(each, float) - witness.inputs.ravel()).max())
+
+
+@np.errstate(all="ignore")
+def part_that_shows(statement: Statement, witness: Witness, budget: Budget) -> Part:
+    """Raises Rejected unless the checker accepts the witness."""
+    rejection, claim_of = Rejected("the witness is outside the region"), cache(claim_to_witness)
+    for point in _stated_points(statement, witness, budget):
+        for claim in map(claim_of, statement.around(point)):
+            try:
+                check_witness(claim, point, witness.element_type)
+            except Rejected as error:
+                rejection = error
+            else:
+                return witness_part(claim, point, witness.element_type)
+    raise rejection

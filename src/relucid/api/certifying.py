@@ -1,0 +1,154 @@
+"""Jobs that give a verdict, or the end of a bracket, only along with its certificate."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from relucid.api.certificate_parts import NotRefuted, Refuter, part_that_shows
+from relucid.api.options import Options, Runnable
+from relucid.checker.node_rule import Rejected
+from relucid.core.budget import Budget
+from relucid.core.errors import InputError, OutOfTime, Undecided
+from relucid.core.limits import MAX_CERTIFICATE_BYTES
+from relucid.core.result import Bracket, Result, Verdict
+from relucid.formats.certificate import Certificate, Part, as_bytes, is_certificate, parse_certificate
+from relucid.formats.files import PathLike
+from relucid.formats.outputs import write_whole
+from relucid.search.proofs.certifying import ENGINES
+from relucid.search.solve import Job, Wording
+from relucid.spec.statement import MEMBERS, Statement
+
+_FAILURES = OutOfTime, Undecided, Rejected, MemoryError
+
+
+def _cause(error: BaseException) -> str:
+    return "time ran out" if isinstance(error, OutOfTime) else str(error) or "memory ran out"
+
+
+def _key(answer: Result | Bracket) -> object:
+    return (answer.lower, answer.upper) if isinstance(answer, Bracket) else answer.verdict
+
+
+class CertificateWriter:
+    """The `Certifier` that writes a file. It removes an old one at once, so that none is left for another question."""
+
+    def __init__(self, path: PathLike, options: Options) -> None:
+        self._path, self._options = path, options
+        self._contents: dict[object, bytes] = {}  # by the answer, since a job that is cut off may go on for a moment
+        if Path(path).is_file() and Path(path).stat().st_size and not is_certificate(path):
+            raise InputError(f"{path}: this is not a certificate, so it is not overwritten")
+        if not Path(path).is_fifo():  # its reader would take this for the end
+            write_whole(path, b"")
+        if Path(path).is_file():
+            os.unlink(os.path.realpath(path))
+        if options.engine not in ENGINES:
+            raise InputError(f"a certificate needs one of the engines {', '.join(ENGINES)}")
+
+    def decision(
+        self,
+        statement: Statement,
+        wording: Wording,
+        ordinary: Callable[[], Runnable[Result]],
+        budget: Budget,
+        executed: Callable[[], Statement] | None = None,
+    ) -> Runnable[Result]:
+        refuter = Refuter(Job(*self._options.basis(statement.network, budget)), wording)
+        return _CertifiedDecision(self, statement, ordinary, executed, refuter, budget)
+
+    def keep(self, answer: Result | Bracket, parts: list[Part], ends: Mapping[str, float] | None = None) -> None:
+        """Have the certificate for an answer ready. Raises Undecided if it could not be read back."""
+        verdict = "bracket" if isinstance(answer, Bracket) else answer.verdict
+        data = as_bytes(Certificate(verdict, answer.arithmetic, tuple(parts), ends or {}))
+        if len(data) > MAX_CERTIFICATE_BYTES:
+            raise Undecided(f"it would be larger than {MAX_CERTIFICATE_BYTES >> 20} MiB")
+        try:
+            parse_certificate(data)
+        except InputError as error:
+            raise Undecided(str(error)) from None
+        self._contents[_key(answer)] = data
+
+    def finish(self, answer: object) -> None:
+        if isinstance(answer, Result | Bracket) and _key(answer) in self._contents:
+            write_whole(self._path, self._contents[_key(answer)])
+
+
+@dataclass(eq=False)
+class _CertifiedDecision:
+    """The search that keeps notes gives the verdict where it can. The `ordinary` job finds the other witnesses."""
+
+    writer: CertificateWriter
+    statement: Statement
+    ordinary: Callable[[], Runnable[Result]]
+    executed: Callable[[], Statement] | None
+    refuter: Refuter
+    budget: Budget
+    _started: float = field(default_factory=time.perf_counter, init=False)
+    _running: Runnable[Result] | None = field(default=None, init=False)  # the ordinary job, once it has begun
+    _found: Result | None = field(default=None, init=False)  # what that has found
+
+    def run(self) -> Result:
+        # Among many members, the ordinary job comes upon a witness far sooner.
+        if MEMBERS in self.statement.ways and self._ordinary_result().verdict != "unsat":
+            return self._without_proof(self._ordinary_result(), OutOfTime())
+        try:
+            parts = self.refuter.parts(self.statement, self.budget)
+            latest = self.refuter.latest
+            has_searched = self._found is None and latest and latest.regions
+            result = self.refuter.result if has_searched and self.refuter.result else self._ordinary_result()
+            self.writer.keep(result := self._timed(result), parts)
+            return result
+        except NotRefuted as failure:
+            is_final = failure.statement is self.statement and self._found is None
+            return self._without_proof(failure.result if is_final else self._ordinary_result(), failure)
+        except OutOfTime:
+            return self.stopped()
+        except _FAILURES as failure:
+            return self._without_proof(self._own_result() or self._ordinary_result(), failure)
+
+    def stopped(self) -> Result:
+        result, latest = self._found or self._own_result(), self.refuter.latest
+        if result is None and self._running:
+            result = self._running.stopped()
+        elif result is None and latest and not self.statement.ways:
+            result = latest.stopped()
+        return self._without_proof(result or self._unfinished(), OutOfTime())
+
+    def _own_result(self) -> Result | None:
+        """That of the search with notes, if it was about the whole question."""
+        return None if self.statement.ways else self.refuter.result
+
+    def _unfinished(self) -> Result:
+        reason = f"{self.refuter.wording.unknown}: time ran out."
+        return Result("timed-out", reason, 0.0, arithmetic=self.statement.network.arithmetic)
+
+    def _ordinary_result(self) -> Result:
+        if self._found is None:
+            self._running = self.ordinary()
+            self._found = self._running.run()
+        return self._found
+
+    def _timed(self, result: Result) -> Result:
+        statistics = result.statistics | dict(self.refuter.job.query.statistics)
+        return replace(result, seconds=time.perf_counter() - self._started, statistics=statistics)
+
+    def _without_proof(self, result: Result, failure: BaseException) -> Result:
+        """The answer where `failure` has kept a proof from being written. A witness needs none."""
+        if result.witness:
+            is_executed = self.executed and result.arithmetic != self.statement.network.arithmetic
+            try:
+                statement = self.executed() if self.executed and is_executed else self.statement
+                self.writer.keep(result, [part_that_shows(statement, result.witness, Budget())])
+                return self._timed(result)
+            except _FAILURES as error:
+                failure = error
+        if result.verdict not in ("sat", "unsat"):
+            return self._timed(result)
+        reason = f"The search ended in {result.verdict}, but there is no certificate: {_cause(failure)}."
+        verdict: Verdict = "timed-out" if isinstance(failure, OutOfTime) else "unknown"
+        return self._timed(
+            replace(result, verdict=verdict, reason=self.statement.network.labelled(reason), witness=None)
+        )

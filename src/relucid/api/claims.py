@@ -1,0 +1,65 @@
+"""From a statement to the checker's claim. The writer and `check` both build theirs here, and `check` trusts this."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from fractions import Fraction
+
+import numpy as np
+
+from relucid.api.loading import origin
+from relucid.api.options import Options
+from relucid.checker.claim import Claim
+from relucid.checker.witness import pins
+from relucid.core.errors import InputError
+from relucid.formats.certificate import Part, Proof
+from relucid.graph.execution import Default
+from relucid.graph.network import Network
+from relucid.spec.formula import Property
+from relucid.spec.problem import check_variables
+from relucid.spec.statement import Statement
+
+
+@np.errstate(all="ignore")
+def query_statement(
+    network: Network, formula: Property, source: object, options: Options, default: Default
+) -> Statement:
+    """What `verify` is asked. `source` is where the formula came from."""
+    with origin(source):
+        check_variables(network, formula)
+    is_executed = network.replay and (options.arithmetic or default) not in ("real", "vnnlib 1.0")
+    values = [value for _, value in pins(formula)] if is_executed else []
+    rounds_inputs = bool(values) and values != np.array(values, float).astype(network.element_type).tolist()
+    return Statement(options.in_arithmetic(network, default, rounds_inputs), formula, source=source)
+
+
+@np.errstate(all="ignore")
+def claim_to_refute(statement: Statement, choices: Mapping[str, Sequence[float]]) -> Claim:
+    """Whatever the `choices` are, it has a witness if the statement has one.
+
+    The choice "guide" is the lower and then the upper ends of a box. The graph takes the form that suits that box.
+    """
+    restated = as_read = statement.network
+    if as_read.runs_quantized:
+        raise InputError("a certificate needs a network that is not quantized")
+    if len(guide := choices.get("guide", ())) == 2 * as_read.graph.input_size:
+        from relucid.graph.region_forms import network_for_box
+
+        restated = network_for_box(as_read, *np.reshape(guide, (2, -1)))
+    region = statement.box, statement.ball, statement.asks_for_the_winner
+    return Claim(replace(restated, keeps_its_form=True), statement.formula, *region, as_read)
+
+
+@np.errstate(all="ignore")
+def claim_to_witness(statement: Statement) -> Claim:
+    """It leaves no room for a tie between a Softmax's scores, which would make a witness of a near miss."""
+    return Claim(statement.network, statement.formula, statement.box, statement.ball)
+
+
+def proof_part(claim: Claim, proof: Proof, choices: Mapping[str, tuple[float, ...]]) -> Part:
+    return Part("", claim.network_hash(), claim.query_hash(), "", proof, choices)
+
+
+def witness_part(claim: Claim, point: tuple[Fraction, ...], element_type: str) -> Part:
+    return Part("", claim.network_hash(), claim.query_hash(), element_type, Proof(rationals=point))

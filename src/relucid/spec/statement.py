@@ -1,0 +1,96 @@
+"""A question as it was asked, in the plain terms that a certificate can speak of."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from typing import TypeAlias
+
+from relucid.graph.network import Network
+from relucid.spec.ball import Ball
+from relucid.spec.box import Box
+from relucid.spec.formula import IntegerInputs, Property, all_of
+from relucid.spec.regions import Region
+
+# It gives statements such that, if none of them has a witness, the one that they replace has none.
+Way: TypeAlias = "Callable[[], Iterable[Statement]]"
+
+MEMBERS = "members"  # the way to the members of a union, which may be very many
+EXECUTIONS = "executions"
+
+
+@dataclass(frozen=True, eq=False)
+class Statement:
+    """Some input of `network`, in `box` and in `ball` where they are given, makes `formula` hold.
+
+    A certificate shows it with a witness. It refutes it with a proof, or by refuting all that one of its ways gives.
+    The names of the ways, and the order of what they give, are a part of the certificate's format.
+    """
+
+    network: Network  # in the arithmetic that is asked for
+    formula: Property
+    box: Box | None = None
+    ball: Ball | None = None
+    asks_for_the_winner: bool = False  # as for a `Region`
+    own_ways: Mapping[str, Way] = field(default_factory=dict)  # the writer tries them in this order
+    # For a union, which the fields above only enclose: its members that may hold a point.
+    members_at: Callable[[Sequence[Fraction]], Iterable[Statement]] | None = None
+    has_own_graph: bool = True  # or else each member has another, and the union can have no proof of its own
+    source: object = None  # where the formula came from, for messages
+
+    @staticmethod
+    def of_region(network: Network, region: Region) -> Statement:
+        formula = all_of([IntegerInputs(region.integers), region.rest]) if region.integers else region.rest
+        whole = Statement(network, formula, region.box, region.ball, region.asks_for_the_winner)
+        if (cover := region.cover) is None:
+            return whole
+
+        def members() -> list[Statement]:
+            return [Statement.of_region(network, part) for part in cover.parts()]
+
+        return replace(whole, own_ways={MEMBERS: members}, members_at=lambda _: members())
+
+    @property
+    def ways(self) -> Mapping[str, Way]:
+        if self.network.optimised is None or self.own_ways:
+            return self.own_ways
+        graphs = replace(self.network, optimised=None), self.network.optimised
+        return {EXECUTIONS: lambda: [replace(self, network=each) for each in graphs]}
+
+    @property
+    def can_have_a_proof(self) -> bool:
+        """Whether its graph covers all that is asked for."""
+        return self.has_own_graph and self.network.optimised is None and not self.network.uncovered
+
+    def around(self, point: Sequence[Fraction]) -> Iterator[Statement]:
+        """The statements that a witness at this point may be shown for. They are no unions."""
+        if self.members_at is None:
+            yield self
+        elif len(point) == self.network.graph.input_size:
+            for member in self.members_at(point):
+                if member.box is None or all(map(member.box.contains, range(len(point)), point)):
+                    yield from member.around(point)
+
+
+@dataclass(frozen=True)
+class BracketStatement:
+    """A question about a number. One end of its bracket has a witness, and the other a proof."""
+
+    reached: Callable[[Fraction], Statement]  # a witness of it shows this end
+    passed: Callable[[Fraction], Statement]  # refuting it proves this end
+    proves_upper: bool
+    least: float = -math.inf  # the lower end that needs no certificate
+
+    @property
+    def witnessed_end(self) -> str:
+        return "lower" if self.proves_upper else "upper"
+
+    @property
+    def proved_end(self) -> str:
+        return "upper" if self.proves_upper else "lower"
+
+    def filled(self, ends: Mapping[str, float]) -> tuple[float, float]:
+        """The lower and the upper end of a bracket in which only these are certified."""
+        return ends.get("lower", self.least), ends.get("upper", math.inf)
