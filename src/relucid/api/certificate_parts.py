@@ -29,14 +29,6 @@ from relucid.spec.screening import screened
 from relucid.spec.statement import MEMBERS, Statement
 
 
-class NotRefuted(Undecided):
-    """The search on a statement has ended in another `result` than `unsat`."""
-
-    def __init__(self, statement: Statement, result: Result) -> None:
-        super().__init__(f"a search that keeps notes ended in {result.verdict}")
-        self.statement, self.result = statement, result
-
-
 def _regions(statement: Statement, budget: Budget) -> list[Region]:
     network, formula, box = statement.network, statement.formula, statement.box
     if box:
@@ -60,6 +52,7 @@ class Refuter:
 
     job: Job
     wording: Wording
+    searched: Statement | None = field(default=None, init=False)  # the latest that needed a search
     latest: NotedDecision | None = field(default=None, init=False)
     result: Result | None = field(default=None, init=False)  # of that search, once it has one
 
@@ -92,10 +85,11 @@ class Refuter:
         regions = [screened(claim.network, region) for region in regions]
         basis = claim.network, replace(job.query.apart(), budget=budget.part()), job.strategy, job.on_progress
         self.result, self.latest = None, NotedDecision(*basis, regions, self.wording, claim)
+        self.searched = statement
         self.result = self.latest.run()
         if self.result.verdict != "unsat":
             budget.check()
-            raise NotRefuted(statement, self.result)
+            raise Undecided(f"a search that keeps notes ended in {self.result.verdict}")
         return proof_part(claim, self.latest.proof(), choices)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from relucid.api.certificate_parts import NotRefuted, Refuter, part_that_shows
+from relucid.api.certificate_parts import Refuter, part_that_shows
 from relucid.api.options import Options, Runnable
 from relucid.checker.node_rule import Rejected
 from relucid.core.budget import Budget
@@ -88,48 +88,49 @@ class _CertifiedDecision:
     budget: Budget
     _started: float = field(default_factory=time.perf_counter, init=False)
     _running: Runnable[Result] | None = field(default=None, init=False)  # the ordinary job, once it has begun
-    _found: Result | None = field(default=None, init=False)  # what that has found
+    _result: Result | None = field(default=None, init=False)  # of the question, before it is certified
 
     def run(self) -> Result:
         # Among many members, the ordinary job comes upon a witness far sooner.
         if MEMBERS in self.statement.ways and self._ordinary_result().verdict != "unsat":
             return self._without_proof(self._ordinary_result(), OutOfTime())
         try:
-            parts = self.refuter.parts(self.statement, self.budget)
-            latest = self.refuter.latest
-            has_searched = self._found is None and latest and latest.regions
-            result = self.refuter.result if has_searched and self.refuter.result else self._ordinary_result()
-            self.writer.keep(result := self._timed(result), parts)
+            parts, latest = self.refuter.parts(self.statement, self.budget), self.refuter.latest
+            if self._result is None and latest and latest.regions:  # the ordinary job can say why there are none
+                self._result = self.refuter.result
+            self.writer.keep(result := self._timed(self._ordinary_result()), parts)
             return result
-        except NotRefuted as failure:
-            is_final = failure.statement is self.statement and self._found is None
-            return self._without_proof(failure.result if is_final else self._ordinary_result(), failure)
         except OutOfTime:
             return self.stopped()
         except _FAILURES as failure:
-            return self._without_proof(self._own_result() or self._ordinary_result(), failure)
+            self._take_noted_result()
+            return self._without_proof(self._ordinary_result(), failure)
 
     def stopped(self) -> Result:
-        result, latest = self._found or self._own_result(), self.refuter.latest
-        if result is None and self._running:
-            result = self._running.stopped()
-        elif result is None and latest and not self.statement.ways:
-            result = latest.stopped()
-        return self._without_proof(result or self._unfinished(), OutOfTime())
+        self._take_noted_result()
+        result, job = self._result, self._running or self._noted_job()
+        if result is None:
+            result = job.stopped() if job else self._unfinished()
+        return self._without_proof(result, OutOfTime())
 
-    def _own_result(self) -> Result | None:
-        """That of the search with notes, if it was about the whole question."""
-        return None if self.statement.ways else self.refuter.result
+    def _noted_job(self) -> Runnable[Result] | None:
+        """The latest search with notes, if it is about the whole question."""
+        return self.refuter.latest if self.refuter.searched is self.statement else None
+
+    def _take_noted_result(self) -> None:
+        if self._result is None and self._noted_job():
+            self._result = self.refuter.result
 
     def _unfinished(self) -> Result:
         reason = f"{self.refuter.wording.unknown}: time ran out."
         return Result("timed-out", reason, 0.0, arithmetic=self.statement.network.arithmetic)
 
     def _ordinary_result(self) -> Result:
-        if self._found is None:
+        """The ordinary job runs only if there is no verdict yet."""
+        if self._result is None:
             self._running = self.ordinary()
-            self._found = self._running.run()
-        return self._found
+            self._result = self._running.run()
+        return self._result
 
     def _timed(self, result: Result) -> Result:
         statistics = result.statistics | dict(self.refuter.job.query.statistics)
