@@ -6,6 +6,7 @@ A product is a stack of matrix products. Its left factor is [case, stack, row, t
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from fractions import Fraction
 
 import numpy as np
@@ -41,6 +42,16 @@ def _flat(table: Floats) -> Floats:
     return table.reshape(len(table), -1)
 
 
+def _joined(factors: Sequence[Floats]) -> Floats:
+    return np.hstack(list(map(_flat, factors)))
+
+
+def _gradient(a: Floats, x: Floats, y: Floats) -> tuple[Floats, Floats]:
+    """Of `a`, [case, output], times the product, at these factors."""
+    a = a.reshape(len(a), *x.shape[1:3], -1)
+    return _times(a, y.mT), _times(x.mT, a)
+
+
 def _range_of_sums(x: Ends, y: Ends) -> Ends:
     """A product of two scalars is least and greatest at corners of their box."""
     least = most = np.zeros((*x[0].shape[:3], y[0].shape[3]))
@@ -52,9 +63,11 @@ def _range_of_sums(x: Ends, y: Ends) -> Ends:
 
 
 class ProductRule(NodeRule):
+    """A leaf may state a coefficient for each element of the left factor and then of the right, and then their tilts."""
+
     def __init__(self, node: Node, op: Product) -> None:
         super().__init__(node)
-        self.op = op
+        self.op, self.argument_count = op, 2 * (op.left.index.size + op.right.index.size)
         (_, rows, terms), columns = op.left.index.shape, op.right.index.shape[2]
         self.longest_sum = terms + columns * op.left.most_reads + rows * op.right.most_reads
 
@@ -69,43 +82,61 @@ class ProductRule(NodeRule):
 
 
 class EnclosedProduct(NearlyAffine):
-    """Around centres b and c, `x y = x c + b y - b c + (x - b) (y - c)`, and the radii bound the last term.
+    """Around centres b and c with radii r and s, `x y = b c + c dx + b dy + dx dy`, and `|dx dy| <= r s`.
 
-    `noise` is a runtime's error, and our own on terms that together are at most 16 times the size of x y.
+    Each mix of McCormick's planes holds too: `a dx dy >= t (|a| s dx + a r dy) - |a| r s` for any t in [-1, 1]. Here t
+    is x's *tilt* plus y's times the sign of a. `noise` has r s, a runtime's error, and ours on terms that together are
+    at most 16 times the size of x y.
     """
 
     def __init__(self, op: Product, factors: list[Ends], gamma: float) -> None:
-        self._views, run = (op.left, op.right), op.execution
-        x, y = (
-            (low[:, view.index], high[:, view.index]) for (low, high), view in zip(factors, self._views, strict=True)
-        )
-        self._centres, radii = zip(*map(centre_and_radius, (x, y)), strict=True)
+        self._views, self._gamma, run = (op.left, op.right), gamma, op.execution
+        x, y = ((low[:, own.index], high[:, own.index]) for (low, high), own in zip(factors, self._views, strict=True))
+        self._centres, self._radii = zip(*map(centre_and_radius, (x, y)), strict=True)
         summed = _flat(_times(size_of(x), size_of(y)))
         largest = np.maximum(*(size_of(each).max(axis=1, keepdims=True) for each in factors))
-        noise = (
-            (run.relative * summed + run.absolute + run.underflow * largest) * (1 + gamma) + 4 * gamma * summed + TINY
-        )
+        runtime = run.relative * summed + run.absolute + run.underflow * largest
+        noise = runtime * (1 + gamma) + 4 * gamma * summed + TINY
         noise = np.where(summed + noise < run.largest, noise, np.inf)
         least, most = _range_of_sums(x, y)
         self.ends = least - noise, most + noise
-        self.offset, self.noise = -_flat(_times(*self._centres)), _flat(_times(*radii)) + noise
+        self.offset, self.noise = -_flat(_times(*self._centres)), _flat(_times(*self._radii)) + noise
 
     def transposed(self, a: Floats, cases: Indices) -> list[Floats]:
-        b, c = (of_rows(each, cases) for each in self._centres)
-        a = a.reshape(len(a), *b.shape[1:3], -1)
-        parts = _times(a, c.mT), _times(b.mT, a)
+        return self._onto_sources(_gradient(a, *(of_rows(each, cases) for each in self._centres)))
+
+    def _onto_sources(self, parts: Sequence[Floats]) -> list[Floats]:
         return [added_up(part, view.index, view.source_size) for part, view in zip(parts, self._views, strict=True)]
+
+    def pull(self, a: Floats, rows: Indices, stated: Floats | None) -> tuple[list[Floats], Floats]:
+        """Where a stated coefficient is not that of the tilted plane, the factor's interval bounds the difference."""
+        if stated is None or np.isnan(stated).all():
+            return super().pull(a, rows, None)
+        p, tilts = np.hsplit(stated, 2)
+        centres, radii, tilts = _joined(self._centres), _joined(self._radii), np.nan_to_num(tilts).clip(-0.5, 0.5)
+        plane = _joined(_gradient(a, *self._as_factors(centres + tilts * radii)))
+        plane += tilts * _joined(_gradient(np.abs(a), *self._radii))
+        p = np.where(np.isnan(p), plane, p)
+        charge = self._gamma * np.abs(p) * (np.abs(centres) + radii) + TINY
+        constant = -(p * centres + np.abs(plane - p) * radii + charge).sum(axis=1)
+        constant -= np.vecdot(a, self.offset) + np.vecdot(np.abs(a), self.noise)
+        return self._onto_sources(self._as_factors(p)), constant
+
+    def _as_factors(self, table: Floats) -> list[Floats]:
+        parts = np.hsplit(table, [self._views[0].index.size])
+        return [part.reshape(len(table), *view.index.shape) for part, view in zip(parts, self._views, strict=True)]
 
 
 class SpeltProductRule(AffineRule):
     """A difference of squares that is also the product of its last two sources, on which it has no weights.
 
     A runtime computes only the product. With exact values for the squares, its result is within both error terms.
+    Each element has a slot, and a leaf passes its coefficient through the product if it lists that slot.
     """
 
     def __init__(self, node: Node, op: Affine, product: Product) -> None:
         super().__init__(node, op)
-        self.product = ProductRule(node, product)
+        self.product, self.argument_count = ProductRule(node, product), node.size
         self.longest_sum += self.product.longest_sum
 
     def enclosed(self, known: Known) -> Enclosed:
@@ -116,7 +147,7 @@ class SpeltProductRule(AffineRule):
 
 
 class EnclosedSpeltProduct(Enclosed):
-    """Each element passes its coefficient through the squares or through the product, whichever seems the tighter."""
+    """Back-substitution takes each element through the squares or through the product, whichever seems the tighter."""
 
     def __init__(self, rule: SpeltProductRule, squares: Enclosed, known: Known) -> None:
         self._squares, self._product = squares, rule.product.enclosed(known)
@@ -128,7 +159,7 @@ class EnclosedSpeltProduct(Enclosed):
         self._takes_product = 2 * self._product.noise < gaps
 
     def pull(self, a: Floats, rows: Indices, stated: Floats | None) -> tuple[list[Floats], Floats]:
-        takes_product = of_rows(self._takes_product, rows)
+        takes_product = of_rows(self._takes_product, rows) if stated is None else ~np.isnan(stated)
         parts, constant = self._squares.pull(np.where(takes_product, 0, a), rows, None)
         on_factors, more = self._product.pull(np.where(takes_product, a, 0), rows, None)
         return [*parts[:-2], *on_factors], constant + more

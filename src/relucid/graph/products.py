@@ -19,7 +19,7 @@ from relucid.graph.network import Elements
 from relucid.ops import Affine
 from relucid.ops.affine import AffineStep, Term
 from relucid.ops.maps import Sparse
-from relucid.ops.operator import Interval, LinearBounds, magnitude
+from relucid.ops.operator import BackwardStep, Interval, LinearBounds, magnitude
 from relucid.ops.power import SQUARE
 from relucid.ops.product import Product
 
@@ -115,6 +115,11 @@ class _TighterOfTwo(AffineStep):
         parts, constant = super().pull(np.where(self.takes_planes[:, None], 0, coefficients))
         on_factors, more = self.planes.pull(np.where(self.takes_planes[:, None], coefficients, 0))
         return [*parts[:-2], *on_factors], constant + more
+
+
+def taken_as_products(step: BackwardStep) -> Indices:
+    """The elements that the `plain` form of a step takes through a product's planes, and not through its squares."""
+    return np.flatnonzero(step.has_loose_squares if isinstance(step, _TighterOfTwo) else [])
 
 
 def with_factors(builder: GraphBuilder, squares: Node, original: Node) -> Node:
