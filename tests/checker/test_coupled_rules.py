@@ -47,13 +47,17 @@ def corners(low, high):
     return np.array(list(itertools.product(*zip(low, high, strict=True))))
 
 
+@pytest.mark.parametrize("share_stated", [0, 0.5, 1])
 @pytest.mark.parametrize("op", [MATRICES, ELEMENTWISE], ids=["matrices", "elementwise"])
-def test_bounds_on_a_product_hold_at_every_corner(op):
+def test_bounds_on_a_product_hold_at_every_corner(op, share_stated):
     random = np.random.default_rng(0)
     x, y = boxes(random, 3), boxes(random, 2)
     own = enclosed(op, x, y)
     a = random.normal(size=own.ends[0].shape)
-    parts, constants = own.pull(a, np.arange(CASES), None)
+    stated = random.normal(size=(CASES, rule_of(op).argument_count))  # many tilts are beyond their range
+    stated[random.random(stated.shape) >= share_stated] = np.nan
+    stated[::2, : stated.shape[1] // 2] = np.nan  # these cases have tilts alone
+    parts, constants = own.pull(a, np.arange(CASES), stated)
     for k in range(CASES):
         points = as_fractions(corners(np.append(x[0][k], y[0][k]), np.append(x[1][k], y[1][k])))
         values = np.array([(z[:3][op.left.index] @ z[3:][op.right.index]).ravel() for z in points])
@@ -62,6 +66,15 @@ def test_bounds_on_a_product_hold_at_every_corner(op):
             assert (slack >= 0).all() and (slack < 1e-7).all()
         sums = values @ as_fractions(a[k]) - points @ as_fractions(np.append(parts[0][k], parts[1][k]))
         assert sums.min() >= Fraction(constants[k])
+
+
+def test_tilts_reach_mccormicks_planes():
+    """On [0, 1]^2, x y is at least 0 and at least x + y - 1."""
+    op = Product(*[View(np.zeros((1, 1, 1), int), 1)] * 2)
+    unit = np.zeros((2, 1)), np.ones((2, 1))
+    stated = np.array([[np.nan, np.nan, -0.5, -0.5], [np.nan, np.nan, 0.5, 0.5]])
+    parts, constants = enclosed(op, unit, unit).pull(np.ones((2, 1)), np.arange(2), stated)
+    assert np.allclose(np.column_stack([*parts, constants]), [[0, 0, 0], [1, 1, -1]])
 
 
 def test_a_product_allows_for_the_runtime():

@@ -49,6 +49,15 @@ def test_a_small_region_of_each_kind(name, is_spelt, tmp_path, request):
     certified(path, model, false, "sat", attack=True)
 
 
+@pytest.mark.parametrize(("name", "room"), [("gate", 0.03), ("matrices", 1.0)])
+def test_factors_are_split_and_their_planes_tuned(name, room, tmp_path, nothing_is_spelt):
+    model, path = chain([1, 2], *MODELS[name]), tmp_path / "proof"
+    true, false = around_the_top(model, 3, room)
+    result, _ = certified(path, model, true, engine="branch")
+    assert result.statistics["subproblems"] > 2 and "mended leaves" not in result.statistics
+    assert_no_mutation_proves(path, model, false, np.random.default_rng(0))
+
+
 @pytest.mark.parametrize("is_spelt", [True, False], ids=["spelt", "whole"])
 def test_a_witness_with_no_room_is_worked_out_in_rationals(is_spelt, tmp_path, request):
     if not is_spelt:

@@ -40,11 +40,13 @@ def costly_products(bounds: Bounds) -> frozenset[int]:
     if not candidates:
         return frozenset()
     lowest = np.eye(graph.sizes[graph.last], 1, -int(bounds.low[graph.last].argmin()))
-    on_nodes = {node: arrived for node, arrived, _ in bounds.substituting(graph.last, lowest)}
-    slopes, constant = bounds.linear_bound(graph.last, lowest)
+    constant, of_products = 0.0, 0.0
+    for number, slopes, own in bounds.substituting(graph.last, lowest):  # the last slopes are on the inputs
+        constant += float(np.sum(own))
+        if number in candidates:
+            of_products += float(bounds.noise[number] @ np.abs(slopes[:, 0]))
     point = np.where(slopes > 0, low[:, None], high[:, None])
     slack = lowest.T @ graph.evaluate(point)[graph.last] - slopes.T @ point - constant
-    of_products = sum(bounds.noise[node] @ np.abs(on_nodes[node]) for node in candidates)
     return frozenset(candidates if of_products > _COSTLY_SHARE * slack.item() else ())
 
 

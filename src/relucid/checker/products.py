@@ -63,7 +63,7 @@ def _range_of_sums(x: Ends, y: Ends) -> Ends:
 
 
 class ProductRule(NodeRule):
-    """A leaf may state a coefficient for each element of the left factor and then of the right, and then their tilts."""
+    """A leaf may state a coefficient for each element of the left factor and of the right, and then their tilts."""
 
     def __init__(self, node: Node, op: Product) -> None:
         super().__init__(node)

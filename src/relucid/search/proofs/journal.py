@@ -17,7 +17,8 @@ import numpy as np
 from relucid.bounding.device import Device
 from relucid.bounding.dual import Dual, Effort
 from relucid.bounding.folding import FoldedNetwork, Layer
-from relucid.bounding.open_units import OpenActivations, OpenMaxima
+from relucid.bounding.open_products import OpenProducts
+from relucid.bounding.open_units import OpenMaxima, OpenRuns
 from relucid.bounding.subproblems import Improved, Subproblems
 from relucid.checker.claim import Claim
 from relucid.core.arrays import Array, Floats, Indices, Mask
@@ -27,6 +28,7 @@ from relucid.core.limits import MAX_CERTIFICATE_BYTES
 from relucid.encoding.units import ActivationRows
 from relucid.formats.certificate import Kind
 from relucid.graph.graph import INPUT
+from relucid.search.proofs.products import slots_of_spelt_products
 from relucid.search.proofs.steps import Nogood, ProofStep, Unit, as_bits, of_nogoods
 from relucid.spec.problem import Gate, Problem
 from relucid.spec.regions import Box
@@ -182,17 +184,21 @@ class Notes:
 class _NotedDual(Dual):
     """Keeps the multipliers of each subproblem that it closes; with no `notes`, those of all, as `attempts`."""
 
-    def __init__(self, claim: Claim, notes: Notes | None, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, claim: Claim, notes: Notes | None, folded: FoldedNetwork, *arguments: Any) -> None:
+        super().__init__(folded, *arguments)
         self._notes, self.known = notes, np.zeros(0)
         self.attempts: list[tuple[int, float, Any]] = []  # the tree, the bound and the nogood
         slots = [claim.margins.start + notes.region.margins[np.unique(notes.required)] if notes else np.zeros(0, int)]
         for units, *_ in self._parts.values():
+            if isinstance(units, OpenProducts):
+                slots.append(claim.arguments[units.node].start + np.arange(2 * units.choice_count))
+                continue
             size = units.possible.shape[1] if isinstance(units, OpenMaxima) else 1
             slots.append(
                 claim.arguments[units.node].start + (units.positions[:, None] * size + np.arange(size)).ravel()
             )
-        self._slots = np.concatenate(slots).astype(np.int32)
+        self._spelt = slots_of_spelt_products(claim, folded.bounds)
+        self._slots = np.concatenate([*slots, self._spelt]).astype(np.int32)
 
     def roots(self, weights: Floats, bound: Floats) -> Subproblems:
         self.known = bound
@@ -206,8 +212,12 @@ class _NotedDual(Dual):
         improved = super().improve(batch, effort, level, budget)
         rows = np.flatnonzero(improved.proved > (level if self._notes else -np.inf))
         weights = improved.subproblems.weights[rows].astype(float)
-        pulled = (self._device.get(improved.pulls[number].on_arguments)[:, rows].T for number in self._parts)
-        values = np.concatenate([weights if self._notes else weights[:, :0], *pulled], axis=1)
+        stated = [weights if self._notes else weights[:, :0]]
+        for number, (units, _, _, parameters) in self._parts.items():
+            stated.append(self._device.get(improved.pulls[number].on_arguments)[:, rows].T)
+            if isinstance(units, OpenProducts):  # its tilts
+                stated.append(improved.subproblems.parameters[rows, parameters][:, units.choice_count :])
+        values = np.concatenate([*stated, np.ones((len(rows), len(self._spelt)))], axis=1)
         nogoods = [Nogood({}, self._slots, own) for own in values]
         for row, unit, phases in self._restrictions(batch.states[rows]):
             nogoods[row].phases[unit] = phases
@@ -221,7 +231,7 @@ class _NotedDual(Dual):
 
     def _restrictions(self, states: Array) -> Iterator[tuple[int, Unit, int]]:
         for units, _, entries, _ in self._parts.values():
-            own, root, count = states[:, entries], self.root_state[entries], len(units.positions)
+            own, root, count = states[:, entries], self.root_state[entries], units.choice_count
             if isinstance(units, OpenMaxima):
                 tables = own.reshape(-1, *units.possible.shape)
                 for row, unit in np.argwhere((tables != units.possible).any(axis=2)).tolist():
@@ -229,7 +239,7 @@ class _NotedDual(Dual):
                     yield row, name, as_bits(tables[row, unit])
                 continue
             rows, changed = np.nonzero((own != root).reshape(-1, 2, count).any(axis=1))
-            assert isinstance(units, OpenActivations)
+            assert isinstance(units, OpenRuns)
             wholes, lefts = (
                 [(2 << last) - (1 << first) for first, last in zip(firsts.tolist(), lasts.tolist(), strict=True)]
                 for firsts, lasts in (
@@ -237,6 +247,7 @@ class _NotedDual(Dual):
                     (own[rows, changed], own[rows, changed + count]),
                 )
             )
-            positions, lows, highs = (each[changed].tolist() for each in (units.positions, units.low, units.high))
+            places = np.arange(count) if isinstance(units, OpenProducts) else units.positions
+            positions, lows, highs = (each[changed].tolist() for each in (places, units.low, units.high))
             names = map(partial(Unit, units.node), positions, wholes, lows, highs)
             yield from zip(rows.tolist(), names, lefts, strict=True)

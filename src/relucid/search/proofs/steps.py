@@ -14,6 +14,8 @@ from relucid.checker.claim import Claim
 from relucid.core.arrays import Array, Mask
 from relucid.core.budget import Budget
 from relucid.formats.certificate import STEP, Kind, Proof
+from relucid.ops.power import SQUARE
+from relucid.search.proofs.products import factor_element
 
 if TYPE_CHECKING:
     from relucid.kernels.explorer import OpenBox, Outcome
@@ -109,9 +111,10 @@ def phase_split(claim: Claim, unit: Unit, first: int, halves: Sequence[ProofStep
         return ProofStep(
             Kind.POOL, claim.spans[node].start + position, halves, slots=slots, values=np.zeros(len(slots))
         )
-    op = owner.op.as_activation
+    op, argument = owner.op.as_activation, claim.spans[owner.sources[0]].start + position
+    if owner.op.as_product:
+        op, argument = SQUARE, factor_element(claim, owner, position)
     assert op
-    argument = claim.spans[owner.sources[0]].start + position
     last_below, first_above = np.array([first.bit_length() - 1]), np.array([first.bit_length()])
     ends = np.array([unit.low]), np.array([unit.high])
     if op.is_continuous:
