@@ -8,7 +8,7 @@ from models import chain, dense, node, run
 
 import relucid
 from relucid import Y
-from relucid.graph.quotients import with_shared_denominators
+from relucid.graph.quotients import Quotients
 
 
 def weighted_mean(shape, axis, weights):
@@ -30,7 +30,8 @@ def weighted_mean(shape, axis, weights):
 def test_the_function_stays_the_same(weights, is_restated):
     graph = relucid.load_network(weighted_mean([2, 3], 1, weights)).graph
     points = np.random.default_rng(0).uniform(-2, 2, (6, 5))
-    restated, exact = with_shared_denominators(graph, points[:, 0]), np.vectorize(Fraction)(points)
+    quotients, exact = Quotients(graph), np.vectorize(Fraction)(points)
+    restated = quotients.restated(quotients.values_at(points[:, 0]))
     assert (restated is not graph) == is_restated
     assert np.array_equal(restated.evaluate(exact)[restated.last], graph.evaluate(exact)[graph.last])
 

@@ -43,7 +43,9 @@ def _choices(statement: Statement, regions: list[Region]) -> dict[str, tuple[flo
     graph = statement.network.graph
     if graph.is_piecewise_linear:
         return {}
-    return {"guide": tuple(np.nan_to_num(np.concatenate(joined(regions, graph.input_size).box.outer)).tolist())}
+    from relucid.graph.region_forms import choices_for_box
+
+    return choices_for_box(statement.network, *np.nan_to_num(joined(regions, graph.input_size).box.outer))
 
 
 @dataclass(eq=False)

@@ -38,15 +38,15 @@ def query_statement(
 def claim_to_refute(statement: Statement, choices: Mapping[str, Sequence[float]]) -> Claim:
     """Whatever the `choices` are, it has a witness if the statement has one.
 
-    The choice "guide" is the lower and then the upper ends of a box. The graph takes the form that suits that box.
+    They choose among forms of the graph's products and quotients, which `graph/region_forms.py` explains.
     """
     restated = as_read = statement.network
     if as_read.runs_quantized:
         raise InputError("a certificate needs a network that is not quantized")
-    if len(guide := choices.get("guide", ())) == 2 * as_read.graph.input_size:
-        from relucid.graph.region_forms import network_for_box
+    if not as_read.graph.is_piecewise_linear:
+        from relucid.graph.region_forms import network_in_form
 
-        restated = network_for_box(as_read, *np.reshape(guide, (2, -1)))
+        restated = network_in_form(as_read, choices)
     region = statement.box, statement.ball, statement.asks_for_the_winner
     return Claim(replace(restated, keeps_its_form=True), statement.formula, *region, as_read)
 

@@ -88,7 +88,7 @@ class Part:
     query: str = ""
     witness_type: str = ""  # for a witness: the type in which a runtime shows it, or "real"
     proof: Proof = field(default_factory=Proof)  # a witness has no steps, and its inputs are the rationals
-    # Among forms of the claim that all say the same, such as the "guide" that its graph was rewritten for.
+    # Among forms of the claim that all say the same, such as the scales of the factors in its products.
     choices: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
 
 

@@ -33,6 +33,11 @@ class _Arguments(Affine):
     """The squares' arguments. For each weight of each term, `sides` is 1 on an x, -1 on a y, and 0 where x is y."""
 
     sides: tuple[Indices, ...] = field(kw_only=True)
+    products: Indices = field(kw_only=True)  # [unit]: the one that it serves; a sum and its difference share their c
+
+    @property
+    def product_count(self) -> int:
+        return int(self.products.max()) + 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,18 +152,23 @@ def add_products(builder: GraphBuilder, left: Elements, right: Elements, rows: I
     weights = np.ones(count + len(mixed))
     weights[mixed], weights[differences] = 0.25, -0.25
     op, sources = terms.combine(units, Reals.of(signs), Reals.of(np.zeros(len(weights))), builder.sizes)
-    arguments = _Arguments(op.terms, op.bias, sides=tuple(sides[terms.nodes == source] for source in sources))
+    by_source, products = tuple(sides[terms.nodes == source] for source in sources), np.append(np.arange(count), mixed)
+    arguments = _Arguments(op.terms, op.bias, sides=by_source, products=products)
     node = builder.add(SQUARE, builder.add(arguments, *sources))
     squares, zero = Elements(np.full(len(weights), node), np.arange(len(weights))), Reals.of(np.zeros(size))
     op, sources = squares.combine(np.append(rows, rows[mixed]), Reals.of(weights), zero, builder.sizes)
     return builder.add(op, *sources)
 
 
+def _arguments_in(graph: Graph) -> list[tuple[Node, _Arguments]]:
+    return [(node, node.op) for node in graph.nodes if isinstance(node.op, _Arguments)]
+
+
 @np.errstate(all="ignore")
-def balanced(graph: Graph, low: Floats, high: Floats) -> Graph:
-    """The same function, with each c such that its two factors vary about equally on the box, as bounds like best."""
-    if not any(isinstance(node.op, _Arguments) for node in graph.nodes):
-        return graph
+def balancing_exponents(graph: Graph, low: Floats, high: Floats) -> Floats:
+    """For each spelt product, log2 of a c such that its factors vary about equally on the box, as bounds like best."""
+    if not (found := _arguments_in(graph)):
+        return np.zeros(0)
     shares = np.random.default_rng(0).random((len(low), _SAMPLES))
     values = graph.evaluate(low[:, None] * (1 - shares) + high[:, None] * shares)
     intervals = propagate(graph, low, high)
@@ -169,24 +179,36 @@ def balanced(graph: Graph, low: Floats, high: Floats) -> Graph:
         width = np.where(seen > 0, seen, intervals.high[source] - intervals.low[source])
         return width + 4 * math.sqrt(rounding) * np.abs(values[source]).max(axis=1)
 
-    def rescaled(node: Node, op: _Arguments) -> Node:
-        # A sum and its difference see the same two widths, so they get the same c.
-        doublings, rows = np.zeros(op.size), []
+    def exponents(node: Node, op: _Arguments) -> Floats:
+        total = np.zeros(op.size)
         for term, sides, source in zip(op.terms, op.sides, node.sources, strict=True):
             units, columns, _ = term.map.entries()
             sizes = np.log2(widths(source, graph.gamma + op.execution.relative))[columns]
-            doublings -= np.bincount(units, sides * sizes / 2, op.size)
-            rows.append(units)
-        most = _MOST_DOUBLINGS_OVER_THE_REALS if op.has_one_result else _MOST_DOUBLINGS
-        whole = np.rint(np.nan_to_num(doublings, posinf=0, neginf=0)).clip(-most, most)
-        terms = (
-            term.with_weights(Reals.of(np.ldexp(term.weights.value, sides * whole[own].astype(np.intp))))
-            for term, sides, own in zip(op.terms, op.sides, rows, strict=True)
-        )
-        return replace(node, op=replace(op, terms=tuple(terms)))
+            total -= np.bincount(units, sides * sizes / 2, op.size)
+        return total[: op.product_count]
 
-    nodes = (rescaled(node, node.op) if isinstance(node.op, _Arguments) else node for node in graph.nodes)
-    return graph.with_nodes(nodes)
+    return np.rint(np.nan_to_num(np.concatenate([exponents(*each) for each in found]), posinf=0, neginf=0))
+
+
+def with_scaled_factors(graph: Graph, exponents: Floats) -> Graph:
+    """The same function, with c = 2^exponent for each spelt product. Unless each has one, the graph stays as it is."""
+    found, scaled = _arguments_in(graph), {}
+    counts = [op.product_count for _, op in found]
+    if not found or len(exponents) != sum(counts):
+        return graph
+    for (node, op), own in zip(found, np.split(exponents, np.cumsum(counts)[:-1]), strict=True):
+        most = _MOST_DOUBLINGS_OVER_THE_REALS if op.has_one_result else _MOST_DOUBLINGS
+        of_units = own.clip(-most, most).astype(np.intp)[op.products]
+        terms = (
+            term.with_weights(Reals.of(np.ldexp(term.weights.value, sides * of_units[term.map.entries()[0]])))
+            for term, sides in zip(op.terms, op.sides, strict=True)
+        )
+        scaled[node.id] = replace(node, op=replace(op, terms=tuple(terms)))
+    return graph.with_nodes(scaled.get(node.id, node) for node in graph.nodes)
+
+
+def balanced(graph: Graph, low: Floats, high: Floats) -> Graph:
+    return with_scaled_factors(graph, balancing_exponents(graph, low, high))
 
 
 def with_whole_products(graph: Graph) -> Graph:

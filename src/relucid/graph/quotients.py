@@ -52,12 +52,11 @@ def _shared_denominator(node: Node, nodes: dict[int, Node]) -> _SharedDenominato
     return _SharedDenominator(side, positions[1 - side], denominators) if is_shared else None
 
 
-def _as_one_quotient(builder: GraphBuilder, node: Node, shared: _SharedDenominator, values: Floats) -> int:
-    """`values` are the node's own at some point."""
+def _as_one_quotient(builder: GraphBuilder, node: Node, shared: _SharedDenominator, near: Floats) -> int:
+    """`near` has an m for each of the node's sums."""
     affine, factors = node.op.as_affine, builder.nodes[node.sources[0] - 1].sources
     assert affine
     reciprocal, rows, count = factors[shared.side], np.arange(node.size), len(shared.numerators)
-    near = np.nan_to_num(values - affine.bias.value, nan=0, posinf=0, neginf=0)
     numerators = Elements(np.full(count, factors[1 - shared.side]), shared.numerators)
     gathered = numerators.gather(builder, np.arange(count), Reals.of(np.zeros(count)))
     denominators = Elements(np.full(node.size, builder.nodes[reciprocal - 1].sources[0]), shared.denominators)
@@ -69,22 +68,37 @@ def _as_one_quotient(builder: GraphBuilder, node: Node, shared: _SharedDenominat
     return builder.add(total, quotient, shape=node.shape)
 
 
-@np.errstate(all="ignore")
-def with_shared_denominators(graph: Graph, point: Floats) -> Graph:
-    """The same function over the reals, in the form that bounds like best around an input. Nodes may get new ids."""
-    if not any(node.op == _RECIPROCAL for node in graph.nodes):
-        return graph
-    whole = with_whole_products(graph)
-    nodes = {node.id: node for node in whole.nodes}
-    found = {node.id: shared for node in whole.nodes if (shared := _shared_denominator(node, nodes))}
-    if not found:
-        return graph
-    values = whole.evaluate(point[:, None])
+class Quotients:
+    """The sums in a graph whose quotients share a denominator. There are `count` of them, in the order of the nodes."""
 
-    def rule(builder: GraphBuilder, node: Node) -> int | None:
-        return _as_one_quotient(builder, node, found[node.id], values[node.id][:, 0]) if node.id in found else None
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._found = graph, dict[int, _SharedDenominator]()
+        if any(node.op == _RECIPROCAL for node in graph.nodes):
+            self._whole = with_whole_products(graph)
+            nodes = {node.id: node for node in self._whole.nodes}
+            self._found = {node.id: shared for node in nodes.values() if (shared := _shared_denominator(node, nodes))}
+        self.count = sum(graph.sizes[node] for node in self._found)
 
-    restated, spelt = GraphBuilder(graph.input_shape), GraphBuilder(graph.input_shape)
-    rewrite_into(restated, whole, rule)
-    rewrite_into(spelt, restated.build().part_for([restated.nodes[-1].id]), spelt_if_small)
-    return spelt.build()
+    @np.errstate(all="ignore")
+    def values_at(self, point: Floats) -> Floats:
+        """For each sum, the m that bounds like best around an input."""
+        if not self.count:
+            return np.zeros(0)
+        values = self._whole.evaluate(point[:, None])
+        sums = [values[node.id][:, 0] - op.bias.value for node, op in self._whole.affine() if node.id in self._found]
+        return np.nan_to_num(np.concatenate(sums), nan=0, posinf=0, neginf=0)
+
+    def restated(self, near: Floats) -> Graph:
+        """The same function over the reals, with new ids. Unless `near` has an m for each sum, it is the same graph."""
+        if not 0 < self.count == len(near):
+            return self._graph
+        ends = np.cumsum([self._graph.sizes[node] for node in self._found])
+        own = dict(zip(self._found, np.split(near, ends[:-1]), strict=True))
+
+        def rule(builder: GraphBuilder, node: Node) -> int | None:
+            return _as_one_quotient(builder, node, self._found[node.id], own[node.id]) if node.id in own else None
+
+        restated, spelt = GraphBuilder(self._graph.input_shape), GraphBuilder(self._graph.input_shape)
+        rewrite_into(restated, self._whole, rule)
+        rewrite_into(spelt, restated.build().part_for([restated.nodes[-1].id]), spelt_if_small)
+        return spelt.build()
