@@ -249,3 +249,28 @@ def test_a_thousand_steps_need_no_recursion():
     for _ in range(1050):
         total, claim = total + x, claim & is_small
     assert relucid.prove(total <= 1051.1, given=claim, attack=False).holds
+
+
+def test_a_code_that_the_expression_leaves_in_doubt_is_not_taken_for_safe(no_grace):
+    # Code 3 gives a float32 that is above 3 times the scale, so only onnxruntime breaks the claim.
+    codes = np.float32(0.1), np.uint8(0)
+    model = chain([1, 1], node("QuantizeLinear", *codes), node("DequantizeLinear", *codes))
+    top = Fraction(float(run(model, [[0.3]])[0, 0]))
+    assert top > 3 * Fraction(float(codes[0]))
+    y = relucid.load_network(model)(relucid.variables(0, 0.31))[0]
+    assert relucid.prove(y * y < top * top).verdict in ("sat", "unknown")
+    assert relucid.prove(y * y < top * top + 1e-6).verdict == "unsat"
+    bracket = relucid.maximize(y * y, tolerance=1e-20)
+    assert Fraction(bracket.lower) <= top * top <= Fraction(bracket.upper)
+
+
+def test_an_objective_with_no_value_has_no_attained_end(x, no_grace):
+    bracket = relucid.maximize(np.sqrt(x[0]), given=x[0] + x[1] <= -1.5, attack=False)
+    assert (bracket.verdict, bracket.lower, bracket.witness) == ("unknown", -np.inf, None)
+
+
+def test_a_witness_in_rationals_attains_its_own_value(x, no_grace):
+    bracket = relucid.maximize(x[0] + x[1], given=3 * x[0] == x[1] + Fraction(1, 3), attack=False)
+    assert bracket.verdict == "converged"
+    assert 0 <= sum(bracket.witness.exact_inputs) - Fraction(bracket.lower) < 1e-12
+    assert bracket.lower <= Fraction(13, 9) <= bracket.upper

@@ -289,3 +289,20 @@ def test_a_code_that_exact_arithmetic_cannot_judge_is_not_taken_for_safe(engine)
     beyond = Y[0] >= real - 1e-15 if outputs(model, [[1]])[0, 0] < real else Y[0] <= real + 1e-15
     query = box([0], 2) & beyond & (Y[0] >= 0.7) & (Y[0] <= 0.8)
     assert relucid.verify(model, query, engine=engine, attack=False).verdict in ("sat", "unknown")
+
+
+@pytest.mark.parametrize("seed", [0, 2])
+def test_the_engine_alone_closes_a_bracket_whose_best_corner_is_a_tie(seed):
+    random = np.random.default_rng(seed)
+    first, second = dense(random.normal(size=(3, 2))), dense(random.normal(size=(2, 3)))
+    model = chain([1, 2], first, RELU, *rounded(0.25, 0, np.uint8), second)
+    truth = outputs(model, itertools.product(np.linspace(-1, 1, 41), repeat=2))[:, 0].max()
+    bracket = relucid.maximize_output(model, box([-1, -1], 1), 0, attack=False)
+    assert bracket.verdict == "converged"
+    assert truth <= bracket.upper <= bracket.lower + 2e-4
+
+
+def test_a_bracket_that_a_tie_keeps_open_has_not_converged():
+    # 2.5 rounds to 2, but the bounds must allow for 3.
+    bracket = relucid.maximize_output(chain([1, 1], node("Abs"), *rounded(1)), box([-2.5], 2.5), attack=False)
+    assert (bracket.verdict, bracket.lower) == ("unknown", 2) and bracket.upper >= 3

@@ -121,6 +121,14 @@ class Relaxation:
     def excess(self, point: Floats) -> float:
         return float(point[self._excess])
 
+    def phases_of(self, point: Floats, phases: Mapping[int, Mask]) -> dict[int, Mask]:
+        """These phases, with each unit that has rows fixed to the one that it has in a solution."""
+        fixed = dict(phases)
+        for node, rows in self.encoding.nonlinear.items():
+            table = fixed[node] = phases[node].copy()
+            table[rows.units] = np.arange(table.shape[1]) == rows.phase_at(point, table[rows.units])[:, None]
+        return fixed
+
     def wrong_units(self, phases: Mapping[int, Mask], point: Floats) -> dict[int, Floats]:
         """For each node's rows, how far each unit's output is from the truth; 0 where that is negligible."""
         ranges, wrong = self._root.high - self._root.low, {}

@@ -299,6 +299,10 @@ class Context:
     def least_value(self, bounds: Bounds) -> float:
         return float(self.problem.goal.value(bounds.low[self.problem.graph.last]))
 
+    def proved_value(self, bounds: Bounds) -> float:
+        """`least_value`, or minus infinity if the bounds do not cover the runtime."""
+        return self.least_value(bounds) if self.covers_execution(bounds) else -math.inf
+
     def refutes(self, bounds: Bounds) -> bool:
         return self.least_value(bounds) > self.level
 
@@ -369,7 +373,7 @@ class Context:
                 continue
             self.offer(codes[:, column])
             if query.tolerance is not None:
-                query.level = min(query.level, self.judge.least_unfused(points[:, column]) - query.tolerance)
+                query.level = min(query.level, self.judge.least_value(points[:, column]) - query.tolerance)
             elif not query.witness:
                 try:
                     self._reserve(self.judge.confirm_codes(points[:, column]))

@@ -212,6 +212,7 @@ SHALLOW_UNIT_STEP = 5.0  # with the input's step, a little more than is sure to 
 # Linear programs and exact arithmetic
 LP_TURN_SECONDS = 0.25  # resuming an LP has a cost, so its turns are long, and they double up to
 LP_LONGEST_TURN = 2.0  # this, which still lets the other searches run
+SHARES_OFF_A_TIE = 1, 0.1, 0.01, 0.001  # of the way from a leaf's best corner to its inside; the nearer, the better
 EXACT_SECONDS = 0.1  # for a first try in rationals at a node that could be split instead
 EXACT_TIME_SHARE = 0.1  # of a tree's time, for the tries after the first that settle nothing
 EXACT_CUTS_PER_ROUND = 8  # at first, and later as many as it has; each row slows the rational simplex

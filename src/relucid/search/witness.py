@@ -77,10 +77,16 @@ class Judge:
         return second_best
 
     def confirm_codes(self, point: Floats) -> Witness | None:
-        """A witness for a quantized graph over the reals, at a point that is none in the runtime.
+        """A witness for a quantized graph over the reals, at a point that `confirm` has turned down.
 
-        None means that the point is none there either. If that cannot be told, this raises Undecided.
+        None means that the point is no witness in any arithmetic. If that cannot be told, this raises Undecided.
         """
+        witness = self._over_reals_at_codes(point)
+        if witness is None and self.network.replay_error and any(map(self.runtime.may_show, self._runs(point))):
+            raise Undecided("at some input the margin is within rounding of zero in the expression around the network")
+        return witness
+
+    def _over_reals_at_codes(self, point: Floats) -> Witness | None:
         if not self.network.stands_for_reals:
             return None
         exact = self._reals.near(self._whole(point))
@@ -90,9 +96,9 @@ class Judge:
             raise Undecided("at some input the margin is within rounding of zero, and exact arithmetic cannot tell")
         return self._reals.witness(exact) if holds else None
 
-    def least_unfused(self, point: Floats) -> float:
-        """A lower bound on the goal's value at a point, with the graph as written: in float32, and over the reals."""
-        margins = [self.runtime.margins(self.runtime.as_written(witness)) for witness in self._rounded(point)]
+    def least_value(self, point: Floats) -> float:
+        """`least_values` at one point. It is slower, and exact at a quantizer's tie."""
+        margins = [self.runtime.margins(run, side=-1) for run in self._runs(point)]
         if self.network.stands_for_reals:
             exact = self._reals.near(self._whole(point))
             assert exact
@@ -126,6 +132,17 @@ class Judge:
                     return as_written, own
             return witness, value
         return None
+
+    def value_at(self, witness: Witness) -> float | None:
+        """A number that the goal's value at a witness does not exceed, or None if the witness is not in the box."""
+        if exact := witness.exact_inputs:
+            point = self._reals.in_region(Ends.of_fractions(exact))
+            if point is None or point.exact != exact:
+                return None
+            return float(self.problem.goal.value(self._reals.most_margins(point)))
+        # Measuring rounds the point into the box, and only the witness itself is known to be in the region.
+        measured = self.measure(witness.inputs.ravel().astype(float))
+        return measured[1] if measured and np.array_equal(measured[0].inputs, witness.inputs) else None
 
     def confirm_real(self, point: Sequence[Fraction]) -> Witness | None:
         """A witness over the real numbers at the point of the box that is nearest to `point`."""
@@ -165,6 +182,12 @@ class Judge:
                     continue
                 if np.isfinite(outputs := network.replay(inputs)).all():
                     yield Witness(inputs.reshape(network.input_shape), outputs.reshape(network.output_shape), dtype)
+
+    def _runs(self, point: Floats) -> Iterator[Witness]:
+        """Those inputs with their outputs from the fused kernels, and again with those of the graph as written."""
+        for witness in self._rounded(point):
+            yield witness
+            yield self.runtime.as_written(witness)
 
     def _exact(self, witness: Witness) -> Ends:
         """The real input that one of those stands for. It has a pinned input back at its stated value."""

@@ -79,7 +79,7 @@ class Halving:
         kept = [*self._arguments, bounds.graph.last]
         known = Intervals(bounds.graph, *({node: ends[node] for node in kept} for ends in (bounds.low, bounds.high)))
         halves = [_Half(each, known) for each in box_halves(*box, self._input_to_split(box, slopes))]
-        return Division(halves[::-1], part.least_value(bounds) if part.covers_execution(bounds) else -math.inf)
+        return Division(halves[::-1], part.proved_value(bounds))
 
     def _bounds_of(self, part: Context) -> Generator[Progress, None, Bounds]:
         """The first rung is worth a try only where the next costs little more."""

@@ -61,7 +61,7 @@ class LargestDifferenceByProbes(_DifferenceBracket, Probing):
             for region in self.regions
             for network in self.network.executions
         )
-        start = min(0.0, *(context.least_value(context.bounds) for context in contexts))
+        start = min(0.0, *(context.proved_value(context.bounds) for context in contexts))
         if not math.isfinite(start):
             raise Undecided("the bounds on the networks' outputs overflow")
         self._lower, self._is_start_safe = start, not self.network.uncovered

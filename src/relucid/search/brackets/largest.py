@@ -39,7 +39,7 @@ class Largest(Bracketing):
         if self.network.uncovered:  # only the witnessed end can move
             for _ in each_of(map(self.strategy.search, contexts), len(contexts)):
                 yield None
-        self._proved = min(context.least_value(context.rough_bounds) for context in contexts)
+        self._proved = min(context.proved_value(context.rough_bounds) for context in contexts)
         review_after, reviewed, slack = heuristics.FIRST_WIDTH_REVIEW, None, 0.0
         for progress in each_of(map(self.strategy.search, contexts), len(contexts)):
             if self.elapsed > review_after:
@@ -54,12 +54,28 @@ class Largest(Bracketing):
                 progress = Progress(progress.settled, self._proved, self.ends()[:2])
             yield progress
         self._proved = max(self._proved, query.level)
+        self._check_width(contexts[0])
+
+    def _check_width(self, context: Context) -> None:
+        """A part that can be neither settled nor split lowers the level, and so may leave the bracket open."""
+        query, (step, error) = self.query, self._spacing
+        assert query.witness and query.tolerance
+        # A runtime's rounding can hold back both ends, so each gets the whole allowance.
+        half_width = (query.witnessed - self._least_possible()) / 2
+        if half_width <= (self.tolerance + 2 * error if step else query.tolerance):
+            return
+        if half_width > heuristics.SLACKS_OF_ROOM * slack_at_witness(context, query.witness, query.witnessed):
+            raise Undecided("some part of the region cannot be split further, and no input there attains its bound")
+
+    def _least_possible(self) -> float:
+        """The proved bound on the goal's value, raised to a whole number of steps if the value comes in those."""
+        (step, error), proved = self._spacing, self._proved
+        if step and math.isfinite(proved):
+            return max(proved, math.ceil((proved - 2 * error) / step) * step - 2 * error)
+        return proved
 
     def ends(self) -> tuple[float, float, Witness | None]:
-        (step, error), proved = self._spacing, self._proved
-        if step and math.isfinite(proved):  # the value is a whole number of steps
-            proved = max(proved, math.ceil((proved - 2 * error) / step) * step - 2 * error)
-        return 0.0 - self.query.witnessed, 0.0 - proved, self.query.witness
+        return 0.0 - self.query.witnessed, 0.0 - self._least_possible(), self.query.witness
 
 
 @dataclass(eq=False)

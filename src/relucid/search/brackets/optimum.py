@@ -30,6 +30,7 @@ from relucid.spec.regions import Region
 
 NO_INPUT = "no input meets the conditions, so there is no largest or least value"
 _ANY_SIZE = 2.0**1000  # a probe of this size asks only for an input that meets the conditions
+_LARGE_SIZE = 2.0**24  # one of this size also asks that the value is defined, and still suits an LP
 
 
 @dataclass(eq=False)
@@ -99,7 +100,7 @@ class _OptimumByProbes(Optimum, Probing):
         start, end = math.inf, -math.inf
         for context in self._measures():
             bounds = yield from context.until_rough_bounds()
-            start = min(start, context.least_value(bounds) if context.covers_execution(bounds) else -math.inf)
+            start = min(start, context.proved_value(bounds))
             end = max(end, float(bounds.high[context.problem.graph.last].min()))
         reach = min(math.nextafter(end, math.inf), _ANY_SIZE)
         self._lower, self._is_start_safe = start, not self.network.uncovered
@@ -156,11 +157,16 @@ class _OptimumByProbes(Optimum, Probing):
 
     def size_of(self, witness: Witness, size: float) -> tuple[float, Witness]:
         contexts = (Context.of(self.network, self.measuring(each), self.query, True) for each in self.regions)
-        return min(size, self.measured(witness, contexts)), witness
+        known = size if size < _ANY_SIZE else math.inf  # that probe says nothing about the value
+        return min(known, self.measured(witness, contexts)), witness
 
     def open_more(self, probes: dict[float, Probe], reach: float) -> None:
         best, witness = self._nearest
         middle = self._lower / 2 + best / 2
+        has_no_value = witness is None and _ANY_SIZE in probes and probes[_ANY_SIZE].is_blocked
+        if has_no_value and _LARGE_SIZE not in probes and self._lower < _LARGE_SIZE:
+            probes[_LARGE_SIZE] = self.probe(_LARGE_SIZE)
+            return
         if witness and all(probe.is_blocked for size, probe in probes.items() if size > middle):
             has_new_proof, self._proved_at_stride = self._lower != self._proved_at_stride, self._lower
             first_stride = heuristics.FIRST_STRIDE_SHARE * self.tolerance

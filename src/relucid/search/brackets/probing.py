@@ -17,10 +17,6 @@ from relucid.search.witness import Found
 from relucid.spec.regions import Region
 
 
-def _has_same_input(one: Witness, other: Witness) -> bool:
-    return one.exact_inputs == other.exact_inputs and bool((one.inputs == other.inputs).all())
-
-
 @dataclass(eq=False)
 class Probe(Runner):
     query: Query | None = None
@@ -51,12 +47,10 @@ class Probing(Bracketing):
     def measured(self, witness: Witness, contexts: Iterable[Context]) -> float:
         """The goal's value at a witness, by the first of these that holds it. Its rounding may widen the tolerance."""
         for context in contexts:
-            measured = context.judge.measure(witness.inputs.ravel().astype(float))
-            # Measuring rounds the point into the box, and only the witness itself is known to be in the region.
-            if measured and _has_same_input(measured[0], witness):
-                slack = slack_at_witness(context, witness, measured[1])
+            if (value := context.judge.value_at(witness)) is not None:
+                slack = slack_at_witness(context, witness, value)
                 self.tolerance = max(self.tolerance, self.slacks_of_room() * slack)
-                return measured[1]
+                return value
         return math.inf
 
     def between(self, start: float, reach: float) -> Search:

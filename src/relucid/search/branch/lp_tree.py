@@ -190,6 +190,8 @@ class LpTree:
             return self._with_exact_arithmetic(conjunction, phases, start, split or fallback)
         if not split and not context.query.is_minimising:
             self._offer_inner_point(phases, conjunction)
+        elif not split and solution.point is not None and self._bounds.graph.has_steps:
+            self._offer_off_the_ties(solution.point, phases, conjunction)
         if not split and solution.point is None:
             split = fallback
         if not split:
@@ -256,18 +258,30 @@ class LpTree:
             conjunction.accept(answer)
         return isinstance(answer, list)
 
-    def _offer_inner_point(self, phases: Phases, conjunction: Conjunction) -> None:
-        """Try a point between two corners of the LP.
+    def _inner_point(self, phases: Phases, conjunction: Conjunction, most_excess: float, pairs: int) -> Floats | None:
+        """The inputs at the mean of so many pairs of opposite corners of the LP.
 
         A corner lies on kinks. Away from them, a saturated unit gives a tie exactly, whatever the rounding.
         """
-        relaxation, context = self.relaxation, self._context
-        relaxation.restrict(phases, conjunction.required, relaxation.zero)
-        cost = np.random.default_rng(0).normal(size=relaxation.encoding.rows.width)
-        seconds = context.query.turn(heuristics.LP_TURN_SECONDS)
-        corners = [relaxation.minimise(seconds, sign * cost).point for sign in (1, -1)]
-        if corners[0] is not None and corners[1] is not None:
-            context.offer(relaxation.inputs(corners[0] / 2 + corners[1] / 2))
+        relaxation = self.relaxation
+        relaxation.restrict(phases, conjunction.required, most_excess)
+        costs = np.random.default_rng(0).normal(size=(pairs, relaxation.encoding.rows.width))
+        seconds = self._context.query.turn(heuristics.LP_TURN_SECONDS)
+        found = (relaxation.minimise(seconds, sign * cost).point for cost in costs for sign in (1, -1))
+        corners = [corner for corner in found if corner is not None]
+        return relaxation.inputs(np.mean(corners, axis=0)) if corners else None
+
+    def _offer_inner_point(self, phases: Phases, conjunction: Conjunction) -> None:
+        if (point := self._inner_point(phases, conjunction, self.relaxation.zero, pairs=1)) is not None:
+            self._context.offer(point)
+
+    def _offer_off_the_ties(self, solved: Floats, phases: Phases, conjunction: Conjunction) -> None:
+        """A leaf's best corner lies on jumps, and a runtime may take their other side. So try points further in."""
+        corner, own = self.relaxation.inputs(solved), self.relaxation.phases_of(solved, phases)
+        inner = self._inner_point(own, conjunction, self._context.level, heuristics.CORNERS_OF_A_CELL // 2)
+        if inner is not None:
+            for share in heuristics.SHARES_OFF_A_TIE:
+                self._context.offer(corner + share * (inner - corner))
 
     def _give_up_on_leaf(self, bound: float) -> None:
         """A decision ends in doubt. A bracket stays as wide as this leaf needs, unless a smaller box would help."""

@@ -60,16 +60,24 @@ class InTheRuntime:
 
     def shows(self, witness: Witness) -> bool:
         """Whether the goal holds of these inputs and outputs, with no tolerance."""
-        is_finite = bool(np.isfinite(witness.outputs).all())
-        return is_finite and self.problem.goal.holds(self.problem.met(self.margins(witness)))
+        return self._meets_goal(witness, side=1)
 
-    def margins(self, witness: Witness) -> Array:
-        """Exact margins, or upper bounds on them where the replay only approximates an output."""
+    def may_show(self, witness: Witness) -> bool:
+        """Whether the goal holds of any outputs that are within the replay's error of these."""
+        return self._meets_goal(witness, side=-1)
+
+    def _meets_goal(self, witness: Witness, side: int) -> bool:
+        is_finite = bool(np.isfinite(witness.outputs).all())
+        return is_finite and self.problem.goal.holds(self.problem.met(self.margins(witness, side)))
+
+    def margins(self, witness: Witness, side: int = 1) -> Array:
+        """Exact margins. Where the replay only approximates an output, bounds from above (`side` 1) or below (-1)."""
         values = {"X": witness.inputs.ravel().tolist(), "Y": witness.outputs.ravel().tolist()}
         margins = np.array([margin_of(comparison, values) for comparison in self.problem.comparisons], dtype=object)
         if self.network.replay_error is None:
             return margins
-        return margins + as_fractions(np.fmin(self._replay_errors(witness.inputs.reshape(1, -1))[:, 0], _NO_BOUND))
+        errors = np.fmin(self._replay_errors(witness.inputs.reshape(1, -1))[:, 0], _NO_BOUND)
+        return margins + side * as_fractions(errors)
 
     def _replay_errors(self, inputs: Array) -> Floats:
         """[margin, point]: how far the replay's approximations can move each margin, for inputs as [point, input]."""

@@ -139,10 +139,9 @@ class Theory:
         """An assignment that excludes none of the phases which this solution relies on is feasible too."""
         assert solution.point is not None
         phases, relied_on = self.literals.phases(excluded), {}
+        at_solution = self._relaxation.phases_of(solution.point, phases)
         for node, gaps in self._relaxation.wrong_units(phases, solution.point).items():
-            rows = self._nodes[node]
-            possible = phases[node][rows.units]
-            own = np.arange(possible.shape[1]) == rows.phase_at(solution.point, possible)[:, None]
+            possible, own = (table[node][self._nodes[node].units] for table in (phases, at_solution))
             relied_on[node] = possible & (own | (gaps > 0)[:, None] | ~(own & possible).any(axis=1, keepdims=True))
         if split := self._relaxation.widest_gap(phases, solution):
             self.suggestion = self.literals.choosing(*split)
