@@ -204,7 +204,7 @@ def test_a_stalled_engine_gives_up_time(settles, least, most, monkeypatch):
 @pytest.mark.parametrize("name", ["auto", "branch"])
 def test_a_tree_of_lps_joins_the_search_on_a_tiny_network(name, integer, monkeypatch):
     """The batches and the bisection here never end, as on a regressor where both stall."""
-    monkeypatch.setattr(engine, "_with_an_eye_on_ties", lambda _: (time.sleep(0.002) for _ in itertools.count()))
+    monkeypatch.setattr(engine, "_on_ever_tighter_bounds", lambda _: (time.sleep(0.002) for _ in itertools.count()))
     monkeypatch.setattr(provers, "by_bisection", lambda _: (time.sleep(0.002) for _ in itertools.count()))
     for setting, value in {"TINY_PRODUCTS": 1000, "FEW_UNITS": 0, "TINY_LP_DELAY": 0, "TINY_BRANCH_DELAY": 0}.items():
         monkeypatch.setattr(heuristics, setting, value)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from relucid.core.arrays import Floats, Indices, Mask, Shape
-from relucid.graph.graph import Graph
+from relucid.graph.graph import Graph, Node
 from relucid.graph.intervals import Intervals
 
 _DECIDING_MARGINS = 4
@@ -46,18 +46,17 @@ def influences(intervals: Intervals, centre: Floats, goal: Callable[[Floats], Fl
         return {}
     deciding = np.argsort(np.where(margins >= room, margins, np.inf))[:_DECIDING_MARGINS]
     weights = np.where(margins[deciding] >= room, 1 / margins[deciding], 0)
-    pending, result = {graph.last: np.equal.outer(np.arange(len(margins)), deciding) * weights}, {}
-    for node in reversed(graph.nodes):
-        gradient = pending.pop(node.id)
-        sources = [np.repeat(values[source], len(deciding), axis=1) for source in node.sources]
-        parts = node.op.gradient(sources, gradient, 0.0)
-        if activation := node.op.as_activation:
-            result[node.id] = np.abs(gradient).max(axis=1)
-            chord = activation.chord(*intervals.of(node.sources[0]))
-            parts[0] = (1 - _LEAK) * parts[0] + _LEAK * gradient * chord[:, None]
-        for source, part in zip(node.sources, parts, strict=True):
-            pending[source] = pending[source] + part if source in pending else part
-    return result
+    on_margins = np.equal.outer(np.arange(len(margins)), deciding) * weights
+    repeated = {node: np.broadcast_to(own, (len(own), len(deciding))) for node, own in values.items()}
+
+    def with_leak(node: Node, gradient: Floats, part: Floats) -> Floats:
+        if not (activation := node.op.as_activation):
+            return part
+        return (1 - _LEAK) * part + _LEAK * gradient * activation.chord(*intervals.of(node.sources[0]))[:, None]
+
+    activations = {node.id for node in graph.nodes if node.op.as_activation}
+    gradients = graph.gradients(repeated, on_margins, adjusted=with_leak)
+    return {node: np.abs(gradient).max(axis=1) for node, gradient in gradients if node in activations}
 
 
 def neighbours_together(elements: Indices, shape: Shape) -> Indices:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -121,6 +121,28 @@ class Graph:
         for node in self.nodes:
             values[node.id] = node.op.evaluate(*(values[source] for source in node.sources))
             yield node
+
+    def gradients(
+        self,
+        values: Mapping[int, Array],
+        weights: Array,
+        warmth: float = 0.0,
+        adjusted: Callable[[Node, Array, Array], Array] | None = None,
+    ) -> Iterator[tuple[int, Array]]:
+        """The gradient of `weights` times the last node, on each node from the last back to the inputs.
+
+        Arrays are [element, point], and `warmth` is as for `Operator.gradient`. Given a node, the gradient on it and
+        the part of that for its first source, `adjusted` gives the part to pass on.
+        """
+        pending = {self.last: weights}
+        for node in reversed(self.nodes):
+            yield node.id, (gradient := pending.pop(node.id))
+            parts = node.op.gradient([values[source] for source in node.sources], gradient, warmth)
+            if adjusted:
+                parts[0] = adjusted(node, gradient, parts[0])
+            for source, part in zip(node.sources, parts, strict=True):
+                pending[source] = pending[source] + part if source in pending else part
+        yield INPUT, pending[INPUT]
 
     def ending_in(self, op: Affine, sources: tuple[int, ...]) -> Graph:
         """This graph with one more node, and without the nodes that the new one does not need."""

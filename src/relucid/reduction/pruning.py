@@ -6,7 +6,7 @@ A unit goes in two steps: the layers that read it take its mean in its place, an
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
 import numpy as np
@@ -157,7 +157,8 @@ def _effects(units: ModelUnits, job: ReductionInputs) -> Floats:
     # For each batch, as [channel, sample]: the sums of gradient times value and of the gradient, and the mean value.
     sums: dict[int, list[Array]] = defaultdict(list)
     for values in job.batches(graph):
-        for node, on_node in _gradients(graph, values, job.generator):
+        signs = job.generator.choice(np.array([-1, 1], np.float32), values[graph.last].shape)  # on the outputs
+        for node, on_node in graph.gradients(values, signs):
             if (reader := units.readers.get((node, 0))) and (reader.units != PINNED).any():
                 on_source = terms[node].suited_to(on_node).apply_transpose(on_node)
                 slopes, seen = (_by_channel(each, len(reader.units)) for each in (on_source, values[reader.source]))
@@ -169,18 +170,6 @@ def _effects(units: ModelUnits, job: ReductionInputs) -> Floats:
         np.add.at(own, units.readers[node, 0].units, products - slopes * means.mean(axis=1, keepdims=True))
         changes = changes + own
     return np.square(np.nan_to_num(changes)).mean(axis=1)
-
-
-def _gradients(
-    graph: Graph, values: Mapping[int, Array], generator: np.random.Generator
-) -> Iterator[tuple[int, Array]]:
-    """Each node, from the last back, with the gradient there of a sum of the outputs with random signs."""
-    pending = {graph.last: generator.choice(np.array([-1, 1], np.float32), values[graph.last].shape)}
-    for node in reversed(graph.nodes):
-        yield node.id, (gradient := pending.pop(node.id))
-        parts = node.op.gradient([values[source] for source in node.sources], gradient, 0.0)
-        for source, part in zip(node.sources, parts, strict=True):
-            pending[source] = pending[source] + part if source in pending else part
 
 
 def _constant_elements(graph: Graph) -> dict[int, Mask]:

@@ -18,7 +18,6 @@ from relucid.graph.execution import Contradiction
 from relucid.graph.graph import Graph
 from relucid.graph.network import Network
 from relucid.search import heuristics
-from relucid.search.attack.gradients import gradients
 from relucid.search.attack.speed import is_slow_to_run
 from relucid.search.context import Context, Doubt, Search
 from relucid.spec.problem import Gate
@@ -116,9 +115,10 @@ def reach_of_rounding(
     margins = values[graph.last] - limits
     distances = np.where(on_inputs[:, None], np.inf, np.abs(margins - goal.value(margins)))
     is_deciding = np.arange(len(margins))[:, None] == distances.argmin(axis=0)
-    squares = np.zeros(points.shape[1])
-    for node, gradient in gradients(graph, values, is_deciding.astype(float), warmth=0.0):
-        if affine := node.op.as_affine:
+    squares, sums = np.zeros(points.shape[1]), {node.id: (node, op) for node, op in graph.affine()}
+    for number, gradient in graph.gradients(values, is_deciding.astype(float)):
+        if number in sums:
+            node, affine = sums[number]
             sizes = affine.spread([np.abs(values[source]) for source in node.sources])
             squares += np.square(gradient * (sizes + np.abs(affine.bias.value)[:, None])).sum(axis=0)
     unit = float(np.finfo(precision).eps)

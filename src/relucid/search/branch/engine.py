@@ -11,6 +11,7 @@ starts again from tighter bounds on the units. A single layer of ReLUs has a ker
 from __future__ import annotations
 
 import time
+from collections.abc import Generator
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
@@ -84,6 +85,13 @@ class _Brancher:
         other = _Brancher(self._context, self._folded, self._refuted, self.pace)
         other.suits_lp = True
         return other
+
+    def on_tighter_bounds(self, tightening: _Round) -> Generator[None, None, _Brancher]:
+        """A search of the same problem after a round of tightening."""
+        folded = yield from tightened(self._context, *tightening)
+        self._context.count("rounds of tightening")
+        self._context.in_step(folded.bounds)
+        return _Brancher(self._context, folded, self._refuted, self.pace)
 
     def search(self) -> Search:
         yield from self._tune_margins()
@@ -207,29 +215,33 @@ class _Brancher:
         yield from shallow_search(self._folded, conjunction, self.by_lps_alone()._by_lps)
 
 
-def _with_open_products(context: Context) -> Context:
-    if not context.problem.graph.has_coupled:
-        return context
-    return context.with_bounds(replace(context.bounds, open_products=costly_products(context.bounds)))
+def _first_brancher(context: Context) -> _Brancher:
+    """A search on the context's own bounds."""
+    if context.problem.graph.has_coupled:
+        context = context.with_bounds(replace(context.bounds, open_products=costly_products(context.bounds)))
+    return _Brancher(context, FoldedNetwork.of(context.bounds, context.budget), set(), Pace())
 
 
 def in_rounds(context: Context) -> Search:
     """On a tiny network a tree of LPs joins in, since the ascent can stall far below the bounds that an LP gives."""
-    search = _with_an_eye_on_ties(context)
-    if context.is_tiny and not context.notes and context.bounds.has_finite_noise:
-        brancher = _Brancher(context, FoldedNetwork.of(context.bounds, context.budget), set(), Pace())
-        # Otherwise the search is by LPs already, or has a kernel of its own.
-        if not brancher.suits_lp and len(brancher.unit_counts) > 1:
-            by_lps = Runner(brancher.by_lps_alone().search(), heuristics.TINY_LP_WEIGHT, heuristics.TINY_LP_DELAY)
-            search = first_of([Runner(search), by_lps])
+    if context.lacks_bounds:
+        context = yield from with_finite_bounds(context)
+    brancher = _first_brancher(context)
+    search = _with_an_eye_on_ties(context, _on_ever_tighter_bounds(brancher))
+    # Otherwise the search is by LPs already, or has a kernel of its own.
+    is_by_batches = not brancher.suits_lp and len(brancher.unit_counts) > 1
+    if is_by_batches and context.is_tiny and not context.notes and context.bounds.has_finite_noise:
+        by_lps = Runner(brancher.by_lps_alone().search(), heuristics.TINY_LP_WEIGHT, heuristics.TINY_LP_DELAY)
+        search = first_of([Runner(search), by_lps])
+    del brancher  # so that its folded network is freed after the first round of tightening
     yield from search
 
 
-def _with_an_eye_on_ties(context: Context) -> Search:
+def _with_an_eye_on_ties(context: Context, search: Search) -> Search:
     """Once some point has a margin of about zero, a search that suits such margins gets half of the time."""
     is_exact = context.judge.network.arithmetic == "real" and context.problem.graph.is_piecewise_linear
-    awaits_a_tie = is_exact and not (context.notes or context.query.is_minimising or context.lacks_bounds)
-    with closing(_on_ever_tighter_bounds(context)) as search:
+    awaits_a_tie = is_exact and not (context.notes or context.query.is_minimising)
+    with closing(search):
         for step in search:
             yield step
             if awaits_a_tie and context.near_misses:
@@ -253,17 +265,12 @@ def _search_for_ties(context: Context) -> Search | None:
         # What was known by the ids of nodes no longer holds.
         judge = replace(context.judge, network=replace(context.judge.network, second_from=None))
         context = replace(context, problem=replace(problem, graph=graph), judge=judge, known=None)
-    brancher = _Brancher(context, FoldedNetwork.of(context.bounds, context.budget), set(), Pace())
+    brancher = _first_brancher(context)
     return None if brancher.suits_lp and graph is problem.graph else brancher.by_lps_alone().search()
 
 
-def _on_ever_tighter_bounds(context: Context) -> Search:
+def _on_ever_tighter_bounds(brancher: _Brancher) -> Search:
     """Search, and start again on tighter bounds whenever the search is on course to take longer than those would."""
-    refuted: set[bytes] = set()
-    if context.lacks_bounds:
-        context = yield from with_finite_bounds(context)
-    context = _with_open_products(context)
-    brancher = _Brancher(context, FoldedNetwork.of(context.bounds, context.budget), refuted, Pace())
     runner, reluctance = Runner(brancher.search()), 1.0
     try:
         for tightening in (*brancher.rounds, None):  # at None, the search runs to its end
@@ -271,12 +278,9 @@ def _on_ever_tighter_bounds(context: Context) -> Search:
                 if runner.step():
                     return
                 yield runner.progress
-            folded = yield from tightened(context, *tightening)
-            context.count("rounds of tightening")
-            context, old_gap = context.with_bounds(context.in_step(folded.bounds)), brancher.gap
-            fresh = _Brancher(context, folded, refuted, brancher.pace)
+            fresh = yield from brancher.on_tighter_bounds(tightening)
             runner.search.close()
-            brancher, runner = fresh, Runner(fresh.search())
+            old_gap, brancher, runner = brancher.gap, fresh, Runner(fresh.search())
             if runner.step():  # it tunes the new bounds, so it comes before the gaps are compared
                 return
             gained_little = tightening.splits and brancher.gap > (1 - heuristics.LITTLE_GAIN) * old_gap
@@ -287,8 +291,7 @@ def _on_ever_tighter_bounds(context: Context) -> Search:
 
 def without_tightening(context: Context) -> Search:
     """The first round alone, whose steps do not depend on the clock if the query `is_counted`."""
-    context = _with_open_products(context)
-    return _Brancher(context, FoldedNetwork.of(context.bounds, context.budget), set(), Pace()).search()
+    return _first_brancher(context).search()
 
 
 def _is_worth_tightening(brancher: _Brancher, runner: Runner, tightening: _Round, reluctance: float) -> bool:

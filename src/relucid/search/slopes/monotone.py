@@ -35,7 +35,7 @@ from relucid.search.slopes.engine import SlopeBounds, SlopeGoal, evolve, search_
 from relucid.search.slopes.pairs import InputSpace
 from relucid.search.slopes.parts import Partition
 from relucid.search.slopes.slack import output_graph, rounding_slack
-from relucid.search.solve import ONLY_OVER_THE_REALS, Job
+from relucid.search.solve import ON_TOLERANCES, ONLY_OVER_THE_REALS, Job
 from relucid.search.witness import Found
 
 
@@ -327,6 +327,7 @@ class Monotonicity(Job):
             output = 0
         result = self.by_copies(network, output, goal.trend, self._has_rounded_jumps)
         self.query.statistics["trends on two copies"] += 1
+        self.query.rests_on_tolerances |= result.rests_on_tolerances
         if result.witness:
             points = self.space.taken(result.witness.inputs.reshape(2, -1).T)
             goal.try_pairs(points[:, :1], points[:, 1:])
@@ -358,5 +359,7 @@ class Monotonicity(Job):
 
     def _result(self, verdict: Verdict, reason: str, pair: Witness | None = None, slack: float | None = None) -> Result:
         seconds, arithmetic = time.perf_counter() - self.started, (self.executed or self.network).arithmetic
+        is_unchecked = verdict == "unsat" and self.query.rests_on_tolerances
+        reason = self.network.labelled(reason) + (ON_TOLERANCES if is_unchecked else "")
         statistics = dict(self.query.statistics)
-        return Result(verdict, self.network.labelled(reason), seconds, pair, arithmetic, False, statistics, slack=slack)
+        return Result(verdict, reason, seconds, pair, arithmetic, is_unchecked, statistics, slack=slack)
