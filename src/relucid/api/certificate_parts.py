@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
@@ -26,7 +26,7 @@ from relucid.search.solve import Job, Wording
 from relucid.spec.formula import InputLimits, X, all_of
 from relucid.spec.regions import Region, joined
 from relucid.spec.screening import screened
-from relucid.spec.statement import MEMBERS, Statement
+from relucid.spec.statement import EXECUTIONS, MEMBERS, Statement
 
 
 def _regions(statement: Statement, budget: Budget) -> list[Region]:
@@ -58,16 +58,23 @@ class Refuter:
     latest: NotedDecision | None = field(default=None, init=False)
     result: Result | None = field(default=None, init=False)  # of that search, once it has one
 
-    def parts(self, statement: Statement, budget: Budget) -> list[Part]:
-        """The parts that refute a statement. Raises Undecided or OutOfTime if none are found."""
+    def parts(
+        self, statement: Statement, budget: Budget, is_worth_more: Callable[[], bool] = lambda: True
+    ) -> list[Part]:
+        """The parts that refute a statement. Raises Undecided or OutOfTime if none are found.
+
+        `is_worth_more` is asked whether to go on, after one of the statement's ways has failed.
+        """
         if MEMBERS in statement.ways and statement.can_have_a_proof:
             with suppress(Rejected):
                 return [self._by_bounds(statement, budget)]
         for name, way in statement.ways.items():
+            if name in statement.unlikely_ways:
+                continue
             try:
                 return [Part(name), *(part for each in way() for part in self.parts(each, budget))]
             except Undecided:
-                if name == MEMBERS or not statement.can_have_a_proof:
+                if name in (MEMBERS, EXECUTIONS) or not is_worth_more():
                     raise
         if not statement.can_have_a_proof:
             raise Undecided(statement.network.uncovered)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from pathlib import Path
 
 from relucid.api.certificate_parts import Refuter, part_that_shows
@@ -15,12 +17,15 @@ from relucid.core.budget import Budget
 from relucid.core.errors import InputError, OutOfTime, Undecided
 from relucid.core.limits import MAX_CERTIFICATE_BYTES
 from relucid.core.result import Bracket, Result, Verdict
+from relucid.core.text import text_down, text_up
 from relucid.formats.certificate import Certificate, Part, as_bytes, is_certificate, parse_certificate
 from relucid.formats.files import PathLike
 from relucid.formats.outputs import write_whole
+from relucid.search import heuristics
+from relucid.search.brackets.job import Bracketing
 from relucid.search.proofs.certifying import ENGINES
 from relucid.search.solve import Job, Wording
-from relucid.spec.statement import MEMBERS, Statement
+from relucid.spec.statement import MEMBERS, BracketStatement, Statement
 
 _FAILURES = OutOfTime, Undecided, Rejected, MemoryError
 
@@ -35,6 +40,8 @@ def _key(answer: Result | Bracket) -> object:
 
 class CertificateWriter:
     """The `Certifier` that writes a file. It removes an old one at once, so that none is left for another question."""
+
+    is_checking = False
 
     def __init__(self, path: PathLike, options: Options) -> None:
         self._path, self._options = path, options
@@ -58,6 +65,9 @@ class CertificateWriter:
     ) -> Runnable[Result]:
         refuter = Refuter(Job(*self._options.basis(statement.network, budget)), wording)
         return _CertifiedDecision(self, statement, ordinary, executed, refuter, budget)
+
+    def bracket(self, statement: BracketStatement, ordinary: Bracketing) -> Runnable[Bracket]:
+        return _CertifiedBracket(self, statement, ordinary, ordinary.query.budget, ordinary.tolerance)
 
     def keep(self, answer: Result | Bracket, parts: list[Part], ends: Mapping[str, float] | None = None) -> None:
         """Have the certificate for an answer ready. Raises Undecided if it could not be read back."""
@@ -92,10 +102,10 @@ class _CertifiedDecision:
 
     def run(self) -> Result:
         # Among many members, the ordinary job comes upon a witness far sooner.
-        if MEMBERS in self.statement.ways and self._ordinary_result().verdict != "unsat":
+        if MEMBERS in self.statement.ways and not self._is_unsat():
             return self._without_proof(self._ordinary_result(), OutOfTime())
         try:
-            parts, latest = self.refuter.parts(self.statement, self.budget), self.refuter.latest
+            parts, latest = self.refuter.parts(self.statement, self.budget, self._is_unsat), self.refuter.latest
             if self._result is None and latest and latest.regions:  # the ordinary job can say why there are none
                 self._result = self.refuter.result
             self.writer.keep(result := self._timed(self._ordinary_result()), parts)
@@ -132,6 +142,9 @@ class _CertifiedDecision:
             self._result = self._running.run()
         return self._result
 
+    def _is_unsat(self) -> bool:
+        return self._ordinary_result().verdict == "unsat"
+
     def _timed(self, result: Result) -> Result:
         statistics = result.statistics | dict(self.refuter.job.query.statistics)
         return replace(result, seconds=time.perf_counter() - self._started, statistics=statistics)
@@ -153,3 +166,88 @@ class _CertifiedDecision:
         return self._timed(
             replace(result, verdict=verdict, reason=self.statement.network.labelled(reason), witness=None)
         )
+
+
+@dataclass(eq=False)
+class _CertifiedBracket:
+    """The `ordinary` job finds the ends. The one that rests on a proof is then proved once more, with notes."""
+
+    writer: CertificateWriter
+    statement: BracketStatement
+    ordinary: Bracketing
+    budget: Budget
+    tolerance: float
+    _found: Bracket | None = field(default=None, init=False)
+
+    def run(self) -> Bracket:
+        job = self.ordinary
+        failure: BaseException | None = None
+        job.tolerance -= 2 * heuristics.END_ROOM_SHARE * self.tolerance
+        job.query.budget = self.budget.part(heuristics.BRACKET_SEARCH_SHARE * self.budget.remaining)
+        self._found = found = job.run()
+        for end in self._ends_to_prove(found):
+            budget = self.budget.part(heuristics.END_PROOF_SHARE * self.budget.remaining)
+            try:
+                parts = Refuter(job, Wording()).parts(self.statement.passed(Fraction(end)), budget)
+                return self._certified(found, (end, parts), failure)
+            except _FAILURES as error:
+                failure = error
+        return self._certified(found, None, failure)
+
+    def stopped(self) -> Bracket:
+        return self._certified(self.ordinary.stopped() if self._found is None else self._found, None, OutOfTime())
+
+    def _proved_by_search(self, found: Bracket) -> float | None:
+        end: float = getattr(found, self.statement.proved_end)
+        return end if math.isfinite(end) and self.ordinary.has_proof else None
+
+    def _ends_to_prove(self, found: Bracket) -> Iterator[float]:
+        """The end that the search has proved, and then easier ones."""
+        if (end := self._proved_by_search(found)) is None:
+            return
+        width, outwards = found.upper - found.lower, 1 if self.statement.proves_upper else -1
+        is_radius = not self.statement.proves_upper and self.statement.least == 0  # it was decided at this very size
+        yield end if is_radius or width == 0 else end + outwards * heuristics.END_ROOM_SHARE * self.tolerance
+        step = max(width, self.tolerance) if math.isfinite(width) else max(abs(end), self.tolerance)
+        for _ in range(heuristics.END_PROOF_ATTEMPTS - 1):
+            end, step = max(end - step, end / 2) if is_radius else end + outwards * step, 4 * step
+            if math.isfinite(end):
+                yield end
+
+    def _certified(
+        self, found: Bracket, proved: tuple[float, list[Part]] | None, failure: BaseException | None
+    ) -> Bracket:
+        """The bracket of the ends that have their parts. `failure` has kept the search's own end from having a proof."""
+        statement, job, ends, parts = self.statement, self.ordinary, dict[str, float](), list[Part]()
+        witness, reached = found.witness, getattr(found, statement.witnessed_end)
+        if self._proved_by_search(found) is None:
+            failure = None
+        if witness and math.isfinite(reached):
+            try:
+                parts.append(part_that_shows(statement.reached(Fraction(reached)), witness, Budget()))
+                ends[statement.witnessed_end] = reached
+            except _FAILURES as error:
+                witness, failure = None, error
+        if proved:
+            ends[statement.proved_end] = proved[0]
+            parts += proved[1]
+        lower, upper = statement.filled(ends)
+        verdict, reason = found.verdict, job.describe(lower, upper) + job.remark
+        if failure:
+            verdict = "timed-out" if isinstance(failure, OutOfTime) else "unknown"
+            searched, shown = (
+                f"{text_down(a)} to {text_up(b)}" for a, b in ((found.lower, found.upper), (lower, upper))
+            )
+            reason = f"The search ended at {searched}, but only {shown} has a certificate: {_cause(failure)}."
+        details = (
+            job.network.labelled(reason),
+            job.elapsed,
+            witness,
+            found.arithmetic,
+            False,
+            dict(job.query.statistics),
+        )
+        bracket = Bracket(verdict, *details, lower=lower, upper=upper)
+        if ends:
+            self.writer.keep(bracket, parts, ends)
+        return bracket

@@ -2,27 +2,35 @@
 
 from __future__ import annotations
 
+import inspect
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any, NoReturn
 
 import numpy as np
 
-from relucid.api.claims import claim_to_refute, claim_to_witness, query_statement
-from relucid.api.loading import NetworksLike, PropertyLike, as_query
-from relucid.api.options import Options
+from relucid.api.claims import claim_to_refute, claim_to_witness
+from relucid.api.loading import NetworksLike
+from relucid.api.options import Runnable
+from relucid.api.verification import verify
 from relucid.checker.claim import Claim
 from relucid.checker.node_rule import Rejected
 from relucid.checker.rules import Checker
 from relucid.checker.witness import check_witness
 from relucid.core.budget import Budget
-from relucid.core.errors import OutOfTime, Undecided
+from relucid.core.errors import InputError, Undecided
 from relucid.core.options import ARITHMETICS, Arithmetic
+from relucid.core.result import Result
+from relucid.core.text import text_down, text_up
 from relucid.formats.certificate import Certificate, Part, read_certificate
 from relucid.formats.files import PathLike
-from relucid.search.solve import semantics
+from relucid.graph.network import Network
+from relucid.search.brackets.job import Bracketing
+from relucid.search.solve import Wording, semantics
 from relucid.spec.specification import specification_of
-from relucid.spec.statement import Statement
+from relucid.spec.statement import BracketStatement, Statement
 
 
 @dataclass(frozen=True)
@@ -31,10 +39,11 @@ class Check:
 
     Attributes:
         holds: Whether it does.
-        verdict: The one that the certificate claims: "sat" or "unsat".
+        verdict: The one that the certificate claims: "sat", "unsat" or "bracket".
         arithmetic: The one in which the claim was checked: "real", or a float type that it covers as well.
         reason: A sentence that says what was confirmed, or what is wrong.
         seconds: The time of checking alone, without reading files.
+        lower, upper: For a bracket that holds, the number lies between these. Otherwise they are None.
     """
 
     holds: bool
@@ -42,6 +51,8 @@ class Check:
     arithmetic: str
     reason: str
     seconds: float
+    lower: float | None = None
+    upper: float | None = None
 
     def __bool__(self) -> bool:
         return self.holds
@@ -98,54 +109,117 @@ def _check_shown(statement: Statement, part: Part) -> str:
     return ", and ".join(ways)
 
 
-def _confirmed(certificate: Certificate, statement: Statement, budget: Budget) -> str:
+def _confirmed_verdict(certificate: Certificate, statement: Statement, budget: Budget) -> str:
     """The closing sentence. Raises Rejected instead if the certificate does not hold."""
-    network, parts = statement.network, iter(certificate.parts)
-    if certificate.arithmetic != network.arithmetic:
-        raise Rejected(f"it was made for {certificate.arithmetic} arithmetic, and {network.arithmetic} is asked for")
+    parts = iter(certificate.parts)
     if certificate.verdict == "bracket":
         raise Rejected("it is of a bracket, and the question is one of yes or no")
     if certificate.verdict == "sat":
         return f"The witness holds: it has the unwanted behaviour {_check_shown(statement, _next_part(parts))}."
     _check_refuted(statement, parts, budget)
-    return f"The proof holds: no input has the unwanted behaviour, {semantics(network)}."
+    return f"The proof holds: no input has the unwanted behaviour, {semantics(statement.network)}."
+
+
+def _confirmed_bracket(certificate: Certificate, statement: BracketStatement, network: Network, budget: Budget) -> str:
+    """The same for a bracket. Its ends are the only part of the question that the file states."""
+    parts, ends = iter(certificate.parts), certificate.ends
+    if certificate.verdict != "bracket":
+        raise Rejected("it is of a verdict, and the question asks for a bracket")
+    if min(ends.values()) < statement.least:
+        raise Rejected(f"an end is below {statement.least:g}")
+    if statement.witnessed_end in ends:
+        _check_shown(statement.reached(Fraction(ends[statement.witnessed_end])), _next_part(parts))
+    if statement.proved_end in ends:
+        _check_refuted(statement.passed(Fraction(ends[statement.proved_end])), parts, budget)
+    lower, upper = statement.filled(ends)
+    return f"The bracket holds: the number is between {text_down(lower)} and {text_up(upper)}, {semantics(network)}."
+
+
+class _Checked(Exception):
+    """It ends a question before any search."""
+
+    def __init__(self, result: Check) -> None:
+        self.result = result
+
+
+@dataclass(eq=False)
+class _CertificateChecker:
+    """The `Certifier` that holds a certificate against a question's statement, and raises `_Checked`."""
+
+    certificate: Certificate
+    is_checking: bool = True
+
+    def decision(
+        self,
+        statement: Statement,
+        wording: Wording,
+        ordinary: Callable[[], Runnable[Result]],
+        budget: Budget,
+        executed: Callable[[], Statement] | None = None,
+    ) -> NoReturn:
+        self._conclude(statement.network, lambda: _confirmed_verdict(self.certificate, statement, budget))
+
+    def bracket(self, statement: BracketStatement, ordinary: Bracketing) -> NoReturn:
+        network, budget, ends = ordinary.network, ordinary.query.budget, statement.filled(self.certificate.ends)
+        self._conclude(network, lambda: _confirmed_bracket(self.certificate, statement, network, budget), *ends)
+
+    def finish(self, answer: object) -> None:
+        """A question has an answer only if time ran out."""
+
+    def rejection(self, reason: str, started: float) -> Check:
+        return Check(
+            False, self.certificate.verdict, self.certificate.arithmetic, reason, time.perf_counter() - started
+        )
+
+    @np.errstate(all="ignore")
+    def _conclude(self, network: Network, confirmed: Callable[[], str], *ends: float) -> NoReturn:
+        verdict, arithmetic, started = self.certificate.verdict, self.certificate.arithmetic, time.perf_counter()
+        try:
+            if arithmetic != network.arithmetic:
+                raise Rejected(f"it was made for {arithmetic} arithmetic, and {network.arithmetic} is asked for")
+            reason = network.labelled(confirmed())
+        except (Rejected, Undecided) as error:
+            raise _Checked(self.rejection(f"The certificate does not hold: {error}.", started)) from None
+        raise _Checked(Check(True, verdict, arithmetic, reason, time.perf_counter() - started, *ends))
 
 
 def check(
     certificate: PathLike,
-    network: NetworksLike | None,
-    property: PropertyLike | None = None,
-    *,
+    network: NetworksLike | Callable[..., object] | None,
+    *arguments: Any,
     arithmetic: Arithmetic | None = None,
     timeout: float | None = None,
+    **options: Any,
 ) -> Check:
-    """Check a certificate that `verify` wrote, with no search and none of the solver's bounds.
+    """Check a certificate against the question that you state, with no search and none of the solver's bounds.
+
+    `check(file, network, property)` is for a certificate of `verify`. For another question, give its function and then
+    that function's own arguments, as in `check(file, relucid.robust, network, input, 0.01, norm=2)`.
 
     Args:
         certificate: Its file.
-        network: As for `verify`.
-        property: As for `verify`.
-        arithmetic: The one that it must hold in. By default, the query's, or the certificate's if that covers more.
+        network: As for `verify`; or one of the functions that can write a certificate.
+        arguments, options: The property, as for `verify`; or the arguments of that function.
+        arithmetic: The one that it must hold in. The default is the question's own. For `verify`, that is the query's,
+            or the certificate's if that covers more.
         timeout: Seconds after which to give up, with a result that does not hold.
 
     Raises:
-        InputError: A file is bad.
+        InputError: A file is bad, or the question has no certificates.
     """
-    budget, stored = Budget(timeout), read_certificate(certificate)
-    claimed = next((each for each in ARITHMETICS if each == stored.arithmetic and each != "real"), None)
-    options, started = Options(arithmetic=arithmetic or claimed), time.perf_counter()
-
-    @np.errstate(all="ignore")
-    def work() -> str:
-        nonlocal started
-        query, started = as_query(network, property, budget, options.arithmetic), time.perf_counter()
-        statement = query_statement(*query, network if property is None else property, options, "real")
-        return statement.network.labelled(_confirmed(stored, statement, budget))
-
+    started, budget = time.perf_counter(), Budget(timeout)
+    checker = _CertificateChecker(read_certificate(certificate))
+    question: Callable[..., object] = verify
+    if not inspect.isfunction(network):
+        arguments = network, *arguments
+    elif "certificate" in inspect.signature(network).parameters:
+        question = network
+    else:
+        raise InputError(f"{network.__name__} has no certificates")
+    if question is verify and arithmetic is None:
+        arithmetic = next((each for each in ARITHMETICS if each == checker.certificate.arithmetic != "real"), None)
     try:
-        holds, reason = True, budget.enforce(work)
-    except OutOfTime:
-        holds, reason = False, "The certificate was not checked: time ran out."
-    except (Rejected, Undecided) as error:
-        holds, reason = False, f"The certificate does not hold: {error}."
-    return Check(holds, stored.verdict, stored.arithmetic, reason, time.perf_counter() - started)
+        question(*arguments, **options, arithmetic=arithmetic, timeout=budget.remaining, certifier=checker)
+    except _Checked as end:
+        return end.result
+    return checker.rejection("The certificate was not checked: time ran out.", started)

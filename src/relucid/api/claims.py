@@ -10,13 +10,14 @@ import numpy as np
 
 from relucid.api.loading import origin
 from relucid.api.options import Options
+from relucid.api.query_regions import offsets_for
 from relucid.checker.claim import Claim
 from relucid.checker.witness import pins
 from relucid.core.errors import InputError
 from relucid.formats.certificate import Part, Proof
 from relucid.graph.execution import Default
 from relucid.graph.network import Network
-from relucid.spec.formula import Property
+from relucid.spec.formula import Property, without_integers
 from relucid.spec.problem import check_variables
 from relucid.spec.statement import Statement
 
@@ -31,7 +32,19 @@ def query_statement(
     is_executed = network.replay and (options.arithmetic or default) not in ("real", "vnnlib 1.0")
     values = [value for _, value in pins(formula)] if is_executed else []
     rounds_inputs = bool(values) and values != np.array(values, float).astype(network.element_type).tolist()
-    return Statement(options.in_arithmetic(network, default, rounds_inputs), formula, source=source)
+    return statement_of(options.in_arithmetic(network, default, rounds_inputs), formula, source)
+
+
+def statement_of(network: Network, formula: Property, source: object = None) -> Statement:
+    """If it is about nearby inputs, it has the way "offsets", to the same statement in one input and an offset."""
+    whole, offsets = Statement(network, formula, source=source), offsets_for(network, formula)
+    if offsets is None or network.whole_inputs or without_integers(formula)[1]:
+        return whole
+
+    def restated() -> list[Statement]:
+        return [Statement(offsets.in_network(network), offsets.in_formula(formula), source=source)]
+
+    return replace(whole, own_ways={"offsets": restated})
 
 
 @np.errstate(all="ignore")

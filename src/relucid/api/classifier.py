@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from fractions import Fraction
 from functools import partial
 from typing import Unpack
 
@@ -15,7 +16,7 @@ from relucid.api.loading import NetworkLike, network_for_data, origin
 from relucid.api.noise import Defence, Noise, Robustness
 from relucid.api.numbers import DEFAULT_TOLERANCE, as_decimal, checked_range, checked_tolerance
 from relucid.api.options import Options, Runnable, SearchOptions
-from relucid.api.verification import UNSTARTED
+from relucid.api.verification import UNSTARTED, with_certificate
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError
 from relucid.core.result import Answer, Bracket, Result, Witness
@@ -27,10 +28,11 @@ from relucid.search.brackets import LargestLead
 from relucid.search.solve import Decision, Wording
 from relucid.spec.box import Box
 from relucid.spec.classes import Classes, Label, spoken
-from relucid.spec.classifier import leads
-from relucid.spec.formula import Number
+from relucid.spec.classifier import leads, leads_by_more
+from relucid.spec.formula import Number, Property
 from relucid.spec.images import pixel_layout
 from relucid.spec.regions import Region
+from relucid.spec.statement import BracketStatement, Statement
 
 UNSTARTED_BRACKET = Bracket("timed-out", UNSTARTED.reason, 0.0, lower=-math.inf, upper=math.inf)
 
@@ -115,12 +117,14 @@ def _about_one_input(
     label: Label | None,
     index: int | None,
     picture: PathLike | None,
+    certificate: PathLike | None,
     options: RobustOptions,
     job_of: Callable[[Inquiry, Robustness, Options, Budget], Runnable[Answer]],
     unstarted: Answer,
 ) -> Answer:
     changes, others = Changes.split(options)
     noise, reading, settings = Noise.split(others)
+    settings = with_certificate(settings, certificate)
     if picture is not None and changes.features is not None:
         raise InputError("with --features, the witness is a table, so there is no --picture")
     setting = _ClassifierSetting(network, reading, settings, picture, input, noise.mask)
@@ -140,6 +144,7 @@ def robust(
     label: Label | None = None,
     index: int | None = None,
     picture: PathLike | None = None,
+    certificate: PathLike | None = None,
     **options: Unpack[RobustOptions],
 ) -> Result:
     """Decide whether any input within `epsilon` of `input` is misclassified. `unsat` means robust.
@@ -151,9 +156,12 @@ def robust(
         label: The class to defend, by the model's own name for it; by default, the one that the network gives `input`.
         index: Which input to take from a file that holds several.
         picture: Where to draw the witness, if there is one.
+        certificate: A file for the proof or the witness, as for `verify`.
         options: See `RobustOptions`, `NoiseOptions`, `DataOptions` and `SearchOptions`.
     """
-    return _about_one_input(network, input, epsilon, label, index, picture, options, Inquiry.decision, UNSTARTED)
+    return _about_one_input(
+        network, input, epsilon, label, index, picture, certificate, options, Inquiry.decision, UNSTARTED
+    )
 
 
 def radius(
@@ -165,6 +173,7 @@ def radius(
     index: int | None = None,
     tolerance: float = DEFAULT_TOLERANCE,
     picture: PathLike | None = None,
+    certificate: PathLike | None = None,
     **options: Unpack[RobustOptions],
 ) -> Bracket:
     """Bracket the largest safe epsilon to within `tolerance`: `lower` is proved safe, and the witness is at `upper`.
@@ -174,7 +183,7 @@ def radius(
     """
     epsilon, unstarted = Changes.split(options)[0].unit_of_radius(epsilon), replace(UNSTARTED_BRACKET, lower=0.0)
     job_of = partial(Inquiry.bracket, tolerance=checked_tolerance(tolerance))
-    return _about_one_input(network, input, epsilon, label, index, picture, options, job_of, unstarted)
+    return _about_one_input(network, input, epsilon, label, index, picture, certificate, options, job_of, unstarted)
 
 
 def reach(
@@ -185,31 +194,39 @@ def reach(
     value_range: tuple[Number, Number] = (0, 1),
     tolerance: float = DEFAULT_TOLERANCE,
     picture: PathLike | None = None,
+    certificate: PathLike | None = None,
     **options: Unpack[ReachOptions],
 ) -> Result | Bracket:
     """Decide whether any input makes class `label` lead all others by `margin`.
 
     Without a margin, bracket the largest lead to within `tolerance`: the witness attains `lower`, and `upper` is
-    proved. `value_range` limits every input, and `picture` is where to draw the witness.
+    proved. `value_range` limits every input, `picture` is where to draw the witness, and `certificate` is as
+    for `verify`.
     """
     reading, others = Reading.split(options)
-    settings = Options(**others)
+    settings = with_certificate(Options(**others), certificate)
     question = _ClassifierSetting(network, reading, settings, picture)
 
-    def prepare(budget: Budget) -> Decision | LargestLead:
+    def prepare(budget: Budget) -> Runnable[Result | Bracket]:
         loaded = question.load(budget)
         box = Box.cube(loaded.graph.input_size, *checked_range(value_range))
         classes, least = Classes.of(loaded), as_decimal(0 if margin is None else margin, "the margin")
         position = classes.position(label, "class")
         region, name = Region(box, leads(position, len(classes.names), least)), spoken(classes.names[position])
+
+        def stated(how: Callable[[int, int, Fraction], Property], lead: Fraction) -> Statement:
+            return Statement(loaded, how(position, len(classes.names), lead), box)
+
         if margin is None:
-            basis = settings.basis(loaded, budget)
-            return LargestLead(*basis, checked_tolerance(tolerance), region, name)
+            job = LargestLead(*settings.basis(loaded, budget), checked_tolerance(tolerance), region, name)
+            ends = partial(stated, leads), partial(stated, leads_by_more)
+            return settings.certified_bracket(job, lambda: BracketStatement(*ends, proves_upper=True))
         lead = f"makes class {name} lead by {float(least):g}"
         wording = Wording(
             f"Reachable: an input {lead}", f"Unreachable: no input {lead}", f"It is not known whether any input {lead}"
         )
-        return Decision(*settings.basis(loaded, budget), [region], wording)
+        decision = Decision(*settings.basis(loaded, budget), [region], wording)
+        return settings.certified(decision, lambda: stated(leads, least))
 
     unstarted: Result | Bracket = UNSTARTED_BRACKET if margin is None else UNSTARTED
     return question.finished(settings.run_alone(prepare, unstarted), value_range)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import partial
 from typing import NamedTuple, Unpack
 
 import numpy as np
@@ -14,19 +15,21 @@ from relucid.api.declared import InDeclaredTerms
 from relucid.api.loading import NetworkLike, PropertyLike, as_network, as_region, is_one_file, regions_of
 from relucid.api.numbers import DEFAULT_TOLERANCE, as_decimal, checked_tolerance
 from relucid.api.options import Options, Runnable, SearchOptions
-from relucid.api.verification import UNSTARTED, in_query_arithmetic
-from relucid.core.arrays import Array
+from relucid.api.verification import UNSTARTED, in_query_arithmetic, with_certificate
+from relucid.core.arrays import Array, Floats
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError, quoted
 from relucid.core.result import Bracket, Result
+from relucid.formats.files import PathLike
 from relucid.graph.joining import in_one_arithmetic
 from relucid.graph.network import Network
 from relucid.search.agreement import TopClassDecision
 from relucid.search.brackets import LargestDifference, LargestDifferenceByProbes
 from relucid.search.solve import Decision, Wording
-from relucid.spec.formula import TRUE, ZERO, Number
-from relucid.spec.pair import apart, is_one_network, paired, without_scores
+from relucid.spec.formula import TRUE, ZERO, Number, Property
+from relucid.spec.pair import apart, differences, disagree, is_one_network, not_on_top, paired, without_scores
 from relucid.spec.regions import Region
+from relucid.spec.statement import BracketStatement, Statement
 
 
 class NetworkPair(NamedTuple):
@@ -91,6 +94,29 @@ class Agreement:
         asked = [each.asking(unwanted, asks_for_the_winner=False) for each in regions]
         return Decision(*options.basis(without_scores(joined), budget), asked, wording)
 
+    def statement(self, pair: NetworkPair, region: Property, inside: Floats) -> Statement:
+        """They disagree somewhere in a region. With the way "class K", each network alone leaves that class there.
+
+        The writer tries only the class that the first network has at the point `inside`.
+        """
+        joined, count, is_highest = pair.joined, pair.joined.output_shape[1], self.sign > 0
+        if self.tolerance is not None or is_one_network(joined):
+            return Statement(without_scores(joined), region & apart(joined, self.tolerance or ZERO))
+
+        def leaving(top: int) -> list[Statement]:
+            formula = region & not_on_top(top, count, self.sign)
+            return [Statement(each, formula, asks_for_the_winner=is_highest) for each in pair.members]
+
+        ways = {f"class {top}": partial(leaving, top) for top in range(count)}
+        unlikely = ways.keys() - {f"class {(self.sign * pair.members[0].run(inside)).argmax()}"}
+        formula = region & disagree(joined, np.ones(joined.output_shape, bool), self.sign)
+        return Statement(joined, formula, asks_for_the_winner=is_highest, own_ways=ways, unlikely_ways=unlikely)
+
+
+def _largest_difference(joined: Network, region: Property) -> BracketStatement:
+    candidates = [sign * difference for difference in differences(joined) for sign in (1, -1)]
+    return replace(BracketStatement.of_largest(joined, region, candidates), least=0.0)
+
 
 def compare(
     first: NetworkLike,
@@ -101,6 +127,7 @@ def compare(
     top_class: bool = False,
     lowest_wins: bool = False,
     precision: float | None = None,
+    certificate: PathLike | None = None,
     **options: Unpack[SearchOptions],
 ) -> Result | Bracket:
     """Decide whether any input of `region` makes an output of the two networks differ by more than `tolerance`.
@@ -113,12 +140,13 @@ def compare(
         top_class: Decide instead whether any input makes their top classes differ.
         lowest_wins: The top class is the one with the lowest output, as in ACAS Xu.
         precision: The bracket's width to stop at; 1e-4 by default.
+        certificate: A file for the proof or the witness, as for `verify`.
         options: See `SearchOptions`.
 
     Raises:
         InputError: The input is bad or unsupported, or the networks differ in their number of inputs or outputs.
     """
-    settings, is_bracket = Options(**options), tolerance is None and not top_class
+    settings, is_bracket = with_certificate(Options(**options), certificate), tolerance is None and not top_class
     if (top_class and tolerance is not None) or (precision is not None and not is_bracket):
         raise InputError("give at most one of a tolerance, the top class and a precision")
     agreement = Agreement.of(tolerance, top_class, lowest_wins)
@@ -136,8 +164,11 @@ def compare(
                 raise InputError("the input region is empty")
             is_boxes = is_one_network(pair.joined) or all(each.rest is TRUE for each in regions)
             basis = settings.basis(without_scores(pair.joined), budget)
-            return (LargestDifference if is_boxes else LargestDifferenceByProbes)(*basis, width, regions)
-        job = agreement.decision(pair, regions, "in the region", settings, budget)
+            largest = (LargestDifference if is_boxes else LargestDifferenceByProbes)(*basis, width, regions)
+            return settings.certified_bracket(largest, lambda: _largest_difference(largest.network, formula))
+        decision = agreement.decision(pair, regions, "in the region", settings, budget)
+        inside = np.mean(regions[0].box.outer, axis=0) if regions else np.zeros(pair.joined.graph.input_size)
+        job = settings.certified(decision, lambda: agreement.statement(pair, formula, inside))
         return InDeclaredTerms(job, specification, names_witness=False) if specification else job
 
     unstarted: Result | Bracket = replace(UNSTARTED_BRACKET, lower=0.0) if is_bracket else UNSTARTED

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numbers
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Unpack
 
 import numpy as np
@@ -14,7 +15,7 @@ from relucid.api.classifier import UNSTARTED_BRACKET
 from relucid.api.loading import regions_of
 from relucid.api.numbers import DEFAULT_TOLERANCE, checked_tolerance
 from relucid.api.options import Options, Restated, Runnable, SearchOptions
-from relucid.api.verification import UNSTARTED, decision
+from relucid.api.verification import UNSTARTED, decision, with_certificate
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError
 from relucid.core.result import Answer, Bracket, Result
@@ -25,12 +26,14 @@ from relucid.expressions.logic import as_formula, as_statement, comparisons_in
 from relucid.expressions.program import Program
 from relucid.expressions.quantity import Combined, Condition, Quantity, Unknowns
 from relucid.expressions.witness import NamedWitness
+from relucid.formats.files import PathLike
 from relucid.graph.network import Network
 from relucid.search.brackets.optimum import optimum_for
 from relucid.search.solve import Decision, Wording
 from relucid.spec.box import Box
-from relucid.spec.formula import FALSE, TRUE, IntegerInputs, Junction, Property, all_of, any_of, as_ends
+from relucid.spec.formula import FALSE, TRUE, Junction, Property, all_of, any_of, as_ends, with_integer_inputs
 from relucid.spec.regions import Region, on_integers
+from relucid.spec.statement import BracketStatement
 
 _WORDING = Wording(
     "The claim is false: these values of the variables break it",
@@ -107,7 +110,9 @@ def _in_few_cases(unwanted: Property) -> Property:
     return any_of([*on_inputs, Junction(True, (any_of(others),), unwanted.levels + 1)])
 
 
-def prove(claim: Any, given: Any = True, **options: Unpack[SearchOptions]) -> Result:
+def prove(
+    claim: Any, given: Any = True, *, certificate: PathLike | None = None, **options: Unpack[SearchOptions]
+) -> Result:
     """Prove that a claim holds for all values of its variables, or find values that break it.
 
     The claim is the *wanted* behaviour: `holds` is True, and the verdict `unsat`, if it is proved. A witness is a
@@ -116,18 +121,18 @@ def prove(claim: Any, given: Any = True, **options: Unpack[SearchOptions]) -> Re
     Args:
         claim: A comparison of expressions. For an array or a list of them, all must hold.
         given: Likewise, conditions on the values that count.
+        certificate: A file for the proof or the witness, as for `verify`.
         options: See `SearchOptions`.
     """
-    settings, assumed = Options(**options), as_statement(given)
+    settings, assumed = with_certificate(Options(**options), certificate), as_statement(given)
     unwanted = Combined(True, (as_statement(claim),), is_negated=True)
 
     def prepare(budget: Budget) -> Runnable[Result]:
         program = Program.of([each.gap for each in comparisons_in(Combined(True, (assumed, unwanted)))], budget)
         assembly = Assembly(program)
-        integers = [IntegerInputs(program.integers)] if program.integers else []
         conditions = as_formula(assumed, assembly.comparison)
         violation = _in_few_cases(as_formula(unwanted, assembly.comparison))
-        formula = all_of([program.limits, *integers, conditions, violation])
+        formula = with_integer_inputs(all_of([program.limits, conditions, violation]), program.integers)
         network = assembly.network(settings.arithmetic)
 
         def worded(job: Decision) -> Decision:
@@ -137,13 +142,24 @@ def prove(claim: Any, given: Any = True, **options: Unpack[SearchOptions]) -> Re
                 job.regions = [replace(region, rest=FALSE) for region in admitted]
             return job
 
-        return _with_names(decision(network, formula, formula, settings, budget, worded), program)
+        ordinary = partial(decision, network, formula, formula, settings, budget, worded)
+        if settings.certifier is None:
+            return _with_names(ordinary(), program)
+        from relucid.api.claims import statement_of
+
+        job = settings.certifier.decision(statement_of(network, formula), _WORDING, ordinary, budget)
+        return _with_names(job, program)
 
     return settings.run_alone(prepare, UNSTARTED)
 
 
 def maximize(
-    objective: Any, given: Any = True, *, tolerance: float = DEFAULT_TOLERANCE, **options: Unpack[SearchOptions]
+    objective: Any,
+    given: Any = True,
+    *,
+    tolerance: float = DEFAULT_TOLERANCE,
+    certificate: PathLike | None = None,
+    **options: Unpack[SearchOptions],
 ) -> Bracket:
     """Bracket the largest value of an expression. The witness attains `lower`, and `upper` is proved.
 
@@ -151,16 +167,24 @@ def maximize(
         objective: An expression with one element.
         given: Conditions on the values that count, as for `prove`.
         tolerance: The bracket's width to stop at.
+        certificate: A file for the proof or the witness, as for `verify`.
         options: See `SearchOptions`.
     """
-    return _optimum(objective, given, checked_tolerance(tolerance), Options(**options), is_least=False)
+    settings = with_certificate(Options(**options), certificate)
+    return _optimum(objective, given, checked_tolerance(tolerance), settings, is_least=False)
 
 
 def minimize(
-    objective: Any, given: Any = True, *, tolerance: float = DEFAULT_TOLERANCE, **options: Unpack[SearchOptions]
+    objective: Any,
+    given: Any = True,
+    *,
+    tolerance: float = DEFAULT_TOLERANCE,
+    certificate: PathLike | None = None,
+    **options: Unpack[SearchOptions],
 ) -> Bracket:
     """Like `maximize`, for the least value. The witness attains `upper`, and `lower` is proved."""
-    return _optimum(objective, given, checked_tolerance(tolerance), Options(**options), is_least=True)
+    settings = with_certificate(Options(**options), certificate)
+    return _optimum(objective, given, checked_tolerance(tolerance), settings, is_least=True)
 
 
 def _optimum(objective: Any, given: Any, tolerance: float, settings: Options, is_least: bool) -> Bracket:
@@ -180,6 +204,8 @@ def _optimum(objective: Any, given: Any, tolerance: float, settings: Options, is
         network = assembly.network(settings.arithmetic)
         regions = _regions(program, network, conditions, budget)
         job = optimum_for(regions)(*settings.basis(network, budget), tolerance, regions, candidates, is_least)
-        return _with_names(job, program)
+        region = with_integer_inputs(all_of([program.limits, conditions]), program.integers)
+        stated = partial(BracketStatement.of_largest, network, region, candidates, is_least)
+        return _with_names(settings.certified_bracket(job, stated), program)
 
     return settings.run_alone(prepare, UNSTARTED_BRACKET)

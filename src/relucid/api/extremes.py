@@ -20,17 +20,18 @@ from relucid.api.loading import (
 )
 from relucid.api.numbers import DEFAULT_TOLERANCE, as_decimal, checked_tolerance
 from relucid.api.options import Options, Restated, Runnable, SearchOptions
-from relucid.api.verification import UNSTARTED, in_query_arithmetic
+from relucid.api.verification import UNSTARTED, in_query_arithmetic, with_certificate
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError, quoted
 from relucid.core.result import Bracket, Result
-from relucid.formats.files import parse_number
+from relucid.formats.files import PathLike, parse_number
 from relucid.graph.network import Network
 from relucid.search.brackets.optimum import optimum_for
 from relucid.search.solve import Decision, Wording
-from relucid.spec.formula import Expression, Number, Y
+from relucid.spec.formula import Expression, Number, Y, with_integer_inputs
 from relucid.spec.problem import check_variables
 from relucid.spec.regions import on_integers
+from relucid.spec.statement import BracketStatement
 
 OutputLike: TypeAlias = int | str | Expression | None
 
@@ -73,6 +74,7 @@ def maximize_output(
     *,
     limit: Number | None = None,
     tolerance: float | None = None,
+    certificate: PathLike | None = None,
     **options: Unpack[SearchOptions],
 ) -> Result | Bracket:
     """Bracket the largest value of an output over a region. The witness attains `lower`, and `upper` is proved.
@@ -83,9 +85,11 @@ def maximize_output(
         output: Its position, or a weighted sum as text or in `Y`. A network with one output needs none.
         limit: Decide instead whether the output can be above this. `unsat` means that it cannot.
         tolerance: The bracket's width to stop at; 1e-4 by default.
+        certificate: A file for the proof or the witness, as for `verify`.
         options: See `SearchOptions`.
     """
-    return _extreme(network, region, output, limit, tolerance, Options(**options), is_least=False)
+    settings = with_certificate(Options(**options), certificate)
+    return _extreme(network, region, output, limit, tolerance, settings, is_least=False)
 
 
 def minimize_output(
@@ -95,10 +99,12 @@ def minimize_output(
     *,
     limit: Number | None = None,
     tolerance: float | None = None,
+    certificate: PathLike | None = None,
     **options: Unpack[SearchOptions],
 ) -> Result | Bracket:
     """Like `maximize_output`, for the least value. With a `limit`, decide whether the output can be below it."""
-    return _extreme(network, region, output, limit, tolerance, Options(**options), is_least=True)
+    settings = with_certificate(Options(**options), certificate)
+    return _extreme(network, region, output, limit, tolerance, settings, is_least=True)
 
 
 def _extreme(
@@ -121,9 +127,11 @@ def _extreme(
         formula, integers = region_and_integers(features or region, loaded, budget)
         regions = on_integers(regions_of(loaded, formula, region, budget), with_whole_inputs(integers, loaded))
         basis = settings.basis(in_query_arithmetic(loaded, regions, settings, "own"), budget)
+        stated = BracketStatement.of_largest(basis[0], with_integer_inputs(formula, integers), [objective], is_least)
         job: Runnable[Result | Bracket]
         if threshold is None:
-            job = optimum_for(regions)(*basis, width, regions, [objective], is_least)
+            optimum = optimum_for(regions)(*basis, width, regions, [objective], is_least)
+            job = settings.certified_bracket(optimum, lambda: stated)
         else:
             beyond = f"{'below' if is_least else 'above'} {float(threshold):g}"
             wording = Wording(
@@ -132,7 +140,7 @@ def _extreme(
                 f"It is not known whether the output can be {beyond}",
             )
             asked = [each.asking(objective > sign * threshold, asks_for_the_winner=False) for each in regions]
-            job = Decision(*basis, asked, wording)
+            job = settings.certified(Decision(*basis, asked, wording), lambda: stated.passed(threshold))
         return Restated(job, lambda answer: with_table(answer, features, loaded))
 
     unstarted: Result | Bracket = UNSTARTED_BRACKET if limit is None else UNSTARTED

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from typing import Unpack
@@ -23,18 +23,22 @@ from relucid.api.loading import (
     with_whole_inputs,
 )
 from relucid.api.options import Options, Restated, Runnable
-from relucid.api.verification import UNSTARTED, in_query_arithmetic
+from relucid.api.verification import UNSTARTED, in_query_arithmetic, with_certificate
 from relucid.bounding.contenders import possible_winners
+from relucid.core.arrays import Mask
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError, quoted
 from relucid.core.result import Result
+from relucid.formats.files import PathLike
+from relucid.graph.network import Network
 from relucid.search.solve import Decision, Wording
 from relucid.spec.counterfactual import Counterfactual
 from relucid.spec.features import Features, listed
-from relucid.spec.formula import FALSE, Number, Property, any_of
+from relucid.spec.formula import FALSE, Number, Property, any_of, with_integer_inputs
 from relucid.spec.pair import differences, disagree, without_scores
 from relucid.spec.regions import Region, joined, on_integers
 from relucid.spec.rows import on_valid_rows
+from relucid.spec.statement import Statement
 
 
 def _positions(sensitive: Sequence[str | int], features: Features | None, size: int) -> list[int]:
@@ -55,19 +59,37 @@ def _positions(sensitive: Sequence[str | int], features: Features | None, size: 
     return sorted(positions)
 
 
-def _pairs_in_query(twins: Counterfactual, source: RegionLike, budget: Budget) -> list[Region]:
-    """The pairs of inputs that are both in a query's region."""
+def _pairs_in_query(twins: Counterfactual, source: RegionLike, budget: Budget) -> tuple[Property, list[Region]]:
+    """The pairs of inputs that are both in a query's region: as a formula, and as its regions."""
     formula, integers = region_and_integers(source, twins.network, budget)
     regions_of(twins.network, formula, source, budget)  # so that an error names the inputs as the user knows them
-    pairs = regions_of(twins.joined, twins.both_meet(formula), source, budget)
-    return on_integers(pairs, twins.in_both(with_whole_inputs(integers, twins.network)))
+    both, integers = twins.both_meet(formula), twins.in_both(with_whole_inputs(integers, twins.network))
+    return with_integer_inputs(both, integers), on_integers(regions_of(twins.joined, both, source, budget), integers)
+
+
+def _pair_network(twins: Counterfactual, limit: Fraction | None) -> Network:
+    return twins.joined if limit is None else without_scores(twins.joined)
+
+
+def _unfair(network: Network, limit: Fraction | None, may_win: Callable[[], Mask]) -> Property:
+    if limit is None:
+        return disagree(network, may_win(), 1)
+    return any_of(difference > limit for difference in differences(network))  # the rows can swap places
+
+
+def _statement(twins: Counterfactual, pairs: Property | Region, limit: Fraction | None) -> Statement:
+    network = _pair_network(twins, limit)
+    unwanted = _unfair(network, limit, lambda: np.ones(network.output_shape, bool))
+    if isinstance(pairs, Region):
+        return Statement.of_region(network, pairs.asking(unwanted, asks_for_the_winner=limit is None))
+    return Statement(network, pairs & unwanted, asks_for_the_winner=limit is None)
 
 
 def _decision(
     twins: Counterfactual, pairs: list[Region], limit: Fraction | None, subject: str, options: Options, budget: Budget
 ) -> Decision:
     """`subject` names the sensitive features."""
-    network = twins.joined if limit is None else without_scores(twins.joined)
+    network = _pair_network(twins, limit)
     change = "change the class" if limit is None else f"move an output by more than {float(limit):g}"
     wording = Wording(
         f"Not fair: {subject} alone can {change}",
@@ -76,11 +98,11 @@ def _decision(
     )
 
     def unwanted(region: Region) -> Property:
-        if limit is None:
-            return disagree(network, possible_winners(network, region, 1, budget), 1)
-        return any_of(difference > limit for difference in differences(network))  # the rows can swap places
+        return _unfair(network, limit, lambda: possible_winners(network, region, 1, budget))
 
     if pairs and twins.changes_nothing(joined(pairs, network.graph.input_size).box):
+        if options.certifier:
+            raise InputError(f"the outputs do not depend on {subject} at all, which no certificate can show")
         wording = wording._replace(unsat=f"Fair: the outputs do not depend on {subject}")
         regions = [Region(pairs[0].box, FALSE)]
     else:
@@ -93,6 +115,8 @@ def fair(
     region: RegionLike,
     sensitive: Sequence[str | int] | str | int,
     max_change: Number | None = None,
+    *,
+    certificate: PathLike | None = None,
     **options: Unpack[ReachOptions],
 ) -> Result:
     """Decide whether changing only the `sensitive` features of some input changes its class. `unsat` means fair.
@@ -104,10 +128,11 @@ def fair(
             `Property`, of which only the conditions on inputs count.
         sensitive: The names of features, or the positions of inputs.
         max_change: Ask instead whether an output can move by more than this.
+        certificate: A file for the proof or the witness, as for `verify`.
         options: See `SearchOptions` and `ModelOptions`.
     """
     reading, others = Reading.split(options)
-    settings = Options(**others)
+    settings = with_certificate(Options(**others), certificate)
 
     def prepare(budget: Budget) -> Runnable[Result]:
         loaded = reading.as_asked(as_network(network, budget))
@@ -116,7 +141,11 @@ def fair(
             raise InputError("a query is in the model's own units, so --mean and --std go only with --features")
         limit, names = checked_change(max_change, loaded), np.atleast_1d(np.asarray(sensitive, dtype=object)).tolist()
         twins = Counterfactual(loaded, _positions(names, features, loaded.graph.input_size))
-        pairs = [twins.valid_pairs(features)] if features else _pairs_in_query(twins, region, budget)
+        stated: Property | Region
+        if features:
+            pairs = [stated := twins.valid_pairs(features)]
+        else:
+            stated, pairs = _pairs_in_query(twins, region, budget)
         executed = in_query_arithmetic(loaded, pairs, settings, "own")
         twins = replace(twins, network=on_valid_rows(executed, features) if features else executed)
         free = dict.fromkeys(features.by_input[each].name if features else f"X_{each}" for each in twins.positions)
@@ -125,6 +154,8 @@ def fair(
             result = replace(result, witness=result.witness and twins.in_rows(result.witness))
             return with_table(with_normalised_witness(result, reading, loaded), features, loaded)
 
-        return Restated(_decision(twins, pairs, limit, listed(list(map(quoted, free))), settings, budget), in_rows)
+        job = _decision(twins, pairs, limit, listed(list(map(quoted, free))), settings, budget)
+        certified = settings.certified(job, lambda: _statement(replace(twins, network=executed), stated, limit))
+        return Restated(certified, in_rows)
 
     return settings.run_alone(prepare, UNSTARTED)

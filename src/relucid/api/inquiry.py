@@ -17,12 +17,14 @@ from relucid.formats.samples import Samples
 from relucid.graph.network import Network
 from relucid.search.brackets import SafeRadius
 from relucid.spec.formula import Number
+from relucid.spec.statement import BracketStatement
 from relucid.spec.surroundings import Surroundings
 
 
 @dataclass(frozen=True, eq=False)
 class Inquiry:
     network: Network
+    as_read: Network  # a certificate speaks of this one; the other may have tables for categories
     reading: Reading  # with the features, if there are any
     around: Surroundings  # of an input that is still to be filled in
     epsilon: Number | None
@@ -31,7 +33,7 @@ class Inquiry:
 
     @staticmethod
     def of(network: Network, changes: Changes, noise: Noise, reading: Reading, epsilon: Number | None) -> Inquiry:
-        limit = checked_change(changes.max_change, network)
+        as_read, limit = network, checked_change(changes.max_change, network)
         if limit is not None and noise.target is not None:
             raise InputError("--max-change is about the outputs, so it goes with no --target")
         if changes.features is not None:
@@ -41,7 +43,7 @@ class Inquiry:
             features = features_for(changes.features, network)
             network, reading = on_valid_rows(network, features), replace(reading, features=features)
         around, target = changes.around(network, noise, reading, epsilon), noise.target_in(network)
-        return Inquiry(network, reading, around, epsilon, target, limit)
+        return Inquiry(network, as_read, reading, around, epsilon, target, limit)
 
     def about(self, samples: Samples, index: int, label: int | None) -> Robustness:
         if self.limit is None:
@@ -50,13 +52,18 @@ class Inquiry:
 
     def decision(self, question: Robustness, options: Options, budget: Budget) -> Runnable[Result]:
         job = question.decision(self.network, self.epsilon, options, budget)
-        return Restated(job, partial(self._explained, question))
+        certified = options.certified(job, lambda: question.statement(self.as_read, question.size_for(self.epsilon)))
+        return Restated(certified, partial(self._explained, question))
 
     def bracket(self, question: Robustness, options: Options, budget: Budget, tolerance: float) -> Runnable[Bracket]:
         around = question.neighbourhood
         basis = options.basis(around.in_front_of(self.network), budget)
         job = SafeRadius(*basis, tolerance, around, question.unwanted, question.change)
-        return Restated(job, partial(self._explained, question))
+        within = partial(question.statement, self.as_read)
+        certified = options.certified_bracket(
+            job, lambda: BracketStatement(within, within, proves_upper=False, least=0.0)
+        )
+        return Restated(certified, partial(self._explained, question))
 
     def _explained(self, question: Robustness, answer: Answer) -> Answer:
         if answer.witness is None:

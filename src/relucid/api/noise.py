@@ -24,6 +24,7 @@ from relucid.spec.classes import Classes, Label, spoken
 from relucid.spec.classifier import Neighbourhood, misclassified, moved, neighbours
 from relucid.spec.formula import Number, Property
 from relucid.spec.images import needed_layout, pixel_layout
+from relucid.spec.statement import Statement
 from relucid.spec.surroundings import Surroundings
 
 
@@ -136,10 +137,17 @@ class Robustness(ABC):
     def change(self) -> str:
         """What an unwanted input does, in words."""
 
+    def size_for(self, epsilon: Number | None) -> Fraction:
+        return self.neighbourhood.size_for(None if epsilon is None else radius_of(epsilon))
+
+    def statement(self, network: Network, size: Fraction) -> Statement:
+        """The unwanted behaviour within a size."""
+        around = self.neighbourhood.as_stated()
+        return Statement.of_region(around.in_front_of(network), around.region(size, self.unwanted))
+
     def decision(self, network: Network, epsilon: Number | None, options: Options, budget: Budget) -> Decision:
         """Its witness is one of the surroundings' points."""
-        around = self.neighbourhood
-        size = around.size_for(None if epsilon is None else radius_of(epsilon))
+        around, size = self.neighbourhood, self.size_for(epsilon)
         change = f"{around.extent(f'{float(size):g}')} {self.change}"
         wording = Wording(
             f"Not robust: an input {change}", f"Robust: no input {change}", "It is not known whether it is robust"

@@ -18,7 +18,7 @@ from relucid.core.budget import Budget
 from relucid.core.errors import InputError, OutOfTime
 from relucid.core.extras import require
 from relucid.core.options import ARITHMETICS, ENGINES, Arithmetic, Engine
-from relucid.core.result import Progress, Result
+from relucid.core.result import Bracket, Progress, Result
 from relucid.graph.execution import Default, in_arithmetic
 from relucid.graph.network import Network
 from relucid.parallel.helpers import HelperPool, Hired
@@ -28,8 +28,9 @@ from relucid.search.engines import Strategy
 if TYPE_CHECKING:
     import distributed
 
-    from relucid.search.solve import Wording
-    from relucid.spec.statement import Statement
+    from relucid.search.brackets.job import Bracketing
+    from relucid.search.solve import Decision, Wording
+    from relucid.spec.statement import BracketStatement, Statement
 
 Scheduler: TypeAlias = "str | distributed.Client"
 T = TypeVar("T")
@@ -80,6 +81,8 @@ class Runnable(Protocol[T_co]):
 class Certifier(Protocol):
     """What a question hands its statement to, for a certificate to be written or checked."""
 
+    is_checking: bool
+
     def decision(
         self,
         statement: Statement,
@@ -92,6 +95,9 @@ class Certifier(Protocol):
 
         `executed` gives the statement in the model's own type, for a witness that only a runtime's rounding makes one.
         """
+
+    def bracket(self, statement: BracketStatement, ordinary: Bracketing) -> Runnable[Bracket]:
+        """The job to run in place of the `ordinary` one."""
 
     def finish(self, answer: object) -> None:
         """It is called with the question's answer."""
@@ -230,6 +236,15 @@ class Options:
             query.helpers = HelperPool(partial(_hire_processes, spare_cores))
             budget.at_end(query.helpers.dismiss)
         return network, query, Strategy(self.engine, self.attack), self.on_progress
+
+    def certified(self, job: Decision, stated: Callable[[], Statement]) -> Runnable[Result]:
+        """The job itself, unless there is a certificate to write or to check."""
+        if self.certifier is None:
+            return job
+        return self.certifier.decision(stated(), job.wording, lambda: job, job.query.budget)
+
+    def certified_bracket(self, job: Bracketing, stated: Callable[[], BracketStatement]) -> Runnable[Bracket]:
+        return job if self.certifier is None else self.certifier.bracket(stated(), job)
 
     def run(self, prepare: Callable[[Budget], Runnable[T]], unstarted: T) -> T:
         """Prepare a job and run it, within the time limit. `unstarted` is the answer if preparing takes too long."""

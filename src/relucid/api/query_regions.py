@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from fractions import Fraction
 from functools import partial
+from typing import TYPE_CHECKING
 
 from relucid.api.loading import regions_of, with_whole_inputs
 from relucid.core.budget import Budget
@@ -11,6 +12,10 @@ from relucid.core.errors import Unbounded
 from relucid.graph.network import Network
 from relucid.spec.formula import TRUE, Junction, Property, X, all_of, without_integers
 from relucid.spec.regions import Region, UnboundedCase, cases, fenced, joined, on_integers, reach_of_constants
+from relucid.spec.specification import specification_of
+
+if TYPE_CHECKING:
+    from relucid.spec.offsets import Offsets
 
 
 def regions_to_decide(network: Network, formula: Property, source: object, budget: Budget) -> list[Region]:
@@ -43,3 +48,14 @@ def regions_to_decide(network: Network, formula: Property, source: object, budge
             box = joined(near or within(case, Fraction(2**128)), size).box  # an empty fence would show no pins
             found.append(Region(box, TRUE, unbounded=UnboundedCase(case, error.cause, partial(within, case))))
     return found
+
+
+def offsets_for(network: Network, formula: Property) -> Offsets | None:
+    """How to restate a query about copies of a network on nearby inputs, if it is one."""
+    specification = specification_of(network)
+    has_copies = specification.networks[1:] if specification else network.second_from is not None
+    if not has_copies or network.runs_quantized:
+        return None
+    from relucid.spec.offsets import Offsets
+
+    return Offsets.of(formula)

@@ -19,7 +19,7 @@ from relucid.api.loading import (
     regions_of,
 )
 from relucid.api.options import Options, Runnable, SearchOptions
-from relucid.api.query_regions import regions_to_decide
+from relucid.api.query_regions import offsets_for, regions_to_decide
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError
 from relucid.core.options import Arithmetic, DomainName
@@ -97,16 +97,13 @@ def decision(
     regions = regions_to_decide(network, formula, source, budget)
     job = deciding(network, regions)
     whole: Runnable[Result] = job
-    has_copies = specification.networks[1:] if specification else network.second_from is not None
     is_plain = not any(region.unbounded or region.integers for region in regions)
-    if has_copies and regions and is_plain and not network.runs_quantized:
+    if regions and is_plain and (offsets := offsets_for(network, formula)):
         from relucid.search.nearby_inputs import ByOffsets
-        from relucid.spec.offsets import Offsets
 
-        if offsets := Offsets.of(formula):
-            restated = offsets.in_network(job.network)
-            first = deciding(restated, regions_of(restated, offsets.in_formula(formula), source, budget))
-            whole = ByOffsets(first, job, offsets)
+        restated = offsets.in_network(job.network)
+        first = deciding(restated, regions_of(restated, offsets.in_formula(formula), source, budget))
+        whole = ByOffsets(first, job, offsets)
     return InDeclaredTerms(whole, specification) if specification else whole
 
 
@@ -183,7 +180,7 @@ def verify(
         try:
             loaded, formula = as_query(network, property, budget, settings.arithmetic)
         except InputError as refusal:
-            if certificate is not None or via is not None or domain is not None:
+            if settings.certifier or via is not None or domain is not None:
                 raise
             return decision_by_cases(network, property, settings, budget, refusal)
         ordinary = partial(decision, loaded, formula, source, settings, budget, adjusted)
@@ -191,8 +188,10 @@ def verify(
             return ordinary()
         from relucid.api.claims import query_statement
 
+        default = "real" if settings.certifier.is_checking else default_arithmetic(loaded, source)
+
         def stated(options: Options) -> Statement:
-            return query_statement(loaded, formula, source, options, default_arithmetic(loaded, source))
+            return query_statement(loaded, formula, source, options, default)
 
         executed = partial(
             stated, replace(settings, arithmetic=cast(Arithmetic, loaded.precision) if loaded.replay else None)

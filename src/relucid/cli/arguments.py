@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
@@ -84,6 +85,13 @@ def _add_traceback(parser: argparse.ArgumentParser) -> None:
 
 def parse(arguments: list[str], options: argparse.Namespace) -> None:
     """Fill in `options`."""
+    options.certificate, options.is_checking = None, False
+    if arguments[:1] == ["check"] and arguments[2:] and arguments[2] in _MODULES and not os.path.isfile(arguments[2]):
+        from relucid.cli.certificates import check_instead
+
+        parse(arguments[2:], options)
+        check_instead(options, arguments[1])
+        return
     parser = _Parser(prog="relucid", description=relucid.__doc__)
     parser.add_argument("--version", action="version", version=relucid.__version__)
     parser.add_argument("--name", action="version", version="relucid", help="show the verifier's name and exit")

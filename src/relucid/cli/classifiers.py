@@ -9,6 +9,7 @@ from relucid.cli import changes, datasets, expectations
 from relucid.cli.data import add_data_options, class_name, data_options
 from relucid.cli.shared import (
     AddCommand,
+    add_certificate,
     add_search_options,
     given,
     report_answer,
@@ -40,6 +41,7 @@ def declare(add: AddCommand) -> None:
 def _add_classifier(parser: ArgumentParser, brackets: bool) -> None:
     parser.add_argument("model", metavar="MODEL", help="an ONNX model; a classifier has a score for each class")
     parser.add_argument("--picture", metavar="FILE", help="draw the witness, as .png, .pdf or .svg")
+    add_certificate(parser)
     if brackets:
         parser.add_argument(
             "--tolerance", type=float, metavar="T", help="the bracket's width to stop at (default: 1e-4)"
@@ -66,7 +68,7 @@ def robust(options: Namespace) -> None:
     datasets.begin_on_samples(options, options.data or options.input, options.model, options.features)
     for_one_input, more = given(options, "index", "label", "picture"), given(options, "target") | changes.of(options)
     if options.data is not None:
-        datasets.refuse_misplaced(for_one_input, "--data")
+        datasets.refuse_misplaced(for_one_input | given(options, "certificate"), "--data")
         datasets.run_over_data(relucid.robust_dataset, options, options.model, **more)
         return
     datasets.refuse_misplaced(given(options, "limit", "min_certified"), "--input")
@@ -80,7 +82,7 @@ def radius(options: Namespace) -> None:
     for_one_input = given(options, "index", "label", "picture")
     more = given(options, "epsilon", "target", "tolerance") | changes.of(options) | datasets.noise_options(options)
     if options.data is not None:
-        datasets.refuse_misplaced(for_one_input, "--data")
+        datasets.refuse_misplaced(for_one_input | given(options, "certificate"), "--data")
         datasets.run_radii(options, **more)
         return
     datasets.refuse_misplaced(given(options, "limit"), "--input")

@@ -4,7 +4,7 @@ from argparse import Namespace
 
 import relucid
 from relucid.cli import datasets, expectations
-from relucid.cli.shared import AddCommand, add_search_options, given, report_answer, run_search
+from relucid.cli.shared import AddCommand, add_certificate, add_search_options, given, report_answer, run_search
 from relucid.core.errors import InputError
 
 
@@ -14,7 +14,7 @@ def compare(options: Namespace) -> None:
     if options.data is None:
         _over_a_region(options)
         return
-    datasets.refuse_misplaced(given(options, "precision"), "--data")
+    datasets.refuse_misplaced(given(options, "precision", "certificate"), "--data")
     if options.epsilon is None:
         raise InputError("--data needs --epsilon")
     models, question = (options.first, options.second), given(options, "tolerance", "top_class", "lowest_wins")
@@ -50,6 +50,7 @@ def declare(add: AddCommand) -> None:
     question.add_argument("--top-class", action="store_true", help="can their top classes differ?")
     question.add_argument("--precision", type=float, metavar="P", help="the bracket's width to stop at (default: 1e-4)")
     parser.add_argument("--lowest-wins", action="store_true", help="the lowest output names the class, as in ACAS Xu")
+    add_certificate(parser)
     datasets.add_noise_options(parser)
     add_search_options(parser, datasets.TIMEOUT_HELP)
     expectations.add_expectations(parser, over_data=True)

@@ -7,6 +7,7 @@ import relucid
 from relucid.cli import expectations
 from relucid.cli.shared import (
     AddCommand,
+    add_certificate,
     add_region,
     add_search_options,
     ask_about_region,
@@ -24,6 +25,7 @@ def declare(add: AddCommand) -> None:
         question = parser.add_mutually_exclusive_group()
         question.add_argument("--tolerance", type=float, metavar="T", help="the width to stop at (default: 1e-4)")
         question.add_argument("--limit", type=float, metavar="L", help=f"decide instead: can it be {beyond} L?")
+        add_certificate(parser)
         add_search_options(parser)
         expectations.add_expectations(parser)
 

@@ -7,6 +7,7 @@ from relucid.cli import expectations
 from relucid.cli.data import add_column_options, add_model_options, column_options, model_options
 from relucid.cli.shared import (
     AddCommand,
+    add_certificate,
     add_region,
     add_search_options,
     region_of,
@@ -28,6 +29,7 @@ def declare(add: AddCommand) -> None:
     sensitive_help = "the features that may differ; with a QUERY, inputs' positions from 0"
     parser.add_argument("--sensitive", nargs="+", action="extend", required=True, metavar="NAME", help=sensitive_help)
     parser.add_argument("--max-change", type=float, metavar="T", help="can an output move by more than T?")
+    add_certificate(parser)
     add_model_options(parser.add_argument_group("model"))
     add_search_options(parser)
     expectations.add_expectations(parser)

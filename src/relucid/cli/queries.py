@@ -9,6 +9,7 @@ from relucid.cli import expectations, output
 from relucid.cli.shared import (
     FROM_START,
     AddCommand,
+    add_certificate,
     add_query,
     add_search_options,
     given,
@@ -34,7 +35,7 @@ def declare(add: AddCommand) -> None:
     parser.add_argument(
         "--serialise-assignments", metavar="DIR", help="write a witness as DIR/VARIABLE.pb, in place of printing it"
     )
-    parser.add_argument("--certificate", metavar="FILE", help="write the proof or the witness, for check")
+    add_certificate(parser)
     parser.add_argument("--domain", choices=DOMAINS, help="answer with this abstract domain alone: unsat or unknown")
     _add_domain_options(parser, "draw a slice of the input region as bisection settles it")
     expectations.add_expectations(parser)
@@ -63,7 +64,7 @@ def _add_domain_options(parser: ArgumentParser, plot_help: str) -> None:
 
 
 def verify(options: Namespace) -> None:
-    more = given(options, "via", "certificate", "serialise_assignments")
+    more = given(options, "via", "serialise_assignments")
     are_only_for_the_plot = options.plot and not options.domain
     if not are_only_for_the_plot:
         more |= given(options, "domain", *_DOMAIN_OPTIONS)
@@ -71,8 +72,6 @@ def verify(options: Namespace) -> None:
     result = run_search(relucid.verify, options, networks_of(options), options.query, **more)
     expectations.judge(options, [(options.query, result)])
     report_answer(result, options, may_shorten=False)
-    if options.certificate is not None and result.verdict in ("sat", "unsat"):
-        say(f"The certificate is in {options.certificate}.")
     if options.plot:
         _plot("bisection", options.domain or "all", options)
 

@@ -58,6 +58,10 @@ def add_search_options(parser: argparse.ArgumentParser, timeout_help: str = FROM
     group.add_argument("--json", action="store_true", help="print one JSON object")
 
 
+def add_certificate(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--certificate", metavar="FILE", help="write the proof or the witness, for check")
+
+
 def add_query(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("query", metavar="QUERY", help="a .vnnlib or .rlv file, which may be gzipped")
     parser.add_argument(
@@ -128,8 +132,16 @@ def time_left(options: Namespace) -> float | None:
     return None if options.timeout is None else options.timeout - (time.monotonic() - options.started)
 
 
+class Stated(Exception):
+    """Ends a command that `check` has run only to learn its question: a function, its arguments and its options."""
+
+
 def run_search(function: Callable[..., T], options: Namespace, *arguments: object, **more: object) -> T:
     """One query, with a progress bar and with the time limit counted from the start of the process."""
+    if options.is_checking:
+        raise Stated(function, arguments, more)
+    if options.certificate is not None:
+        more["certificate"] = options.certificate
     with ProgressBar() as bar:
         return function(
             *arguments,
@@ -151,6 +163,8 @@ def report_answer(answer: relucid.Result | relucid.Bracket, options: Namespace, 
         say(f"The witness is drawn in {options.picture}.")
     elif is_shortened:
         say("To see the witness, add --picture FILE or --json, or send the output to a file.")
+    if options.certificate is not None and os.path.exists(options.certificate):
+        say(f"The certificate is in {options.certificate}.")
 
 
 def ask_about_region(

@@ -351,3 +351,9 @@ PAIRS_JUDGED = 4  # at each of those; onnxruntime's rounding hides the slope of 
 REGIONS_TRIED_FOR_A_PAIR = 4  # the nearest ones; several may share a box
 FAVOUR_FOR_LONG_PAIRS = 1e-6  # for each halving; it is above the rounding of the slope of a long pair
 LIPSCHITZ_SHARE = 1e-3  # the default width of the bracket, which float32 pairs can nearly always attain
+
+# Certificates of brackets
+BRACKET_SEARCH_SHARE = 1 / 3  # of the time limit; proving the end once more takes about as long, and may fail
+END_PROOF_SHARE = 2 / 3  # of the time that is left, so that there is some for an easier end
+END_PROOF_ATTEMPTS = 3  # each with an end that is further out
+END_ROOM_SHARE = 1 / 16  # of the tolerance; an end is moved out by this, since the checker's bounds are a little wider

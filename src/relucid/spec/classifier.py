@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -26,6 +27,10 @@ from relucid.spec.surroundings import Surroundings, check_in_range
 def leads(label: int, classes: int, margin: Fraction = Fraction(0)) -> Property:
     """The score of `label` is at least `margin` above every other."""
     return all_of(Y[label] >= Y[other] + margin for other in range(classes) if other != label)
+
+
+def leads_by_more(label: int, classes: int, margin: Fraction) -> Property:
+    return all_of(Y[label] > Y[other] + margin for other in range(classes) if other != label)
 
 
 def misclassified(label: int, classes: int, target: int | None) -> Property:
@@ -56,6 +61,10 @@ class Neighbourhood(Surroundings):
     may_change: Mask
     smooth_pairs: Indices  # the noise on the two of a pair differs by at most `smoothness`
     smoothness: Fraction
+    narrows_its_box: bool = field(default=True, kw_only=True)  # to what the smoothness allows
+
+    def as_stated(self) -> Self:
+        return replace(self, narrows_its_box=False)
 
     def check(self, centre: Array) -> None:
         check_in_range(centre, self.value_range)
@@ -102,7 +111,9 @@ class Neighbourhood(Surroundings):
         if radius and self.norm != "inf":
             ball = Ball(self.centre, radius, 1 if self.norm == "1" else 2)
         centre, smooth = self._exact_centre, self._smooth(may_change)
-        box = narrowed(Box(box.low.where(may_change, centre), box.high.where(may_change, centre)), smooth)
+        box = Box(box.low.where(may_change, centre), box.high.where(may_change, centre))
+        if self.narrows_its_box:
+            box = narrowed(box, smooth)
         return Region(box, all_of([*smooth, unwanted]), ball, asks_for_the_winner=True)
 
     @cached_property

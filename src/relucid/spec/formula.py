@@ -222,6 +222,10 @@ def as_whole_file(formula: Property, declared_inputs: int) -> Property:
     return replace(junction, is_whole_file=True, declared_inputs=declared_inputs)
 
 
+def with_integer_inputs(formula: Property, integers: tuple[int, ...]) -> Property:
+    return all_of([IntegerInputs(integers), formula]) if integers else formula
+
+
 def without_integers(formula: Property) -> tuple[Property, tuple[int, ...]]:
     """The formula with all its inputs taken as real, and those that it wants to be integers."""
     members = formula.members if isinstance(formula, Junction) and formula.needs_all else ()

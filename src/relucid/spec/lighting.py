@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -40,6 +41,9 @@ class Lighting(Surroundings):
     epsilon: Fraction | None  # the noise's radius at the size 1; with None it has all its reach at every size
     shape: Shape  # of the network's input
     dtype: str  # to which a picture is rounded
+
+    def as_stated(self) -> Self:
+        return replace(self, noise=self.noise and self.noise.as_stated())
 
     def check(self, centre: Array) -> None:
         check_in_range(centre, self.value_range)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import TypeAlias
@@ -11,7 +11,7 @@ from typing import TypeAlias
 from relucid.graph.network import Network
 from relucid.spec.ball import Ball
 from relucid.spec.box import Box
-from relucid.spec.formula import IntegerInputs, Property, all_of
+from relucid.spec.formula import Expression, Property, any_of, with_integer_inputs
 from relucid.spec.regions import Region
 
 # It gives statements such that, if none of them has a witness, the one that they replace has none.
@@ -34,7 +34,8 @@ class Statement:
     box: Box | None = None
     ball: Ball | None = None
     asks_for_the_winner: bool = False  # as for a `Region`
-    own_ways: Mapping[str, Way] = field(default_factory=dict)  # the writer tries them in this order
+    own_ways: Mapping[str, Way] = field(default_factory=dict)
+    unlikely_ways: Container[str] = ()  # the writer tries the others
     # For a union, which the fields above only enclose: its members that may hold a point.
     members_at: Callable[[Sequence[Fraction]], Iterable[Statement]] | None = None
     has_own_graph: bool = True  # or else each member has another, and the union can have no proof of its own
@@ -42,7 +43,7 @@ class Statement:
 
     @staticmethod
     def of_region(network: Network, region: Region) -> Statement:
-        formula = all_of([IntegerInputs(region.integers), region.rest]) if region.integers else region.rest
+        formula = with_integer_inputs(region.rest, region.integers)
         whole = Statement(network, formula, region.box, region.ball, region.asks_for_the_winner)
         if (cover := region.cover) is None:
             return whole
@@ -54,10 +55,10 @@ class Statement:
 
     @property
     def ways(self) -> Mapping[str, Way]:
-        if self.network.optimised is None or self.own_ways:
+        if self.network.optimised is None:
             return self.own_ways
         graphs = replace(self.network, optimised=None), self.network.optimised
-        return {EXECUTIONS: lambda: [replace(self, network=each) for each in graphs]}
+        return {**self.own_ways, EXECUTIONS: lambda: [replace(self, network=each, own_ways={}) for each in graphs]}
 
     @property
     def can_have_a_proof(self) -> bool:
@@ -82,6 +83,21 @@ class BracketStatement:
     passed: Callable[[Fraction], Statement]  # refuting it proves this end
     proves_upper: bool
     least: float = -math.inf  # the lower end that needs no certificate
+
+    @staticmethod
+    def of_largest(
+        network: Network, region: Property, candidates: Sequence[Expression], is_negated: bool = False
+    ) -> BracketStatement:
+        """The largest value that any of the candidates has in a region, or minus that."""
+        sign = -1 if is_negated else 1
+
+        def reached(end: Fraction) -> Statement:
+            return Statement(network, region & any_of(each >= sign * end for each in candidates))
+
+        def passed(end: Fraction) -> Statement:
+            return Statement(network, region & any_of(each > sign * end for each in candidates))
+
+        return BracketStatement(reached, passed, proves_upper=not is_negated)
 
     @property
     def witnessed_end(self) -> str:

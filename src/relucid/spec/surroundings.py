@@ -40,6 +40,10 @@ class Surroundings(ABC):
     def at(self, centre: Floats) -> Self:
         return replace(self, centre=centre)
 
+    def as_stated(self) -> Self:
+        """The same inputs, in regions whose boxes no solver has narrowed."""
+        return self
+
     @abstractmethod
     def check(self, centre: Array) -> None:
         """Refuse a centre, in the network's own type, that is no valid input."""

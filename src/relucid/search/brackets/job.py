@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from relucid.bounding.ladder import back_substitute
 from relucid.core.errors import OutOfTime, Undecided
@@ -28,6 +28,7 @@ def slack_at_witness(context: Context, witness: Witness, value: float) -> float:
 @dataclass(eq=False)
 class Bracketing(Job, ABC):
     tolerance: float
+    remark: str = field(default="", init=False)  # on how the search ended
 
     @abstractmethod
     def ends(self) -> tuple[float, float, Witness | None]:
@@ -38,6 +39,11 @@ class Bracketing(Job, ABC):
 
     @abstractmethod
     def search(self) -> Search: ...
+
+    @property
+    def has_proof(self) -> bool:
+        """Whether the end that needs a proof has one, if it is finite."""
+        return True
 
     @property
     def elapsed(self) -> float:
@@ -67,6 +73,7 @@ class Bracketing(Job, ABC):
             raise Contradiction("the proved end of a bracket")
         if verdict == "unknown" and rounds_by_default(self.network):
             remark += ONLY_OVER_THE_REALS
+        self.remark = remark
         reason = self.network.labelled(self.describe(lower, upper) + remark)
         if query.rests_on_tolerances:
             reason += ON_TOLERANCES

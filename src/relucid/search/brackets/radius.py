@@ -32,6 +32,10 @@ class SafeRadius(Probing):
     def ends(self) -> tuple[float, float, Witness | None]:
         return self._lower, *self._nearest
 
+    @property
+    def has_proof(self) -> bool:
+        return self._is_start_safe
+
     def describe(self, lower: float, upper: float) -> str:
         around, witness = self.neighbourhood, self._nearest[1]
         if witness and upper == 0:
