@@ -217,7 +217,7 @@ class _CertifiedBracket:
     def _certified(
         self, found: Bracket, proved: tuple[float, list[Part]] | None, failure: BaseException | None
     ) -> Bracket:
-        """The bracket of the ends that have their parts. `failure` has kept the search's own end from having a proof."""
+        """The bracket of the ends that have their parts. `failure` is why the search's own end has none."""
         statement, job, ends, parts = self.statement, self.ordinary, dict[str, float](), list[Part]()
         witness, reached = found.witness, getattr(found, statement.witnessed_end)
         if self._proved_by_search(found) is None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from relucid.checker.balls import least_in_ball
 from relucid.checker.claim import Claim
 from relucid.checker.node_rule import Enclosed, Ends, Known, size_of
 from relucid.core.arrays import Array, Floats, Indices, Mask
@@ -110,10 +111,15 @@ class Enclosure:
         return a, total - self.gamma * np.vecdot(np.abs(a), self.size(INPUT).take(owners, axis=0))
 
     def least(self, pending: dict[int, Floats], owners: Indices, stated: Floats | None = None) -> Floats:
-        """The least value on the inputs' box of what `pull` gives, for each row."""
+        """The least value on the inputs of what `pull` gives, for each row."""
         a, total = self.pull(pending, owners, stated)
         low, high = self.ends(INPUT)
-        return total + np.minimum(a * low[owners], a * high[owners]).sum(axis=1)
+        return total + self.least_on_inputs(a, low[owners], high[owners])
+
+    def least_on_inputs(self, a: Floats, low: Floats, high: Floats) -> Floats:
+        """The least of `a` times the inputs in a box, and in the claim's ball. `pull` has paid for the rounding."""
+        least = np.minimum(a * low, a * high).sum(axis=-1)
+        return np.fmax(least, least_in_ball(a, low, high, self.claim.ball, self.gamma)) if self.claim.ball else least
 
     def exact_least(self, multipliers: Array) -> Fraction:
         """A leaf's bound for a single case, in rationals. Raises OverflowError if it needs an infinite end."""

@@ -31,14 +31,14 @@ class Narrowing:
         """Bound every node anew, and shrink the inputs' box, up to so many times, to where the clause can hold."""
         claim, margins = self.claim, self.margins_of(clause)
         relaxation = Enclosure(claim, cases, self.gamma, VARIANTS if len(margins) <= _FEW_MARGINS else 1)
-        tight = {INPUT}  # nodes that intervals bound as well as anything does
+        tight = set() if claim.ball else {INPUT}  # nodes that intervals bound as well as anything does
         for node in claim.graph.nodes:
             if not tight.issuperset(node.sources):
                 for source, is_wanted in claim.rules[node.id].worth_tightening(relaxation.known(node)).items():
                     self._tighten(relaxation, source, is_wanted)
             relaxation.add(node)
             activates_a_tight_node = node.op.as_activation and node.sources[0] in tight
-            if (node.sources == (INPUT,) and not node.op.as_coupled) or activates_a_tight_node:
+            if (node.sources == (INPUT,) and INPUT in tight and not node.op.as_coupled) or activates_a_tight_node:
                 tight.add(node.id)
         if len(margins):
             self._clip_inputs(relaxation, clause, margins, rounds)
@@ -69,7 +69,7 @@ class Narrowing:
         parts = [relaxation.pull(a, rows[own]) for own, a in self._chunks(last, elements, np.ones(len(rows)))]
         slopes, constants = (np.concatenate(each).reshape(*shape, -1) for each in zip(*parts, strict=True))
         low, high = relaxation.ends(INPUT)
-        least = lower_or_unknown(constants[..., 0] + np.minimum(slopes * low, slopes * high).sum(axis=3))
+        least = lower_or_unknown(constants[..., 0] + relaxation.least_on_inputs(slopes, low, high))
         cases.narrow((slice(None), self.claim.margins.start + margins), least.max(axis=1).T, np.inf)
         planes = _Planes(margins, slopes, constants[..., 0], relaxation.ends(last)[0] > 0, self.gamma)
         for _ in range(rounds):

@@ -128,9 +128,12 @@ class Mender:
         from relucid.search.branch.lp_tree import LpTree
 
         (box, margins), journal = self._beyond_box(clause, case), ProofJournal(self._claim, self._budget)
-        problem = Problem.of(self._claim.network, Region(box, formula_of(self._claim, clause, margins)))
+        region = Region(
+            box, formula_of(self._claim, clause, margins), self._claim.ball, self._claim.asks_for_the_winner
+        )
+        problem = Problem.of(self._claim.network, region)
         context, notes, last = self._context(problem, journal), journal.on(problem), problem.graph.last
-        known, bounds = self._intervals(problem.graph, case), Bounds.of_inputs(problem.graph, box.outer, None)
+        known, bounds = self._intervals(problem.graph, case), Bounds.of_inputs(problem.graph, box.outer, problem.ball)
         known.low[last], known.high[last] = known.low[last][notes.margins], np.full(len(notes.margins), np.inf)
         for node in problem.graph.nodes:
             bounds.advance(node, self._budget, inner=False, known=known)
