@@ -16,7 +16,7 @@ import relucid
 from relucid import InputError, X, box
 from relucid.api import checking
 from relucid.checker.balls import least_in_ball
-from relucid.formats.certificate import Part, as_bytes, read_certificate
+from relucid.formats.certificate import CertificatePart, as_bytes, read_certificate
 from relucid.spec.ball import Ball
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -187,7 +187,7 @@ def test_the_parts_must_be_those_of_the_question(path):
     question = relucid.robust, relucid.load_network(chain([1, 2], *HINGE)), CENTRE, 0.3
     assert answered(path, *question).verdict == "sat"
     witness = read_certificate(path).parts
-    for parts in ((), witness, (Part("members"),), (Part("executions"), *witness)):
+    for parts in ((), witness, (CertificatePart("members"),), (CertificatePart("executions"), *witness)):
         assert not relucid.check(rewritten(path, verdict="unsat", parts=parts), *question)
     with pytest.raises(InputError, match="monotone has no certificates"):
         relucid.check(path, relucid.monotone, *question[1:])

@@ -18,7 +18,7 @@ from relucid.checker.witness import check_witness
 from relucid.core.budget import Budget
 from relucid.core.errors import Undecided
 from relucid.core.result import Result, Witness
-from relucid.formats.certificate import Part
+from relucid.formats.certificate import CertificatePart
 from relucid.search import heuristics
 from relucid.search.proofs.certifying import NotedDecision
 from relucid.search.proofs.steps import ProofStep, bounded, flattened
@@ -60,7 +60,7 @@ class Refuter:
 
     def parts(
         self, statement: Statement, budget: Budget, is_worth_more: Callable[[], bool] = lambda: True
-    ) -> list[Part]:
+    ) -> list[CertificatePart]:
         """The parts that refute a statement. Raises Undecided or OutOfTime if none are found.
 
         `is_worth_more` is asked whether to go on, after one of the statement's ways has failed.
@@ -72,7 +72,7 @@ class Refuter:
             if name in statement.unlikely_ways:
                 continue
             try:
-                return [Part(name), *(part for each in way() for part in self.parts(each, budget))]
+                return [CertificatePart(name), *(part for each in way() for part in self.parts(each, budget))]
             except Undecided:
                 if name in (MEMBERS, EXECUTIONS) or not is_worth_more():
                     raise
@@ -81,14 +81,14 @@ class Refuter:
         return [self._by_search(statement, budget)]
 
     @np.errstate(all="ignore")
-    def _by_bounds(self, statement: Statement, budget: Budget) -> Part:
+    def _by_bounds(self, statement: Statement, budget: Budget) -> CertificatePart:
         """A proof with no search, which may settle many members of a union at once."""
         choices = _choices(statement, _regions(statement, budget))
         claim, proof = claim_to_refute(statement, choices), flattened([bounded(ProofStep())])[0]
         Checker(claim, proof, budget, heuristics.CHECKER_CAUTION).check()
         return proof_part(claim, proof, choices)
 
-    def _by_search(self, statement: Statement, budget: Budget) -> Part:
+    def _by_search(self, statement: Statement, budget: Budget) -> CertificatePart:
         job, regions = self.job, _regions(statement, budget)
         claim = claim_to_refute(statement, choices := _choices(statement, regions))
         regions = [screened(claim.network, region) for region in regions]
@@ -110,7 +110,7 @@ def _stated_points(statement: Statement, witness: Witness, budget: Budget) -> It
 
 
 @np.errstate(all="ignore")
-def part_that_shows(statement: Statement, witness: Witness, budget: Budget) -> Part:
+def part_that_shows(statement: Statement, witness: Witness, budget: Budget) -> CertificatePart:
     """Raises Rejected unless the checker accepts the witness."""
     rejection, claim_of = Rejected("the witness is outside the region"), cache(claim_to_witness)
     for point in _stated_points(statement, witness, budget):

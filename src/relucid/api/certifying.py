@@ -18,7 +18,7 @@ from relucid.core.errors import InputError, OutOfTime, Undecided
 from relucid.core.limits import MAX_CERTIFICATE_BYTES
 from relucid.core.result import Bracket, Result, Verdict
 from relucid.core.text import text_down, text_up
-from relucid.formats.certificate import Certificate, Part, as_bytes, is_certificate, parse_certificate
+from relucid.formats.certificate import Certificate, CertificatePart, as_bytes, is_certificate, parse_certificate
 from relucid.formats.files import PathLike
 from relucid.formats.outputs import write_whole
 from relucid.search import heuristics
@@ -69,7 +69,9 @@ class CertificateWriter:
     def bracket(self, statement: BracketStatement, ordinary: Bracketing) -> Runnable[Bracket]:
         return _CertifiedBracket(self, statement, ordinary, ordinary.query.budget, ordinary.tolerance)
 
-    def keep(self, answer: Result | Bracket, parts: list[Part], ends: Mapping[str, float] | None = None) -> None:
+    def keep(
+        self, answer: Result | Bracket, parts: list[CertificatePart], ends: Mapping[str, float] | None = None
+    ) -> None:
         """Have the certificate for an answer ready. Raises Undecided if it could not be read back."""
         verdict = "bracket" if isinstance(answer, Bracket) else answer.verdict
         data = as_bytes(Certificate(verdict, answer.arithmetic, tuple(parts), ends or {}))
@@ -215,10 +217,10 @@ class _CertifiedBracket:
                 yield end
 
     def _certified(
-        self, found: Bracket, proved: tuple[float, list[Part]] | None, failure: BaseException | None
+        self, found: Bracket, proved: tuple[float, list[CertificatePart]] | None, failure: BaseException | None
     ) -> Bracket:
         """The bracket of the ends that have their parts. `failure` is why the search's own end has none."""
-        statement, job, ends, parts = self.statement, self.ordinary, dict[str, float](), list[Part]()
+        statement, job, ends, parts = self.statement, self.ordinary, dict[str, float](), list[CertificatePart]()
         witness, reached = found.witness, getattr(found, statement.witnessed_end)
         if self._proved_by_search(found) is None:
             failure = None

@@ -24,7 +24,7 @@ from relucid.core.errors import InputError, Undecided
 from relucid.core.options import ARITHMETICS, Arithmetic
 from relucid.core.result import Result
 from relucid.core.text import text_down, text_up
-from relucid.formats.certificate import Certificate, Part, read_certificate
+from relucid.formats.certificate import Certificate, CertificatePart, read_certificate
 from relucid.formats.files import PathLike
 from relucid.graph.network import Network
 from relucid.search.brackets.job import Bracketing
@@ -58,19 +58,19 @@ class Check:
         return self.holds
 
 
-def _next_part(parts: Iterator[Part]) -> Part:
+def _next_part(parts: Iterator[CertificatePart]) -> CertificatePart:
     if (part := next(parts, None)) is None:
         raise Rejected("it has no part for some of the question")
     return part
 
 
-def _compare_hashes(part: Part, claim: Claim) -> None:
+def _compare_hashes(part: CertificatePart, claim: Claim) -> None:
     for name, own in (("network", claim.network_hash()), ("query", claim.query_hash())):
         if getattr(part, name) != own:
             raise Rejected(f"it was made for another {name}")
 
 
-def _check_refuted(statement: Statement, parts: Iterator[Part], budget: Budget) -> None:
+def _check_refuted(statement: Statement, parts: Iterator[CertificatePart], budget: Budget) -> None:
     """The next parts must prove that the statement has no witness."""
     budget.check()
     part = _next_part(parts)
@@ -85,7 +85,7 @@ def _check_refuted(statement: Statement, parts: Iterator[Part], budget: Budget) 
     Checker(claim, part.proof, budget).check()
 
 
-def _check_shown(statement: Statement, part: Part) -> str:
+def _check_shown(statement: Statement, part: CertificatePart) -> str:
     """The part must be a witness of the statement. This says how it was confirmed."""
     network, point = statement.network, part.proof.rationals
     specification = specification_of(network)

@@ -14,7 +14,7 @@ from relucid.api.query_regions import offsets_for
 from relucid.checker.claim import Claim
 from relucid.checker.witness import pins
 from relucid.core.errors import InputError
-from relucid.formats.certificate import Part, Proof
+from relucid.formats.certificate import CertificatePart, Proof
 from relucid.graph.execution import Default
 from relucid.graph.network import Network
 from relucid.spec.formula import Property, without_integers
@@ -70,9 +70,9 @@ def claim_to_witness(statement: Statement) -> Claim:
     return Claim(statement.network, statement.formula, statement.box, statement.ball)
 
 
-def proof_part(claim: Claim, proof: Proof, choices: Mapping[str, tuple[float, ...]]) -> Part:
-    return Part("", claim.network_hash(), claim.query_hash(), "", proof, choices)
+def proof_part(claim: Claim, proof: Proof, choices: Mapping[str, tuple[float, ...]]) -> CertificatePart:
+    return CertificatePart("", claim.network_hash(), claim.query_hash(), "", proof, choices)
 
 
-def witness_part(claim: Claim, point: tuple[Fraction, ...], element_type: str) -> Part:
-    return Part("", claim.network_hash(), claim.query_hash(), element_type, Proof(rationals=point))
+def witness_part(claim: Claim, point: tuple[Fraction, ...], element_type: str) -> CertificatePart:
+    return CertificatePart("", claim.network_hash(), claim.query_hash(), element_type, Proof(rationals=point))

@@ -80,7 +80,7 @@ class Proof:
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
+class CertificatePart:
     """What a certificate has for one claim: a proof, a witness, or a way to replace the claim by others."""
 
     way: str = ""  # if it has one, the parts for those other claims come next
@@ -98,11 +98,11 @@ class Certificate:
 
     verdict: str
     arithmetic: str
-    parts: tuple[Part, ...]
+    parts: tuple[CertificatePart, ...]
     ends: Mapping[str, float] = field(default_factory=dict)  # of a bracket: "lower" and "upper", where certified
 
 
-def _entry_of(part: Part) -> dict[str, object]:
+def _entry_of(part: CertificatePart) -> dict[str, object]:
     entry = {name: getattr(part, name) for name in _TEXTS} | {name: len(getattr(part.proof, name)) for name in _TABLES}
     entry["rationals"] = [f"{number.numerator:x}/{number.denominator:x}" for number in part.proof.rationals]
     entry["choices"] = {name: list(map(float, numbers)) for name, numbers in part.choices.items()}
@@ -179,7 +179,7 @@ def _header(line: bytes, version: int) -> dict[str, Any]:
     return dict(header)
 
 
-def _part(entry: dict[str, Any], data: bytes, starts: list[int]) -> Part:
+def _part(entry: dict[str, Any], data: bytes, starts: list[int]) -> CertificatePart:
     """`starts` has the place in `data` of each of its tables."""
     steps, slots, values = (
         np.frombuffer(data, dtype, entry[name], start).copy()
@@ -189,7 +189,7 @@ def _part(entry: dict[str, Any], data: bytes, starts: list[int]) -> Part:
     if not (entry["way"] or entry["witness_type"]):
         _validate(proof)
     choices = {name: tuple(numbers) for name, numbers in entry["choices"].items()}
-    return Part(**{name: entry[name] for name in _TEXTS}, proof=proof, choices=choices)
+    return CertificatePart(**{name: entry[name] for name in _TEXTS}, proof=proof, choices=choices)
 
 
 def parse_certificate(data: bytes) -> Certificate:
