@@ -59,7 +59,7 @@ class NamedWitness(Witness):
         values, calls = program.run(point[:, None], _stand_ins(program, witness, is_as_written)), []
         for node in program.graph.nodes:
             if network := program.calls.get(node.id):
-                given = values[node.sources[0]].astype(network.element_type if network.replay else float)
+                given = network.as_given(values[node.sources[0]][:, 0])
                 calls.append(Replayed(network, given.reshape(network.input_shape), values[node.id][:, 0]))
         exact = witness.exact_inputs
         declared = {

@@ -163,8 +163,19 @@ class Network:
     def run(self, point: Array) -> Array:
         """The outputs on a flat input: from the user's file if a runtime executes it, or else in float64."""
         if self.replay:
-            return self.replay(point.astype(self.element_type))
-        return self.outputs_at(point.astype(float)[:, None])[:, 0]
+            return self.replay(self.as_given(point))
+        return self.outputs_at(self.as_given(point)[:, None])[:, 0]
+
+    def as_given(self, point: Array) -> Array:
+        """A flat input as `run` hands it on. It is in float64 if the inputs' own type would round an integer input."""
+        typed = point.astype(self.element_type if self.replay else float)
+        if self.whole_inputs:
+            positions = self.whole_inputs.positions
+            lost = positions[(point[positions] % 1 == 0) & (typed[positions] != point[positions])]
+            if len(lost):
+                typed = typed.astype(float)
+                typed[lost] = point[lost]
+        return typed
 
     def on_real_inputs(self) -> Network:
         """The same graph, with no input confined to integers. The graph stands in for a runtime that needs them."""

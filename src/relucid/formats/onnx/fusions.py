@@ -55,6 +55,26 @@ def check_fusions(model: onnx.ModelProto, serialised: bytes, samples: Mapping[st
             )
 
 
+def check_transposed_products(model: onnx.ModelProto, serialised: bytes, samples: Mapping[str, Array]) -> None:
+    """Refuse a model in which the optimiser fuses a Transpose into a product of a matrix and a vector.
+
+    The kernel then ignores the Transpose. `samples` is as for `check_fusions`.
+    """
+    has_transpose = any(node.op_type == "Transpose" for node in all_nodes(model.graph.node))
+    if not has_transpose or (fused := optimised(serialised, is_plain=False)) is None:
+        return
+    ranks = {name: sample.ndim for name, sample in samples.items()}
+    ranks |= {tensor.name: len(tensor.dims) for tensor in fused.graph.initializer}
+    for node in all_nodes(fused.graph.node):
+        is_transposed = any(each.name == "transA" and each.i for each in node.attribute)
+        # A factor that the optimiser has renamed may be the vector too.
+        if node.op_type == "FusedMatMul" and is_transposed and ranks.get(node.input[1], 1) == 1:
+            raise InputError(
+                "onnxruntime's optimiser miscomputes the product of a transposed matrix and a vector; export that"
+                " vector as a matrix of one column"
+            )
+
+
 def _uneven(like: Array, random: np.random.Generator) -> Array:
     return (random.standard_normal(like.shape) + random.standard_normal((*like.shape[:-1], 1))).astype(like.dtype)
 

@@ -12,7 +12,7 @@ from relucid.core.limits import MAX_MODEL_BYTES
 from relucid.formats.files import PathLike, read_bytes, reading
 from relucid.formats.onnx.agreement import MISMATCH, agrees
 from relucid.formats.onnx.classes import class_names
-from relucid.formats.onnx.fusions import check_fusions
+from relucid.formats.onnx.fusions import check_fusions, check_transposed_products
 from relucid.formats.onnx.preparation import as_read, in_float32, without_labels
 from relucid.formats.onnx.runtime import NoKernel, Session
 from relucid.formats.onnx.tidying import tidied, without_unused
@@ -79,6 +79,8 @@ def import_model(own: onnx.ModelProto, budget: Budget, serialised: bytes | None 
             raise InputError(MISMATCH) from None
         return replace(network, element_type="real", computes_in=None)
     check_fusions(model, serialised, translation.samples)
+    if translation.has_vector_factor:
+        check_transposed_products(model, serialised, translation.samples)
     if network.is_quantized or any("quantizelinear" in node.op_type.lower() for node in model.graph.node):
         from relucid.formats.onnx.executions import with_every_execution
 

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from relucid.core.arrays import Array, Shape
+from relucid.core.arrays import FLOAT_TYPES, Array, Shape
 from relucid.core.errors import InputError
 from relucid.core.limits import MAX_EXPONENT_OF_POWER
 from relucid.core.rounding import Reals
@@ -88,6 +88,9 @@ def exponential(builder: TensorBuilder, base: Constant, x: Tensor) -> Tensor:
 
 def _power(call: Call) -> Value:
     if isinstance(base := call.value(0), Constant):
+        if base.stored.dtype.name not in FLOAT_TYPES:
+            raise InputError(f"a constant base must be a float, and not {base.stored.dtype}")
+        call.builder.dtype = base.stored.dtype  # the result has the base's type, and the exponent may have another
         return exponential(call.builder, base, call.tensor(1))
     return powers(call.builder, call.tensor(0), call.constant(1))
 
@@ -158,6 +161,11 @@ def matrix_product(builder: TensorBuilder, left: Value, right: Value) -> Tensor:
     sources = elements_of(Tensor(tensor.node, np.broadcast_to(own, full)))
     entries = other.reals.rearranged(lambda array: np.broadcast_to(other_side(array), full).ravel())
     return builder.weighted_sum(sources, targets, entries, shape)
+
+
+def _matmul(call: Call) -> Value:
+    call.builder.has_vector_factor |= len(call.value(1).shape) == 1
+    return matrix_product(call.builder, call.value(0), call.value(1))
 
 
 def _gemm(call: Call) -> Value:
@@ -260,7 +268,8 @@ def _listed_sums(builder: TensorBuilder, terms: Tensor, weight: Reals, centre: T
     elements, rows = elements_of(terms), np.arange(terms.index.size) // count
     if centre:
         # A runtime may take a variance as the mean of squares minus the square of the mean, and that errs by this much.
-        zero, eps = np.zeros(centre.shape), min(np.finfo(builder.dtype).eps, np.finfo(np.float32).eps)
+        is_in_float64 = {builder.dtype.name, *builder.float_types} == {"float64"}  # its `stash_type` counts too
+        zero, eps = np.zeros(centre.shape), np.finfo(np.float64 if is_in_float64 else np.float32).eps
         allowance = Reals.within(zero, 2 * (count + 2) * float(eps))
         elements = Elements.concatenate([elements, elements_of(builder.activate(centre, SQUARE))])
         rows, weights = np.append(rows, np.arange(len(zero))), Reals.concatenate([weights, allowance])
@@ -320,6 +329,7 @@ def _triangle(call: Call) -> Value:
 
 def _scaler(call: Call) -> Value:
     offset, scale = (Constant(np.array(call.attributes[name])).reals for name in ("offset", "scale"))
+    call.builder.dtype = np.dtype(np.float32)  # whatever it is given
     return call.builder.scaled_sum([(call.builder.shifted(call.tensor(0), -offset), scale)])
 
 
@@ -333,7 +343,7 @@ RULES: dict[str, Callable[[Call], Value | list[Value]]] = {
     "GlobalAveragePool": partial(_global_pool, "mean"),
     "GlobalMaxPool": partial(_global_pool, "max"),
     "LogSoftmax": log_softmax,
-    "MatMul": lambda call: matrix_product(call.builder, call.value(0), call.value(1)),
+    "MatMul": _matmul,
     "Max": lambda call: extreme(call.builder, call.operands, largest=True),
     "Mean": _mean,
     "Min": lambda call: extreme(call.builder, call.operands, largest=False),

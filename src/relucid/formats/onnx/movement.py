@@ -14,6 +14,8 @@ from relucid.core.errors import InputError
 from relucid.core.rounding import Reals
 from relucid.formats.onnx.values import Call, Constant, Value, checked_size
 
+_OPEN_ENDS = 2**31 - 1, 2**63 - 1  # onnxruntime takes these for the end in either direction
+
 
 def _moved(call: Call, rearrange: Callable[[Array], Array]) -> Value:
     return call.builder.move([call.value(0)], rearrange)
@@ -89,6 +91,8 @@ def _slice(call: Call) -> Value:
     axes, steps = call.setting("axes", 3, range(len(starts))), call.setting("steps", 4, [1] * len(starts))
     cuts = [slice(None)] * len(shape)
     for axis, start, end, step in zip(axes, starts, call.setting("ends", 2), steps, strict=True):
+        if step < 0 and end in _OPEN_ENDS:
+            raise InputError("runtimes differ on a backward slice that ends at the largest integer")
         cuts[axis] = slice(max(start, -shape[axis]), end, step)  # ONNX clamps a backward start to 0, Python to nothing
     return _moved(call, lambda x: x[tuple(cuts)])
 
@@ -130,6 +134,8 @@ def _cast(call: Call) -> Value:
     if isinstance(value, Constant):
         if target == value.stored.dtype:
             return value
+        if "int" in target.name and target.kind not in "iu" and "float" in value.stored.dtype.name:
+            raise InputError(f"runtimes differ on how a cast from {value.stored.dtype} to {target} rounds")
         stored = value.stored.astype(target)
         return (
             Constant.rounding_of(value.computed, stored)

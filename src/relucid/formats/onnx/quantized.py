@@ -17,7 +17,7 @@ import onnx
 from relucid.core.arrays import Array, Floats, Shape
 from relucid.core.errors import InputError
 from relucid.core.rounding import Reals, Rounding
-from relucid.formats.onnx import layers
+from relucid.formats.onnx import layers, movement
 from relucid.formats.onnx.values import Call, Constant, Tensor, TensorBuilder, Value, elements_of
 from relucid.ops import PiecewiseLinear, Staircase
 from relucid.ops.dynamic_quantizer import REACH, STEPS
@@ -191,6 +191,13 @@ def _convert(function: Callable[[TensorBuilder, Value, Scaling], Value], call: C
     return function(call.builder, x, scaling_of(call, 1, 2, x.shape, call.attributes.get("axis", 1)))
 
 
+def _dequantize(call: Call) -> Value | list[Value]:
+    result = _convert(dequantize, call)
+    if not (target := call.attributes.get("output_dtype")):
+        return result
+    return movement.RULES["Cast"](replace(call, inputs=[result], attributes={"to": target}))
+
+
 def _add(call: Call) -> Value:
     total, builder = layers.RULES["Add"](call), call.builder
     assert isinstance(total, Tensor)
@@ -254,7 +261,7 @@ def _dynamic(call: Call) -> list[Value]:
 
 
 ON_CONSTANTS_TOO: dict[str, Callable[[Call], Value | list[Value]]] = {
-    "DequantizeLinear": partial(_convert, dequantize),
+    "DequantizeLinear": _dequantize,
     "QuantizeLinear": partial(_convert, quantize),
 }
 RULES: dict[str, Callable[[Call], Value | list[Value]]] = ON_CONSTANTS_TOO | {

@@ -21,18 +21,19 @@ from relucid.formats.onnx.values import Call, Constant, Tensor, TensorBuilder, V
 
 _X, _W, _R, _B, _LENGTHS, _FIRST_STATE, _FIRST_CELL, _PEEPHOLES = range(8)  # the positions of the inputs
 # The activations by name, each with the defaults of its alpha and beta, as far as it has them.
+# NaN is for those that must be given, since onnxruntime takes 0 for them.
 _ACTIVATIONS: dict[str, tuple[float, ...]] = {
-    "Affine": (1.0, 0.0),
+    "Affine": (math.nan, 0.0),
     "Elu": (1.0,),
     "HardSigmoid": (0.2, 0.5),
     "LeakyRelu": (0.01,),
     "Relu": (),
-    "ScaledTanh": (1.0, 1.0),
+    "ScaledTanh": (math.nan, math.nan),
     "Sigmoid": (),
     "Softplus": (),
     "Softsign": (),
     "Tanh": (),
-    "ThresholdedRelu": (1.0,),
+    "ThresholdedRelu": (math.nan,),
 }
 _SOFTPLUS_OVERFLOW = Rounding(largest=80.0)  # the recurrent kernels take the exponential of its argument as it is
 
@@ -64,6 +65,8 @@ def _functions(call: Call, defaults: list[str]) -> list[Function]:
             raise InputError(f"it has the unknown activation {quoted(word)}")
         pairs = zip(given, _ACTIVATIONS[name], strict=False)
         parameters = {key: float(np.float32(next(given[key], default))) for key, default in pairs}
+        if any(map(math.isnan, parameters.values())):
+            raise InputError(f"runtimes differ on the defaults of {name}; give its activation_alpha, and any beta")
         functions.append(partial(_activated, call, name, parameters))
     return functions
 

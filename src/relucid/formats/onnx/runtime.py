@@ -178,7 +178,9 @@ class Session:
         for name, shape in self.input_shapes.items():
             size, dtype = math.prod(shape), self._types[name]
             feeds[name], inputs = inputs[:size].reshape(shape), inputs[size:]
-            if dtype.kind != "f":
+            if dtype.kind == "f":
+                feeds[name] = feeds[name].astype(dtype, copy=False)
+            else:
                 with np.errstate(invalid="ignore"):
                     given, feeds[name] = feeds[name], feeds[name].astype(dtype)
                 if not np.array_equal(given, feeds[name]):

@@ -69,6 +69,7 @@ class Translation(NamedTuple):
     code_types: dict[str, dict[int, np.dtype[Any]]]  # by a node's first output, and the position of its input
     samples: dict[str, Array]  # zeros of the shape and type of each tensor that varies, which take no memory
     values: dict[str, Value]  # what each name stands for
+    has_vector_factor: bool  # some MatMul has a vector for its second factor
 
 
 def translate(model: onnx.ModelProto, budget: Budget, follows_kernels: bool = True) -> Translation:
@@ -202,7 +203,9 @@ class _Walk:
         samples = {
             name: np.broadcast_to(np.zeros((), dtype), self.values[name].shape) for name, dtype in self.types.items()
         }
-        return Translation(network, self.input_shapes, names, excess, self.code_types, samples, self.values)
+        return Translation(
+            network, self.input_shapes, names, excess, self.code_types, samples, self.values, builder.has_vector_factor
+        )
 
     def _network(self, outputs: list[Tensor]) -> Network:
         builder = self.builder

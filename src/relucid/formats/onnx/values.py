@@ -117,6 +117,7 @@ class TensorBuilder(GraphBuilder):
         self.grids: dict[int, ScaledCodes] = {}  # the nodes that are multiples of integers
         self.code_ranges: dict[int, tuple[int, int]] = {}  # of the nodes that hold small integers
         self.excess_arguments: list[Tensor] = []  # positive where a pair of products saturates
+        self.has_vector_factor = False  # some MatMul has a vector for its second factor
         self.uncovered = ""  # the first way in which the runtime departs from the graph
         self._steps = 0  # of the loops and recurrent layers so far
 
@@ -279,7 +280,7 @@ class TensorBuilder(GraphBuilder):
         if offset.error is None and not offset.value.any():
             return Tensor(tensor.node, np.broadcast_to(tensor.index, shape))
         op = self.affine_at(tensor.node)
-        takes_bias = op and op.bias.error is None and not op.bias.value.any()
+        takes_bias = op and op.bias.error is None and not op.bias.value.any() and not op.may_wrap
         if not (takes_bias and shape == tensor.shape and self.is_whole(tensor)):
             tensor = self.scaled_sum([(tensor, Reals.of(np.ones(shape)))])
         return self.changed(tensor, bias=spread_over(offset, shape), only_moves=False)
