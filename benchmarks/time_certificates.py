@@ -1,12 +1,14 @@
-"""Time writing and checking certificates against plain solving, on the rows of a suite that are `unsat`.
+"""Time writing and checking certificates against plain solving, on the rows of some suites that are `unsat`.
 
-    taskset -c 0 python benchmarks/time_certificates.py INSTANCES.csv [--match REGEX] [--engine NAME] [--timeout S]
+    taskset -c 0 python benchmarks/time_certificates.py INSTANCES.csv ... [--match REGEX] [--timeout S] [--each-row]
 
 All runs in one process and on one core. Times are CPU seconds, with reading the files and without start-up.
+It prints a table with a line for each suite. A row without a certificate is named, and its times are left out.
 """
 
 import argparse
 import re
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -15,6 +17,19 @@ from pathlib import Path
 import relucid
 from relucid.checker.rules import Checker
 from relucid.formats.instances import read_instances
+
+COLUMNS = (
+    "suite",
+    "certified and checked",
+    "solving",
+    "solving and writing",
+    "checking",
+    "writing adds",
+    "without its own check",
+    "checking over solving",
+    "MB",
+    "mended leaves",
+)
 
 
 def timed(function, *arguments, **options):
@@ -37,35 +52,48 @@ def measure(query, path, **options):
     Checker.unproved = timed_unproved
     result, row["certify"] = timed(relucid.verify, *query, threads=1, certificate=path, **options | {"timeout": 120})
     Checker.unproved = unproved
-    if result.verdict == "unsat":
-        checked, row["check"] = timed(relucid.check, path, *query)
-        row.update(held=checked.holds, MB=path.stat().st_size / 1e6, mended=result.statistics.get("mended leaves", 0))
+    if result.verdict != "unsat":
+        print(f"{query[1]}: no certificate: {result.reason}", file=sys.stderr)
+        return Counter(rows=1)
+    checked, row["check"] = timed(relucid.check, path, *query, threads=1)
+    row.update(held=checked.holds, MB=path.stat().st_size / 1e6, mended=result.statistics.get("mended leaves", 0))
     return row
 
 
-def described(row):
-    return ", ".join(f"{name} {value:.4g}" for name, value in row.items() if name != "rows")
+def line_of(name, total):
+    solve, certify, check = (total[each] for each in ("solve", "certify", "check"))
+    cells = [name, f"{total['held']}/{total['rows']}", f"{solve:.2f}", f"{certify:.2f}", f"{check:.2f}"]
+    if solve:
+        adds, own = certify / solve - 1, total["own check"] / solve
+        cells += [f"{adds:.0%}", f"{adds - own:.0%}", f"{check / solve:.2f}", f"{total['MB']:.2f}", total["mended"]]
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+def measure_suite(instances, path, arguments):
+    total, options = Counter(), {"engine": arguments.engine, "timeout": arguments.timeout}
+    for each in read_instances(instances):
+        if re.search(arguments.match, name := f"{each.network} {each.property}"):
+            query = each.folder / each.network if each.network else None, each.folder / each.property
+            if not total:  # the first row would pay for imports, so it has a short trial
+                relucid.verify(*query, threads=1, certificate=path, **options | {"timeout": 1})
+            if row := measure(query, path, **options):
+                total.update(row)
+                if arguments.each_row:
+                    print(line_of(name, row), flush=True)
+    return total
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("instances")
+    parser.add_argument("instances", nargs="+")
     parser.add_argument("--match", default="", help="only rows whose 'network property' matches")
     parser.add_argument("--engine", default="auto")
     parser.add_argument("--timeout", type=float, default=10, help="for plain solving")
-    arguments, total = parser.parse_args(), Counter()
+    parser.add_argument("--each-row", action="store_true", help="print a line for each row too")
+    arguments = parser.parse_args()
     relucid.warmup()
+    print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
     with tempfile.TemporaryDirectory() as folder:
-        for each in read_instances(arguments.instances):
-            if re.search(arguments.match, name := f"{each.network} {each.property}"):
-                query = each.folder / each.network if each.network else None, each.folder / each.property
-                for _ in range(1 if total else 2):  # the first run pays for imports
-                    row = measure(query, Path(folder, "proof"), engine=arguments.engine, timeout=arguments.timeout)
-                if row:
-                    print(f"{name}: {described(row)}", flush=True)
-                    total.update(row)
-    print(f"{total['held']} of {total['rows']} unsat rows certified and checked: {described(total)}")
-    if solve := total["solve"]:
-        writing, own = total["certify"] / solve - 1, total["own check"] / solve
-        print(f"Writing adds {writing:.0%} to solving, or {writing - own:.0%} without its own check.", end=" ")
-        print(f"Checking takes {total['check'] / solve:.2f} times as long as solving.")
+        for instances in arguments.instances:
+            total = measure_suite(instances, Path(folder, "proof"), arguments)
+            print(line_of(Path(instances).resolve().parent.name, total), flush=True)

@@ -192,7 +192,7 @@ def test_tightened_arguments_enclose_exact_values(bend):
         for each in bounds.graph.nodes[: bounds.graph.nodes.index(last)]:
             folded.add(each)
         dual = Dual(folded, folded.reading(source, np.arange(2)), Device())
-        ends = Tightening(dual, op, np.arange(2), np.full(4, -np.inf), splits=3).finished(Budget())
+        ends = Tightening(dual, op, np.arange(2), np.full(4, -np.inf), splits=3).finished(Budget()).ends
         assert (ends[:, None] <= np.vstack([values[source], -values[source]])).all(), seed
 
 

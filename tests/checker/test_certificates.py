@@ -134,7 +134,7 @@ def test_tightened_bounds_become_lemmas_and_the_engines_own_multipliers_close_th
     monkeypatch.setattr(branch, "_is_worth_tightening", lambda _, __, each, ___: each.splits <= 8)
     model = perceptron(3, 12, 16, 16, 16, 1)
     result, kinds = certified(path, model, near_the_top(model, 12, 0.5, 0.15), engine=engine)
-    assert {Kind.LEMMAS, Kind.SPLIT} <= kinds
+    assert {Kind.LEMMAS, Kind.NOGOOD} <= kinds
     assert "mended leaves" not in result.statistics
 
 

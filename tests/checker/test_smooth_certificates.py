@@ -36,7 +36,7 @@ def test_only_integers_are_split_as_integers(tmp_path):
     path, formula = tmp_path / "proof", box(-2, 2) & (Y[0] >= 0.25) & (Y[0] <= 0.75)
     rounding, plain = chain([1, 1], dense(1), node("Floor")), chain([1, 1], dense(1), node("Relu"))
     _, kinds = certified(path, rounding, formula, engine="branch")
-    assert Kind.WHOLE in kinds
+    assert Kind.COVER in kinds
     for element in range(3):
         split = ProofStep(Kind.WHOLE, element, (bounded(ProofStep()), bounded(ProofStep())), 0.0)
         assert "need not be one" in forge(path, plain, formula, proof=flattened([bounded(split)])[0]).reason

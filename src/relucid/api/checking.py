@@ -189,6 +189,7 @@ def check(
     *arguments: Any,
     arithmetic: Arithmetic | None = None,
     timeout: float | None = None,
+    threads: int | None = None,
     **options: Any,
 ) -> Check:
     """Check a certificate against the question that you state, with no search and none of the solver's bounds.
@@ -203,6 +204,7 @@ def check(
         arithmetic: The one that it must hold in. The default is the question's own. For `verify`, that is the query's,
             or the certificate's if that covers more.
         timeout: Seconds after which to give up, with a result that does not hold.
+        threads: The most cores to use; by default, all. The result is the same for any number.
 
     Raises:
         InputError: A file is bad, or the question has no certificates.
@@ -219,7 +221,9 @@ def check(
     if question is verify and arithmetic is None:
         arithmetic = next((each for each in ARITHMETICS if each == checker.certificate.arithmetic != "real"), None)
     try:
-        question(*arguments, **options, arithmetic=arithmetic, timeout=budget.remaining, certifier=checker)
+        question(
+            *arguments, **options, arithmetic=arithmetic, timeout=budget.remaining, threads=threads, certifier=checker
+        )
     except _Checked as end:
         return end.result
     return checker.rejection("The certificate was not checked: time ran out.", started)

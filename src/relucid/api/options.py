@@ -248,7 +248,10 @@ class Options:
 
     def run(self, prepare: Callable[[Budget], Runnable[T]], unstarted: T) -> T:
         """Prepare a job and run it, within the time limit. `unstarted` is the answer if preparing takes too long."""
-        budget, jobs = Budget(self.timeout, self.memory_bytes, within=self.within), list[Runnable[T]]()
+        budget, jobs = (
+            Budget(self.timeout, self.memory_bytes, within=self.within, cores=self.cores),
+            list[Runnable[T]](),
+        )
         if self.scheduler is not None:
             from relucid.api.cluster import connected
 

@@ -17,6 +17,7 @@ from relucid.bounding.blocks import load_products
 from relucid.bounding.cones import Cone
 from relucid.bounding.device import Batch, Device
 from relucid.bounding.folding import FoldedNetwork, Layer
+from relucid.bounding.open_products import OpenProducts
 from relucid.bounding.open_units import OpenUnits, Relaxed
 from relucid.bounding.stepper import Stepper
 from relucid.bounding.subproblems import Improved, Pull, Subproblems
@@ -114,6 +115,20 @@ class Dual:
                 phases[units.node] = root[units.node].copy()
                 phases[units.node][units.positions] = left
         return phases
+
+    @property
+    def open_units(self) -> list[tuple[OpenUnits, slice]]:
+        """Those of each layer, with their entries in a state."""
+        return [(part.units, part.state) for part in self._parts.values()]
+
+    def multipliers(self, improved: Improved, rows: Indices) -> Floats:
+        """[row, ...]: in the proofs of these rows, what each layer's units passed to their arguments, and any tilts."""
+        parts = [np.zeros((len(rows), 0))]
+        for number, (units, _, _, parameters) in self._parts.items():
+            parts.append(self._device.get(improved.pulls[number].on_arguments)[:, rows].T)
+            if isinstance(units, OpenProducts):
+                parts.append(improved.subproblems.parameters[rows, parameters][:, units.choice_count :])
+        return np.hstack(parts)
 
     def opposites(self) -> Indices:
         own = ((part.units.opposites(), part.state.start) for part in self._parts.values())

@@ -47,6 +47,14 @@ class Pull(NamedTuple):
     constants: Batch
 
 
+class Evidence(NamedTuple):
+    """Why some subproblems have their bounds, for a certificate. Each array has a row for each."""
+
+    states: Array
+    needed: Array  # each state, without the splits that its bound can do without
+    multipliers: Floats | None  # None where a conflict has cut it off: `needed` is then that conflict
+
+
 class Improved(NamedTuple):
     subproblems: Subproblems
     point: Floats  # an input at which the worst one's relaxation is least

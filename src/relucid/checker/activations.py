@@ -7,7 +7,7 @@ from itertools import combinations
 
 import numpy as np
 
-from relucid.checker.node_rule import OFF_CENTRE, BetweenPlanes, Known, NodeRule, Plane, size_of
+from relucid.checker.node_rule import OFF_CENTRE, BetweenPlanes, Ends, Known, Plane, UniformRule, size_of
 from relucid.core.arrays import Array, Floats, Indices, Mask
 from relucid.core.rounding import TINY, as_fractions
 from relucid.graph.graph import Node
@@ -26,6 +26,8 @@ def _piece_at(op: Piecewise, x: Array) -> Indices:
 
 
 def _activated(op: Piecewise, x: Array) -> Array:
+    if op.is_relu and x.dtype != object:  # the same, several times as fast
+        return np.maximum(x, 0)
     piece = _piece_at(op, x)
     return _in_type_of(x, op.slopes).take(piece) * x + _in_type_of(x, op.intercepts).take(piece)
 
@@ -42,13 +44,28 @@ def _least(op: Piecewise, a: Array, p: Array, low: Array, high: Array) -> Array:
     return (a * _activated(op, x) - p * x).min(axis=0)
 
 
-class PiecesRule(NodeRule):
+def _noise(op: Piecewise, arguments: Ends, gamma: float) -> Floats:
+    """What rounding may cost in a value of the activation, or of a line with one of its slopes."""
+    steepest, tallest = max(map(abs, op.slopes)), max(map(abs, op.intercepts))
+    return gamma * (steepest * size_of(arguments) + tallest) + TINY
+
+
+def _remainder(op: Piecewise, known: Known, a: Floats, p: Floats) -> tuple[Floats, Floats]:
+    (arguments,) = known.sources
+    charge = np.abs(a) * _noise(op, arguments, known.gamma) + known.gamma * np.abs(p) * size_of(arguments)
+    return _least(op, a, p, *arguments), charge
+
+
+class PiecesRule(UniformRule):
     def __init__(self, node: Node, op: Piecewise) -> None:
         super().__init__(node)
         self.op, self.argument_count = op, node.size
 
     def enclosed(self, known: Known) -> EnclosedPieces:
         return EnclosedPieces(self.op, known)
+
+    def remainder(self, known: Known, a: Floats, p: Floats) -> tuple[Floats, Floats]:
+        return _remainder(self.op, known, a, p)
 
     def worth_tightening(self, known: Known) -> dict[int, Mask]:
         ((low, high),) = known.sources
@@ -63,10 +80,9 @@ class PiecesRule(NodeRule):
 
 class EnclosedPieces(BetweenPlanes):
     def __init__(self, op: Piecewise, known: Known) -> None:
-        self._op, self._arguments, self._gamma = op, known.sources[0], known.gamma
+        self._op, self._arguments, self._known = op, known.sources[0], known
         low, high = map(np.ravel, self._arguments)
-        steepest, tallest = max(map(abs, op.slopes)), max(map(abs, op.intercepts))
-        noise = known.gamma * (steepest * size_of((low, high)) + tallest) + TINY
+        noise = _noise(op, (low, high), known.gamma)
 
         # Within one piece, both lines are that piece.
         piece = _piece_at(op, low)
@@ -93,15 +109,14 @@ class EnclosedPieces(BetweenPlanes):
             lower.slopes[variant, bent], lower.offsets[variant, bent] = chords[chord, units], below[chord, units]
 
         shape = (-1, self._arguments[0].shape[1])
-        self.lower, self.upper, self._noise = lower.reshaped(shape), upper.reshaped(shape), noise.reshape(shape)
+        self.lower, self.upper = lower.reshaped(shape), upper.reshaped(shape)
         is_exact = all(s == 0 or (abs(s) == 1 and c == 0) for s, c in zip(op.slopes, op.intercepts, strict=True))
         if not is_exact:
             least, most = least - noise, most + noise
         self.ends = least.reshape(shape), most.reshape(shape)
 
     def remainder(self, a: Floats, p: Floats) -> tuple[Floats, Floats]:
-        charge = np.abs(a) * self._noise + self._gamma * np.abs(p) * size_of(self._arguments)
-        return _least(self._op, a, p, *self._arguments), charge
+        return _remainder(self._op, self._known, a, p)
 
     def exact_pull(self, a: Array, stated: Array, on_sources: list[Array]) -> Fraction:
         used = np.flatnonzero((a != 0) | (stated != 0))

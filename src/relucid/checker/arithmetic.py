@@ -11,7 +11,7 @@ import numpy as np
 
 from relucid.checker.balls import least_in_ball
 from relucid.checker.claim import Claim
-from relucid.checker.node_rule import Enclosed, Ends, Known, size_of
+from relucid.checker.node_rule import Enclosed, Ends, Known, of_rows, size_of
 from relucid.core.arrays import Array, Floats, Indices, Mask
 from relucid.core.rounding import EPSILON, TINY, lower_or_unknown
 from relucid.graph.graph import INPUT, Node
@@ -48,6 +48,20 @@ class Cases:
         slots, first = claim.arguments[pool.id], claim.element_count
         return self.may_win[:, slots.start - first : slots.stop - first].reshape(len(self), pool.size, -1)
 
+    def ends(self, claim: Claim, node: int) -> Ends:
+        return self.low[:, claim.spans[node]], self.high[:, claim.spans[node]]
+
+    def known(self, claim: Claim, node: Node, gamma: float, variants: int = 1) -> Known:
+        slots, first = claim.arguments[node.id], claim.element_count
+        may_win = self.may_win[:, slots.start - first : slots.stop - first]
+        sources = [self.ends(claim, source) for source in node.sources]
+        return Known(sources, self.ends(claim, node.id), may_win, gamma, variants)
+
+    def are_numbers(self, claim: Claim, rows: Indices, elements: Indices) -> Mask:
+        """Whether each of these elements has a value all over its case, so that it can be split."""
+        is_bounded = np.isfinite(self.low[rows, elements]) & np.isfinite(self.high[rows, elements])
+        return (elements < claim.inputs.stop) | is_bounded
+
     @property
     def is_empty(self) -> Mask:
         return np.asarray((self.low > self.high).any(axis=1))
@@ -72,15 +86,13 @@ class Enclosure:
         return enclosure
 
     def ends(self, node: int) -> Ends:
-        return self.cases.low[:, self.claim.spans[node]], self.cases.high[:, self.claim.spans[node]]
+        return self.cases.ends(self.claim, node)
 
     def size(self, node: int) -> Floats:
         return size_of(self.ends(node))
 
     def known(self, node: Node) -> Known:
-        slots, first = self.claim.arguments[node.id], self.claim.element_count
-        may_win = self.cases.may_win[:, slots.start - first : slots.stop - first]
-        return Known(list(map(self.ends, node.sources)), self.ends(node.id), may_win, self.gamma, self.variants)
+        return self.cases.known(self.claim, node, self.gamma, self.variants)
 
     def add(self, node: Node) -> None:
         """Relax the next node, and narrow its intervals to what those of its sources give."""
@@ -108,13 +120,12 @@ class Enclosure:
             for source, part in zip(node.sources, parts, strict=True):
                 pending[source] = pending[source] + part if source in pending else part
         a = pending[INPUT] if INPUT in pending else np.zeros((len(rows), claim.graph.input_size))
-        return a, total - self.gamma * np.vecdot(np.abs(a), self.size(INPUT).take(owners, axis=0))
+        return a, total - self.gamma * np.vecdot(np.abs(a), of_rows(self.size(INPUT), rows))
 
     def least(self, pending: dict[int, Floats], owners: Indices, stated: Floats | None = None) -> Floats:
         """The least value on the inputs of what `pull` gives, for each row."""
         a, total = self.pull(pending, owners, stated)
-        low, high = self.ends(INPUT)
-        return total + self.least_on_inputs(a, low[owners], high[owners])
+        return total + self.least_on_inputs(a, *(of_rows(end, owners) for end in self.ends(INPUT)))
 
     def least_on_inputs(self, a: Floats, low: Floats, high: Floats) -> Floats:
         """The least of `a` times the inputs in a box, and in the claim's ball. `pull` has paid for the rounding."""

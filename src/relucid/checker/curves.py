@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from relucid.checker.formulas import ERROR, STRAIGHT, Formula
-from relucid.checker.node_rule import OFF_CENTRE, BetweenPlanes, Known, NodeRule, Plane, short, size_of, varies
+from relucid.checker.node_rule import OFF_CENTRE, BetweenPlanes, Ends, Known, Plane, UniformRule, short, size_of, varies
 from relucid.core.arrays import Array, Floats, Mask
 from relucid.core.rounding import TINY, lower_or_unknown
 from relucid.graph.graph import Node
@@ -147,13 +147,31 @@ def _finite(slope: Floats) -> Floats:
     return np.where(np.isfinite(slope), slope, 0)
 
 
-class CurveRule(NodeRule):
+def _remainder(
+    curve: Formula, arguments: Ends, ends: Ends, gamma: float, a: Floats, p: Floats
+) -> tuple[Floats, Floats]:
+    """a f - p z is a (f - s z) for s = p / a, or else each of its two terms is bounded by itself."""
+    (low, high), (least, most) = arguments, ends
+    apart = np.minimum(a * least, a * most) + np.minimum(-p * low, -p * high)
+    together = np.full(a.shape, -np.inf)
+    for sign in (1, -1):
+        own = np.nonzero(sign * a > 0)
+        bound = lowest(curve, sign, p[own] / a[own], low[own], high[own], gamma)
+        together[own] = lower_or_unknown(np.abs(a[own]) * bound)
+    sizes = np.abs(a) * (size_of(ends) + TINY * size_of(arguments)) + np.abs(p) * size_of((low, high))
+    return np.maximum(apart, together), 2 * gamma * sizes + TINY
+
+
+class CurveRule(UniformRule):
     def __init__(self, node: Node, curve: Formula) -> None:
         super().__init__(node)
         self.curve, self.argument_count = curve, node.size
 
     def enclosed(self, known: Known) -> EnclosedCurve:
         return EnclosedCurve(self.curve, known)
+
+    def remainder(self, known: Known, a: Floats, p: Floats) -> tuple[Floats, Floats]:
+        return _remainder(self.curve, known.sources[0], known.own, known.gamma, a, p)
 
     def worth_tightening(self, known: Known) -> dict[int, Mask]:
         return {self.node.sources[0]: varies(known.sources[0])}
@@ -182,13 +200,4 @@ class EnclosedCurve(BetweenPlanes):
         self.upper = lines[1].reshaped(shape)
 
     def remainder(self, a: Floats, p: Floats) -> tuple[Floats, Floats]:
-        """a f - p z is a (f - s z) for s = p / a, or else each of its two terms is bounded by itself."""
-        (low, high), (least, most) = self._arguments, self.ends
-        apart = np.minimum(a * least, a * most) + np.minimum(-p * low, -p * high)
-        together = np.full(a.shape, -np.inf)
-        for sign in (1, -1):
-            own = np.nonzero(sign * a > 0)
-            bound = lowest(self._curve, sign, p[own] / a[own], low[own], high[own], self._gamma)
-            together[own] = lower_or_unknown(np.abs(a[own]) * bound)
-        sizes = np.abs(a) * (size_of(self.ends) + TINY * size_of(self._arguments)) + np.abs(p) * size_of((low, high))
-        return np.maximum(apart, together), 2 * self._gamma * sizes + TINY
+        return _remainder(self._curve, self._arguments, self.ends, self._gamma, a, p)

@@ -24,12 +24,23 @@ from relucid.graph.graph import Node
 Ends: TypeAlias = tuple[Floats, Floats]  # the least and the greatest value of each [case, element]
 
 LARGEST_CHARGE = 1e280  # below this, no term that it pays for has overflowed
+COUNTABLE = 2.0**52  # below this, float64 holds every integer
 OFF_CENTRE = 0.4999999  # so that no choice on a symmetric interval hangs on rounding
 _MOST_BITS = 2**17
 
 
 class Rejected(Exception):
     """The certificate does not prove its claim; the message says why."""
+
+
+def require(condition: object, fault: str) -> None:
+    if not condition:
+        raise Rejected(fault)
+
+
+def paid(least: Floats, charge: Floats) -> Floats:
+    """Lower bounds, less their charges for rounding."""
+    return np.where(charge < LARGEST_CHARGE, least - charge, -np.inf)
 
 
 def size_of(ends: Ends) -> Floats:
@@ -75,6 +86,11 @@ class Known(NamedTuple):
     gamma: float
     variants: int  # how many lower planes are wanted for each case
 
+    def of_units(self, units: Indices) -> Known:
+        """A copy for some units of an activation."""
+        source, own = ((low[:, units], high[:, units]) for low, high in (self.sources[0], self.own))
+        return self._replace(sources=[source], own=own)
+
 
 class Plane(NamedTuple):
     slopes: Floats  # [case, argument]
@@ -85,9 +101,9 @@ class Plane(NamedTuple):
 
     def times(self, a: Floats, rows: Indices) -> tuple[Floats, Floats]:
         """The planes of these rows times `a`, [row, unit], as coefficients on the arguments and a constant."""
-        p, group = self.slopes.take(rows, axis=0), self.slopes.shape[1] // a.shape[1]
-        p *= a if group == 1 else np.repeat(a, group, axis=1)
-        return p, np.vecdot(a, self.offsets.take(rows, axis=0))
+        group = self.slopes.shape[1] // a.shape[1]
+        p = of_rows(self.slopes, rows) * (a if group == 1 else np.repeat(a, group, axis=1))
+        return p, np.vecdot(a, of_rows(self.offsets, rows))
 
 
 class NodeRule(ABC):
@@ -110,6 +126,14 @@ class NodeRule(ABC):
     def exactly(self, sources: list[Array]) -> Array:
         """The node's values for those of its sources, all Fractions."""
         raise Rejected("intervals do not show the behaviour, and the network's values are not rational")
+
+
+class UniformRule(NodeRule):
+    """An activation whose units are all alike, so that any of them can be bounded without the others."""
+
+    @abstractmethod
+    def remainder(self, known: Known, a: Floats, p: Floats) -> tuple[Floats, Floats]:
+        """As in `BetweenPlanes`, but without the work of finding planes."""
 
 
 class Enclosed(ABC):
@@ -158,13 +182,12 @@ class BetweenPlanes(Enclosed):
     def pull(self, a: Floats, rows: Indices, stated: Floats | None) -> tuple[list[Floats], Floats]:
         positive = np.maximum(a, 0)
         p, below = self.lower.times(positive, rows)
-        others, above = self.upper.times(a - positive, rows % len(self.upper.slopes))
+        others, above = self.upper.times(a - positive, rows)
         p += others
         if stated is None:
             return [self.onto_source(p)], below + above
         p = np.where(np.isnan(stated), p, stated)
-        least, charge = self.remainder(a, p)
-        return [self.onto_source(p)], np.where(charge < LARGEST_CHARGE, least - charge, -np.inf).sum(axis=1)
+        return [self.onto_source(p)], paid(*self.remainder(a, p)).sum(axis=1)
 
     @abstractmethod
     def remainder(self, a: Floats, p: Floats) -> tuple[Floats, Floats]:

@@ -6,24 +6,44 @@ whole query, and the claim is proved when none is left.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
 from relucid.checker.arithmetic import Cases, Enclosure, gamma_of
 from relucid.checker.claim import Claim, Clause
+from relucid.checker.leaves import Aims, leaf_bounds
 from relucid.checker.narrowing import Narrowing
-from relucid.checker.node_rule import Rejected
+from relucid.checker.node_rule import COUNTABLE, Rejected, require
+from relucid.checker.nogoods import Assumed, assumed_by, cases_of
 from relucid.core.arrays import Floats, Indices
 from relucid.core.budget import Budget
-from relucid.core.rounding import lower_or_unknown
 from relucid.formats.certificate import Kind, Proof
+from relucid.parallel.threads import side_by_side
 
-_BATCH_CELLS = 2**18
+Outcome = TypeVar("Outcome")
+
+# A thread takes one piece of a batch at a time. The pieces are the same on any number of cores, and so is the result.
+_PIECE_CELLS, _PIECES = 2**18, 4
+_PIECES_OF_A_COVER = 64  # more, since no cases pile up there
 _BYTES_PER_CELL = 64
-_COUNTABLE = 2.0**52  # below this, float64 holds every integer
 # Batches are taken in this order, so that the costly steps wait until theirs is full.
-_ORDER = (Kind.CASES, Kind.SPLIT, Kind.WHOLE, Kind.POOL, Kind.LEMMAS, Kind.EXACT, Kind.LEAF, Kind.BOUND)
+_ORDER = (
+    Kind.NOGOOD,
+    Kind.CASES,
+    Kind.SPLIT,
+    Kind.WHOLE,
+    Kind.POOL,
+    Kind.LEMMAS,
+    Kind.COVER,
+    Kind.EXACT,
+    Kind.LEAF,
+    Kind.BOUND,
+)
 _RANKS = np.argsort(_ORDER)
 
 
@@ -59,36 +79,41 @@ class Checker:
         self.claim, self.proof, self.budget, self.gamma = claim, proof, budget, caution * gamma_of(claim)
         self._width = claim.slot_count + sum(op.groups.size * op.groups.shape[1] for _, op in claim.pools)
         self._narrowing = Narrowing(claim, self.gamma, budget)
-        self._batch = max(_BATCH_CELLS // self._width, 1)
+        self._piece, self._spare_cores = max(_PIECE_CELLS // self._width, 1), threading.Semaphore(budget.cores - 1)
+        self._batch = max(_PIECES * _PIECE_CELLS // self._width, 1)
 
     def check(self) -> None:
         for _, cases in self.unproved(self.claim.goal, whole_query(self.claim)):
             raise Rejected(f"step {cases.step[0]} does not rule out its case")
 
     def unproved(self, clause: Clause, cases: Cases) -> Iterator[tuple[Clause, Cases]]:
-        for own, leaves, bounds in self._leaves(clause, cases, None):
+        for own, leaves, bounds in self._leaves(iter([(clause, cases)]), None):
             if not (bounds > 0).all():
                 yield own, leaves.take(~(bounds > 0))
 
     def _leaves(
-        self, clause: Clause, cases: Cases, aims: tuple[Indices, Floats] | None
+        self, starts: Iterator[tuple[Clause, Cases]], aims: Aims | None
     ) -> Iterator[tuple[Clause, Cases, Floats]]:
         """Follow the proof. A leaf's bound is on its case's aim, a multiple of an element; with no aims, on zero."""
-        waiting = [iter([(clause, cases)])]
+        waiting = [starts]
         while waiting:
             if (start := next(waiting[-1], None)) is None:
                 waiting.pop()
                 continue
             clause, stack = start[0], [start[1]]
             for kind, cases in self._batches(clause, stack):
+                require(kind != Kind.NOGOOD, "a nogood has no cover")
                 if kind == Kind.LEAF:
-                    yield clause, cases, self._leaf(cases, aims)
+                    bounds = self._in_pieces(partial(self._leaf, cases, aims), len(cases), self._piece)
+                    yield clause, cases, np.concatenate(bounds)
                 elif kind == Kind.EXACT:
                     yield clause, cases, np.array([self._exact(clause, one) for one in cases.singly()])
+                elif kind == Kind.COVER:
+                    waiting += (self._covers(clause, one, one.step, one.aim, aims) for one in cases.singly())
                 elif kind == Kind.CASES:
                     waiting += (self._cases(clause, one) for one in cases.singly())
                 elif kind == Kind.LEMMAS:
-                    _require(aims is None, "a lemma has lemmas of its own")
+                    require(aims is None, "a lemma has lemmas of its own")
                     stack += (self._lemmas(clause, one) for one in cases.singly())
                 elif kind == Kind.BOUND:
                     stack.append(self._bound(clause, cases))
@@ -111,13 +136,9 @@ class Checker:
             kinds, is_left = self.proof.steps["kind"][cases.step], ~cases.is_empty
             if not is_left.any():
                 continue
-            kind, most = _ORDER[_RANKS[kinds[is_left]].min()], 2 * self._batch
-            if kind == Kind.BOUND:
-                cells = len(self._narrowing.margins_of(clause)) * self.claim.inputs.stop
-                self.budget.require(_BYTES_PER_CELL * cells)
-                most = 2 * _BATCH_CELLS // (self._width + cells) + 1
+            kind = _ORDER[_RANKS[kinds[is_left]].min()]
             is_taken = is_left & (kinds == kind)
-            is_taken &= np.cumsum(is_taken) <= most
+            is_taken &= np.cumsum(is_taken) <= self._batch
             if (is_left & ~is_taken).any():
                 stack.append(cases.take(is_left & ~is_taken))
             yield kind, cases if is_taken.all() else cases.take(is_taken)
@@ -125,10 +146,9 @@ class Checker:
     def _halves(self, cases: Cases) -> tuple[Cases, Indices]:
         """Each case twice, at its two children; and the element that it is split on."""
         elements, halves = self.proof.steps["subject"][cases.step], Cases.join([cases, cases])
-        _require((elements < self.claim.element_count).all(), "a step names an element that the network lacks")
-        ends = (end[np.arange(len(cases)), elements] for end in (cases.low, cases.high))
-        is_a_number = (elements < self.claim.inputs.stop) | np.isfinite(list(ends)).all(axis=0)
-        _require(is_a_number.all(), "a step splits an element that may be undefined")
+        require((elements < self.claim.element_count).all(), "a step names an element that the network lacks")
+        is_a_number = cases.are_numbers(self.claim, np.arange(len(cases)), elements)
+        require(is_a_number.all(), "a step splits an element that may be undefined")
         halves.step[:] = self.proof.first_child[halves.step] + np.repeat([0, 1], len(cases))
         return halves, elements
 
@@ -143,8 +163,8 @@ class Checker:
         """An element that is always an integer is at most the cut's floor, or at least the next integer."""
         (halves, elements), rows = self._halves(cases), np.arange(len(cases))
         cuts = np.floor(self.proof.steps["cut"][cases.step])
-        _require(self.claim.is_whole[elements].all(), "a step takes an element for an integer that need not be one")
-        _require((np.abs(cuts) < _COUNTABLE).all(), "a cut between integers is too large")
+        require(self.claim.is_whole[elements].all(), "a step takes an element for an integer that need not be one")
+        require((np.abs(cuts) < COUNTABLE).all(), "a cut between integers is too large")
         halves.narrow((rows, elements), -np.inf, cuts)
         halves.narrow((rows + len(cases), elements), cuts + 1, np.inf)
         return halves
@@ -156,7 +176,7 @@ class Checker:
         for node, op in self.claim.pools:
             first = self.claim.spans[node.id].start
             unit_of[self.claim.arguments[node.id]] = np.repeat(first + np.arange(node.size), op.groups.shape[1])
-        _require((unit_of.take(slots, mode="clip") == elements[owners]).all(), "a candidate is not its pool's")
+        require((unit_of.take(slots, mode="clip") == elements[owners]).all(), "a candidate is not its pool's")
         is_listed = np.zeros(cases.may_win.shape, bool)
         is_listed[owners, slots - self.claim.element_count] = True
         halves.may_win[: len(cases)] &= is_listed | (unit_of[self.claim.element_count : -1] != elements[:, None])
@@ -167,7 +187,7 @@ class Checker:
         """One option of a disjunction holds."""
         number, children = self.proof.steps[["subject", "children"]][case.step[0]].tolist()
         fits = number < len(clause.disjunctions) and children == len(clause.disjunctions[number])
-        _require(fits, "its cases are not those of the query")
+        require(fits, "its cases are not those of the query")
         for rank, option in enumerate(clause.disjunctions[number]):
             child = assuming(self.claim, case, option)
             child.step[:] = self.proof.first_child[case.step] + rank
@@ -177,49 +197,81 @@ class Checker:
         """Each child but the last bounds an element, or its negation, by the least of its leaves' bounds."""
         (_, elements, places), first = self.proof.entries(case.step), self.proof.first_child[case.step[0]]
         signs, count = np.where(self.proof.values[places] > 0, 1.0, -1.0), len(elements)
-        _require((elements < self.claim.element_count).all(), "a step names an element that the network lacks")
-        least = np.full(count, np.inf)
-        for at in range(0, count, self._batch):
-            own = np.arange(at, min(at + self._batch, count))
-            copies = case.take(np.zeros_like(own))
-            copies.step[:], copies.aim[:] = first + own, own
-            for _, leaves, bounds in self._leaves(clause, copies, (elements, signs)):
-                np.minimum.at(least, leaves.aim, bounds)
+        require((elements < self.claim.element_count).all(), "a step names an element that the network lacks")
+        aims, least = Aims(elements, signs, []), np.full(count, np.inf)
+        for _, leaves, bounds in self._leaves(self._starts_of_lemmas(clause, case, aims), aims):
+            np.minimum.at(least, leaves.aim, bounds)
+        for own, bounds in aims.bounds:
+            np.minimum.at(least, own, bounds)
         np.maximum.at(case.low[0], elements[signs > 0], least[signs > 0])
         np.minimum.at(case.high[0], elements[signs < 0], -least[signs < 0])
         case.step[:] = first + count
         return case
 
-    def _multipliers(self, cases: Cases) -> tuple[Indices, Indices, Indices]:
-        owners, slots, places = self.proof.entries(cases.step)
-        _require((slots < self.claim.slot_count).all(), "a step names a slot that the network lacks")
-        return owners, slots, places
+    def _starts_of_lemmas(self, clause: Clause, case: Cases, aims: Aims) -> Iterator[tuple[Clause, Cases]]:
+        """Those lemmas that begin with a `COVER` share one enclosure."""
+        numbers = np.arange(len(aims.elements))
+        steps = self.proof.first_child[case.step[0]] + numbers
+        is_cover = self.proof.steps["kind"][steps] == Kind.COVER
+        others = numbers[~is_cover]
+        for at in range(0, len(others), self._batch):
+            own = others[at : at + self._batch]
+            copies = case.take(np.zeros_like(own))
+            copies.step[:], copies.aim[:] = steps[own], own
+            yield clause, copies
+        if is_cover.any():
+            yield from self._covers(clause, case, steps[is_cover], numbers[is_cover], aims)
 
-    def _leaf(self, cases: Cases, aims: tuple[Indices, Floats] | None) -> Floats:
-        """The aim is (aim + m.e) - m.e, for multipliers m on the elements e. The intervals bound the second term."""
-        claim, relaxation, rows = (
-            self.claim,
-            Enclosure.of_all_nodes(self.claim, cases, self.gamma),
-            np.arange(len(cases)),
-        )
-        owners, slots, places = self._multipliers(cases)
-        stated = np.full((len(cases), claim.slot_count), np.nan)
-        stated[:, : claim.element_count] = 0
-        stated[owners, slots] = self.proof.values[places]
-        a = stated[:, : claim.element_count]
-        used = np.nonzero(a)
-        terms = -a[used] * np.where(a[used] > 0, cases.high[used], cases.low[used])
-        total = np.bincount(used[0], terms - self.gamma * np.abs(terms), len(cases))
-        if aims:
-            a[rows, aims[0][cases.aim]] += aims[1][cases.aim]
-        pending = {node: a[:, span] for node, span in claim.spans.items()}
-        bounds = lower_or_unknown(total + relaxation.least(pending, rows, stated))
-        return np.where(cases.is_empty, np.inf, bounds)
+    def _covers(
+        self, clause: Clause, case: Cases, covers: Indices, own_aims: Indices, aims: Aims | None
+    ) -> Iterator[tuple[Clause, Cases]]:
+        """The cases that some `COVER`s of one case leave, after their leaves have been tried on that case's planes."""
+        assumed = assumed_by(self.proof, covers, own_aims, self.budget)
+        enclosure = Enclosure.of_all_nodes(self.claim, case, self.gamma)
+        if case.is_empty[0]:
+            return
+        for at in range(0, len(assumed.steps), size := _PIECES_OF_A_COVER * self._piece):
+            some = assumed.take(slice(at, at + size))
+            work = partial(self._left_of, some, enclosure, aims)
+            if len(left := Cases.join(self._in_pieces(work, len(some.steps), self._piece))):
+                yield clause, left
+
+    def _left_of(self, assumed: Assumed, enclosure: Enclosure, aims: Aims | None, rows: slice) -> Cases:
+        """In a lemma, a leaf's bound on the shared planes is final. Elsewhere, one that fails gets its own planes."""
+        cases = cases_of(self.claim, self.proof, enclosure.cases, assumed.take(rows))
+        is_closed = self.proof.steps["kind"][cases.step] == Kind.LEAF
+        if is_closed.any():
+            leaves = cases if is_closed.all() else cases.take(is_closed)
+            bounds = leaf_bounds(self.proof, leaves, aims, enclosure)
+            if aims:
+                aims.bounds.append((leaves.aim, bounds))
+            else:
+                is_closed[is_closed] = bounds > 0
+        return cases.take(~is_closed)
+
+    def _in_pieces(self, work: Callable[[slice], Outcome], count: int, size: int) -> list[Outcome]:
+        """What `work` gives for slices of `count` rows, of at most `size` rows each."""
+
+        def in_time(rows: slice) -> Outcome:
+            self.budget.check()
+            return work(rows)
+
+        if count <= size:
+            return [work(slice(None))]
+        size = math.ceil(count / math.ceil(count / size))
+        pieces = [slice(at, at + size) for at in range(0, count, size)]
+        most_threads = self.budget.memory // (_BYTES_PER_CELL * max(_PIECE_CELLS, self._width))
+        return side_by_side(in_time, pieces, self._spare_cores, most_threads)
+
+    def _leaf(self, cases: Cases, aims: Aims | None, rows: slice) -> Floats:
+        cases = cases.take(rows)
+        return leaf_bounds(self.proof, cases, aims, Enclosure.of_all_nodes(self.claim, cases, self.gamma))
 
     def _exact(self, clause: Clause, case: Cases) -> float:
         """Infinity if the case is empty. A bound of zero shows that if a strict comparison has a positive weight."""
         relaxation = Enclosure.of_all_nodes(self.claim, case, self.gamma)
-        _, slots, places = self._multipliers(case)
+        _, slots, places = self.proof.entries(case.step)
+        require((slots < self.claim.slot_count).all(), "a step names a slot that the network lacks")
         if case.is_empty[0]:
             return np.inf
         multipliers = np.zeros(self.claim.slot_count, object)
@@ -233,11 +285,10 @@ class Checker:
         return np.inf if bound > 0 or (bound == 0 and is_strict) else -np.inf
 
     def _bound(self, clause: Clause, cases: Cases) -> Cases:
-        self._narrowing.apply(clause, cases, int(self.proof.steps["subject"][cases.step].max()))
+        rounds = int(self.proof.steps["subject"][cases.step].max())
+        cells = len(self._narrowing.margins_of(clause)) * self.claim.inputs.stop
+        self.budget.require(_BYTES_PER_CELL * cells)
+        size = _PIECE_CELLS // (self._width + cells) + 1
+        self._in_pieces(lambda rows: self._narrowing.apply(clause, cases.take(rows), rounds), len(cases), size)
         cases.step[:] = self.proof.first_child[cases.step]
         return cases
-
-
-def _require(condition: object, fault: str) -> None:
-    if not condition:
-        raise Rejected(fault)

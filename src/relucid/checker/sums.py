@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from relucid.checker.matrices import Block, entries
-from relucid.checker.node_rule import Enclosed, Known, NodeRule, size_of
+from relucid.checker.node_rule import Enclosed, Known, NodeRule, of_rows, size_of
 from relucid.core.arrays import Array, Floats, Indices
 from relucid.core.rounding import TINY, Rounding, as_fractions
 from relucid.graph.graph import Node
@@ -55,7 +55,7 @@ class EnclosedAffine(Enclosed):
         self.ends = centre - (radius + self.noise), centre + (radius + self.noise)
 
     def pull(self, a: Floats, rows: Indices, stated: Floats | None) -> tuple[list[Floats], Floats]:
-        constant = a @ self._op.bias.value - np.vecdot(np.abs(a), self.noise.take(rows % len(self.noise), axis=0))
+        constant = a @ self._op.bias.value - np.vecdot(np.abs(a), of_rows(self.noise, rows))
         return [a @ block.weights for block in self._blocks], constant
 
     def exact_pull(self, a: Array, stated: Array, on_sources: list[Array]) -> Fraction:

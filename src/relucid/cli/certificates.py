@@ -18,7 +18,14 @@ _QUESTIONS = ("verify", "robust", "radius", "reach", "compare", "maximize", "min
 def _run(options: Namespace, name: str, *question: object, **more: object) -> None:
     """`question` and `more` are the arguments of `relucid.check`, and `name` is the test's in a report."""
     run: Callable[..., relucid.Check] = relucid.check  # importing it takes time, which the limit includes
-    result = run(options.certificate, *question, **more, arithmetic=options.arithmetic, timeout=time_left(options))
+    result = run(
+        options.certificate,
+        *question,
+        **more,
+        arithmetic=options.arithmetic,
+        timeout=time_left(options),
+        threads=options.threads,
+    )
     claimed, fields = result.verdict, asdict(result)
     if result.lower is not None and result.upper is not None:
         claimed = f"{text_down(result.lower)} to {text_up(result.upper)}"
@@ -66,5 +73,6 @@ def declare(add: AddCommand) -> None:
     add_query(parser)
     parser.add_argument("--arithmetic", choices=ARITHMETICS, help="the one that it must hold in (default: the query's)")
     parser.add_argument("--timeout", type=seconds, metavar="S", help=FROM_START)
+    parser.add_argument("--threads", type=int, metavar="N", help="the most cores to use (default: all)")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     expectations.add_expectations(parser)

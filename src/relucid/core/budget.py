@@ -36,17 +36,22 @@ def free_memory() -> int:
 
 
 class Budget:
-    """A deadline that long loops poll, and that `enforce` holds even where nothing polls; and working memory."""
+    """A deadline that long loops poll, and that `enforce` holds even where nothing polls; working memory; and cores."""
 
     def __init__(
-        self, seconds: float | None = None, memory: int | None = None, sharers: int = 1, within: Budget | None = None
+        self,
+        seconds: float | None = None,
+        memory: int | None = None,
+        sharers: int = 1,
+        within: Budget | None = None,
+        cores: int = 1,
     ) -> None:
         """The memory, by default most of what is free, is divided among `sharers`. It ends when `within` does."""
         if seconds is not None and math.isnan(seconds):
             raise InputError("the timeout is not a number")
         self._deadline = math.inf if seconds is None else time.monotonic() + seconds
         self._memory, self._sharers, self._free_memory = memory, sharers, cache(free_memory)
-        self._within = within
+        self._within, self.cores = within, cores
         self._at_end: list[Callable[[], None]] = []
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -59,7 +64,7 @@ class Budget:
 
     def part(self, seconds: float = math.inf, sharers: int = 1) -> Budget:
         """A budget within this one, which can be cut short by itself."""
-        part = Budget(seconds, self._memory, self._sharers * sharers, within=self)
+        part = Budget(seconds, self._memory, self._sharers * sharers, within=self, cores=self.cores)
         part._free_memory, part._at_end = self._free_memory, self._at_end
         return part
 

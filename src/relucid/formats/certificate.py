@@ -45,6 +45,8 @@ class Kind(IntEnum):
     LEAF = 5
     BOUND = 6
     WHOLE = 7
+    COVER = 8
+    NOGOOD = 9
 
 
 _CHILDREN = {
@@ -146,6 +148,7 @@ def _validate(proof: Proof) -> None:
     _require((subject[kind == Kind.BOUND] <= MOST_ROUNDS).all(), f"a step clips more than {MOST_ROUNDS} times")
     _require(all((children[kind == each] == own).all() for each, own in _CHILDREN.items()), "a step lacks a child")
     _require((children == count + 1)[kind == Kind.LEMMAS].all(), "a step lacks a child")
+    _require((children <= 1)[kind == Kind.NOGOOD].all(), "a nogood has several children")
     is_tree = children.sum() == len(kind) - 1 and (proof.first_child > np.arange(len(kind))).all()
     _require(is_tree, "its steps are not a tree")
 

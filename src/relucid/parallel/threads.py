@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
 
 Item = TypeVar("Item")
+Outcome = TypeVar("Outcome")
 
 _TURN_SECONDS = 0.05
 
 
 def on_spare_threads(
-    work: Callable[[Item], None], items: Iterable[Item], spare_cores: threading.Semaphore, most_threads: int
+    work: Callable[[Item], None],
+    items: Iterable[Item],
+    spare_cores: threading.Semaphore,
+    most_threads: int,
+    turn_seconds: float = _TURN_SECONDS,
 ) -> Iterator[None]:
     """Do `work` on each item, and yield every moment. No thread outlives a turn, so the caller may stop at any time."""
     waiting, errors = deque(items), list[BaseException]()
@@ -39,7 +45,7 @@ def on_spare_threads(
             spare_cores.release()
 
     while waiting:
-        until, helpers = time.monotonic() + _TURN_SECONDS, list[threading.Thread]()
+        until, helpers = time.monotonic() + turn_seconds, list[threading.Thread]()
         try:
             for _ in range(min(len(waiting), most_threads) - 1):
                 if spare_cores.acquire(blocking=False):
@@ -52,3 +58,16 @@ def on_spare_threads(
         if errors:
             raise errors[0]
         yield
+
+
+def side_by_side(
+    work: Callable[[Item], Outcome], items: Sequence[Item], spare_cores: threading.Semaphore, most_threads: int
+) -> list[Outcome]:
+    """What `work` gives for each item, in their order. It must watch the deadline itself."""
+    outcomes: dict[int, Outcome] = {}
+
+    def keep(place: int) -> None:
+        outcomes[place] = work(items[place])
+
+    deque(on_spare_threads(keep, range(len(items)), spare_cores, most_threads, math.inf), maxlen=0)
+    return [outcomes[place] for place in range(len(items))]

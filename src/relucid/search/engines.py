@@ -95,7 +95,7 @@ class Strategy:
         """Whether the ladder's first rung takes far less time than the attack's head start."""
         is_small = len(context.problem.graph.nodes) <= heuristics.FEW_NODES
         is_quick = is_small and context.ladder.costs.column <= heuristics.QUICK_COLUMN and not context.ladder.is_large
-        is_plain_decision = self.engine == "auto" and not (context.query.is_minimising or context.notes)
+        is_plain_decision = self.engine == "auto" and not context.query.is_minimising
         return is_quick and is_plain_decision and len(context.problem.free_inputs) > heuristics.SOME_INPUTS
 
     def _suits_halving_in_batches(self, context: Context) -> bool:

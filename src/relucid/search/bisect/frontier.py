@@ -119,7 +119,8 @@ class BoxFrontier:
         query, delegated, helpers = self._query, self._delegated, self._query.helpers
         for boxes, outcome in delegated.returned(is_idle=False):
             self._file(boxes[0], outcome or untouched(boxes))
-        while helpers.is_remote and delegated.are_worthwhile and len(self._queue) > 1 and helpers.has_room:
+        may_send = helpers.is_remote and self._turns is None  # a worker does not say how it has split its boxes
+        while may_send and delegated.are_worthwhile and len(self._queue) > 1 and helpers.has_room:
             with self._changed:
                 count = min(math.ceil(len(self._queue) / (2 + 2 * helpers.size)), heuristics.MOST_BOXES_SENT)
                 boxes = sorted((self._queue.take() for _ in range(count)), key=by_bound)

@@ -24,7 +24,6 @@ from relucid.bounding.dual import POLISH, THOROUGH, Dual
 from relucid.bounding.folding import FoldedNetwork
 from relucid.bounding.open_products import costly_products
 from relucid.bounding.open_units import OpenActivations
-from relucid.bounding.tightening import tuned_roots
 from relucid.core.arrays import Array, Mask
 from relucid.encoding.network import estimated_entries
 from relucid.graph.graph import INPUT
@@ -32,7 +31,7 @@ from relucid.ops.operator import open_units
 from relucid.search import heuristics
 from relucid.search.branch.frontier import Frontier
 from relucid.search.branch.open_subproblems import OpenSubproblems, Pace
-from relucid.search.branch.tighter_bounds import has_narrow_cones, tightened, with_finite_bounds
+from relucid.search.branch.tighter_bounds import has_narrow_cones, tightened, tuned_margins, with_finite_bounds
 from relucid.search.conjunctions import Conjunction, by_conjunctions
 from relucid.search.context import Context, Search, unless_bounds_refute
 from relucid.search.schedule import Runner, first_of
@@ -101,14 +100,11 @@ class _Brancher:
         """Raise the open margins' bounds by tuned slopes, all at once, so that fewer need a search of their own."""
         context, lower = self._context, self._folded.bounds.low[self._context.problem.graph.last]
         margins = np.flatnonzero(~(lower > context.level))
-        if context.notes:  # these bounds come with no multipliers for a certificate
-            return
         if not 1 < len(margins) <= heuristics.MOST_MARGINS_TO_TUNE:
             return
         for start in range(0, len(margins), heuristics.MARGINS_PER_TURN):
             rows = margins[start : start + heuristics.MARGINS_PER_TURN]
-            tuned = tuned_roots(self._folded, rows, context.level, context.query.device, context.budget)
-            lower[rows] = tuned.bound
+            tuned = tuned_margins(context, self._folded, rows)
             if not start:  # those of all turns could take much memory
                 self._tuned = dict(zip(rows.tolist(), tuned.parameters, strict=True))
             yield None
@@ -132,7 +128,7 @@ class _Brancher:
     def rounds(self) -> list[_Round]:
         """Ever dearer ones. Where the last layers have a tiny share of the units, the first rounds take only those."""
         whole = [_Round(splits) for splits in heuristics.TIGHTENING_SPLITS]
-        if len(self.unit_counts) < 2 or self._context.notes:
+        if len(self.unit_counts) < 2:
             return whole
         cheapest = self._subproblems_of(whole[0])
         for node in self.unit_counts:
@@ -149,15 +145,13 @@ class _Brancher:
     def _frontier(self, conjunction: Conjunction) -> Frontier:
         context, required = self._context, np.unique(conjunction.required)
         bounds, last = context.bounds, context.problem.graph.last
-        make_dual = conjunction.notes.dual if conjunction.notes else Dual
-        dual = make_dual(
-            self._folded, self._folded.reading(last, required), context.query.device, optimises_weights=True
-        )
+        dual = Dual(self._folded, self._folded.reading(last, required), context.query.device, optimises_weights=True)
         frontier = Frontier(
             dual,
             heuristics.WITHIN_ROUNDING * bounds.noise[last][required],
             context.query.is_minimising,
             Conflicts(dual),
+            keeps_evidence=bool(conjunction.notes),
         )
         lower = bounds.low[last][required]
         root = dual.roots(np.eye(1, len(lower), int(lower.argmax())), lower.max(keepdims=True))
@@ -230,7 +224,7 @@ def in_rounds(context: Context) -> Search:
     search = _with_an_eye_on_ties(context, _on_ever_tighter_bounds(brancher))
     # Otherwise the search is by LPs already, or has a kernel of its own.
     is_by_batches = not brancher.suits_lp and len(brancher.unit_counts) > 1
-    if is_by_batches and context.is_tiny and not context.notes and context.bounds.has_finite_noise:
+    if is_by_batches and context.is_tiny and context.bounds.has_finite_noise:
         by_lps = Runner(brancher.by_lps_alone().search(), heuristics.TINY_LP_WEIGHT, heuristics.TINY_LP_DELAY)
         search = first_of([Runner(search), by_lps])
     del brancher  # so that its folded network is freed after the first round of tightening
@@ -240,7 +234,7 @@ def in_rounds(context: Context) -> Search:
 def _with_an_eye_on_ties(context: Context, search: Search) -> Search:
     """Once some point has a margin of about zero, a search that suits such margins gets half of the time."""
     is_exact = context.judge.network.arithmetic == "real" and context.problem.graph.is_piecewise_linear
-    awaits_a_tie = is_exact and not (context.notes or context.query.is_minimising)
+    awaits_a_tie = is_exact and not context.query.is_minimising
     with closing(search):
         for step in search:
             yield step
@@ -259,7 +253,8 @@ def _search_for_ties(context: Context) -> Search | None:
     if estimated_entries(context.bounds) > heuristics.MOST_LP_ENTRIES_FOR_TIES or problem.decoding:
         return None
     graph = problem.graph
-    if graph.products <= heuristics.MOST_PRODUCTS_TO_MERGE:
+    # A certificate is about the graph as it is.
+    if graph.products <= heuristics.MOST_PRODUCTS_TO_MERGE and not context.notes:
         graph = with_proportional_units_merged(graph, *problem.box.outer, context.budget)
     if graph is not problem.graph:
         # What was known by the ids of nodes no longer holds.

@@ -11,8 +11,8 @@ import numpy as np
 
 from relucid.bounding.conflicts import Conflicts
 from relucid.bounding.dual import FROM_PARENT, IN_A_STALL, Dual, Effort
-from relucid.bounding.subproblems import Improved, Subproblems
-from relucid.core.arrays import Floats
+from relucid.bounding.subproblems import Evidence, Improved, Subproblems
+from relucid.core.arrays import Floats, Indices, Mask
 from relucid.core.budget import Budget
 from relucid.core.errors import OutOfTime
 from relucid.search import heuristics
@@ -27,6 +27,7 @@ class Findings:
     points: list[Floats] = field(default_factory=list)  # that may be witnesses
     settled: float = 0.0
     counts: Counter[str] = field(default_factory=Counter)
+    evidence: list[Evidence] = field(default_factory=list)  # of the settled ones, if a certificate needs it
 
     def add(self, other: Findings) -> None:
         self.stack[:0] = other.stack
@@ -34,6 +35,7 @@ class Findings:
         self.points += other.points
         self.settled += other.settled
         self.counts += other.counts
+        self.evidence += other.evidence
 
     @property
     def stack_bytes(self) -> int:
@@ -54,17 +56,29 @@ class Frontier:
     conflicts: Conflicts
     found: Findings = field(default_factory=Findings)
     stalls: int = 0  # how many steps up from the usual effort the next ascent is
+    keeps_evidence: bool = False
 
     @property
     def _effort(self) -> Effort:
         return (FROM_PARENT, *IN_A_STALL)[self.stalls]
 
-    def file(self, improved: Improved, level: float) -> None:
-        """Sort a bounded batch into the settled, those for the LP, and the stack.
+    def _note(self, improved: Improved, is_closed: Mask, released: tuple[Indices, Indices] | None = None) -> None:
+        if not (self.keeps_evidence and is_closed.any()):
+            return
+        batch, rows = improved.subproblems, np.flatnonzero(is_closed)
+        needed = batch.states.copy()
+        if released:
+            needed[released] = self.dual.root_state[released[1]]
+        multipliers = np.hstack([batch.weights[rows], self.dual.multipliers(improved, rows)])
+        self.found.evidence.append(Evidence(batch.states[rows], needed[rows], multipliers))
+
+    def file(self, improved: Improved, level: float, released: tuple[Indices, Indices] | None = None) -> None:
+        """Sort a bounded batch into the settled, those for the LP, and the stack. `released` is from `Conflicts.learn`.
 
         The comparisons are negated so that a bound of NaN counts as open, and goes to the LP.
         """
         batch, found = improved.subproblems, self.found
+        self._note(improved, improved.proved > level, released)
         is_open = ~(batch.bound > level)
         is_marginal = ~(batch.bound < level - np.abs(batch.weights) @ self.rounding) | (improved.proved == -np.inf)
         is_for_lp = is_open & (is_marginal | (batch.choices[:, 0] < 0))
@@ -83,7 +97,7 @@ class Frontier:
         parents, rest = _newest(found.stack, size // 2)
         tries = min(size // 2 // len(parents), int((parents.choices >= 0).sum(axis=1).min()))
         children = self._best_of(parents, tries, level, budget) if tries > 1 else self.dual.split(parents)
-        is_cut, implied = self.conflicts.cut(children.states)
+        is_cut, implied = self.conflicts.cut(children.states, found.evidence if self.keeps_evidence else None)
         is_cut |= children.bound > level
         settled, improved = float(children.share[is_cut].sum()), None
         if not is_cut.all():
@@ -94,8 +108,7 @@ class Frontier:
             found.counts += {"cut by conflicts": int(is_cut.sum())}
         if improved:
             self._adapt_effort(np.tile(parents.bound, 2)[~is_cut], improved.subproblems.bound, level)
-            self.conflicts.learn(improved, level)
-            self.file(improved, level)
+            self.file(improved, level, self.conflicts.learn(improved, level))
 
     def _adapt_effort(self, before: Floats, after: Floats, level: float) -> None:
         """A short ascent may never get back to the parent's bound, and then no number of splits settles anything."""
@@ -110,12 +123,15 @@ class Frontier:
         """
         count, rows = len(parents), np.arange(len(parents))
         halves = self.dual.split(parents.take(np.tile(rows, tries)), np.repeat(np.arange(tries), count))
-        halves = self.dual.improve(halves, self._effort, level, budget).subproblems
+        improved = self.dual.improve(halves, self._effort, level, budget)
+        halves = improved.subproblems
         cap = level + heuristics.STRONG_BRANCHING_CAP * (level - parents.bound)
         reached = np.minimum(halves.bound.reshape(2, tries, count), cap)  # [half, try, parent]
         scores = np.nan_to_num(heuristics.WORSE_HALF_WEIGHT * reached.min(axis=0) + reached.max(axis=0))
         best = scores.argmax(axis=0) * count + rows
-        return halves.take(np.append(best, best + tries * count))
+        kept = np.append(best, best + tries * count)
+        self._note(improved, np.isin(np.arange(len(halves)), kept) & (improved.proved > level))
+        return halves.take(kept)
 
     def spare(self, memory: int) -> Frontier | None:
         """Give away a batch of the oldest subproblems, whose trees are the largest, if a whole batch is left."""

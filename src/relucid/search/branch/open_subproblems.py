@@ -81,13 +81,16 @@ class OpenSubproblems:
         self._pace.seconds_per_subproblem = min(self._pace.seconds_per_subproblem, seconds_each)
 
     def _collect(self) -> None:
-        """Take the points, the counts and the settled share out of the findings."""
+        """Take the points, the evidence, the counts and the settled share out of the findings."""
         found = self._found
         if found.points:
             points = np.column_stack(found.points[-heuristics.POINTS_OFFERED :])
             self._conjunction.offer(points)
             self._context.seeds.extend(points.T)
             found.points.clear()
+        if self._conjunction.notes and found.evidence:
+            self._conjunction.notes.ascended(self._frontier.dual, self._context.bounds, found.evidence)
+            found.evidence = []
         for name in list(found.counts):
             self._context.count(name, found.counts.pop(name))
         self.tally.settled += found.settled

@@ -15,7 +15,8 @@ from relucid.bounding.cones import cone_of, cone_share
 from relucid.bounding.dual import Dual
 from relucid.bounding.folding import FoldedNetwork, Layer
 from relucid.bounding.relevance import elements_read, neighbours_together
-from relucid.bounding.tightening import Tightening, optimised_least
+from relucid.bounding.subproblems import Subproblems
+from relucid.bounding.tightening import Tightened, Tightening, tuned_roots
 from relucid.core.arrays import Floats, Indices
 from relucid.core.errors import Undecided
 from relucid.graph.graph import INPUT
@@ -66,21 +67,23 @@ def _tighten(
     quotas = np.zeros((2, len(low)), np.intp)
     quotas[:, elements] = _splits_of_ends(op, low[elements], high[elements], splits)
     neighbours = neighbours_together(folded.in_order(node, elements), folded.bounds.graph.shapes[node])
-    if in_cones := not context.notes and has_narrow_cones(folded, folded.reading(node, neighbours)):
+    if in_cones := has_narrow_cones(folded, folded.reading(node, neighbours)):
         elements = neighbours
     else:
         elements = elements[np.argsort(-quotas[:, elements].max(axis=0), kind="stable")]  # so that batches stay full
 
     def task(some: Indices) -> Tightening:
         last, device = folded.reading(node, some), context.query.device
-        if context.notes:
-            dual = context.notes.dual(folded, last, device)
-        else:
-            dual = Dual(*cone_of(folded, last), device) if in_cones else Dual(folded, last, device)
-        return Tightening(dual, op, some, np.append(low[some], -high[some]), quotas[:, some].ravel())
+        dual = Dual(*cone_of(folded, last), device) if in_cones else Dual(folded, last, device)
+        return Tightening(
+            dual, op, some, np.append(low[some], -high[some]), quotas[:, some].ravel(), bool(context.notes)
+        )
 
-    def keep(some: Indices, ends: Floats) -> None:
-        low[some], high[some] = ends[: len(some)], -ends[len(some) :]
+    def keep(done: Tightening, outcome: Tightened) -> None:
+        least, negated_most = outcome.ends.reshape(2, -1)
+        low[done.elements], high[done.elements] = least, -negated_most
+        if context.notes:
+            context.notes.tightened(node, done, folded.bounds, outcome)
 
     budget = context.budget.part(sharers=helpers.sharers)
     # An element has two ends, of which about one is split in two.
@@ -90,7 +93,7 @@ def _tighten(
     if splits and helpers.has_room:
         size = _evenly(len(elements), size, 1 + helpers.size)
     waiting = deque(elements[start : start + size] for start in range(0, len(elements), size))
-    delegated = DelegatedWork[Indices](helpers)
+    delegated = DelegatedWork[Tightening](helpers)
 
     def has_work_to_spare() -> bool:
         """The last few batches are not queued behind others, or this process would sit idle until they are done."""
@@ -98,14 +101,14 @@ def _tighten(
         return len(waiting) > (helpers.size if are_all_busy else 0)
 
     def exchange(is_idle: bool) -> None:
-        for some, ends in delegated.returned(is_idle):
-            if ends is None:
-                waiting.append(some)
+        for given, outcome in delegated.returned(is_idle):
+            if outcome is None:
+                waiting.append(given.elements)
             else:
-                keep(some, ends)
+                keep(given, outcome)
         while splits and has_work_to_spare() and helpers.has_room:
-            some = waiting.pop()
-            delegated.send(some, task(some).finished, budget.part(heuristics.LONGEST_TIGHTENING))
+            given = task(waiting.pop())
+            delegated.send(given, given.finished, budget.part(heuristics.LONGEST_TIGHTENING))
 
     while waiting or delegated:
         own = task(waiting.popleft()) if waiting else None
@@ -114,10 +117,25 @@ def _tighten(
             for _ in own.steps(budget):
                 exchange(is_idle=False)
                 yield None
-            keep(own.elements, own.ends)
-            if context.notes:
-                context.notes.tightened(node, own)
+            keep(own, own.outcome)
         yield None
+
+
+def tuned_margins(context: Context, folded: FoldedNetwork, rows: Indices) -> Subproblems:
+    """Raise the folded network's bounds on these margins, in place, by slopes that are tuned for each."""
+    dual, tuned = tuned_roots(folded, rows, context.level, context.query.device, context.budget)
+    folded.bounds.low[folded.bounds.graph.last][rows] = tuned.subproblems.bound
+    if context.notes:
+        closed = np.flatnonzero(tuned.proved > context.level)
+        context.notes.tuned(rows[closed], dual, folded.bounds, tuned, closed)
+    return tuned.subproblems
+
+
+def _note_margins(context: Context, bounds: Bounds) -> None:
+    """Tell a certificate which margins back-substitution refutes on the new bounds, and did not on the old."""
+    if context.notes:
+        old, new = (each.low[bounds.graph.last] > context.level for each in (context.bounds, bounds))
+        context.notes.substituted(np.flatnonzero(new & ~old))
 
 
 def _refuting(context: Context, bounds: Bounds) -> FoldedNetwork | None:
@@ -127,9 +145,10 @@ def _refuting(context: Context, bounds: Bounds) -> FoldedNetwork | None:
         if node.id not in bounds.low:
             whole.advance(node, context.budget, inner=False, known=context.bounds)
     folded, lower = FoldedNetwork.of(whole, context.budget), whole.low[graph.last]
+    _note_margins(context, whole)
     rows = np.flatnonzero(~(lower > context.level))
     if 0 < len(rows) <= heuristics.MARGINS_PER_TURN:
-        lower[rows] = optimised_least(folded, rows, context.level, context.query.device, context.budget)
+        tuned_margins(context, folded, rows)
     return folded if context.refutes(whole) else None
 
 
@@ -145,8 +164,7 @@ def tightened(context: Context, splits: int, first_node: int = INPUT) -> Generat
         bounds.is_read = elements_read(known.graph, known)
     folded = FoldedNetwork(bounds, context.budget)
     lacks_bounds = context.lacks_bounds
-    # A trial leaves no multipliers for a certificate.
-    next_trial = math.inf if context.notes or lacks_bounds else time.perf_counter() + heuristics.FIRST_TRIAL_SECONDS
+    next_trial = math.inf if lacks_bounds else time.perf_counter() + heuristics.FIRST_TRIAL_SECONDS
     for node in known.graph.nodes:
         op = node.op.as_activation or node.op.as_maximum
         if op and node.id >= first_node and any(layer.units for layer in folded.layers):
@@ -161,6 +179,7 @@ def tightened(context: Context, splits: int, first_node: int = INPUT) -> Generat
         folded.add(node)
     if lacks_bounds:
         bounds.tighten(bounds.graph.last, np.arange(bounds.graph.sizes[bounds.graph.last]), context.budget)
+    _note_margins(context, bounds)
     return folded
 
 

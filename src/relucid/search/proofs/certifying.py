@@ -8,7 +8,6 @@ import numpy as np
 
 from relucid.checker.claim import Claim
 from relucid.formats.certificate import Proof
-from relucid.parallel.helpers import HelperPool
 from relucid.search.proofs.journal import ProofJournal
 from relucid.search.proofs.prover import Prover
 from relucid.search.solve import Decision
@@ -24,7 +23,6 @@ class NotedDecision(Decision):
 
     def __post_init__(self) -> None:
         self.query.journal = ProofJournal(self.claim, self.query.budget)
-        self.query.helpers = HelperPool()  # other processes keep no notes
 
     @np.errstate(all="ignore")
     def proof(self) -> Proof:

@@ -11,7 +11,6 @@ from relucid.search.proofs.journal import RegionNotes
 from relucid.search.proofs.steps import (
     CLIPS,
     ProofStep,
-    of_nogoods,
 )
 from relucid.spec.formula import Property, all_of, any_of
 
@@ -53,9 +52,9 @@ def of_conjunctions(clause: Clause, notes: RegionNotes) -> ProofStep:
             stack += zip(step.children, choices, strict=True)
             continue
         own = notes.refuted.get(name)
-        if not (own and (own.nogoods or own.lemmas)):  # a part of it may have been refuted in an earlier round
-            own = next((each for part, each in notes.refuted.items() if part < name and each.nogoods), own)
+        if not (own and (own.has_nogoods or own.lemmas)):  # a part of it may have been refuted in an earlier round
+            own = next((each for part, each in notes.refuted.items() if part < name and each.has_nogoods), own)
         if own:
             lemmas = [each for lemma in own.lemmas for each in (lemma, ProofStep(Kind.BOUND, CLIPS))]
-            step.become(after(lemmas, of_nogoods(notes.journal.claim, own.nogoods, notes.journal.budget)))
+            step.become(after(lemmas, own.proof()))
     return root

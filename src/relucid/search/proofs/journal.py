@@ -7,19 +7,16 @@ whose interval the bound rests on. Dual ascent gives them as they are, and an LP
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from relucid.bounding.device import Device
-from relucid.bounding.dual import Dual, Effort
-from relucid.bounding.folding import FoldedNetwork, Layer
-from relucid.bounding.open_products import OpenProducts
-from relucid.bounding.open_units import OpenMaxima, OpenRuns
-from relucid.bounding.subproblems import Improved, Subproblems
+from relucid.bounding.backsub import Bounds
+from relucid.bounding.dual import Dual
+from relucid.bounding.subproblems import Evidence, Improved
 from relucid.checker.claim import Claim
 from relucid.core.arrays import Array, Floats, Indices, Mask
 from relucid.core.budget import Budget
@@ -28,13 +25,14 @@ from relucid.core.limits import MAX_CERTIFICATE_BYTES
 from relucid.encoding.units import ActivationRows
 from relucid.formats.certificate import Kind
 from relucid.graph.graph import INPUT
-from relucid.search.proofs.products import slots_of_spelt_products
-from relucid.search.proofs.steps import Nogood, ProofStep, Unit, as_bits, of_nogoods
+from relucid.search.proofs.ascents import AscentReader
+from relucid.search.proofs.refutation import Nogood, Refuter, Use, as_lemma
+from relucid.search.proofs.steps import ProofStep, Unit, as_bits
 from relucid.spec.problem import Gate, Problem
 from relucid.spec.regions import Box
 
 if TYPE_CHECKING:
-    from relucid.bounding.tightening import Tightening
+    from relucid.bounding.tightening import Tightened, Tightening
     from relucid.encoding.relaxation import Relaxation
     from relucid.kernels.explorer import OpenBox, Outcome
 
@@ -54,6 +52,10 @@ class ProofJournal:
             self.regions[problem.box] = RegionNotes(self, problem, margins)
         return self.regions[problem.box]
 
+    @cached_property
+    def refuter(self) -> Refuter:
+        return Refuter(self.claim, self.budget)
+
     def charge(self, values: Array) -> None:
         self.size += values.nbytes
         self.budget.require(_COPIES * self.size)
@@ -66,14 +68,29 @@ def _without_gaps(bits: int) -> int:
     return (1 << bits.bit_length()) - (bits & -bits)
 
 
-def _lemmas(claim: Claim, node: int, proofs: list[tuple[int, float, ProofStep]]) -> list[ProofStep]:
-    """A step of lemmas that awaits its last child, or no step. Each lemma is an element, a sign and its proof."""
+def _add_lemmas(lemmas: list[ProofStep], span: slice, proofs: list[tuple[int, float, ProofStep]]) -> None:
+    """Add to a chain of steps that await their last child. A lemma is a place in a node's span, a sign and a proof.
+
+    Lemmas on one node do not rest on each other, so they share a step, and are checked side by side.
+    """
     if not proofs:
-        return []
-    elements, signs, steps = zip(*proofs, strict=True)
-    return [
-        ProofStep(Kind.LEMMAS, 0, steps, slots=claim.spans[node].start + np.array(elements), values=np.array(signs))
-    ]
+        return
+    places, signs, steps = zip(*proofs, strict=True)
+    step = ProofStep(Kind.LEMMAS, 0, steps, slots=span.start + np.array(places), values=np.array(signs))
+    if (
+        lemmas
+        and (last := lemmas[-1]).slots is not None
+        and last.values is not None
+        and span.start <= last.slots[0] < span.stop
+    ):
+        lemmas.pop()
+        step = replace(
+            step,
+            children=(*last.children, *steps),
+            slots=np.append(last.slots, span.start + np.array(places)),
+            values=np.append(last.values, signs),
+        )
+    lemmas.append(step)
 
 
 @dataclass(eq=False)
@@ -98,26 +115,35 @@ class RegionNotes:
         inner = np.concatenate([each.margins for each in gate.post_order()])
         self.opened[self.name(required)] = set(self.name(inner))
 
-    def dual(self, folded: FoldedNetwork, last: Layer, device: Device) -> Dual:
-        """For a `Tightening`, which is then passed to `tightened`."""
-        return _NotedDual(self.journal.claim, None, folded, last, device)
-
-    def tightened(self, node: int, task: Tightening) -> None:
-        assert isinstance(task.dual, _NotedDual)
-        claim, count, trees = self.journal.claim, len(task.elements), defaultdict(list)
-        for tree, proved, nogood in task.dual.attempts:
-            if proved >= task.ends[tree] > task.dual.known[tree]:
-                trees[tree].append(nogood._replace(values=nogood.values.copy()))  # a view would keep its whole batch
-                self.journal.charge(nogood.values)
+    def tightened(self, node: int, task: Tightening, bounds: Bounds, outcome: Tightened) -> None:
+        """`bounds`, here and below, are those on which the dual's network is folded."""
+        claim, refuter, count = self.journal.claim, self.journal.refuter, len(task.elements)
+        reader, trees = AscentReader(refuter, task.dual, bounds), defaultdict[int, list[Use]](list)
+        for ends, (states, _, multipliers) in outcome.evidence:
+            assert multipliers is not None
+            self.journal.charge(multipliers)
+            for end, nogood in zip(ends.tolist(), reader.nogoods(states, multipliers), strict=True):
+                trees[end].append((nogood.excluded, nogood))
         proofs = [
-            (
-                int(task.elements[tree % count]),
-                1.0 if tree < count else -1.0,
-                of_nogoods(claim, own, self.journal.budget),
-            )
-            for tree, own in trees.items()
+            (int(task.elements[end % count]), 1.0 if end < count else -1.0, refuter.proof(uses))
+            for end, uses in trees.items()
         ]
-        self.lemmas += _lemmas(claim, node, proofs)
+        _add_lemmas(self.lemmas, claim.spans[node], proofs)
+
+    def tuned(self, margins: Indices, dual: Dual, bounds: Bounds, roots: Improved, rows: Indices) -> None:
+        """These of the problem's margins are refuted, each by one of these rows of the dual's roots."""
+        reader = AscentReader(self.journal.refuter, dual, bounds)
+        nogoods = reader.nogoods(roots.subproblems.states[rows], dual.multipliers(roots, rows))
+        proofs = [
+            (margin, 1.0, as_lemma(each.slots, each.values))
+            for margin, each in zip(self.margins[margins].tolist(), nogoods, strict=True)
+        ]
+        _add_lemmas(self.lemmas, self.journal.claim.margins, proofs)
+
+    def substituted(self, margins: Indices) -> None:
+        """These of the problem's margins are refuted by plain back-substitution, on the lemmas so far."""
+        proofs = [(margin, 1.0, as_lemma()) for margin in self.margins[margins].tolist()]
+        _add_lemmas(self.lemmas, self.journal.claim.margins, proofs)
 
 
 @dataclass(eq=False)
@@ -128,13 +154,28 @@ class Notes:
     required: Indices
     lemmas: list[ProofStep] = field(default_factory=list)
     nogoods: list[Nogood] = field(default_factory=list)
+    ascents: dict[tuple[Dual, Bounds], list[Evidence]] = field(default_factory=dict)
+
+    @property
+    def has_nogoods(self) -> bool:
+        return bool(self.nogoods or self.ascents)
+
+    def proof(self) -> ProofStep:
+        """What follows the lemmas."""
+        journal, uses = self.region.journal, [(each.excluded, each) for each in self.nogoods]
+        margins = journal.claim.margins.start + self.region.margins[np.unique(self.required)]
+        for (dual, bounds), evidence in self.ascents.items():
+            uses += AscentReader(journal.refuter, dual, bounds, margins).uses(evidence)
+        return journal.refuter.proof(uses) if uses else ProofStep()
 
     def finish(self) -> None:
         self.region.refuted.setdefault(self.region.name(self.required), self)
 
-    def dual(self, folded: FoldedNetwork, last: Layer, device: Device, optimises_weights: bool) -> Dual:
-        """`last` reads the required margins, in the order of their numbers."""
-        return _NotedDual(self.region.journal.claim, self, folded, last, device, optimises_weights)
+    def ascended(self, dual: Dual, bounds: Bounds, evidence: list[Evidence]) -> None:
+        """Subproblems are closed, in a dual whose last layer has the required margins in the order of their numbers."""
+        self.ascents.setdefault((dual, bounds), []).extend(evidence)
+        for each in evidence:
+            self.region.journal.charge(each.states if each.multipliers is None else each.multipliers)
 
     def closed(self, relaxation: Relaxation, phases: Mapping[int, Mask], duals: Floats | None) -> None:
         """The LP, as it is restricted now, is refuted by `duals`; or else by exact arithmetic."""
@@ -146,14 +187,18 @@ class Notes:
                 run = bits if op.as_maximum else _without_gaps(bits)
                 ends = () if op.as_maximum else (float(end[unit]) for end in bounds.of(node.sources[0]))
                 kept[Unit(node.id, unit, as_bits(root[unit]), *ends)] = run
-        kept = {unit: bits for unit, bits in kept.items() if unit.phases & ~bits}
-        if all(kept.values()):
-            self.nogoods.append(Nogood(kept) if duals is None else Nogood(kept, *self.multipliers(relaxation, duals)))
+        if not all(bits & unit.phases for unit, bits in kept.items()):
+            return
+        excluded = self.region.journal.refuter.excluded(kept)
+        if duals is None:
+            self.nogoods.append(Nogood(excluded, needs_rationals=True))
+        else:
+            self.nogoods.append(Nogood(excluded, *self.multipliers(relaxation, duals)))
 
     def bounded(self, node: int, proofs: list[tuple[int, float, tuple[Indices, Floats]]]) -> None:
         """LPs have bounded some elements of a node, each times a sign, with these multipliers."""
         leaves = [(element, sign, ProofStep(slots=own[0], values=own[1])) for element, sign, own in proofs]
-        self.lemmas += _lemmas(self.region.journal.claim, node, leaves)
+        _add_lemmas(self.lemmas, self.region.journal.claim.spans[node], leaves)
 
     def multipliers(self, relaxation: Relaxation, duals: Floats, cost: Floats | None = None) -> tuple[Indices, Floats]:
         """An LP's duals as the checker's slots and their values. `cost` is needed only if it is on an element."""
@@ -179,75 +224,3 @@ class Notes:
         kept = (values != 0) | (slots >= claim.element_count)
         self.region.journal.charge(values := np.nan_to_num(values[kept]))
         return slots[kept].astype(np.int32), values
-
-
-class _NotedDual(Dual):
-    """Keeps the multipliers of each subproblem that it closes; with no `notes`, those of all, as `attempts`."""
-
-    def __init__(self, claim: Claim, notes: Notes | None, folded: FoldedNetwork, *arguments: Any) -> None:
-        super().__init__(folded, *arguments)
-        self._notes, self.known = notes, np.zeros(0)
-        self.attempts: list[tuple[int, float, Any]] = []  # the tree, the bound and the nogood
-        slots = [claim.margins.start + notes.region.margins[np.unique(notes.required)] if notes else np.zeros(0, int)]
-        for units, *_ in self._parts.values():
-            if isinstance(units, OpenProducts):
-                slots.append(claim.arguments[units.node].start + np.arange(2 * units.choice_count))
-                continue
-            size = units.possible.shape[1] if isinstance(units, OpenMaxima) else 1
-            slots.append(
-                claim.arguments[units.node].start + (units.positions[:, None] * size + np.arange(size)).ravel()
-            )
-        self._spelt = slots_of_spelt_products(claim, folded.bounds)
-        self._slots = np.concatenate([*slots, self._spelt]).astype(np.int32)
-
-    def roots(self, weights: Floats, bound: Floats) -> Subproblems:
-        self.known = bound
-        return super().roots(weights, bound)
-
-    def release_costs(self, improved: Improved, rows: Indices, entries: Indices) -> Floats:
-        """Infinite, so that no conflict is learnt: a subproblem that one cut off would have no multipliers."""
-        return np.full(len(rows), np.inf)
-
-    def improve(self, batch: Subproblems, effort: Effort, level: float, budget: Budget) -> Improved:
-        improved = super().improve(batch, effort, level, budget)
-        rows = np.flatnonzero(improved.proved > (level if self._notes else -np.inf))
-        weights = improved.subproblems.weights[rows].astype(float)
-        stated = [weights if self._notes else weights[:, :0]]
-        for number, (units, _, _, parameters) in self._parts.items():
-            stated.append(self._device.get(improved.pulls[number].on_arguments)[:, rows].T)
-            if isinstance(units, OpenProducts):  # its tilts
-                stated.append(improved.subproblems.parameters[rows, parameters][:, units.choice_count :])
-        values = np.concatenate([*stated, np.ones((len(rows), len(self._spelt)))], axis=1)
-        nogoods = [Nogood({}, self._slots, own) for own in values]
-        for row, unit, phases in self._restrictions(batch.states[rows]):
-            nogoods[row].phases[unit] = phases
-        if self._notes:
-            self._notes.region.journal.charge(values)
-            self._notes.nogoods += nogoods
-        else:
-            trees = np.concatenate([weights, -weights], axis=1).argmax(axis=1)
-            self.attempts += zip(trees.tolist(), improved.proved[rows].tolist(), nogoods, strict=True)
-        return improved
-
-    def _restrictions(self, states: Array) -> Iterator[tuple[int, Unit, int]]:
-        for units, _, entries, _ in self._parts.values():
-            own, root, count = states[:, entries], self.root_state[entries], units.choice_count
-            if isinstance(units, OpenMaxima):
-                tables = own.reshape(-1, *units.possible.shape)
-                for row, unit in np.argwhere((tables != units.possible).any(axis=2)).tolist():
-                    name = Unit(units.node, int(units.positions[unit]), as_bits(units.possible[unit]))
-                    yield row, name, as_bits(tables[row, unit])
-                continue
-            rows, changed = np.nonzero((own != root).reshape(-1, 2, count).any(axis=1))
-            assert isinstance(units, OpenRuns)
-            wholes, lefts = (
-                [(2 << last) - (1 << first) for first, last in zip(firsts.tolist(), lasts.tolist(), strict=True)]
-                for firsts, lasts in (
-                    (root[changed], root[changed + count]),
-                    (own[rows, changed], own[rows, changed + count]),
-                )
-            )
-            places = np.arange(count) if isinstance(units, OpenProducts) else units.positions
-            positions, lows, highs = (each[changed].tolist() for each in (places, units.low, units.high))
-            names = map(partial(Unit, units.node), positions, wholes, lows, highs)
-            yield from zip(rows.tolist(), names, lefts, strict=True)

@@ -1,8 +1,7 @@
-"""A proof as a tree that can be edited, and the trees that nogoods and bisections give."""
+"""A proof as a tree that can be edited, and the steps that bisections and splits of phases give."""
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -11,9 +10,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from relucid.checker.claim import Claim
-from relucid.core.arrays import Array, Mask
+from relucid.core.arrays import Array, Indices, Mask
 from relucid.core.budget import Budget
 from relucid.formats.certificate import STEP, Kind, Proof
+from relucid.graph.graph import INPUT
 from relucid.ops.power import SQUARE
 from relucid.search.proofs.products import factor_element
 
@@ -26,13 +26,22 @@ _BYTES_PER_SPLIT = 2000
 
 
 class Unit(NamedTuple):
-    """A unit as one search sees it."""
+    """A unit as one search sees it. An input counts as one with two phases, below and above `low`."""
 
     node: int
     position: int
     phases: int  # as bits, those that it can have at the root
     low: float = 0.0  # its argument's interval at the root, which a curve's phases are parts of
     high: float = 0.0
+
+    def is_pool(self, claim: Claim) -> bool:
+        return self.node != INPUT and bool(claim.nodes[self.node].op.as_maximum)
+
+    def candidates(self, claim: Claim, phases: int) -> Indices:
+        """For a pool's unit, the slots of these phases."""
+        size = claim.rules[self.node].argument_count // claim.nodes[self.node].size
+        first = claim.arguments[self.node].start + self.position * size
+        return first + np.flatnonzero([phases >> k & 1 for k in range(size)])
 
 
 @dataclass(eq=False, slots=True)
@@ -61,7 +70,7 @@ def flattened(roots: list[ProofStep]) -> tuple[Proof, list[ProofStep]]:
     """The tables of a forest, and its steps in their order. An array that several steps share is stored once."""
     order, table = roots.copy(), []
     pools: list[list[Array]] = [[np.zeros(0, np.int32)], [np.zeros(0)], []]  # slots, values and rationals
-    ends, starts = [0, 0, 0], dict[int, int]()
+    ends, starts, longest = [0, 0, 0], dict[int, int](), 0
 
     def start_of(array: Array, pool: int) -> int:
         if id(array) not in starts:
@@ -75,7 +84,10 @@ def flattened(roots: list[ProofStep]) -> tuple[Proof, list[ProofStep]]:
         if step.slots is not None and step.values is not None:
             pool = 2 if step.kind == Kind.EXACT else 1
             entries = len(step.slots), start_of(step.slots, 0), start_of(step.values, pool)
+        elif step.slots is not None:  # any values will do, so long as there are enough
+            entries, longest = (len(step.slots), start_of(step.slots, 0), 0), max(longest, len(step.slots))
         table.append((step.kind.value, step.subject, len(step.children), *entries, step.cut))
+    pools[1].append(np.zeros(max(longest - ends[1], 0)))
     rationals = tuple(Fraction(number) for array in pools[2] for number in array)
     return Proof(np.array(table, STEP), np.concatenate(pools[0]), np.concatenate(pools[1]), rationals), order
 
@@ -102,83 +114,43 @@ def as_bits(phases: Mask) -> int:
     return int.from_bytes(np.packbits(phases, bitorder="little").tobytes(), "little")
 
 
-def phase_split(claim: Claim, unit: Unit, first: int, halves: Sequence[ProofStep]) -> ProofStep:
-    """The first half has the phases in `first`. For an activation, those are the lowest of the phases that are left."""
-    (node, position, *_), owner = unit, claim.nodes[unit.node]
-    if pool := owner.op.as_maximum:
-        size = pool.groups.shape[1]
-        slots = claim.arguments[node].start + position * size + np.flatnonzero([first >> k & 1 for k in range(size)])
-        return ProofStep(
-            Kind.POOL, claim.spans[node].start + position, halves, slots=slots, values=np.zeros(len(slots))
-        )
-    op, argument = owner.op.as_activation, claim.spans[owner.sources[0]].start + position
+class PhaseCut(NamedTuple):
+    """A `SPLIT` or a `WHOLE` that parts a unit's lower phases from its upper ones."""
+
+    kind: Kind
+    element: int
+    cut: float
+    is_reversed: bool = False  # the lower phases are above the cut
+
+
+def cut_between(claim: Claim, unit: Unit, first: int) -> PhaseCut:
+    """The cut between an activation's phases in `first`, which are the lowest that are left, and the others."""
+    if unit.node == INPUT:
+        return PhaseCut(Kind.SPLIT, unit.position, unit.low)
+    owner = claim.nodes[unit.node]
+    op, argument = owner.op.as_activation, claim.spans[owner.sources[0]].start + unit.position
     if owner.op.as_product:
-        op, argument = SQUARE, factor_element(claim, owner, position)
+        op, argument = SQUARE, factor_element(claim, owner, unit.position)
     assert op
     last_below, first_above = np.array([first.bit_length() - 1]), np.array([first.bit_length()])
     ends = np.array([unit.low]), np.array([unit.high])
     if op.is_continuous:
-        return ProofStep(Kind.SPLIT, argument, halves, float(op.edge(first_above, *ends)[0]))
+        return PhaseCut(Kind.SPLIT, argument, float(op.edge(first_above, *ends)[0]))
     # Intervals are closed, so only a split of the values can keep the two sides of a jump apart.
     sides = [op.between(*ends, phase, phase) for phase in (last_below, first_above)]
     below, above = (float(op.interval(*side)[0][0]) for side in sides)
     indicator = op.as_indicator
     if indicator and unit.phases == 0b111 and sorted(indicator.values)[1] != indicator.values[1]:  # as for Equal
-        return ProofStep(Kind.SPLIT, argument, halves, float(sides[0][1][0] + sides[1][0][0]) / 2)
-    output = claim.spans[node].start + position
-    if below > above:
-        return ProofStep(Kind.WHOLE, output, halves[::-1], above)
-    return ProofStep(Kind.WHOLE, output, halves, above - 1)
+        return PhaseCut(Kind.SPLIT, argument, float(sides[0][1][0] + sides[1][0][0]) / 2)
+    output = claim.spans[unit.node].start + unit.position
+    return PhaseCut(Kind.WHOLE, output, above if below > above else above - 1, below > above)
 
 
-class Nogood(NamedTuple):
-    """Multipliers that close every case in which these units are kept to these phases. None: it takes rationals."""
-
-    phases: dict[Unit, int]
-    slots: Array | None = None
-    values: Array | None = None
-
-
-def of_nogoods(claim: Claim, nogoods: list[Nogood], budget: Budget) -> ProofStep:
-    """Split on the unit that most nogoods name until one applies. For the leaves of a tree, that gives the tree."""
-    root = ProofStep()
-    stack = [(root, nogoods, dict[Unit, int]())]
-    while stack:
-        budget.check()
-        step, nogoods, left = stack.pop()
-        if not nogoods:
-            continue
-        if applying := next((each for each in nogoods if not each.phases), None):
-            step.slots, step.values, step.needs_rationals = applying.slots, applying.values, applying.slots is None
-            continue
-        ((unit, _),) = Counter(unit for each in nogoods for unit in each.phases).most_common(1)
-        whole = left.get(unit, unit.phases)
-        first = _first_half(claim, unit, whole, [each.phases[unit] & whole for each in nogoods if unit in each.phases])
-        children = ProofStep(), ProofStep()
-        step.become(phase_split(claim, unit._replace(phases=whole), first, children))
-        for child, half in zip(children, (first, whole & ~first), strict=True):
-            own = [_within(each, unit, half) for each in nogoods if each.phases.get(unit, half) & half]
-            stack.append((child, own, left | {unit: half}))
-    return root
-
-
-def _within(nogood: Nogood, unit: Unit, half: int) -> Nogood:
-    if unit not in nogood.phases or half & ~nogood.phases[unit]:
-        return nogood
-    phases = nogood.phases.copy()
-    del phases[unit]
-    return Nogood(phases, nogood.slots, nogood.values)
-
-
-def _first_half(claim: Claim, unit: Unit, whole: int, wanted: list[int]) -> int:
-    """A split that cuts through as few of the `wanted` sets as it can."""
-    counts = Counter(wanted)
-    if claim.nodes[unit.node].op.as_maximum:
-        halves, joined = list(counts), wanted[0]
-        while (more := next((each for each in counts if each & joined and each & ~joined), 0)) != 0:
-            joined |= more
-        if joined != whole:
-            halves.append(joined)
-    else:
-        halves = [whole & ((1 << k) - 1) for k in range(1, whole.bit_length()) if whole >> (k - 1) & 1]
-    return min(halves, key=lambda half: sum(count for each, count in counts.items() if each & half and each & ~half))
+def phase_split(claim: Claim, unit: Unit, first: int, halves: Sequence[ProofStep]) -> ProofStep:
+    """The first half has the phases in `first`. For an activation, those are the lowest of the phases that are left."""
+    if unit.is_pool(claim):
+        return ProofStep(
+            Kind.POOL, claim.spans[unit.node].start + unit.position, halves, slots=unit.candidates(claim, first)
+        )
+    kind, element, cut, is_reversed = cut_between(claim, unit, first)
+    return ProofStep(kind, element, halves[::-1] if is_reversed else halves, cut)
