@@ -47,7 +47,7 @@ def _restriction(units: OpenUnits, entry: int, value: int) -> dict[Unit, int]:
 
 
 class AscentReader:
-    """Reads the evidence of one dual, on a network that is folded on `bounds`. It may begin with weights on `margins`."""
+    """Reads the evidence of one dual, on a network that is folded on `bounds`. Its weights are on `margins`."""
 
     def __init__(self, refuter: Refuter, dual: Dual, bounds: Bounds, margins: Sequence[int] | Indices = ()) -> None:
         self._root, self._parts, self._refuter = dual.root_state, dual.open_units, refuter
