@@ -5,6 +5,7 @@ import pytest
 from models import perceptron, run
 from onnx import numpy_helper
 from reduction.test_reduce import NETWORKS, inputs_for, operators
+from onnx.numpy_helper import to_array
 
 import relucid
 
@@ -39,6 +40,19 @@ def test_training_through_quantizers_wins_back_what_rounding_loses():
     assert robust_share(rounded) < robust_share(trained)
     report = relucid.robust_dataset(trained, INPUTS[:5], 0.02, labels=LABELS[:5], threads=1)
     assert report.certified >= 0.8
+
+
+def test_training_through_quantizers_makes_their_steps_finer():
+    pytest.importorskip("torch")
+
+    def last_step(model):
+        name = [each for each in model.graph.node if each.op_type == "QuantizeLinear"][-1].input[1]
+        return next(to_array(each) for each in model.graph.initializer if each.name == name)
+
+    options = {"data": INPUTS, "labels": LABELS, "activations": "static"}
+    trained = relucid.reduce(MODEL, "stabilize,quantize", amount=0.5, epsilon=0.05, steps=90, **options).model
+    stable = relucid.reduce(MODEL, "stabilize", data=INPUTS, labels=LABELS, amount=0.5, epsilon=0.05, steps=90).model
+    assert last_step(trained) < 0.97 * last_step(relucid.reduce(stable, "quantize", **options).model)
 
 
 @pytest.mark.parametrize("bits", [1, 3])

@@ -19,14 +19,15 @@ STEPS = 255
 REACH = 0.5 + 2.0**-10  # in steps, from a value to its code; float32's division and the clip at the top add to the half
 _STEP_ERROR = 2.0**-20  # relative: float32 rounds the span, and then its quotient
 _LEAST_KNOWN_STEP = 2.0**-90  # a smaller one may have underflowed
+_PASSED_ON = 0.3  # about the share of an argument's width that a slope of 1 adds to later bounds; the rest cancels
 
 
 @dataclass(frozen=True, eq=False)
 class DynamicQuantizer(Coupled):
     """The nearest multiple of `(max(x, 0) - min(x, 0)) / 255` to each element of x, which `copy` picks from one source.
 
-    Its planes have slope 1. In a small region the step is nearly known, and so is the code of an element that varies by
-    less than a step. The planes then close in, as they never do around an error of half a step.
+    Its planes have slope 1, or 0 for an element with few codes left. In a small region the step is nearly known, and so
+    is the code of an element that varies by less than a step. The planes then close in on that code.
     """
 
     copy: Affine  # its error is what a runtime adds to the result
@@ -81,5 +82,14 @@ class DynamicQuantizer(Coupled):
 
     def linearised(self, sources: Sequence[Interval]) -> Affine:
         low, high = self._picked(sources)
-        offsets, radii = centre_and_radius(self._results_and_errors(low, high)[1])
-        return replace(self.copy, bias=Reals.within(offsets, radii + gamma(0) * magnitude((low, high)) + TINY))
+        results, errors = self._results_and_errors(low, high)
+        is_flat = results[1] - results[0] <= errors[1] - errors[0] + _PASSED_ON * (high - low)
+        offsets, radii = centre_and_radius(
+            (np.where(is_flat, results[0], errors[0]), np.where(is_flat, results[1], errors[1]))
+        )
+        terms = (self.copy.terms[0].with_weights(Reals.of(np.where(is_flat, 0.0, 1.0))),)
+        return replace(
+            self.copy,
+            terms=terms,
+            bias=Reals.within(offsets, radii + gamma(0) * (magnitude((low, high)) + magnitude(results)) + TINY),
+        )

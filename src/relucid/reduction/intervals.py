@@ -63,9 +63,8 @@ class IntervalPass:
         boxes = self._boxes[source]
         if not self._network.rounds(source):
             return boxes
-        return TrainingBoxes(
-            low=self._network.operand(boxes.low, source), high=self._network.operand(boxes.high, source)
-        )
+        low, high = self._network.operand_ends(boxes.low, boxes.high, source)
+        return TrainingBoxes(low=low, high=high)
 
     def affine(self, node: Node, _: object) -> TrainingBoxes:
         network, centre, radius = self._network, self._network.bias(node), None

@@ -96,7 +96,7 @@ def _trained(graph: Graph, grids: Grids, thresholds: dict[int, Threshold], job: 
         return trained_on_signs(graph, thresholds, job), grids
     if job.settings.calibration == "learnt":
         grids = learnt_grids(graph, grids, job)
-    return stabilized_on(graph, grids, job) if job.stability.weight else graph, grids
+    return stabilized_on(graph, grids, job) if job.stability.weight else (graph, grids)
 
 
 def _least_opset(settings: Settings) -> int:

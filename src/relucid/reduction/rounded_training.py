@@ -18,9 +18,10 @@ from relucid.reduction.torch_graph import TorchGraph, axes_of
 from relucid.reduction.torch_operators import Tensor, tensor
 from relucid.reduction.training import Teacher, imitate, optimise, step_count
 
-_RATE = 0.01  # of a scale's logarithm
+_RATE, _RATE_ON_BOXES = 0.01, 0.02  # of a scale's logarithm
 _MOST_STEPS = 500  # for the scales
 _STEPS_ON_BOXES, _PACE_ON_BOXES = 1 / 3, 0.5  # relative to `stabilize`, which has done most of the work
+_MOST_SLACK = 1 / 64  # of a quantizer's range; a box grows by a step on each side, unless that is more
 _SIGN_REACH = 2  # a sign passes gradients up to so many times its argument's typical size
 
 
@@ -42,6 +43,10 @@ class _Rounder:
         scale, zero, integers = _along(self.log_scale.exp(), axis, x), _along(self._zero, axis, x), self._grid.integers
         codes = functional.hardtanh(x / scale + zero, integers.least, integers.most)
         return (_straight_through(codes, codes.detach().round()) - zero) * scale
+
+    def slack(self) -> Tensor:
+        integers = self._grid.integers
+        return min(1, _MOST_SLACK * (integers.most - integers.least)) * self.log_scale.exp()
 
     def learnt(self) -> Grid:
         return replace(self._grid, scale=self.log_scale.detach().exp().numpy())
@@ -67,15 +72,34 @@ class _Rounded(TorchGraph):
     def operand(self, x: Tensor, source: int) -> Tensor:
         return self.on_operands[source](x) if self.rounds(source) else x
 
+    def grids(self) -> Grids:
+        return Grids(
+            {place: each.learnt() for place, each in self.on_weights.items()},
+            {node: each.learnt() for node, each in self.on_operands.items()},
+        )
 
-class _WithIntegerBiases(_Rounded):
-    """A runtime with integer kernels rounds a layer's bias to whole steps of its sums, so training does so first."""
+
+class _RoundedOnBoxes(_Rounded):
+    """For training on boxes. A proof takes each rounding at its worst, so here the boxes grow at each one.
+
+    That makes a fine step pay, and training finds the ranges that can be clipped for it.
+    """
+
+    def rates(self, relative: float) -> list[tuple[Tensor, float]]:
+        scales = [(each.log_scale.requires_grad_(), _RATE_ON_BOXES) for each in self.on_operands.values()]
+        return super().rates(relative) + scales
+
+    def operand_ends(self, low: Tensor, high: Tensor, source: int) -> tuple[Tensor, Tensor]:
+        slack = torch.where(low < high, self.on_operands[source].slack(), 0)
+        below = torch.where(low == 0, 0, slack)  # a ReLU's zero is a code, and is not rounded
+        return super().operand_ends(low - below, high + slack, source)
 
     def bias(self, node: Node) -> Tensor | None:
+        """Integer kernels round a bias to whole steps of the layer's sums, so training does so first."""
         bias, place = super().bias(node), (node.id, 0)
         if bias is None or len(node.sources) > 1 or place not in self.on_weights or not self.rounds(node.sources[0]):
             return bias
-        step = (self.on_weights[place].log_scale + self.on_operands[node.sources[0]].log_scale).exp().ravel()
+        step = (self.on_weights[place].log_scale + self.on_operands[node.sources[0]].log_scale).detach().exp().ravel()
         channels = rules_of(self.layers[place].map).output_channels
         if bias.numel() != channels or len(step) not in (1, channels):
             return bias
@@ -119,17 +143,14 @@ def learnt_grids(graph: Graph, grids: Grids, job: ReductionInputs) -> Grids:
     scales = [(each.log_scale.requires_grad_(), _RATE) for each in rounders]
     steps = step_count(graph, job, _MOST_STEPS)
     optimise(network, scales, steps, lambda done: teacher.loss(network, teacher.batch()), job)
-    return Grids(
-        {place: each.learnt() for place, each in network.on_weights.items()},
-        {node: each.learnt() for node, each in network.on_operands.items()},
-    )
+    return network.grids()
 
 
-def stabilized_on(graph: Graph, grids: Grids, job: ReductionInputs) -> Graph:
-    """Go on with the training of `stabilize`, on the network as it will be rounded to these grids."""
-    network = _WithIntegerBiases(graph, grids)
+def stabilized_on(graph: Graph, grids: Grids, job: ReductionInputs) -> tuple[Graph, Grids]:
+    """Go on with the training of `stabilize`, on the network as it will be rounded. The activations' steps move too."""
+    network = _RoundedOnBoxes(graph, grids)
     train_on_boxes(network, max(int(_STEPS_ON_BOXES * step_count(graph, job)), 1), _PACE_ON_BOXES, job)
-    return network.trained()
+    return network.trained(), network.grids()
 
 
 def trained_on_signs(graph: Graph, thresholds: dict[int, Threshold], job: ReductionInputs) -> Graph:

@@ -127,6 +127,10 @@ class TorchGraph:
         """What layers read of a node. It must not fall anywhere as `x` rises."""
         return x
 
+    def operand_ends(self, low: Tensor, high: Tensor, source: int) -> tuple[Tensor, Tensor]:
+        """`operand` on intervals, for a node that it `rounds`."""
+        return self.operand(low, source), self.operand(high, source)
+
     def bias(self, node: Node) -> Tensor | None:
         bias, shift, axes = self._biases.get(node.id), self._shifts.get(node.id), axes_of(node.shape)
         if shift is None:
