@@ -338,3 +338,17 @@ def test_the_commands(tmp_path, monkeypatch, capsys):
     assert answer("compare a.onnx b.onnx q.vnnlib --tolerance 0")["witness"]["Y_shape"] == [2, 1]
     assert "proved difference" in answer("verify q.vnnlib --network a.onnx --via b.onnx")["reason"]
     assert run_command(["compare", "a.onnx", "missing.onnx", "q.vnnlib"], 0.0) == 2
+
+
+@pytest.mark.parametrize("depth", [0, 12])
+def test_float64s_rounding_of_a_text_network_makes_no_witness(tmp_path, depth, no_grace):
+    """A tenth of 3 is above 0.3 in float64. The later layers cancel, and make intervals useless even at a point."""
+    lines = ["Input x", "Linear a0 0 0.1 x"]
+    for layer in range(depth):
+        lines += [f"Linear b{layer} 0 20 a{layer}", f"Linear a{layer + 1} 0 1 b{layer} -19 a{layer}"]
+    (tmp_path / "tenth.rlv").write_text("\n".join(lines))
+    pair, three = (chain([1, 1], dense(0)), tmp_path / "tenth.rlv"), relucid.box([3], 3)
+    assert relucid.compare(*pair, three, 0.3).verdict != "sat"
+    if not depth:
+        assert Fraction(relucid.compare(*pair, three).lower) <= Fraction(3, 10)
+    assert relucid.compare(*pair, three, 0.01).verdict == "sat"

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 from commands import EXAMPLES, call
-from models import RELU, chain, dense, node, run, save, shaped, vnnlib
+from models import RELU, chain, dense, node, perceptron, run, save, shaped, vnnlib
 from scipy.optimize import linprog
 
 import relucid
@@ -275,3 +275,21 @@ def test_a_limit_on_the_lipschitz_constant_is_decided(share, verdict, status, tm
     ends = [f"({sign} X_{i} {end})" for i in range(2) for sign, end in ((">=", -1), ("<=", 1))]
     model, query = save(tmp_path, model_of(weights), vnnlib(2, 1, *ends))
     assert call(f"lipschitz {model} {query} --limit {limit} --expect unsat")[0] == status
+
+
+def test_a_region_that_only_an_lp_finds_empty_has_no_slope(no_attained_ranges):
+    total, model = sum(X[index] for index in range(4)), perceptron(0, 4, 4, 2)
+    region = relucid.box([-1] * 4, 1) & (total <= 0) & (total >= 0.1)
+    bracket = relucid.lipschitz(model, region, attack=False)
+    assert (bracket.verdict, bracket.lower, bracket.upper) == ("converged", 0, 0)
+    assert "is empty" in relucid.bounds(model, region).reason
+
+
+def test_monotone_says_if_its_two_copies_rest_on_tolerances():
+    """The last two units make the slope negative between 1.3 and 1.4, where the integer has no value."""
+    random = np.random.default_rng(3)
+    weights, outer = np.column_stack([np.ones(6), random.normal(size=(6, 2)) * 0.3]), random.normal(size=6) / 2
+    first = dense(np.vstack([weights, [[1, 0, 0]] * 3]), np.append(-random.uniform(0, 3, 6), [0, -1.3, -1.4]))
+    model = chain([1, 3], first, RELU, dense(np.append(outer, [1.5, -6, 6])))
+    result = relucid.monotone(model, relucid.variables(0, [3, 1, 1], integer=[0]), 0, engine="milp", attack=False)
+    assert result.holds and result.rests_on_tolerances and "tolerances" in result.reason

@@ -218,3 +218,16 @@ def test_a_slow_attack_costs_no_ranges_and_jobs_share_no_lp(cpu_clock):
     cut_ball, model = Star.ball(np.zeros(8), 1).meet(np.ones(8), 0), relucid.load_network(perceptron(0, 8, 4, 3))
     assert relucid.bounds(model, cut_ball, "interval", timeout=2).verdict == "bounded"
     assert {relucid.bounds(model, cut_ball, "exact", timeout=0.05).verdict for _ in range(5)} == {"timed-out"}
+
+
+@pytest.mark.parametrize("size", [3, 20, 100])
+def test_the_shadow_of_a_cut_ball_contains_no_point_beyond_its_edge(size):
+    random = np.random.default_rng(size)
+    matrix, normal = random.normal(size=(2, size)), np.eye(size)[0]
+    shadow = Star.ball(np.zeros(size), 1).meet(normal, -0.3).affine(matrix)
+    for direction in random.normal(size=(3, 2)):
+        farthest = direction @ matrix / np.linalg.norm(direction @ matrix)
+        if farthest[0] > -0.3:  # then it is on the rim of the cut
+            farthest = np.append(-0.3, farthest[1:] / np.linalg.norm(farthest[1:]) * 0.91**0.5)
+        assert shadow.contains(matrix @ farthest)
+        assert not shadow.contains(matrix @ farthest + 1e-6 * direction)

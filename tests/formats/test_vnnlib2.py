@@ -392,3 +392,9 @@ def test_the_competition_script(tmp_path):
     assert result(query(network(), "(== X[0,0] 2)")) == "sat\nX float32 [1,1]\n2.0\nY float32 [1,1]\n2.0\n"
     assert result("old.vnnlib", "0") == "timeout\n"
     assert result("missing.vnnlib") == result("old.vnnlib", "soon") == "error\n"
+
+
+def test_float64s_rounding_of_a_product_makes_no_witness(no_grace):
+    model, parts = chain([1, 1], RELU), (network(), within("X", 0, 3))
+    assert verdict(model, *parts, "(> (* (+ Y[0,0] 0.1) Y[0,0]) 9.3)") != "sat"  # (3 + 0.1) * 3 is more in float64
+    assert verdict(model, *parts, "(>= (* Y[0,0] Y[0,0]) 9)") == "sat"

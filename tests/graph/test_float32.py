@@ -134,3 +134,9 @@ def test_a_runtime_may_underflow_or_overflow_where_the_graph_does_not(solve, nam
 def test_a_radius_that_rounding_leaves_open_is_not_converged():
     tied = chain([1, 1], node("Add", 2.0**24), RELU, node("Sub", 2.0**24), dense([[1], [0]], [0, -0.5]))
     assert relucid.radius(tied, [0.5]).verdict == "unknown"
+
+
+def test_a_bracket_has_no_proved_end_where_float32_overflows(no_grace):
+    model = chain([1, 1], dense([[1e30], [1e30]]), RELU, dense([[1e30, -1e30], [1, 0]]), node("Sigmoid"))
+    bracket = relucid.maximize_output(model, relucid.box([-1], 1), 0, attack=False)
+    assert (bracket.verdict, bracket.upper) == ("unknown", np.inf)

@@ -25,6 +25,7 @@ from relucid.graph.joining import in_one_arithmetic
 from relucid.graph.network import Network
 from relucid.search.agreement import TopClassDecision
 from relucid.search.brackets import LargestDifference, LargestDifferenceByProbes
+from relucid.search.judging.reals import errors_of_runs
 from relucid.search.solve import Decision, Wording
 from relucid.spec.formula import TRUE, ZERO, Number, Property
 from relucid.spec.pair import apart, differences, disagree, is_one_network, not_on_top, paired, without_scores
@@ -41,7 +42,10 @@ class NetworkPair(NamedTuple):
     @staticmethod
     def of(networks: Sequence[Network]) -> NetworkPair:
         members = in_one_arithmetic(networks)
-        return NetworkPair(members, paired(members[0], members[-1]))
+        joined = paired(members[0], members[-1])
+        if joined.replay and not all(each.replay for each in members):
+            joined = joined.changed(partial(replace, replay_error=partial(errors_of_runs, members)))
+        return NetworkPair(members, joined)
 
 
 def _check_order_of_classes(pair: NetworkPair) -> None:

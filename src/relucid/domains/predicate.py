@@ -11,7 +11,7 @@ import numpy as np
 
 from relucid.core.arrays import Floats
 from relucid.core.budget import Budget
-from relucid.core.rounding import gamma, lower_or_unknown
+from relucid.core.rounding import TINY, gamma, lower_or_unknown
 from relucid.domains.corners import MOST_DIMENSIONS, Corners
 from relucid.solvers.propagation import LinearLimits, Propagation
 from relucid.spec.ball import Ball
@@ -56,7 +56,27 @@ class Predicate(ConvexSet):
         """Whether the set is proved to be empty."""
         if not len(self):
             return bool((self.limits < 0).any())
-        return self.minimise(np.zeros(len(self))).bound == np.inf
+        return self._misses_ball() or self.minimise(np.zeros(len(self))).bound == np.inf
+
+    def _misses_ball(self) -> bool:
+        """Whether a sum of the rows fails all over an L2 ball, which tangents show only slowly in many dimensions.
+
+        The sum is that of the polytope's nearest point to the centre (Lawson and Hanson's least distance programming).
+        """
+        ball, rows = self.ball, self.rows
+        if ball is None or ball.order != 2 or not ball.radius or not len(rows) or len(ball.centre) < len(self):
+            return False
+        from scipy.optimize import nnls
+
+        columns = np.column_stack([rows, (self.limits - rows @ ball.centre) / float(ball.radius)]).T
+        lengths = np.linalg.norm(columns, axis=0) + TINY
+        try:
+            weights = nnls(columns / lengths, -np.eye(len(columns))[-1])[0] / lengths
+        except (RuntimeError, ValueError):  # it did not converge, or a number overflowed
+            return False
+        rounding = gamma(len(rows)) * (weights @ (np.abs(rows) @ self.magnitudes + np.abs(self.limits)))
+        underflow = TINY * (1 + self.magnitudes.sum())
+        return bool(self.quick_least((weights @ rows)[None])[0] > weights @ self.limits + rounding + underflow)
 
     def with_rows(self, rows: Floats, limits: Floats) -> Predicate:
         usable = np.isfinite(limits) & np.isfinite(rows).all(axis=1)

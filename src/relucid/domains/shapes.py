@@ -124,11 +124,6 @@ class Star:
     def contains(self, point: ArrayLike, tolerance: float = 1e-9) -> bool:
         """False only if no point of the set is within `tolerance` of this one in every coordinate."""
         target, predicate = _array(point, "point", len(self.forms)), self.predicate
-        if predicate.ball:  # the normal of the least-norm preimage separates the point from a ball's image
-            inverse = np.linalg.pinv(self.forms.slopes(len(predicate)))
-            normal = inverse.T @ inverse @ (target - self.forms.offset)
-            if -self.affine([-normal]).forms.least(predicate)[0] < normal @ target - tolerance * np.abs(normal).sum():
-                return False
         for forms, limit in ((self.forms, target), (-self.forms, -target)):
             predicate = predicate.with_rows(*forms.at_most(limit + tolerance, len(predicate)))
         return not predicate.is_empty

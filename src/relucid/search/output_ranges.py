@@ -196,6 +196,8 @@ class RangeJob:
         if self.seconds is not None:
             network, reason = self.setting.network, f"Every output stays within its {self.choice.name} range"
             own = np.min([each.own for each in self.ranges], axis=0)
+            if (own == np.inf).all():
+                return self._result("bounded", "The input region is empty, and so is every range.", own)
             result = self._result("bounded", f"{reason}, {semantics(network)}.", own)
             if rounds_by_default(network) and not np.isfinite([result.lower, result.upper]).all():
                 return replace(result, reason=result.reason + ONLY_OVER_THE_REALS)

@@ -83,7 +83,7 @@ class Judge:
         """
         witness = self._over_reals_at_codes(point)
         if witness is None and self.network.replay_error and any(map(self.runtime.may_show, self._runs(point))):
-            raise Undecided("at some input the margin is within rounding of zero in the expression around the network")
+            raise Undecided("at some input the margin is within rounding of zero in what is computed from the outputs")
         return witness
 
     def _over_reals_at_codes(self, point: Floats) -> Witness | None:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from fractions import Fraction
 from typing import TypeAlias
 
 import numpy as np
 
-from relucid.core.arrays import Array
-from relucid.core.rounding import Reals
+from relucid.core.arrays import Array, Floats
+from relucid.core.rounding import Reals, round_up
 from relucid.graph.graph import GraphBuilder
 from relucid.graph.network import Elements, Network
 from relucid.graph.products import add_products
@@ -39,6 +41,7 @@ def with_products(network: Network, products: Products) -> Network:
         output_shape=(len(outputs),),
         replay=network.replay and _replaying(network.replay, products),
         replay_as_written=network.replay_as_written and _replaying(network.replay_as_written, products),
+        replay_error=_replay_error(network, products),
     )
 
 
@@ -68,15 +71,31 @@ def _as_scalars(factors: list[Expression], network: Network, builder: GraphBuild
     return Elements(np.full(len(keys), builder.add(op, *sources)), np.array([rows[key] for key in keys]))
 
 
+def _multiplied(point: Array, outputs: Array, products: Products) -> tuple[Floats, Floats]:
+    """The outputs followed by the float64 nearest to each exact product, and a bound on the error of each of those."""
+    count = len(outputs)
+    nearest, errors = np.append(outputs, np.full(len(products), np.nan)), np.zeros(count + len(products))
+    if not (np.isfinite(point).all() and np.isfinite(outputs).all()):
+        return nearest, errors
+    values = {"X": point.tolist(), "Y": outputs.tolist()}
+
+    def value(factor: Expression) -> Fraction:
+        return sum((weight * Fraction(values[side][i]) for (side, i), weight in factor.terms.items()), factor.constant)
+
+    for place, (left, right) in enumerate(products, count):
+        values["Y"].append(exact := value(left) * value(right))
+        with suppress(OverflowError):  # then it stays NaN, which is no witness
+            nearest[place] = float(exact)
+            errors[place] = round_up(abs(exact - Fraction(nearest[place])))
+    return nearest, errors
+
+
 def _replaying(replay: Callable[[Array], Array], products: Products) -> Callable[[Array], Array]:
-    def extended(point: Array) -> Array:
-        values = {"X": point.tolist(), "Y": replay(point).astype(float).tolist()}
+    return lambda point: _multiplied(point, replay(point), products)[0]
 
-        def value(factor: Expression) -> float:
-            return sum((weight * values[side][i] for (side, i), weight in factor.terms.items()), float(factor.constant))
 
-        for left, right in products:
-            values["Y"].append(value(left) * value(right))
-        return np.array(values["Y"])
-
-    return extended
+def _replay_error(network: Network, products: Products) -> Callable[[Array], Floats] | None:
+    """So that rounding a product to float64 neither makes a witness nor hides one."""
+    if not (replays := list(filter(None, (network.replay, network.replay_as_written)))):
+        return None
+    return lambda point: np.max([_multiplied(point, replay(point), products)[1] for replay in replays], axis=0)

@@ -32,6 +32,45 @@ def margin_of(comparison: Comparison, values: Mapping[str, Sequence[float] | End
     return sum((weight * Fraction(values[name][i]) for (name, i), weight in comparison.terms), -comparison.limit)
 
 
+def _with_more_bits(graph: Graph, point: Ends, ends: Interval, is_enough: Callable[[Interval], bool]) -> Interval:
+    """Narrow the last node's intervals at a point, until they are enough or more bits no longer help."""
+    from relucid.search.judging.precise import enclosure_at
+
+    width = np.inf
+    with suppress(Undecided):
+        for precision in heuristics.WITNESS_PRECISIONS:
+            low, high = enclosure_at(graph, point.as_reals(), precision)
+            ends = np.fmax(ends[0], low), np.fmin(ends[1], high)
+            if is_enough(ends) or not (high - low).max() < width / 2:
+                break
+            width = (high - low).max()
+    return ends
+
+
+def _is_narrow(ends: Interval) -> bool:
+    low, high = ends
+    return bool((high - low).max() <= heuristics.MEASURE_WIDTH * max(np.abs(low + high).max(), 1))
+
+
+@np.errstate(all="ignore")
+def errors_of_runs(networks: Sequence[Network], point: Array) -> Floats:
+    """For each output of each network in turn, how far `Network.run` can be from the value that counts.
+
+    That is 0 where a runtime gives the value. Any other network is read over the reals, and run in float64.
+    """
+    errors, exact = [], Ends.of_floats(point)
+    for network in networks:
+        if network.replay:
+            errors.append(np.zeros(len(network.variables["Y"])))
+            continue
+        graph = network.reading(network.variables["Y"])
+        ends = propagate(graph, exact.down, exact.up).of(graph.last)
+        low, high = ends if _is_narrow(ends) else _with_more_bits(graph, exact, ends, _is_narrow)
+        outputs = network.run(point)
+        errors.append(np.maximum(high - outputs, outputs - low) * (1 + gamma(0)))
+    return np.concatenate(errors)
+
+
 @dataclass(frozen=True, eq=False)
 class OverTheReals:
     network: Network
@@ -106,26 +145,11 @@ class OverTheReals:
             margins = np.fmax(margins[0], low), np.fmin(margins[1], high)
         if is_enough(margins) or self._graph.products <= heuristics.QUICK_RATIONAL_PRODUCTS:
             return margins
-        from relucid.search.judging.precise import enclosure_at
-
-        width = np.inf
-        with suppress(Undecided):
-            for precision in heuristics.WITNESS_PRECISIONS:
-                low, high = enclosure_at(self._graph, point.as_reals(), precision)
-                margins = np.fmax(margins[0], low), np.fmin(margins[1], high)
-                if is_enough(margins) or not (high - low).max() < width / 2:
-                    break
-                width = (high - low).max()
-        return margins
+        return _with_more_bits(self._graph, point, margins, is_enough)
 
     def most_margins(self, point: Ends) -> Floats:
         """Upper bounds on the margins at a point."""
-
-        def is_narrow(margins: Interval) -> bool:
-            low, high = margins
-            return bool((high - low).max() <= heuristics.MEASURE_WIDTH * max(np.abs(low + high).max(), 1))
-
-        return self._narrowed(point, self._enclosure(point).of(self._graph.last), is_narrow)[1]
+        return self._narrowed(point, self._enclosure(point).of(self._graph.last), _is_narrow)[1]
 
     def goal_holds(self, point: Ends) -> bool | None:
         """Whether the goal holds at a point, or None if that depends on a margin whose sign cannot be told."""

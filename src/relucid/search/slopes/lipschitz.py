@@ -256,7 +256,8 @@ class Lipschitz(Bracketing):
         return rise / run * (1 - EPSILON)
 
     def ends(self) -> tuple[float, float, Witness | None]:
-        upper = math.inf if self._goals is None else max((0.0 - goal.proved for goal in self._goals), default=0.0)
+        # A region that turns out to be empty has no pair, and so the constant 0.
+        upper = math.inf if self._goals is None else max([0.0, *(-goal.proved for goal in self._goals)])
         return self.attained, upper, self.query.witness
 
     def describe(self, lower: float, upper: float) -> str:
