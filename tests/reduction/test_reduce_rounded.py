@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from models import perceptron, run
 from onnx import numpy_helper
-from reduction.test_reduce import NETWORKS, inputs_for, operators
 from onnx.numpy_helper import to_array
+from reduction.test_reduce import NETWORKS, inputs_for, operators
 
 import relucid
 

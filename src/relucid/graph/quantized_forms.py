@@ -1,17 +1,25 @@
-"""Two forms of a quantized graph that have tighter bounds, but are not piecewise linear. Every node keeps its id."""
+"""Two forms of a quantized graph that have tighter bounds, but are not piecewise linear. Every node keeps its id.
+
+The certificate checker trusts how they are recognised, and works out their tables and bounds by its own means.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import TypeAlias
 
 import numpy as np
 
+from relucid.core.arrays import Floats
 from relucid.core.rounding import Reals
 from relucid.graph.graph import INPUT, Graph, Node
-from relucid.graph.intervals import propagate
 from relucid.ops.affine import Affine, Term
 from relucid.ops.dynamic_quantizer import DynamicQuantizer
 from relucid.ops.lookup import Lookup
+
+# The least and the greatest result of a chain of nodes on each code, or None if some error has no bound.
+Tabulator: TypeAlias = Callable[[Graph, Floats], tuple[Floats, Floats] | None]
 
 
 def _is_plain_copy(op: Affine) -> bool:
@@ -58,20 +66,18 @@ def _on_elements(node: Node, count: int) -> Node:
     return replace(node, shape=(count,))
 
 
-def _lookup(chain: list[Node]) -> Lookup | None:
+def _lookup(chain: list[Node], table_of: Tabulator) -> Lookup | None:
     """What a chain of nodes from one quantizer to another makes of each code, unless some error has no bound."""
     quantizer = chain[0].op.as_quantizer
     assert quantizer
     codes = np.array(quantizer.intercepts)
     nodes = [_on_elements(node, len(codes)) for node in chain[1:]]
     nodes[0] = replace(nodes[0], sources=(INPUT,))
-    with np.errstate(all="ignore"):
-        table = propagate(Graph(codes.shape, tuple(nodes)), codes, codes)
-    is_finite = all(np.isfinite(table.magnitude(node.id)).all() for node in nodes)
-    return Lookup(quantizer.least, *table.of(chain[-1].id)) if is_finite else None
+    table = table_of(Graph(codes.shape, tuple(nodes)), codes)
+    return table and Lookup(quantizer.least, *table)
 
 
-def with_lookups(graph: Graph) -> Graph:
+def with_lookups(graph: Graph, table_of: Tabulator) -> Graph:
     """An activation between two quantizers as one table, from the codes of the first to those of the second."""
     chains: dict[int, list[Node]] = {}  # from a quantizer to this node
     nodes = list(graph.nodes)
@@ -79,7 +85,7 @@ def with_lookups(graph: Graph) -> Graph:
         before = chains.get(node.sources[0], [])
         if node.op.as_quantizer:
             chains[node.id] = [node]
-            if any(each.op.as_activation for each in before[1:]) and (lookup := _lookup([*before, node])):
+            if any(each.op.as_activation for each in before[1:]) and (lookup := _lookup([*before, node], table_of)):
                 nodes[place] = replace(node, op=lookup, sources=(before[0].id,))
         elif before and _treats_all_alike(node):
             chains[node.id] = [*before, node]

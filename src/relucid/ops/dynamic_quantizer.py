@@ -17,8 +17,8 @@ from relucid.ops.operator import Interval, magnitude
 
 STEPS = 255
 REACH = 0.5 + 2.0**-10  # in steps, from a value to its code; float32's division and the clip at the top add to the half
-_STEP_ERROR = 2.0**-20  # relative: float32 rounds the span, and then its quotient
-_LEAST_KNOWN_STEP = 2.0**-90  # a smaller one may have underflowed
+STEP_ERROR = 2.0**-20  # relative: float32 rounds the span, and then its quotient
+LEAST_KNOWN_STEP = 2.0**-90  # a smaller one may have underflowed
 _PASSED_ON = 0.3  # about the share of an argument's width that a slope of 1 adds to later bounds; the rest cancels
 
 
@@ -39,7 +39,7 @@ class DynamicQuantizer(Coupled):
 
     def evaluate(self, source: Array) -> Array:
         xp, x = namespace(source), self.copy.linear(source)
-        step = (xp.max(x, axis=0).clip(0) - xp.min(x, axis=0).clip(None, 0)) / STEPS + _LEAST_KNOWN_STEP
+        step = (xp.max(x, axis=0).clip(0) - xp.min(x, axis=0).clip(None, 0)) / STEPS + LEAST_KNOWN_STEP
         return xp.round(x / step) * step
 
     def gradient(self, sources: Sequence[Array], on_output: Array, warmth: float) -> list[Array]:
@@ -60,9 +60,9 @@ class DynamicQuantizer(Coupled):
 
     def _results_and_errors(self, low: Floats, high: Floats) -> tuple[Interval, Interval]:
         """The ranges of each result, and of the result minus its argument."""
-        shortest = (low.max(axis=0, initial=0) - high.min(axis=0, initial=0)) / STEPS * (1 - _STEP_ERROR)
-        longest = (high.max(axis=0, initial=0) - low.min(axis=0, initial=0)) / STEPS * (1 + _STEP_ERROR)
-        is_known, error = shortest > _LEAST_KNOWN_STEP, REACH * longest
+        shortest = (low.max(axis=0, initial=0) - high.min(axis=0, initial=0)) / STEPS * (1 - STEP_ERROR)
+        longest = (high.max(axis=0, initial=0) - low.min(axis=0, initial=0)) / STEPS * (1 + STEP_ERROR)
+        is_known, error = shortest > LEAST_KNOWN_STEP, REACH * longest
 
         def greatest_result(x: Floats) -> Floats:
             codes = np.floor(np.maximum(x / shortest, x / longest) + REACH)

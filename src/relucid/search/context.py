@@ -191,7 +191,8 @@ class Context:
 
     @property
     def notes(self) -> RegionNotes | None:
-        return self.query.journal.on(self.problem) if self.query.journal else None
+        problem = self.judge.problem if self.problem.decoding else self.problem  # a certificate has the plain inputs
+        return self.query.journal.on(problem) if self.query.journal else None
 
     def count(self, what: str, amount: int = 1) -> None:
         self.query.statistics[what] += amount

@@ -21,7 +21,7 @@ from relucid.search.attack.rounds import attack
 from relucid.search.context import Context, Search, unless_bounds_refute
 from relucid.search.runtime_check import checked, hunt
 from relucid.search.schedule import Runner, first_of, for_at_most
-from relucid.spec.lattice import with_integers
+from relucid.spec.lattice import in_tighter_form, with_integers
 
 if TYPE_CHECKING:
     from relucid.domains.choice import DomainChoice
@@ -111,16 +111,14 @@ class Strategy:
 
     def _in_tighter_form(self, context: Context, runners: list[Runner]) -> tuple[Context, list[Runner]]:
         """A quantized problem with operators that only some engines take, and the provers to run in place of these."""
-        from relucid.graph.quantized_forms import with_dynamic_quantizers, with_lookups
-
-        problem = context.problem
-        graph = with_dynamic_quantizers(problem.graph)
-        if problem.decoding:  # that search ends by running codes, so a table's doubtful entries do it no harm
-            graph = with_lookups(graph)
+        problem, journal = context.problem, context.query.journal
+        # A search on codes ends by running them, so a table's doubtful entries do it no harm.
+        has_tables = journal.claim.has_tables if journal else problem.decoding is not None
+        graph = in_tighter_form(problem.graph, has_tables)
         if graph is problem.graph:
             return context, runners
         tighter = replace(context, problem=replace(problem, graph=graph))
-        if problem.decoding or not self._leads_with_bisect(context):
+        if has_tables or problem.decoding or not self._leads_with_bisect(context):
             return tighter, self._provers(tighter)
         # The bisection kernel is far quicker, but it knows a dynamic quantizer only by its error.
         halving = Runner(provers.by_bisection(tighter), heuristics.SECOND_BISECT_WEIGHT, heuristics.SECOND_BISECT_DELAY)

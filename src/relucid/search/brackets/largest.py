@@ -13,8 +13,8 @@ from relucid.search.brackets.job import Bracketing, slack_at_witness
 from relucid.search.context import Context, Search
 from relucid.search.schedule import each_of
 from relucid.search.solve import semantics
-from relucid.spec.lattice import value_spacing
 from relucid.spec.regions import Region
+from relucid.spec.whole_steps import value_spacing
 
 
 @dataclass(eq=False)
