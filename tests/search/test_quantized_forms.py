@@ -12,9 +12,10 @@ from relucid import Y, box
 from relucid.core.rounding import as_fractions
 from relucid.encoding.cuts import rounded_rows
 from relucid.graph.execution import as_executed
-from relucid.graph.quantized_forms import with_dynamic_quantizers, with_lookups
+from relucid.graph.quantized_forms import with_dynamic_quantizers
 from relucid.ops.lookup import Lookup
 from relucid.search import heuristics
+from relucid.spec.lattice import in_tighter_form
 from relucid.solvers.propagation import LinearLimits
 
 DYNAMIC = node("DynamicQuantizeLinear", name=["q", "s", "z"]), node("DequantizeLinear", "s", "z")
@@ -71,7 +72,7 @@ def test_an_activation_between_quantizers_is_decided_as_a_table(activation, monk
     model, inputs = between_quantizers(activation), np.array(list(itertools.product(range(-8, 9), repeat=2))) * 0.1
     network = relucid.load_network(model)
     for execution in as_executed(network).executions:
-        assert any(isinstance(each.op, Lookup) for each in with_lookups(execution.graph).nodes)
+        assert any(isinstance(each.op, Lookup) for each in in_tighter_form(execution.graph, has_tables=True).nodes)
     highest = max(outputs(model, inputs, as_written)[:, 0].max() for as_written in (False, True))
     for engine, (room, verdict) in itertools.product(("bisect", "branch"), ((0, "sat"), (0.01, "unsat"))):
         query = box([-0.8, -0.8], 0.8) & (Y[0] >= highest + room)

@@ -12,13 +12,16 @@ import numpy as np
 
 from relucid.api.claims import claim_to_refute, claim_to_witness, proof_part, witness_part
 from relucid.api.query_regions import regions_to_decide
+from relucid.checker.claim import TABLES, WHOLE_STEPS
 from relucid.checker.node_rule import Rejected
 from relucid.checker.rules import Checker
 from relucid.checker.witness import check_witness
 from relucid.core.budget import Budget
 from relucid.core.errors import Undecided
+from relucid.core.options import Engine
 from relucid.core.result import Result, Witness
 from relucid.formats.certificate import CertificatePart
+from relucid.graph.input_codes import path_to_quantizer
 from relucid.search import heuristics
 from relucid.search.proofs.certifying import NotedDecision
 from relucid.search.proofs.steps import ProofStep, bounded, flattened
@@ -38,14 +41,23 @@ def _regions(statement: Statement, budget: Budget) -> list[Region]:
     return [replace(each, ball=statement.ball, asks_for_the_winner=statement.asks_for_the_winner) for each in found]
 
 
-def _choices(statement: Statement, regions: list[Region]) -> dict[str, tuple[float, ...]]:
+def _choices(statement: Statement, regions: list[Region], engine: Engine) -> dict[str, tuple[float, ...]]:
     """For `claim_to_refute`. Where the best form of the graph depends on a box, it is the one around all regions."""
     graph = statement.network.graph
+    choices: dict[str, tuple[float, ...]] = {WHOLE_STEPS: ()} if graph.has_steps else {}
+    are_boxes = not (statement.ball or any(each.on_inputs for region in regions for each in region.rest.comparisons()))
+    if (
+        graph.has_steps
+        and are_boxes
+        and engine != "planet"
+        and path_to_quantizer(statement.network.reading(statement.network.variables["Y"]).nodes)
+    ):
+        choices[TABLES] = ()
     if graph.is_piecewise_linear:
-        return {}
+        return choices
     from relucid.graph.region_forms import choices_for_box
 
-    return choices_for_box(statement.network, *np.nan_to_num(joined(regions, graph.input_size).box.outer))
+    return choices | choices_for_box(statement.network, *np.nan_to_num(joined(regions, graph.input_size).box.outer))
 
 
 @dataclass(eq=False)
@@ -83,14 +95,14 @@ class Refuter:
     @np.errstate(all="ignore")
     def _by_bounds(self, statement: Statement, budget: Budget) -> CertificatePart:
         """A proof with no search, which may settle many members of a union at once."""
-        choices = _choices(statement, _regions(statement, budget))
+        choices = _choices(statement, _regions(statement, budget), self.job.strategy.engine)
         claim, proof = claim_to_refute(statement, choices), flattened([bounded(ProofStep())])[0]
         Checker(claim, proof, budget, heuristics.CHECKER_CAUTION).check()
         return proof_part(claim, proof, choices)
 
     def _by_search(self, statement: Statement, budget: Budget) -> CertificatePart:
         job, regions = self.job, _regions(statement, budget)
-        claim = claim_to_refute(statement, choices := _choices(statement, regions))
+        claim = claim_to_refute(statement, choices := _choices(statement, regions, job.strategy.engine))
         regions = [screened(claim.network, region) for region in regions]
         basis = claim.network, replace(job.query.apart(), budget=budget.part()), job.strategy, job.on_progress
         self.result, self.latest = None, NotedDecision(*basis, regions, self.wording, claim)

@@ -13,7 +13,6 @@ from relucid.api.options import Options
 from relucid.api.query_regions import offsets_for
 from relucid.checker.claim import Claim
 from relucid.checker.witness import pins
-from relucid.core.errors import InputError
 from relucid.formats.certificate import CertificatePart, Proof
 from relucid.graph.execution import Default
 from relucid.graph.network import Network
@@ -29,7 +28,9 @@ def query_statement(
     """What `verify` is asked. `source` is where the formula came from."""
     with origin(source):
         check_variables(network, formula)
-    is_executed = network.replay and (options.arithmetic or default) not in ("real", "vnnlib 1.0")
+    is_executed = (
+        network.replay and (options.arithmetic or default) not in ("real", "vnnlib 1.0") and not network.is_quantized
+    )
     values = [value for _, value in pins(formula)] if is_executed else []
     rounds_inputs = bool(values) and values != np.array(values, float).astype(network.element_type).tolist()
     return statement_of(options.in_arithmetic(network, default, rounds_inputs), formula, source)
@@ -51,17 +52,16 @@ def statement_of(network: Network, formula: Property, source: object = None) -> 
 def claim_to_refute(statement: Statement, choices: Mapping[str, Sequence[float]]) -> Claim:
     """Whatever the `choices` are, it has a witness if the statement has one.
 
-    They choose among forms of the graph's products and quotients, which `graph/region_forms.py` explains.
+    They choose among forms of the graph's products and quotients, which `graph/region_forms.py` explains,
+    and those of a quantized graph, which `Claim` does.
     """
     restated = as_read = statement.network
-    if as_read.runs_quantized:
-        raise InputError("a certificate needs a network that is not quantized")
     if not as_read.graph.is_piecewise_linear:
         from relucid.graph.region_forms import network_in_form
 
         restated = network_in_form(as_read, choices)
     region = statement.box, statement.ball, statement.asks_for_the_winner
-    return Claim(replace(restated, keeps_its_form=True), statement.formula, *region, as_read)
+    return Claim(replace(restated, keeps_its_form=True), statement.formula, *region, as_read, forms=choices)
 
 
 @np.errstate(all="ignore")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -13,16 +13,23 @@ from typing import Any
 
 import numpy as np
 
-from relucid.checker.node_rules import rule_for
+from relucid.checker.node_rules import rule_for, table_of
+from relucid.checker.quantizers import InputCodesRule
 from relucid.core.arrays import Array, Floats, Indices, Mask
 from relucid.core.rounding import Reals, round_up
-from relucid.graph.graph import INPUT, Node
+from relucid.graph.execution import over_the_reals
+from relucid.graph.graph import INPUT, Graph, Node
+from relucid.graph.input_codes import path_to_quantizer
 from relucid.graph.network import Network
+from relucid.graph.quantized_forms import with_dynamic_quantizers, with_lookups
 from relucid.ops import Affine, Maximum
 from relucid.spec.ball import Ball
 from relucid.spec.box import Box
 from relucid.spec.formula import Comparison, Junction, Property, without_integers
 from relucid.spec.scores import on_scores, tie_of
+from relucid.spec.whole_steps import in_whole_steps
+
+WHOLE_STEPS, TABLES = "whole steps", "tables"  # the names of forms, as a certificate's choices have them
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +45,14 @@ class Clause:
         return Clause(np.append(self.margins, option.margins), others + option.disjunctions)
 
     def holds(self, met: Array) -> bool:
-        return bool(met[self.margins].all()) and all(any(c.holds(met) for c in each) for each in self.disjunctions)
+        return bool(self.holds_at(met))
+
+    def holds_at(self, met: Array) -> Mask:
+        """For each point, given which are met as [margin, point]."""
+        holds: Mask = met[self.margins].all(axis=0)
+        for options in self.disjunctions:
+            holds &= np.any([option.holds_at(met) for option in options], axis=0)
+        return holds
 
     @cached_property
     def mentioned(self) -> Indices:
@@ -57,6 +71,7 @@ class Claim:
         box, ball: If they are given, only the inputs in them count.
         asks_for_the_winner: Then two outputs of a final Softmax are compared by their scores even in a float type.
         as_read: The network before it was rewritten for a region, if it was. The hash is of that one.
+        forms: Any of WHOLE_STEPS and TABLES. The graph then takes those forms, which serve a proof but no witness.
     """
 
     def __init__(
@@ -67,6 +82,7 @@ class Claim:
         ball: Ball | None = None,
         asks_for_the_winner: bool = False,
         as_read: Network | None = None,
+        forms: Collection[str] = (),
     ) -> None:
         self.network, self._as_read = network, as_read or network
         self.box, self.ball, self.asks_for_the_winner = box, ball, asks_for_the_winner
@@ -76,7 +92,7 @@ class Claim:
         self.goal = self._clause(self.formula)
         self.comparisons, tie = list(self.margin_of), tie_of(network, asks_for_the_winner)
         measured = [each if tie is None else on_scores(each, tie) for each in self.comparisons]
-        self.graph = network.graph.ending_in(*self._margins(measured))
+        self.graph = self._in_forms(network.graph.ending_in(*self._margins(measured)), forms)
         self.nodes = {node.id: node for node in self.graph.nodes}
         self.rules = {node.id: rule_for(node) for node in self.graph.nodes}
         self.spans = _end_to_end(self.graph.sizes, 0)
@@ -85,6 +101,18 @@ class Claim:
         self.arguments = _end_to_end(counts, self.element_count)
         self.slot_count = self.element_count + sum(counts.values())
         self.inputs, self.margins = self.spans[INPUT], self.spans[self.graph.last]
+        if self.path_to_codes:
+            codes = self.path_to_codes[-1]
+            self.rules[codes.id] = InputCodesRule(codes)
+
+    def _in_forms(self, graph: Graph, forms: Collection[str]) -> Graph:
+        if WHOLE_STEPS in forms:
+            graph = in_whole_steps(graph, np.array([each.strict for each in self.comparisons], bool))
+        return (
+            with_lookups(with_dynamic_quantizers(graph), table_of)
+            if TABLES in forms
+            else with_dynamic_quantizers(graph)
+        )
 
     def _clause(self, formula: Property) -> Clause:
         margins, disjunctions, parts = [], [], [formula]
@@ -144,6 +172,36 @@ class Claim:
         return np.isin(np.arange(len(self.comparisons)), list(self.limits))
 
     @cached_property
+    def path_to_codes(self) -> list[Node]:
+        """The nodes from the inputs to a quantizer, if nothing else reads the inputs but the limits on each."""
+        if self.ball or not (path := path_to_quantizer(self.graph.nodes[:-1])):
+            return []
+        others = (each for margin, each in enumerate(self.comparisons) if margin not in self.limits)
+        is_read = {node.id for node in path[:-1]}.intersection(self.graph.nodes[-1].sources)
+        names_an_input = any(name == "X" for each in others for (name, _), _ in each.terms)
+        shows_an_input = any(INPUT in own.nodes for name, own in self.network.variables.items() if name != "X")
+        return [] if is_read or names_an_input or shows_an_input else path
+
+    @cached_property
+    def divides_inputs(self) -> bool:
+        """Whether that path has only the quantizer's own division of float32 inputs."""
+        division = self.path_to_codes[0].op.as_affine if len(self.path_to_codes) == 2 else None
+        if division is None or self.network.element_type != "float32":
+            return False
+        (rows, columns, _), order = division.terms[0].map.entries(), np.arange(self.inputs.stop)
+        return np.array_equal([rows, columns], [order, order]) and not division.bias.value.any()
+
+    @property
+    def has_tables(self) -> bool:
+        return any(node.op.as_lookup for node in self.graph.nodes)
+
+    @cached_property
+    def over_the_reals(self) -> Claim:
+        """The same with no runtime's rounding, and in no other form."""
+        network = replace(self._as_read, graph=over_the_reals(self._as_read.graph), arithmetic="real")
+        return Claim(network, self.formula)
+
+    @cached_property
     def pools(self) -> list[tuple[Node, Maximum]]:
         return [(node, pool) for node in self.graph.nodes if (pool := node.op.as_maximum)]
 
@@ -186,6 +244,8 @@ def _constants(node: Node) -> Iterator[Any]:
     else:
         yield list(type(node.op).__name__.encode())
         yield getattr(node.op, "exponent", 0)
+        if quantizer := node.op.as_quantizer:
+            yield quantizer.least, quantizer.greatest
 
 
 def _end_to_end(counts: dict[int, int], start: int) -> dict[int, slice]:

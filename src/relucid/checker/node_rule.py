@@ -18,7 +18,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from relucid.core.arrays import Array, Floats, Indices, Mask
-from relucid.core.rounding import EPSILON, TINY
+from relucid.core.rounding import EPSILON, TINY, lower_or_unknown
 from relucid.graph.graph import Node
 
 Ends: TypeAlias = tuple[Floats, Floats]  # the least and the greatest value of each [case, element]
@@ -118,6 +118,13 @@ class NodeRule(ABC):
 
     @abstractmethod
     def enclosed(self, known: Known) -> Enclosed: ...
+
+    def ends_for(self, sources: list[Ends], gamma: float) -> Ends:
+        """The ends of its outputs, where nothing is known but those of its sources."""
+        count, copies = len(sources[0][0]), [(low.copy(), high.copy()) for low, high in sources]
+        endless, may_win = np.full((count, self.node.size), np.inf), np.ones((count, self.argument_count), bool)
+        low, high = self.enclosed(Known(copies, (-endless, endless), may_win, gamma, 1)).ends
+        return lower_or_unknown(low), -lower_or_unknown(-high)
 
     def worth_tightening(self, known: Known) -> dict[int, Mask]:
         """For some sources, the [case, element] whose intervals decide how tight the planes are."""

@@ -20,7 +20,7 @@ from relucid.checker.node_rule import (
     of_rows,
     size_of,
 )
-from relucid.core.arrays import Floats, Indices, Mask
+from relucid.core.arrays import Array, Floats, Indices, Mask
 from relucid.core.rounding import TINY
 from relucid.graph.graph import Node
 from relucid.ops.dynamic_quantizer import LEAST_KNOWN_STEP, REACH, STEP_ERROR, STEPS, DynamicQuantizer
@@ -35,20 +35,24 @@ def codes_of(op: Staircase, arguments: Ends) -> Ends:
     return first, last
 
 
-class InputCodesRule(RoundingRule):
+class InputCodesRule(NodeRule):
     """The only reader of the inputs. Its codes vary independently, so a box of them is tighter than any slopes."""
 
-    def __init__(self, node: Node, op: Staircase) -> None:
-        super().__init__(node, op)
-        self._op = op
+    gives_integers = True
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        op = node.op.as_quantizer
+        assert op
+        self._op, self.argument_count = op, node.size
+
+    def exactly(self, sources: list[Array]) -> Array:
+        return RoundingRule(self.node, self._op).exactly(sources)
 
     def enclosed(self, known: Known) -> EnclosedCodes:
         first, last = codes_of(self._op, known.sources[0])
         ends = np.maximum(first, np.ceil(known.own[0])), np.minimum(last, np.floor(known.own[1]))
         return EnclosedCodes(ends, known.gamma)
-
-    def worth_tightening(self, known: Known) -> dict[int, Mask]:
-        return {}
 
 
 class EnclosedCodes(Enclosed):
@@ -58,7 +62,7 @@ class EnclosedCodes(Enclosed):
 
     def pull(self, a: Floats, rows: Indices, stated: Floats | None) -> tuple[list[Floats], Floats]:
         least = np.vecdot(a, of_rows(self._centre, rows)) - np.vecdot(np.abs(a), of_rows(self._radius, rows))
-        return [], least
+        return [np.zeros(a.shape)], least
 
 
 class LookupRule(NodeRule):

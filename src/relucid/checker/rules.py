@@ -14,6 +14,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from relucid.checker import codes
 from relucid.checker.arithmetic import Cases, Enclosure, gamma_of
 from relucid.checker.claim import Claim, Clause
 from relucid.checker.leaves import Aims, leaf_bounds
@@ -38,9 +39,12 @@ _ORDER = (
     Kind.SPLIT,
     Kind.WHOLE,
     Kind.POOL,
+    Kind.TIES,
     Kind.LEMMAS,
     Kind.COVER,
     Kind.EXACT,
+    Kind.UNSATURATED,
+    Kind.CODES,
     Kind.LEAF,
     Kind.BOUND,
 )
@@ -110,6 +114,12 @@ class Checker:
                     yield clause, cases, np.array([self._exact(clause, one) for one in cases.singly()])
                 elif kind == Kind.COVER:
                     waiting += (self._covers(clause, one, one.step, one.aim, aims) for one in cases.singly())
+                elif kind in (Kind.CODES, Kind.UNSATURATED):
+                    is_closed = codes.has_no_code if kind == Kind.CODES else codes.is_unsaturated
+                    closed = [is_closed(self.claim, clause, one, self.gamma, self.budget) for one in cases.singly()]
+                    yield clause, cases, np.where(closed, np.inf, -np.inf)
+                elif kind == Kind.TIES:
+                    stack += map(self._ties, cases.singly())
                 elif kind == Kind.CASES:
                     waiting += (self._cases(clause, one) for one in cases.singly())
                 elif kind == Kind.LEMMAS:
@@ -206,6 +216,11 @@ class Checker:
         np.maximum.at(case.low[0], elements[signs > 0], least[signs > 0])
         np.minimum.at(case.high[0], elements[signs < 0], -least[signs < 0])
         case.step[:] = first + count
+        return case
+
+    def _ties(self, case: Cases) -> Cases:
+        codes.settle_ties(self.claim, case, np.unique(self.proof.entries(case.step)[1]))
+        case.step[:] = self.proof.first_child[case.step]
         return case
 
     def _starts_of_lemmas(self, clause: Clause, case: Cases, aims: Aims) -> Iterator[tuple[Clause, Cases]]:

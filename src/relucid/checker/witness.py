@@ -10,10 +10,10 @@ import numpy as np
 from relucid.checker.arithmetic import Enclosure, gamma_of
 from relucid.checker.claim import Claim
 from relucid.checker.node_rule import Rejected
+from relucid.checker.points import exactly_met, is_met
 from relucid.checker.rules import whole_query
 from relucid.core.arrays import Array
 from relucid.core.rounding import round_down, round_up
-from relucid.graph.graph import INPUT
 from relucid.spec.formula import Property
 
 
@@ -32,6 +32,8 @@ def check_witness(claim: Claim, point: Sequence[Fraction], element_type: str) ->
         raise Rejected("the witness gives an integer input a value that its type does not have")
     if not _is_in_region(claim, point):
         raise Rejected("the witness is outside the region")
+    if element_type == "real" and not network.stands_for_reals:
+        raise Rejected("the witness is over the real numbers, and the model is defined only in onnxruntime")
     if element_type != "real":
         inputs = _as_fed(claim, point, element_type)
         replays = filter(
@@ -49,15 +51,6 @@ def _is_in_region(claim: Claim, point: Sequence[Fraction]) -> bool:
     if claim.box and not all(map(claim.box.contains, range(len(point)), point)):
         return False
     return claim.ball is None or claim.ball.contains(point)
-
-
-def _met(claim: Claim, margin: int, values: dict[str, Sequence[Fraction]], errors: Sequence[Fraction] = ()) -> bool:
-    """With `errors`, the comparison must hold even if each output is off by that much."""
-    comparison = claim.comparisons[margin]
-    total = sum((weight * values[name][i] for (name, i), weight in comparison.terms), Fraction(0))
-    if errors:
-        total += sum(abs(weight) * errors[i] for (name, i), weight in comparison.terms if name == "Y")
-    return comparison.accepts(total)
 
 
 def _as_fed(claim: Claim, point: Sequence[Fraction], element_type: str) -> Array:
@@ -82,7 +75,7 @@ def _met_in_runtime(claim: Claim, point: Sequence[Fraction], inputs: Array, repl
         raise Rejected("the network overflows on the witness")
     given, shown, room = (list(map(Fraction, each.tolist())) for each in (inputs, outputs, errors))
     sides = ({"X": point if margin in claim.limits else given, "Y": shown} for margin in range(len(claim.comparisons)))
-    return np.array([_met(claim, margin, values, room) for margin, values in enumerate(sides)], bool)
+    return np.array([is_met(claim, margin, values, room) for margin, values in enumerate(sides)], bool)
 
 
 def _holds_over_reals(claim: Claim, point: Sequence[Fraction]) -> bool:
@@ -94,15 +87,7 @@ def _holds_over_reals(claim: Claim, point: Sequence[Fraction]) -> bool:
     met = case.high[0, claim.margins] < 0
     for margin, comparison in enumerate(claim.comparisons):
         if comparison.on_inputs:
-            met[margin] = _met(claim, margin, {"X": point})
+            met[margin] = is_met(claim, margin, {"X": point})
     if claim.goal.holds(met):
         return True
-    is_strict, margins = np.array([each.strict for each in claim.comparisons], bool), _exact_margins(claim, point)
-    return claim.goal.holds(np.where(is_strict, margins < 0, margins <= 0))
-
-
-def _exact_margins(claim: Claim, point: Sequence[Fraction]) -> Array:
-    values = {INPUT: np.array(point, object)}
-    for node in claim.graph.nodes:
-        values[node.id] = claim.rules[node.id].exactly([values[source] for source in node.sources])
-    return values[claim.graph.last]
+    return claim.goal.holds(exactly_met(claim, point))

@@ -47,6 +47,9 @@ class Kind(IntEnum):
     WHOLE = 7
     COVER = 8
     NOGOOD = 9
+    CODES = 10
+    TIES = 11
+    UNSATURATED = 12
 
 
 _CHILDREN = {
@@ -56,6 +59,9 @@ _CHILDREN = {
     Kind.LEAF: 0,
     Kind.BOUND: 1,
     Kind.WHOLE: 2,
+    Kind.CODES: 0,
+    Kind.TIES: 1,
+    Kind.UNSATURATED: 0,
 }  # where that is fixed
 
 

@@ -113,6 +113,7 @@ class Network:
     replay_as_written: Callable[[Array], Array] | None = field(default=None, repr=False)  # if fusing can change it
     # A second graph that a proof must cover, if onnxruntime's optimiser makes one that computes something else.
     optimised: Network | None = field(default=None, repr=False)
+    is_one_of_two: bool = False  # of the `executions` of a network, and so it does not answer for every runtime
     with_exact_sums: Network | None = field(default=None, repr=False)  # if the file's own kernels are not exact here
     uncovered: str = ""  # what onnxruntime does that no graph follows, so that nothing can be proved
     stands_for_reals: bool = True  # over the reals, `graph` is the file's function, and not just a model of a runtime

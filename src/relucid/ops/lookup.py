@@ -34,6 +34,10 @@ class Lookup(Activation):
     is_continuous = False
 
     @property
+    def as_lookup(self) -> Lookup:
+        return self
+
+    @property
     def phase_count(self) -> int:
         return len(self.lows)
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from relucid.ops.affine import Affine
     from relucid.ops.coupled import Coupled
     from relucid.ops.jumps import Indicator
+    from relucid.ops.lookup import Lookup
     from relucid.ops.maximum import Maximum
     from relucid.ops.piecewise import Piecewise
     from relucid.ops.product import Product
@@ -164,6 +165,10 @@ class Operator(ABC):
     @property
     def as_pieces(self) -> Piecewise | None:
         """An activation that is linear in each of its phases."""
+        return None
+
+    @property
+    def as_lookup(self) -> Lookup | None:
         return None
 
     @property

@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from relucid.core.arrays import Floats
+from relucid.graph.graph import Graph
 from relucid.graph.intervals import enclose
 from relucid.search import heuristics
 from relucid.search.context import Context
@@ -21,11 +22,13 @@ def every_code(low: Floats, high: Floats) -> Floats:
     return points
 
 
+def affordable_codes(graph: Graph) -> int:
+    """How many codes can be run in about the time that bounding their box once takes."""
+    return int(np.clip(heuristics.CODE_BATCH_CELLS // sum(graph.sizes.values()), *heuristics.CODE_BATCH_RANGE))
+
+
 def is_small(context: Context, low: Floats, high: Floats) -> bool:
-    """Whether running every code in a box takes about as long as bounding it once."""
-    values_per_run = sum(context.problem.graph.sizes.values())
-    affordable = np.clip(heuristics.CODE_BATCH_CELLS // values_per_run, *heuristics.CODE_BATCH_RANGE)
-    return bool(np.log(high - low + 1).sum() <= math.log(affordable))
+    return bool(np.log(high - low + 1).sum() <= math.log(affordable_codes(context.problem.graph)))
 
 
 def run_every_code(context: Context, low: Floats, high: Floats) -> None:

@@ -226,6 +226,7 @@ REFINE_WORTHWHILE_SHRINK = 0.25  # the share of an interval that they must then 
 
 # Quantized inputs
 CODE_BATCH_CELLS = 2**18  # running codes through this many values takes about as long as bounding their box once
+MORE_CODES_IN_A_PROOF = 4  # times as many are run at a failed leaf, so that a box which the search ran is not halved
 CODE_BATCH_RANGE = 16, 8192  # codes in a box that is run whole, whatever the network's size
 NODES_BEFORE_CUTS = 4  # in a tree of LPs; splitting a saturation or two settles most, and costs less than a round
 CUTS_PAY = 0.1  # the share of a node's gap that a round of cuts must close, for another to follow

@@ -45,7 +45,9 @@ def checked(context: Context, search: Search, left_out: str | None = None) -> Se
         yield from search
         for point in _suspects(context):
             witness = context.judge.confirm(point)
-            was_disproved = witness and witness.replays != (left_out,) and not network.uncovered
+            was_disproved = (
+                witness and witness.replays != (left_out,) and not (network.uncovered or network.is_one_of_two)
+            )
             if was_disproved and not query.witness:
                 raise Contradiction
             if witness:

@@ -85,6 +85,9 @@ class Job:
             witness_in = partial(self.witness_in, self.network.on_real_inputs())
             return IntegerSearch(self.network, query, self.search_of_all, witness_in).search(region)
         own, *optimised = Context.of_each_execution(self.network, region, query)
+        if own.notes and own.cannot_saturate():  # the certificate has a part for the file's own graph too
+            own.notes.unsaturated()
+            return each_of([], 0)
         if not optimised:
             return self.strategy.search(own)
         as_written = _until_witness(self.strategy.search(own, left_out=FUSED), query)

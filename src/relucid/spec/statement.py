@@ -57,7 +57,7 @@ class Statement:
     def ways(self) -> Mapping[str, Way]:
         if self.network.optimised is None:
             return self.own_ways
-        graphs = replace(self.network, optimised=None), self.network.optimised
+        graphs = [replace(each, optimised=None, is_one_of_two=True) for each in reversed(self.network.executions)]
         return {**self.own_ways, EXECUTIONS: lambda: [replace(self, network=each, own_ways={}) for each in graphs]}
 
     @property

@@ -101,6 +101,7 @@ class RegionNotes:
     problem: Problem
     margins: Indices  # the claim's number for each of the problem's
     turns: list[tuple[OpenBox, Outcome]] = field(default_factory=list)  # of the bisection kernel
+    draft: ProofStep | None = None  # of the whole proof, from a search that writes its own steps
     lemmas: list[ProofStep] = field(default_factory=list)
     refuted: dict[frozenset[int], Notes] = field(default_factory=dict)
     opened: dict[frozenset[int], set[int]] = field(default_factory=dict)  # the margins in the disjunction split there
@@ -110,6 +111,9 @@ class RegionNotes:
 
     def conjunction(self, required: Indices) -> Notes:
         return Notes(self, required)
+
+    def unsaturated(self) -> None:
+        self.draft = ProofStep(Kind.UNSATURATED)
 
     def opening(self, required: Indices, gate: Gate) -> None:
         inner = np.concatenate([each.margins for each in gate.post_order()])
@@ -212,6 +216,8 @@ class Notes:
         parts = [(claim.margins.start + self.region.margins, -duals[encoding.margin_rows])]
         for node, rows in encoding.nonlinear.items():
             first = claim.arguments[node].start
+            if claim.path_to_codes and node == claim.path_to_codes[-1].id:  # its box of codes needs no multipliers
+                continue
             if isinstance(rows, ActivationRows):
                 parts.append((first + rows.units, (rows.slopes * duals[rows.rows]).sum(axis=0)))
                 owners[rows.arguments] = claim.spans[claim.nodes[node].sources[0]].start + rows.units

@@ -26,7 +26,7 @@ from relucid.search import heuristics
 from relucid.search.branch.exact import Refuted, decide_exactly
 from relucid.search.conjunctions import by_conjunctions
 from relucid.search.context import Context, Query
-from relucid.search.proofs import rationals
+from relucid.search.proofs import codes, rationals
 from relucid.search.proofs.drafts import are_on_inputs, formula_of, of_conjunctions, opening
 from relucid.search.proofs.journal import ProofJournal
 from relucid.search.proofs.steps import (
@@ -53,6 +53,8 @@ class Mender:
             raise Undecided("a margin of zero could not be certified")
         if not np.isfinite(case.high[0, claim.inputs] - case.low[0, claim.inputs]).all():
             return self._without_box(clause, case)
+        if step := codes.by_codes(claim, leaf, case):
+            return step
         if leaf.bisections is not None and (step := self._by_bisection(leaf.bisections, case)):
             return step
         if step := rationals.by_range(claim, clause, case):
@@ -132,9 +134,12 @@ class Mender:
             box, formula_of(self._claim, clause, margins), self._claim.ball, self._claim.asks_for_the_winner
         )
         problem = Problem.of(self._claim.network, region)
-        context, notes, last = self._context(problem, journal), journal.on(problem), problem.graph.last
-        known, bounds = self._intervals(problem.graph, case), Bounds.of_inputs(problem.graph, box.outer, problem.ball)
-        known.low[last], known.high[last] = known.low[last][notes.margins], np.full(len(notes.margins), np.inf)
+        context, notes = self._context(problem, journal), journal.on(problem)
+        if problem.graph.has_steps or problem.graph.has_dynamic_steps:
+            context = replace(context, problem=(problem := codes.in_form_of(self._claim, problem, case)))
+        known, bounds = self._intervals(problem.graph, case), Bounds.of_inputs(problem.graph, problem.box.outer, problem.ball)
+        last, least = problem.graph.last, known.low[self._claim.graph.last][notes.margins]
+        known.low[last], known.high[last] = least, np.full(len(least), np.inf)
         for node in problem.graph.nodes:
             bounds.advance(node, self._budget, inner=False, known=known)
         context = context.with_bounds(context.rough_bounds)

@@ -18,6 +18,7 @@ from relucid.checker.rules import Checker, assuming, whole_query
 from relucid.formats.certificate import MOST_ROUNDS, Kind, Proof
 from relucid.search import heuristics
 from relucid.search.context import Query
+from relucid.search.proofs.codes import with_ties_settled
 from relucid.search.proofs.drafts import after, are_on_inputs, formula_of, of_conjunctions
 from relucid.search.proofs.journal import ProofJournal, RegionNotes
 from relucid.search.proofs.mending import Mender
@@ -78,7 +79,7 @@ class Prover:
             return bounded(ProofStep(), MOST_ROUNDS)
         box = joined(found, size).box
         notes = next((each for each in self._notes[box.lower, box.upper] if self._are_about(each, clause)), None)
-        step = self._of_region(clause, notes)
+        step = with_ties_settled(claim, case, self._of_region(clause, notes))
         limits = clause.margins[claim.is_limit[clause.margins]]
         if self._on_inputs[clause.mentioned].sum() > len(np.unique(limits)):  # the engines' box was narrowed by these
             step = bounded(step, MOST_ROUNDS)
@@ -103,6 +104,8 @@ class Prover:
     def _of_region(self, clause: Clause, notes: RegionNotes | None) -> ProofStep:
         if notes is None:
             return bounded(ProofStep())
+        if notes.draft:
+            return notes.draft
         if notes.turns and (tree := of_bisection(notes.turns, notes.problem.free_inputs.tolist(), self._budget)):
             return tree
         if (

@@ -136,6 +136,8 @@ def cut_between(claim: Claim, unit: Unit, first: int) -> PhaseCut:
     ends = np.array([unit.low]), np.array([unit.high])
     if op.is_continuous:
         return PhaseCut(Kind.SPLIT, argument, float(op.edge(first_above, *ends)[0]))
+    if lookup := op.as_lookup:  # its phases are the codes of its argument
+        return PhaseCut(Kind.WHOLE, argument, lookup.least + first.bit_length() - 1)
     # Intervals are closed, so only a split of the values can keep the two sides of a jump apart.
     sides = [op.between(*ends, phase, phase) for phase in (last_below, first_above)]
     below, above = (float(op.interval(*side)[0][0]) for side in sides)

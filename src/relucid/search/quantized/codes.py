@@ -49,4 +49,17 @@ def _expand(context: Context, part: OpenPart[Interval]) -> Expansion[Interval]:
 
 
 def grid_search(context: Context) -> Search:
-    return over_codes(context, context.problem.box.outer, partial(_expand, context))
+    root, notes = context.problem.box.outer, context.notes
+    if not (notes and notes.journal.claim.path_to_codes):
+        yield from over_codes(context, root, partial(_expand, context))
+        return
+    from relucid.search.proofs.codes import CodeTree
+
+    def noted(part: OpenPart[Interval]) -> Expansion[Interval]:
+        division = yield from _expand(context, part)
+        tree.settled(part.item, list(division.items) if division else None, is_small(context, *part.item))
+        return division
+
+    tree = CodeTree(notes.journal.claim, root)
+    yield from over_codes(context, root, noted)
+    notes.draft = tree.root

@@ -1,0 +1,168 @@
+"""The steps that only a quantized network has. Each takes a single case.
+
+`CODES` and `TIES` need inputs that go only into one quantizer, each through scalings of its own. In every arithmetic, a
+code is then a monotone function of its input, and the outputs depend on nothing but the codes.
+"""
+
+from __future__ import annotations
+
+import math
+from fractions import Fraction
+
+import numpy as np
+
+from relucid.checker.arithmetic import Cases, Enclosure
+from relucid.checker.claim import Claim, Clause
+from relucid.checker.node_rule import Rejected
+from relucid.checker.points import exactly_met, is_met
+from relucid.checker.quantizers import codes_of
+from relucid.checker.sums import AffineRule, EnclosedAffine
+from relucid.core.arrays import Array, Floats, Indices, Mask
+from relucid.core.budget import Budget
+from relucid.graph.graph import INPUT, Node
+
+MOST_CODES = 2**16  # points in the box of one CODES step
+_BATCH_CELLS = 2**16
+
+
+def is_unsaturated(claim: Claim, clause: Clause, case: Cases, gamma: float, budget: Budget) -> bool:
+    """Whether no kernel saturates in the case. The optimised graph is then the file's own, which has its own proof."""
+    if (excess := claim.network.variables.get("excess")) is None or not claim.network.is_one_of_two:
+        raise Rejected("a step leaves to the graph as written what that does not cover")
+    nodes, enclosure = set(excess.nodes.tolist()) & claim.nodes.keys(), Enclosure(claim, case, gamma)
+    for node in claim.graph.part_for(nodes).nodes:
+        enclosure.add(node)
+    return all((enclosure.ends(node)[1] <= 0).all() for node in nodes)
+
+
+def _path(claim: Claim, case: Cases) -> list[Node]:
+    if not (claim.path_to_codes and np.isfinite(case.high[0, claim.inputs] - case.low[0, claim.inputs]).all()):
+        raise Rejected("a step needs a box of inputs that go straight into a quantizer")
+    return claim.path_to_codes
+
+
+def _in_type(points: Floats, low: Floats, high: Floats, element_type: str) -> Array:
+    """The nearest numbers of the type between the ends, or the nearest of all for an input that has none there."""
+    nearest = points.astype(element_type)
+    inwards = np.where(nearest < low, np.inf, np.where(nearest > high, -np.inf, nearest)).astype(element_type)
+    inside = np.nextafter(nearest, inwards)
+    return np.where((low <= inside) & (inside <= high), inside, nearest)
+
+
+def settle_ties(claim: Claim, case: Cases, inputs: Indices) -> None:
+    """Narrow the codes of some inputs to those of their intervals' ends, which an error term leaves in doubt at a tie.
+
+    A runtime divides by the scale in float32, or multiplies by its reciprocal.
+    """
+    if not claim.divides_inputs or (inputs >= claim.inputs.stop).any():
+        raise Rejected("a step settles a tie of something else than an input's own quantizer")
+    (division, quantizer), low, high = _path(claim, case), case.low[0, inputs], case.high[0, inputs]
+    op = quantizer.op.as_quantizer
+    assert op and division.op.as_affine
+    term = division.op.as_affine.terms[0]
+    reciprocals = term.map.with_weights(term.weights.exact).entries()[2][inputs]
+    scales, codes = (1 / reciprocals).astype(np.float32), list[Array]()
+    for end in (low, high):
+        fed, exact = _in_type(end, low, high, "float32"), map(Fraction.__mul__, map(Fraction, end), reciprocals)
+        over_reals = [min(max(round(each), op.least), op.greatest) for each in exact]
+        codes += np.array(over_reals, float), np.rint(fed / scales), np.rint(fed * (1 / scales))
+    ends = np.clip([np.min(codes, axis=0), np.max(codes, axis=0)], op.least, op.greatest)
+    case.narrow((0, claim.spans[quantizer.id].start + inputs), *ends)
+
+
+def has_no_code(claim: Claim, clause: Clause, case: Cases, gamma: float, budget: Budget) -> bool:
+    """Whether the clause fails at every point of the case's box of codes. What intervals leave in doubt is run."""
+    quantizer, enclosure = _path(claim, case)[-1], Enclosure.of_all_nodes(claim, case, gamma)
+    if case.is_empty[0]:
+        return True
+    first, last = (end[0] for end in enclosure.ends(quantizer.id))
+    first, last = np.ceil(first), np.floor(last)
+    if not (np.isfinite([case.low, case.high]).all() and np.prod(last - first + 1) <= MOST_CODES):
+        return False
+    free = np.flatnonzero(first != last)
+    counts = (last - first + 1)[free].astype(int).tolist()
+    total, batch = math.prod(counts), max(_BATCH_CELLS // max(claim.graph.sizes.values()), 1)
+    for start in range(0, total, batch):
+        budget.check()
+        numbers = np.arange(start, min(start + batch, total))
+        codes = np.tile(first, (len(numbers), 1))
+        codes[:, free] += np.transpose(np.unravel_index(numbers, [*counts, 1]))[:, :-1]
+        codes = codes[clause.holds_at(~(_least_margins(enclosure, quantizer, codes) > 0).T)]
+        if len(codes) and _is_shown(claim, clause, case, _inputs_for(claim, case, codes, gamma), gamma, budget):
+            return False
+    return True
+
+
+def _least_margins(enclosure: Enclosure, quantizer: Node, codes: Floats) -> Floats:
+    """[point, margin], by intervals. Each is kept within the case's own, so that the case's error terms hold for it."""
+    claim, ends = enclosure.claim, {INPUT: enclosure.ends(INPUT), quantizer.id: (codes, codes)}
+    for node in claim.graph.nodes[claim.graph.nodes.index(quantizer) + 1 :]:
+        rule, enclosed, sources = claim.rules[node.id], enclosure.nodes[node.id], [ends[each] for each in node.sources]
+        if isinstance(rule, AffineRule) and isinstance(enclosed, EnclosedAffine):
+            centre, radius = rule.op.bias.value, enclosed.noise
+            for block, (low, high) in zip(rule.blocks, sources, strict=True):
+                centre = centre + (low / 2 + high / 2) @ block.weights.T
+                radius = radius + (high / 2 - low / 2) @ block.sizes.T
+            own = centre - radius, centre + radius
+        elif op := node.op.as_quantizer:
+            own = codes_of(op, sources[0])
+        else:
+            own = rule.ends_for(sources, enclosure.gamma)
+        least, most = enclosure.ends(node.id)
+        ends[node.id] = np.minimum(np.fmax(own[0], least), most), np.maximum(np.fmin(own[1], most), least)
+    return own[0]
+
+
+def _inputs_for(claim: Claim, case: Cases, codes: Floats, gamma: float) -> Floats:
+    """[point, input]. In each arithmetic, a point has its codes if any point of the case's box has them.
+
+    The middles of the steps are shown to have those codes. By monotony, so have the nearest points of the box.
+    """
+    *scalings, quantizer = claim.path_to_codes
+    middles = codes
+    for node in reversed(scalings):
+        op = node.op.as_affine
+        assert op
+        rows, columns, weights = op.terms[0].map.entries()
+        before = np.zeros((len(codes), claim.graph.sizes[node.sources[0]]))
+        before[:, columns] = (middles - op.bias.value)[:, rows] / weights
+        middles = before
+    middles = middles.astype(claim.network.element_type).astype(float)
+    ends = middles, middles
+    for node in scalings:
+        ends = claim.rules[node.id].ends_for([ends], gamma)
+    assert quantizer.op.as_quantizer
+    if not np.array_equal(codes_of(quantizer.op.as_quantizer, ends), (codes, codes)):
+        raise Rejected("rounding blurs the steps of the input's quantizer")
+    return middles.clip(case.low[:, claim.inputs], case.high[:, claim.inputs])
+
+
+def _is_shown(claim: Claim, clause: Clause, case: Cases, points: Floats, gamma: float, budget: Budget) -> bool:
+    """Whether the clause may hold at one of these points, in onnxruntime or over the reals. Limits count as met."""
+    network, met = claim.network, np.ones(len(claim.comparisons), bool)
+    if network.replay is None:
+        raise Rejected("a step needs a runtime")
+    margins = clause.mentioned[~claim.is_limit[clause.mentioned]]
+    for inputs in _in_type(points, case.low[0, claim.inputs], case.high[0, claim.inputs], network.element_type):
+        budget.check()
+        errors = network.replay_error(inputs) if network.replay_error else np.zeros(0)
+        for replay in filter(None, (network.replay, network.replay_as_written)):
+            if not (np.isfinite(outputs := replay(inputs).ravel()).all() and np.isfinite(errors).all()):
+                return True
+            shown, leeway = (list(map(Fraction, each.tolist())) for each in (outputs, -errors))
+            met[margins] = [is_met(claim, margin, {"Y": shown}, leeway) for margin in margins]
+            if clause.holds(met):
+                return True
+    return network.stands_for_reals and _is_shown_over_reals(claim.over_the_reals, clause, points, gamma, budget)
+
+
+def _is_shown_over_reals(claim: Claim, clause: Clause, points: Floats, gamma: float, budget: Budget) -> bool:
+    ends = {INPUT: (points, points)}
+    for node in claim.graph.nodes:
+        ends[node.id] = claim.rules[node.id].ends_for([ends[source] for source in node.sources], gamma)
+    may_be_met: Mask = ~(ends[claim.graph.last][0] > 0) | claim.is_limit
+    for point in points[clause.holds_at(may_be_met.T)].tolist():
+        budget.check()
+        if clause.holds(exactly_met(claim, list(map(Fraction, point))) | claim.is_limit):
+            return True
+    return False
