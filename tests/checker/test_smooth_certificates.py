@@ -34,7 +34,8 @@ def test_a_hidden_layer_of_each_kind(name, engine, tmp_path, monkeypatch):
 
 def test_only_integers_are_split_as_integers(tmp_path):
     path, formula = tmp_path / "proof", box(-2, 2) & (Y[0] >= 0.25) & (Y[0] <= 0.75)
-    rounding, plain = chain([1, 1], dense(1), node("Floor")), chain([1, 1], dense(1), node("Relu"))
+    # The last layer hides that the outputs are integers, which would settle this with no split.
+    rounding, plain = (chain([1, 1], dense(1), node(name), dense(0.9)) for name in ("Floor", "Relu"))
     _, kinds = certified(path, rounding, formula, engine="branch")
     assert Kind.COVER in kinds
     for element in range(3):

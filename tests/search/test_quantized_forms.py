@@ -15,8 +15,8 @@ from relucid.graph.execution import as_executed
 from relucid.graph.quantized_forms import with_dynamic_quantizers
 from relucid.ops.lookup import Lookup
 from relucid.search import heuristics
-from relucid.spec.lattice import in_tighter_form
 from relucid.solvers.propagation import LinearLimits
+from relucid.spec.lattice import in_tighter_form
 
 DYNAMIC = node("DynamicQuantizeLinear", name=["q", "s", "z"]), node("DequantizeLinear", "s", "z")
 

@@ -8,11 +8,10 @@ import numpy as np
 
 from relucid.core.arrays import Floats, Mask
 from relucid.core.rounding import Reals, lower_or_unknown
-from relucid.graph.execution import over_the_reals
 from relucid.graph.graph import INPUT, GraphBuilder, Node
 from relucid.graph.intervals import Intervals
 from relucid.graph.network import Elements, Network
-from relucid.graph.rewriting import renamed
+from relucid.graph.rewriting import over_the_reals, renamed
 from relucid.ops import Affine
 from relucid.ops.operator import Interval, magnitude
 from relucid.spec.box import Box

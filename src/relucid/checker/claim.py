@@ -17,11 +17,11 @@ from relucid.checker.node_rules import rule_for, table_of
 from relucid.checker.quantizers import InputCodesRule
 from relucid.core.arrays import Array, Floats, Indices, Mask
 from relucid.core.rounding import Reals, round_up
-from relucid.graph.execution import over_the_reals
 from relucid.graph.graph import INPUT, Graph, Node
 from relucid.graph.input_codes import path_to_quantizer
 from relucid.graph.network import Network
 from relucid.graph.quantized_forms import with_dynamic_quantizers, with_lookups
+from relucid.graph.rewriting import over_the_reals
 from relucid.ops import Affine, Maximum
 from relucid.spec.ball import Ball
 from relucid.spec.box import Box
@@ -49,7 +49,7 @@ class Clause:
 
     def holds_at(self, met: Array) -> Mask:
         """For each point, given which are met as [margin, point]."""
-        holds: Mask = met[self.margins].all(axis=0)
+        holds = np.asarray(met[self.margins].all(axis=0))
         for options in self.disjunctions:
             holds &= np.any([option.holds_at(met) for option in options], axis=0)
         return holds

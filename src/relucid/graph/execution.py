@@ -188,8 +188,3 @@ def _with_rounding(network: Network, rounds_inputs: bool) -> Network:
         return _rounded_copy(builder, INPUT, _rounding(network.element_type, 1))
 
     return rewritten(network, rounded, rounded_input if rounds_inputs else None)
-
-
-def over_the_reals(graph: Graph) -> Graph:
-    """The same graph with no runtime's rounding."""
-    return graph.with_nodes(replace(node, op=node.op.over_the_reals()) for node in graph.nodes)

@@ -42,3 +42,8 @@ def rewritten(network: Network, rule: Rule = keep, prefix: Callable[[GraphBuilde
     variables = {name: each if name == "X" else renamed(each, new_ids) for name, each in network.variables.items()}
     second_from = network.second_from and int(new_ids[: network.second_from].max()) + 1
     return replace(network, graph=builder.build(), variables=variables, second_from=second_from)
+
+
+def over_the_reals(graph: Graph) -> Graph:
+    """The same graph with no runtime's rounding."""
+    return graph.with_nodes(replace(node, op=node.op.over_the_reals()) for node in graph.nodes)

@@ -16,8 +16,9 @@ import numpy as np
 from relucid.core.arrays import Floats
 from relucid.core.errors import OutOfTime, Undecided
 from relucid.core.result import Progress, Result, Verdict, Witness
-from relucid.graph.execution import over_the_reals, rounds_by_default
+from relucid.graph.execution import rounds_by_default
 from relucid.graph.network import Network
+from relucid.graph.rewriting import over_the_reals
 from relucid.search import heuristics
 from relucid.search.context import Context, Query, Search
 from relucid.search.engines import Strategy

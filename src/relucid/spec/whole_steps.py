@@ -13,9 +13,9 @@ import numpy as np
 from relucid.core.arrays import Mask
 from relucid.core.errors import Undecided
 from relucid.core.rounding import Reals
-from relucid.graph.execution import over_the_reals
 from relucid.graph.graph import INPUT, Graph
 from relucid.graph.integer_nodes import is_integer_node
+from relucid.graph.rewriting import over_the_reals
 from relucid.ops import Affine
 
 _CLEARANCE = Fraction(1, 64)  # of a step, so that no margin is ever zero

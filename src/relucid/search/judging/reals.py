@@ -14,12 +14,12 @@ from relucid.core.arrays import Array, Floats
 from relucid.core.errors import Undecided
 from relucid.core.result import Witness
 from relucid.core.rounding import TINY, gamma, round_down, round_up
-from relucid.graph.execution import over_the_reals
 from relucid.graph.graph import INPUT, Graph
 from relucid.graph.intervals import Intervals, enclose, propagate
 from relucid.graph.loops import ForwardOrder, as_loop
 from relucid.graph.network import Network
 from relucid.graph.rational import substituted
+from relucid.graph.rewriting import over_the_reals
 from relucid.ops.operator import Interval
 from relucid.search import heuristics
 from relucid.spec.ends import Ends

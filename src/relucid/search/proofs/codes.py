@@ -89,7 +89,8 @@ def in_form_of(claim: Claim, problem: Problem, case: Cases) -> Problem:
     """A problem of the claim's network, restated as the claim's graph is, and on the case's codes if it has such."""
     restated = with_integers(problem, keep_values=False)
     if restated.decoding and claim.path_to_codes:
-        restated = replace(restated, box=Box(*map(Ends.of_floats, _codes_in(claim, case))))
+        first, last = map(Ends.of_floats, _codes_in(claim, case))
+        restated = replace(restated, box=Box(first, last))
     elif restated.decoding:
         restated = replace(problem, graph=in_whole_steps(problem.graph, problem.strict))
     return replace(restated, graph=in_tighter_form(restated.graph, claim.has_tables))

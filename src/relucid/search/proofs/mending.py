@@ -137,7 +137,10 @@ class Mender:
         context, notes = self._context(problem, journal), journal.on(problem)
         if problem.graph.has_steps or problem.graph.has_dynamic_steps:
             context = replace(context, problem=(problem := codes.in_form_of(self._claim, problem, case)))
-        known, bounds = self._intervals(problem.graph, case), Bounds.of_inputs(problem.graph, problem.box.outer, problem.ball)
+        known, bounds = (
+            self._intervals(problem.graph, case),
+            Bounds.of_inputs(problem.graph, problem.box.outer, problem.ball),
+        )
         last, least = problem.graph.last, known.low[self._claim.graph.last][notes.margins]
         known.low[last], known.high[last] = least, np.full(len(least), np.inf)
         for node in problem.graph.nodes:
