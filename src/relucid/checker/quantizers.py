@@ -27,6 +27,8 @@ from relucid.ops.dynamic_quantizer import LEAST_KNOWN_STEP, REACH, STEP_ERROR, S
 from relucid.ops.lookup import Lookup
 from relucid.ops.staircase import Staircase
 
+_PASSED_ON = 0.3  # about the share of an argument's width that a slope of 1 adds to later bounds
+
 
 def codes_of(op: Staircase, arguments: Ends) -> Ends:
     """The first and the last code of each interval, or NaN where the argument may be undefined."""
@@ -149,8 +151,11 @@ class EnclosedDynamic(NearlyAffine):
         size = np.maximum(size_of((low, high)), size_of((least, most)))
         runtime = (run.relative * size + run.absolute + run.underflow * 2 * largest) * (1 + known.gamma)
         noise = np.where(2 * largest < run.largest, runtime + 4 * known.gamma * size, np.inf)
-        self.ends, (self.offset, radius) = (least - noise, most + noise), centre_and_radius(errors)
+        # An element with few codes left lies between flat planes, and any other between planes of slope 1.
+        self._is_flat = most - least <= errors[1] - errors[0] + _PASSED_ON * (high - low)
+        bottom, top = np.where(self._is_flat, (least, most), errors)
+        self.ends, (self.offset, radius) = (least - noise, most + noise), centre_and_radius((bottom, top))
         self.noise = radius + noise
 
     def transposed(self, a: Floats, cases: Indices) -> list[Floats]:
-        return [added_up(a, self._picks, self._source_size)]
+        return [added_up(np.where(of_rows(self._is_flat, cases), 0, a), self._picks, self._source_size)]
