@@ -306,3 +306,16 @@ def test_a_bracket_that_a_tie_keeps_open_has_not_converged():
     # 2.5 rounds to 2, but the bounds must allow for 3.
     bracket = relucid.maximize_output(chain([1, 1], node("Abs"), *rounded(1)), box([-2.5], 2.5), attack=False)
     assert (bracket.verdict, bracket.lower) == ("unknown", 2) and bracket.upper >= 3
+
+
+def test_a_sliver_of_a_step_beside_an_open_end_is_not_passed_over(no_grace):
+    # Code 1 ends at 1.5 times the float32 of 0.1, which is 0.1500000022. No float32 lies between that and 0.15.
+    model, region = chain([1, 1], *rounded(0.1)), (X[0] > Fraction("0.15")) & (X[0] <= 10_000)
+    (x,) = relucid.verify(model, region & (Y[0] <= 0.12), attack=False).witness.exact_inputs
+    assert Fraction("0.15") < x < Fraction(3, 2) * Fraction(float(np.float32(0.1)))
+    assert relucid.minimize_output(model, region, attack=False).lower <= 0.1
+
+
+def test_an_open_end_at_a_tie_leaves_out_the_step_behind_it():
+    model = chain([1, 1], *rounded(1), node("Tanh"))
+    assert relucid.verify(model, (X[0] > 0.5) & (X[0] <= 3) & (Y[0] <= 0.5), attack=False).verdict == "unsat"

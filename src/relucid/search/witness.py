@@ -89,7 +89,7 @@ class Judge:
     def _over_reals_at_codes(self, point: Floats) -> Witness | None:
         if not self.network.stands_for_reals:
             return None
-        exact = self._reals.near(self._whole(point))
+        exact = self._reals.in_step(self._whole(point))
         if not exact or not self._is_admitted(exact):
             return None
         if (holds := self._reals.goal_holds(exact)) is None:
@@ -100,7 +100,7 @@ class Judge:
         """`least_values` at one point. It is slower, and exact at a quantizer's tie."""
         margins = [self.runtime.margins(run, side=-1) for run in self._runs(point)]
         if self.network.stands_for_reals:
-            exact = self._reals.near(self._whole(point))
+            exact = self._reals.in_step(self._whole(point))
             assert exact
             margins.append(self._reals.least_margins(exact))
         values = (self.problem.goal.value(np.array([_down(margin) for margin in own])) for own in margins)

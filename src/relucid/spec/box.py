@@ -12,6 +12,8 @@ from numpy.typing import DTypeLike
 from relucid.core.arrays import Array, Floats, Indices, Mask
 from relucid.spec.ends import Ends
 
+USUAL_HALVINGS = 40  # of an input's range; float64 can still tell such a step from none
+
 
 class Box:
     """Exact bounds on every input. The inputs in `open_lower` and `open_upper` cannot take that end itself.
@@ -77,12 +79,12 @@ class Box:
         is_above = value > low if index in self.open_lower else value >= low
         return is_above and (value < high if index in self.open_upper else value <= high)
 
-    def nearest(self, index: int, value: Fraction) -> Fraction:
-        """`value` if this input can take it, or else one close to it that it can."""
+    def nearest(self, index: int, value: Fraction, halvings: int = USUAL_HALVINGS) -> Fraction:
+        """`value` if this input can take it, or else the nearer end, moved in by so many halvings if it is open."""
         low, high = self.low[index], self.high[index]
         value = min(max(value, low), high)
         if (self.open_lower or self.open_upper) and not self.contains(index, value):
-            return value + (low + high - 2 * value) / 2**40
+            return value + (low + high - 2 * value) / 2**halvings
         return value
 
     def contains_floats(self, point: Array) -> Mask:

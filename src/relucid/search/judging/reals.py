@@ -12,6 +12,7 @@ import numpy as np
 
 from relucid.core.arrays import Array, Floats
 from relucid.core.errors import Undecided
+from relucid.core.limits import MAX_DIGITS
 from relucid.core.result import Witness
 from relucid.core.rounding import TINY, gamma, round_down, round_up
 from relucid.graph.graph import INPUT, Graph
@@ -22,9 +23,13 @@ from relucid.graph.rational import substituted
 from relucid.graph.rewriting import over_the_reals
 from relucid.ops.operator import Interval
 from relucid.search import heuristics
+from relucid.spec.box import USUAL_HALVINGS
 from relucid.spec.ends import Ends
 from relucid.spec.formula import Comparison
 from relucid.spec.problem import Problem
+
+# After the last, no tie lies between a point and its open end, since ties and ends have far shorter denominators.
+_HALVINGS_TO_AN_END = USUAL_HALVINGS, 80, 320, 1280, 16 * MAX_DIGITS
 
 
 def margin_of(comparison: Comparison, values: Mapping[str, Sequence[float] | Ends]) -> Fraction:
@@ -76,7 +81,7 @@ class OverTheReals:
     network: Network
     problem: Problem
 
-    def in_region(self, point: Ends) -> Ends | None:
+    def in_region(self, point: Ends, halvings: int = USUAL_HALVINGS) -> Ends | None:
         """The point of the box that is nearest to `point`, or None if that is outside the ball.
 
         A point is held as `Ends`, which make no Fraction for an input until its exact value is asked for.
@@ -85,12 +90,35 @@ class OverTheReals:
         outside = np.flatnonzero(~(box.contains_floats(point.down) & box.contains_floats(point.up)))
         clipped = point.maximum(box.low).minimum(box.high)
         open_ends = (box.open_lower | box.open_upper).intersection(outside.tolist())
-        nearest = clipped.replacing({index: box.nearest(index, point[index]) for index in open_ends})
+        nearest = clipped.replacing({index: box.nearest(index, point[index], halvings) for index in open_ends})
         return nearest if self._is_in_ball(nearest) else None
 
     def near(self, point: Array) -> Ends | None:
         """`in_region` for a point of floats."""
         return self.in_region(Ends.of_floats(point))
+
+    def in_step(self, middle: Array) -> Ends | None:
+        """`near`, for the middle of a step of the inputs' quantizer. It is in that step if any point of the box is.
+
+        An open end may leave only a sliver of the step, which the usual way in from that end would pass over.
+        """
+        point, usual = Ends.of_floats(middle), self.near(middle)
+        if not (self.problem.box.open_lower or self.problem.box.open_upper):
+            return usual
+        hugging = self.in_region(point, _HALVINGS_TO_AN_END[-1])
+        if usual is None or hugging is None or usual.exact == hugging.exact:
+            return usual
+        quantizer = next(node.id for node in self._graph.nodes if node.op.as_quantizer)
+        front = self._graph.part_for([quantizer])
+
+        def codes(inputs: Ends) -> list[int]:
+            return front.evaluate(np.array(inputs.exact, dtype=object)[:, None])[quantizer].ravel().tolist()
+
+        # The first point with the right codes has the shortest numbers, and intervals may tell it from a tie.
+        with suppress(Undecided):
+            wanted, points = codes(hugging), (self.in_region(point, each) for each in _HALVINGS_TO_AN_END)
+            return next(each for each in points if each and codes(each) == wanted)
+        return hugging
 
     def _is_in_ball(self, point: Ends) -> bool:
         """Fractions are needed only within rounding of the surface."""
