@@ -226,7 +226,7 @@ def test_a_refit_makes_up_for_a_repeated_unit():
     assert nonlinear_elements(model) == 2 and error(model, original, inputs) < 0.01
 
 
-def test_the_greedy_choice_follows_mutual_information():
+def test_the_greedy_choice_follows_mutual_information(monkeypatch):
     candidates = w(6, 6) @ RANDOM.normal(size=(6, 500))
     targets = w(2, 6) @ candidates + RANDOM.normal(size=(2, 500))
     joint = np.cov(np.r_[candidates, targets])
@@ -238,7 +238,9 @@ def test_the_greedy_choice_follows_mutual_information():
     chosen = []
     for _ in range(4):
         chosen.append(max(set(range(6)) - set(chosen), key=lambda unit: information([*chosen, unit])))
-    assert most_informative(candidates, targets, 4).tolist() == chosen
+    for block in (1, 3, 4):
+        monkeypatch.setattr("relucid.reduction.pruning._PIVOTS_IN_A_BLOCK", block)
+        assert most_informative(candidates, targets, 4).tolist() == chosen
 
 
 def test_each_layer_loses_its_smallest_weights():

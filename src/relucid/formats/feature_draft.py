@@ -43,24 +43,29 @@ def _values(cells: list[str], notation: Notation) -> Floats | list[str]:
     if not present:
         raise InputError("it has no value; leave it out with --ignore-columns")
     if any(is_number(cell) or cell.casefold() in TRUTHS for cell in present):
-        numbers = {cell: TRUTHS.get(cell.casefold()) for cell in sorted(present)}
-        numbers |= {cell: notation.numbers([cell])[0] for cell, truth in numbers.items() if truth is None}
+        numbers: dict[str, float] = {cell: TRUTHS[cell.casefold()] for cell in present if cell.casefold() in TRUTHS}
+        if others := sorted(present - numbers.keys()):
+            numbers |= zip(others, notation.numbers(others).tolist(), strict=True)
         return np.array([numbers.get(cell, np.nan) for cell in cells], dtype=float)
     if len(present) > _MOST_WORDS:
         raise InputError(f"it has {len(present)} different words; leave it out with --ignore-columns")
     return sorted(present)
 
 
+def _as_written(values: list[float]) -> list[Fraction]:
+    return [Fraction(repr(each)) for each in values]
+
+
 def _entry(values: Floats | list[str]) -> dict[str, object]:
     if isinstance(values, list):
         return {"kind": "category", "values": values}  # scikit-learn's OrdinalEncoder numbers them so
-    different = [Fraction(repr(each)) for each in np.unique(values[np.isfinite(values)]).tolist()]
+    different = np.unique(values[np.isfinite(values)]).tolist()
     if not different:
         raise InputError("it has no finite value; leave it out with --ignore-columns")
-    is_whole = all(each.denominator == 1 for each in different)
+    is_whole = all(each.is_integer() for each in different)
     if 2 <= len(different) <= min(_MOST_CODES if is_whole else 2, len(values) / _ROWS_PER_CATEGORY):
-        return {"kind": "category", "values": different}
-    return {"kind": "integer" if is_whole else "real", "range": [different[0], different[-1]]}
+        return {"kind": "category", "values": _as_written(different)}
+    return {"kind": "integer" if is_whole else "real", "range": _as_written([different[0], different[-1]])}
 
 
 def _stem(names: list[str]) -> str:

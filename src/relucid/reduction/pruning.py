@@ -24,6 +24,7 @@ from relucid.reduction.ties import PINNED
 from relucid.reduction.units import ModelUnits, counts_kept, with_windows_picked, without_idle_units
 
 _NOISE = 1e-2  # relative to a layer's mean variance; without noise, mutual information can be infinite
+_PIVOTS_IN_A_BLOCK = 384  # each pivot reads the block's earlier rows, and each block rewrites the covariances
 
 Quotas: TypeAlias = list[tuple[Indices, int]]  # the units of each group, and how many of them stay
 Choice: TypeAlias = Callable[[ModelUnits, Quotas], list[Indices]]  # of the members of each group that stay
@@ -69,8 +70,9 @@ def prune_by_correlation(draft: Draft, amount: float, job: ReductionInputs) -> D
             raise InputError(f"prune-correlation takes layers of up to {limit} units, and one has {widest}")
         parts = [(_unit_means(units, values), values[graph.last]) for values in job.batches(graph)]
         means, above = (np.hstack(part) for part in zip(*parts, strict=True))
-        kept = []
+        kept: list[Indices] = []
         for group, count in reversed(quotas):
+            job.on_progress(len(kept) / len(quotas))
             kept.append(most_informative(means[group], above, count))
             above = means[group[kept[-1]]]
         return kept[::-1]
@@ -79,21 +81,49 @@ def prune_by_correlation(draft: Draft, amount: float, job: ReductionInputs) -> D
 
 
 def most_informative(candidates: Array, targets: Array, count: int) -> Indices:
-    """Greedy, under a Gaussian model: the gain of x is log var(x | chosen) - log var(x | chosen, targets)."""
-    own, other = _standardised(candidates), _standardised(targets)
-    cross = other @ own.T
-    explained = np.linalg.solve(np.linalg.cholesky(other @ other.T + _NOISE * np.eye(len(other))), cross)
-    alone = own @ own.T + _NOISE * np.eye(len(own))
-    covariances = np.array([alone, alone - explained.T @ explained])
-    variances, factors = covariances.diagonal(axis1=1, axis2=2).copy(), np.zeros((2, count, len(own)))
-    chosen: list[int] = []
-    for step in range(count):  # two pivoted Cholesky factorisations with the same pivots
-        variances[:, chosen] = [[0.0], [1.0]]
-        chosen.append(best := int((variances[0] / variances[1]).argmax()))
-        column = covariances[:, best] - (factors[:, None, :step, best] @ factors[:, :step])[:, 0]
+    """Greedy, under a Gaussian model: the gain of x is log var(x | chosen) - log var(x | chosen, targets).
+
+    Both variances come from Cholesky factorisations with the same pivots, which run in blocks.
+    """
+    covariances = _covariances(_standardised(candidates), _standardised(targets))
+    left, chosen = np.arange(len(candidates)), list[int]()
+    while True:
+        pivots, factors = _next_pivots(covariances, min(_PIVOTS_IN_A_BLOCK, count - len(chosen)))
+        chosen += left[pivots].tolist()
+        if len(chosen) == count:
+            return np.array(chosen)
+        rest = np.delete(np.arange(len(left)), pivots)
+        left = left[rest]
+        for which, factor in enumerate(factors.take(rest, axis=2)):
+            covariances[which] = covariances[which][np.ix_(rest, rest)]
+            covariances[which] -= factor.T @ factor
+
+
+def _covariances(own: Floats, other: Floats) -> list[Floats]:
+    """Those of `own`, which is [unit, sample]: alone, and given `other`."""
+    from scipy.linalg import solve_triangular
+
+    def with_noise(values: Floats) -> Floats:
+        covariance = values @ values.T
+        covariance[np.diag_indices(len(values))] += _NOISE
+        return covariance
+
+    lower = np.linalg.cholesky(with_noise(other))
+    explained, alone = solve_triangular(lower, other @ own.T, lower=True, check_finite=False), with_noise(own)
+    return [alone, alone - explained.T @ explained]
+
+
+def _next_pivots(covariances: list[Floats], count: int) -> tuple[list[int], Floats]:
+    """The next units to choose, and their rows of both factors as [covariance, pivot, unit]."""
+    variances = np.array([each.diagonal() for each in covariances])
+    pivots, factors = list[int](), np.zeros((2, count, variances.shape[1]))
+    for step in range(count):
+        variances[:, pivots] = [[0.0], [1.0]]
+        pivots.append(best := int((variances[0] / variances[1]).argmax()))
+        column = [each[best] for each in covariances] - (factors[:, None, :step, best] @ factors[:, :step])[:, 0]
         factors[:, step] = column / np.sqrt(variances[:, best, None])
         variances -= factors[:, step] ** 2
-    return np.array(chosen)
+    return pivots, factors
 
 
 def _standardised(values: Array) -> Floats:
