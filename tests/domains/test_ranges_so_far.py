@@ -1,6 +1,7 @@
 """What `bounds` reports when it runs out of time or memory."""
 
 import itertools
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -112,3 +113,23 @@ def test_backsub_tightens_every_one_of_many_outputs():
     model = chain([1, 1], dense([[1], [1]]), dense([[0.25, -0.25]] * 50), node("Add", [np.arange(1.0, 51)]))
     result = relucid.bounds(model, box([-1], 1), arithmetic="real")
     np.testing.assert_allclose([result.lower, result.upper], [np.arange(1, 51)] * 2, atol=1e-9)
+
+
+@pytest.mark.parametrize(("domain", "most"), [("relaxed", 8), ("zonotope", 5)])
+def test_a_deep_walk_holds_only_a_few_matrices(domain, most, monkeypatch, no_attained_ranges):
+    """Small blocks give the same ranges as whole matrices."""
+    network, region = relucid.load_network(perceptron(0, *[400] * 7, 2)), box([0.5] * 400, 0.5001)
+    whole = relucid.bounds(network, region, domain)
+    for name in ("_BLOCK_CELLS", "_PRODUCT_CELLS"):
+        monkeypatch.setattr(f"relucid.domains.forms.{name}", 2**13)
+    setting = setting_of(network, region, Options(), Budget())
+    walk, inputs = DomainChoice(domain).on(setting.both_signs(), Budget()).walk, setting.sets[0].predicate
+    in_blocks = relucid.bounds(network, region, domain)
+    np.testing.assert_allclose([in_blocks.lower, in_blocks.upper], [whole.lower, whole.upper], rtol=1e-9)
+    list(walk(inputs))  # the operators keep some arrays of their own from their first use
+    tracemalloc.start()
+    try:
+        list(walk(inputs))
+        assert tracemalloc.get_traced_memory()[1] < most * 8 * 400**2
+    finally:
+        tracemalloc.stop()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from relucid.domains.predicate import Predicate
 from relucid.domains.walk import ForwardDomain, Part
 from relucid.graph.graph import INPUT, Node
 from relucid.ops import Activation, Affine, Coupled, Maximum
+from relucid.ops.activation import Line
 from relucid.ops.affine import Term
 
 
@@ -24,13 +26,24 @@ class Pair(NamedTuple):
     upper: Forms
 
     def range(self, predicate: Predicate) -> tuple[Floats, Floats]:
-        return self.lower.least(predicate), -(-self.upper).least(predicate)
+        return self.lower.least(predicate), self.upper.most(predicate)
+
+
+def _row_by_row(function: Callable[[Forms, Forms], Forms], first: Forms, second: Forms) -> Forms:
+    width = max(first.matrix.shape[1], second.matrix.shape[1])
+    return Forms.row_by_row(lambda rows: function(first.take(rows), second.take(rows)), len(first), width)
+
+
+def _along(line: Line, own: Forms, opposite: Forms, predicate: Predicate) -> Forms:
+    """One function of a pair, through a line for each element. Where the line falls, the other takes its place."""
+    falls = np.flatnonzero(line.slope < 0)
+    return (own.replacing(falls, opposite.take(falls)) if len(falls) else own).along(line, predicate)
 
 
 class SymbolicDomain(ForwardDomain[Pair]):
     """A function that passes through a bend becomes a constant."""
 
-    matrices_held = 11
+    matrices_held = 8
 
     def slope(self, op: Activation, low: Floats, high: Floats) -> Floats:
         return np.where(op.phases(low, high).sum(axis=1) == 1, op.parallel_slope(low, high), 0)
@@ -47,13 +60,20 @@ class SymbolicDomain(ForwardDomain[Pair]):
     def affine(self, part: Part[Pair], node: Node, op: Affine) -> Part[Pair]:
         """The middle of the pair goes through the weights, and half its gap through their absolute values."""
         predicate, pairs = part.predicate, [part.values[source] for source in node.sources]
-        middles = [pair.upper.plus(pair.lower, predicate).scaled(0.5, predicate) for pair in pairs]
-        gaps = [pair.upper.plus(-pair.lower, predicate).scaled(0.5, predicate) for pair in pairs]
+
+        def image(op: Affine, combined: Callable[[Forms, Forms], Forms]) -> Forms:
+            sources = [_row_by_row(combined, *pair) for pair in pairs]
+            return Forms.through(op, sources, predicate, self.graph.gamma)
+
+        if all(pair.lower is pair.upper for pair in pairs):  # no activation comes before this node
+            exact = Forms.through(op, [pair.lower for pair in pairs], predicate, self.graph.gamma)
+            return part.with_value(node, Pair(exact, exact))
         terms = tuple(Term(term.absolute, replace(term.weights, value=term.absolute.weights)) for term in op.terms)
         absolute = replace(op, terms=terms, bias=Reals.of(np.zeros(op.size)))
-        middle = Forms.through(op, middles, predicate, self.graph.gamma)
-        gap = Forms.through(absolute, gaps, predicate, self.graph.gamma)
-        return part.with_value(node, Pair(middle.plus(-gap, predicate), middle.plus(gap, predicate)))
+        middle = image(op, lambda lower, upper: upper.plus(lower, predicate).scaled(0.5, predicate))
+        gap = image(absolute, lambda lower, upper: upper.plus(-lower, predicate).scaled(0.5, predicate))
+        lower = _row_by_row(lambda middle, gap: middle.plus(-gap, predicate), middle, gap)
+        return part.with_value(node, Pair(lower, middle.plus(gap, predicate)))
 
     def activation(self, part: Part[Pair], node: Node, op: Activation) -> list[Part[Pair]]:
         pair, predicate, sides = part.values[node.sources[0]], part.predicate, []
@@ -62,8 +82,7 @@ class SymbolicDomain(ForwardDomain[Pair]):
             # A rising function keeps the order, so each of the two goes through it on its own range.
             low, high = own.range(predicate) if op.slope_range[0] >= 0 else joint
             line = op.enclosing(self.slope(op, low, high), low, high)[side]
-            falls = np.flatnonzero(line.slope < 0)
-            sides.append(own.replacing(falls, opposite.take(falls)).along(line, predicate))
+            sides.append(_along(line, own, opposite, predicate))
         return [part.with_value(node, Pair(*sides), op.phases(*joint))]
 
     def maximum(self, part: Part[Pair], node: Node, op: Maximum) -> list[Part[Pair]]:
