@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from relucid.bounding.ladder import back_substitute
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError, Undecided
 from relucid.core.options import EXPORT_FORMATS, ExportFormat
+from relucid.core.result import Progress
 from relucid.formats.files import PathLike
 from relucid.formats.outputs import check_not_an_input, write_together
 from relucid.formats.writers.rlv import as_rlv
@@ -24,15 +26,20 @@ from relucid.spec.regions import joined
 from relucid.spec.specification import specification_of
 
 
-def as_text(network: Network, formula: Property, source: object, to: ExportFormat, relaxation: bool = False) -> str:
+def as_text(
+    network: Network, formula: Property, source: object, to: ExportFormat, budget: Budget, relaxation: bool = False
+) -> str:
     """`relaxation` adds tightened bounds and the linear relaxation, which help a solver and change no verdict."""
-    budget, size = Budget(), network.graph.input_size
+    size = network.graph.input_size
     problem = Problem.of(network, joined(regions_of(network, formula, source, budget), size))
     check_writable(problem.graph)
+    writing = f"writing {sum(problem.graph.sizes.values()):,} values as constraints"
     if to == "rlv":
+        budget.on_stage(writing)
         return as_rlv(problem)
     with np.errstate(all="ignore"):
         bounds = back_substitute(problem.graph, problem.box.outer, None, budget, inner=relaxation)
+        budget.on_stage(writing)
         if to == "smt2":
             named = Problem.of(network, replace(joined([], size), rest=formula), keep_values=True).graph
             check_writable(named)
@@ -59,12 +66,18 @@ def _with_own_network(network: Network, formula: Property) -> tuple[str, bytes]:
 
 
 def export(
-    network: NetworksLike | None, property: PropertyLike | None = None, *, to: ExportFormat, out: PathLike
+    network: NetworksLike | None,
+    property: PropertyLike | None = None,
+    *,
+    to: ExportFormat,
+    out: PathLike,
+    on_progress: Callable[[Progress], None] | None = None,
 ) -> list[Path]:
     """Write a query as "smt2", "lp", "rlv" or "vnnlib", and return the files written.
 
     `network` and `property` are as for `verify`. VNN-LIB holds no network, so for a .rlv query an .onnx file of the
     same name is written beside it. The same goes for a 2.0 query with hidden nodes or several networks.
+    `on_progress` is called with a `Progress` whose `stage` says what is being done.
     """
     if to not in EXPORT_FORMATS:
         raise InputError(f"the format is one of {', '.join(EXPORT_FORMATS)}, not {to!r}")
@@ -73,7 +86,7 @@ def export(
     refuse_whole_inputs(loaded, "exported")
     files: dict[Path, bytes] = {}
     if to != "vnnlib":
-        text = as_text(loaded, formula, source, to, relaxation=to == "lp")
+        text = as_text(loaded, formula, source, to, Budget().reporting(on_progress), relaxation=to == "lp")
     else:
         regions_of(loaded, formula, source, Budget())
         specification = specification_of(loaded)

@@ -33,4 +33,4 @@ def translate_rlv(path: PathLike, to: ExportFormat, relaxation: bool) -> str:
     from relucid.api.exporting import as_text
 
     query = read_rlv(path, Budget())
-    return as_text(query.network, query.formula, path, to, relaxation)
+    return as_text(query.network, query.formula, path, to, Budget(), relaxation)

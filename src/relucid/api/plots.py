@@ -39,6 +39,11 @@ def _pair(chosen: Sequence[int], count: int, kind: str) -> Indices:
     return np.array(chosen)
 
 
+def _budget_for(domain: DomainName, options: Options) -> Budget:
+    budget = Budget(options.timeout_or(DEFAULT_SECONDS_PER_DOMAIN), options.memory_bytes)
+    return budget.reporting(options.on_progress, f"drawing {domain}: ")
+
+
 def _under_domains(
     setting: Setting,
     pair: Elements,
@@ -49,9 +54,11 @@ def _under_domains(
 ) -> dict[str, list[Floats] | str]:
     """Each domain's polygons for a pair of elements, whose true values at some `points` give the scale."""
     scale = np.where(np.ptp(points, axis=1) > 0, np.ptp(points, axis=1), 1.0)
-    seconds = options.timeout_or(DEFAULT_SECONDS_PER_DOMAIN)
     with limited_threads(options.cores):
-        return {name: outlines.polygons(setting, pair, scale, replace(choice, name=name), seconds) for name in domains}
+        return {
+            name: outlines.polygons(setting, pair, scale, replace(choice, name=name), _budget_for(name, options))
+            for name in domains
+        }
 
 
 def plot_sets(
@@ -134,7 +141,7 @@ def plot_bisection(
     problem, whole = Problem.of(loaded, region), Predicate.box(*region.box.outer)
     _pair((0, 1) if inputs is None else inputs, size, "input")
     with limited_threads(settings.cores):
-        cells = outlines.bisected(problem, whole, choice, Budget(settings.timeout_or(DEFAULT_SECONDS_PER_DOMAIN)))
+        cells = outlines.bisected(problem, whole, choice, _budget_for(domain, settings))
     lows, highs = np.array([cell.predicate.low for cell in cells]), np.array([cell.predicate.high for cell in cells])
     cuts = np.array([len(set(column)) for column in lows.T.tolist()])
     cuts[whole.high > whole.low] += 1  # an input that is free comes before one that is pinned

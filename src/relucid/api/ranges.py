@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import TypeAlias, TypedDict, Unpack
 
 import numpy as np
@@ -14,6 +13,7 @@ from relucid.api.options import Options, split_off
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError
 from relucid.core.options import DOMAINS, Arithmetic, DomainName
+from relucid.core.result import Progress
 from relucid.domains.choice import DomainChoice
 from relucid.domains.inputs import InputSet
 from relucid.domains.shapes import Star
@@ -36,8 +36,9 @@ class DomainOptions(TypedDict, total=False):
         optimise: Whether `backsub` tunes its slopes for each output.
         timeout: Seconds from the call; where several domains run, for each of them, and 10 by default.
         threads: The most cores to use.
-        memory: Megabytes of working memory for `bounds` and `compare_domains`; by default, 60% of what is free.
+        memory: Megabytes of working memory for each domain; by default, 60% of what is free.
         arithmetic: What the ranges cover; see `SearchOptions`. By default, the model's own.
+        on_progress: Called often, perhaps on another thread, with a `Progress` whose `stage` says what is being done.
     """
 
     splits: int
@@ -47,6 +48,7 @@ class DomainOptions(TypedDict, total=False):
     threads: int | None
     memory: float | None
     arithmetic: Arithmetic | None
+    on_progress: Callable[[Progress], None] | None
 
 
 def setting_of(network: NetworksLike | None, region: RegionLike | None, options: Options, budget: Budget) -> Setting:
@@ -92,6 +94,7 @@ def bounds(
     unstarted = OutputBounds(domain, "timed-out", reason, 0.0, nothing, nothing, nothing, nothing, [], "real")
 
     def prepare(budget: Budget) -> RangeJob:
+        budget.reporting(settings.on_progress, f"{domain}: ")
         return RangeJob(setting_of(network, region, settings, budget), choice, budget)
 
     return settings.run_alone(prepare, unstarted)
@@ -107,10 +110,15 @@ def compare_domains(
     choice, settings = split_options(options)
     setting = setting_of(network, region, settings, Budget())
     settings = replace(settings, timeout=settings.timeout_or(DEFAULT_SECONDS_PER_DOMAIN))
-    attained = setting.attack(settings.timeout or 0, Budget(memory=settings.memory_bytes))
+    attained = setting.attack(
+        settings.timeout or 0, Budget(memory=settings.memory_bytes).reporting(settings.on_progress)
+    )
 
     def under(name: DomainName) -> OutputBounds:
-        job = partial(RangeJob, setting, replace(choice, name=name), attained=attained)
+        def job(budget: Budget) -> RangeJob:
+            budget.reporting(settings.on_progress, f"{name}: ")
+            return RangeJob(setting, replace(choice, name=name), budget, attained)
+
         return settings.run_alone(job, job(Budget()).stopped())
 
     return [under(name) for name in domains]

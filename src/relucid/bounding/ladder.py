@@ -12,9 +12,9 @@ Tuned slopes and branching are the engines' own rungs.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from functools import cached_property
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -32,6 +32,7 @@ from relucid.spec.ball import Ball
 if TYPE_CHECKING:  # a small graph needs none of it
     from relucid.bounding.passes import Equipment, Goal
 
+T = TypeVar("T")
 Climb: TypeAlias = Generator[str, None, Bounds]  # on a large graph, it says every moment what it is doing
 
 _LARGE_FROM = 4 * 10**9  # multiplications for all units; with fewer, loading Numba takes longer than it saves
@@ -165,10 +166,10 @@ class Ladder:
         return bounds
 
 
-def finished(climb: Generator[object, None, Bounds]) -> Bounds:
+def finished(climb: Generator[T, None, Bounds], on_stage: Callable[[T], None] = lambda stage: None) -> Bounds:
     while True:
         try:
-            next(climb)
+            on_stage(next(climb))
         except StopIteration as end:
             bounds: Bounds = end.value
             return bounds
@@ -187,4 +188,4 @@ def back_substitute(
     ladder = Ladder(graph, Means.on_the_cpu(budget))
     if not inner:
         return finished(ladder.intervals(box, ball, known))
-    return finished(ladder.crown(box, ball, known) if known else ladder.whole(box, ball))
+    return finished(ladder.crown(box, ball, known) if known else ladder.whole(box, ball), budget.on_stage)

@@ -35,7 +35,7 @@ def batch(options: Namespace) -> None:
             say(row.traceback.rstrip())
         bar.show(verdicts.total() / total, f"{verdicts.total()} of {total} rows")
 
-    with ProgressBar() as bar:
+    with ProgressBar("the first row") as bar:
         rows = relucid.batch(options.instances, options.out, on_row=on_row, **search_options(options))
     folder = Path(options.instances).parent
     files = (each for row in rows for each in (models_of(row.network, folder), folder / row.property))

@@ -62,7 +62,7 @@ def run_over_data(function: Callable[..., Report], options: Namespace, *models: 
         verdicts[sample.result.verdict] += 1
         bar.show(verdicts.total() / total, f"{verdicts.total()} of {total} samples, {verdicts['unsat']} certified")
 
-    with ProgressBar() as bar:
+    with ProgressBar("the first sample") as bar:
         settings = noise_options(options) | search_options(options) | given(options, "limit") | more
         report = function(*models, options.data, options.epsilon, on_sample=on_sample, **settings)
     expectations.judge(options, [(f"sample {sample.index}", sample.result) for sample in report.samples])
@@ -78,7 +78,7 @@ def run_radii(options: Namespace, **more: Any) -> None:
         count = next(finished)
         bar.show(count / total, f"{count} of {total} samples")
 
-    with ProgressBar() as bar:
+    with ProgressBar("the first sample") as bar:
         settings = search_options(options) | given(options, "limit") | more
         report = relucid.radius_dataset(options.model, options.data, on_sample=on_sample, **settings)
     reason = (

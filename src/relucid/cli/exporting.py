@@ -6,6 +6,7 @@ from argparse import Namespace
 
 import relucid
 from relucid.cli import expectations, output
+from relucid.cli.progress import ProgressBar
 from relucid.cli.shared import AddCommand, add_query, add_search_options, networks_of, run_search, say, show
 from relucid.core.options import EXPORT_FORMATS
 
@@ -30,7 +31,9 @@ def declare(add: AddCommand) -> None:
 
 
 def export(options: Namespace) -> None:
-    written = relucid.export(networks_of(options), options.query, to=options.to, out=options.out)
+    with ProgressBar() as bar:
+        query = networks_of(options), options.query
+        written = relucid.export(*query, to=options.to, out=options.out, on_progress=bar.show_search)
     say(f"Wrote {' and '.join(map(str, written))}.")
 
 
@@ -39,7 +42,9 @@ def planet(options: Namespace) -> None:
 
     if options.form:
         expectations.refuse(options, "which a translation does not give")
-        print(translate_rlv(options.file, *options.form), end="")
+        with ProgressBar("translating"):
+            text = translate_rlv(options.file, *options.form)
+        print(text, end="")
         return
     expectations.begin(options, options.file)
     result, values = run_search(solve_rlv, options, options.file)

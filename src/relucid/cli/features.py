@@ -5,6 +5,7 @@ from argparse import Namespace
 import relucid
 from relucid.cli import expectations
 from relucid.cli.data import add_column_options, add_model_options, column_options, model_options
+from relucid.cli.progress import ProgressBar
 from relucid.cli.shared import (
     AddCommand,
     add_certificate,
@@ -38,7 +39,8 @@ def declare(add: AddCommand) -> None:
 def features(options: Namespace) -> None:
     from relucid.formats.features import features_text
 
-    draft = relucid.draft_features(options.data, options.out, **column_options(options))
+    with ProgressBar():
+        draft = relucid.draft_features(options.data, options.out, **column_options(options))
     if options.out is None:
         print(features_text(draft), end="")
     say(f"Drafted {len(draft.members)} features. The kinds are guesses and the ranges are the data's, so check them.")

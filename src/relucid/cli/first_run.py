@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from collections.abc import Iterator
 
 import relucid
 from relucid.cli import datasets
+from relucid.cli.progress import ProgressBar
 from relucid.cli.shared import AddCommand, announce_compiling, say
 
 
@@ -18,9 +20,19 @@ def declare(add: AddCommand) -> None:
     add(warmup, "compile the kernels now, so that no query has to")
 
 
+def _with_bars(steps: Iterator[relucid.DemoStep]) -> Iterator[relucid.DemoStep]:
+    """The bar is gone whenever a step is printed."""
+    while True:
+        with ProgressBar("answering the next question"):
+            step = next(steps, None)
+        if step is None:
+            return
+        yield step
+
+
 def demo(options: Namespace) -> None:
     print("A small convolutional network reads handwritten digits from MNIST (LeCun, Cortes and Burges).", flush=True)
-    for step in relucid.demo(options.out):
+    for step in _with_bars(relucid.demo(options.out)):
         answer = step.answer
         if isinstance(answer, relucid.RobustnessReport):
             sentence = datasets.summary(answer)
@@ -33,5 +45,6 @@ def demo(options: Namespace) -> None:
 
 
 def warmup(options: Namespace) -> None:
-    relucid.warmup(announce_compiling)
+    with ProgressBar("compiling"):
+        relucid.warmup(announce_compiling)
     say("The kernels are ready.")

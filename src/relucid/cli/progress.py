@@ -18,32 +18,47 @@ _SECONDS_BETWEEN_LINES = 5
 
 
 class ProgressBar:
-    def __init__(self) -> None:
-        self._due = time.monotonic() + _QUIET_SECONDS if sys.stderr.isatty() else math.inf
+    """It appears by itself once the work has lasted a moment, and shows the `activity` until there is more to say."""
+
+    def __init__(self, activity: str = "reading") -> None:
+        self._share: float | None = None
+        self._text, self._has_ended = activity, False
+        self._timer = threading.Timer(_QUIET_SECONDS, self._appear)
         self._bar: rich.progress.Progress | None = None
-        self._lock = threading.Lock()  # a search reports from its own thread, and may outlive the bar
+        self._lock = threading.Lock()  # the timer has a thread of its own
 
     def __enter__(self) -> Self:
+        if sys.stderr.isatty():
+            self._timer.start()
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._timer.cancel()
         with self._lock:
-            self._due = math.inf
+            self._has_ended = True
             if self._bar:
                 self._bar.stop()
+
+    def _appear(self) -> None:
+        with self._lock:
+            if not self._has_ended:
+                self._bar = _new_bar()
+                self.show(self._share, self._text)
+                self._bar.start()
 
     def show_search(self, progress: Progress) -> None:
         bound = f", best bound {progress.bound:.4g}" if math.isfinite(progress.bound) else ""
         if progress.bracket:
             bound = ", between {:.6g} and {:.6g}".format(*progress.bracket)
         state = progress.stage or f"{math.floor(progress.settled * 1e4) / 1e4:.2%} settled"
-        self.show(progress.settled, state + bound)
+        self.show(progress.settled or None, state + bound)
 
-    def show(self, share: float, text: str) -> None:
-        with self._lock:
-            if time.monotonic() >= self._due:
-                self._bar = self._bar or _start_bar()
-                self._bar.update(self._bar.task_ids[0], completed=share, description=text)
+    def show(self, share: float | None, text: str) -> None:
+        """With no share, the bar pulses."""
+        self._share, self._text = share, text
+        if self._bar:
+            (task,) = self._bar.tasks
+            task.total, task.completed, task.description = None if share is None else 1.0, share or 0.0, text
 
 
 class StageBar(ProgressBar):
@@ -60,12 +75,11 @@ class StageBar(ProgressBar):
             print(f"[{share:4.0%}] {text}", file=sys.stderr, flush=True)
 
 
-def _start_bar() -> rich.progress.Progress:
+def _new_bar() -> rich.progress.Progress:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
     columns = BarColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
     bar = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False, refresh_per_second=5)
-    bar.add_task("", total=1.0)
-    bar.start()
+    bar.add_task("")
     return bar

@@ -6,6 +6,7 @@ from argparse import ArgumentParser, Namespace
 
 import relucid
 from relucid.cli import expectations, output
+from relucid.cli.progress import ProgressBar
 from relucid.cli.shared import (
     FROM_START,
     AddCommand,
@@ -80,11 +81,13 @@ def bounds(options: Namespace) -> None:
     query = networks_of(options), options.query
     settings = given(options, *_DOMAIN_OPTIONS, "threads", "arithmetic", "memory")
     if options.domain == "all":
-        results = relucid.compare_domains(*query, timeout=options.timeout, **settings)
+        with ProgressBar() as bar:
+            results = relucid.compare_domains(*query, timeout=options.timeout, on_progress=bar.show_search, **settings)
         show(results, options, output.domains_as_json, output.domains_as_text)
     else:
         run = relucid.bounds  # importing it takes time, which the limit includes
-        result = run(*query, options.domain, timeout=time_left(options), **settings)
+        with ProgressBar() as bar:
+            result = run(*query, options.domain, timeout=time_left(options), on_progress=bar.show_search, **settings)
         show(result, options, output.ranges_as_json, output.ranges_as_text)
         say(result.reason)
     if options.plot:
@@ -97,10 +100,12 @@ def _plot(kind: str, domain: str, options: Namespace) -> None:
     settings["timeout"] = options.timeout if domain == "all" and kind != "bisection" else time_left(options)
     if domain != "all":
         settings |= {"domain": domain} if kind == "bisection" else {"domains": [domain]}
-    if kind == "bisection":
-        relucid.plot_bisection(*query, inputs=options.axes, **settings)
-    elif kind == "sets":
-        relucid.plot_sets(*query, outputs=options.axes or (0, 1), **settings)
-    else:
-        relucid.plot_relaxation(*query, **settings)
+    with ProgressBar("drawing") as bar:
+        settings["on_progress"] = bar.show_search
+        if kind == "bisection":
+            relucid.plot_bisection(*query, inputs=options.axes, **settings)
+        elif kind == "sets":
+            relucid.plot_sets(*query, outputs=options.axes or (0, 1), **settings)
+        else:
+            relucid.plot_relaxation(*query, **settings)
     say(f"The picture is in {options.plot}.")

@@ -64,7 +64,7 @@ def reduce(options: Namespace) -> None:
         result = relucid.reduce(
             options.model,
             options.method,
-            on_progress=lambda name, share: bar.show(share, name),
+            on_progress=lambda name, share: bar.show(share or None, name),
             **given(options, *names) | data_options(options),
         )
     if options.json:

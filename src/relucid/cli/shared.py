@@ -142,7 +142,7 @@ def run_search(function: Callable[..., T], options: Namespace, *arguments: objec
         raise Stated(function, arguments, more)
     if options.certificate is not None:
         more["certificate"] = options.certificate
-    with ProgressBar() as bar:
+    with ProgressBar("preparing the search") as bar:
         return function(
             *arguments,
             **search_options(options) | more | {"timeout": time_left(options), "on_progress": bar.show_search},

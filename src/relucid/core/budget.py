@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from relucid.core.errors import InputError, OutOfTime, Undecided
+from relucid.core.result import Progress
 
 T = TypeVar("T")
 
@@ -53,6 +54,8 @@ class Budget:
         self._memory, self._sharers, self._free_memory = memory, sharers, cache(free_memory)
         self._within, self.cores = within, cores
         self._at_end: list[Callable[[], None]] = []
+        # Long work that is no search, and so yields no progress, says through this what it is doing.
+        self.on_stage: Callable[[str], None] = within.on_stage if within else lambda stage: None
 
     def __reduce__(self) -> tuple[object, ...]:
         return Budget, self.terms
@@ -89,6 +92,12 @@ class Budget:
     def check(self) -> None:
         if self.remaining <= 0:
             raise OutOfTime
+
+    def reporting(self, on_progress: Callable[[Progress], None] | None, prefix: str = "") -> Budget:
+        """This budget, with its stages passed on to a user's function."""
+        if on_progress:
+            self.on_stage = lambda stage: on_progress(Progress(0.0, -math.inf, stage=prefix + stage))
+        return self
 
     def shorten(self, seconds: float) -> None:
         self._deadline = min(self._deadline, time.monotonic() + seconds)

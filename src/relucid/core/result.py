@@ -144,7 +144,8 @@ class Progress:
         settled: The share of the search space that is proved safe, from 0 to 1.
         bound: A proved lower bound on the margin in all that is left. Above 0, it is a proof.
         bracket: If a number is sought, its bounds so far.
-        stage: What is being done, while a large network gets its first bounds.
+        stage: What is being done, outside the search proper: a large network's first bounds, or the work of `bounds`,
+            `check`, `export` or a plot.
     """
 
     settled: float

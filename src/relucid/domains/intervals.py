@@ -89,7 +89,9 @@ class BacksubDomain(Domain[None]):
         budget.require(_BYTES_PER_ELEMENT * sum(graph.sizes.values()))
         self._bounds = None
         if self._inner and not inputs.corners:
-            self._bounds = bounds = finished(self._ladder.whole((inputs.low, inputs.high), inputs.ball))
+            self._bounds = bounds = finished(
+                self._ladder.whole((inputs.low, inputs.high), inputs.ball), budget.on_stage
+            )
         else:
             bounds = bounds_over(graph, inputs)
             for node in graph.nodes:

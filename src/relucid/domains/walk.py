@@ -86,22 +86,29 @@ class ForwardDomain(Domain[Value]):
         self.budget.check()
         elements = max(self.graph.sizes[each] for each in (node.id, *node.sources))
         self.budget.require(_FLOAT_BYTES * self.matrices_held * elements * len(part.predicate))
-        return node.by_kind(_RulesForPart(self, part))
+        parts = node.by_kind(_RulesForPart(self, part))
+        # A part with no room becomes one at most. A generator that waits to give more would hold its layer's matrices.
+        return list(parts) if part.room == 1 else parts
 
     def walk(self, inputs: Predicate) -> Iterator[Part[Value]]:
         """The parts at the end of the graph, depth first, so that few are held at once."""
         nodes = self.graph.nodes
         last_use = {INPUT: 0} | {source: position for position, node in enumerate(nodes) for source in node.sources}
-        stack = [iter([self.start(inputs.under(self.budget))])]
+        stack = [_consuming([self.start(inputs.under(self.budget))])]
+        share, done = 0.0, ""
         while stack:
             part, position = next(stack[-1], None), len(stack) - 1
             if part is None:
                 stack.pop()
             elif position == len(nodes) or part.is_settled:
                 yield part
+                share += part.share
+                done = f", {share:.2%} of the parts done"
             else:
+                self.budget.on_stage(f"node {position + 1} of {len(nodes)}{done}")
                 needed = {node: value for node, value in part.values.items() if last_use[node] >= position}
-                stack.append(_consuming(self.step(replace(part, values=needed), nodes[position])))
+                part = replace(part, values=needed)  # so the others are freed before the step
+                stack.append(_consuming(self.step(part, nodes[position])))
 
 
 @dataclass(frozen=True)

@@ -39,10 +39,9 @@ def sampled_inputs(graph: Graph, inputs: InputSet) -> Floats:
 
 
 def polygons(
-    setting: Setting, pair: Elements, scale: Floats, choice: DomainChoice, seconds: float
+    setting: Setting, pair: Elements, scale: Floats, choice: DomainChoice, budget: Budget
 ) -> list[Floats] | str:
     """What a domain says of two elements: a polygon for each part of each cell, or why there is none."""
-    budget = Budget(seconds)
     # Stars know their own outline. The other domains are asked for a bound in each of many directions.
     is_star = isinstance(choice.on(setting.network.graph, budget), ZonotopeDomain)
     normals = directions(4 if is_star else _DIRECTIONS)

@@ -71,6 +71,7 @@ class Setting:
 
     def attack(self, most_seconds: float, budget: Budget) -> Floats:
         """The least value of each element of `both_signs` that an attack reaches. Without the memory, it is inf."""
+        budget.on_stage("attacking")
         graph, seconds = self.both_signs(), min(_ATTACK_SECONDS, most_seconds) / len(self.sets)
         least = np.full(graph.sizes[graph.last], np.inf)
         if budget.fits(_ATTACK_BYTES_PER_ELEMENT * sum(graph.sizes.values())):

@@ -47,7 +47,10 @@ class Bisector:
     ) -> None:
         """`is_mirrored` is as for `DomainChoice.on`."""
         self._graph, self._choice, self._budget, self._goal = graph, choice, budget, goal
-        self._is_mirrored = is_mirrored
+        self._is_mirrored, self._on_stage = is_mirrored, budget.on_stage
+        if choice.splits:  # their count says more than the stages of each walk
+            self._budget = budget.part()
+            self._budget.on_stage = lambda stage: None
 
     def domain(self) -> Domain[Any]:
         return self._choice.on(self._graph, self._budget, self._is_mirrored)
@@ -87,7 +90,8 @@ class Bisector:
         queue = PartQueue[OpenPart[Cell]](self._budget, orders, oldest_wins_ties=True)
         for cell in cells:
             queue.put(OpenPart(cell))
-        for row in itertools.islice(itertools.cycle(rows), self._choice.splits):
+        for done, row in enumerate(itertools.islice(itertools.cycle(rows), self._choice.splits)):
+            self._on_stage(f"split {done + 1} of {self._choice.splits}")
             worst = queue.take().item
             if halves := self.halves(worst, rows == row):
                 cells.update(halves)
@@ -107,7 +111,8 @@ class Bisector:
             if cell.is_refuted:
                 return None
             yield None
-            has_splits_left = next(splits_done) < choice.splits
+            has_splits_left = (done := next(splits_done)) < choice.splits
+            self._on_stage(f"{done} of at most {choice.splits} splits")
             halves = self.halves(cell, cell.least == goal.value(cell.least)) if has_splits_left else []
             if not halves:
                 after = f" after {choice.splits} splits" if choice.splits else ""
