@@ -158,6 +158,21 @@ def test_compare(path, no_hashes):
     )
 
 
+def test_prove_and_maximize_with_integers(path, no_hashes):
+    f = relucid.load_network(chain([1, 2], *HINGE))
+    x = relucid.variables([0, 0], [5, 1], integer=[0])
+    gap = np.abs(f(x)[1] - x[1] - 2.5)  # at least 0.5, but only because x[0] is whole
+    assert answered(path, relucid.prove, gap >= 0.4).verdict == "unsat"
+    assert_never_proves(path, relucid.prove, gap >= 0.6)
+    assert answered(path, relucid.prove, gap >= 0.6).verdict == "sat"
+    assert 0.49 <= answered(path, relucid.minimize, gap, tolerance=0.01).lower <= 0.5
+    y = relucid.variables([0, 0], [5, 1])
+    assert answered(path, relucid.prove, np.abs(f(y)[1] - y[1] - 2.5) >= 0.4).verdict == "sat"
+    assert not relucid.check(path, relucid.prove, gap >= 0.4)
+    found = answered(path, relucid.maximize, np.sin(f(y)[1]), given=y[0] <= y[1], tolerance=0.01)
+    assert 0.99 <= found.lower <= 1 <= found.upper <= 1.01
+
+
 def test_nearby_inputs_are_proved_by_their_offsets(path, no_hashes):
     f, x, u = relucid.load_network(chain([1, 2], *HINGE)), *(relucid.variables([0, 0], [1, 1]) for _ in range(2))
     change, near = f(x)[1] - f(u)[1], [x - u <= 0.1, u - x <= 0.1]
@@ -178,7 +193,7 @@ def test_an_end_without_a_proof_is_not_given(path, monkeypatch):
     def fails(*_):
         raise relucid.core.errors.Undecided("it failed")
 
-    monkeypatch.setattr("relucid.api.certificate_parts.Refuter.parts", fails)
+    monkeypatch.setattr("relucid.api.certificate_parts.PartFinder.parts", fails)
     found = answered(path, relucid.reach, chain([1, 2], *HINGE), 1)
     assert (found.verdict, found.lower, found.upper) == ("unknown", 1, np.inf) and "it failed" in found.reason
 

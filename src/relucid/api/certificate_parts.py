@@ -26,18 +26,13 @@ from relucid.search import heuristics
 from relucid.search.proofs.certifying import NotedDecision
 from relucid.search.proofs.steps import ProofStep, bounded, flattened
 from relucid.search.solve import Job, Wording
-from relucid.spec.formula import InputLimits, X, all_of
-from relucid.spec.regions import Region, joined
+from relucid.spec.regions import Region, in_box, joined
 from relucid.spec.screening import screened
 from relucid.spec.statement import EXECUTIONS, MEMBERS, Statement
 
 
 def _regions(statement: Statement, budget: Budget) -> list[Region]:
-    network, formula, box = statement.network, statement.formula, statement.box
-    if box:
-        ends = ((X[i] > box.low[i] for i in box.open_lower), (X[i] < box.high[i] for i in box.open_upper))
-        formula = all_of([InputLimits(box.low, box.high), *ends[0], *ends[1], formula])
-    found = regions_to_decide(network, formula, statement.source, budget)
+    found = regions_to_decide(statement.network, in_box(statement.formula, statement.box), statement.source, budget)
     return [replace(each, ball=statement.ball, asks_for_the_winner=statement.asks_for_the_winner) for each in found]
 
 
@@ -61,7 +56,7 @@ def _choices(statement: Statement, regions: list[Region], engine: Engine) -> dic
 
 
 @dataclass(eq=False)
-class Refuter:
+class PartFinder:
     """It searches with the means and the strategy of `job`, whose network plays no part."""
 
     job: Job
@@ -69,6 +64,7 @@ class Refuter:
     searched: Statement | None = field(default=None, init=False)  # the latest that needed a search
     latest: NotedDecision | None = field(default=None, init=False)
     result: Result | None = field(default=None, init=False)  # of that search, once it has one
+    _is_among_many: bool = field(default=False, init=False)  # then most statements need no search
 
     def parts(
         self, statement: Statement, budget: Budget, is_worth_more: Callable[[], bool] = lambda: True
@@ -77,19 +73,22 @@ class Refuter:
 
         `is_worth_more` is asked whether to go on, after one of the statement's ways has failed.
         """
-        if MEMBERS in statement.ways and statement.can_have_a_proof:
+        self._is_among_many |= MEMBERS in statement.ways
+        if self._is_among_many and statement.can_have_a_proof:
             with suppress(Rejected):
                 return [self._by_bounds(statement, budget)]
+        failure = Undecided(statement.network.uncovered)
         for name, way in statement.ways.items():
             if name in statement.unlikely_ways:
                 continue
             try:
                 return [CertificatePart(name), *(part for each in way() for part in self.parts(each, budget))]
-            except Undecided:
+            except Undecided as error:
                 if name in (MEMBERS, EXECUTIONS) or not is_worth_more():
                     raise
+                failure = error
         if not statement.can_have_a_proof:
-            raise Undecided(statement.network.uncovered)
+            raise failure
         return [self._by_search(statement, budget)]
 
     @np.errstate(all="ignore")

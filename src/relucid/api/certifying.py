@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from pathlib import Path
 
-from relucid.api.certificate_parts import Refuter, part_that_shows
+from relucid.api.certificate_parts import PartFinder, part_that_shows
 from relucid.api.options import Options, Runnable
 from relucid.checker.node_rule import Rejected
 from relucid.core.budget import Budget
@@ -63,8 +63,8 @@ class CertificateWriter:
         budget: Budget,
         executed: Callable[[], Statement] | None = None,
     ) -> Runnable[Result]:
-        refuter = Refuter(Job(*self._options.basis(statement.network, budget)), wording)
-        return _CertifiedDecision(self, statement, ordinary, executed, refuter, budget)
+        finder = PartFinder(Job(*self._options.basis(statement.network, budget)), wording)
+        return _CertifiedDecision(self, statement, ordinary, executed, finder, budget)
 
     def bracket(self, statement: BracketStatement, ordinary: Bracketing) -> Runnable[Bracket]:
         return _CertifiedBracket(self, statement, ordinary, ordinary.query.budget, ordinary.tolerance)
@@ -96,7 +96,7 @@ class _CertifiedDecision:
     statement: Statement
     ordinary: Callable[[], Runnable[Result]]
     executed: Callable[[], Statement] | None
-    refuter: Refuter
+    finder: PartFinder
     budget: Budget
     _started: float = field(default_factory=time.perf_counter, init=False)
     _running: Runnable[Result] | None = field(default=None, init=False)  # the ordinary job, once it has begun
@@ -107,9 +107,9 @@ class _CertifiedDecision:
         if MEMBERS in self.statement.ways and not self._is_unsat():
             return self._without_proof(self._ordinary_result(), OutOfTime())
         try:
-            parts, latest = self.refuter.parts(self.statement, self.budget, self._is_unsat), self.refuter.latest
+            parts, latest = self.finder.parts(self.statement, self.budget, self._is_unsat), self.finder.latest
             if self._result is None and latest and latest.regions:  # the ordinary job can say why there are none
-                self._result = self.refuter.result
+                self._result = self.finder.result
             self.writer.keep(result := self._timed(self._ordinary_result()), parts)
             return result
         except OutOfTime:
@@ -127,14 +127,14 @@ class _CertifiedDecision:
 
     def _noted_job(self) -> Runnable[Result] | None:
         """The latest search with notes, if it is about the whole question."""
-        return self.refuter.latest if self.refuter.searched is self.statement else None
+        return self.finder.latest if self.finder.searched is self.statement else None
 
     def _take_noted_result(self) -> None:
         if self._result is None and self._noted_job():
-            self._result = self.refuter.result
+            self._result = self.finder.result
 
     def _unfinished(self) -> Result:
-        reason = f"{self.refuter.wording.unknown}: time ran out."
+        reason = f"{self.finder.wording.unknown}: time ran out."
         return Result("timed-out", reason, 0.0, arithmetic=self.statement.network.arithmetic)
 
     def _ordinary_result(self) -> Result:
@@ -148,7 +148,7 @@ class _CertifiedDecision:
         return self._ordinary_result().verdict == "unsat"
 
     def _timed(self, result: Result) -> Result:
-        statistics = result.statistics | dict(self.refuter.job.query.statistics)
+        statistics = result.statistics | dict(self.finder.job.query.statistics)
         return replace(result, seconds=time.perf_counter() - self._started, statistics=statistics)
 
     def _without_proof(self, result: Result, failure: BaseException) -> Result:
@@ -190,7 +190,7 @@ class _CertifiedBracket:
         for end in self._ends_to_prove(found):
             budget = self.budget.part(heuristics.END_PROOF_SHARE * self.budget.remaining)
             try:
-                parts = Refuter(job, Wording()).parts(self.statement.passed(Fraction(end)), budget)
+                parts = PartFinder(job, Wording()).parts(self.statement.passed(Fraction(end)), budget)
                 return self._certified(found, (end, parts), failure)
             except _FAILURES as error:
                 failure = error

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from fractions import Fraction
+from functools import cache, partial
 from pathlib import Path
 from typing import TypeAlias
 
 import onnx
 
-from relucid.api.declared import InDeclaredTerms
 from relucid.api.loading import (
     NetworksLike,
     PropertyLike,
@@ -23,24 +24,25 @@ from relucid.api.loading import (
     origin,
     regions_of,
 )
-from relucid.api.options import Options, Runnable
+from relucid.api.options import Options
 from relucid.core.arrays import Shape
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError, located
 from relucid.core.limits import MAX_MODEL_BYTES
-from relucid.core.result import Result
 from relucid.formats.files import read_bytes, reading
+from relucid.formats.onnx.cases import Case, RegionCases, SharedImport, case_ranges
 from relucid.formats.onnx.cutting import Handed, cut
 from relucid.formats.onnx.importer import import_model, whole_model
 from relucid.formats.onnx.ports import input_ports
 from relucid.formats.onnx.runtime import Session
 from relucid.formats.onnx.steering import SteeredModel, steered
 from relucid.graph.network import Network
-from relucid.search.by_cases import ByCases, Case, SharedImport, case_ranges
+from relucid.search.by_cases import ByCases
 from relucid.search.solve import Wording
 from relucid.spec.formula import Property
 from relucid.spec.regions import Region
 from relucid.spec.specification import Specification, specification_of
+from relucid.spec.statement import MEMBERS, Statement, Way
 
 # From any case's network, a network to search and its regions, to that network in the query's arithmetic.
 InArithmetic: TypeAlias = Callable[[Network, Network, list[Region]], Network]
@@ -111,6 +113,41 @@ class _Loader:
         return in_declared_arithmetic(back, specification, self.arithmetic) if specification else back
 
 
+def statement_by_cases(job: ByCases, formula: Property) -> Statement:
+    """Its members are the cases of each region, but for those that hand the back the same tensors as an earlier one.
+
+    A case has the way "alone", to the model as it is imported in that case. It may have the way "back" too.
+    """
+    network, shared = job.network, job.shared
+
+    @cache
+    def in_arithmetic(back: Network) -> Network:
+        assert shared
+        return shared.in_arithmetic(back, job.regions)
+
+    def of_case(cases: RegionCases, case: Case, back: Network | None) -> Statement:
+        ways: dict[str, Way] = {}
+        if back and (region := cases.of_back(back, case)):
+            ways["back"] = lambda: [Statement.of_region(in_arithmetic(back), region)]
+        ways["alone"] = lambda: [Statement.of_region(job.network_in(case), cases.cell(case))]
+        return Statement(network, formula, own_ways=ways, has_own_graph=False)
+
+    def members() -> Iterator[Statement]:
+        for region in job.regions:
+            cases = RegionCases(network, region, job.positions, shared)
+            for new in cases.with_backs(cases.listed()):
+                job.query.budget.check()
+                if new:
+                    yield of_case(cases, *new)
+
+    def members_at(point: Sequence[Fraction]) -> Iterator[Statement]:
+        selectors = {position: point[position] for position in job.positions.tolist()}
+        if any(all(map(region.box.contains, selectors, selectors.values())) for region in job.regions):
+            yield Statement(job.network_in(tuple(map(math.trunc, selectors.values()))), formula)
+
+    return Statement(network, formula, own_ways={MEMBERS: members}, members_at=members_at, has_own_graph=False)
+
+
 def steered_decision(
     networks: NetworksLike | None,
     source: PropertyLike | None,
@@ -118,8 +155,11 @@ def steered_decision(
     budget: Budget,
     refusal: InputError,
     in_arithmetic: InArithmetic,
-) -> Runnable[Result]:
-    """The job that decides a query by cases. If cases do not help, this raises `refusal`, which loading gave."""
+) -> tuple[ByCases, Property]:
+    """The job that decides a query by cases, and its formula.
+
+    If cases do not help, this raises `refusal`, which loading gave.
+    """
     own = model = None
     with suppress(InputError):
         own = _own_model(networks and only_network(networks))
@@ -143,5 +183,4 @@ def steered_decision(
     for region in regions:
         case_ranges(some, region.box, positions)  # it refuses too many cases
     network, shared = in_arithmetic(some, replace(some, replay=replay), regions), loader.shared_import(some)
-    job = ByCases(*options.basis(network, budget), regions, Wording(), positions, network_in, shared)
-    return InDeclaredTerms(job, specification) if (specification := specification_of(some)) else job
+    return ByCases(*options.basis(network, budget), regions, Wording(), positions, network_in, shared), formula

@@ -37,6 +37,7 @@ from relucid.spec.screening import screened
 from relucid.spec.specification import Specification, specification_of
 
 if TYPE_CHECKING:
+    from relucid.search.by_cases import ByCases
     from relucid.spec.statement import Statement
 
 UNSTARTED = Result("timed-out", "Time ran out while the input was being read.", 0.0)
@@ -111,12 +112,32 @@ def decision_by_cases(
     networks: NetworksLike | None, source: PropertyLike | None, options: Options, budget: Budget, refusal: InputError
 ) -> Runnable[Result]:
     """For a query that `as_query` refused: its job if a few whole values steer the model, or else that refusal."""
-    from relucid.api.steered import steered_decision
+    from relucid.api.steered import statement_by_cases, steered_decision
 
-    def in_arithmetic(some: Network, network: Network, regions: list[Region]) -> Network:
-        return in_query_arithmetic(network, regions, options, default_arithmetic(some, source))
+    def loaded(options: Options) -> tuple[ByCases, Property]:
+        def in_arithmetic(some: Network, network: Network, regions: list[Region]) -> Network:
+            return in_query_arithmetic(network, regions, options, _default_under(options, some, source))
 
-    return steered_decision(networks, source, options, budget, refusal, in_arithmetic)
+        return steered_decision(networks, source, options, budget, refusal, in_arithmetic)
+
+    job, formula = loaded(options)
+    whole: Runnable[Result] = job
+    if options.certifier:
+        executed = _as_executed(options, job.network)
+        statement = statement_by_cases(job, formula)
+        whole = options.certifier.decision(
+            statement, job.wording, lambda: job, budget, lambda: statement_by_cases(*loaded(executed))
+        )
+    return InDeclaredTerms(whole, specification) if (specification := specification_of(job.network)) else whole
+
+
+def _default_under(options: Options, network: Network, source: object) -> Default:
+    """`check` asks for no more than the reals, unless a query's types do."""
+    return "real" if options.certifier and options.certifier.is_checking else default_arithmetic(network, source)
+
+
+def _as_executed(options: Options, network: Network) -> Options:
+    return replace(options, arithmetic=cast(Arithmetic, network.precision)) if network.replay else options
 
 
 def _by_way_of(source: NetworkLike, job: Decision, options: Options, budget: Budget) -> Decision:
@@ -180,7 +201,7 @@ def verify(
         try:
             loaded, formula = as_query(network, property, budget, settings.arithmetic)
         except InputError as refusal:
-            if settings.certifier or via is not None or domain is not None:
+            if via is not None or domain is not None:
                 raise
             return decision_by_cases(network, property, settings, budget, refusal)
         ordinary = partial(decision, loaded, formula, source, settings, budget, adjusted)
@@ -188,14 +209,10 @@ def verify(
             return ordinary()
         from relucid.api.claims import query_statement
 
-        default = "real" if settings.certifier.is_checking else default_arithmetic(loaded, source)
-
         def stated(options: Options) -> Statement:
-            return query_statement(loaded, formula, source, options, default)
+            return query_statement(loaded, formula, source, options, _default_under(options, loaded, source))
 
-        executed = partial(
-            stated, replace(settings, arithmetic=cast(Arithmetic, loaded.precision) if loaded.replay else None)
-        )
+        executed = partial(stated, _as_executed(settings, loaded))
         job = settings.certifier.decision(stated(settings), Wording(), ordinary, budget, executed)
         return InDeclaredTerms(job, specification) if (specification := specification_of(loaded)) else job
 

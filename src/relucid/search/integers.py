@@ -21,8 +21,10 @@ from relucid.core.result import Progress
 from relucid.graph.network import Network
 from relucid.search import heuristics
 from relucid.search.context import Context, Doubt, Query, Search
+from relucid.search.proofs.integer_steps import IntegerCut
 from relucid.search.runtime_check import is_only_about_reals
 from relucid.spec.box import Box
+from relucid.spec.problem import Problem
 from relucid.spec.regions import Region
 
 
@@ -38,6 +40,8 @@ class IntegerSearch:
     def search(self, region: Region) -> Search:
         relaxed, doubt = replace(region, integers=()), Doubt()
         parts, settled = [(region.box, 1.0)], 0.0  # each with its share of the region
+        if self.query.journal:
+            self.query.journal.on(Problem.of(self.network, relaxed))  # the prover finds the tree by these notes
         while parts:
             box, share = parts.pop()
             try:
@@ -73,7 +77,9 @@ class IntegerSearch:
         is_few = len(ranges) == len(box.free_inputs) and count <= heuristics.MOST_INTEGER_POINTS
         if count == 1 or (is_few and all(map(self._is_fed_exactly, itertools.chain(*ranges.values())))):
             points = (dict(zip(ranges, each, strict=True)) for each in itertools.product(*ranges.values()))
-            regions = [replace(part, box=_with_ends(box, point, point)) for point in points]
+            regions = [replace(part, box=_with_ends(box, point, point)) for point in points] if ranges else [part]
+            if self.query.journal and ranges:
+                self.query.journal.integer_parts[box] = ranges
             yield from (None for _ in self.search_of_all(regions, self.query))
             return []
         try:
@@ -90,6 +96,8 @@ class IntegerSearch:
         cut = (own.start + own.stop - 1) // 2 if point[index] == rounded[index] else math.floor(point[index])
         cut = min(max(cut, own.start), own.stop - 2)
         halves = [_with_ends(box, {}, {index: cut}), _with_ends(box, {index: cut + 1}, {})]
+        if self.query.journal:
+            self.query.journal.integer_parts[box] = IntegerCut(index, cut, halves)
         return halves if rounded[index] > cut else halves[::-1]
 
 

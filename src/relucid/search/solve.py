@@ -112,6 +112,7 @@ class Job:
         self, network: Network, regions: list[Region], query: Query
     ) -> Generator[None, None, Floats | None]:
         own = query.apart()
+        own.journal = query.journal if network.graph is self.network.graph else None
         try:
             with closing(Job(network, own, self.strategy, None).search_of_all(regions, own)) as search:
                 for _ in search:

@@ -238,6 +238,14 @@ def fenced(formula: Property, input_size: int, reach: Fraction) -> Property:
     return all_of([formula, InputLimits(Ends.full(input_size, -reach), Ends.full(input_size, reach))])
 
 
+def in_box(formula: Property, box: Box | None) -> Property:
+    """The formula on the inputs of a box, if there is one."""
+    if box is None:
+        return formula
+    strict = [*(X[i] > box.low[i] for i in box.open_lower), *(X[i] < box.high[i] for i in box.open_upper)]
+    return all_of([InputLimits(box.low, box.high), *strict, formula])
+
+
 def stated_limits(formula: Property, input_size: int) -> tuple[Floats, Floats]:
     """The box that a formula's bounds on single inputs give, rounded outwards. An end that has none is infinite."""
     ends = {sign: np.full(input_size, np.inf) for sign in (-1, 1)}

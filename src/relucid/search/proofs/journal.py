@@ -26,6 +26,7 @@ from relucid.encoding.units import ActivationRows
 from relucid.formats.certificate import Kind
 from relucid.graph.graph import INPUT
 from relucid.search.proofs.ascents import AscentReader
+from relucid.search.proofs.integer_steps import IntegerCut
 from relucid.search.proofs.refutation import Nogood, Refuter, Use, as_lemma
 from relucid.search.proofs.steps import ProofStep, Unit, as_bits
 from relucid.spec.problem import Gate, Problem
@@ -45,6 +46,7 @@ class ProofJournal:
     budget: Budget
     regions: dict[Box, RegionNotes] = field(default_factory=dict)
     size: int = 0
+    integer_parts: dict[Box, IntegerCut | dict[int, range]] = field(default_factory=dict)
 
     def on(self, problem: Problem) -> RegionNotes:
         if problem.box not in self.regions:

@@ -20,6 +20,7 @@ from relucid.search import heuristics
 from relucid.search.context import Query
 from relucid.search.proofs.codes import with_ties_settled
 from relucid.search.proofs.drafts import after, are_on_inputs, formula_of, of_conjunctions
+from relucid.search.proofs.integer_steps import of_integer_parts
 from relucid.search.proofs.journal import ProofJournal, RegionNotes
 from relucid.search.proofs.mending import Mender
 from relucid.search.proofs.steps import (
@@ -28,7 +29,7 @@ from relucid.search.proofs.steps import (
     flattened,
     of_bisection,
 )
-from relucid.spec.regions import MOST_CASES, Region, joined, regions
+from relucid.spec.regions import MOST_CASES, Box, Region, in_box, joined, on_integers, regions
 
 _FENCE = 1e-9  # how far beyond its implied bound an input is cut off
 
@@ -74,12 +75,13 @@ class Prover:
                 cases = ((clause.choosing(number, each), assuming(claim, case, each)) for each in options)
                 return ProofStep(Kind.CASES, number, [self._by_regions(*each, share) for each in cases])
         size = claim.graph.input_size
-        found = self._searched if is_first else regions(formula_of(claim, clause, clause.margins), size, self._budget)
+        found = self._searched if is_first else self._regions_of(clause)
         if not found:
             return bounded(ProofStep(), MOST_ROUNDS)
         box = joined(found, size).box
         notes = next((each for each in self._notes[box.lower, box.upper] if self._are_about(each, clause)), None)
-        step = with_ties_settled(claim, case, self._of_region(clause, notes))
+        step = self._of_region(clause, None) if notes is None else self._of_parts(clause, notes.problem.box)
+        step = with_ties_settled(claim, case, step)
         limits = clause.margins[claim.is_limit[clause.margins]]
         if self._on_inputs[clause.mentioned].sum() > len(np.unique(limits)):  # the engines' box was narrowed by these
             step = bounded(step, MOST_ROUNDS)
@@ -89,6 +91,16 @@ class Prover:
                 cut = implied[index] + outwards * _FENCE * (1 + abs(implied[index]))
                 step = ProofStep(Kind.SPLIT, index, (step, ProofStep()) if side else (ProofStep(), step), cut)
         return step
+
+    def _regions_of(self, clause: Clause) -> list[Region]:
+        claim = self._claim
+        formula, integers = formula_of(claim, clause, clause.margins), np.flatnonzero(claim.is_whole[claim.inputs])
+        found = regions(in_box(formula, claim.box), claim.graph.input_size, self._budget)
+        return on_integers(found, tuple(integers.tolist()))
+
+    def _of_parts(self, clause: Clause, box: Box) -> ProofStep:
+        parts, notes = self._journal.integer_parts, self._journal.regions
+        return of_integer_parts(box, parts, lambda part: self._of_region(clause, notes.get(part)))
 
     @cached_property
     def _notes(self) -> dict[tuple[tuple[Fraction, ...], tuple[Fraction, ...]], list[RegionNotes]]:
