@@ -12,6 +12,7 @@ from relucid import X, Y
 from relucid.bounding.points import lower_bounds_at
 from relucid.core.budget import Budget
 from relucid.core.rounding import Reals
+from relucid.formats.certificate import read_certificate
 from relucid.search.judging.precise import enclosure_at
 
 # A patch of zeros covers two of eight values, from x[8] on. The output is a score if the top class is x[9], or else 0.
@@ -109,3 +110,15 @@ def test_a_typed_query_on_a_mask_of_truths_that_an_integer_input_places(tmp_path
         result = relucid.verify(model, tmp_path / "query.vnnlib", attack=False, threads=1, timeout=30)
         assert (result.verdict, result.arithmetic) == (verdict, "float32")
     assert result.statistics["cases"] == 30 and "cases imported" not in result.statistics
+
+
+@pytest.mark.parametrize(("how", "way"), [(BY_MOVING, "back"), (AFTER_ARITHMETIC, "alone")])
+def test_a_certificate_has_a_part_for_each_case(how, way, tmp_path, monkeypatch):
+    monkeypatch.setattr("relucid.api.checking._compare_hashes", lambda *_: None)
+    model, path = patched(how), tmp_path / "proof"
+    model.graph.node[-1].CopyFrom(onnx.helper.make_node("Identity", ["score"], ["y"]))
+    false, true = (region() & (X[8] <= 6) & (Y[0] <= min(outputs(model)) + gap) for gap in (1e-4, -1e-4))
+    for formula, other, verdict in ((false, true, "sat"), (true, false, "unsat")):
+        assert relucid.verify(model, formula, certificate=path, arithmetic="real", threads=1).verdict == verdict
+        assert relucid.check(path, model, formula) and not relucid.check(path, model, other)
+    assert [part.way for part in read_certificate(path).parts] == ["members", *[way, ""] * 7]
