@@ -182,6 +182,18 @@ def test_a_long_answer_reads_back_and_so_does_one_after_a_line_that_was_cut_shor
     assert finished.get("cut") is None and finished.get("next").seconds == 2
 
 
+@pytest.mark.parametrize(
+    "answer",
+    ['{"ratio": ["0x1", "0x0"]}', "[" * 5000, '{"verdict": "unsa", "reason": "", "seconds": 1, "witness": null}'],
+    ids=["ratio", "nesting", "verdict"],
+)
+def test_a_damaged_answer_is_not_kept(answer):
+    Path("out.csv").touch()
+    Path(".out.csv.resume").mkdir()
+    Path(".out.csv.resume/key.v2.json").write_text(answer)
+    assert Finished("out.csv").get("key") is None
+
+
 def test_rows_behind_a_slow_one_survive_a_kill():
     def saved():
         journal = Path(".out.csv.resume/answers.csv")

@@ -165,6 +165,17 @@ def test_a_draft_tells_the_kinds_apart():
     assert call("features rows.csv")[1] == Path("new.toml").read_text()
 
 
+def test_a_draft_keeps_a_category_that_is_named_none():
+    Path("rows.csv").write_text("n,cover\n1,some\n2,none\n3,?\n4,NA\n5,full\n")
+    assert 'values = { "?" = 0, full = 1, none = 2, some = 3 }' in call("features rows.csv")[1]
+
+
+def test_an_exponent_of_many_digits_is_refused():
+    Path("huge.toml").write_text(f"version = 1\n[features]\nsize = {{ range = [0, 1e{'9' * 20}] }}")
+    with pytest.raises(relucid.InputError, match="beyond the range"):
+        relucid.load_features("huge.toml")
+
+
 def test_a_draft_never_replaces_a_file():
     status, _, said = call(["features", EXAMPLES / "loans.csv", "--out", "features.toml"])
     assert status == 2 and "not overwritten" in said and Path("features.toml").read_text() == FEATURES

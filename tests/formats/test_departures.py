@@ -54,6 +54,7 @@ def test_weights_that_are_dequantized_to_float16():
     ("constants", "nodes", "message"),
     [
         ("int64 two = {2}", "whole = Pow(two, X) Y = Cast<to = 1>(whole)", "must be a float"),
+        ("int64[1] first = {0}", "Y = GatherND<batch_dims = -2>(X, first)", "batch_dims is negative"),
         ("float c = {1.7}", "short = Cast<to = 22>(c) w = Cast<to = 1>(short) Y = Mul(X, w)", "runtimes differ"),
         (
             "float[2] c = {1, 2}, int64[1] zero = {0}, int64[1] end = {2147483647}, int64[1] back = {-1}",

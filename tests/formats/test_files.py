@@ -204,6 +204,17 @@ def test_units_are_not_guessed(tmp_path):
     assert verdict(path, (X[1] == 0) & (Y[0] > 7), 5, 6).verdict == "unsat"
 
 
+def test_whether_inputs_are_clipped_is_not_guessed(tmp_path):
+    (path := tmp_path / "net.nnet").write_text(NNET)
+    unwanted = (X[1] == 0) & (Y[0] > 10)
+    assert verdict(path, unwanted, 0, 9).verdict == "unsat"
+    with pytest.raises(InputError, match="leave the limits"):
+        verdict(path, unwanted, 0, 12)
+    for units, expected in (("raw", "unsat"), ("normalised", "sat")):
+        path.write_text(f"// units: {units}\n{NNET}")
+        assert verdict(path, unwanted, 0, 12).verdict == expected
+
+
 def test_a_header_of_zeros_is_a_placeholder(tmp_path):
     (path := tmp_path / "net.nnet").write_text(NNET.replace("9,9,", "0,0,").replace("1,1,1,", "0,0,0,"))
     assert verdict(path, (X[1] == 0) & (Y[0] >= 4), 0, 3).verdict == "sat"

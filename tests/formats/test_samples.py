@@ -121,11 +121,13 @@ def test_sixteen_bit_image_and_csv_grid(tmp_path):
         ("a.csv", csv_text(PIXELS, header="label" + ",p" * 71 + "\n"), "does not fit"),
         ("a.png", b"not a picture", "cannot identify"),
         ("a-images-idx3-ubyte", idx(PIXELS)[:-1], "not as long as its header says"),
+        ("a.png", b"\x89PNG\r\n\x1a\n\0\0\0\1IHDR" + bytes(20), "Truncated"),
+        ("a.csv", b"0.25,0.5\n" * 40 + b"0.25,\0\n", "line 41: it has a zero byte"),
         ("a.txt", b"some plain text", "not an image"),
         ("a.npz", {"x": PIXELS, "y": np.zeros((3, 11))}, "marks no class"),
         ("a.npz", {"x": PIXELS, "y": np.eye(3)}, "not one-hot over 11"),
     ],
-    ids=range(16),
+    ids=range(18),
 )
 def test_refusals(tmp_path, name, content, message):
     with pytest.raises(InputError, match=f"{name}: .*{message}"):
@@ -218,6 +220,11 @@ def test_a_first_row_with_missing_values_is_refused(tmp_path, header, row):
     line = 2 if header else 1
     with pytest.raises(InputError, match=rf"line {line}: (.* is not a number|a value is missing)"):
         read_table(tmp_path, f"{header}{row}\n3,4\n")
+
+
+def test_a_typographic_minus(tmp_path):
+    (path := tmp_path / "a.csv").write_text("\u22121,5;2e\u22121\n3;4\n", encoding="utf-8")
+    assert samples.read_samples(path, (1, 2), 0).values.tolist() == [[-1.5, 0.2], [3, 4]]
 
 
 def test_a_first_row_of_nan_is_no_header(tmp_path):

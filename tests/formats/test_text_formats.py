@@ -174,6 +174,14 @@ def test_instances_as_a_spreadsheet_saves_them(tmp_path):
     assert rows == [("a, b.onnx", "p.vnnlib", 1.5), ("", "q.rlv", None)]
 
 
+def test_a_title_above_instances_is_skipped_but_a_damaged_row_is_not(tmp_path):
+    (path := tmp_path / "instances.csv").write_text("My benchmark,,\n# Exported today\na.onnx,p.vnnlib,60\n")
+    assert [row.network for row in read_instances(path)] == ["a.onnx"]
+    path.write_text("b.onnx q.vnnlib 60\na.onnx,p.vnnlib,60\n")
+    with pytest.raises(InputError, match="line 1"):
+        read_instances(path)
+
+
 @pytest.mark.parametrize("row", ["a.onnx p.vnnlib 60", "My benchmark", "a.onnx,p.vnnlib,soon", "a.onnx,p.vnnlib,1,5"])
 def test_instances_errors(tmp_path, row):
     (tmp_path / "instances.csv").write_text(row)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
@@ -19,34 +21,35 @@ _IMAGE_FORMATS = "PNG", "JPEG", "BMP"
 _IDX_TYPES = {0x08: ">u1", 0x09: ">i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
 
-def image_size(path: PathLike) -> tuple[int, int]:
-    """Its height and its width."""
+@contextmanager
+def _opened_image(path: PathLike) -> Iterator[Any]:
     from PIL import Image
 
     try:
         with Image.open(path, formats=_IMAGE_FORMATS) as image:
-            return image.height, image.width
-    except (Image.DecompressionBombError, SyntaxError) as error:
+            yield image
+    except (Image.DecompressionBombError, SyntaxError, ValueError) as error:  # Pillow's ways to say that it is damaged
         raise InputError(str(error)) from None
+
+
+def image_size(path: PathLike) -> tuple[int, int]:
+    """Its height and its width."""
+    with _opened_image(path) as image:
+        return image.height, image.width
 
 
 def read_image(path: PathLike, layout: Indices) -> Array:
     """[row, column, channel], of the size and colours of `layout`, in uint8 or for 16-bit grey in uint16."""
-    from PIL import Image
-
     if layout.shape[2] not in (1, 3):
         raise InputError(f"the network takes {layout.shape[2]} channels, so no grey or RGB image")
-    try:
-        with Image.open(path, formats=_IMAGE_FORMATS) as image:
-            if image.size != layout.shape[1::-1]:
-                raise InputError("it is {}x{} and the network takes {}x{}".format(*image.size, *layout.shape[1::-1]))
-            if image.has_transparency_data and np.asarray(image.convert("RGBA"))[..., 3].min() < 255:
-                raise InputError("it is partly transparent; save it on the background that the network expects")
-            if image.mode.startswith("I"):
-                return np.broadcast_to(np.asarray(image).astype(np.uint16)[..., None], layout.shape)
-            return np.asarray(image.convert("L" if layout.shape[2] == 1 else "RGB")).reshape(layout.shape)
-    except (Image.DecompressionBombError, SyntaxError) as error:
-        raise InputError(str(error)) from None
+    with _opened_image(path) as image:
+        if image.size != layout.shape[1::-1]:
+            raise InputError("it is {}x{} and the network takes {}x{}".format(*image.size, *layout.shape[1::-1]))
+        if image.has_transparency_data and np.asarray(image.convert("RGBA"))[..., 3].min() < 255:
+            raise InputError("it is partly transparent; save it on the background that the network expects")
+        if image.mode.startswith("I"):
+            return np.broadcast_to(np.asarray(image).astype(np.uint16)[..., None], layout.shape)
+        return np.asarray(image.convert("L" if layout.shape[2] == 1 else "RGB")).reshape(layout.shape)
 
 
 def read_numpy(path: PathLike, input_names: Iterable[str] = INPUT_NAMES) -> tuple[Array, Array | None]:

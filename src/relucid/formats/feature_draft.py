@@ -21,6 +21,8 @@ from relucid.spec.features import Features
 _MOST_CODES = 16  # with more different whole numbers, a column is taken to be a quantity
 _ROWS_PER_CATEGORY = 5  # with fewer, the values may be few only because the rows are
 _MOST_WORDS = 256  # a column with more holds names or free text, and no categories
+# pandas reads these as missing. Others, such as "none" and "?", are categories, and the later ones count after them.
+_NO_WORDS = {"", "#N/A", "<NA>", "N/A", "NA", "NULL", "NaN", "None", "n/a", "nan", "null"}
 
 
 def _header_and_samples(table: Table) -> tuple[list[str], list[TableLine]]:
@@ -47,9 +49,10 @@ def _values(cells: list[str], notation: Notation) -> Floats | list[str]:
         if others := sorted(present - numbers.keys()):
             numbers |= zip(others, notation.numbers(others).tolist(), strict=True)
         return np.array([numbers.get(cell, np.nan) for cell in cells], dtype=float)
-    if len(present) > _MOST_WORDS:
-        raise InputError(f"it has {len(present)} different words; leave it out with --ignore-columns")
-    return sorted(present)
+    words = set(cells) - _NO_WORDS
+    if len(words) > _MOST_WORDS:
+        raise InputError(f"it has {len(words)} different words; leave it out with --ignore-columns")
+    return sorted(words)
 
 
 def _as_written(values: list[float]) -> list[Fraction]:

@@ -9,7 +9,7 @@ import tomllib
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from decimal import Decimal
+from decimal import Decimal, InvalidOperation
 from fractions import Fraction
 from typing import get_args
 
@@ -158,6 +158,8 @@ def read_features(path: PathLike) -> Features:
     with reading(path):
         try:
             document = tomllib.loads("\n".join(re.split(r"\r\n?|\n", read_text(path))), parse_float=Decimal)
+        except InvalidOperation:
+            raise InputError("a number is beyond the range of float64") from None
         except (ValueError, RecursionError) as error:
             raise InputError(f"it is not TOML, as a features file is: {error}") from None
         if "version" not in document:

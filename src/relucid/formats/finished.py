@@ -13,13 +13,13 @@ from contextlib import suppress
 from dataclasses import asdict
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
 from relucid.core.errors import InputError
 from relucid.core.limits import MAX_TEXT_BYTES
-from relucid.core.result import Assignment, Result, Witness
+from relucid.core.result import Assignment, Result, Verdict, Witness
 from relucid.formats.files import PathLike
 from relucid.formats.journal import MORE_CELLS, Journal
 from relucid.formats.outputs import make_folder
@@ -50,8 +50,10 @@ def _decoded(fields: dict[str, Any]) -> object:
 
 def _result(text: str) -> Result | None:
     """None if the text is damaged."""
-    with suppress(ValueError, TypeError, LookupError, AttributeError):
+    with suppress(ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError):
         fields = json.loads(text, object_hook=_decoded)
+        if fields["verdict"] not in get_args(Verdict):
+            return None
         if witness := fields["witness"]:
             declared = {name: Assignment(**each) for name, each in witness["declared"].items()}
             witness = Witness(**witness | {"declared": declared})

@@ -10,6 +10,7 @@ from relucid.formats.files import PathLike, reading
 from relucid.formats.tables import Notation, TableLine, notation_of, read_table
 
 _EXPECTED = "expected network,property,timeout"
+_FILE = re.compile(r"\.(?:onnx|nnet|rlv|vnnlib)\b", re.IGNORECASE)
 _TEXT = r"""\s*('[^']+'|"[^"]+")\s*"""
 _NAMED = rf"\({_TEXT},{_TEXT}\)"
 _NAMED_LIST = re.compile(rf"\[\s*(?:{_NAMED}\s*+,?\s*+)+\]")
@@ -48,10 +49,12 @@ def read_instances(path: PathLike) -> list[Instance]:
 
 
 def _below_header(lines: list[TableLine]) -> list[TableLine]:
-    """A title, which has one cell, may be above it."""
+    """The header may be left out. Titles may come first: lines of one cell that name no network and no query."""
     for position, (_, cells) in enumerate(lines):
         if len(cells) > 1:
-            return lines[position + 1 :] if cells[1].lower() in ("property", "vnnlib") else lines
+            if cells[1].lower() in ("property", "vnnlib"):
+                return lines[position + 1 :]
+            return lines if any(_FILE.search(line.cells[0]) for line in lines[:position]) else lines[position:]
     return lines
 
 

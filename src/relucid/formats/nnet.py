@@ -38,6 +38,12 @@ _WHICH_UNITS = (
 )
 
 
+_WHETHER_CLIPPED = (
+    "the query's inputs leave the limits in its header; begin the file with the line '// units: raw' to clip them to"
+    " those limits, or with '// units: normalised' for the layers alone"
+)
+
+
 class _Rows:
     """The lines that hold numbers, one after another."""
 
@@ -106,12 +112,23 @@ class _Header:
     def normalised(self, inputs: Array) -> Array:
         return (inputs - self.means[: len(inputs)]) / self.ranges[: len(inputs)]
 
-    def units_of(self, formula: Property | None, budget: Budget) -> str:
-        """The units in which the formula has inputs within the limits, if it has none in the other units."""
-        found: Sequence[Region] = ()
+    def _regions(self, formula: Property | None, budget: Budget) -> Sequence[Region]:
+        """The formula's input regions, if they are bounded and the header can be applied."""
         if formula is not None and self.can_be_applied:
             with suppress(Unbounded):
-                found = regions(without_outputs(formula), len(self.minima), budget)
+                return regions(without_outputs(formula), len(self.minima), budget)
+        return ()
+
+    def would_clip(self, formula: Property | None, budget: Budget) -> bool:
+        """Whether the formula's inputs leave the limits. Limits that are all equal are only placeholders."""
+        if (self.minima == self.maxima).all():
+            return False
+        boxes = (region.box for region in self._regions(formula, budget))
+        return any((box.lower < self.minima).any() or (box.upper > self.maxima).any() for box in boxes)
+
+    def units_of(self, formula: Property | None, budget: Budget) -> str:
+        """The units in which the formula has inputs within the limits, if it has none in the other units."""
+        found = self._regions(formula, budget)
 
         def are_met(ends: list[Array]) -> bool:
             least, most = np.sort(np.array(ends, float), axis=0)
@@ -161,6 +178,8 @@ def parse_nnet(text: str, budget: Budget, units: str | None = None, formula: Pro
         units = stated[1].lower().replace("z", "s")
     if units is None and header.normalises:
         units = header.units_of(formula, budget)
+    if units is None and header.would_clip(formula, budget):
+        raise InputError(_WHETHER_CLIPPED)
     node = _add_normalisation(builder, header) if units == "raw" else INPUT
     for number, (before, after) in enumerate(itertools.pairwise(widths), start=1):
         node = builder.add(_layer(rows, f"layer {number}", before, after), node)

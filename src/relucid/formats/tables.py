@@ -20,6 +20,7 @@ from relucid.formats.files import PathLike, read_bytes
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
 _DELIMITERS = [",", ";", "\t"]
 _FIXED_SPACES = "\u00a0\u202f"  # between thousands, in French among others
+_MINUS = "\u2212"  # as spreadsheets write it in Swedish and Finnish, among others
 _SNIFFED_LINES, _SNIFFED_CHARACTERS = 20, 2**14
 
 
@@ -57,6 +58,9 @@ def read_table(path: PathLike) -> Table:
     if encoding is None:
         raise InputError("it is not text in UTF-8, UTF-16 or Windows-1252")
     text = io.TextIOWrapper(io.BytesIO(content), encoding, errors="backslashreplace").read()
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise InputError(f"line {line}: it has a zero byte, so the file is damaged or is not text")
     # The later lines tell most, because a title or a header may have any punctuation.
     lines = [line for line in text.rstrip()[-_SNIFFED_CHARACTERS:].split("\n") if line.strip()]
     sample = "\n".join(lines[len(lines) // 2 :][-_SNIFFED_LINES:])
@@ -68,10 +72,10 @@ class Notation:
     """A way to write numbers: 1,234.5 or 1.234,5. The marks between thousands may be left out."""
 
     def __init__(self, decimal: str, thousands: str) -> None:
-        self._decimal, self._to_plain = decimal, str.maketrans(decimal, ".", thousands + _FIXED_SPACES)
+        self._decimal, self._to_plain = decimal, str.maketrans(decimal + _MINUS, ".-", thousands + _FIXED_SPACES)
         whole = rf"[1-9][0-9]{{0,2}}(?:[{thousands}{_FIXED_SPACES}][0-9]{{3}})+|[0-9]*"
-        finite = rf"(?=[{decimal}]?[0-9])(?:{whole})(?:[{decimal}][0-9]*)?(?:e[+-]?[0-9]+)?"
-        self._pattern = re.compile(rf"[+-]?(?:{finite}|nan|inf|infinity)", re.IGNORECASE)
+        finite = rf"(?=[{decimal}]?[0-9])(?:{whole})(?:[{decimal}][0-9]*)?(?:e[{_MINUS}+-]?[0-9]+)?"
+        self._pattern = re.compile(rf"[{_MINUS}+-]?(?:{finite}|nan|inf|infinity)", re.IGNORECASE)
 
     def spells(self, cell: str) -> bool:
         return self._pattern.fullmatch(cell) is not None

@@ -177,6 +177,8 @@ def _gather_elements(call: Call) -> Value:
 
 def _gather_nd(call: Call) -> Value:
     indices, batch = call.constant(1).stored, call.attributes.get("batch_dims", 0)
+    if batch < 0:  # onnxruntime would crash
+        raise InputError("its batch_dims is negative")
     checked_size([*indices.shape[:-1], *call.value(0).shape[batch + indices.shape[-1] :]])
     places = *np.indices(indices.shape[:-1], sparse=True)[:batch], *np.moveaxis(indices, -1, 0)
     return _moved(call, lambda x: x[places])
