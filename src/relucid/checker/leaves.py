@@ -12,6 +12,7 @@ from relucid.checker.node_rule import Enclosed, Known, NodeRule, UniformRule, pa
 from relucid.core.arrays import Floats, Indices
 from relucid.core.rounding import lower_or_unknown
 from relucid.formats.certificate import Proof
+from relucid.graph.graph import INPUT
 
 
 class Aims(NamedTuple):
@@ -23,17 +24,29 @@ class Aims(NamedTuple):
 
 
 def leaf_bounds(proof: Proof, cases: Cases, aims: Aims | None, enclosure: Enclosure) -> Floats:
-    """For each case, a lower bound on its aim; with no aims, on zero.
-
-    The aim is (aim + m.e) - m.e, for multipliers m on the elements e. The intervals bound the second term. `enclosure`
-    is of these cases, or of a single case that includes them all.
-    """
-    claim, rows = enclosure.claim, np.arange(len(cases))
+    """For each case, a lower bound on its aim; with no aims, on zero."""
     owners, slots, places = proof.entries(cases.step)
+    slopes, constants = leaf_planes(cases, (owners, slots, proof.values[places]), aims, enclosure)
+    least = constants + enclosure.least_on_inputs(slopes, *enclosure.ends(INPUT))
+    return np.where(cases.is_empty, np.inf, lower_or_unknown(least))
+
+
+def leaf_planes(
+    cases: Cases, multipliers: tuple[Indices, Indices, Floats], aims: Aims | None, enclosure: Enclosure
+) -> tuple[Floats, Floats]:
+    """For each case, the slopes and the constant of a plane in the inputs that is below its aim, or below zero.
+
+    The aim is (aim + m.e) - m.e, for multipliers m on the elements e. The intervals bound the second term.
+
+    Args:
+        multipliers: The case, the slot and the value of each.
+        enclosure: Of these cases, or of a single case that includes them all.
+    """
+    (owners, slots, values), claim, rows = multipliers, enclosure.claim, np.arange(len(cases))
     require((slots < claim.slot_count).all(), "a step names a slot that the network lacks")
     stated = np.full((len(cases), claim.slot_count), np.nan)
     stated[:, : claim.element_count] = 0
-    stated[owners, slots] = proof.values[places]
+    stated[owners, slots] = values
     a, is_named = stated[:, : claim.element_count], np.zeros(claim.slot_count, bool)
     is_named[slots] = True
 
@@ -48,7 +61,8 @@ def leaf_bounds(proof: Proof, cases: Cases, aims: Aims | None, enclosure: Enclos
     pending = {node: a[:, span] for node, span in claim.spans.items() if node in restated or is_named[span].any()}
     if enclosure.cases is not cases:
         enclosure, rows = _for_parts(enclosure, cases, restated), np.zeros_like(rows)
-    return np.where(cases.is_empty, np.inf, lower_or_unknown(total + enclosure.least(pending, rows, stated)))
+    slopes, constants = enclosure.pull(pending, rows, stated)
+    return slopes, total + constants
 
 
 def _for_parts(whole: Enclosure, parts: Cases, restated: list[int]) -> Enclosure:

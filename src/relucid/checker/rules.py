@@ -17,6 +17,7 @@ import numpy as np
 from relucid.checker import codes
 from relucid.checker.arithmetic import Cases, Enclosure, gamma_of
 from relucid.checker.claim import Claim, Clause
+from relucid.checker.clipping import Clipping
 from relucid.checker.leaves import Aims, leaf_bounds
 from relucid.checker.narrowing import Narrowing
 from relucid.checker.node_rule import COUNTABLE, Rejected, require
@@ -46,6 +47,7 @@ _ORDER = (
     Kind.UNSATURATED,
     Kind.CODES,
     Kind.LEAF,
+    Kind.CLIP,
     Kind.BOUND,
 )
 _RANKS = np.argsort(_ORDER)
@@ -96,7 +98,7 @@ class Checker:
                 yield own, leaves.take(~(bounds > 0))
 
     def _leaves(
-        self, starts: Iterator[tuple[Clause, Cases]], aims: Aims | None
+        self, starts: Iterator[tuple[Clause, Cases]], aims: Aims | None, clipping: Clipping | None = None
     ) -> Iterator[tuple[Clause, Cases, Floats]]:
         """Follow the proof. A leaf's bound is on its case's aim, a multiple of an element; with no aims, on zero."""
         waiting = [starts]
@@ -125,6 +127,12 @@ class Checker:
                 elif kind == Kind.LEMMAS:
                     require(aims is None, "a lemma has lemmas of its own")
                     stack += (self._lemmas(clause, one) for one in cases.singly())
+                elif kind == Kind.CLIP and clipping:
+                    stack.append(self._clip(cases, clipping))
+                elif kind == Kind.CLIP:
+                    for one in cases.singly():
+                        whole = Enclosure.of_all_nodes(self.claim, one.take(np.zeros(1, np.intp)), self.gamma)
+                        yield from self._leaves(iter([(clause, one)]), aims, Clipping(self.proof, whole, self.budget))
                 elif kind == Kind.BOUND:
                     stack.append(self._bound(clause, cases))
                 elif kind == Kind.SPLIT:
@@ -298,6 +306,11 @@ class Checker:
         except OverflowError:
             return -np.inf
         return np.inf if bound > 0 or (bound == 0 and is_strict) else -np.inf
+
+    def _clip(self, cases: Cases, clipping: Clipping) -> Cases:
+        self._in_pieces(lambda rows: clipping.apply(cases.take(rows)), len(cases), self._piece)
+        cases.step[:] = self.proof.first_child[cases.step]
+        return cases
 
     def _bound(self, clause: Clause, cases: Cases) -> Cases:
         rounds = int(self.proof.steps["subject"][cases.step].max())

@@ -50,6 +50,7 @@ class Kind(IntEnum):
     CODES = 10
     TIES = 11
     UNSATURATED = 12
+    CLIP = 13
 
 
 _CHILDREN = {
@@ -62,6 +63,7 @@ _CHILDREN = {
     Kind.CODES: 0,
     Kind.TIES: 1,
     Kind.UNSATURATED: 0,
+    Kind.CLIP: 1,
 }  # where that is fixed
 
 

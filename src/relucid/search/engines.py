@@ -238,10 +238,10 @@ def _behind_the_loop_engine(context: Context, loop: ForwardOrder, others: list[R
 
 
 def _switches_worth_probing(context: Context) -> list[Switch]:
-    """None unless the network may encode Booleans. Their clauses come with no multipliers for a certificate."""
+    """None unless the network may encode Booleans."""
     problem = context.problem
     is_small = problem.graph.products <= heuristics.MOST_PRODUCTS_TO_PROBE
-    if not (is_small and len(problem.goal.margins)) or context.notes or context.query.is_minimising:
+    if not (is_small and len(problem.goal.margins)) or context.query.is_minimising:
         return []
     switches = switches_of(problem.graph)
     return switches if len({each.input for each in switches}) > heuristics.FEW_SWITCHES else []

@@ -15,7 +15,7 @@ import numpy as np
 from pysat.solvers import Cadical195
 
 from relucid.bounding.backsub import Bounds
-from relucid.core.arrays import Floats
+from relucid.core.arrays import Floats, Mask
 from relucid.core.rounding import TINY, gamma
 from relucid.encoding.relaxation import Relaxation
 from relucid.graph.graph import INPUT
@@ -35,30 +35,43 @@ def _bends_well_inside(switch: Switch, bounds: Bounds) -> bool:
     return any(low + room < point < high - room for point in pieces.breakpoints)
 
 
+def _phases_with(bounds: Bounds, sides: list[tuple[Switch, bool]]) -> dict[int, Mask]:
+    """The phases that are left where the input of each of these switches is above its kink, or is below."""
+    phases = bounds.phases | {switch.node: bounds.phases[switch.node].copy() for switch, _ in sides}
+    for switch, is_above in sides:
+        lower, upper = np.flatnonzero(bounds.phases[switch.node][switch.unit])
+        phases[switch.node][switch.unit, lower if is_above == switch.rises else upper] = False
+    return phases
+
+
 def _probe(
     conjunction: Conjunction, relaxation: Relaxation, switches: list[Switch]
-) -> Generator[None, None, tuple[Floats, Floats]]:
-    """For each variable of the LP, a ceiling and a floor: where the conjunction holds, it is beyond one of them."""
+) -> Generator[None, None, tuple[Floats, Floats, dict[int, Switch]]]:
+    """For each variable of the LP, a ceiling and a floor: where the conjunction holds, it is beyond one of them.
+
+    Last come the switches of those variables that are Booleans.
+    """
     context, bounds, width = conjunction.context, conjunction.context.bounds, relaxation.encoding.rows.width
     ceilings, floors, misses = np.full(width, np.inf), np.full(width, -np.inf), 0
+    booleans = {}
     for switch in switches:
         phases, column = bounds.phases[switch.node], relaxation.encoding.columns[INPUT][switch.input]
         possible = np.flatnonzero(phases[switch.unit])
         if len(possible) != 2 or floors[column] > -np.inf or not _bends_well_inside(switch, bounds):
             continue
         ends = []
-        for phase, sign in zip(possible if switch.rises else possible[::-1], (-1.0, 1.0), strict=True):
-            table, cost = phases.copy(), np.zeros(width)
-            table[switch.unit], cost[column] = np.arange(phases.shape[1]) == phase, sign
-            relaxation.restrict(bounds.phases | {switch.node: table}, conjunction.required, context.level)
+        for is_above, sign in ((False, -1.0), (True, 1.0)):
+            cost = np.zeros(width)
+            cost[column] = sign
+            relaxation.restrict(_phases_with(bounds, [(switch, is_above)]), conjunction.required, context.level)
             solution = yield from patiently(context, partial(relaxation.minimise, cost=cost))
             ends.append(sign * solution.bound)
         yield None
         if ends[1] - ends[0] > heuristics.LEAST_BOOLEAN_GAP * (bounds.high[INPUT] - bounds.low[INPUT])[switch.input]:
-            (ceilings[column], floors[column]), misses = ends, 0
+            (ceilings[column], floors[column]), misses, booleans[int(column)] = ends, 0, switch
         elif (misses := misses + 1) >= heuristics.MOST_PROBES_IN_VAIN:
             break
-    return ceilings, floors
+    return ceilings, floors, booleans
 
 
 def _clauses(conjunction: Conjunction, relaxation: Relaxation, ceilings: Floats, floors: Floats) -> Iterator[list[int]]:
@@ -85,33 +98,56 @@ def _clauses(conjunction: Conjunction, relaxation: Relaxation, ceilings: Floats,
                 yield np.where(values[cover] > 0, -columns[cover] - 1, columns[cover] + 1).tolist()
 
 
-def _refute(conjunction: Conjunction, switches: list[Switch]) -> Generator[None, None, bool]:
-    """Whether the clauses refute a conjunction. If they have a model, its corner of the box is tried as a witness."""
-    context = conjunction.context
-    relaxation = Relaxation(context.bounds, context.problem.on_inputs)
-    ceilings, floors = yield from _probe(conjunction, relaxation, switches)
-    if not (floors > -np.inf).any():
-        return False
-    clauses = list(_clauses(conjunction, relaxation, ceilings, floors))
-    context.count("clauses", len(clauses))
+def _model_of(clauses: list[list[int]]) -> Generator[None, None, list[int] | None]:
     if not all(clauses):
-        return True
+        return None
     with Cadical195(bootstrap_with=clauses) as solver:
         has_model = None
         while has_model is None:
             yield None
             solver.conf_budget(heuristics.SAT_TURN_CONFLICTS)
             has_model = solver.solve_limited()
-        model = solver.get_model()
-    if has_model:
-        columns = relaxation.encoding.columns[INPUT]
-        corner = np.where(np.isin(columns + 1, model), *context.problem.box.outer[::-1])
-        conjunction.offer(np.where(floors[columns] > -np.inf, corner, context.centre)[:, None])
-    return not has_model
+        return list(solver.get_model()) if has_model else None
+
+
+def _note(
+    conjunction: Conjunction, relaxation: Relaxation, booleans: dict[int, Switch], clauses: list[list[int]]
+) -> Generator[None, None, None]:
+    """A clause comes with no multipliers for a certificate. But it follows from the LP's rows, so the LP has some."""
+    context, notes = conjunction.context, conjunction.notes
+    assert notes
+    for clause in clauses:
+        phases = _phases_with(context.bounds, [(booleans[abs(literal) - 1], literal < 0) for literal in clause])
+        relaxation.restrict(phases, conjunction.required, context.level)
+        solution = yield from patiently(context, relaxation.minimise)
+        notes.closed(relaxation, phases, solution.duals if solution.bound > context.level else None)
+        yield None
+    notes.finish()
+
+
+def _refute(conjunction: Conjunction, switches: list[Switch]) -> Generator[None, None, bool]:
+    """Whether the clauses refute a conjunction. If they have a model, its corner of the box is tried as a witness."""
+    context = conjunction.context
+    relaxation = Relaxation(context.bounds, context.problem.on_inputs)
+    ceilings, floors, booleans = yield from _probe(conjunction, relaxation, switches)
+    if not booleans:
+        return False
+    clauses = list(_clauses(conjunction, relaxation, ceilings, floors))
+    context.count("clauses", len(clauses))
+    if (model := (yield from _model_of(clauses))) is None:
+        if conjunction.notes:
+            yield from _note(conjunction, relaxation, booleans, clauses)
+        return True
+    columns = relaxation.encoding.columns[INPUT]
+    corner = np.where(np.isin(columns + 1, model), *context.problem.box.outer[::-1])
+    conjunction.offer(np.where(floors[columns] > -np.inf, corner, context.centre)[:, None])
+    return False
 
 
 def unless_clauses_refute(context: Context, switches: list[Switch], search: Search) -> Search:
     """Go on to `search` unless clauses refute the margins that the goal always needs."""
+    required = context.problem.goal.margins
+    notes = context.notes.conjunction(required) if context.notes else None
     with closing(search):
-        if not (yield from _refute(Conjunction(context, context.problem.goal.margins, is_partial=False), switches)):
+        if not (yield from _refute(Conjunction(context, required, False, notes), switches)):
             yield from search

@@ -28,6 +28,7 @@ from relucid.graph.graph import INPUT
 from relucid.search.proofs.ascents import AscentReader
 from relucid.search.proofs.integer_steps import IntegerCut
 from relucid.search.proofs.refutation import Nogood, Refuter, Use, as_lemma
+from relucid.search.proofs.shallow_trees import ShallowNotes
 from relucid.search.proofs.steps import ProofStep, Unit, as_bits
 from relucid.spec.problem import Gate, Problem
 from relucid.spec.regions import Box
@@ -160,15 +161,18 @@ class Notes:
     required: Indices
     lemmas: list[ProofStep] = field(default_factory=list)
     nogoods: list[Nogood] = field(default_factory=list)
+    shallow: ShallowNotes | None = None  # if that kernel has refuted it
     ascents: dict[tuple[Dual, Bounds], list[Evidence]] = field(default_factory=dict)
 
     @property
     def has_nogoods(self) -> bool:
-        return bool(self.nogoods or self.ascents)
+        return bool(self.nogoods or self.ascents or self.shallow)
 
     def proof(self) -> ProofStep:
         """What follows the lemmas."""
         journal, uses = self.region.journal, [(each.excluded, each) for each in self.nogoods]
+        if self.shallow:
+            return self.shallow.proof(journal.claim, int(self.region.margins[self.required[0]]), journal.budget)
         margins = journal.claim.margins.start + self.region.margins[np.unique(self.required)]
         for (dual, bounds), evidence in self.ascents.items():
             uses += AscentReader(journal.refuter, dual, bounds, margins).uses(evidence)

@@ -13,7 +13,6 @@ from relucid.checker.claim import Claim
 from relucid.core.arrays import Array, Indices, Mask
 from relucid.core.budget import Budget
 from relucid.formats.certificate import STEP, Kind, Proof
-from relucid.graph.graph import INPUT
 from relucid.ops.power import SQUARE
 from relucid.search.proofs.products import factor_element
 
@@ -26,7 +25,7 @@ _BYTES_PER_SPLIT = 2000
 
 
 class Unit(NamedTuple):
-    """A unit as one search sees it. An input counts as one with two phases, below and above `low`."""
+    """A unit as one search sees it."""
 
     node: int
     position: int
@@ -35,7 +34,7 @@ class Unit(NamedTuple):
     high: float = 0.0
 
     def is_pool(self, claim: Claim) -> bool:
-        return self.node != INPUT and bool(claim.nodes[self.node].op.as_maximum)
+        return bool(claim.nodes[self.node].op.as_maximum)
 
     def candidates(self, claim: Claim, phases: int) -> Indices:
         """For a pool's unit, the slots of these phases."""
@@ -125,8 +124,6 @@ class PhaseCut(NamedTuple):
 
 def cut_between(claim: Claim, unit: Unit, first: int) -> PhaseCut:
     """The cut between an activation's phases in `first`, which are the lowest that are left, and the others."""
-    if unit.node == INPUT:
-        return PhaseCut(Kind.SPLIT, unit.position, unit.low)
     owner = claim.nodes[unit.node]
     op, argument = owner.op.as_activation, claim.spans[owner.sources[0]].start + unit.position
     if owner.op.as_product:
