@@ -12,7 +12,7 @@ import numpy as np
 
 from relucid.api.claims import claim_to_refute, claim_to_witness, proof_part, witness_part
 from relucid.api.query_regions import regions_to_decide
-from relucid.checker.claim import TABLES, WHOLE_STEPS
+from relucid.checker.claim import TABLES, WHOLE_STEPS, Claim
 from relucid.checker.node_rule import Rejected
 from relucid.checker.rules import Checker
 from relucid.checker.witness import check_witness
@@ -24,6 +24,7 @@ from relucid.formats.certificate import CertificatePart
 from relucid.graph.input_codes import path_to_quantizer
 from relucid.search import heuristics
 from relucid.search.proofs.certifying import NotedDecision
+from relucid.search.proofs.pairing import twins_in
 from relucid.search.proofs.steps import ProofStep, bounded, flattened
 from relucid.search.solve import Job, Wording
 from relucid.spec.regions import Region, in_box, joined
@@ -91,17 +92,26 @@ class PartFinder:
             raise failure
         return [self._by_search(statement, budget)]
 
+    def _claim(
+        self, statement: Statement, regions: list[Region], budget: Budget
+    ) -> tuple[Claim, dict[str, tuple[float, ...]]]:
+        """With the choices that give it."""
+        claim = claim_to_refute(statement, choices := _choices(statement, regions, self.job.strategy.engine))
+        if twins := twins_in(claim, regions, budget):
+            claim.twins = choices["twins"] = twins
+        return claim, choices
+
     @np.errstate(all="ignore")
     def _by_bounds(self, statement: Statement, budget: Budget) -> CertificatePart:
         """A proof with no search, which may settle many members of a union at once."""
-        choices = _choices(statement, _regions(statement, budget), self.job.strategy.engine)
-        claim, proof = claim_to_refute(statement, choices), flattened([bounded(ProofStep())])[0]
+        claim, choices = self._claim(statement, _regions(statement, budget), budget)
+        proof = flattened([bounded(ProofStep())])[0]
         Checker(claim, proof, budget, heuristics.CHECKER_CAUTION).check()
         return proof_part(claim, proof, choices)
 
     def _by_search(self, statement: Statement, budget: Budget) -> CertificatePart:
         job, regions = self.job, _regions(statement, budget)
-        claim = claim_to_refute(statement, choices := _choices(statement, regions, job.strategy.engine))
+        claim, choices = self._claim(statement, regions, budget)
         regions = [screened(claim.network, region) for region in regions]
         basis = claim.network, replace(job.query.apart(), budget=budget.part()), job.strategy, job.on_progress
         self.result, self.latest = None, NotedDecision(*basis, regions, self.wording, claim)

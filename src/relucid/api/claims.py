@@ -53,7 +53,7 @@ def claim_to_refute(statement: Statement, choices: Mapping[str, Sequence[float]]
     """Whatever the `choices` are, it has a witness if the statement has one.
 
     They choose among forms of the graph's products and quotients, which `graph/region_forms.py` explains,
-    and those of a quantized graph, which `Claim` does.
+    and those of a quantized graph, which `Claim` does. The choice "twins" pairs the units of two networks.
     """
     restated = as_read = statement.network
     if not as_read.graph.is_piecewise_linear:
@@ -61,7 +61,9 @@ def claim_to_refute(statement: Statement, choices: Mapping[str, Sequence[float]]
 
         restated = network_in_form(as_read, choices)
     region = statement.box, statement.ball, statement.asks_for_the_winner
-    return Claim(replace(restated, keeps_its_form=True), statement.formula, *region, as_read, forms=choices)
+    return Claim(
+        replace(restated, keeps_its_form=True), statement.formula, *region, as_read, choices, choices.get("twins", ())
+    )
 
 
 @np.errstate(all="ignore")

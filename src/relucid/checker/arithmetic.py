@@ -76,6 +76,7 @@ class Enclosure:
     def __init__(self, claim: Claim, cases: Cases, gamma: float, variants: int = 1) -> None:
         self.claim, self.cases, self.gamma, self.variants = claim, cases, gamma, variants
         self.nodes: dict[int, Enclosed] = {}
+        self.sources: dict[int, tuple[int, ...]] = {}  # of the nodes whose planes are in others than their own
         self.underflow = TINY * (1 + self.size(INPUT).sum(axis=1))
 
     @staticmethod
@@ -117,7 +118,7 @@ class Enclosure:
             own = None if stated is None else stated[:, claim.arguments[node.id]]
             parts, constant = self.nodes[node.id].pull(a, rows, own)
             total += constant
-            for source, part in zip(node.sources, parts, strict=True):
+            for source, part in zip(self.sources.get(node.id, node.sources), parts, strict=True):
                 pending[source] = pending[source] + part if source in pending else part
         a = pending[INPUT] if INPUT in pending else np.zeros((len(rows), claim.graph.input_size))
         return a, total - self.gamma * np.vecdot(np.abs(a), of_rows(self.size(INPUT), rows))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
@@ -72,6 +72,7 @@ class Claim:
         asks_for_the_winner: Then two outputs of a final Softmax are compared by their scores even in a float type.
         as_read: The network before it was rewritten for a region, if it was. The hash is of that one.
         forms: Any of WHOLE_STEPS and TABLES. The graph then takes those forms, which serve a proof but no witness.
+        twins: As `twins.py` lists them.
     """
 
     def __init__(
@@ -83,7 +84,9 @@ class Claim:
         asks_for_the_winner: bool = False,
         as_read: Network | None = None,
         forms: Collection[str] = (),
+        twins: Sequence[float] = (),
     ) -> None:
+        self.twins = twins
         self.network, self._as_read = network, as_read or network
         self.box, self.ball, self.asks_for_the_winner = box, ball, asks_for_the_winner
         self.formula, integers = without_integers(formula)

@@ -10,6 +10,7 @@ import numpy as np
 from relucid.checker.activations import VARIANTS
 from relucid.checker.arithmetic import Cases, Enclosure
 from relucid.checker.claim import Claim, Clause
+from relucid.checker.twins import follow_twins, pairings
 from relucid.core.arrays import Floats, Indices, Mask
 from relucid.core.budget import Budget
 from relucid.core.rounding import TINY, lower_or_unknown
@@ -22,6 +23,7 @@ _FEW_MARGINS = 16
 class Narrowing:
     def __init__(self, claim: Claim, gamma: float, budget: Budget) -> None:
         self.claim, self.gamma, self.budget = claim, gamma, budget
+        self._pairings = list(pairings(claim, claim.twins))
 
     def margins_of(self, clause: Clause) -> Indices:
         """The clause's margins, but for those that the box has already."""
@@ -41,6 +43,10 @@ class Narrowing:
             if (node.sources == (INPUT,) and INPUT in tight and not node.op.as_coupled) or activates_a_tight_node:
                 tight.add(node.id)
         if len(margins):
+            self._clip_inputs(relaxation, clause, margins, rounds)
+        if len(margins) and self._pairings and not cases.is_empty.all():
+            for pairing in self._pairings:
+                follow_twins(relaxation, pairing, self.budget)
             self._clip_inputs(relaxation, clause, margins, rounds)
 
     def _chunks(self, node: int, elements: Indices, signs: Floats) -> Iterator[tuple[slice, dict[int, Floats]]]:
