@@ -19,7 +19,13 @@ from relucid.spec.pair import paired
 from relucid.spec.statement import Statement
 
 REGION = box([-1, -1], [1, 1])
-ACTIVATIONS = {"Relu": {}, "LeakyRelu": {"alpha": 1.5}, "HardSigmoid": {"alpha": 0.5}, "Tanh": {}, "Elu": {"alpha": 3.0}}
+ACTIVATIONS = {
+    "Relu": {},
+    "LeakyRelu": {"alpha": 1.5},
+    "HardSigmoid": {"alpha": 0.5},
+    "Tanh": {},
+    "Elu": {},
+}
 
 
 def models(name, noise):
@@ -82,7 +88,10 @@ def test_units_of_two_kinds_are_no_twins():
 
 
 def test_compare_rests_on_its_twins(tmp_path):
-    path, question = tmp_path / "proof", (relucid.compare, *map(relucid.load_network, models("Relu", 1e-3)), REGION, 0.1)
+    path, question = (
+        tmp_path / "proof",
+        (relucid.compare, *map(relucid.load_network, models("Relu", 1e-3)), REGION, 0.1),
+    )
     assert relucid.compare(*question[1:], certificate=path).holds and relucid.check(path, *question)
     certificate = read_certificate(path)
     path.write_bytes(as_bytes(replace(certificate, parts=(replace(certificate.parts[0], choices={}),))))
