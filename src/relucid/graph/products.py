@@ -50,14 +50,17 @@ class _SquaresOfProduct(Affine):
 
     product: Product = field(kw_only=True)
 
-    @property
+    @cached_property
     def spelt_product(self) -> Product:
         return replace(self.product, execution=self.execution)
 
     def enclose(self, sources: Sequence[Interval], noise: Floats | None) -> Interval:
         assert noise is not None
         low, high = self.interval(sources, noise)
-        least, most = self.product.enclose(sources[-2:], self._product_noise(sources, noise))
+        # The squares' error term can be far larger than the product's own, where the factors are badly balanced.
+        product, factors = self.spelt_product, sources[-2:]
+        sizes = [magnitude(factor).reshape(len(factor[0]), -1).max(axis=1) for factor in factors]
+        least, most = product.enclose(factors, product.noise(sizes, gamma(product.terms)))
         return np.maximum(low, least), np.minimum(high, most)
 
     def worth_tightening(self, sources: Sequence[Interval]) -> list[Indices]:
@@ -67,18 +70,13 @@ class _SquaresOfProduct(Affine):
         self, sources: Sequence[Interval], output: Interval, noise: Floats | None, own_rounding: float
     ) -> LinearBounds:
         assert noise is not None
-        planes = self.product.linearised(sources[-2:])
-        room = planes.noise([magnitude(factor) for factor in sources[-2:]], own_rounding) + noise
+        planes = self.spelt_product.linearised(sources[-2:])
+        room = planes.noise([magnitude(factor) for factor in sources[-2:]], own_rounding)
         gaps = self.spread([_gap_of_square(*source)[:, None] for source in sources])[:, 0]
         takes_planes = 2 * room < gaps
         on_planes = AffineStep(planes, np.where(takes_planes, room, 0))
         step = _TighterOfTwo(self, noise, on_planes, takes_planes, 2 * _WORTH_SPLITTING * room < gaps)
         return LinearBounds(step, noise)
-
-    def _product_noise(self, sources: Sequence[Interval], noise: Floats) -> Floats:
-        """The squares' noise covers a runtime's product, but not our own rounding on the factors' whole intervals."""
-        sizes = [magnitude(source).reshape(len(source[0]), -1).max(axis=1) for source in sources[-2:]]
-        return noise + self.product.noise(sizes, gamma(self.product.terms))
 
 
 def _gap_of_square(low: Floats, high: Floats) -> Floats:
