@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 from models import RELU, chain, dense, node
-from test_quantized import outputs, random_network, rounded
+from search.test_quantized import outputs, random_network, rounded
 
 import relucid
 from relucid import Y, box

@@ -126,8 +126,11 @@ class _CertifiedDecision:
         return self._without_proof(result, OutOfTime())
 
     def _noted_job(self) -> Runnable[Result] | None:
-        """The latest search with notes, if it is about the whole question."""
-        return self.finder.latest if self.finder.searched is self.statement else None
+        """The latest search with notes, if it is about the whole question, or has failed on one of its executions."""
+        searched, whole, result = self.finder.searched, self.statement, self.finder.result
+        is_execution = searched and searched.network.is_one_of_two and searched.formula is whole.formula
+        has_failed = is_execution and not whole.own_ways and not (result and result.verdict == "unsat")
+        return self.finder.latest if searched is whole or has_failed else None
 
     def _take_noted_result(self) -> None:
         if self._result is None and self._noted_job():

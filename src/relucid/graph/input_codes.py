@@ -4,7 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from relucid.graph.graph import INPUT, Node
+
+
+def is_one_to_one(node: Node) -> bool:
+    """Whether each of its elements scales and shifts an element of its only source, which no other reads."""
+    op = node.op.as_affine
+    if op is None or op.fan_in != 1 or len(node.sources) != 1:
+        return False
+    rows, columns, weights = op.terms[0].map.entries()
+    return len(np.unique(rows)) == len(np.unique(columns)) == len(rows) == node.size and bool(weights.all())
 
 
 def path_to_quantizer(nodes: Sequence[Node]) -> list[Node] | None:
@@ -14,8 +25,7 @@ def path_to_quantizer(nodes: Sequence[Node]) -> list[Node] | None:
         readers = [node for node in nodes if (path[-1].id if path else INPUT) in node.sources]
         if len(readers) != 1 or len(readers[0].sources) != 1:
             return None
-        affine = readers[0].op.as_affine
-        if not (readers[0].op.as_quantizer or (affine and affine.fan_in == 1)):
+        if not (readers[0].op.as_quantizer or is_one_to_one(readers[0])):
             return None
         path.append(readers[0])
     return path if len(path) > 1 else None

@@ -20,15 +20,13 @@ from relucid.spec.whole_steps import in_whole_steps
 _MOST_NOISE = 0.25  # in steps: the middle of a step must have its code in every arithmetic
 
 
-def decoding_of(path: list[Node], centre: Floats) -> Decoding | None:
-    """The way back through some affine nodes to the inputs, or None unless each element has an input of its own."""
+def decoding_of(path: list[Node], centre: Floats) -> Decoding:
+    """The way back to the inputs through some nodes that are `is_one_to_one`."""
     inputs, slopes, offsets = np.arange(len(centre)), np.ones(len(centre)), np.zeros(len(centre))
     for node in path:
         op = node.op.as_affine
         assert op
         rows, columns, weights = op.terms[0].map.entries()
-        if not (len(rows) == len(np.unique(columns)) == node.size and weights.all()):
-            return None
         columns, weights = columns[rows.argsort()], weights[rows.argsort()]
         inputs, slopes = inputs[columns], slopes[columns] * weights
         offsets = offsets[columns] * weights + op.bias.value
@@ -49,9 +47,10 @@ def _codes_at(op: Staircase, division: Affine, ends: Ends, inputs: Indices, inwa
 def on_codes(graph: Graph, box: Box) -> tuple[Graph, Box, Decoding] | None:
     """If the graph sees its inputs only through a quantizer: the rest of it, on the box of that quantizer's codes."""
     path, (low, high) = path_to_quantizer(graph.nodes), box.outer
-    if path is None or (decoding := decoding_of(path[:-1], low / 2 + high / 2)) is None:
+    if path is None:
         return None
     *scalings, quantizer = path
+    decoding = decoding_of(scalings, low / 2 + high / 2)
     op, argument, division = quantizer.op.as_quantizer, scalings[-1].id, scalings[0].op.as_affine
     assert op and division
     before = graph.with_nodes(scalings)

@@ -77,9 +77,9 @@ class LpTree:
         self._true_phases: Phases = {}  # once they are known
         self._ties = 0  # linear regions so far whose least margin is about zero
         rows = self.relaxation.encoding.nonlinear.values()
+        self._has_codes = not bounds.ball and any(each.op.as_quantizer for each in rows)
         # What integrality rules out comes with no multipliers for a certificate.
         self._has_integers = not (bounds.ball or context.notes) and any(len(each.integers) for each in rows)
-        self._has_codes = self._has_integers and any(each.op.as_quantizer for each in rows)
         self._cuts = _Ration(heuristics.CUTS_PAY, heuristics.NODES_BEFORE_CUTS)
         self._trials = _Ration(heuristics.TRIAL_SPLITS_PAY)  # from the root on, where a poor split doubles all the work
 
@@ -95,7 +95,7 @@ class LpTree:
     def _expand(self, conjunction: Conjunction, part: OpenPart[Phases]) -> Expansion[Phases]:
         context, phases = self._context, self._without_slivers(part.item)
         solution = yield from self.solve(phases, conjunction)
-        if self._has_codes and self._cuts.is_due():
+        if self._has_codes and self._has_integers and self._cuts.is_due():
             solution = yield from self._with_cuts(solution)
         bound = max(part.bound, solution.bound)
         if bound > context.level:

@@ -34,8 +34,13 @@ class CodeTree:
     """The boxes of a search over codes, as steps. A box that is neither halved nor run is left to bounds."""
 
     def __init__(self, claim: Claim, root: Interval) -> None:
-        self.root, self._first = _bounding(), _first_code(claim)
-        self._open = {self._name(root): self.root}
+        self._root, self._first = _bounding(), _first_code(claim)
+        self._open = {self._name(root): self._root}
+
+    @property
+    def proof(self) -> ProofStep:
+        """Only a code that has bounds can be split."""
+        return bounded(self._root, 0) if self._root.kind == Kind.WHOLE else self._root
 
     @staticmethod
     def _name(box: Interval) -> bytes:

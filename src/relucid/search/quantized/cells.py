@@ -14,6 +14,7 @@ from relucid.bounding.backsub import Bounds
 from relucid.core.arrays import Floats
 from relucid.core.rounding import lower_or_unknown
 from relucid.graph.graph import INPUT, Node
+from relucid.graph.input_codes import is_one_to_one
 from relucid.graph.intervals import enclosures, propagate
 from relucid.ops.operator import Interval
 from relucid.search import heuristics
@@ -26,11 +27,6 @@ from relucid.search.schedule import Runner, first_of
 from relucid.search.tree import Division, Expansion, OpenPart
 from relucid.spec.lattice import decoding_of
 from relucid.spec.problem import Decoding
-
-
-def _is_elementwise(node: Node) -> bool:
-    affine = node.op.as_affine
-    return affine is not None and affine.fan_in == 1 and len(node.sources) == 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,15 +55,13 @@ class _Cells:
                 stepped.append(node)
             elif node is not quantizer and (node.op.as_quantizer or reached.intersection(node.sources)):
                 return None
-        if not (scalings and all(map(_is_elementwise, scalings))):
-            return None
-        if not (decoding := decoding_of(scalings, context.centre)):
+        if not (scalings and all(map(is_one_to_one, scalings))):
             return None
         blur = np.zeros(graph.input_size)
         for node in scalings:
             assert node.op.as_affine
             blur = node.op.as_affine.spread([blur[:, None]])[:, 0] + 2 * context.rough_bounds.noise[node.id]
-        return _Cells(context, quantizer, decoding, blur, stepped)
+        return _Cells(context, quantizer, decoding_of(scalings, context.centre), blur, stepped)
 
     @property
     def codes(self) -> tuple[Floats, Floats]:

@@ -62,4 +62,4 @@ def grid_search(context: Context) -> Search:
 
     tree = CodeTree(notes.journal.claim, root)
     yield from over_codes(context, root, noted)
-    notes.draft = tree.root
+    notes.draft = tree.proof
