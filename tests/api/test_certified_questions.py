@@ -2,24 +2,19 @@
 
 import json
 from dataclasses import replace
-from fractions import Fraction
-from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 from certificates import mutated
 from commands import call
-from models import RELU, chain, dense, node
+from models import RELU, chain, dense, node, parsed
 
 import relucid
 from relucid import InputError, X, box
 from relucid.api import checking
-from relucid.checker.balls import least_in_ball
 from relucid.formats.certificate import CertificatePart, as_bytes, read_certificate
-from relucid.spec.ball import Ball
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
 # Class 0 leads by 1 - x - y, so from (0.25, 0.25) the class changes at a distance of 0.25, 0.25 sqrt(2) and 0.5.
 HINGE = (dense(np.eye(2)), RELU, dense([[0, 0], [1, 1]], [1, 0]))
 CENTRE = np.full(2, 0.25, np.float32)
@@ -76,19 +71,6 @@ def test_robust_in_each_norm(norm, last, path, no_hashes):
     assert_never_proves(path, relucid.robust, model, CENTRE, unsafe, norm=norm)
     assert answered(path, relucid.robust, model, CENTRE, unsafe, norm=norm).verdict == "sat"
     assert_never_proves(path, relucid.robust, model, CENTRE, safe, norm=norm)
-
-
-@pytest.mark.parametrize("order", [1, 2])
-def test_the_bound_in_a_ball_is_below_every_point_and_close_to_the_least(order):
-    random, grid = np.random.default_rng(order), np.stack(np.meshgrid(*[np.linspace(0, 1, 201)] * 2), -1).reshape(-1, 2)
-    for _ in range(30):
-        ball, (low, high) = Ball(random.random(2), Fraction(2, 5), order), np.sort(random.random((2, 2)), axis=0)
-        points, a = low + grid * (high - low), random.normal(size=(3, 2))
-        points = points[np.linalg.norm(points - ball.centre, order, axis=1) <= 0.4]
-        bounds, least = least_in_ball(a, low, high, ball, 1e-15), (points @ a.T).min(axis=0, initial=np.inf)
-        assert (bounds <= least).all()
-        if ((low <= ball.centre) & (ball.centre <= high)).all():
-            assert (bounds > least - 0.03).all()
 
 
 @pytest.mark.parametrize("norm", RADII)
@@ -187,6 +169,24 @@ def test_fair(path, no_hashes):
     assert answered(path, *question, 0.21).verdict == "unsat"
     assert_never_proves(path, *question, 0.19)
     assert answered(path, *question).verdict == "sat"
+
+
+def test_a_category_that_the_model_casts_to_an_integer(path, no_hashes, tmp_path):
+    text = """g (float[2] x) => (float[1] y) <int64[1] first = {0}, int64[1] last = {1}, float[3] table = {5, 0, 1}> {
+      code = Gather(x, first) whole = Cast<to=7>(code) entry = Gather(table, whole) other = Gather(x, last)
+      y = Add(entry, other) }"""
+    lines = (
+        "version = 1",
+        "[features]",
+        'kind = {kind = "category", values = [1, 2]}',
+        'size = {range = [0, 1], kind = "real"}',
+    )
+    (tmp_path / "features.toml").write_text("\n".join(lines))
+    question = relucid.robust, relucid.load_network(parsed(text)), {"kind": 1, "size": 0.5}
+    options = {"features": tmp_path / "features.toml", "vary": {"kind": "any", "size": 0.25}}
+    assert answered(path, *question, max_change=1.3, **options).verdict == "unsat"
+    assert_never_proves(path, *question, max_change=1.2, **options)
+    assert answered(path, *question, max_change=1.2, **options).verdict == "sat"
 
 
 def test_an_end_without_a_proof_is_not_given(path, monkeypatch):

@@ -122,7 +122,7 @@ class Ladder:
     def _crown_at_once(self, bounds: Bounds, known: Intervals | None) -> Bounds:
         """For a small graph. Matrix products and balls get planes of their own, whose modules are imported late."""
         budget, ellipsoids, in_ball = self._means.budget, None, None
-        if bounds.ball and not self._is_for_checker:
+        if bounds.ball:
             from relucid.bounding.ball_planes import BallPlanes
 
             in_ball = BallPlanes(bounds, bounds.ball, budget)

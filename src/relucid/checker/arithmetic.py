@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from dataclasses import dataclass, fields
 from fractions import Fraction
 from typing import Any
@@ -75,7 +75,7 @@ class Enclosure:
 
     def __init__(self, claim: Claim, cases: Cases, gamma: float, variants: int = 1) -> None:
         self.claim, self.cases, self.gamma, self.variants = claim, cases, gamma, variants
-        self.nodes: dict[int, Enclosed] = {}
+        self.nodes: MutableMapping[int, Enclosed] = {}
         self.sources: dict[int, tuple[int, ...]] = {}  # of the nodes whose planes are in others than their own
         self.underflow = TINY * (1 + self.size(INPUT).sum(axis=1))
 

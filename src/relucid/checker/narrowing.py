@@ -10,6 +10,7 @@ import numpy as np
 from relucid.checker.activations import VARIANTS
 from relucid.checker.arithmetic import Cases, Enclosure
 from relucid.checker.claim import Claim, Clause
+from relucid.checker.moves import InMoves
 from relucid.checker.twins import follow_twins, pairings
 from relucid.core.arrays import Floats, Indices, Mask
 from relucid.core.budget import Budget
@@ -31,17 +32,28 @@ class Narrowing:
 
     def apply(self, clause: Clause, cases: Cases, rounds: int) -> None:
         """Bound every node anew, and shrink the inputs' box, up to so many times, to where the clause can hold."""
+        for some in cases.singly() if self.claim.ball else [cases]:
+            self._narrow(clause, some, rounds)
+
+    def _narrow(self, clause: Clause, cases: Cases, rounds: int) -> None:
         claim, margins = self.claim, self.margins_of(clause)
         relaxation = Enclosure(claim, cases, self.gamma, VARIANTS if len(margins) <= _FEW_MARGINS else 1)
+        in_moves = claim.ball and InMoves(relaxation, claim.ball)
         tight = set() if claim.ball else {INPUT}  # nodes that intervals bound as well as anything does
         for node in claim.graph.nodes:
             if not tight.issuperset(node.sources):
                 for source, is_wanted in claim.rules[node.id].worth_tightening(relaxation.known(node)).items():
                     self._tighten(relaxation, source, is_wanted)
+                    if in_moves and in_moves.has_planes:
+                        self._tighten(in_moves, source, is_wanted)
             relaxation.add(node)
+            if in_moves:
+                in_moves.add(node)
             activates_a_tight_node = node.op.as_activation and node.sources[0] in tight
             if (node.sources == (INPUT,) and INPUT in tight and not node.op.as_coupled) or activates_a_tight_node:
                 tight.add(node.id)
+        if in_moves and in_moves.has_planes:
+            self._tighten(in_moves, claim.graph.last, np.isin(np.arange(len(claim.comparisons)), margins)[None])
         if len(margins):
             self._clip_inputs(relaxation, clause, margins, rounds)
         if len(margins) and self._pairings and not cases.is_empty.all():

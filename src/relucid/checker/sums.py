@@ -32,6 +32,25 @@ class AffineRule(NodeRule):
         return values
 
 
+class CopyRule(AffineRule):
+    """A node that may only copy elements. Then it has their very intervals, so a value at a jump stays at it."""
+
+    def __init__(self, node: Node, op: Affine) -> None:
+        super().__init__(node, op)
+        (term, *others), self._picks = op.terms, None
+        is_exact = op.execution == Rounding() and op.bias.error is None and term.weights.error is None
+        rows, columns, weights = entries(term, term.weights.value)
+        is_copy = np.array_equal(rows, np.arange(node.size)) and (weights == 1).all() and not op.bias.value.any()
+        if is_exact and is_copy and not others:
+            self._picks = columns
+
+    def enclosed(self, known: Known) -> Enclosed:
+        enclosed = super().enclosed(known)
+        if self._picks is not None:
+            enclosed.ends = known.sources[0][0][:, self._picks], known.sources[0][1][:, self._picks]
+        return enclosed
+
+
 class EnclosedAffine(Enclosed):
     """`noise`, [case, element], is what rounding may cost for each unit of coefficient on an element."""
 
