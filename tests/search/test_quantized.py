@@ -221,12 +221,16 @@ def test_arithmetic_that_can_wrap_around_is_refused():
         relucid.load_network(chain([1, 2], rounded(1)[0], node("Add", np.int8(100)), rounded(1)[1]))
 
 
-def test_a_float_bias_that_onnxruntime_rounds_is_covered():
+@pytest.mark.parametrize("is_overridable", [False, True])
+def test_a_float_bias_that_onnxruntime_rounds_is_covered(is_overridable):
     weights = node("DequantizeLinear", np.ones((1, 1), np.int8), np.float32(1), np.int8(0), source=None, name="W")
     quantize, dequantize = rounded(1, 0, np.uint8)
     dequantize.name = "x"
     gemm = node("Gemm", "W", np.array([0.6]), source="x")
     model = chain([1, 1], quantize, dequantize, weights, gemm, *rounded(0.125, 0, np.uint8))
+    if is_overridable:  # then the optimiser leaves the rounding to nodes of its own
+        bias = next(each for each in model.graph.node if each.op_type == "Gemm").input[2]
+        model.graph.input.append(helper.make_tensor_value_info(bias, onnx.TensorProto.FLOAT, [1]))
     fused, as_written = (outputs(model, [[1.0]], as_written)[0, 0] for as_written in (False, True))
     assert (fused, as_written) == (2.0, 1.625)
     high, low = (relucid.verify(model, box([1], 1) & unwanted) for unwanted in (Y[0] >= 2, Y[0] <= 1.7))

@@ -19,7 +19,7 @@ from relucid.formats.onnx.agreement import MISMATCH, agrees
 from relucid.formats.onnx.covering import covering
 from relucid.formats.onnx.integer_operators import PRODUCTS
 from relucid.formats.onnx.preparation import as_read
-from relucid.formats.onnx.runtime import Session, optimised
+from relucid.formats.onnx.runtime import Session, optimised, run_node
 from relucid.formats.onnx.translation import Translation, translate
 from relucid.formats.onnx.values import Uncovered
 from relucid.graph.network import Network
@@ -45,6 +45,7 @@ def _with_optimised(network: Network, serialised: bytes, budget: Budget) -> Netw
     plain, actual = optimised(serialised), optimised(serialised, is_plain=False)
     if plain is None or actual is None or _integer_kernels(plain) != _integer_kernels(actual):
         raise Uncovered("onnxruntime does not show which integer kernels it runs")
+    _fold_bias_quotients(plain)
     try:
         fused = translate(plain, budget)
     except InputError as error:
@@ -60,6 +61,18 @@ def _with_optimised(network: Network, serialised: bytes, budget: Budget) -> Netw
         network = replace(network, graph=graph)
         variant = replace(variant, variables={**variant.variables, "excess": fused.excess})
     return replace(network, optimised=replace(variant, stands_for_reals=False))
+
+
+def _fold_bias_quotients(model: onnx.ModelProto) -> None:
+    """The optimiser may leave a bias to be divided by its scale and rounded. Only the runtime's own quotient counts."""
+    graph = model.graph
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    rounded = {node.input[0] for node in graph.node if node.op_type == "Round"}
+    for node in list(graph.node):
+        if node.op_type == "Div" and node.output[0] in rounded and constants.keys() >= set(node.input):
+            operands = {name: onnx.numpy_helper.to_array(constants[name]) for name in node.input}
+            graph.initializer.append(onnx.numpy_helper.from_array(run_node(node, operands, model)[0], node.output[0]))
+            graph.node.remove(node)
 
 
 def _with_graph_of(network: Network, other: Network) -> Network:
