@@ -15,15 +15,18 @@ import numpy as np
 from relucid.bounding.backsub import Bounds
 from relucid.checker.arithmetic import Cases
 from relucid.checker.claim import Claim, Clause
+from relucid.checker.node_rule import Ends
 from relucid.checker.sums import AffineRule
 from relucid.core.arrays import Floats, Indices, Mask
 from relucid.core.errors import Undecided
 from relucid.formats.certificate import Kind
 from relucid.graph.graph import INPUT, Graph
 from relucid.graph.intervals import Intervals
+from relucid.ops import Activation
+from relucid.ops.curve import NOT_EXACT
 from relucid.ops.operator import open_units
 from relucid.search import heuristics
-from relucid.search.branch.exact import Refuted, decide_exactly
+from relucid.search.branch.exact import Refuted, Unsettled, decide_exactly
 from relucid.search.conjunctions import by_conjunctions
 from relucid.search.context import Context, Query
 from relucid.search.proofs import codes, rationals
@@ -61,7 +64,7 @@ class Mender:
             return step
         if not (np.isfinite(case.low).all() and np.isfinite(case.high).all()):
             raise Undecided("the checker's bounds overflow")
-        return self._by_rationals(clause, case) if leaf.needs_rationals else self._by_lps(clause, case)
+        return self._beyond_lps(leaf, clause, case) if leaf.needs_rationals else self._by_lps(leaf, clause, case)
 
     def _without_box(self, clause: Clause, case: Cases) -> ProofStep:
         if leaf := rationals.among_inputs(self._claim, clause, case, self._budget):
@@ -102,9 +105,8 @@ class Mender:
     def _phases(self, case: Cases) -> dict[int, Mask]:
         claim, phases = self._claim, {}
         for node, op in claim.graph.nonlinear():
-            source = claim.spans[node.sources[0]]
             if activation := op.as_activation:
-                phases[node.id] = activation.phases(case.low[0, source], case.high[0, source])
+                phases[node.id] = _phases_of(activation, case.ends(claim, node.sources[0]), case.ends(claim, node.id))
             else:
                 phases[node.id] = case.winners(claim, node)[0]
         return phases
@@ -125,7 +127,7 @@ class Mender:
         query = replace(self._query.apart(), journal=journal)
         return Context(problem, Judge(self._claim.network, problem), query)
 
-    def _by_lps(self, clause: Clause, case: Cases) -> ProofStep:
+    def _by_lps(self, leaf: ProofStep, clause: Clause, case: Cases) -> ProofStep:
         """Search the case anew, on the checker's intervals."""
         from relucid.search.branch.lp_tree import LpTree
 
@@ -154,31 +156,91 @@ class Mender:
                 context.budget.check()
         steps = [of_conjunctions(clause, notes)]
         for step in steps:
-            step.needs_rationals = True
+            step.needs_rationals, step.refinements = True, leaf.refinements
             steps += step.children
         return steps[0]
 
-    def _by_rationals(self, clause: Clause, case: Cases) -> ProofStep:
-        """A leaf with rational multipliers, or else a split, so that in the end every unit is linear."""
-        claim, phases, (box, margins) = self._claim, self._phases(case), self._beyond_box(clause, case)
+    def _beyond_lps(self, leaf: ProofStep, clause: Clause, case: Cases) -> ProofStep:
+        """A leaf with rational multipliers, or else a split that brings the case nearer to one, or to a finer LP."""
+        claim, phases = self._claim, self._phases(case)
         if claim.network.arithmetic == "real":
-            known = self._intervals(claim.graph, case)
-            problem = Problem(claim.graph, box, Gate(True, margins, ()), tuple(claim.comparisons), None, claim.graph)
-            bounds, start = Bounds(claim.graph, known.low, known.high), known.low[INPUT] / 2 + known.high[INPUT] / 2
-            answer = decide_exactly(self._context(problem, None), bounds, phases, margins, start)
+            answer = self._decided_exactly(clause, case, phases)
             if isinstance(answer, Refuted):
                 return rationals.exact_leaf(claim, phases, answer.conflict)
             phases = {} if isinstance(answer, list) else phases
-        elif leaf := rationals.among_inputs(claim, clause, case, self._budget):
-            return leaf
+        elif step := rationals.among_inputs(claim, clause, case, self._budget):
+            return step
         if clause.disjunctions:
-            return opening(clause, min(range(len(clause.disjunctions)), key=lambda k: len(clause.disjunctions[k])))
+            step = opening(clause, min(range(len(clause.disjunctions)), key=lambda k: len(clause.disjunctions[k])))
+        elif claim.graph.is_piecewise_linear:
+            step = self._by_phases(case, phases)
+        else:
+            step = self._by_refining(case, leaf.refinements + 1)
+        if step is None:
+            raise Undecided("a margin is within the checker's allowance for rounding")
+        return step
+
+    def _decided_exactly(
+        self, clause: Clause, case: Cases, phases: dict[int, Mask]
+    ) -> Refuted | Unsettled | list[Fraction]:
+        claim, (box, margins), known = (
+            self._claim,
+            self._beyond_box(clause, case),
+            self._intervals(self._claim.graph, case),
+        )
+        problem = Problem(claim.graph, box, Gate(True, margins, ()), tuple(claim.comparisons), None, claim.graph)
+        bounds, start = Bounds(claim.graph, known.low, known.high), known.low[INPUT] / 2 + known.high[INPUT] / 2
+        try:
+            return decide_exactly(self._context(problem, None), bounds, phases, margins, start)
+        except Undecided as error:
+            if str(error) != NOT_EXACT:
+                raise
+            return Unsettled()  # the intervals of its curves and jumps were not enough
+
+    def _by_phases(self, case: Cases, phases: dict[int, Mask]) -> ProofStep | None:
+        """Split the first open unit, so that in the end every unit is linear."""
+        claim = self._claim
         for node, table in phases.items():
-            if len(units := open_units(table)):
+            if claim.rules[node].gives_integers:  # several of its phases may have one value
+                least, most = (end[0] for end in case.ends(claim, node))
+                if len(units := np.flatnonzero(np.ceil(least) < np.floor(most))):
+                    cut = (np.ceil(least) + np.floor(most))[units[0]] // 2
+                    return ProofStep(Kind.WHOLE, claim.spans[node].start + int(units[0]), (ProofStep(), ProofStep()), cut)
+            elif len(units := open_units(table)):
                 unit = int(units[0])
                 first = table[unit] & (np.cumsum(table[unit]) <= table[unit].sum() // 2)
                 source = claim.spans[claim.nodes[node].sources[0]].start + unit
                 ends = () if claim.nodes[node].op.as_maximum else (case.low[0, source], case.high[0, source])
                 name = Unit(node, unit, as_bits(table[unit]), *ends)
                 return phase_split(claim, name, as_bits(first), (ProofStep(), ProofStep()))
-        raise Undecided("a margin is within the checker's allowance for rounding")
+        return None
+
+    def _by_refining(self, case: Cases, refinements: int) -> ProofStep | None:
+        """Halve an input, or with many inputs the argument of the loosest unit, and bound the halves anew."""
+        claim, (low, high) = self._claim, (case.low[0], case.high[0])
+        gains = np.zeros(claim.element_count)
+        if np.count_nonzero((high > low)[claim.inputs]) > heuristics.MOST_INPUTS_TO_BISECT:
+            for node, op in claim.graph.nonlinear():
+                if activation := op.as_activation:
+                    source = claim.spans[node.sources[0]]
+                    gains[source] = activation.thickness(low[source], high[source])
+        if not (gains > 0).any():
+            gains[claim.inputs] = (high - low)[claim.inputs] * self._influence
+        element = int(np.nan_to_num(gains).argmax())
+        middle = low[element] / 2 + high[element] / 2
+        if refinements > heuristics.MOST_REFINEMENTS or not low[element] < middle < high[element]:
+            return None
+        return ProofStep(Kind.SPLIT, element, [bounded(ProofStep(refinements=refinements)) for _ in range(2)], middle)
+
+
+def _phases_of(op: Activation, arguments: Ends, outputs: Ends) -> Mask:
+    """[unit, phase], for a single case. A jump's intervals are closed, so only its output shows on which side it is."""
+    low, high = arguments[0][0], arguments[1][0]
+    table = op.phases(low, high)
+    if op.is_continuous:
+        return table
+    units, phases = np.nonzero(table)
+    least, most = op.interval(*op.between(low[units], high[units], phases, phases))
+    left = table.copy()
+    left[units, phases] = ~((most < outputs[0][0, units]) | (least > outputs[1][0, units]))
+    return np.where(left.any(axis=1, keepdims=True), left, table)

@@ -40,6 +40,8 @@ def exact_leaf(claim: Claim, phases: Mapping[int, Mask], conflict: Iterable[tupl
                 for each, part in zip(owner.sources, affine.transpose(own[:, None]), strict=True):
                     weights[claim.spans[each]] += part[:, 0]
             continue
+        if not (owner.op.as_maximum or owner.op.as_pieces):  # no cut passes through it, so its weights have cancelled
+            continue
         # The weights on an open unit have cancelled, so what is left goes through units with one phase.
         passed, fixed = multipliers[claim.arguments[owner.id]].reshape(owner.size, -1), np.flatnonzero(own)
         phase = phases[owner.id][fixed].argmax(axis=1) if len(fixed) else fixed

@@ -54,6 +54,7 @@ class ProofStep:
     slots: Array | None = None
     values: Array | None = None
     bisections: int | None = None  # for a leaf of a bisection: how many the prover has added above it
+    refinements: int = 0  # how often the mender has halved its case, where phases alone never make a network linear
     needs_rationals: bool = False  # for a leaf at which an LP has done what it can
 
     def become(self, other: ProofStep) -> None:
