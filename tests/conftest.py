@@ -19,7 +19,8 @@ os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1")
 
 _KERNEL_LOADERS = (
     "from relucid.kernels import explorer, shallow; explorer.load_kernel(int); shallow.load_kernel()",
-    "from relucid.bounding import dual, patches; patches.load_kernels(int); dual.load_kernels()",
+    "from relucid.bounding import dual, patches; patches.load_kernels(int); dual.load_kernels()"
+    "; from relucid.checker import compiled; compiled.load_loops()",
 )
 _COMPILERS = pytest.StashKey[list[subprocess.Popen]]()
 

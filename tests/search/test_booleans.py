@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+from certificates import assert_no_mutation_proves, certified
 from models import RELU, chain, dense
 
 import relucid
@@ -44,6 +45,18 @@ def test_clauses_give_the_verdict_of_brute_force(seed):
     assert result.statistics["clauses"] >= len(rows) / 2
     if seed % 2 == 0:  # the rows are plain clauses, so only probing needs LPs
         assert result.statistics["LPs"] == 2 * COUNT
+
+
+@pytest.mark.parametrize("weight", [1, 2])
+def test_clauses_have_a_certificate(weight, tmp_path):
+    random, path, region = np.random.default_rng(0), tmp_path / "proof", box([0] * COUNT, 1)
+    rows, limits = random_rows(random, 80, weight)
+    assert not (limits >= ASSIGNMENTS @ rows.T).all(axis=1).any()
+    model = hidden_formula(rows, limits, random.choice([-1, 1], COUNT))
+    result, _ = certified(path, model, region & (Y[0] <= 0) & (Y[1] <= 0), engine="planet")
+    assert result.statistics["clauses"] and "mended leaves" not in result.statistics
+    fewest = np.maximum(ASSIGNMENTS @ rows.T - limits, 0).sum(axis=1).min()
+    assert_no_mutation_proves(path, model, region & (Y[0] <= float(fewest)) & (Y[1] <= 0), random)
 
 
 @pytest.mark.parametrize(("slack", "verdict"), [(0.3, "unsat"), (0.35, "sat")])

@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
+from certificates import assert_no_mutation_proves, certified
 from models import chain, dense, node
 from scipy.optimize import Bounds, LinearConstraint, milp
 
 import relucid
 from relucid import Y
+from relucid.formats.certificate import Kind
 from relucid.search import heuristics
 
 
@@ -46,6 +48,16 @@ def test_a_threshold_next_to_the_least_value(seed):
         result = relucid.verify(model, unwanted, **options)
         assert result.verdict == verdict
         assert verdict == "sat" or result.statistics["shallow subproblems"] > 1
+
+
+@pytest.mark.parametrize("arithmetic", ["real", "float32"])
+def test_the_kernels_rounds_are_a_certificate(arithmetic, tmp_path):
+    random, path, region = np.random.default_rng(1), tmp_path / "proof", relucid.box([-1] * 6, 1)
+    weights, bias, outer = random.normal(size=(30, 6)), random.normal(size=30), random.normal(size=30)
+    model, least = chain([1, 6], dense(weights, bias), node("Relu"), dense([outer])), least_value(weights, bias, outer)
+    result, kinds = certified(path, model, region & (Y[0] <= least - 5e-3), engine="branch", arithmetic=arithmetic)
+    assert {Kind.CLIP, Kind.SPLIT} <= kinds and "mended leaves" not in result.statistics
+    assert_no_mutation_proves(path, model, region & (Y[0] <= least + 1e-4), random)
 
 
 def test_a_margin_of_zero_goes_on_to_exact_arithmetic():

@@ -116,12 +116,16 @@ class Enclosure:
             if a is None or (feeds_the_margins and not a.any()):
                 continue
             own = None if stated is None else stated[:, claim.arguments[node.id]]
-            parts, constant = self.nodes[node.id].pull(a, rows, own)
+            parts, constant = self.through(node.id, a, rows, own)
             total += constant
             for source, part in zip(self.sources.get(node.id, node.sources), parts, strict=True):
                 pending[source] = pending[source] + part if source in pending else part
         a = pending[INPUT] if INPUT in pending else np.zeros((len(rows), claim.graph.input_size))
         return a, total - self.gamma * np.vecdot(np.abs(a), of_rows(self.size(INPUT), rows))
+
+    def through(self, node: int, a: Floats, rows: Indices, stated: Floats | None) -> tuple[list[Floats], Floats]:
+        """One node's part in `pull`."""
+        return self.nodes[node].pull(a, rows, stated)
 
     def least(self, pending: dict[int, Floats], owners: Indices, stated: Floats | None = None) -> Floats:
         """The least value on the inputs of what `pull` gives, for each row."""

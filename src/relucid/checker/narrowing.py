@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from functools import cache
 
@@ -17,13 +18,24 @@ from relucid.core.budget import Budget
 from relucid.core.rounding import TINY, lower_or_unknown
 from relucid.graph.graph import INPUT
 
-_CHUNK_CELLS, _LEAST_CHUNK = 2**14, 64
+_CHUNK_CELLS, _LEAST_CHUNK = 2**15, 64
 _FEW_MARGINS = 16
+_WORTH_NUMBA, _WORTH_LOOPS = 2**19, 2**14  # elements in all cases; importing Numba takes longer than loading the loops
+
+
+def _enclosure_for(elements: int) -> type[Enclosure]:
+    if elements < (_WORTH_LOOPS if "numba" in sys.modules else _WORTH_NUMBA):
+        return Enclosure
+    from relucid.checker.compiled import CompiledEnclosure
+
+    return CompiledEnclosure
 
 
 class Narrowing:
-    def __init__(self, claim: Claim, gamma: float, budget: Budget) -> None:
+    def __init__(self, claim: Claim, gamma: float, budget: Budget, count: int) -> None:
+        """`count` is the number of cases that it is likely to get."""
         self.claim, self.gamma, self.budget = claim, gamma, budget
+        self._enclosure = _enclosure_for(count * claim.element_count if count > 1 else 0)
         self._pairings = list(pairings(claim, claim.twins))
 
     def margins_of(self, clause: Clause) -> Indices:
@@ -37,7 +49,7 @@ class Narrowing:
 
     def _narrow(self, clause: Clause, cases: Cases, rounds: int) -> None:
         claim, margins = self.claim, self.margins_of(clause)
-        relaxation = Enclosure(claim, cases, self.gamma, VARIANTS if len(margins) <= _FEW_MARGINS else 1)
+        relaxation = self._enclosure(claim, cases, self.gamma, VARIANTS if len(margins) <= _FEW_MARGINS else 1)
         in_moves = claim.ball and InMoves(relaxation, claim.ball)
         tight = set() if claim.ball else {INPUT}  # nodes that intervals bound as well as anything does
         for node in claim.graph.nodes:

@@ -84,7 +84,7 @@ class Checker:
     def __init__(self, claim: Claim, proof: Proof, budget: Budget, caution: float = 1.0) -> None:
         self.claim, self.proof, self.budget, self.gamma = claim, proof, budget, caution * gamma_of(claim)
         self._width = claim.slot_count + sum(op.groups.size * op.groups.shape[1] for _, op in claim.pools)
-        self._narrowing = Narrowing(claim, self.gamma, budget)
+        self._narrowing = Narrowing(claim, self.gamma, budget, int((proof.steps["kind"] == Kind.BOUND).sum()))
         self._piece, self._spare_cores = max(_PIECE_CELLS // self._width, 1), threading.Semaphore(budget.cores - 1)
         self._batch = max(_PIECES * _PIECE_CELLS // self._width, 1)
 

@@ -55,7 +55,7 @@ class EnclosedAffine(Enclosed):
     """`noise`, [case, element], is what rounding may cost for each unit of coefficient on an element."""
 
     def __init__(self, rule: AffineRule, known: Known) -> None:
-        self._op, self._blocks, bias, run = rule.op, rule.blocks, rule.op.bias, rule.op.execution
+        self.op, self.blocks, bias, run = rule.op, rule.blocks, rule.op.bias, rule.op.execution
         centre: Any = bias.value
         radius: Any = 0.0
         summed = np.abs(bias.value)  # the sizes of all terms
@@ -74,11 +74,11 @@ class EnclosedAffine(Enclosed):
         self.ends = centre - (radius + self.noise), centre + (radius + self.noise)
 
     def pull(self, a: Floats, rows: Indices, stated: Floats | None) -> tuple[list[Floats], Floats]:
-        constant = a @ self._op.bias.value - np.vecdot(np.abs(a), of_rows(self.noise, rows))
-        return [a @ block.weights for block in self._blocks], constant
+        constant = a @ self.op.bias.value - np.vecdot(np.abs(a), of_rows(self.noise, rows))
+        return [a @ block.weights for block in self.blocks], constant
 
     def exact_pull(self, a: Array, stated: Array, on_sources: list[Array]) -> Fraction:
-        op, used = self._op, np.flatnonzero(a)
+        op, used = self.op, np.flatnonzero(a)
         if not len(used):
             return Fraction(0)
         for term, on_source in zip(op.terms, on_sources, strict=True):

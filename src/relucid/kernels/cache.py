@@ -30,8 +30,9 @@ def _digest(content: bytes) -> str:
 
 
 @cache
-def _fingerprint() -> str:
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+def _fingerprint(file: str) -> str:
+    """Of all that a kernel in this file may call. The checker's loops have a file outside of this package."""
+    sources = b"".join(path.read_bytes() for path in sorted({*Path(__file__).parent.glob("*.py"), Path(file)}))
     return _digest(sources + numba.__version__.encode())
 
 
@@ -77,7 +78,8 @@ class _Folders:
     def _index(self, folder: str, key: Any) -> Any:
         """Each processor has its own, since two that share a folder could otherwise pick one name for their code."""
         _, processor, _ = key
-        return caching.IndexDataCacheFile(folder, f"{self._name}.{_digest(repr(processor).encode())}", _fingerprint())
+        name, file = f"{self._name}.{_digest(repr(processor).encode())}", self._function.__code__.co_filename
+        return caching.IndexDataCacheFile(folder, name, _fingerprint(file))
 
     def load(self, key: Any) -> Any:
         for folder in self._folders():
@@ -98,10 +100,10 @@ class _Locator(caching.InTreeCacheLocator):  # type: ignore[misc]
     """Names entries by all kernel sources. It leaves the choice of a folder to `_Folders`."""
 
     def get_disambiguator(self) -> str:
-        return _fingerprint()
+        return _fingerprint(self._py_file)
 
     def get_source_stamp(self) -> str:
-        return _fingerprint()
+        return _fingerprint(self._py_file)
 
     def ensure_cache_path(self) -> None:
         pass

@@ -12,12 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from relucid.core.arrays import Floats
+from relucid.core.arrays import Floats, Indices
 from relucid.kernels.cache import kernel, routine
 
 # Rows of `ShallowStack.units`, and of `ShallowScratch.units`.
 LOW, HIGH, MULTIPLIER = 0, 1, 2
-_LEAST, _MOST, _ARGUMENT, _END, _RISE, _PRICE = range(6)
+_LEAST, _MOST, _ARGUMENT, _END, _RISE, _PRICE, _BEST_PRICE = range(7)  # the last has a row for each end
+GOES_ON, ENDED = -1, -2  # events; any other is twice the unit that is split, plus 1 if its active half comes next
 
 
 class ShallowMargin(NamedTuple):
@@ -60,10 +61,17 @@ class ShallowScratch(NamedTuple):
     slopes: Floats  # [input]
     best_point: Floats  # [input]: the one with the least margin in a turn
 
+    # For a certificate, or else with no rows. A round has a column to spare, each unit's multiplier, and the prices
+    # that narrowed the lower ends, and negated those for the upper ends.
+    rounds: Floats
+    events: Indices  # what followed each round
+    logged: Indices  # one number: the rounds of this turn
+
     @staticmethod
-    def of(margin: ShallowMargin) -> "ShallowScratch":
+    def of(margin: ShallowMargin, rounds: int = 0) -> "ShallowScratch":
         units, inputs = margin.weights.shape
-        return ShallowScratch(np.zeros((_PRICE + 1, units)), np.zeros(inputs), np.zeros(inputs))
+        log = np.ones((rounds, 1 + units + 2 * margin.concave)), np.zeros(rounds, np.intp), np.zeros(1, np.intp)
+        return ShallowScratch(np.zeros((_BEST_PRICE + 2, units)), np.zeros(inputs), np.zeros(inputs), *log)
 
 
 @routine
@@ -132,9 +140,9 @@ def _narrow(
     ends, rises, prices = scratch.units[_END], scratch.units[_RISE], scratch.units[_PRICE]
     rounding = margin.gamma * (abs(excess) + size)
     for side, sign in ((LOW, 1.0), (HIGH, -1.0)):
-        own, factor = units[side], 4.0
+        own, best, factor = units[side], scratch.units[_BEST_PRICE + side], 4.0
         for unit in range(count):
-            prices[unit] = pacing.first_prices[unit] / size
+            prices[unit], best[unit] = pacing.first_prices[unit] / size, 0.0
         for _ in range(pacing.prices):
             for unit in range(count):
                 ends[unit] = sign * margin.bias[unit] - margin.error[unit] + prices[unit] * (excess - rounding)
@@ -146,6 +154,7 @@ def _narrow(
                     ends[unit] -= abs(joint)
                     rises[unit] -= slope if joint > 0 else -slope
             for unit in range(count):
+                best[unit] = sign * prices[unit] if ends[unit] > sign * own[unit] else best[unit]
                 own[unit] = sign * ends[unit] if ends[unit] > sign * own[unit] else own[unit]
                 prices[unit] *= factor if rises[unit] > 0 else 1 / factor
             factor = np.sqrt(factor)
@@ -168,6 +177,24 @@ def _costliest(margin: ShallowMargin, units: Floats) -> int:
 
 
 @routine
+def _log_round(margin: ShallowMargin, units: Floats, scratch: ShallowScratch) -> None:
+    row, count = scratch.rounds[scratch.logged[0]], units.shape[1]
+    for unit in range(count):
+        row[1 + unit] = units[MULTIPLIER, unit]
+    for side in (LOW, HIGH):
+        for unit in range(margin.concave):
+            row[1 + count + side * margin.concave + unit] = scratch.units[_BEST_PRICE + side, unit]
+    scratch.events[scratch.logged[0]] = GOES_ON
+    scratch.logged[0] += 1
+
+
+@routine
+def _log_event(event: int, scratch: ShallowScratch) -> None:
+    if len(scratch.events):
+        scratch.events[scratch.logged[0] - 1] = event
+
+
+@routine
 def _bound(
     margin: ShallowMargin, pacing: Pacing, stack: ShallowStack, top: int, level: float, scratch: ShallowScratch
 ) -> float:
@@ -183,7 +210,10 @@ def _bound(
         least = offset - size * (1 + margin.gamma) - margin.gamma * abs(offset)
         if least > bound:
             bound = least
-        if bound > level or _narrow(margin, pacing, units, offset - level, size, scratch):
+        is_closed = bound > level or _narrow(margin, pacing, units, offset - level, size, scratch)
+        if len(scratch.events):
+            _log_round(margin, units, scratch)
+        if is_closed:
             return np.inf
     return bound
 
@@ -214,9 +244,13 @@ def explore_shallow(
     This gives the new count, the nodes visited, the share settled, and whether the newest node is an open leaf.
     """
     visited, settled, least_value = 0, 0.0, np.inf
+    scratch.logged[0] = 0
     while count and visited < turn:
+        if 0 < len(scratch.events) < scratch.logged[0] + pacing.leaf_rounds:
+            break
         top, visited = count - 1, visited + 1
         stack.bounds[top] = _bound(margin, pacing, stack, top, level, scratch)
+        _log_event(ENDED, scratch)
         if stack.bounds[top] > level:
             count, settled = top, settled + stack.shares[top]
             continue
@@ -239,6 +273,7 @@ def explore_shallow(
         is_active = scratch.units[_ARGUMENT, split] > 0
         stack.units[count if is_active else top, LOW, split] = 0
         stack.units[top if is_active else count, HIGH, split] = 0
+        _log_event(2 * split + is_active, scratch)
         count += 1
     return count, visited, settled, False
 

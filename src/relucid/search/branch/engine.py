@@ -192,9 +192,9 @@ class _Brancher:
         self._refuted.add(conjunction.required.tobytes())
 
     def _is_shallow(self, conjunction: Conjunction) -> bool:
-        """Whether the kernel for one layer of ReLUs can take it. That keeps no multipliers for a certificate."""
+        """Whether the kernel for one layer of ReLUs can take it."""
         context, layers = self._context, [layer.units for layer in self._folded.layers if layer.units]
-        is_plain_decision = not (context.notes or context.query.is_minimising or context.problem.ball)
+        is_plain_decision = not (context.query.is_minimising or context.problem.ball)
         if context.query.is_counted:  # the kernel and the batches share the time by the clock
             return False
         if not is_plain_decision or self.suits_lp or len(conjunction.required) != 1 or len(layers) != 1:

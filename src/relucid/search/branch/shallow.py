@@ -18,6 +18,7 @@ from relucid.kernels.shallow import HIGH, LOW, MULTIPLIER, Pacing, ShallowMargin
 from relucid.search import heuristics
 from relucid.search.conjunctions import Conjunction
 from relucid.search.context import Search
+from relucid.search.proofs.shallow_trees import ShallowNotes
 from relucid.search.tree import Tally, drive
 
 
@@ -96,8 +97,10 @@ class _ShallowTree:
         ((depth, units),) = ((number, each.units) for number, each in enumerate(folded.layers, 1) if each.units)
         assert isinstance(units, OpenActivations)
         margin, order = _margin_of(folded, conjunction.required[:1], depth)
-        self._margin, self._pacing, self._scratch = margin, _pacing_for(margin), ShallowScratch.of(margin)
+        logged = 2 * heuristics.SHALLOW_LEAF_ROUNDS if conjunction.notes else 0
+        self._margin, self._pacing, self._scratch = margin, _pacing_for(margin), ShallowScratch.of(margin, logged)
         self._units, self._positions = units, units.positions[order]
+        self.notes = ShallowNotes(units.node, self._positions, margin.concave)
         room, (count, inputs) = margin.concave + 2, margin.weights.shape
         self._stack = ShallowStack(np.zeros((room, 3, count)), np.zeros((room, inputs)), np.ones(room), np.zeros(room))
         self._stack.units[0, [LOW, HIGH, MULTIPLIER]] = units.low[order], units.high[order], margin.outer / 2
@@ -118,6 +121,11 @@ class _ShallowTree:
             self._margin, self._pacing, stack, self._count, float(context.level), turn, self._scratch
         )
         self.tally.settled += settled
+        if notes := self._conjunction.notes:
+            (logged,) = self._scratch.logged
+            self.notes.values.append(np.nan_to_num(self._scratch.rounds[:logged]))
+            self.notes.events += self._scratch.events[:logged].tolist()
+            notes.region.journal.charge(self.notes.values[-1])
         context.count("shallow subproblems", visited)
         point = self._folded.inputs.point(self._scratch.best_point)
         self._conjunction.offer(point[:, None])
@@ -140,4 +148,6 @@ def shallow_search(
 ) -> Search:
     with announcing(conjunction.context.query.on_compile):
         shallow.load_kernel()
-    yield from drive(_ShallowTree(folded, conjunction, by_lps))
+    yield from drive(tree := _ShallowTree(folded, conjunction, by_lps))
+    if conjunction.notes:
+        conjunction.notes.shallow = tree.notes

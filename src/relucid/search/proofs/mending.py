@@ -205,7 +205,9 @@ class Mender:
                 least, most = (end[0] for end in case.ends(claim, node))
                 if len(units := np.flatnonzero(np.ceil(least) < np.floor(most))):
                     cut = (np.ceil(least) + np.floor(most))[units[0]] // 2
-                    return ProofStep(Kind.WHOLE, claim.spans[node].start + int(units[0]), (ProofStep(), ProofStep()), cut)
+                    return ProofStep(
+                        Kind.WHOLE, claim.spans[node].start + int(units[0]), (ProofStep(), ProofStep()), cut
+                    )
             elif len(units := open_units(table)):
                 unit = int(units[0])
                 first = table[unit] & (np.cumsum(table[unit]) <= table[unit].sum() // 2)
