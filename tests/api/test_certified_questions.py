@@ -169,6 +169,10 @@ def test_fair(path, no_hashes):
     assert answered(path, *question, 0.21).verdict == "unsat"
     assert_never_proves(path, *question, 0.19)
     assert answered(path, *question).verdict == "sat"
+    blind = chain([1, 2], dense([[1, 0], [-1, 0]], [0, 1]))
+    assert answered(path, relucid.fair, blind, *question[2:]).verdict == "unsat"
+    assert [part.way for part in read_certificate(path).parts] == ["unread"]
+    assert not relucid.check(path, *question)
 
 
 def test_a_category_that_the_model_casts_to_an_integer(path, no_hashes, tmp_path):

@@ -1,6 +1,7 @@
 """`Int` variables against running every point, and unbounded inputs against what onnxruntime shows."""
 
 import itertools
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -10,6 +11,8 @@ from onnx import TensorProto
 import relucid
 from relucid import InputError, X, Y
 from relucid.bounding.unbounded import extended_intervals
+from relucid.checker.endless import endless_intervals
+from relucid.checker.node_rule import Rejected
 from relucid.search import heuristics
 
 
@@ -142,12 +145,27 @@ def test_an_integer_type_bounds_its_input():
     assert [relucid.verify(model, Y[0] >= limit).verdict for limit in (126.5, 127.5)] == ["sat", "unsat"]
 
 
-def test_a_witness_in_an_unbounded_region_has_a_certificate_and_a_proof_has_none(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("model", "arithmetic", "region", "largest"),
+    [
+        (chain([1, 1], RELU, dense(-1)), "real", X[0] >= -1, 0),
+        (chain([1, 1], dense(2), node("Tanh"), dense([[1], [-1]]), RELU, dense([1, 1])), "real", X[0] <= 1, 1),
+        (
+            chain([1, 1], RELU, dense([[1], [1]]), node("Clip", 0.0, 4.0), dense([2, -1])),
+            "real",
+            (X[0] <= 0) | relucid.box(1, 2),
+            2,
+        ),
+        (chain([1, 1], node("Clip", -1.0, 1.0), dense(3)), "float32", X[0] >= 0, 3),
+    ],
+)
+def test_certificates_in_an_unbounded_region(model, arithmetic, region, largest, tmp_path, monkeypatch):
     monkeypatch.setattr(heuristics, "SECONDS_IN_A_WIDER_FENCE", 0.05)
-    for assertion, verdict in (("(>= Y_0 2)", "sat"), ("(<= Y_0 -1)", "unknown")):
-        files = save(tmp_path, chain([1, 1], RELU), vnnlib(1, 1, assertion))
-        assert relucid.verify(*files, certificate=tmp_path / "proof", arithmetic="real").verdict == verdict
-        assert (tmp_path / "proof").exists() == (verdict == "sat")
+    monkeypatch.setattr("relucid.api.checking._compare_hashes", lambda *_: None)
+    path, false, true = tmp_path / "proof", region & (Y[0] >= largest - 0.1), region & (Y[0] >= largest + 0.1)
+    for formula, other, verdict in ((false, true, "sat"), (true, false, "unsat")):
+        assert relucid.verify(model, formula, certificate=path, arithmetic=arithmetic).verdict == verdict
+        assert relucid.check(path, model, formula) and not relucid.check(path, model, other)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -161,10 +179,14 @@ def test_extended_intervals_hold_at_far_points(kind):
         intervals = extended_intervals(network, (low, high))
         with np.errstate(all="ignore"):
             values = network.graph.evaluate(points)
+            checked = {}
+            with suppress(Rejected):  # it follows fewer operators
+                checked = endless_intervals(network.graph, (low, high))
+        assert checked or kind not in ("Relu", "Sigmoid", "Tanh")
         for number, own in values.items():
             room = 1e-12 * np.abs(own)
-            assert (intervals.low[number][:, None] <= own + room).all()
-            assert (own - room <= intervals.high[number][:, None]).all()
+            for least, most in (intervals.of(number), checked.get(number, intervals.of(number))):
+                assert (least[:, None] <= own + room).all() and (own - room <= most[:, None]).all()
 
 
 def test_a_violation_by_rounding_is_looked_for_in_an_unbounded_region_too(tmp_path):

@@ -29,7 +29,7 @@ from relucid.search.proofs.steps import ProofStep, bounded, flattened
 from relucid.search.solve import Job, Wording
 from relucid.spec.regions import Region, in_box, joined
 from relucid.spec.screening import screened
-from relucid.spec.statement import EXECUTIONS, MEMBERS, Statement
+from relucid.spec.statement import BOUNDED, EXECUTIONS, MEMBERS, Statement
 
 
 def _regions(statement: Statement, budget: Budget) -> list[Region]:
@@ -72,25 +72,33 @@ class PartFinder:
     ) -> list[CertificatePart]:
         """The parts that refute a statement. Raises Undecided or OutOfTime if none are found.
 
-        `is_worth_more` is asked whether to go on, after one of the statement's ways has failed.
+        `is_worth_more` is asked whether to go on, once a way has failed or the inputs have proved to be unbounded.
         """
         self._is_among_many |= MEMBERS in statement.ways
         if self._is_among_many and statement.can_have_a_proof:
             with suppress(Rejected):
                 return [self._by_bounds(statement, budget)]
         failure = Undecided(statement.network.uncovered)
-        for name, way in statement.ways.items():
+        for name in statement.ways:
             if name in statement.unlikely_ways:
                 continue
             try:
-                return [CertificatePart(name), *(part for each in way() for part in self.parts(each, budget))]
+                return self._by_way(statement, name, budget)
             except Undecided as error:
                 if name in (MEMBERS, EXECUTIONS) or not is_worth_more():
                     raise
                 failure = error
         if not statement.can_have_a_proof:
             raise failure
-        return [self._by_search(statement, budget)]
+        regions = _regions(statement, budget)
+        if BOUNDED in statement.ways and any(region.unbounded for region in regions):
+            if not is_worth_more():
+                raise Undecided("some input has no bound")
+            return self._by_way(statement, BOUNDED, budget)
+        return [self._by_search(statement, regions, budget)]
+
+    def _by_way(self, statement: Statement, way: str, budget: Budget) -> list[CertificatePart]:
+        return [CertificatePart(way), *(part for each in statement.ways[way]() for part in self.parts(each, budget))]
 
     def _claim(
         self, statement: Statement, regions: list[Region], budget: Budget
@@ -109,8 +117,8 @@ class PartFinder:
         Checker(claim, proof, budget, heuristics.CHECKER_CAUTION).check()
         return proof_part(claim, proof, choices)
 
-    def _by_search(self, statement: Statement, budget: Budget) -> CertificatePart:
-        job, regions = self.job, _regions(statement, budget)
+    def _by_search(self, statement: Statement, regions: list[Region], budget: Budget) -> CertificatePart:
+        job = self.job
         claim, choices = self._claim(statement, regions, budget)
         regions = [screened(claim.network, region) for region in regions]
         basis = claim.network, replace(job.query.apart(), budget=budget.part()), job.strategy, job.on_progress

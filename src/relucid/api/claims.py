@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
+from functools import partial
 
 import numpy as np
 
@@ -12,13 +13,21 @@ from relucid.api.loading import origin
 from relucid.api.options import Options
 from relucid.api.query_regions import offsets_for
 from relucid.checker.claim import Claim
+from relucid.checker.endless import endless_intervals
+from relucid.checker.node_rule import Rejected
 from relucid.checker.witness import pins
+from relucid.core.arrays import Floats
 from relucid.formats.certificate import CertificatePart, Proof
 from relucid.graph.execution import Default
+from relucid.graph.graph import Graph
+from relucid.graph.intervals import Intervals
 from relucid.graph.network import Network
-from relucid.spec.formula import Property, without_integers
+from relucid.graph.rewriting import over_the_reals
+from relucid.spec.bounded_tail import bounded_tail, largest_input, without_refuted
+from relucid.spec.formula import FALSE, Property, without_integers
 from relucid.spec.problem import check_variables
-from relucid.spec.statement import Statement
+from relucid.spec.regions import cases, fenced, stated_limits
+from relucid.spec.statement import BOUNDED, Statement, Way
 
 
 @np.errstate(all="ignore")
@@ -38,14 +47,35 @@ def query_statement(
 
 def statement_of(network: Network, formula: Property, source: object = None) -> Statement:
     """If it is about nearby inputs, it has the way "offsets", to the same statement in one input and an offset."""
-    whole, offsets = Statement(network, formula, source=source), offsets_for(network, formula)
-    if offsets is None or network.whole_inputs or without_integers(formula)[1]:
-        return whole
+    ways: dict[str, Way] = {BOUNDED: partial(_bounded, network, formula)}
+    if (offsets := offsets_for(network, formula)) and not (network.whole_inputs or without_integers(formula)[1]):
+        ways["offsets"] = lambda: [Statement(offsets.in_network(network), offsets.in_formula(formula), source=source)]
+    return Statement(network, formula, own_ways=ways, unlikely_ways=[BOUNDED], source=source)
 
-    def restated() -> list[Statement]:
-        return [Statement(offsets.in_network(network), offsets.in_formula(formula), source=source)]
 
-    return replace(whole, own_ways={"offsets": restated})
+def checked_intervals(graph: Graph, low: Floats, high: Floats) -> Intervals:
+    """The checker's own, on a box whose ends may be infinite. Raises Rejected if some node may have no value."""
+    ends = endless_intervals(graph, (low, high))
+    return Intervals(graph, *({node: own[side] for node, own in ends.items()} for side in (0, 1)))
+
+
+@np.errstate(all="ignore")
+def _bounded(network: Network, formula: Property) -> list[Statement]:
+    """The formula's cases, if it has several. Or else what is left behind the nodes that have bounds over the reals.
+
+    A runtime takes only the finite numbers of its type, so the statement about those comes last.
+    """
+    if len(own := list(cases(formula))) != 1:
+        return [statement_of(network, case) for case in own]
+    graph, relaxed, statements = over_the_reals(network.graph), without_integers(formula)[0], []
+    intervals = checked_intervals(graph, *stated_limits(relaxed, graph.input_size))
+    if (rest := without_refuted(relaxed, network, intervals)) is not FALSE:
+        if (tail := bounded_tail(rest, network, intervals)) is None:
+            raise Rejected("the checker's bounds leave the outputs unbounded")
+        statements.append(Statement.of_region(*tail))
+    if network.arithmetic != "real":
+        statements.append(Statement(network, fenced(formula, graph.input_size, largest_input(network))))
+    return statements
 
 
 @np.errstate(all="ignore")

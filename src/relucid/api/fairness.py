@@ -27,7 +27,7 @@ from relucid.api.verification import UNSTARTED, in_query_arithmetic, with_certif
 from relucid.bounding.contenders import possible_winners
 from relucid.core.arrays import Mask
 from relucid.core.budget import Budget
-from relucid.core.errors import InputError, quoted
+from relucid.core.errors import InputError, Undecided, quoted
 from relucid.core.result import Result
 from relucid.formats.files import PathLike
 from relucid.graph.network import Network
@@ -36,7 +36,7 @@ from relucid.spec.counterfactual import Counterfactual
 from relucid.spec.features import Features, listed
 from relucid.spec.formula import FALSE, Number, Property, any_of, with_integer_inputs
 from relucid.spec.pair import differences, disagree, without_scores
-from relucid.spec.regions import Region, joined, on_integers
+from relucid.spec.regions import Box, Region, joined, on_integers
 from relucid.spec.rows import on_valid_rows
 from relucid.spec.statement import Statement
 
@@ -77,12 +77,24 @@ def _unfair(network: Network, limit: Fraction | None, may_win: Callable[[], Mask
     return any_of(difference > limit for difference in differences(network))  # the rows can swap places
 
 
-def _statement(twins: Counterfactual, pairs: Property | Region, limit: Fraction | None) -> Statement:
+def _statement(twins: Counterfactual, pairs: Property | Region, box: Box, limit: Fraction | None) -> Statement:
+    """`box` holds all the pairs. If the model does not read the sensitive features, the way "unread" leaves nothing."""
+    from relucid.api.claims import checked_intervals
+
     network = _pair_network(twins, limit)
     unwanted = _unfair(network, limit, lambda: np.ones(network.output_shape, bool))
     if isinstance(pairs, Region):
-        return Statement.of_region(network, pairs.asking(unwanted, asks_for_the_winner=limit is None))
-    return Statement(network, pairs & unwanted, asks_for_the_winner=limit is None)
+        whole = Statement.of_region(network, pairs.asking(unwanted, asks_for_the_winner=limit is None))
+    else:
+        whole = Statement(network, pairs & unwanted, asks_for_the_winner=limit is None)
+
+    def unread() -> list[Statement]:
+        if not twins.changes_nothing(box, checked_intervals):
+            raise Undecided("the outputs may depend on the sensitive features")
+        return []
+
+    unlikely = [] if twins.changes_nothing(box) else ["unread"]
+    return replace(whole, own_ways={"unread": unread, **whole.own_ways}, unlikely_ways=unlikely)
 
 
 def _decision(
@@ -101,8 +113,6 @@ def _decision(
         return _unfair(network, limit, lambda: possible_winners(network, region, 1, budget))
 
     if pairs and twins.changes_nothing(joined(pairs, network.graph.input_size).box):
-        if options.certifier:
-            raise InputError(f"the outputs do not depend on {subject} at all, which no certificate can show")
         wording = wording._replace(unsat=f"Fair: the outputs do not depend on {subject}")
         regions = [Region(pairs[0].box, FALSE)]
     else:
@@ -155,7 +165,11 @@ def fair(
             return with_table(with_normalised_witness(result, reading, loaded), features, loaded)
 
         job = _decision(twins, pairs, limit, listed(list(map(quoted, free))), settings, budget)
-        certified = settings.certified(job, lambda: _statement(replace(twins, network=executed), stated, limit))
-        return Restated(certified, in_rows)
+
+        def statement() -> Statement:
+            box = joined(pairs, twins.joined.graph.input_size).box
+            return _statement(replace(twins, network=executed), stated, box, limit)
+
+        return Restated(settings.certified(job, statement), in_rows)
 
     return settings.run_alone(prepare, UNSTARTED)

@@ -7,15 +7,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
 
-import numpy as np
-
-from relucid.bounding.unbounded import bounded_tail, extended_intervals, without_refuted
-from relucid.core.arrays import FLOAT_TYPES, Floats
+from relucid.bounding.unbounded import extended_intervals
+from relucid.core.arrays import Floats
 from relucid.core.errors import Undecided
 from relucid.graph.network import Network
 from relucid.search import heuristics
 from relucid.search.context import Query, Search
 from relucid.search.schedule import Runner, each_of, first_of, for_at_most
+from relucid.spec.bounded_tail import bounded_tail, largest_input, without_refuted
 from relucid.spec.formula import FALSE
 from relucid.spec.regions import Region, UnboundedCase, reach_of_constants, stated_limits
 
@@ -52,7 +51,7 @@ class UnboundedSearch:
         """A runtime takes only the finite numbers of its type, so for a proof about it, the widest fence is all."""
         network, formula = self.network, self.case.formula
         if self.query.journal:
-            raise Undecided("a certificate needs a bounded region")
+            raise Undecided("a search with notes needs a bounded region")
         intervals = extended_intervals(network, stated_limits(formula, network.graph.input_size))
         if (rest := without_refuted(formula, network, intervals)) is not FALSE:
             tail, is_proved = bounded_tail(rest, network, intervals), False
@@ -61,9 +60,7 @@ class UnboundedSearch:
             if not is_proved:
                 raise Undecided("the network's own bounds give no proof")
         if network.arithmetic != "real":
-            element_type = network.element_type if network.element_type in FLOAT_TYPES else "float64"
-            largest = max(float(np.finfo(element_type).max), 2.0**64 if network.whole_inputs else 0)
-            widest = self.case.fenced(Fraction(largest))
+            widest = self.case.fenced(largest_input(network))
             yield from (None for _ in self.search_of_all(widest, self.query))
         elif network.replay and not network.is_declared:  # then a violation by onnxruntime's rounding counts too
             with suppress(Undecided):

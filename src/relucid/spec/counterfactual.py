@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from relucid.core.arrays import Indices
+from relucid.core.arrays import Floats, Indices
 from relucid.core.result import Witness
-from relucid.graph.intervals import propagate
+from relucid.graph.graph import Graph
+from relucid.graph.intervals import Intervals, propagate
 from relucid.graph.joining import as_one_network
 from relucid.graph.network import Network
 from relucid.graph.varying_part import varying_elements
@@ -71,7 +72,7 @@ class Counterfactual:
 
         return valid_rows(Features(members, columns), TRUE, may_differ)
 
-    def changes_nothing(self, box: Box) -> bool:
+    def changes_nothing(self, box: Box, intervals_of: Callable[[Graph, Floats, Floats], Intervals] = propagate) -> bool:
         """Whether the two outputs are the same for every pair in a box: no weight but zero leads from `positions`.
 
         Bounds cannot show that, because they let the two executions round differently.
@@ -85,7 +86,7 @@ class Counterfactual:
         if network.variables["Y"].read(varies).any():
             return False
         with np.errstate(all="ignore"):
-            ranges = propagate(network.graph, *(end[first] for end in box.outer))
+            ranges = intervals_of(network.graph, *(end[first] for end in box.outer))
         largest = np.finfo(network.precision if network.replay else "float64").max  # 0 times infinity is not 0
         sizes = (np.maximum(-ranges.low[node], ranges.high[node])[own] for node, own in varies.items())
         return all((each < largest).all() for each in sizes)

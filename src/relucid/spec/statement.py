@@ -19,6 +19,7 @@ Way: TypeAlias = "Callable[[], Iterable[Statement]]"
 
 MEMBERS = "members"  # the way to the members of a union, which may be very many
 EXECUTIONS = "executions"
+BOUNDED = "bounded"  # the way from a statement with unbounded inputs to statements that have none
 
 
 @dataclass(frozen=True, eq=False)
