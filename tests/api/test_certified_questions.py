@@ -151,6 +151,8 @@ def test_prove_and_maximize_with_integers(path, no_hashes):
     y = relucid.variables([0, 0], [5, 1])
     assert answered(path, relucid.prove, np.abs(f(y)[1] - y[1] - 2.5) >= 0.4).verdict == "sat"
     assert not relucid.check(path, relucid.prove, gap >= 0.4)
+    found = answered(path, relucid.maximize, np.exp(-f(y)[1]), tolerance=0.01, arithmetic="real")
+    assert 0.99 <= found.lower <= 1 <= found.upper <= 1.01
     found = answered(path, relucid.maximize, np.sin(f(y)[1]), given=y[0] <= y[1], tolerance=0.01)
     assert 0.99 <= found.lower <= 1 <= found.upper <= 1.01
 

@@ -16,7 +16,7 @@ from relucid.checker.node_rule import Rejected
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError, OutOfTime, Undecided
 from relucid.core.limits import MAX_CERTIFICATE_BYTES
-from relucid.core.result import Bracket, Result, Verdict
+from relucid.core.result import Bracket, Result, Verdict, Witness
 from relucid.core.text import text_down, text_up
 from relucid.formats.certificate import Certificate, CertificatePart, as_bytes, is_certificate, parse_certificate
 from relucid.formats.files import PathLike
@@ -128,8 +128,12 @@ class _CertifiedDecision:
     def _noted_job(self) -> Runnable[Result] | None:
         """The latest search with notes, if it is about the whole question, or has failed on one of its executions."""
         searched, whole, result = self.finder.searched, self.statement, self.finder.result
-        is_execution = searched and searched.network.is_one_of_two and searched.formula is whole.formula
-        has_failed = is_execution and not whole.own_ways and not (result and result.verdict == "unsat")
+        if searched is None:
+            return None
+        is_execution = (
+            searched.network.is_one_of_two and searched.formula is whole.formula and searched.box is whole.box
+        )
+        has_failed = is_execution and (result is None or result.verdict != "unsat")
         return self.finder.latest if searched is whole or has_failed else None
 
     def _take_noted_result(self) -> None:
@@ -187,7 +191,7 @@ class _CertifiedBracket:
     def run(self) -> Bracket:
         job = self.ordinary
         failure: BaseException | None = None
-        job.tolerance -= 2 * heuristics.END_ROOM_SHARE * self.tolerance
+        job.tolerance -= 3 * heuristics.END_ROOM_SHARE * self.tolerance  # for both ends, and to spare
         job.query.budget = self.budget.part(heuristics.BRACKET_SEARCH_SHARE * self.budget.remaining)
         self._found = found = job.run()
         for end in self._ends_to_prove(found):
@@ -219,18 +223,28 @@ class _CertifiedBracket:
             if math.isfinite(end):
                 yield end
 
+    def _witnessed(self, witness: Witness, end: float) -> tuple[float, CertificatePart]:
+        """The end that a witness shows. Over the reals, the checker's intervals may need a little room for that."""
+        statement = self.statement
+        try:
+            return end, part_that_shows(statement.reached(Fraction(end)), witness, Budget())
+        except Rejected:
+            room = heuristics.END_ROOM_SHARE * self.tolerance
+            end = max(end - room, statement.least) if statement.proves_upper else end + room
+            return end, part_that_shows(statement.reached(Fraction(end)), witness, Budget())
+
     def _certified(
         self, found: Bracket, proved: tuple[float, list[CertificatePart]] | None, failure: BaseException | None
     ) -> Bracket:
         """The bracket of the ends that have their parts. `failure` is why the search's own end has none."""
         statement, job, ends, parts = self.statement, self.ordinary, dict[str, float](), list[CertificatePart]()
-        witness, reached = found.witness, getattr(found, statement.witnessed_end)
+        witness = found.witness
         if self._proved_by_search(found) is None:
             failure = None
-        if witness and math.isfinite(reached):
+        if witness and math.isfinite(reached := getattr(found, statement.witnessed_end)):
             try:
-                parts.append(part_that_shows(statement.reached(Fraction(reached)), witness, Budget()))
-                ends[statement.witnessed_end] = reached
+                ends[statement.witnessed_end], part = self._witnessed(witness, reached)
+                parts.append(part)
             except _FAILURES as error:
                 witness, failure = None, error
         if proved:
