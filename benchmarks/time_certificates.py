@@ -40,6 +40,8 @@ def timed(function, *arguments, **options):
 def measure(query, path, **options):
     """None if it is not `unsat`. `own check` is the part of `certify` in which the writer runs the checker."""
     result, solve = timed(relucid.verify, *query, threads=1, **options)
+    if result.verdict not in ("sat", "unsat"):
+        print(f"{query[1]}: left out, since plain solving gives {result.verdict}", file=sys.stderr)
     if result.verdict != "unsat":
         return None
     row, unproved = Counter(rows=1, solve=solve), Checker.unproved

@@ -79,11 +79,18 @@ def test_a_refutation_leaves_a_gap_only_where_the_nogoods_do(seed):
     literals = [2 * random.choice(6, 3, replace=False) + random.integers(2, size=3) for _ in range(34)]
     kept = ({Unit(relu.id, int(k // 2), 0b11, -1.0, 1.0): 1 << int(k % 2) for k in each} for each in literals)
     nogoods = [Nogood(refuter.excluded(each), np.zeros(1, int), np.zeros(1)) for each in kept]
-    proof, steps = flattened([refuter.proof([(each.excluded, each) for each in nogoods])])
-    assumed_by(proof, np.zeros(1, int), np.zeros(1, int), Budget())
-    leaves = [step for step in steps if step.kind == Kind.LEAF]
-    assert all(leaf.slots is not None for leaf in leaves) == are_all_choices_covered(literals, 6)
-    assert sum(leaf.slots is not None for leaf in leaves) <= len(nogoods)
+    by_splits, by_learning = (
+        refuter.proof([(each.excluded, each) for each in nogoods]),
+        refuter.proof_by_learning(nogoods),
+    )
+    is_covered = are_all_choices_covered(literals, 6)
+    assert bool(by_learning) == is_covered
+    for step in filter(None, (by_splits, by_learning)):
+        proof, steps = flattened([step])
+        assumed_by(proof, np.zeros(1, int), np.zeros(1, int), Budget())
+        leaves = [each for each in steps if each.kind == Kind.LEAF]
+        assert all(leaf.slots is not None for leaf in leaves) == is_covered
+        assert sum(leaf.slots is not None for leaf in leaves) <= len(nogoods)
 
 
 @pytest.mark.parametrize(

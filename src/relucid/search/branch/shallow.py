@@ -123,7 +123,7 @@ class _ShallowTree:
         self.tally.settled += settled
         if notes := self._conjunction.notes:
             (logged,) = self._scratch.logged
-            self.notes.values.append(np.nan_to_num(self._scratch.rounds[:logged]))
+            self.notes.values.append(np.where(np.isfinite(rounds := self._scratch.rounds[:logged]), rounds, 0))
             self.notes.events += self._scratch.events[:logged].tolist()
             notes.region.journal.charge(self.notes.values[-1])
         context.count("shallow subproblems", visited)

@@ -121,7 +121,8 @@ def _note(
         relaxation.restrict(phases, conjunction.required, context.level)
         solution = yield from patiently(context, relaxation.minimise)
         notes.closed(relaxation, phases, solution.duals if solution.bound > context.level else None)
-        yield None
+        context.budget.check()  # with no turn for the others, since the verdict is known
+    notes.are_clauses = True
     notes.finish()
 
 

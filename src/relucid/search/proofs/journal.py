@@ -162,6 +162,7 @@ class Notes:
     lemmas: list[ProofStep] = field(default_factory=list)
     nogoods: list[Nogood] = field(default_factory=list)
     shallow: ShallowNotes | None = None  # if that kernel has refuted it
+    are_clauses: bool = False  # a SAT solver has found that the nogoods leave nothing
     ascents: dict[tuple[Dual, Bounds], list[Evidence]] = field(default_factory=dict)
 
     @property
@@ -173,6 +174,8 @@ class Notes:
         journal, uses = self.region.journal, [(each.excluded, each) for each in self.nogoods]
         if self.shallow:
             return self.shallow.proof(journal.claim, int(self.region.margins[self.required[0]]), journal.budget)
+        if self.are_clauses and (step := journal.refuter.proof_by_learning(self.nogoods)):
+            return step
         margins = journal.claim.margins.start + self.region.margins[np.unique(self.required)]
         for (dual, bounds), evidence in self.ascents.items():
             uses += AscentReader(journal.refuter, dual, bounds, margins).uses(evidence)

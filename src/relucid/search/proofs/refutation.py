@@ -42,7 +42,7 @@ class _Derived(NamedTuple):
     """A nogood of the proof. It is resolved from two premises, or else it is assumed, and `leaf` closes its case."""
 
     number: int  # greater than those of its premises
-    literals: frozenset[int]
+    literals: frozenset[int]  # the proof lists them only if it is assumed
     premises: tuple[_Derived, ...] = ()
     leaf: Nogood | None = None
 
@@ -89,6 +89,23 @@ class Refuter:
         assert result
         return self._cover(result)
 
+    def proof_by_learning(self, nogoods: list[Nogood]) -> ProofStep | None:
+        """For nogoods that are no tree's leaves, on units with two phases."""
+        from relucid.search.proofs.clauses import Learner
+
+        self._listed, given = {}, {}
+        for nogood in nogoods:
+            splits = [self._split(unit, bits, []) for unit, bits in self._units_in(nogood.excluded)]
+            literals = frozenset(self._first_literal(each) + bool(each.halves[0] & nogood.excluded) for each in splits)
+            given[literals] = _Derived(next(self._numbers), literals, leaf=nogood)
+        learner = Learner[_Derived](
+            lambda *premises: _Derived(next(self._numbers), frozenset(), premises), self._budget
+        )
+        return self._cover(last) if (last := learner.refutation(given)) else None
+
+    def _first_literal(self, split: _Split) -> int:
+        return 2 * self._listed.setdefault(split, len(self._listed))
+
     def _refuted(self, uses: list[Use], gone: int, path: _Path) -> Generator[_Call, _Derived, _Derived]:
         """A nogood within `path`, along which the phases `gone` are excluded. The uses have lost those bits."""
         self._budget.check()
@@ -100,7 +117,7 @@ class Refuter:
                 return self._assuming(nogood, path)
         unit, bits = self._unit_to_split(uses)
         split = self._split(unit, bits & left, uses)
-        first_literal, premises = 2 * self._listed.setdefault(split, len(self._listed)), []
+        first_literal, premises = self._first_literal(split), []
         for literal, half in enumerate(split.halves, first_literal):
             others = bits & left & ~half
             own = [(excluded & ~others, nogood) for excluded, nogood in uses if half & ~excluded]
