@@ -5,6 +5,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 from models import RELU, chain, dense, node
+from plain_bounds import plain_crown
 
 import relucid
 from relucid.bounding.ladder import Ladder, finished
@@ -26,10 +27,7 @@ def widths_and_values(first, order, low):
     graph = relucid.load_network(chain([1, 1, 10, 10], convolution, *FIRST[first], *rest)).graph
     centre = np.maximum(random.normal(0, 0.1, 100), low)
     box, ball = (np.maximum(centre - 1, low), centre + 1), Ball(centre, Fraction(1), order)
-    found = []
-    for is_plain in (False, True):
-        ladder = Ladder(graph, Means.on_the_cpu(Budget()), is_for_checker=is_plain)
-        found.append(finished(ladder.crown(box, ball)))
+    found = finished(Ladder(graph, Means.on_the_cpu(Budget())).crown(box, ball)), plain_crown(graph, box, ball)
     moves = random.normal(size=(100, 3000)) * (random.random((100, 3000)) < random.random(3000) ** 3)
     moves = np.hstack([np.eye(100), -np.eye(100), moves / (np.linalg.norm(moves, order, axis=0) + 1e-9)])
     return found, graph.evaluate(np.maximum(centre[:, None] + moves, low))

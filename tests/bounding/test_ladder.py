@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from differential import compare
 from models import RELU, chain, dense, node, run
+from plain_bounds import plain_crown
 from test_rounding import BENDS, bent, ill_conditioned
 
 import relucid
@@ -143,7 +144,7 @@ def test_each_pass_encloses_onnxruntime_and_is_about_as_tight_as_plain_crown(way
     )
     points = np.clip(BallProjection(ball, "float32")(points) if ball else points, low[:, None], high[:, None])
     seen = run(model, points.T)[:, :3]
-    plain = finished(Ladder(graph, Means.on_the_cpu(Budget()), is_for_checker=True).crown((low, high), ball))
+    plain = plain_crown(graph, (low, high), ball)
     for bounds, allowed in ((parallel, 2.5), (crown, 2.5 if ball else 1.01)):
         least, most = bounds.of(graph.last)
         assert (least <= seen).all() and (seen <= most).all()

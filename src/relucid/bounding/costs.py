@@ -6,6 +6,7 @@ from relucid.graph.graph import INPUT, Graph, Node
 
 _PER_ELEMENT = 4  # an elementwise step takes as long as so many multiplications in a matrix product
 _MOST_LISTED_SHARE = 0.2  # of the work; patches go through a list of entries several times slower than BLAS does
+_GENERATORS_PER_INPUT = 12  # to reckon with at the start, since open units will add theirs
 _FEW_ENTRIES = 4  # for each element; such a map only moves, scales or interpolates
 
 
@@ -41,6 +42,10 @@ class Costs:
         Going forwards is in float64, which takes twice as long; going back, about half of the units need no column.
         """
         return 4 * generators * (self.column - self._before[after]) <= self.backwards(after)
+
+    def favour_forwards_from(self, free_inputs: int) -> bool:
+        """The same for a pass that has not begun."""
+        return self.favour_forwards(_GENERATORS_PER_INPUT * free_inputs, INPUT)
 
     @property
     def suits_patches(self) -> bool:

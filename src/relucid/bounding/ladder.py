@@ -46,20 +46,16 @@ _BYTES_PER_ELEMENT = 200  # of all nodes, for the bounds of two rungs and their 
 class Ladder:
     """The rungs for one graph, on any number of regions."""
 
-    def __init__(
-        self, graph: Graph, means: Means, outputs: Indices | None = None, is_for_checker: bool = False
-    ) -> None:
+    def __init__(self, graph: Graph, means: Means, outputs: Indices | None = None) -> None:
         """
         Args:
             outputs: The elements of the last node to tighten, if they are no margins, whose sign is all that counts.
-            is_for_checker: The certificate checker must find the same bounds, and it knows only the small graphs' way.
         """
         self.graph, self._means, self._outputs, self.costs = graph, means, outputs, Costs(graph)
         cost = self.costs.backwards() + (0 if outputs is None else len(outputs) * self.costs.column)
-        self._is_for_checker = is_for_checker
         least_steps = LEAST_STEPS if graph.input_size <= _INPUTS_TO_HALVE else _STEPS_BEYOND_CROWN
-        self.loop = None if is_for_checker else as_loop(graph, least_steps)
-        self.is_large = cost >= _LARGE_FROM and not is_for_checker and not self.loop
+        self.loop = as_loop(graph, least_steps)
+        self.is_large = cost >= _LARGE_FROM and not self.loop
         self.last_node: Interval | None = None  # of the latest rung to reach it; these arrays narrow as it goes on
 
     @cached_property

@@ -40,7 +40,6 @@ _FEW_UNITS = 64  # so few are not worth choosing among
 _SAMPLED_UNITS = 24  # of a source, that show whether the others are worth tightening
 _LEAST_SHRINKING = 0.03  # of their widths
 _FEW_VAGUE_UNITS = 16  # that rounding keeps open; the next layer will have ten times as many
-_GENERATORS_PER_INPUT = 12  # to reckon with at the start, since open units will add theirs
 _COST_OF_DOUBLING = 8  # a generator in double-doubles, against one in float64
 _SPARED_SHARE = 3e-4  # of the goal's room, for all units that are spared; small, since they widen later units too
 
@@ -187,8 +186,8 @@ class ParallelPass(CrownPass):
         self._forms: ForwardForms | None = None
         self._ellipsoids = Ellipsoids(bounds, equipment.means)
         low, high = bounds.of(INPUT)
-        expected = _GENERATORS_PER_INPUT * int(np.count_nonzero(high > np.nextafter(low, np.inf)))
-        if equipment.has_patches and not bounds.ball and equipment.costs.favour_forwards(expected, INPUT):
+        free_inputs = int(np.count_nonzero(high > np.nextafter(low, np.inf)))
+        if equipment.has_patches and not bounds.ball and equipment.costs.favour_forwards_from(free_inputs):
             self._forms = self._new_forms("float64")
 
     def _new_forms(self, dtype: str) -> ForwardForms:

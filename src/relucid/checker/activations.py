@@ -108,12 +108,19 @@ class EnclosedPieces(BetweenPlanes):
         for variant, chord in enumerate([best, first, overall, last][: known.variants]):
             lower.slopes[variant, bent], lower.offsets[variant, bent] = chords[chord, units], below[chord, units]
 
+        self._bent, self._overall_chords = bent, chords[overall]
+
         shape = (-1, self._arguments[0].shape[1])
         self.lower, self.upper = lower.reshaped(shape), upper.reshaped(shape)
         is_exact = all(s == 0 or (abs(s) == 1 and c == 0) for s, c in zip(op.slopes, op.intercepts, strict=True))
         if not is_exact:
             least, most = least - noise, most + noise
         self.ends = least.reshape(shape), most.reshape(shape)
+
+    def parallel_slopes(self) -> Floats:
+        slopes = self.upper.slopes.copy()
+        slopes.ravel()[self._bent] = self._overall_chords
+        return slopes
 
     def remainder(self, a: Floats, p: Floats) -> tuple[Floats, Floats]:
         return _remainder(self._op, self._known, a, p)

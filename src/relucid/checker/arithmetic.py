@@ -34,6 +34,17 @@ class Cases:
         return Cases(*(getattr(self, each.name)[rows] for each in fields(self)))
 
     @staticmethod
+    def on_boxes(claim: Claim, low: Floats, high: Floats, steps: Indices) -> Cases:
+        """Cases that say nothing but that the inputs lie within these ends, which are [case, input]."""
+        ends = np.full((len(low), claim.element_count), np.inf)
+        may_win = np.ones((len(low), claim.slot_count - claim.element_count), bool)
+        cases = Cases(-ends, ends, may_win, steps.copy(), np.zeros_like(steps))
+        cases.narrow((slice(None), claim.inputs), low, high)
+        for node, op in claim.pools:
+            cases.winners(claim, node)[:] = op.distinct
+        return cases
+
+    @staticmethod
     def join(parts: list[Cases]) -> Cases:
         if len(parts) == 1:
             return parts[0]

@@ -96,8 +96,8 @@ class Claim:
         self.margin_of: dict[Comparison, int] = {}
         self.goal = self._clause(self.formula)
         self.comparisons, tie = list(self.margin_of), tie_of(network, asks_for_the_winner)
-        measured = [each if tie is None else on_scores(each, tie) for each in self.comparisons]
-        self.graph = self._in_forms(network.graph.ending_in(*self._margins(measured)), forms)
+        self.measured = [each if tie is None else on_scores(each, tie) for each in self.comparisons]
+        self.graph = self._in_forms(network.graph.ending_in(*self._margins(self.measured)), forms)
         self.nodes = {node.id: node for node in self.graph.nodes}
         self.rules = {node.id: rule_for(node) for node in self.graph.nodes}
         if not all(node.op.is_continuous for node in self.graph.nodes):
@@ -173,6 +173,14 @@ class Claim:
                 if fits_a_float:
                     limits[margin] = index, weight > 0, round_up(reach) if weight > 0 else -round_up(reach)
         return limits
+
+    def limit_inputs(self, clause: Clause, low: Floats, high: Floats) -> None:
+        """Narrow the ends of the inputs to what the clause says of single ones."""
+        for index, is_upper, limit in filter(None, map(self.limits.get, clause.margins.tolist())):
+            if is_upper:
+                high[index] = min(high[index], limit)
+            else:
+                low[index] = max(low[index], limit)
 
     @cached_property
     def is_limit(self) -> Mask:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from relucid.core.arrays import Array, Floats, Indices
+from relucid.core.arrays import Array, Floats, Indices, Mask
 from relucid.core.stencil import Stencil
 from relucid.ops.affine import Term
 from relucid.ops.maps import LinearMap
@@ -32,9 +33,10 @@ class StencilMatrix:
     def __init__(self, stencil: Stencil, transpose: StencilMatrix | None = None) -> None:
         groups, targets, _, sources = stencil.weights.shape
         self._feeds, self._target_shape = stencil.feeds, (groups, targets, len(stencil.reads))
-        self._filters = stencil.weights.transpose(0, 3, 1, 2).reshape(groups, sources, -1)  # then by target and tap
+        self._filters = stencil.weights.reshape(groups, -1, sources).mT  # [group, source, target and tap]
         reverse = Stencil(stencil.weights.transpose(0, 3, 2, 1), reads=stencil.feeds, feeds=stencil.reads)
         self.T = transpose or StencilMatrix(reverse, self)
+        self.groups, self.shape = groups, (groups * targets * len(stencil.reads), groups * sources * len(stencil.feeds))
         self.most_in_a_column = targets * int((stencil.feeds >= 0).sum(axis=1).max())
 
     def __rmatmul__(self, rows: Floats) -> Floats:
@@ -49,6 +51,26 @@ class StencilMatrix:
             gathered = padded.take(feeds.T, axis=2).reshape(groups, depth, len(feeds) * count)
             result[:, :, start : start + step] = (self._filters @ gathered).reshape(groups, sources, len(feeds), count)
         return result.reshape(groups * sources * len(self._feeds), count).T
+
+    def times_listed(self, places: Indices, values: Floats, is_wanted: Mask) -> tuple[Indices, Floats]:
+        """For a single group: the wanted sources that some targets reach, and their results as [source, column].
+
+        `places` gives each target its row of `values`, or -1 if it is zero. Each position takes one small product.
+        """
+        table = np.pad(places.reshape(self._target_shape[1:]), ((0, 0), (0, 1)), constant_values=-1)
+        is_reached = (table.max(axis=0)[self._feeds] >= 0).any(axis=1, keepdims=True)
+        positions, channels = np.nonzero(is_reached & is_wanted.reshape(-1, len(self._feeds)).T)
+        starts = np.flatnonzero(np.diff(positions, prepend=-1, append=-1))  # of each position's results
+        rows = table[:, self._feeds[positions[starts[:-1]]]].transpose(1, 0, 2).reshape(-1, self._filters.shape[2])
+        owners, taps = np.nonzero(rows >= 0)
+        rows, firsts = rows[owners, taps], np.searchsorted(owners, np.arange(len(starts)))  # of each position's terms
+        result, filters = np.empty((len(positions), values.shape[1])), self._filters[0].T
+        for (start, stop), (first, last) in zip(pairwise(starts.tolist()), pairwise(firsts.tolist()), strict=True):
+            weights = filters.take(taps[first:last], axis=0)
+            if stop - start < weights.shape[1]:
+                weights = weights.take(channels[start:stop], axis=1)
+            np.dot(weights.T, values.take(rows[first:last], axis=0), out=result[start:stop])
+        return channels * len(self._feeds) + positions, result
 
     def sum(self, axis: int) -> Floats:
         if axis == 1:

@@ -196,6 +196,10 @@ class BetweenPlanes(Enclosed):
         p = np.where(np.isnan(stated), p, stated)
         return [self.onto_source(p)], paid(*self.remainder(a, p)).sum(axis=1)
 
+    def parallel_slopes(self) -> Floats:
+        """[case, argument]: slopes with which two parallel planes lie close together. Any would be sound."""
+        return self.lower.slopes[: len(self.upper.slopes)] / 2 + self.upper.slopes / 2
+
     @abstractmethod
     def remainder(self, a: Floats, p: Floats) -> tuple[Floats, Floats]:
         """For each [case, unit], the least of a y - p.z, and how much rounding may have added to that."""

@@ -82,6 +82,9 @@ class EnclosedPool(BetweenPlanes):
         least = least_of_pool(a, p, *_candidates(self._op, self._known))
         return least, (np.abs(a) + np.abs(p).sum(axis=2)) * self._noise
 
+    def parallel_slopes(self) -> Floats:
+        return self.lower.slopes[: len(self.upper.slopes)]
+
     def onto_source(self, p: Floats) -> Floats:
         return added_up(p, self._op.groups, self._op.source_size)
 

@@ -9,16 +9,19 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import TypeVar
 
 import numpy as np
 
 from relucid.checker import codes
 from relucid.checker.arithmetic import Cases, Enclosure, gamma_of
+from relucid.checker.backwards import narrow_backwards
 from relucid.checker.claim import Claim, Clause
 from relucid.checker.clipping import Clipping
+from relucid.checker.forwards import narrow_forwards
 from relucid.checker.leaves import Aims, leaf_bounds
+from relucid.checker.many_boxes import LightClaim
 from relucid.checker.narrowing import Narrowing
 from relucid.checker.node_rule import COUNTABLE, Rejected, require
 from relucid.checker.nogoods import Assumed, assumed_by, cases_of
@@ -37,6 +40,7 @@ _BYTES_PER_CELL = 64
 _ORDER = (
     Kind.NOGOOD,
     Kind.CASES,
+    Kind.BOXES,
     Kind.SPLIT,
     Kind.WHOLE,
     Kind.POOL,
@@ -49,29 +53,22 @@ _ORDER = (
     Kind.LEAF,
     Kind.CLIP,
     Kind.BOUND,
+    Kind.BACKWARDS,
+    Kind.FORWARDS,
 )
 _RANKS = np.argsort(_ORDER)
 
 
 def whole_query(claim: Claim) -> Cases:
-    ends = np.full((1, claim.element_count), np.inf)
-    may_win = np.ones((1, claim.slot_count - claim.element_count), bool)
-    case = Cases(-ends, ends, may_win, np.zeros(1, np.intp), np.zeros(1, np.intp))
-    case.narrow((0, claim.inputs), *claim.input_ends)
-    for node, op in claim.pools:
-        case.winners(claim, node)[:] = op.distinct
-    return assuming(claim, case, claim.goal)
+    low, high = claim.input_ends
+    return assuming(claim, Cases.on_boxes(claim, low[None], high[None], np.zeros(1, np.intp)), claim.goal)
 
 
 def assuming(claim: Claim, cases: Cases, clause: Clause) -> Cases:
     """A copy of a single case, with what the clause says of the margins and of single inputs."""
     cases = cases.take(np.zeros(1, np.intp))
     cases.narrow((0, claim.margins.start + clause.margins), -np.inf, 0.0)
-    for index, is_upper, limit in filter(None, map(claim.limits.get, clause.margins.tolist())):
-        if is_upper:
-            cases.high[0, index] = min(cases.high[0, index], limit)
-        else:
-            cases.low[0, index] = max(cases.low[0, index], limit)
+    claim.limit_inputs(clause, cases.low[0], cases.high[0])
     return cases
 
 
@@ -85,6 +82,7 @@ class Checker:
         self.claim, self.proof, self.budget, self.gamma = claim, proof, budget, caution * gamma_of(claim)
         self._width = claim.slot_count + sum(op.groups.size * op.groups.shape[1] for _, op in claim.pools)
         self._narrowing = Narrowing(claim, self.gamma, budget, int((proof.steps["kind"] == Kind.BOUND).sum()))
+        self._caution = caution
         self._piece, self._spare_cores = max(_PIECE_CELLS // self._width, 1), threading.Semaphore(budget.cores - 1)
         self._batch = max(_PIECES * _PIECE_CELLS // self._width, 1)
 
@@ -122,7 +120,7 @@ class Checker:
                     yield clause, cases, np.where(closed, np.inf, -np.inf)
                 elif kind == Kind.TIES:
                     stack += map(self._ties, cases.singly())
-                elif kind == Kind.CASES:
+                elif kind in (Kind.CASES, Kind.BOXES):
                     waiting += (self._cases(clause, one) for one in cases.singly())
                 elif kind == Kind.LEMMAS:
                     require(aims is None, "a lemma has lemmas of its own")
@@ -135,6 +133,8 @@ class Checker:
                         yield from self._leaves(iter([(clause, one)]), aims, Clipping(self.proof, whole, self.budget))
                 elif kind == Kind.BOUND:
                     stack.append(self._bound(clause, cases))
+                elif kind in (Kind.FORWARDS, Kind.BACKWARDS):
+                    stack.append(self._passed(clause, cases, kind))
                 elif kind == Kind.SPLIT:
                     stack.append(self._split(cases))
                 elif kind == Kind.WHOLE:
@@ -206,10 +206,34 @@ class Checker:
         number, children = self.proof.steps[["subject", "children"]][case.step[0]].tolist()
         fits = number < len(clause.disjunctions) and children == len(clause.disjunctions[number])
         require(fits, "its cases are not those of the query")
-        for rank, option in enumerate(clause.disjunctions[number]):
-            child = assuming(self.claim, case, option)
-            child.step[:] = self.proof.first_child[case.step] + rank
-            yield clause.choosing(number, option), child
+        options, first = clause.disjunctions[number], self.proof.first_child[case.step[0]]
+        is_boxes = self.proof.steps["kind"][case.step[0]] == Kind.BOXES
+        listed = np.unique(self.proof.entries(case.step)[1]) if is_boxes else np.zeros(0, np.intp)
+        require((listed < children).all(), "its cases are not those of the query")
+        for rank in np.delete(np.arange(children), listed).tolist():
+            child = assuming(self.claim, case, options[rank])
+            child.step[:] = first + rank
+            yield clause.choosing(number, options[rank]), child
+        if len(listed):
+            clauses = [clause.choosing(number, options[rank]) for rank in listed]
+            for box in self._light.boxes_left(case, clauses, first + listed, self._split):
+                child = assuming(self.claim, case, clauses[box.aim[0]])
+                child.narrow((0, self.claim.inputs), box.low[0], box.high[0])
+                child.step[:] = box.step
+                yield clauses[box.aim[0]], child
+
+    @cached_property
+    def _light(self) -> LightClaim:
+        return LightClaim(self.claim, self.proof, self._caution, self.budget)
+
+    def _passed(self, clause: Clause, cases: Cases, kind: int) -> Cases:
+        """Narrow the intervals by a pass, and keep the cases in which the clause may still hold."""
+        narrow, size = (narrow_forwards, self._piece) if kind == Kind.FORWARDS else (narrow_backwards, 1)
+        self._in_pieces(
+            lambda rows: narrow(self.claim, cases.take(rows), self.proof, self._caution, self.budget), len(cases), size
+        )
+        cases.step[:] = self.proof.first_child[cases.step]
+        return cases.take(np.array([clause.holds(~(least > 0)) for least in cases.low[:, self.claim.margins]]))
 
     def _lemmas(self, clause: Clause, case: Cases) -> Cases:
         """Each child but the last bounds an element, or its negation, by the least of its leaves' bounds."""

@@ -51,6 +51,9 @@ class Kind(IntEnum):
     TIES = 11
     UNSATURATED = 12
     CLIP = 13
+    FORWARDS = 14
+    BACKWARDS = 15
+    BOXES = 16
 
 
 _CHILDREN = {
@@ -64,6 +67,8 @@ _CHILDREN = {
     Kind.TIES: 1,
     Kind.UNSATURATED: 0,
     Kind.CLIP: 1,
+    Kind.FORWARDS: 1,
+    Kind.BACKWARDS: 1,
 }  # where that is fixed
 
 

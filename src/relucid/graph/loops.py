@@ -9,7 +9,7 @@ from functools import cached_property
 from relucid.graph.graph import INPUT, Graph
 
 # Elements that one step of a loop hands to the next. Between these two, a state must be narrower than its layers.
-_SMALL_STATE, _WIDEST_STATE = 8, 32
+_SMALL_STATE, WIDEST_STATE = 8, 32
 LEAST_STEPS = 16  # with fewer, back-substitution for every unit is cheap, and intervals at a point stay narrow
 WIDEST_LAYER = 1024  # each unit may get a generator, and beyond this the ladder for large networks does better
 _LOOK_AHEAD = 12  # nodes, about one step's; a waist is the narrowest place among so many
@@ -62,7 +62,7 @@ class ForwardOrder:
             held += 0 if node.id in self.linear else node.size
             held -= sum(graph.sizes[number] for number in self.retired[node.id])
             widths.append(held)
-        narrow = min(max(_SMALL_STATE, max(widths) // 2), _WIDEST_STATE)
+        narrow = min(max(_SMALL_STATE, max(widths) // 2), WIDEST_STATE)
         return {
             node.id
             for place, node in enumerate(graph.nodes)

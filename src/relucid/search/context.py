@@ -211,7 +211,7 @@ class Context:
         graph, query = self.problem.graph, self.query
         if graph not in self.ladders:
             means = Means(query.budget, query.spare_threads, query.device, query.on_compile)
-            self.ladders[graph] = Ladder(graph, means, is_for_checker=query.journal is not None)
+            self.ladders[graph] = Ladder(graph, means)
         return self.ladders[graph]
 
     @cached_property

@@ -101,7 +101,7 @@ class Strategy:
     def _suits_halving_in_batches(self, context: Context) -> bool:
         """A few inputs, in front of curves or products that the bisection kernel takes slowly or not at all."""
         problem, graph = context.problem, context.problem.graph
-        if self.engine not in ("auto", "bisect") or context.notes or context.query.is_minimising or problem.ball:
+        if self.engine not in ("auto", "bisect") or context.query.is_minimising or problem.ball:
             return False
         if graph.is_piecewise_linear or graph.has_steps or context.query.is_counted:
             return False
@@ -250,7 +250,7 @@ def _switches_worth_probing(context: Context) -> list[Switch]:
 def _has_a_few_wide_inputs(context: Context) -> bool:
     """Such as a picture's brightness and contrast, beside the noise on its pixels. Halving those gains the most."""
     problem, few = context.problem, heuristics.MOST_INPUTS_TO_HALVE_IN_BATCHES
-    if problem.ball or problem.graph.has_steps or context.notes or len(problem.free_inputs) <= few:
+    if problem.ball or problem.graph.has_steps or len(problem.free_inputs) <= few:
         return False
     widths = np.sort(problem.box.outer[1] - problem.box.outer[0])
     return bool(widths[-1] > heuristics.WIDE_INPUT * widths[-1 - few])

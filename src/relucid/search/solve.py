@@ -128,8 +128,8 @@ class Job:
         return each_of((self.search_of(region, query) for region in regions), len(regions))
 
     def _suits_batches(self, regions: list[Region], query: Query) -> bool:
-        """Batches keep no notes for a certificate, and take only plain boxes."""
-        is_plain_decision = not (query.journal or query.is_minimising or self.strategy.domain)
+        """Batches take only plain boxes."""
+        is_plain_decision = not (query.is_minimising or self.strategy.domain)
         if len(regions) < heuristics.MANY_BOXES or not is_plain_decision or self.strategy.engine != "auto":
             return False
         has_one_graph = self.network.optimised is None and not self.network.runs_quantized

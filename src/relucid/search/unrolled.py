@@ -86,6 +86,7 @@ class _LoopSearch:
         self._open = Cells.whole(context.problem.box)
         self._whole_radius = self._open.radius
         self._batch = first_batch(order)
+        self.settled: list[Cells] = []  # if a certificate is asked for
         self._least_seen = math.inf  # of the goal's values at the points that were tried
 
     @property
@@ -108,6 +109,8 @@ class _LoopSearch:
         cells = waiting.followed_by(cells)
         is_settled = cells.bound > context.level
         self.tally.settled += float(cells.share[is_settled].sum())
+        if context.notes:
+            self.settled.append(cells.take(np.flatnonzero(is_settled)))
         self._open = cells.take(np.flatnonzero(~is_settled))
         is_tiny = self._open.radius <= heuristics.LEAST_LOOP_WIDTH * self._whole_radius
         if (is_tiny.all(axis=0) | ~self._open.can_split().any(axis=0)).any():
@@ -166,4 +169,7 @@ def _shares(effects: Floats) -> Floats:
 
 
 def through_loop(context: Context, order: ForwardOrder) -> Search:
-    return drive(_LoopSearch(context, order))
+    yield from drive(search := _LoopSearch(context, order))
+    if context.notes:
+        low, high = np.hstack([each.low for each in search.settled]), np.hstack([each.high for each in search.settled])
+        context.notes.halved(low, high, by_forms=True)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Generator
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,9 @@ from relucid.search import heuristics
 from relucid.search.context import Context, Search
 from relucid.search.tree import Division, Expansion, OpenPart, PartQueue, Tally, branch_and_bound, by_bound
 from relucid.spec.regions import box_halves
+
+if TYPE_CHECKING:
+    from relucid.search.proofs.journal import RegionNotes
 
 
 class _Half(NamedTuple):
@@ -46,6 +49,8 @@ class Halving:
         self._context, self._hand_over, self._tally = context, hand_over, Tally()
         self._whole, graph = context.problem.box.outer, context.problem.graph
         self._least_seen = math.inf  # of the goal's values at the points that were tried
+        self._settled: list[Interval] = []  # if a certificate is asked for
+        self._handed_over: dict[int, RegionNotes | None] = {}
         # The nodes whose bounds decide the relaxations.
         self._arguments = sorted({source for node in graph.nodes if not node.op.as_affine for source in node.sources})
 
@@ -54,7 +59,16 @@ class Halving:
         array_bytes = 16 * (graph.input_size + sum(graph.sizes[node] for node in self._arguments))
         queue = PartQueue[OpenPart[_Half]](context.budget, [by_bound], array_bytes)
         root = OpenPart(_Half(self._whole, None))
-        return branch_and_bound(root, self._expand, queue, lambda: context.level, self._tally)
+        yield from branch_and_bound(root, self._expand_and_note, queue, lambda: context.level, self._tally)
+        if context.notes and self._settled:
+            low, high = map(np.column_stack, zip(*self._settled, strict=True))
+            context.notes.halved(low, high, by_forms=False, handed_over=self._handed_over)
+
+    def _expand_and_note(self, half: OpenPart[_Half]) -> Expansion[_Half]:
+        division = yield from self._expand(half)
+        if self._context.notes and not division:
+            self._settled.append(half.item.box)
+        return division
 
     def _expand(self, half: OpenPart[_Half]) -> Expansion[_Half]:
         part, (box, known) = self._context, half.item
@@ -64,6 +78,7 @@ class Halving:
                 return None
             if self._hand_over and (search := self._hand_over(part)):
                 yield from search
+                self._handed_over[len(self._settled)] = part.notes
                 return None
         yield None
         part.count("boxes")

@@ -68,6 +68,7 @@ class BatchSearch:
         count = count if count <= heuristics.MOST_SYMBOLS else 0
         self._symbols = np.argsort(~is_free[self._inputs], axis=0, kind="stable")[:count]  # [symbol, box]
         self._may_halve = (is_free.sum(axis=0) <= heuristics.MOST_INPUTS_TO_HALVE_IN_BATCHES) & (count > 0)
+        self._settled = [self._whole.take(slice(0))]  # if a certificate is asked for
         self._size = batch_size(part.graph, heuristics.PIECE_BATCH_CELLS)
 
     def bounding(self, spare_pieces: int) -> Iterator[None]:
@@ -90,6 +91,16 @@ class BatchSearch:
             pieces = _Pieces.joined(halves)
         self.is_open[pieces.boxes] = True
 
+    def settled_pieces(self) -> Iterator[tuple[Floats, Floats]]:
+        """For a certificate: the ends of the pieces, [input, piece], of each box that is not open."""
+        pieces = _Pieces.joined(self._settled)
+        pieces = pieces.take(np.argsort(pieces.boxes, kind="stable"))
+        low, high = (end[:, self._boxes[pieces.boxes]] for end in (self._group.low, self._group.high))
+        low[self._inputs], high[self._inputs] = pieces.low, pieces.high
+        starts = np.searchsorted(pieces.boxes, np.arange(len(self._boxes) + 1))
+        for box in np.flatnonzero(~self.is_open).tolist():
+            yield low[:, starts[box] : starts[box + 1]], high[:, starts[box] : starts[box + 1]]
+
     def _open_halves(self, pieces: _Pieces) -> _Pieces:
         self._query.statistics["boxes in batches"] += len(pieces.boxes)
         feeds = {number: forms.columns(pieces.boxes) for number, forms in self._feeds.items()}
@@ -97,6 +108,8 @@ class BatchSearch:
         batch = bounded_batch(self._part, (pieces.low, pieces.high), symbols, feeds, self._query.budget, self._kind)
         values = self._least_values(batch, pieces.boxes)
         is_settled = values > self._level
+        if self._query.journal:
+            self._settled.append(pieces.take(is_settled))
         np.minimum.at(self.room, pieces.boxes[is_settled], values[is_settled])
         self.is_open[pieces.boxes[~is_settled & ~self._may_halve[pieces.boxes]]] = True
         chosen = np.flatnonzero(~is_settled & ~self.is_open[pieces.boxes])

@@ -68,6 +68,9 @@ class ManyBoxes:
         yield from (self._progress() for _ in search.bounding(self._spare_pieces))
         if search.was_crowded:  # then the other batches would most likely waste theirs too
             self._spare_pieces = 0
+        if self._query.journal:
+            for pieces in search.settled_pieces():
+                self._query.journal.settled_in_a_batch(*pieces)
         if self._attacks:
             yield from (self._progress() for _ in search.attacking())
         settled = [(search.room[each], group.regions[boxes[each]]) for each in np.flatnonzero(~search.is_open)]

@@ -32,3 +32,5 @@ def halved_in_batches(context: Context) -> Search:
     yield from search.bounding(heuristics.SPARE_PIECES_ON_CURVES)
     if search.is_open.any():
         raise Undecided("halving the inputs leaves too many boxes open")
+    if context.notes:
+        context.notes.halved(*next(search.settled_pieces()), by_forms=True)

@@ -26,6 +26,7 @@ from relucid.encoding.units import ActivationRows
 from relucid.formats.certificate import Kind
 from relucid.graph.graph import INPUT
 from relucid.search.proofs.ascents import AscentReader
+from relucid.search.proofs.halvings import SettledBoxes, name_of_box
 from relucid.search.proofs.integer_steps import IntegerCut
 from relucid.search.proofs.refutation import Nogood, Refuter, Use, as_lemma
 from relucid.search.proofs.shallow_trees import ShallowNotes
@@ -46,6 +47,7 @@ class ProofJournal:
     claim: Claim
     budget: Budget
     regions: dict[Box, RegionNotes] = field(default_factory=dict)
+    batched: dict[bytes, SettledBoxes] = field(default_factory=dict)  # for regions that went in batches, by their box
     size: int = 0
     integer_parts: dict[Box, IntegerCut | dict[int, range]] = field(default_factory=dict)
 
@@ -58,6 +60,10 @@ class ProofJournal:
     @cached_property
     def refuter(self) -> Refuter:
         return Refuter(self.claim, self.budget)
+
+    def settled_in_a_batch(self, low: Floats, high: Floats) -> None:
+        """These parts, [input, part], make up a box in which every region is refuted."""
+        self.batched[name_of_box(low.min(axis=1), high.max(axis=1))] = SettledBoxes(low, high, by_forms=True)
 
     def charge(self, values: Array) -> None:
         self.size += values.nbytes
@@ -108,6 +114,13 @@ class RegionNotes:
     lemmas: list[ProofStep] = field(default_factory=list)
     refuted: dict[frozenset[int], Notes] = field(default_factory=dict)
     opened: dict[frozenset[int], set[int]] = field(default_factory=dict)  # the margins in the disjunction split there
+    halves: SettledBoxes | None = None
+
+    def halved(
+        self, low: Floats, high: Floats, by_forms: bool, handed_over: Mapping[int, RegionNotes | None] | None = None
+    ) -> None:
+        """A search has refuted the whole region in these parts. `SettledBoxes` explains the arguments."""
+        self.halves = SettledBoxes(low, high, by_forms, handed_over or {})
 
     def name(self, required: Indices) -> frozenset[int]:
         return frozenset(self.margins[required].tolist())

@@ -32,6 +32,7 @@ from relucid.search.context import Context, Query
 from relucid.search.proofs import codes, rationals
 from relucid.search.proofs.drafts import are_on_inputs, formula_of, of_conjunctions, opening
 from relucid.search.proofs.journal import ProofJournal
+from relucid.search.proofs.rungs import Rungs, leaf_after
 from relucid.search.proofs.steps import (
     ProofStep,
     Unit,
@@ -45,8 +46,8 @@ from relucid.spec.regions import Box, Region
 
 
 class Mender:
-    def __init__(self, claim: Claim, query: Query) -> None:
-        self._claim, self._query, self._budget = claim, query, query.budget
+    def __init__(self, claim: Claim, query: Query, rungs: Rungs) -> None:
+        self._claim, self._query, self._budget, self._rungs = claim, query, query.budget, rungs
 
     def mended(self, leaf: ProofStep, clause: Clause, case: Cases) -> ProofStep:
         """What to put in place of a leaf that failed."""
@@ -58,6 +59,8 @@ class Mender:
             return self._without_box(clause, case)
         if step := codes.by_codes(claim, leaf, case):
             return step
+        if leaf.dearer:
+            return leaf_after([leaf.dearer[0]], *leaf.dearer[1:], bisections=leaf.bisections)
         if leaf.bisections is not None and (step := self._by_bisection(leaf.bisections, case)):
             return step
         if step := rationals.by_range(claim, clause, case):
@@ -86,7 +89,7 @@ class Mender:
 
         Most such leaves are near misses, which bounding once more on the clipped box closes.
         """
-        if not done:
+        if not done and self._rungs.is_small:
             return bounded(ProofStep(bisections=1))
         count = sum(len(open_units(each)) for each in self._phases(case).values())
         low, high = case.low[0, self._claim.inputs], case.high[0, self._claim.inputs]
@@ -95,7 +98,7 @@ class Mender:
         allowed = heuristics.LEAST_BISECTIONS + count // heuristics.UNITS_PER_BISECTION
         if done > allowed or count == 0 or not low[axis] < middle < high[axis]:
             return None
-        halves = bounded(ProofStep(bisections=done + 1)), bounded(ProofStep(bisections=done + 1))
+        halves = [leaf_after([self._rungs.of_a_part], bisections=done + 1) for _ in range(2)]
         return ProofStep(Kind.SPLIT, axis, halves, middle)
 
     def _intervals(self, graph: Graph, case: Cases) -> Intervals:

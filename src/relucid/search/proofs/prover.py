@@ -14,15 +14,18 @@ import numpy as np
 
 from relucid.checker.arithmetic import Cases
 from relucid.checker.claim import Claim, Clause
+from relucid.checker.many_boxes import boxes_of
 from relucid.checker.rules import Checker, assuming, whole_query
 from relucid.formats.certificate import MOST_ROUNDS, Kind, Proof
 from relucid.search import heuristics
 from relucid.search.context import Query
 from relucid.search.proofs.codes import with_ties_settled
 from relucid.search.proofs.drafts import after, are_on_inputs, formula_of, of_conjunctions
+from relucid.search.proofs.halvings import SettledBoxes, name_of_box, trees_of
 from relucid.search.proofs.integer_steps import of_integer_parts
 from relucid.search.proofs.journal import ProofJournal, RegionNotes
 from relucid.search.proofs.mending import Mender
+from relucid.search.proofs.rungs import Rungs, leaf_after
 from relucid.search.proofs.steps import (
     ProofStep,
     bounded,
@@ -38,13 +41,14 @@ class Prover:
     def __init__(self, journal: ProofJournal, query: Query, searched: list[Region]) -> None:
         self._claim: Claim = journal.claim
         self._journal, self._query, self._budget, self._searched = journal, query, query.budget, searched
+        self._rungs = Rungs(self._claim, self._budget)
         self._on_inputs = np.array([each.on_inputs for each in self._claim.comparisons], bool)
 
     def prove(self) -> Proof:
         """Raises Undecided if some case cannot be closed."""
         claim, case = self._claim, whole_query(self._claim)
         roots = [root := self._by_regions(claim.goal, case, MOST_CASES)]
-        starts, mender = {claim.goal: [case]}, Mender(claim, self._query)
+        starts, mender = {claim.goal: [case]}, Mender(claim, self._query, self._rungs)
         while roots:
             proof, steps = flattened(roots)
             checker = Checker(claim, proof, self._budget, heuristics.CHECKER_CAUTION)
@@ -72,8 +76,16 @@ class Prover:
         for number, options in enumerate(clause.disjunctions):
             if (is_first or len(options) <= most) and are_on_inputs(self._claim, options):
                 share = most // max(len(options), 1)
-                cases = ((clause.choosing(number, each), assuming(claim, case, each)) for each in options)
-                return ProofStep(Kind.CASES, number, [self._by_regions(*each, share) for each in cases])
+                trees = self._of_batches(clause, number, case)
+                children = [
+                    trees.get(rank)
+                    or self._by_regions(clause.choosing(number, each), assuming(claim, case, each), share)
+                    for rank, each in enumerate(options)
+                ]
+                if trees:
+                    listed = np.array([*trees])
+                    return ProofStep(Kind.BOXES, number, children, slots=listed, values=np.zeros(len(listed)))
+                return ProofStep(Kind.CASES, number, children)
         size = claim.graph.input_size
         found = self._searched if is_first else self._regions_of(clause)
         if not found:
@@ -102,6 +114,17 @@ class Prover:
         parts, notes = self._journal.integer_parts, self._journal.regions
         return of_integer_parts(box, parts, lambda part: self._of_region(clause, notes.get(part)))
 
+    def _of_batches(self, clause: Clause, number: int, case: Cases) -> dict[int, ProofStep]:
+        """Proofs for those options of a disjunction whose boxes were settled in batches, by their ranks."""
+        batched, options = self._journal.batched, list(clause.disjunctions[number])
+        if not batched or len(options) < heuristics.MANY_BOXES:
+            return {}
+        boxes = boxes_of(self._claim, case, options, np.zeros(len(options), np.intp))
+        names = map(name_of_box, boxes.low, boxes.high)
+        notes = {rank: batched[name] for rank, name in enumerate(names) if name in batched}
+        trees = trees_of([*notes.values()], lambda _: self._rungs.by_forms(), self._budget) if notes else []
+        return dict(zip(notes, trees, strict=True))
+
     @cached_property
     def _notes(self) -> dict[tuple[tuple[Fraction, ...], tuple[Fraction, ...]], list[RegionNotes]]:
         notes = defaultdict(list)
@@ -114,15 +137,23 @@ class Prover:
         return bool(np.isin(notes.margins, clause.mentioned).all())
 
     def _of_region(self, clause: Clause, notes: RegionNotes | None) -> ProofStep:
+        rungs, free_inputs = self._rungs, len(notes.problem.free_inputs) if notes else self._claim.inputs.stop
         if notes is None:
-            return bounded(ProofStep())
+            return rungs.climbed(free_inputs, None)
         if notes.draft:
             return notes.draft
+        if notes.halves and notes.halves.low.shape[1] > 1:
+            return after(rungs.first(free_inputs), self._of_halves(clause, notes.halves))
         if notes.turns and (tree := of_bisection(notes.turns, notes.problem.free_inputs.tolist(), self._budget)):
             return tree
-        if (
-            not (notes.turns or notes.refuted or notes.opened)
-            and len(notes.problem.free_inputs) <= heuristics.MOST_INPUTS_TO_BISECT
-        ):
-            return bounded(ProofStep(bisections=0))  # it was too large for the kernel, or plain bounds were enough
-        return bounded(after(notes.lemmas, of_conjunctions(clause, notes)))
+        if notes.halves or not (notes.turns or notes.refuted or notes.opened or notes.lemmas):  # bounds were enough
+            return rungs.climbed(free_inputs, 0 if free_inputs <= heuristics.MOST_INPUTS_TO_BISECT else None)
+        return after([*rungs.best(free_inputs), *notes.lemmas], of_conjunctions(clause, notes))
+
+    def _of_halves(self, clause: Clause, halves: SettledBoxes) -> ProofStep:
+        def of_part(part: int) -> ProofStep:
+            if notes := halves.handed_over.get(part):
+                return self._of_region(clause, notes)
+            return self._rungs.by_forms() if halves.by_forms else leaf_after([self._rungs.of_a_part], bisections=0)
+
+        return trees_of([halves], of_part, self._budget)[0]

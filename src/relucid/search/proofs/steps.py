@@ -55,6 +55,7 @@ class ProofStep:
     values: Array | None = None
     bisections: int | None = None  # for a leaf of a bisection: how many the prover has added above it
     refinements: int = 0  # how often the mender has halved its case, where phases alone never make a network linear
+    dearer: Sequence[ProofStep] = ()  # for a leaf: steps to put above it, one more each time that it fails
     needs_rationals: bool = False  # for a leaf at which an LP has done what it can
 
     def become(self, other: ProofStep) -> None:

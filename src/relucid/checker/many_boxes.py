@@ -1,0 +1,91 @@
+"""The step `BOXES`: a disjunction of very many options, whose comparisons differ in little but their limits.
+
+A case of the claim has an interval for every margin, so going through the options would take quadratic time. Here they
+are boxes of inputs in a *light* claim, which has just one margin for each left side.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from relucid.checker.arithmetic import Cases
+from relucid.checker.claim import Claim, Clause
+from relucid.checker.forwards import narrow_forwards
+from relucid.checker.node_rule import require
+from relucid.core.arrays import Floats, Indices
+from relucid.core.budget import Budget
+from relucid.core.rounding import EPSILON, TINY
+from relucid.formats.certificate import Kind, Proof
+from relucid.spec.formula import Junction
+
+_BATCH_CELLS = 2**19
+_BYTES_PER_CELL = 64
+
+
+class LightClaim:
+    """Each margin of `whole`, but for the limits on single inputs, is a margin of `claim` minus a constant."""
+
+    def __init__(self, whole: Claim, proof: Proof, caution: float, budget: Budget) -> None:
+        require(not whole.is_limit.all(), "the query has no margin to bound")
+        self._whole, self._proof, self._caution, self._budget = whole, proof, caution, budget
+        firsts: dict[object, int] = {}
+        compared = np.flatnonzero(~whole.is_limit)
+        alike = np.array([firsts.setdefault(whole.measured[m].terms, m) for m in compared.tolist()], np.intp)
+        formula = Junction(True, tuple(whole.comparisons[margin] for margin in firsts.values()))
+        self.claim = Claim(whole.network, formula, asks_for_the_winner=whole.asks_for_the_winner)
+        self._sides, self._shifts = np.zeros(len(whole.is_limit), np.intp), np.full(len(whole.is_limit), np.inf)
+        self._sides[compared] = [self.claim.margin_of[whole.comparisons[margin]] for margin in alike]
+        own, first = (np.array([float(whole.measured[m].limit) for m in each]) for each in (compared, alike))
+        self._shifts[compared] = own - first + 4 * EPSILON * (np.abs(own) + np.abs(first)) + TINY
+        self._may_be_met = np.ones(len(whole.is_limit), bool)
+
+    def _may_hold(self, clause: Clause, least: Floats) -> bool:
+        """Whether a clause of the whole claim may hold, given lower bounds on the light one's margins."""
+        own = clause.mentioned
+        self._may_be_met[own] = ~(least[self._sides[own]] > self._shifts[own])
+        return clause.holds(self._may_be_met)
+
+    def boxes_left(
+        self, case: Cases, clauses: list[Clause], steps: Indices, split: Callable[[Cases], Cases]
+    ) -> Iterator[Cases]:
+        """Follow the proofs of a case's options through `FORWARDS` and through splits of inputs, which `split` makes.
+
+        It gives, singly, the boxes that reach another step. The `aim` of each is the number of its clause.
+        """
+        proof, budget = self._proof, self._budget
+        budget.require(_BYTES_PER_CELL * len(clauses) * self.claim.inputs.stop)
+        boxes = boxes_of(self._whole, case, clauses, steps)
+        size, stack = max(_BATCH_CELLS // self.claim.slot_count, 1), [boxes]
+        while stack:
+            budget.check()
+            budget.require(_BYTES_PER_CELL * self.claim.slot_count + sum(2 * each.low.nbytes for each in stack))
+            boxes = stack.pop()
+            while stack and len(boxes) < size:
+                boxes = Cases.join([boxes, stack.pop()])
+            if len(boxes) > size:
+                stack.append(boxes.take(slice(size, None)))
+                boxes = boxes.take(slice(size))
+            boxes = boxes.take(~boxes.is_empty)
+            kinds, subjects = (proof.steps[name][boxes.step] for name in ("kind", "subject"))
+            is_split, is_bounded = (kinds == Kind.SPLIT) & (subjects < self.claim.inputs.stop), kinds == Kind.FORWARDS
+            yield from boxes.take(~is_split & ~is_bounded).singly()
+            if is_split.any():
+                stack.append(split(boxes.take(is_split)))
+            if is_bounded.any():
+                stack.append(self._not_refuted(clauses, boxes.take(is_bounded)))
+
+    def _not_refuted(self, clauses: list[Clause], boxes: Cases) -> Cases:
+        cases = Cases.on_boxes(self.claim, boxes.low, boxes.high, boxes.step)
+        narrow_forwards(self.claim, cases, self._proof, self._caution, self._budget)
+        boxes.step[:], least = self._proof.first_child[boxes.step], cases.low[:, self.claim.margins]
+        return boxes.take(np.array([self._may_hold(clauses[k], own) for k, own in zip(boxes.aim, least, strict=True)]))
+
+
+def boxes_of(claim: Claim, case: Cases, options: list[Clause], steps: Indices) -> Cases:
+    """For each option, what it and a single case say of the inputs."""
+    low, high = (np.repeat(end[:, claim.inputs], len(options), axis=0) for end in (case.low, case.high))
+    for option, own_low, own_high in zip(options, low, high, strict=True):
+        claim.limit_inputs(option, own_low, own_high)
+    return Cases(low, high, np.ones((len(options), 0), bool), steps, np.arange(len(options)))

@@ -1,0 +1,88 @@
+"""The steps that bound a box, as the ladder's rungs do. A draft takes a cheap one, and a leaf that fails a dearer."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from relucid.bounding.ladder import Ladder
+from relucid.bounding.means import Means
+from relucid.bounding.relevance import elements_read, neighbours_together
+from relucid.checker.claim import Claim
+from relucid.core.arrays import Indices
+from relucid.core.budget import Budget
+from relucid.formats.certificate import Kind
+from relucid.graph.graph import INPUT
+from relucid.graph.loops import WIDEST_STATE
+from relucid.search.proofs.drafts import after
+from relucid.search.proofs.steps import CLIPS, ProofStep
+
+
+def _backwards(elements: Indices, is_parallel: bool = False) -> ProofStep:
+    return ProofStep(Kind.BACKWARDS, int(is_parallel), slots=elements.astype(np.int32), values=np.zeros(len(elements)))
+
+
+def leaf_after(steps: list[ProofStep], *dearer: ProofStep, bisections: int | None = None) -> ProofStep:
+    return after(steps, ProofStep(bisections=bisections, dearer=dearer))
+
+
+class Rungs:
+    """Each step here still awaits its child."""
+
+    def __init__(self, claim: Claim, budget: Budget) -> None:
+        self._claim, self._ladder = claim, Ladder(claim.graph, Means.on_the_cpu(budget))
+        self.forwards = ProofStep(Kind.FORWARDS, WIDEST_STATE if self._ladder.loop else 0)
+        is_small = not (self._ladder.is_large or (self._ladder.loop and not claim.ball))
+        self.is_small = is_small or len(claim.twins) > 0  # only BOUND follows twins
+
+    @cached_property
+    def _margins(self) -> Indices:
+        return self._claim.margins.start + np.flatnonzero(~self._claim.is_limit)
+
+    @cached_property
+    def _all_units(self) -> ProofStep:
+        """For those that the margins depend on, unless intervals are exact for them."""
+        claim, graph, is_read = self._claim, self._claim.graph, elements_read(self._claim.graph)
+        arguments = {source for node in graph.nodes if not node.op.as_affine for source in node.sources}
+        listed = [self._margins]
+        for node in graph.nodes:
+            if node.id in arguments and not (node.sources == (INPUT,) and node.op.as_affine and not claim.ball):
+                elements = np.flatnonzero(is_read[node.id]) if node.id in is_read else np.arange(node.size)
+                listed.append(claim.spans[node.id].start + neighbours_together(elements, graph.shapes[node.id]))
+        return _backwards(np.concatenate(listed))
+
+    @cached_property
+    def _margins_alone(self) -> ProofStep:
+        return _backwards(self._margins)
+
+    @cached_property
+    def of_a_part(self) -> ProofStep:
+        """For a part of a box that has had `first`."""
+        if self.is_small:
+            return ProofStep(Kind.BOUND, CLIPS)
+        return self.forwards if self._ladder.loop else self._all_units
+
+    def first(self, free_inputs: int) -> list[ProofStep]:
+        """What makes `of_a_part` cheaper and tighter on a large network: a zonotope's bounds, by the cheaper way."""
+        if self.is_small or self._ladder.loop or self._claim.ball:
+            return []
+        if self._ladder.costs.favour_forwards_from(free_inputs):
+            return [self.forwards]
+        return [replace(self._all_units, subject=1)]
+
+    def best(self, free_inputs: int) -> list[ProofStep]:
+        """Steps whose bounds are about those that the engines start from."""
+        return [*self.first(free_inputs), self.of_a_part]
+
+    def by_forms(self) -> ProofStep:
+        """A proof for a part of a box that linear forms have refuted."""
+        return leaf_after([self.forwards], self._margins_alone, bisections=0)
+
+    def climbed(self, free_inputs: int, bisections: int | None) -> ProofStep:
+        """A proof for a box that bounds alone have refuted."""
+        if self.is_small:
+            return leaf_after([self.of_a_part], bisections=bisections)
+        first, *others = [*self.first(free_inputs), self.of_a_part]
+        return leaf_after([first], self._margins_alone, *others, bisections=bisections)
