@@ -18,7 +18,7 @@ from relucid.api import options
 from relucid.bounding.device import Device
 from relucid.checker import narrowing, rules
 from relucid.checker.node_rule import Rejected
-from relucid.checker.nogoods import assumed_by
+from relucid.checker.nogoods import assumed_by, cases_of
 from relucid.checker.rules import Checker, whole_query
 from relucid.core.budget import Budget
 from relucid.formats.certificate import Kind
@@ -123,6 +123,18 @@ def test_only_an_integer_is_split_between_integers(name, ends):
     assert [(each.low[0, output], each.high[0, output]) for each in cases_left(own, both_sides(output, 0.5))] == ends
 
 
+@pytest.mark.parametrize(
+    ("place", "cut", "listed"), [(0, 1, [0]), (1, 5, [1, 3]), (2, 1e300, []), (3, 7, [3]), (0, -1, [])]
+)
+def test_the_two_sides_of_a_pools_split_have_all_its_candidates(place, cut, listed):
+    own = claim(chain([1, 1, 2, 2], node("MaxPool", kernel_shape=[2, 2])), box([0] * 4, 1) & (Y[0] <= 9))
+    with np.errstate(all="ignore"):
+        proof = flattened([both_sides(own.element_count + place, cut)])[0]
+        sides = cases_of(own, proof, whole_query(own), assumed_by(proof, np.zeros(1, int), np.zeros(1, int), Budget()))
+    assert np.flatnonzero(sides.may_win[1]).tolist() == listed
+    assert (sides.may_win[0] != sides.may_win[1]).all()
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_no_point_is_lost_whatever_the_splits_multipliers_and_prices(seed):
     """Each point that meets the query lies, with its exact values, in a case that is left."""
@@ -143,7 +155,7 @@ def test_no_point_is_lost_whatever_the_splits_multipliers_and_prices(seed):
 
     def split(below, above):
         slot = random.choice([*range(own.element_count), *pools])
-        return both_sides(slot, float(exact[min(slot, len(exact) - 1), 0]), below, above)
+        return both_sides(slot, random.integers(8) if slot in pools else float(exact[slot, 0]), below, above)
 
     def clip(following):
         first, elements = leaf(), np.tile(np.arange(own.element_count), 2)

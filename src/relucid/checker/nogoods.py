@@ -80,7 +80,7 @@ def cases_of(claim: Claim, proof: Proof, whole: Cases, assumed: Assumed) -> Case
     cuts = proof.values[covers["values"][rows] + literals // 2]
     own = slots < claim.element_count
     _split_elements(claim, cases, rows[own], slots[own], cuts[own], is_above[own])
-    _split_pools(claim, cases, rows[~own], slots[~own], is_above[~own])
+    _split_pools(claim, cases, rows[~own], slots[~own], cuts[~own], is_above[~own])
     return cases
 
 
@@ -93,14 +93,15 @@ def _split_elements(claim: Claim, cases: Cases, rows: Indices, elements: Indices
     np.minimum.at(cases.high, (rows, elements), np.where(is_above, np.inf, cuts))
 
 
-def _split_pools(claim: Claim, cases: Cases, rows: Indices, slots: Indices, wins: Mask) -> None:
-    """A pool's winner is another than this candidate, or it is this one."""
+def _split_pools(claim: Claim, cases: Cases, rows: Indices, slots: Indices, cuts: Floats, wins: Mask) -> None:
+    """A pool's winner is not among some candidates, or it is. They are the cut's bits, counted from the slot on."""
     is_known = np.zeros(len(slots), bool)
     for node, op in claim.pools:
         span, size = claim.arguments[node.id], op.groups.shape[1]
         own = (span.start <= slots) & (slots < span.stop)
         units, places = np.divmod(slots[own] - span.start, size)
-        is_left = (np.arange(size) == places[:, None]) == wins[own, None]
+        bits, shifts = cuts[own, None].clip(0, COUNTABLE).astype(np.int64), np.arange(size) - places[:, None]
+        is_left = ((shifts >= 0) & (bits >> shifts.clip(0, 63) & 1 == 1)) == wins[own, None]
         np.logical_and.at(cases.winners(claim, node), (rows[own], units), is_left)
         is_known |= own
     require(is_known.all(), "a split is on neither an element nor a pool's candidate")

@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from relucid.checker.claim import Claim
+from relucid.checker.node_rule import COUNTABLE
 from relucid.core.arrays import Array
 from relucid.core.budget import Budget
 from relucid.formats.certificate import Kind
@@ -153,12 +154,15 @@ class Refuter:
         is_pool = unit.is_pool(self.claim)
         if whole.bit_count() > 2:
             kept = Counter(whole & ~excluded for excluded, _ in uses if excluded & whole)
-            places = [place for place in range(start, whole.bit_length()) if whole >> place & 1]
-            halves = [1 << place for place in places] if is_pool else [whole & (1 << k) - 1 for k in places[1:]]
+            halves = _sets_of_candidates(whole, list(kept)) if is_pool else _lower_runs(whole, start)
             first = min(halves, key=lambda half: sum(n for each, n in kept.items() if each & half and each & ~half))
         if (whole, first) not in self._splits:
             if is_pool:
-                slot, cut, is_reversed = int(unit.candidates(self.claim, first >> start)[0]), 0.0, True
+                slot, cut, is_reversed = (
+                    int(unit.candidates(self.claim, first >> start)[0]),
+                    float(_shifted(first)),
+                    True,
+                )
             else:
                 _, slot, cut, is_reversed = cut_between(
                     self.claim, unit._replace(phases=whole >> start), first >> start
@@ -182,6 +186,24 @@ class Refuter:
         return ProofStep(
             Kind.COVER, 0, [_step_of(needed[number], places) for number in places], slots=slots, values=cuts
         )
+
+
+def _shifted(bits: int) -> int:
+    """Down to the lowest that is set."""
+    return bits // (bits & -bits)
+
+
+def _lower_runs(whole: int, start: int) -> list[int]:
+    return [whole & ((1 << place) - 1) for place in range(start + 1, whole.bit_length()) if whole >> (place - 1) & 1]
+
+
+def _sets_of_candidates(whole: int, kept: list[int]) -> list[int]:
+    """The sets that some use keeps, or the rest; those that overlap the first, joined; and one that fits any cut."""
+    joined = kept[0]
+    while more := next((each for each in kept if each & joined and each & ~joined), 0):
+        joined |= more
+    sets = [*kept, *(whole ^ each for each in kept), joined, whole & -whole]
+    return [each for each in sets if each != whole and _shifted(each) < COUNTABLE]
 
 
 def _step_of(derived: _Derived, places: Mapping[int, int]) -> ProofStep:
