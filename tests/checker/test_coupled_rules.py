@@ -7,8 +7,12 @@ import mpmath as mp
 import numpy as np
 import pytest
 
+from relucid.checker.bands import image
+from relucid.checker.ellipsoids import Ellipsoid, Spread, largest_products
 from relucid.checker.node_rule import Known, Rejected
 from relucid.checker.node_rules import rule_for
+from relucid.checker.slabs import Slab, product
+from relucid.core.budget import Budget
 from relucid.core.rounding import Rounding, as_fractions
 from relucid.graph.graph import Node
 from relucid.ops.product import Product
@@ -77,6 +81,44 @@ def test_tilts_reach_mccormicks_planes():
     assert np.allclose(np.column_stack([*parts, constants]), [[0, 0, 0], [1, 1, -1]])
 
 
+def vertices(generators):
+    """Of a zonotope whose generators are [element, generator], in Fractions."""
+    return corners(*np.outer([-1, 1], np.ones(generators.shape[1], int))) @ as_fractions(generators).T
+
+
+@pytest.mark.parametrize("scale", [1e-170, 1e-20, 1.0, 1e100])
+def test_ellipsoids_bound_the_products_of_all_vertices(scale):
+    random, group = np.random.default_rng(0), np.arange(3).reshape(1, 1, 3)
+    generators, rest = random.normal(size=(2, 6, 3, 2)) * scale, random.random((2, 6, 3)) * scale
+    rest[:, :4], generators[:, :2, :, 1], generators[1, 0] = 0, 0, generators[0, 0] * [1, 0]
+    spreads = (Spread(None, np.dsplit(own, 2), more) for own, more in zip(generators, rest, strict=True))
+    bounds = largest_products(*(Ellipsoid(group, each, 2e-14, Budget()) for each in spreads), Budget()).ravel()
+    for k, bound in enumerate(bounds):
+        x, y = (vertices(np.hstack([generators[side, k], np.diag(rest[side, k])])) for side in (0, 1))
+        largest = (x @ y.T).max()
+        assert largest <= Fraction(bound) <= (2 if k else 1 + 1e-9) * largest + 1e-150
+
+
+def test_kept_planes_hold_on_their_zonotope_and_are_thinner():
+    random, places = np.random.default_rng(0), np.arange(12).reshape(1, 2, 6)
+    op = Product(View(places, 12), View(places.mT, 12))
+    centres, generators = random.normal(size=(2, 1, 12)), random.normal(size=(2, 1, 12, 3))
+    factors = [(c - np.abs(g).sum(axis=2), c + np.abs(g).sum(axis=2)) for c, g in zip(centres, generators, strict=True)]
+    rule, plain = rule_of(op), enclosed(op, *factors)
+    known = Known(factors, plain.ends, np.zeros((1, 0)), 2e-14, 1, np.full((1, rule.kept_count), np.nan))
+    assert np.array_equal(rule.enclosed(known).noise, plain.noise)
+    spreads = (Spread(c, [g], np.zeros((1, 12))) for c, g in zip(centres, generators, strict=True))
+    rule.keep_thinner_planes(known, *spreads, Budget())
+    own, a = rule.enclosed(known), np.vstack([np.eye(4), -np.eye(4)])
+    assert own.noise.sum() < 0.7 * plain.noise.sum()
+    (p, q), constants = own.pull(a, np.zeros(8, int), None)
+    for x, y in itertools.product(
+        *(as_fractions(c) + vertices(g[0]) for c, g in zip(centres, generators, strict=True))
+    ):
+        sums = as_fractions(a) @ rule.exactly([x, y]) - as_fractions(p) @ x - as_fractions(q) @ y
+        assert (sums >= constants).all()
+
+
 def test_a_product_allows_for_the_runtime():
     op = Product(ELEMENTWISE.left, ELEMENTWISE.right, Rounding(relative=1e-3, largest=100))
     x, y = np.array([[2.0, 3.0, 60.0]]), np.array([[1.0, 2.0]])
@@ -114,3 +156,16 @@ def test_bounds_on_a_softmax_hold_and_are_as_tight_as_the_engines(op):
 def test_a_row_that_may_be_undefined_gets_no_bounds(op):
     low, high = enclosed(op, (np.array([[0.0, -np.inf, 0, 0]]), np.ones((1, 4)))).ends
     assert np.isfinite(high - low).reshape(2, -1).any(axis=1).tolist() == [False, True]
+
+
+@pytest.mark.parametrize("op", [MATRICES, ELEMENTWISE, Softmax(SCORES), LogSumExp(SCORES)])
+def test_the_tiles_are_the_planes_of_a_pass_in_both_directions(op):
+    random = np.random.default_rng(0)
+    own = enclosed(op, boxes(random, 3), boxes(random, 2)) if op.as_product else enclosed(op, boxes(random, 4))
+    a = random.normal(size=own.ends[0].shape)
+    a[:, 0] = 0  # the slab leaves it out
+    slab = Slab(np.arange(1, a.shape[1]), a.T[1:, None])
+    for tiles, part in zip(own.tiles(Budget()), own.pull(a, np.arange(CASES), None)[0], strict=True):
+        assert np.allclose(product(slab, tiles).whole(part.shape[1])[:, 0].T, part)
+        x = random.normal(size=part.shape)
+        assert np.allclose(np.vecdot(a, image(tiles, x)), np.vecdot(part, x))

@@ -1,11 +1,14 @@
 """Certificates for networks with products and Softmax. A claim that onnxruntime refutes has none."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
-from certificates import assert_no_mutation_proves, certified
+from certificates import assert_no_mutation_proves, certified, forge, proof_in
 from models import chain, dense, node, run, shaped
 
 from relucid import Y, box
+from relucid.formats.certificate import Kind
 from relucid.graph import spelling
 
 RANDOM = np.random.default_rng(0)
@@ -56,6 +59,32 @@ def test_factors_are_split_and_their_planes_tuned(name, room, tmp_path, nothing_
     result, _ = certified(path, model, true, engine="branch")
     assert result.statistics["subproblems"] > 2 and "mended leaves" not in result.statistics
     assert_no_mutation_proves(path, model, false, np.random.default_rng(0))
+
+
+def attention():
+    """Of 9 tokens that depend on 20 inputs."""
+    random = np.random.default_rng(0)
+
+    def weighted(name):
+        return node("MatMul", random.normal(0, 0.3, (12, 8)), source="tokens", name=name)
+
+    tokens = dense(random.normal(0, 0.2, (108, 20)), random.normal(0, 0.5, 108)), shaped(9, 12, name="tokens")
+    scores = weighted("values"), weighted("keys"), node("Transpose", name="columns"), weighted("queries")
+    mixed = node("MatMul", "columns"), node("Softmax"), node("MatMul", "values"), shaped(1, 72)
+    return chain([1, 20], *tokens, *scores, *mixed, dense(random.normal(size=(1, 72))))
+
+
+def test_attention_is_certified_by_ellipsoids(tmp_path, nothing_is_spelt):
+    model, path, radius = attention(), tmp_path / "proof", 1 / 128
+    slopes = run(model, np.eye(20) * radius)[:, 0] - run(model, np.zeros((1, 20)))[0, 0]
+    least, top = run(model, np.outer([-radius, radius], np.sign(slopes)))[:, 0].astype(float)
+    region = box([-radius] * 20, radius)
+    true, false = region & (Y[0] >= top + 0.33 * (top - least)), region & (Y[0] >= top - 1e-4)
+    result, kinds = certified(path, model, true, arithmetic="float32")
+    assert not result.statistics and kinds == {Kind.FORWARDS, Kind.LEAF}
+    assert_no_mutation_proves(path, model, false, np.random.default_rng(0), 8)
+    proof = proof_in(path)
+    assert not forge(path, model, true, "float32", proof=replace(proof, slots=proof.slots + 1))  # none is listed then
 
 
 @pytest.mark.parametrize("is_spelt", [True, False], ids=["spelt", "whole"])

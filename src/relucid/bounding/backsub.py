@@ -123,11 +123,7 @@ class Bounds(Intervals):
 
     def product_worth_ellipsoids(self, node: Node) -> Product | None:
         """The operator of the next node, if ellipsoids around its factors may give it thinner planes."""
-        op = node.op.as_product
-        if op is None or op.terms < _LEAST_TERMS_FOR_ELLIPSOIDS:
-            return None
-        of_factors = (op.left.index.size + op.right.index.size) * self.graph.products  # a column for each element
-        if op.count * op.terms**2 > max(_QUICK_ELLIPSOIDS, _ELLIPSOIDS_SHARE * of_factors):
+        if (op := product_that_suits_ellipsoids(self.graph, node)) is None:
             return None
         do_both_vary = all(len(elements) for elements in op.worth_tightening(self.of_sources(node)))
         return op if do_both_vary else None
@@ -211,6 +207,15 @@ class Bounds(Intervals):
         self.steps[node.id], self.noise[node.id] = relaxed.step, relaxed.noise
         if relaxed.phases is not None:
             self.phases[node.id] = relaxed.phases
+
+
+def product_that_suits_ellipsoids(graph: Graph, node: Node) -> Product | None:
+    """A node's operator, if it is a matrix product whose sums are long enough for ellipsoids, and not too long."""
+    op = node.op.as_product
+    if op is None or op.terms < _LEAST_TERMS_FOR_ELLIPSOIDS:
+        return None
+    of_factors = (op.left.index.size + op.right.index.size) * graph.products  # a column for each element
+    return None if op.count * op.terms**2 > max(_QUICK_ELLIPSOIDS, _ELLIPSOIDS_SHARE * of_factors) else op
 
 
 def _only_rearranges(op: Affine) -> bool:

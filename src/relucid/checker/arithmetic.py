@@ -26,6 +26,7 @@ class Cases:
     may_win: Mask  # for each slot after the elements
     step: Indices  # of the proof, which is to deal with this case
     aim: Indices  # the lemma that it serves, if any
+    kept: Floats  # what some rules have found out about their nodes; it holds in every part of the case too
 
     def __len__(self) -> int:
         return len(self.step)
@@ -38,7 +39,8 @@ class Cases:
         """Cases that say nothing but that the inputs lie within these ends, which are [case, input]."""
         ends = np.full((len(low), claim.element_count), np.inf)
         may_win = np.ones((len(low), claim.slot_count - claim.element_count), bool)
-        cases = Cases(-ends, ends, may_win, steps.copy(), np.zeros_like(steps))
+        kept = np.full((len(low), claim.kept[claim.graph.last].stop), np.nan)
+        cases = Cases(-ends, ends, may_win, steps.copy(), np.zeros_like(steps), kept)
         cases.narrow((slice(None), claim.inputs), low, high)
         for node, op in claim.pools:
             cases.winners(claim, node)[:] = op.distinct
@@ -66,7 +68,7 @@ class Cases:
         slots, first = claim.arguments[node.id], claim.element_count
         may_win = self.may_win[:, slots.start - first : slots.stop - first]
         sources = [self.ends(claim, source) for source in node.sources]
-        return Known(sources, self.ends(claim, node.id), may_win, gamma, variants)
+        return Known(sources, self.ends(claim, node.id), may_win, gamma, variants, self.kept[:, claim.kept[node.id]])
 
     def are_numbers(self, claim: Claim, rows: Indices, elements: Indices) -> Mask:
         """Whether each of these elements has a value all over its case, so that it can be split."""

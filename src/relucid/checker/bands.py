@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from relucid.checker.arithmetic import Enclosure
-from relucid.checker.node_rule import BetweenPlanes, Plane, centre_and_radius, paid
-from relucid.checker.slabs import Links, Slab, product
+from relucid.checker.node_rule import BetweenPlanes, NearlyAffine, Plane, centre_and_radius, paid
+from relucid.checker.slabs import Links, Slab, Tiles, product
 from relucid.checker.sums import EnclosedAffine
 from relucid.core.arrays import Floats, Indices
 from relucid.core.budget import Budget
 from relucid.graph.graph import Node
+from relucid.ops.affine import Term
+from relucid.ops.views import MatrixProduct
 
 _PULLED_CELLS = 2**20
 
@@ -32,7 +34,7 @@ class Band(NamedTuple):
 
 def image(matrix: Any, table: Floats) -> Floats:
     """A map applied to a table, from [case, element of the source] to [case, output]."""
-    if not isinstance(matrix, Links):
+    if not isinstance(matrix, Links | Tiles):
         return np.asarray(table @ matrix.T)
     return product(Slab.of(table), matrix.T).whole(matrix.shape[0])[:, 0].T
 
@@ -42,7 +44,12 @@ def band_of(enclosure: Enclosure, node: Node, is_parallel: bool, budget: Budget)
     enclosed, pool = enclosure.nodes[node.id], node.op.as_maximum
     if isinstance(enclosed, EnclosedAffine):
         weights, sizes = ([getattr(block, name) for block in enclosed.blocks] for name in ("weights", "sizes"))
+        weights = list(map(_in_tiles, enclosed.op.terms, weights))
         return Band(weights, sizes, enclosed.op.bias.value[None], enclosed.noise)
+    if isinstance(enclosed, NearlyAffine) and (tiles := enclosed.tiles(budget)):
+        return Band(
+            tiles, [each._replace(weights=np.abs(each.weights)) for each in tiles], enclosed.offset, enclosed.noise
+        )
     if isinstance(enclosed, BetweenPlanes) and (pool or node.op.as_activation):
         lower, upper = _parallel_planes(enclosed) if is_parallel else (enclosed.lower, enclosed.upper)
         places = pool.groups if pool else np.arange(node.size)[:, None]
@@ -65,6 +72,16 @@ def band_of(enclosure: Enclosure, node: Node, is_parallel: bool, budget: Budget)
             most = image(one_way._replace(slopes=tilt), centre) + image(one_way._replace(slopes=np.abs(tilt)), radius)
             below, above = below - most, above + most
     return Band(maps, sizes, below / 2 + above / 2, above / 2 - below / 2 + enclosure.gamma * charge)
+
+
+def _in_tiles(term: Term, matrix: Any) -> Any:
+    """A term's matrix. Where several rows of a tensor share their weights, as tokens do, tiles are much quicker."""
+    linear = term.map
+    if not isinstance(linear, MatrixProduct) or linear.weights_first or linear.view.index.shape[1] == 1:
+        return matrix
+    index, weights = linear.view.index, term.weights.value.mT
+    weights = np.broadcast_to(weights, (len(index), *weights.shape[1:]))[None, :, None]
+    return Tiles(np.arange(linear.shape[0]).reshape(*index.shape[:2], -1), index, linear.shape, weights)
 
 
 def _parallel_planes(enclosed: BetweenPlanes) -> tuple[Plane, Plane]:

@@ -107,6 +107,7 @@ class Claim:
         counts = {node: rule.argument_count for node, rule in self.rules.items()}
         self.arguments = _end_to_end(counts, self.element_count)
         self.slot_count = self.element_count + sum(counts.values())
+        self.kept = _end_to_end({node: rule.kept_count for node, rule in self.rules.items()}, 0)
         self.inputs, self.margins = self.spans[INPUT], self.spans[self.graph.last]
         if self.path_to_codes:
             codes = self.path_to_codes[-1]

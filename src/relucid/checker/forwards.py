@@ -16,7 +16,9 @@ import numpy as np
 from relucid.checker.arithmetic import Cases, Enclosure, gamma_of
 from relucid.checker.bands import Band, band_of, image
 from relucid.checker.claim import Claim
+from relucid.checker.ellipsoids import Spread
 from relucid.checker.node_rule import centre_and_radius
+from relucid.checker.products import ProductRule
 from relucid.checker.slabs import Slab, product
 from relucid.checker.sums import AffineRule
 from relucid.core.arrays import Floats
@@ -40,11 +42,12 @@ class _LinearForm(NamedTuple):
 
 
 def narrow_forwards(claim: Claim, cases: Cases, proof: Proof, caution: float, budget: Budget) -> None:
-    subjects = proof.steps["subject"][cases.step]
-    for subject in np.unique(subjects).tolist():
-        some = cases.take(subjects == subject)
-        _ForwardPass(claim, some, subject, caution, budget).narrow()
-        cases.narrow(subjects == subject, some.low, some.high)
+    steps = proof.steps[["subject", "slots", "count"]][cases.step]
+    for step in np.unique(steps):
+        some, (subject, start, count) = cases.take(steps == step), step.tolist()
+        _ForwardPass(claim, some, subject, caution, budget).narrow(set(proof.slots[start : start + count].tolist()))
+        cases.narrow(steps == step, some.low, some.high)
+        cases.kept[steps == step] = some.kept
 
 
 class _ForwardPass:
@@ -61,12 +64,17 @@ class _ForwardPass:
         self._counts: list[int] = []  # of the generators in each bundle
         self._lasting = {INPUT}  # nodes whose forms are kept, so that their generators are never merged
 
-    def narrow(self) -> None:
+    def narrow(self, listed: set[int]) -> None:
+        """A matrix product whose first element is `listed` gets planes from ellipsoids around its factors."""
         enclosure, graph = self._enclosure, self._claim.graph
         centre, radius = centre_and_radius(enclosure.ends(INPUT))
         self._store(INPUT, centre, {}, np.zeros(radius.shape), radius)
         for node in graph.nodes:
             enclosure.gamma = self._gamma_at(node)
+            rule, is_listed = self._claim.rules[node.id], self._claim.spans[node.id].start in listed
+            if is_listed and isinstance(rule, ProductRule) and rule.kept_count:
+                left, right = map(self._spread, node.sources)
+                rule.keep_thinner_planes(enclosure.known(node), left, right, self._budget)
             enclosure.add(node)
             band = band_of(enclosure, node, True, self._budget)
             centre, generators, remainder = self._mapped(node, band)
@@ -75,6 +83,11 @@ class _ForwardPass:
             if node.size <= self._narrow < max(graph.sizes[source] for source in node.sources):
                 remainder = remainder + self._merge(node, generators)
             self._store(node.id, centre, generators, remainder, band.radius)
+
+    def _spread(self, node: int) -> Spread:
+        form, size = self._forms[node], self._claim.graph.sizes[node]
+        bundles = (slab.whole(size).transpose(2, 0, 1) for slab in form.generators.values())
+        return Spread(form.centre, bundles, form.remainder)
 
     def _gamma_at(self, node: Node) -> float:
         rule = self._claim.rules[node.id]

@@ -88,4 +88,4 @@ def boxes_of(claim: Claim, case: Cases, options: list[Clause], steps: Indices) -
     low, high = (np.repeat(end[:, claim.inputs], len(options), axis=0) for end in (case.low, case.high))
     for option, own_low, own_high in zip(options, low, high, strict=True):
         claim.limit_inputs(option, own_low, own_high)
-    return Cases(low, high, np.ones((len(options), 0), bool), steps, np.arange(len(options)))
+    return Cases(low, high, np.ones((len(options), 0), bool), steps, np.arange(len(options)), low[:, :0])

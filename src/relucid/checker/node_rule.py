@@ -17,7 +17,9 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from relucid.checker.slabs import Tiles
 from relucid.core.arrays import Array, Floats, Indices, Mask
+from relucid.core.budget import Budget
 from relucid.core.rounding import EPSILON, TINY, lower_or_unknown
 from relucid.graph.graph import Node
 
@@ -85,6 +87,7 @@ class Known(NamedTuple):
     may_win: Mask  # [case, argument]; only a pool reads it
     gamma: float
     variants: int  # how many lower planes are wanted for each case
+    kept: Floats = np.zeros((0, 0))  # [case, number]: what an earlier step found out about the node, or else NaN
 
     def of_units(self, units: Indices) -> Known:
         """A copy for some units of an activation."""
@@ -110,6 +113,7 @@ class NodeRule(ABC):
     """One node of a claim."""
 
     argument_count = 0  # of the slots for which a leaf may state coefficients
+    kept_count = 0  # of the numbers that a case keeps for it, beyond its intervals
     longest_sum = 0  # the most terms that a pass through it adds up
     gives_integers = False
 
@@ -174,6 +178,10 @@ class NearlyAffine(Enclosed):
     @abstractmethod
     def transposed(self, a: Floats, cases: Indices) -> list[Floats]:
         """Coefficients on the map's results as coefficients on each source, with a case for each row."""
+
+    def tiles(self, budget: Budget) -> list[Tiles] | None:
+        """The same map as a matrix [output, element] for each source, if that has dense parts."""
+        return None
 
     def pull(self, a: Floats, rows: Indices, stated: Floats | None) -> tuple[list[Floats], Floats]:
         constant = np.vecdot(a, of_rows(self.offset, rows)) - np.vecdot(np.abs(a), of_rows(self.noise, rows))

@@ -11,6 +11,7 @@ from fractions import Fraction
 
 import numpy as np
 
+from relucid.checker.ellipsoids import Ellipsoid, Spread, largest_products
 from relucid.checker.node_rule import (
     Enclosed,
     Ends,
@@ -24,8 +25,10 @@ from relucid.checker.node_rule import (
     size_of,
     varies,
 )
+from relucid.checker.slabs import Tiles
 from relucid.checker.sums import AffineRule
 from relucid.core.arrays import Array, Floats, Indices, Mask
+from relucid.core.budget import Budget
 from relucid.core.rounding import TINY
 from relucid.graph.graph import Node
 from relucid.ops import Affine
@@ -63,16 +66,35 @@ def _range_of_sums(x: Ends, y: Ends) -> Ends:
 
 
 class ProductRule(NodeRule):
-    """A leaf may state a coefficient for each element of the left factor and of the right, and then their tilts."""
+    """A leaf may state a coefficient for each element of the left factor and of the right, and then their tilts.
+
+    For a matrix product, a case may keep centres for those elements, and then a bound on each output's remainder.
+    """
 
     def __init__(self, node: Node, op: Product) -> None:
         super().__init__(node)
         self.op, self.argument_count = op, 2 * (op.left.index.size + op.right.index.size)
         (_, rows, terms), columns = op.left.index.shape, op.right.index.shape[2]
+        self.kept_count = self.argument_count // 2 + node.size if terms > 1 else 0
         self.longest_sum = terms + columns * op.left.most_reads + rows * op.right.most_reads
 
     def enclosed(self, known: Known) -> EnclosedProduct:
-        return EnclosedProduct(self.op, known.sources[-2:], known.gamma)
+        return EnclosedProduct(self.op, known)
+
+    def keep_thinner_planes(self, known: Known, left: Spread, right: Spread, budget: Budget) -> None:
+        """Keep the centres of a zonotope around the factors, and the remainders that it gives."""
+        places = self.op.left.index, self.op.right.index
+        rows, columns = (
+            Ellipsoid(places[0], left, known.gamma, budget),
+            Ellipsoid(places[1].mT, right, known.gamma, budget),
+        )
+        centres = left.centre[:, places[0]], right.centre[:, places[1]]
+        reaches = (
+            size_of((low[:, own] - centre, high[:, own] - centre))
+            for (low, high), own, centre in zip(known.sources, places, centres, strict=True)
+        )
+        remainder = np.fmin(largest_products(rows, columns, budget), _times(*reaches))
+        known.kept[:] = _joined([*centres, remainder])
 
     def worth_tightening(self, known: Known) -> dict[int, Mask]:
         return dict(zip(self.node.sources[-2:], map(varies, known.sources[-2:]), strict=True))
@@ -85,25 +107,39 @@ class EnclosedProduct(NearlyAffine):
     """Around centres b and c with radii r and s, `x y = b c + c dx + b dy + dx dy`, and `|dx dy| <= r s`.
 
     Each mix of McCormick's planes holds too: `a dx dy >= t (|a| s dx + a r dy) - |a| r s` for any t in [-1, 1]. Here t
-    is x's *tilt* plus y's times the sign of a. `noise` has r s, a runtime's error, and ours on terms that together are
-    at most 16 times the size of x y.
+    is x's *tilt* plus y's times the sign of a. `_error` is a runtime's, and ours on terms that together are at most 16
+    times the size of x y. Without tilts, the planes that a case keeps are taken if they are thinner.
     """
 
-    def __init__(self, op: Product, factors: list[Ends], gamma: float) -> None:
-        self._views, self._gamma, run = (op.left, op.right), gamma, op.execution
+    def __init__(self, op: Product, known: Known) -> None:
+        self._views, self._gamma, run, factors = (op.left, op.right), known.gamma, op.execution, known.sources[-2:]
         x, y = ((low[:, own.index], high[:, own.index]) for (low, high), own in zip(factors, self._views, strict=True))
-        self._centres, self._radii = zip(*map(centre_and_radius, (x, y)), strict=True)
-        summed = _flat(_times(size_of(x), size_of(y)))
-        largest = np.maximum(*(size_of(each).max(axis=1, keepdims=True) for each in factors))
+        self._middles, self._radii = zip(*map(centre_and_radius, (x, y)), strict=True)
+        self._centres, remainder = list(self._middles), _flat(_times(*self._radii))
+        if known.kept.size:
+            centres, kept = np.hsplit(known.kept, [-remainder.shape[1]])
+            is_thinner = kept.sum(axis=1, keepdims=True) < remainder.sum(axis=1, keepdims=True)
+            self._centres = self._as_factors(np.where(is_thinner, centres, _joined(self._middles)))
+            remainder = np.where(is_thinner, kept, remainder)
+        sizes = [np.maximum(size_of(ends), np.abs(own)) for ends, own in zip((x, y), self._centres, strict=True)]
+        summed, largest = _flat(_times(*sizes)), _joined(sizes).max(axis=1, keepdims=True)
         runtime = run.relative * summed + run.absolute + run.underflow * largest
-        noise = runtime * (1 + gamma) + 4 * gamma * summed + TINY
-        noise = np.where(summed + noise < run.largest, noise, np.inf)
+        error = runtime * (1 + known.gamma) + 4 * known.gamma * summed + TINY
+        self._error = np.where(summed + error < run.largest, error, np.inf)
         least, most = _range_of_sums(x, y)
-        self.ends = least - noise, most + noise
-        self.offset, self.noise = -_flat(_times(*self._centres)), _flat(_times(*self._radii)) + noise
+        self.ends = least - self._error, most + self._error
+        self.offset, self.noise = -_flat(_times(*self._centres)), remainder + self._error
 
     def transposed(self, a: Floats, cases: Indices) -> list[Floats]:
         return self._onto_sources(_gradient(a, *(of_rows(each, cases) for each in self._centres)))
+
+    def tiles(self, budget: Budget) -> list[Tiles]:
+        (left, right), (b, c), size = self._views, self._centres, self.offset.shape[1]
+        outputs = np.arange(size).reshape(*left.index.shape[:2], -1)
+        return [
+            Tiles(outputs, left.index, (size, left.source_size), c.mT[:, :, None]),
+            Tiles(outputs.mT, right.index.mT, (size, right.source_size), b[:, :, None]),
+        ]
 
     def _onto_sources(self, parts: Sequence[Floats]) -> list[Floats]:
         return [added_up(part, view.index, view.source_size) for part, view in zip(parts, self._views, strict=True)]
@@ -113,13 +149,14 @@ class EnclosedProduct(NearlyAffine):
         if stated is None or np.isnan(stated).all():
             return super().pull(a, rows, None)
         p, tilts = np.hsplit(stated, 2)
-        centres, radii, tilts = _joined(self._centres), _joined(self._radii), np.nan_to_num(tilts).clip(-0.5, 0.5)
+        centres, radii, tilts = _joined(self._middles), _joined(self._radii), np.nan_to_num(tilts).clip(-0.5, 0.5)
         plane = _joined(_gradient(a, *self._as_factors(centres + tilts * radii)))
         plane += tilts * _joined(_gradient(np.abs(a), *self._radii))
         p = np.where(np.isnan(p), plane, p)
         charge = self._gamma * np.abs(p) * (np.abs(centres) + radii) + TINY
         constant = -(p * centres + np.abs(plane - p) * radii + charge).sum(axis=1)
-        constant -= np.vecdot(a, self.offset) + np.vecdot(np.abs(a), self.noise)
+        at_centres, remainder = _flat(_times(*self._middles)), _flat(_times(*self._radii))
+        constant += np.vecdot(a, at_centres) - np.vecdot(np.abs(a), remainder + self._error)
         return self._onto_sources(self._as_factors(p)), constant
 
     def _as_factors(self, table: Floats) -> list[Floats]:

@@ -65,11 +65,29 @@ class Links(NamedTuple):
         return self._replace(rows=self.columns, columns=self.rows, shape=self.shape[::-1])
 
 
+class Tiles(NamedTuple):
+    """A matrix for each case, as a sum of dense tiles. The tiles have one or more axes, along which weights may repeat.
+
+    `rows` is [*tile, row of the tile], `columns` [*tile, column], and `weights` [case, *tile, row, column].
+    """
+
+    rows: Indices
+    columns: Indices
+    shape: tuple[int, int]
+    weights: Floats
+
+    @property
+    def T(self) -> Tiles:
+        return Tiles(self.columns, self.rows, self.shape[::-1], self.weights.mT)
+
+
 def product(slab: Slab, matrix: Any, is_wanted: Mask | None = None) -> Slab:
     """Each column times a matrix, which has a row for each element. Elements that are not wanted are left out."""
     is_wanted = np.ones(matrix.shape[1], bool) if is_wanted is None else is_wanted
     if isinstance(matrix, Links):
         return _through_links(slab, matrix, is_wanted)
+    if isinstance(matrix, Tiles):
+        return _through_tiles(slab, matrix)
     count, columns, cases = slab.values.shape
     flat = slab.values.reshape(count, columns * cases)
     if not isinstance(matrix, StencilMatrix):
@@ -95,10 +113,24 @@ def _through_links(slab: Slab, links: Links, is_wanted: Mask) -> Slab:
     own = values[scaled]
     own *= slopes[scaled] if links.for_negatives is None else np.where(own < 0, others[scaled], slopes[scaled])
     values[scaled] = own
-    elements, owners = np.unique(links.columns[used], return_inverse=True)
-    if len(elements) == len(used):
-        return Slab(links.columns[used], values)
+    return _summed(links.columns[used], values)
+
+
+def _through_tiles(slab: Slab, tiles: Tiles) -> Slab:
+    places = slab.places(tiles.shape[0])[tiles.rows]
+    used = np.flatnonzero((places >= 0).reshape(len(places), -1).any(axis=1))
+    values = slab.values.take(places[used], axis=0)
+    values[places[used] < 0] = 0
+    results = np.moveaxis(tiles.weights[:, used].mT @ np.moveaxis(values, -1, 0), 0, -1)
+    return _summed(tiles.columns[used].ravel(), results.reshape(-1, *slab.values.shape[1:]))
+
+
+def _summed(listed: Indices, values: Floats) -> Slab:
+    """From values for elements that may be listed several times."""
+    elements, owners = np.unique(listed, return_inverse=True)
+    if len(elements) == len(listed):
+        return Slab(listed, values)
     from scipy.sparse import csr_array
 
-    sums = csr_array((np.ones(len(used)), (owners, np.arange(len(used))))) @ values.reshape(len(used), -1)
+    sums = csr_array((np.ones(len(listed)), (owners, np.arange(len(listed))))) @ values.reshape(len(listed), -1)
     return Slab(elements, sums.reshape(len(elements), *values.shape[1:]))

@@ -19,12 +19,15 @@ from relucid.checker.node_rule import (
     size_of,
     varies,
 )
+from relucid.checker.slabs import Tiles
 from relucid.core.arrays import Floats, Indices, Mask
+from relucid.core.budget import Budget
 from relucid.core.rounding import TINY
 from relucid.graph.graph import Node
 from relucid.ops.softmax import LogSumExp, Softmax
 from relucid.ops.views import View
 
+_BYTES_PER_WEIGHT = 32
 _MOST_ERROR = 0.01  # up to here, products of errors are small beside the errors themselves
 
 
@@ -84,6 +87,11 @@ class _AroundCentre(NearlyAffine):
         by_terms = _sum(self._most * _above_tangent(self._radius))
         self._curvature = np.fmin(by_terms, np.minimum(widest * widest / 2, 2 * widest)) * (1 + known.gamma)
 
+    def _as_tiles(self, weights: Floats) -> list[Tiles]:
+        """From [case, row, output of that row, class]."""
+        scores, size = self._scores, self.offset.shape[1]
+        return [Tiles(np.arange(size).reshape(weights.shape[1:3]), scores.index, (size, scores.source_size), weights)]
+
     def _onto_source(self, p: Floats) -> list[Floats]:
         return [added_up(p, self._scores.index, self._scores.source_size)]
 
@@ -97,6 +105,9 @@ class EnclosedLogSumExp(_AroundCentre):
 
     def transposed(self, a: Floats, cases: Indices) -> list[Floats]:
         return self._onto_source(a[..., None] * of_rows(self._shares, cases))
+
+    def tiles(self, budget: Budget) -> list[Tiles]:
+        return self._as_tiles(self._shares[:, :, None])
 
 
 class EnclosedSoftmax(_AroundCentre):
@@ -124,3 +135,8 @@ class EnclosedSoftmax(_AroundCentre):
     def transposed(self, a: Floats, cases: Indices) -> list[Floats]:
         weighted = a.reshape(len(a), *self._scores.index.shape) * of_rows(self._slopes, cases)
         return self._onto_source(weighted - _sum(weighted) * of_rows(self._shares, cases))
+
+    def tiles(self, budget: Budget) -> list[Tiles]:
+        classes = self._shares.shape[2]
+        budget.require(_BYTES_PER_WEIGHT * self._shares.size * classes)
+        return self._as_tiles(self._slopes[..., None] * (np.eye(classes) - self._shares[:, :, None]))

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from relucid.bounding.backsub import product_that_suits_ellipsoids
 from relucid.bounding.ladder import Ladder
 from relucid.bounding.means import Means
 from relucid.bounding.relevance import elements_read, neighbours_together
@@ -38,6 +39,14 @@ class Rungs:
         self.is_small = is_small or len(claim.twins) > 0  # only BOUND follows twins
 
     @cached_property
+    def _with_ellipsoids(self) -> ProofStep | None:
+        """The forward pass, with thinner planes around the matrix products to which the engines give those."""
+        claim = self._claim
+        nodes = [node for node in claim.graph.nodes if product_that_suits_ellipsoids(claim.graph, node)]
+        slots = np.array([claim.spans[node.id].start for node in nodes], np.int32)
+        return replace(self.forwards, slots=slots, values=np.zeros(len(slots))) if nodes else None
+
+    @cached_property
     def _margins(self) -> Indices:
         return self._claim.margins.start + np.flatnonzero(~self._claim.is_limit)
 
@@ -45,7 +54,10 @@ class Rungs:
     def _all_units(self) -> ProofStep:
         """For those that the margins depend on, unless intervals are exact for them."""
         claim, graph, is_read = self._claim, self._claim.graph, elements_read(self._claim.graph)
-        arguments = {source for node in graph.nodes if not node.op.as_affine for source in node.sources}
+        readers = [node for node in graph.nodes if not node.op.as_affine]
+        if self._with_ellipsoids:  # a zonotope bounds the factors and scores of attention about as well
+            readers = [node for node in readers if not node.op.as_coupled]
+        arguments = {source for node in readers for source in node.sources}
         listed = [self._margins]
         for node in graph.nodes:
             if node.id in arguments and not (node.sources == (INPUT,) and node.op.as_affine and not claim.ball):
@@ -66,6 +78,8 @@ class Rungs:
 
     def first(self, free_inputs: int) -> list[ProofStep]:
         """What makes `of_a_part` cheaper and tighter on a large network: a zonotope's bounds, by the cheaper way."""
+        if self._with_ellipsoids:
+            return [self._with_ellipsoids]
         if self.is_small or self._ladder.loop or self._claim.ball:
             return []
         if self._ladder.costs.favour_forwards_from(free_inputs):
@@ -82,7 +96,7 @@ class Rungs:
 
     def climbed(self, free_inputs: int, bisections: int | None) -> ProofStep:
         """A proof for a box that bounds alone have refuted."""
-        if self.is_small:
+        if self.is_small and not self._with_ellipsoids:
             return leaf_after([self.of_a_part], bisections=bisections)
         first, *others = [*self.first(free_inputs), self.of_a_part]
         return leaf_after([first], self._margins_alone, *others, bisections=bisections)
