@@ -19,10 +19,9 @@ from pathlib import Path
 NETWORKS = {"small": ("dense", 16, 2, 8), "large": ("convolutional", 16, 3, 3072)}  # as `random_model` takes them
 SAMPLES, ROWS, EPSILON = 200, 5, 1e-4
 QUERY, REGION = "query.vnnlib --network model.onnx", "model.onnx query.vnnlib"
+WITHOUT_A_NETWORK = "supports --onnx-operators", "warmup", "demo"
 COMMANDS = (
-    "supports --onnx-operators",
-    "warmup",
-    "demo",
+    *WITHOUT_A_NETWORK,
     f"verify {QUERY} --timeout 5",
     f"verify {QUERY} --certificate proof.cert --timeout 5",
     f"check proof.cert {QUERY} --timeout 5",
@@ -145,9 +144,10 @@ def main():
         print("|---" * (1 + 2 * len(sources)) + "|")
         for name, arguments in rows.items():
             if not options.words or any(word in name for word in options.words):
-                successes, cells = zip(*(measured(arguments, folder) for folder in folders), strict=True)
+                used = folders[:1] if name in WITHOUT_A_NETWORK else folders
+                successes, cells = zip(*(measured(arguments, folder) for folder in used), strict=True)
                 has_failed |= not all(successes)
-                print(f"| `{name}` |", *(f"{cell} |" for cell in cells), flush=True)
+                print(f"| `{name}` |", " | ".join(cells), "|" + " | |" * (len(folders) - len(used)), flush=True)
     return int(has_failed)
 
 

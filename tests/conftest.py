@@ -30,7 +30,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    """Where Python is told to keep no bytecode, each process that a test starts would compile the package."""
+    gc.set_threshold(100_000)  # as in the command: imports and graphs make many objects and little garbage
+    # Where Python is told to keep no bytecode, each process that a test starts would compile the package.
     if not hasattr(config, "workerinput"):
         compileall.compile_dir(Path(relucid.__file__).parent, quiet=2)
 

@@ -6,11 +6,12 @@ import importlib
 import math
 import os
 import re
+import sys
 import threading
 from collections.abc import Callable, Container, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeAlias, TypedDict, TypeVar
 
 from relucid.bounding.device import Device, ForgoneSavings, TorchDevice
@@ -27,6 +28,7 @@ from relucid.search.engines import Strategy
 
 if TYPE_CHECKING:
     import distributed
+    from threadpoolctl import ThreadpoolController
 
     from relucid.search.brackets.job import Bracketing
     from relucid.search.solve import Decision, Wording
@@ -121,13 +123,19 @@ def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+@lru_cache(maxsize=1)
+def _thread_pools(modules: int) -> ThreadpoolController:
+    """Finding them takes longer than an easy query, so it is done again only if more `modules` have been imported."""
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
+
+
 def limited_threads(count: int) -> AbstractContextManager[object]:
     """Keep NumPy's matrix products to `count` cores."""
     if count >= available_cores():
         return nullcontext()
-    from threadpoolctl import threadpool_limits
-
-    return threadpool_limits(count)
+    return _thread_pools(len(sys.modules)).limit(limits=count)
 
 
 def _prepare_helper() -> None:
