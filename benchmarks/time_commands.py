@@ -78,7 +78,7 @@ CALLS = (
     "plot_sets(model, query, out='sets.png', timeout=2)",
     "plot_relaxation(model, relucid.box(centre - 0.1, centre + 0.1), out='relaxation.png', timeout=2)",
     "plot_bisection(model, query, out='bisection.png', timeout=2)",
-    "plot_paths([outputs()[:2], 0.5 * outputs()[:2]], out='paths.png', boxes=4)",
+    "plot_paths(outputs().reshape(-1, 1), out='paths.png', timeout=0.5)",
     "rne(centre + 1, centre + 2, 0.9, 0.8)",
 )
 

@@ -19,6 +19,8 @@ COMMANDS = [
     (f"bounds {QUERY} --domain all", "compare_domains", "of the parts done"),
     (f"bounds {QUERY} --domain interval --plot sets.svg", "plot_sets", "drawing interval: node "),
     (f"verify {QUERY} --plot boxes.svg --splits 2", "plot_bisection", "of at most 2 splits"),
+    (f"verify {QUERY} --certificate new.cert --threads 1", "verify", "certificate: checking step "),
+    (f"check old.cert {QUERY}", "check", "checking step "),
     (f"export {QUERY} --to lp --out query.lp", "export", "values as constraints"),
     ("reduce braking.onnx --method prune-weights --out small.onnx", "reduce", "prune-weights"),
     ("features table.csv", "draft_features", "reading"),
@@ -26,11 +28,17 @@ COMMANDS = [
 ]
 
 
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = shutil.copytree(EXAMPLES, tmp_path_factory.mktemp("progress"), dirs_exist_ok=True)
+    (folder / "table.csv").write_text("a,b\n1,2\n3,4\n")
+    relucid.verify(folder / "braking.onnx", folder / "brakes_in_time.vnnlib", certificate=folder / "old.cert")
+    return folder
+
+
 @pytest.fixture(autouse=True)
-def files_and_no_quiet_start(tmp_path, monkeypatch, no_attained_ranges):
-    shutil.copytree(EXAMPLES, tmp_path, dirs_exist_ok=True)
-    (tmp_path / "table.csv").write_text("a,b\n1,2\n3,4\n")
-    monkeypatch.chdir(tmp_path)
+def files_and_no_quiet_start(folder, monkeypatch, no_attained_ranges):
+    monkeypatch.chdir(folder)
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("COLUMNS", "140")
     monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)

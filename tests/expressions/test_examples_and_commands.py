@@ -76,10 +76,12 @@ def test_the_drawn_sets_hold_simulated_paths(tmp_path):
         return np.stack(list(itertools.accumulate(range(4), lambda x, _: np.sin(x[::-1]) + f(x) / 4, initial=state)))
 
     path = path_from(relucid.variables([-1, 0], 1))
-    tube = tube_of(Program.of([path], Budget()), path, 16, None)
+    tube = tube_of(Program.of([path], Budget()), path, 16, None, Budget())
+    hurried = tube_of(Program.of([path], Budget()), path, 2**14, None, Budget(0))
+    assert hurried.centres.shape[2] < 2**14
     for start in np.random.default_rng(0).uniform([-1, 0], 1, (20, 2)):
-        for step, state in enumerate(path_from(start)):
-            assert any(Path(polygon).contains_point(state) for polygon in tube.polygons(step))
+        for (step, state), each in itertools.product(enumerate(path_from(start)), (tube, hurried)):
+            assert any(Path(polygon).contains_point(state) for polygon in each.polygons(step))
     relucid.plot_paths(path, out=tmp_path / "one.svg", axes=[1], labels=["a$b$"], safe=lambda y: y < 1, boxes=4)
     assert "a$b$" in (tmp_path / "one.svg").read_text()
     with pytest.raises(relucid.InputError, match="one or two coordinates"):

@@ -28,6 +28,7 @@ from relucid.search.solve import Job, Wording
 from relucid.spec.statement import MEMBERS, BracketStatement, Statement
 
 _FAILURES = OutOfTime, Undecided, Rejected, MemoryError
+_STAGE = "certificate: "  # before each stage that the progress names
 
 
 def _cause(error: BaseException) -> str:
@@ -63,11 +64,13 @@ class CertificateWriter:
         budget: Budget,
         executed: Callable[[], Statement] | None = None,
     ) -> Runnable[Result]:
+        budget.reporting(self._options.on_progress, _STAGE)
         finder = PartFinder(Job(*self._options.basis(statement.network, budget)), wording)
         return _CertifiedDecision(self, statement, ordinary, executed, finder, budget)
 
     def bracket(self, statement: BracketStatement, ordinary: Bracketing) -> Runnable[Bracket]:
-        return _CertifiedBracket(self, statement, ordinary, ordinary.query.budget, ordinary.tolerance)
+        budget = ordinary.query.budget.reporting(self._options.on_progress, _STAGE)
+        return _CertifiedBracket(self, statement, ordinary, budget, ordinary.tolerance)
 
     def keep(
         self, answer: Result | Bracket, parts: list[CertificatePart], ends: Mapping[str, float] | None = None

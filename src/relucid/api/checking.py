@@ -22,7 +22,7 @@ from relucid.checker.witness import check_witness
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError, Undecided
 from relucid.core.options import ARITHMETICS, Arithmetic
-from relucid.core.result import Result
+from relucid.core.result import Progress, Result
 from relucid.core.text import text_down, text_up
 from relucid.formats.certificate import Certificate, CertificatePart, read_certificate
 from relucid.formats.files import PathLike
@@ -147,6 +147,7 @@ class _CertificateChecker:
     """The `Certifier` that holds a certificate against a question's statement, and raises `_Checked`."""
 
     certificate: Certificate
+    on_progress: Callable[[Progress], None] | None
     is_checking: bool = True
 
     def decision(
@@ -157,10 +158,12 @@ class _CertificateChecker:
         budget: Budget,
         executed: Callable[[], Statement] | None = None,
     ) -> NoReturn:
+        budget.reporting(self.on_progress)
         self._conclude(statement.network, lambda: _confirmed_verdict(self.certificate, statement, budget))
 
     def bracket(self, statement: BracketStatement, ordinary: Bracketing) -> NoReturn:
         network, budget, ends = ordinary.network, ordinary.query.budget, statement.filled(self.certificate.ends)
+        budget.reporting(self.on_progress)
         self._conclude(network, lambda: _confirmed_bracket(self.certificate, statement, network, budget), *ends)
 
     def finish(self, answer: object) -> None:
@@ -190,6 +193,7 @@ def check(
     arithmetic: Arithmetic | None = None,
     timeout: float | None = None,
     threads: int | None = None,
+    on_progress: Callable[[Progress], None] | None = None,
     **options: Any,
 ) -> Check:
     """Check a certificate against the question that you state, with no search and none of the solver's bounds.
@@ -205,12 +209,13 @@ def check(
             or the certificate's if that covers more.
         timeout: Seconds after which to give up, with a result that does not hold.
         threads: The most cores to use; by default, all. The result is the same for any number.
+        on_progress: Called often, on another thread, with a `Progress` whose `stage` says which step is being checked.
 
     Raises:
         InputError: A file is bad, or the question has no certificates.
     """
     started, budget = time.perf_counter(), Budget(timeout)
-    checker = _CertificateChecker(read_certificate(certificate))
+    checker = _CertificateChecker(read_certificate(certificate), on_progress)
     question: Callable[..., object] = verify
     if not inspect.isfunction(network):
         arguments = network, *arguments

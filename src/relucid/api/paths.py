@@ -36,6 +36,7 @@ def plot_paths(
     witness: NamedWitness | None = None,
     safe: Callable[..., Any] | None = None,
     boxes: int = 256,
+    timeout: float | None = 10.0,
     arithmetic: Arithmetic | None = None,
 ) -> None:
     """Draw the sets that a loop's states can reach step by step, with sampled paths and any witness.
@@ -47,6 +48,7 @@ def plot_paths(
         witness: Of any question about the same variables.
         safe: A function of those coordinates, each an array of numbers. Where it is false, the picture is shaded.
         boxes: The most into which the variables' ranges are cut. More give tighter sets.
+        timeout: Seconds after which no further round of cutting begins. The sets hold however few boxes there are.
         arithmetic: As in `SearchOptions`.
     """
     file_type, path = picture_type(out, ()), as_quantity(states, "the states")
@@ -66,7 +68,8 @@ def plot_paths(
     names = labels or [f"state {each}" for each in chosen]
     unsafe = None if safe is None else lambda points: ~np.broadcast_to(safe(*points), points.shape[1:]).astype(bool)
     shown = None if witness is None else np.asarray(witness[drawn])
-    write_whole(out, draw_paths(tube_of(program, drawn, boxes, arithmetic), sampled, shown, names, unsafe, file_type))
+    tube = tube_of(program, drawn, boxes, arithmetic, Budget(timeout))
+    write_whole(out, draw_paths(tube, sampled, shown, names, unsafe, file_type))
 
 
 def _samples(program: Program) -> Floats:
@@ -77,7 +80,7 @@ def _samples(program: Program) -> Floats:
     return points
 
 
-def tube_of(program: Program, path: Quantity, boxes: int, arithmetic: Arithmetic | None) -> Tube:
+def tube_of(program: Program, path: Quantity, boxes: int, arithmetic: Arithmetic | None, budget: Budget) -> Tube:
     """The reachable sets of a path, which is [step, coordinate], in each execution of the networks."""
     assembly = Assembly(program)
     places, network = assembly.places(path), assembly.network(arithmetic)
@@ -85,7 +88,7 @@ def tube_of(program: Program, path: Quantity, boxes: int, arithmetic: Arithmetic
         raise InputError(f"the sets cannot be bounded: {network.uncovered}")
     graphs = (each.reading(each.variables["Y"].take(places)) for each in network.executions)
     orders = [ForwardOrder.of(balanced(graph, *program.box.outer)) for graph in graphs]
-    centres, slopes, radii = Outlines.joined([reachable(order, program.box, boxes) for order in orders])
+    centres, slopes, radii = Outlines.joined([reachable(order, program.box, boxes, budget) for order in orders])
     upright = np.eye(path.shape[1])[None, :, :, None] * radii.reshape(*path.shape, 1, -1)
     slopes = slopes.reshape(*path.shape, *slopes.shape[1:])
     return Tube(centres.reshape(*path.shape, -1), np.concatenate([slopes, upright], axis=2))

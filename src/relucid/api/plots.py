@@ -86,7 +86,7 @@ def plot_sets(
         points = np.hstack([outlines.sampled_inputs(loaded.graph, inputs) for inputs in setting.sets])
     if not points.size:
         raise InputError("the input region is empty")
-    values = every.read(loaded.graph.evaluate(points))
+    values = outlines.in_batches(loaded.outputs_at, loaded.graph, points)
     shapes = _under_domains(setting, every.take(chosen), values[chosen], domains, choice, settings)
     labels = f"Y_{chosen[0]}", f"Y_{chosen[1]}"
     unsafe = None

@@ -85,6 +85,7 @@ class Checker:
         self._caution = caution
         self._piece, self._spare_cores = max(_PIECE_CELLS // self._width, 1), threading.Semaphore(budget.cores - 1)
         self._batch = max(_PIECES * _PIECE_CELLS // self._width, 1)
+        self._followed = 0
 
     def check(self) -> None:
         for _, cases in self.unproved(self.claim.goal, whole_query(self.claim)):
@@ -159,6 +160,8 @@ class Checker:
             is_taken &= np.cumsum(is_taken) <= self._batch
             if (is_left & ~is_taken).any():
                 stack.append(cases.take(is_left & ~is_taken))
+            self._followed = min(self._followed + int(is_taken.sum()), len(self.proof.steps))  # for the progress alone
+            self.budget.on_stage(f"checking step {self._followed:,} of {len(self.proof.steps):,}")
             yield kind, cases if is_taken.all() else cases.take(is_taken)
 
     def _halves(self, cases: Cases) -> tuple[Cases, Indices]:

@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 
 import relucid
 from relucid.cli import expectations, output
+from relucid.cli.progress import ProgressBar
 from relucid.cli.shared import FROM_START, AddCommand, Stated, add_query, networks_of, say, seconds, time_left
 from relucid.core.errors import InputError
 from relucid.core.options import ARITHMETICS
@@ -18,14 +19,16 @@ _QUESTIONS = ("verify", "robust", "radius", "reach", "compare", "maximize", "min
 def _run(options: Namespace, name: str, *question: object, **more: object) -> None:
     """`question` and `more` are the arguments of `relucid.check`, and `name` is the test's in a report."""
     run: Callable[..., relucid.Check] = relucid.check  # importing it takes time, which the limit includes
-    result = run(
-        options.certificate,
-        *question,
-        **more,
-        arithmetic=options.arithmetic,
-        timeout=time_left(options),
-        threads=options.threads,
-    )
+    with ProgressBar() as bar:
+        result = run(
+            options.certificate,
+            *question,
+            **more,
+            arithmetic=options.arithmetic,
+            timeout=time_left(options),
+            threads=options.threads,
+            on_progress=bar.show_search,
+        )
     claimed, fields = result.verdict, asdict(result)
     if result.lower is not None and result.upper is not None:
         claimed = f"{text_down(result.lower)} to {text_up(result.upper)}"

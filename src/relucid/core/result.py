@@ -145,7 +145,7 @@ class Progress:
         bound: A proved lower bound on the margin in all that is left. Above 0, it is a proof.
         bracket: If a number is sought, its bounds so far.
         stage: What is being done, outside the search proper: a large network's first bounds, or the work of `bounds`,
-            `check`, `export` or a plot.
+            `export`, a plot or a certificate.
     """
 
     settled: float

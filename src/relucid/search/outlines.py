@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
 from relucid.bounding.ladder import back_substitute
-from relucid.core.arrays import Floats, Indices, Mask
+from relucid.core.arrays import Array, Floats, Indices, Mask
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError, OutOfTime, Undecided
 from relucid.domains.choice import DomainChoice
@@ -28,7 +29,8 @@ from relucid.spec.regions import Region
 
 _DIRECTIONS = 180
 _LEAST_SAMPLES, _MOST_SAMPLES = 16, 1500
-_MOST_CELLS = 2**24  # of a batch at the widest node
+_MOST_CELLS = 2**24  # of all the samples at the widest node
+_BATCH_CELLS = 2**22  # of all the nodes, at the points that are evaluated together
 
 
 def sampled_inputs(graph: Graph, inputs: InputSet) -> Floats:
@@ -36,6 +38,12 @@ def sampled_inputs(graph: Graph, inputs: InputSet) -> Floats:
     count = int(np.clip(_MOST_CELLS // graph.column_cost, _LEAST_SAMPLES, _MOST_SAMPLES))
     points = sample(inputs.predicate, count, np.random.default_rng(0))
     return inputs.embedding.evaluate(points) if inputs.embedding else points
+
+
+def in_batches(function: Callable[[Floats], Array], graph: Graph, points: Floats) -> Array:
+    """A function that evaluates the graph, applied to a few columns of `points` at a time."""
+    count = min(1 + points.shape[1] * sum(graph.sizes.values()) // _BATCH_CELLS, points.shape[1])
+    return np.hstack([function(part) for part in np.array_split(points, count, axis=1)])
 
 
 def polygons(
@@ -101,14 +109,11 @@ def unsafe_inputs(problem: Problem, point: Floats, axes: Indices) -> Callable[[F
     graph = problem.graph
 
     def is_unsafe(grid: Floats) -> Mask:
-        verdicts = []
-        for part in np.array_split(grid, 1 + grid.shape[1] * graph.column_cost // _MOST_CELLS, axis=1):
-            points = np.repeat(point[:, None], part.shape[1], axis=1)
-            points[axes] = part
-            verdicts.append(problem.goal.value(graph.evaluate(points)[graph.last]) <= 0)
-        return np.concatenate(verdicts)
+        points = np.repeat(point[:, None], grid.shape[1], axis=1)
+        points[axes] = grid
+        return problem.goal.value(graph.evaluate(points)[graph.last]) <= 0
 
-    return is_unsafe
+    return partial(in_batches, is_unsafe, graph)
 
 
 @np.errstate(all="ignore")

@@ -9,6 +9,7 @@ import numpy as np
 
 from relucid.bounding.carried_zonotopes import CarriedZonotopes
 from relucid.core.arrays import Floats
+from relucid.core.budget import Budget
 from relucid.graph.loops import ForwardOrder
 from relucid.search.unrolled import Cells, first_batch
 from relucid.spec.box import Box
@@ -39,15 +40,18 @@ def _outlined(order: ForwardOrder, cells: Cells, whole: Cells) -> tuple[Cells, O
     return cells._replace(urges=np.hstack(guided)), Outlines.joined(parts)
 
 
-def reachable(order: ForwardOrder, box: Box, count: int) -> Outlines:
-    """Outlines on at most `count` boxes that cover this one. Those with the largest radii are halved first."""
+def reachable(order: ForwardOrder, box: Box, count: int, budget: Budget) -> Outlines:
+    """Outlines on at most `count` boxes that cover this one.
+
+    Those with the largest radii are halved first, in rounds. No round begins once the budget's time is up.
+    """
     whole = Cells.whole(box)
     cells, outlines = _outlined(order, whole.cut_into(min(count, first_batch(order))), whole)
     while True:
         slack = np.where(np.isnan(outlines.centres[0]), np.inf, outlines.radii.sum(axis=0))
         ranked, can_split = np.argsort(-slack), np.asarray(cells.can_split().any(axis=0))
         chosen = ranked[can_split[ranked]][: min(count - len(ranked), math.ceil(len(ranked) / 2))]
-        if not len(chosen):
+        if not len(chosen) or budget.remaining <= 0:
             return outlines
         kept, (halves, finer) = np.setdiff1d(ranked, chosen), _outlined(order, cells.take(chosen).halves(), whole)
         cells = cells.take(kept).followed_by(halves)

@@ -46,6 +46,7 @@ class Prover:
 
     def prove(self) -> Proof:
         """Raises Undecided if some case cannot be closed."""
+        self._budget.on_stage("writing the steps")
         claim, case = self._claim, whole_query(self._claim)
         roots = [root := self._by_regions(claim.goal, case, MOST_CASES)]
         starts, mender = {claim.goal: [case]}, Mender(claim, self._query, self._rungs)
