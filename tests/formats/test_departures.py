@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
-from models import RELU, assert_encloses_onnxruntime, chain, learnt, node, parsed, run
+from models import RELU, assert_encloses_onnxruntime, chain, learnt, node, parsed, run, shaped
 from onnx import TensorProto
 
 import relucid
 from relucid import InputError, Y, box
+from relucid.core.budget import Budget
+from relucid.graph.proportional_units import with_proportional_units_merged
 
 
 def test_a_transposed_matrix_times_a_vector_behind_a_dead_unit():
@@ -73,6 +75,12 @@ def test_it_is_refused_for_what_it_is(constants, nodes, message):
         relucid.load_network(parsed(f"g (float[1] X) => (float[1] Y) <{constants}> {{{nodes}}}", 23))
 
 
+def test_an_imputer_with_more_values_than_features():
+    imputer = learnt("Imputer", imputed_value_floats=[5.0, 6.0], replaced_value_float=1.0)
+    with pytest.raises(InputError, match="one for each feature"):
+        relucid.load_network(chain([1, 1], imputer, node("ReduceMax")))
+
+
 def test_a_recurrent_threshold_that_is_left_to_its_default():
     weight, bias = np.full((1, 1, 1), 0.001), np.array([[-1.0, 0.0]])
     model = chain([1, 1, 1], node("RNN", weight, weight, bias, hidden_size=1, activations=["ThresholdedRelu"]))
@@ -96,3 +104,18 @@ def test_an_integer_that_float32_lacks_reaches_the_model():
     assert relucid.prove(network(whole)[0] >= 0.5, timeout=60).verdict != "sat"
     assert relucid.prove(network(whole)[0] <= 0.5, timeout=60).witness.calls[0].inputs.item() == 2**24 + 1
     assert relucid.verify(network, box([2**24 + 1], [2**24 + 1]) & (Y[0] <= 0.5), timeout=60).verdict != "sat"
+
+
+def test_units_are_not_merged_past_an_integer_that_may_wrap():
+    nodes = "own = Relu(X) twice = Add(X, X) other = Relu(twice) Y = Concat<axis = 0>(own, other)"
+    network = relucid.load_network(parsed(f"g (int8[1] X) => (int8[2] Y) {{{nodes}}}"))
+    assert network(100).tolist() == [100, 0]  # so the second unit is not twice the first
+    graph = network.reading(network.variables["Y"])
+    assert with_proportional_units_merged(graph, np.array([-1.0]), np.array([100.0]), Budget()).may_wrap
+
+
+def test_a_convolution_whose_bias_varies_is_checked_alone():
+    bias = node("ReduceMin", keepdims=0), shaped(1, name="bias")
+    convolution = node("Conv", np.ones((1, 1, 1)), "bias", source="X", auto_pad="SAME_UPPER", strides=[4])
+    with pytest.raises(InputError, match=r"\(Conv\): relucid's reading of it differs"):
+        relucid.load_network(chain([1, 1, 8], *bias, convolution, node("Sub", 1000.0), RELU))

@@ -102,8 +102,8 @@ def test_what_cannot_take_a_jump_says_so(name, tmp_path):
         relucid.reduce(network, "exact", query=unwanted)
     with pytest.raises(InputError, match="jumps"):
         relucid.export(network, unwanted, to="smt2", out=tmp_path / "query.smt2")
-    with pytest.raises(InputError, match="piecewise-linear"):
-        relucid.verify(network, unwanted, arithmetic="real", certificate=tmp_path / "proof")
+    # A certificate can take them.
+    assert relucid.verify(network, box([0] * 12, 1) & (Y[0] >= 99), certificate=tmp_path / "proof").verdict == "unsat"
 
 
 def test_a_large_channel_blurs_the_response_of_later_ones():

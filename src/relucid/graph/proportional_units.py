@@ -85,6 +85,8 @@ class _Merger:
 
 def with_proportional_units_merged(graph: Graph, low: Floats, high: Floats, budget: Budget) -> Graph:
     """The same function over the reals, with new ids. It is `graph` itself if no unit is merged."""
+    if graph.may_wrap:  # a merged unit would no longer read the node that shows it
+        return graph
     builder, merger = GraphBuilder(graph.input_shape), _Merger(_candidates(graph, low, high), budget)
     try:
         rewrite_into(builder, graph, merger)

@@ -18,8 +18,7 @@ from relucid.formats.onnx.isolated import Isolated
 from relucid.formats.onnx.runtime import run_node
 from relucid.formats.onnx.values import Call, Constant, Tensor, Value
 
-_OF_ONE_TENSOR = frozenset({*sliding.RULES, *resizing.RULES, "Pad", "Slice"})
-_OF_ANY_TENSORS = frozenset({*attention.RULES, *recurrent.RULES})
+_CHECKED = frozenset({*attention.RULES, *recurrent.RULES, *resizing.RULES, *sliding.RULES, "Pad", "Slice"})
 
 
 def check_alone(
@@ -27,7 +26,7 @@ def check_alone(
 ) -> None:
     """Refuse a node of those operators that the rule reads differently."""
     varying = [position for position, value in enumerate(call.inputs) if isinstance(value, Tensor)]
-    if not (node.op_type in _OF_ANY_TENSORS or (node.op_type in _OF_ONE_TENSOR and varying == [0])):
+    if node.op_type not in _CHECKED or not varying:
         return
     random, arrays = np.random.default_rng(0), dict[int, Array]()
     for position, value in enumerate(call.inputs):  # in float32, which onnxruntime has every kernel for

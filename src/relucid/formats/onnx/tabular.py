@@ -98,6 +98,8 @@ def _imputer(call: Call) -> Value:
         return x
     if len(x.shape) > 2 and len(fillers) > 1:
         raise InputError("onnxruntime has a value for each feature only if the input has at most two axes")
+    if len(fillers) not in (1, *x.shape[-1:]):
+        raise InputError("it needs one imputed value, or one for each feature")
     changes = Constant(fillers).reals + Reals.of(-missing)
     return builder.scaled_sum([(x, _ONE), (equals(builder, x, np.array(missing)), changes)])
 
