@@ -27,7 +27,7 @@ def least_output(model, ball):
     claim = claim_to_refute(Statement(relucid.load_network(model), Y[0] <= 100, cube, ball), {})
     case = whole_query(claim)
     with np.errstate(all="ignore"):
-        Narrowing(claim, gamma_of(claim), Budget()).apply(claim.goal, case, 0)
+        Narrowing(claim, gamma_of(claim), Budget(), 1).apply(claim.goal, case, 0)
     return case.low[0, claim.margins][0] + 100
 
 

@@ -46,7 +46,7 @@ def least_difference(pair, twins):
     claim = claim_to_refute(statement, {"twins": twins(*nodes)})
     case = whole_query(claim)
     with np.errstate(all="ignore"):
-        Narrowing(claim, gamma_of(claim), Budget()).apply(claim.goal, case, 0)
+        Narrowing(claim, gamma_of(claim), Budget(), 1).apply(claim.goal, case, 0)
     return case.low[0, claim.margins][-1] + 100
 
 

@@ -112,13 +112,17 @@ def test_a_typed_query_on_a_mask_of_truths_that_an_integer_input_places(tmp_path
     assert result.statistics["cases"] == 30 and "cases imported" not in result.statistics
 
 
-@pytest.mark.parametrize(("how", "way"), [(BY_MOVING, "back"), (AFTER_ARITHMETIC, "alone")])
-def test_a_certificate_has_a_part_for_each_case(how, way, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("how", "radius", "ways"),
+    [(BY_MASK, 0, ["intervals"]), (BY_MOVING, 1e-6, ["back", ""]), (AFTER_ARITHMETIC, 0, ["alone", ""])],
+)
+def test_a_certificate_has_a_part_for_each_case(how, radius, ways, tmp_path, monkeypatch):
     monkeypatch.setattr("relucid.api.checking._compare_hashes", lambda *_: None)
     model, path = patched(how), tmp_path / "proof"
-    model.graph.node[-1].CopyFrom(onnx.helper.make_node("Identity", ["score"], ["y"]))
-    false, true = (region() & (X[8] <= 6) & (Y[0] <= min(outputs(model)) + gap) for gap in (1e-4, -1e-4))
+    if ways != ["intervals"]:  # only there can the comparison of the classes be a tie
+        model.graph.node[-1].CopyFrom(onnx.helper.make_node("Identity", ["score"], ["y"]))
+    false, true = (region(radius) & (X[8] <= 6) & (Y[0] <= min(outputs(model)) + gap) for gap in (1e-4, -1e-4))
     for formula, other, verdict in ((false, true, "sat"), (true, false, "unsat")):
         assert relucid.verify(model, formula, certificate=path, arithmetic="real", threads=1).verdict == verdict
         assert relucid.check(path, model, formula) and not relucid.check(path, model, other)
-    assert [part.way for part in read_certificate(path).parts] == ["members", *[way, ""] * 7]
+    assert [part.way for part in read_certificate(path).parts] == ["members", *ways * 7]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
 from functools import partial
@@ -14,9 +15,11 @@ from relucid.api.options import Options
 from relucid.api.query_regions import offsets_for
 from relucid.checker.claim import Claim
 from relucid.checker.endless import endless_intervals
-from relucid.checker.node_rule import Rejected
+from relucid.checker.node_rule import NodeRule, Rejected
+from relucid.checker.node_rules import rules_for
 from relucid.checker.witness import pins
 from relucid.core.arrays import Floats
+from relucid.core.errors import Undecided
 from relucid.formats.certificate import CertificatePart, Proof
 from relucid.graph.execution import Default
 from relucid.graph.graph import Graph
@@ -26,7 +29,7 @@ from relucid.graph.rewriting import over_the_reals
 from relucid.spec.bounded_tail import bounded_tail, largest_input, without_refuted
 from relucid.spec.formula import FALSE, Property, without_integers
 from relucid.spec.problem import check_variables
-from relucid.spec.regions import cases, fenced, stated_limits
+from relucid.spec.regions import Region, cases, fenced, stated_limits
 from relucid.spec.statement import BOUNDED, Statement, Way
 
 
@@ -53,10 +56,28 @@ def statement_of(network: Network, formula: Property, source: object = None) -> 
     return Statement(network, formula, own_ways=ways, unlikely_ways=[BOUNDED], source=source)
 
 
-def checked_intervals(graph: Graph, low: Floats, high: Floats) -> Intervals:
+@np.errstate(all="ignore")
+def checked_intervals(
+    graph: Graph, low: Floats, high: Floats, rules: Mapping[int, NodeRule] | None = None
+) -> Intervals:
     """The checker's own, on a box whose ends may be infinite. Raises Rejected if some node may have no value."""
-    ends = endless_intervals(graph, (low, high))
+    ends = endless_intervals((rules or rules_for(graph)).values(), (low, high))
     return Intervals(graph, *({node: own[side] for node, own in ends.items()} for side in (0, 1)))
+
+
+def way_by_intervals(network: Network) -> Callable[[Region], list[Statement]]:
+    """For a region of this network, a way that leaves nothing if plain intervals refute it, and else is Undecided."""
+    graph = network.graph.part_for({node for each in network.variables.values() for node in each.nodes.tolist()})
+    rules = rules_for(graph)
+
+    def way(region: Region) -> list[Statement]:
+        with suppress(Rejected):
+            intervals = checked_intervals(graph, *region.box.outer, rules)
+            if without_refuted(region.rest, network, intervals) is FALSE:
+                return []
+        raise Undecided("intervals do not rule out a case")
+
+    return way
 
 
 @np.errstate(all="ignore")

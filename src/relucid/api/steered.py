@@ -116,8 +116,11 @@ class _Loader:
 def statement_by_cases(job: ByCases, formula: Property) -> Statement:
     """Its members are the cases of each region, but for those that hand the back the same tensors as an earlier one.
 
-    A case has the way "alone", to the model as it is imported in that case. It may have the way "back" too.
+    A case has the way "alone", to the model as it is imported in that case. It may have the ways "back" and
+    "intervals" too. The second is for a single input, where a pass backwards would pay too much for its rounding.
     """
+    from relucid.api.claims import way_by_intervals
+
     network, shared = job.network, job.shared
 
     @cache
@@ -125,9 +128,13 @@ def statement_by_cases(job: ByCases, formula: Property) -> Statement:
         assert shared
         return shared.in_arithmetic(back, job.regions)
 
+    by_intervals = cache(way_by_intervals)
+
     def of_case(cases: RegionCases, case: Case, back: Network | None) -> Statement:
         ways: dict[str, Way] = {}
         if back and (region := cases.of_back(back, case)):
+            if not region.box.is_free.any():
+                ways["intervals"] = lambda: by_intervals(in_arithmetic(back))(region)
             ways["back"] = lambda: [Statement.of_region(in_arithmetic(back), region)]
         ways["alone"] = lambda: [Statement.of_region(job.network_in(case), cases.cell(case))]
         return Statement(network, formula, own_ways=ways, has_own_graph=False)

@@ -13,9 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from relucid.checker.node_rules import rule_for, table_of
+from relucid.checker.node_rules import rules_for, table_of
 from relucid.checker.quantizers import InputCodesRule
-from relucid.checker.sums import CopyRule
 from relucid.core.arrays import Array, Floats, Indices, Mask
 from relucid.core.rounding import Reals, round_up
 from relucid.graph.graph import INPUT, Graph, Node
@@ -24,7 +23,6 @@ from relucid.graph.network import Network
 from relucid.graph.quantized_forms import with_dynamic_quantizers, with_lookups
 from relucid.graph.rewriting import over_the_reals
 from relucid.ops import Affine, Maximum
-from relucid.ops.affine import Selection
 from relucid.spec.ball import Ball
 from relucid.spec.box import Box
 from relucid.spec.formula import Comparison, Junction, Property, without_integers
@@ -99,9 +97,7 @@ class Claim:
         self.measured = [each if tie is None else on_scores(each, tie) for each in self.comparisons]
         self.graph = self._in_forms(network.graph.ending_in(*self._margins(self.measured)), forms)
         self.nodes = {node.id: node for node in self.graph.nodes}
-        self.rules = {node.id: rule_for(node) for node in self.graph.nodes}
-        if not all(node.op.is_continuous for node in self.graph.nodes):
-            self.rules |= {node.id: CopyRule(node, op) for node, op in self.graph.affine() if isinstance(op, Selection)}
+        self.rules = rules_for(self.graph)
         self.spans = _end_to_end(self.graph.sizes, 0)
         self.element_count = sum(self.graph.sizes.values())
         counts = {node: rule.argument_count for node, rule in self.rules.items()}

@@ -13,17 +13,26 @@ from relucid.checker.pools import PoolRule
 from relucid.checker.products import ProductRule, SpeltProductRule
 from relucid.checker.quantizers import DynamicRule, LookupRule
 from relucid.checker.softmax import SoftmaxRule
-from relucid.checker.sums import AffineRule
+from relucid.checker.sums import AffineRule, CopyRule
 from relucid.core.arrays import Floats
 from relucid.core.errors import InputError
 from relucid.core.rounding import EPSILON
 from relucid.graph.graph import Graph, Node
+from relucid.ops.affine import Selection
 from relucid.ops.dynamic_quantizer import DynamicQuantizer
 from relucid.ops.jumps import ToInteger
 from relucid.ops.softmax import LogSumExp, Softmax
 from relucid.ops.staircase import Staircase
 
 _TABLE_GAMMA = 2**12 * EPSILON  # as `gamma` in `node_rule`, for nodes that sum only two terms
+
+
+def rules_for(graph: Graph) -> dict[int, NodeRule]:
+    """By the nodes' numbers. Only where there are jumps does it matter that a copy is exact."""
+    rules = {node.id: rule_for(node) for node in graph.nodes}
+    if not all(node.op.is_continuous for node in graph.nodes):
+        rules |= {node.id: CopyRule(node, op) for node, op in graph.affine() if isinstance(op, Selection)}
+    return rules
 
 
 def rule_for(node: Node) -> NodeRule:
