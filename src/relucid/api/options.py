@@ -22,13 +22,13 @@ from relucid.core.options import ARITHMETICS, ENGINES, Arithmetic, Engine
 from relucid.core.result import Bracket, Progress, Result
 from relucid.graph.execution import Default, in_arithmetic
 from relucid.graph.network import Network
+from relucid.parallel.threads import thread_pools
 from relucid.parallel.helpers import HelperPool, Hired
 from relucid.search.context import Query
 from relucid.search.engines import Strategy
 
 if TYPE_CHECKING:
     import distributed
-    from threadpoolctl import ThreadpoolController
 
     from relucid.search.brackets.job import Bracketing
     from relucid.search.solve import Decision, Wording
@@ -123,19 +123,11 @@ def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-@lru_cache(maxsize=1)
-def _thread_pools(modules: int) -> ThreadpoolController:
-    """Finding them takes longer than an easy query, so it is done again only if more `modules` have been imported."""
-    from threadpoolctl import ThreadpoolController
-
-    return ThreadpoolController()
-
-
 def limited_threads(count: int) -> AbstractContextManager[object]:
     """Keep NumPy's matrix products to `count` cores."""
     if count >= available_cores():
         return nullcontext()
-    return _thread_pools(len(sys.modules)).limit(limits=count)
+    return thread_pools().limit(limits=count)
 
 
 def _prepare_helper() -> None:

@@ -22,7 +22,7 @@ from relucid.core.arrays import Floats, Indices
 from relucid.core.tensors import is_out_of_memory
 from relucid.graph.graph import INPUT, Graph, Node
 from relucid.graph.intervals import Intervals
-from relucid.parallel.threads import on_spare_threads
+from relucid.parallel.threads import on_spare_threads, thread_pools
 
 if TYPE_CHECKING:
     from relucid.bounding.forward_forms import ForwardForms
@@ -70,12 +70,8 @@ class Equipment:
     def with_cores_for_patches(self) -> AbstractContextManager[object]:
         """After each product, BLAS's threads spin for a while on the cores that our own threads need."""
         if self.has_patches and self.costs.column < _WORTH_THREADS_IN_BLAS:
-            return self._libraries.limit(limits=1, user_api="blas")
+            return thread_pools().limit(limits=1, user_api="blas")
         return nullcontext()
-
-    @cached_property
-    def _libraries(self) -> ThreadpoolController:
-        return ThreadpoolController()
 
     def spread(self, work: Callable[[Item], None], items: Iterable[Item]) -> Iterator[None]:
         """Do some work on patches, on as many threads as there is memory for."""

@@ -163,12 +163,13 @@ class Claim:
         for margin, comparison in enumerate(self.comparisons):
             if len(comparison.terms) == 1 and comparison.on_inputs:
                 (((_, index), weight),) = comparison.terms
-                reach = comparison.limit if abs(weight) == 1 else comparison.limit / abs(weight)
+                reach = comparison.limit if weight in (1, -1) else comparison.limit / abs(weight)
                 if self.is_whole[index]:
                     reach = Fraction(math.ceil(reach) - 1 if comparison.strict else math.floor(reach))
+                is_upper = weight.numerator > 0
                 fits_a_float = reach.numerator.bit_length() - reach.denominator.bit_length() < 1023
                 if fits_a_float:
-                    limits[margin] = index, weight > 0, round_up(reach) if weight > 0 else -round_up(reach)
+                    limits[margin] = index, is_upper, round_up(reach) if is_upper else -round_up(reach)
         return limits
 
     def limit_inputs(self, clause: Clause, low: Floats, high: Floats) -> None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import cached_property, partial
 from typing import TypeVar
 
@@ -28,14 +29,14 @@ from relucid.checker.nogoods import Assumed, assumed_by, cases_of
 from relucid.core.arrays import Floats, Indices
 from relucid.core.budget import Budget
 from relucid.formats.certificate import Kind, Proof
-from relucid.parallel.threads import side_by_side
+from relucid.parallel.threads import side_by_side, thread_pools
 
 Outcome = TypeVar("Outcome")
 
 # A thread takes one piece of a batch at a time. The pieces are the same on any number of cores, and so is the result.
 _PIECE_CELLS, _PIECES = 2**18, 4
 _PIECES_OF_A_COVER = 64  # more, since no cases pile up there
-_BYTES_PER_CELL = 64
+_BYTES_PER_CELL, _BYTES_PER_ENTRY = 64, 32
 # Batches are taken in this order, so that the costly steps wait until theirs is full.
 _ORDER = (
     Kind.NOGOOD,
@@ -160,6 +161,7 @@ class Checker:
             is_taken &= np.cumsum(is_taken) <= self._batch
             if (is_left & ~is_taken).any():
                 stack.append(cases.take(is_left & ~is_taken))
+            self._require_room_for_entries(cases.step[is_taken])
             self._followed = min(self._followed + int(is_taken.sum()), len(self.proof.steps))  # for the progress alone
             self.budget.on_stage(f"checking step {self._followed:,} of {len(self.proof.steps):,}")
             yield kind, cases if is_taken.all() else cases.take(is_taken)
@@ -288,7 +290,9 @@ class Checker:
 
     def _left_of(self, assumed: Assumed, enclosure: Enclosure, aims: Aims | None, rows: slice) -> Cases:
         """In a lemma, a leaf's bound on the shared planes is final. Elsewhere, one that fails gets its own planes."""
-        cases = cases_of(self.claim, self.proof, enclosure.cases, assumed.take(rows))
+        some = assumed.take(rows)
+        self._require_room_for_entries(np.append(some.steps, self.proof.first_child[some.steps]))
+        cases = cases_of(self.claim, self.proof, enclosure.cases, some)
         is_closed = self.proof.steps["kind"][cases.step] == Kind.LEAF
         if is_closed.any():
             leaves = cases if is_closed.all() else cases.take(is_closed)
@@ -311,7 +315,13 @@ class Checker:
         size = math.ceil(count / math.ceil(count / size))
         pieces = [slice(at, at + size) for at in range(0, count, size)]
         most_threads = self.budget.memory // (_BYTES_PER_CELL * max(_PIECE_CELLS, self._width))
-        return side_by_side(in_time, pieces, self._spare_cores, most_threads)
+        # BLAS's own threads would compete with these.
+        with thread_pools().limit(limits=1, user_api="blas") if self.budget.cores > 1 else nullcontext():
+            return side_by_side(in_time, pieces, self._spare_cores, most_threads)
+
+    def _require_room_for_entries(self, steps: Indices) -> None:
+        """Any number of steps may list the same entries, so the file's size is no limit."""
+        self.budget.require(_BYTES_PER_ENTRY * int(self.proof.steps["count"][steps].sum(dtype=np.int64)))
 
     def _leaf(self, cases: Cases, aims: Aims | None, rows: slice) -> Floats:
         cases = cases.take(rows)

@@ -65,7 +65,8 @@ def over_one_denominator(numbers: Iterable[Fraction]) -> tuple[list[int], int]:
 def round_down(number: Fraction) -> float:
     """The greatest float64 that is not above `number`."""
     nearest = float(number)
-    return nearest if Fraction(nearest) <= number else math.nextafter(nearest, -math.inf)
+    (above, below), (numerator, denominator) = nearest.as_integer_ratio(), number.as_integer_ratio()
+    return nearest if above * denominator <= numerator * below else math.nextafter(nearest, -math.inf)
 
 
 def round_up(number: Fraction) -> float:

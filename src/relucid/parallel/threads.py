@@ -3,18 +3,36 @@
 from __future__ import annotations
 
 import math
+import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from functools import lru_cache
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from threadpoolctl import ThreadpoolController
 
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
 
 _TURN_SECONDS = 0.05
+
+
+def thread_pools() -> ThreadpoolController:
+    """Those of BLAS and OpenMP."""
+    return _thread_pools_among(len(sys.modules))
+
+
+@lru_cache(maxsize=1)
+def _thread_pools_among(modules: int) -> ThreadpoolController:
+    """Finding them takes longer than an easy query, so it is done again only if more `modules` have been imported."""
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
 
 
 def on_spare_threads(

@@ -293,6 +293,9 @@ REDUCED_LEAST_ROOM = 1.05  # a margin of fewer times the networks' difference is
 CHECKER_CAUTION = 2.0  # the prover checks with this many times the error terms, so a proof checks on other machines too
 LEAST_BISECTIONS = 4  # to try on a box whose leaf failed, before its open units are left to the LP
 UNITS_PER_BISECTION = 3  # so many open units earn one more, since each makes the tree of LPs larger
+LEAST_INPUTS_FOR_SLABS = (
+    100  # with fewer, a box gains from being clipped, and a network is seldom wide or convolutional
+)
 MOST_REFINEMENTS = 12  # of a leaf with curves that LPs cannot close; each gives them finer phases, and few are needed
 MOST_INPUTS_TO_BISECT = 16  # a region with no notes and more inputs goes straight to the LP
 

@@ -17,6 +17,7 @@ from relucid.core.budget import Budget
 from relucid.formats.certificate import Kind
 from relucid.graph.graph import INPUT
 from relucid.graph.loops import WIDEST_STATE
+from relucid.search import heuristics
 from relucid.search.proofs.drafts import after
 from relucid.search.proofs.steps import CLIPS, ProofStep
 
@@ -86,8 +87,16 @@ class Rungs:
             return [self.forwards]
         return [replace(self._all_units, subject=1)]
 
+    def _suits_slabs(self, free_inputs: int) -> bool:
+        """Whether, on a small network's whole box, `BACKWARDS` gives the bounds of `BOUND` in a part of its time."""
+        claim, graph = self._claim, self._claim.graph
+        is_plain = not (claim.ball or len(claim.twins) or graph.has_coupled or graph.has_steps)
+        return self.is_small and is_plain and free_inputs >= heuristics.LEAST_INPUTS_FOR_SLABS
+
     def best(self, free_inputs: int) -> list[ProofStep]:
         """Steps whose bounds are about those that the engines start from."""
+        if self._suits_slabs(free_inputs):
+            return [self._all_units]
         return [*self.first(free_inputs), self.of_a_part]
 
     def by_forms(self) -> ProofStep:
@@ -96,6 +105,8 @@ class Rungs:
 
     def climbed(self, free_inputs: int, bisections: int | None) -> ProofStep:
         """A proof for a box that bounds alone have refuted."""
+        if self._suits_slabs(free_inputs):
+            return leaf_after([self._all_units], self.of_a_part, bisections=bisections)
         if self.is_small and not self._with_ellipsoids:
             return leaf_after([self.of_a_part], bisections=bisections)
         first, *others = [*self.first(free_inputs), self.of_a_part]
