@@ -6,12 +6,11 @@ import importlib
 import math
 import os
 import re
-import sys
 import threading
 from collections.abc import Callable, Container, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeAlias, TypedDict, TypeVar
 
 from relucid.bounding.device import Device, ForgoneSavings, TorchDevice
@@ -22,8 +21,8 @@ from relucid.core.options import ARITHMETICS, ENGINES, Arithmetic, Engine
 from relucid.core.result import Bracket, Progress, Result
 from relucid.graph.execution import Default, in_arithmetic
 from relucid.graph.network import Network
-from relucid.parallel.threads import thread_pools
 from relucid.parallel.helpers import HelperPool, Hired
+from relucid.parallel.threads import thread_pools
 from relucid.search.context import Query
 from relucid.search.engines import Strategy
 

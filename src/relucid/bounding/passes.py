@@ -9,7 +9,6 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from relucid.bounding.backsub import Bounds
 from relucid.bounding.columns import ColumnForm, DenseColumns
