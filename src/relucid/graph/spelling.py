@@ -25,7 +25,7 @@ from relucid.ops.product import Product
 from relucid.ops.smooth import Sigmoid, Softplus
 from relucid.ops.softmax import LogSumExp, Softmax
 
-# Beyond these, planes give nearly as tight bounds in far less time.
+# Beyond these, planes give nearly as tight bounds in far less time. Stored certificates depend on them.
 _MOST_ELEMENTWISE_PRODUCTS, _MOST_MATRIX_PRODUCTS, _MOST_SOFTMAX_UNITS = 2**15, 2**9, 2**12
 
 
