@@ -35,6 +35,7 @@ from relucid.ops import Affine
 from relucid.ops.product import Product
 
 _CELLS = 2**16  # products of two scalars that are held at a time
+_FAVOUR_FOR_SQUARES = 8  # the product's planes are twice its noise apart, and a square's gap may be a quarter of its guess
 
 
 def _times(x: Array, y: Array) -> Array:
@@ -184,7 +185,7 @@ class SpeltProductRule(AffineRule):
 
 
 class EnclosedSpeltProduct(Enclosed):
-    """Back-substitution takes each element through the squares or through the product, whichever seems the tighter."""
+    """Back-substitution takes each element through the squares, or through the product if that is surely tighter."""
 
     def __init__(self, rule: SpeltProductRule, squares: Enclosed, known: Known) -> None:
         self._squares, self._product = squares, rule.product.enclosed(known)
@@ -193,10 +194,12 @@ class EnclosedSpeltProduct(Enclosed):
         gaps = sum(
             _gap_of_square(*own) @ block.sizes.T for block, own in zip(rule.blocks, known.sources[:-2], strict=False)
         )
-        self._takes_product = 2 * self._product.noise < gaps
+        self._takes_product = _FAVOUR_FOR_SQUARES * self._product.noise < gaps
 
     def pull(self, a: Floats, rows: Indices, stated: Floats | None) -> tuple[list[Floats], Floats]:
         takes_product = of_rows(self._takes_product, rows) if stated is None else ~np.isnan(stated)
+        if not takes_product.any():
+            return self._squares.pull(a, rows, None)
         parts, constant = self._squares.pull(np.where(takes_product, 0, a), rows, None)
         on_factors, more = self._product.pull(np.where(takes_product, a, 0), rows, None)
         return [*parts[:-2], *on_factors], constant + more
@@ -206,5 +209,5 @@ class EnclosedSpeltProduct(Enclosed):
 
 
 def _gap_of_square(low: Floats, high: Floats) -> Floats:
-    """About the greatest distance between a square's chord and its tangent, given the range of its values."""
+    """A generous guess at the distance between a square's chord and its tangent, given the range of its values."""
     return np.where(low > 0, (np.sqrt(np.abs(high)) - np.sqrt(np.abs(low))) ** 2 / 4, np.abs(high))
