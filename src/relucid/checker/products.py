@@ -35,7 +35,9 @@ from relucid.ops import Affine
 from relucid.ops.product import Product
 
 _CELLS = 2**16  # products of two scalars that are held at a time
-_FAVOUR_FOR_SQUARES = 8  # the product's planes are twice its noise apart, and a square's gap may be a quarter of its guess
+_FAVOUR_FOR_SQUARES = (
+    8  # the product's planes are twice its noise apart, and a square's gap may be a quarter of its guess
+)
 
 
 def _times(x: Array, y: Array) -> Array:
