@@ -17,9 +17,11 @@ from relucid.core.options import ENGINES
 # The test processes inherit this. They fill the cores already, and idle BLAS threads would spin on them.
 os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1")
 
+# The bisection kernel takes about as long to compile as all the others together.
 _KERNEL_LOADERS = (
-    "from relucid.kernels import explorer, shallow; explorer.load_kernel(int); shallow.load_kernel()",
+    "from relucid.kernels import explorer; explorer.load_kernel(int)",
     "from relucid.bounding import dual, patches; patches.load_kernels(int); dual.load_kernels()"
+    "; from relucid.kernels import shallow; shallow.load_kernel()"
     "; from relucid.checker import compiled; compiled.load_loops()",
 )
 _COMPILERS = pytest.StashKey[list[subprocess.Popen]]()

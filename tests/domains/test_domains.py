@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from bounding.test_rounding import ill_conditioned
-from formats.test_onnx import MODELS
+from formats.test_onnx import MODELS, loaded
 from models import RELU, chain, dense, node, perceptron, run
 from oracle import TinyNetwork
 
@@ -102,7 +102,7 @@ VARIANTS += [("zonotope-join", {"keep": 4}), ("backsub", {"optimise": True}), ("
 
 @pytest.mark.parametrize("name", MODELS)
 def test_contract_on_every_operator(name, no_attained_ranges):
-    network, random = relucid.load_network(MODELS[name]), np.random.default_rng(3)
+    network, random = loaded(name), np.random.default_rng(3)
     low = random.normal(size=network.graph.input_size).astype(np.float32)
     is_free = random.permutation(len(low)) < 2
     high = np.where(is_free, low + np.float32(2), low)

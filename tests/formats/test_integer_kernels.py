@@ -84,8 +84,12 @@ def test_planted_violations_are_all_decided(seed):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the saturating kernels are x86's")
 def test_planted_violations_on_a_processor_without_vnni():
+    if kernels_saturate():  # this is such a processor, and an emulator would take ten times as long
+        for seed in (0, 3):
+            planted.check(seed, attack=False, threads=1)
+        return
     emulator = next(([name, *options] for name, options in EMULATORS.items() if shutil.which(name)), [])
-    if not (emulator or kernels_saturate()):
+    if not emulator:
         pytest.skip("this processor has VNNI, and neither qemu-user nor valgrind is installed")
     command = [*emulator, sys.executable, planted.__file__, "0", "3"]
     finished = subprocess.run(command, capture_output=True, text=True, check=False)

@@ -1,5 +1,7 @@
 """Every import rule against onnxruntime, and every operator's bounds against sampled values."""
 
+from functools import cache
+
 import numpy as np
 import onnx
 import pytest
@@ -175,9 +177,14 @@ def test_graph_computes_what_onnxruntime_does(name):
         np.testing.assert_allclose(outputs(network, as_fractions(points[:1])).astype(float), expected[:1], atol=2e-5)
 
 
+@cache
+def loaded(name):
+    return relucid.load_network(MODELS[name])
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_a_value_that_onnxruntime_reaches_is_never_refuted(solve, name):
-    network, random = relucid.load_network(MODELS[name]), np.random.default_rng(2)
+    network, random = loaded(name), np.random.default_rng(2)
     if not network.graph.is_piecewise_linear and solve.keywords["engine"] in ("planet", "star", "milp"):
         with pytest.raises(InputError, match="needs a piecewise-linear network"):
             solve(network, box(np.zeros(network.graph.input_size), 1) & (Y[0] >= 0.5))
@@ -240,7 +247,7 @@ COORDINATES = ["align_corners", "asymmetric", "half_pixel", "half_pixel_symmetri
 
 @pytest.mark.parametrize("name", [name for name in MODELS if name != "float64"])
 def test_the_float32_error_terms_cover_onnxruntime(name):
-    random, size = np.random.default_rng(3), relucid.load_network(MODELS[name]).graph.input_size
+    random, size = np.random.default_rng(3), loaded(name).graph.input_size
     points = random.normal(size=(12, size)) * np.geomspace(1e-3, 30, 12)[:, None] + random.choice([0, 0, 100], (12, 1))
     assert_encloses_onnxruntime(MODELS[name], points.astype(np.float32))
 

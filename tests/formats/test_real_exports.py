@@ -1,5 +1,7 @@
 """Models as PyTorch, scikit-learn and Keras write them, and float types other than float32."""
 
+from functools import cache
+
 import numpy as np
 import onnx
 import pytest
@@ -28,9 +30,18 @@ def assert_verifies(source, original, **options):
     return network
 
 
-@pytest.fixture
-def torch():
+@pytest.fixture(scope="module")
+def one_table_of_operators():
+    """PyTorch's exporter would build the same table for each export, which takes longer than the export."""
     pytest.importorskip("onnxscript")
+    registry = pytest.importorskip("torch.onnx._internal.exporter._registration").ONNXRegistry
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(registry, "from_torchlib", staticmethod(cache(registry.from_torchlib)))
+        yield
+
+
+@pytest.fixture
+def torch(one_table_of_operators):
     module = pytest.importorskip("torch")
     module.manual_seed(0)
     return module
