@@ -35,7 +35,7 @@ Outcome = TypeVar("Outcome")
 
 # A thread takes one piece of a batch at a time. The pieces are the same on any number of cores, and so is the result.
 _PIECE_CELLS, _PIECES = 2**18, 4
-_PIECES_OF_A_COVER = 64  # more, since no cases pile up there
+_COVER_CELLS, _PIECES_OF_A_COVER = 2**19, 32  # more, since its leaves need no planes and no cases pile up there
 _BYTES_PER_CELL, _BYTES_PER_ENTRY = 64, 32
 # Batches are taken in this order, so that the costly steps wait until theirs is full.
 _ORDER = (
@@ -282,10 +282,11 @@ class Checker:
         enclosure = Enclosure.of_all_nodes(self.claim, case, self.gamma)
         if case.is_empty[0]:
             return
-        for at in range(0, len(assumed.steps), size := _PIECES_OF_A_COVER * self._piece):
+        piece = max(_COVER_CELLS // self._width, 1)
+        for at in range(0, len(assumed.steps), size := _PIECES_OF_A_COVER * piece):
             some = assumed.take(slice(at, at + size))
             work = partial(self._left_of, some, enclosure, aims)
-            if len(left := Cases.join(self._in_pieces(work, len(some.steps), self._piece))):
+            if len(left := Cases.join(self._in_pieces(work, len(some.steps), piece))):
                 yield clause, left
 
     def _left_of(self, assumed: Assumed, enclosure: Enclosure, aims: Aims | None, rows: slice) -> Cases:
