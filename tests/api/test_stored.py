@@ -79,6 +79,17 @@ def test_a_certificate_holds_for_its_own_query_alone(certificate, tmp_path):
     assert "made for" not in forged.reason
 
 
+@pytest.mark.parametrize("name", ["clipping", "nogoods"])
+def test_a_proof_of_version_2_holds_for_its_own_query_alone(name, tmp_path):
+    folder, forged = STORED.parent / "certificates-2" / name, tmp_path / "forged.cert"
+    assert relucid.check(folder / "unsat.cert.gz", folder / "f.onnx", folder / "unsat.vnnlib").holds
+
+    proof, witness = (gzip.decompress((folder / f"{verdict}.cert.gz").read_bytes()) for verdict in ("unsat", "sat"))
+    own, opposite = (json.loads(each.split(b"\n")[1])["parts"][0]["query"].encode() for each in (proof, witness))
+    forged.write_bytes(proof.replace(own, opposite))
+    assert "does not rule out" in relucid.check(forged, folder / "f.onnx", folder / "sat.vnnlib").reason
+
+
 @pytest.mark.parametrize("case", ["dense", "convolution", "pool", "residual", "normalised", "plumbing"])
 def test_a_tampered_certificate_fails(case, tmp_path):
     folder = STORED / "certificates" / case

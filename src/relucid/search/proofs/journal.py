@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -57,8 +57,8 @@ class ProofJournal:
             self.regions[problem.box] = RegionNotes(self, problem, margins)
         return self.regions[problem.box]
 
-    @cached_property
     def refuter(self) -> Refuter:
+        """A fresh one, since its integers grow with each unit that it has met."""
         return Refuter(self.claim, self.budget)
 
     def settled_in_a_batch(self, low: Floats, high: Floats) -> None:
@@ -85,21 +85,12 @@ def _add_lemmas(lemmas: list[ProofStep], span: slice, proofs: list[tuple[int, fl
     if not proofs:
         return
     places, signs, steps = zip(*proofs, strict=True)
-    step = ProofStep(Kind.LEMMAS, 0, steps, slots=span.start + np.array(places), values=np.array(signs))
-    if (
-        lemmas
-        and (last := lemmas[-1]).slots is not None
-        and last.values is not None
-        and span.start <= last.slots[0] < span.stop
-    ):
-        lemmas.pop()
-        step = replace(
-            step,
-            children=(*last.children, *steps),
-            slots=np.append(last.slots, span.start + np.array(places)),
-            values=np.append(last.values, signs),
-        )
-    lemmas.append(step)
+    slots, values = span.start + np.array(places), np.array(signs)
+    last = lemmas[-1] if lemmas else ProofStep()
+    if last.slots is not None and last.values is not None and span.start <= last.slots[0] < span.stop:
+        slots, values = np.append(last.slots, slots), np.append(last.values, values)
+        steps = *lemmas.pop().children, *steps
+    lemmas.append(ProofStep(Kind.LEMMAS, 0, steps, slots=slots, values=values))
 
 
 @dataclass(eq=False)
@@ -137,7 +128,7 @@ class RegionNotes:
 
     def tightened(self, node: int, task: Tightening, bounds: Bounds, outcome: Tightened) -> None:
         """`bounds`, here and below, are those on which the dual's network is folded."""
-        claim, refuter, count = self.journal.claim, self.journal.refuter, len(task.elements)
+        claim, refuter, count = self.journal.claim, self.journal.refuter(), len(task.elements)
         reader, trees = AscentReader(refuter, task.dual, bounds), defaultdict[int, list[Use]](list)
         for ends, (states, _, multipliers) in outcome.evidence:
             assert multipliers is not None
@@ -152,7 +143,7 @@ class RegionNotes:
 
     def tuned(self, margins: Indices, dual: Dual, bounds: Bounds, roots: Improved, rows: Indices) -> None:
         """These of the problem's margins are refuted, each by one of these rows of the dual's roots."""
-        reader = AscentReader(self.journal.refuter, dual, bounds)
+        reader = AscentReader(self.journal.refuter(), dual, bounds)
         nogoods = reader.nogoods(roots.subproblems.states[rows], dual.multipliers(roots, rows))
         proofs = [
             (margin, 1.0, as_lemma(each.slots, each.values))
@@ -178,6 +169,10 @@ class Notes:
     are_clauses: bool = False  # a SAT solver has found that the nogoods leave nothing
     ascents: dict[tuple[Dual, Bounds], list[Evidence]] = field(default_factory=dict)
 
+    @cached_property
+    def _refuter(self) -> Refuter:
+        return self.region.journal.refuter()
+
     @property
     def has_nogoods(self) -> bool:
         return bool(self.nogoods or self.ascents or self.shallow)
@@ -187,12 +182,12 @@ class Notes:
         journal, uses = self.region.journal, [(each.excluded, each) for each in self.nogoods]
         if self.shallow:
             return self.shallow.proof(journal.claim, int(self.region.margins[self.required[0]]), journal.budget)
-        if self.are_clauses and (step := journal.refuter.proof_by_learning(self.nogoods)):
+        if self.are_clauses and (step := self._refuter.proof_by_learning(self.nogoods)):
             return step
         margins = journal.claim.margins.start + self.region.margins[np.unique(self.required)]
         for (dual, bounds), evidence in self.ascents.items():
-            uses += AscentReader(journal.refuter, dual, bounds, margins).uses(evidence)
-        return journal.refuter.proof(uses) if uses else ProofStep()
+            uses += AscentReader(self._refuter, dual, bounds, margins).uses(evidence)
+        return self._refuter.proof(uses) if uses else ProofStep()
 
     def finish(self) -> None:
         self.region.refuted.setdefault(self.region.name(self.required), self)
@@ -215,7 +210,7 @@ class Notes:
                 kept[Unit(node.id, unit, as_bits(root[unit]), *ends)] = run
         if not all(bits & unit.phases for unit, bits in kept.items()):
             return
-        excluded = self.region.journal.refuter.excluded(kept)
+        excluded = self._refuter.excluded(kept)
         if duals is None:
             self.nogoods.append(Nogood(excluded, needs_rationals=True))
         else:

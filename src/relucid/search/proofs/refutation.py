@@ -94,15 +94,16 @@ class Refuter:
         """For nogoods that are no tree's leaves, on units with two phases."""
         from relucid.search.proofs.clauses import Learner
 
-        self._listed, given = {}, {}
+        self._listed, given = {}, dict[frozenset[int], _Derived]()
         for nogood in nogoods:
             splits = [self._split(unit, bits, []) for unit, bits in self._units_in(nogood.excluded)]
             literals = frozenset(self._first_literal(each) + bool(each.halves[0] & nogood.excluded) for each in splits)
             given[literals] = _Derived(next(self._numbers), literals, leaf=nogood)
-        learner = Learner[_Derived](
-            lambda *premises: _Derived(next(self._numbers), frozenset(), premises), self._budget
-        )
-        return self._cover(last) if (last := learner.refutation(given)) else None
+        last = Learner(self._resolvent, self._budget).refutation(given)
+        return self._cover(last) if last else None
+
+    def _resolvent(self, first: _Derived, second: _Derived) -> _Derived:
+        return _Derived(next(self._numbers), frozenset(), (first, second))
 
     def _first_literal(self, split: _Split) -> int:
         return 2 * self._listed.setdefault(split, len(self._listed))
@@ -150,27 +151,21 @@ class Refuter:
 
     def _split(self, unit: Unit, whole: int, uses: list[Use]) -> _Split:
         """A split of the phases `whole` that cuts through as few of the uses as it can."""
-        start, first = self._starts[unit], whole & -whole
-        is_pool = unit.is_pool(self.claim)
+        first = whole & -whole
         if whole.bit_count() > 2:
             kept = Counter(whole & ~excluded for excluded, _ in uses if excluded & whole)
-            halves = _sets_of_candidates(whole, list(kept)) if is_pool else _lower_runs(whole, start)
+            halves = _sets_of_candidates(whole, list(kept)) if unit.is_pool(self.claim) else _lower_runs(whole)
             first = min(halves, key=lambda half: sum(n for each, n in kept.items() if each & half and each & ~half))
         if (whole, first) not in self._splits:
-            if is_pool:
-                slot, cut, is_reversed = (
-                    int(unit.candidates(self.claim, first >> start)[0]),
-                    float(_shifted(first)),
-                    True,
-                )
-            else:
-                _, slot, cut, is_reversed = cut_between(
-                    self.claim, unit._replace(phases=whole >> start), first >> start
-                )
-            self._splits[whole, first] = _Split(
-                slot, cut, (whole ^ first, first) if is_reversed else (first, whole ^ first)
-            )
+            self._splits[whole, first] = self._split_off(unit, whole, first)
         return self._splits[whole, first]
+
+    def _split_off(self, unit: Unit, whole: int, first: int) -> _Split:
+        start, rest = self._starts[unit], whole ^ first
+        if unit.is_pool(self.claim):
+            return _Split(int(unit.candidates(self.claim, first >> start)[0]), float(_shifted(first)), (rest, first))
+        _, element, cut, is_reversed = cut_between(self.claim, unit._replace(phases=whole >> start), first >> start)
+        return _Split(element, cut, (rest, first) if is_reversed else (first, rest))
 
     def _cover(self, last: _Derived) -> ProofStep:
         """The nogoods that the last one rests on, in order."""
@@ -179,13 +174,9 @@ class Refuter:
             waiting += (fresh := [each for each in waiting.pop().premises if each.number not in needed])
             needed |= {each.number: each for each in fresh}
         places = {number: place for place, number in enumerate(sorted(needed))}
-        slots, cuts = (
-            np.array([each.slot for each in self._listed], np.int32),
-            np.array([each.cut for each in self._listed]),
-        )
-        return ProofStep(
-            Kind.COVER, 0, [_step_of(needed[number], places) for number in places], slots=slots, values=cuts
-        )
+        nogoods = [_step_of(needed[number], places) for number in places]
+        slots = np.array([each.slot for each in self._listed], np.int32)
+        return ProofStep(Kind.COVER, 0, nogoods, slots=slots, values=np.array([each.cut for each in self._listed]))
 
 
 def _shifted(bits: int) -> int:
@@ -193,8 +184,10 @@ def _shifted(bits: int) -> int:
     return bits // (bits & -bits)
 
 
-def _lower_runs(whole: int, start: int) -> list[int]:
-    return [whole & ((1 << place) - 1) for place in range(start + 1, whole.bit_length()) if whole >> (place - 1) & 1]
+def _lower_runs(whole: int) -> list[int]:
+    """The phases up to each one but the last."""
+    places = range((whole & -whole).bit_length(), whole.bit_length())
+    return [whole & ((1 << place) - 1) for place in places if whole >> (place - 1) & 1]
 
 
 def _sets_of_candidates(whole: int, kept: list[int]) -> list[int]:
