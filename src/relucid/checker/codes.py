@@ -13,12 +13,13 @@ import numpy as np
 
 from relucid.checker.arithmetic import Cases, Enclosure
 from relucid.checker.claim import Claim, Clause
-from relucid.checker.node_rule import Rejected
+from relucid.checker.node_rule import Ends, NodeRule, Rejected, require
 from relucid.checker.points import exactly_met, is_met
 from relucid.checker.quantizers import codes_of
 from relucid.checker.sums import AffineRule, EnclosedAffine
 from relucid.core.arrays import Array, Floats, Indices, Mask
 from relucid.core.budget import Budget
+from relucid.core.rounding import TINY
 from relucid.graph.graph import INPUT, Node
 
 MOST_CODES = 2**16  # points in the box of one CODES step
@@ -88,9 +89,15 @@ def has_no_code(claim: Claim, clause: Clause, case: Cases, gamma: float, budget:
         codes = np.tile(first, (len(numbers), 1))
         codes[:, free] += np.transpose(np.unravel_index(numbers, [*counts, 1]))[:, :-1]
         codes = codes[clause.holds_at(~(_least_margins(enclosure, quantizer, codes) > 0).T)]
-        if len(codes) and _is_shown(claim, clause, case, _inputs_for(claim, case, codes, gamma), gamma, budget):
+        if len(codes) and _may_be_shown(claim, clause, case, _inputs_for(claim, case, codes, gamma), gamma, budget):
             return False
     return True
+
+
+def _ends_of(rule: NodeRule, sources: list[Ends], gamma: float) -> Ends:
+    """A quantizer's planes take far longer than its codes."""
+    quantizer = rule.node.op.as_quantizer
+    return codes_of(quantizer, sources[0]) if quantizer else rule.ends_for(sources, gamma)
 
 
 def _least_margins(enclosure: Enclosure, quantizer: Node, codes: Floats) -> Floats:
@@ -104,10 +111,8 @@ def _least_margins(enclosure: Enclosure, quantizer: Node, codes: Floats) -> Floa
                 centre = centre + (low / 2 + high / 2) @ block.weights.T
                 radius = radius + (high / 2 - low / 2) @ block.sizes.T
             own = centre - radius, centre + radius
-        elif op := node.op.as_quantizer:
-            own = codes_of(op, sources[0])
         else:
-            own = rule.ends_for(sources, enclosure.gamma)
+            own = _ends_of(rule, sources, enclosure.gamma)
         least, most = enclosure.ends(node.id)
         ends[node.id] = np.minimum(np.fmax(own[0], least), most), np.maximum(np.fmin(own[1], most), least)
     return own[0]
@@ -118,9 +123,8 @@ def _inputs_for(claim: Claim, case: Cases, codes: Floats, gamma: float) -> Float
 
     The middles of the steps are shown to have those codes. By monotony, so have the nearest points of the box.
     """
-    *scalings, quantizer = claim.path_to_codes
     middles = codes
-    for node in reversed(scalings):
+    for node in reversed(claim.path_to_codes[:-1]):
         op = node.op.as_affine
         assert op
         rows, columns, weights = op.terms[0].map.entries()
@@ -129,37 +133,50 @@ def _inputs_for(claim: Claim, case: Cases, codes: Floats, gamma: float) -> Float
         middles = before
     middles = middles.astype(claim.network.element_type).astype(float)
     ends = middles, middles
-    for node in scalings:
-        ends = claim.rules[node.id].ends_for([ends], gamma)
-    assert quantizer.op.as_quantizer
-    if not np.array_equal(codes_of(quantizer.op.as_quantizer, ends), (codes, codes)):
-        raise Rejected("rounding blurs the steps of the input's quantizer")
+    for node in claim.path_to_codes:
+        ends = _ends_of(claim.rules[node.id], [ends], gamma)
+    require(np.array_equal(ends, (codes, codes)), "rounding blurs the steps of the input's quantizer")
     return middles.clip(case.low[:, claim.inputs], case.high[:, claim.inputs])
 
 
-def _is_shown(claim: Claim, clause: Clause, case: Cases, points: Floats, gamma: float, budget: Budget) -> bool:
+def _may_be_shown(claim: Claim, clause: Clause, case: Cases, points: Floats, gamma: float, budget: Budget) -> bool:
     """Whether the clause may hold at one of these points, in onnxruntime or over the reals. Limits count as met."""
-    network, met = claim.network, np.ones(len(claim.comparisons), bool)
-    if network.replay is None:
-        raise Rejected("a step needs a runtime")
+    network = claim.network
+    require(network.replay, "a step needs a runtime")
+    inputs = _in_type(points, case.low[0, claim.inputs], case.high[0, claim.inputs], network.element_type)
+    errors = np.array([network.replay_error(each) for each in inputs]) if network.replay_error else np.zeros(1)
+    for replay in filter(None, (network.replay, network.replay_as_written)):
+        outputs = []
+        for each in inputs:
+            budget.check()
+            outputs.append(replay(each).ravel())
+        if _may_hold_of(claim, clause, *np.broadcast_arrays(np.array(outputs, float), errors), gamma):
+            return True
+    return network.stands_for_reals and _may_hold_over_reals(claim.over_the_reals, clause, points, gamma, budget)
+
+
+def _may_hold_of(claim: Claim, clause: Clause, outputs: Floats, errors: Floats, gamma: float) -> bool:
+    """Of some outputs, [point, output], that are within their errors. Rationals decide what floats do not."""
+    if not np.isfinite([outputs, errors]).all():
+        return True
     margins = clause.mentioned[~claim.is_limit[clause.mentioned]]
-    for inputs in _in_type(points, case.low[0, claim.inputs], case.high[0, claim.inputs], network.element_type):
-        budget.check()
-        errors = network.replay_error(inputs) if network.replay_error else np.zeros(0)
-        for replay in filter(None, (network.replay, network.replay_as_written)):
-            if not (np.isfinite(outputs := replay(inputs).ravel()).all() and np.isfinite(errors).all()):
-                return True
-            shown, leeway = (list(map(Fraction, each.tolist())) for each in (outputs, -errors))
-            met[margins] = [is_met(claim, margin, {"Y": shown}, leeway) for margin in margins]
-            if clause.holds(met):
-                return True
-    return network.stands_for_reals and _is_shown_over_reals(claim.over_the_reals, clause, points, gamma, budget)
+    met = np.ones((len(claim.comparisons), len(outputs)), bool)
+    for margin, comparison in ((margin, claim.comparisons[margin]) for margin in margins):
+        columns = [index for (_, index), _ in comparison.terms]
+        weights, limit = np.array([weight for _, weight in comparison.terms], float), float(comparison.limit)
+        sizes = (np.abs(outputs[:, columns]) + errors[:, columns]) @ np.abs(weights) + abs(limit)
+        doubt = errors[:, columns] @ np.abs(weights) + gamma * sizes + TINY * (1 + np.abs(outputs).sum(axis=1))
+        met[margin] = ~(outputs[:, columns] @ weights - limit > doubt)
+    for point in np.flatnonzero(clause.holds_at(met)):
+        shown, leeway = (list(map(Fraction, each[point].tolist())) for each in (outputs, -errors))
+        met[margins, point] = [is_met(claim, margin, {"Y": shown}, leeway) for margin in margins]
+    return bool(clause.holds_at(met).any())
 
 
-def _is_shown_over_reals(claim: Claim, clause: Clause, points: Floats, gamma: float, budget: Budget) -> bool:
+def _may_hold_over_reals(claim: Claim, clause: Clause, points: Floats, gamma: float, budget: Budget) -> bool:
     ends = {INPUT: (points, points)}
     for node in claim.graph.nodes:
-        ends[node.id] = claim.rules[node.id].ends_for([ends[source] for source in node.sources], gamma)
+        ends[node.id] = _ends_of(claim.rules[node.id], [ends[source] for source in node.sources], gamma)
     may_be_met: Mask = ~(ends[claim.graph.last][0] > 0) | claim.is_limit
     for point in points[clause.holds_at(may_be_met.T)].tolist():
         budget.check()

@@ -89,6 +89,7 @@ class Reals:
     value: Floats
     error: Floats | None = None  # None: `value` is exact
     recipe: Callable[[], Array] | None = None
+    own_error: Floats | None = None  # if `error` was widened to reach a runtime's other constants, what it was before
 
     @staticmethod
     def of(values: Array | float) -> Reals:
@@ -127,6 +128,9 @@ class Reals:
     @property
     def radius(self) -> Floats:
         return np.zeros(self.value.shape) if self.error is None else self.error
+
+    def over_the_reals(self) -> Reals:
+        return self if self.own_error is None else Reals(self.value, self.own_error, lambda: self.exact)
 
     @property
     def exact_if_quick(self) -> Array | None:

@@ -87,7 +87,13 @@ class Affine(Operator):
         return self.only_moves and self.execution.largest < np.inf
 
     def over_the_reals(self) -> Affine:
-        return self if self.may_wrap else replace(self, execution=Rounding())
+        if self.may_wrap:
+            return self
+        terms = (
+            term if term.weights.own_error is None else Term(term.map, term.weights.over_the_reals())
+            for term in self.terms
+        )
+        return replace(self, terms=tuple(terms), bias=self.bias.over_the_reals(), execution=Rounding())
 
     @property
     def as_affine(self) -> Affine:

@@ -22,9 +22,9 @@ _SAME_WEIGHT = 2.0**-16  # relative; with weights further apart, two exact proof
 
 def _reaching(own: Reals, other: Reals) -> Reals:
     distance = (np.abs(own.value - other.value) + other.radius) * (1 + gamma(0))
-    return (
-        own if (distance <= own.radius).all() else Reals(own.value, np.maximum(own.radius, distance), lambda: own.exact)
-    )
+    if (distance <= own.radius).all():
+        return own
+    return Reals(own.value, np.maximum(own.radius, distance), lambda: own.exact, own.over_the_reals().radius)
 
 
 def _nearly_equal(own: LinearMap, other: LinearMap) -> bool:
