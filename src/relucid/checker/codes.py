@@ -26,7 +26,7 @@ MOST_CODES = 2**16  # points in the box of one CODES step
 _BATCH_CELLS = 2**16
 
 
-def is_unsaturated(claim: Claim, clause: Clause, case: Cases, gamma: float, budget: Budget) -> bool:
+def is_unsaturated(claim: Claim, case: Cases, gamma: float) -> bool:
     """Whether no kernel saturates in the case. The optimised graph is then the file's own, which has its own proof."""
     if (excess := claim.network.variables.get("excess")) is None or not claim.network.is_one_of_two:
         raise Rejected("a step leaves to the graph as written what that does not cover")
@@ -105,7 +105,7 @@ def _least_margins(enclosure: Enclosure, quantizer: Node, codes: Floats) -> Floa
     claim, ends = enclosure.claim, {INPUT: enclosure.ends(INPUT), quantizer.id: (codes, codes)}
     for node in claim.graph.nodes[claim.graph.nodes.index(quantizer) + 1 :]:
         rule, enclosed, sources = claim.rules[node.id], enclosure.nodes[node.id], [ends[each] for each in node.sources]
-        if isinstance(rule, AffineRule) and isinstance(enclosed, EnclosedAffine):
+        if isinstance(rule, AffineRule) and type(enclosed) is EnclosedAffine:
             centre, radius = rule.op.bias.value, enclosed.noise
             for block, (low, high) in zip(rule.blocks, sources, strict=True):
                 centre = centre + (low / 2 + high / 2) @ block.weights.T

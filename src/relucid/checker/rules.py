@@ -116,9 +116,10 @@ class Checker:
                     yield clause, cases, np.array([self._exact(clause, one) for one in cases.singly()])
                 elif kind == Kind.COVER:
                     waiting += (self._covers(clause, one, one.step, one.aim, aims) for one in cases.singly())
-                elif kind in (Kind.CODES, Kind.UNSATURATED):
-                    is_closed = codes.has_no_code if kind == Kind.CODES else codes.is_unsaturated
-                    closed = [is_closed(self.claim, clause, one, self.gamma, self.budget) for one in cases.singly()]
+                elif kind == Kind.CODES:
+                    yield clause, cases, np.array(self._in_pieces(partial(self._codes, clause, cases), len(cases), 1))
+                elif kind == Kind.UNSATURATED:
+                    closed = [codes.is_unsaturated(self.claim, one, self.gamma) for one in cases.singly()]
                     yield clause, cases, np.where(closed, np.inf, -np.inf)
                 elif kind == Kind.TIES:
                     stack += map(self._ties, cases.singly())
@@ -254,6 +255,9 @@ class Checker:
         np.minimum.at(case.high[0], elements[signs < 0], -least[signs < 0])
         case.step[:] = first + count
         return case
+
+    def _codes(self, clause: Clause, cases: Cases, row: slice) -> float:
+        return np.inf if codes.has_no_code(self.claim, clause, cases.take(row), self.gamma, self.budget) else -np.inf
 
     def _ties(self, case: Cases) -> Cases:
         codes.settle_ties(self.claim, case, np.unique(self.proof.entries(case.step)[1]))
