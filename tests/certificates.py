@@ -33,6 +33,7 @@ def proof_in(path):
 
 
 def claim(network, formula, arithmetic=None, **choices):
+    arithmetic = None if arithmetic == "quantized" else arithmetic  # no option has that name
     statement = query_statement(relucid.load_network(network), formula, None, Options(arithmetic=arithmetic), "real")
     return claim_to_refute(statement, choices)
 

@@ -5,6 +5,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+from api.test_compare_quantized import with_quantized_copy
 from certificates import assert_no_mutation_proves, certified, claim, forge
 from formats.test_integer_kernels import BRIGHT, bright_pair
 from models import RELU, chain, dense, node
@@ -22,6 +23,7 @@ from relucid.checker.rules import whole_query
 from relucid.formats.certificate import Certificate, CertificatePart, Kind, as_bytes, read_certificate
 from relucid.search import heuristics
 from relucid.search.proofs.steps import ProofStep, bounded, flattened
+from relucid.spec.pair import paired
 from relucid.spec.statement import EXECUTIONS
 
 RUN = ProofStep(Kind.CODES)
@@ -184,3 +186,22 @@ def test_a_margin_below_half_a_dynamic_step(path, inputs):
     unwanted = region & (Y[0] >= total)
     certified(path, network, unwanted, "sat", attack=True)
     assert "only in onnxruntime" in forge(path, network, unwanted, witness_type="real").reason
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_float_network_beside_its_quantized_copy(path, seed):
+    """The truth is onnxruntime's near the corners of every cell. A step of 1/128 saturates within the box."""
+    step, (low, high) = (0.03, 1 / 128)[seed], ((0.3, 0.6), (0.93, 1))[seed]
+    models = with_quantized_copy(seed, 2, 6, step)
+    marks = np.unique(np.clip(np.add.outer(np.arange(-1, 130), [-0.4999, 0.4999]) * step, low, high))
+    points = np.array(list(itertools.product(marks, repeat=2)))
+    most = np.subtract(*(outputs(model, points)[:, 0] for model in models)).max()
+    pair, square = paired(*map(relucid.load_network, models)), box([low, low], high)
+    false, true = (square & (Y[0] - Y[2] >= most + room) for room in (-1e-6, 1e-3))
+    assert Kind.CELLS in certified(path, pair, true)[1]
+    assert_no_mutation_proves(path, pair, false, np.random.default_rng(0), count=10)
+    own = claim(pair, false)
+    first = own.spans[next(each.id for each in own.graph.nodes if each.op.as_quantizer)].start
+    run = bounded(ProofStep(Kind.CELLS, first, (ProofStep(),), 1e9))
+    assert not checked(path, pair, false, run)
+    assert "single inputs" in checked(path, pair, false, ProofStep(Kind.CELLS, first + 1, (run,))).reason

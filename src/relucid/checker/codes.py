@@ -7,6 +7,7 @@ code is then a monotone function of its input, and the outputs depend on nothing
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from fractions import Fraction
 
 import numpy as np
@@ -80,6 +81,16 @@ def has_no_code(claim: Claim, clause: Clause, case: Cases, gamma: float, budget:
     first, last = np.ceil(first), np.floor(last)
     if not (np.isfinite([case.low, case.high]).all() and np.prod(last - first + 1) <= MOST_CODES):
         return False
+    for codes in batches_of_codes(claim, first, last, budget):
+        ends = ends_at_codes(enclosure, {INPUT: enclosure.ends(INPUT), quantizer.id: (codes, codes)})
+        left = codes[clause.holds_at(~(ends[claim.graph.last][0] > 0).T)]
+        if len(left) and _may_be_shown(claim, clause, case, _inputs_for(claim, case, left, gamma), gamma, budget):
+            return False
+    return True
+
+
+def batches_of_codes(claim: Claim, first: Floats, last: Floats, budget: Budget) -> Iterator[Floats]:
+    """All the integer points of a box, as [point, code]."""
     free = np.flatnonzero(first != last)
     counts = (last - first + 1)[free].astype(int).tolist()
     total, batch = math.prod(counts), max(_BATCH_CELLS // max(claim.graph.sizes.values()), 1)
@@ -88,10 +99,7 @@ def has_no_code(claim: Claim, clause: Clause, case: Cases, gamma: float, budget:
         numbers = np.arange(start, min(start + batch, total))
         codes = np.tile(first, (len(numbers), 1))
         codes[:, free] += np.transpose(np.unravel_index(numbers, [*counts, 1]))[:, :-1]
-        codes = codes[clause.holds_at(~(_least_margins(enclosure, quantizer, codes) > 0).T)]
-        if len(codes) and _may_be_shown(claim, clause, case, _inputs_for(claim, case, codes, gamma), gamma, budget):
-            return False
-    return True
+        yield codes
 
 
 def _ends_of(rule: NodeRule, sources: list[Ends], gamma: float) -> Ends:
@@ -100,10 +108,15 @@ def _ends_of(rule: NodeRule, sources: list[Ends], gamma: float) -> Ends:
     return codes_of(quantizer, sources[0]) if quantizer else rule.ends_for(sources, gamma)
 
 
-def _least_margins(enclosure: Enclosure, quantizer: Node, codes: Floats) -> Floats:
-    """[point, margin], by intervals. Each is kept within the case's own, so that the case's error terms hold for it."""
-    claim, ends = enclosure.claim, {INPUT: enclosure.ends(INPUT), quantizer.id: (codes, codes)}
-    for node in claim.graph.nodes[claim.graph.nodes.index(quantizer) + 1 :]:
+def ends_at_codes(enclosure: Enclosure, given: dict[int, Ends]) -> dict[int, Ends]:
+    """The `given` ends, [point, element], and those of the later nodes that depend on nothing else.
+
+    Each but a margin is kept within the case's own interval, so that the case's error terms hold for it.
+    """
+    claim, ends = enclosure.claim, given.copy()
+    for node in claim.graph.nodes:
+        if node.id <= max(given) or not ends.keys() >= set(node.sources):
+            continue
         rule, enclosed, sources = claim.rules[node.id], enclosure.nodes[node.id], [ends[each] for each in node.sources]
         if isinstance(rule, AffineRule) and type(enclosed) is EnclosedAffine:
             centre, radius = rule.op.bias.value, enclosed.noise
@@ -114,8 +127,9 @@ def _least_margins(enclosure: Enclosure, quantizer: Node, codes: Floats) -> Floa
         else:
             own = _ends_of(rule, sources, enclosure.gamma)
         least, most = enclosure.ends(node.id)
-        ends[node.id] = np.minimum(np.fmax(own[0], least), most), np.maximum(np.fmin(own[1], most), least)
-    return own[0]
+        within = np.minimum(np.fmax(own[0], least), most), np.maximum(np.fmin(own[1], most), least)
+        ends[node.id] = own if node.id == claim.graph.last else within
+    return ends
 
 
 def _inputs_for(claim: Claim, case: Cases, codes: Floats, gamma: float) -> Floats:

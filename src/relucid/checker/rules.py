@@ -18,6 +18,7 @@ import numpy as np
 from relucid.checker import codes
 from relucid.checker.arithmetic import Cases, Enclosure, gamma_of
 from relucid.checker.backwards import narrow_backwards
+from relucid.checker.cells import narrow_to_cells
 from relucid.checker.claim import Claim, Clause
 from relucid.checker.clipping import Clipping
 from relucid.checker.forwards import narrow_forwards
@@ -51,6 +52,7 @@ _ORDER = (
     Kind.EXACT,
     Kind.UNSATURATED,
     Kind.CODES,
+    Kind.CELLS,
     Kind.LEAF,
     Kind.CLIP,
     Kind.BOUND,
@@ -121,6 +123,8 @@ class Checker:
                 elif kind == Kind.UNSATURATED:
                     closed = [codes.is_unsaturated(self.claim, one, self.gamma) for one in cases.singly()]
                     yield clause, cases, np.where(closed, np.inf, -np.inf)
+                elif kind == Kind.CELLS:
+                    stack += self._in_pieces(partial(self._cells, clause, cases), len(cases), 1)
                 elif kind == Kind.TIES:
                     stack += map(self._ties, cases.singly())
                 elif kind in (Kind.CASES, Kind.BOXES):
@@ -258,6 +262,13 @@ class Checker:
 
     def _codes(self, clause: Clause, cases: Cases, row: slice) -> float:
         return np.inf if codes.has_no_code(self.claim, clause, cases.take(row), self.gamma, self.budget) else -np.inf
+
+    def _cells(self, clause: Clause, cases: Cases, row: slice) -> Cases:
+        case = cases.take(row)
+        first_code, most = self.proof.steps[["subject", "cut"]][case.step[0]].tolist()
+        narrow_to_cells(self.claim, clause, case, first_code, most, self.gamma, self.budget)
+        case.step[:] = self.proof.first_child[case.step]
+        return case
 
     def _ties(self, case: Cases) -> Cases:
         codes.settle_ties(self.claim, case, np.unique(self.proof.entries(case.step)[1]))

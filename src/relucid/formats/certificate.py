@@ -54,6 +54,7 @@ class Kind(IntEnum):
     FORWARDS = 14
     BACKWARDS = 15
     BOXES = 16
+    CELLS = 17
 
 
 _CHILDREN = {
@@ -69,6 +70,7 @@ _CHILDREN = {
     Kind.CLIP: 1,
     Kind.FORWARDS: 1,
     Kind.BACKWARDS: 1,
+    Kind.CELLS: 1,
 }  # where that is fixed
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -16,6 +16,16 @@ def is_one_to_one(node: Node) -> bool:
         return False
     rows, columns, weights = op.terms[0].map.entries()
     return len(np.unique(rows)) == len(np.unique(columns)) == len(rows) == node.size and bool(weights.all())
+
+
+def scalings_before(node: Node, nodes: Mapping[int, Node]) -> list[Node]:
+    """The nodes from the inputs to this one's source, if they are all `is_one_to_one`, and otherwise none."""
+    scalings = [node]
+    while (source := scalings[0].sources[0]) != INPUT:
+        if not is_one_to_one(nodes[source]):
+            return []
+        scalings.insert(0, nodes[source])
+    return scalings[:-1]
 
 
 def path_to_quantizer(nodes: Sequence[Node]) -> list[Node] | None:

@@ -14,7 +14,7 @@ from relucid.bounding.backsub import Bounds
 from relucid.core.arrays import Floats
 from relucid.core.rounding import lower_or_unknown
 from relucid.graph.graph import INPUT, Node
-from relucid.graph.input_codes import is_one_to_one
+from relucid.graph.input_codes import scalings_before
 from relucid.graph.intervals import enclosures, propagate
 from relucid.ops.operator import Interval
 from relucid.search import heuristics
@@ -41,13 +41,9 @@ class _Cells:
     def of(context: Context) -> _Cells | None:
         """None unless every quantizer but the first sees the inputs only through that one, and it sees them singly."""
         graph = context.problem.graph
-        nodes = {node.id: node for node in graph.nodes}
-        path = [node for node in graph.nodes if node.op.as_quantizer][:1]
-        if not path:  # its steps are comparisons or casts
+        quantizer = next((node for node in graph.nodes if node.op.as_quantizer), None)
+        if quantizer is None:  # its steps are comparisons or casts
             return None
-        while (source := path[0].sources[0]) != INPUT:
-            path.insert(0, nodes[source])
-        *scalings, quantizer = path
         reached, stepped = {quantizer.id}, []
         for node in graph.nodes[:-1]:
             if reached.issuperset(node.sources):
@@ -55,7 +51,7 @@ class _Cells:
                 stepped.append(node)
             elif node is not quantizer and (node.op.as_quantizer or reached.intersection(node.sources)):
                 return None
-        if not (scalings and all(map(is_one_to_one, scalings))):
+        if not (scalings := scalings_before(quantizer, {node.id: node for node in graph.nodes})):
             return None
         blur = np.zeros(graph.input_size)
         for node in scalings:
@@ -142,7 +138,7 @@ class _Cells:
 def cell_search(context: Context) -> Search:
     cells = None if context.judge.network.second_from is None else _Cells.of(context)
     if cells:
-        yield from over_codes(context, cells.codes, cells.expand)
+        yield from over_codes(context, cells.codes, cells.expand, cells.quantizer)
     elif context.judge.network.is_quantized or context.problem.ball:
         yield from branch(context)
     else:

@@ -12,6 +12,7 @@ import numpy as np
 
 from relucid.bounding.ladder import back_substitute
 from relucid.core.arrays import Floats
+from relucid.graph.graph import Node
 from relucid.ops.operator import Interval
 from relucid.search.context import Context, Search
 from relucid.search.enumeration import is_small, run_every_code
@@ -26,11 +27,23 @@ def code_halves(low: Floats, high: Floats, scores: Floats) -> list[Interval]:
 
 
 def over_codes(
-    context: Context, codes: Interval, expand: Callable[[OpenPart[Interval]], Expansion[Interval]]
+    context: Context, codes: Interval, expand: Callable[[OpenPart[Interval]], Expansion[Interval]], quantizer: Node
 ) -> Search:
-    """Branch and bound on boxes of codes, least bound first."""
+    """Branch and bound on boxes of a quantizer's codes, least bound first."""
     queue = PartQueue[OpenPart[Interval]](context.budget, [by_bound], array_bytes=2 * codes[0].nbytes)
-    return branch_and_bound(OpenPart(codes), expand, queue, lambda: context.level)
+    if (notes := context.notes) is None:
+        yield from branch_and_bound(OpenPart(codes), expand, queue, lambda: context.level)
+        return
+    from relucid.search.proofs.codes import CodeTree
+
+    def noted(part: OpenPart[Interval]) -> Expansion[Interval]:
+        division = yield from expand(part)
+        tree.settled(part.item, division.items if division else [], is_small(context, *part.item))
+        return division
+
+    tree = CodeTree(notes.journal.claim, quantizer.id, codes)
+    yield from branch_and_bound(OpenPart(codes), noted, queue, lambda: context.level)
+    notes.draft = tree.proof
 
 
 def _expand(context: Context, part: OpenPart[Interval]) -> Expansion[Interval]:
@@ -49,17 +62,4 @@ def _expand(context: Context, part: OpenPart[Interval]) -> Expansion[Interval]:
 
 
 def grid_search(context: Context) -> Search:
-    root, notes = context.problem.box.outer, context.notes
-    if not (notes and notes.journal.claim.path_to_codes):
-        yield from over_codes(context, root, partial(_expand, context))
-        return
-    from relucid.search.proofs.codes import CodeTree
-
-    def noted(part: OpenPart[Interval]) -> Expansion[Interval]:
-        division = yield from _expand(context, part)
-        tree.settled(part.item, list(division.items) if division else None, is_small(context, *part.item))
-        return division
-
-    tree = CodeTree(notes.journal.claim, root)
-    yield from over_codes(context, root, noted)
-    notes.draft = tree.proof
+    return over_codes(context, context.problem.box.outer, partial(_expand, context), context.problem.graph.nodes[0])
