@@ -267,7 +267,6 @@ def test_rlv_and_two_networks_in_float32(path, tmp_path):
 @pytest.mark.parametrize(
     ("model", "options", "message"),
     [
-        (chain([1, 1], node("QuantizeLinear", 0.1), node("DequantizeLinear", 0.1)), {}, "quantized"),
         (RAMP, {"engine": "milp"}, "one of the engines"),
         (RAMP, {"domain": "interval"}, "no domain"),
     ],

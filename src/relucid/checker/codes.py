@@ -164,7 +164,7 @@ def _may_be_shown(claim: Claim, clause: Clause, case: Cases, points: Floats, gam
         for each in inputs:
             budget.check()
             outputs.append(replay(each).ravel())
-        if _may_hold_of(claim, clause, *np.broadcast_arrays(np.array(outputs, float), errors), gamma):
+        if _may_hold_of(claim, clause, np.array(outputs, float), np.broadcast_to(errors, np.shape(outputs)), gamma):
             return True
     return network.stands_for_reals and _may_hold_over_reals(claim.over_the_reals, clause, points, gamma, budget)
 

@@ -9,7 +9,6 @@ import numpy as np
 from relucid.checker.jumps import RoundingRule
 from relucid.checker.node_rule import (
     BetweenPlanes,
-    Enclosed,
     Ends,
     Known,
     NearlyAffine,
@@ -54,17 +53,25 @@ class InputCodesRule(NodeRule):
     def enclosed(self, known: Known) -> EnclosedCodes:
         first, last = codes_of(self._op, known.sources[0])
         ends = np.maximum(first, np.ceil(known.own[0])), np.minimum(last, np.floor(known.own[1]))
-        return EnclosedCodes(ends, known.gamma)
+        return EnclosedCodes(ends, known)
 
 
-class EnclosedCodes(Enclosed):
-    def __init__(self, ends: Ends, gamma: float) -> None:
-        self.ends, (self._centre, radius) = ends, centre_and_radius(ends)
-        self._radius = radius + gamma * size_of(ends)
+class EnclosedCodes(BetweenPlanes):
+    """Both planes are flat, whatever a leaf states."""
+
+    def __init__(self, ends: Ends, known: Known) -> None:
+        self.ends, self._arguments, self._gamma = ends, known.sources[0], known.gamma
+        flat, charge = np.zeros(ends[0].shape), known.gamma * size_of(ends)
+        self.lower = Plane(*(np.tile(part, (known.variants, 1)) for part in (flat, ends[0] - charge)))
+        self.upper = Plane(flat, ends[1] + charge)
 
     def pull(self, a: Floats, rows: Indices, stated: Floats | None) -> tuple[list[Floats], Floats]:
-        least = np.vecdot(a, of_rows(self._centre, rows)) - np.vecdot(np.abs(a), of_rows(self._radius, rows))
-        return [np.zeros(a.shape)], least
+        return super().pull(a, rows, None)
+
+    def remainder(self, a: Floats, p: Floats) -> tuple[Floats, Floats]:
+        (first, last), (low, high) = self.ends, self._arguments
+        sizes = np.abs(a) * size_of(self.ends) + np.abs(p) * size_of(self._arguments)
+        return np.minimum(a * first, a * last) - np.maximum(p * low, p * high), self._gamma * sizes + TINY
 
 
 class LookupRule(NodeRule):

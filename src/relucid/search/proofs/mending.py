@@ -57,10 +57,10 @@ class Mender:
             raise Undecided("a margin of zero could not be certified")
         if not np.isfinite(case.high[0, claim.inputs] - case.low[0, claim.inputs]).all():
             return self._without_box(clause, case)
-        if step := codes.by_codes(claim, leaf, case):
-            return step
         if leaf.dearer:
             return leaf_after([leaf.dearer[0]], *leaf.dearer[1:], bisections=leaf.bisections)
+        if step := codes.by_codes(claim, leaf, case):
+            return step
         if leaf.bisections is not None and (step := self._by_bisection(leaf.bisections, case)):
             return step
         if step := rationals.by_range(claim, clause, case):

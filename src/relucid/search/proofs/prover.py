@@ -7,7 +7,6 @@ may fail. `mending` then replaces it. Only the new steps are checked again.
 from __future__ import annotations
 
 from collections import defaultdict
-from fractions import Fraction
 from functools import cached_property
 
 import numpy as np
@@ -92,7 +91,7 @@ class Prover:
         if not found:
             return bounded(ProofStep(), MOST_ROUNDS)
         box = joined(found, size).box
-        notes = next((each for each in self._notes[box.lower, box.upper] if self._are_about(each, clause)), None)
+        notes = next((each for each in self._notes[name_of_box(*box.outer)] if self._are_about(each, clause)), None)
         step = self._of_region(clause, None) if notes is None else self._of_parts(clause, notes.problem.box)
         step = with_ties_settled(claim, case, step)
         limits = clause.margins[claim.is_limit[clause.margins]]
@@ -127,11 +126,11 @@ class Prover:
         return dict(zip(notes, trees, strict=True))
 
     @cached_property
-    def _notes(self) -> dict[tuple[tuple[Fraction, ...], tuple[Fraction, ...]], list[RegionNotes]]:
+    def _notes(self) -> dict[bytes, list[RegionNotes]]:
         notes = defaultdict(list)
         for region in self._searched:
             if own := self._journal.regions.get(region.box):
-                notes[region.box.lower, region.box.upper].append(own)
+                notes[name_of_box(*region.box.outer)].append(own)
         return notes
 
     def _are_about(self, notes: RegionNotes, clause: Clause) -> bool:

@@ -105,6 +105,10 @@ class Rungs:
 
     def climbed(self, free_inputs: int, bisections: int | None) -> ProofStep:
         """A proof for a box that bounds alone have refuted."""
+        is_plain = not (self._claim.ball or len(self._claim.twins) or self._with_ellipsoids)
+        if self.is_small and is_plain and self._claim.network.is_quantized:
+            # Nearly every unit of a quantizer is open, so tightening them all is dear, and it gains little.
+            return leaf_after([self._margins_alone], self._all_units, self.of_a_part, bisections=bisections)
         if self._suits_slabs(free_inputs):
             return leaf_after([self._all_units], self.of_a_part, bisections=bisections)
         if self.is_small and not self._with_ellipsoids:
