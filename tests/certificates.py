@@ -15,13 +15,18 @@ from relucid.core.budget import Budget
 from relucid.formats.certificate import Proof, as_bytes, parse_certificate, read_certificate
 
 
+def _if_it_covers_less(arithmetic):
+    """`check` must be asked for such an arithmetic."""
+    return arithmetic if arithmetic == "as-written" else None
+
+
 def certified(path, network, formula, verdict="unsat", **options):
     """The result, and the kinds of step in its certificate."""
     result = relucid.verify(
         network, formula, certificate=path, timeout=60, **{"attack": False, "arithmetic": "real"} | options
     )
     assert result.verdict == verdict, result.reason
-    checked = relucid.check(path, network, formula)
+    checked = relucid.check(path, network, formula, arithmetic=_if_it_covers_less(result.arithmetic))
     assert checked and (checked.verdict, checked.arithmetic) == (verdict, result.arithmetic), checked.reason
     return result, {kind for part in read_certificate(path).parts for kind in part.proof.steps["kind"].tolist()}
 
@@ -45,7 +50,9 @@ def forge(path, network, formula, arithmetic=None, **changes):
     part = replace(part, network=own.network_hash(), query=own.query_hash(), **changes)
     forged = replace(original, arithmetic=arithmetic or original.arithmetic, parts=(part,))
     path.with_suffix(".forged").write_bytes(as_bytes(forged))
-    return relucid.check(path.with_suffix(".forged"), network, formula)
+    return relucid.check(
+        path.with_suffix(".forged"), network, formula, arithmetic=_if_it_covers_less(forged.arithmetic)
+    )
 
 
 def mutated(certificate, random):

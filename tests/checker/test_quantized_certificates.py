@@ -144,7 +144,8 @@ def test_both_executions_need_a_proof(path):
         for step in (RUN, bounded(ProofStep()), ProofStep(Kind.UNSATURATED)):
             assert not checked(path, network, point & unwanted, step)
     certified(path, network, point & (Y[0] >= 2), arithmetic="as-written")
-    assert "as-written" in relucid.check(path, network, point & (Y[0] >= 2), arithmetic="float32").reason
+    for asked in (None, "float32"):
+        assert "made for as-written" in relucid.check(path, network, point & (Y[0] >= 2), arithmetic=asked).reason
 
 
 def test_kernels_that_saturate_are_those_of_this_processor(path):

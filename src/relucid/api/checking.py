@@ -19,6 +19,7 @@ from relucid.checker.claim import Claim
 from relucid.checker.node_rule import Rejected
 from relucid.checker.rules import Checker
 from relucid.checker.witness import check_witness
+from relucid.core.arrays import FLOAT_TYPES
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError, Undecided
 from relucid.core.options import ARITHMETICS, Arithmetic
@@ -224,7 +225,9 @@ def check(
     else:
         raise InputError(f"{network.__name__} has no certificates")
     if question is verify and arithmetic is None:
-        arithmetic = next((each for each in ARITHMETICS if each == checker.certificate.arithmetic != "real"), None)
+        # A float type covers more than the default. "as-written" covers less, so no file may choose it.
+        own = checker.certificate.arithmetic
+        arithmetic = next((each for each in ARITHMETICS if each == own and own in FLOAT_TYPES), None)
     try:
         question(
             *arguments, **options, arithmetic=arithmetic, timeout=budget.remaining, threads=threads, certifier=checker

@@ -75,6 +75,7 @@ def _opened(ends: Ends, falls: Mask, rises: Mask) -> Ends:
 
 
 def _of_sum(rule: AffineRule, sources: list[Ends]) -> Ends:
+    require(not rule.op.may_wrap, "an integer may wrap around")
     falls, rises = np.zeros((2, rule.node.size), bool)
     for term, (low, high) in zip(rule.op.terms, sources, strict=True):
         for sign, (down, up) in ((1, (low, high)), (-1, (high, low))):

@@ -37,7 +37,7 @@ Outcome = TypeVar("Outcome")
 # A thread takes one piece of a batch at a time. The pieces are the same on any number of cores, and so is the result.
 _PIECE_CELLS, _PIECES = 2**18, 4
 _COVER_CELLS, _PIECES_OF_A_COVER = 2**19, 32  # more, since its leaves need no planes and no cases pile up there
-_BYTES_PER_CELL, _BYTES_PER_ENTRY = 64, 32
+_BYTES_PER_CELL, _BYTES_PER_WAITING_CELL, _BYTES_PER_ENTRY = 64, 32, 32
 # Batches are taken in this order, so that the costly steps wait until theirs is full.
 _ORDER = (
     Kind.NOGOOD,
@@ -108,6 +108,7 @@ class Checker:
             if (start := next(waiting[-1], None)) is None:
                 waiting.pop()
                 continue
+            self.budget.require(_BYTES_PER_WAITING_CELL * self._width * len(waiting))
             clause, stack = start[0], [start[1]]
             for kind, cases in self._batches(clause, stack):
                 require(kind != Kind.NOGOOD, "a nogood has no cover")
@@ -350,6 +351,10 @@ class Checker:
         require((slots < self.claim.slot_count).all(), "a step names a slot that the network lacks")
         if case.is_empty[0]:
             return np.inf
+        # A runtime's NaN need not respect an interval with one end: MaxPool turns it into the lowest float.
+        used = slots[slots < self.claim.margins.start]
+        if self.claim.network.arithmetic != "real" and not case.are_numbers(self.claim, 0 * used, used).all():
+            return -np.inf
         multipliers = np.zeros(self.claim.slot_count, object)
         multipliers[slots] = [self.proof.rationals[place] for place in places]
         weights, highest = multipliers[self.claim.margins], case.high[0, self.claim.margins]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from relucid.checker.matrices import Block, entries
-from relucid.checker.node_rule import Enclosed, Known, NodeRule, of_rows, size_of
+from relucid.checker.node_rule import Enclosed, Known, NodeRule, of_rows, require, size_of
 from relucid.core.arrays import Array, Floats, Indices
 from relucid.core.rounding import TINY, Rounding, as_fractions
 from relucid.graph.graph import Node
@@ -29,6 +29,7 @@ class AffineRule(NodeRule):
         for term, source in zip(self.op.terms, sources, strict=True):
             rows, columns, weights = entries(term, term.weights.exact)
             np.add.at(values, rows, weights * source[columns])
+        require(not self.op.may_wrap or max(abs(values)) < self.op.execution.largest, "an integer may wrap around")
         return values
 
 

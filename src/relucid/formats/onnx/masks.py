@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from relucid.core.arrays import Array, Mask
-from relucid.core.errors import InputError
+from relucid.core.errors import InputError, Undecided
 from relucid.core.rounding import Reals
 from relucid.formats.onnx import movement
 from relucid.formats.onnx.runtime import run_node
@@ -86,6 +86,15 @@ def through(
     return [masked(call.builder.as_tensor(result), each == -np.inf) for result, each in results]
 
 
+def _unknown(values: Array | float, allowance: float) -> Reals:
+    """Numbers that are known only within an allowance, so that rationals never take `values` for them."""
+
+    def refuse() -> Array:
+        raise Undecided("the margin is within rounding of zero, and a mask rules out exact arithmetic")
+
+    return replace(Reals.within(values, allowance), recipe=refuse)
+
+
 def masked_softmax(call: Call) -> Value:
     """Rows with equally many scores in view share a Softmax over just those."""
     builder, x, rows = call.builder, call.tensor(0), class_rows(call)
@@ -94,7 +103,7 @@ def masked_softmax(call: Call) -> Value:
     counts = is_shown.sum(axis=1)
     if not counts.all():
         raise InputError("its mask hides a whole row of scores")
-    parts: list[Value] = [Constant(np.zeros(1), Reals.within(np.zeros(1), _HIDDEN_SHARE))]
+    parts: list[Value] = [Constant(np.zeros(1), _unknown(np.zeros(1), _HIDDEN_SHARE))]
     places, start = np.zeros(x.index.size, np.intp), 1
     for count in np.unique(counts).tolist():
         shown = rows[counts == count][is_shown[counts == count]].reshape(-1, count)
@@ -142,9 +151,9 @@ def very_low_softmax(call: Call) -> Value | None:
         return None
     shares, numbers = builder.as_tensor(masked_softmax(call)), np.arange(rows.size) // rows.shape[1]
     scores = elements_of(Tensor(x.node, x.index.ravel()[rows]))
-    doubt = builder.weighted_sum(scores, numbers, Reals.within(np.zeros(rows.size), -4 / _VERY_LOW), (len(rows),))
+    doubt = builder.weighted_sum(scores, numbers, _unknown(np.zeros(rows.size), -4 / _VERY_LOW), (len(rows),))
     spread = Tensor(doubt.node, numbers[rows.ravel().argsort()].reshape(x.shape))
-    return builder.scaled_sum([(shares, Reals.of(1.0)), (spread, Reals.within(0.0, 1.0))])
+    return builder.scaled_sum([(shares, Reals.of(1.0)), (spread, _unknown(0.0, 1.0))])
 
 
 def is_mask_arithmetic(op_type: str, operands: Sequence[Array], result: Array) -> bool:

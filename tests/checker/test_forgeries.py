@@ -1,0 +1,88 @@
+"""Files that no writer makes. Each false claim here is contradicted by onnxruntime."""
+
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from certificates import claim
+from models import IDENTITY, RELU, chain, node, parsed
+
+import relucid
+from relucid import X, Y, box
+from relucid.api.claims import proof_part, witness_part
+from relucid.formats.certificate import Certificate, CertificatePart, Kind, as_bytes
+from relucid.search.proofs.steps import ProofStep, flattened
+from relucid.spec.statement import BOUNDED
+
+FACTOR = "<int32 large = {1000000000}, int32 one = {1}>"
+
+
+@pytest.fixture
+def checked(tmp_path):
+    def check(network, formula, part, arithmetic="real", **options):
+        verdict, path = "sat" if part.witness_type else "unsat", tmp_path / "forged"
+        path.write_bytes(as_bytes(Certificate(verdict, arithmetic, (part,))))
+        return relucid.check(path, network, formula, **options)
+
+    return check
+
+
+def with_steps(own, step):
+    return proof_part(own, flattened([step])[0], {})
+
+
+def exact(multipliers):
+    values = np.array(list(map(Fraction, multipliers.values())))
+    return ProofStep(Kind.EXACT, slots=np.array(list(multipliers)), values=values)
+
+
+def test_a_witness_over_the_reals_must_not_wrap_an_integer(checked):
+    nodes = "product = Mul(X, large) is_positive = Greater(product, one) Y = Cast<to = 1>(is_positive)"
+    network = relucid.load_network(parsed(f"g (int32[1] X) => (float[1] Y) {FACTOR} {{{nodes}}}"))
+    formula = box([2], [3]) & (Y[0] >= 0.5)
+    for x in (2, 3):
+        part = witness_part(claim(network, formula), (Fraction(x),), "real")
+        assert bool(checked(network, formula, part)) == (network(x)[0] >= 0.5) == (x == 2)
+
+
+def test_an_unbounded_integer_may_wrap(checked):
+    network = relucid.load_network(parsed(f"g (int32[1] X) => (int32[1] Y) {FACTOR} {{Y = Mul(X, large)}}"))
+    assert network(3)[0] <= -1
+    assert "wrap around" in checked(network, (X[0] >= 0) & (Y[0] <= -1), CertificatePart(BOUNDED)).reason
+
+
+def test_a_runtimes_nan_is_in_no_interval_with_one_end(checked):
+    network = relucid.load_network(chain([1, 1, 1, 2], node("Sqrt"), RELU, node("MaxPool", kernel_shape=[1, 2])))
+    formula = box([-1, -1], 1) & (Y[0] <= -1)
+    assert not network([-1, -1])[0] >= 0
+    for arithmetic in ("real", "float32"):
+        own = claim(network, formula, arithmetic)
+        part = with_steps(own, exact({own.margins.stop - 1: 1, own.margins.start - 1: -1}))
+        assert bool(checked(network, formula, part, arithmetic)) == (arithmetic == "real")
+
+
+def test_rationals_do_not_drop_the_allowance_of_a_mask(checked):
+    network = relucid.load_network(chain([1, 2], node("Add", np.array([0, -(2.0**101)])), node("Softmax")))
+    region = box([0, 2**115], [1, 2**116])
+    assert network([0, 2**115]).tolist() == [0, 1]
+    own = claim(network, formula := region & (Y[1] >= 0.5))
+    assert "mask" in checked(network, formula, with_steps(own, exact({own.margins.stop - 1: 1}))).reason
+    own = claim(network, formula := region & (Y[0] >= 0.5))
+    assert "mask" in checked(network, formula, witness_part(own, (Fraction(0), Fraction(2**115)), "real")).reason
+
+
+@pytest.mark.parametrize("shape", ["shared entries", "shared entries in a cover", "nested covers"])
+def test_a_short_file_stays_within_the_memory(checked, shape):
+    formula, zeros = box([0], 1) & (Y[0] >= 0.5), np.zeros(2000, np.int32)
+    step = ProofStep(slots=zeros, values=np.zeros(2000))
+    if shape == "shared entries":
+        for _ in range(10):
+            step = ProofStep(Kind.SPLIT, 0, (step, step), 0.75)
+    elif shape == "shared entries in a cover":
+        step = ProofStep(Kind.COVER, 0, [ProofStep(Kind.NOGOOD, 0, (step,))] * 1000)
+    else:
+        step = ProofStep()
+        for _ in range(400):
+            step = ProofStep(Kind.COVER, 0, [ProofStep(Kind.NOGOOD, 0, (step,))])
+    network = chain([1, 2000], RELU) if shape == "nested covers" else IDENTITY
+    assert "--memory" in checked(network, formula, with_steps(claim(network, formula), step), memory=20).reason
