@@ -1,7 +1,9 @@
 """Certificates of quantized networks, against running every input code through onnxruntime."""
 
 import itertools
+from dataclasses import replace
 from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -26,6 +28,7 @@ from relucid.search.proofs.steps import ProofStep, bounded, flattened
 from relucid.spec.pair import paired
 from relucid.spec.statement import EXECUTIONS
 
+STORED = Path(__file__).parents[1] / "stored" / "certificates-2" / "quantized"
 RUN = ProofStep(Kind.CODES)
 
 
@@ -206,3 +209,19 @@ def test_a_float_network_beside_its_quantized_copy(path, seed):
     run = bounded(ProofStep(Kind.CELLS, first, (ProofStep(),), 1e9))
     assert not checked(path, pair, false, run)
     assert "single inputs" in checked(path, pair, false, ProofStep(Kind.CELLS, first + 1, (run,))).reason
+
+
+@pytest.mark.parametrize("name", ["tables", "ties", "dynamic"])
+def test_a_stored_certificate_holds_for_its_own_query_alone(name, path):
+    folder = STORED / name
+    for verdict in ("sat", "unsat"):
+        result = relucid.check(folder / f"{verdict}.cert.gz", folder / "f.onnx", folder / f"{verdict}.vnnlib")
+        assert result and (result.verdict, result.arithmetic) == (verdict, "as-written"), result.reason
+    proof, witness = (read_certificate(folder / f"{verdict}.cert.gz") for verdict in ("unsat", "sat"))
+    path.write_bytes(as_bytes(replace(proof, parts=(replace(proof.parts[0], query=witness.parts[0].query),))))
+    assert "does not rule out" in relucid.check(path, folder / "f.onnx", folder / "sat.vnnlib").reason
+
+
+def test_a_stored_certificate_of_cells_holds():
+    file, *models = (STORED / "cells" / name for name in ("unsat.cert.gz", "f.onnx", "g.onnx"))
+    assert relucid.check(file, relucid.compare, *models, box([0.25, 0.25], 0.5), 0.03, arithmetic="as-written")
