@@ -39,13 +39,12 @@ class LightClaim:
         self._sides[compared] = [self.claim.margin_of[whole.comparisons[margin]] for margin in alike]
         own, first = (np.array([float(whole.measured[m].limit) for m in each]) for each in (compared, alike))
         self._shifts[compared] = own - first + 4 * EPSILON * (np.abs(own) + np.abs(first)) + TINY
-        self._may_be_met = np.ones(len(whole.is_limit), bool)
 
     def _may_hold(self, clause: Clause, least: Floats) -> bool:
         """Whether a clause of the whole claim may hold, given lower bounds on the light one's margins."""
-        own = clause.mentioned
-        self._may_be_met[own] = ~(least[self._sides[own]] > self._shifts[own])
-        return clause.holds(self._may_be_met)
+        if (least[self._sides[clause.margins]] > self._shifts[clause.margins]).any():
+            return False
+        return all(any(self._may_hold(each, least) for each in options) for options in clause.disjunctions)
 
     def boxes_left(
         self, case: Cases, clauses: list[Clause], steps: Indices, split: Callable[[Cases], Cases]
@@ -77,9 +76,12 @@ class LightClaim:
                 stack.append(self._not_refuted(clauses, boxes.take(is_bounded)))
 
     def _not_refuted(self, clauses: list[Clause], boxes: Cases) -> Cases:
-        cases = Cases.on_boxes(self.claim, boxes.low, boxes.high, boxes.step)
+        """Options often share a box, which is then bounded once."""
+        keys = np.ascontiguousarray(np.c_[boxes.low, boxes.high, self._proof.steps["subject"][boxes.step]])
+        _, firsts, copies = np.unique(keys.view(f"V{keys[0].nbytes}").ravel(), return_index=True, return_inverse=True)
+        cases = Cases.on_boxes(self.claim, boxes.low[firsts], boxes.high[firsts], boxes.step[firsts])
         narrow_forwards(self.claim, cases, self._proof, self._caution, self._budget)
-        boxes.step[:], least = self._proof.first_child[boxes.step], cases.low[:, self.claim.margins]
+        boxes.step[:], least = self._proof.first_child[boxes.step], cases.low[:, self.claim.margins][copies]
         return boxes.take(np.array([self._may_hold(clauses[k], own) for k, own in zip(boxes.aim, least, strict=True)]))
 
 

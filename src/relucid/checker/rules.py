@@ -244,7 +244,7 @@ class Checker:
             lambda rows: narrow(self.claim, cases.take(rows), self.proof, self._caution, self.budget), len(cases), size
         )
         cases.step[:] = self.proof.first_child[cases.step]
-        return cases.take(np.array([clause.holds(~(least > 0)) for least in cases.low[:, self.claim.margins]]))
+        return cases.take(clause.holds_at(~(cases.low[:, self.claim.margins].T > 0)))
 
     def _lemmas(self, clause: Clause, case: Cases) -> Cases:
         """Each child but the last bounds an element, or its negation, by the least of its leaves' bounds."""
