@@ -1,5 +1,7 @@
 """The steps FORWARDS, BACKWARDS and BOXES, and the notes of the searches that halve boxes."""
 
+import threading
+from pathlib import Path
 from dataclasses import replace
 
 import numpy as np
@@ -63,9 +65,11 @@ def narrowed(own, kind, subject):
     case, listed = whole_query(own), np.arange(own.element_count)
     proof, _ = flattened([ProofStep(kind, subject, [ProofStep()], slots=listed, values=np.zeros(len(listed)))])
     case.high[0, own.margins] = np.inf
-    narrow = forwards.narrow_forwards if kind == Kind.FORWARDS else backwards.narrow_backwards
     with np.errstate(all="ignore"):
-        narrow(own, case, proof, 1.0, Budget())
+        if kind == Kind.FORWARDS:
+            forwards.narrow_forwards(own, case, proof, 1.0, Budget())
+        else:
+            backwards.narrow_backwards(own, case, proof, 1.0, Budget(), threading.Semaphore(1))
     return case
 
 
@@ -74,6 +78,7 @@ def narrowed(own, kind, subject):
 )
 def test_every_pass_encloses_onnxruntime_and_beats_intervals(monkeypatch, middle, form):
     monkeypatch.setattr(forwards, "_BUNDLE", 40)
+    monkeypatch.setattr(backwards, "_MOST_COLUMNS", 64)
     if form != "dense":
         monkeypatch.setattr(matrices, "_DENSE_CELLS", 0)
     if form == "stencil":
@@ -174,6 +179,17 @@ def test_many_boxes_are_checked_in_the_light_claim(tmp_path):
     proof = proof_in(path)
     beyond = replace(proof, slots=proof.slots + 1000)
     assert "not those of the query" in forge(path, model, many_boxes(model), proof=beyond).reason
+
+
+@pytest.mark.parametrize(
+    ("case", "kinds"),
+    [("ladder", {Kind.FORWARDS, Kind.BACKWARDS}), ("loop", {Kind.FORWARDS}), ("many-boxes", {Kind.BOXES})],
+)
+def test_the_stored_certificates_still_check(case, kinds):
+    folder = Path(__file__).parents[1] / "stored" / "certificates-2" / case
+    path = folder / "unsat-real-auto.cert.gz"
+    assert kinds <= set(proof_in(path).steps["kind"].tolist())
+    assert relucid.check(path, folder / "model.onnx", folder / "unsat.vnnlib")
 
 
 def test_a_tree_is_rebuilt_from_its_parts_in_any_order():

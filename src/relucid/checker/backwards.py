@@ -6,6 +6,8 @@ the receptive fields of the elements, and it leaves out those that are zero in t
 
 from __future__ import annotations
 
+import threading
+
 import numpy as np
 
 from relucid.checker.arithmetic import Cases, Enclosure, gamma_of
@@ -19,24 +21,30 @@ from relucid.core.budget import Budget
 from relucid.core.rounding import lower_or_unknown
 from relucid.formats.certificate import Proof
 from relucid.graph.graph import INPUT
+from relucid.parallel.threads import side_by_side
 from relucid.spec.ball import Ball
 
 _MOST_COLUMNS, _MOST_CELLS = 256, 2**24  # of one slab
 _BYTES_PER_CELL = 32
 
 
-def narrow_backwards(claim: Claim, case: Cases, proof: Proof, caution: float, budget: Budget) -> None:
+def narrow_backwards(
+    claim: Claim, case: Cases, proof: Proof, caution: float, budget: Budget, spare_cores: threading.Semaphore
+) -> None:
     is_parallel, (_, listed, _) = proof.steps["subject"][case.step[0]] > 0, proof.entries(case.step)
-    _BackwardPass(Enclosure(claim, case, caution * gamma_of(claim)), is_parallel, budget).narrow(listed)
+    _BackwardPass(Enclosure(claim, case, caution * gamma_of(claim)), is_parallel, budget, spare_cores).narrow(listed)
 
 
 class _BackwardPass:
     """With parallel planes, one column bounds both ends of an element. Otherwise each end takes one, as in CROWN."""
 
-    def __init__(self, enclosure: Enclosure, is_parallel: bool, budget: Budget) -> None:
+    def __init__(
+        self, enclosure: Enclosure, is_parallel: bool, budget: Budget, spare_cores: threading.Semaphore
+    ) -> None:
         self._enclosure, self._claim, self._is_parallel, self._budget = enclosure, enclosure.claim, is_parallel, budget
         centre, radius = centre_and_radius(enclosure.ends(INPUT))
         self._bands = {INPUT: Band([], [], centre, radius + enclosure.gamma * enclosure.size(INPUT))}
+        self._spare_cores = spare_cores
         self._is_live: dict[int, Mask] = {}
 
     def narrow(self, listed: Indices) -> None:
@@ -62,17 +70,22 @@ class _BackwardPass:
         tighten(claim.graph.last, ~(enclosure.ends(claim.graph.last)[0][0] > 0))
 
     def _tighten(self, node: int, elements: Indices) -> None:
-        signs = [1.0] if self._is_parallel else [1.0, -1.0]
-        count = max(min(_MOST_COLUMNS, _MOST_CELLS // max(self._claim.graph.sizes.values())) // len(signs), 1)
-        for at in range(0, len(elements), count):
-            own = elements[at : at + count]
-            centre, radius = self._pulled(
-                node, Slab(own, np.hstack([sign * np.eye(len(own)) for sign in signs])[..., None])
-            )
+        signs, widest = [1.0] if self._is_parallel else [1.0, -1.0], max(self._claim.graph.sizes.values())
+        count = max(min(_MOST_COLUMNS, _MOST_CELLS // widest) // len(signs), 1)
+
+        def narrow(own: Indices) -> None:
+            columns = np.hstack([sign * np.eye(len(own)) for sign in signs])
+            centre, radius = self._pulled(node, Slab(own, columns[..., None]))
             low = (centre - radius)[: len(own)]
             high = centre + radius if self._is_parallel else (radius - centre)[len(own) :]
             where = 0, self._claim.spans[node].start + own
             self._enclosure.cases.narrow(where, lower_or_unknown(low), -lower_or_unknown(-high))
+
+        if len(elements):
+            most_threads = self._budget.memory // (_BYTES_PER_CELL * widest * count * len(signs))
+            side_by_side(
+                narrow, np.split(elements, range(count, len(elements), count)), self._spare_cores, most_threads
+            )
 
     def _pulled(self, start: int, first: Slab) -> Floats:
         """A centre and a radius for each column: its sum over the node's elements is at least their difference."""

@@ -239,10 +239,12 @@ class Checker:
 
     def _passed(self, clause: Clause, cases: Cases, kind: int) -> Cases:
         """Narrow the intervals by a pass, and keep the cases in which the clause may still hold."""
-        narrow, size = (narrow_forwards, self._piece) if kind == Kind.FORWARDS else (narrow_backwards, 1)
-        self._in_pieces(
-            lambda rows: narrow(self.claim, cases.take(rows), self.proof, self._caution, self.budget), len(cases), size
-        )
+        basis = self.proof, self._caution, self.budget
+        if kind == Kind.FORWARDS:
+            self._in_pieces(lambda rows: narrow_forwards(self.claim, cases.take(rows), *basis), len(cases), self._piece)
+        else:
+            for case in cases.singly():
+                narrow_backwards(self.claim, case, *basis, self._spare_cores)
         cases.step[:] = self.proof.first_child[cases.step]
         return cases.take(clause.holds_at(~(cases.low[:, self.claim.margins].T > 0)))
 

@@ -248,12 +248,18 @@ class Context:
         problem, known, bound = self.problem, self.known, -math.inf
         if self.ladder.is_large and known is None:
             rough = yield from self.until_rough_bounds()
+            self._note_rung(2)
             goal = None if self.query.is_minimising else problem.goal.value
             known = bounds = yield from _reported(self.ladder.parallel_planes(rough, goal), self.least_value(rough))
             if self.refutes(bounds) and not self.query.is_minimising:
                 return bounds
             bound = self.least_value(bounds)
+            self._note_rung(3)
         return self.in_step((yield from _reported(self.ladder.crown(problem.box.outer, problem.ball, known), bound)))
+
+    def _note_rung(self, rung: int) -> None:
+        if notes := self.notes:
+            notes.rung = rung
 
     def bounds_within(self, known: Intervals | None) -> Bounds:
         return self.in_step(finished(self.ladder.crown(self.problem.box.outer, self.problem.ball, known)))

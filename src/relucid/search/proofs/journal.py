@@ -106,6 +106,7 @@ class RegionNotes:
     refuted: dict[frozenset[int], Notes] = field(default_factory=dict)
     opened: dict[frozenset[int], set[int]] = field(default_factory=dict)  # the margins in the disjunction split there
     halves: SettledBoxes | None = None
+    rung: int = 1  # the highest that the ladder has begun on a large network
 
     def halved(
         self, low: Floats, high: Floats, by_forms: bool, handed_over: Mapping[int, RegionNotes | None] | None = None

@@ -139,7 +139,7 @@ class Prover:
     def _of_region(self, clause: Clause, notes: RegionNotes | None) -> ProofStep:
         rungs, free_inputs = self._rungs, len(notes.problem.free_inputs) if notes else self._claim.inputs.stop
         if notes is None:
-            return rungs.climbed(free_inputs, None)
+            return rungs.climbed(1, free_inputs, None)
         if notes.draft:
             return notes.draft
         if notes.halves and notes.halves.low.shape[1] > 1:
@@ -147,7 +147,8 @@ class Prover:
         if notes.turns and (tree := of_bisection(notes.turns, notes.problem.free_inputs.tolist(), self._budget)):
             return tree
         if notes.halves or not (notes.turns or notes.refuted or notes.opened or notes.lemmas):  # bounds were enough
-            return rungs.climbed(free_inputs, 0 if free_inputs <= heuristics.MOST_INPUTS_TO_BISECT else None)
+            bisections = 0 if free_inputs <= heuristics.MOST_INPUTS_TO_BISECT else None
+            return rungs.climbed(notes.rung, free_inputs, bisections)
         return after([*rungs.best(free_inputs), *notes.lemmas], of_conjunctions(clause, notes))
 
     def _of_halves(self, clause: Clause, halves: SettledBoxes) -> ProofStep:

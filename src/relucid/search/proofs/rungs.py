@@ -100,11 +100,11 @@ class Rungs:
         return [*self.first(free_inputs), self.of_a_part]
 
     def by_forms(self) -> ProofStep:
-        """A proof for a part of a box that linear forms have refuted."""
+        """A proof for a box that linear forms have refuted."""
         return leaf_after([self.forwards], self._margins_alone, bisections=0)
 
-    def climbed(self, free_inputs: int, bisections: int | None) -> ProofStep:
-        """A proof for a box that bounds alone have refuted."""
+    def climbed(self, rung: int, free_inputs: int, bisections: int | None) -> ProofStep:
+        """A proof for a box that bounds alone have refuted, on this rung of the ladder."""
         is_plain = not (self._claim.ball or len(self._claim.twins) or self._with_ellipsoids)
         if self.is_small and is_plain and self._claim.network.is_quantized:
             # Nearly every unit of a quantizer is open, so tightening them all is dear, and it gains little.
@@ -113,5 +113,9 @@ class Rungs:
             return leaf_after([self._all_units], self.of_a_part, bisections=bisections)
         if self.is_small and not self._with_ellipsoids:
             return leaf_after([self.of_a_part], bisections=bisections)
-        first, *others = [*self.first(free_inputs), self.of_a_part]
-        return leaf_after([first], self._margins_alone, *others, bisections=bisections)
+        best = self.best(free_inputs)
+        if rung == 1 and self._ladder.is_large:
+            return leaf_after([self._margins_alone], *best, bisections=bisections)
+        if rung < 3:
+            return leaf_after(best[:1], self._margins_alone, *best[1:], bisections=bisections)
+        return leaf_after(best, bisections=bisections)
