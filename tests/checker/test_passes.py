@@ -1,14 +1,15 @@
 """The steps FORWARDS, BACKWARDS and BOXES, and the notes of the searches that halve boxes."""
 
 import threading
-from pathlib import Path
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 from certificates import assert_no_mutation_proves, certified, claim, forge, proof_in
 from models import RELU, chain, dense, node, perceptron, run
 
+import relucid
 from relucid import X, Y
 from relucid.bounding import ladder
 from relucid.checker import backwards, forwards, matrices, slabs
@@ -156,6 +157,25 @@ def test_an_unrolled_loop_is_certified_by_forward_forms(tmp_path, monkeypatch):
     result, kinds = certified(path, model, true)
     assert kinds == {Kind.SPLIT, Kind.FORWARDS, Kind.LEAF} and result.statistics["boxes"] > 1
     assert not forge(path, model, false)
+
+
+def test_halving_in_batches_is_certified(tmp_path, monkeypatch):
+    monkeypatch.setattr(heuristics, "WIDE_NODE", 0)
+    monkeypatch.setattr(heuristics, "HEAD_START_OF_BATCHES", 1000)
+    random, path = np.random.default_rng(0), tmp_path / "proof"
+    model = chain([1, 2], dense(random.normal(size=(9, 2))), node("Sin"), dense(random.normal(size=(1, 9))))
+    true, false = around_the_least(model, [-2, -2], [2, 2], 0.1)
+    result, kinds = certified(path, model, true)
+    assert {Kind.SPLIT, Kind.FORWARDS} <= kinds and result.statistics["boxes in batches"] > 1
+    assert_no_mutation_proves(path, model, false, random)
+
+
+def test_boxes_that_are_halved_until_a_divisor_is_positive_keep_the_notes_of_their_searches(tmp_path):
+    divisor = node("Sin", name="sine"), node("Mul", "sine"), node("Sub", "sine"), node("Add", 0.3)  # at least 0.05
+    model = chain([1, 1], *divisor, node("Reciprocal"))
+    result, kinds = certified(tmp_path / "proof", model, (Y[0] >= 20.5) & in_box([-3], [3]), engine="bisect")
+    assert Kind.SPLIT in kinds and result.statistics["boxes"] > 1
+    assert not forge(tmp_path / "proof", model, (Y[0] >= 19.9) & in_box([-3], [3]))
 
 
 def many_boxes(model, spoilt=None):
