@@ -99,6 +99,15 @@ def test_ellipsoids_bound_the_products_of_all_vertices(scale):
         assert largest <= Fraction(bound) <= (2 if k else 1 + 1e-9) * largest + 1e-150
 
 
+def test_ellipsoids_of_a_ball_are_about_its_spectral_norm():
+    random, group = np.random.default_rng(0), np.arange(3).reshape(1, 1, 3)
+    generators = random.normal(size=(2, 6, 3, 8))
+    spreads = (Spread(None, [], np.zeros((6, 3)), np.dsplit(own, 2)) for own in generators)
+    bounds = largest_products(*(Ellipsoid(group, each, 2e-14, Budget()) for each in spreads), Budget()).ravel()
+    largest = np.linalg.norm(generators[0].mT @ generators[1], 2, axis=(1, 2))
+    assert (largest <= bounds).all() and (bounds <= 1.15 * largest).all()
+
+
 def test_kept_planes_hold_on_their_zonotope_and_are_thinner():
     random, places = np.random.default_rng(0), np.arange(12).reshape(1, 2, 6)
     op = Product(View(places, 12), View(places.mT, 12))

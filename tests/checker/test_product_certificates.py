@@ -1,15 +1,22 @@
 """Certificates for networks with products and Softmax. A claim that onnxruntime refutes has none."""
 
 from dataclasses import replace
+from fractions import Fraction
 
 import numpy as np
 import pytest
-from certificates import assert_no_mutation_proves, certified, forge, proof_in
+from certificates import assert_no_mutation_proves, certified, claim, forge, proof_in
 from models import chain, dense, node, run, shaped
 
 from relucid import Y, box
+from relucid.checker import forwards
+from relucid.checker.claim import Claim
+from relucid.checker.rules import whole_query
+from relucid.core.budget import Budget
 from relucid.formats.certificate import Kind
 from relucid.graph import spelling
+from relucid.search.proofs.steps import ProofStep, flattened
+from relucid.spec.ball import Ball
 
 RANDOM = np.random.default_rng(0)
 
@@ -85,6 +92,27 @@ def test_attention_is_certified_by_ellipsoids(tmp_path, nothing_is_spelt):
     assert_no_mutation_proves(path, model, false, np.random.default_rng(0), 8)
     proof = proof_in(path)
     assert not forge(path, model, true, "float32", proof=replace(proof, slots=proof.slots + 1))  # none is listed then
+
+
+@pytest.mark.parametrize("order", [1, 2])
+def test_the_zonotope_of_attention_keeps_to_a_ball(order, nothing_is_spelt, monkeypatch):
+    monkeypatch.setattr(forwards, "_BUNDLE", 16)
+    random, radius = np.random.default_rng(0), 1 / 32
+    in_box = claim(attention(), box([-radius] * 20, radius) & (Y[0] <= 100))
+    in_ball = Claim(in_box.network, in_box.formula, None, Ball(np.zeros(20), Fraction(radius), order))
+    directions = np.hstack([random.normal(size=(20, 300)), np.eye(20), -np.eye(20)])
+    values, widths = in_ball.graph.evaluate(radius * directions / np.linalg.norm(directions, order, axis=0)), []
+    for own in (in_box, in_ball):
+        case, listed = whole_query(own), np.arange(own.element_count)
+        case.high[0, own.margins] = np.inf
+        step = ProofStep(Kind.FORWARDS, 0, [ProofStep()], slots=listed, values=np.zeros(len(listed)))
+        with np.errstate(all="ignore"):
+            forwards.narrow_forwards(own, case, flattened([step])[0], 1.0, Budget())
+        for number, span in own.spans.items():
+            assert (case.low[0, span] <= values[number].T + 1e-12).all()
+            assert (case.high[0, span] >= values[number].T - 1e-12).all()
+        widths.append((case.high - case.low)[0, own.margins][~own.is_limit].item())
+    assert widths[1] < widths[0] / 4
 
 
 @pytest.mark.parametrize("is_spelt", [True, False], ids=["spelt", "whole"])

@@ -4,6 +4,8 @@ Let a row's deviation dx be a sum of generators g, each times a number in [-1, 1
 W the sum of the weights and E the sum of `g g' / (w W)`, Cauchy and Schwarz give `|c.dx| <= W sqrt(c' E c)` for any c.
 Let V and F be the same for a column. Then `|dx.dy|` is at most W V times the root of the largest eigenvalue of E F,
 and the fourth power of that eigenvalue is at most the Frobenius norm of `(E F)^4`.
+
+Generators G whose factors lie in a ball move c.dx by at most the length of G' c, so they count as one, with G G'.
 """
 
 from __future__ import annotations
@@ -28,6 +30,7 @@ class Spread(NamedTuple):
     centre: Floats  # [case, element]
     bundles: Iterable[Floats]  # some generators at a time, as [case, element, generator]
     rest: Floats
+    in_ball: Iterable[Floats] = ()  # more of them, whose factors together have a length of at most 1
 
 
 class Ellipsoid:
@@ -38,10 +41,15 @@ class Ellipsoid:
     """
 
     def __init__(self, groups: Indices, spread: Spread, gamma: float, budget: Budget) -> None:
-        _, bundles, rest = spread
+        _, bundles, rest, in_ball = spread
         budget.require(8 * _COPIES * len(rest) * groups.size * groups.shape[2])
         identity = np.eye(groups.shape[2])
-        squares, weight = np.zeros((len(rest), *groups.shape, len(identity))), np.zeros((len(rest), *groups.shape[:2]))
+        squares = np.zeros((len(rest), *groups.shape, len(identity)))
+        for generators in (each[:, groups] for each in in_ball):
+            budget.check()
+            squares += generators @ generators.mT
+        weight = np.sqrt(np.trace(squares, axis1=-2, axis2=-1)) + _LEAST_WEIGHT
+        squares /= weight[..., None, None]
         for generators in chain([rest[:, groups, None] * identity], (each[:, groups] for each in bundles)):
             budget.check()
             lengths = np.sqrt(np.einsum("...tg,...tg->...g", generators, generators)) + _LEAST_WEIGHT

@@ -9,6 +9,7 @@ A remainder grows about tenfold at each layer. So the allowance for rounding cou
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -21,9 +22,9 @@ from relucid.checker.node_rule import centre_and_radius
 from relucid.checker.products import ProductRule
 from relucid.checker.slabs import Slab, product
 from relucid.checker.sums import AffineRule
-from relucid.core.arrays import Floats
+from relucid.core.arrays import Floats, Shape
 from relucid.core.budget import Budget
-from relucid.core.rounding import EPSILON, TINY, lower_or_unknown
+from relucid.core.rounding import EPSILON, TINY, lower_or_unknown, round_up
 from relucid.formats.certificate import Proof
 from relucid.graph.graph import INPUT, Node
 
@@ -63,12 +64,22 @@ class _ForwardPass:
         self._forms: dict[int, _LinearForm] = {}
         self._counts: list[int] = []  # of the generators in each bundle
         self._lasting = {INPUT}  # nodes whose forms are kept, so that their generators are never merged
+        self._in_ball = 0  # so many of the first bundles have factors that together lie in the claim's unit ball
 
     def narrow(self, listed: set[int]) -> None:
-        """A matrix product whose first element is `listed` gets planes from ellipsoids around its factors."""
-        enclosure, graph = self._enclosure, self._claim.graph
-        centre, radius = centre_and_radius(enclosure.ends(INPUT))
+        """A matrix product whose first element is `listed` gets planes from ellipsoids around its factors.
+
+        With those, the generators of the free inputs span the claim's ball, if it has one, in place of the box.
+        """
+        enclosure, graph, ball = self._enclosure, self._claim.graph, self._claim.ball if listed else None
+        (low, high), (centre, radius) = enclosure.ends(INPUT), centre_and_radius(enclosure.ends(INPUT))
+        if ball:  # an input that cannot move gets no generator
+            centre, radius = (
+                np.where(high > low, ball.centre, centre),
+                np.where(high > low, round_up(ball.radius), radius),
+            )
         self._store(INPUT, centre, {}, np.zeros(radius.shape), radius)
+        self._in_ball = len(self._counts) if ball else 0
         for node in graph.nodes:
             enclosure.gamma = self._gamma_at(node)
             rule, is_listed = self._claim.rules[node.id], self._claim.spans[node.id].start in listed
@@ -86,8 +97,24 @@ class _ForwardPass:
 
     def _spread(self, node: int) -> Spread:
         form, size = self._forms[node], self._claim.graph.sizes[node]
-        bundles = (slab.whole(size).transpose(2, 0, 1) for slab in form.generators.values())
-        return Spread(form.centre, bundles, form.remainder)
+
+        def bundles(are_in_ball: bool) -> Iterator[Floats]:
+            own = (slab for number, slab in form.generators.items() if (number < self._in_ball) == are_in_ball)
+            return (slab.whole(size).transpose(2, 0, 1) for slab in own)
+
+        return Spread(form.centre, bundles(False), form.remainder, bundles(True))
+
+    def _reach(self, generators: dict[int, Slab], shape: Shape) -> Floats:
+        """[case, element]: how far the generators can move it, but for rounding. In a ball, that is a dual norm."""
+        in_box, squares, largest = np.zeros((3, *shape))
+        for number, slab in generators.items():
+            sizes = np.abs(slab.values)
+            if number >= self._in_ball:
+                in_box[:, slab.elements] += sizes.sum(axis=1).T
+            else:
+                squares[:, slab.elements] += np.square(sizes).sum(axis=1).T + TINY
+                largest[:, slab.elements] = np.maximum(largest[:, slab.elements], sizes.max(axis=1, initial=0).T)
+        return in_box + (largest if self._claim.ball and self._claim.ball.order == 1 else np.sqrt(squares))
 
     def _gamma_at(self, node: Node) -> float:
         rule = self._claim.rules[node.id]
@@ -130,15 +157,17 @@ class _ForwardPass:
         self._budget.require(16 * _BUNDLE * len(elements) * len(centre))
         for own in np.split(elements, range(_BUNDLE, len(elements), _BUNDLE)) if len(elements) else ():
             self._append(generators, Slab(own, np.eye(len(own))[..., None] * new.T[own, None]))
-        size = (size + new) * (1 + self._gamma + 4 * EPSILON * sum(self._counts))
+        growth = 1 + self._gamma + 4 * EPSILON * sum(self._counts)
+        size = (size + new) * growth
+        reach = self._reach(generators, centre.shape) * growth if self._in_ball else size
         self._forms[node] = _LinearForm(centre, generators, remainder, size)
-        radius = (size + remainder + 4 * EPSILON * np.abs(centre)) * (1 + 4 * EPSILON) + TINY
+        radius = (reach + remainder + 4 * EPSILON * np.abs(centre)) * (1 + 4 * EPSILON) + TINY
         ends = lower_or_unknown(centre - radius), -lower_or_unknown(-centre - radius)
         self._enclosure.cases.narrow((slice(None), self._claim.spans[node]), *ends)
 
     def _append(self, generators: dict[int, Slab], new: Slab) -> None:
         """Give new generators places that no form uses."""
-        if not self._counts or self._counts[-1] >= _BUNDLE:
+        if len(self._counts) <= self._in_ball or self._counts[-1] >= _BUNDLE:
             self._counts.append(0)
         number, count = len(self._counts) - 1, new.values.shape[1]
         new = Slab(new.elements, np.pad(new.values, ((0, 0), (self._counts[number], 0), (0, 0))))
