@@ -224,4 +224,5 @@ def test_a_stored_certificate_holds_for_its_own_query_alone(name, path):
 
 def test_a_stored_certificate_of_cells_holds():
     file, *models = (STORED / "cells" / name for name in ("unsat.cert.gz", "f.onnx", "g.onnx"))
-    assert relucid.check(file, relucid.compare, *models, box([0.25, 0.25], 0.5), 0.03, arithmetic="as-written")
+    assert Kind.CELLS in read_certificate(file).parts[0].proof.steps["kind"]
+    assert relucid.check(file, relucid.compare, *models, box([0, 0], 0.5), 0.0285, arithmetic="as-written")

@@ -75,6 +75,8 @@ def by_range(claim: Claim, clause: Clause, case: Cases) -> ProofStep | None:
             ((variable, weight),) = comparison.terms
             place = claim.network.elements([variable])
             element = int(place.nodes[0]), int(place.positions[0])
+            if element[0] not in claim.spans:  # the margin is measured on codes instead
+                continue
             end = float((case.low if weight > 0 else case.high)[0, claim.spans[element[0]].start + element[1]])
             threshold = comparison.limit / weight
             is_ruled_out = end >= threshold if weight > 0 else end <= threshold
