@@ -1,13 +1,20 @@
-"""The command that times relucid beside its peers."""
+"""The scripts that time relucid."""
 
 import csv
+import inspect
 import os
+import re
+import runpy
 import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+import relucid
+from relucid import cli
+from relucid.cli.arguments import _MODULES
 
 SCRIPT = Path(__file__).parent.parent / "benchmarks" / "run_suites.py"
 
@@ -31,3 +38,11 @@ def test_a_table_a_plot_resuming_and_a_disagreement(tmp_path):
     assert verdicts == [("relucid", "sat"), ("right", "sat"), ("wrong", "unsat")]
     assert "| relucid | 1/1 |" in table and "| wrong | 0/1 |" in table and "Verdicts disagree" in table
     assert (tmp_path / "cactus.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_every_command_and_every_public_function_is_timed():
+    script = runpy.run_path(SCRIPT.with_name("time_commands.py"))
+    assert {command.split()[0] for command in script["COMMANDS"]} == set(_MODULES)
+    commands = "".join(path.read_text() for path in Path(cli.__file__).parent.glob("*.py"))
+    reached = {call.partition("(")[0] for call in script["CALLS"]} | set(re.findall(r"\.(\w+)", commands))
+    assert {name for name in relucid.__all__ if inspect.isfunction(getattr(relucid, name))} <= reached
