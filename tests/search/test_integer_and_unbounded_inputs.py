@@ -13,7 +13,6 @@ from relucid import InputError, X, Y
 from relucid.bounding.unbounded import extended_intervals
 from relucid.checker.endless import endless_intervals
 from relucid.checker.node_rule import Rejected
-from relucid.checker.node_rules import rules_for
 from relucid.search import heuristics
 
 
@@ -182,7 +181,7 @@ def test_extended_intervals_hold_at_far_points(kind):
             values = network.graph.evaluate(points)
             checked = {}
             with suppress(Rejected):  # it follows fewer operators
-                checked = endless_intervals(rules_for(network.graph).values(), (low, high))
+                checked = endless_intervals(network.graph, (low, high))
         assert checked or kind not in ("Relu", "Sigmoid", "Tanh")
         for number, own in values.items():
             room = 1e-12 * np.abs(own)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from functools import partial
@@ -15,11 +14,11 @@ from relucid.api.options import Options
 from relucid.api.query_regions import offsets_for
 from relucid.checker.claim import Claim
 from relucid.checker.endless import endless_intervals
-from relucid.checker.node_rule import NodeRule, Rejected
+from relucid.checker.node_rule import Ends, Rejected
 from relucid.checker.node_rules import rules_for
+from relucid.checker.plain_intervals import last_intervals
 from relucid.checker.witness import pins
 from relucid.core.arrays import Floats
-from relucid.core.errors import Undecided
 from relucid.formats.certificate import CertificatePart, Proof
 from relucid.graph.execution import Default
 from relucid.graph.graph import Graph
@@ -56,28 +55,34 @@ def statement_of(network: Network, formula: Property, source: object = None) -> 
     return Statement(network, formula, own_ways=ways, unlikely_ways=[BOUNDED], source=source)
 
 
-@np.errstate(all="ignore")
-def checked_intervals(
-    graph: Graph, low: Floats, high: Floats, rules: Mapping[int, NodeRule] | None = None
-) -> Intervals:
-    """The checker's own, on a box whose ends may be infinite. Raises Rejected if some node may have no value."""
-    ends = endless_intervals((rules or rules_for(graph)).values(), (low, high))
+def _as_intervals(graph: Graph, ends: Mapping[int, Ends]) -> Intervals:
     return Intervals(graph, *({node: own[side] for node, own in ends.items()} for side in (0, 1)))
 
 
-def way_by_intervals(network: Network) -> Callable[[Region], list[Statement]]:
-    """For a region of this network, a way that leaves nothing if plain intervals refute it, and else is Undecided."""
-    graph = network.graph.part_for({node for each in network.variables.values() for node in each.nodes.tolist()})
-    rules = rules_for(graph)
+@np.errstate(all="ignore")
+def checked_intervals(graph: Graph, low: Floats, high: Floats) -> Intervals:
+    """The checker's own, on a box whose ends may be infinite. Raises Rejected if some node may have no value."""
+    return _as_intervals(graph, endless_intervals(graph, (low, high)))
 
-    def way(region: Region) -> list[Statement]:
-        with suppress(Rejected):
-            intervals = checked_intervals(graph, *region.box.outer, rules)
-            if without_refuted(region.rest, network, intervals) is FALSE:
-                return []
-        raise Undecided("intervals do not rule out a case")
 
-    return way
+class IntervalJudge:
+    """It tells which regions of one network the checker's plain intervals refute."""
+
+    def __init__(self, network: Network) -> None:
+        self._network, self._named = network, {n for each in network.variables.values() for n in each.nodes.tolist()}
+        self._graph = network.graph.part_for(self._named)
+        self._rules = rules_for(self._graph)
+
+    @np.errstate(all="ignore")
+    def refuted(self, regions: Sequence[Region]) -> list[bool]:
+        low, high = np.stack([region.box.outer for region in regions], axis=1)
+        ends, is_finite = last_intervals(self._graph, self._rules, (low, high), self._named)
+
+        def is_refuted(number: int) -> bool:
+            own = _as_intervals(self._graph, {node: (low[number], high[number]) for node, (low, high) in ends.items()})
+            return bool(is_finite[number]) and without_refuted(regions[number].rest, self._network, own) is FALSE
+
+        return list(map(is_refuted, range(len(regions))))
 
 
 @np.errstate(all="ignore")

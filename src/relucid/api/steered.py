@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from fractions import Fraction
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
@@ -30,7 +28,7 @@ from relucid.core.budget import Budget
 from relucid.core.errors import InputError, located
 from relucid.core.limits import MAX_MODEL_BYTES
 from relucid.formats.files import read_bytes, reading
-from relucid.formats.onnx.cases import Case, RegionCases, SharedImport, case_ranges
+from relucid.formats.onnx.cases import Case, SharedImport, case_ranges
 from relucid.formats.onnx.cutting import Handed, cut
 from relucid.formats.onnx.importer import import_model, whole_model
 from relucid.formats.onnx.ports import input_ports
@@ -42,7 +40,6 @@ from relucid.search.solve import Wording
 from relucid.spec.formula import Property
 from relucid.spec.regions import Region
 from relucid.spec.specification import Specification, specification_of
-from relucid.spec.statement import MEMBERS, Statement, Way
 
 # From any case's network, a network to search and its regions, to that network in the query's arithmetic.
 InArithmetic: TypeAlias = Callable[[Network, Network, list[Region]], Network]
@@ -111,48 +108,6 @@ class _Loader:
             return None
         specification = specification_of(some)
         return in_declared_arithmetic(back, specification, self.arithmetic) if specification else back
-
-
-def statement_by_cases(job: ByCases, formula: Property) -> Statement:
-    """Its members are the cases of each region, but for those that hand the back the same tensors as an earlier one.
-
-    A case has the way "alone", to the model as it is imported in that case. It may have the ways "back" and
-    "intervals" too. The second is for a single input, where a pass backwards would pay too much for its rounding.
-    """
-    from relucid.api.claims import way_by_intervals
-
-    network, shared = job.network, job.shared
-
-    @cache
-    def in_arithmetic(back: Network) -> Network:
-        assert shared
-        return shared.in_arithmetic(back, job.regions)
-
-    by_intervals = cache(way_by_intervals)
-
-    def of_case(cases: RegionCases, case: Case, back: Network | None) -> Statement:
-        ways: dict[str, Way] = {}
-        if back and (region := cases.of_back(back, case)):
-            if not region.box.is_free.any():
-                ways["intervals"] = lambda: by_intervals(in_arithmetic(back))(region)
-            ways["back"] = lambda: [Statement.of_region(in_arithmetic(back), region)]
-        ways["alone"] = lambda: [Statement.of_region(job.network_in(case), cases.cell(case))]
-        return Statement(network, formula, own_ways=ways, has_own_graph=False)
-
-    def members() -> Iterator[Statement]:
-        for region in job.regions:
-            cases = RegionCases(network, region, job.positions, shared)
-            for new in cases.with_backs(cases.listed()):
-                job.query.budget.check()
-                if new:
-                    yield of_case(cases, *new)
-
-    def members_at(point: Sequence[Fraction]) -> Iterator[Statement]:
-        selectors = {position: point[position] for position in job.positions.tolist()}
-        if any(all(map(region.box.contains, selectors, selectors.values())) for region in job.regions):
-            yield Statement(job.network_in(tuple(map(math.trunc, selectors.values()))), formula)
-
-    return Statement(network, formula, own_ways={MEMBERS: members}, members_at=members_at, has_own_graph=False)
 
 
 def steered_decision(

@@ -112,7 +112,7 @@ def decision_by_cases(
     networks: NetworksLike | None, source: PropertyLike | None, options: Options, budget: Budget, refusal: InputError
 ) -> Runnable[Result]:
     """For a query that `as_query` refused: its job if a few whole values steer the model, or else that refusal."""
-    from relucid.api.steered import statement_by_cases, steered_decision
+    from relucid.api.steered import steered_decision
 
     def loaded(options: Options) -> tuple[ByCases, Property]:
         def in_arithmetic(some: Network, network: Network, regions: list[Region]) -> Network:
@@ -123,10 +123,12 @@ def decision_by_cases(
     job, formula = loaded(options)
     whole: Runnable[Result] = job
     if options.certifier:
+        from relucid.api.case_statements import CaseStatements
+
         executed = _as_executed(options, job.network)
-        statement = statement_by_cases(job, formula)
+        statement = CaseStatements(job, formula).whole()
         whole = options.certifier.decision(
-            statement, job.wording, lambda: job, budget, lambda: statement_by_cases(*loaded(executed))
+            statement, job.wording, lambda: job, budget, lambda: CaseStatements(*loaded(executed)).whole()
         )
     return InDeclaredTerms(whole, specification) if (specification := specification_of(job.network)) else whole
 

@@ -1,4 +1,4 @@
-"""Plain intervals, in which each node pays for the rounding of its own sums alone, and an end may be infinite.
+"""Intervals where some inputs have no bounds. An infinite end spoils only the ends that depend on it.
 
 Each infinite end is first moved in to a finite one, for which the node's own rule gives an interval. Then those ends
 of the result are made infinite to which the rest of the way leads.
@@ -6,27 +6,23 @@ of the result are made infinite to which the rest of the way leads.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 import numpy as np
 
 from relucid.checker.activations import PiecesRule
 from relucid.checker.curves import CurveRule
 from relucid.checker.matrices import entries
 from relucid.checker.node_rule import Ends, NodeRule, Rejected, require
+from relucid.checker.node_rules import rules_for
+from relucid.checker.plain_intervals import ends_of
 from relucid.checker.sums import AffineRule
 from relucid.core.arrays import Floats, Mask
-from relucid.core.rounding import EPSILON
-from relucid.graph.graph import INPUT
-from relucid.graph.integer_nodes import keeps_integers
-
-_LARGEST_EXACT_SUM = 2.0**11  # every float type holds the whole numbers up to here
+from relucid.graph.graph import INPUT, Graph
 
 
-def endless_intervals(rules: Iterable[NodeRule], inputs: Ends) -> dict[int, Ends]:
+def endless_intervals(graph: Graph, inputs: Ends) -> dict[int, Ends]:
     """The ends of each node in turn, as [element]. Raises Rejected unless every node has a value at all inputs."""
     ends = {INPUT: inputs}
-    for rule in rules:
+    for rule in rules_for(graph).values():
         node = rule.node
         sources = [ends[source] for source in node.sources]
         if all(np.isfinite(each).all() for each in sources):
@@ -45,22 +41,9 @@ def endless_intervals(rules: Iterable[NodeRule], inputs: Ends) -> dict[int, Ends
 
 
 def _finite(rule: NodeRule, sources: list[Ends]) -> Ends:
-    gamma = 4 * (rule.longest_sum + rule.argument_count // rule.node.size + len(sources) + 16) * EPSILON
-    (low,), (high,) = rule.ends_for([(low[None], high[None]) for low, high in sources], gamma)
+    (low,), (high,) = ends_of(rule, [(low[None], high[None]) for low, high in sources])
     require(np.isfinite([low, high]).all(), "some node may have no value")
-    if isinstance(rule, AffineRule) and keeps_integers(rule.op):
-        is_exact, sums = _whole_sums(rule, sources)
-        return np.where(is_exact, sums, low), np.where(is_exact, sums, high)
     return low, high
-
-
-def _whole_sums(rule: AffineRule, sources: list[Ends]) -> tuple[Mask, Floats]:
-    """With whole weights, a small sum of known whole numbers does not round. So two classes can compare as equal."""
-    sums, sizes = rule.op.bias.value, np.abs(rule.op.bias.value)
-    for block, (low, high) in zip(rule.blocks, sources, strict=True):
-        known = np.where((low == high) & (low == np.rint(low)), low, 2 * _LARGEST_EXACT_SUM)[None]
-        sums, sizes = sums + (known @ block.weights.T)[0], sizes + (np.abs(known) @ block.sizes.T)[0]
-    return sizes <= _LARGEST_EXACT_SUM, sums
 
 
 def _moved_in(low: Floats, high: Floats, reach: float = 0.0) -> Ends:
