@@ -24,8 +24,10 @@ from relucid.formats.certificate import CertificatePart
 from relucid.graph.input_codes import path_to_quantizer
 from relucid.search import heuristics
 from relucid.search.proofs.certifying import NotedDecision
+from relucid.search.proofs.drafts import after
 from relucid.search.proofs.pairing import twins_in
-from relucid.search.proofs.steps import ProofStep, bounded, flattened
+from relucid.search.proofs.rungs import Rungs
+from relucid.search.proofs.steps import ProofStep, flattened
 from relucid.search.solve import Job, Wording
 from relucid.spec.regions import Region, in_box, joined
 from relucid.spec.screening import screened
@@ -113,7 +115,8 @@ class PartFinder:
     def _by_bounds(self, statement: Statement, budget: Budget) -> CertificatePart:
         """A proof with no search, which may settle many members of a union at once."""
         claim, choices = self._claim(statement, _regions(statement, budget), budget)
-        proof = flattened([bounded(ProofStep())])[0]
+        free_inputs = np.count_nonzero(np.less(*claim.input_ends))
+        proof = flattened([after(Rungs(claim, budget).best(int(free_inputs)), ProofStep())])[0]
         Checker(claim, proof, budget, heuristics.CHECKER_CAUTION).check()
         return proof_part(claim, proof, choices)
 
