@@ -3,6 +3,7 @@
 import itertools
 from dataclasses import replace
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -98,6 +99,24 @@ def test_an_end_at_a_tie_goes_to_even(path, low, high, least):
     assert Kind.TIES in certified(path, network, box([low] * 40, high) & (total >= 40 * least - 0.5))[1]
     odd = box([low + 1] * 40, high + 1) & (total >= 40 * (least + 1) - 0.5)
     assert not checked(path, network, odd, ties(bounded(ProofStep()), *range(40)))
+
+
+def test_a_strict_bound_leaves_out_the_step_behind_its_tie(path):
+    network = relucid.load_network(chain([1, 1], *rounded(1)))
+    for near, far, unwanted in ((X[0] > 0.5, X[0] <= 3, Y[0] <= 0.5), (X[0] < 1.5, X[0] >= -3, Y[0] >= 1.5)):
+        assert Kind.TIES in certified(path, network, near & far & unwanted)[1]
+    for near in (X[0] >= 0.5, X[0] > Fraction(1, 2) - Fraction(1, 10**30), (X[0] > 0) & (X[0] >= 0.5)):
+        assert not checked(path, network, near & (X[0] <= 3) & (Y[0] <= 0.5), ties(bounded(ProofStep()), 0))
+
+
+def test_weights_that_onnxruntime_multiplies_by_rounded_activations(path):
+    weights = node("DequantizeLinear", np.ones((40, 1), np.int8), np.float32(0.5), source=None, name="W")
+    model = chain([1, 40], weights, node("MatMul", "W", source="X"), opset=21)
+    model.ir_version = 10
+    # Zeros are not rounded, so the one other input errs by half a step at most.
+    region = box([0] * 40, [1, *[0] * 39])
+    assert certified(path, model, region & (Y[0] >= 0.51), arithmetic=None)[0].arithmetic == "quantized"
+    assert not checked(path, relucid.load_network(model), region & (Y[0] >= 0.5), bounded(ProofStep()))
 
 
 def test_each_arithmetic_counts_at_a_tie(path):
@@ -213,13 +232,13 @@ def test_a_float_network_beside_its_quantized_copy(path, seed):
 
 @pytest.mark.parametrize("name", ["tables", "ties", "dynamic"])
 def test_a_stored_certificate_holds_for_its_own_query_alone(name, path):
-    folder = STORED / name
+    folder, check = STORED / name, partial(relucid.check, arithmetic="as-written")
     for verdict in ("sat", "unsat"):
-        result = relucid.check(folder / f"{verdict}.cert.gz", folder / "f.onnx", folder / f"{verdict}.vnnlib")
+        result = check(folder / f"{verdict}.cert.gz", folder / "f.onnx", folder / f"{verdict}.vnnlib")
         assert result and (result.verdict, result.arithmetic) == (verdict, "as-written"), result.reason
     proof, witness = (read_certificate(folder / f"{verdict}.cert.gz") for verdict in ("unsat", "sat"))
     path.write_bytes(as_bytes(replace(proof, parts=(replace(proof.parts[0], query=witness.parts[0].query),))))
-    assert "does not rule out" in relucid.check(path, folder / "f.onnx", folder / "sat.vnnlib").reason
+    assert "does not rule out" in check(path, folder / "f.onnx", folder / "sat.vnnlib").reason
 
 
 def test_a_stored_certificate_of_cells_holds():

@@ -134,8 +134,9 @@ def decision_by_cases(
 
 
 def _default_under(options: Options, network: Network, source: object) -> Default:
-    """`check` asks for no more than the reals, unless a query's types do."""
-    return "real" if options.certifier and options.certifier.is_checking else default_arithmetic(network, source)
+    """`check` asks for no more than the reals, unless a query's types do, or the model runs quantized."""
+    is_checking = options.certifier and options.certifier.is_checking
+    return "real" if is_checking and not network.runs_quantized else default_arithmetic(network, source)
 
 
 def _as_executed(options: Options, network: Network) -> Options:

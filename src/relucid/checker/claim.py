@@ -201,8 +201,12 @@ class Claim:
         division = self.path_to_codes[0].op.as_affine if len(self.path_to_codes) == 2 else None
         if division is None or self.network.element_type != "float32":
             return False
-        (rows, columns, _), order = division.terms[0].map.entries(), np.arange(self.inputs.stop)
-        return np.array_equal([rows, columns], [order, order]) and not division.bias.value.any()
+        (rows, columns, weights), order = division.terms[0].map.entries(), np.arange(self.inputs.stop)
+        return (
+            np.array_equal([rows, columns], [order, order])
+            and bool((weights > 0).all())
+            and not division.bias.value.any()
+        )
 
     @property
     def has_tables(self) -> bool:

@@ -25,6 +25,7 @@ from relucid.graph.graph import INPUT, Node
 
 MOST_CODES = 2**16  # points in the box of one CODES step
 _BATCH_CELLS = 2**16
+_NUDGE = Fraction(1, 4)  # of a step, from a tie into the step beside it
 
 
 def is_unsaturated(claim: Claim, case: Cases, gamma: float) -> bool:
@@ -51,7 +52,20 @@ def _in_type(points: Floats, low: Floats, high: Floats, element_type: str) -> Ar
     return np.where((low <= inside) & (inside <= high), inside, nearest)
 
 
-def settle_ties(claim: Claim, case: Cases, inputs: Indices) -> None:
+def _open_ends(claim: Claim, clause: Clause, case: Cases) -> Mask:
+    """[lower or upper, input]: whether a strict bound leaves out that end of the case's interval."""
+    ends = np.array([case.low[0, claim.inputs], case.high[0, claim.inputs]])
+    is_open = np.zeros(ends.shape, bool)
+    strict = [claim.limits[m] for m in clause.margins.tolist() if m in claim.limits and claim.comparisons[m].strict]
+    if box := claim.box:
+        strict += [(index, False, box.outer[0][index]) for index in box.open_lower]
+        strict += [(index, True, box.outer[1][index]) for index in box.open_upper]
+    for index, is_upper, limit in strict:
+        is_open[int(is_upper), index] |= ends[int(is_upper), index] == limit
+    return is_open & ~claim.is_whole[claim.inputs]  # an integer's limit has been rounded inwards
+
+
+def settle_ties(claim: Claim, clause: Clause, case: Cases, inputs: Indices) -> None:
     """Narrow the codes of some inputs to those of their intervals' ends, which an error term leaves in doubt at a tie.
 
     A runtime divides by the scale in float32, or multiplies by its reciprocal.
@@ -64,9 +78,17 @@ def settle_ties(claim: Claim, case: Cases, inputs: Indices) -> None:
     term = division.op.as_affine.terms[0]
     reciprocals = term.map.with_weights(term.weights.exact).entries()[2][inputs]
     scales, codes = (1 / reciprocals).astype(np.float32), list[Array]()
-    for end in (low, high):
-        fed, exact = _in_type(end, low, high, "float32"), map(Fraction.__mul__, map(Fraction, end), reciprocals)
-        over_reals = [min(max(round(each), op.least), op.greatest) for each in exact]
+    stated, is_open = np.array([low, high]), _open_ends(claim, clause, case)[:, inputs]
+    inner = np.where(is_open, np.nextafter(stated, stated[::-1]), stated)
+    for side, inwards in enumerate((_NUDGE, -_NUDGE)):
+        fed = _in_type(inner[side], inner[0], inner[1], "float32")
+        exact = map(Fraction.__mul__, map(Fraction, stated[side]), reciprocals)
+        # Just inside an open end, only a tie has another code than the end itself.
+        nudged = (
+            x + inwards if is_left_out and x.denominator == 2 else x
+            for x, is_left_out in zip(exact, is_open[side], strict=True)
+        )
+        over_reals = [min(max(round(each), op.least), op.greatest) for each in nudged]
         codes += np.array(over_reals, float), np.rint(fed / scales), np.rint(fed * (1 / scales))
     ends = np.clip([np.min(codes, axis=0), np.max(codes, axis=0)], op.least, op.greatest)
     case.narrow((0, claim.spans[quantizer.id].start + inputs), *ends)

@@ -127,7 +127,7 @@ class Checker:
                 elif kind == Kind.CELLS:
                     stack += self._in_pieces(partial(self._cells, clause, cases), len(cases), 1)
                 elif kind == Kind.TIES:
-                    stack += map(self._ties, cases.singly())
+                    stack += (self._ties(clause, one) for one in cases.singly())
                 elif kind in (Kind.CASES, Kind.BOXES):
                     waiting += (self._cases(clause, one) for one in cases.singly())
                 elif kind == Kind.LEMMAS:
@@ -273,8 +273,8 @@ class Checker:
         case.step[:] = self.proof.first_child[case.step]
         return case
 
-    def _ties(self, case: Cases) -> Cases:
-        codes.settle_ties(self.claim, case, np.unique(self.proof.entries(case.step)[1]))
+    def _ties(self, clause: Clause, case: Cases) -> Cases:
+        codes.settle_ties(self.claim, clause, case, np.unique(self.proof.entries(case.step)[1]))
         case.step[:] = self.proof.first_child[case.step]
         return case
 

@@ -69,7 +69,10 @@ class EnclosedAffine(Enclosed):
             summed, largest = summed + size @ block.sizes.T, np.maximum(largest, size.max(axis=1, keepdims=True))
             if block.errors is not None:
                 inexact = inexact + size @ block.errors.T
-        runtime = run.relative * (summed + inexact) + run.absolute + run.underflow * largest
+        lost = run.underflow * largest
+        if rule.op.is_dynamic_quantizer:  # zero is on its grid, so no value moves by much more than its own size
+            lost = np.minimum(lost, 1.01 * summed)
+        runtime = run.relative * (summed + inexact) + run.absolute + lost
         noise = (inexact + runtime + known.gamma * summed) * (1 + known.gamma) + TINY
         self.noise: Floats = np.where(summed + noise < run.largest, noise, np.inf)
         self.ends = centre - (radius + self.noise), centre + (radius + self.noise)
