@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from itertools import pairwise
+import sys
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,8 @@ from relucid.ops.affine import Term
 from relucid.ops.maps import LinearMap
 from relucid.ops.stencil import stencil_of
 
-_DENSE_CELLS = 2**19
+_DENSE_CELLS = 2**19  # of a matrix with few entries; a smaller one is not worth importing SciPy for
+_DENSE_CELLS_BESIDE_SCIPY = 2**16
 _FEW_ENTRIES = 2**19  # of a convolution or pool; so few are quicker to multiply by if they are listed
 _FEW_ENTRIES_PER_ELEMENT = 8  # and so few take less room than the intervals and planes around them
 _GATHERED_CELLS = 2**17  # at a time, so that they stay in the cache
@@ -88,7 +90,8 @@ def as_matrix(linear: LinearMap) -> tuple[Any, int]:
         return matrix, max(matrix.most_in_a_column, matrix.T.most_in_a_column)
     rows, columns, values = linear.entries()
     longest = max(np.bincount(each).max(initial=0) for each in (rows, columns))
-    if height * width <= max(_DENSE_CELLS, 16 * len(values)):
+    most_cells = min(_DENSE_CELLS, _DENSE_CELLS_BESIDE_SCIPY) if "scipy.sparse" in sys.modules else _DENSE_CELLS
+    if height * width <= max(most_cells, 16 * len(values)):
         return np.bincount(rows * width + columns, values, height * width).reshape(height, width).astype(float), longest
     from scipy.sparse import csr_array
 
