@@ -233,3 +233,10 @@ def test_a_leaf_at_which_lps_have_failed_is_mended(name, tmp_path, monkeypatch):
     model = chain([1, 1], dense([[1], [1]], [0, 0.5]), node(name), dense([[1, -1]]), RELU)
     result, _ = certified(tmp_path / "proof", model, box(-1.2, 1.3) & (Y[0] >= 0.01), engine="branch")
     assert result.statistics["mended leaves"]
+
+
+def test_a_leaf_with_a_large_lp_is_mended_by_the_ascent(hard, tmp_path, monkeypatch):
+    monkeypatch.setattr("relucid.search.proofs.prover.Prover._of_region", lambda *_: bounded(ProofStep()))
+    monkeypatch.setattr(heuristics, "SMALL_LP_ENTRIES", 0)
+    result, kinds = certified(tmp_path / "proof", *hard[:2], engine="bisect")
+    assert result.statistics["subproblems"] and Kind.COVER in kinds

@@ -12,6 +12,7 @@ from relucid.checker.activations import VARIANTS
 from relucid.checker.arithmetic import Cases, Enclosure
 from relucid.checker.claim import Claim, Clause
 from relucid.checker.moves import InMoves
+from relucid.checker.sums import EnclosedAffine
 from relucid.checker.twins import follow_twins, pairings
 from relucid.core.arrays import Floats, Indices, Mask
 from relucid.core.budget import Budget
@@ -73,22 +74,39 @@ class Narrowing:
                 follow_twins(relaxation, pairing, self.budget)
             self._clip_inputs(relaxation, clause, margins, rounds)
 
-    def _chunks(self, node: int, elements: Indices, signs: Floats) -> Iterator[tuple[slice, dict[int, Floats]]]:
-        """Rows of coefficients that each pick one of the node's elements with a sign, a few at a time."""
-        size = max(_CHUNK_CELLS // max(self.claim.graph.sizes.values()), _LEAST_CHUNK)
+    def _chunks(
+        self, relaxation: Enclosure, node: int, elements: Indices, signs: Floats, rows: Indices
+    ) -> Iterator[tuple[slice, dict[int, Floats], Floats | float]]:
+        """A few rows at a time: coefficients and a constant that are below one of the node's elements times a sign."""
+        size, enclosed = (
+            max(_CHUNK_CELLS // max(self.claim.graph.sizes.values()), _LEAST_CHUNK),
+            relaxation.nodes.get(node),
+        )
+        sources = self.claim.nodes[node].sources if enclosed else ()
+        is_listed = type(enclosed) is EnclosedAffine and enclosed.has_listed_rows and len(set(sources)) == len(sources)
+        if is_listed:  # the node itself is then no part of the pass, however wide it is
+            size = max(
+                size, _CHUNK_CELLS // max(each for other, each in self.claim.graph.sizes.items() if other < node)
+            )
         for at in range(0, len(elements), size):
             self.budget.check()
             own = slice(at, at + size)
-            a = np.zeros((len(elements[own]), self.claim.graph.sizes[node]))
-            a[np.arange(len(a)), elements[own]] = signs[own]
-            yield own, {node: a}
+            if is_listed:
+                assert isinstance(enclosed, EnclosedAffine)
+                parts, constant = enclosed.picked(elements[own], signs[own], rows[own])
+                yield own, dict(zip(sources, parts, strict=True)), constant
+            else:
+                a = np.zeros((len(elements[own]), self.claim.graph.sizes[node]))
+                a[np.arange(len(a)), elements[own]] = signs[own]
+                yield own, {node: a}, 0.0
 
     def _tighten(self, relaxation: Enclosure, source: int, is_open: Mask) -> None:
         """Bound some of a node's [case, element] by back-substitution."""
         rows, elements = (np.repeat(each, 2) for each in np.nonzero(is_open))
         least = np.empty(len(rows))
-        for own, pending in self._chunks(source, elements, np.tile([1.0, -1.0], len(rows) // 2)):
-            least[own] = lower_or_unknown(relaxation.least(pending, rows[own]))
+        signs = np.tile([1.0, -1.0], len(rows) // 2)
+        for own, pending, constant in self._chunks(relaxation, source, elements, signs, rows):
+            least[own] = lower_or_unknown(constant + relaxation.least(pending, rows[own]))
         relaxation.cases.narrow((rows[::2], self.claim.spans[source].start + elements[::2]), least[::2], -least[1::2])
 
     def _clip_inputs(self, relaxation: Enclosure, clause: Clause, margins: Indices, rounds: int) -> None:
@@ -96,7 +114,10 @@ class Narrowing:
         cases, last = relaxation.cases, self.claim.graph.last
         shape = len(margins), relaxation.variants, len(cases)
         rows, elements = np.tile(np.arange(shape[1] * shape[2]), shape[0]), np.repeat(margins, shape[1] * shape[2])
-        parts = [relaxation.pull(a, rows[own]) for own, a in self._chunks(last, elements, np.ones(len(rows)))]
+        parts = []
+        for own, pending, constant in self._chunks(relaxation, last, elements, np.ones(len(rows)), rows):
+            on_inputs, rest = relaxation.pull(pending, rows[own])
+            parts.append((on_inputs, constant + rest))
         slopes, constants = (np.concatenate(each).reshape(*shape, -1) for each in zip(*parts, strict=True))
         low, high = relaxation.ends(INPUT)
         least = lower_or_unknown(constants[..., 0] + relaxation.least_on_inputs(slopes, low, high))

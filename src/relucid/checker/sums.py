@@ -81,6 +81,15 @@ class EnclosedAffine(Enclosed):
         constant = a @ self.op.bias.value - np.vecdot(np.abs(a), of_rows(self.noise, rows))
         return [a @ block.weights for block in self.blocks], constant
 
+    @property
+    def has_listed_rows(self) -> bool:
+        return all(isinstance(block.weights, np.ndarray) for block in self.blocks)
+
+    def picked(self, elements: Indices, signs: Floats, rows: Indices) -> tuple[list[Floats], Floats]:
+        """`pull` for rows that each have one element, with a sign. It needs `has_listed_rows`."""
+        constant = signs * self.op.bias.value[elements] - self.noise[rows % len(self.noise), elements]
+        return [block.weights[elements] * signs[:, None] for block in self.blocks], constant
+
     def exact_pull(self, a: Array, stated: Array, on_sources: list[Array]) -> Fraction:
         op, used = self.op, np.flatnonzero(a)
         if not len(used):

@@ -1,6 +1,6 @@
 """Replacing a leaf that failed, from the very case that the checker had there.
 
-The new steps come from more bisection, from a tree of LPs, or from rational multipliers.
+The new steps come from more bisection, from a new search, or from rational multipliers.
 """
 
 from __future__ import annotations
@@ -8,7 +8,7 @@ from __future__ import annotations
 from contextlib import suppress
 from dataclasses import replace
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -30,7 +30,7 @@ from relucid.search.branch.exact import Refuted, Unsettled, decide_exactly
 from relucid.search.conjunctions import by_conjunctions
 from relucid.search.context import Context, Query
 from relucid.search.proofs import codes, rationals
-from relucid.search.proofs.drafts import are_on_inputs, formula_of, of_conjunctions, opening
+from relucid.search.proofs.drafts import after, are_on_inputs, formula_of, of_conjunctions, opening
 from relucid.search.proofs.journal import ProofJournal
 from relucid.search.proofs.rungs import Rungs, leaf_after
 from relucid.search.proofs.steps import (
@@ -67,7 +67,7 @@ class Mender:
             return step
         if not (np.isfinite(case.low).all() and np.isfinite(case.high).all()):
             raise Undecided("the checker's bounds overflow")
-        return self._beyond_lps(leaf, clause, case) if leaf.needs_rationals else self._by_lps(leaf, clause, case)
+        return self._beyond_lps(leaf, clause, case) if leaf.needs_rationals else self._by_searching(leaf, clause, case)
 
     def _without_box(self, clause: Clause, case: Cases) -> ProofStep:
         if leaf := rationals.among_inputs(self._claim, clause, case, self._budget):
@@ -130,8 +130,10 @@ class Mender:
         query = replace(self._query.apart(), journal=journal)
         return Context(problem, Judge(self._claim.network, problem), query)
 
-    def _by_lps(self, leaf: ProofStep, clause: Clause, case: Cases) -> ProofStep:
-        """Search the case anew, on the checker's intervals."""
+    def _by_searching(self, leaf: ProofStep, clause: Clause, case: Cases) -> ProofStep:
+        """Search the case anew, on the checker's intervals: by LPs, or first by the ascent if those are large."""
+        from relucid.encoding.network import estimated_entries
+        from relucid.search.branch.engine import in_rounds
         from relucid.search.branch.lp_tree import LpTree
 
         (box, margins), journal = self._beyond_box(clause, case), ProofJournal(self._claim, self._budget)
@@ -153,13 +155,21 @@ class Mender:
         context = context.with_bounds(context.rough_bounds)
         context.bounds.low[last], context.bounds.high[last] = bounds.low[last], bounds.high[last]
         phases = {node: own & bounds.phases[node] for node, own in self._phases(case).items() if node in bounds.phases}
-        tree = LpTree(context, bounds)
+        # The ascent starts from intervals alone, which do not hold what has been said of pools and jumps.
+        has_only_intervals = not self._claim.pools and all(node.op.is_continuous for node in problem.graph.nodes)
+        by_ascent = (
+            has_only_intervals and not leaf.needs_lps and estimated_entries(bounds) > heuristics.SMALL_LP_ENTRIES
+        )
+        if by_ascent:
+            search = in_rounds(context.with_bounds(bounds))
+        else:
+            search = by_conjunctions(context, partial(LpTree(context, bounds).decide, phases=phases))
         with suppress(Undecided, Found):
-            for _ in by_conjunctions(context, lambda conjunction: tree.decide(conjunction, phases)):
+            for _ in search:
                 context.budget.check()
-        steps = [of_conjunctions(clause, notes)]
+        steps = [after(notes.lemmas, of_conjunctions(clause, notes))]
         for step in steps:
-            step.needs_rationals, step.refinements = True, leaf.refinements
+            step.needs_lps, step.needs_rationals, step.refinements = True, not by_ascent, leaf.refinements
             steps += step.children
         return steps[0]
 
