@@ -130,7 +130,20 @@ def decision_by_cases(
         whole = options.certifier.decision(
             statement, job.wording, lambda: job, budget, lambda: CaseStatements(*loaded(executed)).whole()
         )
+    if _with_rounded_assertions(job.network, options):
+        from relucid.api.rounded_assertions import CoveringRounding
+
+        whole = CoveringRounding(whole, None, needs_exact=True)
     return InDeclaredTerms(whole, specification) if (specification := specification_of(job.network)) else whole
+
+
+def _with_rounded_assertions(network: Network, options: Options) -> Specification | None:
+    """The network's query, if its assertions compute with floats and a search is to cover rounding."""
+    if options.certifier and options.certifier.is_checking:
+        return None
+    specification = specification_of(network)
+    is_rounded = specification and specification.with_slack is not None and network.arithmetic != "real"
+    return specification if is_rounded else None
 
 
 def _default_under(options: Options, network: Network, source: object) -> Default:
@@ -207,6 +220,16 @@ def verify(
             if via is not None or domain is not None:
                 raise
             return decision_by_cases(network, property, settings, budget, refusal)
+        job = job_for(loaded, formula, budget)
+        if (specification := _with_rounded_assertions(loaded, settings)) is None:
+            return job
+        from relucid.api.rounded_assertions import CoveringRounding, with_room_for_rounding
+
+        room = with_room_for_rounding(loaded, specification, budget)
+        loose = decision(loaded, room, source, replace(settings, certifier=None), budget.part(), adjusted)
+        return CoveringRounding(job, loose, needs_exact=settings.certifier is not None)
+
+    def job_for(loaded: Network, formula: Property, budget: Budget) -> Runnable[Result]:
         ordinary = partial(decision, loaded, formula, source, settings, budget, adjusted)
         if settings.certifier is None:
             return ordinary()

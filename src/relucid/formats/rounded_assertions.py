@@ -17,7 +17,7 @@ from relucid.core.budget import Budget
 from relucid.formats.files import PathLike, read_text, reading
 from relucid.formats.vnnlib import Item, head
 from relucid.formats.vnnlib2 import TensorReader
-from relucid.spec.formula import FALSE, TRUE, Expression, Property
+from relucid.spec.formula import FALSE, TRUE, Expression, Property, all_of
 
 
 class AssertionOutcome(NamedTuple):
@@ -70,7 +70,7 @@ class _Evaluator(TensorReader):
         super().command(form)
         self.plain_bounds = None  # every assertion is evaluated
         if head(form) == "assert":
-            self.outcomes.append(AssertionOutcome(self.assertions[-1] is TRUE, self._sides_named == {"X"}))
+            self.outcomes.append(AssertionOutcome(all_of(self.assertions[-1:]) is TRUE, self._sides_named == {"X"}))
         self._sides_named.clear()
 
 

@@ -2,6 +2,8 @@
 
 import math
 import re
+from dataclasses import replace
+from fractions import Fraction
 from functools import reduce
 from typing import Any
 
@@ -12,6 +14,7 @@ from relucid.core.limits import MAX_DEGREE, MAX_NETWORKS, MAX_TENSOR_SIZE
 from relucid.formats.files import PathLike, read_text, reading
 from relucid.formats.plain_bounds import PlainBounds
 from relucid.formats.vnnlib import OPERATORS, Item, Reader, head
+from relucid.spec.assertion_rounding import SLACK, Computed, Operation, loosened
 from relucid.spec.formula import ONE, Expression, Property, Variable, as_whole_file
 from relucid.spec.specification import Declared, DeclaredNetwork, Specification
 
@@ -24,6 +27,26 @@ _ESCAPES = {"n": "\n", "t": "\t"}
 _TYPES = ("real", *FLOAT_TYPES, "bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
 _KINDS = {"declare-input": "input", "declare-hidden": "hidden", "declare-output": "output"}
 _RELATIONS = ("equal-to", "isomorphic-to")
+_COMPARISONS = ("<=", "<", ">=", ">", "=", "==", "!=", "distinct")
+_ARITHMETIC = {"+": "+", "-": "+", "*": "*", "/": "/"}  # each with the one whose error it has
+
+
+def _as_operand(part: Expression) -> int | Expression | Fraction:
+    if isinstance(part, Computed):
+        return part.number
+    return part if part.terms else part.constant
+
+
+def _keeps_its_sign(sides: list[Expression], rounded: list[Operation]) -> bool:
+    """Whether the sum or difference of two variables is compared with zero, which rounding does not change."""
+    name, operands, _ = rounded[0]
+    is_of_two = (
+        name == "+"
+        and len(operands) == 2
+        and all(isinstance(each, Expression) and len(each.terms) == 1 for each in operands)
+    )
+    others = [side for side in sides if not isinstance(side, Computed)]
+    return is_of_two and len(rounded) == 1 and not any(side.terms or side.constant for side in others)
 
 
 def _integers(text: str) -> tuple[int, ...]:
@@ -69,6 +92,9 @@ class TensorReader(Reader):
         self.products: list[tuple[Expression, Expression]] = []
         self._known_products: dict[frozenset[object], Variable] = {}
         self._degrees: dict[Variable, int] = {}
+        self.operations: list[Operation] = []  # on floats
+        self.has_slack = False
+        self._float_types: dict[Variable, str] = {}  # of the variables that have been named and have one
 
     def multiply(self, left: Expression, right: Expression) -> Expression:
         """A product of variables becomes one more output."""
@@ -90,7 +116,10 @@ class TensorReader(Reader):
             raise InputError(f"{spelt} is no element of {name}, whose shape is {list(tensor.shape)}")
         for index, length in zip(indices, tensor.shape, strict=True):
             position = position * length + index
-        return Expression({(tensor.side, tensor.start + position): ONE})
+        variable = tensor.side, tensor.start + position
+        if tensor.element_type in FLOAT_TYPES:
+            self._float_types[variable] = tensor.element_type
+        return Expression({variable: ONE})
 
     def input_index(self, name: str) -> int:
         tensor, bracket, indices = name.partition("[")
@@ -118,7 +147,43 @@ class TensorReader(Reader):
                 raise InputError(f"{quoted(name)} is not declared")
             else:
                 items[-1] = self.element(name, item)
-        return super().term(items)
+        name = head(items)
+        if name in _COMPARISONS:
+            items[1:] = self._with_slack([self.value(item, Expression, name) for item in items[1:]])
+        result = super().term(items)
+        if name in _ARITHMETIC and isinstance(result, Expression):
+            return self._noted(name, [self.value(item, Expression, name) for item in items[1:]], result)
+        return result
+
+    def _noted(self, name: str, parts: list[Expression], result: Expression) -> Expression:
+        """The result of an operation, which is listed if it rounds. Constants alone, and integers, are exact."""
+        operands = tuple(map(_as_operand, parts))
+        types = [self.operations[each].element_type for each in operands if isinstance(each, int)]
+        named = (variable for each in operands if isinstance(each, Expression) for variable in each.terms)
+        types += [self._float_types[variable] for variable in named if variable in self._float_types]
+        if not types:
+            return result
+        if len(parts) == 1:
+            return Computed(result, parts[0].number) if isinstance(parts[0], Computed) else result
+        if name == "/" and any(isinstance(each, int) for each in operands[1:]):
+            raise InputError("a divisor must be a constant other than zero")
+        self.operations.append(Operation(_ARITHMETIC[name], operands, min(types)))
+        return Computed(result, len(self.operations) - 1)
+
+    def _with_slack(self, sides: list[Expression]) -> list[Expression]:
+        """The sides of a comparison. If one is rounded, so are the constants."""
+        rounded = [self.operations[side.number] for side in sides if isinstance(side, Computed)]
+        if not rounded or _keeps_its_sign(sides, rounded):
+            return sides
+        self.has_slack, loose = True, []
+        for side in sides:
+            if isinstance(side, Computed) and len(rounded) == 1:
+                side = side + Expression({(SLACK, side.number): ONE})
+            elif isinstance(side, Computed) or not side.terms:  # as an operand, it must not overflow
+                self.operations.append(Operation("+", (_as_operand(side),), min(each.element_type for each in rounded)))
+                side = side + Expression({(SLACK, len(self.operations) - 1): ONE})
+            loose.append(side)
+        return loose
 
     def command(self, form: list[Item]) -> None:
         name = head(form)
@@ -209,4 +274,9 @@ def read_vnnlib(path: PathLike, budget: Budget) -> Property | Specification:
         formula = reader.read(text, budget)
         if not reader.networks:
             raise InputError("it declares no network")
-        return Specification(tuple(reader.networks.values()), formula, tuple(reader.products)).with_shared_inputs()
+        whole = Specification(tuple(reader.networks.values()), formula, tuple(reader.products))
+        if reader.has_slack:
+            whole = replace(
+                whole, formula=loosened(formula, None), with_slack=formula, operations=tuple(reader.operations)
+            )
+        return whole.with_shared_inputs()

@@ -11,8 +11,9 @@ from functools import cached_property
 
 import numpy as np
 
-from relucid.core.arrays import FLOAT_TYPES, Indices, Shape
+from relucid.core.arrays import FLOAT_TYPES, Floats, Indices, Shape
 from relucid.graph.network import Network
+from relucid.spec.assertion_rounding import SLACK, Operation, errors_of, loosened
 from relucid.spec.formula import (
     ONE,
     Comparison,
@@ -76,6 +77,9 @@ class Specification:
     products: tuple[tuple[Expression, Expression], ...] = field(default=(), repr=False)
     ties: dict[int, int] = field(default_factory=dict, repr=False)  # from an input to an earlier one that it equals
     wires: dict[int, int] = field(default_factory=dict, repr=False)  # from an input to the element of Y that feeds it
+    # If assertions compute with floats: the formula with slack variables, and the operations whose errors those are.
+    with_slack: Property | None = field(default=None, repr=False)
+    operations: tuple[Operation, ...] = field(default=(), repr=False)
 
     @cached_property
     def tensors(self) -> list[Declared]:
@@ -136,7 +140,8 @@ class Specification:
 
     def with_shared_inputs(self) -> Specification:
         """Build equalities between networks into the graph, since no search could otherwise make use of them."""
-        ordered = {(a, b) for a, b, limit, is_strict in gaps(self.formula) if not (limit or is_strict)}
+        stated = self.formula if self.with_slack is None else self.with_slack  # rounding may hide a difference
+        ordered = {(a, b) for a, b, limit, is_strict in gaps(stated) if not (limit or is_strict)}
         equal = sorted((a, b) for a, b in ordered if a < b and (b, a) in ordered and a[0] == "X")
         if len(self.networks) == 1 or not equal:
             return self
@@ -147,13 +152,25 @@ class Specification:
         places, size = shared.feeds.tolist(), shared.input_size
 
         def source(variable: Variable) -> Variable:
-            if variable[0] == "Y":
+            if variable[0] != "X":
                 return variable
             place = places[variable[1]]
             return ("X", place) if place < size else ("Y", place - size)
 
         products = tuple((_moved(left, source), _moved(right, source)) for left, right in self.products)
-        return replace(shared, formula=renamed(self.formula, source), products=products)
+        with_slack = None if self.with_slack is None else renamed(self.with_slack, source)
+        return replace(shared, formula=renamed(self.formula, source), products=products, with_slack=with_slack)
+
+    def loose_formula(self, input_sizes: Floats, output_sizes: Floats) -> Property:
+        """`typed_formula`, with room for the rounding within assertions while X and Y are at most so large."""
+        assert self.with_slack is not None
+        sizes = np.append(input_sizes, output_sizes)
+
+        def size_of(variable: Variable) -> float:
+            side, index = variable
+            return float(sizes[self.feeds[index]] if side == "X" else output_sizes[index])
+
+        return loosened(self._typed(self.with_slack), errors_of(self.operations, size_of))
 
     def _can_feed(self, output: int, fed: int) -> bool:
         (source, position), (target, _) = self._declared("Y", output), self._declared("X", fed)
@@ -171,14 +188,17 @@ class Specification:
         Loose bounds on inputs stay as they are written, so that a witness is within them in either reading. A proof
         covers both by allowing for the rounding of the inputs.
         """
+        return self._typed(self.formula)
 
+    def _typed(self, formula: Property) -> Property:
         def typed(comparison: Property) -> Property:
             if isinstance(comparison, Junction):
                 return join(comparison.needs_all, map(typed, comparison.members))
             if not isinstance(comparison, Comparison):
                 return comparison
             variable, weight = comparison.terms[0]
-            if len(comparison.terms) > 1 or abs(weight) != ONE or (variable[0] == "X" and not comparison.strict):
+            is_loose = variable[0] == SLACK or (variable[0] == "X" and not comparison.strict)
+            if len(comparison.terms) > 1 or abs(weight) != ONE or is_loose:
                 return comparison
             tensor, position = self._declared(*variable)
             is_product = position >= math.prod(tensor.shape)
@@ -186,7 +206,7 @@ class Specification:
                 comparison if is_product else replace(comparison, limit=_nearest(comparison.limit, tensor.element_type))
             )
 
-        return typed(self.formula)
+        return typed(formula)
 
     @cached_property
     def rounds_inputs(self) -> bool:
