@@ -4,14 +4,15 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from certificates import claim
-from models import IDENTITY, RELU, chain, node, parsed
+from certificates import certified, claim
+from models import IDENTITY, RELU, chain, dense, node, parsed
+from search.test_quantized import rounded
 
 import relucid
 from relucid import X, Y, box
 from relucid.api.claims import proof_part, witness_part
 from relucid.formats.certificate import Certificate, CertificatePart, Kind, as_bytes
-from relucid.search.proofs.steps import ProofStep, flattened
+from relucid.search.proofs.steps import ProofStep, bounded, flattened
 from relucid.spec.statement import BOUNDED
 
 FACTOR = "<int32 large = {1000000000}, int32 one = {1}>"
@@ -19,9 +20,9 @@ FACTOR = "<int32 large = {1000000000}, int32 one = {1}>"
 
 @pytest.fixture
 def checked(tmp_path):
-    def check(network, formula, part, arithmetic="real", **options):
+    def check(network, formula, part, named="real", **options):
         verdict, path = "sat" if part.witness_type else "unsat", tmp_path / "forged"
-        path.write_bytes(as_bytes(Certificate(verdict, arithmetic, (part,))))
+        path.write_bytes(as_bytes(Certificate(verdict, named, (part,))))
         return relucid.check(path, network, formula, **options)
 
     return check
@@ -69,6 +70,33 @@ def test_rationals_do_not_drop_the_allowance_of_a_mask(checked):
     assert "mask" in checked(network, formula, with_steps(own, exact({own.margins.stop - 1: 1}))).reason
     own = claim(network, formula := region & (Y[0] >= 0.5))
     assert "mask" in checked(network, formula, witness_part(own, (Fraction(0), Fraction(2**115)), "real")).reason
+
+
+def test_a_pin_is_fed_as_its_nearest_float_even_at_the_end_of_a_wider_box(checked, tmp_path):
+    network, pin = relucid.load_network(chain([1, 1], *rounded(1.4))), Fraction(7, 10) + Fraction(1, 10**9)
+    assert network(float(pin))[0] == 0 < network(0.70000005)[0]
+    formula = (X[0] >= pin) & (X[0] <= 6) & ((X[0] <= pin) | (X[0] >= 5)) & (Y[0] <= 0.5)
+    certified(tmp_path / "witness", network, formula, "sat")
+    settled = ProofStep(Kind.TIES, 0, (bounded(ProofStep()),), slots=np.zeros(1, int))
+    for step in (ProofStep(Kind.CODES), settled):
+        part = with_steps(claim(network, formula, "as-written"), step)
+        assert "does not rule out" in checked(network, formula, part, "as-written", arithmetic="as-written").reason
+
+
+def test_a_pin_is_rounded_before_a_jump_in_a_quantized_network(checked):
+    network, pin = relucid.load_network(chain([1, 1], node("Floor"), *rounded(1))), 1 - Fraction(1, 10**10)
+    formula = (X[0] >= pin) & (X[0] <= pin) & (Y[0] >= 0.5)
+    assert network(float(pin))[0] == 1
+    assert relucid.verify(network, formula, attack=False, timeout=60).verdict == "sat"
+    part = with_steps(claim(network, formula, "as-written"), bounded(ProofStep()))
+    assert "does not rule out" in checked(network, formula, part, "as-written", arithmetic="as-written").reason
+
+
+def test_an_end_too_large_for_the_question(tmp_path):
+    part, path = CertificatePart(proof=flattened([ProofStep()])[0]), tmp_path / "forged"
+    path.write_bytes(as_bytes(Certificate("bracket", "float32", (part,), {"lower": 1e308})))
+    question = chain([1, 1, 2, 2], node("Flatten"), dense(np.eye(2, 4))), np.full((1, 1, 2, 2), 0.5)
+    assert "too large" in relucid.check(path, relucid.radius, *question, brightness=0.1, epsilon=9).reason
 
 
 @pytest.mark.parametrize("shape", ["shared entries", "shared entries in a cover", "nested covers"])

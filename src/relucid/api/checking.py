@@ -128,10 +128,13 @@ def _confirmed_bracket(certificate: Certificate, statement: BracketStatement, ne
         raise Rejected("it is of a verdict, and the question asks for a bracket")
     if min(ends.values()) < statement.least:
         raise Rejected(f"an end is below {statement.least:g}")
-    if statement.witnessed_end in ends:
-        _check_shown(statement.reached(Fraction(ends[statement.witnessed_end])), _next_part(parts))
-    if statement.proved_end in ends:
-        _check_refuted(statement.passed(Fraction(ends[statement.proved_end])), parts, budget)
+    try:
+        if statement.witnessed_end in ends:
+            _check_shown(statement.reached(Fraction(ends[statement.witnessed_end])), _next_part(parts))
+        if statement.proved_end in ends:
+            _check_refuted(statement.passed(Fraction(ends[statement.proved_end])), parts, budget)
+    except OverflowError:
+        raise Rejected("an end is too large to ask about") from None
     lower, upper = statement.filled(ends)
     return f"The bracket holds: the number is between {text_down(lower)} and {text_up(upper)}, {semantics(network)}."
 

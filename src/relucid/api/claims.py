@@ -12,15 +12,14 @@ import numpy as np
 from relucid.api.loading import origin
 from relucid.api.options import Options
 from relucid.api.query_regions import offsets_for
-from relucid.checker.claim import Claim
+from relucid.checker.claim import Claim, pins
 from relucid.checker.endless import endless_intervals
 from relucid.checker.node_rule import Ends, Rejected
 from relucid.checker.node_rules import rules_for
 from relucid.checker.plain_intervals import last_intervals
-from relucid.checker.witness import pins
 from relucid.core.arrays import Floats
 from relucid.formats.certificate import CertificatePart, Proof
-from relucid.graph.execution import Default
+from relucid.graph.execution import Default, pins_need_rounding
 from relucid.graph.graph import Graph
 from relucid.graph.intervals import Intervals
 from relucid.graph.network import Network
@@ -39,10 +38,7 @@ def query_statement(
     """What `verify` is asked. `source` is where the formula came from."""
     with origin(source):
         check_variables(network, formula)
-    is_executed = (
-        network.replay and (options.arithmetic or default) not in ("real", "vnnlib 1.0") and not network.is_quantized
-    )
-    values = [value for _, value in pins(formula)] if is_executed else []
+    values = [value for _, value in pins(formula)] if pins_need_rounding(network, options.arithmetic, default) else []
     rounds_inputs = bool(values) and values != np.array(values, float).astype(network.element_type).tolist()
     return statement_of(options.in_arithmetic(network, default, rounds_inputs), formula, source)
 

@@ -27,7 +27,7 @@ from relucid.core.result import Result
 from relucid.formats.assignments import serialise
 from relucid.formats.files import PathLike
 from relucid.formats.outputs import make_folder
-from relucid.graph.execution import Default
+from relucid.graph.execution import Default, pins_need_rounding
 from relucid.graph.network import Network
 from relucid.search.engines import Strategy
 from relucid.search.solve import Decision, Wording
@@ -63,8 +63,7 @@ def in_query_arithmetic(
     if specification:
         network = in_declared_arithmetic(network, specification, options.arithmetic)
     # The runtime is given the nearest float32 for a pinned input that is none.
-    is_executed = (options.arithmetic or default) not in ("real", "vnnlib 1.0") and not network.is_quantized
-    rounds_inputs = bool(network.replay and is_executed) and any(
+    rounds_inputs = pins_need_rounding(network, options.arithmetic, default) and any(
         region.box.has_inexact_pin(network.element_type) for region in regions
     )
     return options.in_arithmetic(network, default, rounds_inputs)

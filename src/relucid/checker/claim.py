@@ -208,6 +208,22 @@ class Claim:
             and not division.bias.value.any()
         )
 
+    def ends_as_fed(self, low: Floats, high: Floats) -> tuple[Floats, Floats]:
+        """The ends of a box of inputs, widened to what a runtime is given for each pinned value in it."""
+        (inputs, values), least, most = self._pins, low.copy(), high.copy()
+        is_inside = (low[inputs] <= np.nextafter(values, np.inf)) & (np.nextafter(values, -np.inf) <= high[inputs])
+        fed = values[is_inside].astype(self.network.element_type)
+        np.minimum.at(least, inputs[is_inside], fed)
+        np.maximum.at(most, inputs[is_inside], fed)
+        return least, most
+
+    @cached_property
+    def _pins(self) -> tuple[Indices, Floats]:
+        """The inputs and the values of those pins that the runtime's type lacks."""
+        in_type = np.dtype(self.network.element_type).type
+        own = [(i, value) for i, value in pins(self.formula) if abs(value) < 2**1023 and value != float(in_type(value))]
+        return np.array([index for index, _ in own], np.intp), np.array([value for _, value in own], float)
+
     @property
     def has_tables(self) -> bool:
         return any(node.op.as_lookup for node in self.graph.nodes)
@@ -248,6 +264,13 @@ class Claim:
         if self.ball:
             digest.update(f"{self.ball.order} {self.ball.radius}".encode())
         return digest.hexdigest()
+
+
+def pins(formula: Property) -> set[tuple[int, Fraction]]:
+    """Each input and value at which the formula bounds it both from above and from below."""
+    bounds = (each for each in formula.comparisons() if len(each.terms) == 1 and each.on_inputs)
+    ends = {(index, each.limit / weight, weight > 0) for each in bounds for (_, index), weight in each.terms}
+    return {(index, value) for index, value, is_upper in ends if is_upper and (index, value, False) in ends}
 
 
 def _constants(node: Node) -> Iterator[Any]:

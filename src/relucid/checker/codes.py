@@ -72,16 +72,18 @@ def settle_ties(claim: Claim, clause: Clause, case: Cases, inputs: Indices) -> N
     """
     if not claim.divides_inputs or (inputs >= claim.inputs.stop).any():
         raise Rejected("a step settles a tie of something else than an input's own quantizer")
-    (division, quantizer), low, high = _path(claim, case), case.low[0, inputs], case.high[0, inputs]
+    division, quantizer = _path(claim, case)
     op = quantizer.op.as_quantizer
     assert op and division.op.as_affine
     term = division.op.as_affine.terms[0]
     reciprocals = term.map.with_weights(term.weights.exact).entries()[2][inputs]
     scales, codes = (1 / reciprocals).astype(np.float32), list[Array]()
-    stated, is_open = np.array([low, high]), _open_ends(claim, clause, case)[:, inputs]
+    stated, is_open = np.concatenate(case.ends(claim, INPUT)), _open_ends(claim, clause, case)
     inner = np.where(is_open, np.nextafter(stated, stated[::-1]), stated)
+    least, most = (end[inputs] for end in claim.ends_as_fed(*inner))
+    stated, is_open, inner = stated[:, inputs], is_open[:, inputs], inner[:, inputs]
     for side, inwards in enumerate((_NUDGE, -_NUDGE)):
-        fed = _in_type(inner[side], inner[0], inner[1], "float32")
+        fed = _in_type(inner[side], least, most, "float32")
         exact = map(Fraction.__mul__, map(Fraction, stated[side]), reciprocals)
         # Just inside an open end, only a tie has another code than the end itself.
         nudged = (
@@ -179,7 +181,8 @@ def _may_be_shown(claim: Claim, clause: Clause, case: Cases, points: Floats, gam
     """Whether the clause may hold at one of these points, in onnxruntime or over the reals. Limits count as met."""
     network = claim.network
     require(network.replay, "a step needs a runtime")
-    inputs = _in_type(points, case.low[0, claim.inputs], case.high[0, claim.inputs], network.element_type)
+    box = claim.ends_as_fed(case.low[0, claim.inputs], case.high[0, claim.inputs])
+    inputs = _in_type(points, *box, network.element_type)
     errors = np.array([network.replay_error(each) for each in inputs]) if network.replay_error else np.zeros(1)
     for replay in filter(None, (network.replay, network.replay_as_written)):
         outputs = []

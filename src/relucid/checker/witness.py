@@ -8,20 +8,12 @@ from fractions import Fraction
 import numpy as np
 
 from relucid.checker.arithmetic import Enclosure, gamma_of
-from relucid.checker.claim import Claim
+from relucid.checker.claim import Claim, pins
 from relucid.checker.node_rule import Rejected
 from relucid.checker.points import exactly_met, is_met
 from relucid.checker.rules import whole_query
 from relucid.core.arrays import Array
 from relucid.core.rounding import round_down, round_up
-from relucid.spec.formula import Property
-
-
-def pins(formula: Property) -> set[tuple[int, Fraction]]:
-    """Each input and value at which the formula bounds it both from above and from below."""
-    bounds = (each for each in formula.comparisons() if len(each.terms) == 1 and each.on_inputs)
-    ends = {(index, each.limit / weight, weight > 0) for each in bounds for (_, index), weight in each.terms}
-    return {(index, value) for index, value, is_upper in ends if is_upper and (index, value, False) in ends}
 
 
 def check_witness(claim: Claim, point: Sequence[Fraction], element_type: str) -> None:

@@ -148,6 +148,17 @@ def in_arithmetic(network: Network, arithmetic: str | None, default: Default, ro
     return replace(network, is_declared=arithmetic is not None)
 
 
+def pins_need_rounding(network: Network, arithmetic: str | None, default: Default) -> bool:
+    """Whether an input that is pinned to no number of the runtime's type needs an error term of its own.
+
+    A quantized network is always executed. If only sums read its inputs, their spare roundings cover that error.
+    """
+    if not network.is_quantized:
+        return network.replay is not None and (arithmetic or default) not in ("real", "vnnlib 1.0")
+    nodes = (node for each in network.executions for node in each.graph.nodes)
+    return any(op is None or op.only_moves for op in (node.op.as_affine for node in nodes if INPUT in node.sources))
+
+
 def rounds_by_default(network: Network) -> bool:
     """Whether bounds cover floating-point rounding that nobody asked them to."""
     return network.arithmetic.startswith("float") and not network.is_declared
