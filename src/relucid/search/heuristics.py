@@ -296,6 +296,7 @@ UNITS_PER_BISECTION = 3  # so many open units earn one more, since each makes th
 LEAST_INPUTS_FOR_SLABS = (
     100  # with fewer, a box gains from being clipped, and a network is seldom wide or convolutional
 )
+MOST_LIMITS_TO_KEEP = 32  # on inputs, in a search that mends a leaf; its box has them all, but for their rounding
 MOST_REFINEMENTS = 12  # of a leaf with curves that LPs cannot close; each gives them finer phases, and few are needed
 MOST_INPUTS_TO_BISECT = 16  # a region with no notes and more inputs goes straight to the LP
 

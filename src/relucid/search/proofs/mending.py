@@ -137,6 +137,8 @@ class Mender:
         from relucid.search.branch.lp_tree import LpTree
 
         (box, margins), journal = self._beyond_box(clause, case), ProofJournal(self._claim, self._budget)
+        if np.count_nonzero(is_limit := self._claim.is_limit[margins]) > heuristics.MOST_LIMITS_TO_KEEP:
+            margins = margins[~is_limit]
         region = Region(
             box, formula_of(self._claim, clause, margins), self._claim.ball, self._claim.asks_for_the_winner
         )
