@@ -90,6 +90,19 @@ def test_a_proof_of_version_2_holds_for_its_own_query_alone(name, tmp_path):
     assert "does not rule out" in relucid.check(forged, folder / "f.onnx", folder / "sat.vnnlib").reason
 
 
+QUESTIONS = STORED.parent / "certificates-2" / "questions"
+
+
+@pytest.mark.parametrize(
+    "row", csv.DictReader((QUESTIONS / "questions.csv").read_text().splitlines()), ids=lambda row: row["certificate"]
+)
+def test_a_certificate_of_any_question_holds_for_that_one_alone(row, monkeypatch):
+    monkeypatch.chdir(QUESTIONS)
+    check = f"check {row['certificate']}.cert.gz"
+    assert call(f"{check} {row['question']}")[:2] == (0, row["printed"] + "\n")
+    assert call(f"{check} {row['another']}")[:2] == (1, "invalid\n")
+
+
 @pytest.mark.parametrize("case", ["dense", "convolution", "pool", "residual", "normalised", "plumbing"])
 def test_a_tampered_certificate_fails(case, tmp_path):
     folder = STORED / "certificates" / case
