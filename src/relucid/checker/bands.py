@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from relucid.checker.arithmetic import Enclosure
+from relucid.checker.matrices import entries
 from relucid.checker.node_rule import BetweenPlanes, NearlyAffine, Plane, centre_and_radius, paid
+from relucid.checker.products import EnclosedSpeltProduct
 from relucid.checker.slabs import Links, Slab, Tiles, product
 from relucid.checker.sums import EnclosedAffine
 from relucid.core.arrays import Floats, Indices
@@ -46,10 +48,10 @@ def band_of(enclosure: Enclosure, node: Node, is_parallel: bool, budget: Budget)
         weights, sizes = ([getattr(block, name) for block in enclosed.blocks] for name in ("weights", "sizes"))
         weights = list(map(_in_tiles, enclosed.op.terms, weights))
         return Band(weights, sizes, enclosed.op.bias.value[None], enclosed.noise)
+    if isinstance(enclosed, EnclosedSpeltProduct):
+        return _of_spelt_product(enclosed, budget)
     if isinstance(enclosed, NearlyAffine) and (tiles := enclosed.tiles(budget)):
-        return Band(
-            tiles, [each._replace(weights=np.abs(each.weights)) for each in tiles], enclosed.offset, enclosed.noise
-        )
+        return Band(tiles, [own.sizes for own in tiles], enclosed.offset, enclosed.noise)
     if isinstance(enclosed, BetweenPlanes) and (pool or node.op.as_activation):
         lower, upper = _parallel_planes(enclosed) if is_parallel else (enclosed.lower, enclosed.upper)
         places = pool.groups if pool else np.arange(node.size)[:, None]
@@ -72,6 +74,22 @@ def band_of(enclosure: Enclosure, node: Node, is_parallel: bool, budget: Budget)
             most = image(one_way._replace(slopes=tilt), centre) + image(one_way._replace(slopes=np.abs(tilt)), radius)
             below, above = below - most, above + most
     return Band(maps, sizes, below / 2 + above / 2, above / 2 - below / 2 + enclosure.gamma * charge)
+
+
+def _of_spelt_product(enclosed: EnclosedSpeltProduct, budget: Budget) -> Band:
+    """Each output has the band of the product or that of the squares, as in a pass backwards."""
+    squares, whole, is_whole = enclosed.squares, enclosed.product, enclosed.takes_product
+    links = []
+    for term in squares.op.terms[:-2]:
+        outputs, elements, weights = entries(term, term.weights.value)
+        links.append(Links(outputs, elements, term.map.shape, np.where(is_whole.T[outputs], 0, weights[:, None])))
+    tiles = [own._replace(weights=np.where(is_whole[:, own.rows, None], own.weights, 0)) for own in whole.tiles(budget)]
+    sizes = [own._replace(slopes=np.abs(own.slopes)) for own in links]
+    middle, radius = (
+        np.where(is_whole, whole.offset, squares.op.bias.value),
+        np.where(is_whole, whole.noise, squares.noise),
+    )
+    return Band([*links, *tiles], [*sizes, *(own.sizes for own in tiles)], middle, radius)
 
 
 def _in_tiles(term: Term, matrix: Any) -> Any:

@@ -26,7 +26,7 @@ from relucid.checker.node_rule import (
     varies,
 )
 from relucid.checker.slabs import Tiles
-from relucid.checker.sums import AffineRule
+from relucid.checker.sums import AffineRule, EnclosedAffine
 from relucid.core.arrays import Array, Floats, Indices, Mask
 from relucid.core.budget import Budget
 from relucid.core.rounding import TINY
@@ -180,7 +180,7 @@ class SpeltProductRule(AffineRule):
         self.longest_sum += self.product.longest_sum
 
     def enclosed(self, known: Known) -> Enclosed:
-        return EnclosedSpeltProduct(self, super().enclosed(known), known)
+        return EnclosedSpeltProduct(self, EnclosedAffine(self, known), known)
 
     def worth_tightening(self, known: Known) -> dict[int, Mask]:
         return self.product.worth_tightening(known)
@@ -189,25 +189,25 @@ class SpeltProductRule(AffineRule):
 class EnclosedSpeltProduct(Enclosed):
     """Back-substitution takes each element through the squares, or through the product if that is surely tighter."""
 
-    def __init__(self, rule: SpeltProductRule, squares: Enclosed, known: Known) -> None:
-        self._squares, self._product = squares, rule.product.enclosed(known)
-        (low, high), (least, most) = squares.ends, self._product.ends
+    def __init__(self, rule: SpeltProductRule, squares: EnclosedAffine, known: Known) -> None:
+        self.squares, self.product = squares, rule.product.enclosed(known)
+        (low, high), (least, most) = squares.ends, self.product.ends
         self.ends = np.maximum(low, least), np.minimum(high, most)
         gaps = sum(
             _gap_of_square(*own) @ block.sizes.T for block, own in zip(rule.blocks, known.sources[:-2], strict=False)
         )
-        self._takes_product = _FAVOUR_FOR_SQUARES * self._product.noise < gaps
+        self.takes_product = _FAVOUR_FOR_SQUARES * self.product.noise < gaps
 
     def pull(self, a: Floats, rows: Indices, stated: Floats | None) -> tuple[list[Floats], Floats]:
-        takes_product = of_rows(self._takes_product, rows) if stated is None else ~np.isnan(stated)
+        takes_product = of_rows(self.takes_product, rows) if stated is None else ~np.isnan(stated)
         if not takes_product.any():
-            return self._squares.pull(a, rows, None)
-        parts, constant = self._squares.pull(np.where(takes_product, 0, a), rows, None)
-        on_factors, more = self._product.pull(np.where(takes_product, a, 0), rows, None)
+            return self.squares.pull(a, rows, None)
+        parts, constant = self.squares.pull(np.where(takes_product, 0, a), rows, None)
+        on_factors, more = self.product.pull(np.where(takes_product, a, 0), rows, None)
         return [*parts[:-2], *on_factors], constant + more
 
     def exact_pull(self, a: Array, stated: Array, on_sources: list[Array]) -> Fraction:
-        return self._squares.exact_pull(a, stated, on_sources)
+        return self.squares.exact_pull(a, stated, on_sources)
 
 
 def _gap_of_square(low: Floats, high: Floats) -> Floats:

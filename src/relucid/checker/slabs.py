@@ -80,6 +80,10 @@ class Tiles(NamedTuple):
     def T(self) -> Tiles:
         return Tiles(self.columns, self.rows, self.shape[::-1], self.weights.mT)
 
+    @property
+    def sizes(self) -> Tiles:
+        return self._replace(weights=np.abs(self.weights))
+
 
 def product(slab: Slab, matrix: Any, is_wanted: Mask | None = None) -> Slab:
     """Each column times a matrix, which has a row for each element. Elements that are not wanted are left out."""
@@ -121,7 +125,10 @@ def _through_tiles(slab: Slab, tiles: Tiles) -> Slab:
     used = np.flatnonzero((places >= 0).reshape(len(places), -1).any(axis=1))
     values = slab.values.take(places[used], axis=0)
     values[places[used] < 0] = 0
-    results = np.moveaxis(tiles.weights[:, used].mT @ np.moveaxis(values, -1, 0), 0, -1)
+    if tiles.rows.shape[-1] == 1:  # as in an elementwise product, where so many tiny matrices would be slow
+        results = np.moveaxis(tiles.weights[:, used].mT, 0, -1) * values
+    else:
+        results = np.moveaxis(tiles.weights[:, used].mT @ np.moveaxis(values, -1, 0), 0, -1)
     return _summed(tiles.columns[used].ravel(), results.reshape(-1, *slab.values.shape[1:]))
 
 
