@@ -94,7 +94,7 @@ QUESTIONS = STORED.parent / "certificates-2" / "questions"
 
 
 @pytest.mark.parametrize(
-    "row", csv.DictReader((QUESTIONS / "questions.csv").read_text().splitlines()), ids=lambda row: row["certificate"]
+    "row", [*csv.DictReader((QUESTIONS / "questions.csv").read_text().splitlines())], ids=lambda row: row["certificate"]
 )
 def test_a_certificate_of_any_question_holds_for_that_one_alone(row, monkeypatch):
     monkeypatch.chdir(QUESTIONS)

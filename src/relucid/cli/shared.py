@@ -163,7 +163,9 @@ def report_answer(answer: relucid.Result | relucid.Bracket, options: Namespace, 
         say(f"The witness is drawn in {options.picture}.")
     elif is_shortened:
         say("To see the witness, add --picture FILE or --json, or send the output to a file.")
-    if options.certificate is not None and os.path.exists(options.certificate):
+    # A pipe exists either way, and a bracket that has not converged may have a certificate.
+    is_decided = answer.verdict in ("sat", "unsat", "converged")
+    if options.certificate is not None and (is_decided or os.path.isfile(options.certificate)):
         say(f"The certificate is in {options.certificate}.")
 
 

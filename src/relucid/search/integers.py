@@ -21,7 +21,6 @@ from relucid.core.result import Progress
 from relucid.graph.network import Network
 from relucid.search import heuristics
 from relucid.search.context import Context, Doubt, Query, Search
-from relucid.search.proofs.integer_steps import IntegerCut
 from relucid.search.runtime_check import is_only_about_reals
 from relucid.spec.box import Box
 from relucid.spec.problem import Problem
@@ -97,6 +96,8 @@ class IntegerSearch:
         cut = min(max(cut, own.start), own.stop - 2)
         halves = [_with_ends(box, {}, {index: cut}), _with_ends(box, {index: cut + 1}, {})]
         if self.query.journal:
+            from relucid.search.proofs.integer_steps import IntegerCut
+
             self.query.journal.integer_parts[box] = IntegerCut(index, cut, halves)
         return halves if rounded[index] > cut else halves[::-1]
 
