@@ -41,15 +41,11 @@ def _regions(statement: Statement, budget: Budget) -> list[Region]:
 
 def _choices(statement: Statement, regions: list[Region], engine: Engine) -> dict[str, tuple[float, ...]]:
     """For `claim_to_refute`. Where the best form of the graph depends on a box, it is the one around all regions."""
-    graph = statement.network.graph
+    network, graph = statement.network, statement.network.graph
     choices: dict[str, tuple[float, ...]] = {WHOLE_STEPS: ()} if graph.has_steps else {}
     are_boxes = not (statement.ball or any(each.on_inputs for region in regions for each in region.rest.comparisons()))
-    if (
-        graph.has_steps
-        and are_boxes
-        and engine != "planet"
-        and path_to_quantizer(statement.network.reading(statement.network.variables["Y"]).nodes)
-    ):
+    is_on_codes = graph.has_steps and are_boxes and path_to_quantizer(network.reading(network.variables["Y"]).nodes)
+    if is_on_codes and engine != "planet":  # that engine takes no tables
         choices[TABLES] = ()
     if graph.is_piecewise_linear:
         return choices

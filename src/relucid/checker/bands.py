@@ -10,6 +10,7 @@ from relucid.checker.arithmetic import Enclosure
 from relucid.checker.matrices import entries
 from relucid.checker.node_rule import BetweenPlanes, NearlyAffine, Plane, centre_and_radius, paid
 from relucid.checker.products import EnclosedSpeltProduct
+from relucid.checker.quantizers import EnclosedDynamic
 from relucid.checker.slabs import Links, Slab, Tiles, product
 from relucid.checker.sums import EnclosedAffine
 from relucid.core.arrays import Floats, Indices
@@ -58,6 +59,10 @@ def band_of(enclosure: Enclosure, node: Node, is_parallel: bool, budget: Budget)
         shape, units = (node.size, enclosure.claim.graph.sizes[node.sources[0]]), np.arange(node.size)
         maps = [Links(units.repeat(places.shape[1]), places.ravel(), shape, lower.slopes.T, upper.slopes.T)]
         below, above = lower.offsets, upper.offsets
+    elif isinstance(enclosed, EnclosedDynamic):
+        shape, slopes = (node.size, enclosure.claim.graph.sizes[node.sources[0]]), enclosed.slopes.T
+        maps = [Links(np.arange(node.size), enclosed.picks, shape, slopes, slopes)]
+        below, above = enclosed.offset - enclosed.noise, enclosed.offset + enclosed.noise
     else:
         maps, below, above = _planes_by_pulling(enclosure, node, budget)
     sizes, charge = [], np.abs(below) + np.abs(above)

@@ -31,7 +31,7 @@ _NUDGE = Fraction(1, 4)  # of a step, from a tie into the step beside it
 def is_unsaturated(claim: Claim, case: Cases, gamma: float) -> bool:
     """Whether no kernel saturates in the case. The optimised graph is then the file's own, which has its own proof."""
     if (excess := claim.network.variables.get("excess")) is None or not claim.network.is_one_of_two:
-        raise Rejected("a step leaves to the graph as written what that does not cover")
+        raise Rejected("a step relies on a proof about another graph, which does not cover this one")
     nodes, enclosure = set(excess.nodes.tolist()) & claim.nodes.keys(), Enclosure(claim, case, gamma)
     for node in claim.graph.part_for(nodes).nodes:
         enclosure.add(node)
@@ -71,7 +71,7 @@ def settle_ties(claim: Claim, clause: Clause, case: Cases, inputs: Indices) -> N
     A runtime divides by the scale in float32, or multiplies by its reciprocal.
     """
     if not claim.divides_inputs or (inputs >= claim.inputs.stop).any():
-        raise Rejected("a step settles a tie of something else than an input's own quantizer")
+        raise Rejected("a step settles a tie of something other than an input's own quantizer")
     division, quantizer = _path(claim, case)
     op = quantizer.op.as_quantizer
     assert op and division.op.as_affine

@@ -141,7 +141,7 @@ def _extreme(pick: Callable[..., Floats], table: Floats) -> Floats:
 class EnclosedDynamic(NearlyAffine):
     def __init__(self, rule: DynamicRule, known: Known) -> None:
         ((low, high),), run = known.sources, rule.execution
-        self._picks, self._source_size = rule.picks, low.shape[1]
+        self.picks, self._source_size = rule.picks, low.shape[1]
         largest = size_of((low, high)).max(axis=1, keepdims=True)
         low, high = low[:, rule.picks], high[:, rule.picks]
         shortest = (_extreme(np.max, low) - _extreme(np.min, high)) / STEPS * (1 - STEP_ERROR - known.gamma)
@@ -159,10 +159,10 @@ class EnclosedDynamic(NearlyAffine):
         runtime = (run.relative * size + run.absolute + run.underflow * 2 * largest) * (1 + known.gamma)
         noise = np.where(2 * largest < run.largest, runtime + 4 * known.gamma * size, np.inf)
         # An element with few codes left lies between flat planes, and any other between planes of slope 1.
-        self._is_flat = most - least <= errors[1] - errors[0] + _PASSED_ON * (high - low)
-        bottom, top = np.where(self._is_flat, (least, most), errors)
+        is_flat = most - least <= errors[1] - errors[0] + _PASSED_ON * (high - low)
+        self.slopes, (bottom, top) = np.where(is_flat, 0.0, 1.0), np.where(is_flat, (least, most), errors)
         self.ends, (self.offset, radius) = (least - noise, most + noise), centre_and_radius((bottom, top))
         self.noise = radius + noise
 
     def transposed(self, a: Floats, cases: Indices) -> list[Floats]:
-        return [added_up(np.where(of_rows(self._is_flat, cases), 0, a), self._picks, self._source_size)]
+        return [added_up(a * of_rows(self.slopes, cases), self.picks, self._source_size)]
