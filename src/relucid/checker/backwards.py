@@ -31,6 +31,7 @@ _BYTES_PER_CELL = 32
 def narrow_backwards(
     claim: Claim, case: Cases, proof: Proof, caution: float, budget: Budget, spare_cores: threading.Semaphore
 ) -> None:
+    """Narrow a single case, whose step is `BACKWARDS`."""
     is_parallel, (_, listed, _) = proof.steps["subject"][case.step[0]] > 0, proof.entries(case.step)
     _BackwardPass(Enclosure(claim, case, caution * gamma_of(claim)), is_parallel, budget, spare_cores).narrow(listed)
 
@@ -48,8 +49,9 @@ class _BackwardPass:
         self._is_live: dict[int, Mask] = {}
 
     def narrow(self, listed: Indices) -> None:
-        """Bound every node anew. A listed element is tightened if a later node's planes need that, or if it is a margin
-        that may still be met. Those that stand together in the list share a slab.
+        """Bound every node anew, and tighten listed elements. Those that stand together in the list share a slab.
+
+        An element is tightened only if a later node's planes need that, or if it is a margin that may still be met.
         """
         claim, enclosure, is_done = self._claim, self._enclosure, np.zeros(self._claim.element_count, bool)
         listed = listed[np.sort(np.unique(listed, return_index=True)[1])]

@@ -43,6 +43,7 @@ class _LinearForm(NamedTuple):
 
 
 def narrow_forwards(claim: Claim, cases: Cases, proof: Proof, caution: float, budget: Budget) -> None:
+    """Narrow some cases whose steps are `FORWARDS`. Those whose steps are alike share one pass."""
     steps = proof.steps[["subject", "slots", "count"]][cases.step]
     for step in np.unique(steps):
         some, (subject, start, count) = cases.take(steps == step), step.tolist()
