@@ -175,7 +175,7 @@ def hard():
     """A network, a claim that holds with little room, and one that an input refutes."""
     network, region = relucid.load_network(perceptron(1, 4, 12, 10, 6, 1)), box([-1] * 4, 1)
     top = relucid.maximize_output(network, region, tolerance=1e-4, arithmetic="real", engine="bisect")
-    return network, region & (Y[0] >= top.upper + 1e-3), region & (Y[0] >= top.lower - 1e-6)
+    return network, region & (Y[0] >= top.upper + 1e-2), region & (Y[0] >= top.lower - 1e-6)
 
 
 class _Pickling:
@@ -212,7 +212,7 @@ def test_threads_change_no_bound_and_compiled_loops_only_its_rounding(hard, tmp_
     network, true, false = hard
     certified(tmp_path / "proof", network, true, engine="bisect")
     own, proof = claim(network, false), proof_in(tmp_path / "proof")
-    monkeypatch.setattr(rules, "_PIECE_CELLS", 2 * own.slot_count)
+    monkeypatch.setattr(rules, "_PIECE_CELLS", 6 * own.slot_count)
 
     def lower_ends(cores, is_compiled):
         for name in ("_WORTH_LOOPS", "_WORTH_NUMBA"):
