@@ -79,7 +79,7 @@ def test_a_certificate_holds_for_its_own_query_alone(certificate, tmp_path):
     assert "made for" not in forged.reason
 
 
-@pytest.mark.parametrize("name", ["clipping", "nogoods"])
+@pytest.mark.parametrize("name", ["clipping", "nogoods", "attention", "quotients", "softmax", "tilts"])
 def test_a_proof_of_version_2_holds_for_its_own_query_alone(name, tmp_path):
     folder, forged = STORED.parent / "certificates-2" / name, tmp_path / "forged.cert"
     assert relucid.check(folder / "unsat.cert.gz", folder / "f.onnx", folder / "unsat.vnnlib").holds
