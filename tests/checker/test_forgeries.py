@@ -10,7 +10,9 @@ from search.test_quantized import rounded
 
 import relucid
 from relucid import X, Y, box
-from relucid.api.claims import proof_part, witness_part
+from relucid.api.claims import claim_to_refute, proof_part, statement_of, witness_part
+from relucid.api.loading import as_query
+from relucid.core.budget import Budget
 from relucid.formats.certificate import Certificate, CertificatePart, Kind, as_bytes
 from relucid.search.proofs.steps import ProofStep, bounded, flattened
 from relucid.spec.statement import BOUNDED
@@ -81,6 +83,23 @@ def test_a_pin_is_fed_as_its_nearest_float_even_at_the_end_of_a_wider_box(checke
     for step in (ProofStep(Kind.CODES), settled):
         part = with_steps(claim(network, formula, "as-written"), step)
         assert "does not rule out" in checked(network, formula, part, "as-written", arithmetic="as-written").reason
+
+
+@pytest.mark.parametrize(("bound", "verdict"), [("0.700000001", "unknown"), ("0.70000004", "unsat")])
+def test_vnnlib_2_rounds_a_closed_bound_into_the_next_step(tmp_path, bound, verdict):
+    """float32 has 0.69999999, whose code is 0, and then 0.70000005."""
+    network, query, path = relucid.load_network(chain([1, 1], *rounded(1.4))), tmp_path / "q.vnnlib", tmp_path / "proof"
+    assert (network(float(bound))[0] > 0.5) == (verdict == "unsat")
+    ports = "(declare-network N (declare-input X float32 [1,1]) (declare-output Y float32 [1,1]))"
+    query.write_text(f"(vnnlib-version <2.0>) {ports} (assert (<= {bound} X[0,0] 6)) (assert (<= Y[0,0] 0.5))")
+    assert relucid.verify(network, query, timeout=60).verdict == verdict
+    own = claim_to_refute(statement_of(*as_query(network, query, Budget(), "as-written")), {})
+    path.write_bytes(as_bytes(Certificate("unsat", "as-written", (with_steps(own, ProofStep(Kind.CODES)),))))
+    assert bool(relucid.check(path, network, query, arithmetic="as-written")) == (verdict == "unsat")
+    ports += "(declare-network M (declare-input U float32 [1,1]) (declare-output V float32 [1,1]))"
+    chained = f"(assert (<= {bound} X[0,0] 6)) (assert (== U[0,0] Y[0,0])) (assert (<= V[0,0] 0.5))"
+    query.write_text(f"(vnnlib-version <2.0>) {ports} {chained}")
+    assert relucid.verify({"N": network, "M": IDENTITY}, query, timeout=60).verdict == verdict
 
 
 def test_a_pin_is_rounded_before_a_jump_in_a_quantized_network(checked):

@@ -59,7 +59,8 @@ def test_a_margin_beyond_the_rounding_is_decided_and_certified(assertions, verdi
     path, proof = query(tmp_path, FIRST, *assertions), tmp_path / "proof"
     assert relucid.verify(COPY, path, timeout=20).verdict == verdict
     assert relucid.verify(COPY, path, timeout=20, certificate=proof).verdict == verdict
-    assert relucid.check(proof, COPY, path)
+    checked = relucid.check(proof, COPY, path)
+    assert checked and ("as exact" in checked.reason) == (verdict == "unsat")
 
 
 def test_no_certificate_is_left_of_what_rounding_may_undo(tmp_path):

@@ -118,7 +118,11 @@ def _confirmed_verdict(certificate: Certificate, statement: Statement, budget: B
     if certificate.verdict == "sat":
         return f"The witness holds: it has the unwanted behaviour {_check_shown(statement, _next_part(parts))}."
     _check_refuted(statement, parts, budget)
-    return f"The proof holds: no input has the unwanted behaviour, {semantics(statement.network)}."
+    sentence = f"The proof holds: no input has the unwanted behaviour, {semantics(statement.network)}."
+    specification = specification_of(statement.network)
+    if specification and specification.with_slack is not None and statement.network.arithmetic != "real":
+        return f"{sentence} It takes the sums and products within the assertions as exact."
+    return sentence
 
 
 def _confirmed_bracket(certificate: Certificate, statement: BracketStatement, network: Network, budget: Budget) -> str:

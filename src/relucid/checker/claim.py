@@ -209,8 +209,8 @@ class Claim:
         )
 
     def ends_as_fed(self, low: Floats, high: Floats) -> tuple[Floats, Floats]:
-        """The ends of a box of inputs, widened to what a runtime is given for each pinned value in it."""
-        (inputs, values), least, most = self._pins, low.copy(), high.copy()
+        """The ends of a box of inputs, widened to what a runtime is given for each value in it that is rounded."""
+        (inputs, values), least, most = self._rounded_values, low.copy(), high.copy()
         is_inside = (low[inputs] <= np.nextafter(values, np.inf)) & (np.nextafter(values, -np.inf) <= high[inputs])
         fed = values[is_inside].astype(self.network.element_type)
         np.minimum.at(least, inputs[is_inside], fed)
@@ -218,10 +218,13 @@ class Claim:
         return least, most
 
     @cached_property
-    def _pins(self) -> tuple[Indices, Floats]:
-        """The inputs and the values of those pins that the runtime's type lacks."""
-        in_type = np.dtype(self.network.element_type).type
-        own = [(i, value) for i, value in pins(self.formula) if abs(value) < 2**1023 and value != float(in_type(value))]
+    def _rounded_values(self) -> tuple[Indices, Floats]:
+        """Inputs and values that the runtime's type lacks: the pins, and with `rounds_inputs` all closed ends."""
+        in_type, stated = np.dtype(self.network.element_type).type, pins(self.formula)
+        if self.network.rounds_inputs:
+            closed = (self.comparisons[margin] for margin in self.limits if not self.comparisons[margin].strict)
+            stated |= {(index, each.limit / weight) for each in closed for (_, index), weight in each.terms}
+        own = [(i, value) for i, value in stated if abs(value) < 2**1023 and value != float(in_type(value))]
         return np.array([index for index, _ in own], np.intp), np.array([value for _, value in own], float)
 
     @property

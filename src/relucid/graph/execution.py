@@ -170,7 +170,9 @@ def as_executed(network: Network, rounds_inputs: bool = False) -> Network:
     With `rounds_inputs`, they also hold when an input is first rounded to the type of the inputs.
     """
     arithmetic = "quantized" if network.runs_quantized else network.precision
-    return network.changed(lambda each: replace(_with_rounding(each, rounds_inputs), arithmetic=arithmetic))
+    return network.changed(
+        lambda each: replace(_with_rounding(each, rounds_inputs), arithmetic=arithmetic, rounds_inputs=rounds_inputs)
+    )
 
 
 def _with_rounding(network: Network, rounds_inputs: bool) -> Network:

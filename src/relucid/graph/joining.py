@@ -84,7 +84,8 @@ def _joined(networks: Sequence[Network], feeds: Sequence[Indices], size: int) ->
     whole = [each.whole_inputs.fed_from(feed, size) for each, feed in fed if each.whole_inputs]
     joined = made_of(networks, builder.build(), variables, lambda members: _replay_all(members, feeds))
     second_from = last_from if len(networks) == 2 and not is_chain else None
-    return replace(joined, second_from=second_from, whole_inputs=WholeInputs.joined(whole))
+    rounds_inputs = any(each.rounds_inputs for each in networks)
+    return replace(joined, second_from=second_from, whole_inputs=WholeInputs.joined(whole), rounds_inputs=rounds_inputs)
 
 
 def made_of(

@@ -119,6 +119,7 @@ class Network:
     stands_for_reals: bool = True  # over the reals, `graph` is the file's function, and not just a model of a runtime
     is_declared: bool = True  # `arithmetic` was asked for, by an option or by a query's types
     whole_inputs: WholeInputs | None = field(default=None, repr=False)  # if some inputs have an integer type
+    rounds_inputs: bool = False  # a proof covers the float that is nearest to an input, even outside the region
     has_indices: bool = False  # some index depends on the input, and the runtime stops if that is out of range
     keeps_its_form: bool = False  # a certificate speaks of this very graph, so no search may restate it
     remark: str = ""  # on how its file was read, where a user may expect otherwise

@@ -84,6 +84,8 @@ class Judge:
         witness = self._over_reals_at_codes(point)
         if witness is None and self.network.replay_error and any(map(self.runtime.may_show, self._runs(point))):
             raise Undecided("at some input the margin is within rounding of zero in what is computed from the outputs")
+        if witness is None and self.runtime.may_show_outside(point):
+            raise Undecided("an input has the behaviour only if a bound on it is rounded to the declared type")
         return witness
 
     def _over_reals_at_codes(self, point: Floats) -> Witness | None:
@@ -112,9 +114,9 @@ class Judge:
         values = np.full(points.shape[1], np.inf)
         if self.network.stands_for_reals:
             values = self._reals.least_values(points)
-        if self.runtime.box is None:
+        if (box := self.runtime.covered_box) is None:
             return values
-        return np.minimum(values, self.runtime.least_values(np.clip(points.T, *self.runtime.box).T))
+        return np.minimum(values, self.runtime.least_values(np.clip(points.T, *box).T))
 
     def measure(self, point: Floats) -> tuple[Witness, float] | None:
         """An input at or next to `point`, and a number that the goal's value there does not exceed."""

@@ -97,6 +97,33 @@ class InTheRuntime:
         is_inside = self.problem.box.contains_floats(low)[whole.positions]
         return (low, high) if is_inside.all() and (low <= high).all() else None
 
+    @cached_property
+    @np.errstate(over="ignore")
+    def covered_box(self) -> tuple[Array, Array] | None:
+        """The inputs that a proof must cover. With `rounds_inputs`, a closed end is the nearest value of the type."""
+        box, dtype = self.problem.box, self.network.element_type
+        if not self.network.rounds_inputs or self.network.whole_inputs:
+            return self.box
+        low, high = (np.nan_to_num(end.nearest_floats().astype(dtype)) for end in (box.low, box.high))
+        for i in box.open_lower:
+            if low[i] < box.inner[0][i]:
+                low[i] = np.nextafter(low[i], np.inf)
+        for i in box.open_upper:
+            if high[i] > box.inner[1][i]:
+                high[i] = np.nextafter(high[i], -np.inf)
+        return (low, high) if (low <= high).all() else None
+
+    def may_show_outside(self, point: Floats) -> bool:
+        """Whether the goal may hold at the nearest input of `covered_box`, where that is outside the region."""
+        network = self.network
+        if self.covered_box is None or self.covered_box is self.box:
+            return False
+        inputs = np.clip(point, *self.covered_box).astype(network.element_type)
+        if self.problem.box.contains_floats(inputs).all():
+            return False
+        run = Witness(inputs, network.run(inputs), network.element_type)
+        return self.may_show(run) or self.may_show(self.as_written(run))
+
     def taken(self, points: Floats) -> Array:
         """The nearest inputs of the box that the runtime takes, for points as [input] or [input, point]."""
         assert self.box
