@@ -48,6 +48,15 @@ def test_a_witness_over_the_reals_must_not_wrap_an_integer(checked):
         assert bool(checked(network, formula, part)) == (network(x)[0] >= 0.5) == (x == 2)
 
 
+def test_a_witness_over_the_reals_must_not_stop_the_runtime(checked):
+    nodes = "index = Cast<to = 7>(X) Y = Gather(table, index)"
+    network = relucid.load_network(parsed(f"g (float[1] X) => (float[1] Y) <float[2] table = {{3, 4}}> {{{nodes}}}"))
+    formula = box([0], [9]) & (Y[0] <= 3.5)
+    for x in (0.5, 5):
+        part = witness_part(claim(network, formula), (Fraction(x),), "real")
+        assert bool(checked(network, formula, part)) == (network(x)[0] <= 3.5) == (x == 0.5)
+
+
 def test_an_unbounded_integer_may_wrap(checked):
     network = relucid.load_network(parsed(f"g (int32[1] X) => (int32[1] Y) {FACTOR} {{Y = Mul(X, large)}}"))
     assert network(3)[0] <= -1

@@ -214,7 +214,7 @@ def check(
         network: As for `verify`; or one of the functions that can write a certificate.
         arguments, options: The property, as for `verify`; or the arguments of that function.
         arithmetic: The one that it must hold in. The default is the question's own. For `verify`, that is the query's,
-            or the certificate's if that covers more.
+            or the certificate's if that is a float type.
         timeout: Seconds after which to give up, with a result that does not hold.
         threads: The most cores to use; by default, all. The result is the same for any number.
         on_progress: Called often, on another thread, with a `Progress` whose `stage` says which step is being checked.

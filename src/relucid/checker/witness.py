@@ -26,6 +26,8 @@ def check_witness(claim: Claim, point: Sequence[Fraction], element_type: str) ->
         raise Rejected("the witness is outside the region")
     if element_type == "real" and not network.stands_for_reals:
         raise Rejected("the witness is over the real numbers, and the model is defined only in onnxruntime")
+    if element_type == "real" and network.stops_at(np.array(point, float)):
+        raise Rejected("the model has no outputs on the witness")
     if element_type != "real":
         inputs = _as_fed(claim, point, element_type)
         replays = filter(

@@ -168,6 +168,10 @@ class Network:
             return self.replay(self.as_given(point))
         return self.outputs_at(self.as_given(point)[:, None])[:, 0]
 
+    def stops_at(self, point: Floats) -> bool:
+        """Whether the runtime refuses a flat input, for an index out of range or a category that it does not know."""
+        return bool(self.whole_inputs or self.has_indices) and not np.isfinite(self.run(point)).all()
+
     def as_given(self, point: Array) -> Array:
         """A flat input as `run` hands it on. It is in float64 if the inputs' own type would round an integer input."""
         typed = point.astype(self.element_type if self.replay else float)

@@ -163,7 +163,7 @@ class Judge:
         network, whole = self.network, self.network.whole_inputs
         if whole and not whole.admit(point.exact):
             return False
-        return not (whole or network.has_indices) or bool(np.isfinite(network.run(point.nearest_floats())).all())
+        return not network.stops_at(point.nearest_floats())
 
     def _rounded(self, point: Floats) -> Iterator[Witness]:
         """Inputs of the region near `point`, as the network takes them, with their outputs."""
