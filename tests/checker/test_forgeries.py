@@ -15,6 +15,7 @@ from relucid.api.loading import as_query
 from relucid.core.budget import Budget
 from relucid.formats.certificate import Certificate, CertificatePart, Kind, as_bytes
 from relucid.search.proofs.steps import ProofStep, bounded, flattened
+from relucid.spec.formula import TRUE
 from relucid.spec.statement import BOUNDED
 
 FACTOR = "<int32 large = {1000000000}, int32 one = {1}>"
@@ -118,6 +119,12 @@ def test_a_pin_is_rounded_before_a_jump_in_a_quantized_network(checked):
     assert relucid.verify(network, formula, attack=False, timeout=60).verdict == "sat"
     part = with_steps(claim(network, formula, "as-written"), bounded(ProofStep()))
     assert "does not rule out" in checked(network, formula, part, "as-written", arithmetic="as-written").reason
+
+
+@pytest.mark.parametrize("kind", [Kind.BOUND, Kind.CLIP, Kind.FORWARDS, Kind.BACKWARDS])
+def test_a_pass_for_a_formula_with_no_comparison(checked, kind):
+    part = with_steps(claim(IDENTITY, TRUE), ProofStep(kind, 0, (ProofStep(),)))
+    assert "does not rule out" in checked(IDENTITY, TRUE, part).reason
 
 
 def test_an_end_too_large_for_the_question(tmp_path):

@@ -121,7 +121,7 @@ class _ForwardPass:
         rule = self._claim.rules[node.id]
         if not (type(rule) is AffineRule or node.op.as_activation or node.op.as_maximum):
             return self._gamma
-        terms = rule.longest_sum + rule.argument_count // node.size + len(node.sources) + 16
+        terms = rule.longest_sum + rule.argument_count // max(node.size, 1) + len(node.sources) + 16
         return self._caution * 4 * terms * EPSILON
 
     def _mapped(self, node: Node, band: Band) -> tuple[Floats, dict[int, Slab], Floats]:
