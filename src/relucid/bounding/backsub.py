@@ -111,7 +111,8 @@ class Bounds(Intervals):
 
     def worth_tightening(self, node: Node) -> list[tuple[int, Indices]]:
         """Some sources of the next node, each with the elements whose intervals decide how tight its planes are."""
-        if node.op.as_affine or self.exact_by_intervals.issuperset(node.sources):
+        is_plain_sum = (affine := node.op.as_affine) and not affine.spelt_product
+        if is_plain_sum or self.exact_by_intervals.issuperset(node.sources):
             return []
         chosen = []
         for source, elements in zip(node.sources, node.op.worth_tightening(self.of_sources(node)), strict=True):
