@@ -128,7 +128,9 @@ def test_a_normalisation_is_computed_in_its_stash_type(op, no_grace):
     model.ir_version, point = 10, [1000.00001, 1000.00002, 1000.00003]
     result = relucid.verify(model, box(point, point) & (Y[2] <= 0.001), arithmetic="float64", timeout=60)
     assert result.verdict == ("sat" if run(model, [point])[0, 2] <= 0.001 else "unknown")
-    assert relucid.verify(model, box(point, point) & (Y[2] <= 0.001), arithmetic="real").verdict == "unsat"
+    in_float64 = chain(shape, node(op, np.ones(3), np.zeros(3), stash_type=11, **options), opset=21, dtype=np.float64)
+    in_float64.ir_version = 10
+    assert relucid.verify(in_float64, box(point, point) & (Y[2] <= 0.001), arithmetic="real").verdict == "unsat"
 
 
 def test_onnxruntime_keeps_a_pad_before_a_pool_and_a_float64_scale():
