@@ -30,9 +30,9 @@ _NOT_COVERED = (
 @np.errstate(all="ignore")
 def with_room_for_rounding(network: Network, specification: Specification, budget: Budget) -> Property:
     """A formula that holds wherever the query's assertions do, whether they are rounded or not."""
-    size, outputs = network.graph.input_size, network.variables["Y"]
+    size = network.graph.input_size
     reach = float(np.finfo(specification.input_type).max) if specification.input_type in FLOAT_TYPES else 2.0**64
-    output_sizes = np.full(len(outputs), np.inf)
+    output_sizes = np.full(len(network.variables["Y"]), np.inf)
     low, high = stated_limits(specification.loose_formula(np.full(size, reach), output_sizes), size)
     ends = np.maximum(low, -reach), np.minimum(high, reach)
 
@@ -44,8 +44,9 @@ def with_room_for_rounding(network: Network, specification: Specification, budge
             if not found or (2 * magnitude(ends) >= before).all():
                 break
     if read := outputs_in(specification.operations):
-        graph = network.reading(outputs.take(np.array(read)))
-        output_sizes[read] = magnitude(back_substitute(graph, ends, None, budget).of(graph.last))
+        graphs = (each.reading(each.variables["Y"].take(np.array(read))) for each in network.executions)
+        sizes = [magnitude(back_substitute(graph, ends, None, budget).of(graph.last)) for graph in graphs]
+        output_sizes[read] = np.max(sizes, axis=0)
     return specification.loose_formula(magnitude(ends), output_sizes)
 
 
