@@ -18,6 +18,7 @@ import relucid
 from relucid.checker.rules import Checker
 from relucid.formats.instances import read_instances
 
+TIMES_LONGER = 8  # than for plain solving, is the time limit with a certificate
 COLUMNS = (
     "suite",
     "certified and checked",
@@ -52,7 +53,8 @@ def measure(query, path, **options):
         return failed
 
     Checker.unproved = timed_unproved
-    result, row["certify"] = timed(relucid.verify, *query, threads=1, certificate=path, **options | {"timeout": 120})
+    longer = options | {"timeout": TIMES_LONGER * options["timeout"]}
+    result, row["certify"] = timed(relucid.verify, *query, threads=1, certificate=path, **longer)
     Checker.unproved = unproved
     if result.verdict != "unsat":
         print(f"{query[1]}: no certificate: {result.reason}", file=sys.stderr)
