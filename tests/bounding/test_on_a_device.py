@@ -85,7 +85,7 @@ def test_running_out_of_memory_halves_the_batch(is_torch, monkeypatch):
     assert np.allclose(halved.proved, whole.proved, atol=1e-4) and np.allclose(halved.point, whole.point, atol=1e-4)
     assert np.array_equal(halved.subproblems.states, batch.states)
     for number, pull in whole.pulls.items():
-        assert np.allclose(halved.pulls[number].on_arguments, pull.on_arguments, atol=1e-3)
+        assert np.allclose(halved.pulls[number].on_arguments, torch.as_tensor(pull.on_arguments).cpu(), atol=1e-3)
 
 
 @pytest.mark.parametrize(("most", "verdict"), [(3, "unsat"), (0, "unknown")])
