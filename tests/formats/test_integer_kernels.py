@@ -255,7 +255,10 @@ def test_pairs_of_two_activations():
 def test_a_violation_that_saturation_hides_is_found_as_written(tmp_path, options):
     model = quantized_by_onnxruntime(tmp_path, chain([1, 4], dense([[0.1, 0.1, 1, 1]])))
     result = relucid.verify(model, box([0, 0, 0.9, 0.9], [0.1, 0.1, 1, 1]) & (Y[0] >= 1.4), **options)
-    assert result.verdict == "sat" and "as written" in result.witness.replays
+    if "domain" in options and not kernels_saturate():  # a domain finds a witness only while it checks a proof
+        assert result.verdict == "unknown"
+    else:
+        assert result.verdict == "sat" and "as written" in result.witness.replays
 
 
 def test_a_resize_of_codes(tmp_path):

@@ -63,18 +63,19 @@ def test_just_below_and_above_the_maximum(variant, seed):
 
 
 @cache
-def hard_unsat():
-    model = perceptron(1, 4, 12, 12, 2)
+def hard_unsat(seed=1):
+    model = perceptron(seed, 4, 12, 12, 2)
     top = relucid.reach(model, 0, value_range=(-2, 2), arithmetic="real").upper
     return model, box([-2] * 4, 2) & (Y[0] - Y[1] >= top + 0.01)
 
 
 def test_every_part_has_a_hand_in_a_proof(monkeypatch):
     monkeypatch.setattr(importlib.import_module("relucid.search.planet"), "planet", partial(planet, parts=Parts(False)))
-    result = relucid.verify(*hard_unsat(), engine="planet", attack=False)
-    assert result.verdict == "unsat"
+    # Cache hits are rare, and which proof has one depends on how the processor rounds.
+    results = [relucid.verify(*hard_unsat(seed), engine="planet", attack=False) for seed in (1, 2, 3, 4)]
+    assert all(result.verdict == "unsat" for result in results)
     for name in ("decisions", "conflicts", "LPs", "cache hits", "inferred clauses"):
-        assert result.statistics[name] > 0, name
+        assert any(result.statistics[name] for result in results), name
 
 
 def test_an_inactive_relu_leaves_the_other_as_the_pools_winner():
