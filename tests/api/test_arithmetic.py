@@ -10,9 +10,11 @@ from oracle import random_query
 
 import relucid
 from relucid import Y, box
+from relucid.core.errors import OutOfTime
 from relucid.core.options import ENGINES
 from relucid.formats.onnx import runtime
 from relucid.graph import execution
+from relucid.search.solve import Decision
 
 ABSORBING = chain([1, 1], node("Add", 2.0**24), RELU, node("Sub", 2.0**24))
 
@@ -66,6 +68,15 @@ def test_a_proof_over_the_reals_alone_is_unknown_and_says_so(dtype):
     result = relucid.verify(model, query, timeout=60)
     assert result.verdict == "unknown" and "Only the proof over the real" in result.reason
     assert "--arithmetic real" in result.reason and relucid.verify(model, query, arithmetic="real").verdict == "unsat"
+
+
+def test_running_out_of_time_after_the_proof_over_the_reals_is_a_time_out(monkeypatch):
+    def too_slow(*arguments):
+        raise OutOfTime
+
+    monkeypatch.setattr(Decision, "search_of_all", too_slow)
+    result = relucid.verify(chain([1, 1], dense(1), RELU, dtype=np.float16), box([-2], 1) & (Y[0] >= 2))
+    assert result.verdict == "timed-out" and "Only the proof over the real" in result.reason
 
 
 @pytest.mark.parametrize("engine", ["auto", "bisect"])

@@ -200,9 +200,10 @@ class RangeJob:
             if (own == np.inf).all():
                 return self._result("bounded", "The input region is empty, and so is every range.", own)
             result = self._result("bounded", f"{reason}, {semantics(network)}.", own)
-            if rounds_by_default(network) and not np.isfinite([result.lower, result.upper]).all():
-                return replace(result, reason=result.reason + ONLY_OVER_THE_REALS)
-            return result
+            if np.isfinite([result.lower, result.upper]).all():
+                return result
+            advice = ONLY_OVER_THE_REALS if rounds_by_default(network) else ""
+            return replace(result, reason=f"{result.reason} Some ends of those ranges are infinite.{advice}")
         best = self._best()
         reason = "Time ran out; the ranges so far hold." if np.isfinite(best).any() else "Time ran out."
         return self._result("timed-out", reason, best)

@@ -180,8 +180,10 @@ class Decision(Job):
         return self._without_witness("unsat", f"{self.wording.unsat}, {semantics(self.network)}.")
 
     def stopped(self) -> Result:
-        if self._holds_over_reals or self._doubt:
-            return self._undecided(self._doubt or "time ran out")
+        if self._doubt:
+            return self._undecided(self._doubt)
+        if self._holds_over_reals:
+            return self._undecided("time ran out", "timed-out")
         if self.network.uncovered:
             return self._undecided(self.network.uncovered)
         return self._without_witness("timed-out", f"{self.wording.unknown}: time ran out.{self._so_far()}")
@@ -216,14 +218,14 @@ class Decision(Job):
         finally:
             self.query.journal = journal
 
-    def _undecided(self, cause: str) -> Result:
+    def _undecided(self, cause: str, verdict: Verdict = "unknown") -> Result:
         reason = f"{self.wording.unknown}: {cause}."
         if self._holds_over_reals:
             reason = (
                 f"{self.wording.unknown} in {self.network.arithmetic}: {cause}. Only the proof over the real numbers"
                 " succeeded; ask for that with --arithmetic real."
             )
-        return self._without_witness("unknown", reason)
+        return self._without_witness(verdict, reason)
 
     def _without_witness(self, verdict: Verdict, reason: str) -> Result:
         """The result, unless a witness is in reserve after all."""

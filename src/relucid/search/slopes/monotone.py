@@ -341,7 +341,7 @@ class Monotonicity(Job):
             return self._refuted(self.query.witness)
         if self._holds_over_reals:
             reason = f"The network is monotone over the real numbers, but no slack for rounding is known: {cause}."
-            return self._result("unknown", reason + ONLY_OVER_THE_REALS)
+            return self._result(verdict, reason + ONLY_OVER_THE_REALS)
         return self._result(verdict, f"It is not known whether the network is monotone: {cause}.")
 
     def _refuted(self, pair: Witness) -> Result:
