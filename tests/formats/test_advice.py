@@ -106,6 +106,8 @@ def test_a_name_alone_brings_no_advice():
         ("qonnx.custom_op.general", "Quant", "export_onnx_qcdq"),
         ("onnx.brevitas", "BipolarQuant", "export_onnx_qcdq"),
         ("ai.onnx.ml", "TreeEnsembleRegressor", "a verifier of tree ensembles"),
+        ("ai.onnx.ml", "SVMRegressor", "LinearSVR"),
+        ("com.microsoft", "DynamicQuantizeLSTM", "op_types_to_quantize"),
     ],
 )
 def test_another_kind_of_model_is_named(domain, operator, advice):

@@ -149,9 +149,12 @@ def features_in(source: RegionLike, network: Network) -> Features | None:
 
 
 def with_whole_inputs(integers: Sequence[int], network: Network) -> tuple[int, ...]:
-    """These inputs, and those of an integer type. A quantized network is searched on its codes, so it adds none."""
-    typed = network.whole_inputs.positions.tolist() if network.whole_inputs and not network.runs_quantized else []
-    return tuple(sorted({*integers, *typed}))
+    """These inputs, and those of an integer type. A quantized network's bytes are left to the search on its codes."""
+    if (whole := network.whole_inputs) is None:
+        return tuple(sorted(set(integers)))
+    is_byte = whole.greatest - whole.least == 255
+    typed = whole.positions[~is_byte] if network.runs_quantized else whole.positions
+    return tuple(sorted({*integers, *typed.tolist()}))
 
 
 def region_and_integers(source: RegionLike, network: Network, budget: Budget) -> tuple[Property, tuple[int, ...]]:

@@ -65,9 +65,15 @@ _FORMATS = (
 )
 _MARKED_BYTES = 40
 
+# By how an operator's name begins.
+_FOR_OPERATORS = {
+    "TreeEnsemble": "relucid verifies neural networks, so for decision trees use a verifier of tree ensembles, such as"
+    " Veritas",
+    "SVM": "of support vector machines, only scikit-learn's LinearSVC and LinearSVR load",
+    "DynamicQuantizeLSTM": "leave the LSTM in floats, by giving quantize_dynamic op_types_to_quantize=['MatMul']",
+}
 _QONNX_DOMAINS = ("qonnx.", "finn.", "onnx.brevitas")
 _FOR_QONNX = "this is a QONNX model, so export it in standard operators instead, as Brevitas's export_onnx_qcdq does"
-_FOR_TREES = "relucid verifies neural networks, so for decision trees use a verifier of tree ensembles, such as Veritas"
 
 _OLD_IR_VERSION, _OLD_OPSET = 7, 13  # every onnxruntime that we allow takes these
 _MOST_VERSIONS = 100  # to try, so that a damaged number costs no time
@@ -98,8 +104,9 @@ def _about_format(format: _Format, place: str) -> InputError:
 
 
 def _about_model(error: InputError, model: onnx.ModelProto, place: str) -> InputError:
-    if any(node.op_type.startswith("TreeEnsemble") for node in model.graph.node):
-        return InputError(f"{error}; {_FOR_TREES}")
+    for beginning, way_out in _FOR_OPERATORS.items():
+        if any(node.op_type.startswith(beginning) for node in model.graph.node):
+            return InputError(f"{error}; {way_out}")
     if any(node.domain.startswith(_QONNX_DOMAINS) for node in model.graph.node):
         return InputError(f"{error}; {_FOR_QONNX}")
     excess = _too_new(model)

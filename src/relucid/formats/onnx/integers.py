@@ -57,8 +57,8 @@ class IntegerUse:
         self._integers: dict[str, np.dtype[Any]] = {}  # with the type of their codes
         self._dynamic: dict[str, _Dynamic] = {}
 
-    def note_input(self, name: str, dtype: np.dtype[Any]) -> None:
-        """One of the model's inputs holds codes."""
+    def note_codes(self, name: str, dtype: np.dtype[Any]) -> None:
+        """A tensor holds codes, though no quantizer made it."""
         self._integers[name] = dtype
 
     def code_types(self, node: onnx.NodeProto) -> dict[int, np.dtype[Any]]:
@@ -85,7 +85,8 @@ class IntegerUse:
             default = onnx.helper.tensor_dtype_to_np_dtype(stated or onnx.TensorProto.UINT8)
             # An output has the type of its zero point, which is the last such input, or else of its operands.
             types = list(self.code_types(node).values())
-            self._integers[node.output[0]] = types[-1] if types else default
+            outputs = node.output if node.op_type == "Split" else node.output[:1]
+            self._integers |= dict.fromkeys(outputs, types[-1] if types else default)
 
     def check_output(self, name: str) -> None:
         if name in self._dynamic:

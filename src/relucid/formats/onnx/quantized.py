@@ -175,8 +175,8 @@ def quantize(builder: TensorBuilder, x: Value, scaling: Scaling) -> Value:
     return builder.shifted(joined, Reals.of(zeros))
 
 
-def input_codes(builder: TensorBuilder, x: Tensor, dtype: np.dtype[Any], zero_point: Value | None) -> Value:
-    """An input that holds codes, behind a quantizer that changes no whole number. The search then runs on its codes.
+def as_codes(builder: TensorBuilder, x: Tensor, dtype: np.dtype[Any], zero_point: Value | None) -> Value:
+    """Whole numbers behind a quantizer that changes none of them. For an input, the search then runs on its codes.
 
     Any zero point would do, and the one that its reader subtracts leaves no offsets in the graph.
     """

@@ -112,15 +112,18 @@ class _Walk:
         self.whole_inputs = WholeInputs.of_ports(zip(self.types.values(), sizes, strict=True))
         start = 0
         for name, shape in self.input_shapes.items():
-            self._add_input(name, Tensor(INPUT, start + self.builder.whole(INPUT, shape).index))
+            self.values[name] = Tensor(INPUT, start + self.builder.whole(INPUT, shape).index)
+            self._read_as_codes(name)
             start += math.prod(shape)
 
-    def _add_input(self, name: str, x: Tensor) -> None:
-        self.values[name], dtype = x, self.types[name]
+    def _read_as_codes(self, name: str) -> None:
+        """Bytes that no quantizer made, as in an input or an embedding, are codes if an integer operator reads them."""
+        x, dtype = self.values[name], self.types[name]
         if dtype.name in ("int8", "uint8") and (zero := zero_point_of(name, self.model.graph.node)) is not None:
-            self.values[name] = quantized.input_codes(self.builder, x, dtype, self.values.get(zero))
+            assert isinstance(x, Tensor)
+            self.values[name] = quantized.as_codes(self.builder, x, dtype, self.values.get(zero))
             self.types[name] = self.input_type  # as for all codes, whose own types `integers` keeps
-            self.integers.note_input(name, dtype)
+            self.integers.note_codes(name, dtype)
 
     def _literal(self, value: Value) -> Value:
         return _reaching_gelu_constant(value) if self.may_have_gelu else value
@@ -157,6 +160,7 @@ class _Walk:
             self.values[name] = self._literal(result) if node.op_type == "Constant" else result
             if isinstance(result, Tensor):
                 self.types[name] = np.dtype(np.int64) if logic.is_position(node, name) else builder.dtype
+                self._read_as_codes(name)
         if len(builder.nodes) > nodes_before and builder.dtype.kind == "f":
             builder.float_types.add(builder.dtype.name)
 
