@@ -1,8 +1,11 @@
 """An `unsat` for VNN-LIB 2.0 covers the rounding within assertions, as NumPy's float32 does it."""
 
+from fractions import Fraction
+
 import numpy as np
+import onnx
 import pytest
-from models import chain, dense
+from models import chain, dense, node, run
 
 import relucid
 from relucid.core.budget import Budget
@@ -34,6 +37,7 @@ def holds_when_rounded(path, point):
         (SECOND, "(>= (- (+ Y[0,0] (* 16777216 Y[0,1])) (* 16777216 Y[0,1])) 0)"),
         (SECOND, "(<= (- (+ Y[0,1] 100000000) 100000000) (- Y[0,1] Y[0,1]))"),
         (SECOND, "(>= (* (- (+ Y[0,0] 16777216) 16777216) Y[0,1]) 0)"),
+        (SECOND, "(>= (/ (* Y[0,0] 1e38) 1e39) 0)"),
         ("(== (+ X[0,1] 100000000) (+ X[0,0] 100000000))", "(>= Y[0,1] 0.5)"),
     ],
 )
@@ -66,3 +70,52 @@ def test_a_margin_beyond_the_rounding_is_decided_and_certified(assertions, verdi
 def test_no_certificate_is_left_of_what_rounding_may_undo(tmp_path):
     path, proof = query(tmp_path, FIRST, SECOND, "(>= (+ Y[0,0] 16777216) 16777216)"), tmp_path / "proof"
     assert relucid.verify(COPY, path, timeout=20, certificate=proof).verdict == "unknown" and not proof.exists()
+
+
+def test_arithmetic_on_constants_is_rounded_too(tmp_path):
+    assert np.float32(16777216) - np.float32(0.25) - np.float32(16777215) == 1
+    path = query(tmp_path, FIRST, SECOND, "(<= Y[0,1] (- (- 16777216 0.25) 16777215))")
+    assert relucid.verify(COPY, path, timeout=20).verdict == "unknown"
+    path = query(tmp_path, FIRST, SECOND, "(<= Y[0,1] (/ (- 0.9 0.1) (+ 0.7 0.2)))")
+    assert relucid.verify(COPY, path, timeout=20).verdict == "unsat"
+
+
+@pytest.mark.parametrize(
+    "assertions",
+    [
+        ("(>= X[0,0] 0.100000001)", "(<= X[0,0] 0.1)", SECOND),  # a run of plain bounds
+        ("(<= 0.100000001 X[0,0] 0.1)", SECOND),
+        ("(<= 0 X[0,0] 0.1)", "(or (>= X[0,0] 0.100000001) (>= Y[0,0] 5))", SECOND),
+        ("(<= 0 X[0,0] 0.1)", "(<= 0.100000001 X[0,1] X[0,0])"),
+        ("(<= 0 X[0,0] 0.1)", "(<= Y[0,0] X[0,0])", SECOND),
+        ("(== X[0,0] 0.1)", "(<= Y[0,0] X[0,0])", SECOND),
+        ("(<= 0.100000001 X[0,0] 0.1)", "(>= (- (+ Y[0,1] 1e9) Y[0,1]) 1000000001)", SECOND),
+    ],
+)
+@pytest.mark.parametrize("attack", [False, True])
+def test_an_input_whose_bound_is_rounded_is_not_refuted(assertions, attack, tmp_path):
+    model, path = chain([1, 2], node("Max", np.array([0.1, 0]))), query(tmp_path, *assertions)
+    point = np.array([[0.1, 1 if SECOND in assertions else 0.1]], np.float32)
+    values = {"X": point, "Y": np.array(run(model, [point]), np.float32)}
+    assert all(each.holds for each in evaluate_assertions(path, values, 0.0, Budget()))
+    assert relucid.verify(model, path, timeout=20, attack=attack).verdict in ("sat", "unknown")
+
+
+def test_plain_bounds_need_no_second_search(tmp_path):
+    path = query(tmp_path, "(>= X[0,0] 0.1)", "(<= X[0,0] 0.1)", "(<= 0.1 X[0,1] 0.3)", "(<= X[0,0] X[0,1])")
+    assert not relucid.load_property(path).needs_room
+
+
+def test_a_batch_covers_rounding_too(tmp_path):
+    query(tmp_path, FIRST, SECOND, "(>= (+ Y[0,0] 16777216) 16777216)")
+    onnx.save(COPY, tmp_path / "copy.onnx")
+    (tmp_path / "instances.csv").write_text("copy.onnx,query.vnnlib,20\n")
+    assert [row.verdict for row in relucid.batch(tmp_path / "instances.csv", threads=1)] == ["unknown"]
+
+
+def test_a_witness_and_a_proof_agree_on_a_pinned_input():
+    """The output is the float32 nearest to 0.1, which is above it."""
+    model, x, y = chain([1, 2], node("Max", np.array([0.1, 0]))), relucid.X, relucid.Y
+    pinned = relucid.box([Fraction(1, 10), 0], [Fraction(1, 10), 1])
+    assert relucid.verify(model, pinned & (y[0] <= x[0]), timeout=20).verdict == "unsat"
+    assert relucid.verify(model, pinned & (y[0] >= x[0]), timeout=20).verdict == "sat"

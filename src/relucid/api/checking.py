@@ -120,8 +120,8 @@ def _confirmed_verdict(certificate: Certificate, statement: Statement, budget: B
     _check_refuted(statement, parts, budget)
     sentence = f"The proof holds: no input has the unwanted behaviour, {semantics(statement.network)}."
     specification = specification_of(statement.network)
-    if specification and specification.with_slack is not None and statement.network.arithmetic != "real":
-        return f"{sentence} It takes the sums and products within the assertions as exact."
+    if specification and statement.network.arithmetic != "real" and specification.needs_room:
+        return f"{sentence} It takes the assertions' sums, products and bounds on inputs as exact."
     return sentence
 
 

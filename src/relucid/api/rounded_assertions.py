@@ -9,7 +9,6 @@ import numpy as np
 
 from relucid.api.options import Runnable
 from relucid.bounding.ladder import back_substitute
-from relucid.core.arrays import FLOAT_TYPES
 from relucid.core.budget import Budget
 from relucid.core.errors import Unbounded
 from relucid.core.result import Result
@@ -22,7 +21,7 @@ from relucid.spec.specification import Specification
 
 _MOST_ROUNDS = 16  # each takes the inputs' sizes down by about the type's precision
 _NOT_COVERED = (
-    "It is not known whether the property holds: it does if the sums and products in its assertions are exact, but"
+    "It is not known whether the property holds: it does if the numbers in its assertions are exact, but"
     " their rounding in the declared type could not be covered. To leave rounding out, use --arithmetic real."
 )
 
@@ -30,9 +29,10 @@ _NOT_COVERED = (
 @np.errstate(all="ignore")
 def with_room_for_rounding(network: Network, specification: Specification, budget: Budget) -> Property:
     """A formula that holds wherever the query's assertions do, whether they are rounded or not."""
-    size = network.graph.input_size
-    reach = float(np.finfo(specification.input_type).max) if specification.input_type in FLOAT_TYPES else 2.0**64
+    size, reach = network.graph.input_size, specification.largest_input
     output_sizes = np.full(len(network.variables["Y"]), np.inf)
+    if not specification.operations:
+        return specification.loose_formula(np.full(size, reach), output_sizes)
     low, high = stated_limits(specification.loose_formula(np.full(size, reach), output_sizes), size)
     ends = np.maximum(low, -reach), np.minimum(high, reach)
 

@@ -86,7 +86,47 @@ def decision(
     budget: Budget,
     adjusted: Callable[[Decision], Decision] = lambda job: job,
 ) -> Runnable[Result]:
-    """The job that decides a query. `source` is where the property came from, and `adjusted` may change the job."""
+    """The job that decides a query. `source` is where the property came from, and `adjusted` may change a search."""
+    job = _certified(network, formula, source, options, budget, adjusted)
+    if (specification := _with_rounded_assertions(network, options)) is None:
+        return job
+    from relucid.api.rounded_assertions import CoveringRounding, with_room_for_rounding
+
+    room = with_room_for_rounding(network, specification, budget)
+    loose = _search(network, room, source, replace(options, certifier=None), budget.part(), adjusted)
+    return CoveringRounding(job, loose, needs_exact=options.certifier is not None)
+
+
+def _certified(
+    network: Network,
+    formula: Property,
+    source: object,
+    options: Options,
+    budget: Budget,
+    adjusted: Callable[[Decision], Decision],
+) -> Runnable[Result]:
+    """The job that decides the formula as it stands, and writes or checks its certificate if there is one."""
+    ordinary = partial(_search, network, formula, source, options, budget, adjusted)
+    if options.certifier is None:
+        return ordinary()
+    from relucid.api.claims import query_statement
+
+    def stated(options: Options) -> Statement:
+        return query_statement(network, formula, source, options, _default_under(options, network, source))
+
+    executed = partial(stated, _as_executed(options, network))
+    job = options.certifier.decision(stated(options), Wording(), ordinary, budget, executed)
+    return InDeclaredTerms(job, specification) if (specification := specification_of(network)) else job
+
+
+def _search(
+    network: Network,
+    formula: Property,
+    source: object,
+    options: Options,
+    budget: Budget,
+    adjusted: Callable[[Decision], Decision],
+) -> Runnable[Result]:
     specification = specification_of(network)
 
     def deciding(network: Network, regions: list[Region]) -> Decision:
@@ -137,11 +177,11 @@ def decision_by_cases(
 
 
 def _with_rounded_assertions(network: Network, options: Options) -> Specification | None:
-    """The network's query, if its assertions compute with floats and a search is to cover rounding."""
+    """The network's query, if rounding can change its assertions and a search is to cover that."""
     if options.certifier and options.certifier.is_checking:
         return None
     specification = specification_of(network)
-    is_rounded = specification and specification.with_slack is not None and network.arithmetic != "real"
+    is_rounded = specification and network.arithmetic != "real" and specification.needs_room
     return specification if is_rounded else None
 
 
@@ -219,27 +259,7 @@ def verify(
             if via is not None or domain is not None:
                 raise
             return decision_by_cases(network, property, settings, budget, refusal)
-        job = job_for(loaded, formula, budget)
-        if (specification := _with_rounded_assertions(loaded, settings)) is None:
-            return job
-        from relucid.api.rounded_assertions import CoveringRounding, with_room_for_rounding
-
-        room = with_room_for_rounding(loaded, specification, budget)
-        loose = decision(loaded, room, source, replace(settings, certifier=None), budget.part(), adjusted)
-        return CoveringRounding(job, loose, needs_exact=settings.certifier is not None)
-
-    def job_for(loaded: Network, formula: Property, budget: Budget) -> Runnable[Result]:
-        ordinary = partial(decision, loaded, formula, source, settings, budget, adjusted)
-        if settings.certifier is None:
-            return ordinary()
-        from relucid.api.claims import query_statement
-
-        def stated(options: Options) -> Statement:
-            return query_statement(loaded, formula, source, options, _default_under(options, loaded, source))
-
-        executed = partial(stated, _as_executed(settings, loaded))
-        job = settings.certifier.decision(stated(settings), Wording(), ordinary, budget, executed)
-        return InDeclaredTerms(job, specification) if (specification := specification_of(loaded)) else job
+        return decision(loaded, formula, source, settings, budget, adjusted)
 
     settings = with_certificate(settings, certificate)
     if certificate is not None and (via is not None or domain is not None):

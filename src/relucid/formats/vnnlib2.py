@@ -14,7 +14,7 @@ from relucid.core.limits import MAX_DEGREE, MAX_NETWORKS, MAX_TENSOR_SIZE
 from relucid.formats.files import PathLike, read_text, reading
 from relucid.formats.plain_bounds import PlainBounds
 from relucid.formats.vnnlib import OPERATORS, Item, Reader, head
-from relucid.spec.assertion_rounding import SLACK, Computed, Operation, loosened
+from relucid.spec.assertion_rounding import SLACK, Computed, Operation, is_of_type, loosened
 from relucid.spec.formula import ONE, Expression, Property, Variable, as_whole_file
 from relucid.spec.specification import Declared, DeclaredNetwork, Specification
 
@@ -156,19 +156,27 @@ class TensorReader(Reader):
         return result
 
     def _noted(self, name: str, parts: list[Expression], result: Expression) -> Expression:
-        """The result of an operation, which is listed if it rounds. Constants alone, and integers, are exact."""
+        """The result of an operation, which is listed if it may round. Integers are exact."""
         operands = tuple(map(_as_operand, parts))
         types = [self.operations[each].element_type for each in operands if isinstance(each, int)]
         named = (variable for each in operands if isinstance(each, Expression) for variable in each.terms)
         types += [self._float_types[variable] for variable in named if variable in self._float_types]
+        if not (types or any(part.terms for part in parts)):
+            types = self._types_that_round([*parts, result])
         if not types:
             return result
         if len(parts) == 1:
             return Computed(result, parts[0].number) if isinstance(parts[0], Computed) else result
-        if name == "/" and any(isinstance(each, int) for each in operands[1:]):
-            raise InputError("a divisor must be a constant other than zero")
+        if name == "/":  # the standard has none, and here a divisor is rounded just once
+            operands = operands[0], *(part.constant for part in parts[1:])
         self.operations.append(Operation(_ARITHMETIC[name], operands, min(types)))
         return Computed(result, len(self.operations) - 1)
+
+    def _types_that_round(self, constants: list[Expression]) -> list[str]:
+        """The declared float types in which an operation may round, given its constant operands and its result."""
+        declared = {tensor.element_type for tensor in self.tensors.values()}.intersection(FLOAT_TYPES)
+        numbers = [each.constant for each in constants]
+        return [each for each in declared if len(numbers) > 3 or not all(is_of_type(n, each) for n in numbers)]
 
     def _with_slack(self, sides: list[Expression]) -> list[Expression]:
         """The sides of a comparison. If one is rounded, so are the constants."""

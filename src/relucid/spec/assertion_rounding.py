@@ -38,6 +38,12 @@ class Computed(Expression):
         self.number = number
 
 
+@np.errstate(over="ignore")
+def is_of_type(number: Fraction, element_type: str) -> bool:
+    """Whether a float type has this very number."""
+    return float(np.dtype(element_type).type(float(number))) == number
+
+
 def outputs_in(operations: Sequence[Operation]) -> list[int]:
     """The elements of Y that they read."""
     operands = (each for operation in operations for each in operation.operands if isinstance(each, Expression))
@@ -59,9 +65,10 @@ def errors_of(operations: Sequence[Operation], size_of: Callable[[Variable], flo
                 parts.append((sizes[each], errors[each]))
             elif not isinstance(each, Fraction):
                 size = float(abs(each.constant)) + sum(float(abs(w)) * size_of(v) for v, w in each.terms.items())
-                parts.append((size, size * unit))  # an integer or a finer float is rounded to this type
+                parts.append((size, size * unit + tiny))  # an integer or a finer float is rounded to this type
             elif name == "/" and place:
-                parts.append((size := float(min(1 / abs(each), Fraction(2**1023))), 2 * size * (unit + size * tiny)))
+                size = float(min(1 / abs(each), Fraction(2**1023)))
+                parts.append((size, 2 * size * (unit + size * tiny) if abs(each) < float(limits.max) else size))
             else:
                 parts.append((size := float(abs(each)), size * unit + tiny))
         size, error = parts[0]

@@ -11,7 +11,7 @@ from functools import cached_property
 
 import numpy as np
 
-from relucid.core.arrays import FLOAT_TYPES, Floats, Indices, Shape
+from relucid.core.arrays import FLOAT_TYPES, Array, Floats, Indices, Shape
 from relucid.graph.network import Network
 from relucid.spec.assertion_rounding import SLACK, Operation, errors_of, loosened
 from relucid.spec.formula import (
@@ -27,6 +27,7 @@ from relucid.spec.formula import (
     mapped,
 )
 from relucid.spec.regions import gaps
+from relucid.spec.rounded_bounds import rounded_bounds_matter, with_either_bounds
 
 
 @dataclass(frozen=True)
@@ -140,8 +141,8 @@ class Specification:
 
     def with_shared_inputs(self) -> Specification:
         """Build equalities between networks into the graph, since no search could otherwise make use of them."""
-        stated = self.formula if self.with_slack is None else self.with_slack  # rounding may hide a difference
-        ordered = {(a, b) for a, b, limit, is_strict in gaps(stated) if not (limit or is_strict)}
+        stated = gaps(self._as_stated)  # rounding may hide a difference
+        ordered = {(a, b) for a, b, limit, is_strict in stated if not (limit or is_strict)}
         equal = sorted((a, b) for a, b in ordered if a < b and (b, a) in ordered and a[0] == "X")
         if len(self.networks) == 1 or not equal:
             return self
@@ -163,14 +164,43 @@ class Specification:
 
     def loose_formula(self, input_sizes: Floats, output_sizes: Floats) -> Property:
         """`typed_formula`, with room for the rounding within assertions while X and Y are at most so large."""
-        assert self.with_slack is not None
         sizes = np.append(input_sizes, output_sizes)
 
         def size_of(variable: Variable) -> float:
             side, index = variable
             return float(sizes[self.feeds[index]] if side == "X" else output_sizes[index])
 
-        return loosened(self._typed(self.with_slack), errors_of(self.operations, size_of))
+        return loosened(self._with_either_bounds, errors_of(self.operations, size_of))
+
+    @property
+    def _as_stated(self) -> Property:
+        return self.formula if self.with_slack is None else self.with_slack
+
+    @property
+    def needs_room(self) -> bool:
+        """Whether rounding may make the assertions hold where `typed_formula` does not."""
+        return self.with_slack is not None or self._feels_rounded_bounds
+
+    @cached_property
+    def _feels_rounded_bounds(self) -> bool:
+        return self.rounds_inputs and rounded_bounds_matter(self._as_stated, self._input_types)
+
+    @cached_property
+    def _with_either_bounds(self) -> Property:
+        typed = self._typed(self._as_stated)
+        return with_either_bounds(typed, self._input_types) if self._feels_rounded_bounds else typed
+
+    @cached_property
+    def _input_types(self) -> Array:
+        """[input]: the name of its element type."""
+        sizes = [math.prod(tensor.shape) for tensor in self._sides["X"]]
+        return np.repeat([tensor.element_type for tensor in self._sides["X"]], sizes)[self._first_fed]
+
+    @property
+    def largest_input(self) -> float:
+        """No input's type has a greater finite number."""
+        types = {tensor.element_type for tensor in self._sides["X"]}
+        return max(float(np.finfo(each).max) if each in FLOAT_TYPES else 2.0**64 for each in types)
 
     def _can_feed(self, output: int, fed: int) -> bool:
         (source, position), (target, _) = self._declared("Y", output), self._declared("X", fed)
@@ -186,7 +216,7 @@ class Specification:
         """The standard reads a constant in the type of the variable that it is compared with.
 
         Loose bounds on inputs stay as they are written, so that a witness is within them in either reading. A proof
-        covers both by allowing for the rounding of the inputs.
+        covers both by allowing for the rounding of the inputs, and where that is not enough, by `loose_formula`.
         """
         return self._typed(self.formula)
 
@@ -211,7 +241,8 @@ class Specification:
     @cached_property
     def rounds_inputs(self) -> bool:
         """Whether a condition on the inputs can end at a number that their type does not have."""
-        return any(map(self._is_rounded, leaves(self.formula)))
+        formulas = {self.formula, self._as_stated}  # the first lacks those next to a comparison that is false if exact
+        return any(self._is_rounded(leaf) for formula in formulas for leaf in leaves(formula))
 
     @np.errstate(over="ignore")
     def _is_rounded(self, leaf: Property) -> bool:

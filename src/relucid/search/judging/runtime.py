@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import cached_property
 
 import numpy as np
@@ -74,10 +75,20 @@ class InTheRuntime:
         """Exact margins. Where the replay only approximates an output, bounds from above (`side` 1) or below (-1)."""
         values = {"X": witness.inputs.ravel().tolist(), "Y": witness.outputs.ravel().tolist()}
         margins = np.array([margin_of(comparison, values) for comparison in self.problem.comparisons], dtype=object)
+        if pins := self._compared_pins:  # a proof takes their stated values, so a witness must do with both
+            values["X"] = [pins.get(index, value) for index, value in enumerate(values["X"])]
+            stated = np.array([margin_of(comparison, values) for comparison in self.problem.comparisons], dtype=object)
+            margins = np.maximum(margins, stated) if side > 0 else np.minimum(margins, stated)
         if self.network.replay_error is None:
             return margins
         errors = np.fmin(self._replay_errors(witness.inputs.reshape(1, -1))[:, 0], _NO_BOUND)
         return margins + side * as_fractions(errors)
+
+    @cached_property
+    def _compared_pins(self) -> dict[int, Fraction]:
+        """The stated value of each pinned input that a comparison names."""
+        box, terms = self.problem.box, (term for each in self.problem.comparisons for term, _ in each.terms)
+        return {index: box.low[index] for name, index in terms if name == "X" and not box.is_free[index]}
 
     def _replay_errors(self, inputs: Array) -> Floats:
         """[margin, point]: how far the replay's approximations can move each margin, for inputs as [point, input]."""
