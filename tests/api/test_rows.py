@@ -145,7 +145,7 @@ def test_categories_that_the_model_encodes_itself(monkeypatch):
         ({"vary": {"age": -1}}, "must not be negative"),
         ({"vary": 1, "epsilon": 1}, "give one of them"),
         ({"vary": 1, "norm": 2}, "--norm does not go with --features"),
-        ({"vary": 1, "max_change": None}, "give --max-change"),
+        ({"vary": 1, "max_change": None}, "--max-change for a regressor"),
         ({"vary": 1, "features": None}, "needs a features file"),
         ({"vary": 1, "input": [0.5, 2, 0, 0]}, "the features file says that it is an integer"),
     ],

@@ -107,14 +107,31 @@ def test_a_name_alone_brings_no_advice():
         ("onnx.brevitas", "BipolarQuant", "export_onnx_qcdq"),
         ("ai.onnx.ml", "TreeEnsembleRegressor", "a verifier of tree ensembles"),
         ("ai.onnx.ml", "SVMRegressor", "LinearSVR"),
+        ("", "RandomNormalLike", "export it with their mean"),
+        ("", "IsInf", "without nan_to_num"),
         ("com.microsoft", "DynamicQuantizeLSTM", "op_types_to_quantize"),
     ],
 )
 def test_another_kind_of_model_is_named(domain, operator, advice):
     model = chain([1, 1], node(operator, domain=domain))
-    model.opset_import.append(helper.make_opsetid(domain, 1))
+    if domain:
+        model.opset_import.append(helper.make_opsetid(domain, 1))
     message = refusal_of(model)
     assert operator in message and advice in message
+
+
+def test_the_indices_of_a_pool_are_named():
+    model = chain([1, 1, 2], node("MaxPool", kernel_shape=[2], name=["largest", "where"]))
+    assert "its second output, the indices, is not supported" in refusal_of(model)
+
+
+def test_a_query_for_a_smaller_network_is_named():
+    assert "the query declares 1 inputs, and the network has 3" in refusal_of(chain([1, 3], RELU))
+
+
+def test_a_model_in_the_place_of_the_query_is_named():
+    status, _, message = call("verify net.onnx q.vnnlib")
+    assert status == 2 and "the model goes after --network" in message
 
 
 def test_an_unbounded_input_is_found_among_the_model_s_inputs():

@@ -323,7 +323,7 @@ def test_reduce_writes_weights_that_cannot_saturate(scheme, activations):
     }
 
 
-def parsed(body, inputs="float[1, 2] x"):
+def with_scales(body, inputs="float[1, 2] x"):
     return onnx.parser.parse_model(f"""
         <ir_version: 8, opset_import: ["": 17, "com.microsoft": 1]>
         net ({inputs}) => (float[1, 1] y)
@@ -337,16 +337,16 @@ SPLIT_CODES = "codes = QuantizeLinear(x, step, zero)  first, second = Split<axis
 
 def test_every_part_of_split_codes_holds_codes():
     gate = "shares = com.microsoft.QLinearSigmoid(second, step, zero, fine, zero)"
-    model = parsed(f"{SPLIT_CODES}  {gate}  y = DequantizeLinear(shares, fine, zero)")
+    model = with_scales(f"{SPLIT_CODES}  {gate}  y = DequantizeLinear(shares, fine, zero)")
     assert assert_follows_onnxruntime(model, np.random.default_rng(0).uniform(-1, 3, (20, 2))) < 1e-3
-    wrapping = parsed(f"{SPLIT_CODES}  twice = Add(second, second)  y = Cast<to = 1>(twice)")
+    wrapping = with_scales(f"{SPLIT_CODES}  twice = Add(second, second)  y = Cast<to = 1>(twice)")
     with pytest.raises(relucid.InputError, match="not supported on integer tensors"):
         relucid.load_network(wrapping)
 
 
 @pytest.mark.parametrize("attack", [False, True])
 def test_an_embedding_of_bytes(attack):
-    model = parsed("row = Gather(table, x)  y = DequantizeLinear(row, step, zero)", "int64[1, 1] x")
+    model = with_scales("row = Gather(table, x)  y = DequantizeLinear(row, step, zero)", "int64[1, 1] x")
     found = relucid.verify(model, box([0], [3]) & (Y[0] >= 49.25), attack=attack, timeout=60)
     assert (found.verdict, found.witness.inputs.item()) == ("sat", 1)
     assert relucid.verify(model, box([0], [3]) & (Y[0] >= 2) & (Y[0] <= 49), attack=attack, timeout=60).holds

@@ -15,6 +15,7 @@ from relucid.api.noise import Noise, NoiseOptions, radius_of
 from relucid.api.numbers import as_decimal
 from relucid.core.errors import InputError, located, quoted
 from relucid.graph.network import Network
+from relucid.spec.classes import check_is_classifier
 from relucid.spec.classifier import Neighbourhood
 from relucid.spec.formula import ONE, Number
 from relucid.spec.images import needed_layout
@@ -55,8 +56,7 @@ def checked_change(max_change: Number | None, network: Network) -> Fraction | No
     """How far an output may move. Without a limit, the question is about the class."""
     if max_change is not None:
         return as_decimal(max_change, "the change (--max-change)", least=0)
-    if len(network.variables["Y"]) < 2:
-        raise InputError("the network has one output, so it is not a classifier; give --max-change for a regressor")
+    check_is_classifier(network, ", or --max-change for a regressor")
     return None
 
 

@@ -27,7 +27,7 @@ from relucid.graph.network import Network
 from relucid.search.brackets import LargestLead
 from relucid.search.solve import Decision, Wording
 from relucid.spec.box import Box
-from relucid.spec.classes import Classes, Label, spoken
+from relucid.spec.classes import Classes, Label, check_is_classifier, spoken
 from relucid.spec.classifier import leads, leads_by_more
 from relucid.spec.formula import Number, Property
 from relucid.spec.images import pixel_layout
@@ -209,6 +209,7 @@ def reach(
 
     def prepare(budget: Budget) -> Runnable[Result | Bracket]:
         loaded = question.load(budget)
+        check_is_classifier(loaded)
         box = Box.cube(loaded.graph.input_size, *checked_range(value_range))
         classes, least = Classes.of(loaded), as_decimal(0 if margin is None else margin, "the margin")
         position = classes.position(label, "class")

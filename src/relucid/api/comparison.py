@@ -85,6 +85,8 @@ class Agreement:
             change = f"makes them differ by more than {float(self.tolerance):g}"
         elif joined.output_shape[1] < 2:
             raise InputError("the networks have one output, so they have no top class")
+        elif self.sign > 0 and any(each.lowest_wins for each in pair.members):
+            raise InputError("a model's label is that of its lowest output; give --lowest-wins")
         else:
             _check_order_of_classes(pair)
         wording = Wording(

@@ -39,12 +39,15 @@ class ModelOptions(TypedDict, total=False):
             epsilon, the range and witnesses are in the units of x.
         channels: Whether a flat input has its colours "first", as in PyTorch, or "last", as in Keras.
         class_names: The name of each score's class, in place of those that the model has.
+        threshold: The model has one output, and gives its second class where that is above this number, such as 0.5
+            for a probability or 0 for a logit. Its scores are then the threshold and the output.
     """
 
     mean: ArrayLike | None
     std: ArrayLike | None
     channels: Channels | None
     class_names: Sequence[Label] | None
+    threshold: float | None
 
 
 class DataOptions(ModelOptions, total=False):
@@ -71,6 +74,7 @@ class Reading:
     std: ArrayLike | None = None
     channels: Channels | None = None
     class_names: Sequence[Label] | None = None
+    threshold: float | None = None
     divide_by: float | None = None
     label_column: str | int | None = None
     ignore_columns: Sequence[str | int] = ()
@@ -95,7 +99,26 @@ class Reading:
         given = {name: getattr(self, name) for name in ModelOptions.__annotations__}
         return {name: value for name, value in given.items() if value is not None}
 
-    def named(self, network: Network) -> Network:
+    def to_be_reduced(self, network: Network) -> Network:
+        """The network with its own inputs and outputs, and the user's names for its classes."""
+        if self.threshold is not None:
+            raise InputError("--threshold goes with a question about a model, and not with reducing one")
+        return self._named(network)
+
+    def _with_scores(self, network: Network) -> Network:
+        """The network with a score for each class, if it has one output and a threshold."""
+        if self.threshold is None:
+            return network
+        if (outputs := len(network.variables["Y"])) != 1:
+            raise InputError(f"--threshold is for a network with one output, and this one has {outputs}")
+        dtype = np.dtype(network.element_type if network.replay else "float64")
+        if abs(as_decimal(self.threshold, "--threshold")) > float(np.finfo(dtype).max):
+            raise InputError(f"--threshold is too large for {dtype}")
+        from relucid.graph.thresholds import with_threshold
+
+        return with_threshold(network, np.array([self.threshold], dtype))
+
+    def _named(self, network: Network) -> Network:
         """The network with the user's names for its classes."""
         if self.class_names is None:
             return network
@@ -121,8 +144,8 @@ class Reading:
         return Normalisation(mean, std)
 
     def as_asked(self, network: Network) -> Network:
-        """The network on inputs in the user's units, with the user's names for its classes."""
-        return self.normalisation(network).before(self.named(network))
+        """The network on inputs in the user's units, with a score for each class that the user names."""
+        return self.normalisation(network).before(self._named(self._with_scores(network)))
 
     def samples(
         self, source: InputLike, network: Network, value_range: ValueRange, labels: ArrayLike | None = None

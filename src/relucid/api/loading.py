@@ -335,6 +335,10 @@ def regions_of(network: Network, formula: Property, source: object, budget: Budg
             shapes = getattr(network.replay, "input_shapes", {})
             if len(shapes) > 1:
                 raise Unbounded(error.index, error.side, remark=_place_among_inputs(error.index, shapes)) from None
+            declared = formula.declared_inputs if isinstance(formula, Junction) else None
+            if declared is not None and declared <= error.index:
+                remark = f"; the query declares {declared} inputs, and the network has {network.graph.input_size}"
+                raise Unbounded(error.index, error.side, remark=remark) from None
             raise
 
 

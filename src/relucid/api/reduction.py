@@ -114,7 +114,7 @@ def reduce(
         formula = None if query is None else as_region(query, loaded, Budget())[0]
     with origin(network if query is None else query):
         boxes = () if formula is None else input_boxes(loaded, formula)
-    loaded = reading.named(loaded)
+    loaded = reading.to_be_reduced(loaded)
     normalisation, samples = reading.normalisation(loaded), None
     if data is not None:
         hold_out = any(map(settings.learns_from_data, steps))

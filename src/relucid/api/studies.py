@@ -234,7 +234,7 @@ def study(
         network = named if network is None else network
     elif network is None:
         network, data = BUNDLE / "lenet.onnx", BUNDLE / "digits.npz" if data is None else data
-    model, loaded = portable(network), reading.named(load_network(network))
+    model, loaded = portable(network), reading.to_be_reduced(load_network(network))
     refuse_whole_inputs(loaded, "reduced")
     steps = [step for recipe in recipes for step in recipe.steps]
     hold_out = any(map(settings.learns_from_data, steps))

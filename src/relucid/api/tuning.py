@@ -277,7 +277,7 @@ def tune(
     allowance, settings = Allowance(work, Budget(total)), Settings(seed, epsilon, 8 if bits is None else bits)
     size, latency = (math.inf if limit is None else limit for limit in (max_size, max_latency))
     limits = TuningLimits(max_accuracy_loss, max_certified_loss, size, latency, bits)
-    model, loaded = portable(network), reading.named(load_network(network))
+    model, loaded = portable(network), reading.to_be_reduced(load_network(network))
     refuse_whole_inputs(loaded, "reduced")
     tuned, report = Path(out, "tuned.onnx"), Path(out, "report.html")
     for path in (tuned, report):

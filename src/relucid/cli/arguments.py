@@ -110,4 +110,10 @@ def parse(arguments: list[str], options: argparse.Namespace) -> None:
     needed = [_MODULES[name] for name in arguments[:1] if name in _MODULES]
     for module in needed or dict.fromkeys(_MODULES.values()):
         importlib.import_module(f"relucid.cli.{module}").declare(add)
-    parser.parse_args(_with_plain_range(arguments), options)
+    _, left_over = parser.parse_known_args(_with_plain_range(arguments), options)
+    if left_over:
+        lacks_a_network = getattr(options, "network", None) == [] and not left_over[0].startswith("-")
+        hint = "; the model goes after --network" if lacks_a_network else ""
+        raise InputError(
+            f"unrecognized arguments: {' '.join(left_over)}{hint} (see 'relucid {options.command.__name__} --help')"
+        )

@@ -31,6 +31,8 @@ def add_model_options(group: _ArgumentGroup) -> None:
     group.add_argument("--std", **list_of(float, "S"), help="see --mean")
     group.add_argument("--channels", choices=("first", "last"), help="where a model with a flat input has its colours")
     group.add_argument("--class-names", **list_of(class_name, "NAME"), help="one for each score (default: the model's)")
+    threshold_help = "a model with one output gives its second class above T, such as 0.5, or 0 for a logit"
+    group.add_argument("--threshold", type=float, metavar="T", help=threshold_help)
 
 
 def add_column_options(group: _ArgumentGroup) -> None:
@@ -41,7 +43,7 @@ def add_column_options(group: _ArgumentGroup) -> None:
 
 
 def model_options(options: Namespace) -> dict[str, Any]:
-    return given(options, "channels") | lists(options, "mean", "std", "class_names")
+    return given(options, "channels", "threshold") | lists(options, "mean", "std", "class_names")
 
 
 def column_options(options: Namespace) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import relucid
 from relucid.cli import expectations, output
 from relucid.cli.data import add_data_options, data_options
 from relucid.cli.progress import ProgressBar
-from relucid.cli.shared import FROM_START, given, say, search_options, show
+from relucid.cli.shared import FROM_START, distance, given, say, search_options, show
 from relucid.core.errors import InputError
 from relucid.core.options import NORMS
 from relucid.core.text import text_down, text_up
@@ -27,7 +27,7 @@ TIMEOUT_HELP = f"{FROM_START}; with --data, seconds for each sample (default: 60
 
 
 def add_extent(parser: ArgumentParser) -> None:
-    parser.add_argument("--epsilon", type=float, metavar="E", help="the largest distance")
+    parser.add_argument("--epsilon", type=distance, metavar="E", help="the largest distance, such as 0.01 or 2/255")
     parser.add_argument("--limit", type=int, metavar="N", help="take only the first N samples of --data")
 
 

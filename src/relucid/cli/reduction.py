@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING
 import relucid
 from relucid.cli.data import add_data_options, data_options
 from relucid.cli.progress import ProgressBar
-from relucid.cli.shared import AddCommand, given, say
+from relucid.cli.shared import AddCommand, distance, given, say
 from relucid.reduction.methods import CHOICES, METHODS, ReduceOptions
 
 if TYPE_CHECKING:
     from relucid.reduction.reducer import Reduction
+
+_REMOVING_UNITS = {"prune-units", "prune-correlation", "dropout", "distill"}
 
 
 def amounts(text: str) -> list[float]:
@@ -31,7 +33,7 @@ def declare(add: AddCommand) -> None:
     parser.add_argument("--data", metavar="PATH", help="inputs to learn from and to measure accuracy on")
     parser.add_argument("--query", metavar="QUERY", help="the input region; it is sampled if there is no data")
     parser.add_argument("--out", required=True, metavar="FILE.onnx", help="where to write the network")
-    parser.add_argument("--epsilon", type=float, metavar="E", help="for stabilize, the radius around each input")
+    parser.add_argument("--epsilon", type=distance, metavar="E", help="for stabilize, the radius around each input")
     parser.add_argument("--seed", type=int, metavar="N", help="for every random choice (default: 0)")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--bits", type=int, metavar="B", help="for quantize, from 1 to 8 (default: 8)")
@@ -72,6 +74,8 @@ def reduce(options: Namespace) -> None:
         print(json.dumps(fields | {"out": options.out}, default=asdict))
     else:
         print(_table(result))
+    if result.after.units == result.before.units and _REMOVING_UNITS.intersection(",".join(options.method).split(",")):
+        say("No unit was removed: either the amount is too small for these layers, or their units cannot be cut out.")
     say(f"Wrote {options.out} ({result.description}). {_caveat(result.proved_difference)}")
 
 

@@ -33,6 +33,14 @@ def seconds(text: str) -> float:
     return float(text)
 
 
+def distance(text: str) -> float:
+    """A number, or a quotient such as 2/255. That is the float that Python gives for `2 / 255`."""
+    numerator, slash, denominator = text.partition("/")
+    if slash and not float(denominator) > 0:
+        raise ValueError(text)
+    return float(numerator) / float(denominator) if slash else float(text)
+
+
 def megabytes(text: str) -> float:
     """A plain number is in megabytes."""
     number = text.upper().removesuffix("B").removesuffix("I")

@@ -14,6 +14,7 @@ from relucid.cli.reduction import add_method_options
 from relucid.cli.shared import (
     AddCommand,
     add_search_options,
+    distance,
     given,
     list_of,
     lists,
@@ -55,7 +56,7 @@ def declare(add: AddCommand) -> None:
         "--class", dest="label", type=class_name, metavar="K", help="the class that should lead (default: the third)"
     )
     group.add_argument("--deltas", **list_of(float, "D"), help="default: around the original's largest lead")
-    group.add_argument("--epsilons", **list_of(float, "E"), help="default: around the original's median radius")
+    group.add_argument("--epsilons", **list_of(distance, "E"), help="default: around the original's median radius")
     group.add_argument("--images", type=int, metavar="N", help="how many to sweep epsilon over (default: 5)")
     group.add_argument("--norm", choices=NORMS, help="how distance is measured (default: inf)")
     group.add_argument("--target", type=class_name, metavar="K", help="count only this class winning")
@@ -71,7 +72,9 @@ def declare(add: AddCommand) -> None:
     )
     parser.add_argument("--max-accuracy-loss", type=float, required=True, metavar="P", help="in percentage points")
     parser.add_argument("--out", required=True, metavar="DIR", help="the folder for tuned.onnx and report.html")
-    parser.add_argument("--epsilon", type=float, metavar="E", help="the queries' radius (default: where search begins)")
+    parser.add_argument(
+        "--epsilon", type=distance, metavar="E", help="the queries' radius (default: where search begins)"
+    )
     parser.add_argument("--max-certified-loss", type=float, metavar="P", help="in percentage points (default: 0)")
     parser.add_argument("--max-size", type=int, metavar="BYTES", help="of the file")
     parser.add_argument("--max-latency", type=float, metavar="R", help="of one run, as a multiple of the original's")

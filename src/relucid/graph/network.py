@@ -109,6 +109,7 @@ class Network:
     reduction: str | None = None  # how it was made from another network, if its file says so
     source: bytes | None = field(default=None, repr=False)  # the whole ONNX model, as its user has it
     classes: tuple[int | str, ...] | None = None  # the file's own name for each output, if it is a classifier's
+    lowest_wins: bool = False  # the file has a label, and picks it by the lowest output
     second_from: int | None = None  # in a pair of networks, where the nodes of the one that follows the other begin
     replay_as_written: Callable[[Array], Array] | None = field(default=None, repr=False)  # if fusing can change it
     # A second graph that a proof must cover, if onnxruntime's optimiser makes one that computes something else.

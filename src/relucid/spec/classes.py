@@ -24,6 +24,15 @@ def spoken(label: Label) -> str:
     return quoted(label) if isinstance(label, str) else str(label)
 
 
+def check_is_classifier(network: Network, more_advice: str = "") -> None:
+    """Refuse a network whose class is not that of its highest output."""
+    if len(network.variables["Y"]) < 2:
+        advice = f"give --threshold for a binary classifier (0.5 for a probability, 0 for a logit){more_advice}"
+        raise InputError(f"the network has one output, and so no score for each class; {advice}")
+    if network.lowest_wins:
+        raise InputError("the model's label is that of its lowest output, and this question is about the highest")
+
+
 def _loosely(label: object) -> object:
     """A key that is the same for 1, 1.0, "1.0" and "True", and for words that differ only in case."""
     if not isinstance(label, str):

@@ -70,6 +70,8 @@ _FOR_OPERATORS = {
     "TreeEnsemble": "relucid verifies neural networks, so for decision trees use a verifier of tree ensembles, such as"
     " Veritas",
     "SVM": "of support vector machines, only scikit-learn's LinearSVC and LinearSVR load",
+    "Random": "the model draws random numbers, so export it with their mean, or with them as an input",
+    "IsInf": "export the model without nan_to_num, which changes no finite value",
     "DynamicQuantizeLSTM": "leave the LSTM in floats, by giving quantize_dynamic op_types_to_quantize=['MatMul']",
 }
 _QONNX_DOMAINS = ("qonnx.", "finn.", "onnx.brevitas")

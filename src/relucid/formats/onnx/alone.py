@@ -28,6 +28,8 @@ def check_alone(
     varying = [position for position, value in enumerate(call.inputs) if isinstance(value, Tensor)]
     if node.op_type not in _CHECKED or not varying:
         return
+    if node.op_type == "MaxPool" and any(node.output[1:]):
+        raise InputError("its second output, the indices, is not supported")
     random, arrays = np.random.default_rng(0), dict[int, Array]()
     for position, value in enumerate(call.inputs):  # in float32, which onnxruntime has every kernel for
         if isinstance(value, Constant) and position:

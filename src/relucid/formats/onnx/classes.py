@@ -1,4 +1,4 @@
-"""The names that a classifier's file gives its classes."""
+"""What a classifier's file says of its classes: their names, and which score wins."""
 
 import json
 
@@ -16,6 +16,15 @@ _NAME_TYPES = (onnx.TensorProto.STRING, onnx.TensorProto.INT32, onnx.TensorProto
 def class_names(model: onnx.ModelProto) -> tuple[Label, ...] | None:
     """In the order of the model's scores, or None if the file names no classes."""
     return _in_metadata(model) or _looked_up(model.graph) or _in_attributes(model.graph)
+
+
+def lowest_wins(model: onnx.ModelProto) -> bool:
+    """Whether it takes the ArgMin of an output, or of that output's square, as k-means does with its distances."""
+    picked = {name for node in model.graph.node if node.op_type == "ArgMin" for name in node.input}
+    for node in model.graph.node:
+        if node.op_type in (*_KEEPING_VALUES, "Sqrt") and picked.intersection(node.input[:1]):
+            picked.update(node.output)
+    return any(port.name in picked for port in model.graph.output)
 
 
 def class_metadata(names: tuple[Label, ...]) -> dict[str, str]:

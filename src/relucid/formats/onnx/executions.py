@@ -77,8 +77,8 @@ def _fold_bias_quotients(model: onnx.ModelProto) -> None:
 
 def _with_graph_of(network: Network, other: Network) -> Network:
     """`other`, with the runtimes and the names that `network` has from its file."""
-    runtimes = {name: getattr(network, name) for name in ("replay", "replay_as_written", "reduction", "classes")}
-    return replace(other, **runtimes)
+    fields = "replay", "replay_as_written", "reduction", "classes", "lowest_wins"
+    return replace(other, **{name: getattr(network, name) for name in fields})
 
 
 def _integer_kernels(model: onnx.ModelProto) -> Counter[str]:

@@ -11,7 +11,7 @@ from relucid.core.errors import InputError
 from relucid.core.limits import MAX_MODEL_BYTES
 from relucid.formats.files import PathLike, read_bytes, reading
 from relucid.formats.onnx.agreement import MISMATCH, agrees
-from relucid.formats.onnx.classes import class_names
+from relucid.formats.onnx.classes import class_names, lowest_wins
 from relucid.formats.onnx.fusions import check_fusions, check_transposed_products
 from relucid.formats.onnx.preparation import as_read, in_float32, without_labels
 from relucid.formats.onnx.runtime import NoKernel, Session
@@ -67,7 +67,9 @@ def import_model(own: onnx.ModelProto, budget: Budget, serialised: bytes | None 
     model, translation = _translated(numbers, budget)
     shapes, outputs = translation.input_shapes, translation.outputs
     reduction = {each.key: each.value for each in model.metadata_props}.get("relucid.reduced")
-    network = replace(translation.network, reduction=reduction, source=source, classes=classes)
+    network = replace(
+        translation.network, reduction=reduction, source=source, classes=classes, lowest_wins=lowest_wins(plain)
+    )
     try:
         network = replace(network, replay=Session(serialised, shapes, outputs))
     except NoKernel:
