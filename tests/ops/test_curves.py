@@ -21,7 +21,8 @@ from relucid.graph.intervals import propagate
 from relucid.kernels.cache import kernel
 from relucid.kernels.curves import line_below, slopes_between
 from relucid.ops import smooth
-from relucid.ops.curve import Curve, concave, convex
+from relucid.ops.curve import Curve
+from relucid.ops.curve_pieces import concave, convex
 from relucid.ops.power import Power
 from relucid.search import heuristics
 from relucid.search.bisect.curve_tables import tabulated

@@ -4,8 +4,8 @@ from typing import TypeAlias
 
 from relucid.ops.activation import Activation
 from relucid.ops.affine import Affine
+from relucid.ops.cells import Smooth
 from relucid.ops.coupled import Coupled
-from relucid.ops.curve import Smooth
 from relucid.ops.maximum import Maximum
 from relucid.ops.operator import Operator
 from relucid.ops.piecewise import Piecewise, PiecewiseLinear

@@ -1,7 +1,8 @@
 """Curves: activations that are described by a function, its derivative, and where it is convex or concave.
 
 Intervals, relaxations and limits on slopes all follow from that description here, and the bisection kernel's tables do
-in `search/bisect/curve_tables.py`. The curves themselves are in `smooth.py` and `power.py`.
+in `search/bisect/curve_tables.py`. `curve_pieces.py` cuts intervals at the pieces, and the curves themselves are in
+`smooth.py` and `power.py`.
 """
 
 from __future__ import annotations
@@ -9,96 +10,33 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property, reduce
-from typing import Any, ClassVar, NamedTuple
+from functools import cached_property, reduce
+from typing import Any, ClassVar
 
 import numpy as np
 
-from relucid.core.arrays import Array, Floats, Indices, Mask
+from relucid.core.arrays import Array, Floats, Mask
 from relucid.core.errors import Undecided
 from relucid.core.rounding import EPSILON, TINY, Rounding, lower_or_unknown
 from relucid.core.tensors import elementwise
-from relucid.ops.activation import Activation, Emit, Fan, Line
+from relucid.ops.activation import Emit, Fan, Line
+from relucid.ops.cells import Smooth
+from relucid.ops.curve_pieces import (
+    Overlap,
+    Piece,
+    clipped,
+    overlaps_of,
+    slope_table,
+    touching_point,
+    turning_points_of,
+)
 
 RUNTIME_ERROR = 2.0**-19  # absolute, and relative too; onnxruntime's approximations stay within a fifth of it
 LIBRARY_ERROR = 16 * EPSILON  # of a short formula of NumPy's functions
 NOT_EXACT = "splitting left a part of the region open, and exact arithmetic cannot pass through a smooth activation"
-CONVEX, CONCAVE = 1, -1
 
-_CELLS = 64  # the phases of a unit are so many equal parts of its interval
 _FAN_SHARES = np.linspace(0, 1, 5)  # where the lines of a fan touch the curve, between the first and the last
-_CUT_SHARES = np.array([4, 3, 5, 2, 6, 1, 7]) / 8  # of a run of cells, where it may be split
-_FAVOUR_FOR_THE_MIDDLE = 0.95
 _TANGENT_ROUNDS = 3
-_BISECTION_ROUNDS = 64
-
-
-class Smooth(Activation):
-    """An activation that is not linear in pieces. Its phases are equal cells of its interval.
-
-    Splitting only narrows its relaxations, and `branch` cannot split a cell, so it is not complete on these units.
-    """
-
-    is_piecewise_linear = False
-
-    @property
-    def phase_count(self) -> int:
-        return _CELLS
-
-    def phase_range(self, low: Floats, high: Floats) -> tuple[Indices, Indices]:
-        return np.zeros(low.shape, np.intp), np.full(low.shape, _CELLS - 1)
-
-    def edge(self, number: Indices, low: Floats, high: Floats) -> Floats:
-        inner = np.clip(low + (high - low) * (number / _CELLS), low, high)
-        return np.where(number == 0, -np.inf, np.where(number == _CELLS, np.inf, inner))
-
-    def phase_within(self, x: Floats, low: Floats, high: Floats) -> Indices:
-        return np.clip(np.nan_to_num((x - low) / (high - low) * _CELLS), 0, _CELLS - 1).astype(np.intp)
-
-    def cut(self, low: Floats, high: Floats, first: Indices, last: Indices, x: Floats) -> Indices:
-        """Of a few places, the one that leaves the thinnest relaxations (as in GenBaB). A tie goes to the middle."""
-        places = first + np.multiply.outer(_CUT_SHARES, last - first).astype(np.intp)  # [place, unit]
-        starts, ends = np.broadcast_arrays(first, places + 1), np.broadcast_arrays(places, last)
-        halves = self.between(low, high, np.array(starts), np.array(ends))
-        thickness = self.thickness(*(end.ravel() for end in halves)).reshape(2, *places.shape)
-        costs = np.nan_to_num(thickness.sum(axis=0), nan=np.inf)
-        costs[0] *= _FAVOUR_FOR_THE_MIDDLE
-        return places[costs.argmin(axis=0), np.arange(len(first))]
-
-
-class Piece(NamedTuple):
-    """A stretch on which a curve is CONVEX or CONCAVE. A straight one may be called either."""
-
-    start: float
-    end: float
-    bend: int
-
-    @property
-    def inside(self) -> tuple[float, float]:
-        """The first and the last float at which the derivative is this piece's own, even if it ends in a kink."""
-        return math.nextafter(self.start, math.inf), math.nextafter(self.end, -math.inf)
-
-
-def convex(start: float = -math.inf, end: float = math.inf) -> Piece:
-    return Piece(start, end, CONVEX)
-
-
-def concave(start: float = -math.inf, end: float = math.inf) -> Piece:
-    return Piece(start, end, CONCAVE)
-
-
-class _Overlap(NamedTuple):
-    """What each unit's interval shares with one piece. Where that is nothing, `start` and `end` are one of its ends."""
-
-    piece: Piece
-    start: Floats
-    end: Floats
-    shift: Floats | None = None  # the whole periods by which the piece is moved
-
-
-def _clip(x: Any, low: Any, high: Any) -> Floats:
-    """Several times quicker than `np.clip` on small arrays. NaN becomes `low`."""
-    return np.minimum(np.fmax(x, low), high)
 
 
 class Curve(Smooth):
@@ -138,7 +76,7 @@ class Curve(Smooth):
 
         This looks it up in a table. A subclass may give a formula, which is quicker.
         """
-        x, slopes = _slope_table(self, piece)
+        x, slopes = slope_table(self, piece)
         return np.interp(piece.bend * slope, slopes, x)
 
     def runtime_error(self, rounding: Callable[[int], Rounding]) -> Rounding:
@@ -227,7 +165,7 @@ class Curve(Smooth):
     def _extreme_slopes(self, low: Floats, high: Floats) -> Floats:
         """Along a new first axis, the derivative at each interval's ends and at the ends of the pieces within it."""
         joints = [x for piece in self.pieces for x in piece.inside if abs(x) < np.finfo(float).max]
-        x = np.array([low, high, *(_clip(self._next_from(joint, low), low, high) for joint in joints)])
+        x = np.array([low, high, *(clipped(self._next_from(joint, low), low, high) for joint in joints)])
         return self.derivative(x)
 
     @np.errstate(all="ignore")
@@ -247,7 +185,7 @@ class Curve(Smooth):
         return np.minimum(self.lipschitz(low, high), self.slope_cap)
 
     def turning_points(self, low: Floats) -> list[Floats | float]:
-        return [self._next_from(point, low) for point in _turning_points(self)]
+        return [self._next_from(point, low) for point in turning_points_of(self)]
 
     def _or_unknown(self, bound: Floats, low: Floats, high: Floats) -> Floats:
         """A lower bound, or minus infinity where it overflowed or the curve is undefined."""
@@ -257,7 +195,7 @@ class Curve(Smooth):
 
     @np.errstate(all="ignore")
     def interval(self, low: Floats, high: Floats) -> tuple[Floats, Floats]:
-        values = self.function(np.array([low, high, *(_clip(x, low, high) for x in self.turning_points(low))]))
+        values = self.function(np.array([low, high, *(clipped(x, low, high) for x in self.turning_points(low))]))
         floor: Floats | float = self.error_floor
         if self.is_periodic:  # far from zero, the places of its turns are rounded
             floor = floor * (1 + np.abs(low) + np.abs(high))
@@ -266,38 +204,13 @@ class Curve(Smooth):
         most = np.fmin(most + self.library_error * (np.abs(most) + floor) + TINY, self.limits[1])
         return self._or_unknown(least, low, high), -self._or_unknown(-most, low, high)
 
-    def _overlaps(self, low: Floats, high: Floats) -> list[_Overlap]:
-        """The intervals, cut at the ends of pieces.
-
-        Of a periodic curve, only the first two and the last two periods are taken. From one period to the next,
-        `f(x) - slope * x` changes by a constant, so its extremes lie there.
-        """
-        if not self.is_periodic:
-            cuts = [low, *(_clip(piece.end, low, high) for piece in self.pieces[:-1]), high]
-            return list(map(_Overlap, self.pieces, cuts, cuts[1:]))
-        first, last = (np.floor((end - self.pieces[0].start) / self.period) for end in (low, high))
-        laps = [first, first + 1] if (last - first <= 1).all() else [first, first + 1, last - 1, last]
-        return [
-            _Overlap(piece, _clip(piece.start + shift, low, high), _clip(piece.end + shift, low, high), shift)
-            for shift in (lap * self.period for lap in laps)
-            for piece in self.pieces
-        ]
-
-    def _touch(self, slope: Any, overlap: _Overlap) -> Floats:
-        """About where a line of this slope touches the curve in an overlap."""
-        x = self.where_slope_is(slope, overlap.piece)
-        if overlap.shift is not None:
-            return _clip(x + overlap.shift, overlap.start, overlap.end)
-        first, last = overlap.piece.inside
-        return _clip(x, np.maximum(overlap.start, first), np.maximum(np.minimum(overlap.end, last), overlap.start))
-
     def _extreme_offsets(self, slope: Any, low: Floats, high: Floats, signs: tuple[int, ...]) -> list[Floats]:
         """For each sign, a bound on `f(x) - slope * x` from below (1) or from above (-1).
 
         From below: on a concave piece the least value is at an end, and on a convex piece every tangent is below the
         curve. The tangent is taken near the turning point, where it is about level.
         """
-        overlaps, reach = self._overlaps(low, high), np.abs(low) + np.abs(high)
+        overlaps, reach = overlaps_of(self, low, high), np.abs(low) + np.abs(high)
         corners = {id(x): x for overlap in overlaps for x in (overlap.start, overlap.end)}  # neighbours share theirs
         at_corners = [self.function(x) - slope * x for x in corners.values()]
         shared_error = 4 * self.library_error * reach * np.abs(slope)
@@ -307,7 +220,7 @@ class Curve(Smooth):
             least = reduce(np.minimum, at_corners) if sign == 1 else -reduce(np.maximum, at_corners)
             for overlap in overlaps:
                 if overlap.piece.bend == sign:
-                    x = self._touch(slope, overlap)
+                    x = touching_point(self, slope, overlap)
                     value, tilt = sign * (self.function(x) - slope * x), sign * (self.derivative(x) - slope)
                     drop = np.minimum(tilt * (overlap.start - x), tilt * (overlap.end - x))
                     lowest = value + drop - 3 * self.library_error * np.abs(value)
@@ -331,9 +244,9 @@ class Curve(Smooth):
     def _usable(self, slope: Floats, low: Floats, high: Floats) -> Floats:
         """Slopes that are finite, and within `steepest`."""
         if self.has_bounded_slope:
-            return _clip(slope, *self.slope_range)
+            return clipped(slope, *self.slope_range)
         limit = self.steepest(low, high)
-        slope = _clip(slope, -limit, limit)
+        slope = clipped(slope, -limit, limit)
         return np.where(np.isfinite(slope) & self.is_defined(low, high), slope, 0)
 
     def _secant(self, start: Floats, end: Floats) -> Floats:
@@ -357,7 +270,7 @@ class Curve(Smooth):
         return [*(line.slope for line in self.relax(low, high)), *self._usable(tangents, low, high)]
 
     def _hull_edge(
-        self, anchor: Floats, other: Floats, chord: Floats, overlaps: list[_Overlap], direction: int
+        self, anchor: Floats, other: Floats, chord: Floats, overlaps: list[Overlap], direction: int
     ) -> tuple[Floats, Floats]:
         """The edge of the convex hull that leaves the end `anchor` of each interval: its slope, and where it ends.
 
@@ -374,7 +287,7 @@ class Curve(Smooth):
             return slope, end
         at_anchor, shortest = self.function(anchor), 1e-6 * np.abs(other - anchor)
         for overlap in apart * _TANGENT_ROUNDS:
-            x = self._touch(slope, overlap)
+            x = touching_point(self, slope, overlap)
             secant = (self.function(x) - at_anchor) / (x - anchor)
             is_better = (direction * (secant - slope) >= 0) & (np.abs(x - anchor) > shortest)
             slope, end = np.where(is_better, secant, slope), np.where(is_better, x, end)
@@ -384,7 +297,7 @@ class Curve(Smooth):
     def fan_slopes(self, side: int, low: Floats, high: Floats) -> Floats:
         """Slopes of the convex hull on this side: its first edge, tangents where it follows the curve, its last."""
         sign, chord = 1 - 2 * side, self._secant(low, high)
-        overlaps = [overlap for overlap in self._overlaps(low, high) if overlap.piece.bend == sign]
+        overlaps = [overlap for overlap in overlaps_of(self, low, high) if overlap.piece.bend == sign]
         if not overlaps:
             return self._usable(chord, low, high)[None]
         first, start = self._hull_edge(low, high, chord, overlaps, -sign)
@@ -394,38 +307,5 @@ class Curve(Smooth):
             is_one_piece = np.any([(each.start <= start) & (end <= each.end) for each in overlaps], axis=0)
             bridge = self._secant(start, end)
             inner = np.where(is_one_piece, inner, [(first + bridge) / 2, bridge, (bridge + last) / 2])
-        inner = _clip(inner, np.minimum(first, last), np.maximum(first, last))
+        inner = clipped(inner, np.minimum(first, last), np.maximum(first, last))
         return self._usable(np.concatenate([first[None], inner, last[None]]), low, high)
-
-
-@cache
-@np.errstate(all="ignore")
-def _slope_table(curve: Curve, piece: Piece) -> tuple[Floats, Floats]:
-    """Points all over a piece, closest around zero and its ends, and `bend` times the derivative there, which rises."""
-    sizes = np.append(np.sinh(np.linspace(0, 8, 4097)), np.geomspace(1e-300, 1e300, 601))
-    near = np.geomspace(1e-9, 1, 1000)
-    x = np.unique(np.clip(np.concatenate([-sizes, sizes, piece.start + near, piece.end - near]), *piece.inside))
-    slopes = piece.bend * curve.derivative(x)
-    is_finite = np.isfinite(slopes)
-    return x[is_finite], np.maximum.accumulate(slopes[is_finite])
-
-
-@cache
-@np.errstate(all="ignore")
-def _turning_points(curve: Curve) -> tuple[float, ...]:
-    """Points between which the curve is monotone: the ends of pieces, and the zeros of the derivative."""
-    flattest, steepest = curve.slope_range
-    if flattest >= 0 or steepest <= 0:
-        return ()
-    points = [piece.start for piece in curve.pieces[0 if curve.is_periodic else 1 :]]
-    for piece in curve.pieces:
-        x, slopes = _slope_table(curve, piece)
-        if not slopes[0] < 0 < slopes[-1]:
-            continue
-        place = int(np.searchsorted(slopes, 0))
-        before, after = x[place - 1 : place], x[place : place + 1]
-        for _ in range(_BISECTION_ROUNDS if slopes[place] else 0):
-            middle = before / 2 + after / 2
-            before, after = (middle, after) if piece.bend * curve.derivative(middle) < 0 else (before, middle)
-        points.append(float(after[0]))
-    return tuple(points)

@@ -18,7 +18,7 @@ import numpy as np
 from relucid.core.arrays import Array, Floats, Indices, Mask
 from relucid.core.rounding import EPSILON, TINY, lower_or_unknown
 from relucid.core.tensors import elementwise, namespace
-from relucid.ops.curve import Smooth
+from relucid.ops.cells import Smooth
 
 # No float lies between this and zero. A real number that does is within every error term of it.
 _LEAST = 5e-324

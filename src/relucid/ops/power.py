@@ -13,7 +13,8 @@ import numpy as np
 from relucid.core.arrays import Array, Floats
 from relucid.core.rounding import Rounding
 from relucid.ops.activation import Emit
-from relucid.ops.curve import CONCAVE, CONVEX, LIBRARY_ERROR, Curve, Piece
+from relucid.ops.curve import LIBRARY_ERROR, Curve
+from relucid.ops.curve_pieces import CONCAVE, CONVEX, Piece
 
 _FRACTIONAL_ERROR = 2.0**-40  # relative; the derivative's exponent is rounded, and a logarithm magnifies that
 _STEEPEST_ROOT = 2.0**20  # a root is vertical at 0, and no line needs to be

@@ -16,7 +16,8 @@ import numpy as np
 from relucid.core.arrays import Array, Floats
 from relucid.core.rounding import EPSILON, TINY, Rounding
 from relucid.ops.activation import Emit
-from relucid.ops.curve import LIBRARY_ERROR, RUNTIME_ERROR, Curve, Piece, concave, convex
+from relucid.ops.curve import LIBRARY_ERROR, RUNTIME_ERROR, Curve
+from relucid.ops.curve_pieces import Piece, concave, convex
 
 FLAT_BEYOND = 40.0  # from here on, every gate is within 1e-17 of 0 or 1
 

@@ -19,7 +19,8 @@ from relucid.kernels.curves import (
     ZONES_A_SIGN,
     Curves,
 )
-from relucid.ops.curve import CONVEX, Curve, Piece
+from relucid.ops.curve import Curve
+from relucid.ops.curve_pieces import CONVEX, Piece
 
 _WANTED_GAP = 1e-7  # between a segment's two lines, relative to the curve's value plus its error floor
 _SAMPLED_BEND = 2e-5  # likewise, for a second difference of the samples
