@@ -11,7 +11,7 @@ from search.test_quantized import rounded
 import relucid
 from relucid import X, Y, box
 from relucid.api.claims import claim_to_refute, proof_part, statement_of, witness_part
-from relucid.api.loading import as_query
+from relucid.api.queries import as_query
 from relucid.core.budget import Budget
 from relucid.formats.certificate import Certificate, CertificatePart, Kind, as_bytes
 from relucid.search.proofs.steps import ProofStep, bounded, flattened

@@ -11,8 +11,8 @@ from models import chain, dense, node, perceptron, run
 
 import relucid
 from relucid import X, Y, box
-from relucid.api.loading import regions_of
 from relucid.api.options import Options
+from relucid.api.query_regions import regions_of
 from relucid.core.budget import Budget
 from relucid.core.errors import Undecided
 from relucid.graph.graph import Graph

@@ -10,7 +10,7 @@ from models import RELU, chain, dense, node
 
 import relucid
 from relucid import Y, box
-from relucid.api.loading import regions_of
+from relucid.api.query_regions import regions_of
 from relucid.core.budget import Budget
 from relucid.core.errors import Undecided
 from relucid.core.rounding import Reals, as_fractions

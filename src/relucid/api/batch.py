@@ -13,8 +13,9 @@ from functools import partial
 from pathlib import Path
 from typing import Generic, NoReturn, TypeVar, Unpack
 
-from relucid.api.loading import NetworksLike, as_network, as_property, as_query, is_rlv, whole_contents
+from relucid.api.loading import NetworksLike, as_network, as_property, is_rlv, whole_contents
 from relucid.api.options import Options, Runnable, SearchOptions
+from relucid.api.queries import as_query
 from relucid.api.verification import UNSTARTED, decision, decision_by_cases
 from relucid.api.workers import Workers, why_lost
 from relucid.core.budget import Budget

@@ -12,9 +12,10 @@ import numpy as np
 
 from relucid.api.classifier import UNSTARTED_BRACKET
 from relucid.api.declared import InDeclaredTerms
-from relucid.api.loading import NetworkLike, PropertyLike, as_network, as_region, is_one_file, regions_of
+from relucid.api.loading import NetworkLike, PropertyLike, as_network, is_one_file
 from relucid.api.numbers import DEFAULT_TOLERANCE, as_decimal, checked_tolerance
 from relucid.api.options import Options, Runnable, SearchOptions
+from relucid.api.query_regions import as_region, regions_of
 from relucid.api.verification import UNSTARTED, in_query_arithmetic, with_certificate
 from relucid.core.arrays import Array, Floats
 from relucid.core.budget import Budget

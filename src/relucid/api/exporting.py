@@ -8,7 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from relucid.api.loading import NetworksLike, PropertyLike, as_query, refuse_whole_inputs, regions_of
+from relucid.api.loading import NetworksLike, PropertyLike, refuse_whole_inputs
+from relucid.api.queries import as_query
+from relucid.api.query_regions import regions_of
 from relucid.bounding.ladder import back_substitute
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError, Undecided

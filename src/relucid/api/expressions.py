@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from relucid.api.classifier import UNSTARTED_BRACKET
-from relucid.api.loading import regions_of
 from relucid.api.numbers import DEFAULT_TOLERANCE, checked_tolerance
 from relucid.api.options import Options, Restated, Runnable, SearchOptions
+from relucid.api.query_regions import regions_of
 from relucid.api.verification import UNSTARTED, decision, with_certificate
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError

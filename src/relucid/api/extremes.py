@@ -9,17 +9,10 @@ import numpy as np
 
 from relucid.api.classifier import UNSTARTED_BRACKET
 from relucid.api.features import with_table
-from relucid.api.loading import (
-    NetworkLike,
-    RegionLike,
-    as_network,
-    features_in,
-    region_and_integers,
-    regions_of,
-    with_whole_inputs,
-)
+from relucid.api.loading import NetworkLike, as_network
 from relucid.api.numbers import DEFAULT_TOLERANCE, as_decimal, checked_tolerance
 from relucid.api.options import Options, Restated, Runnable, SearchOptions
+from relucid.api.query_regions import RegionLike, features_in, region_and_integers, regions_of, with_whole_inputs
 from relucid.api.verification import UNSTARTED, in_query_arithmetic, with_certificate
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError, quoted

@@ -13,16 +13,9 @@ from relucid.api.changes import checked_change
 from relucid.api.classifier import ReachOptions, with_normalised_witness
 from relucid.api.features import with_table
 from relucid.api.inputs import Reading
-from relucid.api.loading import (
-    NetworkLike,
-    RegionLike,
-    as_network,
-    features_in,
-    region_and_integers,
-    regions_of,
-    with_whole_inputs,
-)
+from relucid.api.loading import NetworkLike, as_network
 from relucid.api.options import Options, Restated, Runnable
+from relucid.api.query_regions import RegionLike, features_in, region_and_integers, regions_of, with_whole_inputs
 from relucid.api.verification import UNSTARTED, in_query_arithmetic, with_certificate
 from relucid.bounding.contenders import possible_winners
 from relucid.core.arrays import Mask

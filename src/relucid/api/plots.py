@@ -8,8 +8,10 @@ from typing import Unpack
 
 import numpy as np
 
-from relucid.api.loading import NetworksLike, PropertyLike, as_query, regions_of
+from relucid.api.loading import NetworksLike, PropertyLike
 from relucid.api.options import Options, limited_threads
+from relucid.api.queries import as_query
+from relucid.api.query_regions import regions_of
 from relucid.api.ranges import DEFAULT_SECONDS_PER_DOMAIN, DomainOptions, RegionLike, setting_of, split_options
 from relucid.core.arrays import Floats, Indices
 from relucid.core.budget import Budget

@@ -8,8 +8,10 @@ from typing import TypeAlias, TypedDict, Unpack
 
 import numpy as np
 
-from relucid.api.loading import NetworksLike, PropertyLike, as_network, as_query, input_region, only_network, regions_of
+from relucid.api.loading import NetworksLike, PropertyLike, as_network
 from relucid.api.options import Options, split_off
+from relucid.api.queries import as_query, only_network
+from relucid.api.query_regions import input_region, regions_of
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError
 from relucid.core.options import DOMAINS, Arithmetic, DomainName

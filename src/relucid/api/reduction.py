@@ -10,17 +10,10 @@ from typing import Unpack
 from numpy.typing import ArrayLike
 
 from relucid.api.inputs import DataOptions, InputLike, Reading, ValueRange
-from relucid.api.loading import (
-    NetworkLike,
-    PropertyLike,
-    as_query,
-    as_region,
-    is_rlv,
-    network_for_data,
-    origin,
-    refuse_whole_inputs,
-)
+from relucid.api.loading import NetworkLike, PropertyLike, is_rlv, network_for_data, origin, refuse_whole_inputs
 from relucid.api.numbers import one_number
+from relucid.api.queries import as_query
+from relucid.api.query_regions import as_region
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError
 from relucid.formats.files import PathLike, suffix

@@ -12,17 +12,10 @@ from typing import TypeAlias
 
 import onnx
 
-from relucid.api.loading import (
-    NetworksLike,
-    PropertyLike,
-    as_property,
-    as_query,
-    in_declared_arithmetic,
-    only_network,
-    origin,
-    regions_of,
-)
+from relucid.api.loading import NetworksLike, PropertyLike, as_property, origin
 from relucid.api.options import Options
+from relucid.api.queries import as_query, in_declared_arithmetic, only_network
+from relucid.api.query_regions import regions_of
 from relucid.core.arrays import Shape
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError, located

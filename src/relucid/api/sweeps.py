@@ -14,9 +14,11 @@ import numpy as np
 
 from relucid.api.classifier import radius, reach, robust
 from relucid.api.inputs import Reading
-from relucid.api.loading import as_query, as_region, is_rlv, load_property, origin
+from relucid.api.loading import is_rlv, load_property, origin
 from relucid.api.noise import Defence, Noise
 from relucid.api.numbers import checked_range
+from relucid.api.queries import as_query
+from relucid.api.query_regions import as_region
 from relucid.api.reduction import input_boxes
 from relucid.api.verification import verify
 from relucid.core.budget import Budget

@@ -8,18 +8,10 @@ from functools import cache, partial
 from typing import TYPE_CHECKING, Unpack, cast
 
 from relucid.api.declared import InDeclaredTerms
-from relucid.api.loading import (
-    NetworkLike,
-    NetworksLike,
-    PropertyLike,
-    as_network,
-    as_query,
-    in_declared_arithmetic,
-    origin,
-    regions_of,
-)
+from relucid.api.loading import NetworkLike, NetworksLike, PropertyLike, as_network, origin
 from relucid.api.options import Options, Runnable, SearchOptions
-from relucid.api.query_regions import offsets_for, regions_to_decide
+from relucid.api.queries import as_query, in_declared_arithmetic
+from relucid.api.query_regions import offsets_for, regions_of, regions_to_decide
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError
 from relucid.core.options import Arithmetic, DomainName
