@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
 
 import numpy as np
 
-from relucid.core.arrays import Array, Floats, Shape
+from relucid.core.arrays import Array, Floats
 from relucid.core.rounding import Reals
 from relucid.graph.graph import INPUT, GraphBuilder
 from relucid.graph.network import Network
-from relucid.graph.rewriting import rewritten
+from relucid.graph.rewriting import rewritten, with_replays_between
 from relucid.ops.affine import Affine, Term
 
 
@@ -58,27 +57,7 @@ class Normalisation:
             centred = _elementwise(builder, INPUT, Reals.of(np.ones(len(shifts))), Reals.rounded(shifts))
             return _elementwise(builder, centred, Reals.rounded(factors), Reals.of(np.zeros(len(factors))))
 
-        return replace(
-            rewritten(network, prefix=normalised),
-            replay=network.replay and _Replay(self, network.replay),
-            replay_as_written=network.replay_as_written and _Replay(self, network.replay_as_written),
-        )
-
-
-@dataclass(frozen=True, eq=False)
-class _Replay:
-    """A class and no closure, so that it can be sent to another process."""
-
-    normalisation: Normalisation
-    model: Callable[[Array], Array]
-
-    @property
-    def input_shapes(self) -> dict[str, Shape]:
-        """The model's own inputs by name, as its session has them."""
-        return getattr(self.model, "input_shapes", {})
-
-    def __call__(self, inputs: Array) -> Array:
-        return self.model(self.normalisation(inputs))
+        return with_replays_between(rewritten(network, prefix=normalised), before=self)
 
 
 def _decimals(values: Floats) -> list[Fraction]:

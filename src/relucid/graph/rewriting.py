@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
 
-from relucid.core.arrays import Indices
+from relucid.core.arrays import Array, Indices, Shape
 from relucid.graph.graph import INPUT, Graph, GraphBuilder, Node
 from relucid.graph.network import Elements, Network
 
@@ -42,6 +42,34 @@ def rewritten(network: Network, rule: Rule = keep, prefix: Callable[[GraphBuilde
     variables = {name: each if name == "X" else renamed(each, new_ids) for name, each in network.variables.items()}
     second_from = network.second_from and int(new_ids[: network.second_from].max()) + 1
     return replace(network, graph=builder.build(), variables=variables, second_from=second_from)
+
+
+@dataclass(frozen=True, eq=False)
+class _WrappedReplay:
+    """A class and no closure, so that it can be sent to another process."""
+
+    before: Callable[[Array], Array]
+    model: Callable[[Array], Array]
+    after: Callable[[Array], Array]
+
+    @property
+    def input_shapes(self) -> dict[str, Shape]:
+        """The model's own inputs by name, as its session has them."""
+        return getattr(self.model, "input_shapes", {})
+
+    def __call__(self, inputs: Array) -> Array:
+        return self.after(self.model(self.before(inputs)))
+
+
+def with_replays_between(
+    network: Network, before: Callable[[Array], Array] = np.asarray, after: Callable[[Array], Array] = np.asarray
+) -> Network:
+    """For a graph that has gained steps before or after the user's model: its runtimes, with the same steps."""
+    return replace(
+        network,
+        replay=network.replay and _WrappedReplay(before, network.replay, after),
+        replay_as_written=network.replay_as_written and _WrappedReplay(before, network.replay_as_written, after),
+    )
 
 
 def over_the_reals(graph: Graph) -> Graph:

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from relucid.core.arrays import Array, Shape
+from relucid.core.arrays import Array
 from relucid.core.rounding import Reals
 from relucid.graph.graph import GraphBuilder
 from relucid.graph.network import Elements, Network
-from relucid.graph.rewriting import renamed, rewrite_into
+from relucid.graph.rewriting import renamed, rewrite_into, with_replays_between
 
 
 def with_threshold(network: Network, threshold: Array) -> Network:
@@ -25,26 +24,6 @@ def _with_two_scores(threshold: Array, network: Network) -> Network:
     new_ids = rewrite_into(builder, network.graph)
     variables = {name: renamed(each, new_ids) for name, each in network.variables.items() if name != "scores"}
     scores = variables["Y"].gather(builder, np.array([1]), Reals.of(np.append(threshold, 0.0)))
-    return replace(
-        network,
-        graph=builder.build(),
-        variables=variables | {"Y": Elements.of_node(scores, 2)},
-        output_shape=(2,),
-        replay=network.replay and _Replay(threshold, network.replay),
-        replay_as_written=network.replay_as_written and _Replay(threshold, network.replay_as_written),
-    )
-
-
-@dataclass(frozen=True, eq=False)
-class _Replay:
-    """A class and no closure, so that it can be sent to another process."""
-
-    threshold: Array
-    model: Callable[[Array], Array]
-
-    @property
-    def input_shapes(self) -> dict[str, Shape]:
-        return getattr(self.model, "input_shapes", {})
-
-    def __call__(self, inputs: Array) -> Array:
-        return np.append(self.threshold, self.model(inputs))
+    variables["Y"] = Elements.of_node(scores, 2)
+    network = replace(network, graph=builder.build(), variables=variables, output_shape=(2,))
+    return with_replays_between(network, after=partial(np.append, threshold))
