@@ -51,7 +51,8 @@ def _choices(statement: Statement, regions: list[Region], engine: Engine) -> dic
         return choices
     from relucid.graph.region_forms import choices_for_box
 
-    return choices | choices_for_box(statement.network, *np.nan_to_num(joined(regions, graph.input_size).box.outer))
+    low, high = np.stack([region.box.outer for region in regions or [joined([], graph.input_size)]], axis=1)
+    return choices | choices_for_box(statement.network, *np.nan_to_num([low.min(axis=0), high.max(axis=0)]))
 
 
 @dataclass(eq=False)

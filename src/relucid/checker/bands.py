@@ -47,7 +47,7 @@ def band_of(enclosure: Enclosure, node: Node, is_parallel: bool, budget: Budget)
     enclosed, pool = enclosure.nodes[node.id], node.op.as_maximum
     if isinstance(enclosed, EnclosedAffine):
         weights, sizes = ([getattr(block, name) for block in enclosed.blocks] for name in ("weights", "sizes"))
-        weights = list(map(_in_tiles, enclosed.op.terms, weights))
+        weights = list(map(in_tiles, enclosed.op.terms, weights))
         return Band(weights, sizes, enclosed.op.bias.value[None], enclosed.noise)
     if isinstance(enclosed, EnclosedSpeltProduct):
         return _of_spelt_product(enclosed, budget)
@@ -97,7 +97,7 @@ def _of_spelt_product(enclosed: EnclosedSpeltProduct, budget: Budget) -> Band:
     return Band([*links, *tiles], [*sizes, *(own.sizes for own in tiles)], middle, radius)
 
 
-def _in_tiles(term: Term, matrix: Any) -> Any:
+def in_tiles(term: Term, matrix: Any) -> Any:
     """A term's matrix. Where several rows of a tensor share their weights, as tokens do, tiles are much quicker."""
     linear = term.map
     if not isinstance(linear, MatrixProduct) or linear.weights_first or linear.view.index.shape[1] == 1:

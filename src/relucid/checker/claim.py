@@ -24,8 +24,9 @@ from relucid.graph.quantized_forms import with_dynamic_quantizers, with_lookups
 from relucid.graph.rewriting import over_the_reals
 from relucid.ops import Affine, Maximum
 from relucid.spec.ball import Ball
+from relucid.spec.bound_table import BoundTable
 from relucid.spec.box import Box
-from relucid.spec.formula import Comparison, Junction, Property, without_integers
+from relucid.spec.formula import Comparison, Junction, ListedBounds, PackedBounds, Property, spelt_out, without_integers
 from relucid.spec.scores import on_scores, tie_of
 from relucid.spec.whole_steps import in_whole_steps
 
@@ -92,6 +93,7 @@ class Claim:
         self.formula, integers = without_integers(formula)
         self.declared_integers = [index for index in integers if index < network.graph.input_size]
         self.margin_of: dict[Comparison, int] = {}
+        self._listed: dict[BoundTable, dict[int, int]] = {}  # the margins of each table's rows
         self.goal = self._clause(self.formula)
         self.comparisons, tie = list(self.margin_of), tie_of(network, asks_for_the_winner)
         self.measured = [each if tie is None else on_scores(each, tie) for each in self.comparisons]
@@ -123,12 +125,22 @@ class Claim:
         while parts:
             part = parts.pop()
             if isinstance(part, Comparison):
-                margins.append(self.margin_of.setdefault(part, len(self.margin_of)))
+                margins.append(self._number(part))
+            elif isinstance(part, ListedBounds):  # thousands of options may share most of theirs
+                known, rows = self._listed.setdefault(part.table, {}), part.rows.tolist()
+                new = ListedBounds(part.table, np.array([row for row in rows if row not in known], np.intp))
+                known.update(zip(new.rows.tolist(), map(self._number, new.comparisons()), strict=True))
+                margins += map(known.__getitem__, rows)
+            elif isinstance(part, PackedBounds):
+                parts += reversed(list(spelt_out([part])))
             elif isinstance(part, Junction) and part.needs_all:
-                parts += reversed(part.parts)
+                parts += reversed(part.members)
             elif isinstance(part, Junction):
                 disjunctions.append(tuple(map(self._clause, part.parts)))
         return Clause(np.array(margins, np.intp), tuple(disjunctions))
+
+    def _number(self, comparison: Comparison) -> int:
+        return self.margin_of.setdefault(comparison, len(self.margin_of))
 
     def _margins(self, comparisons: list[Comparison]) -> tuple[Affine, tuple[int, ...]]:
         terms = [(row, *term) for row, each in enumerate(comparisons) for term in each.terms]
@@ -174,11 +186,17 @@ class Claim:
 
     def limit_inputs(self, clause: Clause, low: Floats, high: Floats) -> None:
         """Narrow the ends of the inputs to what the clause says of single ones."""
-        for index, is_upper, limit in filter(None, map(self.limits.get, clause.margins.tolist())):
-            if is_upper:
-                high[index] = min(high[index], limit)
-            else:
-                low[index] = max(low[index], limit)
+        inputs, least, most = self._limit_table[:, clause.margins]
+        np.maximum.at(low, inputs.astype(np.intp), least)
+        np.minimum.at(high, inputs.astype(np.intp), most)
+
+    @cached_property
+    def _limit_table(self) -> Floats:
+        """An input and its two ends, for each margin."""
+        table = np.tile([[0.0], [-np.inf], [np.inf]], len(self.comparisons))
+        for margin, (index, is_upper, limit) in self.limits.items():
+            table[0, margin], table[1 + is_upper, margin] = index, limit
+        return table
 
     @cached_property
     def is_limit(self) -> Mask:

@@ -7,27 +7,32 @@ are boxes of inputs in a *light* claim, which has just one margin for each left 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from relucid.checker.arithmetic import Cases
 from relucid.checker.claim import Claim, Clause
+from relucid.checker.few_symbols import FewSymbols
 from relucid.checker.forwards import narrow_forwards
-from relucid.checker.node_rule import require
-from relucid.core.arrays import Floats, Indices
+from relucid.checker.node_rule import require, varies
+from relucid.core.arrays import Floats, Indices, distinct_rows
 from relucid.core.budget import Budget
 from relucid.core.rounding import EPSILON, TINY
 from relucid.formats.certificate import Kind, Proof
 from relucid.spec.formula import Junction
 
-_BATCH_CELLS = 2**19
+_BATCH_CELLS, _GROWTH, _PIECE_CELLS = 2**18, 16, 2**19  # a batch grows as its boxes are split
 _BYTES_PER_CELL = 64
 
 
 class LightClaim:
     """Each margin of `whole`, but for the limits on single inputs, is a margin of `claim` minus a constant."""
 
-    def __init__(self, whole: Claim, proof: Proof, caution: float, budget: Budget) -> None:
+    def __init__(
+        self, whole: Claim, proof: Proof, caution: float, budget: Budget, in_pieces: Callable[..., Any]
+    ) -> None:
         require(not whole.is_limit.all(), "the query has no margin to bound")
         self._whole, self._proof, self._caution, self._budget = whole, proof, caution, budget
         firsts: dict[object, int] = {}
@@ -35,6 +40,7 @@ class LightClaim:
         alike = np.array([firsts.setdefault(whole.measured[m].terms, m) for m in compared.tolist()], np.intp)
         formula = Junction(True, tuple(whole.comparisons[margin] for margin in firsts.values()))
         self.claim = Claim(whole.network, formula, asks_for_the_winner=whole.asks_for_the_winner)
+        self._forms, self._in_pieces = FewSymbols(self.claim, caution, budget), in_pieces
         self._sides, self._shifts = np.zeros(len(whole.is_limit), np.intp), np.full(len(whole.is_limit), np.inf)
         self._sides[compared] = [self.claim.margin_of[whole.comparisons[margin]] for margin in alike]
         own, first = (np.array([float(whole.measured[m].limit) for m in each]) for each in (compared, alike))
@@ -56,32 +62,38 @@ class LightClaim:
         proof, budget = self._proof, self._budget
         budget.require(_BYTES_PER_CELL * len(clauses) * self.claim.inputs.stop)
         boxes = boxes_of(self._whole, case, clauses, steps)
-        size, stack = max(_BATCH_CELLS // self.claim.slot_count, 1), [boxes]
+        size = max(_BATCH_CELLS // (self.claim.inputs.stop + len(self.claim.comparisons)), 1)
+        stack = [boxes.take(slice(at, at + size)) for at in range(0, len(boxes), size)]
         while stack:
             budget.check()
-            budget.require(_BYTES_PER_CELL * self.claim.slot_count + sum(2 * each.low.nbytes for each in stack))
+            budget.require(_BYTES_PER_CELL * self.claim.slot_count + sum(8 * each.low.nbytes for each in stack))
             boxes = stack.pop()
-            while stack and len(boxes) < size:
-                boxes = Cases.join([boxes, stack.pop()])
-            if len(boxes) > size:
-                stack.append(boxes.take(slice(size, None)))
-                boxes = boxes.take(slice(size))
-            boxes = boxes.take(~boxes.is_empty)
             kinds, subjects = (proof.steps[name][boxes.step] for name in ("kind", "subject"))
-            is_split, is_bounded = (kinds == Kind.SPLIT) & (subjects < self.claim.inputs.stop), kinds == Kind.FORWARDS
-            yield from boxes.take(~is_split & ~is_bounded).singly()
-            if is_split.any():
-                stack.append(split(boxes.take(is_split)))
-            if is_bounded.any():
-                stack.append(self._not_refuted(clauses, boxes.take(is_bounded)))
+            is_split, is_left = (kinds == Kind.SPLIT) & (subjects < self.claim.inputs.stop), ~boxes.is_empty
+            if len(boxes) > _GROWTH * size:
+                stack += boxes.take(slice(len(boxes) // 2)), boxes.take(slice(len(boxes) // 2, None))
+            elif (is_left & is_split).any():  # the parts of a box stay together, since they share its pinned inputs
+                stack.append(Cases.join([boxes.take(is_left & ~is_split), split(boxes.take(is_left & is_split))]))
+            elif is_left.any():
+                yield from boxes.take(is_left & (kinds != Kind.FORWARDS)).singly()
+                boxes = boxes.take(is_left & (kinds == Kind.FORWARDS))
+                boxes = self._not_refuted(clauses, boxes, self._forms.least_margins, self._forms.widest)
+                boxes = self._not_refuted(clauses, boxes, self._by_zonotopes, self.claim.slot_count)
+                stack.append(replace(boxes, step=proof.first_child[boxes.step]))
 
-    def _not_refuted(self, clauses: list[Clause], boxes: Cases) -> Cases:
-        """Options often share a box, which is then bounded once."""
-        keys = np.ascontiguousarray(np.c_[boxes.low, boxes.high, self._proof.steps["subject"][boxes.step]])
-        _, firsts, copies = np.unique(keys.view(f"V{keys[0].nbytes}").ravel(), return_index=True, return_inverse=True)
-        cases = Cases.on_boxes(self.claim, boxes.low[firsts], boxes.high[firsts], boxes.step[firsts])
+    def _by_zonotopes(self, boxes: Cases) -> Floats:
+        cases = Cases.on_boxes(self.claim, boxes.low, boxes.high, boxes.step)
         narrow_forwards(self.claim, cases, self._proof, self._caution, self._budget)
-        boxes.step[:], least = self._proof.first_child[boxes.step], cases.low[:, self.claim.margins][copies]
+        return cases.low[:, self.claim.margins].copy()
+
+    def _not_refuted(self, clauses: list[Clause], boxes: Cases, bound: Callable[[Cases], Floats], cells: int) -> Cases:
+        """Options often share a box, which is then bounded once. `bound` takes so many cells for each box."""
+        if not len(boxes):
+            return boxes
+        boxes = boxes.take(np.lexsort([boxes.aim, distinct_rows(varies((boxes.low, boxes.high)))[1]]))
+        firsts, copies = distinct_rows(np.c_[boxes.low, boxes.high, self._proof.steps["subject"][boxes.step]])
+        pieces = self._in_pieces(lambda rows: bound(boxes.take(firsts[rows])), len(firsts), _PIECE_CELLS // cells + 1)
+        least = np.concatenate(pieces)[copies]
         return boxes.take(np.array([self._may_hold(clauses[k], own) for k, own in zip(boxes.aim, least, strict=True)]))
 
 

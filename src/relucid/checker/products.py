@@ -110,7 +110,7 @@ class EnclosedProduct(NearlyAffine):
     """Around centres b and c with radii r and s, `x y = b c + c dx + b dy + dx dy`, and `|dx dy| <= r s`.
 
     Each mix of McCormick's planes holds too: `a dx dy >= t (|a| s dx + a r dy) - |a| r s` for any t in [-1, 1]. Here t
-    is x's *tilt* plus y's times the sign of a. `_error` is a runtime's, and ours on terms that together are at most 16
+    is x's *tilt* plus y's times the sign of a. `error` is a runtime's, and ours on terms that together are at most 16
     times the size of x y. Without tilts, the planes that a case keeps are taken if they are thinner.
     """
 
@@ -128,10 +128,10 @@ class EnclosedProduct(NearlyAffine):
         summed, largest = _flat(_times(*sizes)), _joined(sizes).max(axis=1, keepdims=True)
         runtime = run.relative * summed + run.absolute + run.underflow * largest
         error = runtime * (1 + known.gamma) + 4 * known.gamma * summed + TINY
-        self._error = np.where(summed + error < run.largest, error, np.inf)
+        self.error = np.where(summed + error < run.largest, error, np.inf)
         least, most = _range_of_sums(x, y)
-        self.ends = least - self._error, most + self._error
-        self.offset, self.noise = -_flat(_times(*self._centres)), remainder + self._error
+        self.ends = least - self.error, most + self.error
+        self.offset, self.noise = -_flat(_times(*self._centres)), remainder + self.error
 
     def transposed(self, a: Floats, cases: Indices) -> list[Floats]:
         return self._onto_sources(_gradient(a, *(of_rows(each, cases) for each in self._centres)))
@@ -159,7 +159,7 @@ class EnclosedProduct(NearlyAffine):
         charge = self._gamma * np.abs(p) * (np.abs(centres) + radii) + TINY
         constant = -(p * centres + np.abs(plane - p) * radii + charge).sum(axis=1)
         at_centres, remainder = _flat(_times(*self._middles)), _flat(_times(*self._radii))
-        constant += np.vecdot(a, at_centres) - np.vecdot(np.abs(a), remainder + self._error)
+        constant += np.vecdot(a, at_centres) - np.vecdot(np.abs(a), remainder + self.error)
         return self._onto_sources(self._as_factors(p)), constant
 
     def _as_factors(self, table: Floats) -> list[Floats]:

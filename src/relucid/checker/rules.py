@@ -235,7 +235,7 @@ class Checker:
 
     @cached_property
     def _light(self) -> LightClaim:
-        return LightClaim(self.claim, self.proof, self._caution, self.budget)
+        return LightClaim(self.claim, self.proof, self._caution, self.budget, self._in_pieces)
 
     def _passed(self, clause: Clause, cases: Cases, kind: int) -> Cases:
         """Narrow the intervals by a pass, and keep the cases in which the clause may still hold."""

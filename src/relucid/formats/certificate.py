@@ -23,7 +23,7 @@ from relucid.core.limits import MAX_CERTIFICATE_BYTES, MAX_CERTIFICATE_DIGITS, M
 from relucid.core.options import ARITHMETICS
 from relucid.formats.files import PathLike, read_bytes, reading
 
-VERSION = 2
+VERSION = 3
 _TITLE = "relucid-certificate"
 MOST_ROUNDS = 200  # of clipping, in one BOUND step
 _INTEGERS = ("kind", "subject", "children", "count", "slots", "values")

@@ -128,6 +128,8 @@ class BatchSearch:
         forms = batch.forms[graph.last]
         hope = np.where(self._may_halve[boxes], forms.radius - forms.width, forms.width)
         is_wanted &= forms.centre + hope - limits > self._level
+        if self._query.journal and self._kind is BoxBatch:  # the checker is quick only on its way forwards
+            is_wanted &= ~self._may_halve[boxes]
         rows, columns = np.nonzero(is_wanted)
         for start in range(0, len(rows), self._size):
             some = rows[start : start + self._size], columns[start : start + self._size]

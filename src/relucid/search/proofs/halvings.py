@@ -37,6 +37,8 @@ def trees_of(notes: Sequence[SettledBoxes], leaf: Callable[[int], ProofStep], bu
     A box is split at the middle of an input that cuts through none of its parts. All boxes of one depth go at once.
     """
     low, high = (np.hstack([getattr(each, end) for each in notes]).T for end in ("low", "high"))
+    inputs = np.flatnonzero((low < high).any(axis=0) | (np.arange(low.shape[1]) == 0))  # most may be pinned
+    low, high = low[:, inputs], high[:, inputs]
     boxes = roots = [ProofStep() for _ in notes]
     parts, owners = np.arange(len(low)), np.repeat(np.arange(len(notes)), [each.low.shape[1] for each in notes])
     while boxes:
@@ -51,7 +53,8 @@ def trees_of(notes: Sequence[SettledBoxes], leaf: Callable[[int], ProofStep], bu
         for number, box in enumerate(boxes):
             if is_cut[number]:
                 halves += ProofStep(), ProofStep()
-                box.become(ProofStep(Kind.SPLIT, int(axes[number]), halves[-2:], float(middles[number, axes[number]])))
+                axis = axes[number]
+                box.become(ProofStep(Kind.SPLIT, int(inputs[axis]), halves[-2:], float(middles[number, axis])))
             else:
                 box.become(leaf(int(parts[starts[number]])))
         owned_by = 2 * (np.cumsum(is_cut) - 1)[owners] + is_above[np.arange(len(parts)), axes[owners]]
