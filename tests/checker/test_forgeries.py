@@ -12,6 +12,7 @@ import relucid
 from relucid import X, Y, box
 from relucid.api.claims import claim_to_refute, proof_part, statement_of, witness_part
 from relucid.api.queries import as_query
+from relucid.checker.arithmetic import Cases
 from relucid.core.budget import Budget
 from relucid.formats.certificate import Certificate, CertificatePart, Kind, as_bytes
 from relucid.search.proofs.steps import ProofStep, bounded, flattened
@@ -147,5 +148,37 @@ def test_a_short_file_stays_within_the_memory(checked, shape):
         step = ProofStep()
         for _ in range(400):
             step = ProofStep(Kind.COVER, 0, [ProofStep(Kind.NOGOOD, 0, (step,))])
-    network = chain([1, 2000], RELU) if shape == "nested covers" else IDENTITY
+    network = chain([1, 2000 if shape == "nested covers" else 200], RELU)  # wide enough for so many entries
     assert "--memory" in checked(network, formula, with_steps(claim(network, formula), step), memory=20).reason
+
+
+COPY = relucid.load_network(chain([1, 1], dense(1)))
+FAR_OFF = box([0], [1]) & (Y[0] >= 9)
+
+
+def comb(teeth, **entries):
+    """A path of splits, with a leaf at each."""
+    step = ProofStep()
+    for number in range(teeth, 0, -1):
+        step = ProofStep(Kind.SPLIT, 0, (ProofStep(**entries), step), number / (teeth + 1))
+    return with_steps(claim(COPY, FAR_OFF), step)
+
+
+def test_a_deep_proof_takes_work_in_proportion_to_its_size(checked, monkeypatch):
+    copied, join = [], Cases.join
+    monkeypatch.setattr("relucid.checker.rules._MOST_WAITING", 8)
+    monkeypatch.setattr(Cases, "join", lambda parts: copied.append(sum(map(len, parts))) or join(parts))
+    assert checked(COPY, FAR_OFF, comb(1000))
+    assert 1000 < sum(copied) < 30_000
+
+
+def test_steps_may_not_share_a_list_of_repeats(checked):
+    assert checked(COPY, FAR_OFF, comb(100, slots=np.zeros(3, np.int32), values=np.zeros(3)))
+    repeats = comb(100, slots=np.zeros(1000, np.int32), values=np.zeros(1000))
+    assert "too many entries" in checked(COPY, FAR_OFF, repeats).reason
+
+
+def test_a_cover_has_a_limit_on_its_splits(checked):
+    cover = ProofStep(Kind.COVER, slots=np.zeros(2**20 + 1, np.int32))
+    with pytest.raises(relucid.InputError, match="1,048,576 splits"):
+        checked(COPY, FAR_OFF, with_steps(claim(COPY, FAR_OFF), cover))

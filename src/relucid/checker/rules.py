@@ -60,6 +60,8 @@ _ORDER = (
     Kind.FORWARDS,
 )
 _RANKS = np.argsort(_ORDER)
+_MOST_WAITING = 256  # cases of a later kind for each that is taken, since those that wait are copied every time
+_ENTRIES_PER_SLOT = 4  # a step needs at most three, and only repeats can make it list more
 
 
 def whole_query(claim: Claim) -> Cases:
@@ -91,6 +93,10 @@ class Checker:
         self._followed = 0
 
     def check(self) -> None:
+        # Any number of steps may list the same entries, which would take time quadratic in the file's size.
+        steps, most = self.proof.steps, _ENTRIES_PER_SLOT * self.claim.slot_count
+        listed = steps["count"].sum(dtype=np.int64, where=steps["kind"] != Kind.COVER)
+        require(listed <= len(self.proof.slots) + most * len(steps), "its steps list too many entries")
         for _, cases in self.unproved(self.claim.goal, whole_query(self.claim)):
             raise Rejected(f"step {cases.step[0]} does not rule out its case")
 
@@ -155,14 +161,16 @@ class Checker:
         while stack:
             self.budget.check()
             self.budget.require(_BYTES_PER_CELL * self._width + 2 * sum(each.low.nbytes for each in stack))
-            parts = [stack.pop()]
-            while stack and sum(map(len, parts)) < self._batch:
+            parts, count = list[Cases](), 0
+            while stack and count < self._batch:
                 parts.append(stack.pop())
+                count += len(parts[-1])
             cases = Cases.join(parts)
             kinds, is_left = self.proof.steps["kind"][cases.step], ~cases.is_empty
             if not is_left.any():
                 continue
-            kind = _ORDER[_RANKS[kinds[is_left]].min()]
+            counts = np.bincount(_RANKS[kinds[is_left]])
+            kind = _ORDER[(counts * _MOST_WAITING >= counts.max()).argmax()]
             is_taken = is_left & (kinds == kind)
             is_taken &= np.cumsum(is_taken) <= self._batch
             if (is_left & ~is_taken).any():

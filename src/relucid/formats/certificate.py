@@ -26,6 +26,7 @@ from relucid.formats.files import PathLike, read_bytes, reading
 VERSION = 3
 _TITLE = "relucid-certificate"
 MOST_ROUNDS = 200  # of clipping, in one BOUND step
+_MOST_SPLITS = 2**20  # of one COVER step, since each of its nogoods takes a bit for every split
 _INTEGERS = ("kind", "subject", "children", "count", "slots", "values")
 STEP = np.dtype([*((name, "<i4") for name in _INTEGERS), ("cut", "<f8")])
 _TABLES = {"steps": STEP, "slots": np.dtype("<i4"), "values": np.dtype("<f8")}
@@ -163,6 +164,7 @@ def _validate(proof: Proof) -> None:
     _require((subject[kind == Kind.BOUND] <= MOST_ROUNDS).all(), f"a step clips more than {MOST_ROUNDS} times")
     _require(all((children[kind == each] == own).all() for each, own in _CHILDREN.items()), "a step lacks a child")
     _require((children == count + 1)[kind == Kind.LEMMAS].all(), "a step lacks a child")
+    _require((count[kind == Kind.COVER] <= _MOST_SPLITS).all(), f"a cover has more than {_MOST_SPLITS:,} splits")
     _require((children <= 1)[kind == Kind.NOGOOD].all(), "a nogood has several children")
     is_tree = children.sum() == len(kind) - 1 and (proof.first_child > np.arange(len(kind))).all()
     _require(is_tree, "its steps are not a tree")
