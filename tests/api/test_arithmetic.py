@@ -124,6 +124,13 @@ def test_a_probability_that_rounds_to_one(tmp_path, lowest, attack):
     assert result.verdict == "sat" and result.witness.outputs.ravel()[0] == 1
 
 
+def test_a_certificate_does_not_hide_a_violation_by_rounding(tmp_path):
+    """The output is zero over the reals. In float32 it is a sawtooth, which is zero at the centre and the corners."""
+    steps = dense([[1], [1]], [2**20, 0]), RELU, dense(np.eye(2), [-(2**20), 0]), RELU, dense([1, -1])
+    files = save(tmp_path, chain([1, 1], *steps), vnnlib(1, 1, "(>= X_0 0)", "(<= X_0 1)", "(>= Y_0 0.05)"))
+    assert relucid.verify(*files, attack=False, certificate=tmp_path / "proof", timeout=60).verdict == "sat"
+
+
 def test_a_witness_by_rounding_has_a_certificate(tmp_path):
     files = save(tmp_path, ABSORBING, vnnlib(1, 1, "(>= X_0 0.7)", "(<= X_0 0.8)", "(<= Y_0 0.5)"))
     assert relucid.verify(*files, certificate=tmp_path / "proof").verdict == "sat"

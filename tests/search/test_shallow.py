@@ -10,6 +10,7 @@ import relucid
 from relucid import Y
 from relucid.formats.certificate import Kind
 from relucid.search import heuristics
+from relucid.search.branch.engine import _Brancher
 
 
 def least_value(weights, bias, outer):
@@ -58,6 +59,25 @@ def test_the_kernels_rounds_are_a_certificate(arithmetic, tmp_path):
     result, kinds = certified(path, model, region & (Y[0] <= least - 5e-3), engine="branch", arithmetic=arithmetic)
     assert {Kind.CLIP, Kind.SPLIT} <= kinds and "mended leaves" not in result.statistics
     assert_no_mutation_proves(path, model, region & (Y[0] <= least + 1e-4), random)
+
+
+def test_a_mended_leaf_below_the_kernels_rounds_checks(tmp_path, monkeypatch):
+    """Too few rounds leave some leaves to the mender, whose own rounds would get other planes in the whole proof."""
+    for name, value in {"SHALLOW_LEAF_ROUNDS": 4, "SMALL_LP_ENTRIES": 0, "FEW_UNITS": 0}.items():
+        monkeypatch.setattr(heuristics, name, value)
+    decide = _Brancher._decide
+
+    def by_the_kernel_if_possible(brancher, conjunction):
+        return (_Brancher._by_shallow_kernel if brancher._is_shallow(conjunction) else decide)(brancher, conjunction)
+
+    monkeypatch.setattr(_Brancher, "_decide", by_the_kernel_if_possible)
+    mended = 0
+    for random in map(np.random.default_rng, range(8)):
+        weights, bias, outer = random.normal(size=(12, 4)), random.normal(size=12), random.normal(size=12)
+        model = chain([1, 4], dense(weights, bias), node("Relu"), dense([outer]))
+        unwanted = relucid.box([-1] * 4, 1) & (Y[0] <= least_value(weights, bias, outer) - 1e-3)
+        mended += certified(tmp_path / "proof", model, unwanted, engine="branch")[0].statistics.get("mended leaves", 0)
+    assert mended
 
 
 def test_a_margin_of_zero_goes_on_to_exact_arithmetic():

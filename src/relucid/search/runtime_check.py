@@ -93,11 +93,10 @@ def _with_room_for_rounding(context: Context, search: Search) -> Search:
     is_high = random.random(len(low)) < 0.5
     corners = np.where(is_high, high, low), np.where(is_high, low, high)
     context.best_points.extend(corners)
-    if not query.journal:  # a certificate records a proof of just the property
-        points = [context.centre] if is_slow_to_run(context.problem.graph) else [context.centre, *corners]
-        problem, precision = context.problem, context.judge.network.precision
-        reach = reach_of_rounding(problem.graph, problem.goal, problem.on_inputs, np.column_stack(points), precision)
-        query.level = max(query.level, reach)
+    points = [context.centre] if is_slow_to_run(context.problem.graph) else [context.centre, *corners]
+    problem, precision = context.problem, context.judge.network.precision
+    reach = reach_of_rounding(problem.graph, problem.goal, problem.on_inputs, np.column_stack(points), precision)
+    query.level = max(query.level, reach)
     yield from search
     for point in _suspects(context):
         context.offer(point)

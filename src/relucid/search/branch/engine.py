@@ -197,6 +197,8 @@ class _Brancher:
         is_plain_decision = not (context.query.is_minimising or context.problem.ball)
         if context.query.is_counted:  # the kernel and the batches share the time by the clock
             return False
+        if context.query.journal and context.query.journal.is_for_a_leaf:  # a CLIP below another has that one's planes
+            return False
         if not is_plain_decision or self.suits_lp or len(conjunction.required) != 1 or len(layers) != 1:
             return False
         weights = len(self._folded.inputs.free) * max(len(layer.bias) for layer in self._folded.layers)

@@ -49,6 +49,7 @@ class ProofJournal:
     regions: dict[Box, RegionNotes] = field(default_factory=dict)
     batched: dict[bytes, SettledBoxes] = field(default_factory=dict)  # for regions that went in batches, by their box
     size: int = 0
+    is_for_a_leaf: bool = False  # its steps go deep into another proof
     integer_parts: dict[Box, IntegerCut | dict[int, range]] = field(default_factory=dict)
 
     def on(self, problem: Problem) -> RegionNotes:

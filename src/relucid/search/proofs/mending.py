@@ -136,7 +136,8 @@ class Mender:
         from relucid.search.branch.engine import in_rounds
         from relucid.search.branch.lp_tree import LpTree
 
-        (box, margins), journal = self._beyond_box(clause, case), ProofJournal(self._claim, self._budget)
+        box, margins = self._beyond_box(clause, case)
+        journal = ProofJournal(self._claim, self._budget, is_for_a_leaf=True)
         if np.count_nonzero(is_limit := self._claim.is_limit[margins]) > heuristics.MOST_LIMITS_TO_KEEP:
             margins = margins[~is_limit]
         region = Region(

@@ -63,8 +63,9 @@ class Prover:
                     leaf.become(mender.mended(leaf, clause, case))
                     case.step[0] = len(roots) - 1
                 starts[clause].append(cases)
-        proof = flattened([root])[0]
-        if proof.rationals:  # they leave no room for rounding, so the caution is no guarantee
+        proof, steps = flattened([root])
+        # Rationals leave no room for the caution, and a step that two cases share may have been mended for just one.
+        if proof.rationals or len(set(steps)) < len(steps):
             Checker(claim, proof, self._budget).check()
         return proof
 
