@@ -134,6 +134,13 @@ def test_a_model_in_the_place_of_the_query_is_named():
     assert status == 2 and "the model goes after --network" in message
 
 
+def test_arguments_of_the_wrong_kind_are_named():
+    with pytest.raises(relucid.InputError, match="a property is a path or a Property, not ModelProto"):
+        relucid.verify(relucid.box([0], 1) & (relucid.Y[0] >= 2), chain([1, 1], RELU))
+    with pytest.raises(relucid.InputError, match="is two numbers"):
+        relucid.robust(chain([1, 2], RELU), [0, 1], 0.1, value_range=None)
+
+
 def test_an_unbounded_input_is_found_among_the_model_s_inputs():
     model = chain([1, 4], node("Concat", "state", "gain", axis=1), RELU)
     for name, shape in (("state", [1, 2]), ("gain", [1, 1])):

@@ -112,6 +112,21 @@ def test_a_module_needs_a_shape_or_an_example_unless_it_starts_with_linear(torch
     assert_verifies(model, calling(torch, model), example=np.zeros(IMAGE))
 
 
+def test_an_example_of_token_numbers_stays_whole(torch):
+    model = torch.nn.Embedding(4, 2)
+    network = relucid.load_network(model, example=torch.tensor([[0, 1]]))
+    assert network([3, 2]).tolist() == model.weight[[3, 2]].ravel().tolist()
+
+
+def test_tensors_serve_as_inputs_and_as_numbers(torch):
+    network = relucid.load_network(chain([1, 2], node("Relu")))
+    point, label = torch.tensor([0.2, 0.6], requires_grad=True), torch.tensor(1)
+    results = [relucid.robust(network, point, torch.tensor(each), label=label, threads=1) for each in (0.1, 0.3)]
+    assert [each.holds for each in results] == [True, False]
+    with pytest.raises(InputError, match="NumPy array"):
+        relucid.robust(network, point.bfloat16(), 0.1)
+
+
 def test_a_branch_on_the_input_is_not_traced_away(torch):
     class Branching(torch.nn.Module):
         def forward(self, x):

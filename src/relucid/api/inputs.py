@@ -218,11 +218,18 @@ class Reading:
         return replace(samples, divisor=samples.white)
 
 
-def _as_array(source: ArrayLike) -> Array:
+def _as_array(source: Any) -> Array:
+    if hasattr(source, "detach"):  # a PyTorch tensor, which may have gradients or be on a GPU
+        source = source.detach().cpu()
     try:
         return np.asarray(source)
+    except TypeError as error:
+        raise InputError(f"it cannot be read as a NumPy array: {error}") from None
     except ValueError:
-        raise InputError("the rows of an array must all have the same length") from None
+        raise InputError(
+            "the rows of an array must all have the same length; give labels separately, and join the inputs of a"
+            " model that has several with np.concatenate(inputs, axis=None)"
+        ) from None
 
 
 def _for_each_input(given: ArrayLike, option: str, network: Network, channels: Channels | None) -> Floats:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sized
 from decimal import Decimal
 from fractions import Fraction
 
@@ -16,8 +17,8 @@ LARGEST_END = 1e60  # of the range, so that squared distances stay finite
 
 
 def one_number(given: object, what: str) -> Number:
-    """An array with no axes stands for its one element."""
-    number = given[()] if isinstance(given, np.ndarray) else given
+    """An array or a tensor with no axes stands for its one element."""
+    number = np.asarray(given)[()] if getattr(given, "ndim", None) == 0 else given
     if not isinstance(number, int | float | Fraction | Decimal | np.integer | np.floating):
         raise InputError(f"{what} must be one number, not {type(given).__name__}")
     return number
@@ -33,6 +34,8 @@ def as_decimal(number: Number, what: str, least: float = -math.inf) -> Fraction:
 
 
 def checked_range(ends: tuple[Number, Number]) -> tuple[Fraction, Fraction]:
+    if not isinstance(ends, Sized) or len(ends) != 2:
+        raise InputError("the range (value_range) is two numbers: the least and the greatest value of any input")
     low, high = (as_decimal(end, "an end of the range") for end in ends)
     if max(-low, high) > LARGEST_END:
         raise InputError(f"the range (--range) must lie within {LARGEST_END:g} of zero")

@@ -117,8 +117,8 @@ def steered_decision(
     """
     own = model = None
     with suppress(InputError):
-        own = _own_model(networks and only_network(networks))
-        model = own and steered(own, budget)
+        own = None if networks is None else _own_model(only_network(networks))
+        model = None if own is None else steered(own, budget)
     if own is None or model is None or source is None:
         raise refusal
     loader = _Loader(model, as_property(source, budget), options.arithmetic, budget, in_arithmetic)

@@ -71,7 +71,8 @@ class Classes:
 
     def position(self, label: object, what: str) -> int:
         """The position of a class's score. `what` names the label's role in an error message."""
-        label = label.item() if isinstance(label, np.generic) else label
+        if getattr(label, "ndim", None) == 0:  # NumPy's or PyTorch's form of one value
+            label = np.asarray(label).item()
         label = label.decode(errors="replace") if isinstance(label, bytes) else label
         if not isinstance(label, int | float | str):
             raise InputError(f"{what} must be a number or a word, not {type(label).__name__}")

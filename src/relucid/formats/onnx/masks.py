@@ -16,7 +16,7 @@ from relucid.formats.onnx.runtime import run_node
 from relucid.formats.onnx.softmax import class_rows, softmax
 from relucid.formats.onnx.values import Call, Constant, Tensor, Value, elements_of
 
-MISPLACED = "minus infinity is supported only as a mask on the way to a Softmax"
+MISPLACED = "minus infinity is supported only as a mask on the way to a Softmax, and only if that mask is a constant"
 _MAKERS = {"Add", "Sum", "Where"}
 _PASSERS = {*_MAKERS, *movement.RULES, "Div", "Mul"} - {"Dropout", "Shape", "Size"}
 _NEUTRAL = 0, -np.inf  # what a pure mask holds

@@ -37,7 +37,7 @@ def _inferred_shape(module: Module) -> Sequence[int]:
 
 
 def _inputs(module: Module, input_shape: Sequence[int] | None, example: Any) -> tuple[Any, ...]:
-    """In the type of the module's weights, and on their device."""
+    """On the device of the module's weights. All but tensors of integers or truths also get their type."""
     import torch
 
     if example is None:
@@ -50,7 +50,13 @@ def _inputs(module: Module, input_shape: Sequence[int] | None, example: Any) -> 
     like = next(
         (each for each in (*module.parameters(), *module.buffers()) if each.is_floating_point()), torch.zeros(())
     )
-    return tuple(torch.as_tensor(each).to(like) for each in (example if isinstance(example, tuple) else (example,)))
+
+    def fitted(given: Any) -> Any:
+        if isinstance(given, torch.Tensor) and not given.is_floating_point():
+            return given.to(like.device)
+        return torch.as_tensor(given).to(like)
+
+    return tuple(map(fitted, example if isinstance(example, tuple) else (example,)))
 
 
 @contextmanager
