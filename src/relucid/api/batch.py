@@ -70,7 +70,7 @@ class BatchRow:
 
 @dataclass(frozen=True, eq=False)
 class _RowQuery:
-    """On a cluster, the paths are those of copies. `names` has the originals."""
+    """The files and the time limit of one row. On a cluster, the paths are copies, and `names` has the originals."""
 
     cells: tuple[str, str]
     networks: Path | dict[str, Path] | None
@@ -176,10 +176,14 @@ class _EarlierAnswers:
         return None
 
     def _key(self, question: _RowQuery) -> str | None:
-        """There is none once a file has changed, since it is not known which contents the answer is about."""
+        """The name of a row's stored answer.
+
+        None once a file has changed, since the answer may be about either version.
+        """
         if any(path not in self._files or self._files[path][0] != self._stamp(path) for path in question.files):
             return None
-        contents, timeout = [self._files[path][1] for path in question.files], question.timeout
+        contents = [self._files[path][1] for path in question.files]
+        timeout = question.timeout
         facts = question.cells, contents, timeout and float(timeout), self._settings, self._resources
         return digest(ascii(facts).encode(), digits=_KEY_DIGITS)
 

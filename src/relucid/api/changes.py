@@ -13,6 +13,7 @@ from relucid.api.inputs import Reading
 from relucid.api.loading import refuse_whole_inputs
 from relucid.api.noise import Noise, NoiseOptions, radius_of
 from relucid.api.numbers import as_decimal
+from relucid.api.options import divided
 from relucid.core.errors import InputError, located, quoted
 from relucid.graph.network import Network
 from relucid.spec.classes import check_is_classifier
@@ -74,8 +75,8 @@ class Changes:
     @staticmethod
     def split(options: Mapping[str, Any]) -> tuple[Changes, Any]:
         """The changes that these keyword arguments ask for, and the `NoiseOptions`."""
-        own = {name: value for name, value in options.items() if name in Changes.__dataclass_fields__}
-        return Changes(**own), {name: value for name, value in options.items() if name not in own}
+        own, others = divided(Changes.__dataclass_fields__, options)
+        return Changes(**own), others
 
     @property
     def is_lit(self) -> bool:
@@ -102,14 +103,13 @@ class Changes:
     def _nearby_rows(self, features: Features, noise: Noise, epsilon: Fraction | None) -> Surroundings:
         from relucid.spec.rows import NearbyRows
 
+        is_confined = noise.mask is not None or bool(noise.keep_border) or noise.smooth is not None
         unfit = {
             "--brightness or --contrast": self.is_lit,
             "--patch": self.patch is not None,
             "--norm": noise.norm not in ("inf", np.inf),
             "--range": tuple(noise.value_range) != (0, 1),
-            "--mask, --keep-border or --smooth": noise.mask is not None
-            or noise.keep_border
-            or noise.smooth is not None,
+            "--mask, --keep-border or --smooth": is_confined,
         }
         for option, is_given in unfit.items():
             if is_given:
@@ -119,7 +119,11 @@ class Changes:
     def _tolerances(self, features: Features, epsilon: Fraction | None) -> dict[str, Tolerance]:
         from relucid.formats.features import parse_tolerance
 
-        given = dict(self.vary) if isinstance(self.vary, Mapping) else {} if self.vary is None else {OTHERS: self.vary}
+        given: dict[str, ToleranceLike] = {}
+        if isinstance(self.vary, Mapping):
+            given.update(self.vary)
+        elif self.vary is not None:
+            given[OTHERS] = self.vary
         if OTHERS in given and epsilon is not None:
             raise InputError("--epsilon and a --vary with no name are both for all other features; give one of them")
         default = given.pop(OTHERS, epsilon)

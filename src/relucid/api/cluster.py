@@ -47,7 +47,7 @@ def connected(
 
 @contextmanager
 def hired(scheduler: str | distributed.Client) -> Iterator[Hired]:
-    """For a search, which goes on alone if the scheduler has gone since the query began."""
+    """A cluster's workers as helpers of a search. There are none if the scheduler has gone since the query began."""
     with ExitStack() as cleanup:
         try:
             cluster = cleanup.enter_context(connected(scheduler))

@@ -102,9 +102,10 @@ class Agreement:
         return Decision(*options.basis(without_scores(joined), budget), asked, wording)
 
     def statement(self, pair: NetworkPair, region: Property, inside: Floats) -> Statement:
-        """They disagree somewhere in a region. With the way "class K", each network alone leaves that class there.
+        """The statement that the two networks disagree somewhere in a region.
 
-        The writer tries only the class that the first network has at the point `inside`.
+        Its way "class K" says that each network alone leaves that class there. The writer tries only the class that the
+        first network has at the point `inside`.
         """
         joined, count, is_highest = pair.joined, pair.joined.output_shape[1], self.sign > 0
         if self.tolerance is not None or is_one_network(joined):
@@ -153,7 +154,8 @@ def compare(
     Raises:
         InputError: The input is bad or unsupported, or the networks differ in their number of inputs or outputs.
     """
-    settings, is_bracket = with_certificate(Options(**options), certificate), tolerance is None and not top_class
+    settings = with_certificate(Options(**options), certificate)
+    is_bracket = tolerance is None and not top_class
     if (top_class and tolerance is not None) or (precision is not None and not is_bracket):
         raise InputError("give at most one of a tolerance, the top class and a precision")
     agreement = Agreement.of(tolerance, top_class, lowest_wins)

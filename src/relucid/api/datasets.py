@@ -207,7 +207,8 @@ def over_samples(
         samples = inquiry.reading.inputs(data, loaded, noise.value_range)
 
     def sample(index: int) -> PosedSample[Answered]:
-        label, alone = None if samples.labels is None else int(samples.labels[index]), slice(index, index + 1)
+        label = None if samples.labels is None else int(samples.labels[index])
+        alone = slice(index, index + 1)
         with origin(data), located(f"sample {index}"):
             own = inquiry.about(samples, index, label)
         if not isinstance(own, Defence):

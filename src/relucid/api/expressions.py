@@ -99,7 +99,7 @@ def _regions(program: Program, network: Network, conditions: Property, budget: B
 
 
 def _in_few_cases(unwanted: Property) -> Property:
-    """The same formula. An alternative about the inputs gets a region of its own, and here all others share one."""
+    """An equivalent formula that makes fewer regions: the alternatives that name no input are grouped into one."""
     if not isinstance(unwanted, Junction) or unwanted.needs_all:
         return unwanted
     on_inputs, others = list[Property](), list[Property]()
@@ -198,7 +198,8 @@ def _optimum(objective: Any, given: Any, tolerance: float, settings: Options, is
 
     def prepare(budget: Budget) -> Runnable[Bracket]:
         program = Program.of([quantity, *(each.gap for each in comparisons_in(assumed))], budget)
-        assembly, sign = Assembly(program), -1 if is_least else 1
+        assembly = Assembly(program)
+        sign = -1 if is_least else 1
         candidates = [sign * assembly.objective(quantity, position) for position in range(quantity.size)]
         conditions = as_formula(assumed, assembly.comparison)
         network = assembly.network(settings.arithmetic)

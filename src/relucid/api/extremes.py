@@ -112,7 +112,8 @@ def _extreme(
     if limit is not None and tolerance is not None:
         raise InputError("give at most one of a limit and a tolerance")
     width = checked_tolerance(DEFAULT_TOLERANCE if tolerance is None else tolerance)
-    threshold, sign = None if limit is None else as_decimal(limit, "the limit"), -1 if is_least else 1
+    threshold = None if limit is None else as_decimal(limit, "the limit")
+    sign = -1 if is_least else 1
 
     def prepare(budget: Budget) -> Runnable[Result | Bracket]:
         loaded = as_network(network, budget)

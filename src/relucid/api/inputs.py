@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from relucid.api.loading import origin
 from relucid.api.numbers import as_decimal, checked_range
+from relucid.api.options import divided
 from relucid.core.arrays import Array, Floats, Shape
 from relucid.core.errors import InputError
 from relucid.formats.columns import Columns
@@ -90,8 +91,8 @@ class Reading:
     @staticmethod
     def split(options: Mapping[str, Any]) -> tuple[Reading, dict[str, Any]]:
         """The reading that these keyword arguments ask for, and the others."""
-        own = {name: value for name, value in options.items() if name in DataOptions.__annotations__}
-        return Reading(**own), {name: value for name, value in options.items() if name not in own}
+        own, others = divided(DataOptions.__annotations__, options)
+        return Reading(**own), others
 
     @property
     def of_model(self) -> dict[str, Any]:

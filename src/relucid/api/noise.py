@@ -146,7 +146,10 @@ class Robustness(ABC):
         return Statement.of_region(around.in_front_of(network), around.region(size, self.unwanted))
 
     def decision(self, network: Network, epsilon: Number | None, options: Options, budget: Budget) -> Decision:
-        """Its witness is one of the surroundings' points."""
+        """The job that decides this question.
+
+        Its witness is a point of the surroundings, not yet restated as an input.
+        """
         around, size = self.neighbourhood, self.size_for(epsilon)
         change = f"{around.extent(f'{float(size):g}')} {self.change}"
         wording = Wording(

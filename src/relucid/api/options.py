@@ -101,7 +101,7 @@ class Certifier(Protocol):
         """The job to run in place of the `ordinary` one."""
 
     def finish(self, answer: object) -> None:
-        """It is called with the question's answer."""
+        """Given the question's final answer, write the certificate that goes with it, if there is one."""
 
 
 @dataclass(frozen=True)
@@ -144,10 +144,16 @@ def _hire_processes(spare_cores: threading.Semaphore) -> AbstractContextManager[
     return on_spare_cores(spare_cores, _prepare_helper)
 
 
+def divided(names: Container[str], options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The keyword arguments of these names, and the others."""
+    own = {name: value for name, value in options.items() if name in names}
+    return own, {name: value for name, value in options.items() if name not in own}
+
+
 def split_off(names: Container[str], options: Mapping[str, Any]) -> tuple[dict[str, Any], Options]:
     """The keyword arguments of these names, and the search options that the others make."""
-    own = {name: value for name, value in options.items() if name in names}
-    return own, Options(**{name: value for name, value in options.items() if name not in own})
+    own, others = divided(names, options)
+    return own, Options(**others)
 
 
 @dataclass(frozen=True, eq=False)
@@ -208,7 +214,7 @@ class Options:
         return names if self.device == "cuda" else [names[int(self.device.removeprefix("cuda:"))]]
 
     def shared_by(self, processes: int) -> Options:
-        """For each of so many queries that run side by side."""
+        """The options for each of so many queries that run side by side, with a share of the cores and the memory."""
         memory = self.memory
         if processes > 1:
             memory = max((memory or Budget().memory / MEGABYTE) / processes, 1)
@@ -247,10 +253,8 @@ class Options:
 
     def run(self, prepare: Callable[[Budget], Runnable[T]], unstarted: T) -> T:
         """Prepare a job and run it, within the time limit. `unstarted` is the answer if preparing takes too long."""
-        budget, jobs = (
-            Budget(self.timeout, self.memory_bytes, within=self.within, cores=self.cores),
-            list[Runnable[T]](),
-        )
+        budget = Budget(self.timeout, self.memory_bytes, within=self.within, cores=self.cores)
+        jobs = list[Runnable[T]]()
         if self.scheduler is not None:
             from relucid.api.cluster import connected
 

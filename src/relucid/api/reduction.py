@@ -41,7 +41,10 @@ def as_data(
     labels: ArrayLike | None,
     hold_out: bool,
 ) -> Data:
-    """In the units before any normalisation. With `hold_out`, a fifth of a set that has no test part becomes one."""
+    """The training and test samples, in the units before any normalisation.
+
+    With `hold_out`, a fifth of a set that has no test part becomes one.
+    """
     parts = reading.parts(data, network, value_range, labels)
     with origin(data):
         return Data.of(*parts, hold_out)

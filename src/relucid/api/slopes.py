@@ -54,7 +54,9 @@ class _Question:
                     f"the region must be the {network.graph.input_size} variables of one call of variables"
                 )
             formula: Property = InputLimits(region.box.low, region.box.high)
-            features, names, integers = None, region.names or (), region.integers
+            features = None
+            names = region.names or ()
+            integers = region.integers
         else:
             features = features_in(region, network)
             formula, integers = region_and_integers(features or region, network, budget)
@@ -250,7 +252,8 @@ def lipschitz(
     Raises:
         InputError: The input is bad or unsupported.
     """
-    settings, width = Options(**options), 0.0 if tolerance is None else checked_tolerance(tolerance)
+    settings = Options(**options)
+    width = 0.0 if tolerance is None else checked_tolerance(tolerance)
     order = {"inf": math.inf, "2": 2, "1": 1}.get(norm) if isinstance(norm, str) else norm
     if not isinstance(order, numbers.Real) or order not in NORM_NAMES:
         raise InputError(f"the norm is inf, 2 or 1, not {norm!r}")

@@ -69,7 +69,10 @@ class _Loader:
         return self.in_case(last)
 
     def shared_import(self, some: Network) -> SharedImport | None:
-        """None unless the model can be cut, and the query's X and Y are the model's own. `some` is any case of it."""
+        """One import for all cases. `some` is the network of any case.
+
+        There is none unless the model can be cut, and the query's X and Y are the model's own.
+        """
         model, specification = self.model.model, specification_of(some)
         assert isinstance(some.replay, Session)
         ports = [port.name for port in input_ports(model)], [port.name for port in model.graph.output]

@@ -87,7 +87,7 @@ def _data_digest(data: Data, value_range: tuple[float, float]) -> str:
 
 
 def _reading_settings(reading: Reading, network: Network) -> dict[str, str]:
-    """Those that change the queries and are not at their defaults."""
+    """The options for reading data that change a study's queries and are not at their defaults."""
     normalisation, settings = reading.normalisation(network), {}
     if not normalisation.changes_nothing:
         settings["normalisation"] = digest(normalisation.mean.tobytes(), normalisation.std.tobytes())
@@ -219,7 +219,8 @@ def study(
     for_reduce, search = split_off(ReduceOptions.__annotations__, others)
     if not 0 < search.timeout_or(1) < math.inf:
         raise InputError("the timeout must be above 0 and finite, since a time-out counts as the limit")
-    settings, status = Settings(**for_reduce), on_status or (lambda text, share: None)
+    settings = Settings(**for_reduce)
+    status = on_status or (lambda text, share: None)
     recipes = plan([methods] if isinstance(methods, str) else methods, amounts, bits, seeds)
     value_range = float(value_range[0]), float(value_range[1])
     noise = {"norm": norm, "target": target, "keep_border": keep_border}
@@ -233,7 +234,8 @@ def study(
         named, listed = rows_for(network, instances)
         network = named if network is None else network
     elif network is None:
-        network, data = BUNDLE / "lenet.onnx", BUNDLE / "digits.npz" if data is None else data
+        network = BUNDLE / "lenet.onnx"
+        data = BUNDLE / "digits.npz" if data is None else data
     model, loaded = portable(network), reading.to_be_reduced(load_network(network))
     refuse_whole_inputs(loaded, "reduced")
     steps = [step for recipe in recipes for step in recipe.steps]

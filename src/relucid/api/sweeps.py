@@ -105,7 +105,7 @@ class DeltaSweep(Sweep):
 
 
 class EpsilonSweep(Sweep):
-    """Over the first test samples that the original gets right, each defending its class."""
+    """Robustness at several epsilons, of the first test samples that the original gets right."""
 
     name = "epsilon"
 

@@ -67,7 +67,7 @@ def model_name(model: Path | bytes) -> str:
 
 
 def limited_training(cores: int, trains: bool) -> AbstractContextManager[object]:
-    """Only the thread pools of libraries that are loaded can be limited."""
+    """Keep training to so many cores. PyTorch is imported first, since only a loaded library can be limited."""
     if trains:
         importlib.import_module("torch")
     return limited_threads(cores)

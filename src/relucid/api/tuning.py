@@ -129,7 +129,7 @@ class Tuning:
 
 
 def _labelled(samples: Samples, network: Network) -> Samples:
-    """With no labels, the classes that the original gives are the ones to keep."""
+    """The samples, with the classes that the network gives them if they have no labels."""
     if samples.labels is not None:
         return samples
     batches = np.array_split(np.arange(len(samples.values)), math.ceil(len(samples.values) / _BATCH))
@@ -138,7 +138,10 @@ def _labelled(samples: Samples, network: Network) -> Samples:
 
 
 def _split(data: Data, seed: int) -> tuple[Samples, Samples, Samples]:
-    """For training, for choosing and for confirming. The last two are shuffled, as their first samples are queried."""
+    """The samples for training, for choosing and for confirming.
+
+    The last two are shuffled, since only their first samples are queried.
+    """
     order, training = np.random.default_rng(seed).permutation(len(data.test.values)), data.training
     if data.training is data.test:
         order, rest = np.split(order, [int(_HELD_OUT * len(order))])

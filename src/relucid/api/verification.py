@@ -229,7 +229,8 @@ def verify(
     Raises:
         InputError: The input is bad or unsupported.
     """
-    settings, source = Options(**options), network if property is None else property
+    settings = Options(**options)
+    source = network if property is None else property
     lacks_a_domain = domain is None and (splits or keep != 1 or optimise)
     has_domain_and_engine = domain is not None and settings.engine != "auto"
     if lacks_a_domain or has_domain_and_engine:

@@ -23,7 +23,7 @@ Output = TypeVar("Output")
 
 
 def _load_kernels(options: Options) -> None:
-    """Before a query's clock starts, so that loading or compiling counts against no query."""
+    """Load the kernels before a query's clock starts, so that loading or compiling counts against no query."""
     if options.is_kernel_ready:
         warmup(options.on_compile)
     elif options.engine in ("auto", "bisect", "branch"):
@@ -119,7 +119,8 @@ class Workers(Generic[Item, Output]):
     def _here(self, items: Sequence[Item], cleanup: ExitStack) -> Iterator[tuple[int, Output]]:
         size = self._size_for(len(items))
         each = replace(self._options.shared_by(size), on_compile=None)
-        budget, pool = Budget(memory=each.memory_bytes), self._pool_of(size, each) if size > 1 else None
+        budget = Budget(memory=each.memory_bytes)
+        pool = self._pool_of(size, each) if size > 1 else None
         _load_kernels(self._options)
         cleanup.enter_context(limited_threads(each.cores))
         if pool is None:

@@ -78,7 +78,7 @@ def _with_plain_range(arguments: list[str]) -> list[str]:
 
 
 def _add_traceback(parser: argparse.ArgumentParser) -> None:
-    """It may come before the command or after it, so neither parser has a default."""
+    """`--traceback` may come before the command or after it, so neither parser has a default."""
     traceback_help = "show where an internal failure arose"
     parser.add_argument("--traceback", action="store_true", default=argparse.SUPPRESS, help=traceback_help)
 

@@ -34,7 +34,7 @@ def add_changes(parser: ArgumentParser) -> None:
 
 
 def of(options: Namespace) -> dict[str, Any]:
-    """As keyword arguments."""
+    """The changes that the command line asks for, as keyword arguments."""
     named = given(options, "max_change", "features", "brightness", "contrast", "patch")
     for text in options.vary or ():
         name, _, amount = text.rpartition("=")

@@ -4,7 +4,15 @@ from argparse import Namespace
 
 import relucid
 from relucid.cli import datasets, expectations
-from relucid.cli.shared import AddCommand, add_certificate, add_search_options, given, report_answer, run_search
+from relucid.cli.shared import (
+    AddCommand,
+    add_certificate,
+    add_optional_query,
+    add_search_options,
+    given,
+    report_answer,
+    run_search,
+)
 from relucid.core.errors import InputError
 
 
@@ -40,9 +48,7 @@ def declare(add: AddCommand) -> None:
     parser = add(compare, "decide whether two networks agree over a region or a data set, or bracket their difference")
     parser.add_argument("first", metavar="MODEL_A", help="an .onnx, .nnet or .rlv network")
     parser.add_argument("second", metavar="MODEL_B", help="another, with as many inputs and outputs")
-    query_help = "without --data: a .vnnlib or .rlv file, of which only the input region counts"
-    # With nargs="?", argparse would take it for missing if an option comes before it.
-    parser.add_argument("query", metavar="QUERY", help=query_help).required = False
+    add_optional_query(parser, "--data")
     parser.add_argument("--data", metavar="PATH", help=datasets.DATA_HELP)
     datasets.add_extent(parser)
     question = parser.add_mutually_exclusive_group()

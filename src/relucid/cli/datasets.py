@@ -112,7 +112,8 @@ def summary(report: Report) -> str:
 
 
 def _as_text(report: Report) -> str:
-    total, shares = len(report.samples), ((name, getattr(report, name)) for name in output.SHARES)
+    total = len(report.samples)
+    shares = ((name, getattr(report, name)) for name in output.SHARES)
     return "\n".join(f"{name:9} {share:6.1%}  {round(share * total)} of {total}" for name, share in shares)
 
 

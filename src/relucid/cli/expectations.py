@@ -65,7 +65,7 @@ def begin(options: Namespace, *inputs: object) -> None:
 
 
 def refuse(options: Namespace, cause: str) -> None:
-    """For a form of a command that gives no verdict."""
+    """Refuse `--expect` and `--junit`, for a form of a command that gives no verdict."""
     if options.expect is not None or options.junit is not None:
         raise InputError(f"--expect and --junit need a verdict of sat or unsat, {cause}")
 

@@ -58,7 +58,9 @@ class ProgressBar:
         self._share, self._text = share, text
         if self._bar:
             (task,) = self._bar.tasks
-            task.total, task.completed, task.description = None if share is None else 1.0, share or 0.0, text
+            task.total = None if share is None else 1.0
+            task.completed = share or 0.0
+            task.description = text
 
 
 class StageBar(ProgressBar):

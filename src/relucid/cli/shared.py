@@ -81,11 +81,16 @@ def add_query(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_optional_query(parser: argparse.ArgumentParser, alternative: str) -> None:
+    """A query whose input region counts, unless the option `alternative` is given."""
+    query_help = f"without {alternative}: a .vnnlib or .rlv file, of which only the input region counts"
+    # With nargs="?", argparse would take it for missing if an option comes before it.
+    parser.add_argument("query", metavar="QUERY", help=query_help).required = False
+
+
 def add_region(parser: argparse.ArgumentParser) -> None:
     """Where a question about a model is asked: a query's input region or a features file. `region_of` gives it."""
-    query_help = "a .vnnlib or .rlv file, of which only the input region counts"
-    # With nargs="?", argparse would take it for missing if an option comes before it.
-    parser.add_argument("query", metavar="QUERY", help=f"without --features: {query_help}").required = False
+    add_optional_query(parser, "--features")
     parser.add_argument("--features", metavar="FILE", help=FEATURES_HELP)
 
 
@@ -96,7 +101,7 @@ def region_of(options: Namespace) -> str | relucid.Features:
 
 
 def list_of(kind: Callable[[str], T], metavar: str) -> dict[str, Any]:
-    """For `add_argument`. Values may be separated by commas or by spaces, and `lists` joins them."""
+    """The arguments of `add_argument` for a list whose values are separated by commas or spaces. `lists` reads it."""
 
     def values(text: str) -> list[T]:
         return [kind(part.strip()) for part in text.split(",") if part.strip()]

@@ -43,7 +43,7 @@ class Data:
 
     @staticmethod
     def of(training: Samples, test: Samples | None, hold_out: bool = True) -> Data:
-        """With no test set, a fifth of the samples is set aside as one. Which, does not depend on a seed."""
+        """With `hold_out` and no test set, a fifth of the samples becomes one. It is the same fifth for every seed."""
         count = len(training.values)
         if test is not None or not hold_out or count < _HELD_OUT:
             return Data(training, test or training)
@@ -53,7 +53,7 @@ class Data:
         )
 
     def normalised(self, normalisation: Normalisation) -> Data:
-        """As the model itself takes them."""
+        """The samples as the model itself takes them."""
 
         def converted(part: Samples) -> Samples:
             return Samples(normalisation(rows_of(part, np.arange(len(part.values)))), part.labels)
@@ -121,11 +121,12 @@ class ReductionInputs:
             yield graph.evaluate(np.ascontiguousarray(inputs[:, start : start + step]))
 
     def means(self, graph: Graph) -> dict[int, Floats]:
-        """Of every node's values. With no data, they are those at zero."""
+        """The mean of every node's values on a `sample`. With no data, its values at the zero input."""
         batches = self.batches(graph)
         if self.training is None:
             batches = iter([graph.evaluate(np.zeros((graph.input_size, 1), np.float32))])
-        sums, count = {node: np.zeros(size) for node, size in graph.sizes.items()}, 0
+        sums = {node: np.zeros(size) for node, size in graph.sizes.items()}
+        count = 0
         for values in batches:
             count += values[INPUT].shape[1]
             for node, total in sums.items():

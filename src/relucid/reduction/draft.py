@@ -41,7 +41,7 @@ _USUAL_TOLERANCE = 1e-3
 
 
 def scores_graph(network: Network) -> Graph:
-    """It ends in an affine node that holds the outputs, or the scores before a final Softmax."""
+    """A network's graph, ending in an affine node that holds the outputs or the scores before a final Softmax."""
     outputs = network.variables.get("scores", network.variables["Y"])
     count = len(outputs)
     graph = network.measuring(outputs, np.arange(count), np.ones(count))
@@ -55,7 +55,7 @@ def scores_graph(network: Network) -> Graph:
 
 
 def graph_to_write(network: Network) -> Graph:
-    """For a network from a text file, which lists its weights one by one."""
+    """The graph of a network from a text file, with the weights that the file lists one by one as matrices."""
     return with_matrices(laid_out(scores_graph(network)))
 
 
@@ -78,7 +78,10 @@ class Draft:
         return ModelEditor(self.model, self.network.element_type)
 
     def edited(self, editor: ModelEditor, expected: Graph | None = None) -> Draft:
-        """If the model is to compute what a graph does, that is checked."""
+        """The draft that an editor has made.
+
+        It is refused unless it computes the same as `expected`, if that is given.
+        """
         draft = Draft(editor.model(), self.input_shapes)
         if expected is not None:
             draft.check(expected, np.random.default_rng(0).random((expected.input_size, 2), np.float32))
@@ -156,7 +159,7 @@ class Draft:
         return with_operators(graph, operators), layers
 
     def _term_of(self, layer: ModelLayer) -> Term | None:
-        """The one that the importer made of a layer's weights, if it holds each of them once."""
+        """The term that the importer made of a layer's weights, if it holds each of them once."""
         operand, result = self.values[layer.node.input[layer.operand]], self.values.get(layer.result)
         if layer.axes is None or not isinstance(operand, Tensor) or not isinstance(result, Tensor):
             return None
@@ -170,7 +173,7 @@ class Draft:
 
     @cached_property
     def _scattered_layers(self) -> list[ModelLayer]:
-        """Those that are no learnt term of `graph`."""
+        """The layers that are no learnt term of `graph`, such as recurrent ones."""
         bound = set(self._bound[1])
         return [layer for layer in self.layers if layer not in bound and layer.position is not None]
 
@@ -208,7 +211,7 @@ class Draft:
 
     @cached_property
     def wider_shapes(self) -> dict[str, Shape] | None:
-        """Those of the tensors that vary, when each open dimension is twice as long. None if that does not run."""
+        """The shapes of the tensors that vary, when each open dimension is twice as long. None if that does not run."""
         shapes = {}
         for port in input_ports(self.model):
             declared = [dimension.dim_value for dimension in _dimensions(port)]

@@ -126,7 +126,7 @@ def _pool_bypass(site: _Nonlinear, op: Maximum, phases: Mask) -> _Bypass | None:
 
 
 def _activation_bypass(draft: Draft, site: _Nonlinear, op: Piecewise, phases: Mask) -> _Bypass | None:
-    """There is none if the model's type cannot hold a piece exactly."""
+    """How an activation's stable units can go around it. None if the model's type cannot hold a piece exactly."""
     is_open, dtype = phases.sum(axis=1) > 1, draft.network.element_type
     slopes, intercepts = op.piece(phases.argmax(axis=1), np.zeros(0))
     slopes, intercepts = np.where(is_open, 1, slopes), np.where(is_open, 0, intercepts)
@@ -139,7 +139,7 @@ def _activation_bypass(draft: Draft, site: _Nonlinear, op: Piecewise, phases: Ma
 
 
 def _bypass(editor: ModelEditor, draft: Draft, site: _Nonlinear, phases: Mask) -> None:
-    """Only the units that are open go through the node. `phases` has a row for each element of its result."""
+    """Edit a node so that only its open units go through it. `phases` has a row for each element of its result."""
     own, op, size = draft.model.graph.node[site.index], site.node.op, site.source.index.size
     open_axes = [draft.open_axes(name) for name in (own.input[0], own.output[0])]
     has_batch = open_axes == [[0], [0]] and site.source.shape[0] == site.result.shape[0] == 1

@@ -51,7 +51,7 @@ def _in_order(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class IntervalPass:
-    """Its methods are the rules for each kind of operator."""
+    """Interval bound propagation through a graph, on construction. Its methods are the rules for each kind of node."""
 
     def __init__(self, network: TorchGraph, inputs: TrainingBoxes) -> None:
         self._network, axes = network, axes_of(network.graph.input_shape)
@@ -147,7 +147,7 @@ class IntervalPass:
 
     @property
     def outputs(self) -> TrainingBoxes:
-        """As [box, output]."""
+        """The intervals of the outputs, as [box, output]."""
         boxes = self._boxes[self._network.graph.last]
         return TrainingBoxes(centre=boxes.centre.flatten(1), radius=boxes.radius.flatten(1))
 

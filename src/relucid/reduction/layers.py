@@ -24,7 +24,7 @@ _DENSE_SHARE = 0.25
 
 
 def learnt_terms(graph: Graph) -> Iterator[tuple[Node, int, Term]]:
-    """Each with its node and its number there."""
+    """The terms that hold a layer's weights, each with its node and its number there."""
     for node, op in graph.affine():
         yield from ((node, number, term) for number, term in enumerate(op.terms) if rules_of(term.map).is_learnt)
 

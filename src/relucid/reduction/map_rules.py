@@ -30,7 +30,7 @@ class MatrixForm:
 
 @dataclass(frozen=True)
 class MapRules:
-    """As it stands, for a map that only moves, scales, adds up or averages elements."""
+    """The rules for a map that only moves, scales, adds up or averages elements. Subclasses have those for layers."""
 
     linear: LinearMap
     is_learnt: ClassVar[bool] = False  # it holds a layer's weights
@@ -42,7 +42,7 @@ class MapRules:
 
     @property
     def origins(self) -> Indices | None:
-        """Those of a `Scattered` map."""
+        """For a `Scattered` map, the number of the model's weight that each entry is."""
         return None
 
     @property

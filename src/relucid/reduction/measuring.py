@@ -72,7 +72,7 @@ def parameters_of(draft: Draft, rounded: Mapping[str, Array]) -> list[Array]:
 
 
 def _looks_learnt(array: Array) -> bool:
-    """It is no shape, no single number and no mask."""
+    """Whether a constant is no shape, no single number and no mask."""
     return array.dtype.kind == "f" and len(np.unique(array)) > 2
 
 
@@ -91,7 +91,8 @@ def session_of(model: onnx.ModelProto, draft: Draft, with_labels: bool = False) 
 
 def latencies(sessions: Sequence[Session], point: Array) -> list[float]:
     """The median seconds of one run on a flat input, on one thread. The models take turns, to be fair."""
-    timers, times = [session.latency_of(point) for session in sessions], [list[float]() for _ in sessions]
+    timers = [session.latency_of(point) for session in sessions]
+    times = [list[float]() for _ in sessions]
     deadline = time.perf_counter() + _TIMING_SECONDS
     for run in range(_MOST_RUNS):
         if run >= _LEAST_RUNS and time.perf_counter() > deadline:

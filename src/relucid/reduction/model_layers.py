@@ -148,7 +148,8 @@ def find_layers(model: onnx.ModelProto, values: Mapping[str, Value]) -> list[Mod
 
 
 def _layers_at(index: int, node: onnx.NodeProto, values: Mapping[str, Value], is_listed: bool) -> Iterator[ModelLayer]:
-    kind, inputs = node.op_type, [values.get(name) for name in node.input]
+    kind = node.op_type
+    inputs = [values.get(name) for name in node.input]
     varying = [position for position, value in enumerate(inputs) if isinstance(value, Tensor)]
     stored = {position: value.stored for position, value in enumerate(inputs) if isinstance(value, Constant)}
     if not varying or not isinstance(x := inputs[operand := varying[0]], Tensor):

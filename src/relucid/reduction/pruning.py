@@ -100,7 +100,7 @@ def most_informative(candidates: Array, targets: Array, count: int) -> Indices:
 
 
 def _covariances(own: Floats, other: Floats) -> list[Floats]:
-    """Those of `own`, which is [unit, sample]: alone, and given `other`."""
+    """The covariances of `own`, which is [unit, sample]: alone, and given `other`."""
     from scipy.linalg import solve_triangular
 
     def with_noise(values: Floats) -> Floats:
@@ -203,7 +203,7 @@ def _effects(units: ModelUnits, job: ReductionInputs) -> Floats:
 
 
 def _constant_elements(graph: Graph) -> dict[int, Mask]:
-    """Those to which no weights lead from the input."""
+    """For each node, the elements to which no weights lead from the input."""
     is_constant = {INPUT: np.zeros(graph.input_size, bool)}
     for node in graph.nodes:
         first = is_constant[node.sources[0]]

@@ -127,7 +127,7 @@ def _from_rows(rows: Array, like: Array, axis: int) -> Array:
 
 
 class _Writer(ModelEditor):
-    """It computes in float32, and casts decoded weights to a layer's own type if that is another."""
+    """Writes quantizers into a model. They compute in float32, and decoded weights are cast to a layer's own type."""
 
     def __init__(self, draft: Draft, settings: Settings) -> None:
         super().__init__(draft.model, np.float32)
@@ -138,7 +138,7 @@ class _Writer(ModelEditor):
         self._codebooks = cache(self._new_codebooks)
 
     def write_weights(self, layer: ModelLayer, grid: Grid | None) -> None:
-        """With no grid, one is calibrated here."""
+        """Store a layer's weights as codes. With no grid, one is calibrated here."""
         self.before(layer.index)
         if grid is None and self._settings.scheme != "codebook":
             grid = _weight_grid(layer, self._settings)
@@ -155,7 +155,7 @@ class _Writer(ModelEditor):
         self.set_input(layer.index, layer.position, self._written[key])
 
     def write_operand(self, layer: ModelLayer, grid: Grid | None) -> None:
-        """With no grid, its range is found at run time."""
+        """Quantize what a layer reads. With no grid, its range is found at run time."""
         self.before(layer.index)
         if (key := (layer.node.input[layer.operand], 0)) not in self._written:
             codes = self._dynamic(key[0]) if grid is None else self._static(key[0], grid)

@@ -133,7 +133,7 @@ class Reducer:
             return self._result(draft, deepcopy(draft.model), None, steps, settings)
 
     def latencies_with(self, model: onnx.ModelProto) -> tuple[float, float]:
-        """That of the original, and that of a model which was made from it."""
+        """The latency of the original, and that of a model which was made from it."""
         sessions = [session_of(each, self.original, with_labels=True) for each in (self.original.model, model)]
         point = rows_of(self.data.test, np.arange(1))[0] if self.data else np.zeros(self.network.graph.input_size)
         before, after = latencies(sessions, point)

@@ -60,7 +60,7 @@ def _regress(inputs: Array, outputs: Array, allowed: Mask) -> tuple[Floats, Floa
 
 
 def _solved(inputs: Array, outputs: Array, ridge: float) -> Floats:
-    """By the normal equations of the inputs or of the samples, whichever are fewer."""
+    """Ridge regression, by the normal equations of the inputs or of the samples, whichever are fewer."""
     if len(inputs) <= inputs.shape[1]:
         return np.linalg.solve(inputs @ inputs.T + ridge * np.eye(len(inputs)), inputs @ outputs.T).T
     return (
@@ -70,7 +70,7 @@ def _solved(inputs: Array, outputs: Array, ridge: float) -> Floats:
 
 
 def _by_conjugate_gradients(inputs: Array, outputs: Array, ridge: float, allowed: Mask) -> Floats:
-    """On all rows at once."""
+    """Ridge regression on just the `allowed` weights, by conjugate gradients on all rows at once."""
     residual = (outputs @ inputs.T) * allowed.astype(float)
     gram = inputs @ inputs.T if len(inputs) <= inputs.shape[1] else None
     solution, direction, size = np.zeros(allowed.shape), residual, np.square(residual).sum(axis=1, keepdims=True)

@@ -34,7 +34,7 @@ def _along(values: Tensor, axis: int, like: Tensor) -> Tensor:
 
 
 class _Rounder:
-    """To the levels of a grid. `axis` counts its rows."""
+    """Rounds a tensor to the levels of a grid whose scale can be trained. The grid's rows lie along `axis`."""
 
     def __init__(self, grid: Grid) -> None:
         self._grid, self._zero, self.log_scale = grid, tensor(grid.zero), tensor(grid.scale).log()

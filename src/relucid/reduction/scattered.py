@@ -22,7 +22,7 @@ from relucid.reduction.model_layers import ModelLayer
 
 
 class ScatteredLayers:
-    """Their weights are numbered in one row, in which a constant that several of them read stands once."""
+    """Layers whose weights are spread over many nodes. The weights are numbered in one row, and a shared one once."""
 
     def __init__(self, layers: Sequence[ModelLayer]) -> None:
         self._numbers: dict[ModelLayer, Indices] = {}  # in the shape in which the model stores the layer's weights

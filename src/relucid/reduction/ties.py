@@ -137,7 +137,7 @@ class Ties:
                 self.pin(*self.lengths_behind.get(name, ()))
 
     def _follow_lengths(self, site: Site) -> None:
-        """For a node whose results do not depend on the input's values."""
+        """Note which axes' lengths a node's results come from, if they do not depend on the input's values."""
         node = site.node
         behind = [axis for name in names_read(node) for axis in self.lengths_behind.get(name, ())]
         if isinstance(self.draft.values.get(node.input[0] if node.input else ""), Tensor):  # Shape or Size

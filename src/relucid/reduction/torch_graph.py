@@ -44,7 +44,7 @@ class TorchLayer:
             self.weights.data *= self._mask
 
     def apply(self, x: Tensor, weights: Tensor) -> Tensor:
-        """With these weights in place of its own."""
+        """The layer's map on `x`, with these weights in place of its own."""
         if convolution := self.map.as_convolution:
             return convolved(x, weights, convolution)
         return functional.linear(x.flatten(1), weights)

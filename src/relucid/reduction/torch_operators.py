@@ -191,7 +191,7 @@ def _kernel_of(op: Activation) -> Function | None:
 
 
 def evaluated(op: Operator, *sources: Tensor) -> Tensor:
-    """For any operator that is not affine. An activation keeps its argument's shape."""
+    """The result of any operator that is not affine. An activation keeps its argument's shape."""
     x = sources[0]
     if activation := op.as_activation:
         kernel = _kernel_of(activation)

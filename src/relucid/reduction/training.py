@@ -123,7 +123,7 @@ def _suited_to(graph: Graph) -> Iterator[None]:
 
 
 def rate_share(done: float) -> float:
-    """Of the peak rate, when this share of the steps is done."""
+    """The learning rate as a share of its peak, when this share of the steps is done."""
     return min(done / _WARM_UP, 1, 1.5 * (1 - done))
 
 

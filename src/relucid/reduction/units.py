@@ -35,11 +35,12 @@ def counts_kept(groups: Sequence[Group], amount: float) -> list[int]:
     Groups that shrink in steps round their losses together, so that the share comes out right over all of them.
     """
     steps = np.array([group.step for group in groups], np.intp)
-    sizes = np.array([len(group.units) for group in groups], np.intp) // steps
+    sizes = np.array([len(group.units) for group in groups], np.intp) // steps  # in steps, as are the losses
     wanted, is_stepped = amount * sizes, steps > 1
     lost = np.where(is_stepped, np.floor(wanted), np.rint(wanted))
     shortfalls = np.where(is_stepped & (lost < sizes - 1), wanted - lost, 0)
-    lost[np.argsort(shortfalls, kind="stable")[::-1][: round(shortfalls.sum())]] += 1
+    largest_first = np.argsort(shortfalls, kind="stable")[::-1]
+    lost[largest_first[: round(shortfalls.sum())]] += 1
     return [int(count) for count in steps * np.maximum(sizes - lost, 1)]
 
 
@@ -66,7 +67,7 @@ class ModelUnits:
         self.groups = self._groups()
 
     def _groups(self) -> list[Group]:
-        """In the order of the model's nodes."""
+        """The groups of units, in the order of the model's nodes."""
         axes_of: list[list[int]] = [[] for _ in range(self.count)]
         for number, axis in enumerate(axis for axes in self._ties.axes.values() for axis in axes):
             for unit in set(self._unit_at[axis].tolist()) - {PINNED}:
@@ -126,7 +127,8 @@ class ModelUnits:
             if isinstance(key, str):
                 editor.set_lengths(key, [int(stays[axis].sum()) for axis in axes])
             elif self._ties.sites[key[0]].node.op_type != "Gather":
-                whole, kept = self._ties.sites[key[0]].constant(key[1]), [_positions(stays[axis]) for axis in axes]
+                whole = self._ties.sites[key[0]].constant(key[1])
+                kept = [_positions(stays[axis]) for axis in axes]
                 editor.set_constant(*key, whole[np.ix_(*kept)], kept)
         for site in self._ties.sites:
             adjust, values = _ADJUSTMENTS.get(site.node.op_type), self.draft.values
@@ -139,7 +141,7 @@ class ModelUnits:
 
 
 def _positions(copies: Indices) -> Indices:
-    """Those that an axis is made of, if it has each of its old positions so many times."""
+    """The old positions that make up an axis, in their new order, if it has each of them so many times."""
     return np.nonzero(copies > np.arange(copies.max(initial=0))[:, None])[1]
 
 
@@ -154,7 +156,8 @@ def with_windows_picked(draft: Draft, choice: Units) -> Draft:
     """A Gather of all its windows after each pool that is to lose single ones, just before the dense layer."""
     if choice == "filters" or not any(node.op.as_maximum for node in draft.graph.nodes):
         return draft
-    nodes, editor = {node.id: node for node in draft.graph.nodes}, None
+    nodes = {node.id: node for node in draft.graph.nodes}
+    editor = None
     readers = ModelUnits(draft).readers
     for place, layer in draft.places(draft.graph).items():
         if layer.is_convolution or layer.axes is None or len(set(units := readers[place].units)) == len(units):

@@ -86,7 +86,7 @@ class Workshop:
         self.made: dict[tuple[Candidate, tuple[MethodStep, ...], Settings], Candidate] = {}
 
     def work_of_step(self, parent: Candidate) -> float:
-        """Of training this network on intervals. Other training takes about half as much."""
+        """The work of one step of training this network on intervals. Other training takes about half as much."""
         return _PASSES_OF_A_STEP * work_of_pass(self._reducer_of(parent).original.graph, _COLUMNS_OF_A_STEP)
 
     def make(self, parent: Candidate, steps: Sequence[MethodStep], settings: Settings) -> Candidate:
@@ -111,7 +111,7 @@ class Workshop:
         return self._reducers[parent]
 
     def accuracy_on(self, data: Data, candidate: Candidate) -> float:
-        """In percent, on its test set."""
+        """A candidate's accuracy on the test set of `data`, in percent."""
         network = candidate.network() if candidate.model else self._reducers[self.original].network
         return percent(Reducer(network, data).before)
 

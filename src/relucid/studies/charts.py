@@ -44,7 +44,8 @@ def _panels(figure: Figure, count: int) -> Iterator[Axes]:
 
 def _mark(axes: Axes, points: Sequence[tuple[float, Timing]], colour: str) -> None:
     for verdict, own in grouped(points, lambda point: point[1].verdict).items():
-        places, costs = [place for place, _ in own], [timing.cost for _, timing in own]
+        places = [place for place, _ in own]
+        costs = [timing.cost for _, timing in own]
         axes.plot(places, costs, _MARKERS.get(verdict, "+"), color=colour, markersize=5, alpha=0.8)
 
 
@@ -92,7 +93,8 @@ def accuracies(scores: Sequence[Score], measure: str) -> bytes:
             return "bits", recipe.bits
         return "amount, %", 100 * (recipe.amount or 0)
 
-    figure, colours = _figure(3.4), {method: _colour(number) for number, method in enumerate(_methods(scores))}
+    figure = _figure(3.4)
+    colours = {method: _colour(number) for number, method in enumerate(_methods(scores))}
     scales = grouped(scores[1:], lambda score: strength(score)[0])
     for axes, (scale, shown) in zip(_panels(figure, len(scales)), scales.items(), strict=True):
         axes.axhline(scores[0].variant.accuracy, color="black", linestyle="--", linewidth=1, label="original")
@@ -100,7 +102,8 @@ def accuracies(scores: Sequence[Score], measure: str) -> bytes:
             columns = sorted(grouped(own, lambda score: strength(score)[1]).items())
             means = [fmean(score.variant.accuracy for score in column) for _, column in columns]
             axes.plot([place for place, _ in columns], means, color=colours[method], label=method)
-            places, values = [strength(score)[1] for score in own], [score.variant.accuracy for score in own]
+            places = [strength(score)[1] for score in own]
+            values = [score.variant.accuracy for score in own]
             axes.plot(places, values, "o", color=colours[method], markersize=4)
         axes.set(xlabel=scale, ylabel=f"{measure}, %")
         axes.legend(fontsize="small", frameon=False)

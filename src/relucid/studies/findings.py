@@ -32,7 +32,7 @@ class Difference:
 
     @property
     def is_flip(self) -> bool:
-        """One is sat and the other unsat. Otherwise, one of them is not decided."""
+        """Whether one verdict is sat and the other unsat. Otherwise, one of them is not decided."""
         return self.original.is_decided and self.reduced.is_decided
 
 
@@ -114,7 +114,8 @@ def scores(rows: Sequence[Row], samples: int) -> list[Score]:
 
     def score(variant: Variant, own: list[Row]) -> Score:
         queries = tuple(row for row in own if not row.topic.is_boundary)
-        costs, is_reduced = [row.timing.cost for row in queries], not variant.is_original
+        costs = [row.timing.cost for row in queries]
+        is_reduced = not variant.is_original
         differences = [Difference(row.topic, before[row.topic], row.timing) for row in queries]
         return Score(
             variant,

@@ -89,7 +89,7 @@ class HeadToHead:
 
     @property
     def speed_up(self) -> float:
-        """Of all the queries together."""
+        """The speed-up of all the queries together."""
         return self.original.seconds / self.reduced.seconds
 
     @property

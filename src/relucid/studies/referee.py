@@ -51,7 +51,10 @@ class Solver(Protocol):
     """Decides the robustness of images. A model of None is the original."""
 
     def count(self, model: onnx.ModelProto | None, images: Images, epsilon: float, depth: float) -> Answers:
-        """In nominal seconds, giving up at this share of a query's limit. `timed-out` means that the clock ended it."""
+        """Each image's answer, in nominal seconds. A search gives up at the share `depth` of a query's limit.
+
+        `timed-out` means that the clock ended it.
+        """
 
     def time(self, models: Sequence[onnx.ModelProto | None], images: Images, epsilon: float) -> Answers:
         """Each image on all the models in turn, so that a change in the machine's load favours none."""
@@ -59,7 +62,8 @@ class Solver(Protocol):
 
 def telling_epsilon(solver: Solver, images: Images, width: float, allowance: Allowance) -> float:
     """The least round epsilon at which bounds alone prove few images. `width` is that of the inputs' range."""
-    epsilons, images = [float(f"{share * width:.2g}") for share in _EPSILONS], images[:_IMAGES_FOR_EPSILON]
+    epsilons = [float(f"{share * width:.2g}") for share in _EPSILONS]
+    images = images[:_IMAGES_FOR_EPSILON]
 
     def is_telling(rung: int) -> bool:
         proved, most = 0, _EASY_SHARE * len(images)
@@ -181,7 +185,7 @@ class Referee:
         return tuple(timings)
 
     def _deepened(self, candidate: Candidate, measured: Measurement) -> Measurement:
-        """With the unseen queries that a trial left undecided searched to their whole limit."""
+        """The measurement, after the unseen queries that it left undecided have been searched to their whole limit."""
         timings = list(measured.timings)
         if undecided := [number for number, timing in enumerate(timings) if not timing.is_decided]:
             again = self._count(candidate, self.confirming[undecided], share=math.inf, depth=1.0)

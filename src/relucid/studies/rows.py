@@ -98,7 +98,7 @@ class ResultsFile:
         return [row for row in self._journal.read(self._checked) if row is not None]
 
     def _checked(self, cells: Mapping[str, str]) -> Row | None:
-        """None for a row that must be timed again."""
+        """The row that these cells hold, or None if it must be timed again. One from another study is refused."""
         if (version := int(cells["format_version"])) not in (1, FORMAT_VERSION):
             raise InputError(f"its format has version {version}, not {FORMAT_VERSION}; {_WAY_OUT}")
         if changed := {each.partition("=")[0] for each in set(cells["settings"].split()) ^ set(self._settings)}:

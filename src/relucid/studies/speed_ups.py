@@ -29,5 +29,5 @@ def interval_in_words(interval: tuple[float, float] | None) -> str:
 
 
 def median_speed_up(before: Sequence[float], after: Sequence[float]) -> float:
-    """That of the typical query, on which the few hard ones that decide the total have no bearing."""
+    """The speed-up of the typical query, on which the few hard ones that decide the total have no bearing."""
     return float(np.median(np.divide(before, after)))

@@ -24,7 +24,8 @@ _UNTRAINED_END, _SEARCH_END = 0.15, 0.75
 _SEARCH_DEADLINE, _CONFIRMATION_DEADLINE = 0.7, 0.85
 
 _CAUTION = 0.85  # of the allowed loss is used in choosing, so that the choice is likely to be confirmed
-_AIMS = 0.5, 0.0  # the shares of it that training aims to use: at first, and if the result fails on the unseen data
+# The shares of it that training aims to use: at first, and if the result fails on the unseen data.
+_FIRST_AIM, _CAUTIOUS_AIM = 0.5, 0.0
 _MOST_FINALISTS, _MOST_PILOTS = 3, 3
 _LEAST_STEPS = 50
 _MOST_STEPS_PER_SAMPLE = 0.5  # about 60 passes over the data
@@ -84,7 +85,7 @@ class Tuner:
                 return best
             if best.is_too_strong and self._base and not self.was_cut_short:
                 base, self._base = self._base, None
-                self._stabilized(base, _LONG_TRAINING / 2, _AIMS[1])
+                self._stabilized(base, _LONG_TRAINING / 2, _CAUTIOUS_AIM)
         return self.workshop.original
 
     def _best(self) -> Candidate | None:
@@ -101,7 +102,7 @@ class Tuner:
         for method in _UNTRAINED:
             if not (amounts and self.allowance.has_spent(_UNTRAINED_END)):
                 smaller[method], amounts[method] = self._strongest(original, method)
-        spare = amounts[_UNTRAINED[0]]  # the share of the units that can go with no training
+        spare = amounts["prune-units"]  # the share of the units that can go with no training
         if can_train():
             self._train(spare)
         methods = sorted((method for method in amounts if amounts[method]), key=lambda method: _size(smaller[method]))
@@ -154,7 +155,7 @@ class Tuner:
         while rung > 0 and not self._fits(rung):
             rung -= 1
         pilots: dict[Candidate, int] = {}  # with their rungs
-        while len(pilots) < _MOST_PILOTS and (pilot := self._stabilized(self._at_size(rung), _PILOT, _AIMS[0])):
+        while len(pilots) < _MOST_PILOTS and (pilot := self._stabilized(self._at_size(rung), _PILOT, _FIRST_AIM)):
             pilots[pilot] = rung
             beside = rung + (-1 if _has_room_to_spare(pilot) else 1)
             if beside not in range(len(_SIZES)) or beside in pilots.values() or not self._fits(beside):
@@ -162,9 +163,9 @@ class Tuner:
             rung = beside
         best = self._best()
         self._base = self._at_size(pilots.get(best, rung) if best else rung)
-        trained = self._stabilized(self._base, _LONG_TRAINING, _AIMS[0])
+        trained = self._stabilized(self._base, _LONG_TRAINING, _FIRST_AIM)
         if trained and not (trained.objection or self.limits.bits) and self._has_work_left():
-            self._judge(self._finished(self._strongest(trained, _UNTRAINED[0])[0]))  # some units may now have no use
+            self._judge(self._finished(self._strongest(trained, "prune-units")[0]))  # some units may now have no use
 
     def _at_size(self, rung: int) -> Candidate:
         step = _SIZES[rung]
@@ -182,7 +183,7 @@ class Tuner:
         return parent.model is not None or parent is self.workshop.original
 
     def _training(self, parent: Candidate, share: float) -> Settings | None:
-        """For a training that takes this share of the work, if that is enough for any."""
+        """The settings for a training that takes this share of the work, or None if that is too little for any."""
         if not self._can_build_on(parent):
             return None
         steps = int(share * self.allowance.work / self.workshop.work_of_step(parent))
@@ -212,7 +213,7 @@ class Tuner:
                 found.append(self._made(original, [MethodStep("distill", amount)], settings))
         if self._has_work_left():
             prepared = self._made(original, [MethodStep("dropout-train", 0.1)], settings)
-            found.append(prepared if prepared.objection else self._strongest(prepared, _UNTRAINED[0])[0])
+            found.append(prepared if prepared.objection else self._strongest(prepared, "prune-units")[0])
         return found
 
     def _quantizing(self, settings: Settings) -> Settings:

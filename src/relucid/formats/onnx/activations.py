@@ -67,7 +67,7 @@ def _gelu(call: Call) -> Value:
 
 
 def _softplus(call: Call) -> Value:
-    """With a `threshold` (see `preparation.py`), it is x from there on, which is less by at most exp(-threshold)."""
+    """Softplus. PyTorch's is x itself beyond a `threshold` (see `preparation.py`), which adds an error term."""
     curve = call.builder.activate(call.tensor(0), smooth.Softplus())
     if "threshold" not in call.attributes:
         return curve

@@ -94,7 +94,7 @@ class RegionCases:
         self._back_depends_on_selectors = cache(self.depends_on_selectors)
 
     def listed(self) -> list[Case]:
-        """In rising order, which certificates rely on."""
+        """The cases in rising order, which certificates rely on."""
         box, values = self._region.box, []
         for position, own in zip(
             self._positions[:, None], case_ranges(self._network, box, self._positions), strict=True

@@ -14,7 +14,7 @@ _NAME_TYPES = (onnx.TensorProto.STRING, onnx.TensorProto.INT32, onnx.TensorProto
 
 
 def class_names(model: onnx.ModelProto) -> tuple[Label, ...] | None:
-    """In the order of the model's scores, or None if the file names no classes."""
+    """The classes' names in the order of the model's scores, or None if the file has none."""
     return _in_metadata(model) or _looked_up(model.graph) or _in_attributes(model.graph)
 
 
@@ -46,7 +46,7 @@ def _in_metadata(model: onnx.ModelProto) -> tuple[Label, ...] | None:
 
 
 def _in_attributes(graph: onnx.GraphProto) -> tuple[Label, ...] | None:
-    """Those of a ZipMap or a LinearClassifier. In a pipeline of several classifiers, the last one decides."""
+    """The class names of a ZipMap or a LinearClassifier. In a pipeline of several, the last one decides."""
     for node in reversed(graph.node):
         for attribute in node.attribute:
             if attribute.name.startswith("classlabels_") and (attribute.ints or attribute.strings):

@@ -79,7 +79,7 @@ def _simplest(real: Reals, stored: Array) -> Constant:
 
 
 def _check_result_size(node: onnx.NodeProto, call: Call) -> None:
-    """Before onnxruntime makes it."""
+    """Refuse a constant that is too large, before onnxruntime makes it."""
     if node.op_type == "Range":  # whose inferred length can wrap around
         start, limit, step = (call.constant(position).stored.item() for position in range(3))
         checked_size([abs((limit - start) / step)])

@@ -69,7 +69,8 @@ class Unrolling:
     def _stacked(self, parts: Sequence[str], axis: int, target: str) -> Nodes:
         if not parts:
             raise InputError("it has no steps, so its outputs are empty")
-        axes, wider = f"{target}: axes", [f"{target}: part {number}" for number in range(len(parts))]
+        axes = f"{target}: axes"
+        wider = [f"{target}: part {number}" for number in range(len(parts))]
         yield _constant(axes, np.array([axis], np.int64))
         for part, name in zip(parts, wider, strict=True):
             yield onnx.helper.make_node("Unsqueeze", [part, axes], [name])

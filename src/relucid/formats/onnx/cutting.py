@@ -77,7 +77,9 @@ class CutModel:
     """Make one with `cut`."""
 
     def __init__(self, steered: SteeredModel, opened: onnx.ModelProto, handed: list[onnx.ValueInfoProto]) -> None:
-        self._steered, self._opened, self._names = steered, opened, [port.name for port in handed]
+        self._steered = steered
+        self._opened = opened
+        self._names = [port.name for port in handed]
         self._ports = input_ports(steered.model)
         read = {name for node in needed_nodes(opened.graph.node, handed) for name in node.input}.union(self._names)
         front = model_between(opened, [port for port in input_ports(opened) if port.name in read], handed)
@@ -104,7 +106,10 @@ class CutModel:
         return Handed(first, self._front.run(selectors | {name: -each for name, each in self._numbered.items()}))
 
     def back(self, like: Handed) -> onnx.ModelProto:
-        """It takes the model's own inputs, and then handed tensors of these shapes."""
+        """The back as a model.
+
+        It takes the whole model's inputs, and then handed tensors of the same shapes as `like`.
+        """
         handed = map(port_for, self._names, like.first)
         return model_between(self._opened, [*self._ports, *handed], self._opened.graph.output)
 
@@ -118,7 +123,10 @@ def _is_exact(node: onnx.NodeProto, types: dict[str, int]) -> bool:
 
 
 def cut(steered: SteeredModel) -> CutModel | None:
-    """None if the outputs do not depend on the selectors. The back may still be steered, and then does not load."""
+    """The model as a front and a back, or None if its outputs do not depend on the selectors.
+
+    The back may still be steered, and then does not load.
+    """
     opened, own_ports = steered.with_selectors_as_inputs(), input_ports(steered.model)
     graph = onnx.shape_inference.infer_shapes(opened).graph
     types = {port.name: port.type.tensor_type.elem_type for port in (*graph.input, *graph.value_info, *graph.output)}

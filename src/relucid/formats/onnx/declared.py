@@ -12,7 +12,8 @@ from relucid.spec.specification import DeclaredNetwork
 def as_declared(model: onnx.ModelProto, declared: DeclaredNetwork, hidden: Sequence[str]) -> onnx.ModelProto:
     """The outputs are the model's own, then the `hidden` tensors, then the inputs that keep their defaults."""
     model = tidied(model) if model.graph.sparse_initializer else model
-    inputs, defaults = declared.of_kind("input", "initialized"), {tensor.name for tensor in model.graph.initializer}
+    inputs = declared.of_kind("input", "initialized")
+    defaults = {tensor.name for tensor in model.graph.initializer}
     changed = onnx.ModelProto()
     changed.CopyFrom(model)
     graph = changed.graph

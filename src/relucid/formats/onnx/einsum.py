@@ -34,7 +34,7 @@ def einsum(call: Call) -> Value:
     summed = [label for label in lengths if label not in kept]
 
     def aligned(term: list[str], operand: Value) -> Value:
-        """As [kept axes ..., term], where a kept axis that it lacks has length 1."""
+        """The operand as [kept axes ..., term], where a kept axis that it lacks has length 1."""
         shape = [lengths[label] if label in term + summed else 1 for label in kept + summed]
         checked_size(shape)
         grids = dict(zip(kept + summed, np.indices(shape, sparse=True), strict=True))

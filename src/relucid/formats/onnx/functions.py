@@ -50,7 +50,10 @@ def _body(call: onnx.NodeProto, function: onnx.FunctionProto, number: int) -> li
 
 
 def with_functions_inlined(model: onnx.ModelProto) -> onnx.ModelProto:
-    """As onnxruntime does it, under the model's own opsets. ONNX's inliner leaves some calls, and sets no limit."""
+    """The model with its local functions written out as onnxruntime does it, under the model's own opsets.
+
+    ONNX's inliner leaves some calls, and sets no limit.
+    """
     functions = {(each.domain, each.name, each.overload): each for each in model.functions}
     numbers = itertools.count(1)
 

@@ -30,12 +30,14 @@ def check_fusions(model: onnx.ModelProto, serialised: bytes, samples: Mapping[st
     """Refuse a model in which a replacement differs. `samples` has the shape and type of each tensor that varies."""
     if _IN_PATTERNS.isdisjoint(node.op_type for node in all_nodes(model.graph.node)):
         return
-    fused, own_nodes = optimised(serialised, is_plain=False), {node.SerializeToString() for node in model.graph.node}
+    fused = optimised(serialised, is_plain=False)
+    own_nodes = {node.SerializeToString() for node in model.graph.node}
     if fused is None:
         return
     if _replacements_in_subgraphs(fused) > _replacements_in_subgraphs(model):
         raise InputError("onnxruntime's optimiser replaces part of a subgraph in a way that relucid cannot check")
-    weights, random = {tensor.name: tensor for tensor in fused.graph.initializer}, np.random.default_rng(0)
+    weights = {tensor.name: tensor for tensor in fused.graph.initializer}
+    random = np.random.default_rng(0)
     for node in fused.graph.node:
         varying = [name for name in node.input if name and name not in weights]
         is_replacement = node.op_type.endswith(_REPLACEMENTS) and node.SerializeToString() not in own_nodes

@@ -22,7 +22,7 @@ from relucid.graph.network import Network
 
 
 def whole_model(serialised: bytes, folder: Path) -> tuple[onnx.ModelProto, bytes]:
-    """With any external weights brought in."""
+    """A file's model with any external weights brought in, both parsed and serialised."""
     model = parse_model(serialised)
     return model, model.SerializeToString() if load_external(model, folder) else serialised
 

@@ -84,7 +84,8 @@ class _Factor(NamedTuple):
 
     @staticmethod
     def of(call: Call, ports: Ports, axis: int) -> _Factor:
-        codes, zero = call.value(ports.codes), call.value(ports.zero) if call.has(ports.zero) else None
+        codes = call.value(ports.codes)
+        zero = call.value(ports.zero) if call.has(ports.zero) else None
         scaling = scaling_of(call, ports.scale, ports.zero, codes.shape, axis)
         storage = Bytes(codes.shape, call.code_types[ports.codes], scaling.zero)
         return _Factor(ports, codes, scaling, storage, zero if isinstance(zero, DynamicZero) else None)

@@ -105,18 +105,15 @@ class IntegerUse:
         places = {k: use.role for k, use in enumerate(uses) if use}
         if any(use and use.quantizer != quantizer for use in uses):
             raise InputError(_UNCANCELLED)
-        found = sorted(places.values())
-        if node.op_type in ("ConvInteger", "MatMulInteger") and places in (
-            {0: "codes", 2: "zero"},
-            {1: "codes", 3: "zero"},
-        ):
+        kind, found = node.op_type, sorted(places.values())
+        is_factor = places in ({0: "codes", 2: "zero"}, {1: "codes", 3: "zero"})
+        is_moved = kind in _KEEP_DYNAMIC and list(places) == [0]
+        is_converted = kind in ("Cast", "Mul") and found in (["scale"], ["sum"])
+        is_scaled_back = kind == "Mul" and found == ["scale", "sum"]
+        is_dequantized = kind == "DequantizeLinear" and places == {0: "codes", 1: "scale", 2: "zero"}
+        if kind in ("ConvInteger", "MatMulInteger") and is_factor:
             self._dynamic[node.output[0]] = _Dynamic(quantizer, "sum")
-        elif (node.op_type in _KEEP_DYNAMIC and list(places) == [0]) or (
-            node.op_type in ("Cast", "Mul") and found in (["scale"], ["sum"])
-        ):
+        elif is_moved or is_converted:
             self._dynamic[node.output[0]] = _Dynamic(quantizer, found[0])
-        elif not (
-            (node.op_type == "Mul" and found == ["scale", "sum"])
-            or (node.op_type == "DequantizeLinear" and places == {0: "codes", 1: "scale", 2: "zero"})
-        ):
+        elif not (is_scaled_back or is_dequantized):
             raise InputError(_UNCANCELLED)

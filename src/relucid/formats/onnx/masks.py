@@ -42,7 +42,7 @@ def masked(tensor: Tensor, hidden: Mask) -> Tensor:
 
 
 def unmasked(value: Value) -> Value:
-    """With finite numbers where it is hidden."""
+    """The value with finite numbers where it is hidden."""
     if isinstance(value, Tensor):
         return Tensor(value.node, value.index)
     hidden = hidden_in(value)

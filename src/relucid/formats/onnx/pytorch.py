@@ -37,7 +37,10 @@ def _inferred_shape(module: Module) -> Sequence[int]:
 
 
 def _inputs(module: Module, input_shape: Sequence[int] | None, example: Any) -> tuple[Any, ...]:
-    """On the device of the module's weights. All but tensors of integers or truths also get their type."""
+    """The example inputs for the export, on the device of the module's weights.
+
+    They get the weights' type too, unless they are tensors of integers or truths.
+    """
     import torch
 
     if example is None:
@@ -63,7 +66,8 @@ def _inputs(module: Module, input_shape: Sequence[int] | None, example: Any) -> 
 def _quietly_in_inference(module: Module) -> Iterator[None]:
     import logging
 
-    modes, logger = {each: each.training for each in module.modules()}, logging.getLogger("torch.onnx")
+    modes = {each: each.training for each in module.modules()}
+    logger = logging.getLogger("torch.onnx")
     level = logger.level
     try:
         module.eval()
@@ -77,7 +81,10 @@ def _quietly_in_inference(module: Module) -> Iterator[None]:
 
 
 def exported(module: Module, input_shape: Sequence[int] | None = None, example: Any = None) -> onnx.ModelProto:
-    """By `torch.export`, which refuses a branch on the input's values; tracing would silently follow one side."""
+    """The module through `torch.export`, which refuses a branch on the input's values.
+
+    Tracing would follow one side.
+    """
     import torch
 
     require("a PyTorch module", "onnxscript")

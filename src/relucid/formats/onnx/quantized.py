@@ -136,7 +136,8 @@ def _clip_limits(builder: TensorBuilder, x: Tensor) -> tuple[float, float] | Non
     op = builder.nodes[x.node - 1].op.as_pieces if x.node else None
     if op is None or op.as_quantizer:
         return None
-    low, high = op.breakpoints[0], op.breakpoints[1] if len(op.breakpoints) > 1 else np.inf
+    low = op.breakpoints[0]
+    high = op.breakpoints[1] if len(op.breakpoints) > 1 else np.inf
     is_clip = (len(op.breakpoints) == 2 or low == 0) and op == PiecewiseLinear.clip(low, high)
     return (low, high) if is_clip else None
 
@@ -211,9 +212,10 @@ def _add(call: Call) -> Value:
 
 
 def _clip(call: Call) -> Value:
-    """On integers, it makes a quantizer of fewer bits."""
+    """A Clip of codes makes a quantizer of fewer bits. Any other is an ordinary activation."""
     x, builder = call.value(0), call.builder
-    grid, limits = isinstance(x, Tensor) and builder.grids.get(x.node), call.inputs[1:]
+    grid = isinstance(x, Tensor) and builder.grids.get(x.node)
+    limits = call.inputs[1:]
     ends = [each.stored for each in limits if isinstance(each, Constant) and each.stored.dtype.kind in "iu"]
     if not (isinstance(x, Tensor) and grid and grid.step == 1 and len(ends) == 2 and ends[0] < ends[1]):
         return layers.RULES["Clip"](call)  # type: ignore[return-value]

@@ -117,7 +117,8 @@ def _first_in_order(builder: TensorBuilder, rows: Tensor, count: int, is_largest
         stages.append((needed, partners[needed]))
         needed = np.union1d(needed, partners[needed])
     # `rows` has the positions `needed`, times `signs`. A minimum is minus the maximum of the negated pair.
-    signs, direction = np.ones(len(needed)), 1.0 if is_largest else -1.0
+    signs = np.ones(len(needed))
+    direction = 1.0 if is_largest else -1.0
     rows = Tensor(rows.node, rows.index[..., needed])
     for positions, partners in reversed(stages):
         pairs = np.searchsorted(needed, np.column_stack([positions, partners]))

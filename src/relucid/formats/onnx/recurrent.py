@@ -182,11 +182,9 @@ def _unrolled(cell: Callable[[_Direction, Tensor, State], State], defaults: list
         raise InputError(
             f"unrolled for its {steps} steps, it has more weights than the limit of {MAX_UNROLLED_WEIGHTS}"
         )
-    running, functions, zero = (
-        _running(call, steps, samples),
-        _functions(call, defaults * len(ways)),
-        Constant(np.zeros(())),
-    )
+    running = _running(call, steps, samples)
+    functions = _functions(call, defaults * len(ways))
+    zero = Constant(np.zeros(()))
     positions = (_FIRST_STATE, _FIRST_CELL) if cell is _Direction.lstm else (_FIRST_STATE,)
     outputs: list[list[Value]] = []  # for each direction and step
     last_states: list[list[Value]] = []

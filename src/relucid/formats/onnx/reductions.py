@@ -14,7 +14,7 @@ _SIZE_OR_ONE = PiecewiseLinear((-1.0, 1.0), (-1.0, 0.0, 1.0), (0.0, 1.0, 0.0))
 
 
 def _pairwise_product(builder: TensorBuilder, factors: Tensor) -> Tensor:
-    """Over the last axis."""
+    """The product over the last axis, formed two factors at a time."""
     while (count := factors.shape[-1]) > 1:
         parts = np.split(factors.index, [count // 2, count // 2 * 2], axis=-1)
         first, second, rest = (Tensor(factors.node, part) for part in parts)

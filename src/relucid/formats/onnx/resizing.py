@@ -53,7 +53,8 @@ class _Axis(NamedTuple):
 def _axes(call: Call) -> list[_Axis]:
     shape, is_modern = call.tensor(0).shape, call.opset >= _MODES_SINCE
     chosen = [range(len(shape))[axis] for axis in call.attributes.get("axes", range(len(shape)))]
-    olds, policy = [shape[axis] for axis in chosen], call.attributes.get("keep_aspect_ratio_policy", "stretch")
+    olds = [shape[axis] for axis in chosen]
+    policy = call.attributes.get("keep_aspect_ratio_policy", "stretch")
     if news := call.setting("sizes", 3):
         scales = [Fraction(new, old) for new, old in zip(news, olds, strict=True)]
         if policy != "stretch":

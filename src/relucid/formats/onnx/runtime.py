@@ -84,7 +84,8 @@ def optimised(model: bytes, is_plain: bool = True) -> onnx.ModelProto | None:
 
     With `is_plain`, it is taken before changes of layout and float fusions, so that the importer can read it.
     """
-    options, disabled = _options(), _FLOAT_FUSIONS if is_plain else []
+    options = _options()
+    disabled = _FLOAT_FUSIONS if is_plain else []
     if is_plain:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     with writing("a temporary file"), tempfile.TemporaryDirectory() as folder:

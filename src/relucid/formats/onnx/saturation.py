@@ -50,7 +50,8 @@ class Terms(NamedTuple):
     @staticmethod
     def of_matrices(left: Indices, right: Indices) -> Terms:
         """For `left @ right`, where each array holds its factor's flat positions."""
-        left, right = np.atleast_2d(left), right[None] if right.ndim == 1 else np.swapaxes(right, -1, -2)
+        left = np.atleast_2d(left)
+        right = right[None] if right.ndim == 1 else np.swapaxes(right, -1, -2)
         batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
         first, second = (
             np.broadcast_to(side, (*batch, *side.shape[-2:])).reshape(-1, *side.shape[-2:]) for side in (left, right)
@@ -60,7 +61,10 @@ class Terms(NamedTuple):
 
     @staticmethod
     def of_convolution(windows: Windows, image: Shape, weights: Shape, channels_adjoin: bool) -> Terms:
-        """With `channels_adjoin`, the kernel goes through all channels at one tap before the next tap."""
+        """The terms of a convolution.
+
+        With `channels_adjoin`, the kernel sums all channels at one tap before the next.
+        """
         (samples, channels, *_), (filters, depth, *_) = image, weights
         groups, positions = channels // depth, math.prod(windows.positions)
         patches = windows.table(samples * channels).reshape(samples * groups, depth, -1, positions)

@@ -55,7 +55,7 @@ class SteeredModel:
         return np.unique(np.concatenate([each.positions.ravel() for each in self.selectors]))
 
     def selectors_in(self, case: Sequence[int]) -> dict[str, Array]:
-        """Their values, if those at `positions` are these, under the names that `with_selectors_as_inputs` has."""
+        """Each selector's tensor in a case, under the name that it has in `with_selectors_as_inputs`."""
         values = np.array(case)
         return {
             _given_name(name): np.asarray(values[self.positions.searchsorted(positions)], dtype)
@@ -70,14 +70,15 @@ class SteeredModel:
         )
 
     def with_selectors_as_inputs(self) -> onnx.ModelProto:
-        """They follow the model's own inputs."""
+        """The model with the selectors as further inputs, after its own."""
         model = self._given([])
         model.graph.input.extend(starmap(port_for, self.selectors_in([0] * len(self.positions)).items()))
         return model
 
     def _given(self, makers: list[onnx.NodeProto]) -> onnx.ModelProto:
         """A copy that reads each selector under a new name, and begins with the nodes that make those."""
-        copy, names = deepcopy(self.model), {each.name: _given_name(each.name) for each in self.selectors}
+        copy = deepcopy(self.model)
+        names = {each.name: _given_name(each.name) for each in self.selectors}
         nodes = [deepcopy(node) for node in copy.graph.node]
         for node in nodes:
             outputs = list(node.output)
@@ -101,12 +102,14 @@ def _positions_of(model: onnx.ModelProto, name: str, budget: Budget) -> Indices:
 
 
 def steered(own: onnx.ModelProto, budget: Budget) -> SteeredModel | None:
-    """None if nothing steers the model, or if something other than selectors does."""
+    """The model with its selectors. None if nothing steers it, or if something other than selectors does."""
     model = without_unused(tidied(own))
     ports = {port.name: type_of(port) for port in input_ports(model)}
-    views, sources = set(ports), {name: {name} for name in ports}  # for what varies, the views and selectors behind it
-    candidates = {name: (name, dtype) for name, dtype in ports.items() if dtype.kind != "f"}  # each with its view
-    steering = set[str]()
+    views = set(ports)  # the tensors that only hold elements of the inputs
+    sources = {name: {name} for name in ports}  # for each tensor that varies, the inputs and candidates behind it
+    # The tensors that could be selectors, each with the view that it is made from and its type.
+    candidates = {name: (name, dtype) for name, dtype in ports.items() if dtype.kind != "f"}
+    steering = set[str]()  # the sources of whatever the importer needs as a constant
     for node in model.graph.node:
         varying = [name for name in names_read(node) if name in sources]
         if not varying or node.op_type in ("Shape", "Size"):

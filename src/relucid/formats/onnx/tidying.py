@@ -16,7 +16,8 @@ from relucid.formats.onnx.weights import names_read, read_sparse, subgraphs_of
 
 def needed_nodes(nodes: Iterable[onnx.NodeProto], outputs: Iterable[onnx.ValueInfoProto]) -> list[onnx.NodeProto]:
     """Those of the sorted nodes on which the outputs depend."""
-    names, kept = {port.name for port in outputs}, []
+    names = {port.name for port in outputs}
+    kept = []
     for node in reversed(list(nodes)):
         if not names.isdisjoint(node.output):
             kept.append(node)
@@ -61,7 +62,8 @@ def _order(nodes: Sequence[onnx.NodeProto]) -> list[int]:
     for position, sources in enumerate(awaited):
         for source in sources:
             readers[source].append(position)
-    ready, order = [position for position, sources in enumerate(awaited) if not sources], []
+    ready = [position for position, sources in enumerate(awaited) if not sources]
+    order = []
     while ready:
         order.append(position := heapq.heappop(ready))
         for reader in readers[position]:

@@ -49,9 +49,8 @@ from relucid.graph.whole_inputs import WholeInputs
 
 _RULES = LAYERS | movement.RULES | logic.RULES | quantized.RULES | integer_operators.RULES
 _RULES |= attention.RULES | recurrent.RULES | scatter.RULES
-OPERATORS = frozenset(
-    {*_RULES, *control.RULES, "Constant", "ConstantOfShape", "Range"}
-)  # the last ones only ever make constants
+_ONLY_CONSTANTS = "Constant", "ConstantOfShape", "Range"  # these need no rule, since they are always folded
+OPERATORS = frozenset({*_RULES, *control.RULES, *_ONLY_CONSTANTS})
 _STANDARD_DOMAINS = ("", "ai.onnx")
 _RULES_BY_DOMAIN = dict.fromkeys(_STANDARD_DOMAINS, _RULES) | {
     "com.microsoft": integer_operators.CONTRIBUTED,
@@ -73,7 +72,10 @@ class Translation(NamedTuple):
 
 
 def translate(model: onnx.ModelProto, budget: Budget, follows_kernels: bool = True) -> Translation:
-    """With `follows_kernels`, integer operators compute what they do on this processor, and not exact sums."""
+    """The network of a model, with no runtime yet.
+
+    With `follows_kernels`, integer operators compute what they do on this processor, and not exact sums.
+    """
     if not model.graph.output:
         raise InputError("not an ONNX model with an output")
     walk = _Walk(model, follows_kernels, budget)

@@ -122,7 +122,7 @@ class TensorBuilder(GraphBuilder):
         self._steps = 0  # of the loops and recurrent layers so far
 
     def count_steps(self, steps: int) -> None:
-        """Before so many more are unrolled."""
+        """Count steps that are about to be unrolled, and refuse a model that has too many."""
         self._steps += steps
         if self._steps > MAX_UNROLLED_STEPS:
             raise InputError(f"the model's loops and recurrent layers have over {MAX_UNROLLED_STEPS} steps, the limit")

@@ -43,7 +43,7 @@ def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 
 
 def names_read(node: onnx.NodeProto) -> Iterator[str]:
-    """Its inputs, and the names from outside that its subgraphs use."""
+    """A node's inputs, and the names from outside that its subgraphs use."""
     yield from filter(None, node.input)
     for graph in subgraphs_of(node):
         own = names_made(graph)
@@ -75,7 +75,7 @@ def read_array(tensor: onnx.TensorProto) -> Array:
 
 
 def read_sparse(sparse: onnx.SparseTensorProto) -> Array:
-    """With its zeros. The indices are flat, or else [entry, axis]."""
+    """A sparse tensor as a dense array. Its indices are flat, or else [entry, axis]."""
     values, indices, shape = read_array(sparse.values), read_array(sparse.indices), tuple(sparse.dims)
     if math.prod(shape) > MAX_TENSOR_SIZE:
         raise InputError(f"a tensor of {math.prod(shape)} elements is over the limit of {MAX_TENSOR_SIZE}")
