@@ -21,7 +21,7 @@ os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1")
 _KERNEL_LOADERS = (
     "from relucid.kernels import explorer; explorer.load_kernel(int)",
     "from relucid.bounding import dual, patches; patches.load_kernels(int); dual.load_kernels()"
-    "; from relucid.kernels import shallow; shallow.load_kernel()"
+    "; from relucid.kernels import annealing, shallow; annealing.load_kernel(); shallow.load_kernel()"
     "; from relucid.checker import compiled; compiled.load_loops()",
 )
 _COMPILERS = pytest.StashKey[list[subprocess.Popen]]()

@@ -269,9 +269,9 @@ def warmup(on_compile: Callable[[], None] | None = None) -> None:
     """Compile the kernels now, unless they are in the cache, so that no query has to."""
     from relucid.bounding import dual, patches
     from relucid.checker import compiled
-    from relucid.kernels import explorer, shallow
+    from relucid.kernels import annealing, explorer, shallow
 
     announce = cache(on_compile or (lambda: None))  # once is enough
     announced = partial(explorer.load_kernel, announce), partial(patches.load_kernels, announce)
-    for load in (*announced, dual.load_kernels, shallow.load_kernel, compiled.load_loops):
+    for load in (*announced, dual.load_kernels, shallow.load_kernel, annealing.load_kernel, compiled.load_loops):
         Budget().enforce(load)

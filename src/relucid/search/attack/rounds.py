@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -22,6 +24,7 @@ from relucid.search.context import Context, Search
 from relucid.spec.problem import Gate
 
 if TYPE_CHECKING:
+    from relucid.search.attack.annealing import Annealer
     from relucid.search.attack.polish import Polisher
 
 
@@ -43,6 +46,8 @@ class _Attack:
         others = goal.margins[~np.isin(goal.margins, on_inputs)]
         if len(on_inputs) and (len(others) or goal.gates):
             self.objective = Objective(Gate(True, others, goal.gates), len(problem.comparisons))
+        is_plain_box = not (problem.ball or len(on_inputs))
+        self.suits_annealing = is_plain_box and not has_few_inputs and bool(roundings(problem.graph))
         self.shortfall = 0.0  # a point that beat the aim by this much did not replay
         self.has_stepped = False
         self.best: Floats = context.centre  # of the last descent
@@ -125,6 +130,27 @@ class _Attack:
                         offsets[own.margins, column] = -heuristics.HANDICAP * np.ptp(margins[:, column])
         return offsets
 
+    @cached_property
+    def _polisher(self) -> Polisher:
+        from relucid.search.attack.polish import Polisher
+
+        return Polisher(self.context)
+
+    def polish(self, _: float) -> Search:
+        return self._polisher.improve(self.best)
+
+    @cached_property
+    def _annealer(self) -> Annealer:
+        from relucid.search.attack.annealing import Annealer
+
+        return Annealer(self.context, self.objective)
+
+    def anneal(self, until: float) -> Search:
+        while self._annealer.depths and time.perf_counter() < until:
+            for point, margins in self._annealer.run(self.best):
+                self.offer_best(point, self.goal.value(margins))
+                yield None
+
     def within_memory(self, steps: int) -> Search:
         """A round, which begins again with a smaller batch whenever memory runs out."""
         while True:
@@ -135,6 +161,22 @@ class _Attack:
                     raise
             self.sizes.halve()
             self.context.count("smaller batches")
+
+
+@dataclass(eq=False)
+class _Refinement:
+    """Work on a descent's best point. Each descent earns it a `share` of its own time, as `credit` in seconds."""
+
+    search: Callable[[float], Search]  # given the moment at which its credit runs out
+    share: float
+    credit: float
+
+    def after_descent_of(self, seconds: float) -> Search:
+        self.credit += self.share * seconds
+        if self.credit > 0:
+            started = time.perf_counter()
+            yield from self.search(started + self.credit)
+            self.credit -= time.perf_counter() - started
 
 
 def attack(context: Context) -> Search:
@@ -156,11 +198,13 @@ def one_round(context: Context, steps: int) -> Search:
 
 
 def _rounds(state: _Attack) -> Search:
-    """Ever longer descents from fresh starts. The best point of each is polished by LP, as time allows."""
+    """Ever longer descents from fresh starts. The best point of each is refined, as time allows."""
     context, graph = state.context, state.context.problem.graph
-    polisher: Polisher | None = None
-    # The seconds that polishing may take. Each descent earns a share of its own time.
-    credit = -heuristics.POLISH_START_SECONDS - heuristics.POLISH_SECONDS_PER_WEIGHT * graph.products
+    polish_cost = heuristics.POLISH_START_SECONDS + heuristics.POLISH_SECONDS_PER_WEIGHT * graph.products
+    refinements = [_Refinement(state.polish, heuristics.POLISH_TIME_SHARE, -polish_cost)]
+    if state.suits_annealing:
+        annealing = _Refinement(state.anneal, heuristics.ANNEALING_TIME_SHARE, -heuristics.ANNEALING_START_SECONDS)
+        refinements.insert(0, annealing)
     most_steps = heuristics.MOST_STEPS_ON_CODES if context.problem.decoding else heuristics.MOST_STEPS
     steps = heuristics.FIRST_STEPS
     if is_slow_to_run(graph):
@@ -169,13 +213,9 @@ def _rounds(state: _Attack) -> Search:
     while True:
         started = time.perf_counter()
         yield from state.within_memory(steps)
+        seconds = time.perf_counter() - started
         steps = min(2 * steps, most_steps)
         state.sizes.widen()
         context.count("attack rounds")
-        credit += heuristics.POLISH_TIME_SHARE * (time.perf_counter() - started)
-        if credit > 0:
-            from relucid.search.attack.polish import Polisher
-
-            started, polisher = time.perf_counter(), polisher or Polisher(context)
-            yield from polisher.improve(state.best)
-            credit -= time.perf_counter() - started
+        for refinement in refinements:
+            yield from refinement.after_descent_of(seconds)
