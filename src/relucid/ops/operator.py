@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from relucid.ops.activation import Activation
     from relucid.ops.affine import Affine
     from relucid.ops.coupled import Coupled
+    from relucid.ops.dynamic_quantizer import DynamicQuantizer
     from relucid.ops.jumps import Indicator
     from relucid.ops.lookup import Lookup
     from relucid.ops.maximum import Maximum
@@ -173,6 +174,10 @@ class Operator(ABC):
 
     @property
     def as_quantizer(self) -> Staircase | None:
+        return None
+
+    @property
+    def as_dynamic_quantizer(self) -> DynamicQuantizer | None:
         return None
 
     @property
