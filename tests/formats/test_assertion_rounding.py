@@ -101,6 +101,23 @@ def test_an_input_whose_bound_is_rounded_is_not_refuted(assertions, attack, tmp_
     assert relucid.verify(model, path, timeout=20, attack=attack).verdict in ("sat", "unknown")
 
 
+@pytest.mark.parametrize(
+    ("value", "assertion"),
+    [
+        ("0.1", "(!= X[0,0] 0.1)"),
+        ("0.7", "(!= X[0,0] 0.7)"),
+        ("0.1", "(=> (>= X[0,0] 0.1) (>= Y[0,1] 5))"),
+        ("0.1", "(< X[0,0] 0.10000000149011612)"),
+    ],
+)
+def test_a_pinned_input_meets_no_strict_bound_that_it_rounds_to(value, assertion, tmp_path):
+    path = query(tmp_path, f"(== X[0,0] {value})", SECOND, assertion)
+    assert not holds_when_rounded(path, [float(value), 1])
+    assert relucid.verify(COPY, path, timeout=20).verdict == "unsat"
+    path = query(tmp_path, f"(or (== X[0,0] {value}) (== X[0,0] 0.05))", SECOND, assertion)
+    assert holds_when_rounded(path, relucid.verify(COPY, path, timeout=20).witness.inputs.ravel())
+
+
 def test_plain_bounds_need_no_second_search(tmp_path):
     path = query(tmp_path, "(>= X[0,0] 0.1)", "(<= X[0,0] 0.1)", "(<= 0.1 X[0,1] 0.3)", "(<= X[0,0] X[0,1])")
     assert not relucid.load_property(path).needs_room

@@ -12,7 +12,7 @@ import numpy as np
 from relucid.api.loading import origin
 from relucid.api.options import Options
 from relucid.api.query_regions import offsets_for
-from relucid.checker.claim import Claim, pins
+from relucid.checker.claim import Claim
 from relucid.checker.endless import endless_intervals
 from relucid.checker.node_rule import Ends, Rejected
 from relucid.checker.node_rules import rules_for
@@ -25,7 +25,7 @@ from relucid.graph.intervals import Intervals
 from relucid.graph.network import Network
 from relucid.graph.rewriting import over_the_reals
 from relucid.spec.bounded_tail import bounded_tail, largest_input, without_refuted
-from relucid.spec.formula import FALSE, Property, without_integers
+from relucid.spec.formula import FALSE, Property, pins, without_integers
 from relucid.spec.problem import check_variables
 from relucid.spec.regions import Region, cases, fenced, stated_limits
 from relucid.spec.statement import BOUNDED, Statement, Way

@@ -26,7 +26,16 @@ from relucid.ops import Affine, Maximum
 from relucid.spec.ball import Ball
 from relucid.spec.bound_table import BoundTable
 from relucid.spec.box import Box
-from relucid.spec.formula import Comparison, Junction, ListedBounds, PackedBounds, Property, spelt_out, without_integers
+from relucid.spec.formula import (
+    Comparison,
+    Junction,
+    ListedBounds,
+    PackedBounds,
+    Property,
+    pins,
+    spelt_out,
+    without_integers,
+)
 from relucid.spec.scores import on_scores, tie_of
 from relucid.spec.whole_steps import in_whole_steps
 
@@ -285,13 +294,6 @@ class Claim:
         if self.ball:
             digest.update(f"{self.ball.order} {self.ball.radius}".encode())
         return digest.hexdigest()
-
-
-def pins(formula: Property) -> set[tuple[int, Fraction]]:
-    """Each input and value at which the formula bounds it both from above and from below."""
-    bounds = (each for each in formula.comparisons() if len(each.terms) == 1 and each.on_inputs)
-    ends = {(index, each.limit / weight, weight > 0) for each in bounds for (_, index), weight in each.terms}
-    return {(index, value) for index, value, is_upper in ends if is_upper and (index, value, False) in ends}
 
 
 def _constants(node: Node) -> Iterator[Any]:

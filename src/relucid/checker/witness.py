@@ -8,12 +8,13 @@ from fractions import Fraction
 import numpy as np
 
 from relucid.checker.arithmetic import Enclosure, gamma_of
-from relucid.checker.claim import Claim, pins
+from relucid.checker.claim import Claim
 from relucid.checker.node_rule import Rejected
 from relucid.checker.points import exactly_met, is_met
 from relucid.checker.rules import whole_query
 from relucid.core.arrays import Array
 from relucid.core.rounding import round_down, round_up
+from relucid.spec.formula import pins
 
 
 def check_witness(claim: Claim, point: Sequence[Fraction], element_type: str) -> None:

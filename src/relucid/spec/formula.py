@@ -252,6 +252,13 @@ def leaves(formula: Property) -> Iterator[Property]:
         yield formula
 
 
+def pins(formula: Property) -> set[tuple[int, Fraction]]:
+    """Each input and value at which the formula bounds it both from above and from below."""
+    bounds = (each for each in formula.comparisons() if len(each.terms) == 1 and each.on_inputs)
+    ends = {(index, each.limit / weight, weight > 0) for each in bounds for (_, index), weight in each.terms}
+    return {(index, value) for index, value, is_upper in ends if is_upper and (index, value, False) in ends}
+
+
 class Expression:
     """A linear expression in a network's inputs and outputs. Comparing two gives a `Property`."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
@@ -25,6 +26,7 @@ from relucid.spec.formula import (
     join,
     leaves,
     mapped,
+    pins,
 )
 from relucid.spec.regions import gaps
 from relucid.spec.rounded_bounds import rounded_bounds_matter, with_either_bounds
@@ -231,12 +233,23 @@ class Specification:
             if len(comparison.terms) > 1 or abs(weight) != ONE or is_loose:
                 return comparison
             tensor, position = self._declared(*variable)
-            is_product = position >= math.prod(tensor.shape)
-            return (
-                comparison if is_product else replace(comparison, limit=_nearest(comparison.limit, tensor.element_type))
-            )
+            if position >= math.prod(tensor.shape):  # a product
+                return comparison
+            limit = _nearest(comparison.limit, tensor.element_type)
+            if variable[0] == "X":  # a pinned value that rounds to a strict limit must not pass for below it
+                own = (weight * value for value in self._pinned_values.get(variable[1], ()))
+                limit = min([limit, *(each for each in own if _nearest(each, tensor.element_type) == limit)])
+            return replace(comparison, limit=limit)
 
         return typed(formula)
+
+    @cached_property
+    def _pinned_values(self) -> dict[int, list[Fraction]]:
+        """By input. It may be pinned in several cases of a disjunction."""
+        values = defaultdict(list)
+        for index, value in pins(self.formula):
+            values[index].append(value)
+        return values
 
     @cached_property
     def rounds_inputs(self) -> bool:
