@@ -42,17 +42,26 @@ class _LinearForm(NamedTuple):
     size: Floats  # at least the sum of the generators' absolute values
 
 
+class Image(NamedTuple):
+    """What a node makes of its sources' forms. Its elements may lie a `gap` further out."""
+
+    centre: Floats
+    generators: dict[int, Slab]
+    remainder: Floats
+    gap: Floats
+
+
 def narrow_forwards(claim: Claim, cases: Cases, proof: Proof, caution: float, budget: Budget) -> None:
     """Narrow some cases whose steps are `FORWARDS`. Those whose steps are alike share one pass."""
     steps = proof.steps[["subject", "slots", "count"]][cases.step]
     for step in np.unique(steps):
         some, (subject, start, count) = cases.take(steps == step), step.tolist()
-        _ForwardPass(claim, some, subject, caution, budget).narrow(set(proof.slots[start : start + count].tolist()))
+        ForwardPass(claim, some, subject, caution, budget).narrow(set(proof.slots[start : start + count].tolist()))
         cases.narrow(steps == step, some.low, some.high)
         cases.kept[steps == step] = some.kept
 
 
-class _ForwardPass:
+class ForwardPass:
     """At a node of at most `narrow` elements, the remainder becomes generators, and those of wide nodes are merged.
 
     That keeps an unrolled loop's cost in proportion to its length.
@@ -88,13 +97,12 @@ class _ForwardPass:
                 left, right = map(self._spread, node.sources)
                 rule.keep_thinner_planes(enclosure.known(node), left, right, self._budget)
             enclosure.add(node)
-            band = band_of(enclosure, node, True, self._budget)
-            centre, generators, remainder = self._mapped(node, band)
+            centre, generators, remainder, gap = self._through(node, band_of(enclosure, node, True, self._budget))
             for source in graph.last_read_by(node) - self._lasting:
                 del self._forms[source]
             if node.size <= self._narrow < max(graph.sizes[source] for source in node.sources):
                 remainder = remainder + self._merge(node, generators)
-            self._store(node.id, centre, generators, remainder, band.radius)
+            self._store(node.id, centre, generators, remainder, gap)
 
     def _spread(self, node: int) -> Spread:
         form, size = self._forms[node], self._claim.graph.sizes[node]
@@ -124,22 +132,29 @@ class _ForwardPass:
         terms = rule.longest_sum + rule.argument_count // max(node.size, 1) + len(node.sources) + 16
         return self._caution * 4 * terms * EPSILON
 
-    def _mapped(self, node: Node, band: Band) -> tuple[Floats, dict[int, Slab], Floats]:
-        """The centre, generators and remainder that the band's maps give. Its radius is still to be added."""
-        gamma, generators = self._enclosure.gamma, dict[int, Slab]()
-        centre, remainder = band.middle, self._enclosure.underflow[:, None] + gamma * np.abs(band.middle)
+    def _through(self, node: Node, band: Band) -> Image:
+        gamma, centres = self._enclosure.gamma, [self._forms[source].centre for source in node.sources]
+        error = self._enclosure.underflow[:, None] + gamma * np.abs(band.middle)
+        centre = sum(map(image, band.maps, centres), band.middle)
+        return Image(centre, *self._mapped(node, band, error, gamma, with_centres=True), band.radius)
+
+    def _mapped(
+        self, node: Node, band: Band, remainder: Floats, gamma: float, with_centres: bool
+    ) -> tuple[dict[int, Slab], Floats]:
+        """The generators that the band's maps give, and a `remainder` with the sources' own and the rounding added."""
+        generators = dict[int, Slab]()
         held = sum(slab.values.nbytes for form in self._forms.values() for slab in form.generators.values())
         for source, matrix, sizes in zip(node.sources, band.maps, band.sizes, strict=True):
             form = self._forms[source]
-            centre = centre + image(matrix, form.centre)
-            remainder = remainder + image(sizes, form.remainder + gamma * (np.abs(form.centre) + form.size))
+            rounded = np.abs(form.centre) + form.size if with_centres else form.size
+            remainder = remainder + image(sizes, form.remainder + gamma * rounded)
             for number, slab in form.generators.items():
                 self._budget.check()
                 self._budget.require(held + 24 * node.size * slab.values[:1].size)
                 if len((part := product(slab, matrix.T)).elements):
                     generators[number] = generators[number].plus(part) if number in generators else part
                     held += part.values.nbytes
-        return centre, generators, remainder * (1 + gamma)
+        return generators, remainder * (1 + gamma)
 
     def _store(self, node: int, centre: Floats, generators: dict[int, Slab], remainder: Floats, gap: Floats) -> None:
         """Widen a form by a `gap`, keep it, and narrow the node's intervals to it."""

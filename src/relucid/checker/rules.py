@@ -21,6 +21,7 @@ from relucid.checker.backwards import narrow_backwards
 from relucid.checker.cells import narrow_to_cells
 from relucid.checker.claim import Claim, Clause
 from relucid.checker.clipping import Clipping
+from relucid.checker.exact_centres import ExactCentres
 from relucid.checker.forwards import narrow_forwards
 from relucid.checker.leaves import Aims, leaf_bounds
 from relucid.checker.many_boxes import LightClaim
@@ -58,6 +59,7 @@ _ORDER = (
     Kind.BOUND,
     Kind.BACKWARDS,
     Kind.FORWARDS,
+    Kind.EXACT_CENTRES,
 )
 _RANKS = np.argsort(_ORDER)
 _MOST_WAITING = 256  # cases of a later kind for each that is taken, since those that wait are copied every time
@@ -147,7 +149,7 @@ class Checker:
                         yield from self._leaves(iter([(clause, one)]), aims, Clipping(self.proof, whole, self.budget))
                 elif kind == Kind.BOUND:
                     stack.append(self._bound(clause, cases))
-                elif kind in (Kind.FORWARDS, Kind.BACKWARDS):
+                elif kind in (Kind.FORWARDS, Kind.EXACT_CENTRES, Kind.BACKWARDS):
                     stack.append(self._passed(clause, cases, kind))
                 elif kind == Kind.SPLIT:
                     stack.append(self._split(cases))
@@ -248,7 +250,10 @@ class Checker:
     def _passed(self, clause: Clause, cases: Cases, kind: int) -> Cases:
         """Narrow the intervals by a pass, and keep the cases in which the clause may still hold."""
         basis = self.proof, self._caution, self.budget
-        if kind == Kind.FORWARDS:
+        if kind == Kind.EXACT_CENTRES:
+            for case in cases.singly():
+                ExactCentres(self.claim, case, 0, self._caution, self.budget).narrow(set())
+        elif kind == Kind.FORWARDS:
             self._in_pieces(lambda rows: narrow_forwards(self.claim, cases.take(rows), *basis), len(cases), self._piece)
         else:
             for case in cases.singly():

@@ -301,6 +301,7 @@ REDUCED_HEAD_START = 2.0  # seconds, or a quarter of the time; after that the or
 REDUCED_LEAST_ROOM = 1.05  # a margin of fewer times the networks' difference is too hard to prove in two steps
 
 # Certificates
+LEAST_LAYERS_FOR_EXACT_CENTRES = 8  # each widens the rounding in a zonotope about tenfold
 CHECKER_CAUTION = 2.0  # the prover checks with this many times the error terms, so a proof checks on other machines too
 LEAST_BISECTIONS = 4  # to try on a box whose leaf failed, before its open units are left to the LP
 UNITS_PER_BISECTION = 3  # so many open units earn one more, since each makes the tree of LPs larger

@@ -12,6 +12,7 @@ from relucid.bounding.ladder import Ladder
 from relucid.bounding.means import Means
 from relucid.bounding.relevance import elements_read, neighbours_together
 from relucid.checker.claim import Claim
+from relucid.checker.exact_centres import suits_exact_centres
 from relucid.core.arrays import Indices
 from relucid.core.budget import Budget
 from relucid.formats.certificate import Kind
@@ -77,6 +78,13 @@ class Rungs:
             return ProofStep(Kind.BOUND, CLIPS)
         return self.forwards if self._ladder.loop else self._all_units
 
+    @cached_property
+    def _needs_exact_centres(self) -> bool:
+        """Whether the network is so deep that rounding would swamp `FORWARDS`, and all of that rounding is our own."""
+        claim, layers = self._claim, len(list(self._claim.graph.nonlinear()))
+        is_deep = layers >= heuristics.LEAST_LAYERS_FOR_EXACT_CENTRES
+        return is_deep and suits_exact_centres(claim)
+
     def first(self, free_inputs: int) -> list[ProofStep]:
         """What makes `of_a_part` cheaper and tighter on a large network: a zonotope's bounds, by the cheaper way."""
         if self._with_ellipsoids:
@@ -84,7 +92,7 @@ class Rungs:
         if self.is_small or self._ladder.loop or self._claim.ball:
             return []
         if self._ladder.costs.favour_forwards_from(free_inputs):
-            return [self.forwards]
+            return [ProofStep(Kind.EXACT_CENTRES) if self._needs_exact_centres else self.forwards]
         return [replace(self._all_units, subject=1)]
 
     def _suits_slabs(self, free_inputs: int) -> bool:
