@@ -14,7 +14,7 @@ from formats.test_integer_kernels import BRIGHT, bright_pair
 from models import RELU, chain, dense, node
 from planted import kernels_saturate
 from search.test_quantized import outputs, random_network, rounded
-from search.test_quantized_forms import DYNAMIC, between_quantizers
+from search.test_quantized_forms import DYNAMIC, between_quantizers, mixed_slopes_case
 
 import relucid
 from relucid import X, Y, box
@@ -197,6 +197,19 @@ def test_a_dynamic_quantizers_planes_hold_what_onnxruntime_gives(shift):
         a = np.vstack([np.eye(24), -np.eye(24)])
         slopes, constants = enclosure.pull({quantizer: a}, np.zeros(48, np.intp))
         assert (points @ slopes.T + constants <= truth @ a.T).all()
+        for sign, share in itertools.product((1, -1), (-1, 0, 0.4, 1, 2.5, np.nan)):
+            for row in sign * np.eye(24)[:, None]:
+                stated = np.full((1, own.slot_count), np.nan)
+                stated[:, own.arguments[quantizer]] = np.where(row, share * row, 0)
+                slopes, constants = enclosure.pull({quantizer: row}, np.zeros(1, np.intp), stated)
+                assert (points @ slopes.T + constants <= truth @ row.T).all()
+
+
+def test_tuned_slopes_through_a_dynamic_quantizer(path):
+    model, region, least = mixed_slopes_case()
+    certified(path, model, region & (Y[0] <= least - 0.05), engine="branch", arithmetic="as-written")
+    assert_no_mutation_proves(path, model, region & (Y[0] <= least + 0.01), np.random.default_rng(0))
+    assert not checked(path, relucid.load_network(model), region & (Y[0] <= least - 0.05), bounded(ProofStep()))
 
 
 @pytest.mark.parametrize("inputs", [2, 40])

@@ -118,6 +118,25 @@ def test_a_margin_below_half_a_dynamic_step_is_decided(inputs):
     assert relucid.verify(model, region & (Y[0] <= total * 1.001), **options).verdict == "sat"
 
 
+def mixed_slopes_case():
+    """A model, a region, and the least output. Input 0 sets the step to 1, and 40 others run from 7 to 10.
+
+    Each adds its rounding, less 0.3 times itself. That is least at 7.5, where neither a flat line nor one of slope 1
+    comes near it, but a mix of them does.
+    """
+    steps = node("Identity", name="x"), *DYNAMIC, dense([np.arange(41) > 0], name="rounded")
+    model = chain([1, 41], *steps, dense([-0.3 * (np.arange(41) > 0)], source="x"), node("Add", "rounded"))
+    return model, box([255, *[7] * 40], [255, *[10] * 40]), 40 * (7 - 0.3 * 7.5)
+
+
+def test_slopes_through_a_dynamic_quantizer_are_tuned():
+    model, region, least = mixed_slopes_case()
+    assert outputs(model, [[255, *[7.4999] * 40]]).item() == pytest.approx(least, abs=0.01)
+    options = {"engine": "branch", "threads": 1, "timeout": 30}
+    assert relucid.verify(model, region & (Y[0] <= least - 0.05), attack=False, **options).verdict == "unsat"
+    assert relucid.verify(model, region & (Y[0] <= least + 0.01), attack=False, **options).verdict != "unsat"
+
+
 def test_the_attack_finds_a_witness_that_only_dynamic_rounding_makes():
     """Without rounding, the sum is at most 39 times 7.6. It takes nearly all the inputs rounded up to pass 310."""
     model = chain([1, 40], *DYNAMIC, dense([np.arange(40) > 0]))

@@ -22,7 +22,7 @@ from relucid.bounding.backsub import Bounds
 from relucid.bounding.blocks import LayerBlock, ListedBlock, MappedBlock, SharedMap, numbered
 from relucid.bounding.device import Batch, Device, Matrix
 from relucid.bounding.open_products import OpenProducts
-from relucid.bounding.open_units import OpenActivations, OpenMaxima, OpenUnits
+from relucid.bounding.open_units import OpenActivations, OpenMaxima, OpenRoundings, OpenUnits
 from relucid.bounding.stepper import Stepper
 from relucid.bounding.sums import Sums
 from relucid.core.arrays import Array, Floats, Indices, Mask
@@ -31,8 +31,9 @@ from relucid.core.rounding import TINY, gamma
 from relucid.graph.graph import INPUT, Node
 from relucid.ops import Activation, Affine, Coupled, Maximum
 from relucid.ops.affine import AffineStep, Term
+from relucid.ops.dynamic_quantizer import DynamicQuantizer
 from relucid.ops.maps import LinearMap
-from relucid.ops.operator import open_units
+from relucid.ops.operator import magnitude, open_units
 from relucid.ops.power import SQUARE
 from relucid.ops.product import Product
 from relucid.spec.convex import ConvexSet
@@ -308,15 +309,24 @@ class FoldedNetwork:
     def coupled(self, node: Node, op: Coupled) -> Sums:
         if (product := op.as_product) and node.id in self.bounds.open_products:
             return self._open_product(node, product)
-        sums = self._summed(node, self.bounds.plain_step(node.id))
-        return sums if op.is_continuous else self._with_own_errors(node, sums)
+        if quantizer := op.as_dynamic_quantizer:
+            return self._dynamic_quantizer(node, quantizer)
+        return self._summed(node, self.bounds.plain_step(node.id))
 
-    def _with_own_errors(self, node: Node, sums: Sums) -> Sums:
-        """The sums as a layer, for errors as large as a quantizer's: in the next map, they could no longer cancel."""
-        is_wide = sums.error > _NEGLIGIBLE * sums.error.max()
-        chosen = np.union1d(sums.rows, np.flatnonzero(is_wide))
-        layer = self._layer(sums.take(chosen), None)
-        return sums.replacing(chosen, self._variables_of(layer, self.bounds.magnitude(node.id)[chosen]))
+    def _dynamic_quantizer(self, node: Node, op: DynamicQuantizer) -> Sums:
+        """The results that can vary become variables of a new layer. The others are constants."""
+        (source,), ends = node.sources, self.bounds.of(node.sources[0])
+        arguments = self._sums[source] if op.copy.terms[0].map.is_diagonal else self._view(source).take(op.picks)
+        grid, (low, high) = op.on_grid(ends), op.picked(ends)
+        least, most = grid.interval(low, high)
+        results = Sums.within(least, most)
+        varies = most - least > _NEGLIGIBLE * np.max(most - least)
+        if len(units := np.flatnonzero(self.is_read(node.id) & varies)):
+            own = OpenRoundings(node.id, units, grid, low[units], high[units], self._gamma)
+            layer = self._layer(arguments.take(units), own)
+            results = results.replacing(units, self._variables_of(layer, results.size[units]))
+        of_a_pass = 2 * self._gamma * (2 * magnitude((low, high)) + results.size)
+        return replace(results, error=(results.error + op.runtime_noise(ends) + of_a_pass) * (1 + self._gamma))
 
     def _open_product(self, node: Node, op: Product) -> Sums:
         """All its outputs become variables of a new layer."""

@@ -190,7 +190,7 @@ class OpenActivations(OpenRuns):
     def cuts(self, units: Indices, first: Indices, last: Indices, hints: Array) -> Indices:
         return self.op.cut(self.low[units], self.high[units], first, last, hints)
 
-    def phases(self, state: Array) -> Mask:
+    def phases(self, state: Array) -> Mask | None:
         (first, last), numbers = state.reshape(2, -1, 1), np.arange(self.op.phase_count)
         return (first <= numbers) & (numbers <= last)
 
@@ -204,6 +204,13 @@ class OpenActivations(OpenRuns):
         outputs, arguments = own * self.op.evaluate(x), pulled * x
         sizes = np.abs(own) * (self.op.steepest(low, high) * np.abs(x) + np.abs(pieces.intercepts).max())
         return terms - (outputs - arguments - gamma(0) * (sizes + np.abs(arguments) + np.abs(terms))).min(axis=0) + TINY
+
+
+class OpenRoundings(OpenActivations):
+    """A dynamic quantizer's results. Their lines are tuned like an activation's, but there is nothing to split."""
+
+    def phases(self, state: Array) -> Mask | None:
+        return None
 
 
 def _plus(first: MaybeZero, second: MaybeZero) -> MaybeZero:

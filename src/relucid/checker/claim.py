@@ -75,6 +75,7 @@ class Claim:
 
     The *elements* are the inputs, the values of each node, and last the margins. The *slots* are the elements, and
     then the arguments of each nonlinear node: one for an activation's unit, and one for each candidate of a pool's.
+    Those of dynamic quantizers come last.
 
     Args:
         formula: It may declare that some inputs are integers, as may the network's types.
@@ -111,7 +112,8 @@ class Claim:
         self.rules = rules_for(self.graph)
         self.spans = _end_to_end(self.graph.sizes, 0)
         self.element_count = sum(self.graph.sizes.values())
-        counts = {node: rule.argument_count for node, rule in self.rules.items()}
+        in_order = sorted(self.graph.nodes, key=lambda node: node.op.as_dynamic_quantizer is not None)
+        counts = {node.id: self.rules[node.id].argument_count for node in in_order}
         self.arguments = _end_to_end(counts, self.element_count)
         self.slot_count = self.element_count + sum(counts.values())
         self.kept = _end_to_end({node: rule.kept_count for node, rule in self.rules.items()}, 0)

@@ -19,7 +19,6 @@ from relucid.core.errors import InputError
 from relucid.core.rounding import EPSILON
 from relucid.graph.graph import Graph, Node
 from relucid.ops.affine import Selection
-from relucid.ops.dynamic_quantizer import DynamicQuantizer
 from relucid.ops.jumps import ToInteger
 from relucid.ops.softmax import LogSumExp, Softmax
 from relucid.ops.staircase import Staircase
@@ -50,8 +49,8 @@ def rule_for(node: Node) -> NodeRule:
         return IndicatorRule(node, indicator)
     if lookup := op.as_lookup:
         return LookupRule(node, lookup)
-    if isinstance(op, DynamicQuantizer):
-        return DynamicRule(node, op)
+    if dynamic := op.as_dynamic_quantizer:
+        return DynamicRule(node, dynamic)
     if isinstance(op, ToInteger | Staircase):
         return RoundingRule(node, op)
     if (pieces := op.as_pieces) and op.is_continuous:

@@ -17,6 +17,7 @@ from relucid.checker.node_rule import (
     added_up,
     centre_and_radius,
     of_rows,
+    paid,
     size_of,
 )
 from relucid.core.arrays import Array, Floats, Indices, Mask
@@ -122,6 +123,7 @@ class DynamicRule(NodeRule):
     def __init__(self, node: Node, op: DynamicQuantizer) -> None:
         super().__init__(node)
         self.picks, self.execution = op.copy.terms[0].map.entries()[1], op.copy.execution
+        self.argument_count = node.size
 
     def enclosed(self, known: Known) -> EnclosedDynamic:
         return EnclosedDynamic(self, known)
@@ -138,7 +140,13 @@ def _extreme(pick: Callable[..., Floats], table: Floats) -> Floats:
     return pick(table, axis=1, initial=0, keepdims=True)
 
 
+def _least_product(coefficients: Floats, ends: Ends) -> Floats:
+    return np.minimum(coefficients * ends[0], coefficients * ends[1])
+
+
 class EnclosedDynamic(NearlyAffine):
+    """An argument x, its result y and the error y - x each have an interval. A runtime's result is near y."""
+
     def __init__(self, rule: DynamicRule, known: Known) -> None:
         ((low, high),), run = known.sources, rule.execution
         self.picks, self._source_size = rule.picks, low.shape[1]
@@ -163,6 +171,22 @@ class EnclosedDynamic(NearlyAffine):
         self.slopes, (bottom, top) = np.where(is_flat, 0.0, 1.0), np.where(is_flat, (least, most), errors)
         self.ends, (self.offset, radius) = (least - noise, most + noise), centre_and_radius((bottom, top))
         self.noise = radius + noise
+        self._arguments, self._results, self._errors = (low, high), (least, most), errors
+        self._noise_of_results, self._rounding = noise, 8 * known.gamma * size
+
+    def pull(self, a: Floats, rows: Indices, stated: Floats | None) -> tuple[list[Floats], Floats]:
+        """For any t, a y - p x is (a - t) y + t (y - x) + (t - p) x. One of three values of t is the best."""
+        if stated is None or np.isnan(stated).all():
+            return super().pull(a, rows, None)
+        p = np.where(np.isnan(stated), a * self.slopes, stated)
+        bounds = [
+            _least_product(a - t, self._results)
+            + _least_product(t, self._errors)
+            + _least_product(t - p, self._arguments)
+            for t in (np.zeros(a.shape), a, p)
+        ]
+        charge = np.abs(a) * self._noise_of_results + (np.abs(a) + np.abs(p)) * self._rounding + TINY
+        return [added_up(p, self.picks, self._source_size)], paid(np.max(bounds, axis=0), charge).sum(axis=1)
 
     def transposed(self, a: Floats, cases: Indices) -> list[Floats]:
         return [added_up(a * of_rows(self.slopes, cases), self.picks, self._source_size)]

@@ -150,14 +150,14 @@ class DynamicQuantizer(Coupled):
         longest = (high.max(axis=0, initial=0) - low.min(axis=0, initial=0)) / STEPS * (1 + STEP_ERROR)
         return GridRounding(shortest, longest)
 
-    def runtime_noise(self, source: Interval, own_rounding: float) -> Floats:
+    def runtime_noise(self, source: Interval) -> Floats:
         """[element]: how far a runtime's result can be from the multiple of the step."""
         sizes = magnitude(source).reshape(len(source[0]), -1).max(axis=1)
-        return self.copy.noise([2 * sizes], own_rounding)  # a result is at most twice its argument
+        return self.copy.noise([2 * sizes], gamma(0))  # a result is at most twice its argument
 
     def enclose(self, sources: Sequence[Interval], noise: Floats | None) -> Interval:
         least, most = self.on_grid(sources[0]).interval(*self.picked(sources[0]))
-        error = self.runtime_noise(sources[0], gamma(0))
+        error = self.runtime_noise(sources[0])
         return (least.T - error).T, (most.T + error).T
 
     def linearised(self, sources: Sequence[Interval]) -> Affine:
