@@ -12,7 +12,7 @@ import numpy as np
 
 from relucid.api.claims import claim_to_refute, claim_to_witness, proof_part, witness_part
 from relucid.api.query_regions import regions_to_decide
-from relucid.checker.claim import TABLES, WHOLE_STEPS, Claim
+from relucid.checker.claim import SCORES, TABLES, WHOLE_STEPS, Claim
 from relucid.checker.node_rule import Rejected
 from relucid.checker.rules import Checker
 from relucid.checker.witness import check_witness
@@ -22,6 +22,7 @@ from relucid.core.options import Engine
 from relucid.core.result import Result, Witness
 from relucid.formats.certificate import CertificatePart
 from relucid.graph.input_codes import path_to_quantizer
+from relucid.graph.network import SCORES_OF_CODES
 from relucid.search import heuristics
 from relucid.search.proofs.certifying import NotedDecision
 from relucid.search.proofs.drafts import after
@@ -43,6 +44,8 @@ def _choices(statement: Statement, regions: list[Region], engine: Engine) -> dic
     """For `claim_to_refute`. Where the best form of the graph depends on a box, it is the one around all regions."""
     network, graph = statement.network, statement.network.graph
     choices: dict[str, tuple[float, ...]] = {WHOLE_STEPS: ()} if graph.has_steps else {}
+    if SCORES_OF_CODES in network.variables:
+        choices[SCORES] = ()
     are_boxes = not (statement.ball or any(each.on_inputs for region in regions for each in region.rest.comparisons()))
     is_on_codes = graph.has_steps and are_boxes and path_to_quantizer(network.reading(network.variables["Y"]).nodes)
     if is_on_codes and engine != "planet":  # that engine takes no tables

@@ -19,7 +19,7 @@ from relucid.core.arrays import Array, Floats, Indices, Mask
 from relucid.core.rounding import Reals, round_up
 from relucid.graph.graph import INPUT, Graph, Node
 from relucid.graph.input_codes import path_to_quantizer
-from relucid.graph.network import Network
+from relucid.graph.network import SCORES_OF_CODES, Network
 from relucid.graph.quantized_forms import with_dynamic_quantizers, with_lookups
 from relucid.graph.rewriting import over_the_reals
 from relucid.ops import Affine, Maximum
@@ -39,7 +39,8 @@ from relucid.spec.formula import (
 from relucid.spec.scores import on_scores, tie_of
 from relucid.spec.whole_steps import in_whole_steps
 
-WHOLE_STEPS, TABLES = "whole steps", "tables"  # the names of forms, as a certificate's choices have them
+# The names of forms, as a certificate's choices have them.
+WHOLE_STEPS, TABLES, SCORES = "whole steps", "tables", "scores"
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +83,7 @@ class Claim:
         box, ball: If they are given, only the inputs in them count.
         asks_for_the_winner: Then two outputs of a final Softmax are compared by their scores even in a float type.
         as_read: The network before it was rewritten for a region, if it was. The hash is of that one.
-        forms: Any of WHOLE_STEPS and TABLES. The graph then takes those forms, which serve a proof but no witness.
+        forms: Any of WHOLE_STEPS, TABLES and SCORES. The graph then takes those forms, which serve only a proof.
         twins: As `twins.py` lists them.
     """
 
@@ -106,7 +107,9 @@ class Claim:
         self._listed: dict[BoundTable, dict[int, int]] = {}  # the margins of each table's rows
         self.goal = self._clause(self.formula)
         self.comparisons, tie = list(self.margin_of), tie_of(network, asks_for_the_winner)
-        self.measured = [each if tie is None else on_scores(each, tie) for each in self.comparisons]
+        if SCORES_OF_CODES in network.variables and SCORES not in forms:
+            tie = None
+        self.measured = [on_scores(each, tie) for each in self.comparisons]
         self.graph = self._in_forms(network.graph.ending_in(*self._margins(self.measured)), forms)
         self.nodes = {node.id: node for node in self.graph.nodes}
         self.rules = rules_for(self.graph)

@@ -16,6 +16,8 @@ from relucid.graph.whole_inputs import WholeInputs
 from relucid.ops.affine import Affine, Selection, Term
 from relucid.ops.maps import Sparse
 
+SCORES_OF_CODES = "scores of codes"  # the name of one of a network's `variables`
+
 
 @dataclass(frozen=True, eq=False)
 class Elements:
@@ -96,7 +98,8 @@ class Network:
     """A network that is loaded once and serves any number of queries. Make one with `relucid.load_network`."""
 
     graph: Graph = field(repr=False)
-    # X and Y; N for the nodes of a .rlv file; "scores" for what a final Softmax turns into Y.
+    # X and Y; N for the nodes of a .rlv file; "scores" for what a final Softmax turns into Y, or SCORES_OF_CODES if
+    # its results are quantized on the way.
     # With "excess", this is an `optimised` graph that differs from the file's only where one of those is positive.
     variables: Mapping[str, Elements] = field(repr=False)
     input_shape: Shape
@@ -106,6 +109,7 @@ class Network:
     arithmetic: str = "real"  # what bounds on `graph` cover besides the reals, if anything
     computes_in: str | None = None  # the coarsest float type that it rounds to, where that may not be `element_type`
     after_scores: str = ""  # the operator that turns "scores" into Y: Softmax or LogSoftmax
+    score_tie: float = 0.0  # of SCORES_OF_CODES, only one that is this close to the highest can get the highest output
     reduction: str | None = None  # how it was made from another network, if its file says so
     source: bytes | None = field(default=None, repr=False)  # the whole ONNX model, as its user has it
     classes: tuple[int | str, ...] | None = None  # the file's own name for each output, if it is a classifier's

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from functools import cached_property
 
 import numpy as np
@@ -16,9 +15,9 @@ from relucid.graph.graph import Graph
 from relucid.graph.network import Network
 from relucid.spec.ball import Ball
 from relucid.spec.box import Box
-from relucid.spec.formula import ONE, TRUE, ZERO, Comparison, InputLimits, Junction, ListedBounds, Property
+from relucid.spec.formula import ONE, TRUE, Comparison, InputLimits, Junction, ListedBounds, Property
 from relucid.spec.regions import Region
-from relucid.spec.scores import on_scores, tie_of
+from relucid.spec.scores import Tie, exact_tie_of, on_scores, tie_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,20 +92,20 @@ class Problem:
         # Engines may count on there being a margin, so "true" becomes 0 <= 1.
         goal = gate(Comparison((), ONE, strict=False) if region.rest is TRUE else region.rest, needs_all=True)
 
-        def measuring(tie: Fraction | None) -> Graph:
+        def measuring(tie: Tie | None) -> Graph:
             """With a `tie`, two outputs of a final Softmax are compared by their scores, to within that much."""
-            measured = [each if tie is None else on_scores(each, tie) for each in numbered]
-            graph = with_margins(network, measured)
+            graph = with_margins(network, [on_scores(each, tie) for each in numbered])
             if graph.is_piecewise_linear or network.keeps_its_form:
                 return graph
             from relucid.graph.region_forms import graph_for_box
 
             return graph_for_box(graph, network, *region.box.outer)
 
-        uses_scores = "scores" in network.variables and not keep_values
-        graph = real_graph = measuring(ZERO if uses_scores else None)
-        if uses_scores and network.arithmetic != "real":
-            graph = measuring(tie_of(network, region.asks_for_the_winner))
+        exact_tie = tie = None
+        if not keep_values:
+            exact_tie, tie = exact_tie_of(network), tie_of(network, region.asks_for_the_winner)
+        real_graph = measuring(exact_tie)
+        graph = real_graph if tie == exact_tie else measuring(tie)
         return Problem(graph, region.box, goal, tuple(numbered), region.ball, real_graph)
 
     def within(self, low: Floats, high: Floats) -> Problem:

@@ -19,7 +19,7 @@ from relucid.core.errors import InputError
 from relucid.core.rounding import Reals
 from relucid.formats.onnx import activations, layers, movement, quantized, saturation, sliding
 from relucid.formats.onnx.isolated import Isolated
-from relucid.formats.onnx.quantized import DynamicZero, Scaling, dequantize, quantize, scaling_of
+from relucid.formats.onnx.quantized import DynamicZero, Scaling, dequantize, note_scores, quantize, scaling_of
 from relucid.formats.onnx.saturation import Bytes, Run, Terms
 from relucid.formats.onnx.values import Call, Constant, Tensor, Uncovered, Value, elements_of, spread_over
 
@@ -264,7 +264,10 @@ def _softmax(call: Call) -> Value:
     shares, output = cast(Tensor, rule(float_call)), scaling_of(call, 3, 4, call.value(0).shape)
     steps = float(np.floor(_ONE / output.scale))
     _check_kernel(call, rule, float_call, steps)
-    return quantize(builder, builder.scaled_sum([(shares, Reals.of(steps))]), output._replace(scale=_ONE))
+    result = quantize(builder, builder.scaled_sum([(shares, Reals.of(steps))]), output._replace(scale=_ONE))
+    if output.is_uniform and steps > 0:
+        note_scores(builder, shares, cast(Tensor, result), steps)
+    return result
 
 
 def _unpacked(packed: Array, bits: int, rows: int) -> Array:

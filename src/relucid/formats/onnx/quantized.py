@@ -6,6 +6,7 @@ scales end up in the weights, and quantizing what is on the grid already costs n
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -30,6 +31,8 @@ _RAW_ROUNDING = 256 * 2.0**-21
 _QUANTIZER = Rounding(absolute=_RAW_ROUNDING, largest=2.0**80)
 _FOLDED_ROUNDINGS = 4  # in the scales that a sum absorbs
 _FAR_FROM_A_TIE = 0.499
+_TIED_STEPS = 1.25  # shares with one code are a step apart at most; a runtime's error is far below the other quarter
+_MOST_TIED_SHARE = 0.5  # of the top probability; a wider tie would give away more than bounds on the Softmax lose
 
 
 class Scaling(NamedTuple):
@@ -154,6 +157,21 @@ def _centred_codes(builder: TensorBuilder, x: Tensor, step: float, least: int, g
     return rounded(builder, _in_steps(builder, x, np.array(step)), least, greatest)
 
 
+def note_scores(builder: TensorBuilder, shares: Tensor, result: Tensor, steps: float) -> None:
+    """`result` holds `steps` times `shares`, rounded. If those are a Softmax's, note which scores can tie at the top.
+
+    The top share is at least 1/n. So one with the same code falls short of it by at most a fraction of about n / steps,
+    and the logarithm of that ratio is the difference of their scores. Only a share above a half may saturate.
+    """
+    scores, kind = builder.scores_behind.get(shares.node, (None, ""))
+    if scores is None or kind != "Softmax" or not builder.is_whole(shares) or "float16" in builder.float_types:
+        return
+    codes = builder.grids[result.node].codes
+    (least, greatest), shortfall = builder.code_ranges[codes], _TIED_STEPS * shares.index.size / steps
+    if least <= 0 and greatest >= steps / 2 + 2 and shortfall <= _MOST_TIED_SHARE:
+        builder.scores_behind_codes[codes] = scores, -math.log1p(-shortfall)
+
+
 def quantize(builder: TensorBuilder, x: Value, scaling: Scaling) -> Value:
     if isinstance(x, Constant):
         limits = _CODES.get(scaling.codes) or (np.iinfo(scaling.codes).min, np.iinfo(scaling.codes).max)
@@ -164,7 +182,9 @@ def quantize(builder: TensorBuilder, x: Value, scaling: Scaling) -> Value:
     (least, greatest), step = _CODES[scaling.codes], _checked_step(scaling.scale)
     if scaling.is_uniform:
         zero = int(scaling.zero.flat[0])
-        return builder.multiple(_centred_codes(builder, x, float(step.flat[0]), least - zero, greatest - zero), 1, zero)
+        codes = _centred_codes(builder, x, float(step.flat[0]), least - zero, greatest - zero)
+        note_scores(builder, x, codes, 1 / float(step.flat[0]))
+        return builder.multiple(codes, 1, zero)
     argument, zeros = _in_steps(builder, x, step), np.broadcast_to(scaling.zero, x.shape)
     parts = [
         rounded(builder, Tensor(argument.node, argument.index[zeros == zero]), least - zero, greatest - zero)

@@ -44,7 +44,7 @@ from relucid.formats.onnx.values import (
 )
 from relucid.formats.onnx.weights import all_nodes, names_read, read_array, subgraphs_of
 from relucid.graph.graph import INPUT
-from relucid.graph.network import Elements, Network
+from relucid.graph.network import SCORES_OF_CODES, Elements, Network
 from relucid.graph.whole_inputs import WholeInputs
 
 _RULES = LAYERS | movement.RULES | logic.RULES | quantized.RULES | integer_operators.RULES
@@ -218,10 +218,15 @@ class _Walk:
         graph = builder.build()
         inputs = Tensor(INPUT, np.arange(builder.sizes[INPUT]))
         variables = {"X": elements_of(inputs), "Y": Elements.concatenate([elements_of(each) for each in outputs])}
-        after_scores = ""
-        if len(outputs) == 1 and outputs[0].node in builder.scores_behind and builder.is_whole(outputs[0]):
-            scores, after_scores = builder.scores_behind[outputs[0].node]
-            variables["scores"] = elements_of(scores)
+        after_scores, score_tie = "", 0.0
+        if len(outputs) == 1 and builder.is_whole(outputs[0]):
+            grid = builder.grids.get(outputs[0].node)
+            if outputs[0].node in builder.scores_behind:
+                scores, after_scores = builder.scores_behind[outputs[0].node]
+                variables["scores"] = elements_of(scores)
+            elif grid and grid.codes in builder.scores_behind_codes:
+                scores, score_tie = builder.scores_behind_codes[grid.codes]
+                variables[SCORES_OF_CODES] = elements_of(scores)
         network = Network(
             graph,
             variables,
@@ -230,6 +235,7 @@ class _Walk:
             self.input_type.name,
             computes_in=min(builder.float_types, key=FLOAT_TYPES.index, default=None),
             after_scores=after_scores,
+            score_tie=score_tie,
             uncovered=builder.uncovered,
             stands_for_reals=not (builder.excess_arguments or graph.has_dynamic_steps),
             whole_inputs=self.whole_inputs,

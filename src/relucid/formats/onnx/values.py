@@ -109,6 +109,7 @@ class TensorBuilder(GraphBuilder):
         super().__init__(input_shape)
         self.dtype = dtype  # of the tensors that the ONNX node at hand works on
         self.scores_behind: dict[int, tuple[Tensor, str]] = {}  # for a Softmax or LogSoftmax over one row, and which
+        self.scores_behind_codes: dict[int, tuple[Tensor, float]] = {}  # for a quantized Softmax, with its `score_tie`
         self.masks_behind: dict[int, Tensor] = {}  # for a node of positions, their one-hot masks: [element, position]
         self.float_types: set[str] = set()  # that the model computes in
         self._never_negative: set[int] = set()

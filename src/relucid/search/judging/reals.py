@@ -137,11 +137,11 @@ class OverTheReals:
 
     def least_margins(self, point: Ends) -> Array:
         """Lower bounds on the margins of a quantized network. They are exact if some quantizer is at a tie."""
-        low, high = self._enclosure(point).of(self.problem.graph.last)
+        graph = self.problem.real_graph
+        low, high = self._enclosure(point).of(graph.last)
         if not np.allclose(low, high):
             with suppress(Undecided):
-                values = self.problem.graph.evaluate(np.array(point.exact, dtype=object)[:, None])
-                return values[self.problem.graph.last][:, 0]
+                return graph.evaluate(np.array(point.exact, dtype=object)[:, None])[graph.last][:, 0]
         return low
 
     @cached_property
