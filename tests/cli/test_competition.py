@@ -105,7 +105,9 @@ def test_a_quantized_witness_must_show_with_the_default_options(replays, verdict
 def test_an_assertion_must_hold_when_it_is_rounded_too(assertion, verdict, kind):
     pins = [f"(== X[0,{index}] {value})" for index, value in enumerate([2.0**24, 1.0, 1.0])]
     query = version_2(declaration("f", "X", "Y", 3, kind), *pins, assertion)
-    assert relucid.verify(*save(Path(), chain([1, 3], node("Relu")), query)).verdict == "sat"
+    assert relucid.verify(*save(Path(), chain([1, 3], node("Relu")), query)).verdict == (
+        "sat" if kind == "real" else verdict
+    )
     assert submitted()[0] == verdict
 
 

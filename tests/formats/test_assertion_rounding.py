@@ -1,11 +1,12 @@
-"""An `unsat` for VNN-LIB 2.0 covers the rounding within assertions, as NumPy's float32 does it."""
+"""A verdict for VNN-LIB 2.0 covers the rounding within assertions, as NumPy's float32 does it."""
 
+from dataclasses import replace
 from fractions import Fraction
 
 import numpy as np
 import onnx
 import pytest
-from models import chain, dense, node, run
+from models import chain, dense, node, parsed, run
 
 import relucid
 from relucid.core.budget import Budget
@@ -24,7 +25,7 @@ def query(tmp_path, *assertions):
 
 def holds_when_rounded(path, point):
     values = dict.fromkeys("XY", np.array([point], np.float32))
-    return all(each.holds for each in evaluate_assertions(path, values, 0.0, Budget()))
+    return all(each.holds for each in evaluate_assertions(path.read_text(), values, 0.0, Budget()))
 
 
 @pytest.mark.parametrize(
@@ -67,6 +68,36 @@ def test_a_margin_beyond_the_rounding_is_decided_and_certified(assertions, verdi
     assert checked and ("as exact" in checked.reason) == (verdict == "unsat")
 
 
+@pytest.mark.parametrize("attack", [False, True])
+def test_what_rounding_undoes_is_no_witness(attack, tmp_path):
+    """The sum is 2^24 itself unless the output is above 1."""
+    absorbed, options = "(> (+ Y[0,1] 16777216) 16777216)", {"timeout": 20, "attack": attack}
+    path, proof = query(tmp_path, FIRST, "(<= 0.25 X[0,1] 0.5)", absorbed), tmp_path / "proof"
+    result = relucid.verify(COPY, relucid.load_property(path), **options)
+    assert result.verdict == "unknown" and "rounded" in result.reason
+    assert relucid.verify(COPY, path, certificate=proof, **options).verdict == "unknown" and not proof.exists()
+    assert relucid.verify(COPY, path, arithmetic="real", **options).verdict == "sat"
+    path = query(tmp_path, FIRST, "(or (<= 0.25 X[0,1] 0.5) (<= 50 X[0,1] 60))", absorbed)
+    assert holds_when_rounded(path, relucid.verify(COPY, path, **options).witness.inputs.ravel())
+
+
+def test_check_rejects_a_witness_that_rounding_undoes(tmp_path):
+    path, proof = query(tmp_path, FIRST, "(== X[0,1] 0.5)", "(> (+ Y[0,1] 16777216) 16777216)"), tmp_path / "proof"
+    as_if_exact = replace(relucid.load_property(path), text="")
+    assert relucid.verify(COPY, as_if_exact, timeout=20, certificate=proof).verdict == "sat"
+    assert "fails an assertion" in relucid.check(proof, COPY, path).reason
+
+
+def test_inputs_of_two_types_may_meet_only_through_a_rounded_bound(tmp_path):
+    model = parsed("net (float[1] x, int64[1] n) => (float[1] y) { m = Cast<to = 1>(n)  y = Add(x, m) }")
+    (path := tmp_path / "query.vnnlib").write_text("""
+        (declare-network N (declare-input X float32 [1]) (declare-input K int64 [1]) (declare-output Y float32 [1]))
+        (assert (<= 1.00000001 X[0] 2)) (assert (<= 0 K[0])) (assert (< K[0] 2)) (assert (<= X[0] K[0]))
+    """)
+    assert np.float32(1.00000001) == 1
+    assert relucid.verify(model, path, timeout=20).verdict == "unknown"
+
+
 def test_no_certificate_is_left_of_what_rounding_may_undo(tmp_path):
     path, proof = query(tmp_path, FIRST, SECOND, "(>= (+ Y[0,0] 16777216) 16777216)"), tmp_path / "proof"
     assert relucid.verify(COPY, path, timeout=20, certificate=proof).verdict == "unknown" and not proof.exists()
@@ -97,7 +128,7 @@ def test_an_input_whose_bound_is_rounded_is_not_refuted(assertions, attack, tmp_
     model, path = chain([1, 2], node("Max", np.array([0.1, 0]))), query(tmp_path, *assertions)
     point = np.array([[0.1, 1 if SECOND in assertions else 0.1]], np.float32)
     values = {"X": point, "Y": np.array(run(model, [point]), np.float32)}
-    assert all(each.holds for each in evaluate_assertions(path, values, 0.0, Budget()))
+    assert all(each.holds for each in evaluate_assertions(path.read_text(), values, 0.0, Budget()))
     assert relucid.verify(model, path, timeout=20, attack=attack).verdict in ("sat", "unknown")
 
 

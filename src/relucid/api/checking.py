@@ -23,13 +23,15 @@ from relucid.core.arrays import FLOAT_TYPES
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError, Undecided
 from relucid.core.options import ARITHMETICS, Arithmetic
-from relucid.core.result import Progress, Result
+from relucid.core.result import Progress, Result, Witness
 from relucid.core.text import text_down, text_up
 from relucid.formats.certificate import Certificate, CertificatePart, read_certificate
 from relucid.formats.files import PathLike
+from relucid.formats.rounded_assertions import survives_rounding
 from relucid.graph.network import Network
 from relucid.search.brackets.job import Bracketing
 from relucid.search.solve import Wording, semantics
+from relucid.spec.declared_witness import in_declared_names
 from relucid.spec.specification import specification_of
 from relucid.spec.statement import BracketStatement, Statement
 
@@ -86,7 +88,7 @@ def _check_refuted(statement: Statement, parts: Iterator[CertificatePart], budge
     Checker(claim, part.proof, budget).check()
 
 
-def _check_shown(statement: Statement, part: CertificatePart) -> str:
+def _check_shown(statement: Statement, part: CertificatePart, budget: Budget) -> str:
     """The part must be a witness of the statement. This says how it was confirmed."""
     network, point = statement.network, part.proof.rationals
     specification = specification_of(network)
@@ -102,6 +104,11 @@ def _check_shown(statement: Statement, part: CertificatePart) -> str:
             rejection = error
     else:
         raise rejection
+    if specification and specification.text and network.arithmetic != "real":
+        inputs = claim.network.as_given(np.array(point, float))
+        witness = in_declared_names(Witness(inputs, claim.network.run(inputs), part.witness_type), specification)
+        if not survives_rounding(witness, specification.text, budget):
+            raise Rejected("the witness fails an assertion once its sums and products are rounded")
     ways = []
     if part.witness_type != "real":
         ways.append(f"in onnxruntime, in {network.element_type}")
@@ -116,7 +123,8 @@ def _confirmed_verdict(certificate: Certificate, statement: Statement, budget: B
     if certificate.verdict == "bracket":
         raise Rejected("it is of a bracket, and the question is one of yes or no")
     if certificate.verdict == "sat":
-        return f"The witness holds: it has the unwanted behaviour {_check_shown(statement, _next_part(parts))}."
+        shown = _check_shown(statement, _next_part(parts), budget)
+        return f"The witness holds: it has the unwanted behaviour {shown}."
     _check_refuted(statement, parts, budget)
     sentence = f"The proof holds: no input has the unwanted behaviour, {semantics(statement.network)}."
     specification = specification_of(statement.network)
@@ -134,7 +142,7 @@ def _confirmed_bracket(certificate: Certificate, statement: BracketStatement, ne
         raise Rejected(f"an end is below {statement.least:g}")
     try:
         if statement.witnessed_end in ends:
-            _check_shown(statement.reached(Fraction(ends[statement.witnessed_end])), _next_part(parts))
+            _check_shown(statement.reached(Fraction(ends[statement.witnessed_end])), _next_part(parts), budget)
         if statement.proved_end in ends:
             _check_refuted(statement.passed(Fraction(ends[statement.proved_end])), parts, budget)
     except OverflowError:

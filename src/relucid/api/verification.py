@@ -82,11 +82,15 @@ def decision(
     job = _certified(network, formula, source, options, budget, adjusted)
     if (specification := _with_rounded_assertions(network, options)) is None:
         return job
-    from relucid.api.rounded_assertions import CoveringRounding, with_room_for_rounding
+    from relucid.api.rounded_assertions import CoveringRounding, greatest_sizes
 
-    room = with_room_for_rounding(network, specification, budget)
-    loose = _search(network, room, source, replace(options, certifier=None), budget.part(), adjusted)
-    return CoveringRounding(job, loose, needs_exact=options.certifier is not None)
+    sizes = greatest_sizes(network, specification, budget)
+
+    def search_of(restated: Callable[..., Property]) -> Runnable[Result]:
+        return _search(network, restated(*sizes), source, replace(options, certifier=None), budget.part(), adjusted)
+
+    loose, tight = search_of(specification.loose_formula), partial(search_of, specification.tight_formula)
+    return CoveringRounding(job, specification, budget, loose, tight, needs_exact=options.certifier is not None)
 
 
 def _certified(
@@ -161,11 +165,13 @@ def decision_by_cases(
         whole = options.certifier.decision(
             statement, job.wording, lambda: job, budget, lambda: CaseStatements(*loaded(executed)).whole()
         )
-    if _with_rounded_assertions(job.network, options):
+    if specification := specification_of(job.network):
+        whole = InDeclaredTerms(whole, specification)
+    if specification := _with_rounded_assertions(job.network, options):
         from relucid.api.rounded_assertions import CoveringRounding
 
-        whole = CoveringRounding(whole, None, needs_exact=True)
-    return InDeclaredTerms(whole, specification) if (specification := specification_of(job.network)) else whole
+        whole = CoveringRounding(whole, specification, budget)
+    return whole
 
 
 def _with_rounded_assertions(network: Network, options: Options) -> Specification | None:

@@ -14,10 +14,12 @@ import numpy as np
 
 from relucid.core.arrays import Array
 from relucid.core.budget import Budget
-from relucid.formats.files import PathLike, read_text, reading
+from relucid.core.result import Witness
 from relucid.formats.vnnlib import Item, head
 from relucid.formats.vnnlib2 import TensorReader
 from relucid.spec.formula import FALSE, TRUE, Expression, Property, all_of
+
+_INPUT_TOLERANCE = 1e-4  # the validator's, for assertions on inputs alone
 
 
 class AssertionOutcome(NamedTuple):
@@ -75,11 +77,24 @@ class _Evaluator(TensorReader):
 
 
 @np.errstate(all="ignore")
-def evaluate_assertions(
-    path: PathLike, values: Mapping[str, Array], slack: float, budget: Budget
-) -> list[AssertionOutcome]:
+def evaluate_assertions(text: str, values: Mapping[str, Array], slack: float, budget: Budget) -> list[AssertionOutcome]:
     """Each assertion of a valid query, at these `values` of its tensors. A comparison may miss by `slack`."""
     evaluator = _Evaluator(values, slack)
-    with reading(path):
-        evaluator.read(read_text(path), budget)
+    evaluator.read(text, budget)
     return evaluator.outcomes
+
+
+def survives_rounding(witness: Witness, text: str, budget: Budget) -> bool:
+    """Whether a witness in a query's declared names meets its rounded assertions."""
+    values = {name: _as_executed(each.values, each.element_type, witness) for name, each in witness.declared.items()}
+    strict = evaluate_assertions(text, values, 0.0, budget)
+    if all(each.holds for each in strict):
+        return True
+    if not all(each.holds or each.is_on_inputs for each in strict):
+        return False
+    return all(each.holds for each in evaluate_assertions(text, values, _INPUT_TOLERANCE, budget) if each.is_on_inputs)
+
+
+def _as_executed(values: Array, declared_type: str, witness: Witness) -> Array:
+    """A tensor that is declared `real` has the model's type in the validator. Truth values count as 0 and 1."""
+    return values.astype({"real": witness.element_type, "bool": "int64"}.get(declared_type, declared_type))

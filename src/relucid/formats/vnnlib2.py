@@ -284,7 +284,8 @@ def read_vnnlib(path: PathLike, budget: Budget) -> Property | Specification:
             raise InputError("it declares no network")
         whole = Specification(tuple(reader.networks.values()), formula, tuple(reader.products))
         if reader.has_slack:
+            operations = tuple(reader.operations)
             whole = replace(
-                whole, formula=loosened(formula, None), with_slack=formula, operations=tuple(reader.operations)
+                whole, formula=loosened(formula, None), with_slack=formula, operations=operations, text=text
             )
         return whole.with_shared_inputs()

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from relucid.spec.formula import TRUE, ZERO, Comparison, Expression, Junction, Property, Variable, join
+from relucid.spec.formula import FALSE, TRUE, ZERO, Comparison, Expression, Junction, Property, Variable, join
 
 SLACK = "slack"
 _OWN_ROUNDING = 1 + 2.0**-20  # for the float64 in which the errors are added up
@@ -92,13 +92,16 @@ def errors_of(operations: Sequence[Operation], size_of: Callable[[Variable], flo
 
 
 def loosened(formula: Property, errors: Sequence[float] | None) -> Property:
-    """The formula with no slack variables: loosened by these errors, or else as it is in exact arithmetic."""
+    """The formula with no slack variables: loosened by these errors, or else as it is in exact arithmetic.
+
+    Negative errors tighten it.
+    """
     if isinstance(formula, Junction):
         return join(formula.needs_all, (loosened(member, errors) for member in formula.members))
     if not isinstance(formula, Comparison) or all(name != SLACK for (name, _), _ in formula.terms):
         return formula
     own = [errors[number] if errors else 0.0 for (name, number), _ in formula.terms if name == SLACK]
     if not math.isfinite(sum(own)):
-        return TRUE
+        return TRUE if sum(own) > 0 else FALSE
     left = Expression({variable: weight for variable, weight in formula.terms if variable[0] != SLACK})
     return formula.with_left(left - sum(map(Fraction, own), ZERO))

@@ -35,7 +35,7 @@ def _is_closed_bound(comparison: Comparison) -> bool:
 
 
 def rounded_bounds_matter(formula: Property, types: Array) -> bool:
-    """Whether an input is compared with anything but constants and inputs, or two bounds meet only once rounded."""
+    """Whether an input is compared with anything but constants and inputs of its type, or bounds meet once rounded."""
     tables, related = set[BoundTable](), set[int]()
     single, exact = list[int](), list[Fraction]()  # the sides and the numbers of the bounds that are in no table
     for leaf in leaves(formula):
@@ -47,7 +47,7 @@ def rounded_bounds_matter(formula: Property, types: Array) -> bool:
             exact.append(leaf.limit * weight)
         elif isinstance(leaf, Comparison):
             inputs = [index for (name, index), _ in leaf.terms if name == "X"]
-            is_an_order = leaf.on_inputs and not sum(weight for _, weight in leaf.terms)
+            is_an_order = leaf.on_inputs and len(set(types[inputs])) == 1 and not sum(w for _, w in leaf.terms)
             if inputs and leaf.terms[1:] and not is_an_order:
                 return True
             related.update(inputs if leaf.terms[1:] else ())

@@ -80,9 +80,11 @@ class Specification:
     products: tuple[tuple[Expression, Expression], ...] = field(default=(), repr=False)
     ties: dict[int, int] = field(default_factory=dict, repr=False)  # from an input to an earlier one that it equals
     wires: dict[int, int] = field(default_factory=dict, repr=False)  # from an input to the element of Y that feeds it
-    # If assertions compute with floats: the formula with slack variables, and the operations whose errors those are.
+    # If assertions compute with floats: the formula with slack variables, the operations whose errors those are, and
+    # the file, by which a witness is judged.
     with_slack: Property | None = field(default=None, repr=False)
     operations: tuple[Operation, ...] = field(default=(), repr=False)
+    text: str = field(default="", repr=False)
 
     @cached_property
     def tensors(self) -> list[Declared]:
@@ -166,13 +168,20 @@ class Specification:
 
     def loose_formula(self, input_sizes: Floats, output_sizes: Floats) -> Property:
         """`typed_formula`, with room for the rounding within assertions while X and Y are at most so large."""
+        return loosened(self._with_either_bounds, self._errors(input_sizes, output_sizes))
+
+    def tight_formula(self, input_sizes: Floats, output_sizes: Floats) -> Property:
+        """The part of `typed_formula` that no such rounding can undo."""
+        return loosened(self._typed(self._as_stated), [-error for error in self._errors(input_sizes, output_sizes)])
+
+    def _errors(self, input_sizes: Floats, output_sizes: Floats) -> list[float]:
         sizes = np.append(input_sizes, output_sizes)
 
         def size_of(variable: Variable) -> float:
             side, index = variable
             return float(sizes[self.feeds[index]] if side == "X" else output_sizes[index])
 
-        return loosened(self._with_either_bounds, errors_of(self.operations, size_of))
+        return errors_of(self.operations, size_of)
 
     @property
     def _as_stated(self) -> Property:
