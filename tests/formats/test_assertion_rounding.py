@@ -68,6 +68,14 @@ def test_a_margin_beyond_the_rounding_is_decided_and_certified(assertions, verdi
     assert checked and ("as exact" in checked.reason) == (verdict == "unsat")
 
 
+@pytest.mark.parametrize("zero", ["0", "X[0,0]"])
+def test_zero_times_an_output_of_unknown_size_hides_no_rounding(zero, tmp_path):
+    large, absorbed = "(<= 100000000 X[0,1] 200000000)", "(>= (- X[0,1] 1) X[0,1])"
+    path = query(tmp_path, "(== X[0,0] 0)", large, absorbed, f"(>= Y[0,1] (* {zero} Y[0,1]))")
+    assert holds_when_rounded(path, [0, 1e8])
+    assert relucid.verify(COPY, path, timeout=20).verdict == "unknown"
+
+
 @pytest.mark.parametrize("attack", [False, True])
 def test_what_rounding_undoes_is_no_witness(attack, tmp_path):
     """The sum is 2^24 itself unless the output is above 1."""

@@ -87,6 +87,7 @@ def errors_of(operations: Sequence[Operation], size_of: Callable[[Variable], flo
         if name == "+" and len(parts) > 2:  # in another order, the largest operand may pass through every rounding
             error += len(parts) * unit * (size + error)
         sizes.append(size)
+        is_finite &= not math.isnan(error)  # zero times an unknown size
         errors.append(error * _OWN_ROUNDING if is_finite else math.inf)
     return errors
 
@@ -102,6 +103,6 @@ def loosened(formula: Property, errors: Sequence[float] | None) -> Property:
         return formula
     own = [errors[number] if errors else 0.0 for (name, number), _ in formula.terms if name == SLACK]
     if not math.isfinite(sum(own)):
-        return TRUE if sum(own) > 0 else FALSE
+        return FALSE if sum(own) < 0 else TRUE
     left = Expression({variable: weight for variable, weight in formula.terms if variable[0] != SLACK})
     return formula.with_left(left - sum(map(Fraction, own), ZERO))
