@@ -21,7 +21,7 @@ from relucid import X, Y, box
 from relucid.api.claims import claim_to_refute, proof_part, query_statement
 from relucid.api.options import Options
 from relucid.checker.arithmetic import Enclosure, gamma_of
-from relucid.checker.claim import TABLES, WHOLE_STEPS
+from relucid.checker.claim import SCORES, TABLES, WHOLE_STEPS, Claim
 from relucid.checker.rules import whole_query
 from relucid.formats.certificate import Certificate, CertificatePart, Kind, as_bytes, read_certificate
 from relucid.search import heuristics
@@ -30,6 +30,7 @@ from relucid.spec.pair import paired
 from relucid.spec.statement import EXECUTIONS
 
 STORED = Path(__file__).parents[1] / "stored" / "certificates-2" / "quantized"
+OF_VERSION_4 = STORED.parents[1] / "certificates-4"
 RUN = ProofStep(Kind.CODES)
 
 
@@ -258,3 +259,29 @@ def test_a_stored_certificate_of_cells_holds():
     file, *models = (STORED / "cells" / name for name in ("unsat.cert.gz", "f.onnx", "g.onnx"))
     assert Kind.CELLS in read_certificate(file).parts[0].proof.steps["kind"]
     assert relucid.check(file, relucid.compare, *models, box([0, 0], 0.5), 0.0285, arithmetic="as-written")
+
+
+def test_a_stored_certificate_holds_by_its_slopes_through_a_dynamic_quantizer(path):
+    file, model, true, false = (
+        OF_VERSION_4 / "dynamic" / name for name in ("unsat.cert", "f.onnx", "unsat.vnnlib", "sat.vnnlib")
+    )
+    assert relucid.check(file, model, true, arithmetic="as-written")
+    path.write_bytes(file.read_bytes())
+    assert "does not rule out" in forge(path, model, relucid.load_property(false), "as-written").reason
+
+    query, proof = relucid.load_property(true), read_certificate(file).parts[0].proof
+    are_slopes = proof.slots >= claim(model, query, "as-written").element_count
+    flat = replace(proof, values=np.where(are_slopes, 0, proof.values))
+    assert "does not rule out" in forge(path, model, query, "as-written", proof=flat).reason
+
+
+def test_a_stored_certificate_holds_by_the_scores_behind_a_quantized_softmax(monkeypatch):
+    file, model = (OF_VERSION_4 / "scores" / name for name in ("unsat.cert", "f.onnx"))
+    options = {"label": 3, "value_range": (-9, 9), "arithmetic": "as-written"}
+    assert SCORES in read_certificate(file).parts[0].choices
+    assert relucid.check(file, relucid.robust, model, np.float32([[1, 1]]), 0.9, **options)
+
+    # With the hash out of the way, only the proof can give away a radius at which another class wins.
+    assert relucid.robust(model, np.float32([[1, 1]]), 1, threads=1, **options).verdict == "sat"
+    monkeypatch.setattr(Claim, "query_hash", lambda _: read_certificate(file).parts[0].query)
+    assert "does not rule out" in relucid.check(file, relucid.robust, model, np.float32([[1, 1]]), 1, **options).reason
