@@ -99,7 +99,6 @@ def test_a_quantized_witness_must_show_with_the_default_options(replays, verdict
         ("(or (> (+ Y[0,0] Y[0,1]) Y[0,0]) (== (* 2.0 Y[0,1]) (- Y[0,2] (- 1.0))))", "sat"),
         ("(== (- Y[0,0] Y[0,1] Y[0,2]) 16777214.0)", "sat"),
         ("(> (+ Y[0,1] 0.00000001) Y[0,2])", "unknown"),
-        ("(> (+ X[0,1] 0.00000001) X[0,2])", "sat"),  # the validator has a tolerance on inputs
     ],
 )
 def test_an_assertion_must_hold_when_it_is_rounded_too(assertion, verdict, kind):
@@ -108,6 +107,13 @@ def test_an_assertion_must_hold_when_it_is_rounded_too(assertion, verdict, kind)
     assert relucid.verify(*save(Path(), chain([1, 3], node("Relu")), query)).verdict == (
         "sat" if kind == "real" else verdict
     )
+    assert submitted()[0] == verdict
+
+
+@pytest.mark.parametrize(("kind", "verdict"), [("real", "sat"), ("float32", "unknown")])
+def test_the_validators_tolerance_on_inputs_helps_only_a_query_about_reals(kind, verdict):
+    query = version_2(declaration("f", "X", "Y", 1, kind), "(== X[0,0] 1.0)", "(> (+ X[0,0] 0.00000001) X[0,0])")
+    assert relucid.verify(*save(Path(), chain([1, 1], node("Relu")), query)).verdict == verdict
     assert submitted()[0] == verdict
 
 

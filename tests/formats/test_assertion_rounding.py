@@ -89,6 +89,22 @@ def test_what_rounding_undoes_is_no_witness(attack, tmp_path):
     assert holds_when_rounded(path, relucid.verify(COPY, path, **options).witness.inputs.ravel())
 
 
+@pytest.mark.parametrize("attack", [False, True])
+def test_what_rounding_undoes_among_the_inputs_is_no_witness(attack, tmp_path):
+    """The sum is X[0,1] itself unless X[0,0] is far larger than 1e-9."""
+    absorbed, options = "(< (+ X[0,0] X[0,1]) X[0,1])", {"timeout": 20, "attack": attack}
+    path = query(tmp_path, "(<= -2e-9 X[0,0] -1e-9)", SECOND, absorbed, "(>= Y[0,1] 0)")
+    assert relucid.verify(COPY, path, **options).verdict == "unknown"
+    assert relucid.verify(COPY, path, arithmetic="real", **options).verdict == "sat"
+
+
+@pytest.mark.parametrize("attack", [False, True])
+@pytest.mark.parametrize("edge", ["(< X[0,1] 1.3)", "(< (+ X[0,0] X[0,1]) 1.3)", "(<= (* 3 X[0,1]) (+ X[0,0] 4.1))"])
+def test_a_witness_near_the_edge_of_the_inputs_meets_the_rounded_assertions(edge, attack, tmp_path):
+    path = query(tmp_path, FIRST, SECOND, edge, "(>= Y[0,1] 1.2999)")
+    assert holds_when_rounded(path, relucid.verify(COPY, path, timeout=20, attack=attack).witness.inputs.ravel())
+
+
 def test_check_rejects_a_witness_that_rounding_undoes(tmp_path):
     path, proof = query(tmp_path, FIRST, "(== X[0,1] 0.5)", "(> (+ Y[0,1] 16777216) 16777216)"), tmp_path / "proof"
     as_if_exact = replace(relucid.load_property(path), text="")

@@ -15,6 +15,8 @@ from relucid.core.result import Result, Witness
 from relucid.formats.files import PathLike, read_text, reading
 from relucid.formats.rounded_assertions import survives_rounding
 
+_INPUT_TOLERANCE = 1e-4  # the validator's, for assertions on inputs alone
+
 
 def as_submitted(result: Result, networks: NetworksLike | None, query: PathLike, timeout: float | None) -> Result:
     """The result of `verify(networks, query)`, with `unknown` in place of a `sat` that the validator would reject."""
@@ -39,6 +41,6 @@ def _objection(witness: Witness, query: PathLike, budget: Budget) -> str | None:
         return "onnxruntime does not show it with its default options"
     # The validator takes no sums in VNN-LIB 1.0, and rounding a constant cannot undo a comparison that is not strict.
     with reading(query):
-        if witness.declared and not survives_rounding(witness, read_text(query), budget):
+        if witness.declared and not survives_rounding(witness, read_text(query), budget, _INPUT_TOLERANCE):
             return "an assertion fails once its constants, sums and products are rounded"
     return None

@@ -19,8 +19,6 @@ from relucid.formats.vnnlib import Item, head
 from relucid.formats.vnnlib2 import TensorReader
 from relucid.spec.formula import FALSE, TRUE, Expression, Property, all_of
 
-_INPUT_TOLERANCE = 1e-4  # the validator's, for assertions on inputs alone
-
 
 class AssertionOutcome(NamedTuple):
     """What one assertion comes to."""
@@ -84,15 +82,15 @@ def evaluate_assertions(text: str, values: Mapping[str, Array], slack: float, bu
     return evaluator.outcomes
 
 
-def survives_rounding(witness: Witness, text: str, budget: Budget) -> bool:
-    """Whether a witness in a query's declared names meets its rounded assertions."""
+def survives_rounding(witness: Witness, text: str, budget: Budget, input_slack: float = 0.0) -> bool:
+    """Whether a witness meets a query's rounded assertions. Those on inputs alone may miss by `input_slack`."""
     values = {name: _as_executed(each.values, each.element_type, witness) for name, each in witness.declared.items()}
     strict = evaluate_assertions(text, values, 0.0, budget)
     if all(each.holds for each in strict):
         return True
-    if not all(each.holds or each.is_on_inputs for each in strict):
+    if not input_slack or not all(each.holds or each.is_on_inputs for each in strict):
         return False
-    return all(each.holds for each in evaluate_assertions(text, values, _INPUT_TOLERANCE, budget) if each.is_on_inputs)
+    return all(each.holds for each in evaluate_assertions(text, values, input_slack, budget) if each.is_on_inputs)
 
 
 def _as_executed(values: Array, declared_type: str, witness: Witness) -> Array:
