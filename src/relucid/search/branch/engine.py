@@ -23,7 +23,7 @@ from relucid.bounding.conflicts import Conflicts
 from relucid.bounding.dual import POLISH, THOROUGH, Dual
 from relucid.bounding.folding import FoldedNetwork
 from relucid.bounding.open_products import costly_products
-from relucid.bounding.open_units import OpenActivations
+from relucid.bounding.open_units import OpenActivations, OpenRoundings
 from relucid.core.arrays import Array, Mask
 from relucid.encoding.network import estimated_entries
 from relucid.graph.graph import INPUT
@@ -109,9 +109,14 @@ class _Brancher:
                 self._tuned = dict(zip(rows.tolist(), tuned.parameters, strict=True))
             yield None
 
+    @cached_property
+    def _to_tighten(self) -> dict[int, int]:
+        """The count of units in each layer that a round tightens: not the first, nor a dynamic quantizer's."""
+        later = [layer.units for layer in self._folded.layers if layer.units][1:]
+        return {units.node: len(units.positions) for units in later if not isinstance(units, OpenRoundings)}
+
     def _subproblems_of(self, tightening: _Round) -> float:
-        _, *later = self.unit_counts
-        units = sum(self.unit_counts[node] for node in later if node >= tightening.first_node)
+        units = sum(count for node, count in self._to_tighten.items() if node >= tightening.first_node)
         return heuristics.SUBPROBLEMS_PER_TIGHTENED_UNIT * units * (1 + tightening.splits)
 
     def tightening_seconds(self, tightening: _Round) -> float:
@@ -128,10 +133,10 @@ class _Brancher:
     def rounds(self) -> list[_Round]:
         """Ever dearer ones. Where the last layers have a tiny share of the units, the first rounds take only those."""
         whole = [_Round(splits) for splits in heuristics.TIGHTENING_SPLITS]
-        if len(self.unit_counts) < 2:
-            return whole
+        if not self._to_tighten:
+            return []
         cheapest = self._subproblems_of(whole[0])
-        for node in self.unit_counts:
+        for node in self._to_tighten:
             if self._subproblems_of(_Round(0, node)) <= heuristics.TAIL_SHARE * cheapest:
                 on_tail = (_Round(splits, node) for splits in heuristics.TIGHTENING_SPLITS)
                 return [each for each in on_tail if self._subproblems_of(each) < cheapest] + whole
@@ -296,7 +301,7 @@ def _is_worth_tightening(brancher: _Brancher, runner: Runner, tightening: _Round
 
     The multiple grows with the share that is settled already.
     """
-    if brancher.suits_lp or not runner.progress or len(brancher.unit_counts) < 2:
+    if brancher.suits_lp or not runner.progress:
         return False
     if tightening.first_node != INPUT and reluctance == 1 and brancher.has_narrow_tail:
         return True  # such units are nearly independent, so one tree for all would be the product of their own trees
