@@ -65,3 +65,16 @@ def test_distances_are_not_taken_for_scores():
     with pytest.raises(InputError, match="give --lowest-wins"):
         relucid.compare(nearest, nearest, box([0.1, 0.1], 1), top_class=True)
     assert relucid.robust(nearest, POINT, 0.01, max_change=0.1, threads=1).holds
+
+
+@pytest.mark.parametrize("attack", [False, True])
+@pytest.mark.parametrize(("types", "offset"), [(("float16", "float", 1), 1000.0), (("float", "double", 11), 1e8)])
+def test_the_threshold_has_the_type_of_the_output(types, offset, attack):
+    """The input's type would round the threshold down to the offset, which the output never reaches."""
+    given, computed, code = types
+    model = parsed(f"""net ({given}[1, 1] x) => ({computed}[1, 1] y) <{computed} offset = {{{offset}}}> {{
+        wide = Cast<to = {code}>(x)  y = Add(wide, offset)
+    }}""")
+    options = {"threshold": offset + 0.2, "attack": attack, "threads": 1, "timeout": 60}
+    assert relucid.robust(model, [0.5], 0.4, **options).verdict == "sat"
+    assert relucid.robust(model, [0.5], 0.25, **options).verdict == "unsat"

@@ -112,7 +112,7 @@ class Reading:
             return network
         if (outputs := len(network.variables["Y"])) != 1:
             raise InputError(f"--threshold is for a network with one output, and this one has {outputs}")
-        dtype = np.dtype(network.element_type if network.replay else "float64")
+        dtype = np.dtype(network.output_type if network.replay else "float64")
         if abs(as_decimal(self.threshold, "--threshold")) > float(np.finfo(dtype).max):
             raise InputError(f"--threshold is too large for {dtype}")
         from relucid.graph.thresholds import with_threshold

@@ -108,6 +108,7 @@ class Network:
     replay: Callable[[Array], Array] | None = field(default=None, repr=False)  # the user's file on a flat input
     arithmetic: str = "real"  # what bounds on `graph` cover besides the reals, if anything
     computes_in: str | None = None  # the coarsest float type that it rounds to, where that may not be `element_type`
+    output_type: str = "float64"  # the float type that holds each value of the first output
     after_scores: str = ""  # the operator that turns "scores" into Y: Softmax or LogSoftmax
     score_tie: float = 0.0  # of SCORES_OF_CODES, only one that is this close to the highest can get the highest output
     reduction: str | None = None  # how it was made from another network, if its file says so

@@ -203,6 +203,9 @@ class _Walk:
         for name in names:
             self.integers.check_output(name)
         network = self._network([_output(builder, self.values, name) for name in names])
+        declared = next(port.type.tensor_type.elem_type for port in graph.output if port.name == names[0])
+        if declared in (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT):
+            network = replace(network, output_type=onnx.helper.tensor_dtype_to_np_dtype(declared).name)
         excess = None
         if builder.excess_arguments:
             excess = Elements.concatenate([elements_of(each) for each in builder.excess_arguments])
