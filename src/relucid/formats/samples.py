@@ -69,7 +69,7 @@ def fit_samples(array: Array, labels: Array | None, shape: Shape, classes: int, 
     if array.dtype.kind not in "fiub":
         raise InputError(f"it holds {array.dtype}, not numbers")
     size = math.prod(shape)
-    batch = array[None] if array.size == size else array
+    batch = array.reshape(1, *squeezed(array.shape)) if array.size == size else array
     own = squeezed(batch.shape[1:])
     order = _order(own, shape, hints.channels) if array.size and math.prod(own) == size else None
     if order is None:
