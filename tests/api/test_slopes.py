@@ -293,3 +293,13 @@ def test_monotone_says_if_its_two_copies_rest_on_tolerances():
     model = chain([1, 3], first, RELU, dense(np.append(outer, [1.5, -6, 6])))
     result = relucid.monotone(model, relucid.variables(0, [3, 1, 1], integer=[0]), 0, engine="milp", attack=False)
     assert result.holds and result.rests_on_tolerances and "tolerances" in result.reason
+
+
+def test_the_sentence_on_a_limit_is_true_as_it_stands():
+    """In float32 this model steps from 0 to 2 just above 1, so only the slope over the reals is within the limit."""
+    model, region = chain([1, 1], dense(1, [2**24]), RELU, dense(1, [-(2**24)])), relucid.box([0.5], [1.5])
+    result = relucid.lipschitz(model, region, limit=1.0000004, **ALONE)
+    assert result.reason.startswith("Over the real numbers, the slope never exceeds 1.0000004. ")
+    assert result.slack >= 2
+    steep = relucid.lipschitz(chain([1, 1], dense(1)), region, limit=0.9999996, **ALONE)
+    assert steep.reason.startswith("The slope can exceed 0.9999996. ")

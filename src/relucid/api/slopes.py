@@ -280,6 +280,7 @@ def _against_limit(bracket: Bracket, limit: float) -> Result:
     if bracket.lower > limit:
         verdict, opening, witness = "sat", "The slope can exceed", bracket.witness
     elif bracket.verdict == "converged" and bracket.upper <= limit:
-        verdict, opening = "unsat", "The slope never exceeds"
-    reason, details = f"{opening} {limit:g}. {bracket.reason}", (bracket.arithmetic, bracket.rests_on_tolerances)
+        verdict, opening = "unsat", "Over the real numbers, the slope never exceeds"
+    reason = f"{opening} {str(limit).removesuffix('.0')}. {bracket.reason}"
+    details = bracket.arithmetic, bracket.rests_on_tolerances
     return Result(verdict, reason, bracket.seconds, witness, *details, bracket.statistics, slack=bracket.slack)
