@@ -258,4 +258,4 @@ def test_both_parts_of_a_table_of_pixels_are_pixels(tmp_path):
 def test_an_idx_file_with_as_many_axes_as_numpy_allows(tmp_path):
     path = tmp_path / "a-images-idx3-ubyte"
     path.write_bytes(idx(np.arange(4, dtype=np.uint8).reshape((1,) * 63 + (4,))))
-    assert read_samples(path, (1, 4), 2).values.tolist() == [[0, 1, 2, 3]]
+    assert read_samples(path, (1, 4)).values.tolist() == [[0, 1, 2, 3]]
