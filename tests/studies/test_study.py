@@ -197,7 +197,9 @@ def test_one_set_of_processes_times_all_the_queries(no_page, monkeypatch):
     ("damage", "kept"),
     [
         (lambda content: content, 6),
-        (lambda content: content[:-1], 5),
+        (lambda content: content[:-1], 6),
+        (lambda content: content[:-2], 5),
+        (lambda content: content.replace(b"\n", b",,\n"), 6),
         (lambda content: content[:-40] + "é".encode()[:1], 5),
         (lambda content: b"\xef\xbb\xbf" + content.replace(b"\n", b"\r\n\r\n"), 6),
         (lambda content: b"", 0),
@@ -244,6 +246,8 @@ def test_another_study_is_not_mixed_in_or_lost(no_page, change, named):
     ("old", "new", "message"),
     [
         (b",2\n", b",3\n", "version 3"),
+        (b"\n", b",note\n", "cells outside a study's columns"),
+        (b",2\n", b",2,note\n", "cells outside a study's columns"),
         (b",", b";", "separated by commas"),
         (b",sat,", b",sat,x", "line 3 is damaged"),
         (b",sat,", b",sat,-", "line 3 is damaged"),

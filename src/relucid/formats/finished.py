@@ -101,7 +101,7 @@ class Finished:
         return None
 
     def begin(self) -> None:
-        """Call this once the results file is open. Rewriting the journal drops a last line that was cut short."""
+        """Call this once the results file is open. Rewriting the journal ends a last line that was cut short."""
         if self._results.is_file():
             with suppress(InputError):
                 make_folder(self._folder)

@@ -3,6 +3,7 @@
 import csv
 import io
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -33,21 +34,28 @@ class Journal:
     way_out: str
 
     def read(self, parse: Callable[[Mapping[str, str]], T]) -> list[T]:
-        """The rows of an earlier run, without a last line that was cut short."""
+        """The rows of an earlier run, without a last line that was cut too short for `parse`."""
         if not self.path.exists():
             return []
         with reading(self.path):
-            whole_lines, _, rest = read_bytes(self.path, MAX_TEXT_BYTES).rpartition(b"\n")
-            text = (whole_lines or rest).decode("utf-8-sig")  # a header alone needs no line end
-            reader = csv.DictReader(io.StringIO(text, newline=None), restkey=MORE_CELLS, restval="")
-            try:
-                if reader.fieldnames and not set(self.columns) <= set(reader.fieldnames):
-                    raise InputError(f"it does not have {self.owner}'s columns, separated by commas; {self.way_out}")
-                return [parse(cells) for cells in reader if any(str(cell).strip() for cell in cells.values())]
-            except InputError:
-                raise
-            except (ValueError, csv.Error):
-                raise InputError(f"line {reader.line_num} is damaged; delete that line, or {self.way_out}") from None
+            content = read_bytes(self.path, MAX_TEXT_BYTES)
+            whole_lines, _, rest = content.rpartition(b"\n")
+            if whole_lines and rest:  # an editor may have left out the last line end
+                with suppress(InputError, UnicodeDecodeError):
+                    return self._rows(content, parse)
+            return self._rows(whole_lines or rest, parse)
+
+    def _rows(self, content: bytes, parse: Callable[[Mapping[str, str]], T]) -> list[T]:
+        text = io.StringIO(content.decode("utf-8-sig"), newline=None)
+        reader = csv.DictReader(text, restkey=MORE_CELLS, restval="")
+        try:
+            if reader.fieldnames and not set(self.columns) <= set(reader.fieldnames):
+                raise InputError(f"it does not have {self.owner}'s columns, separated by commas; {self.way_out}")
+            return [parse(cells) for cells in reader if any(str(cell).strip() for cell in cells.values())]
+        except InputError:
+            raise
+        except (ValueError, csv.Error):
+            raise InputError(f"line {reader.line_num} is damaged; delete that line, or {self.way_out}") from None
 
     def rewrite(self, rows: Iterable[Iterable[object]]) -> None:
         write_whole(self.path, csv_lines([self.columns, *rows]))

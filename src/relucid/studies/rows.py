@@ -104,6 +104,9 @@ class ResultsFile:
         if changed := {each.partition("=")[0] for each in set(cells["settings"].split()) ^ set(self._settings)}:
             raise InputError(f"it holds a study that differs in {', '.join(sorted(changed))}; {_WAY_OUT}")
         row = _parse(cells)
+        if any("".join(cell).strip() for name, cell in cells.items() if name not in COLUMNS):
+            loss = "it has cells outside a study's columns, which resuming would erase"
+            raise InputError(f"{loss}; move them to another file, or {_WAY_OUT}")
         return None if version == 1 and _UNSOUND_IN_VERSION_1 in row.timing.reason else row
 
     def rewrite(self, rows: Iterable[Row]) -> None:
