@@ -20,6 +20,7 @@ from relucid.api.verification import UNSTARTED, with_certificate
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError
 from relucid.core.result import Answer, Bracket, Result, Witness
+from relucid.core.text import in_full
 from relucid.formats.files import PathLike
 from relucid.formats.outputs import picture_type, write_whole
 from relucid.formats.samples import files_of_data
@@ -222,7 +223,7 @@ def reach(
             job = LargestLead(*settings.basis(loaded, budget), checked_tolerance(tolerance), region, name)
             ends = partial(stated, leads), partial(stated, leads_by_more)
             return settings.certified_bracket(job, lambda: BracketStatement(*ends, proves_upper=True))
-        lead = f"makes class {name} lead by {float(least):g}"
+        lead = f"makes class {name} lead by {in_full(least)}"
         wording = Wording(
             f"Reachable: an input {lead}", f"Unreachable: no input {lead}", f"It is not known whether any input {lead}"
         )

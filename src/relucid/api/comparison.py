@@ -21,6 +21,7 @@ from relucid.core.arrays import Array, Floats
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError, quoted
 from relucid.core.result import Bracket, Result
+from relucid.core.text import in_full
 from relucid.formats.files import PathLike
 from relucid.graph.joining import in_one_arithmetic
 from relucid.graph.network import Network
@@ -83,7 +84,7 @@ class Agreement:
         """Whether they disagree anywhere in `regions`, which the closing sentence names by `where`."""
         joined, change = pair.joined, "gives them different top classes"
         if self.tolerance is not None:
-            change = f"makes them differ by more than {float(self.tolerance):g}"
+            change = f"makes them differ by more than {in_full(self.tolerance)}"
         elif joined.output_shape[1] < 2:
             raise InputError("the networks have one output, so they have no top class")
         elif self.sign > 0 and any(each.lowest_wins for each in pair.members):

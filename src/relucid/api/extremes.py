@@ -17,6 +17,7 @@ from relucid.api.verification import UNSTARTED, in_query_arithmetic, with_certif
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError, quoted
 from relucid.core.result import Bracket, Result
+from relucid.core.text import in_full
 from relucid.formats.files import PathLike, parse_number
 from relucid.graph.network import Network
 from relucid.search.brackets.optimum import optimum_for
@@ -127,7 +128,7 @@ def _extreme(
             optimum = optimum_for(regions)(*basis, width, regions, [objective], is_least)
             job = settings.certified_bracket(optimum, lambda: stated)
         else:
-            beyond = f"{'below' if is_least else 'above'} {float(threshold):g}"
+            beyond = f"{'below' if is_least else 'above'} {in_full(threshold)}"
             wording = Wording(
                 f"This input takes the output {beyond}",
                 f"No input in the region takes the output {beyond}",

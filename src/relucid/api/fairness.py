@@ -22,6 +22,7 @@ from relucid.core.arrays import Mask
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError, Undecided, quoted
 from relucid.core.result import Result
+from relucid.core.text import in_full
 from relucid.formats.files import PathLike
 from relucid.graph.network import Network
 from relucid.search.solve import Decision, Wording
@@ -95,7 +96,7 @@ def _decision(
 ) -> Decision:
     """`subject` names the sensitive features."""
     network = _pair_network(twins, limit)
-    change = "change the class" if limit is None else f"move an output by more than {float(limit):g}"
+    change = "change the class" if limit is None else f"move an output by more than {in_full(limit)}"
     wording = Wording(
         f"Not fair: {subject} alone can {change}",
         f"Fair: {subject} alone cannot {change}",

@@ -17,6 +17,7 @@ from relucid.core.budget import Budget
 from relucid.core.errors import InputError
 from relucid.core.options import NORMS, Norm
 from relucid.core.result import Witness
+from relucid.core.text import in_full
 from relucid.formats.samples import Samples
 from relucid.graph.network import Network
 from relucid.search.solve import Decision, Wording
@@ -205,4 +206,4 @@ class SteadyOutputs(Robustness):
 
     @property
     def change(self) -> str:
-        return f"moves {'the' if self.original.outputs.size == 1 else 'an'} output by more than {float(self.limit):g}"
+        return f"moves {'the' if self.original.outputs.size == 1 else 'an'} output by more than {in_full(self.limit)}"

@@ -21,6 +21,7 @@ from relucid.api.verification import UNSTARTED
 from relucid.core.budget import Budget
 from relucid.core.errors import InputError, quoted
 from relucid.core.result import Answer, Bracket, Result, Verdict
+from relucid.core.text import in_full
 from relucid.expressions.logic import as_statement
 from relucid.expressions.quantity import Combined, Quantity, Unknowns
 from relucid.graph.execution import as_executed, check_arithmetic
@@ -281,6 +282,6 @@ def _against_limit(bracket: Bracket, limit: float) -> Result:
         verdict, opening, witness = "sat", "The slope can exceed", bracket.witness
     elif bracket.verdict == "converged" and bracket.upper <= limit:
         verdict, opening = "unsat", "Over the real numbers, the slope never exceeds"
-    reason = f"{opening} {str(limit).removesuffix('.0')}. {bracket.reason}"
+    reason = f"{opening} {in_full(limit)}. {bracket.reason}"
     details = bracket.arithmetic, bracket.rests_on_tolerances
     return Result(verdict, reason, bracket.seconds, witness, *details, bracket.statistics, slack=bracket.slack)

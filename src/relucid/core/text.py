@@ -2,6 +2,7 @@
 
 import decimal
 import math
+from typing import SupportsFloat
 
 
 def short(number: float) -> str:
@@ -16,3 +17,8 @@ def text_down(number: float) -> str:
 
 def text_up(number: float) -> str:
     return f"{0.0 - float(text_down(-number)):g}"
+
+
+def in_full(number: SupportsFloat) -> str:
+    """A limit that a verdict is about. Cutting its digits could make the sentence false."""
+    return str(float(number)).removesuffix(".0")
