@@ -8,16 +8,19 @@ from argparse import Namespace
 from contextlib import suppress
 from typing import NoReturn
 
+from relucid.cli.ctrl_c import comes_of_ctrl_c, heed_ctrl_c
+
 _FAILURE, _BAD_INPUT, _UNMET, _INTERRUPTED = 1, 2, 3, 130
 
 
 def run(arguments: list[str], started: float) -> int:
     """Carry out one command line and return its exit status. `started` is when its `--timeout` began."""
-    from relucid.cli.arguments import parse
     from relucid.core.errors import InputError
 
     options = Namespace(started=started, traceback=False, unmet="")
     try:
+        from relucid.cli.arguments import parse
+
         parse(arguments, options)
         options.command(options)
         sys.stdout.flush()
@@ -27,9 +30,6 @@ def run(arguments: list[str], started: float) -> int:
         is_planet = arguments[:1] == ["planet"]  # its callers expect Planet's own manners
         print(f"{'Error' if is_planet else 'relucid: error'}: {error}", file=sys.stderr)
         return _FAILURE if is_planet else _BAD_INPUT
-    except KeyboardInterrupt:
-        print("relucid: interrupted", file=sys.stderr)
-        return _INTERRUPTED
     except BrokenPipeError:  # the reader wanted only the first lines
         pass
     except (OSError, MemoryError) as error:  # stdout on a full disk, for one
@@ -37,7 +37,10 @@ def run(arguments: list[str], started: float) -> int:
         with suppress(OSError):
             print(f"relucid: error: {cause}", file=sys.stderr)
         return _BAD_INPUT
-    except Exception as error:
+    except (Exception, KeyboardInterrupt) as error:
+        if comes_of_ctrl_c(error):
+            print("relucid: interrupted", file=sys.stderr)
+            return _INTERRUPTED
         _report_failure(error, options.traceback)
         return _FAILURE
     if options.unmet:
@@ -47,7 +50,7 @@ def run(arguments: list[str], started: float) -> int:
     return 0
 
 
-def _report_failure(error: Exception, with_traceback: bool) -> None:
+def _report_failure(error: BaseException, with_traceback: bool) -> None:
     import traceback
 
     if with_traceback:
@@ -59,6 +62,7 @@ def _report_failure(error: Exception, with_traceback: bool) -> None:
 def main() -> NoReturn:
     started = time.monotonic() - time.thread_time()  # the interpreter's own start-up counts too
     gc.set_threshold(200_000)  # imports make many objects and no garbage
+    heed_ctrl_c()
     status = run(sys.argv[1:], started)
     with suppress(OSError):
         sys.stdout.flush()
