@@ -262,6 +262,14 @@ def test_a_results_file_that_cannot_be_read_is_left_alone(no_page, old, new, mes
     assert path.read_bytes() == content
 
 
+def test_a_note_on_a_last_row_with_no_line_end_is_not_erased(no_page):
+    path = relucid.study("lead.onnx", deltas=[1], **QUICK).results
+    path.write_bytes(content := path.read_bytes().removesuffix(b"\n") + b",note")
+    with pytest.raises(InputError, match="cells outside a study's columns"):
+        relucid.study("lead.onnx", deltas=[1], **QUICK)
+    assert path.read_bytes() == content
+
+
 def test_the_bundled_study_resumes_after_a_kill(no_page):
     arguments = ["study", "--methods", "dropout", "--amounts", "0.5", "--deltas", "1,900", "--timeout", "0.25"]
     with subprocess.Popen([sys.executable, "-m", "relucid", *arguments], stderr=subprocess.DEVNULL) as process:

@@ -18,6 +18,10 @@ T = TypeVar("T")
 MORE_CELLS = "..."  # the key for the list of a row's cells beyond the last column
 
 
+class _Damaged(InputError):
+    """A line that cannot be read, unlike one that is read and then refused."""
+
+
 def csv_lines(rows: Iterable[Iterable[object]]) -> bytes:
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(rows)
@@ -41,7 +45,7 @@ class Journal:
             content = read_bytes(self.path, MAX_TEXT_BYTES)
             whole_lines, _, rest = content.rpartition(b"\n")
             if whole_lines and rest:  # an editor may have left out the last line end
-                with suppress(InputError, UnicodeDecodeError):
+                with suppress(_Damaged, UnicodeDecodeError):
                     return self._rows(content, parse)
             return self._rows(whole_lines or rest, parse)
 
@@ -55,7 +59,7 @@ class Journal:
         except InputError:
             raise
         except (ValueError, csv.Error):
-            raise InputError(f"line {reader.line_num} is damaged; delete that line, or {self.way_out}") from None
+            raise _Damaged(f"line {reader.line_num} is damaged; delete that line, or {self.way_out}") from None
 
     def rewrite(self, rows: Iterable[Iterable[object]]) -> None:
         write_whole(self.path, csv_lines([self.columns, *rows]))
