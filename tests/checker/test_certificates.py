@@ -303,8 +303,8 @@ def test_damaged_files_are_refused_or_still_true(path):
     for each in damaged:
         with pytest.raises((InputError, Rejected)), np.errstate(all="ignore"):
             Checker(false, parse_certificate(each).parts[0].proof, Budget()).check()
-    with pytest.raises(InputError, match="version 5"):
-        parse_certificate(data.replace(b"certificate 4", b"certificate 5"))
+    with pytest.raises(InputError, match="version 6"):
+        parse_certificate(data.replace(b"certificate 5", b"certificate 6"))
 
 
 def test_the_commands(path, tmp_path, capsys):

@@ -87,7 +87,7 @@ def test_attention_is_certified_by_ellipsoids(tmp_path, nothing_is_spelt):
     least, top = run(model, np.outer([-radius, radius], np.sign(slopes)))[:, 0].astype(float)
     region = box([-radius] * 20, radius)
     true, false = region & (Y[0] >= top + 0.33 * (top - least)), region & (Y[0] >= top - 1e-4)
-    result, kinds = certified(path, model, true, arithmetic="float32")
+    result, kinds = certified(path, model, true, arithmetic="float32", engine="branch")
     assert not result.statistics and kinds == {Kind.FORWARDS, Kind.LEAF}
     assert_no_mutation_proves(path, model, false, np.random.default_rng(0), 8)
     proof = proof_in(path)

@@ -21,7 +21,7 @@ from relucid import X, Y, box
 from relucid.api.claims import claim_to_refute, proof_part, query_statement
 from relucid.api.options import Options
 from relucid.checker.arithmetic import Enclosure, gamma_of
-from relucid.checker.claim import SCORES, TABLES, WHOLE_STEPS, Claim
+from relucid.checker.claim import SCORES, SPANS, TABLES, WHOLE_STEPS, Claim
 from relucid.checker.rules import whole_query
 from relucid.formats.certificate import Certificate, CertificatePart, Kind, as_bytes, read_certificate
 from relucid.search import heuristics
@@ -183,13 +183,16 @@ def test_kernels_that_saturate_are_those_of_this_processor(path):
 
 
 @pytest.mark.parametrize("shift", [-3, 0, 3])
-def test_a_dynamic_quantizers_planes_hold_what_onnxruntime_gives(shift):
+@pytest.mark.parametrize("choices", [{}, {SPANS: ()}], ids=["plain", SPANS])
+def test_a_dynamic_quantizers_planes_hold_what_onnxruntime_gives(shift, choices):
     model, random = chain([1, 24], *DYNAMIC), np.random.default_rng(0)
     network = relucid.load_network(model)
     for scale, width in itertools.product((1e-33, 1, 1e6), (0, 1e-4, 1e-2, 1)):
         low = scale * (random.normal(size=24) * (random.random(24) < 0.8) + shift)
         points = np.float32(low + scale * width * random.normal(0.5, 1, (40, 24)).clip(0, 1)).astype(float)
-        own = claim(network, box(points.min(axis=0), points.max(axis=0)) & (sum(Y[i] for i in range(24)) <= 1e30))
+        own = claim(
+            network, box(points.min(axis=0), points.max(axis=0)) & (sum(Y[i] for i in range(24)) <= 1e30), **choices
+        )
         (quantizer,) = (each.id for each in own.graph.nodes if each.op.as_coupled)
         with np.errstate(all="ignore"):
             enclosure = Enclosure.of_all_nodes(own, whole_query(own), gamma_of(own))

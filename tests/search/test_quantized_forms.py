@@ -129,6 +129,18 @@ def mixed_slopes_case():
     return model, box([255, *[7] * 40], [255, *[10] * 40]), 40 * (7 - 0.3 * 7.5)
 
 
+def test_the_least_element_cannot_be_at_its_lowest_while_the_span_is_at_its_shortest():
+    """As the background of a normalised image. Its code would be -34 if the two were independent, but is never so."""
+    model, (low, high) = chain([1, 3], *DYNAMIC), (np.array([[0, 0, 254], [1, 1, 255]]) / 255 - 0.1307) / 0.3081
+    graph = with_dynamic_quantizers(as_executed(relucid.load_network(model)).graph)
+    op = next(each.op for each in graph.nodes if each.op.as_coupled)
+    shares = np.array([*itertools.product(np.linspace(0, 1, 9), repeat=3)])
+    points = np.float32(low + shares * (high - low)).astype(float)
+    truth, (least, most) = outputs(model, points), op.enclose([(points.min(axis=0), points.max(axis=0))], None)
+    assert ((least <= truth) & (truth <= most)).all()
+    assert least[0] > truth[:, 0].min() - 1e-4
+
+
 def test_slopes_through_a_dynamic_quantizer_are_tuned():
     model, region, least = mixed_slopes_case()
     assert outputs(model, [[255, *[7.4999] * 40]]).item() == pytest.approx(least, abs=0.01)

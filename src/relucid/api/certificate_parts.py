@@ -12,7 +12,7 @@ import numpy as np
 
 from relucid.api.claims import claim_to_refute, claim_to_witness, proof_part, witness_part
 from relucid.api.query_regions import regions_to_decide
-from relucid.checker.claim import SCORES, TABLES, WHOLE_STEPS, Claim
+from relucid.checker.claim import SCORES, SPANS, TABLES, WHOLE_STEPS, Claim
 from relucid.checker.node_rule import Rejected
 from relucid.checker.rules import Checker
 from relucid.checker.witness import check_witness
@@ -46,6 +46,8 @@ def _choices(statement: Statement, regions: list[Region], engine: Engine) -> dic
     choices: dict[str, tuple[float, ...]] = {WHOLE_STEPS: ()} if graph.has_steps else {}
     if SCORES_OF_CODES in network.variables:
         choices[SCORES] = ()
+    if network.graph.has_dynamic_steps:
+        choices[SPANS] = ()
     are_boxes = not (statement.ball or any(each.on_inputs for region in regions for each in region.rest.comparisons()))
     is_on_codes = graph.has_steps and are_boxes and path_to_quantizer(network.reading(network.variables["Y"]).nodes)
     if is_on_codes and engine != "planet":  # that engine takes no tables

@@ -16,7 +16,7 @@ import numpy as np
 from relucid.bounding.backsub import Bounds
 from relucid.bounding.columns import DenseColumns
 from relucid.bounding.deviations import DeviationPlanes, Deviations
-from relucid.bounding.device import Batch
+from relucid.bounding.device import Batch, Device
 from relucid.bounding.means import Means
 from relucid.core.arrays import Floats, Indices
 from relucid.core.rounding import TINY, gamma, round_up
@@ -28,28 +28,29 @@ _CELLS = 2**20  # of a batch at the widest node, or of the matrices that are mul
 _LEAST_WEIGHT = 1e-100  # of a generator, so that dividing by its root cannot overflow
 
 
-class _FormSum:
+class FormSum:
     """The forms of some groups of elements, whose deviations are sums of *generators*, each times a number in [-1, 1].
 
     By Cauchy and Schwarz, `(sum |c.g|)^2 <= sum(w) sum((c.g)^2 / w)` for any positive w. The length of g is a good w.
     """
 
-    def __init__(self, means: Means) -> None:
-        self._device, self._count = means.device, 0
+    def __init__(self, device: Device) -> None:
+        self._device, self._count = device, 0
         self._squares: Batch = 0.0
         self._weights: Batch = 0.0
 
-    def add(self, generators: Batch, are_in_a_ball: bool = False) -> None:
-        """`generators` is [group, element, generator]. In a ball, the squares of their numbers add up to at most 1."""
-        xp = self._device.xp
-        squared_lengths = xp.sum(generators * generators, axis=1, keepdims=True)
-        if are_in_a_ball:
-            squared_lengths = xp.sum(squared_lengths, axis=2, keepdims=True)
-        weights = xp.sqrt(squared_lengths) + _LEAST_WEIGHT
-        scaled = generators / xp.sqrt(weights)
+    def add(self, generators: Batch) -> None:
+        """`generators` is [group, element, generator]."""
+        self.add_balls(generators[..., None])
+
+    def add_balls(self, balls: Batch) -> None:
+        """`balls` is [group, element, ball, generator]. The squares of one ball's numbers add up to at most 1."""
+        xp, (groups, elements, count, axes) = self._device.xp, balls.shape
+        weights = xp.sqrt(xp.sum(balls * balls, axis=(1, 3), keepdims=True)) + _LEAST_WEIGHT
+        scaled = xp.reshape(balls / xp.sqrt(weights), (groups, elements, count * axes))
         self._squares = self._squares + scaled @ scaled.mT
-        self._weights = self._weights + xp.sum(weights, axis=2, keepdims=True)
-        self._count += generators.shape[2]
+        self._weights = self._weights + xp.sum(weights[..., 0], axis=2, keepdims=True)
+        self._count += count * axes
 
     def forms(self) -> Floats:
         """[group, element, element]. A share of the trace on the diagonal covers all the rounding."""
@@ -100,7 +101,7 @@ class Ellipsoids(Deviations):
 
     def _forms_at_once(self, node: int, groups: Indices) -> Floats:
         device, xp, ball, elements = self.form.device, self.form.device.xp, self._bounds.ball, groups.ravel()
-        total, losses, explained = _FormSum(self._means), 0.0, 0.0
+        total, losses, explained = FormSum(device), 0.0, 0.0
         start = self.form.of_elements(elements, np.ones((len(elements), 1)), self._bounds.graph.sizes[node])
         for number, columns, loss in self._walk(node, start):
             losses = losses + loss
@@ -115,7 +116,10 @@ class Ellipsoids(Deviations):
             rows = np.flatnonzero(radii)
             generators = columns[device.put(rows, "int64")].T * device.put(radii[rows], "float64")
             generators = xp.reshape(generators, (*groups.shape, len(rows)))
-            total.add(generators, are_in_a_ball=number == INPUT and ball is not None)
+            if number == INPUT and ball is not None:
+                total.add_balls(generators[:, :, None])
+            else:
+                total.add(generators)
         reach = self._with_rounding(device.get(losses))
         self._bounds.narrow(node, elements, self._ends_within(node, elements, reach[:, None]))
         # Rounding differs from one element to the next, so each gets a generator of its own for all that is left.

@@ -8,6 +8,7 @@ from __future__ import annotations
 import numpy as np
 
 from relucid.bounding.backsub import Bounds
+from relucid.core.arrays import Floats, Mask
 from relucid.core.rounding import Reals, gamma
 from relucid.graph.graph import Node
 from relucid.ops import Activation, Affine, Coupled, Maximum
@@ -43,10 +44,14 @@ class ParallelPlanes:
         return Affine((Term.diagonal(Reals.of(slopes)),), Reals.within(middle, half_gap))
 
     def maximum(self, node: Node, op: Maximum) -> Affine:
-        """A maximum is its likeliest winner, plus at most what any rival can exceed that by."""
-        (low, high), phases = self._bounds.of(node.sources[0]), self._bounds.phases[node.id]
-        favourites, ones = op.favourites(low, high, phases), Reals.of(np.ones(node.size))
-        rivals = np.where(phases & (op.groups != favourites[:, None]), high[op.groups], -np.inf).max(axis=1)
-        excess = np.where(rivals <= low[favourites], 0, (rivals - low[favourites]) * (1 + gamma(0)))
-        picking = Sparse(ones.value, np.arange(node.size), favourites, node.size, op.source_size)
-        return Affine((Term(picking, ones),), Reals.within(*centre_and_radius((np.zeros(node.size), excess))))
+        return planes_of_maximum(op, *self._bounds.of(node.sources[0]), self._bounds.phases[node.id])
+
+
+def planes_of_maximum(op: Maximum, low: Floats, high: Floats, phases: Mask) -> Affine:
+    """A maximum is its likeliest winner, plus at most what any rival can exceed that by."""
+    size = len(op.groups)
+    favourites, ones = op.favourites(low, high, phases), Reals.of(np.ones(size))
+    rivals = np.where(phases & (op.groups != favourites[:, None]), high[op.groups], -np.inf).max(axis=1)
+    excess = np.where(rivals <= low[favourites], 0, (rivals - low[favourites]) * (1 + gamma(0)))
+    picking = Sparse(ones.value, np.arange(size), favourites, size, op.source_size)
+    return Affine((Term(picking, ones),), Reals.within(*centre_and_radius((np.zeros(size), excess))))

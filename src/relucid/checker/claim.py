@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from relucid.checker.node_rules import rules_for, table_of
-from relucid.checker.quantizers import InputCodesRule
+from relucid.checker.quantizers import DynamicRule, InputCodesRule
 from relucid.core.arrays import Array, Floats, Indices, Mask
 from relucid.core.rounding import Reals, round_up
 from relucid.graph.graph import INPUT, Graph, Node
@@ -40,7 +40,7 @@ from relucid.spec.scores import on_scores, tie_of
 from relucid.spec.whole_steps import in_whole_steps
 
 # The names of forms, as a certificate's choices have them.
-WHOLE_STEPS, TABLES, SCORES = "whole steps", "tables", "scores"
+WHOLE_STEPS, TABLES, SCORES, SPANS = "whole steps", "tables", "scores", "spans"
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +83,7 @@ class Claim:
         box, ball: If they are given, only the inputs in them count.
         asks_for_the_winner: Then two outputs of a final Softmax are compared by their scores even in a float type.
         as_read: The network before it was rewritten for a region, if it was. The hash is of that one.
-        forms: Any of WHOLE_STEPS, TABLES and SCORES. The graph then takes those forms, which serve only a proof.
+        forms: Any of WHOLE_STEPS, TABLES, SCORES and SPANS. The graph then takes those forms, which serve only a proof.
         twins: As `twins.py` lists them.
     """
 
@@ -113,6 +113,10 @@ class Claim:
         self.graph = self._in_forms(network.graph.ending_in(*self._margins(self.measured)), forms)
         self.nodes = {node.id: node for node in self.graph.nodes}
         self.rules = rules_for(self.graph)
+        if SPANS in forms:
+            for node in self.graph.nodes:
+                if dynamic := node.op.as_dynamic_quantizer:
+                    self.rules[node.id] = DynamicRule(node, dynamic, has_own_spans=True)
         self.spans = _end_to_end(self.graph.sizes, 0)
         self.element_count = sum(self.graph.sizes.values())
         in_order = sorted(self.graph.nodes, key=lambda node: node.op.as_dynamic_quantizer is not None)

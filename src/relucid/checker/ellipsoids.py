@@ -31,6 +31,7 @@ class Spread(NamedTuple):
     bundles: Iterable[Floats]  # some generators at a time, as [case, element, generator]
     rest: Floats
     in_ball: Iterable[Floats] = ()  # more of them, whose factors together have a length of at most 1
+    other_balls: Iterable[Floats] = ()  # the same for each of these bundles by itself
 
 
 class Ellipsoid:
@@ -41,7 +42,7 @@ class Ellipsoid:
     """
 
     def __init__(self, groups: Indices, spread: Spread, gamma: float, budget: Budget) -> None:
-        _, bundles, rest, in_ball = spread
+        _, bundles, rest, in_ball, other_balls = spread
         budget.require(8 * _COPIES * len(rest) * groups.size * groups.shape[2])
         identity = np.eye(groups.shape[2])
         squares = np.zeros((len(rest), *groups.shape, len(identity)))
@@ -55,6 +56,11 @@ class Ellipsoid:
             lengths = np.sqrt(np.einsum("...tg,...tg->...g", generators, generators)) + _LEAST_WEIGHT
             squares += generators / lengths[..., None, :] @ generators.mT
             weight += lengths.sum(axis=-1)
+        for generators in (each[:, groups] for each in other_balls):
+            budget.check()
+            length = _norm(generators) + _LEAST_WEIGHT
+            squares += generators / length[..., None, None] @ generators.mT
+            weight += length
         self.matrix = (squares + squares.mT) / (2 * weight[..., None, None]) + gamma * identity
         self.weight = weight * (1 + gamma)
 

@@ -94,7 +94,7 @@ class ProductRule(NodeRule):
         centres = left.centre[:, places[0]], right.centre[:, places[1]]
         reaches = (
             size_of((low[:, own] - centre, high[:, own] - centre))
-            for (low, high), own, centre in zip(known.sources, places, centres, strict=True)
+            for (low, high), own, centre in zip(known.sources[-2:], places, centres, strict=True)
         )
         remainder = np.fmin(largest_products(rows, columns, budget), _times(*reaches))
         known.kept[:] = _joined([*centres, remainder])

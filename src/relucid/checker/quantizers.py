@@ -118,10 +118,15 @@ class EnclosedLookup(BetweenPlanes):
 
 
 class DynamicRule(NodeRule):
-    """Each element becomes a multiple of a step, at most REACH steps away. The step is the tensor's span over STEPS."""
+    """Each element becomes a multiple of a step, at most REACH steps away. The step is the tensor's span over STEPS.
 
-    def __init__(self, node: Node, op: DynamicQuantizer) -> None:
+    With `has_own_spans`, an element's bounds use that the span includes it. A proof chooses that, since it changes
+    which planes are flat.
+    """
+
+    def __init__(self, node: Node, op: DynamicQuantizer, has_own_spans: bool = False) -> None:
         super().__init__(node)
+        self.has_own_spans = has_own_spans
         self.picks, self.execution = op.copy.terms[0].map.entries()[1], op.copy.execution
         self.argument_count = node.size
 
@@ -152,16 +157,20 @@ class EnclosedDynamic(NearlyAffine):
         self.picks, self._source_size = rule.picks, low.shape[1]
         largest = size_of((low, high)).max(axis=1, keepdims=True)
         low, high = low[:, rule.picks], high[:, rule.picks]
-        shortest = (_extreme(np.max, low) - _extreme(np.min, high)) / STEPS * (1 - STEP_ERROR - known.gamma)
+        depth, height = -_extreme(np.min, high), _extreme(np.max, low)  # the tensor surely reaches so far from zero
+        shortest = (depth + height) / STEPS * (1 - STEP_ERROR - known.gamma)
         longest = (_extreme(np.max, high) - _extreme(np.min, low)) / STEPS * (1 + STEP_ERROR + known.gamma)
 
-        def greatest_result(x: Floats) -> Floats:
+        def greatest_result(x: Floats, beyond_zero: Floats) -> Floats:
             """For arguments up to x. Zero is on the grid, so no result has the other sign."""
-            code = np.floor(np.maximum(x / shortest, x / longest) + REACH)
+            own_step = shortest
+            if rule.has_own_spans:  # the code still rises with the argument
+                own_step = np.maximum(shortest, (x + beyond_zero) / STEPS * (1 - STEP_ERROR - known.gamma))
+            code = np.floor(np.maximum(x / own_step, x / longest) + REACH)
             on_grid = np.where(shortest > LEAST_KNOWN_STEP, np.maximum(code * shortest, code * longest), np.inf)
             return np.fmin(np.fmin(on_grid, x + REACH * longest), np.where(x <= 0, 0, np.inf))
 
-        least, most = -greatest_result(-low), greatest_result(high)
+        least, most = -greatest_result(-low, height), greatest_result(high, depth)
         errors = np.maximum(least - high, -REACH * longest), np.minimum(most - low, REACH * longest)
         size = np.maximum(size_of((low, high)), size_of((least, most)))
         runtime = (run.relative * size + run.absolute + run.underflow * 2 * largest) * (1 + known.gamma)

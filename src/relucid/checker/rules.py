@@ -60,6 +60,7 @@ _ORDER = (
     Kind.BACKWARDS,
     Kind.FORWARDS,
     Kind.EXACT_CENTRES,
+    Kind.TRANSFORMER,
 )
 _RANKS = np.argsort(_ORDER)
 _MOST_WAITING = 256  # cases of a later kind for each that is taken, since those that wait are copied every time
@@ -149,7 +150,7 @@ class Checker:
                         yield from self._leaves(iter([(clause, one)]), aims, Clipping(self.proof, whole, self.budget))
                 elif kind == Kind.BOUND:
                     stack.append(self._bound(clause, cases))
-                elif kind in (Kind.FORWARDS, Kind.EXACT_CENTRES, Kind.BACKWARDS):
+                elif kind in (Kind.FORWARDS, Kind.EXACT_CENTRES, Kind.TRANSFORMER, Kind.BACKWARDS):
                     stack.append(self._passed(clause, cases, kind))
                 elif kind == Kind.SPLIT:
                     stack.append(self._split(cases))
@@ -253,6 +254,11 @@ class Checker:
         if kind == Kind.EXACT_CENTRES:
             for case in cases.singly():
                 ExactCentres(self.claim, case, 0, self._caution, self.budget).narrow(set())
+        elif kind == Kind.TRANSFORMER:
+            from relucid.checker.transformers import WholeRowsPass
+
+            for case in cases.singly():
+                WholeRowsPass(self.claim, case, self.gamma, self.budget).narrow()
         elif kind == Kind.FORWARDS:
             self._in_pieces(lambda rows: narrow_forwards(self.claim, cases.take(rows), *basis), len(cases), self._piece)
         else:

@@ -23,7 +23,7 @@ from relucid.core.limits import MAX_CERTIFICATE_BYTES, MAX_CERTIFICATE_DIGITS, M
 from relucid.core.options import ARITHMETICS
 from relucid.formats.files import PathLike, read_bytes, reading
 
-VERSION = 4
+VERSION = 5
 _TITLE = "relucid-certificate"
 MOST_ROUNDS = 200  # of clipping, in one BOUND step
 _MOST_SPLITS = 2**20  # of one COVER step, since each of its nogoods takes a bit for every split
@@ -57,6 +57,7 @@ class Kind(IntEnum):
     BOXES = 16
     CELLS = 17
     EXACT_CENTRES = 18
+    TRANSFORMER = 19
 
 
 _CHILDREN = {
@@ -74,6 +75,7 @@ _CHILDREN = {
     Kind.BACKWARDS: 1,
     Kind.CELLS: 1,
     Kind.EXACT_CENTRES: 1,
+    Kind.TRANSFORMER: 1,
 }  # where that is fixed
 
 

@@ -39,3 +39,27 @@ def path_to_quantizer(nodes: Sequence[Node]) -> list[Node] | None:
             return None
         path.append(readers[0])
     return path if len(path) > 1 else None
+
+
+def codes_before(node: Node, nodes: Mapping[int, Node]) -> Node | None:
+    """The quantizer of which each argument of a node is a single code, scaled and shifted, if there is one."""
+    scaling = nodes.get(node.sources[0])
+    if scaling is None or (op := scaling.op.as_affine) is None or len(op.terms) > 1 or op.fan_in != 1:
+        return None
+    codes = nodes.get(scaling.sources[0])
+    return codes if codes and codes.op.as_quantizer else None
+
+
+def last_box(nodes: Sequence[Node]) -> int:
+    """The last node that all later ones see the inputs through, and whose elements each follow an input of their own.
+
+    A dynamic quantizer counts as such, since bounds take its step for any number in an interval. The margins, which
+    are the last of the nodes, do not count as later ones: most that read the inputs only limit them.
+    """
+    last = INPUT
+    for place, node in enumerate(nodes[:-1]):
+        is_elementwise = is_one_to_one(node) or node.op.as_activation or node.op.as_dynamic_quantizer
+        if not is_elementwise or any(last in later.sources for later in nodes[place + 1 : -1]):
+            break
+        last = node.id
+    return last

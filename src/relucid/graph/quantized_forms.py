@@ -14,7 +14,7 @@ import numpy as np
 from relucid.core.arrays import Floats
 from relucid.core.rounding import Reals
 from relucid.graph.graph import INPUT, Graph, Node
-from relucid.ops.affine import Affine, Term
+from relucid.ops.affine import Term
 from relucid.ops.dynamic_quantizer import DynamicQuantizer
 from relucid.ops.lookup import Lookup
 
@@ -22,20 +22,12 @@ from relucid.ops.lookup import Lookup
 Tabulator: TypeAlias = Callable[[Graph, Floats], tuple[Floats, Floats] | None]
 
 
-def _is_plain_copy(op: Affine) -> bool:
-    (term, *others), bias = op.terms, op.bias
-    if others or bias.value.any() or bias.error is not None or term.weights.error is not None:
-        return False
-    rows, _, weights = term.map.entries()
-    return term.weights.value.shape == rows.shape and np.array_equal(rows, np.arange(op.size)) and (weights == 1).all()
-
-
 def with_dynamic_quantizers(graph: Graph) -> Graph:
     """Each DynamicQuantizeLinear as the rounding that it is, in place of a copy with an error of half a step."""
 
     def restated(node: Node) -> Node:
         op = node.op.as_affine
-        if not (op and op.half_step and _is_plain_copy(op)):
+        if not (op and op.half_step and op.is_plain_copy):
             return node
         rest = op.execution._replace(underflow=max(op.execution.underflow - op.half_step, 0.0))
         copy = replace(op, execution=rest, half_step=0.0, is_dynamic_quantizer=False)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -20,10 +20,10 @@ from relucid.graph.graph import Graph, GraphBuilder, Node
 from relucid.graph.network import Elements, Network
 from relucid.graph.products import add_products, with_factors
 from relucid.graph.rewriting import rewrite_into, rewritten
-from relucid.ops.affine import Term
+from relucid.ops.affine import Affine, Term
 from relucid.ops.product import Product
 from relucid.ops.smooth import Sigmoid, Softplus
-from relucid.ops.softmax import LogSumExp, Softmax
+from relucid.ops.softmax import LogSumExp, Softmax, SpeltShares
 
 # Beyond these, planes give nearly as tight bounds in far less time. Stored certificates depend on them.
 _MOST_ELEMENTWISE_PRODUCTS, _MOST_MATRIX_PRODUCTS, _MOST_SOFTMAX_UNITS = 2**15, 2**9, 2**12
@@ -117,6 +117,11 @@ def _softmax(builder: GraphBuilder, op: Softmax, source: int) -> int:
     return int(_sum(builder, (1, _activated(builder, Sigmoid(), odds)), hidden_roundings=classes).nodes.flat[0])
 
 
+def _with_softmax(builder: GraphBuilder, shares: Node, original: Node) -> Node:
+    op, softmax = cast(Affine, shares.op), cast(Softmax, original.op)
+    return replace(shares, op=SpeltShares(op.terms, op.bias, hidden_roundings=op.hidden_roundings, softmax=softmax))
+
+
 def _log_sum_exp(builder: GraphBuilder, op: LogSumExp, source: int) -> int:
     total = _tournament(builder, _scalars(source, op.scores.index))
     return int(_sum(builder, (1, total), hidden_roundings=op.classes).nodes.flat[0])
@@ -134,6 +139,6 @@ _SPELLINGS: dict[type, _Spelling] = {
         lambda op: (op.count, _MOST_ELEMENTWISE_PRODUCTS if op.terms == 1 else _MOST_MATRIX_PRODUCTS),
         with_factors,
     ),
-    Softmax: _Spelling(_softmax, lambda op: (op.scores.index.size * op.classes, _MOST_SOFTMAX_UNITS)),
+    Softmax: _Spelling(_softmax, lambda op: (op.scores.index.size * op.classes, _MOST_SOFTMAX_UNITS), _with_softmax),
     LogSumExp: _Spelling(_log_sum_exp, lambda op: (op.scores.index.size, _MOST_SOFTMAX_UNITS)),
 }

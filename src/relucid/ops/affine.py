@@ -129,6 +129,21 @@ class Affine(Operator):
     def fan_in(self) -> int:
         return sum(term.map.fan_in for term in self.terms)
 
+    @cached_property
+    def is_plain_copy(self) -> bool:
+        """Whether each output is some element of its only source, but for a runtime's error."""
+        (term, *others), bias = self.terms, self.bias
+        if others or bias.value.any() or bias.error is not None or term.weights.error is not None:
+            return False
+        rows, _, weights = term.map.entries()
+        is_listed = term.weights.value.shape == rows.shape
+        return is_listed and np.array_equal(rows, np.arange(self.size)) and bool((weights == 1).all())
+
+    @property
+    def copies_in_place(self) -> bool:
+        """Whether each output is the same element of that source."""
+        return self.is_plain_copy and self.terms[0].map.is_diagonal
+
     def only_term_of(self, element: int) -> tuple[int, int, float] | None:
         """If an element depends on one scalar alone, by a weight of a certain sign: its term, its place, the weight."""
         found = []

@@ -34,6 +34,9 @@ class GridRounding(Activation):
 
     shortest: Floats | float  # or one for each box, if intervals are [unit, box]
     longest: Floats | float
+    # The tensor surely reaches so far below zero and above it. With an element's own value, that bounds the span.
+    least_depth: Floats | float = 0.0
+    least_height: Floats | float = 0.0
 
     is_piecewise_linear = False
     is_continuous = False
@@ -45,17 +48,21 @@ class GridRounding(Activation):
     def derivative(self, x: Array) -> Array:
         return np.ones_like(x)
 
-    def _greatest_result(self, x: Floats) -> Floats:
-        """For arguments up to x. Zero is on the grid, so no result has the other sign."""
+    def _greatest_result(self, x: Floats, beyond_zero: Floats | float) -> Floats:
+        """For arguments up to x, in a tensor that reaches `beyond_zero` the other way.
+
+        Zero is on the grid, so no result has the other sign.
+        """
         shortest, longest = self.shortest, self.longest
         with np.errstate(all="ignore"):
-            codes = np.floor(np.maximum(x / shortest, x / longest) + REACH)
+            own_step = np.maximum(shortest, (x + beyond_zero) / STEPS * (1 - STEP_ERROR))
+            codes = np.floor(np.maximum(x / own_step, x / longest) + REACH)
             on_grid = np.where(shortest > LEAST_KNOWN_STEP, np.maximum(codes * shortest, codes * longest), np.inf)
             nearby = np.where(x <= 0, np.fmin(x + REACH * longest, 0), x + REACH * longest)
         return -lower_or_unknown(-np.fmin(on_grid, nearby))
 
     def interval(self, low: Floats, high: Floats) -> Interval:
-        return -self._greatest_result(-low), self._greatest_result(high)
+        return -self._greatest_result(-low, self.least_height), self._greatest_result(high, self.least_depth)
 
     def errors(self, low: Floats, high: Floats) -> Interval:
         """The range of each result minus its argument."""
@@ -146,9 +153,9 @@ class DynamicQuantizer(Coupled):
     def on_grid(self, source: Interval) -> GridRounding:
         """What it does to each element that it picks, while the source is within these ends."""
         low, high = self.picked(source)
-        shortest = (low.max(axis=0, initial=0) - high.min(axis=0, initial=0)) / STEPS * (1 - STEP_ERROR)
+        depth, height = -high.min(axis=0, initial=0), low.max(axis=0, initial=0)
         longest = (high.max(axis=0, initial=0) - low.min(axis=0, initial=0)) / STEPS * (1 + STEP_ERROR)
-        return GridRounding(shortest, longest)
+        return GridRounding((depth + height) / STEPS * (1 - STEP_ERROR), longest, depth, height)
 
     def runtime_noise(self, source: Interval) -> Floats:
         """[element]: how far a runtime's result can be from the multiple of the step."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -138,6 +138,17 @@ class Softmax(_AlongRows):
         middle = np.where(is_tangent, shares + (above - below) / 2, (least + most) / 2).ravel()
         room = np.where(is_tangent, (above + below) / 2 + rounding, (most - least) / 2).ravel()
         return _through_centre(tangent, centre, middle, room)
+
+
+@dataclass(frozen=True, eq=False)
+class SpeltShares(Affine):
+    """The copy that ends the spelling of a `softmax`. A runtime's result is also within `whole_error` of that."""
+
+    softmax: Softmax = field(kw_only=True)
+    whole_error: Rounding = field(default_factory=Rounding, kw_only=True)
+
+    def executed(self, rounding: Callable[[int], Rounding]) -> SpeltShares:
+        return replace(self, whole_error=self.whole_error.and_then(self.softmax.runtime_error(rounding)))
 
 
 @dataclass(frozen=True, eq=False)

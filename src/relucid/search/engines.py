@@ -89,7 +89,21 @@ class Strategy:
             for runner in runners:
                 runner.delay += heuristics.HEAD_START_OF_BATCHES
             runners.append(Runner(provers.in_batches(context), heuristics.BATCHES_WEIGHT))
+        if self.engine == "auto":
+            runners = self._with_transformer_search(context, runners)
         return context, runners
+
+    def _with_transformer_search(self, context: Context, runners: list[Runner]) -> list[Runner]:
+        if (search := provers.transformer_search(context)) is None:
+            return runners
+        if self._leads_with_bisect(context):
+            return [
+                *runners,
+                Runner(search.search(), heuristics.TRANSFORMER_WEIGHT_BESIDE_BISECT, heuristics.PROVER_DELAY),
+            ]
+        for runner in runners:  # their first turn is longer than several passes
+            runner.delay += search.seconds_per_pass
+        return [*runners, Runner(search.search(), heuristics.TRANSFORMER_WEIGHT, heuristics.PROVER_DELAY)]
 
     def _bounds_go_first(self, context: Context) -> bool:
         """Whether the ladder's first rung takes far less time than the attack's head start."""

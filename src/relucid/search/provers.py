@@ -11,6 +11,7 @@ from relucid.spec.regions import Region
 
 if TYPE_CHECKING:
     from relucid.domains.choice import DomainChoice
+    from relucid.search.transformers import TransformerSearch
 
 
 def by_domain(context: Context, choice: DomainChoice) -> Search:
@@ -57,6 +58,18 @@ def in_batches(context: Context) -> Search:
     from relucid.search.boxes.few_inputs import halved_in_batches
 
     yield from halved_in_batches(context)
+
+
+def transformer_search(context: Context) -> TransformerSearch | None:
+    """None unless the graph has attention or a normalisation, and suits the search for those."""
+    graph = context.problem.graph
+    has_products = any(node.op.as_product or ((op := node.op.as_affine) and op.spelt_product) for node in graph.nodes)
+    if context.problem.ball or not has_products:
+        return None
+    from relucid.search.transformers import TransformerSearch
+
+    search = TransformerSearch(context)
+    return search if search.suits_its_problem else None
 
 
 def by_steps(context: Context) -> Search:

@@ -57,6 +57,8 @@ class Mender:
             raise Undecided("a margin of zero could not be certified")
         if not np.isfinite(case.high[0, claim.inputs] - case.low[0, claim.inputs]).all():
             return self._without_box(clause, case)
+        if leaf.spare:
+            return leaf.spare
         if leaf.dearer:
             return leaf_after([leaf.dearer[0]], *leaf.dearer[1:], bisections=leaf.bisections)
         if step := codes.by_codes(claim, leaf, case):

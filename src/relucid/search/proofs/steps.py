@@ -56,6 +56,7 @@ class ProofStep:
     bisections: int | None = None  # for a leaf of a bisection: how many the prover has added above it
     refinements: int = 0  # how often the mender has halved its case, where phases alone never make a network linear
     dearer: Sequence[ProofStep] = ()  # for a leaf: steps to put above it, one more each time that it fails
+    spare: ProofStep | None = None  # for a leaf: what to put in its place if it fails
     needs_lps: bool = False  # for a leaf at which the mender's ascent has done what it can
     needs_rationals: bool = False  # for a leaf at which an LP has done what it can
 
