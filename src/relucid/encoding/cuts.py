@@ -17,7 +17,7 @@ from relucid.solvers.propagation import LinearLimits
 _LEAST_FRACTION = 0.02  # nearer to a whole number, a cut gains little and its coefficients grow
 _NEGLIGIBLE = 1e-9  # a smaller coefficient is moved into the limit
 _LEAST_DEPTH = 1e-3  # the distance by which a cut must miss the LP's point
-_MOST_ENTRIES = 60  # of a cut; denser ones slow the LP and add almost nothing
+_MOST_ENTRIES = 300  # of a cut; denser ones slow the LP and add almost nothing
 _MOST_CELLS = 2**19  # of all the equations of a round
 
 

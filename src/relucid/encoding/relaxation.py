@@ -142,16 +142,29 @@ class Relaxation:
         return next(iter(self.wide_gaps(phases, solution, 1)), None)
 
     def wide_gaps(self, phases: Mapping[int, Mask], solution: Solution, count: int) -> list[Split]:
-        """Up to so many such units of each node, the widest of all first. Input codes come only if no other does."""
+        """Up to so many such units of each node, the widest of all first. Some codes come only if no other unit does.
+
+        Splitting an input's code proves little. Splitting an output's pins the margin at a whole step, and the bound
+        then no longer shows what cuts or later splits gain.
+        """
         assert solution.point is not None and solution.duals is not None
-        influence, inner, inputs = self.lp.absolute_weighted_rows(solution.duals), list[_Scored](), list[_Scored]()
+        influence, read_by_margins = (
+            self.lp.absolute_weighted_rows(solution.duals),
+            self.encoding.bounds.graph.nodes[-1].sources,
+        )
+        inner, outputs, inputs = list[_Scored](), list[_Scored](), list[_Scored]()
         for node, gaps in self.wrong_units(phases, solution.point).items():
             rows = self.encoding.nonlinear[node]
             scores = np.where(phases[node][rows.units].sum(axis=1) > 1, gaps * (influence[rows.outputs] + 1e-9), 0)
-            is_input = (quantizer := rows.op.as_quantizer) and not quantizer.reach  # splitting one proves little
             for index in np.argsort(-scores, kind="stable")[:count].tolist():
                 if scores[index] > 0:
-                    unit = int(rows.units[index])
+                    unit, quantizer = int(rows.units[index]), rows.op.as_quantizer
                     halves = rows.halves(index, solution.point, np.flatnonzero(phases[node][unit]))
-                    (inputs if is_input else inner).append((scores[index], (node, unit, halves)))
-        return [split for _, split in sorted(inner or inputs, key=lambda scored: -scored[0])]
+                    if quantizer and not quantizer.reach:
+                        kind = inputs
+                    elif quantizer and node in read_by_margins and gaps[index] <= 1:  # a wider gap is a saturation's
+                        kind = outputs
+                    else:
+                        kind = inner
+                    kind.append((scores[index], (node, unit, halves)))
+        return [split for _, split in sorted(inner or outputs or inputs, key=lambda scored: -scored[0])]
