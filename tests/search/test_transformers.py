@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from certificates import assert_no_mutation_proves, certified, forge, proof_in
-from models import run
+from models import chain, node, run
 from transformer_models import NORMS, transformer
 
 import relucid
-from relucid import Y, box
+from relucid import X, Y, box
 from relucid.formats.certificate import Kind
 from relucid.search import heuristics
 from relucid.search.engines import Strategy
@@ -81,6 +81,15 @@ def test_it_gives_up_where_no_split_can_help(no_other_prover):
     model = transformer(0, INPUTS)
     result = relucid.verify(model, around_the_top(model, 4.0, 0.01)[0], attack=False, timeout=60)
     assert result.verdict == "unknown" and "attention" in result.reason
+
+
+def test_a_softmax_that_is_cut_off_from_its_scores_is_not_taken_as_a_whole():
+    """The bounded tail has as many inputs as the network, but its first two are the odds."""
+    first, last = (node("Slice", *np.array([[at], [at + 2], [1]]), source="X") for at in (0, 2))
+    model = chain([1, 4], first, node("Softmax", name="shares"), last, node("Sigmoid"), node("Mul", "shares"))
+    formula = (X[0] >= 1) & (X[0] <= 2) & (X[1] >= 0) & (X[1] <= 0.125) & (Y[1] >= 0.2)
+    assert run(model, np.array([[1, 0, 8, 8]]))[0, 1] > 0.25
+    assert relucid.verify(model, formula, attack=False, arithmetic="real", timeout=1, threads=1).verdict != "unsat"
 
 
 def test_the_stored_certificate_of_version_5_holds_for_its_own_query_alone(tmp_path):

@@ -108,6 +108,9 @@ def _softmax_ending_in(node: Node, nodes: Mapping[int, Node], graph: Graph) -> S
     odds, scores = nodes.get(sigmoid.sources[0]), node.op.softmax.scores
     if not (isinstance(sigmoid.op, Sigmoid) and odds and odds.size == scores.index.size):
         return None
+    # A graph that was cut at the odds copies them from its inputs, which are then not the scores.
+    if (difference := odds.op.as_affine) is None or difference.fan_in < 2:
+        return None
     source = odds.sources[0]
     inner = tuple(each for each in graph.part_for(node.sources).nodes if each.id > source)
     # A graph that was cut in the middle of the spelling has other sources there.
