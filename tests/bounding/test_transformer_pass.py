@@ -1,6 +1,7 @@
 """The pass through a transformer, and the checker's, against the graph's own values and onnxruntime's."""
 
 import itertools
+import tracemalloc
 from collections import deque
 
 import numpy as np
@@ -12,11 +13,12 @@ from transformer_models import LAST_AXIS, NORMS, transformer
 import relucid
 from relucid import Y, box
 from relucid.bounding.normalised_rows import largest_eigenvalues
-from relucid.bounding.transformer_pass import TransformerPass
+from relucid.bounding.transformer_pass import TransformerPass, estimated_cells
 from relucid.checker.arithmetic import gamma_of
 from relucid.checker.rules import whole_query
 from relucid.checker.transformers import WholeRowsPass
 from relucid.core.budget import Budget
+from relucid.core.errors import Undecided
 from relucid.graph import spelling
 from relucid.graph.intervals import Intervals
 from relucid.graph.products import with_whole_products
@@ -42,12 +44,12 @@ def by_the_search(own, cuts):
     return bounded.intervals
 
 
-def by_the_checker(own, cuts):
+def by_the_checker(own, cuts, budget=None):
     case = whole_query(own)
     case.high[0, own.margins] = np.inf
     for number in cuts.low:
         case.narrow((0, own.spans[number]), *cuts.of(number))
-    WholeRowsPass(own, case, gamma_of(own), Budget()).narrow()
+    WholeRowsPass(own, case, gamma_of(own), budget or Budget()).narrow()
     return Intervals(
         own.graph, *({each: end[0, span] for each, span in own.spans.items()} for end in (case.low, case.high))
     )
@@ -144,6 +146,51 @@ def test_codes_that_are_quantized_again_lose_nothing(bound):
 def test_a_scaling_that_only_looks_like_a_normalisation_is_not_taken_for_one(steps):
     model = chain([2, 2], *steps, node("Mul", "X"))
     assert not RowOperators.of(relucid.load_network(model).graph).normalisations
+
+
+def peak_bytes(work):
+    tracemalloc.start()
+    try:
+        work()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def widened(width):
+    random = np.random.default_rng(0)
+    return dense(random.normal(size=(width, 2)), random.normal(size=width), name="wide")
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [widened(192), shaped(96, 2), node("LpNormalization"), shaped(1, 192), node("LpNormalization")],
+        [widened(600), shaped(600, 1), node("MatMul", "wide", position=1)],
+    ],
+    ids=["short rows and long ones", "a long dot product"],
+)
+def test_the_search_foresees_its_memory(steps):
+    own = claim_on(chain([1, 2], *steps), 2, 2.0**-14, outputs=1)
+    graph = with_whole_products(own.graph)
+    cells = max(estimated_cells(graph, RowOperators.of(graph), (np.zeros(2), np.ones(2))))
+    assert peak_bytes(lambda: by_the_search(own, no_cuts(own))) < 100 * cells
+
+
+@pytest.mark.parametrize("kind", ["rows", "codes"])
+def test_the_checker_gives_up_before_it_takes_more_memory_than_it_has(kind):
+    grid = 2.0**-7, np.array(128, np.uint8)
+    rounded = node("QuantizeLinear", *grid), node("DequantizeLinear", *grid), node("Tanh")
+    if kind == "rows":
+        own = claim_on(chain([1, 2], widened(4000), shaped(2000, 2), node("LpNormalization")), 2, 2.0**-40, outputs=1)
+    else:
+        own = claim_on(chain([1, 1], dense(np.eye(4000, 1), np.full(4000, 0.5)), *rounded), 1, 1, outputs=1)
+
+    def work():
+        with pytest.raises(Undecided, match="memory"):
+            by_the_checker(own, no_cuts(own), Budget(memory=2**24))
+
+    assert peak_bytes(work) < 2**24
 
 
 def test_the_bound_on_an_eigenvalue_is_close_above_it():

@@ -36,13 +36,21 @@ _OPEN_SHARE = 0.01  # a share of a Softmax whose gap is smaller is not worth spl
 _MOST_SUSPECTS = 32  # in one node
 
 
-def estimated_cells(graph: Graph, box: Interval) -> list[int]:
+def _axes_of_balls(rows: RowOperators) -> int:
+    return max((each.elements.shape[1] for each in rows.normalisations.values()), default=1)
+
+
+def estimated_cells(graph: Graph, rows: RowOperators, box: Interval) -> list[int]:
     """For each node, about how many numbers its generators take while they are worked out."""
     generators, cells, first = int(np.count_nonzero(box[0] < box[1])), [], last_box(graph.nodes)
     for node in graph.nodes:
         if node.id > first and not node.op.as_affine:
             generators += node.size
+        if own := rows.normalisations.get(node.id):  # a short row's ball is padded to the longest
+            generators += len(own.elements) * _axes_of_balls(rows) - node.size
         cells.append(generators * max(node.size, node.op.column_cost))
+        if (product := node.op.as_product) and product.terms > 1:  # each row's form times each column's
+            cells[-1] = max(cells[-1], product.count * product.terms)
     return cells
 
 
@@ -51,7 +59,7 @@ class TransformerPass:
 
     def __init__(self, graph: Graph, rows: RowOperators, box: Interval) -> None:
         self._rows, self._inner, self._nodes = rows, rows.inner, {node.id: node for node in graph.nodes}
-        self._axes = max((each.elements.shape[1] for each in rows.normalisations.values()), default=1)
+        self._axes = _axes_of_balls(rows)
         self.intervals, self.blame = Intervals(graph, {INPUT: box[0]}, {INPUT: box[1]}), Blame.none()
         self._split_rows: dict[int, SplitRows] = {}  # under the node that ends each normalisation
         self._done = 0  # nodes

@@ -25,6 +25,7 @@ from relucid.graph.row_operators import NormalisedRows, RowOperators, product_of
 from relucid.ops import Activation
 
 _GENERATORS_PER_ELEMENT = 4  # at most, so a sum over all of them is so many times as long as `gamma` expects
+_BYTES_PER_CODE = 256  # for each code of each unit
 
 
 def _outside_of_spellings(graph: Graph) -> set[int]:
@@ -145,7 +146,9 @@ class WholeRowsPass:
         slopes = curve.chord(low[0], high[0]) if (curve := op.as_curve) else op.parallel_slope(low[0], high[0])
         if codes := codes_before(node, self._claim.nodes):  # the argument has a few values, and each is a case
             first, last = np.ceil(self._ends(codes.id)[0]), np.floor(self._ends(codes.id)[1])
-            each = np.minimum(first + np.arange(max((last - first).max(), 0) + 1)[:, None], last)
+            count = max((last - first).max(), 0) + 1
+            self._budget.require(_BYTES_PER_CODE * count * max(node.size, codes.size))
+            each = np.minimum(first + np.arange(count)[:, None], last)
             low, high = self._claim.rules[node.sources[0]].ends_for([(each, each)], self._gamma)
             least, most = self._claim.rules[node.id].ends_for([(low, high)], self._gamma)
             self._narrow(node.id, (least.min(axis=0), most.max(axis=0)))

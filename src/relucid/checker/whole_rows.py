@@ -158,6 +158,7 @@ class WholeNormalisation:
         """`scales` are the ends of t, and `noise` is the product's own error."""
         generators, (count, length), gamma = self._generators, self._e.shape, self._gamma
         (scale, scale_radius), (along, along_radius) = map(centre_and_radius, (scales, self._along(scales, error)))
+        generators.budget.require(32 * self._e.size**2)
         # Cholesky's factor is exact for a matrix that is off by less than `gamma`, since the trace is at most about 1.
         axes = np.full(self._matrices.shape, np.inf)
         if np.isfinite(self._matrices).all():
@@ -167,7 +168,6 @@ class WholeNormalisation:
         centre, own = (along[:, None] * self._e).ravel(), np.eye(count)[:, None]
         form = generators.scaled(self._w, scale.repeat(length), (centre - rounding, centre + rounding))
         form = generators.with_more(form, (own * (along_radius[:, None] * self._e)[..., None]).reshape(-1, count))
-        generators.budget.require(32 * len(centre) ** 2)
         form = generators.with_more(form, (own[..., None] * axes[:, :, None]).reshape(len(centre), -1), length)
         order = self._rows.outputs.argsort(axis=None)
         return DenseForm(form.centre[order], form.generators[order], (form.remainder[order] + noise) * (1 + gamma))

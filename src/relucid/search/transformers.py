@@ -50,7 +50,7 @@ class TransformerSearch:
 
     @cached_property
     def _cells(self) -> list[int]:
-        return estimated_cells(self._graph, self._context.problem.box.outer)
+        return estimated_cells(self._graph, self._rows, self._context.problem.box.outer)
 
     @property
     def seconds_per_pass(self) -> float:
