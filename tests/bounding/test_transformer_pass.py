@@ -3,6 +3,7 @@
 import itertools
 import tracemalloc
 from collections import deque
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,11 +16,14 @@ from relucid import Y, box
 from relucid.bounding.normalised_rows import largest_eigenvalues
 from relucid.bounding.transformer_pass import TransformerPass, estimated_cells
 from relucid.checker.arithmetic import gamma_of
+from relucid.checker.claim import Claim
 from relucid.checker.rules import whole_query
 from relucid.checker.transformers import WholeRowsPass
 from relucid.core.budget import Budget
 from relucid.core.errors import Undecided
+from relucid.core.rounding import Rounding
 from relucid.graph import spelling
+from relucid.graph.graph import INPUT
 from relucid.graph.intervals import Intervals
 from relucid.graph.products import with_whole_products
 from relucid.graph.row_operators import RowOperators
@@ -119,6 +123,50 @@ def test_one_operator_on_a_box_is_bounded_in_every_direction(kind, radius, bound
             model = chain([1, 3], dense(moves, centre), *operator, dense(directions))
             own = claim_on(model, 3, radius, len(directions))
             assert_holds(bound(own, no_cuts(own)), own.graph.evaluate(samples(3, radius).astype(float)))
+
+
+def with_the_worst_errors(graph, points):
+    """Each node errs by nearly all that a runtime may, in a direction that is drawn for each point."""
+    random, values = np.random.default_rng(0), {INPUT: points}
+    spelt = {each.id for rows in RowOperators.of(graph).softmaxes.values() for each in rows.inner}
+    for each in graph.evaluating(values):
+        if (op := each.op.as_affine or each.op.as_product) and each.id not in spelt:
+            sizes = [np.abs(values[source]) for source in each.sources]
+            summed = op.spread(sizes) if op.as_affine else op.evaluate(*sizes)
+            values[each.id] += op.execution.relative * summed * random.choice([-0.99, 0.99], points.shape[1])
+    return values
+
+
+@PASSES
+@pytest.mark.parametrize("is_spelt", [True, False])
+@pytest.mark.parametrize("operator", ["Softmax", "LpNormalization"])
+def test_one_operator_holds_the_worst_errors_of_float16(operator, is_spelt, bound, monkeypatch):
+    """onnxruntime errs far less than it may, so its results would not show that such a term is missing."""
+    if not is_spelt:
+        monkeypatch.setattr(spelling, "_SPELLINGS", {})
+    model = chain([1, 3], node(operator), dtype=np.float16)
+    centre, radius = np.array([2, 1, 0.5]), 2.0**-9
+    own = claim(model, box(centre - radius, centre + radius) & (Y[0] <= 0), "float16")
+    values = with_the_worst_errors(with_whole_products(own.graph), centre[:, None] + samples(3, radius))
+    bounds = bound(own, no_cuts(own))
+    assert_holds(Intervals(own.graph, {each: bounds.low[each] for each in values}, bounds.high), values)
+
+
+@PASSES
+def test_a_normalisation_holds_the_worst_error_of_each_node_by_itself(bound, monkeypatch):
+    """Among errors of like size, the room around one would hide that another is missing."""
+    monkeypatch.setattr(spelling, "_SPELLINGS", {})
+    centre, radius = np.array([2, 1, 0.5]), 2.0**-12
+    formula = box(centre - radius, centre + radius) & (Y[0] <= 0)
+    network = claim(chain([1, 3], node("LpNormalization")), formula, "float32").network
+    for coarse in (each for each in network.graph.nodes if each.op.as_affine or each.op.as_product):
+        op = replace(coarse.op, execution=Rounding(relative=0.01))
+        graph = network.graph.with_nodes(
+            replace(each, op=op) if each is coarse else each for each in network.graph.nodes
+        )
+        own = Claim(replace(network, graph=graph), formula)
+        assert RowOperators.of(own.graph).normalisations
+        assert_holds(bound(own, no_cuts(own)), with_the_worst_errors(own.graph, centre[:, None] + samples(3, radius)))
 
 
 @PASSES
