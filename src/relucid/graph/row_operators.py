@@ -105,19 +105,25 @@ def _softmax_ending_in(node: Node, nodes: Mapping[int, Node], graph: Graph) -> S
     sigmoid = node
     while sigmoid.sources[0] != INPUT and _copies_in_place(sigmoid):
         sigmoid = nodes[sigmoid.sources[0]]
-    odds, scores = nodes.get(sigmoid.sources[0]), node.op.softmax.scores
-    if not (isinstance(sigmoid.op, Sigmoid) and odds and odds.size == scores.index.size):
-        return None
-    # A graph that was cut at the odds copies them from its inputs, which are then not the scores.
-    if (difference := odds.op.as_affine) is None or difference.fan_in < 2:
+    odds, softmax = nodes.get(sigmoid.sources[0]), node.op.softmax
+    if not (isinstance(sigmoid.op, Sigmoid) and odds):
         return None
     source = odds.sources[0]
-    inner = tuple(each for each in graph.part_for(node.sources).nodes if each.id > source)
-    # A graph that was cut in the middle of the spelling has other sources there.
-    is_intact = {other for each in inner for other in each.sources} <= {source, *(each.id for each in inner)}
-    if not is_intact or graph.sizes[source] != scores.source_size:
+    spelling = tuple(each for each in graph.part_for([node.id]).nodes if each.id > source)
+    if graph.sizes[source] != softmax.scores.source_size or not _computes(softmax, spelling, source):
         return None
-    return SoftmaxRows(source, scores, inner, node.op.whole_error)
+    return SoftmaxRows(source, softmax.scores, spelling[:-1], node.op.whole_error)
+
+
+def _computes(softmax: Softmax, spelling: tuple[Node, ...], source: int) -> bool:
+    """Whether these nodes still lead from the source alone to the shares. The graph may have been cut among them."""
+    values = {source: np.random.default_rng(0).normal(size=(softmax.scores.source_size, 2))}
+    for node in spelling:
+        if not values.keys() >= set(node.sources):
+            return False
+        values[node.id] = node.op.evaluate(*(values[each] for each in node.sources))
+    shares, truth = values[spelling[-1].id], softmax.evaluate(values[source])
+    return shares.shape == truth.shape and np.allclose(shares, truth, rtol=1e-9, atol=0)
 
 
 def _copies_in_place(node: Node) -> bool:
