@@ -59,6 +59,16 @@ def test_a_tree_with_cuts_and_trials_from_its_root_agrees_with_running_every_cod
     assert rounds
 
 
+def test_an_outputs_codes_are_split_last():
+    """Splitting them first makes the LP's objective flat, and this search then takes thousands of LPs."""
+    random = np.random.default_rng(2)
+    hidden = dense(random.normal(0, 0.2, (6, 40))), *rounded(1 / 16)
+    model = chain([1, 40], *rounded(1 / 16), *hidden, dense(random.normal(0, 0.5, (2, 6))), *rounded(1 / 8))
+    query = box([-1 / 16] * 40, 1 / 16) & (Y[0] - Y[1] >= 0.75)
+    result = relucid.verify(model, query, engine="branch", attack=False, threads=1, arithmetic="as-written", timeout=60)
+    assert result.verdict == "sat" and result.statistics["LPs"] < 1000
+
+
 def between_quantizers(activation):
     random = np.random.default_rng(0)
     hidden = dense(random.normal(size=(6, 2)), random.normal(size=6)), *rounded(0.04, 3), node(activation)
