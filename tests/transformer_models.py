@@ -29,6 +29,10 @@ def _unit_columns(name):
 NORMS = {"layer": _layer_norm, "spelt": _spelt_layer_norm, "rms": _rms_norm, "columns": _unit_columns}
 
 
+def _no_norm(name):
+    return [node("Identity", name=name)]
+
+
 def _rounded(name, scale):
     grid = scale, np.array(128, np.uint8)
     return [node("QuantizeLinear", *grid), node("DequantizeLinear", *grid, name=name)]
@@ -44,7 +48,11 @@ QUANTIZERS = {"float": lambda name, _: [node("Identity", name=name)], "static": 
 
 def transformer(seed, inputs, norm="layer", sharpness=1.0, quantizer="float", outputs=6):
     """One encoder layer. With a large `sharpness`, each token attends to one other, or is torn between a few."""
-    random, normalised, quantized = np.random.default_rng(seed), NORMS[norm], QUANTIZERS[quantizer]
+    random, normalised, quantized = (
+        np.random.default_rng(seed),
+        NORMS[norm] if norm else _no_norm,
+        QUANTIZERS[quantizer],
+    )
 
     def weighted(source, factor=1.0, **options):
         return node("MatMul", random.normal(0, factor * WIDTH**-0.5, (WIDTH, WIDTH)), source=source, **options)

@@ -62,6 +62,13 @@ def test_auto_proves_what_the_bounds_of_branch_cannot(cpu_clock):
     assert relucid.verify(model, true, engine="branch", timeout=1, threads=1).verdict != "unsat"
 
 
+@pytest.mark.parametrize(("sharpness", "is_open"), [(1, False), (100, True)])
+def test_without_a_normalisation_it_runs_only_where_attention_is_open(sharpness, is_open, no_other_prover):
+    model = transformer(2, INPUTS, None, sharpness)
+    result = relucid.verify(model, around_the_top(model, 2.0**-6, 3)[0], attack=False, timeout=60)
+    assert ("transformer passes" in result.statistics) == (result.verdict == "unsat") == is_open
+
+
 def test_a_leaf_that_the_checker_leaves_open_is_split_once_more(tmp_path, monkeypatch, no_other_prover):
     """The draft here lacks its last split."""
     (model, true, _), split = torn_between_tokens(), SplitTree.split

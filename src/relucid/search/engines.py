@@ -96,14 +96,15 @@ class Strategy:
     def _with_transformer_search(self, context: Context, runners: list[Runner]) -> list[Runner]:
         if (search := provers.transformer_search(context)) is None:
             return runners
+        steps = search.search() if search.goes_first else search.search_if_attention_is_open()
+        own = Runner(steps, delay=heuristics.PROVER_DELAY)
         if self._leads_with_bisect(context):
-            return [
-                *runners,
-                Runner(search.search(), heuristics.TRANSFORMER_WEIGHT_BESIDE_BISECT, heuristics.PROVER_DELAY),
-            ]
-        for runner in runners:  # their first turn is longer than several passes
-            runner.delay += search.seconds_per_pass
-        return [*runners, Runner(search.search(), heuristics.TRANSFORMER_WEIGHT, heuristics.PROVER_DELAY)]
+            own.weight = heuristics.TRANSFORMER_WEIGHT_BESIDE_BISECT
+        elif search.goes_first:
+            own.weight = heuristics.TRANSFORMER_WEIGHT
+            for runner in runners:  # their first turn is longer than several passes
+                runner.delay += search.seconds_per_pass
+        return [*runners, own]
 
     def _bounds_go_first(self, context: Context) -> bool:
         """Whether the ladder's first rung takes far less time than the attack's head start."""

@@ -48,6 +48,19 @@ class TransformerSearch:
         most = max(self._cells)
         return most <= heuristics.MOST_TRANSFORMER_CELLS and self._context.budget.fits(_BYTES_PER_CELL * most)
 
+    @property
+    def goes_first(self) -> bool:
+        """Without a normalisation, back-substitution is often the tighter, since it chooses each ReLU's slope."""
+        return bool(self._rows.normalisations)
+
+    def search_if_attention_is_open(self) -> Search:
+        """Wait for the other provers' bounds, and search only if those leave some share of a Softmax wide open."""
+        bounds = yield from self._context.until_bounds()
+        widest = max((bounds.high[node] - bounds.low[node]).max() for node in self._rows.softmaxes)
+        if self._context.covers_execution(bounds) and not widest > heuristics.OPEN_ATTENTION:
+            raise Undecided(_TOO_LOOSE)
+        yield from self.search()
+
     @cached_property
     def _cells(self) -> list[int]:
         return estimated_cells(self._graph, self._rows, self._context.problem.box.outer)
