@@ -96,7 +96,7 @@ class Strategy:
     def _with_transformer_search(self, context: Context, runners: list[Runner]) -> list[Runner]:
         if (search := provers.transformer_search(context)) is None:
             return runners
-        steps = search.search() if search.goes_first else search.search_if_attention_is_open()
+        steps = search.search() if search.goes_first else search.search_after_bounds()
         own = Runner(steps, delay=heuristics.PROVER_DELAY)
         if self._leads_with_bisect(context):
             own.weight = heuristics.TRANSFORMER_WEIGHT_BESIDE_BISECT

@@ -51,6 +51,7 @@ TRANSFORMER_WEIGHT = 2.0  # behind a normalisation, its first pass is quicker th
 TRANSFORMER_WEIGHT_BESIDE_BISECT = 0.2  # with few inputs, halving those shrinks every gap at once
 TRANSFORMER_SECONDS = 1e-3, 5e-9  # that a pass takes for each node and each cell; the other provers wait for a few
 MOST_TRANSFORMER_CELLS = 2**25  # of a node's generators; beyond this, one node takes longer than a second
+QUICK_NORMALISED_ROW = 256  # elements; the ellipsoid of a longer row takes longer than back-substitution does
 OPEN_ATTENTION = 0.5  # the width of a share's interval from which a head may attend to either of two tokens
 OPTIMISM_OF_SPLITS = 1.5  # they may gain so many times what they seem to, since gaps compound
 LEAST_SHARE_WITHOUT_BOUNDS = 2**-10  # if so small a part has no finite bounds, a whole proof would take millions

@@ -51,14 +51,16 @@ class TransformerSearch:
     @property
     def goes_first(self) -> bool:
         """Without a normalisation, back-substitution is often the tighter, since it chooses each ReLU's slope."""
-        return bool(self._rows.normalisations)
+        lengths = [each.elements.shape[1] for each in self._rows.normalisations.values()]
+        return bool(lengths) and max(lengths) <= heuristics.QUICK_NORMALISED_ROW
 
-    def search_if_attention_is_open(self) -> Search:
-        """Wait for the other provers' bounds, and search only if those leave some share of a Softmax wide open."""
+    def search_after_bounds(self) -> Search:
+        """Wait for the other provers' bounds. With attention alone, search only if those leave some share wide open."""
         bounds = yield from self._context.until_bounds()
-        widest = max((bounds.high[node] - bounds.low[node]).max() for node in self._rows.softmaxes)
-        if self._context.covers_execution(bounds) and not widest > heuristics.OPEN_ATTENTION:
-            raise Undecided(_TOO_LOOSE)
+        if self._context.covers_execution(bounds) and not self._rows.normalisations:
+            widest = max((bounds.high[node] - bounds.low[node]).max() for node in self._rows.softmaxes)
+            if widest <= heuristics.OPEN_ATTENTION:
+                raise Undecided(_TOO_LOOSE)
         yield from self.search()
 
     @cached_property
