@@ -44,7 +44,7 @@ class Normalised(NamedTuple):
     balls: Floats  # [element, row, axis]
 
 
-class SplitRows:
+class DecomposedRows:
     """The rows of a normalisation's source, each as a and w."""
 
     def __init__(self, rows: NormalisedRows, source: DenseZonotope) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 from relucid.bounding.blame import Blame
 from relucid.bounding.dense_zonotope import DenseZonotope
 from relucid.bounding.ellipsoids import largest_products
-from relucid.bounding.normalised_rows import SplitRows
+from relucid.bounding.normalised_rows import DecomposedRows
 from relucid.bounding.parallel_planes import planes_of_maximum
 from relucid.bounding.softmax_rows import BoundedSoftmax
 from relucid.core.arrays import Floats, Indices
@@ -61,7 +61,7 @@ class TransformerPass:
         self._rows, self._inner, self._nodes = rows, rows.inner, {node.id: node for node in graph.nodes}
         self._axes = _axes_of_balls(rows)
         self.intervals, self.blame = Intervals(graph, {INPUT: box[0]}, {INPUT: box[1]}), Blame.none()
-        self._split_rows: dict[int, SplitRows] = {}  # under the node that ends each normalisation
+        self._decomposed: dict[int, DecomposedRows] = {}  # under the node that ends each normalisation
         self._done = 0  # nodes
         self._last_box = last_box(graph.nodes)
         self._zonotopes = {INPUT: self._as_box(INPUT)}
@@ -73,7 +73,7 @@ class TransformerPass:
         """One that can go on by itself. It shares the arrays, which nothing changes in place."""
         other, own = copy.copy(self), self.intervals
         other.intervals = Intervals(own.graph, dict(own.low), dict(own.high), dict(own.noise))
-        other._zonotopes, other._split_rows = dict(self._zonotopes), dict(self._split_rows)
+        other._zonotopes, other._decomposed = dict(self._zonotopes), dict(self._decomposed)
         return other
 
     @property
@@ -97,8 +97,8 @@ class TransformerPass:
             self._narrow(node.id, known.of(node.id))
         for end, rows in self._rows.normalisations.items():
             if rows.variance.id == node.id:
-                self._split_rows[end] = SplitRows(rows, self._zonotopes[rows.source])
-                self._narrow(node.id, self._split_rows[end].variances(self.intervals))
+                self._decomposed[end] = DecomposedRows(rows, self._zonotopes[rows.source])
+                self._narrow(node.id, self._decomposed[end].variances(self.intervals))
         if not self._goes_on(node):
             return
         if node.id in self._inner or node.id <= self._last_box:
@@ -238,14 +238,14 @@ class TransformerPass:
 
     def _normalisation(self, node: Node) -> DenseZonotope:
         rows = self._rows.normalisations[node.id]
-        split_rows = self._split_rows.pop(node.id)
-        linear, generators, balls = split_rows.normalised(self.intervals, self.intervals.noise[node.id])
+        decomposed = self._decomposed.pop(node.id)
+        linear, generators, balls = decomposed.normalised(self.intervals, self.intervals.noise[node.id])
         inherited = 2 * self.blame.shares(self._zonotopes[rows.source])[rows.elements].mean(axis=1)  # of second order
         low, high = self.intervals.of(rows.scale)
         blame = self._suspecting(rows.scale, np.arange(len(low)), (high - low) / high, inherited)
-        zonotope = linear.with_generators(len(self.blame.generators), generators).with_balls(
-            len(self.blame.balls), balls
-        )
-        self.blame = self.blame.with_generators(np.pad(inherited, ((0, 0), (0, blame.shape[1] - inherited.shape[1]))))
-        self.blame = self.blame.with_balls(blame)
+        zonotope = linear.with_generators(len(self.blame.generators), generators)
+        zonotope = zonotope.with_balls(len(self.blame.balls), balls)
+        # Splitting a scale shrinks its ball, but not the generator along its row.
+        along_rows = np.pad(inherited, ((0, 0), (0, blame.shape[1] - inherited.shape[1])))
+        self.blame = self.blame.with_generators(along_rows).with_balls(blame)
         return self._with_gaps(zonotope, self._without_blame(node))

@@ -50,7 +50,7 @@ class TransformerSearch:
 
     @property
     def goes_first(self) -> bool:
-        """Without a normalisation, back-substitution is often the tighter, since it chooses each ReLU's slope."""
+        """Whether it has short normalisations. With none, CROWN is often tighter, since it picks each ReLU's slope."""
         lengths = [each.elements.shape[1] for each in self._rows.normalisations.values()]
         return bool(lengths) and max(lengths) <= heuristics.QUICK_NORMALISED_ROW
 
@@ -80,9 +80,8 @@ class TransformerSearch:
 
             self._tree = SplitTree(context.notes.journal.claim, root)
         start = TransformerPass(self._graph, rows, context.problem.box.outer)
-        yield from start.advance(
-            root, before=min([*rows.softmaxes, *(each.scale for each in rows.normalisations.values())])
-        )
+        first_to_split = min([*rows.softmaxes, *(each.scale for each in rows.normalisations.values())])
+        yield from start.advance(root, before=first_to_split)
         queue = PartQueue[OpenPart[Intervals]](context.budget, [by_bound], 8 * sum(self._graph.sizes.values()))
         for step in branch_and_bound(OpenPart(root), partial(self._expand, start), queue, lambda: context.level, tally):
             tally.conclude()  # it finds no witnesses, so a doubt ends it at once
