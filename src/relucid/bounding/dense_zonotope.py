@@ -13,10 +13,11 @@ import numpy as np
 
 from relucid.bounding.device import Device
 from relucid.bounding.ellipsoids import FormSum
-from relucid.core.arrays import Floats, Indices
-from relucid.core.rounding import TINY, gamma, lower_or_unknown
-from relucid.ops import Affine
+from relucid.core.arrays import Floats, Indices, padded_sum
+from relucid.core.rounding import TINY, Reals, gamma, lower_or_unknown
+from relucid.ops.affine import Affine, Term
 from relucid.ops.operator import Interval
+from relucid.ops.views import DiagonalPlusRankOne, View
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +76,14 @@ class DenseZonotope:
         radius = (self.radius + gamma(0) * np.abs(self.centre)) * (1 + gamma(0))
         return lower_or_unknown(self.centre - radius), -lower_or_unknown(-self.centre - radius)
 
+    def minus_rank_one(
+        self, view: View, outer: Floats, inner: Floats, bias: Floats, noise: Floats | float
+    ) -> DenseZonotope:
+        """On each row x of the view, `x - outer * (inner @ x) + bias`, within `noise`. The tables are [row, place]."""
+        weights = Reals.of(np.array([np.ones(outer.shape), -outer, inner]))
+        op = Affine((Term(DiagonalPlusRankOne(weights.value, view), weights),), Reals.of(bias.ravel()))
+        return DenseZonotope.image(op, [self], noise)
+
     def around(self, centre: Floats) -> DenseZonotope:
         """One that holds this one, and has another centre."""
         return replace(self, centre=centre, remainder=(self.remainder + np.abs(centre - self.centre)) * (1 + gamma(0)))
@@ -112,10 +121,4 @@ class DenseZonotope:
 def _mapped(op: Affine, sources: list[Floats]) -> Floats:
     """The operator without its bias, on arrays of [element, column] of which the narrower lack the last columns."""
     parts = [term.map.apply(columns) for term, columns in zip(op.terms, sources, strict=True) if columns.size]
-    if not parts:
-        return np.zeros((op.size, 0))
-    total, *others = sorted(parts, key=lambda part: -part.shape[1])
-    total = total.copy() if others else total  # a map may hand back its argument
-    for part in others:
-        total[:, : part.shape[1]] += part
-    return total
+    return padded_sum(parts) if parts else np.zeros((op.size, 0))

@@ -13,7 +13,7 @@ from functools import cached_property
 import numpy as np
 
 from relucid.bounding.box_batch import AffineForms, BoxBatch, UnitLines
-from relucid.core.arrays import Floats
+from relucid.core.arrays import Floats, padded_sum
 from relucid.core.budget import Budget
 from relucid.core.rounding import gamma
 from relucid.graph.graph import Node
@@ -35,15 +35,6 @@ class _FormsWithErrors(AffineForms):
 
 def _gets_symbols(node: Node) -> bool:
     return node.size <= _WIDEST_NODE and not node.op.as_affine
-
-
-def _summed(parts: list[Floats]) -> Floats:
-    """Of arrays of errors, which may differ in their number of symbols."""
-    longest, *others = sorted(parts, key=lambda part: -part.shape[1])
-    total = longest.copy() if others else longest
-    for part in others:
-        total[:, : part.shape[1]] += part
-    return total
 
 
 class BatchWithErrorSymbols(BoxBatch):
@@ -70,7 +61,7 @@ class BatchWithErrorSymbols(BoxBatch):
         if _gets_symbols(node) and self._count + _SYMBOLS_PER_NODE <= _MOST_SYMBOLS:
             radius = radius.copy()
             parts.append(self._taken_from(radius))
-        return _FormsWithErrors(forms.centre, radius, forms.slopes, errors=_summed(parts)) if parts else forms
+        return _FormsWithErrors(forms.centre, radius, forms.slopes, errors=padded_sum(parts)) if parts else forms
 
     def _carried(self, node: Node) -> list[Floats]:
         """Each source's errors, through the linear part that the node's slopes went through."""

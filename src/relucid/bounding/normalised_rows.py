@@ -21,7 +21,7 @@ from relucid.ops.affine import Affine, Term
 from relucid.ops.coupled import centre_and_radius
 from relucid.ops.maps import Sparse
 from relucid.ops.operator import Interval
-from relucid.ops.views import DiagonalPlusRankOne, MatrixProduct, View
+from relucid.ops.views import MatrixProduct, View
 
 _SQUARINGS = 5  # of a form, whose largest eigenvalue is then known to within a few per cent
 
@@ -58,11 +58,7 @@ class DecomposedRows:
         along = Reals.of(self._directions[..., None])
         on_rows = Term(MatrixProduct(along.value, View(rows.elements[:, None], view.source_size)), along)
         self._along = DenseZonotope.image(Affine((on_rows,), Reals.of(np.zeros(shape[0]))), [source], slack).ends
-        across = Reals.of(np.array([np.ones(shape), -self._directions, self._directions]))
-        projection = Affine(
-            (Term(DiagonalPlusRankOne(across.value, view), across),), Reals.of(np.zeros(view.index.size))
-        )
-        w = DenseZonotope.image(projection, [source], slack.repeat(shape[1]))
+        w = source.minus_rank_one(view, self._directions, self._directions, np.zeros(shape), slack.repeat(shape[1]))
         self._across = w.around(np.zeros(view.index.size))
         self._forms = self._across.forms(np.arange(view.index.size).reshape(shape))
         self._most_across = largest_eigenvalues(self._forms)  # of |w|^2

@@ -19,7 +19,7 @@ from relucid.ops.maps import Sparse
 from relucid.ops.operator import Interval
 from relucid.ops.smooth import Exp
 from relucid.ops.softmax import LogSumExp, Softmax
-from relucid.ops.views import DiagonalPlusRankOne, MatrixProduct, View
+from relucid.ops.views import MatrixProduct, View
 
 _CONTENDING = 0.25  # a share with a wider interval may take over its row
 _MOST_PAIRED_CLASSES = 64  # the differences of a longer row take more time than the rest of a pass
@@ -28,12 +28,6 @@ _PASSED_ON = 0.5  # about the part of the generators' reach that widens later bo
 
 def _rows_of(count: int, classes: int) -> View:
     return View(np.arange(count * classes).reshape(count, classes), count * classes)
-
-
-def _minus_rank_one(view: View, outer: Floats, inner: Floats, bias: Floats) -> Affine:
-    """On each row x of the view, `x - outer * (inner @ x) + bias`. The arrays are [row, class]."""
-    weights = Reals.of(np.array([np.ones(outer.shape), -outer, inner]))
-    return Affine((Term(DiagonalPlusRankOne(weights.value, view), weights),), Reals.of(bias.ravel()))
 
 
 def _by_differences(scores: DenseZonotope, row: Indices) -> Interval:
@@ -78,8 +72,7 @@ class BoundedSoftmax:
         centres = scores.centre[:, None]
         shares = Softmax(view).evaluate(centres).reshape(self._shape)
         bias = np.vecdot(shares, scores.centre[view.index]) - LogSumExp(view).evaluate(centres)[:, 0]
-        shift = _minus_rank_one(view, np.ones(self._shape), shares, bias.repeat(self._shape[1]))
-        return DenseZonotope.image(shift, [scores], 0.0)
+        return scores.minus_rank_one(view, np.ones(self._shape), shares, bias.repeat(self._shape[1]), 0.0)
 
     def _adding_up(self, low: Floats, high: Floats) -> Interval:
         """Each share is at least what the others leave at their highest, and at most what they do at their lowest."""
@@ -123,5 +116,4 @@ class BoundedSoftmax:
 
     def shares(self, terms: DenseZonotope) -> DenseZonotope:
         """The node's zonotope, given `terms` with their gaps as generators."""
-        op = _minus_rank_one(self._rows, self._parts, np.ones(self._shape), self._parts)
-        return DenseZonotope.image(op, [terms], self._error.ravel())
+        return terms.minus_rank_one(self._rows, self._parts, np.ones(self._shape), self._parts, self._error.ravel())

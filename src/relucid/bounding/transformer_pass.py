@@ -170,11 +170,12 @@ class TransformerPass:
         return DenseZonotope.image(op, sources, noise)
 
     def activation(self, node: Node, op: Activation) -> DenseZonotope:
-        low, high = self.intervals.of(node.sources[0])
-        slopes = curve.chord(low, high) if (curve := op.as_curve) else op.parallel_slope(low, high)
-        offsets = op.offset_range(slopes, low, high)
         if codes := codes_before(node, self._nodes):
             slopes, offsets = self._line_through_codes(node, op, codes)
+        else:
+            low, high = self.intervals.of(node.sources[0])
+            slopes = curve.chord(low, high) if (curve := op.as_curve) else op.parallel_slope(low, high)
+            offsets = op.offset_range(slopes, low, high)
         middle, gap = centre_and_radius(offsets)
         blame = self.blame.shares(self._sources(node)[0])
         if not op.is_continuous:  # a step is as high on any interval

@@ -19,9 +19,9 @@ from relucid.checker.whole_rows import WholeNormalisation, WholeSoftmax
 from relucid.core.arrays import Floats
 from relucid.core.budget import Budget
 from relucid.core.rounding import lower_or_unknown
-from relucid.graph.graph import Graph, Node
+from relucid.graph.graph import Graph, Node, product_of
 from relucid.graph.input_codes import codes_before, last_box
-from relucid.graph.row_operators import NormalisedRows, RowOperators, product_of
+from relucid.graph.row_operators import NormalisedRows, RowOperators
 from relucid.ops import Activation
 
 _GENERATORS_PER_ELEMENT = 4  # at most, so a sum over all of them is so many times as long as `gamma` expects
@@ -40,10 +40,8 @@ def _outside_of_spellings(graph: Graph) -> set[int]:
 class WholeRowsPass:
     def __init__(self, claim: Claim, case: Cases, gamma: float, budget: Budget) -> None:
         self._claim, self._gamma, self._budget = claim, gamma, budget
-        self._enclosure, self._generators = (
-            Enclosure(claim, case, gamma),
-            Generators(_GENERATORS_PER_ELEMENT * gamma, budget),
-        )
+        self._enclosure = Enclosure(claim, case, gamma)
+        self._generators = Generators(_GENERATORS_PER_ELEMENT * gamma, budget)
         self._rows, self._forms = RowOperators.of(claim.graph), dict[int, DenseForm]()
         self._normalisations: dict[int, WholeNormalisation] = {}  # under the nodes that end them
 

@@ -20,3 +20,12 @@ def distinct_rows(table: Array) -> tuple[Indices, Indices]:
     numbers: dict[bytes, int] = {}
     alike = np.array([numbers.setdefault(row.tobytes(), len(numbers)) for row in table], np.intp)
     return np.unique(alike, return_index=True)[1], alike
+
+
+def padded_sum(parts: list[Floats]) -> Floats:
+    """The sum of arrays whose second axes may differ in length. The shorter ones count as ending in zeros."""
+    longest, *others = sorted(parts, key=lambda part: -part.shape[1])
+    total = longest.copy() if others else longest
+    for part in others:
+        total[:, : part.shape[1]] += part
+    return total

@@ -148,10 +148,8 @@ class Relaxation:
         then no longer shows what cuts or later splits gain.
         """
         assert solution.point is not None and solution.duals is not None
-        influence, read_by_margins = (
-            self.lp.absolute_weighted_rows(solution.duals),
-            self.encoding.bounds.graph.nodes[-1].sources,
-        )
+        influence = self.lp.absolute_weighted_rows(solution.duals)
+        read_by_margins = self.encoding.bounds.graph.nodes[-1].sources
         inner, outputs, inputs = list[_Scored](), list[_Scored](), list[_Scored]()
         for node, gaps in self.wrong_units(phases, solution.point).items():
             rows = self.encoding.nonlinear[node]

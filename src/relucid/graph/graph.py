@@ -6,11 +6,15 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from relucid.core.arrays import Array, Shape
 from relucid.core.rounding import gamma
 from relucid.ops import Affine, Nonlinear, Operator
 from relucid.ops.operator import Outcome, RulesByKind
+
+if TYPE_CHECKING:
+    from relucid.ops.product import Product
 
 INPUT = 0  # the id of the input tensor
 
@@ -30,6 +34,12 @@ class Node:
 
     def by_kind(self, rules: RulesByKind[Node, Outcome]) -> Outcome:
         return self.op.by_kind(rules, self)
+
+
+def product_of(node: Node) -> Product | None:
+    """The product of its last two sources that a node is, spelt or not."""
+    affine = node.op.as_affine
+    return affine.spelt_product if affine else node.op.as_product
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,12 +66,12 @@ class Graph:
         return self.nodes[-1].id
 
     @cached_property
-    def _last_readers(self) -> dict[int, int]:
+    def last_readers(self) -> dict[int, int]:
         return {source: node.id for node in self.nodes for source in node.sources}
 
     def last_read_by(self, node: Node) -> set[int]:
         """The sources of a node that no later node reads, so that a forward pass can free them."""
-        return {source for source in node.sources if self._last_readers[source] == node.id}
+        return {source for source in node.sources if self.last_readers[source] == node.id}
 
     def with_nodes(self, nodes: Iterable[Node]) -> Graph:
         return Graph(self.input_shape, tuple(nodes))

@@ -13,9 +13,8 @@ import numpy as np
 
 from relucid.core.arrays import Floats, Indices
 from relucid.core.rounding import Rounding
-from relucid.graph.graph import INPUT, Graph, Node
+from relucid.graph.graph import INPUT, Graph, Node, product_of
 from relucid.ops.power import SQUARE, Power
-from relucid.ops.product import Product
 from relucid.ops.smooth import Sigmoid
 from relucid.ops.softmax import Softmax, SpeltShares
 from relucid.ops.views import View
@@ -86,7 +85,7 @@ class RowOperators(NamedTuple):
 
     def last_uses(self, graph: Graph) -> dict[int, int]:
         """For each node, the last one that reads it, either itself or as the end of one of these operators."""
-        uses = {source: node.id for node in graph.nodes for source in node.sources}
+        uses = dict(graph.last_readers)
         for end, each in self.all.items():
             uses[each.source] = max(uses[each.source], end)
         return uses
@@ -157,12 +156,6 @@ def _squares_before(last: int, source: int, nodes: Mapping[int, Node]) -> list[N
         last = nodes[last].sources[0]
     is_square = last != INPUT and nodes[last].op == SQUARE and nodes[last].sources == (source,)
     return [nodes[last], *chain] if is_square else []
-
-
-def product_of(node: Node) -> Product | None:
-    """The product of its last two sources that a node is, spelt or not."""
-    affine = node.op.as_affine
-    return affine.spelt_product if affine else node.op.as_product
 
 
 def _normalisation_ending_in(node: Node, nodes: Mapping[int, Node]) -> NormalisedRows | None:

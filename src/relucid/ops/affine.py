@@ -272,12 +272,7 @@ class Selection(Affine):
     @cached_property
     def _picks(self) -> Indices | None:
         """The position that each element copies. None if a rewriting has made the operator more than a copy."""
-        term, *others = self.terms
-        is_exact = self.execution == Rounding() and self.bias.error is None and term.weights.error is None
-        if others or not is_exact or self.bias.value.any():
-            return None
-        rows, columns, weights = term.map.entries()
-        return columns if np.array_equal(rows, np.arange(self.size)) and (weights == 1).all() else None
+        return self.terms[0].map.entries()[1] if self.has_one_result and self.is_plain_copy else None
 
     def interval(self, boxes: Sequence[tuple[Floats, Floats]], noise: Floats) -> tuple[Floats, Floats]:
         if self._picks is None:

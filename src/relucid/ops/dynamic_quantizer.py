@@ -35,8 +35,8 @@ class GridRounding(Activation):
     shortest: Floats | float  # or one for each box, if intervals are [unit, box]
     longest: Floats | float
     # The tensor surely reaches so far below zero and above it. With an element's own value, that bounds the span.
-    least_depth: Floats | float = 0.0
-    least_height: Floats | float = 0.0
+    least_depth: Floats | float
+    least_height: Floats | float
 
     is_piecewise_linear = False
     is_continuous = False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from relucid.graph.graph import product_of
 from relucid.graph.switches import Switch
 from relucid.search.context import Context, Search, unless_bounds_refute
 from relucid.spec.formula import all_of
@@ -62,9 +63,7 @@ def in_batches(context: Context) -> Search:
 
 def transformer_search(context: Context) -> TransformerSearch | None:
     """None unless the graph has attention or a normalisation, and suits the search for those."""
-    graph = context.problem.graph
-    has_products = any(node.op.as_product or ((op := node.op.as_affine) and op.spelt_product) for node in graph.nodes)
-    if context.problem.ball or not has_products:
+    if context.problem.ball or not any(map(product_of, context.problem.graph.nodes)):
         return None
     from relucid.search.transformers import TransformerSearch
 
